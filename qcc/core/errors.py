@@ -1,0 +1,37 @@
+"""Every refusal is a `qcc.Error`, and also the built-in that a Python user would catch."""
+
+
+class Error(Exception):
+    """Base class of everything that qcc refuses."""
+
+
+class InvalidValue(Error, ValueError):
+    """A shape, size, option or value is wrong."""
+
+
+class InvalidType(Error, TypeError):
+    """A dtype, or the kind of an argument, is wrong."""
+
+
+class InvalidIndex(InvalidValue, IndexError):
+    """A subscript or an axis is out of range."""
+
+
+class InvalidAttribute(InvalidType, AttributeError):
+    """A traced tensor was asked for something that only a real array has."""
+
+
+class InvalidIR(InvalidValue):
+    """IR does not parse, does not verify, or is not what a pass expects."""
+
+
+class MissingFile(Error, FileNotFoundError):
+    """A file that the user named is not there."""
+
+
+class FileProblem(Error, OSError):
+    """A file cannot be read or written."""
+
+
+class Unavailable(Error, RuntimeError):
+    """This machine cannot run the program."""

@@ -1,0 +1,495 @@
+"""Integer expressions: sizes in shapes, indexing maps, loop bounds and addresses.
+
+An `Expr` is a polynomial over variables and over `floordiv`, `mod`, `min`, `max` and `xor` of
+other expressions. It is simplified as it is built, so `==` compares normal forms.
+
+Two conventions keep this small. A variable is never negative, and may know its extent. The
+left side of a division is never negative where the result is used. So with `c` in [0, 16):
+
+    (16*j + c) floordiv 64  ->  j floordiv 4
+    (16*j + c) mod 64       ->  16*(j mod 4) + c
+
+The result is linear in `c`, which is how the vectorizer sees that an access is contiguous.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+class Var:
+    """A variable. `kind` is its namespace, and `extent`, if known, lies just above its values."""
+
+    __slots__ = ("_hash", "extent", "key", "kind", "order")
+
+    def __init__(self, kind: str, key: Hashable, extent: Expr | None = None):
+        self.kind, self.key, self.extent = kind, key, extent
+        self.order = f"{kind} {key if isinstance(key, str | int) else ''}"
+        self._hash = hash((kind, key))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Var) and self.kind == other.kind and self.key == other.key
+
+
+class Call:
+    """One of the five operations that a polynomial cannot express."""
+
+    __slots__ = ("_hash", "left", "op", "right", "variables")
+
+    def __init__(self, op: str, left: Expr, right: Expr):
+        self.op, self.left, self.right = op, left, right
+        self.variables = tuple(dict.fromkeys(left.variables + right.variables))
+        sides = hash(left) + hash(right) if op in _COMMUTATIVE else hash((left, right))
+        self._hash = hash((op, sides))
+
+    @property
+    def order(self) -> str:
+        return f"~{self.op} {self.left} {self.right}"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Call) or self._hash != other._hash or self.op != other.op:
+            return False
+        if self.left == other.left and self.right == other.right:
+            return True
+        return self.op in _COMMUTATIVE and self.left == other.right and self.right == other.left
+
+
+_COMMUTATIVE = ("min", "max", "xor")
+Factor = Var | Call
+Monomial = tuple[Factor, ...]
+
+
+class Expr:
+    __slots__ = ("_hash", "_variables", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]):
+        self.terms = terms  # never holds a zero coefficient, and never changes
+        self._hash: int | None = None
+        self._variables: tuple[Var, ...] | None = None
+
+    @staticmethod
+    def of(value: Expr | Factor | int) -> Expr:
+        if isinstance(value, Expr):
+            return value
+        if isinstance(value, Var | Call):
+            return Expr({(value,): 1})
+        return Expr({(): int(value)} if value else {})
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            value = self.constant
+            self._hash = hash(frozenset(self.terms.items()) if value is None else value)
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            return self.constant == other
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return total((self, Expr.of(other)))
+
+    __radd__ = __add__
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Expr:
+        return -self + other
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int):
+            if other == 1:
+                return self
+            return Expr({m: c * other for m, c in self.terms.items()} if other else {})
+        return total(
+            Expr({_join(m, n): c * d})
+            for m, c in self.terms.items()
+            for n, d in other.terms.items()
+        )
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return _divide(self, Expr.of(other))[0]
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return _divide(self, Expr.of(other))[1]
+
+    def __xor__(self, other: Expr | int) -> Expr:
+        other = Expr.of(other)
+        if self.constant is not None and other.constant is not None:
+            return Expr.of(self.constant ^ other.constant)
+        return self + other if self == 0 or other == 0 else Expr.of(Call("xor", self, other))
+
+    def __str__(self) -> str:
+        return self.format(lambda var: f"d{var.key}" if var.kind == "axis" else str(var.key))
+
+    __repr__ = __str__
+
+    @property
+    def constant(self) -> int | None:
+        """The value, if the expression has no variable."""
+        if not self.terms:
+            return 0
+        return self.terms.get(()) if len(self.terms) == 1 else None
+
+    @property
+    def offset(self) -> int:
+        """The term that has no variable."""
+        return self.terms.get((), 0)
+
+    @property
+    def factor(self) -> Factor | None:
+        """The variable or call that the expression consists of, if it is no more than that."""
+        if len(self.terms) == 1:
+            ((monomial, coefficient),) = self.terms.items()
+            if coefficient == 1 and len(monomial) == 1:
+                return monomial[0]
+        return None
+
+    @property
+    def variables(self) -> tuple[Var, ...]:
+        if self._variables is None:
+            found: dict[Var, None] = {}
+            for monomial in self.terms:
+                for factor in monomial:
+                    for var in factor.variables if isinstance(factor, Call) else (factor,):
+                        found[var] = None
+            self._variables = tuple(found)
+        return self._variables
+
+    @property
+    def divisor(self) -> int:
+        """The largest integer known to divide every value; 0 for the constant 0."""
+        return math.gcd(*(c * math.prod(map(_factor_divisor, m)) for m, c in self.terms.items()))
+
+    def calls(self) -> Iterator[Call]:
+        for monomial in self.terms:
+            for factor in monomial:
+                if isinstance(factor, Call):
+                    yield factor
+                    yield from factor.left.calls()
+                    yield from factor.right.calls()
+
+    def stride(self, var: Var) -> Expr | None:
+        """How much the value grows with each step of `var`, or None if that is not uniform."""
+        terms: dict[Monomial, int] = {}
+        for monomial, coefficient in self.terms.items():
+            if any(isinstance(f, Call) and var in f.variables for f in monomial):
+                return None
+            if var in monomial:
+                rest = tuple(f for f in monomial if f != var)
+                if len(rest) + 1 < len(monomial):
+                    return None
+                terms[rest] = coefficient
+        return Expr(terms)
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Expr:
+        """Replace variables, all at once, and simplify."""
+
+        def replace(factor: Factor) -> Expr:
+            if isinstance(factor, Var):
+                return values[factor] if factor in values else Expr.of(factor)
+            if not any(var in values for var in factor.variables):
+                return Expr.of(factor)
+            left, right = factor.left.substitute(values), factor.right.substitute(values)
+            return OPERATIONS[factor.op](left, right)
+
+        return self.rebuild(replace)
+
+    def rename(self, names: Mapping[Var, Var]) -> Expr:
+        """Replace distinct variables by distinct variables, and change nothing else."""
+
+        def replace(factor: Factor) -> Factor:
+            if isinstance(factor, Var):
+                return names.get(factor, factor)
+            return Call(factor.op, factor.left.rename(names), factor.right.rename(names))
+
+        return Expr({_join(tuple(map(replace, m)), ()): c for m, c in self.terms.items()})
+
+    def rebuild(self, replace: Callable[[Factor], Expr]) -> Expr:
+        return total(product(map(replace, m)) * c for m, c in self.terms.items())
+
+    def evaluate(self, value_of: Callable[[Var], Any]) -> Any:
+        """The value, for variables that are integers or integer arrays."""
+        result: Any = 0
+        for monomial, coefficient in self.terms.items():
+            term: Any = coefficient
+            for factor in monomial:
+                if isinstance(factor, Var):
+                    term = term * value_of(factor)
+                else:
+                    left, right = factor.left.evaluate(value_of), factor.right.evaluate(value_of)
+                    term = term * _apply(factor.op, left, right)
+            result = result + term
+        return result
+
+    def at(self, sizes: Mapping[str, int]) -> int:
+        """The value of an expression of run-time sizes."""
+        return int(self.evaluate(lambda var: sizes[str(var.key)]))
+
+    def format(self, name: Callable[[Var], str]) -> str:
+        text = ""
+        # Subtracted terms go after added ones, and each kind's constant goes last.
+        ordered = sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0]))
+        for monomial, coefficient in ordered:
+            alone = len(self.terms) == 1 and len(monomial) == 1 and coefficient == 1
+            parts = [_format_factor(factor, name, alone) for factor in monomial]
+            if abs(coefficient) != 1 or not parts:
+                parts.insert(0, str(abs(coefficient)))
+            sign = ("-" if coefficient < 0 else "+") if text else "-" * (coefficient < 0)
+            text += (f" {sign} " if text else sign) + "*".join(parts)
+        return text or "0"
+
+
+ZERO, ONE = Expr.of(0), Expr.of(1)
+
+
+def size(name: str) -> Expr:
+    """A run-time size."""
+    return Expr.of(Var("size", name))
+
+
+def axis(number: int) -> Var:
+    """An element's position along one axis of a tile. It prints as `d0`, `d1`, ..."""
+    return Var("axis", number)
+
+
+def total(parts: Iterable[Expr]) -> Expr:
+    terms: dict[Monomial, int] = {}
+    for part in parts:
+        for monomial, coefficient in part.terms.items():
+            if summed := terms.get(monomial, 0) + coefficient:
+                terms[monomial] = summed
+            else:
+                del terms[monomial]
+    return Expr(terms)
+
+
+def product(parts: Iterable[Expr]) -> Expr:
+    result = ONE
+    for part in parts:
+        result = part if result is ONE else result * part
+    return result
+
+
+def ceildiv(value: Expr | int, step: int) -> Expr:
+    return (Expr.of(value) + (step - 1)) // step
+
+
+def round_up(value: Expr | int, step: int) -> Expr:
+    return ceildiv(value, step) * step
+
+
+def minimum(left: Expr | int, right: Expr | int) -> Expr:
+    left, right = Expr.of(left), Expr.of(right)
+    if at_most(left, right):
+        return left
+    return right if at_most(right, left) else Expr.of(Call("min", left, right))
+
+
+def maximum(left: Expr | int, right: Expr | int) -> Expr:
+    left, right = Expr.of(left), Expr.of(right)
+    if at_most(left, right):
+        return right
+    return left if at_most(right, left) else Expr.of(Call("max", left, right))
+
+
+def at_most(left: Expr | int, right: Expr | int) -> bool:
+    """Whether `left <= right` can be proved."""
+    return _never_negative(Expr.of(right) - left, depth=6)
+
+
+def exact_quotient(value: Expr, divisor: Expr) -> Expr | None:
+    """`value / divisor`, if that is known to leave no remainder."""
+    if divisor == 0:
+        return None
+    quotient, rest = _split(value, divisor)
+    return quotient if rest == 0 else None
+
+
+OPERATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "floordiv": Expr.__floordiv__,
+    "mod": Expr.__mod__,
+    "xor": Expr.__xor__,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def _join(left: Monomial, right: Monomial) -> Monomial:
+    joined = left + right
+    return joined if len(joined) < 2 else tuple(sorted(joined, key=lambda factor: factor.order))
+
+
+def _factor_divisor(factor: Factor) -> int:
+    if isinstance(factor, Call) and factor.op in ("min", "max", "mod"):
+        return math.gcd(factor.left.divisor, factor.right.divisor)
+    return 1
+
+
+def _apply(op: str, left: Any, right: Any) -> Any:
+    scalars = isinstance(left, int) and isinstance(right, int)
+    if op == "min":
+        return min(left, right) if scalars else np.minimum(left, right)
+    if op == "max":
+        return max(left, right) if scalars else np.maximum(left, right)
+    if op == "xor":
+        return left ^ right
+    right = _apply("max", right, 1)  # a divisor of 0 is the size of something empty
+    return left // right if op == "floordiv" else left % right
+
+
+def _format_factor(factor: Factor, name: Callable[[Var], str], alone: bool) -> str:
+    if isinstance(factor, Var):
+        return name(factor)
+    sides = (factor.left, factor.right)
+    if factor.op in ("min", "max"):
+        return f"{factor.op}({', '.join(side.format(name) for side in sides)})"
+    text = f" {factor.op} ".join(
+        side.format(name) if _is_atomic(side) else f"({side.format(name)})" for side in sides
+    )
+    return text if alone else f"({text})"
+
+
+def _is_atomic(value: Expr) -> bool:
+    factor = value.factor
+    if isinstance(factor, Call):
+        return factor.op in ("min", "max")
+    return factor is not None or value.constant is not None
+
+
+def _split(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """`value` as `quotient * divisor + rest`, taking the terms that `divisor` plainly divides."""
+    if len(divisor.terms) != 1:
+        return (ONE, ZERO) if value == divisor else (ZERO, value)
+    ((factors, scale),) = divisor.terms.items()
+    quotient: dict[Monomial, int] = {}
+    rest: dict[Monomial, int] = {}
+    for monomial, coefficient in value.terms.items():
+        left = list(monomial)
+        for factor in factors:
+            if factor in left:
+                left.remove(factor)
+        if len(left) + len(factors) == len(monomial) and coefficient % scale == 0:
+            quotient[tuple(left)] = coefficient // scale
+        elif not monomial and not factors and coefficient > scale > 0:
+            quotient[()], rest[()] = divmod(coefficient, scale)
+        else:
+            rest[monomial] = coefficient
+    return Expr(quotient), Expr(rest)
+
+
+def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """The quotient and the remainder."""
+    step = divisor.constant
+    if step is not None and step <= 1:
+        return value, ZERO
+    if step is not None and value.constant is not None:
+        return Expr.of(value.constant // step), Expr.of(value.constant % step)
+    whole, rest = _split(value, divisor)
+    if not at_most(0, rest):
+        whole, rest = ZERO, value
+    elif at_most(rest + 1, divisor):
+        return whole, rest
+    if step is not None:
+        # Terms too small to carry into a common factor of the others pass to the remainder.
+        commons = {math.gcd(step, c) for monomial, c in rest.terms.items() if monomial}
+        for common in sorted(commons - {1, step}, reverse=True):
+            high, low = _split(rest, Expr.of(common))
+            if at_most(0, low) and at_most(low + 1, common):
+                quotient, remainder = _divide(high, Expr.of(step // common))
+                return whole + quotient, remainder * common + low
+    inner = rest.factor
+    quotient, remainder = Call("floordiv", rest, divisor), Call("mod", rest, divisor)
+    if isinstance(inner, Call) and inner.op == "floordiv":
+        quotient = inner.left // (inner.right * divisor)
+    if isinstance(inner, Call) and inner.op == "mod":
+        if (ratio := exact_quotient(inner.right, divisor)) is not None:
+            quotient, remainder = inner.left // divisor % ratio, inner.left % divisor
+    return whole + Expr.of(quotient), Expr.of(remainder)
+
+
+def _never_negative(value: Expr, depth: int) -> bool:
+    """Prove `value >= 0`, by putting bounds in place of the factors that could lower it."""
+    for monomial, coefficient in value.terms.items():
+        for position, factor in enumerate(monomial):
+            if coefficient > 0 and not _may_be_negative(factor):
+                continue
+            others = monomial[:position] + monomial[position + 1 :]
+            if depth == 0 or any(map(_may_be_negative, others)):
+                return False
+            term = Expr({others: coefficient})
+            rest = value - term * Expr.of(factor)
+            combine, bounds = _bounds(factor, upper=coefficient < 0)
+            if bounds:
+                spent = 1 if isinstance(factor, Call) else 0
+                return combine(_never_negative(rest + term * b, depth - spent) for b in bounds)
+        if monomial and coefficient < 0:
+            return False
+    if value.offset >= 0:
+        return True
+    # A `max` among the added terms may still make up for the constant.
+    for monomial, coefficient in value.terms.items():
+        if depth and len(monomial) == 1 and isinstance(call := monomial[0], Call):
+            if call.op in ("min", "max"):
+                combine, bounds = _bounds(call, upper=False)
+                rest = value - Expr.of(call) * coefficient
+                return combine(_never_negative(rest + b * coefficient, depth - 1) for b in bounds)
+    return False
+
+
+def _may_be_negative(factor: Factor) -> bool:
+    if isinstance(factor, Var) or factor.op not in ("min", "max"):
+        return False
+    safe = (_never_negative(side, 2) for side in (factor.left, factor.right))
+    return not (all(safe) if factor.op == "min" else any(safe))
+
+
+def _bounds(factor: Factor, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], list[Expr]]:
+    """Bounds on a factor, and whether a proof must hold for `any` or for `all` of them."""
+    if isinstance(factor, Var):
+        return any, [] if factor.extent is None else [factor.extent - 1]
+    if factor.op in ("min", "max"):
+        return any if (factor.op == "min") == upper else all, [factor.left, factor.right]
+    if factor.op == "mod":
+        return any, [factor.right - 1]
+    largest = [_largest(factor.left), _largest(factor.right)]
+    if factor.op == "xor" and largest[0] is not None and largest[1] is not None:
+        return any, [Expr.of((1 << max(largest[0], largest[1]).bit_length()) - 1)]
+    if factor.op == "floordiv" and isinstance(var := factor.left.factor, Var):
+        ratio = None if var.extent is None else exact_quotient(var.extent, factor.right)
+        if ratio is not None:
+            return any, [ratio - 1]
+    if factor.op == "floordiv" and largest[0] is not None and factor.right.constant:
+        return any, [Expr.of(largest[0] // factor.right.constant)]
+    return any, []
+
+
+def _largest(value: Expr) -> int | None:
+    """A constant upper bound of a sum of bounded factors."""
+    result = value.offset
+    for monomial, coefficient in value.terms.items():
+        if monomial and (coefficient > 0 or any(map(_may_be_negative, monomial))):
+            if len(monomial) > 1 or coefficient < 0:
+                return None
+            combine, bounds = _bounds(monomial[0], upper=True)
+            known = [b.constant for b in bounds if b.constant is not None]
+            if not known or (combine is all and len(known) < len(bounds)):
+                return None
+            result += coefficient * (max(known) if combine is all else min(known))
+    return result

@@ -1,0 +1,38 @@
+"""Between an element's indices and its position in C order."""
+
+from collections.abc import Sequence
+
+from qcc.core.expr import ZERO, Call, Expr, Factor
+
+
+def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    position = ZERO
+    for index, extent in zip(indices, shape, strict=True):
+        position = position * extent + index
+    return recombine(position)
+
+
+def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    indices: list[Expr] = []
+    for extent in reversed(shape[1:]):
+        indices.append(position % extent)
+        position = position // extent
+    return (position, *reversed(indices)) if shape else ()
+
+
+def divisions(*values: Expr) -> int:
+    return sum(call.op in ("floordiv", "mod") for value in values for call in value.calls())
+
+
+def recombine(value: Expr) -> Expr:
+    """Undo splits such as `8*(i floordiv 8) + i mod 8`, where that leaves fewer divisions."""
+    if not any(call.op == "mod" for call in value.calls()):
+        return value
+
+    def expand(factor: Factor) -> Expr:
+        if isinstance(factor, Call) and factor.op == "mod":
+            return factor.left - factor.right * (factor.left // factor.right)
+        return Expr.of(factor)
+
+    expanded = value.rebuild(expand)
+    return expanded if divisions(expanded) < divisions(value) else value

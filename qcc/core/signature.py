@@ -1,0 +1,125 @@
+"""What a program takes and gives."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from qcc.core import shapes
+from qcc.core.dtypes import DType, as_dtype
+from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.expr import Expr, Var, size
+from qcc.core.shapes import Shape
+
+SIZE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """The shape and dtype of an input. A string in the shape names a run-time size.
+
+    >>> Spec(("m", 768), "int8")
+    Spec(('m', 768), 'int8')
+    """
+
+    shape: tuple[int | str, ...]
+    dtype: DType
+
+    def __init__(self, shape: Sequence[int | str] | int | str, dtype: Any):
+        sizes: Any = (shape,) if isinstance(shape, str) or hasattr(shape, "__index__") else shape
+        if not isinstance(sizes, tuple | list):
+            raise InvalidType(f"a Spec's shape is a tuple of sizes and names, got {shape!r}")
+        object.__setattr__(self, "shape", tuple(map(_checked_size, sizes)))  # pyright: ignore[reportUnknownArgumentType]
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        shapes.check(self.sizes)
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype.name!r})"
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(size(item) if isinstance(item, str) else Expr.of(item) for item in self.shape)
+
+
+def _checked_size(item: Any) -> int | str:
+    if isinstance(item, str):
+        if not SIZE_NAME.fullmatch(item):
+            raise InvalidValue(f"a run-time size's name must be an identifier, got {item!r}")
+        return item
+    if isinstance(item, bool) or not hasattr(item, "__index__"):
+        raise InvalidType(f"a size is an integer, or a name such as 'm'; got {item!r}")
+    return operator.index(item)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(item.at(sizes) for item in self.shape)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on run-time sizes: `margin` must not be negative."""
+
+    margin: Expr
+    message: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Parameter, ...]
+    results: tuple[Parameter, ...]
+    requirements: tuple[Requirement, ...] = ()
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.results))})"
+
+    @cached_property
+    def sizes(self) -> tuple[str, ...]:
+        """The run-time sizes, in order of first use."""
+        names = (str(v.key) for p in self.inputs for item in p.shape for v in item.variables)
+        return tuple(dict.fromkeys(names))
+
+    def bind(self, given: Sequence[tuple[int, ...]]) -> dict[str, int]:
+        """The run-time sizes that these input shapes imply."""
+        sizes: dict[str, int] = {}
+        origins: dict[str, str] = {}
+        for parameter, shape in zip(self.inputs, given, strict=True):
+            problem = (
+                f"argument '{parameter.name}': expected shape {shapes.show(parameter.shape)}, "
+                f"got {shape}"
+            )
+            if len(shape) != len(parameter.shape):
+                raise InvalidValue(f"{problem}: rank {len(shape)}, not {len(parameter.shape)}")
+            for axis, (wanted, actual) in enumerate(zip(parameter.shape, shape, strict=True)):
+                if isinstance(var := wanted.factor, Var):
+                    name = str(var.key)
+                    origins.setdefault(name, f"axis {axis} of '{parameter.name}'")
+                    if sizes.setdefault(name, actual) != actual:
+                        raise InvalidValue(
+                            f"{problem}: {name} is {sizes[name]}, from {origins[name]}"
+                        )
+                elif wanted != actual:
+                    raise InvalidValue(problem)
+        self.check(sizes)
+        return sizes
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        for requirement in self.requirements:
+            if requirement.margin.at(sizes) < 0:
+                names = [str(var.key) for var in requirement.margin.variables]
+                got = ", ".join(f"{name} = {sizes[name]}" for name in names)
+                raise InvalidValue(f"{requirement.message}; got {got}")
+        for result in self.results:
+            shapes.check(shapes.static(result.shape_at(sizes)))

@@ -1,0 +1,34 @@
+"""The machines that qcc compiles for, as tables."""
+
+import difflib
+from dataclasses import replace
+from functools import cache
+
+from qcc.core.errors import InvalidType, InvalidValue
+from qcc.targets import host
+from qcc.targets.atom import Atom
+from qcc.targets.cpu import CPU_TARGETS
+from qcc.targets.target import Target
+
+__all__ = ["TARGETS", "Atom", "Target", "find"]
+
+TARGETS = {target.name: target for target in CPU_TARGETS}
+
+
+def find(name: object) -> Target:
+    if not isinstance(name, str):
+        raise InvalidType(f"target must be a name such as 'host', got {name!r}")
+    if name == "host":
+        return _host()
+    if name not in TARGETS:
+        names = ["host", *TARGETS]
+        close = difflib.get_close_matches(name.lower(), names, n=1)
+        guess = f" (did you mean {close[0]!r}?)" if close else ""
+        raise InvalidValue(f"unknown target {name!r}{guess}; targets are {', '.join(names)}")
+    return TARGETS[name]
+
+
+@cache
+def _host() -> Target:
+    best = [target for target in CPU_TARGETS if not host.missing(target)][-1]
+    return replace(best, caches=host.caches(best.caches))

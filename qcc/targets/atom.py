@@ -1,0 +1,64 @@
+"""An atom is one matrix instruction, as data."""
+
+from dataclasses import dataclass
+
+from qcc.core.dtypes import I32, DType
+from qcc.core.layout import Digit, Layout, count, covers, significant
+
+
+@dataclass(frozen=True)
+class Atom:
+    """Computes `acc[m, n] += lhs[m, k] @ rhs[k, n]`. The layouts are its whole meaning."""
+
+    name: str
+    shape: tuple[int, int, int]  # m, n, k
+    dtypes: tuple[DType, DType, DType]  # lhs, rhs, acc
+    layouts: tuple[Layout, Layout, Layout]
+
+    intrinsic: str | None = None
+    """The LLVM intrinsic. Without one, the atom is spelled in plain vector arithmetic."""
+
+    form: str = "acc, lhs, rhs"
+    """The intrinsic's arguments. Where `acc` is not among them, its result is added to `acc`.
+    "words" passes lhs, rhs and acc as 32-bit scalars, and gives a struct of them."""
+
+    cycles: float = 0.5
+    """How often one core can start the atom."""
+
+    scratch_registers: int = 0
+
+    def __post_init__(self) -> None:
+        for layout, shape in zip(self.layouts, self.operand_shapes, strict=True):
+            if not covers(layout.digits, shape) or layout.register or layout.warp:
+                raise ValueError(f"atom {self.name}: {layout} is no fragment of a {shape} matrix")
+            if count(layout.lane) != self.threads:
+                raise ValueError(f"atom {self.name}: its operands differ in their lanes")
+
+    @property
+    def threads(self) -> int:
+        return count(self.layouts[2].lane)
+
+    @property
+    def operand_shapes(self) -> tuple[tuple[int, int], ...]:
+        m, n, k = self.shape
+        return (m, k), (k, n), (m, n)
+
+
+def dot_product(
+    name: str,
+    lanes: int,
+    depth: int,
+    lhs: DType,
+    rhs: DType,
+    intrinsic: str | None = None,
+    form: str = "acc, lhs, rhs",
+    cycles: float = 0.5,
+) -> Atom:
+    """The usual CPU instruction: each lane sums `depth` adjacent products."""
+    layouts = (
+        Layout(significant(Digit(1, depth), Digit(None, lanes))),
+        Layout(significant(Digit(0, depth), Digit(1, lanes))),
+        Layout(significant(Digit(1, lanes))),
+    )
+    scratch = 0 if intrinsic and "acc" in form else 1  # for the product, before it is added
+    return Atom(name, (1, lanes, depth), (lhs, rhs, I32), layouts, intrinsic, form, cycles, scratch)

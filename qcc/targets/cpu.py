@@ -1,0 +1,60 @@
+"""The CPU targets, weakest first within each architecture. A new machine is a new row."""
+
+import platform
+import sys
+
+from qcc.core.dtypes import I8, I16, U8
+from qcc.targets.atom import dot_product
+from qcc.targets.target import Caches, Target
+
+_SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
+X86, ARM = f"x86_64-{_SYSTEM}", f"aarch64-{_SYSTEM}"
+HOST_TRIPLE = ARM if platform.machine().lower() in ("aarch64", "arm64") else X86
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_NATIVE = frozenset({"fma", "round", "f16"})
+
+# Without a dot-product instruction, operands are widened to 16 bits. vpmaddubsw would take them
+# as they are, but it saturates on full-range int8.
+_PAIRS = dot_product("pairs.i16", 4, 2, I16, I16, cycles=1)
+_WIDEN = dot_product("widen.i16", 4, 1, I16, I16)
+_VPMADDWD_256 = dot_product("vpmaddwd.256", 8, 2, I16, I16, "llvm.x86.avx2.pmadd.wd", "lhs, rhs")
+_VPMADDWD_512 = dot_product(
+    "vpmaddwd.512", 16, 2, I16, I16, "llvm.x86.avx512.pmaddw.d.512", "lhs, rhs", cycles=1
+)
+_VPDPBUSD_256 = dot_product("vpdpbusd.256", 8, 4, U8, I8, "llvm.x86.avx512.vpdpbusd.256")
+_VPDPBUSD_512 = dot_product("vpdpbusd.512", 16, 4, U8, I8, "llvm.x86.avx512.vpdpbusd.512")
+_SDOT = dot_product("sdot", 4, 4, I8, I8, "llvm.aarch64.neon.sdot.v4i32.v16i8")
+
+_PORTABLE = "portable 128-bit vectors, for any CPU of this architecture"
+_GENERIC_X86 = Target("generic", _PORTABLE, X86, "x86-64", (), 16, 16, (_PAIRS,))
+_GENERIC_ARM = Target("generic", _PORTABLE, ARM, "generic", (), 16, 32, (_WIDEN,), _NATIVE)
+
+CPU_TARGETS = (
+    _GENERIC_ARM if HOST_TRIPLE == ARM else _GENERIC_X86,
+    Target(
+        "avx2", "x86-64 with AVX2; int8 is widened to 16 bits",
+        X86, "x86-64", _AVX2, 32, 16, (_VPMADDWD_256,), _NATIVE, Caches(l2=512 * 1024),
+    ),
+    Target(
+        "avx512", "x86-64 with AVX-512; int8 is widened to 16 bits",
+        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512,), _NATIVE,
+    ),
+    Target(
+        "avx-vnni", "x86-64 with the 256-bit int8 dot product",
+        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256,), _NATIVE,
+    ),
+    Target(
+        "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
+        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512,), _NATIVE,
+    ),
+    Target(
+        "neon", "AArch64; int8 is widened to 16 bits",
+        ARM, "generic", ("neon",), 16, 32, (_WIDEN,), _NATIVE,
+    ),
+    Target(
+        "neon-dot", "AArch64 with the int8 dot product",
+        ARM, "generic", ("neon", "dotprod"), 16, 32, (_SDOT,), _NATIVE,
+    ),
+)  # fmt: skip

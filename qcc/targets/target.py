@@ -1,0 +1,59 @@
+"""What a machine can do. Passes read these fields, and never the name."""
+
+from dataclasses import dataclass
+
+from qcc.core.errors import InvalidValue
+from qcc.targets.atom import Atom
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Bytes of data cache that one core has to itself."""
+
+    l1: int = 32 * 1024
+    l2: int = 1024 * 1024
+    line: int = 64
+
+
+@dataclass(frozen=True)
+class Device:
+    """The limits of a machine whose kernels run as blocks of cooperating threads."""
+
+    lanes: int  # threads in a warp
+    max_threads: int
+    shared_bytes: int  # for one block
+    processors: int
+    capability: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: str
+
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    """LLVM's names for what the code needs beyond the architecture's baseline."""
+
+    vector_bytes: int
+    registers: int
+    atoms: tuple[Atom, ...]
+
+    native: frozenset[str] = frozenset()
+    """Which of these are single instructions: "fma", "round" (in all four directions), "f16" and
+    "bf16" (casts from and to float32). `expand-math` spells out the others."""
+
+    caches: Caches = Caches()
+    device: Device | None = None
+
+    @property
+    def lanes(self) -> int:
+        return self.device.lanes if self.device else 1
+
+    def atom(self, name: str) -> Atom:
+        for atom in self.atoms:
+            if atom.name == name:
+                return atom
+        known = ", ".join(atom.name for atom in self.atoms)
+        raise InvalidValue(f"target {self.name} has no atom {name!r}; it has {known}")
