@@ -35,3 +35,7 @@ class FileProblem(Error, OSError):
 
 class Unavailable(Error, RuntimeError):
     """This machine cannot run the program."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """A result or a workspace does not fit."""

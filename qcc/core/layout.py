@@ -25,6 +25,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.core.arrays import aligned_empty
 from qcc.core.dtypes import Array
 from qcc.core.expr import ZERO, Expr, total
 from qcc.core.indexing import flatten
@@ -222,7 +223,7 @@ def _number(digits: Digits, position: Sequence[Expr]) -> Expr:
 
 def _reorder(view: Array) -> Array:
     """`view.ravel()`. NumPy pays for each innermost loop, so a short last axis is unrolled."""
-    result = np.empty(view.shape, view.dtype)
+    result = aligned_empty(view.shape, view.dtype)
     if view.shape[-1] > 4:
         result[...] = view
     else:

@@ -16,9 +16,6 @@ LOCATIONS = (GLOBAL, "L1", "L0A", "L0B", "L0C", "BT", "UB")
 accumulator of a contraction, its bias, and everything else. A buffer that is not global belongs
 to one task, in a CPU's scratch or a GPU's shared memory. A tile is in registers."""
 
-ALIGNMENT = 64
-"""Bytes. Constants and scratch buffers start at a multiple of this."""
-
 
 @dataclass(frozen=True)
 class Memory:

@@ -36,18 +36,19 @@ CPU_TARGETS = (
     Target(
         "avx2", "x86-64 with AVX2; int8 is widened to 16 bits",
         X86, "x86-64", _AVX2, 32, 16, (_VPMADDWD_256,), _NATIVE, Caches(l2=512 * 1024),
+        smallest_masked=4,
     ),
     Target(
         "avx512", "x86-64 with AVX-512; int8 is widened to 16 bits",
-        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512,), _NATIVE,
+        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512,), _NATIVE, smallest_masked=1,
     ),
     Target(
         "avx-vnni", "x86-64 with the 256-bit int8 dot product",
-        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256,), _NATIVE,
+        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256,), _NATIVE, smallest_masked=4,
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
-        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512,), _NATIVE,
+        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512,), _NATIVE, smallest_masked=1,
     ),
     Target(
         "neon", "AArch64; int8 is widened to 16 bits",

@@ -47,6 +47,9 @@ class Target:
     caches: Caches = Caches()
     device: Device | None = None
 
+    smallest_masked: int | None = None
+    """Bytes in the narrowest element that a load or store can mask, if it can."""
+
     @property
     def lanes(self) -> int:
         return self.device.lanes if self.device else 1

@@ -1,0 +1,1 @@
+"""From the `vec` dialect to LLVM IR, and from that to machine code."""

@@ -1,0 +1,149 @@
+"""The primitive pointwise ops, and shuffles, as LLVM instructions."""
+
+import struct
+from collections.abc import Sequence
+
+from qcc.backends import llvm
+from qcc.backends.llvm import Function, Value, Values, splat
+from qcc.core.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, SIGNED, DType
+from qcc.dialects.base import expect
+from qcc.dialects.fields import Scalar
+
+_HALVES = {F16: "half", BF16: "bfloat"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs", "sqrt": "sqrt", "fma": "fma",
+    "round": "roundeven", "floor": "floor", "ceil": "ceil", "trunc": "trunc",
+}  # fmt: skip
+
+
+def element(dtype: DType) -> str:
+    """16-bit floats travel as integers, which every target can move."""
+    return {BOOL: "i1", F32: "float", F64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def stored(dtype: DType) -> str:
+    return "i8" if dtype == BOOL else element(dtype)
+
+
+def literal(scalar: Scalar, lanes: int) -> Value:
+    type_ = llvm.vector(lanes, element(scalar.dtype))
+    if scalar.bits == 0:
+        return Value(type_, "zeroinitializer")
+    if scalar.dtype == F32:  # LLVM spells a float as the double of the same value
+        return splat(
+            type_,
+            f"0x{struct.pack('>d', struct.unpack('f', struct.pack('I', scalar.bits))[0]).hex()}",
+        )
+    return splat(type_, f"0x{scalar.bits:016x}" if scalar.dtype == F64 else scalar.bits)
+
+
+def apply(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
+    """`dtype` is that of the last operand."""
+    if name == "select":
+        return f.select(*inputs)
+    expect(dtype not in _HALVES, f"vec.{name} on {dtype}: `expand-math` must run first")
+    return _float(f, name, inputs) if dtype in FLOATS else _integer(f, name, dtype, inputs)
+
+
+def _intrinsic(f: Function, name: str, *inputs: Value) -> Value:
+    return f.call(inputs[0].type, f"llvm.{name}.{llvm.suffix(inputs[0].type)}", *inputs)
+
+
+def _float(f: Function, name: str, inputs: Values) -> Value:
+    if name in _FLOAT_INTRINSICS:
+        return _intrinsic(f, _FLOAT_INTRINSICS[name], *inputs)
+    if name == "neg":
+        return f.emit(inputs[0].type, f"fneg {inputs[0]}")
+    if name in ("eq", "ne", "lt", "le"):
+        return f.compare(f"fcmp {'u' if name == 'ne' else 'o'}{name}", *inputs)
+    return f.binary(f"f{name}", *inputs)
+
+
+def _integer(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
+    x, signed = inputs[0], dtype in SIGNED
+    if name in ("eq", "ne", "lt", "le"):
+        return f.compare(f"icmp {'us'[signed] * (name[0] == 'l')}{name}", *inputs)
+    if name == "neg":
+        return f.binary("sub", splat(x.type, 0), x)
+    if name == "abs":
+        return _intrinsic(f, "abs", x, Value("i1", "false")) if signed else x
+    if name in ("shl", "shr"):
+        return _shift(f, "shl" if name == "shl" else "ashr" if signed else "lshr", *inputs)
+    return _floordiv(f, signed, *inputs) if name == "floordiv" else f.binary(name, *inputs)
+
+
+def _shift(f: Function, op: str, x: Value, count: Value) -> Value:
+    """As in NumPy, a count beyond the width shifts everything out."""
+    most = splat(x.type, llvm.bits(llvm.split(x.type)[1]) - 1)
+    shifted = f.binary(op, x, _intrinsic(f, "umin", count, most))
+    if op == "ashr":
+        return shifted
+    return f.select(f.compare("icmp ule", count, most), shifted, splat(x.type, 0))
+
+
+def _floordiv(f: Function, signed: bool, a: Value, b: Value) -> Value:
+    """As in NumPy, x // 0 is 0, and the lowest number // -1 wraps. Neither may reach the divider."""
+    zero, one = splat(a.type, 0), splat(a.type, 1)
+    a, b = (f.emit(v.type, f"freeze {v}") for v in (a, b))
+    small = f.compare("icmp ule", f.binary("add", b, one), splat(a.type, 2))
+    trivial = small if signed else f.compare("icmp eq", b, zero)
+    divisor = f.select(trivial, one, b)
+    quotient = f.binary("sdiv" if signed else "udiv", a, divisor)
+    if signed:
+        inexact = f.compare("icmp ne", f.binary("mul", quotient, divisor), a)
+        negative = f.compare("icmp slt", f.binary("xor", a, b), zero)
+        down = f.convert("sext", f.binary("and", inexact, negative), a.type)
+        quotient = f.binary("add", quotient, down)
+    return f.select(trivial, f.binary("mul", a, b), quotient)
+
+
+def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
+    lanes = llvm.split(x.type)[0]
+    type_ = llvm.vector(lanes, element(new))
+    if old == new:
+        return x
+    if old in _HALVES or new in _HALVES or (new == BOOL):
+        expect(F32 in (old, new) and new != BOOL, f"{old} to {new}: `expand-math` must run first")
+        half = llvm.vector(lanes, _HALVES[new if old == F32 else old])
+        if old == F32:
+            return f.convert("bitcast", f.convert("fptrunc", x, half), type_)
+        return f.convert("fpext", f.convert("bitcast", x, half), type_)
+    grows = new.itemsize > old.itemsize or old == BOOL
+    if old in FLOATS and new in FLOATS:
+        return f.convert("fpext" if grows else "fptrunc", x, type_)
+    if old in FLOATS:
+        converted = f.convert("fptosi" if new in SIGNED else "fptoui", x, type_)
+        return f.emit(type_, f"freeze {converted}")
+    if new in FLOATS:
+        return f.convert("sitofp" if old in SIGNED else "uitofp", x, type_)
+    return f.convert(("sext" if old in SIGNED else "zext") if grows else "trunc", x, type_)
+
+
+def shuffle(f: Function, sources: Values, picks: Sequence[int]) -> Value:
+    """Many sources are merged in a tree of pairs, whose steps are the usual interleavings."""
+    lanes = llvm.split(sources[0].type)[0]
+    if len(sources) <= 2:
+        return _shuffle_pair(f, sources[0], sources[1] if sources[1:] else None, picks)
+    half = (len(sources) + 1) // 2
+    low = list(dict.fromkeys(pick for pick in picks if pick < half * lanes))
+    high = list(dict.fromkeys(pick for pick in picks if pick >= half * lanes))
+    width = max(len(low), len(high))
+    low, high = (
+        part + part[-1:] * (width - len(part)) for part in (low or [0], high or [half * lanes])
+    )
+    first = shuffle(f, sources[:half], low)
+    second = shuffle(f, sources[half:], [pick - half * lanes for pick in high])
+    return _shuffle_pair(f, first, second, [(low + high).index(pick) for pick in picks])
+
+
+def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequence[int]) -> Value:
+    """Where neighbours stay together, move them as one wider lane: LLVM then finds broadcasts."""
+    lanes, item = llvm.split(first.type)
+    pairs = list(zip(picks[::2], picks[1::2], strict=False))
+    together = lanes % 2 == len(picks) % 2 == 0 and all(a % 2 == 0 and b == a + 1 for a, b in pairs)
+    if not together or item not in ("i8", "i16"):
+        return f.shuffle(first, second, picks)
+    wide = llvm.vector(lanes // 2, f"i{2 * llvm.bits(item)}")
+    other = second and f.convert("bitcast", second, wide)
+    result = _shuffle_pair(f, f.convert("bitcast", first, wide), other, [a // 2 for a, _ in pairs])
+    return f.convert("bitcast", result, llvm.vector(len(picks), item))

@@ -1,0 +1,104 @@
+"""Kernels for a CPU. Each is a function that runs one task, and a worker that claims tasks."""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects.func import FuncOp
+
+from qcc.backends import llvm
+from qcc.backends.llvm import Function, Module, Value, i32, i64
+from qcc.backends.translator import Translator
+from qcc.dialects import vec
+from qcc.targets import Target
+
+# A launch's block of arguments. The claim counter has a cache line to itself.
+COUNTER, TASKS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = 0, 8, 9, 10, 11
+
+
+def new_module(target: Target) -> Module:
+    # Without the vector width, LLVM splits 512-bit operations in two.
+    attributes = {
+        "target-cpu": target.cpu,
+        "target-features": ",".join(f"+{feature}" for feature in target.features),
+        "min-legal-vector-width": 8 * target.vector_bytes,
+        "probe-stack": "inline-asm",
+    }
+    text = " ".join(f'"{key}"="{value}"' for key, value in attributes.items())
+    return Module(target.triple, f"nounwind {text}")
+
+
+def slot(f: Function, block: Value, number: int) -> Value:
+    return f.advance(block, i64(number), "i64")
+
+
+def define_kernel(
+    module: Module, name: str, kernel: FuncOp, target: Target, sizes: Sequence[str]
+) -> None:
+    f, block = Function(module, name, "internal void"), kernel.body.block
+    task, scratch = f.parameter("i64", "task"), f.parameter("ptr", "scratch", "noalias align 64")
+    known = {size: f.parameter("i64", size) for size in sizes}
+    buffers = [f.parameter("ptr", arg.name_hint, "noalias") for arg in block.args[1:]]
+    _Kernel(f, target, known, scratch).run(block, [task, *buffers])
+    f.finish()
+    _define_worker(module, name, ["i64"] * len(sizes) + ["ptr"] * len(buffers))
+
+
+def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
+    """Tasks are claimed one at a time, so a slow or late thread delays nobody."""
+    f = Function(module, f"{kernel}.worker", "internal void")
+    block, worker = f.parameter("ptr", "arguments"), f.parameter("i32", "worker")
+    tasks, stride = (f.load("i64", slot(f, block, n)) for n in (TASKS, SCRATCH_STRIDE))
+    own = f.binary("mul", f.convert("zext", worker, "i64"), stride)
+    scratch = f.advance(f.load("ptr", slot(f, block, SCRATCH)), own)
+    arguments = [f.load(type_, slot(f, block, FIRST_ARGUMENT + n)) for n, type_ in enumerate(types)]
+    f.enter("claim")
+    task = f.emit("i64", f"atomicrmw add {slot(f, block, COUNTER)}, i64 1 monotonic")
+    f.do(f"br {f.compare('icmp slt', task, tasks)}, label %run, label %done")
+    f.label("run")
+    f.call("void", kernel, task, scratch, *arguments)
+    f.do("br label %claim")
+    f.label("done")
+    f.finish()
+
+
+class _Kernel(Translator):
+    def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
+        super().__init__(f, target, sizes)
+        self.handlers[vec.PlaceOp] = lambda op: self.indices().address(
+            scratch, "i8", op.offset.data[0]
+        )
+        self.handlers[vec.PrefetchOp] = self._prefetch
+
+    def _prefetch(self, op: vec.PrefetchOp) -> None:
+        read, keep_in_all_caches, data = i32(0), i32(3), i32(1)
+        pointer = self.address(op, op.buffer, op.at.data[0])
+        self.f.call("void", "llvm.prefetch.p0", pointer, read, keep_in_all_caches, data)
+
+    def _has_masks(self, type_: str) -> bool:
+        smallest = self.target.smallest_masked
+        return smallest is not None and llvm.bits(llvm.split(type_)[1]) >= 8 * smallest
+
+    def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
+        if self._has_masks(type_):
+            return super().load_first(type_, pointer, first, align)
+        name = f"load_first.{llvm.suffix(type_)}"
+        return self._through_helper(
+            type_, name, lambda inner, *at: inner.load_first(type_, *at, align), pointer, first
+        )
+
+    def store_first(self, value: Value, pointer: Value, first: Value, align: int) -> None:
+        if self._has_masks(value.type):
+            return super().store_first(value, pointer, first, align)
+        name = f"store_first.{llvm.suffix(value.type)}"
+        self._through_helper(
+            "void", name, lambda inner, *at: inner.store_first(*at, align), value, pointer, first
+        )
+
+    def _through_helper(
+        self, type_: str, name: str, body: Callable[..., Value | None], *arguments: Value
+    ) -> Value:
+        """Without a masked instruction LLVM branches on every lane, so keep one copy of that."""
+        if name not in self.f.module.parts:
+            helper = Function(self.f.module, name, f"internal {type_}", " noinline")
+            parameters = [helper.parameter(value.type, None) for value in arguments]
+            helper.finish(body(Translator(helper, self.target, {}), *parameters))
+        return self.f.call(type_, name, *arguments)

@@ -1,0 +1,169 @@
+"""The two functions that a CPU program exports: `NAME_workspace_size` and `NAME_run`."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.backends import cpu
+from qcc.backends.llvm import Function, Module, Value, i32, i64
+from qcc.backends.translator import Translator
+from qcc.core import abi
+from qcc.core.abi import Workspace
+from qcc.core.arrays import ALIGNMENT
+from qcc.core.constants import Constant
+from qcc.core.expr import ZERO, Expr, Factor, Var, maximum, product, round_up
+from qcc.core.shapes import MAX_ELEMENTS
+from qcc.dialects import graph, module, vec
+from qcc.dialects.base import expect
+from qcc.dialects.types import BufferType, memory_of
+from qcc.targets import Target
+
+_NULL = Value("ptr", "null")
+_POOL_THREADS, _POOL_CONTEXT, _POOL_FUNCTION = 1, 2, 3
+
+
+def workspace(program: ModuleOp) -> Workspace:
+    scratch = reduce(maximum, map(module.placed_bytes, module.kernels(program).values()), ZERO)
+    arena = module.placed_bytes(module.entry(program))
+    return Workspace(round_up(arena, ALIGNMENT), round_up(scratch, ALIGNMENT).at({}))
+
+
+def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
+    """The data of each constant, by its symbol."""
+    ops = (op for op in module.entry(program).walk() if isinstance(op, graph.ConstantOp))
+    return {f"{name}.constant{number}": op.elements.data for number, op in enumerate(ops)}
+
+
+def translate(program: ModuleOp, target: Target, name: str) -> Module:
+    """Constants are only declared: the loader or `embed` supplies their data."""
+    result, sizes = cpu.new_module(target), module.signature(program).sizes
+    for symbol in constants(program, name):
+        result.parts[symbol] = f"@{symbol} = external constant i8, align {ALIGNMENT}"
+    for kernel, function in module.kernels(program).items():
+        cpu.define_kernel(result, f"{name}.{kernel}", function, target, sizes)
+    f = Function(result, f"{name}_workspace_size", "i64")
+    entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
+    pool = f.parameter("ptr", "pool")
+    entry.check_sizes(i64(0))
+    f.finish(entry.needed(entry.count_threads(pool)))
+    _define_run(result, program, target, name, sizes)
+    return result
+
+
+def _define_run(
+    result: Module, program: ModuleOp, target: Target, name: str, sizes: Sequence[str]
+) -> None:
+    f, block = Function(result, f"{name}_run", "i32"), module.entry(program).body.block
+    expect(all(isinstance(t, BufferType) for t in block.arg_types), "`tile` must run first")
+    buffers = [f.parameter("ptr", arg.name_hint) for arg in block.args]
+    entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
+    memory, available = f.parameter("ptr", "workspace"), f.parameter("i64", "workspace_bytes")
+    entry.pool = f.parameter("ptr", "pool")
+    widest = max((len(k.args) for k in module.kernels(program).values()), default=0)
+    slots = cpu.FIRST_ARGUMENT + len(sizes) + widest
+    entry.arguments = f.emit("ptr", f"alloca [{slots} x i64], align {ALIGNMENT}")
+    entry.check_sizes(i32(abi.INVALID_SIZE))
+    entry.threads = entry.count_threads(entry.pool)
+    needed = entry.needed(entry.threads)
+    lengths = [entry.indices().value(memory_of(arg).elements) for arg in block.args]
+    for pointer, length in zip((*buffers, memory), (*lengths, needed), strict=True):
+        missing = f.compare("icmp eq", pointer, _NULL), f.compare("icmp ne", length, i64(0))
+        f.return_if(f.binary("and", *missing), i32(abi.NULL_POINTER))
+    f.return_if(f.compare("icmp ult", available, needed), i32(abi.INVALID_SIZE))
+    negated = f.binary("sub", i64(0), f.convert("ptrtoint", memory, "i64"))
+    entry.arena = f.advance(memory, f.binary("and", negated, i64(ALIGNMENT - 1)))
+    entry.run(block, buffers)
+    f.finish(i32(abi.SUCCESS))
+
+
+class _Entry(Translator):
+    pool = arguments = threads = arena = _NULL
+
+    def __init__(
+        self, f: Function, target: Target, sizes: Mapping[str, Value], program: ModuleOp, name: str
+    ):
+        super().__init__(f, target, sizes)
+        self.program, self.name, self.workspace = program, name, workspace(program)
+        symbols = iter(constants(program, name))
+        self.handlers |= {
+            graph.ConstantOp: lambda op: Value("ptr", f"@{next(symbols)}"),
+            graph.RequireOp: lambda op: None,
+            vec.PlaceOp: lambda op: self.indices().address(self.arena, "i8", op.offset.data[0]),
+            vec.LaunchOp: self._launch,
+        }
+
+    def check_sizes(self, status: Value) -> None:
+        f, block = self.f, module.entry(self.program).body.block
+        for size in self.sizes.values():
+            f.return_if(f.compare("icmp ugt", size, i64(MAX_ELEMENTS)), status)
+        buffers = (*block.args, *(op.result for op in block.ops if isinstance(op, vec.PlaceOp)))
+        for elements in dict.fromkeys(product(memory_of(b).shape) for b in buffers):
+            if elements.constant is None:
+                limit = Value("double", f"{MAX_ELEMENTS}.0")
+                f.return_if(f.compare("fcmp ogt", self._bound(elements), limit), status)
+        margins = tuple(r.margin for r in module.signature(self.program).requirements)
+        f.return_if(f.binary("xor", self.indices().holds(margins), Value("i1", "true")), status)
+
+    def _bound(self, value: Expr) -> Value:
+        """An upper bound, in floating point, where the integers themselves might wrap."""
+
+        def factor(item: Factor) -> Value:
+            if isinstance(item, Var):
+                return self.f.convert("uitofp", self.sizes[str(item.key)], "double")
+            left, right = self._bound(item.left), self._bound(item.right)
+            if item.op not in ("min", "max"):
+                return left
+            return self.f.select(
+                self.f.compare(f"fcmp o{'lg'[item.op == 'max']}t", left, right), left, right
+            )
+
+        total = Value("double", "0.0")
+        for monomial, coefficient in value.terms.items():
+            term = Value("double", f"{float(max(coefficient, 0)):.1f}")
+            term = reduce(lambda a, b: self.f.binary("fmul", a, b), map(factor, monomial), term)
+            total = self.f.binary("fadd", total, term)
+        return total
+
+    def count_threads(self, pool: Value) -> Value:
+        f = self.f
+
+        def asked() -> list[Value]:
+            threads = f.convert("sext", f.load("i32", cpu.slot(f, pool, _POOL_THREADS), 4), "i64")
+            return [self.indices().binary("smax", threads, i64(1))]
+
+        return f.branch(f.compare("icmp eq", pool, _NULL), lambda: [i64(1)], asked)[0]
+
+    def needed(self, threads: Value) -> Value:
+        sizes = {**self.sizes, abi.THREADS: threads}
+        return Translator(self.f, self.target, sizes).indices().value(self.workspace.bytes)
+
+    def _launch(self, op: vec.LaunchOp) -> None:
+        f, indices, block = self.f, self.indices(), self.arguments
+        expect(op.thread_count == 1, "a CPU runs each task on one thread")
+        tasks = indices.value(op.tasks.data[0])
+        header = {
+            cpu.COUNTER: i64(0),
+            cpu.TASKS: tasks,
+            cpu.SCRATCH: indices.address(self.arena, "i8", self.workspace.arena),
+            cpu.SCRATCH_STRIDE: i64(self.workspace.scratch),
+        }
+        arguments = enumerate((*self.sizes.values(), *self.inputs(op)), cpu.FIRST_ARGUMENT)
+        for number, value in (*header.items(), *arguments):
+            f.store(value, cpu.slot(f, block, number))
+        workers = indices.binary("smin", self.threads, tasks)
+        if op.workers:
+            workers = indices.binary("smin", workers, indices.value(op.workers.data[0]))
+        worker = f"{self.name}.{op.kernel.data}.worker"
+
+        def shared() -> None:
+            context, run = (
+                f.load("ptr", cpu.slot(f, self.pool, n)) for n in (_POOL_CONTEXT, _POOL_FUNCTION)
+            )
+            count = f.convert("trunc", workers, "i32")
+            f.do(f"call void {run.text}({context}, ptr @{worker}, {block}, {count})")
+
+        def alone() -> None:
+            f.call("void", worker, block, i32(0))
+
+        f.branch(f.compare("icmp sgt", workers, i64(1)), shared, alone)

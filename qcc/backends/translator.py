@@ -1,0 +1,225 @@
+"""Translates a function's ops to LLVM IR. What differs between machines is left to subclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import numpy as np
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.backends import arithmetic, llvm
+from qcc.backends.indices import Indices
+from qcc.backends.llvm import Function, Value, Values, i64
+from qcc.core.dtypes import BOOL, FLOATS
+from qcc.core.errors import InvalidIR
+from qcc.core.expr import Expr, Var
+from qcc.core.layout import count
+from qcc.dialects import pointwise, vec
+from qcc.dialects.base import Op, expect
+from qcc.dialects.types import dtype_of, lanes_of
+from qcc.dialects.verify import place
+from qcc.targets import Atom, Target
+
+
+class Translator:
+    def __init__(self, function: Function, target: Target, sizes: Mapping[str, Value]):
+        self.f, self.target, self.sizes = function, target, sizes
+        self.values: dict[SSAValue, Value] = {}
+        self.handlers: dict[type, Callable[[Any], Value | Values | None]] = {
+            pointwise.ApplyOp: self._apply,
+            pointwise.CastOp: self._cast,
+            pointwise.BitcastOp: self._bitcast,
+            pointwise.LiteralOp: lambda op: arithmetic.literal(op.value.data, lanes_of(op.result)),
+            vec.IndexOp: lambda op: self.indices(op).value(op.value.data[0]),
+            vec.TestOp: lambda op: self.indices(op).holds(op.margins.data),
+            vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
+            vec.MaskOp: self._mask,
+            vec.LoadOp: self._load,
+            vec.StoreOp: self._store,
+            vec.MmaOp: self._mma,
+            scf.ForOp: self._loop,
+            scf.IfOp: self._branch,
+            scf.YieldOp: self.inputs,
+            func.ReturnOp: lambda op: None,
+        }
+
+    def run(self, block: Block, arguments: Values = ()) -> Values:
+        """Translate a block, and return what it yields."""
+        self.values.update(zip(block.args, arguments, strict=True))
+        results: Values = ()
+        for op in block.ops:
+            handler = next((self.handlers[c] for c in type(op).__mro__ if c in self.handlers), None)
+            if handler is None:
+                raise InvalidIR(f"{place(op)}{op.name} cannot be compiled here, at this stage")
+            produced = handler(op)
+            results = [produced] if isinstance(produced, Value) else produced or ()
+            self.values.update(zip(op.results, results, strict=False))
+        return results
+
+    def inputs(self, op: Operation) -> Values:
+        return [self.values[value] for value in op.operands]
+
+    def indices(self, op: Op | None = None) -> Indices:
+        operands = op.index_operands if op else ()
+
+        def variable(var: Var) -> Value:
+            if var.kind == "size":
+                return self.sizes[str(var.key)]
+            return self.values[operands[cast(int, var.key)]]
+
+        return Indices(self.f, variable)
+
+    def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
+        item = arithmetic.stored(dtype_of(buffer))
+        return self.indices(op).address(self.values[buffer], item, offset)
+
+    def alignment(self, buffer: SSAValue, offset: Expr) -> int:
+        return dtype_of(buffer).itemsize
+
+    def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
+        """Load the first lanes of a vector, and touch no memory beyond them."""
+        mask, name = self.below(type_, first), f"llvm.masked.load.{llvm.suffix(type_)}"
+        zeros, item = Value(type_, "zeroinitializer"), llvm.bits(llvm.split(type_)[1]) // 8
+        return self.f.call(type_, f"{name}.{_space(pointer)}", pointer, llvm.i32(item), mask, zeros)
+
+    def store_first(self, value: Value, pointer: Value, first: Value, align: int) -> None:
+        mask, name = self.below(value.type, first), f"llvm.masked.store.{llvm.suffix(value.type)}"
+        item = llvm.bits(llvm.split(value.type)[1]) // 8
+        self.f.call("void", f"{name}.{_space(pointer)}", value, pointer, llvm.i32(item), mask)
+
+    def below(self, type_: str, limit: Value, positions: tuple[int, ...] | None = None) -> Value:
+        """For each lane of a vector type, whether its position is below the limit."""
+        lanes, item = llvm.split(type_)
+        positions = positions or tuple(range(lanes))
+        # Comparing in the data's own width gives a mask that needs no repacking.
+        width = llvm.bits(item) if max(positions) < 2 ** (llvm.bits(item) - 1) - 1 else 32
+        indices = self.indices()
+        limit = indices.binary(
+            "smin", indices.binary("smax", limit, i64(0)), i64(max(positions) + 1)
+        )
+        limits = self.f.broadcast(self.f.convert("trunc", limit, f"i{width}"), lanes)
+        return self.f.compare("icmp slt", llvm.numbers(f"i{width}", positions), limits)
+
+    def _apply(self, op: pointwise.ApplyOp) -> Value:
+        return arithmetic.apply(self.f, op.FUNCTION.name, dtype_of(op.inputs[-1]), self.inputs(op))
+
+    def _cast(self, op: pointwise.CastOp) -> Value:
+        return arithmetic.cast(
+            self.f, *self.inputs(op), dtype_of(op.inputs[0]), dtype_of(op.result)
+        )
+
+    def _bitcast(self, op: pointwise.BitcastOp) -> Value:
+        type_ = llvm.vector(lanes_of(op.result), arithmetic.element(dtype_of(op.result)))
+        return self.f.convert("bitcast", self.values[op.inputs[0]], type_)
+
+    def _mask(self, op: vec.MaskOp) -> Value:
+        value, limit = self.values[op.value], self.indices(op).value(op.limit.data[0])
+        kept = self.below(value.type, limit, op.positions.data)
+        return self.f.select(kept, value, Value(value.type, "zeroinitializer"))
+
+    def _load(self, op: vec.LoadOp) -> Value:
+        dtype, lanes, (offset,) = dtype_of(op.buffer), lanes_of(op.result), op.at.data
+        type_ = llvm.vector(lanes, arithmetic.stored(dtype))
+        pointer, align = self.address(op, op.buffer, offset), self.alignment(op.buffer, offset)
+        first, zeros = (
+            op.first.data[0] if op.first else Expr.of(lanes),
+            Value(type_, "zeroinitializer"),
+        )
+        if first.constant is not None:
+            value = (
+                self._load_part(type_, pointer, first.constant, align)
+                if first.constant > 0
+                else zeros
+            )
+        elif first.divisor % lanes == 0:
+            some = self.indices(op).holds((first - 1,))
+            (value,) = self.f.branch(
+                some, lambda: [self.f.load(type_, pointer, align)], lambda: [zeros]
+            )
+        else:
+            value = self.load_first(type_, pointer, self.indices(op).value(first), align)
+        return self.f.compare("icmp ne", value, zeros) if dtype == BOOL else value
+
+    def _load_part(self, type_: str, pointer: Value, count: int, align: int) -> Value:
+        lanes, item = llvm.split(type_)
+        if count >= lanes:
+            size = lanes * llvm.bits(item)
+            as_word = item in ("i8", "i16") and size in (16, 32, 64)
+            return self.f.convert(
+                "bitcast", self.f.load(f"i{size}" if as_word else type_, pointer, align), type_
+            )
+        part = self.f.load(llvm.vector(count, item), pointer, llvm.bits(item) // 8)
+        zeros = Value(part.type, "zeroinitializer")
+        return self.f.shuffle(part, zeros, [min(lane, count) for lane in range(lanes)])
+
+    def _store(self, op: vec.StoreOp) -> None:
+        value, lanes, (offset,) = self.values[op.value], lanes_of(op.value), op.at.data
+        value = self.f.convert(
+            "zext", value, llvm.vector(lanes, arithmetic.stored(dtype_of(op.value)))
+        )
+        pointer, align = self.address(op, op.buffer, offset), self.alignment(op.buffer, offset)
+        first = op.first.data[0] if op.first else Expr.of(lanes)
+        if first.constant is not None:
+            if 0 < first.constant < lanes:
+                value = self.f.shuffle(value, None, range(first.constant))
+            if first.constant > 0:
+                self.f.store(value, pointer, align)
+        elif first.divisor % lanes == 0:
+            some = self.indices(op).holds((first - 1,))
+            self.f.branch(some, lambda: self.f.store(value, pointer, align), lambda: None)
+        else:
+            self.store_first(value, pointer, self.indices(op).value(first), align)
+
+    def _mma(self, op: vec.MmaOp) -> Value:
+        atom = self.target.atom(op.atom.data)
+        operands = dict(zip(("lhs", "rhs", "acc"), self.inputs(op), strict=True))
+        acc = operands["acc"]
+        if atom.intrinsic is None:
+            return self.f.binary(
+                "add", acc, self._spelled_out(atom, operands["lhs"], operands["rhs"])
+            )
+        names = atom.form.split(", ")
+        result = self.f.call(acc.type, atom.intrinsic, *(operands[name] for name in names))
+        return result if "acc" in names else self.f.binary("add", acc, result)
+
+    def _spelled_out(self, atom: Atom, lhs: Value, rhs: Value) -> Value:
+        """An atom that has no instruction, as the products and sums that its layouts describe."""
+        expect(atom.threads == 1 and atom.dtypes[2] not in FLOATS, f"{atom.name} has no intrinsic")
+        holders: list[Any] = []
+        for layout, shape in zip(atom.layouts[:2], atom.operand_shapes, strict=False):
+            holders.append(np.empty(shape, int))
+            holders[-1][tuple(layout.positions())] = np.arange(count(layout.element))
+        m, n = (axis.reshape(-1, 1) for axis in atom.layouts[2].positions())
+        depth, k = atom.shape[2], np.arange(atom.shape[2])
+        sides = zip((lhs, rhs), (holders[0][m, k], holders[1][k, n]), atom.dtypes, strict=False)
+        wide = [
+            arithmetic.cast(
+                self.f, arithmetic.shuffle(self.f, [v], picks.ravel().tolist()), t, atom.dtypes[2]
+            )
+            for v, picks, t in sides
+        ]
+        products = self.f.binary("mul", *wide)
+        total = self.f.shuffle(products, None, range(0, len(m) * depth, depth))
+        for step in range(1, depth):
+            total = self.f.binary(
+                "add", total, self.f.shuffle(products, None, range(step, len(m) * depth, depth))
+            )
+        return total
+
+    def _loop(self, op: scf.ForOp) -> Values:
+        block, start = op.body.block, [self.values[value] for value in op.iter_args]
+        hint, count = block.args[0].name_hint, self.values[op.ub]
+        return self.f.loop(hint, count, start, lambda step, acc: self.run(block, [step, *acc]))
+
+    def _branch(self, op: scf.IfOp) -> Values:
+        then, otherwise = op.true_region.block, op.false_region.blocks.first
+        condition = self.values[op.cond]
+        return self.f.branch(
+            condition, lambda: self.run(then), lambda: otherwise and self.run(otherwise)
+        )
+
+
+def _space(pointer: Value) -> str:
+    return "p" + ("".join(filter(str.isdigit, pointer.type)) or "0")

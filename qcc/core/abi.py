@@ -1,0 +1,24 @@
+"""What compiled code and its callers agree on."""
+
+from dataclasses import dataclass
+
+from qcc.core.arrays import ALIGNMENT
+from qcc.core.expr import ZERO, Expr, size
+
+SUCCESS, NULL_POINTER, INVALID_SIZE = 0, 161001, 161002
+
+THREADS = "#threads"
+"""Stands for the number of threads among the run-time sizes. No real size has such a name."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """An arena for the tensors between kernels, then a scratch area for each thread."""
+
+    arena: Expr
+    scratch: int
+
+    @property
+    def bytes(self) -> Expr:
+        used = self.arena + size(THREADS) * self.scratch
+        return ZERO if used == 0 else used + (ALIGNMENT - 1)  # the caller need not align it

@@ -1,0 +1,215 @@
+"""What all of qcc's ops share: index expressions inside the op, and a one-line syntax.
+
+An op's operands are its values, then the index values that its expressions use:
+
+    %a = qcc.read %x[6*%i + 1, %k] : i8      operands: %x, %i, %k
+
+A pass reads expressions with `op.exprs("at")`, and gives them to the builder in the same form.
+There, an index value is a variable that knows its extent, which is what proofs need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, ClassVar, Self, cast
+
+from xdsl.dialects import scf
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.irdl import IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from qcc.core.errors import Error, InvalidIR
+from qcc.core.expr import Expr, Var
+from qcc.dialects.fields import Exprs, Field
+from qcc.dialects.syntax import Reader, Writer, operand
+from qcc.dialects.types import INDEX
+
+
+class Op(IRDLOperation):
+    SYNTAX: ClassVar[str] = ""
+    """Words that stand for the parts of the op's text, in order:
+
+        %        one value          %*       any number of values     'to'   that word
+        at       a property         valid?   an optional property, after its name
+        loops    (%i in m, ...): the body's arguments, and the property `extents`
+        :        the result types   body     the region
+    """
+
+    @property
+    def values(self) -> tuple[SSAValue, ...]:
+        return tuple(value for value in self.operands if value.type != INDEX)
+
+    @property
+    def index_operands(self) -> tuple[SSAValue, ...]:
+        return tuple(value for value in self.operands if value.type == INDEX)
+
+    @property
+    def block(self) -> Block:
+        return self.regions[0].block
+
+    def exprs(
+        self, name: str, meaning: Callable[[SSAValue], Expr] | None = None
+    ) -> tuple[Expr, ...]:
+        """A property's expressions, with `meaning(value)` in place of each index value."""
+        field = self.properties.get(name)
+        if not isinstance(field, Exprs):
+            return ()
+        variables, meaning = self.index_operands, meaning or index_expr
+        used = {var for value in field.data for var in value.variables if var.kind == "operand"}
+        values = {var: meaning(variables[cast(int, var.key)]) for var in used}
+        return tuple(value.substitute(values) if values else value for value in field.data)
+
+    def fields(self, meaning: Callable[[SSAValue], Expr] | None = None) -> dict[str, Any]:
+        """The properties, as `make` takes them."""
+        return {
+            name: self.exprs(name, meaning) if isinstance(field, Exprs) else cast(Any, field).data
+            for name, field in self.properties.items()
+        }
+
+    @classmethod
+    def make(
+        cls,
+        values: Sequence[SSAValue] = (),
+        types: Sequence[Attribute] = (),
+        body: Block | None = None,
+        **fields: Any,
+    ) -> Self:
+        """Create the op from plain Python values. A field that is None is left out."""
+        names: dict[Var, Var] = {}
+        properties: dict[str, Attribute] = {}
+        for name, kind in _field_types(cls).items():
+            if (data := fields.get(name)) is None:
+                continue
+            if kind is Exprs:
+                data = [Expr.of(item) for item in data]
+                for var in (var for item in data for var in item.variables if var.kind == "value"):
+                    names.setdefault(var, operand(len(names)))
+                data = tuple(item.rename(names) if names else item for item in data)
+            properties[name] = kind(data)
+        return cls.create(
+            operands=[*values, *(cast(SSAValue, var.key) for var in names)],
+            result_types=types,
+            properties=properties,
+            regions=[] if body is None else [Region(body)],
+        )
+
+    def check(self) -> None:
+        """Raise a `qcc.Error` unless the op is well formed, beyond what its definition says."""
+
+    def print(self, printer: Printer) -> None:
+        writer, values = Writer(printer, self.index_operands), iter(self.values)
+        previous = ""
+        for word in self.SYNTAX.split():
+            field = self.properties.get(word.rstrip("?"))
+            if word.endswith("?") and field is None:
+                continue
+            writer.text("" if previous == "%" and word in ("at", "subscripts") else " ")
+            previous = word
+            if isinstance(field, Field):
+                writer.text(f"{word[:-1]} " if word.endswith("?") else "")
+                field.write(writer)
+            elif word in ("%", "%*"):
+                printer.print_list([next(values)] if word == "%" else values, printer.print_operand)
+            elif word == ":":
+                writer.text(": ")
+                printer.print_list(self.result_types, printer.print_attribute)
+            elif word == "loops":
+                self._print_loops(writer)
+            elif word == "body":
+                printer.print_region(self.regions[0], False, print_empty_block=False)
+            else:
+                writer.text(word.strip("'"))
+
+    def _print_loops(self, writer: Writer) -> None:
+        def loop(item: tuple[BlockArgument, Expr]) -> None:
+            writer.printer.print_ssa_value(item[0])
+            writer.text(" in ")
+            writer.expr(item[1])
+
+        extents = cast(Exprs, self.properties["extents"]).data
+        with writer.printer.in_parens():
+            writer.printer.print_list(zip(self.block.args, extents, strict=True), loop)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        reader, start = Reader(parser), parser.pos
+        values: list[SSAValue] = []
+        types: list[Attribute] = []
+        regions: list[Region] = []
+        arguments: list[Parser.Argument] = []
+        fields: dict[str, Any] = {}
+        for word in cls.SYNTAX.split():
+            name = word.rstrip("?")
+            if name in _field_types(cls):
+                if word == name or parser.parse_optional_keyword(name):
+                    fields[name] = _field_types(cls)[name].read(reader)
+            elif word == "%":
+                values.append(reader.value())
+            elif word == "%*":
+                read = reader.optional_value, reader.value
+                values += parser.parse_optional_undelimited_comma_separated_list(*read) or []
+            elif word == ":":
+                parser.parse_punctuation(":")
+                types = parser.parse_comma_separated_list(Parser.Delimiter.NONE, parser.parse_type)
+            elif word == "loops":
+                arguments, fields["extents"] = _parse_loops(parser, reader)
+            elif word == "body":
+                regions.append(parser.parse_region(arguments))
+            else:
+                parser.parse_keyword(word.strip("'"))
+        if any(v.type != INDEX for v in reader.variables) or any(v.type == INDEX for v in values):
+            parser.raise_error("index values, and only they, belong inside brackets", start)
+        try:
+            cls.interpret(fields, types, parser)
+        except Error as error:
+            parser.raise_error(str(error), start)
+        return cls.create(
+            operands=values + reader.variables,
+            result_types=types,
+            properties={name: _field_types(cls)[name](data) for name, data in fields.items()},
+            regions=regions,
+        )
+
+    @classmethod
+    def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
+        """Finish the fields whose text has no meaning until the result type is known."""
+
+
+def _parse_loops(parser: Parser, reader: Reader) -> tuple[list[Parser.Argument], tuple[Expr, ...]]:
+    def loop() -> tuple[Parser.Argument, Expr]:
+        argument = parser.parse_argument(expect_type=False).resolve(INDEX)
+        parser.parse_keyword("in")
+        return argument, reader.expr()
+
+    loops = parser.parse_comma_separated_list(Parser.Delimiter.PAREN, loop)
+    return [argument for argument, _ in loops], tuple(extent for _, extent in loops)
+
+
+@cache
+def _field_types(cls: type[Op]) -> dict[str, type[Field[Any]]]:
+    definitions = cls.get_irdl_definition().properties
+    return {name: cast(Any, definition.constr).attr for name, definition in definitions.items()}
+
+
+def variable(value: SSAValue, extent: Expr | None = None) -> Expr:
+    return Expr.of(Var("value", value, extent))
+
+
+def index_expr(value: SSAValue) -> Expr:
+    """What an index value stands for."""
+    if isinstance(value, BlockArgument):
+        loop = value.block.parent_op()
+        if isinstance(loop, scf.ForOp):
+            return variable(value, index_expr(loop.ub))
+        return variable(value, loop.exprs("extents")[value.index] if isinstance(loop, Op) else None)
+    op = cast(Operation, value.owner)
+    expect(isinstance(op, Op), "an index value comes from a loop, vec.index or vec.thread")
+    fields = cast(Op, op).fields()
+    return fields["value"][0] if "value" in fields else variable(value, Expr.of(fields["count"]))
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidIR(message)

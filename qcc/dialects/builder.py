@@ -1,0 +1,160 @@
+"""Builds IR. Equal pure ops are made once, and loops and branches that fold are not made."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i1
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from qcc.core.dtypes import DType
+from qcc.core.errors import InvalidIR
+from qcc.core.expr import Expr, at_most
+from qcc.core.functions import FUNCTIONS
+from qcc.dialects import vec
+from qcc.dialects.base import Op, variable
+from qcc.dialects.fields import Scalar
+from qcc.dialects.pointwise import FAMILIES, Family, dialect_for
+from qcc.dialects.types import INDEX, dtype_of, with_dtype
+
+OpT = TypeVar("OpT", bound=Op)
+Values = Sequence[SSAValue]
+
+
+def named(value: SSAValue, name: str | None) -> SSAValue:
+    """Give a value a name in dumps, unless it has one."""
+    if name and value.name_hint is None:
+        name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+        value.name_hint = name if name[0].isalpha() else f"v{name}"
+    return value
+
+
+def loop_block(extents: Sequence[Expr], names: Sequence[str | None]) -> tuple[Block, list[Expr]]:
+    """A body for these loops, and their variables. One of extent 1 is the constant 0."""
+    block = Block(arg_types=[INDEX] * len(extents))
+    loops = zip(block.args, extents, names, strict=True)
+    variables = [variable(named(arg, name), extent) for arg, extent, name in loops]
+    return block, [Expr.of(0) if e == 1 else v for v, e in zip(variables, extents, strict=True)]
+
+
+def family(type_: Attribute) -> Family:
+    if (dialect := dialect_for(type_)) is None:
+        raise InvalidIR(f"there is no arithmetic on {type_}")
+    return FAMILIES[dialect]
+
+
+class Builder:
+    def __init__(self, block: Block, before: Operation | None = None):
+        self.block, self._before = block, before
+        self._known: ChainMap[Hashable, SSAValue] = ChainMap()
+
+    @contextmanager
+    def inside(self, block: Block, isolated: bool = False) -> Generator[None]:
+        """Build in a nested block. An isolated one reuses no value from around it."""
+        saved = self.block, self._before, self._known
+        self.block, self._before = block, None
+        self._known = ChainMap() if isolated else self._known.new_child()
+        yield
+        self.block, self._before, self._known = saved
+
+    def add(self, op: Operation) -> None:
+        if self._before is None:
+            self.block.add_op(op)
+        else:
+            self.block.insert_op_before(op, self._before)
+
+    def make(
+        self,
+        cls: type[OpT],
+        values: Values = (),
+        types: Sequence[Attribute] = (),
+        body: Block | None = None,
+        **fields: Any,
+    ) -> OpT:
+        op = cls.make(values, types, body, **fields)
+        self.add(op)
+        return op
+
+    def value(self, cls: type[Op], values: Values, type_: Attribute, **fields: Any) -> SSAValue:
+        """The result of an op that depends on nothing but its operands and fields."""
+        key = (cls, *values, type_, *fields.items())
+        if (result := self._known.get(key)) is None:
+            result = self._known[key] = self.make(cls, values, [type_], **fields).results[0]
+        return result
+
+    def apply(self, name: str, *values: SSAValue) -> SSAValue:
+        dtype = FUNCTIONS[name].result_dtype([dtype_of(value) for value in values])
+        type_ = with_dtype(values[0], dtype)
+        return self.value(family(type_).apply[name], values, type_)
+
+    def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        if dtype_of(value) == dtype:
+            return value
+        return self.value(family(value.type).cast, [value], with_dtype(value, dtype))
+
+    def bitcast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        if dtype_of(value) == dtype:
+            return value
+        return self.value(family(value.type).bitcast, [value], with_dtype(value, dtype))
+
+    def literal(self, number: Any, type_: Attribute) -> SSAValue:
+        scalar = number if isinstance(number, Scalar) else Scalar.of(number, dtype_of(type_))
+        return self.value(family(type_).literal, [], type_, value=scalar)
+
+    def index(self, value: Expr | int) -> SSAValue:
+        value = Expr.of(value)
+        name = "bound" if value.constant is None else f"c{value.constant}"
+        return named(self.value(vec.IndexOp, [], INDEX, value=(value,)), name)
+
+    def loop(
+        self,
+        name: str | None,
+        count: Expr,
+        body: Callable[[Expr, Values], Values | None],
+        carried: Values = (),
+    ) -> Values:
+        """Run `body(step, carried)` for each step below `count`. It returns what is carried on."""
+        if at_most(count, 0):
+            return carried
+        if count == 1:
+            return body(Expr.of(0), carried) or ()
+        bounds = self.index(0), self.index(count), self.index(1)
+        block = Block(arg_types=[INDEX, *(value.type for value in carried)])
+        with self.inside(block):
+            step = variable(named(block.args[0], name), count)
+            self.add(scf.YieldOp(*(body(step, block.args[1:]) or ())))
+        loop = scf.ForOp(*bounds, carried, block)
+        self.add(loop)
+        for start, inner, result in zip(carried, block.args[1:], loop.results, strict=True):
+            named(inner, start.name_hint)
+            named(result, start.name_hint)
+        return loop.results
+
+    def branch(
+        self,
+        margins: Sequence[Expr],
+        then: Callable[[], Values | None],
+        otherwise: Callable[[], Values | None] | None = None,
+    ) -> Values:
+        """Run `then` if no margin is negative."""
+        margins = tuple(dict.fromkeys(m for m in margins if not at_most(0, m)))
+        if not margins:
+            return then() or ()
+        if any(at_most(margin, -1) for margin in margins):
+            return (otherwise() or ()) if otherwise else ()
+        condition = named(self.value(vec.TestOp, [], i1, margins=margins), "holds")
+        regions, results = [Region(), Region()], ()
+        for region, build in zip(regions, (then, otherwise), strict=True):
+            if build:
+                region.add_block(Block())
+                with self.inside(region.block):
+                    results = build() or ()
+                    self.add(scf.YieldOp(*results))
+        branch = scf.IfOp(condition, [value.type for value in results], *regions)
+        self.add(branch)
+        return branch.results

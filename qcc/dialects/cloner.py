@@ -1,0 +1,128 @@
+"""Copies IR through the builder, which folds what a substitution has made constant.
+
+Most passes are a subclass that overrides `visit` for the ops that it changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.core.expr import Expr
+from qcc.dialects import kernel, tile, vec
+from qcc.dialects.base import Op, expect, index_expr, variable
+from qcc.dialects.builder import Builder, Values, loop_block, named
+from qcc.dialects.pointwise import PointwiseOp
+
+_NUMBERED = (PointwiseOp, kernel.ReadOp)
+
+
+class Cloner:
+    def __init__(self, builder: Builder, indices: Mapping[SSAValue, Expr] | None = None):
+        self.builder = builder
+        self.values: dict[SSAValue, SSAValue] = {}
+        self.indices: dict[SSAValue, Expr] = dict(indices or {})
+
+    def value(self, old: SSAValue) -> SSAValue:
+        """A value's copy. One from outside the copied code stands for itself."""
+        return self.values.get(old, old)
+
+    def index(self, old: SSAValue) -> Expr:
+        if old not in self.indices:
+            self.indices[old] = index_expr(old)
+        return self.indices[old]
+
+    def define(self, old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
+        for source, copy in zip(old, new, strict=True):
+            self.values[source] = named(copy, source.name_hint)
+
+    def fields(self, op: Op) -> dict[str, Any]:
+        return op.fields(self.index)
+
+    def rewrite(self, function: func.FuncOp) -> None:
+        """Replace a function's body by its copy."""
+        block = function.body.block
+        old = list(block.ops)
+        self.run(old)
+        for op in reversed(old):
+            block.erase_op(op, safe_erase=False)
+
+    def run(self, ops: Iterable[Operation]) -> None:
+        for op in ops:
+            self.visit(op)
+
+    def body(self, block: Block) -> Values:
+        """Copy the body of an `scf` op, and return what it yields."""
+        *ops, last = block.ops
+        self.run(ops)
+        return self.flat(last.operands)
+
+    def flat(self, old: Iterable[SSAValue]) -> Values:
+        return [self.value(value) for value in old]
+
+    def visit(self, op: Operation) -> None:
+        if isinstance(op, vec.IndexOp):
+            self.indices[op.result] = op.exprs("value", self.index)[0]
+        elif isinstance(op, vec.ThreadOp):
+            thread = named(
+                self.builder.make(vec.ThreadOp, [], op.result_types, **op.fields()).result, "thread"
+            )
+            self.indices[op.result] = variable(thread, Expr.of(op.count.data))
+        elif isinstance(op, scf.ForOp):
+            self._loop(op)
+        elif isinstance(op, scf.IfOp):
+            self._branch(op)
+        elif isinstance(op, func.ReturnOp):
+            self.builder.add(func.ReturnOp(*self.flat(op.operands)))
+        elif not isinstance(op, vec.TestOp):
+            self.copy(cast(Op, op), self.fields(cast(Op, op)))
+
+    def copy(self, op: Op, fields: dict[str, Any]) -> None:
+        values = self.flat(op.values)
+        if isinstance(op, _NUMBERED):
+            self.define(
+                op.results, [self.builder.value(type(op), values, op.result.type, **fields)]
+            )
+            return
+        if isinstance(op, tile.BoundedOp) and "valid" in fields:
+            masks = isinstance(op, tile.MaskOp)
+            fields["valid"] = tile.overhang(fields["valid"], op.tile_type.data.shape, masks)
+            if masks and fields["valid"] is None:
+                self.define(op.results, values)
+                return
+        body = self._region(op, fields.get("extents", ())) if op.regions else None
+        copy = self.builder.make(type(op), values, op.result_types, body, **fields)
+        copy.location = op.location
+        self.define(op.results, copy.results)
+
+    def _region(self, op: Op, extents: tuple[Expr, ...]) -> Block:
+        block, variables = loop_block(extents, [arg.name_hint for arg in op.block.args])
+        self.indices.update(zip(op.block.args, variables, strict=True))
+        with self.builder.inside(block, isolated=isinstance(op, kernel.LoopsOp)):
+            self.enter(op)
+            self.run(op.block.ops)
+        return block
+
+    def enter(self, op: Op) -> None:
+        """Called at the start of the copy of an op's region."""
+
+    def _loop(self, op: scf.ForOp) -> None:
+        step, *carried = op.body.block.args
+        expect(self.index(op.lb) == 0 and self.index(op.step) == 1, "a loop counts up from 0")
+
+        def body(index: Expr, values: Values) -> Values:
+            self.indices[step] = index
+            self.define(carried, values)
+            return self.body(op.body.block)
+
+        start = self.flat(op.iter_args)
+        self.define(op.results, self.builder.loop(step.name_hint, self.index(op.ub), body, start))
+
+    def _branch(self, op: scf.IfOp) -> None:
+        margins = cast(Op, op.cond.owner).exprs("margins", self.index)
+        otherwise = (lambda: self.body(op.false_region.block)) if op.false_region.blocks else None
+        results = self.builder.branch(margins, lambda: self.body(op.true_region.block), otherwise)
+        self.define(op.results, results)

@@ -1,0 +1,194 @@
+"""The `qcc` dialect's kernels: loops around a scalar body, with indexing maps as subscripts.
+
+    %y = qcc.map "kernel0" (%i in m, %j in 64) : !qcc.tensor<f32[m, 64]> {
+      %acc = qcc.contract (%k in 768) : i32 {
+        %a = qcc.read %x[%i, %k] : i8
+        %b = qcc.read %w[%k, %j] : i8
+        qcc.yield %a, %b
+      }
+      %f = qcc.cast %acc : f32
+      qcc.write %f to 0 [%i, %j]
+    }
+
+What precedes the yield is the prologue, and what follows the contraction is the epilogue.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, cast
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import HasParent, IsTerminator, NoTerminator, Pure
+
+from qcc.core.dtypes import I8, I16, I32, U8
+from qcc.core.expr import Expr, Var
+from qcc.dialects.base import Op, expect, variable
+from qcc.dialects.fields import Exprs, Number, Text, Variants
+from qcc.dialects.pointwise import PointwiseOp
+from qcc.dialects.types import INDEX, SCALARS, TensorType, dtype_of, is_scalar, memory_of
+
+
+class LoopsOp(Op):
+    """An op whose body runs once for each point of its loops."""
+
+    extents = prop_def(Exprs)
+    body = region_def("single_block")
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        pairs = zip(self.block.args, self.exprs("extents"), strict=True)
+        return tuple(cast(Var, variable(*pair).factor) for pair in pairs)
+
+
+@irdl_op_definition
+class MapOp(LoopsOp):
+    """A kernel. Its points are independent, and its writes fill its results."""
+
+    name = "qcc.map"
+    label = prop_def(Text)
+    schedule = opt_prop_def(Variants)
+    outputs = var_result_def(TensorType)
+    traits = traits_def(Pure(), NoTerminator())
+    SYNTAX: ClassVar = "label loops schedule? : body"
+
+    @property
+    def contractions(self) -> list["ContractOp"]:
+        return [op for op in self.block.ops if isinstance(op, ContractOp)]
+
+    @property
+    def reads(self) -> list["ReadOp"]:
+        return [op for op in self.walk() if isinstance(op, ReadOp)]
+
+    @property
+    def writes(self) -> list["WriteOp"]:
+        return [op for op in self.block.ops if isinstance(op, WriteOp)]
+
+    def check(self) -> None:
+        _check_scalar_body(self, (ReadOp, ContractOp, WriteOp))
+        written = sorted(op.output.data for op in self.writes)
+        expect(written == list(range(len(self.outputs))), "each result is written exactly once")
+
+
+@irdl_op_definition
+class ContractOp(LoopsOp):
+    """The sum, over one loop, of the product of the two values that its body yields."""
+
+    name = "qcc.contract"
+    atom = opt_prop_def(Text)
+    result = result_def()
+    traits = traits_def(HasParent(MapOp), Pure())
+    SYNTAX: ClassVar = "loops atom? : body"
+
+    @property
+    def factors(self) -> tuple[SSAValue, ...]:
+        return tuple(cast(Operation, self.block.last_op).operands)
+
+    @property
+    def depth(self) -> Expr:
+        return self.extents.data[0]
+
+    def check(self) -> None:
+        expect(len(self.block.args) == 1, "a contraction has one loop")
+        expect(isinstance(self.block.last_op, YieldOp), "a contraction ends with qcc.yield")
+        _check_scalar_body(self, (ReadOp, YieldOp))
+        inside = all(v.owner.parent is self.block for op in self.block.ops for v in _scalars(op))
+        expect(inside, "a contraction's body uses no scalar from outside it")
+        expect(self.result.type == SCALARS[I32], "a contraction gives i32")
+        for factor in self.factors:
+            expect(dtype_of(factor) in (I8, U8, I16), f"cannot contract {factor.type}")
+
+
+@irdl_op_definition
+class YieldOp(Op):
+    name = "qcc.yield"
+    lhs = operand_def()
+    rhs = operand_def()
+    traits = traits_def(IsTerminator(), HasParent(ContractOp))
+    SYNTAX: ClassVar = "%*"
+
+
+@irdl_op_definition
+class ReadOp(Op):
+    """One element. A lone subscript is a position in C order, whatever the rank."""
+
+    name = "qcc.read"
+    source = operand_def(TensorType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def()
+    traits = traits_def(Pure(), HasParent(MapOp, ContractOp))
+    SYNTAX: ClassVar = "% at :"
+
+    def check(self) -> None:
+        check_subscripts(self.source, self.at)
+        expect(self.result.type == SCALARS[dtype_of(self.source)], "wrong element type")
+
+
+@irdl_op_definition
+class WriteOp(Op):
+    """Sets one element of one of the kernel's results."""
+
+    name = "qcc.write"
+    value = operand_def()
+    variables = var_operand_def(INDEX)
+    output = prop_def(Number)
+    at = prop_def(Exprs)
+    traits = traits_def(HasParent(MapOp))
+    SYNTAX: ClassVar = "% 'to' output at"
+
+    @property
+    def tensor(self) -> SSAValue:
+        return cast(MapOp, self.parent_op()).outputs[self.output.data]
+
+    def check(self) -> None:
+        check_subscripts(self.tensor, self.at)
+        expect(self.value.type == SCALARS[dtype_of(self.tensor)], "wrong element type")
+
+
+def check_subscripts(memory: SSAValue, at: Exprs) -> None:
+    rank, count = len(memory_of(memory).shape), len(at.data)
+    expect(count in (rank, 1), f"{count} subscripts for {memory.type}")
+
+
+def _scalars(op: Operation) -> Iterator[SSAValue]:
+    return (value for value in op.operands if is_scalar(value))
+
+
+def _check_scalar_body(parent: LoopsOp, others: tuple[type[Op], ...]) -> None:
+    for op in parent.block.ops:
+        scalar = isinstance(op, PointwiseOp) and is_scalar(op.result)
+        expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {parent.name}")
+
+
+def computing(values: Iterable[SSAValue]) -> list[Op]:
+    """The ops that these scalars depend on, in their order. A contraction counts as one op."""
+    pending = [cast(Op, value.owner) for value in values]
+    block = pending[0].parent if pending else None
+    needed: set[Operation] = set()
+    while pending:
+        if (op := pending.pop()) not in needed:
+            needed.add(op)
+            pending += [cast(Op, value.owner) for value in _scalars(op)]
+    return [cast(Op, op) for op in block.ops if op in needed] if block else []
+
+
+def reads_of(value: SSAValue) -> list[ReadOp]:
+    return [op for op in computing([value]) if isinstance(op, ReadOp)]
+
+
+def loops_used(value: SSAValue) -> set[SSAValue]:
+    """The loop variables that one factor of a contraction depends on."""
+    return {index for read in reads_of(value) for index in read.variables}
+
+
+OPS: list[type[Op]] = [MapOp, ContractOp, YieldOp, ReadOp, WriteOp]

@@ -1,0 +1,124 @@
+"""A module is one program: a public function, and after `outline` its kernels' functions.
+
+    builtin.module attributes {qcc.format = 1 : i64, qcc.target = "avx2", qcc.stage = "fuse"} {
+      func.func @layer(%x: ...) -> ... attributes {qcc.inputs = ["x"]} { ... }
+    }
+
+Until `tile` the function returns tensors. After it, result buffers follow its inputs.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from qcc.core.expr import ZERO, Expr, maximum
+from qcc.core.signature import Parameter, Requirement, Signature
+from qcc.dialects import graph, vec
+from qcc.dialects.base import expect
+from qcc.dialects.types import memory_of
+
+FORMAT = 1
+INPUT_STAGE = "input"
+
+
+def create(name: str, body: Block, inputs: Sequence[str]) -> ModuleOp:
+    returned = cast(Operation, body.last_op).operand_types
+    function = FuncOp(identifier(name), (body.arg_types, returned), Region(body))
+    function.attributes["qcc.inputs"] = ArrayAttr([StringAttr(name) for name in inputs])
+    module = ModuleOp([function], {"qcc.format": IntegerAttr(FORMAT, 64)})
+    note(module, "stage", INPUT_STAGE)
+    return module
+
+
+def identifier(name: str) -> str:
+    """A name that is plain in IR, in LLVM and in C."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+    return name if name[:1].isalpha() else f"graph{name}"
+
+
+def note(module: ModuleOp, key: str, text: str) -> None:
+    module.attributes[f"qcc.{key}"] = StringAttr(text)
+
+
+def noted(module: ModuleOp, key: str) -> str | None:
+    text = module.attributes.get(f"qcc.{key}")
+    expect(text is None or isinstance(text, StringAttr), f"qcc.{key} must be a string")
+    return None if text is None else cast(StringAttr, text).data
+
+
+def stage(module: ModuleOp) -> str:
+    """The last pass that ran."""
+    return noted(module, "stage") or INPUT_STAGE
+
+
+def functions(module: ModuleOp) -> list[FuncOp]:
+    return [op for op in module.ops if isinstance(op, FuncOp)]
+
+
+def kernels(module: ModuleOp) -> dict[str, FuncOp]:
+    return {
+        f.sym_name.data: f for f in functions(module) if f.sym_visibility == StringAttr("private")
+    }
+
+
+def entry(module: ModuleOp) -> FuncOp:
+    public = [f for f in functions(module) if f.sym_visibility != StringAttr("private")]
+    expect(len(public) == 1, f"a module has one public function, got {len(public)}")
+    return public[0]
+
+
+def input_names(function: FuncOp) -> list[str]:
+    names: Any = function.attributes.get("qcc.inputs")
+    if names is None:
+        return [arg.name_hint or f"arg{arg.index}" for arg in function.body.block.args]
+    texts = isinstance(names, ArrayAttr) and all(isinstance(n, StringAttr) for n in names.data)
+    expect(texts, "qcc.inputs must be a list of strings")
+    return [name.data for name in names.data]
+
+
+def results(function: FuncOp) -> Sequence[SSAValue]:
+    returned = cast(Operation, function.body.block.last_op).operands
+    return returned or function.body.block.args[len(input_names(function)) :]
+
+
+def signature(module: ModuleOp) -> Signature:
+    function = entry(module)
+    names, outputs = input_names(function), results(function)
+    labels = ["out"] if len(outputs) == 1 else [f"out{n}" for n in range(len(outputs))]
+    requirements = [op for op in function.body.block.ops if isinstance(op, graph.RequireOp)]
+    return Signature(
+        _parameters(names, function.body.block.args),
+        _parameters(labels, outputs),
+        tuple(Requirement(op.margin.data[0], op.message.data) for op in requirements),
+    )
+
+
+def _parameters(names: Iterable[str], values: Iterable[SSAValue]) -> tuple[Parameter, ...]:
+    pairs = zip(names, map(memory_of, values), strict=False)
+    return tuple(Parameter(name, memory.dtype, memory.shape) for name, memory in pairs)
+
+
+def placed_bytes(function: FuncOp) -> Expr:
+    """How much of the arena the public function uses, or of its scratch a kernel."""
+    end = ZERO
+    for op in function.body.block.ops:
+        if isinstance(op, vec.PlaceOp):
+            end = maximum(end, op.offset.data[0] + memory_of(op.result).bytes)
+    return end
+
+
+def remove_unused(block: Block) -> None:
+    """Erase the ops whose results nobody uses. Whatever has an effect has no result."""
+    for op in reversed(list(block.ops)):
+        if op.results and not any(result.first_use for result in op.results):
+            block.erase_op(op, safe_erase=False)
+        else:
+            for region in op.regions:
+                for inner in region.blocks:
+                    remove_unused(inner)

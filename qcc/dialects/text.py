@@ -1,0 +1,101 @@
+"""IR to text and back."""
+
+from __future__ import annotations
+
+import io
+from functools import cache
+from pathlib import Path
+
+from xdsl.context import Context
+from xdsl.dialects import builtin, func, scf
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.ir import Dialect, Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+
+from qcc.core import files
+from qcc.core.constants import Constant
+from qcc.core.errors import Error, InvalidIR
+from qcc.dialects import fields, graph, kernel, tile, types, vec
+from qcc.dialects.pointwise import FAMILIES
+
+DIALECTS = (
+    Dialect("qcc", [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops], [types.TensorType, *fields.FIELDS]),
+    Dialect("tile", [*tile.OPS, *FAMILIES["tile"].ops], [types.BufferType, types.TileType]),
+    Dialect("vec", [*vec.OPS, *FAMILIES["vec"].ops], []),
+)  # fmt: skip
+
+
+@cache
+def context() -> Context:
+    loaded = Context()
+    for dialect in (builtin.Builtin, func.Func, scf.Scf, *DIALECTS):
+        loaded.load_dialect(dialect)
+    return loaded
+
+
+def location(file: str, line: int) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(0))
+
+
+class _LocatingParser(Parser):
+    """Records each op's line, for the verifier's messages."""
+
+    _position, _line = 0, 1
+
+    def parse_operation(self) -> Operation:
+        self._line += str(self.lexer.input.content).count("\n", self._position, self.pos)
+        self._position, line = self.pos, self._line
+        op = super().parse_operation()
+        op.location = location(self.lexer.input.name, line)
+        return op
+
+    @property
+    def place(self) -> str:
+        return f"{self.lexer.input.name}:{self._line}"
+
+
+def parse(text: str, name: str = "<ir>") -> ModuleOp:
+    """Parse, without verifying. Large constants are looked for beside the file `name`."""
+    parser = None
+    try:
+        parser = _LocatingParser(context(), text, name)
+        module = parser.parse_module()
+    except ParseError as error:
+        where = error.span.get_location()
+        line = "".join(text.splitlines()[where.line - 1 : where.line]).strip()[:160]
+        raise InvalidIR(f"{name}:{where.line}:{where.col + 1}: {error.msg}\n  {line}") from None
+    except Error:
+        raise
+    except (DiagnosticException, ValueError, LookupError, AssertionError, RecursionError) as error:
+        # xDSL's own ops raise these on some malformed text.
+        raise InvalidIR(f"{parser.place if parser else name}: cannot parse: {error!r}") from None
+    module.location = location(name, 1)
+    return module
+
+
+def load(path: Path) -> ModuleOp:
+    return parse(files.read_text(path), str(path))
+
+
+def show(op: Operation) -> str:
+    stream = io.StringIO()
+    Printer(stream).print_op(op)
+    return stream.getvalue() + "\n"
+
+
+def large_constants(module: ModuleOp) -> list[Constant]:
+    """The constants that the module's text only names."""
+    constants = (op.elements.data for op in module.walk() if isinstance(op, graph.ConstantOp))
+    return [constant for constant in constants if constant.size > fields.INLINE_ELEMENTS]
+
+
+def save(module: ModuleOp, path: Path, saved: set[str] | None = None) -> None:
+    """Write the text, and beside it the large constants whose names are not yet in `saved`."""
+    saved = set() if saved is None else saved
+    for constant in large_constants(module):
+        if constant.name not in saved:
+            constant.save(path.parent)
+            saved.add(constant.name)
+    files.write(path, show(module))

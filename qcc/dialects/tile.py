@@ -1,0 +1,224 @@
+"""The `tile` dialect: fixed-shape tiles, loaded from buffers and stored to them.
+
+In a subscript, `d0` and `d1` are an element's row and column within the tile. A subscript that
+lacks one of them broadcasts along it.
+
+`valid [rows, columns]` says how much of the tile lies inside its buffer. Each is at least 1, and
+may exceed the tile. Outside that part nothing is stored, and what is loaded is unspecified.
+"""
+
+from typing import ClassVar, cast
+
+from xdsl.dialects.func import FuncOp
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import (
+    HasParent,
+    MemoryAllocEffect,
+    MemoryReadEffect,
+    MemoryWriteEffect,
+    NoTerminator,
+    Pure,
+    RecursiveMemoryEffect,
+)
+
+from qcc.core.expr import Expr, at_most
+from qcc.core.memory import GLOBAL
+from qcc.dialects.base import Op, expect
+from qcc.dialects.fields import Exprs, Number, Text
+from qcc.dialects.kernel import LoopsOp, check_subscripts
+from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
+
+
+@irdl_op_definition
+class ParallelOp(LoopsOp):
+    """A kernel's independent tasks.
+
+    tile.parallel "kernel0" (%task in 48) workers [m] { ... }
+
+    `workers` is how many CPU threads the work is worth. `threads` is how many GPU threads
+    cooperate on one task.
+    """
+
+    name = "tile.parallel"
+    label = prop_def(Text)
+    workers = opt_prop_def(Exprs)
+    threads = opt_prop_def(Number)
+    traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
+    SYNTAX: ClassVar = "label loops workers? threads? body"
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads.data if self.threads else 1
+
+    def check(self) -> None:
+        expect(len(self.block.args) == 1, "tile.parallel has one loop")
+        expect(not self.workers or len(self.workers.data) == 1, "workers is one expression")
+        expect(1 <= self.thread_count <= 1024, "a task has from 1 to 1024 threads")
+        expect(enclosing_kernel(self) is None, "tile.parallel cannot be nested")
+
+
+@irdl_op_definition
+class AllocOp(Op):
+    """`%sums = tile.alloc : !tile.buffer<i32[6, 64], L0C>`. Its content starts unspecified."""
+
+    name = "tile.alloc"
+    result = result_def(BufferType)
+    traits = traits_def(MemoryAllocEffect(), HasParent(FuncOp, ParallelOp))
+    SYNTAX: ClassVar = ":"
+
+    def check(self) -> None:
+        memory, local = memory_of(self.result), isinstance(self.parent_op(), ParallelOp)
+        expect(local == (memory.location != GLOBAL), "a task's buffers, and only they, are local")
+        expect(not local or memory.elements.constant is not None, "a local buffer's size is static")
+
+
+@irdl_op_definition
+class GuardedOp(Op):
+    """Marks code that `split-edges` gives a second version, for tiles that do not overhang.
+
+    tile.guarded { ... }
+    """
+
+    name = "tile.guarded"
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
+    SYNTAX: ClassVar = "body"
+
+
+class BoundedOp(Op):
+    """An op on a tile that may overhang."""
+
+    valid = opt_prop_def(Exprs)
+
+    @property
+    def tile_type(self) -> TileType:
+        types = (*self.result_types, *self.operand_types)
+        return next(type_ for type_ in types if isinstance(type_, TileType))
+
+    def check(self) -> None:
+        expect(not self.valid or len(self.valid.data) == 2, "valid gives rows and columns")
+
+
+@irdl_op_definition
+class LoadOp(BoundedOp):
+    """`%a = tile.load %x[6*%i + d0, d1] valid [m - 6*%i, 4] : !tile.tile<6x4xi8, L0A>`"""
+
+    name = "tile.load"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def(TileType)
+    traits = traits_def(MemoryReadEffect())
+    SYNTAX: ClassVar = "% at valid? :"
+
+    def check(self) -> None:
+        super().check()
+        check_subscripts(self.buffer, self.at)
+        expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
+
+
+@irdl_op_definition
+class StoreOp(BoundedOp):
+    """`tile.store %y to %out[%i + d0, 64*%j + d1] valid [1, 1001 - 64*%j]`"""
+
+    name = "tile.store"
+    value = operand_def(TileType)
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    traits = traits_def(MemoryWriteEffect())
+    SYNTAX: ClassVar = "% 'to' % at valid?"
+
+    def check(self) -> None:
+        super().check()
+        check_subscripts(self.buffer, self.at)
+        expect(dtype_of(self.value) == dtype_of(self.buffer), "wrong element type")
+
+
+@irdl_op_definition
+class MaskOp(BoundedOp):
+    """Zeros outside the valid part, which may be empty: `%z = tile.mask %a valid [6, 3] : ...`"""
+
+    name = "tile.mask"
+    value = operand_def(TileType)
+    variables = var_operand_def(INDEX)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% valid? :"
+
+    def check(self) -> None:
+        super().check()
+        expect(self.value.type == self.result.type, "the result has the operand's type")
+
+
+@irdl_op_definition
+class PrefetchOp(Op):
+    """Asks for the cache lines of some bytes. They need not exist.
+
+    tile.prefetch %w[0, 64*%j, 4*%k + 32] bytes 256
+    """
+
+    name = "tile.prefetch"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    bytes = prop_def(Number)
+    SYNTAX: ClassVar = "% at 'bytes' bytes"
+
+    def check(self) -> None:
+        check_subscripts(self.buffer, self.at)
+        expect(1 <= self.bytes.data <= 2**16, "a prefetch covers from 1 to 65536 bytes")
+
+
+@irdl_op_definition
+class ContractOp(Op):
+    """`%sum = tile.contract %a, %w, %acc atom "vpdpbusd.512" : !tile.tile<6x64xi32, L0C>`"""
+
+    name = "tile.contract"
+    lhs = operand_def(TileType)
+    rhs = operand_def(TileType)
+    acc = operand_def(TileType)
+    atom = prop_def(Text)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* 'atom' atom :"
+
+    def check(self) -> None:
+        (m, k), (depth, n) = tile_of(self.lhs).shape, tile_of(self.rhs).shape
+        fits = k == depth and tile_of(self.acc).shape == (m, n)
+        expect(fits, f"{m}x{k} by {depth}x{n} cannot be added to {self.acc.type}")
+        expect(self.acc.type == self.result.type, "the result has the accumulator's type")
+
+
+def enclosing_kernel(op: Op) -> ParallelOp | None:
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, ParallelOp):
+        parent = parent.parent_op()
+    return cast(ParallelOp | None, parent)
+
+
+def overhang(
+    valid: tuple[Expr, ...], shape: tuple[int, ...], may_be_empty: bool = False
+) -> tuple[Expr, ...] | None:
+    """`valid`, with the tile's own size wherever it is provably reached. None if on both axes."""
+
+    def reached(limit: Expr, size: int) -> bool:
+        # A positive multiple of the size is at least the size.
+        return at_most(size, limit) or (not may_be_empty and limit.divisor % size == 0)
+
+    limits = [Expr.of(s) if reached(v, s) else v for v, s in zip(valid, shape, strict=False)]
+    return None if all(v == s for v, s in zip(limits, shape, strict=False)) else tuple(limits)
+
+
+OPS: list[type[Op]] = [
+    ParallelOp, AllocOp, GuardedOp, LoadOp, StoreOp, MaskOp, PrefetchOp, ContractOp,
+]  # fmt: skip

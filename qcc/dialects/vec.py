@@ -1,0 +1,237 @@
+"""The `vec` dialect: what one thread does, in vectors. Back ends see nothing else.
+
+A subscript here is one position in a buffer, counted in elements. `first [n]` limits an access to
+its first n elements, where n may be anything; the other lanes of a load are unspecified.
+"""
+
+from typing import ClassVar
+
+from xdsl.dialects.builtin import VectorType, i1
+from xdsl.dialects.func import FuncOp
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
+
+from qcc.core.arrays import ALIGNMENT
+from qcc.core.memory import GLOBAL
+from qcc.dialects.base import Op, expect
+from qcc.dialects.fields import Exprs, Number, Numbers, Text
+from qcc.dialects.tile import ParallelOp
+from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
+
+
+def _single(*fields: Exprs | None) -> None:
+    expect(all(f is None or len(f.data) == 1 for f in fields), "expected one expression in [ ]")
+
+
+@irdl_op_definition
+class IndexOp(Op):
+    """An expression as a value, for `scf.for`: `%n = vec.index [(m + 5) floordiv 6] : index`"""
+
+    name = "vec.index"
+    variables = var_operand_def(INDEX)
+    value = prop_def(Exprs)
+    result = result_def(INDEX)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "value :"
+
+    def check(self) -> None:
+        _single(self.value)
+
+
+@irdl_op_definition
+class TestOp(Op):
+    """Whether no margin is negative, for `scf.if`: `%full = vec.test [m - 6*%i - 6] : i1`"""
+
+    name = "vec.test"
+    variables = var_operand_def(INDEX)
+    margins = prop_def(Exprs)
+    result = result_def(i1)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "margins :"
+
+
+@irdl_op_definition
+class ThreadOp(Op):
+    """This thread's number among those of its task: `%thread = vec.thread of 128 : index`"""
+
+    name = "vec.thread"
+    count = prop_def(Number)
+    result = result_def(INDEX)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "'of' count :"
+
+
+@irdl_op_definition
+class PlaceOp(Op):
+    """A buffer at an offset in bytes: in the arena if it is global, else in its task's scratch.
+
+    %sums = vec.place [1024] : !tile.buffer<i32[6, 64], L0C>
+    """
+
+    name = "vec.place"
+    offset = prop_def(Exprs)
+    result = result_def(BufferType)
+    traits = traits_def(MemoryAllocEffect(), HasParent(FuncOp, ParallelOp))
+    SYNTAX: ClassVar = "offset :"
+
+    @property
+    def local(self) -> bool:
+        return memory_of(self.result).location != GLOBAL
+
+    def check(self) -> None:
+        _single(self.offset)
+        offset = self.offset.data[0]
+        expect(offset.divisor % ALIGNMENT == 0, f"an offset is a multiple of {ALIGNMENT}")
+        static = (offset + memory_of(self.result).bytes).constant is not None
+        expect(static or not self.local, "a local buffer's place is static")
+
+
+@irdl_op_definition
+class LoadOp(Op):
+    """`%v = vec.load %bias[64*%j + 16] first [985 - 64*%j] : vector<16xf32>`"""
+
+    name = "vec.load"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    first = opt_prop_def(Exprs)
+    result = result_def(VectorType)
+    traits = traits_def(MemoryReadEffect())
+    SYNTAX: ClassVar = "% at first? :"
+
+    def check(self) -> None:
+        _single(self.at, self.first)
+        expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
+
+
+@irdl_op_definition
+class StoreOp(Op):
+    """`vec.store %y to %out[1001*%i + 64*%j] first [1001 - 64*%j]`"""
+
+    name = "vec.store"
+    value = operand_def(VectorType)
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    first = opt_prop_def(Exprs)
+    traits = traits_def(MemoryWriteEffect())
+    SYNTAX: ClassVar = "% 'to' % at first?"
+
+    def check(self) -> None:
+        _single(self.at, self.first)
+        expect(dtype_of(self.value) == dtype_of(self.buffer), "wrong element type")
+
+
+@irdl_op_definition
+class PrefetchOp(Op):
+    """Asks for one cache line, which need not exist: `vec.prefetch %w[256*%k + 2048]`"""
+
+    name = "vec.prefetch"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    SYNTAX: ClassVar = "% at"
+
+    def check(self) -> None:
+        _single(self.at)
+
+
+@irdl_op_definition
+class ShuffleOp(Op):
+    """Picks lanes of its operands laid end to end.
+
+    %v = vec.shuffle %low, %high [0, 8, 1, 9] : vector<4xi8>
+    """
+
+    name = "vec.shuffle"
+    sources = var_operand_def(VectorType)
+    lanes = prop_def(Numbers)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* lanes :"
+
+    def check(self) -> None:
+        expect(len({value.type for value in self.sources}) == 1, "the operands have one type")
+        expect(dtype_of(self.result) == dtype_of(self.sources[0]), "wrong element type")
+        expect(len(self.lanes.data) == lanes_of(self.result), "one lane is picked for each result")
+        count = sum(map(lanes_of, self.sources))
+        expect(all(0 <= lane < count for lane in self.lanes.data), f"there are {count} lanes")
+
+
+@irdl_op_definition
+class MaskOp(Op):
+    """Zeroes each lane whose position is not below a limit.
+
+    %z = vec.mask %a [0, 1, 0, 1] below [k - 2*%step] : vector<4xi16>
+    """
+
+    name = "vec.mask"
+    value = operand_def(VectorType)
+    variables = var_operand_def(INDEX)
+    positions = prop_def(Numbers)
+    limit = prop_def(Exprs)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% positions 'below' limit :"
+
+    def check(self) -> None:
+        _single(self.limit)
+        positions = self.positions.data
+        expect(self.value.type == self.result.type, "the result has the operand's type")
+        expect(len(positions) == lanes_of(self.result), "each lane has one position")
+        expect(all(0 <= p < 2**24 for p in positions), "a position is from 0 to 2^24")
+
+
+@irdl_op_definition
+class MmaOp(Op):
+    """One atom: `%sum = vec.mma %a, %w, %acc atom "vpdpbusd.512" : vector<16xi32>`"""
+
+    name = "vec.mma"
+    lhs = operand_def(VectorType)
+    rhs = operand_def(VectorType)
+    acc = operand_def(VectorType)
+    atom = prop_def(Text)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* 'atom' atom :"
+
+    def check(self) -> None:
+        expect(self.acc.type == self.result.type, "the result has the accumulator's type")
+
+
+@irdl_op_definition
+class LaunchOp(Op):
+    """Calls a kernel's function with each task number and these buffers.
+
+    vec.launch "kernel0" %x, %w, %out tasks [48] workers [m]
+    """
+
+    name = "vec.launch"
+    buffers = var_operand_def(BufferType)
+    kernel = prop_def(Text)
+    tasks = prop_def(Exprs)
+    workers = opt_prop_def(Exprs)
+    threads = opt_prop_def(Number)
+    SYNTAX: ClassVar = "kernel %* 'tasks' tasks workers? threads?"
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads.data if self.threads else 1
+
+    def check(self) -> None:
+        _single(self.tasks, self.workers)
+        expect(1 <= self.thread_count <= 1024, "a task has from 1 to 1024 threads")
+
+
+OPS: list[type[Op]] = [
+    IndexOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp, MmaOp,
+    LaunchOp,
+]  # fmt: skip

@@ -1,0 +1,113 @@
+"""`qcc.compile` and `qcc.evaluate`: from what the user has to a module, and on."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc import evaluator
+from qcc.core import files
+from qcc.core.errors import Error, InvalidType, InvalidValue
+from qcc.core.schedule import Schedule
+from qcc.core.signature import Spec
+from qcc.dialects import module, text
+from qcc.frontend.emit import emit
+from qcc.frontend.tracer import trace
+from qcc.pipeline import Pipeline
+from qcc.program import Program
+from qcc.runtime import arguments
+from qcc.targets import host
+
+MAX_THREADS = 1024
+
+
+def compile(
+    source: Any,
+    *inputs: Any,
+    target: str = "host",
+    threads: int | None = None,
+    schedule: Schedule | files.PathLike | None = None,
+) -> Program:
+    """Compile a Python function, or the `.mlir` file of any stage.
+
+    A function needs one `qcc.Spec` or example array for each argument. The arrays that it closes
+    over are copied, as constants. `threads=None` means the cores that this process may use.
+    """
+    count = _thread_count(threads)
+    return Program(pipeline(source, inputs, target, schedule), count)
+
+
+def evaluate(source: Any, *arrays: Any) -> Any:
+    """Run a function, or the `.mlir` file of any stage, in NumPy. It is slow, and the reference."""
+    prepared = pipeline(source, arrays if callable(source) else ())
+    signature = module.signature(prepared.source)
+    given = arguments.in_order(signature, arrays, {})
+    inputs = list(map(arguments.checked_input, signature.inputs, given))
+    # At the graph level, `decompose` is what refuses a sum that could overflow.
+    checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
+    module.signature(checked).bind([array.shape for array in inputs])
+    with prepared.blaming_edits("evaluator"):
+        results = evaluator.evaluate(prepared.source, prepared.target, inputs)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def pipeline(
+    source: Any, inputs: Sequence[Any], target: str = "host", schedule: Any = None
+) -> Pipeline:
+    if not isinstance(schedule, Schedule | None):
+        if not isinstance(schedule, str | os.PathLike):
+            raise InvalidType(
+                f"schedule must be a qcc.Schedule or a path, got {type(schedule).__name__}"
+            )
+        schedule = Schedule.load(schedule)
+    return Pipeline.of(_module(source, inputs), target, schedule or Schedule())
+
+
+def _module(source: Any, inputs: Sequence[Any]) -> ModuleOp:
+    if isinstance(source, Program):
+        raise InvalidType(
+            "source is already a compiled Program; pass its function or one of its dumps"
+        )
+    if callable(source):
+        return emit(trace(source, [spec_of(value, f"input {n}") for n, value in enumerate(inputs)]))
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidType(f"source must be a function or a path, got {type(source).__name__}")
+    if "\n" in str(source):
+        raise InvalidValue("source is the path of a .mlir file, not its text")
+    path = files.as_path(source, "source")
+    with files.accessing(path):
+        path.stat()
+    if path.suffix != ".mlir":
+        raise InvalidValue(f"{path}: expected a .mlir file")
+    if inputs:
+        raise InvalidValue(f"{path} declares its own inputs, so none may be given")
+    return text.load(path)
+
+
+def spec_of(value: Any, what: str) -> Spec:
+    if isinstance(value, Spec):
+        return value
+    if type(value) in (bool, int, float):
+        raise InvalidType(
+            f"{what}: a Python number has no dtype; pass one such as np.float32({value})"
+        )
+    if isinstance(value, tuple | list | str):
+        raise InvalidType(
+            f"{what}: expected a qcc.Spec(shape, dtype) or an array, got {value!r:.60}"
+        )
+    array = arguments.as_array(value, what)
+    try:
+        return Spec(array.shape, array.dtype)
+    except Error as error:
+        raise type(error)(f"{what}: {error}") from None
+
+
+def _thread_count(threads: Any) -> int:
+    if threads is None:
+        return min(host.usable_cores(), MAX_THREADS)
+    if isinstance(threads, bool) or not hasattr(threads, "__index__"):
+        raise InvalidType(f"threads must be an integer or None, got {threads!r}")
+    if not 1 <= threads <= MAX_THREADS:
+        raise InvalidValue(f"threads must be from 1 to {MAX_THREADS}, got {threads}")
+    return int(threads)

@@ -1,0 +1,44 @@
+"""Runs the IR of any stage in NumPy. It is the reference for the passes, and folds constants."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+
+from qcc.core.dtypes import Array
+from qcc.dialects import module
+from qcc.dialects.types import BufferType
+from qcc.evaluator import tensors, tiles, vectors
+from qcc.evaluator.machine import Machine, unspecified
+from qcc.targets import Target
+
+_HANDLERS = tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS
+
+
+def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) -> list[Array]:
+    signature, function = module.signature(program), module.entry(program)
+    sizes = signature.bind([array.shape for array in inputs])
+    machine = Machine(_HANDLERS, sizes, target, module.kernels(program))
+    block = function.body.block
+    with np.errstate(all="ignore"):
+        if not isinstance(module.results(function)[0].type, BufferType):
+            return [np.array(result, order="C") for result in machine.run(block, inputs)]
+        results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
+        machine.run(block, [array.reshape(-1) for array in (*inputs, *results)])
+    return results
+
+
+def fold(op: Operation) -> list[Array]:
+    """The results of a tensor op that depends only on constants."""
+    needed, pending = {op}, [op]
+    while pending:
+        sources = {v.owner for inner in pending.pop().walk() for v in inner.operands}
+        found = {s for s in sources if isinstance(s, Operation) and s.parent is op.parent}
+        pending += found - needed
+        needed |= found
+    machine = Machine(_HANDLERS, {}, None, {})
+    with np.errstate(all="ignore"):
+        machine.run_ops(other for other in cast(Block, op.parent).ops if other in needed)
+    return [machine[result] for result in op.results]

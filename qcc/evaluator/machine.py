@@ -1,0 +1,130 @@
+"""The interpreter's state, and the ops that every level has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.core import dtypes
+from qcc.core.dtypes import Array, DType
+from qcc.core.errors import InvalidIR
+from qcc.core.expr import Expr, Var
+from qcc.dialects import pointwise
+from qcc.dialects.base import Op
+from qcc.dialects.fields import Exprs
+from qcc.dialects.types import dtype_of
+from qcc.dialects.verify import place
+from qcc.targets import Atom, Target
+
+Handlers = dict[type, Callable[..., Any]]
+"""A handler takes the machine and the op. It returns the result, a list of them, or None."""
+
+
+def unspecified(shape: Sequence[int], dtype: DType) -> Array:
+    """Junk, so that IR which relies on unspecified values gives a wrong answer."""
+    if dtype == dtypes.BOOL:
+        return np.ones(shape, dtype)
+    bits = int.from_bytes(b"\x7b" * dtype.itemsize)
+    return np.full(shape, bits, dtypes.unsigned_like(dtype)).view(dtype)
+
+
+class Machine:
+    def __init__(
+        self,
+        handlers: Handlers,
+        sizes: Mapping[str, int],
+        target: Target | None,
+        kernels: Mapping[str, func.FuncOp],
+    ):
+        self.handlers, self.sizes = _COMMON | handlers, sizes
+        self.target, self.kernels = target, kernels
+        self.values: dict[SSAValue, Any] = {}
+        self.threads = 1
+        self.memories: dict[str, Array] = {}
+
+    def __getitem__(self, value: SSAValue) -> Any:
+        return self.values[value]
+
+    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
+        """Run a block, and return what its last op yields."""
+        self.values.update(zip(block.args, arguments, strict=True))
+        return self.run_ops(block.ops)
+
+    def run_ops(self, ops: Iterable[Operation]) -> list[Any]:
+        results: Any = []
+        for op in ops:
+            results = self._handler(type(op))(self, op)
+            if op.results:
+                many = results if isinstance(results, list) else [results]
+                self.values.update(zip(op.results, cast(list[Any], many), strict=True))
+        return results
+
+    def _handler(self, cls: type) -> Callable[..., Any]:
+        if cls not in self.handlers:
+            self.handlers[cls] = next(self.handlers[c] for c in cls.__mro__ if c in self.handlers)
+        return self.handlers[cls]
+
+    def number(self, value: Expr) -> int:
+        return value.at(self.sizes)
+
+    def indices(self, op: Op, field: Exprs, axes: Sequence[Any] = ()) -> list[Any]:
+        """The values of an op's expressions: integers, or arrays where a variable is one."""
+        operands = op.index_operands
+
+        def value_of(var: Var) -> Any:
+            if var.kind == "size":
+                return self.sizes[str(var.key)]
+            number = cast(int, var.key)
+            return axes[number] if var.kind == "axis" else self.values[operands[number]]
+
+        return [value.evaluate(value_of) for value in field.data]
+
+    def atom(self, name: str) -> Atom:
+        return cast(Target, self.target).atom(name)
+
+
+def check_bounds(op: Operation, positions: Any, size: int) -> None:
+    if np.size(positions) and not 0 <= np.min(positions) <= np.max(positions) < size:
+        raise InvalidIR(f"{place(op)}{op.name} goes out of bounds")
+
+
+def multiply(lhs: Array, rhs: Array, dtype: DType) -> Array:
+    """A matrix product. float64 holds every integer sum that qcc allows, and is fast."""
+    product = lhs.astype(dtypes.F64) @ rhs.astype(dtypes.F64)
+    return product.astype(dtypes.I64).astype(dtype)
+
+
+def _apply(machine: Machine, op: pointwise.ApplyOp) -> Array:
+    return np.asarray(op.FUNCTION.meaning(*(machine[value] for value in op.inputs)))
+
+
+def _loop(machine: Machine, op: scf.ForOp) -> list[Any]:
+    carried = [machine[value] for value in op.iter_args]
+    for step in range(machine[op.ub]):
+        carried = machine.run(op.body.block, [step, *carried])
+    return carried
+
+
+def _branch(machine: Machine, op: scf.IfOp) -> list[Any]:
+    region = op.true_region if machine[op.cond] else op.false_region
+    return machine.run(region.block) if region.blocks else []
+
+
+def operands(machine: Machine, op: Operation) -> list[Any]:
+    return [machine[value] for value in op.operands]
+
+
+_COMMON: Handlers = {
+    pointwise.ApplyOp: _apply,
+    pointwise.CastOp: lambda m, op: dtypes.cast(m[op.inputs[0]], dtype_of(op.result)),
+    pointwise.BitcastOp: lambda m, op: m[op.inputs[0]].view(dtype_of(op.result)),
+    pointwise.LiteralOp: lambda m, op: op.value.data.array,
+    scf.ForOp: _loop,
+    scf.IfOp: _branch,
+    scf.YieldOp: operands,
+    func.ReturnOp: operands,
+}

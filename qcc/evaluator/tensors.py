@@ -1,0 +1,128 @@
+"""The `qcc` dialect. A kernel's body runs once, with each loop along an axis of its own."""
+
+import math
+from typing import Any, cast
+
+import numpy as np
+
+from qcc.core.dtypes import Array
+from qcc.core.expr import Expr
+from qcc.core.indexing import flatten
+from qcc.core.shapes import Slice
+from qcc.dialects import graph, kernel
+from qcc.dialects.base import Op, expect
+from qcc.dialects.types import BufferType, dtype_of, memory_of
+from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, operands, unspecified
+
+
+def _shape(machine: Machine, value: Any) -> tuple[int, ...]:
+    return tuple(map(machine.number, memory_of(value).shape))
+
+
+def _constant(machine: Machine, op: graph.ConstantOp) -> Array:
+    return op.elements.data.array if isinstance(op.result.type, BufferType) else op.array
+
+
+def _slice(machine: Machine, op: graph.SliceOp) -> Array:
+    array = machine[op.source]
+    key: list[Any] = []
+    for item, size in zip(op.subscripts.data, array.shape, strict=True):
+        in_range = isinstance(item, Slice) or -size <= item < size
+        expect(in_range, f"index {item} is out of range for an axis of size {size}")
+        key.append(slice(item.start, item.stop, item.step) if isinstance(item, Slice) else item)
+    return array[(*key, ...)]
+
+
+def _grid(extent: int, axis: int, rank: int) -> Array:
+    return np.arange(extent).reshape([extent if a == axis else 1 for a in range(rank)])
+
+
+def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
+    extents = machine.indices(op, op.extents)
+    for result in op.outputs:
+        machine.values[result] = unspecified(_shape(machine, result), dtype_of(result))
+    if math.prod(extents):
+        rank = len(extents) + 1  # the last axis is for a contraction's loop
+        machine.run(op.block, [_grid(extent, axis, rank) for axis, extent in enumerate(extents)])
+    return [machine[result] for result in op.outputs]
+
+
+def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
+    (depth,), dtype = machine.indices(op, op.extents), dtype_of(op.result)
+    if depth == 0:
+        return np.zeros((), dtype)
+    rank = len(cast(Op, op.parent_op()).block.args) + 1
+    lhs, rhs = (
+        np.broadcast_to(factor, np.broadcast_shapes(factor.shape, (1,) * (rank - 1) + (depth,)))
+        for factor in machine.run(op.block, [_grid(depth, rank - 1, rank)])
+    )
+    # Group the axes as (both, one side only, depth), to make it a batched matrix product.
+    sizes = [max(pair) for pair in zip(lhs.shape[:-1], rhs.shape[:-1], strict=True)]
+    rows = [a for a in range(rank - 1) if rhs.shape[a] == 1]
+    columns = [a for a in range(rank - 1) if lhs.shape[a] == 1 and a not in rows]
+    order = [a for a in range(rank - 1) if a not in rows + columns] + rows + columns
+    m, n = (math.prod(sizes[a] for a in group) for group in (rows, columns))
+    lhs, rhs = (side.transpose(*order, -1) for side in (lhs, rhs))
+    product = multiply(lhs.reshape(-1, m, depth), rhs.reshape(-1, n, depth).mT, dtype)
+    return product.reshape([sizes[a] for a in order]).transpose(np.argsort(order))[..., None]
+
+
+def _position(op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Expr:
+    at = op.at.data
+    return at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape)
+
+
+def _window(machine: Machine, op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Array | None:
+    """The accessed elements as a strided view, which is far faster than a gather."""
+    position, array = _position(op, tensor), np.ascontiguousarray(machine[tensor])
+    variables = [var for var in position.variables if var.kind == "operand"]
+    steps = [position.stride(var) for var in variables]
+    if not variables or any(s is None or any(v in variables for v in s.variables) for s in steps):
+        return None
+    grids = [machine[op.index_operands[cast(int, var.key)]] for var in variables]
+    shape = np.broadcast_shapes(*(grid.shape for grid in grids))
+    strides = np.zeros(len(shape), np.int64)
+    for grid, step in zip(grids, steps, strict=True):
+        strides += (np.array(grid.shape) > 1) * machine.number(cast(Expr, step))
+    start = machine.number(position.substitute(dict.fromkeys(variables, Expr.of(0))))
+    reach = strides * (np.array(shape) - 1)
+    check_bounds(op, [start + reach[reach < 0].sum(), start + reach[reach > 0].sum()], array.size)
+    bits = array.reshape(-1)[start:].view(f"u{array.itemsize}")
+    window = np.lib.stride_tricks.as_strided(bits, shape, (strides * array.itemsize).tolist())
+    return window.view(array.dtype)
+
+
+def _positions(machine: Machine, op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Array:
+    (positions,) = machine.indices(op, type(op.at)((_position(op, tensor),)))
+    check_bounds(op, positions, machine[tensor].size)
+    return np.asarray(positions)
+
+
+def _read(machine: Machine, op: kernel.ReadOp) -> Array:
+    if (window := _window(machine, op, op.source)) is not None:
+        return window
+    return np.asarray(machine[op.source].reshape(-1)[_positions(machine, op, op.source)])
+
+
+def _write(machine: Machine, op: kernel.WriteOp) -> None:
+    if (window := _window(machine, op, op.tensor)) is not None:
+        window[...] = machine[op.value]
+    else:
+        where, values = np.broadcast_arrays(_positions(machine, op, op.tensor), machine[op.value])
+        machine[op.tensor].reshape(-1)[where] = values
+
+
+HANDLERS: Handlers = {
+    graph.ConstantOp: _constant,
+    graph.RequireOp: lambda m, op: None,  # the signature has checked it
+    graph.MatmulOp: lambda m, op: multiply(m[op.lhs], m[op.rhs], dtype_of(op.result)),
+    graph.TransposeOp: lambda m, op: m[op.source].transpose(op.order.data),
+    graph.ReshapeOp: lambda m, op: m[op.source].reshape(_shape(m, op.result)),
+    graph.BroadcastOp: lambda m, op: np.broadcast_to(m[op.source], _shape(m, op.result)),
+    graph.SliceOp: _slice,
+    kernel.MapOp: _map,
+    kernel.ContractOp: _contract,
+    kernel.YieldOp: operands,
+    kernel.ReadOp: _read,
+    kernel.WriteOp: _write,
+}

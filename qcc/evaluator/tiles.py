@@ -1,0 +1,76 @@
+"""The `tile` dialect. A tile is a matrix, or a scalar that fills it; a buffer is flat."""
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from qcc.core.dtypes import Array
+from qcc.dialects import tile
+from qcc.dialects.base import expect
+from qcc.dialects.fields import Exprs
+from qcc.dialects.types import dtype_of, memory_of, tile_of
+from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, unspecified
+
+
+def _whole(machine: Machine, value: SSAValue) -> Array:
+    return np.broadcast_to(machine[value], tile_of(value).shape)
+
+
+def _valid(machine: Machine, op: tile.BoundedOp) -> tuple[slice, ...]:
+    shape = op.tile_type.data.shape
+    limits = machine.indices(op, op.valid) if op.valid else shape
+    expect(isinstance(op, tile.MaskOp) or min(limits) >= 1, f"{op.name} has no valid part")
+    return tuple(slice(max(0, min(*pair))) for pair in zip(limits, shape, strict=True))
+
+
+def _positions(machine: Machine, op: tile.LoadOp | tile.StoreOp, part: tuple[slice, ...]) -> Array:
+    offset = Exprs((memory_of(op.buffer).offset(op.at.data),))
+    axes = np.indices([axis.stop for axis in part], sparse=True)
+    (positions,) = machine.indices(op, offset, axes)
+    check_bounds(op, positions, machine[op.buffer].size)
+    return np.broadcast_to(positions, [axis.stop for axis in part])
+
+
+def _load(machine: Machine, op: tile.LoadOp) -> Array:
+    part, result = _valid(machine, op), unspecified(tile_of(op.result).shape, dtype_of(op.result))
+    result[part] = machine[op.buffer][_positions(machine, op, part)]
+    return result
+
+
+def _store(machine: Machine, op: tile.StoreOp) -> None:
+    part = _valid(machine, op)
+    machine[op.buffer][_positions(machine, op, part)] = _whole(machine, op.value)[part]
+
+
+def _mask(machine: Machine, op: tile.MaskOp) -> Array:
+    part, result = _valid(machine, op), np.zeros(tile_of(op.result).shape, dtype_of(op.result))
+    result[part] = _whole(machine, op.value)[part]
+    return result
+
+
+def _contract(machine: Machine, op: tile.ContractOp) -> Array:
+    product = multiply(_whole(machine, op.lhs), _whole(machine, op.rhs), dtype_of(op.result))
+    return machine[op.acc] + product
+
+
+def _alloc(machine: Machine, op: tile.AllocOp) -> Array:
+    memory = memory_of(op.result)
+    return unspecified([machine.number(memory.elements)], memory.dtype)
+
+
+def _parallel(machine: Machine, op: tile.ParallelOp) -> None:
+    machine.threads = op.thread_count
+    for task in range(machine.indices(op, op.extents)[0]):
+        machine.memories.pop("scratch", None)
+        machine.run(op.block, [task])
+
+
+HANDLERS: Handlers = {
+    tile.ParallelOp: _parallel,
+    tile.GuardedOp: lambda m, op: m.run(op.block),
+    tile.AllocOp: _alloc,
+    tile.LoadOp: _load,
+    tile.StoreOp: _store,
+    tile.MaskOp: _mask,
+    tile.PrefetchOp: lambda m, op: None,
+    tile.ContractOp: _contract,
+}

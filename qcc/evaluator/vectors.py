@@ -1,0 +1,91 @@
+"""The `vec` dialect. A task's threads run in lockstep, so a vector is indexed [thread, lane]."""
+
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from qcc.core import dtypes
+from qcc.core.dtypes import Array
+from qcc.dialects import vec
+from qcc.dialects.types import dtype_of, lanes_of, memory_of
+from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, unspecified
+
+
+def _whole(machine: Machine, value: SSAValue) -> Array:
+    return np.broadcast_to(machine[value], (machine.threads, lanes_of(value)))
+
+
+def _place(machine: Machine, op: vec.PlaceOp) -> Array:
+    """Buffers really share their bytes, so a wrong placement shows."""
+    name = "scratch" if op.local else "arena"
+    if name not in machine.memories:
+        places = (other for other in op.parent_block().ops if isinstance(other, vec.PlaceOp))  # pyright: ignore[reportOptionalMemberAccess]
+        ends = (machine.number(p.offset.data[0] + memory_of(p.result).bytes) for p in places)
+        machine.memories[name] = unspecified([max(ends)], dtypes.U8)
+    memory, start = memory_of(op.result), machine.number(op.offset.data[0])
+    return machine.memories[name][start : start + machine.number(memory.bytes)].view(memory.dtype)
+
+
+def _access(machine: Machine, op: vec.LoadOp | vec.StoreOp, lanes: int) -> tuple[Array, Array]:
+    """Which lanes take part, and their positions."""
+    lane = np.broadcast_to(np.arange(lanes), (machine.threads, lanes))
+    active = lane < (machine.indices(op, op.first)[0] if op.first else lanes)
+    positions = (machine.indices(op, op.at)[0] + lane)[active]
+    check_bounds(op, positions, machine[op.buffer].size)
+    return active, positions
+
+
+def _load(machine: Machine, op: vec.LoadOp) -> Array:
+    active, positions = _access(machine, op, lanes_of(op.result))
+    result = unspecified(active.shape, dtype_of(op.result))
+    result[active] = machine[op.buffer][positions]
+    return result
+
+
+def _store(machine: Machine, op: vec.StoreOp) -> None:
+    active, positions = _access(machine, op, lanes_of(op.value))
+    machine[op.buffer][positions] = _whole(machine, op.value)[active]
+
+
+def _shuffle(machine: Machine, op: vec.ShuffleOp) -> Array:
+    return np.hstack([_whole(machine, value) for value in op.sources])[:, op.lanes.data]
+
+
+def _mask(machine: Machine, op: vec.MaskOp) -> Array:
+    kept = np.array(op.positions.data) < machine.indices(op, op.limit)[0]
+    return np.where(kept, machine[op.value], np.zeros((), dtype_of(op.result)))
+
+
+def _mma(machine: Machine, op: vec.MmaOp) -> Array:
+    """An atom means what its layouts say: gather the matrices, multiply, and deal the result."""
+    atom, matrices = machine.atom(op.atom.data), list[Array]()
+    for value, layout, shape in zip(op.values[:2], atom.layouts, atom.operand_shapes, strict=False):
+        fragments = _whole(machine, value).reshape(-1, atom.threads, lanes_of(value))
+        matrices.append(np.empty((len(fragments), *shape), fragments.dtype))
+        matrices[-1][:, *layout.positions()] = fragments
+    product = multiply(matrices[0], matrices[1], dtype_of(op.result))
+    return machine[op.acc] + product[:, *atom.layouts[2].positions()].reshape(machine.threads, -1)
+
+
+def _launch(machine: Machine, op: vec.LaunchOp) -> None:
+    machine.threads = op.thread_count
+    buffers: list[Any] = [machine[buffer] for buffer in op.buffers]
+    for task in range(machine.indices(op, op.tasks)[0]):
+        machine.memories.pop("scratch", None)
+        machine.run(machine.kernels[op.kernel.data].body.block, [task, *buffers])
+
+
+HANDLERS: Handlers = {
+    vec.IndexOp: lambda m, op: m.indices(op, op.value),
+    vec.TestOp: lambda m, op: all(margin >= 0 for margin in m.indices(op, op.margins)),
+    vec.ThreadOp: lambda m, op: np.arange(m.threads)[:, None],
+    vec.PlaceOp: _place,
+    vec.LoadOp: _load,
+    vec.StoreOp: _store,
+    vec.PrefetchOp: lambda m, op: None,
+    vec.ShuffleOp: _shuffle,
+    vec.MaskOp: _mask,
+    vec.MmaOp: _mma,
+    vec.LaunchOp: _launch,
+}

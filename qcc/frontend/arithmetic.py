@@ -1,0 +1,188 @@
+"""NumPy's promotion and ufuncs, in terms of the pointwise functions that the IR has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qcc.core import dtypes, shapes
+from qcc.core.dtypes import BOOL, FLOATS, INTEGERS, DType
+from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.functions import FUNCTIONS
+from qcc.frontend.graph import Node, constant
+
+Operand = Node | int | float
+"""A Python number is weak: it takes the type of the tensor beside it."""
+
+_MAX_EXPONENT = 64
+
+
+def apply(name: str, *operands: Node) -> Node:
+    function = FUNCTIONS[name]
+    dtype = function.result_dtype([node.dtype for node in operands])
+    shape = shapes.broadcast(*(node.shape for node in operands))
+    if all(node.array is not None for node in operands):
+        with np.errstate(all="ignore"):
+            return constant(function.meaning(*(node.array for node in operands)))
+    return Node(name, operands, dtype, shape)
+
+
+def cast(value: Operand, dtype: DType) -> Node:
+    if not isinstance(value, Node):
+        try:
+            with np.errstate(all="ignore"):
+                return constant(np.array(value, dtype))
+        except (OverflowError, ValueError, TypeError):
+            raise InvalidValue(f"the number {value} does not fit in {dtype}") from None
+    if value.dtype == dtype:
+        return value
+    if value.array is not None:
+        return constant(dtypes.cast(value.array, dtype))
+    return Node("cast", (value,), dtype, value.shape)
+
+
+def strong(value: Operand) -> Node:
+    return value if isinstance(value, Node) else constant(value)
+
+
+def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
+    """The operands, cast to the types that NumPy would compute this ufunc in."""
+    if not any(isinstance(value, Node) for value in operands):
+        operands = [strong(value) for value in operands]
+    given = [value.dtype if isinstance(value, Node) else type(value) for value in operands]
+    try:
+        resolved = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
+    except TypeError:
+        names = " and ".join(getattr(item, "__name__", str(item)) for item in given)
+        raise InvalidType(f"{ufunc.__name__} does not take {names}") from None
+    return [cast(v, dtypes.as_dtype(t)) for v, t in zip(operands, resolved, strict=False)]
+
+
+def floating(name: str, value: Operand) -> Node:
+    """A function of floats. Integers are promoted as for `np.tanh`."""
+    return apply(name, *promote(np.tanh, [value]))
+
+
+def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
+    return apply("select", cast(strong(condition), BOOL), *promote(np.maximum, [chosen, otherwise]))
+
+
+def clip(value: Operand, low: Operand | None, high: Operand | None) -> Node:
+    result = strong(value)
+    limits = dtypes.integer_range(result.dtype) if result.dtype in INTEGERS else None
+    # As in NumPy, a Python integer beyond the type's range is no bound at all.
+    if low is not None and not (limits and isinstance(low, int) and low < limits[0]):
+        result = call(np.maximum, result, low)
+    if high is not None and not (limits and isinstance(high, int) and high > limits[1]):
+        result = call(np.minimum, result, high)
+    return result
+
+
+def round_to_even(value: Operand) -> Node:
+    node = strong(value)
+    return node if node.dtype in INTEGERS else call(np.rint, node)
+
+
+def call(ufunc: np.ufunc, *operands: Operand) -> Node:
+    name = ufunc.__name__
+    if name not in _UFUNCS:
+        raise InvalidType(f"numpy.{name} is not supported on traced tensors")
+    if name in _COMPARISONS:
+        operands = _comparable(*operands)
+    if name.startswith("logical_"):
+        operands = tuple(cast(strong(value), BOOL) for value in operands)
+    return _UFUNCS[name](*promote(ufunc, operands))
+
+
+def _comparable(*operands: Operand) -> tuple[Operand, ...]:
+    """NumPy compares an integer array with any Python integer, even one beyond its range."""
+    for node, number in (operands, operands[::-1]):
+        if isinstance(node, Node) and node.dtype in INTEGERS and isinstance(number, int):
+            low, high = dtypes.integer_range(node.dtype)
+            if not low <= number <= high:
+                beyond = np.inf if number > high else -np.inf
+                return tuple(v if v is node else beyond for v in operands)
+    return operands
+
+
+def _or_on_bool(name: str, logical: str) -> Callable[..., Node]:
+    return lambda a, b: apply(logical if a.dtype == BOOL else name, a, b)
+
+
+def _rounding(name: str) -> Callable[..., Node]:
+    return lambda x: apply(name, x) if x.dtype in FLOATS else x
+
+
+def _invert(x: Node) -> Node:
+    return apply("xor", x, constant(~np.zeros((), x.dtype)))
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    zero = cast(0, a.dtype)
+    rest = apply("sub", a, apply("mul", apply("floordiv", a, b), b))
+    return apply("select", apply("eq", b, zero), zero, rest)
+
+
+def _sign(x: Node) -> Node:
+    zero, one = cast(0, x.dtype), cast(1, x.dtype)
+    rest = apply("select", apply("lt", x, zero), apply("neg", one), apply("add", x, zero))
+    return apply("select", apply("lt", zero, x), one, rest)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    """Only what multiplications or a square root can do."""
+    value = None if exponent.array is None or exponent.shape else float(exponent.array)
+    if value == 0.5:
+        return apply("sqrt", base)
+    if value is None or not value.is_integer() or abs(value) > _MAX_EXPONENT:
+        raise InvalidValue(f"an exponent must be 0.5 or a constant integer up to {_MAX_EXPONENT}")
+    if value < 0 and base.dtype not in FLOATS:
+        raise InvalidValue("an integer cannot be raised to a negative power")
+    one = cast(1, base.dtype)
+    if value == 0:
+        return Node("broadcast", (one,), base.dtype, base.shape)
+    result = base
+    for bit in f"{abs(int(value)):b}"[1:]:
+        result = apply("mul", result, result)
+        result = apply("mul", result, base) if bit == "1" else result
+    return result if value > 0 else apply("div", one, result)
+
+
+_COMPARISONS: dict[str, Callable[..., Node]] = {
+    "equal": partial(apply, "eq"),
+    "not_equal": partial(apply, "ne"),
+    "less": partial(apply, "lt"),
+    "less_equal": partial(apply, "le"),
+    "greater": lambda a, b: apply("lt", b, a),
+    "greater_equal": lambda a, b: apply("le", b, a),
+}
+_RENAMED = {
+    "subtract": "sub", "divide": "div", "floor_divide": "floordiv", "negative": "neg",
+    "rint": "round", "fabs": "abs", "left_shift": "shl", "right_shift": "shr",
+    "sqrt": "sqrt", "exp": "exp", "log": "log", "tanh": "tanh", "erf": "erf", "expit": "sigmoid",
+    **{f"{kind}_{op}": op for kind in ("bitwise", "logical") for op in ("and", "or", "xor")},
+}  # fmt: skip
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **_COMPARISONS,
+    **{name: partial(apply, function) for name, function in _RENAMED.items()},
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
+    "add": _or_on_bool("add", "or"),
+    "multiply": _or_on_bool("mul", "and"),
+    "maximum": _or_on_bool("maximum", "or"),
+    "minimum": _or_on_bool("minimum", "and"),
+    "absolute": lambda x: x if x.dtype == BOOL else apply("abs", x),
+    "positive": lambda x: x,
+    "square": lambda x: apply("mul", x, x),
+    "reciprocal": lambda x: apply("div", cast(1, x.dtype), x),
+    "invert": _invert,
+    "logical_not": _invert,
+    "remainder": _remainder,
+    "sign": _sign,
+    "power": _power,
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": lambda x: call(np.equal, call(np.absolute, x), np.inf),
+    "isfinite": lambda x: call(np.less, call(np.absolute, x), np.inf),
+}

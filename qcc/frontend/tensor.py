@@ -1,0 +1,231 @@
+"""The tensor that a traced function computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from qcc.core import dtypes, shapes
+from qcc.core.dtypes import DType
+from qcc.core.errors import InvalidAttribute, InvalidType, InvalidValue
+from qcc.core.expr import product
+from qcc.frontend import arithmetic, views
+from qcc.frontend.arithmetic import Operand
+from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.frontend.sizes import Size, shown
+
+
+def operand(value: Any) -> Operand:
+    if isinstance(value, Tensor):
+        return value.node
+    return value if type(value) in (int, float) else constant(value)
+
+
+def node(value: Any) -> Node:
+    return arithmetic.strong(operand(value))
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Tensor:
+        return operands[0].__array_ufunc__(ufunc, "__call__", *operands[:: -1 if reflected else 1])
+
+    return method
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(ufunc), _operator(ufunc, reflected=True)
+
+
+def _one_or_all(arguments: tuple[Any, ...]) -> Any:
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+class Tensor:
+    """Behaves like a NumPy array, but records what is done to it, and has no values."""
+
+    __array_priority__ = 1000
+
+    def __init__(self, node: Node):
+        self.node = node
+
+    def __repr__(self) -> str:
+        return f"qcc.Tensor({shapes.show(self.node.shape)}, {self.dtype})"
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def shape(self) -> tuple[Size | int, ...]:
+        return tuple(map(shown, self.node.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def size(self) -> Size | int:
+        return shown(product(self.node.shape))
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        return self.swapaxes(-2, -1)
+
+    @at_user_line()
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        return Tensor(arithmetic.cast(self.node, dtypes.as_dtype(dtype)))
+
+    @at_user_line()
+    def view(self, dtype: Any) -> Tensor:
+        return Tensor(views.view(self.node, dtypes.as_dtype(dtype)))
+
+    @at_user_line()
+    def reshape(self, *shape: Any) -> Tensor:
+        return Tensor(views.reshape(self.node, _one_or_all(shape)))
+
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
+
+    flatten = ravel
+
+    def copy(self) -> Tensor:
+        return self
+
+    @at_user_line()
+    def transpose(self, *axes: Any) -> Tensor:
+        return Tensor(views.transpose(self.node, _one_or_all(axes) if axes else None))
+
+    @at_user_line()
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return Tensor(views.swap_axes(self.node, axis1, axis2))
+
+    @at_user_line()
+    def squeeze(self, axis: Any = None) -> Tensor:
+        return Tensor(views.squeeze(self.node, axis))
+
+    @at_user_line()
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        return Tensor(_clip(self.node, min, max))
+
+    @at_user_line()
+    def round(self, decimals: int = 0) -> Tensor:
+        return Tensor(_round(self.node, decimals))
+
+    @at_user_line()
+    def __getitem__(self, key: Any) -> Tensor:
+        return Tensor(views.index(self.node, key))
+
+    @at_user_line()
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise InvalidType("a tensor of rank 0 has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[row] for row in range(len(self))])
+
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__ = _operators(np.remainder)
+    __pow__, __rpow__ = _operators(np.power)
+    __matmul__, __rmatmul__ = _operators(np.matmul)
+    __and__, __rand__ = _operators(np.bitwise_and)
+    __or__, __ror__ = _operators(np.bitwise_or)
+    __xor__, __rxor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__ = _operators(np.right_shift)
+    __lt__, __gt__ = _operators(np.less)
+    __le__, __ge__ = _operators(np.less_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+
+    @at_user_line()
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tensor:
+        name = f"numpy.{ufunc.__name__}"
+        if method != "__call__":
+            raise InvalidType(f"{name}.{method} is not supported on traced tensors")
+        if options:
+            hint = "; write `a = a + x`, not `a += x`, for an array a" * ("out" in options)
+            raise InvalidType(f"{name} on a traced tensor takes no {', '.join(options)}{hint}")
+        if ufunc is np.matmul:
+            return Tensor(views.matmul(*map(node, inputs)))
+        return Tensor(arithmetic.call(ufunc, *map(operand, inputs)))
+
+    @at_user_line()
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if name in ("shape", "ndim"):
+            return getattr(self, name)
+        if name not in _FUNCTIONS:
+            raise InvalidType(f"numpy.{name} is not supported on traced tensors")
+        try:
+            return Tensor(_FUNCTIONS[name](node(args[0]), *args[1:], **kwargs))
+        except InvalidType:
+            raise
+        except (TypeError, IndexError) as error:
+            if isinstance(error, InvalidValue):
+                raise
+            raise InvalidType(f"numpy.{name} on a traced tensor: unsupported arguments") from None
+
+    @at_user_line()
+    def __bool__(self) -> NoReturn:
+        raise InvalidType(
+            "a traced tensor has no value, so Python control flow (if, while, and, or, not, max) "
+            "cannot depend on it; use qcc.where, qcc.maximum, & or |"
+        )
+
+    @at_user_line()
+    def _no_value(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidType("a traced tensor has no value, so it cannot become a number or an array")
+
+    __int__ = __float__ = __index__ = __array__ = item = tolist = _no_value
+
+    @at_user_line()
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise InvalidType("a traced tensor cannot be changed in place; use qcc.where")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "node":
+            raise AttributeError(name)
+        with at_user_line():
+            raise InvalidAttribute(f"a traced tensor has no attribute {name!r}")
+
+
+def _clip(
+    x: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Node:
+    bounds = (min if a_min is None else a_min, max if a_max is None else a_max)
+    return arithmetic.clip(x, *(None if bound is None else operand(bound) for bound in bounds))
+
+
+def _round(x: Node, decimals: Any = 0) -> Node:
+    if decimals != 0:
+        raise InvalidValue(f"round takes only decimals=0, got {decimals!r}")
+    return arithmetic.round_to_even(x)
+
+
+_FUNCTIONS: dict[str, Callable[..., Node]] = {
+    "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
+    "clip": _clip,
+    "round": _round,
+    "around": _round,
+    "astype": lambda x, dtype: arithmetic.cast(x, dtypes.as_dtype(dtype)),
+    "reshape": views.reshape,
+    "ravel": lambda x: views.reshape(x, -1),
+    "transpose": views.transpose,
+    "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
+    "swapaxes": views.swap_axes,
+    "broadcast_to": views.broadcast_to,
+    "expand_dims": views.expand_dims,
+    "squeeze": views.squeeze,
+}

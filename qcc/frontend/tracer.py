@@ -1,0 +1,75 @@
+"""Runs a user's function on tensors that record."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.signature import Spec
+from qcc.frontend.graph import Graph, Node
+from qcc.frontend.tensor import Tensor, node
+
+
+def trace(function: Callable[..., Any], specs: Sequence[Spec]) -> Graph:
+    names = input_names(function, len(specs))
+    inputs = {n: Node("input", (), s.dtype, s.sizes) for n, s in zip(names, specs, strict=True)}
+    returned = function(*map(Tensor, inputs.values()))
+    results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+    if not results or not all(isinstance(r, Tensor | np.ndarray | np.generic) for r in results):
+        got = ", ".join(type(result).__name__ for result in results) or "nothing"
+        raise InvalidType(
+            f"{describe(function)} must return a tensor or a tuple of them, got {got}"
+        )
+    graph = Graph(name_of(function), inputs, tuple(map(node, results)), {})
+    for item in graph.nodes():
+        if item.op == "input" and item not in inputs.values():
+            raise InvalidValue(f"{describe(function)} uses a tensor left over from another trace")
+    graph.names.update(_constant_names(function, graph))
+    return graph
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    inner = getattr(function, "func", function)  # a functools.partial
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def describe(function: Callable[..., Any]) -> str:
+    code = getattr(function, "__code__", None)
+    place = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
+    return f"{place}{name_of(function)}"
+
+
+def input_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # a built-in, such as a ufunc
+        return [f"x{number}" for number in range(count)]
+    try:
+        bound = signature.bind(*range(count)).arguments
+    except TypeError as error:
+        problem = f"{describe(function)}{signature} cannot take {count} inputs: {error}"
+        raise InvalidType(problem) from None
+    names: list[str] = []
+    for name, given in bound.items():
+        rest = [f"{name}{n}" for n in range(len(given))] if isinstance(given, tuple) else [name]
+        names += [item + "_" * (item in names) for item in rest]
+    return names
+
+
+def _constant_names(function: Callable[..., Any], graph: Graph) -> dict[Node, str]:
+    """Match constants with the arrays that the function names, to make dumps readable."""
+    try:
+        found = inspect.getclosurevars(function)
+    except (TypeError, ValueError):
+        return {}
+    visible = {**found.globals, **found.nonlocals}
+    arrays = {n: a for n, a in visible.items() if type(a) is np.ndarray and a.ndim and a.size}
+
+    def sample(array: Any) -> tuple[Any, ...]:
+        return array.size, array.dtype, array.flat[:: max(1, array.size // 16)].tobytes()
+
+    names = {sample(view): n for n, a in arrays.items() if a.dtype != object for view in (a.T, a)}
+    constants = (item for item in graph.nodes() if item.array is not None)
+    return {item: name for item in constants if (name := names.get(sample(item.array)))}

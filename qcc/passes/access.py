@@ -1,0 +1,128 @@
+"""Cuts one thread's share of a tile into runs that are contiguous in memory.
+
+Each digit of the layout becomes a variable in the element's address. The digit of stride 1, then
+the one whose stride is the length so far, and so on, make up a run. A digit of stride 0 is a
+broadcast. Every setting of the remaining digits is one more run.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from qcc.core.dtypes import Array
+from qcc.core.expr import Expr, Var, at_most, axis, minimum, total
+from qcc.core.layout import Digit, Layout, coordinates, count, primes
+
+
+@dataclass(frozen=True)
+class Run:
+    offset: Expr
+
+    first: Expr | None
+    """How many of its elements are inside the valid part, if not all."""
+
+
+@dataclass(frozen=True)
+class Access:
+    runs: list[Run]
+    length: int
+
+    where: Array
+    """For each [register, element], its position in the runs laid end to end."""
+
+
+def plan(
+    offset: Expr,
+    layout: Layout,
+    thread: Expr,
+    valid: Sequence[Expr | None],
+    longest: int,
+    across_registers: bool,
+    stores: bool,
+) -> Access:
+    """`offset` is in terms of d0 and d1. `valid` is None for an axis that does not overhang."""
+    if not stores:
+        valid = [v if axis(a) in offset.variables else None for a, v in enumerate(valid)]
+    digits = primes(layout.local)
+    variables = [Var("digit", n, Expr.of(digit.size)) for n, digit in enumerate(digits)]
+    origin = coordinates(layout.thread, thread)
+    symbolic = offset.substitute(_at(origin, digits, list(map(Expr.of, variables))))
+    strides = [symbolic.stride(var) for var in variables]
+    usable = len(digits) if across_registers else len(primes(layout.element))
+    run = _longest_run(digits[:usable], strides, valid, longest)
+    others = [
+        n
+        for n, digit in enumerate(digits)
+        if n not in run and digit.axis is not None and (stores or strides[n] != 0)
+    ]
+    length, along = count([digits[n] for n in run]), digits[run[0]].axis if run else None
+    runs: list[Run] = []
+    for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
+        start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
+        runs.append(_run(offset, start, valid, along, length, stores))
+    return Access(runs, length, _where(layout, digits, run + others))
+
+
+def _at(origin: Sequence[Expr], digits: Sequence[Digit], values: Sequence[Expr]) -> dict[Var, Expr]:
+    steps = list(zip(digits, values, strict=True))
+    return {
+        axis(a): total([origin[a], *(value * d.stride for d, value in steps if d.axis == a)])
+        for a in (0, 1)
+    }
+
+
+def _longest_run(
+    digits: Sequence[Digit],
+    strides: Sequence[Expr | None],
+    valid: Sequence[Expr | None],
+    limit: int,
+) -> list[int]:
+    run: list[int] = []
+    length = 1
+    while (n := next((n for n in range(len(digits)) if strides[n] == length), None)) is not None:
+        axes = {digits[member].axis for member in (*run, n)}
+        # Along an axis that overhangs, the valid elements must be the run's first ones.
+        overhangs = any(a is not None and valid[a] is not None for a in axes)
+        if length * digits[n].size > limit or (
+            overhangs and (len(axes) > 1 or digits[n].stride != length)
+        ):
+            break
+        run.append(n)
+        length *= digits[n].size
+    return run
+
+
+def _run(
+    offset: Expr,
+    start: dict[Var, Expr],
+    valid: Sequence[Expr | None],
+    along: int | None,
+    length: int,
+    stores: bool,
+) -> Run:
+    limits: list[Expr] = []
+    for a, limit in enumerate(valid):
+        position = start[axis(a)]
+        if limit is None:
+            continue
+        if a == along:
+            limits.append(limit - position)
+        elif stores:
+            limits.append((limit - position) * length)  # all of the run, or none of it
+        elif position != 0:
+            # Loading the last valid row again needs no branch.
+            start[axis(a)] = minimum(position, limit - 1)
+    limits = [limit for limit in limits if not at_most(length, limit)]
+    return Run(offset.substitute(start), reduce(minimum, limits) if limits else None)
+
+
+def _where(layout: Layout, digits: Sequence[Digit], order: Sequence[int]) -> Array:
+    number = np.arange(count(digits))
+    values = [number // count(digits[:n]) % digit.size for n, digit in enumerate(digits)]
+    position, weight = np.zeros_like(number), 1
+    for n in order:
+        position, weight = position + values[n] * weight, weight * digits[n].size
+    return position.reshape(count(layout.register), count(layout.element))

@@ -1,0 +1,84 @@
+"""Gives every kernel three loops: batch, row and column. Columns will lie along vectors.
+
+With a contraction, the left factor ignores the column and the right factor ignores the row. So a
+batch of inputs times one weight matrix becomes a single, taller product.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.core.expr import ZERO, Expr, Var, product
+from qcc.core.indexing import divisions, flatten, unflatten
+from qcc.dialects import kernel
+from qcc.dialects.base import Op
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.kernel import MapOp, ReadOp, WriteOp
+from qcc.dialects.types import memory_of
+from qcc.passes import kernels
+from qcc.passes.kernels import Indices
+from qcc.passes.settings import Settings
+
+_WHOLE_VECTORS = 16
+"""Columns that are a multiple of this can take in an outer loop even if memory then jumps."""
+
+
+def collapse(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    for op in kernels.maps(program):
+        if op not in constant:
+            _collapse(op, _groups(op))
+
+
+def _collapse(op: MapOp, groups: Sequence[list[Var]]) -> None:
+    shapes = [[cast(Expr, var.extent) for var in group] for group in groups]
+
+    def old(at: Indices) -> Indices:
+        values: dict[Var, Expr] = {}
+        for group, shape, index in zip(groups, shapes, at, strict=True):
+            values.update(zip(group, unflatten(index, shape), strict=True))
+        return [values.get(var, ZERO) for var in op.loops]
+
+    loops = list(zip(kernels.MATRIX_LOOPS, map(product, shapes), strict=True))
+    kernels.rebuild(op, loops, old, _Flattening)
+
+
+def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
+    loops = [var for var in op.loops if var.extent != 1]
+    lhs, rhs = (
+        {index for c in op.contractions for index in kernel.loops_used(c.factors[side])}
+        for side in (0, 1)
+    )
+    positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
+    columns: list[Var] = []
+    for var in reversed([var for var in loops if var.key not in lhs]):
+        wide = columns and cast(Expr, columns[-1].extent).divisor % _WHOLE_VECTORS == 0
+        if not columns or (wide and var.key in rhs) or _continues(var, columns[0], positions):
+            columns.insert(0, var)
+    rows = [var for var in loops if var.key not in rhs and var not in columns]
+    return [var for var in loops if var not in rows + columns], rows, columns
+
+
+def _continues(outer: Var, inner: Var, positions: list[Expr]) -> bool:
+    """Whether one step of `outer` is, in every access, a whole sweep of `inner`."""
+    strides = ((position.stride(outer), position.stride(inner)) for position in positions)
+    extent = cast(Expr, inner.extent)
+    return all(a is not None and b is not None and a == b * extent for a, b in strides)
+
+
+def _position(op: ReadOp | WriteOp, at: Indices) -> Expr:
+    tensor = op.source if isinstance(op, ReadOp) else op.tensor
+    return at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape)
+
+
+class _Flattening(Cloner):
+    """Uses a position in place of subscripts, where that undoes the divisions of merged loops."""
+
+    def fields(self, op: Op) -> dict[str, Any]:
+        fields = super().fields(op)
+        if isinstance(op, ReadOp | WriteOp):
+            position = _position(op, fields["at"])
+            if not fields["at"] or divisions(position) < divisions(*fields["at"]):
+                fields["at"] = (position,)
+        return fields

@@ -1,0 +1,136 @@
+"""Chooses the options that a schedule leaves out, from the registers and the cache sizes.
+
+Each choice may depend on earlier ones, whether those came from the user or from here.
+"""
+
+import math
+from typing import Any
+
+from qcc.core.errors import InvalidValue
+from qcc.core.expr import Expr, total
+from qcc.core.schedule import Options
+from qcc.passes.problem import Problem
+from qcc.targets import Atom
+
+Given = dict[str, Any]
+
+_UNKNOWN_SIZE = 2048
+"""What a run-time size is taken to be."""
+
+_CYCLES_PER_WORKER = 12_000
+"""Handing work to another thread costs about a microsecond, so it must get several."""
+
+_VECTORS_IN_FLIGHT = 4
+"""Independent vectors in one step of pointwise code, to cover the latency of its long chains."""
+
+_MAX_TILE_ROWS = 8
+_UNROLL = 2
+_PREFETCH_BYTES = 2048
+_TASK_ELEMENTS = 16384
+_TASK_COLUMNS = 64
+
+
+def complete(problem: Problem, variant: str, given: Given) -> Options:
+    options, rank = dict(given), 3 if problem.atom else 2
+    for key in ("block", "tile"):
+        if len(options.get(key, [0] * rank)) != rank:
+            raise InvalidValue(f"{key} must have {rank} sizes in this kernel, got {options[key]}")
+    if problem.atom is None:
+        _pointwise(problem, options)
+    else:
+        _contraction(problem, problem.atom, variant == "small", options)
+    return Options(**options)
+
+
+def workers(problem: Problem) -> Expr:
+    """How many threads a kernel is worth."""
+    lanes = problem.target.vector_bytes // problem.widest
+    cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
+    rows = problem.rows
+    if atom := problem.atom:
+        cycles += total(problem.depths) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
+        rows += 2  # fetching the right factor costs as much as a few rows do
+    return problem.batch * rows * problem.columns * cycles // (64 * _CYCLES_PER_WORKER)
+
+
+def estimate(size: Expr) -> int:
+    return max(1, _UNKNOWN_SIZE if size.constant is None else size.constant)
+
+
+def multiple(wanted: float, step: int, limit: int | None = None) -> int:
+    """A positive multiple of `step`: not above `wanted`, nor more than is needed for `limit`."""
+    count = int(wanted // step)
+    return step * max(1, count if limit is None else min(count, -(-limit // step)))
+
+
+def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tuple[int, ...]:
+    """The largest tile, of whole steps and within `sizes`, that divides a block the user chose."""
+    if block is None:
+        return sizes
+    return tuple(
+        max((s for s in range(step, size + 1, step) if whole % s == 0), default=step)
+        for size, step, whole in zip(sizes, steps, block, strict=True)
+    )
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _pointwise(problem: Problem, options: Given) -> None:
+    lanes = problem.target.vector_bytes // problem.widest
+    columns = estimate(problem.columns) if problem.columns.constant is not None else 2**30
+    vectors = _VECTORS_IN_FLIGHT if problem.work < 200 else 1
+    best = 1, min(lanes * vectors, power_of_two(columns))
+    tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
+    width = multiple(_TASK_ELEMENTS, tile[1], columns + lanes * vectors)
+    height = multiple(_TASK_ELEMENTS // min(width, estimate(problem.columns)), tile[0])
+    options.setdefault("block", (height, width))
+
+
+def _contraction(problem: Problem, atom: Atom, small: bool, options: Given) -> None:
+    options.setdefault("atom", atom.name)
+    tile = dividing(_register_tile(problem, atom), atom.shape, options.get("block"))
+    tile = options.setdefault("tile", tile)
+    # Staging pays once enough rows share the converted block.
+    converts = not problem.packed or (problem.widened and not small)
+    options.setdefault("stage", ("rhs",) if converts else ())
+    lanes = max(1, problem.target.vector_bytes // problem.widest)
+    width = math.gcd(tile[1], lanes * _VECTORS_IN_FLIGHT)
+    height = 1 if small else math.gcd(tile[0], lanes * _VECTORS_IN_FLIGHT // width)
+    spills = options.setdefault("epilogue", (height, width)) is not None
+    options.setdefault("edges", "shrink" if spills else "mask")
+    block = _cache_block(problem, atom, tile, "rhs" in options["stage"])
+    options.setdefault("block", block if spills else (tile[0], *block[1:]))
+    if small:
+        options.setdefault("max_rows", 4 * tile[0])
+        if problem.packed and not options["stage"]:
+            options.setdefault("prefetch", max(1, _PREFETCH_BYTES // tile[1]))
+
+
+def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
+    """The tile that fills the registers with the fewest loads for each atom."""
+    m, n, k = atom.shape
+    free = problem.target.registers - 1 - atom.scratch_registers  # one holds the left factor
+    needed = power_of_two(-(-estimate(problem.columns) // n))
+    candidates = [
+        (min(free // across - 1, _MAX_TILE_ROWS), across)
+        for across in (1, 2, 4, 8)
+        if across <= needed and free // across > 1
+    ]
+    down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, 1))
+    return down * m, across * n, k * _UNROLL
+
+
+def _cache_block(
+    problem: Problem, atom: Atom, tile: tuple[int, ...], staged: bool
+) -> tuple[int, int, int]:
+    """A block's rows of the left factor stay in L2 while panels of the right one pass by."""
+    caches, depth = problem.target.caches, max(map(estimate, problem.depths))
+    panel = caches.l2 // 4 // (tile[1] * atom.dtypes[1].itemsize)
+    step = math.lcm(tile[2], 16)
+    pieces = -(-depth // max(panel, step))
+    block_depth = multiple(2**24, step, -(-depth // pieces))
+    rows = min(caches.l2 // 2 // (depth * atom.dtypes[0].itemsize), 1024)
+    rows = multiple(max(rows, 16 * tile[0]), tile[0], estimate(problem.rows))
+    return rows, multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns)), block_depth

@@ -1,0 +1,23 @@
+"""Computes the kernels that read only constants, in the layout that `pack` chose."""
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.core.constants import Constant
+from qcc.dialects import graph, module
+from qcc.dialects.types import memory_of
+from qcc.passes import kernels
+from qcc.passes.settings import Settings
+
+
+def fold_constants(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    for op in (op for op in kernels.maps(program) if op in constant):
+        builder, folded = kernels.before(op), []
+        for result, array in zip(op.outputs, settings.fold(op), strict=True):
+            storage = memory_of(result).storage
+            elements = Constant.of(storage.pack(array) if storage else array)
+            folded.append(
+                builder.make(graph.ConstantOp, [], [result.type], elements=elements).result
+            )
+        kernels.replace(op, folded)
+    module.remove_unused(module.entry(program).body.block)

@@ -1,0 +1,212 @@
+"""Fuses kernels by inlining: a read of a tensor becomes the body of the kernel that wrote it.
+
+Kernels are visited last to first, so each sees its final consumers. There are no patterns: the
+only questions are whether inlining would repeat real work, and whether the contractions of the
+consumer would still agree on which loops are rows and which are columns.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from qcc.core.expr import Expr, Var, at_most, exact_quotient, product, total
+from qcc.dialects import kernel, module
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.fields import Text
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.pointwise import ApplyOp, LiteralOp
+from qcc.dialects.types import memory_of
+from qcc.passes import kernels
+from qcc.passes.kernels import Indices
+from qcc.passes.settings import Settings
+
+MAX_COPIES = 4
+MAX_CONTRACTIONS = 4
+
+
+@dataclass(frozen=True)
+class Site:
+    """The reads of one element in one block, first one first."""
+
+    reads: list[ReadOp]
+    at: tuple[Expr, ...]
+
+    @property
+    def kernel(self) -> MapOp:
+        return kernels.kernel_of(self.reads[0])
+
+    @property
+    def in_operand(self) -> bool:
+        return isinstance(self.reads[0].parent_op(), ContractOp)
+
+    @property
+    def evaluations(self) -> Expr:
+        if self.in_operand:  # `hoist-operands` will take it out of the loops that it ignores
+            used = {var for index in self.at for var in index.variables}
+            return product(var.extent for var in used if var.extent is not None)
+        return product(self.kernel.extents.data)
+
+
+def fuse(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    original = kernels.maps(program)
+    epilogues = _after_contractions(op for op in original if op not in constant)
+    for producer in reversed(original):
+        if producer.parent is None or not _is_inlinable(producer):
+            continue
+        if _is_free(producer) or (producer not in constant and _pays(producer, epilogues)):
+            _inline(producer)
+    constant = kernels.constants(program)
+    for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
+        op.properties["label"] = Text(f"kernel{number}")
+    module.remove_unused(module.entry(program).body.block)
+
+
+def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
+    found: set[Operation] = set()
+    for op in ops:
+        if op.contractions or any(read.source.owner in found for read in op.reads):
+            found.add(op)
+    return found
+
+
+def _is_inlinable(op: MapOp) -> bool:
+    """Whether it is still as `decompose` left it, and only kernels read it."""
+    loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in op.loops)
+    direct = len(op.outputs) == 1 and op.writes[0].exprs("at") == loops
+    rank = len(loops)
+    return direct and all(
+        isinstance(u, ReadOp) and len(u.at.data) == rank for u in kernels.users(op)
+    )
+
+
+def _is_free(op: MapOp) -> bool:
+    return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp)
+
+
+def _sites(producer: MapOp) -> list[Site]:
+    reads = set(kernels.users(producer))
+    found: dict[object, Site] = {}
+    for block in dict.fromkeys(read.parent for read in kernels.users(producer)):
+        for read in (cast(ReadOp, op) for op in (block.ops if block else ()) if op in reads):
+            at = read.exprs("at")
+            found.setdefault((id(block), at), Site([], at)).reads.append(read)
+    return list(found.values())
+
+
+def _repeats(producer: MapOp, sites: list[Site]) -> bool:
+    wanted = total(site.evaluations for site in sites)
+    return not at_most(wanted, memory_of(producer.outputs[0]).elements)
+
+
+def _pays(producer: MapOp, epilogues: set[Operation]) -> bool:
+    sites = _sites(producer)
+    if producer not in epilogues:
+        costly = any(isinstance(op, ApplyOp) and op.FUNCTION.costly for op in producer.block.ops)
+        return not _repeats(producer, sites) if costly else len(sites) <= MAX_COPIES
+    if any(site.in_operand for site in sites):
+        return False
+    while _repeats(producer, sites) and _merge_two(sites):
+        sites = _sites(producer)
+    if _repeats(producer, sites):
+        return False
+    if not producer.contractions:
+        return True
+    while any(_split_loop(site) for site in _sites(producer)):
+        pass
+    return _contractions_agree(producer, _sites(producer))
+
+
+def _inline(producer: MapOp) -> None:
+    for site in _sites(producer):
+        indices = dict(zip(producer.block.args, site.at, strict=True))
+        value = kernels.recompute(kernels.before(site.reads[0]), producer.writes[0].value, indices)
+        for read in site.reads:
+            kernels.replace(read, [value])
+    kernels.erase(producer)
+
+
+Sides = tuple[frozenset[object], ...]
+"""The kernel's loops that the left and the right factor depend on."""
+
+
+def _sides(op: ContractOp) -> Sides:
+    return tuple(frozenset(kernel.loops_used(f) - set(op.block.args)) for f in op.factors)
+
+
+def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
+    lhs, rhs = _sides(producer.contractions[0])
+    taken = {site.kernel: list(map(_sides, site.kernel.contractions)) for site in sites}
+    for site in sites:
+        at = dict(zip(producer.block.args, site.at, strict=True))
+
+        def loops(old: frozenset[object], at: dict[SSAValue, Expr] = at) -> frozenset[object]:
+            variables = (var for loop in old for var in at[cast(SSAValue, loop)].variables)
+            return frozenset(var.key for var in variables if var.kind == "value")
+
+        # A loop that moved both factors would leave nothing to reuse.
+        if loops(lhs - rhs) & loops(rhs) or loops(rhs - lhs) & loops(lhs):
+            return False
+        taken[site.kernel].append((loops(lhs), loops(rhs)))
+    return all(len(set(sides)) == 1 and len(sides) <= MAX_CONTRACTIONS for sides in taken.values())
+
+
+def _split_loop(site: Site) -> bool:
+    """Turn `i floordiv 64` and `i mod 64`, which a reshape leaves, into two loops."""
+    op = site.kernel
+    for call in (call for index in site.at for call in index.calls()):
+        var, divisor = call.left.factor, call.right
+        plain = all(other.kind == "size" for other in divisor.variables)
+        if call.op in ("floordiv", "mod") and plain and isinstance(var, Var) and var in op.loops:
+            axis, loops = op.loops.index(var), kernels.loops_of(op)
+            name, extent = loops[axis]
+            if (outer := exact_quotient(extent, divisor)) is not None:
+
+                def old(at: Indices, axis: int = axis, divisor: Expr = divisor) -> Indices:
+                    return [*at[:axis], at[axis] * divisor + at[axis + 1], *at[axis + 2 :]]
+
+                loops[axis : axis + 1] = (name, outer), (name, divisor)
+                kernels.rebuild(op, loops, old)
+                return True
+    return False
+
+
+def _merge_two(sites: list[Site]) -> bool:
+    """Join two kernels that want the same elements into one with the results of both."""
+    block = sites[0].kernel.parent
+    assert block is not None
+    order = {op: position for position, op in enumerate(block.ops)}
+    sites = sorted(sites, key=lambda site: order[site.kernel])
+    for number, early in enumerate(sites):
+        first = early.kernel
+        users = (u if u in order else kernels.kernel_of(u) for u in kernels.users(first))
+        needed_at = min(order[user] for user in users)
+        for late in sites[number + 1 :]:
+            second = late.kernel
+            if first is second or first.extents != second.extents or needed_at <= order[second]:
+                continue
+            renamed = dict(zip(first.loops, map(Expr.of, second.loops), strict=True))
+            same = tuple(index.substitute(renamed) for index in early.at) == late.at
+            if same and not (first.contractions and second.contractions):
+                _merge(first, second)
+                return True
+    return False
+
+
+def _merge(first: MapOp, second: MapOp) -> None:
+    builder = kernels.before(second)
+
+    def body(at: Indices) -> None:
+        for op, skipped in ((first, 0), (second, len(first.outputs))):
+            cloner = Cloner(builder, dict(zip(op.block.args, at, strict=True)))
+            cloner.run(inner for inner in op.block.ops if not isinstance(inner, kernel.WriteOp))
+            for write in op.writes:
+                cloner.copy(write, cloner.fields(write) | {"output": write.output.data + skipped})
+
+    types = (*first.result_types, *second.result_types)
+    merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)
+    kernels.replace(first, merged.outputs[: len(first.outputs)])
+    kernels.replace(second, merged.outputs[-len(second.outputs) :])

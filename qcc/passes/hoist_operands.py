@@ -1,0 +1,102 @@
+"""Moves the factors that an atom cannot take straight from memory into kernels of their own.
+
+Left in place, a prologue would run again for every tile of columns. Hoisted, it runs once, into
+a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A constant factor's
+kernel is then folded. A run-time right factor stays, because `tile` stages it a block at a time.
+"""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from qcc.core.expr import Expr
+from qcc.dialects import kernel, module
+from qcc.dialects.base import expect
+from qcc.dialects.builder import named
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes import kernels
+from qcc.passes.kernels import Indices
+from qcc.passes.settings import Settings
+
+
+def hoist_operands(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    for op in kernels.running(program):
+        hoisted: dict[object, SSAValue] = {}
+        for contraction in op.contractions:
+            expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
+            lhs, rhs = contraction.factors
+            depth = settings.target.atom(contraction.fields()["atom"]).shape[2]
+            if kernel.reads_of(lhs) and not _is_readable(contraction, lhs, depth):
+                _hoist(op, contraction, 0, lhs, hoisted)
+            if _is_constant(op, contraction, rhs, constant):
+                _hoist(op, contraction, 1, _narrowest(rhs), hoisted)
+    module.remove_unused(module.entry(program).body.block)
+
+
+def _is_readable(contraction: ContractOp, factor: SSAValue, step: int) -> bool:
+    """Whether the factor is already in memory, in whole and contiguous steps of depth."""
+    read = factor.owner
+    if not isinstance(read, ReadOp) or contraction.depth.divisor % step:
+        return False
+    return memory_of(read.source).offset(read.exprs("at")).stride(contraction.loops[0]) == 1
+
+
+def _is_constant(
+    op: MapOp, contraction: ContractOp, factor: SSAValue, known: set[Operation]
+) -> bool:
+    reads = kernel.reads_of(factor)
+    sizes = [contraction.depth, *(extent for _, extent in kernels.loops_needed(op, factor))]
+    sizes += [index for read in reads for index in read.at.data]
+    static = all(var.kind != "size" for size in sizes for var in size.variables)
+    return static and all(read.source.owner in known for read in reads)
+
+
+def _narrowest(factor: SSAValue) -> SSAValue:
+    """Weights are streamed from far away, so they are widened only once they have arrived."""
+    op = factor.owner
+    widens = isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(factor).itemsize
+    return op.inputs[0] if isinstance(op, CastOp) and widens else factor
+
+
+def _hoist(
+    op: MapOp, contraction: ContractOp, side: int, value: SSAValue, hoisted: dict[object, SSAValue]
+) -> None:
+    builder, role, own = kernels.before(op), ("lhs", "rhs")[side], 1 + side
+    loops = kernels.loops_needed(op, value)
+    expect(loops[2 - side][1] == 1, f"{op.label.data}: a factor depends on both row and column")
+
+    def element(at: Indices) -> SSAValue:
+        old = op.block.args[0], op.block.args[own], contraction.block.args[0]
+        return kernels.recompute(builder, value, dict(zip(old, at, strict=True)))
+
+    key = side, contraction.depth, _fingerprint(contraction, value)
+    if key not in hoisted:
+        new_loops = [loops[0], loops[own], ("k", contraction.depth)]
+        tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element)
+        hoisted[key] = named(tensor, role)
+    outer = kernels.subscripts(op, loops)
+    at = outer[0], outer[own], Expr.of(contraction.loops[0])
+    reader = kernels.before(contraction.block.last_op or contraction)
+    inputs = [kernels.read(reader, hoisted[key], at)]
+    factors = list(contraction.factors)
+    factors[side] = reader.cast(inputs[0], dtype_of(factors[side]))
+    reader.make(kernel.YieldOp, factors)
+    kernels.erase(contraction.block.last_op or contraction)
+
+
+def _fingerprint(contraction: ContractOp, value: SSAValue) -> object:
+    """Equal for factors that two contractions compute in the same way."""
+    ops = kernel.computing([value])
+    numbers: dict[SSAValue, object] = {op.results[0]: n for n, op in enumerate(ops)}
+    numbers[contraction.block.args[0]] = "k"
+    return tuple(
+        (
+            op.name,
+            *op.result_types,
+            *op.properties.values(),
+            *(numbers.get(v, v) for v in op.operands),
+        )
+        for op in ops
+    )

@@ -1,0 +1,185 @@
+"""Building and inspecting `qcc.map`, for the passes that work on tensors."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from qcc.core.dtypes import I32
+from qcc.core.expr import Expr
+from qcc.core.memory import Memory
+from qcc.dialects import graph, kernel, module
+from qcc.dialects.base import Op, expect
+from qcc.dialects.builder import Builder, Values, loop_block, named
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import SCALARS, TensorType, dtype_of, memory_of
+
+Indices = Sequence[Expr]
+MATRIX_LOOPS = ("batch", "row", "column")
+"""After `collapse`, every kernel has these loops."""
+
+
+def maps(program: ModuleOp) -> list[MapOp]:
+    return [op for op in module.entry(program).body.block.ops if isinstance(op, MapOp)]
+
+
+def running(program: ModuleOp) -> list[MapOp]:
+    """The kernels that will run, as opposed to those that `fold-constants` will compute."""
+    constant = constants(program)
+    found = [op for op in maps(program) if op not in constant]
+    for op in found:
+        expect(len(op.block.args) == 3, f"{op.label.data} needs the three loops of `collapse`")
+    return found
+
+
+def constants(program: ModuleOp) -> set[Operation]:
+    """The ops whose tensors can be computed now. A result is always written by a kernel."""
+    found: set[Operation] = set()
+    for op in module.entry(program).body.block.ops:
+        if not op.results or any(isinstance(user, func.ReturnOp) for user in users(op)):
+            continue
+        sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
+        sizes = [size for value in op.results for size in memory_of(value).shape]
+        sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
+        static = all(var.kind != "size" for size in sizes for var in size.variables)
+        if static and all(value.owner in found for value in sources):
+            found.add(op)
+    return found
+
+
+def _expressions(op: Op) -> Iterator[Expr]:
+    for name in ("at", "extents"):
+        yield from cast(Any, op.properties[name]).data if name in op.properties else ()
+
+
+def users(op: Operation) -> list[Operation]:
+    return [use.operation for result in op.results for use in result.uses]
+
+
+def kernel_of(op: Operation) -> MapOp:
+    parent = op.parent_op()
+    return parent if isinstance(parent, MapOp) else kernel_of(cast(Operation, parent))
+
+
+def before(op: Operation) -> Builder:
+    assert op.parent is not None
+    return Builder(op.parent, op)
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.erase(safe_erase=False)
+
+
+def replace(old: Operation, values: Values) -> None:
+    for result, value in zip(old.results, values, strict=True):
+        result.replace_all_uses_with(named(value, result.name_hint))
+    erase(old)
+
+
+def make_map(
+    builder: Builder,
+    label: str,
+    loops: Sequence[tuple[str | None, Expr]],
+    types: Sequence[Attribute],
+    body: Callable[[Indices], None],
+) -> MapOp:
+    extents = [extent for _, extent in loops]
+    block, indices = loop_block(extents, [name for name, _ in loops])
+    with builder.inside(block, isolated=True):
+        body(indices)
+    return builder.make(MapOp, [], types, block, label=label, extents=extents)
+
+
+def make_tensor(
+    builder: Builder,
+    label: str,
+    loops: Sequence[tuple[str | None, Expr]],
+    element: Callable[[Indices], SSAValue],
+) -> SSAValue:
+    """A kernel whose one result has the shape of its loops."""
+    shape = tuple(extent for _, extent in loops)
+    block, indices = loop_block(shape, [name for name, _ in loops])
+    with builder.inside(block, isolated=True):
+        value = element(indices)
+        builder.make(kernel.WriteOp, [value], output=0, at=indices)
+    type_ = TensorType(Memory(dtype_of(value), shape))
+    return builder.make(MapOp, [], [type_], block, label=label, extents=shape).outputs[0]
+
+
+def make_contraction(
+    builder: Builder, depth: Expr, factors: Callable[[Expr], Values], atom: str | None = None
+) -> SSAValue:
+    block, (step,) = loop_block([depth], ["k"])
+    with builder.inside(block, isolated=True):
+        builder.make(kernel.YieldOp, factors(step))
+    op = builder.make(ContractOp, [], [SCALARS[I32]], block, extents=[depth], atom=atom)
+    return named(op.result, "acc")
+
+
+def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
+    scalar = SCALARS[dtype_of(tensor)]
+    if isinstance(tensor.owner, graph.ConstantOp) and memory_of(tensor).elements == 1:
+        return builder.literal(tensor.owner.array.reshape(()), scalar)
+    return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
+
+
+def recompute(builder: Builder, value: SSAValue, indices: Mapping[SSAValue, Expr]) -> SSAValue:
+    """Compute a kernel's scalar again, at other values of its loops."""
+    cloner = Cloner(builder, indices)
+    cloner.run(kernel.computing([value]))
+    return cloner.value(value)
+
+
+def rebuild(
+    op: MapOp,
+    loops: Sequence[tuple[str | None, Expr]],
+    old_indices: Callable[[Indices], Indices],
+    cloner: Callable[[Builder, Mapping[SSAValue, Expr]], Cloner] = Cloner,
+) -> MapOp:
+    """Replace a kernel by one with other loops. `old_indices` gives the old ones from the new."""
+    builder = before(op)
+
+    def body(indices: Indices) -> None:
+        mapping = dict(zip(op.block.args, old_indices(indices), strict=True))
+        cloner(builder, mapping).run(op.block.ops)
+
+    new = make_map(builder, op.label.data, loops, op.result_types, body)
+    replace(op, new.outputs)
+    return new
+
+
+def loops_of(op: MapOp) -> list[tuple[str | None, Expr]]:
+    return [(arg.name_hint, e) for arg, e in zip(op.block.args, op.extents.data, strict=True)]
+
+
+def loops_needed(op: MapOp, factor: SSAValue) -> list[tuple[str | None, Expr]]:
+    """A kernel's loops, with extent 1 for those that one factor does not depend on."""
+    used = kernel.loops_used(factor)
+    pairs = zip(op.block.args, loops_of(op), strict=True)
+    return [(name, extent if arg in used else Expr.of(1)) for arg, (name, extent) in pairs]
+
+
+def subscripts(op: MapOp, loops: Sequence[tuple[str | None, Expr]]) -> list[Expr]:
+    """The kernel's loop variables, as subscripts of a tensor over `loops_needed`."""
+    pairs = zip(op.loops, loops, strict=True)
+    return [Expr.of(0 if extent == 1 else var) for var, (_, extent) in pairs]
+
+
+def plain_read(factor: SSAValue) -> ReadOp | None:
+    """The read that a factor is, perhaps converted."""
+    op = factor.owner
+    op = op.inputs[0].owner if isinstance(op, CastOp) else op
+    return op if isinstance(op, ReadOp) else None
+
+
+def label(op: MapOp, role: str) -> str:
+    """A new name for a kernel that serves another."""
+    assert op.parent is not None
+    taken = {other.label.data for other in op.parent.ops if isinstance(other, MapOp)}
+    names = (f"{op.label.data}_{role}{number or ''}" for number in range(len(taken) + 1))
+    return next(name for name in names if name not in taken)

@@ -1,0 +1,66 @@
+"""What scheduling needs to know about a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import Operation
+
+from qcc.core.expr import Expr
+from qcc.dialects import kernel
+from qcc.dialects.base import expect
+from qcc.dialects.kernel import MapOp
+from qcc.dialects.pointwise import ApplyOp, LiteralOp
+from qcc.dialects.types import dtype_of, is_scalar
+from qcc.passes import kernels
+from qcc.targets import Atom, Target
+
+_COSTLY_OPS = 16
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    target: Target
+    batch: Expr
+    rows: Expr
+    columns: Expr
+
+    atom: Atom | None
+    depths: tuple[Expr, ...]
+    """One for each contraction."""
+
+    packed: bool
+    """Whether every right factor is a constant, which `pack` will lay out for the atom."""
+
+    widened: bool
+    """Whether a right factor is stored narrower than the atom takes it."""
+
+    widest: int
+    """Bytes in the widest scalar outside the contractions."""
+
+    work: int
+    """Roughly how many instructions a vector of the epilogue takes."""
+
+    @staticmethod
+    def of(op: MapOp, target: Target, constant: set[Operation]) -> Problem:
+        names = {contraction.fields().get("atom") for contraction in op.contractions}
+        expect(len(names) <= 1 and None not in names, f"{op.label.data} needs one atom")
+        atom = target.atom(names.pop() or "") if names else None
+        reads = [kernels.plain_read(contraction.factors[1]) for contraction in op.contractions]
+        packed = all(read and read.source.owner in constant for read in reads)
+        widened = any(read and atom and dtype_of(read.result) != atom.dtypes[1] for read in reads)
+        scalars = [value for inner in op.block.ops for value in inner.results if is_scalar(value)]
+        widest = max(dtype_of(value).itemsize for value in scalars)
+        depths = tuple(contraction.depth for contraction in op.contractions)
+        batch, rows, columns = op.extents.data
+        return Problem(
+            op.label.data, target, batch, rows, columns, atom, depths, packed, widened, widest,
+            sum(map(_instructions, op.block.ops)),
+        )  # fmt: skip
+
+
+def _instructions(op: Operation) -> int:
+    if isinstance(op, LiteralOp | kernel.ContractOp):
+        return 0
+    return _COSTLY_OPS if isinstance(op, ApplyOp) and op.FUNCTION.costly else 1

@@ -1,0 +1,19 @@
+"""What a pass may know besides the IR."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xdsl.ir import Operation
+
+from qcc.core.dtypes import Array
+from qcc.core.schedule import Schedule
+from qcc.targets import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    schedule: Schedule
+
+    fold: Callable[[Operation], list[Array]]
+    """Computes an op that depends only on constants."""

@@ -1,0 +1,199 @@
+"""The loop nest of a kernel that has contractions. For each panel of columns in a task's block:
+
+    for each block of depth:
+        stage the operands that the schedule names
+        for each tile of rows:
+            accumulate over the block's depth, in registers, and spill
+            after the last block, run the epilogue over the spill, in small pieces
+
+The epilogue is a loop of its own so that its code exists once, whatever the tile's height. With no
+epilogue size, the block is one tile high and the sums never leave the registers.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
+
+from xdsl.ir import SSAValue
+
+from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
+from qcc.core.memory import Memory, Tile
+from qcc.core.shapes import static
+from qcc.dialects import tile
+from qcc.dialects.builder import Values, named
+from qcc.dialects.kernel import ContractOp
+from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
+from qcc.passes.tiling.factors import Factor, Panel, Step
+from qcc.passes.tiling.nest import D0, D1, Nest, Span
+from qcc.targets import Atom
+
+
+class ContractionNest(Nest):
+    @property
+    def atom(self) -> Atom:
+        return cast(Atom, self.problem.atom)
+
+    def task(self, batch: Expr, rows: Span, columns: Span) -> None:
+        contractions = self.op.contractions
+        self.factors = {c: [Factor(self, c, side) for side in (0, 1)] for c in contractions}
+        self.spills = {c: self._allocate_spill(c) for c in contractions if self.options.epilogue}
+
+        def panel(j: Expr, _: object) -> None:
+            place = Panel(batch, rows, columns.start(j))
+            if self.options.epilogue:
+                for contraction in contractions:
+                    self._through_spill(contraction, place)
+            else:
+                sums = {c.result: self._in_registers(c, place) for c in contractions}
+                self.finish(
+                    self.window(batch, rows.start(0), place.column, self.options.tile), sums
+                )
+
+        self.builder.loop("j", columns.count, panel)
+
+    def _depth_blocks(self, contraction: ContractOp) -> Expr:
+        return maximum(ceildiv(contraction.depth, self.options.block[2]), 1)
+
+    def _keeps_rows(self, contraction: ContractOp) -> bool:
+        """Whether the sums of a tile must outlive the next tile."""
+        return contraction is not self.op.contractions[-1] or self._depth_blocks(contraction) != 1
+
+    def _allocate_spill(self, contraction: ContractOp) -> SSAValue:
+        rows = (self.options.block if self._keeps_rows(contraction) else self.options.tile)[0]
+        memory = Memory(
+            dtype_of(contraction.result), static((rows, self.options.tile[1])), None, "L0C"
+        )
+        return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
+
+    def _sum_type(self, height: int) -> TileType:
+        return TileType(Tile(self.atom.dtypes[2], (height, self.options.tile[1]), "L0C"))
+
+    def _zeros(self, height: int) -> list[SSAValue]:
+        return [named(self.builder.literal(0, self._sum_type(height)), "acc")]
+
+    def _stage(self, contraction: ContractOp, place: Panel, block: Expr) -> None:
+        for factor in self.factors[contraction]:
+            factor.stage(place, block)
+
+    def _in_registers(self, contraction: ContractOp, place: Panel) -> SSAValue:
+        height = self.options.tile[0]
+
+        def depth_block(block: Expr, sums: Values) -> Values:
+            self._stage(contraction, place, block)
+            valid = self.problem.rows - place.rows.start(0)
+            return self._accumulate(contraction, Step(place, block, ZERO, height, valid), sums)
+
+        blocks = self._depth_blocks(contraction)
+        return self.builder.loop("kb", blocks, depth_block, self._zeros(height))[0]
+
+    def _through_spill(self, contraction: ContractOp, place: Panel) -> None:
+        blocks = self._depth_blocks(contraction)
+
+        def depth_block(block: Expr, _: object) -> None:
+            def row_tile(i: Expr, _: object) -> None:
+                last = [block + 1 - blocks]
+                finishes = contraction is self.op.contractions[-1]
+                if finishes:
+                    self.builder.branch(last, lambda: self._prefetch_results(place, i))
+                valid = self.problem.rows - place.rows.start(i)
+                self._at_height(valid, partial(self._spill, contraction, place, block, i))
+                if finishes:
+                    self.builder.branch(last, lambda: self._epilogue(place, i))
+
+            self._stage(contraction, place, block)
+            self.builder.loop("i", place.rows.count, row_tile)
+
+        self.builder.loop("kb", blocks, depth_block)
+
+    def _at_height(self, valid: Expr, build: Callable[[int, Expr], None]) -> None:
+        """Call `build(height, valid rows)` for each height that a tile may have."""
+        step, full, rows = self.atom.shape[0], self.options.tile[0], self.problem.rows.constant
+        heights = range(full, 0, -step) if self.options.edges == "shrink" else [full]
+        if self.options.edges == "shrink" and rows is not None:
+            last = -(-(rows % full or full) // step) * step
+            heights = [last] if rows <= full or last == full else [full, last]
+
+        def choose(left: Sequence[int]) -> None:
+            exact = self.options.edges == "shrink" and step == 1
+            this = partial(build, left[0], Expr.of(left[0]) if exact else valid)
+            taller = [valid - left[1] - 1] if left[1:] else []
+            self.builder.branch(taller, this, lambda: choose(left[1:]))
+
+        choose(heights)
+
+    def _spill_row(self, contraction: ContractOp, i: Expr) -> Expr:
+        return i * self.options.tile[0] if self._keeps_rows(contraction) else ZERO
+
+    def _spill(
+        self, contraction: ContractOp, place: Panel, block: Expr, i: Expr, height: int, valid: Expr
+    ) -> None:
+        buffer, at = self.spills[contraction], (self._spill_row(contraction, i) + D0, D1)
+        sums = self.builder.branch(
+            [block - 1],
+            lambda: [self.load(buffer, at, self._sum_type(height))],
+            lambda: self._zeros(height),
+        )
+        (total,) = self._accumulate(contraction, Step(place, block, i, height, valid), sums)
+        self.store(total, buffer, at)
+
+    def _accumulate(self, contraction: ContractOp, step: Step, sums: Values) -> Values:
+        """Add one block of depth: in whole tiles, then in single atoms for what is left."""
+        unit, unrolled = self.atom.shape[2], self.options.tile[2]
+        lhs, rhs = self.factors[contraction]
+        atoms = ceildiv(lhs.block_depth(step.block), unit)
+        whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
+
+        def add(start: Expr, depth: int, k: Expr, sums: Values) -> Values:
+            operands = [factor.load(step, start + k * depth, depth) for factor in (lhs, rhs)]
+            if self.options.prefetch:
+                rhs.prefetch(step, start + k * depth, depth)
+            op = self.builder.make(
+                tile.ContractOp, [*operands, *sums], [sums[0].type], atom=self.atom.name
+            )
+            return [named(op.result, "acc")]
+
+        sums = self.builder.loop("k", whole, partial(add, ZERO, unrolled), sums)
+        return self.builder.loop("k", rest, partial(add, whole * unrolled, unit), sums)
+
+    def _pieces(self, valid: Expr, size: int, piece: int) -> Expr:
+        if size == piece or at_most(size, valid) or valid.divisor % size == 0:
+            return Expr.of(size // piece)
+        return ceildiv(minimum(valid, size), piece)
+
+    def _prefetch_results(self, place: Panel, i: Expr) -> None:
+        """Fetch the lines that the epilogue will write while the sums are still being made."""
+        height, width = self.options.tile[:2]
+        top = place.rows.start(i)
+
+        def row(r: Expr, _: object) -> None:
+            at = dict(zip(self.op.block.args, (place.batch, top + r, place.column), strict=True))
+            for write in self.op.writes:
+                memory = memory_of(write.tensor)
+                if memory.offset(write.exprs("at")).stride(self.op.loops[2]) == 1:
+                    self.builder.make(
+                        tile.PrefetchOp,
+                        [self.buffer(write.tensor)],
+                        at=write.exprs("at", at.__getitem__),
+                        bytes=width * memory.dtype.itemsize,
+                    )
+
+        self.builder.loop("r", self._pieces(self.problem.rows - top, height, 1), row)
+
+    def _epilogue(self, place: Panel, i: Expr) -> None:
+        piece, top = cast(tuple[int, int], self.options.epilogue), place.rows.start(i)
+        valid = self.problem.rows - top, self.problem.columns - place.column
+        down, across = map(self._pieces, valid, self.options.tile, piece)
+
+        def finish(r: Expr, c: Expr, _: object) -> None:
+            window = self.window(
+                place.batch, top + r * piece[0], place.column + c * piece[1], piece
+            )
+            sums: dict[SSAValue, SSAValue] = {}
+            for contraction, buffer in self.spills.items():
+                at = self._spill_row(contraction, i) + r * piece[0] + D0, c * piece[1] + D1
+                sums[contraction.result] = named(self.load(buffer, at, window.type(buffer)), "acc")
+            self.finish(window, sums)
+
+        self.builder.loop(
+            "r", down, lambda r, _: self.builder.loop("c", across, partial(finish, r))
+        )

@@ -1,0 +1,146 @@
+"""How a factor reaches the atom: straight from its tensor, or through a staging buffer."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from xdsl.ir import SSAValue
+
+from qcc.core.expr import Expr, ceildiv, minimum
+from qcc.core.layout import Storage
+from qcc.core.memory import Memory, Tile
+from qcc.core.shapes import static
+from qcc.dialects import tile
+from qcc.dialects.builder import named
+from qcc.dialects.kernel import ContractOp
+from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
+from qcc.passes import kernels
+from qcc.passes.pack import copy_depth, fragment_order
+from qcc.passes.tiling.nest import D0, D1, Nest, Span, Window
+from qcc.targets import Atom
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A task's rows, by one tile of columns."""
+
+    batch: Expr
+    rows: Span
+    column: Expr
+
+
+@dataclass(frozen=True)
+class Step:
+    """One tile of a panel, within one block of depth."""
+
+    panel: Panel
+    block: Expr
+    number: Expr
+    height: int
+    valid_rows: Expr
+
+
+class Factor:
+    """A left factor's tiles are (rows, depth) and a right one's (depth, columns). Staged, both are
+    indexed [row or column, depth]."""
+
+    def __init__(self, nest: Nest, contraction: ContractOp, side: int):
+        self.nest, self.contraction, self.side = nest, contraction, side
+        self.value, self.options = contraction.factors[side], nest.options
+        self.atom, self.name = cast(Atom, nest.problem.atom), ("lhs", "rhs")[side]
+        self.read = kernels.plain_read(self.value)
+        self.storage = memory_of(self.read.source).storage if self.read else None
+        self.staging = self._allocate() if self.name in self.options.stage else None
+
+    def _allocate(self) -> SSAValue:
+        outer = self.options.tile[1] if self.side else self.options.block[0]
+        shape = static((outer, self.options.block[2]))
+        storage = Storage(shape, fragment_order(self.atom, outer)) if self.side else None
+        type_ = BufferType(Memory(dtype_of(self.value), shape, storage, "L1"))
+        return named(self.nest.builder.make(tile.AllocOp, [], [type_]).result, f"{self.name}_block")
+
+    def block_depth(self, block: Expr) -> Expr:
+        """How much of one block of depth exists."""
+        depth, size = self.contraction.depth, self.options.block[2]
+        if depth.constant and depth.constant % size == 0:
+            return Expr.of(size)
+        return minimum(depth - block * size, size)
+
+    def _oriented(self, outer: object, depth: object) -> tuple:
+        return (depth, outer) if self.side else (outer, depth)
+
+    def _window(self, batch: Expr, outer: Expr, count: int, k: Expr, depth: int) -> Window:
+        """`count` rows or columns from `outer`, by `depth` from `k`."""
+        along, across = self._oriented(D0, D1)
+        loops = self.nest.op.block.args[0], self.nest.op.block.args[1 + self.side]
+        indices = {
+            loops[0]: batch,
+            loops[1]: outer + along,
+            self.contraction.block.args[0]: k + across,
+        }
+        extent = self.nest.op.extents.data[1 + self.side]
+        valid = [extent - outer, self.contraction.depth - k]
+        if self.storage:  # its padding is there to be read
+            valid[1] = Expr.of(depth)
+            valid[0] = Expr.of(count) if self.storage.block else valid[0]
+        shape, location = self._oriented(count, depth), ("L0A", "L0B")[self.side]
+        return Window(indices, shape, self._oriented(*valid), location)
+
+    def _compute(self, window: Window) -> SSAValue:
+        (value,) = self.nest.compute([self.value], window)
+        return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
+
+    def _staged_at(self, outer: Expr, k: Expr) -> tuple[Expr, Expr]:
+        along, across = self._oriented(D0, D1)
+        return outer + along, k + across
+
+    def stage(self, panel: Panel, block: Expr) -> None:
+        if (staging := self.staging) is None:
+            return
+        builder, count = self.nest.builder, self.options.tile[self.side]
+        depth, start = copy_depth(self.atom, self.options), block * self.options.block[2]
+
+        def copy_tile(i: Expr, _: object) -> None:
+            def copy(k: Expr, _: object) -> None:
+                outer = panel.column if self.side else panel.rows.start(i)
+                window = self._window(panel.batch, outer, count, start + k * depth, depth)
+                with self.nest.guarded():
+                    at = self._staged_at(i * count, k * depth)
+                    self.nest.store(self._compute(window), staging, at)
+
+            builder.loop("k", ceildiv(self.block_depth(block), depth), copy)
+
+        builder.loop("i", Expr.of(1) if self.side else panel.rows.count, copy_tile)
+
+    def load(self, step: Step, k: Expr, depth: int) -> SSAValue:
+        """The tile that starts `k` into the step's block of depth."""
+        panel, count = step.panel, self.options.tile[1] if self.side else step.height
+        if self.staging is not None:
+            at = self._staged_at(step.number * (0 if self.side else self.options.tile[0]), k)
+            shape, location = self._oriented(count, depth), ("L0A", "L0B")[self.side]
+            type_ = TileType(Tile(dtype_of(self.value), shape, location))
+            return named(self.nest.load(self.staging, at, type_), self.name)
+        outer = panel.column if self.side else panel.rows.start(step.number)
+        window = self._window(
+            panel.batch, outer, count, step.block * self.options.block[2] + k, depth
+        )
+        valid = list(self._oriented(*window.valid))
+        valid[0] = valid[0] if self.side else step.valid_rows
+        if self.contraction.depth.divisor % self.atom.shape[2] == 0:
+            valid[1] = Expr.of(depth)
+        return self._compute(
+            Window(window.indices, window.shape, self._oriented(*valid), window.location)
+        )
+
+    def prefetch(self, step: Step, k: Expr, depth: int) -> None:
+        """Ask for what a later step will load, if the factor is packed into one stream."""
+        if self.staging is not None or not (self.read and self.storage and self.storage.block):
+            return
+        memory, k = memory_of(self.read.source), step.block * self.options.block[2] + k
+        loops = *self.nest.op.block.args[::2], self.contraction.block.args[0]
+        at = dict(zip(loops, (step.panel.batch, step.panel.column, k), strict=True))
+        width = self.options.tile[1]
+        ahead = memory.offset(self.read.exprs("at", at.__getitem__)) + self.options.prefetch * width
+        size = width * depth * memory.dtype.itemsize
+        self.nest.builder.make(
+            tile.PrefetchOp, [self.nest.buffer(self.read.source)], at=[ahead], bytes=size
+        )

@@ -1,0 +1,211 @@
+"""What every kernel's loop nest has: tasks, and scalar code computed on tiles."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from xdsl.ir import Block, SSAValue
+
+from qcc.core.expr import Expr, axis, ceildiv, minimum, product
+from qcc.core.indexing import unflatten
+from qcc.core.memory import Tile
+from qcc.core.schedule import Options
+from qcc.dialects import kernel, tile
+from qcc.dialects.base import Op
+from qcc.dialects.builder import Builder, family, loop_block, named
+from qcc.dialects.kernel import MapOp, ReadOp
+from qcc.dialects.pointwise import LiteralOp
+from qcc.dialects.types import TileType, dtype_of, memory_of
+from qcc.passes import cost_model
+from qcc.passes.problem import Problem
+
+D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tile's place in a kernel's loops."""
+
+    indices: Mapping[SSAValue, Expr]
+    shape: tuple[int, int]
+    valid: tuple[Expr, ...]
+    location: str = "UB"
+
+    @property
+    def overhang(self) -> tuple[Expr, ...] | None:
+        return tile.overhang(self.valid, self.shape)
+
+    def type(self, like: SSAValue) -> TileType:
+        return TileType(Tile(dtype_of(like), self.shape, self.location))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tiles of one task along one axis."""
+
+    first: Expr
+    count: Expr
+    size: int
+
+    def start(self, number: Expr | int) -> Expr:
+        return (self.first + number) * self.size
+
+
+class Nest:
+    def __init__(
+        self,
+        builder: Builder,
+        op: MapOp,
+        problem: Problem,
+        options: Options,
+        buffers: Mapping[SSAValue, SSAValue],
+    ):
+        self.builder, self.op, self.problem, self.options = builder, op, problem, options
+        self._buffers = buffers
+        # A kernel also writes the zeros that pad its result.
+        padded = [memory_of(result) for result in op.outputs if memory_of(result).storage]
+        self.columns = padded[0].padded[-1] if padded else problem.columns
+
+    def buffer(self, tensor: SSAValue) -> SSAValue:
+        return self._buffers.get(tensor, tensor)
+
+    def task(self, batch: Expr, rows: Span, columns: Span) -> None:
+        raise NotImplementedError
+
+    def emit(self, label: str) -> None:
+        problem, options = self.problem, self.options
+        sizes = problem.rows, self.columns
+        tiles = [ceildiv(size, step) for size, step in zip(sizes, options.tile, strict=False)]
+        shares = [whole // step for whole, step in zip(options.block, options.tile, strict=True)]
+        blocks = [ceildiv(count, share) for count, share in zip(tiles, shares, strict=False)]
+        tasks = product([problem.batch, *blocks])
+        if tasks == 0:
+            return
+        body, (task,) = loop_block([tasks], ["task"])
+        with self.builder.inside(body, isolated=True):
+            batch, row, column = _block_order(task, problem.batch, blocks, options.group)
+            rows = _even_share(row, tiles[0], blocks[0], shares[0], options.tile[0])
+            first = column * shares[1]
+            count = minimum(tiles[1] - first, shares[1])
+            whole = tiles[1].divisor % shares[1] == 0
+            self.task(
+                batch, rows, Span(first, Expr.of(shares[1]) if whole else count, options.tile[1])
+            )
+        workers = [cost_model.workers(problem)]
+        self.builder.make(
+            tile.ParallelOp, [], [], body, label=label, extents=[tasks], workers=workers
+        )
+
+    @contextmanager
+    def guarded(self) -> Generator[None]:
+        block = Block()
+        with self.builder.inside(block):
+            yield
+        self.builder.make(tile.GuardedOp, [], [], block)
+
+    def window(self, batch: Expr, row: Expr, column: Expr, shape: Sequence[int]) -> Window:
+        indices = dict(zip(self.op.block.args, (batch, row + D0, column + D1), strict=True))
+        valid = self.problem.rows - row, self.problem.columns - column
+        return Window(indices, (shape[0], shape[1]), valid)
+
+    def compute(
+        self, values: Sequence[SSAValue], window: Window, known: Mapping[SSAValue, SSAValue] = {}
+    ) -> list[SSAValue]:
+        """The tiles of some scalars of the kernel. `known` gives those of its contractions."""
+        tiles = dict(known)
+        for op in kernel.computing(values):
+            if (result := op.results[0]) not in tiles:
+                tiles[result] = named(self._on_tiles(op, window, tiles), result.name_hint)
+        return [tiles[value] for value in values]
+
+    def _on_tiles(self, op: Op, window: Window, tiles: Mapping[SSAValue, SSAValue]) -> SSAValue:
+        type_ = window.type(op.results[0])
+        if isinstance(op, ReadOp):
+            at = op.exprs("at", window.indices.__getitem__)
+            return self.load(self.buffer(op.source), at, type_, window.overhang)
+        if isinstance(op, LiteralOp):
+            return self.builder.literal(op.value.data, type_)
+        inputs = [tiles[value] for value in op.operands]
+        return self.builder.value(family(type_).counterpart(op), inputs, type_)
+
+    def load(
+        self,
+        buffer: SSAValue,
+        at: Sequence[Expr],
+        type_: TileType,
+        valid: Sequence[Expr] | None = None,
+    ) -> SSAValue:
+        return self.builder.make(tile.LoadOp, [buffer], [type_], at=at, valid=valid).result
+
+    def store(
+        self,
+        value: SSAValue,
+        buffer: SSAValue,
+        at: Sequence[Expr],
+        valid: Sequence[Expr] | None = None,
+    ) -> None:
+        self.builder.make(tile.StoreOp, [value, buffer], at=at, valid=valid)
+
+    def zero_beyond(self, value: SSAValue, window: Window, along: int) -> SSAValue:
+        """Zero the part of a tile that overhangs along one axis."""
+        limits = [Expr.of(size) for size in window.shape]
+        limits[along] = window.valid[along]
+        if (valid := tile.overhang(tuple(limits), window.shape)) is None:
+            return value
+        return self.builder.make(tile.MaskOp, [value], [value.type], valid=valid).result
+
+    def write(self, window: Window, values: Sequence[SSAValue]) -> None:
+        for write, value in zip(self.op.writes, values, strict=True):
+            at = write.exprs("at", window.indices.__getitem__)
+            self.store(value, self.buffer(write.tensor), at, window.overhang)
+
+    def finish(self, window: Window, known: Mapping[SSAValue, SSAValue] = {}) -> None:
+        """Compute and store one tile of the kernel's results."""
+        with self.guarded():
+            values = self.compute([write.value for write in self.op.writes], window, known)
+            if (padding := self.columns - self.problem.columns) != 0:
+                values = [self.zero_beyond(value, window, along=1) for value in values]
+                window = replace(window, valid=(window.valid[0], window.valid[1] + padding))
+            self.write(window, values)
+
+
+class PointwiseNest(Nest):
+    def task(self, batch: Expr, rows: Span, columns: Span) -> None:
+        def row(i: Expr, _: object) -> None:
+            def column(j: Expr, _: object) -> None:
+                self._tile(self.window(batch, rows.start(i), columns.start(j), self.options.tile))
+
+            self.builder.loop("j", columns.count, column)
+
+        self.builder.loop("i", rows.count, row)
+
+    def _tile(self, window: Window) -> None:
+        padding = self.columns - self.problem.columns
+
+        def only_padding() -> None:
+            zeros = [self.builder.literal(0, window.type(write.value)) for write in self.op.writes]
+            with self.guarded():
+                self.write(
+                    replace(window, valid=(window.valid[0], window.valid[1] + padding)), zeros
+                )
+
+        inside = [] if padding == 0 else [window.valid[1] - 1]
+        self.builder.branch(inside, lambda: self.finish(window), only_padding)
+
+
+def _block_order(task: Expr, batch: Expr, blocks: Sequence[Expr], group: int) -> tuple[Expr, ...]:
+    """A task's batch, row and column of blocks. Tasks run down `group` rows, then move right."""
+    if group == 1 or blocks[0] == 1:
+        return unflatten(task, [batch, *blocks])
+    number, task = unflatten(task, [batch, blocks[0] * blocks[1]])
+    band, task = task // (blocks[1] * group), task % (blocks[1] * group)
+    height = minimum(blocks[0] - band * group, group)
+    return number, band * group + task % height, task // height
+
+
+def _even_share(block: Expr, tiles: Expr, blocks: Expr, share: int, size: int) -> Span:
+    """Rows are shared out evenly, since each block fetches the whole right factor again."""
+    if share == 1 or tiles.divisor % share == 0:
+        return Span(block * share, Expr.of(share), size)
+    first = block * tiles // blocks
+    return Span(first, (block + 1) * tiles // blocks - first, size)

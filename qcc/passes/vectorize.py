@@ -1,0 +1,181 @@
+"""Unrolls each tile into the vectors that one thread holds, as its layout says."""
+
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from qcc.core.dtypes import Array
+from qcc.core.expr import ZERO, Expr, at_most
+from qcc.core.layout import Layout, coordinates, count
+from qcc.dialects import module, tile, vec
+from qcc.dialects.base import Op, expect, variable
+from qcc.dialects.builder import Builder, Values, named
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.pointwise import FAMILIES, PointwiseOp
+from qcc.dialects.types import INDEX, TileType, dtype_of, lanes_of, memory_of, tile_of, vector
+from qcc.passes import access
+from qcc.passes.settings import Settings
+from qcc.targets import Target
+
+
+def vectorize(program: ModuleOp, settings: Settings) -> None:
+    function = module.entry(program)
+    _Vectorizer(Builder(function.body.block), settings.target).rewrite(function)
+
+
+def _layout(item: Attribute | SSAValue) -> Layout:
+    layout = tile_of(item).layout
+    expect(layout, "`assign-layouts` must run before `vectorize`")
+    return cast(Layout, layout)
+
+
+def _vector(value: SSAValue) -> Attribute:
+    return vector(dtype_of(value), count(_layout(value).element))
+
+
+class _Vectorizer(Cloner):
+    def __init__(self, builder: Builder, target: Target):
+        super().__init__(builder)
+        self.target, self.thread = target, ZERO
+        self.registers: dict[SSAValue, Values] = {}
+
+    def define(self, old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
+        new = iter(new)
+        for value in old:
+            if isinstance(value.type, TileType):
+                registers = range(count(_layout(value).register))
+                self.registers[value] = [named(next(new), value.name_hint) for _ in registers]
+            else:
+                super().define([value], [next(new)])
+
+    def flat(self, old: Iterable[SSAValue]) -> Values:
+        return [new for value in old for new in self.registers.get(value) or [self.value(value)]]
+
+    def enter(self, op: Op) -> None:
+        if isinstance(op, tile.ParallelOp):
+            self.thread = ZERO
+            if op.thread_count > 1:
+                thread = self.builder.make(vec.ThreadOp, [], [INDEX], count=op.thread_count).result
+                self.thread = variable(named(thread, "thread"), Expr.of(op.thread_count))
+
+    def visit(self, op: Operation) -> None:
+        if isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
+            self.define(op.results, self._pointwise(op))
+        elif isinstance(op, tile.LoadOp):
+            self.define(op.results, self._load(op))
+        elif isinstance(op, tile.StoreOp):
+            self._store(op)
+        elif isinstance(op, tile.MaskOp):
+            self.define(op.results, self._mask(op))
+        elif isinstance(op, tile.ContractOp):
+            self.define(op.results, self._contract(op))
+        elif isinstance(op, tile.PrefetchOp):
+            self._prefetch(op)
+        elif isinstance(op, tile.GuardedOp):
+            self.run(op.block.ops)
+        else:
+            super().visit(op)
+
+    def _pointwise(self, op: PointwiseOp) -> Values:
+        cls, type_, fields = FAMILIES["vec"].counterpart(op), _vector(op.result), op.fields()
+        return [
+            self.builder.value(cls, [self.registers[v][n] for v in op.inputs], type_, **fields)
+            for n in range(count(_layout(op.result).register))
+        ]
+
+    def _valid(self, op: tile.BoundedOp) -> list[Expr | None]:
+        shape, limits = op.tile_type.data.shape, op.exprs("valid", self.index)
+        pairs = zip(limits or shape, shape, strict=True)
+        return [None if at_most(size, limit) else Expr.of(limit) for limit, size in pairs]
+
+    def _plan(self, op: tile.LoadOp | tile.StoreOp) -> access.Access:
+        memory, layout = memory_of(op.buffer), _layout(op.tile_type)
+        return access.plan(
+            memory.offset(op.exprs("at", self.index)),
+            layout,
+            self.thread,
+            self._valid(op),
+            longest=max(self.target.vector_bytes // memory.dtype.itemsize, count(layout.element)),
+            across_registers=self.target.device is not None,
+            stores=isinstance(op, tile.StoreOp),
+        )
+
+    def _gather(self, sources: Values, positions: Array) -> SSAValue:
+        """A vector of the lanes at these positions in the sources, laid end to end."""
+        lanes = lanes_of(sources[0])
+        numbers = list(dict.fromkeys((positions // lanes).tolist()))
+        used = list(dict.fromkeys(sources[n] for n in numbers))
+        start = {n: used.index(sources[n]) * lanes for n in numbers}
+        picks = tuple(start[p // lanes] + p % lanes for p in positions.tolist())
+        if len(used) == 1 and picks == tuple(range(lanes)):
+            return used[0]
+        type_ = vector(dtype_of(used[0]), len(picks))
+        return self.builder.value(vec.ShuffleOp, used, type_, lanes=picks)
+
+    def _load(self, op: tile.LoadOp) -> Values:
+        plan, buffer = self._plan(op), self.value(op.buffer)
+        type_ = vector(dtype_of(buffer), plan.length)
+        loaded: dict[access.Run, SSAValue] = {}
+        for run in plan.runs:
+            if run.first is not None and at_most(run.first, 0):
+                loaded[run] = self.builder.literal(0, type_)
+            elif run not in loaded:
+                load = self.builder.make(vec.LoadOp, [buffer], [type_], **_fields(run))
+                loaded[run] = named(load.result, op.result.name_hint)
+        sources = [loaded[run] for run in plan.runs]
+        return [self._gather(sources, positions) for positions in plan.where]
+
+    def _store(self, op: tile.StoreOp) -> None:
+        plan = self._plan(op)
+        holders = np.empty(len(plan.runs) * plan.length, int)
+        holders[plan.where.reshape(-1)] = np.arange(plan.where.size)
+        for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
+            if run.first is None or not at_most(run.first, 0):
+                value = self._gather(self.registers[op.value], positions)
+                self.builder.make(vec.StoreOp, [value, self.value(op.buffer)], **_fields(run))
+
+    def _mask(self, op: tile.MaskOp) -> Values:
+        layout, values = _layout(op.value), list(self.registers[op.value])
+        origin = coordinates(layout.thread, self.thread)
+        lanes = coordinates(layout.element, np.arange(count(layout.element)))
+        for axis, valid in enumerate(self._valid(op)):
+            for n, value in enumerate(values if valid is not None else ()):
+                limit = cast(Expr, valid) - origin[axis] - coordinates(layout.register, n)[axis]
+                if at_most(limit, 0):
+                    values[n] = self.builder.literal(0, value.type)
+                elif not at_most(int(lanes[axis].max()) + 1, limit):
+                    fields = {"positions": tuple(lanes[axis].tolist()), "limit": (limit,)}
+                    values[n] = self.builder.value(vec.MaskOp, [value], value.type, **fields)
+        return values
+
+    def _contract(self, op: tile.ContractOp) -> Values:
+        lhs, rhs, acc = (_register_grid(_layout(value)) for value in op.values)
+        expect(acc.shape == (len(lhs), rhs.shape[1]) and len(rhs) == lhs.shape[1], "layouts differ")
+        sums = list(self.registers[op.acc])
+        for k in range(len(rhs)):
+            for m, n in np.ndindex(acc.shape):
+                values = self.registers[op.lhs][lhs[m, k]], self.registers[op.rhs][rhs[k, n]]
+                old = sums[acc[m, n]]
+                mma = self.builder.make(vec.MmaOp, [*values, old], [old.type], atom=op.atom.data)
+                sums[acc[m, n]] = named(mma.result, op.result.name_hint)
+        return sums
+
+    def _prefetch(self, op: tile.PrefetchOp) -> None:
+        memory = memory_of(op.buffer)
+        start = memory.offset(op.exprs("at", self.index))
+        for byte in range(0, op.bytes.data, self.target.caches.line):
+            at = [start + byte // memory.dtype.itemsize]
+            self.builder.make(vec.PrefetchOp, [self.value(op.buffer)], at=at)
+
+
+def _fields(run: access.Run) -> dict[str, Sequence[Expr] | None]:
+    return {"at": [run.offset], "first": None if run.first is None else [run.first]}
+
+
+def _register_grid(layout: Layout) -> Array:
+    """The registers' numbers, arranged as their atoms are in the tile."""
+    rows, columns = coordinates(layout.register, np.arange(count(layout.register)))
+    return np.lexsort((columns, rows)).reshape(len(np.unique(rows)), -1)

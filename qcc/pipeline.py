@@ -1,0 +1,125 @@
+"""Runs the passes on a module, from whatever stage it is at."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc import evaluator, targets
+from qcc.core.errors import Error, InvalidIR, InvalidValue
+from qcc.core.schedule import Schedule
+from qcc.dialects import module
+from qcc.dialects.verify import place, verify
+from qcc.passes import PASSES, Settings
+from qcc.targets import Target
+
+STAGES = (module.INPUT_STAGE, *PASSES)
+_FIRST_FOR_TARGET = STAGES.index("legalize")
+
+
+def position(stage: object, what: str = "pass") -> int:
+    if not isinstance(stage, str) or stage not in STAGES:
+        raise InvalidValue(f"unknown {what} {stage!r}; the passes are {', '.join(PASSES)}")
+    return STAGES.index(stage)
+
+
+def reached(program: ModuleOp) -> int:
+    try:
+        return position(module.stage(program), "qcc.stage")
+    except Error as error:
+        raise InvalidIR(f"{place(program)}{error}") from None
+
+
+def choose_target(program: ModuleOp, asked: str | Target) -> Target:
+    """The target that was asked for. "host" leaves the choice to IR that has made one."""
+    wanted = asked if isinstance(asked, Target) else targets.find(asked)
+    recorded = module.noted(program, "target")
+    if recorded in (None, "host", wanted.name):
+        return wanted
+    if asked == "host":
+        return targets.find(recorded)
+    if reached(program) >= _FIRST_FOR_TARGET:
+        raise InvalidValue(
+            f"{place(program)}this IR is already lowered for {recorded}, so it cannot be compiled "
+            f"for {wanted.name}; start from a stage before `legalize`"
+        )
+    return wanted
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A module, and everything that decides what it compiles to."""
+
+    source: ModuleOp
+    target: Target
+    schedule: Schedule
+
+    @staticmethod
+    def of(source: ModuleOp, asked: str | Target, schedule: Schedule) -> "Pipeline":
+        target = choose_target(source, asked)
+        with _form_errors(source, "verifier"):
+            verify(source, target)
+        if schedule.kernels and reached(source) >= position("schedule"):
+            raise InvalidValue(f"{place(source)}this IR already has its schedule; edit it there")
+        # IR that was made for "the host" stays portable until a pass has looked at the machine.
+        portable = asked == "host" and module.noted(source, "target") in (None, "host")
+        early = reached(source) < _FIRST_FOR_TARGET
+        module.note(source, "target", "host" if portable and early else target.name)
+        return Pipeline(source, target, schedule)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return STAGES[reached(self.source) + 1 :]
+
+    @property
+    def is_lowered(self) -> bool:
+        return reached(self.source) > 0
+
+    def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
+        """Run passes on a copy of the source, and yield that same copy after each."""
+        program = self.source.clone()
+        settings = Settings(self.target, self.schedule, evaluator.fold)
+        for name in names:
+            with self.blaming_edits(f"pass `{name}`"):
+                PASSES[name](program, settings)
+                module.note(program, "stage", name)
+                if position(name) >= _FIRST_FOR_TARGET:
+                    module.note(program, "target", self.target.name)
+                if verifying or self.is_lowered:
+                    verify(program, self.target)
+            yield program
+
+    def after(self, last: str, verifying: bool = False) -> ModuleOp:
+        if position(last) < reached(self.source):
+            raise InvalidValue(f"this program starts after `{module.stage(self.source)}`")
+        names = STAGES[reached(self.source) + 1 : position(last) + 1]
+        return [self.source, *self.stages(names, verifying)][-1]
+
+    @contextmanager
+    def blaming_edits(self, step: str) -> Generator[None]:
+        """Well-formed IR can still be unlike anything that a pass makes, if it was edited."""
+        try:
+            with _form_errors(self.source, step, self.is_lowered):
+                yield
+        except RecursionError:
+            raise InvalidValue(f"the graph's views are nested too deeply for the {step}") from None
+
+
+@contextmanager
+def _form_errors(source: ModuleOp, step: str, suspect: bool = True) -> Generator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (
+        LookupError,
+        AssertionError,
+        AttributeError,
+        TypeError,
+        ValueError,
+        StopIteration,
+    ) as error:
+        if not suspect:
+            raise
+        raise InvalidIR(f"{place(source)}the {step} cannot work on this IR: {error!r}") from error

@@ -1,0 +1,1 @@
+"""Loads compiled objects and calls them. It needs neither xDSL nor any pass."""

@@ -1,0 +1,106 @@
+"""Checks a call's arguments. The usual call, with dense arrays in order, skips most of this."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qcc.core.dtypes import Array
+from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.signature import Parameter, Signature
+from qcc.runtime import dlpack
+
+
+def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    names = [parameter.name for parameter in signature.inputs]
+    takes = f"the program takes ({', '.join(names)})"
+    if len(given) > len(names):
+        raise InvalidType(f"{takes}, but got {len(given)} arguments")
+    for name in named:
+        if name not in names[len(given) :]:
+            problem = "was given twice" if name in names else "is not one of them"
+            raise InvalidType(f"{takes}; {name!r} {problem}")
+    if missing := [name for name in names[len(given) :] if name not in named]:
+        raise InvalidType(f"{takes}; missing {', '.join(map(repr, missing))}")
+    return [*given, *(named[name] for name in names[len(given) :])]
+
+
+def as_array(value: Any, what: str) -> Array:
+    """A view of anything that NumPy can see without a conversion."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidType(f"{what}: a masked array would lose its mask; fill it first")
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise InvalidType(
+            f"{what}: expected a NumPy array or a DLPack tensor, got {type(value).__name__}"
+        )
+    try:
+        return dlpack.as_array(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidType(f"{what}: cannot be read as an array in CPU memory: {error}") from None
+
+
+def checked_input(parameter: Parameter, value: Any) -> Array:
+    what = f"argument '{parameter.name}'"
+    if type(value) in (bool, int, float) and not parameter.shape:
+        value = _scalar(parameter, value, what)
+    array = as_array(value, what)
+    if array.dtype != parameter.dtype and array.dtype.newbyteorder() != parameter.dtype:
+        raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {array.dtype}")
+    return np.require(array, parameter.dtype, "CA")
+
+
+def _scalar(parameter: Parameter, value: float, what: str) -> Array:
+    """A Python number takes the parameter's type, as it would beside an array in NumPy."""
+    try:
+        with np.errstate(over="raise"):
+            if np.result_type(parameter.dtype, value) == parameter.dtype:
+                return np.array(value, parameter.dtype)
+    except (OverflowError, FloatingPointError):
+        raise InvalidValue(f"{what}: {value} does not fit in {parameter.dtype}") from None
+    raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {type(value).__name__}")
+
+
+def checked_outputs(
+    signature: Signature, out: Any, shapes: Sequence[tuple[int, ...]], inputs: Sequence[Any]
+) -> list[Array]:
+    given = list(out) if isinstance(out, tuple | list) else [out]
+    if len(given) != len(shapes):
+        raise InvalidValue(f"out: the program has {len(shapes)} results, got {len(given)} arrays")
+    others = [
+        (f"argument '{p.name}'", value if type(value) is np.ndarray else as_array(value, p.name))
+        for p, value in zip(signature.inputs, inputs, strict=True)
+        if type(value) not in (bool, int, float)
+    ]
+    for number, (result, shape) in enumerate(zip(signature.results, shapes, strict=True)):
+        what = "out" if len(given) == 1 else f"out[{number}]"
+        array = given[number] = _checked_output(given[number], result, shape, what)
+        for name, other in others:
+            if np.may_share_memory(array, other) and _overlaps(array, other):
+                raise InvalidValue(f"{what} overlaps {name}; pass a separate array")
+        others.append((what, array))
+    return given
+
+
+def _checked_output(value: Any, result: Parameter, shape: tuple[int, ...], what: str) -> Array:
+    if isinstance(value, np.generic):
+        raise InvalidType(f"{what}: a NumPy scalar cannot be written to")
+    array = value if type(value) is np.ndarray else as_array(value, what)
+    if array.dtype != result.dtype:
+        raise InvalidType(f"{what}: expected dtype {result.dtype}, got {array.dtype}")
+    if array.shape != shape:
+        raise InvalidValue(f"{what}: expected shape {shape}, got {array.shape}")
+    repeats = 0 in array.strides and any(
+        n > 1 and s == 0 for n, s in zip(shape, array.strides, strict=True)
+    )
+    if (repeats and array.size) or not array.flags.writeable:
+        raise InvalidValue(f"{what} is read-only, or a broadcast view")
+    return array
+
+
+def _overlaps(first: Array, second: Array) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=10_000))  # pyright: ignore
+    except np.exceptions.TooHardError:
+        return True

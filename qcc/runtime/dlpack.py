@@ -1,0 +1,56 @@
+"""Other libraries' tensors as NumPy arrays. NumPy reads DLPack itself, except for bfloat16."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from qcc.core.dtypes import BF16, Array
+
+_UNSIGNED, _BFLOAT = 1, 4
+
+
+class Tensor(ctypes.Structure):
+    """`DLTensor`, which an unversioned capsule points to."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def described(capsule: Any) -> Tensor:
+    return Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+class _Exported:
+    def __init__(self, capsule: Any):
+        self.capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
+
+
+def as_array(value: Any) -> Array:
+    try:
+        return np.from_dlpack(value)
+    except (RuntimeError, BufferError):
+        capsule = value.__dlpack__()
+        tensor = described(capsule)
+        if tensor.code != _BFLOAT:
+            raise
+    tensor.code = _UNSIGNED
+    return np.from_dlpack(_Exported(capsule)).view(BF16)  # pyright: ignore[reportArgumentType]

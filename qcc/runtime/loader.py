@@ -1,0 +1,35 @@
+"""Links object files into this process, with ORC."""
+
+import itertools
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as binding
+
+from qcc.core.errors import Unavailable
+
+_LOCK = threading.Lock()
+_NUMBERS = itertools.count()
+
+
+@cache
+def _jit() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.create_lljit_compiler(suppress_errors=True)
+
+
+def link(image: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
+    """The library, which maps each export to its address and is unloaded when dropped."""
+    builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for symbol, address in imports.items():
+        builder.import_symbol(symbol, address)
+    for symbol in exports:
+        builder.export_symbol(symbol)
+    with _LOCK:
+        try:
+            return builder.link(_jit(), f"qcc{next(_NUMBERS)}")
+        except RuntimeError as error:
+            raise Unavailable(f"the compiled code cannot be loaded: {error}") from None

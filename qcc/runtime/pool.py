@@ -1,0 +1,80 @@
+"""The native thread pool, which every program in the process shares. Its code is `pool.ll`."""
+
+import ctypes
+import os
+import threading
+from importlib import resources
+from string import Template
+from typing import Any
+
+import llvmlite.binding as binding
+import numpy as np
+
+from qcc.core import arrays
+from qcc.runtime import loader
+
+_STATE_BYTES, _MUTEX, _CONDITION = 448, 192, 320
+_SPINS = 4096
+"""About 100 microseconds: longer than the gap between a model's layers, even in Python."""
+
+_PAUSES = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
+    "arm64": "call void @llvm.aarch64.isb(i32 15)",
+}
+
+
+class Pool(ctypes.Structure):
+    """C's `qcc_pool`."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("threads", ctypes.c_int32),
+        ("context", ctypes.c_void_p),
+        ("parallel_for", ctypes.c_void_p),
+    )
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.library = loader.link(_compile(), {}, ["qcc_parallel_for"])
+        self.state = arrays.aligned_empty([_STATE_BYTES], np.dtype(np.uint8))
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+        # Helpers run this code and read this state until the process ends, so neither is freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.library.detach()
+
+    def reset(self) -> None:
+        """A forked child has none of the helpers. It starts new ones when it needs them."""
+        self.state[:] = 0
+        system = ctypes.CDLL(None)
+        system.pthread_mutex_init(ctypes.c_void_p(arrays.address(self.state) + _MUTEX), None)
+        system.pthread_cond_init(ctypes.c_void_p(arrays.address(self.state) + _CONDITION), None)
+
+
+def _compile() -> bytes:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple = binding.get_process_triple()
+    source = Template(resources.files(__package__).joinpath("pool.ll").read_text())
+    text = source.substitute(PAUSE=_PAUSES.get(triple.split("-")[0], ""), SPINS=_SPINS)
+    parsed = binding.parse_assembly(text, binding.create_context())
+    parsed.verify()
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(reloc="pic", codemodel="small").emit_object(parsed)
+
+
+_LOCK = threading.Lock()
+_shared: _Shared | None = None
+
+
+def pool(threads: int) -> Any:
+    """The `pool` argument of a compiled function."""
+    global _shared
+    if threads == 1:
+        return None
+    with _LOCK:
+        _shared = _shared or _Shared()
+    context, function = arrays.address(_shared.state), _shared.library["qcc_parallel_for"]
+    return ctypes.pointer(Pool(ctypes.sizeof(Pool), threads, context, function))
