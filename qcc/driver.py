@@ -34,7 +34,7 @@ def compile(
     A function needs one `qcc.Spec` or example array for each argument. The arrays that it closes
     over are copied, as constants. `threads=None` means the cores that this process may use.
     """
-    count = _thread_count(threads)
+    count = thread_count(threads)
     return Program(pipeline(source, inputs, target, schedule), count)
 
 
@@ -55,13 +55,16 @@ def evaluate(source: Any, *arrays: Any) -> Any:
 def pipeline(
     source: Any, inputs: Sequence[Any], target: str = "host", schedule: Any = None
 ) -> Pipeline:
-    if not isinstance(schedule, Schedule | None):
-        if not isinstance(schedule, str | os.PathLike):
-            raise InvalidType(
-                f"schedule must be a qcc.Schedule or a path, got {type(schedule).__name__}"
-            )
-        schedule = Schedule.load(schedule)
-    return Pipeline.of(_module(source, inputs), target, schedule or Schedule())
+    return Pipeline.of(_module(source, inputs), target, as_schedule(schedule))
+
+
+def as_schedule(schedule: Any) -> Schedule:
+    if isinstance(schedule, Schedule | None):
+        return schedule or Schedule()
+    if not isinstance(schedule, str | os.PathLike):
+        kind = type(schedule).__name__
+        raise InvalidType(f"schedule must be a qcc.Schedule or a path, got {kind}")
+    return Schedule.load(schedule)
 
 
 def _module(source: Any, inputs: Sequence[Any]) -> ModuleOp:
@@ -103,7 +106,7 @@ def spec_of(value: Any, what: str) -> Spec:
         raise type(error)(f"{what}: {error}") from None
 
 
-def _thread_count(threads: Any) -> int:
+def thread_count(threads: Any) -> int:
     if threads is None:
         return min(host.usable_cores(), MAX_THREADS)
     if isinstance(threads, bool) or not hasattr(threads, "__index__"):

@@ -80,8 +80,9 @@ class Pipeline:
         """Run passes on a copy of the source, and yield that same copy after each."""
         program = self.source.clone()
         settings = Settings(self.target, self.schedule, evaluator.fold)
-        for name in names:
-            with self.blaming_edits(f"pass `{name}`"):
+        for number, name in enumerate(names):
+            in_order = tuple(names[: number + 1]) == self.passes[: number + 1]
+            with self.blaming_edits(f"pass `{name}`", suspect=not in_order):
                 PASSES[name](program, settings)
                 module.note(program, "stage", name)
                 if position(name) >= _FIRST_FOR_TARGET:
@@ -97,13 +98,13 @@ class Pipeline:
         return [self.source, *self.stages(names, verifying)][-1]
 
     @contextmanager
-    def blaming_edits(self, step: str) -> Generator[None]:
+    def blaming_edits(self, step: str, suspect: bool = False) -> Generator[None]:
         """Well-formed IR can still be unlike anything that a pass makes, if it was edited."""
         try:
-            with _form_errors(self.source, step, self.is_lowered):
+            with _form_errors(self.source, step, suspect or self.is_lowered):
                 yield
-        except RecursionError:
-            raise InvalidValue(f"the graph's views are nested too deeply for the {step}") from None
+        except RecursionError as error:
+            raise InvalidValue(f"the graph's views are nested too deeply for the {step}") from error
 
 
 @contextmanager

@@ -1,13 +1,18 @@
-"""The primitive pointwise ops, and shuffles, as LLVM instructions."""
+"""The primitive pointwise ops, shuffles and atoms, as LLVM instructions."""
 
 import struct
 from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
 
 from qcc.backends import llvm
 from qcc.backends.llvm import Function, Value, Values, splat
 from qcc.core.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, SIGNED, DType
+from qcc.core.layout import count
 from qcc.dialects.base import expect
 from qcc.dialects.fields import Scalar
+from qcc.targets import Atom
 
 _HALVES = {F16: "half", BF16: "bfloat"}
 _FLOAT_INTRINSICS = {
@@ -30,10 +35,8 @@ def literal(scalar: Scalar, lanes: int) -> Value:
     if scalar.bits == 0:
         return Value(type_, "zeroinitializer")
     if scalar.dtype == F32:  # LLVM spells a float as the double of the same value
-        return splat(
-            type_,
-            f"0x{struct.pack('>d', struct.unpack('f', struct.pack('I', scalar.bits))[0]).hex()}",
-        )
+        (value,) = struct.unpack("f", struct.pack("I", scalar.bits))
+        return splat(type_, f"0x{struct.pack('>d', value).hex()}")
     return splat(type_, f"0x{scalar.bits:016x}" if scalar.dtype == F64 else scalar.bits)
 
 
@@ -82,7 +85,7 @@ def _shift(f: Function, op: str, x: Value, count: Value) -> Value:
 
 
 def _floordiv(f: Function, signed: bool, a: Value, b: Value) -> Value:
-    """As in NumPy, x // 0 is 0, and the lowest number // -1 wraps. Neither may reach the divider."""
+    """As in NumPy, x // 0 is 0 and the lowest number // -1 wraps. Neither reaches the divider."""
     zero, one = splat(a.type, 0), splat(a.type, 1)
     a, b = (f.emit(v.type, f"freeze {v}") for v in (a, b))
     small = f.compare("icmp ule", f.binary("add", b, one), splat(a.type, 2))
@@ -147,3 +150,27 @@ def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequen
     other = second and f.convert("bitcast", second, wide)
     result = _shuffle_pair(f, f.convert("bitcast", first, wide), other, [a // 2 for a, _ in pairs])
     return f.convert("bitcast", result, llvm.vector(len(picks), item))
+
+
+def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+    if atom.intrinsic is None:
+        return f.binary("add", acc, _spelled_out(f, atom, lhs, rhs))
+    operands, names = {"lhs": lhs, "rhs": rhs, "acc": acc}, atom.form.split(", ")
+    result = f.call(acc.type, atom.intrinsic, *(operands[name] for name in names))
+    return result if "acc" in names else f.binary("add", acc, result)
+
+
+def _spelled_out(f: Function, atom: Atom, *operands: Value) -> Value:
+    """An atom that has no instruction, as the products and sums that its layouts describe."""
+    expect(atom.threads == 1 and atom.dtypes[2] not in FLOATS, f"{atom.name} has no intrinsic")
+    m, n = (axis.reshape(-1, 1) for axis in atom.layouts[2].positions())
+    depth, k = atom.shape[2], np.arange(atom.shape[2])
+    factors: list[Value] = []
+    for side, wanted in enumerate(((m, k), (k, n))):
+        layout, lane = atom.layouts[side], np.empty(atom.operand_shapes[side], int)
+        lane[tuple(layout.positions())] = np.arange(count(layout.element))
+        picked = shuffle(f, [operands[side]], lane[wanted].ravel().tolist())
+        factors.append(cast(f, picked, atom.dtypes[side], atom.dtypes[2]))
+    products = f.binary("mul", *factors)
+    steps = (f.shuffle(products, None, range(step, len(m) * depth, depth)) for step in range(depth))
+    return reduce(lambda total, step: f.binary("add", total, step), steps)

@@ -20,6 +20,7 @@ _ESCAPES = np.array([f"\\{byte:02X}".encode() for byte in range(256)], "S3")
 def _initialize() -> None:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
 
 
 def _prepare(text: str, target: Target) -> tuple[binding.TargetMachine, binding.ModuleRef]:

@@ -10,8 +10,11 @@ from qcc.backends.translator import Translator
 from qcc.dialects import vec
 from qcc.targets import Target
 
-# A launch's block of arguments. The claim counter has a cache line to itself.
-COUNTER, TASKS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = 0, 8, 9, 10, 11
+# A launch's block of arguments, in 64-bit slots.
+TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
+
+COUNTER_BYTES = 128
+"""Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
 
 
 def new_module(target: Target) -> Module:
@@ -43,20 +46,35 @@ def define_kernel(
 
 
 def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
-    """Tasks are claimed one at a time, so a slow or late thread delays nobody."""
+    """Each worker has a range of tasks, so it follows one stream of weights, call after call.
+    Then it helps with the others' ranges, so a slow or late thread delays nobody."""
     f = Function(module, f"{kernel}.worker", "internal void")
-    block, worker = f.parameter("ptr", "arguments"), f.parameter("i32", "worker")
-    tasks, stride = (f.load("i64", slot(f, block, n)) for n in (TASKS, SCRATCH_STRIDE))
-    own = f.binary("mul", f.convert("zext", worker, "i64"), stride)
-    scratch = f.advance(f.load("ptr", slot(f, block, SCRATCH)), own)
+    block = f.parameter("ptr", "arguments")
+    worker = f.convert("zext", f.parameter("i32", "worker"), "i64")
+    tasks, workers, stride = (
+        f.load("i64", slot(f, block, n)) for n in (TASKS, WORKERS, SCRATCH_STRIDE)
+    )
+    base = f.load("ptr", slot(f, block, SCRATCH))
+    scratch = f.advance(f.advance(base, f.binary("mul", worker, stride)), i64(COUNTER_BYTES))
     arguments = [f.load(type_, slot(f, block, FIRST_ARGUMENT + n)) for n, type_ in enumerate(types)]
-    f.enter("claim")
-    task = f.emit("i64", f"atomicrmw add {slot(f, block, COUNTER)}, i64 1 monotonic")
-    f.do(f"br {f.compare('icmp slt', task, tasks)}, label %run, label %done")
-    f.label("run")
-    f.call("void", kernel, task, scratch, *arguments)
-    f.do("br label %claim")
-    f.label("done")
+
+    def drain(step: Value, _: object) -> list[Value]:
+        owner = f.binary("urem", f.binary("add", worker, step), workers)
+        first, end = (
+            f.binary("udiv", f.binary("mul", f.binary("add", owner, i64(n)), tasks), workers)
+            for n in (0, 1)
+        )
+        counter = f.advance(base, f.binary("mul", owner, stride))
+        f.enter("claim")
+        task = f.binary("add", first, f.emit("i64", f"atomicrmw add {counter}, i64 1 monotonic"))
+        f.do(f"br {f.compare('icmp slt', task, end)}, label %run, label %drained")
+        f.label("run")
+        f.call("void", kernel, task, scratch, *arguments)
+        f.do("br label %claim")
+        f.label("drained")
+        return []
+
+    f.loop("range", workers, [], drain)
     f.finish()
 
 
@@ -69,9 +87,9 @@ class _Kernel(Translator):
         self.handlers[vec.PrefetchOp] = self._prefetch
 
     def _prefetch(self, op: vec.PrefetchOp) -> None:
-        read, keep_in_all_caches, data = i32(0), i32(3), i32(1)
+        read, locality, data = i32(0), i32(4 - op.level.data), i32(1)
         pointer = self.address(op, op.buffer, op.at.data[0])
-        self.f.call("void", "llvm.prefetch.p0", pointer, read, keep_in_all_caches, data)
+        self.f.call("void", "llvm.prefetch.p0", pointer, read, locality, data)
 
     def _has_masks(self, type_: str) -> bool:
         smallest = self.target.smallest_masked

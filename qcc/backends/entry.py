@@ -26,7 +26,9 @@ _POOL_THREADS, _POOL_CONTEXT, _POOL_FUNCTION = 1, 2, 3
 def workspace(program: ModuleOp) -> Workspace:
     scratch = reduce(maximum, map(module.placed_bytes, module.kernels(program).values()), ZERO)
     arena = module.placed_bytes(module.entry(program))
-    return Workspace(round_up(arena, ALIGNMENT), round_up(scratch, ALIGNMENT).at({}))
+    return Workspace(
+        round_up(arena, ALIGNMENT), round_up(scratch + cpu.COUNTER_BYTES, ALIGNMENT).at({})
+    )
 
 
 def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
@@ -62,7 +64,7 @@ def _define_run(
     entry.pool = f.parameter("ptr", "pool")
     widest = max((len(k.args) for k in module.kernels(program).values()), default=0)
     slots = cpu.FIRST_ARGUMENT + len(sizes) + widest
-    entry.arguments = f.emit("ptr", f"alloca [{slots} x i64], align {ALIGNMENT}")
+    entry.arguments = f.emit("ptr", f"alloca [{slots} x i64], align 8")
     entry.check_sizes(i32(abi.INVALID_SIZE))
     entry.threads = entry.count_threads(entry.pool)
     needed = entry.needed(entry.threads)
@@ -142,18 +144,27 @@ class _Entry(Translator):
         f, indices, block = self.f, self.indices(), self.arguments
         expect(op.thread_count == 1, "a CPU runs each task on one thread")
         tasks = indices.value(op.tasks.data[0])
+        workers = indices.binary("smin", self.threads, tasks)
+        if op.workers:
+            worth = indices.value(maximum(op.workers.data[0], 1))
+            workers = indices.binary("smin", workers, worth)
+        scratch = indices.address(self.arena, "i8", self.workspace.arena)
+        stride = i64(self.workspace.scratch)
         header = {
-            cpu.COUNTER: i64(0),
             cpu.TASKS: tasks,
-            cpu.SCRATCH: indices.address(self.arena, "i8", self.workspace.arena),
-            cpu.SCRATCH_STRIDE: i64(self.workspace.scratch),
+            cpu.WORKERS: workers,
+            cpu.SCRATCH: scratch,
+            cpu.SCRATCH_STRIDE: stride,
         }
         arguments = enumerate((*self.sizes.values(), *self.inputs(op)), cpu.FIRST_ARGUMENT)
         for number, value in (*header.items(), *arguments):
             f.store(value, cpu.slot(f, block, number))
-        workers = indices.binary("smin", self.threads, tasks)
-        if op.workers:
-            workers = indices.binary("smin", workers, indices.value(op.workers.data[0]))
+
+        def reset_counter(number: Value, _: object) -> list[Value]:
+            f.store(i64(0), f.advance(scratch, f.binary("mul", number, stride)))
+            return []
+
+        f.loop("worker", workers, [], reset_counter)
         worker = f"{self.name}.{op.kernel.data}.worker"
 
         def shared() -> None:

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-import numpy as np
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.backends import arithmetic, llvm
 from qcc.backends.indices import Indices
 from qcc.backends.llvm import Function, Value, Values, i64
-from qcc.core.dtypes import BOOL, FLOATS
+from qcc.core.dtypes import BOOL
 from qcc.core.errors import InvalidIR
 from qcc.core.expr import Expr, Var
-from qcc.core.layout import count
 from qcc.dialects import pointwise, vec
-from qcc.dialects.base import Op, expect
+from qcc.dialects.base import Op
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.dialects.verify import place
-from qcc.targets import Atom, Target
+from qcc.targets import Target
 
 
 class Translator:
@@ -33,12 +31,15 @@ class Translator:
             pointwise.BitcastOp: self._bitcast,
             pointwise.LiteralOp: lambda op: arithmetic.literal(op.value.data, lanes_of(op.result)),
             vec.IndexOp: lambda op: self.indices(op).value(op.value.data[0]),
+            vec.LetOp: self._let,
             vec.TestOp: lambda op: self.indices(op).holds(op.margins.data),
             vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
             vec.MaskOp: self._mask,
             vec.LoadOp: self._load,
             vec.StoreOp: self._store,
-            vec.MmaOp: self._mma,
+            vec.MmaOp: lambda op: arithmetic.mma(
+                self.f, target.atom(op.atom.data), *self.inputs(op)
+            ),
             scf.ForOp: self._loop,
             scf.IfOp: self._branch,
             scf.YieldOp: self.inputs,
@@ -102,13 +103,17 @@ class Translator:
         limits = self.f.broadcast(self.f.convert("trunc", limit, f"i{width}"), lanes)
         return self.f.compare("icmp slt", llvm.numbers(f"i{width}", positions), limits)
 
+    def _let(self, op: vec.LetOp) -> Value:
+        """Frozen, or LLVM's strength reduction computes the whole expression again in loops."""
+        value = self.indices(op).value(op.named.data[0])
+        return self.f.invariant("i64", f"freeze {value}", value)
+
     def _apply(self, op: pointwise.ApplyOp) -> Value:
         return arithmetic.apply(self.f, op.FUNCTION.name, dtype_of(op.inputs[-1]), self.inputs(op))
 
     def _cast(self, op: pointwise.CastOp) -> Value:
-        return arithmetic.cast(
-            self.f, *self.inputs(op), dtype_of(op.inputs[0]), dtype_of(op.result)
-        )
+        source = op.inputs[0]
+        return arithmetic.cast(self.f, self.values[source], dtype_of(source), dtype_of(op.result))
 
     def _bitcast(self, op: pointwise.BitcastOp) -> Value:
         type_ = llvm.vector(lanes_of(op.result), arithmetic.element(dtype_of(op.result)))
@@ -171,42 +176,6 @@ class Translator:
             self.f.branch(some, lambda: self.f.store(value, pointer, align), lambda: None)
         else:
             self.store_first(value, pointer, self.indices(op).value(first), align)
-
-    def _mma(self, op: vec.MmaOp) -> Value:
-        atom = self.target.atom(op.atom.data)
-        operands = dict(zip(("lhs", "rhs", "acc"), self.inputs(op), strict=True))
-        acc = operands["acc"]
-        if atom.intrinsic is None:
-            return self.f.binary(
-                "add", acc, self._spelled_out(atom, operands["lhs"], operands["rhs"])
-            )
-        names = atom.form.split(", ")
-        result = self.f.call(acc.type, atom.intrinsic, *(operands[name] for name in names))
-        return result if "acc" in names else self.f.binary("add", acc, result)
-
-    def _spelled_out(self, atom: Atom, lhs: Value, rhs: Value) -> Value:
-        """An atom that has no instruction, as the products and sums that its layouts describe."""
-        expect(atom.threads == 1 and atom.dtypes[2] not in FLOATS, f"{atom.name} has no intrinsic")
-        holders: list[Any] = []
-        for layout, shape in zip(atom.layouts[:2], atom.operand_shapes, strict=False):
-            holders.append(np.empty(shape, int))
-            holders[-1][tuple(layout.positions())] = np.arange(count(layout.element))
-        m, n = (axis.reshape(-1, 1) for axis in atom.layouts[2].positions())
-        depth, k = atom.shape[2], np.arange(atom.shape[2])
-        sides = zip((lhs, rhs), (holders[0][m, k], holders[1][k, n]), atom.dtypes, strict=False)
-        wide = [
-            arithmetic.cast(
-                self.f, arithmetic.shuffle(self.f, [v], picks.ravel().tolist()), t, atom.dtypes[2]
-            )
-            for v, picks, t in sides
-        ]
-        products = self.f.binary("mul", *wide)
-        total = self.f.shuffle(products, None, range(0, len(m) * depth, depth))
-        for step in range(1, depth):
-            total = self.f.binary(
-                "add", total, self.f.shuffle(products, None, range(step, len(m) * depth, depth))
-            )
-        return total
 
     def _loop(self, op: scf.ForOp) -> Values:
         block, start = op.body.block, [self.values[value] for value in op.iter_args]

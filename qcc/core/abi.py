@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qcc.core.arrays import ALIGNMENT
-from qcc.core.expr import ZERO, Expr, size
+from qcc.core.expr import Expr, size
 
 SUCCESS, NULL_POINTER, INVALID_SIZE = 0, 161001, 161002
 
@@ -20,5 +20,5 @@ class Workspace:
 
     @property
     def bytes(self) -> Expr:
-        used = self.arena + size(THREADS) * self.scratch
-        return ZERO if used == 0 else used + (ALIGNMENT - 1)  # the caller need not align it
+        slack = ALIGNMENT - 1  # the caller need not align it
+        return self.arena + size(THREADS) * self.scratch + slack

@@ -26,9 +26,9 @@ class Var:
 
     __slots__ = ("_hash", "extent", "key", "kind", "order")
 
-    def __init__(self, kind: str, key: Hashable, extent: Expr | None = None):
+    def __init__(self, kind: str, key: Hashable, extent: Expr | None = None, name: str = ""):
         self.kind, self.key, self.extent = kind, key, extent
-        self.order = f"{kind} {key if isinstance(key, str | int) else ''}"
+        self.order = f"{kind} {key if isinstance(key, str | int) else f'{name} {id(key)}'}"
         self._hash = hash((kind, key))
 
     def __hash__(self) -> int:
@@ -51,7 +51,8 @@ class Call:
 
     @property
     def order(self) -> str:
-        return f"~{self.op} {self.left} {self.right}"
+        sides = [side.format(lambda var: var.order) for side in (self.left, self.right)]
+        return f"~{self.op} {sorted(sides) if self.op in _COMMUTATIVE else sides}"
 
     def __hash__(self) -> int:
         return self._hash
@@ -434,7 +435,7 @@ def _never_negative(value: Expr, depth: int) -> bool:
             if depth == 0 or any(map(_may_be_negative, others)):
                 return False
             term = Expr({others: coefficient})
-            rest = value - term * Expr.of(factor)
+            rest = value - Expr({monomial: coefficient})
             combine, bounds = _bounds(factor, upper=coefficient < 0)
             if bounds:
                 spent = 1 if isinstance(factor, Call) else 0
@@ -487,7 +488,7 @@ def _largest(value: Expr) -> int | None:
         if monomial and (coefficient > 0 or any(map(_may_be_negative, monomial))):
             if len(monomial) > 1 or coefficient < 0:
                 return None
-            combine, bounds = _bounds(monomial[0], upper=True)
+            combine, bounds = _bounds(next(iter(monomial)), upper=True)
             known = [b.constant for b in bounds if b.constant is not None]
             if not known or (combine is all and len(known) < len(bounds)):
                 return None

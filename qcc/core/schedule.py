@@ -50,6 +50,10 @@ class Options:
     prefetch: int = 0
     """Prefetch the right operand this many steps of depth ahead."""
 
+    lookahead: int = 0
+    """Cache lines of the right operand's next block that each step fetches. If it is not 0, the
+    epilogue also fetches the lines that the next tile will write."""
+
     group: int = 1
     """Blocks run down this many block rows before moving right, to share the right operand."""
 
@@ -87,6 +91,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "epilogue": (lambda value: value is None or _sizes(2)(value), "two positive sizes, or null"),
     "edges": (lambda value: value in ("mask", "shrink"), '"mask" or "shrink"'),
     "prefetch": (_count(0, 2**20), "a distance from 0 to 2^20"),
+    "lookahead": (_count(0, 64), "a count of cache lines from 0 to 64"),
     "group": (_count(1, 2**16), "a count from 1 to 2^16"),
 }
 

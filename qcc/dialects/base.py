@@ -10,12 +10,12 @@ There, an index value is a variable that knows its extent, which is what proofs 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import scf
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -25,6 +25,9 @@ from qcc.core.expr import Expr, Var
 from qcc.dialects.fields import Exprs, Field
 from qcc.dialects.syntax import Reader, Writer, operand
 from qcc.dialects.types import INDEX
+
+LoopValues = Mapping[Any, Expr]
+"""What to put in place of each of some index values."""
 
 
 class Op(IRDLOperation):
@@ -49,9 +52,7 @@ class Op(IRDLOperation):
     def block(self) -> Block:
         return self.regions[0].block
 
-    def exprs(
-        self, name: str, meaning: Callable[[SSAValue], Expr] | None = None
-    ) -> tuple[Expr, ...]:
+    def exprs(self, name: str, meaning: Callable[[Any], Expr] | None = None) -> tuple[Expr, ...]:
         """A property's expressions, with `meaning(value)` in place of each index value."""
         field = self.properties.get(name)
         if not isinstance(field, Exprs):
@@ -61,7 +62,7 @@ class Op(IRDLOperation):
         values = {var: meaning(variables[cast(int, var.key)]) for var in used}
         return tuple(value.substitute(values) if values else value for value in field.data)
 
-    def fields(self, meaning: Callable[[SSAValue], Expr] | None = None) -> dict[str, Any]:
+    def fields(self, meaning: Callable[[Any], Expr] | None = None) -> dict[str, Any]:
         """The properties, as `make` takes them."""
         return {
             name: self.exprs(name, meaning) if isinstance(field, Exprs) else cast(Any, field).data
@@ -194,7 +195,7 @@ def _field_types(cls: type[Op]) -> dict[str, type[Field[Any]]]:
 
 
 def variable(value: SSAValue, extent: Expr | None = None) -> Expr:
-    return Expr.of(Var("value", value, extent))
+    return Expr.of(Var("value", value, extent, value.name_hint or ""))
 
 
 def index_expr(value: SSAValue) -> Expr:
@@ -204,10 +205,12 @@ def index_expr(value: SSAValue) -> Expr:
         if isinstance(loop, scf.ForOp):
             return variable(value, index_expr(loop.ub))
         return variable(value, loop.exprs("extents")[value.index] if isinstance(loop, Op) else None)
-    op = cast(Operation, value.owner)
-    expect(isinstance(op, Op), "an index value comes from a loop, vec.index or vec.thread")
-    fields = cast(Op, op).fields()
-    return fields["value"][0] if "value" in fields else variable(value, Expr.of(fields["count"]))
+    op = value.owner
+    if not isinstance(op, Op):
+        raise InvalidIR("an index value comes from a loop or from an op of the vec dialect")
+    if "value" in op.properties:
+        return op.exprs("value")[0]
+    return variable(value, Expr.of(op.fields()["count"]) if "count" in op.properties else None)
 
 
 def expect(condition: object, message: str) -> None:

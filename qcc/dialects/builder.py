@@ -111,6 +111,18 @@ class Builder:
         name = "bound" if value.constant is None else f"c{value.constant}"
         return named(self.value(vec.IndexOp, [], INDEX, value=(value,)), name)
 
+    def let(self, name: str | None, value: Expr) -> Expr:
+        """A variable for a value that is not negative, unless the value is simple already."""
+        if not any(value.calls()):
+            return value
+        return variable(named(self.value(vec.LetOp, [], INDEX, named=(value,)), name))
+
+    def thread(self, count: int) -> Expr:
+        if count == 1:
+            return Expr.of(0)
+        number = named(self.value(vec.ThreadOp, [], INDEX, count=count), "thread")
+        return variable(number, Expr.of(count))
+
     def loop(
         self,
         name: str | None,
@@ -155,6 +167,6 @@ class Builder:
                 with self.inside(region.block):
                     results = build() or ()
                     self.add(scf.YieldOp(*results))
-        branch = scf.IfOp(condition, [value.type for value in results], *regions)
+        branch = scf.IfOp(condition, [value.type for value in results], regions[0], regions[1])
         self.add(branch)
         return branch.results

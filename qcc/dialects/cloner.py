@@ -5,7 +5,7 @@ Most passes are a subclass that overrides `visit` for the ops that it changes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.core.expr import Expr
 from qcc.dialects import kernel, tile, vec
-from qcc.dialects.base import Op, expect, index_expr, variable
+from qcc.dialects.base import LoopValues, Op, expect, index_expr
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.pointwise import PointwiseOp
 
@@ -21,7 +21,7 @@ _NUMBERED = (PointwiseOp, kernel.ReadOp)
 
 
 class Cloner:
-    def __init__(self, builder: Builder, indices: Mapping[SSAValue, Expr] | None = None):
+    def __init__(self, builder: Builder, indices: LoopValues | None = None):
         self.builder = builder
         self.values: dict[SSAValue, SSAValue] = {}
         self.indices: dict[SSAValue, Expr] = dict(indices or {})
@@ -66,11 +66,11 @@ class Cloner:
     def visit(self, op: Operation) -> None:
         if isinstance(op, vec.IndexOp):
             self.indices[op.result] = op.exprs("value", self.index)[0]
+        elif isinstance(op, vec.LetOp):
+            (value,) = op.exprs("named", self.index)
+            self.indices[op.result] = self.builder.let(op.result.name_hint, value)
         elif isinstance(op, vec.ThreadOp):
-            thread = named(
-                self.builder.make(vec.ThreadOp, [], op.result_types, **op.fields()).result, "thread"
-            )
-            self.indices[op.result] = variable(thread, Expr.of(op.count.data))
+            self.indices[op.result] = self.builder.thread(op.count.data)
         elif isinstance(op, scf.ForOp):
             self._loop(op)
         elif isinstance(op, scf.IfOp):

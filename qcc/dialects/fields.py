@@ -104,7 +104,13 @@ class Text(Field[str]):
 
     @classmethod
     def read(cls, reader: Reader) -> str:
-        return reader.parser.parse_str_literal()
+        # xDSL takes a string with escapes for bytes.
+        escaped = reader.parser.parse_optional_bytes_literal()
+        return (
+            reader.parser.parse_str_literal()
+            if escaped is None
+            else escaped.decode(errors="replace")
+        )
 
     def write(self, writer: Writer) -> None:
         writer.text(quoted(self.data))

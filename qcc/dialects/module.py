@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
@@ -30,7 +30,7 @@ INPUT_STAGE = "input"
 def create(name: str, body: Block, inputs: Sequence[str]) -> ModuleOp:
     returned = cast(Operation, body.last_op).operand_types
     function = FuncOp(identifier(name), (body.arg_types, returned), Region(body))
-    function.attributes["qcc.inputs"] = ArrayAttr([StringAttr(name) for name in inputs])
+    name_inputs(function, inputs)
     module = ModuleOp([function], {"qcc.format": IntegerAttr(FORMAT, 64)})
     note(module, "stage", INPUT_STAGE)
     return module
@@ -77,9 +77,15 @@ def input_names(function: FuncOp) -> list[str]:
     names: Any = function.attributes.get("qcc.inputs")
     if names is None:
         return [arg.name_hint or f"arg{arg.index}" for arg in function.body.block.args]
-    texts = isinstance(names, ArrayAttr) and all(isinstance(n, StringAttr) for n in names.data)
-    expect(texts, "qcc.inputs must be a list of strings")
-    return [name.data for name in names.data]
+    expect(isinstance(names, ArrayAttr), "qcc.inputs must be a list of strings")
+    # xDSL reads a string with escapes as bytes.
+    texts = [n.data.decode() if isinstance(n, BytesAttr) else n.data for n in names.data]
+    expect(all(isinstance(text, str) for text in texts), "qcc.inputs must be a list of strings")
+    return texts
+
+
+def name_inputs(function: FuncOp, names: Sequence[str]) -> None:
+    function.attributes["qcc.inputs"] = ArrayAttr([StringAttr(name) for name in names])
 
 
 def results(function: FuncOp) -> Sequence[SSAValue]:

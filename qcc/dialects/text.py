@@ -20,11 +20,12 @@ from qcc.core.errors import Error, InvalidIR
 from qcc.dialects import fields, graph, kernel, tile, types, vec
 from qcc.dialects.pointwise import FAMILIES
 
+_QCC_OPS = [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
 DIALECTS = (
-    Dialect("qcc", [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops], [types.TensorType, *fields.FIELDS]),
+    Dialect("qcc", [*_QCC_OPS], [types.TensorType, *fields.FIELDS]),
     Dialect("tile", [*tile.OPS, *FAMILIES["tile"].ops], [types.BufferType, types.TileType]),
     Dialect("vec", [*vec.OPS, *FAMILIES["vec"].ops], []),
-)  # fmt: skip
+)
 
 
 @cache

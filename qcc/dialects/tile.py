@@ -162,9 +162,9 @@ class MaskOp(BoundedOp):
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Asks for the cache lines of some bytes. They need not exist.
+    """Asks for some bytes in a level of cache. They need not exist.
 
-    tile.prefetch %w[0, 64*%j, 4*%k + 32] bytes 256
+    tile.prefetch %w[0, 64*%j, 4*%k + 32] bytes 256 level 1
     """
 
     name = "tile.prefetch"
@@ -172,7 +172,8 @@ class PrefetchOp(Op):
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
     bytes = prop_def(Number)
-    SYNTAX: ClassVar = "% at 'bytes' bytes"
+    level = prop_def(Number)
+    SYNTAX: ClassVar = "% at 'bytes' bytes 'level' level"
 
     def check(self) -> None:
         check_subscripts(self.buffer, self.at)

@@ -47,6 +47,22 @@ class IndexOp(Op):
 
 
 @irdl_op_definition
+class LetOp(Op):
+    """A name for an expression that is never negative. Unlike `vec.index`, passes do not look
+    through it, which keeps subscripts short: `%row = vec.let [%task floordiv 48] : index`"""
+
+    name = "vec.let"
+    variables = var_operand_def(INDEX)
+    named = prop_def(Exprs)
+    result = result_def(INDEX)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "named :"
+
+    def check(self) -> None:
+        _single(self.named)
+
+
+@irdl_op_definition
 class TestOp(Op):
     """Whether no margin is negative, for `scf.if`: `%full = vec.test [m - 6*%i - 6] : i1`"""
 
@@ -132,16 +148,18 @@ class StoreOp(Op):
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Asks for one cache line, which need not exist: `vec.prefetch %w[256*%k + 2048]`"""
+    """Asks for one cache line, which need not exist: `vec.prefetch %w[256*%k + 2048] level 1`"""
 
     name = "vec.prefetch"
     buffer = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
-    SYNTAX: ClassVar = "% at"
+    level = prop_def(Number)
+    SYNTAX: ClassVar = "% at 'level' level"
 
     def check(self) -> None:
         _single(self.at)
+        expect(1 <= self.level.data <= 3, "a cache's level is 1, 2 or 3")
 
 
 @irdl_op_definition
@@ -232,6 +250,6 @@ class LaunchOp(Op):
 
 
 OPS: list[type[Op]] = [
-    IndexOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp, MmaOp,
-    LaunchOp,
+    IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
+    MmaOp, LaunchOp,
 ]  # fmt: skip

@@ -78,6 +78,7 @@ def _launch(machine: Machine, op: vec.LaunchOp) -> None:
 
 HANDLERS: Handlers = {
     vec.IndexOp: lambda m, op: m.indices(op, op.value),
+    vec.LetOp: lambda m, op: m.indices(op, op.named),
     vec.TestOp: lambda m, op: all(margin >= 0 for margin in m.indices(op, op.margins)),
     vec.ThreadOp: lambda m, op: np.arange(m.threads)[:, None],
     vec.PlaceOp: _place,

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,7 @@ from qcc.core.dtypes import Array, DType
 from qcc.core.errors import Error, InvalidType
 from qcc.core.shapes import Shape
 
-_LIBRARIES = tuple(
-    str(Path(file).parents[up] / "_")[:-1] for file, up in ((__file__, 1), (np.__file__, 0))
-)
+_LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()
 
 
@@ -27,9 +24,9 @@ def user_line() -> tuple[str, int] | None:
     """The innermost line being run that is neither qcc's nor NumPy's."""
     frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES) and Path(file).name != "contextlib.py":
-            return file, frame.f_lineno
+        package, _, _ = str(frame.f_globals.get("__name__")).partition(".")
+        if package not in _LIBRARIES:
+            return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
 

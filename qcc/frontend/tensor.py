@@ -20,6 +20,8 @@ from qcc.frontend.sizes import Size, shown
 def operand(value: Any) -> Operand:
     if isinstance(value, Tensor):
         return value.node
+    if isinstance(value, Size):
+        value.unknown()
     return value if type(value) in (int, float) else constant(value)
 
 

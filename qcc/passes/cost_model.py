@@ -101,11 +101,15 @@ def _contraction(problem: Problem, atom: Atom, small: bool, options: Given) -> N
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
     block = _cache_block(problem, atom, tile, "rhs" in options["stage"])
-    options.setdefault("block", block if spills else (tile[0], *block[1:]))
     if small:
-        options.setdefault("max_rows", 4 * tile[0])
+        most = options.setdefault("max_rows", 4 * tile[0])
+        block = multiple(block[0], tile[0], most), *block[1:]
         if problem.packed and not options["stage"]:
             options.setdefault("prefetch", max(1, _PREFETCH_BYTES // tile[1]))
+    # A step's share of the next block is largest when the block has the fewest tiles of rows.
+    lines = tile[1] * tile[2] / problem.target.caches.line
+    options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))
+    options.setdefault("block", block if spills else (tile[0], *block[1:]))
 
 
 def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
@@ -119,7 +123,8 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
         if across <= needed and free // across > 1
     ]
     down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, 1))
-    return down * m, across * n, k * _UNROLL
+    # Unrolled, LLVM overlaps the steps, and has no register left for a second product.
+    return down * m, across * n, k * (1 if atom.scratch_registers else _UNROLL)
 
 
 def _cache_block(

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from qcc.core.expr import Expr, Var, at_most, exact_quotient, product, total
 from qcc.dialects import kernel, module
+from qcc.dialects.base import LoopValues
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
@@ -143,8 +144,8 @@ def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
     for site in sites:
         at = dict(zip(producer.block.args, site.at, strict=True))
 
-        def loops(old: frozenset[object], at: dict[SSAValue, Expr] = at) -> frozenset[object]:
-            variables = (var for loop in old for var in at[cast(SSAValue, loop)].variables)
+        def loops(old: frozenset[object], at: LoopValues = at) -> frozenset[object]:
+            variables = (var for loop in old for var in at[loop].variables)
             return frozenset(var.key for var in variables if var.kind == "value")
 
         # A loop that moved both factors would leave nothing to reuse.

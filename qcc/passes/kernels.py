@@ -1,6 +1,6 @@
 """Building and inspecting `qcc.map`, for the passes that work on tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from xdsl.dialects import func
@@ -11,7 +11,7 @@ from qcc.core.dtypes import I32
 from qcc.core.expr import Expr
 from qcc.core.memory import Memory
 from qcc.dialects import graph, kernel, module
-from qcc.dialects.base import Op, expect
+from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
@@ -128,7 +128,7 @@ def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
     return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
 
 
-def recompute(builder: Builder, value: SSAValue, indices: Mapping[SSAValue, Expr]) -> SSAValue:
+def recompute(builder: Builder, value: SSAValue, indices: LoopValues) -> SSAValue:
     """Compute a kernel's scalar again, at other values of its loops."""
     cloner = Cloner(builder, indices)
     cloner.run(kernel.computing([value]))
@@ -139,7 +139,7 @@ def rebuild(
     op: MapOp,
     loops: Sequence[tuple[str | None, Expr]],
     old_indices: Callable[[Indices], Indices],
-    cloner: Callable[[Builder, Mapping[SSAValue, Expr]], Cloner] = Cloner,
+    cloner: Callable[[Builder, LoopValues], Cloner] = Cloner,
 ) -> MapOp:
     """Replace a kernel by one with other loops. `old_indices` gives the old ones from the new."""
     builder = before(op)

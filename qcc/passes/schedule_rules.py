@@ -12,7 +12,7 @@ MAX_ATOMS = 1024
 MAX_VECTORS = 512
 MAX_SCRATCH_BYTES = 2**26
 
-_CONTRACTION_OPTIONS = {"atom", "max_rows", "stage", "stages", "epilogue", "edges", "prefetch"}
+_POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
 
 
 def require(condition: object, message: str) -> None:
@@ -27,7 +27,7 @@ def check(problem: Problem, variant: str, options: Options) -> None:
     require(variant == "small" or options.max_rows is None, "only the small variant has max_rows")
     if problem.atom:
         _check_contraction(problem, problem.atom, options)
-    elif extra := sorted(_CONTRACTION_OPTIONS & options.as_dict().keys()):
+    elif extra := sorted(options.as_dict().keys() - _POINTWISE_OPTIONS):
         raise InvalidValue(f"{extra[0]} needs a contraction, and this kernel has none")
     require(options.warps == (1, 1), "a CPU has no warps")
     require(options.stages == 1, "more than one stage needs asynchronous copies")

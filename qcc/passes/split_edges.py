@@ -1,5 +1,6 @@
 """Gives each `tile.guarded` two versions: one without masks, and one for tiles that overhang."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -23,7 +24,7 @@ def split_edges(program: ModuleOp, settings: Settings) -> None:
 
 
 class _Splitter(Cloner):
-    known: dict[Limit, int] = {}  # noqa: RUF012 (replaced, never changed)
+    known: Mapping[Limit, Expr] = {}
 
     def visit(self, op: Operation) -> None:
         if not isinstance(op, tile.GuardedOp):
@@ -31,7 +32,7 @@ class _Splitter(Cloner):
         limits = self._limits(op)
         # Past a lone limit, the valid part is whatever whole tiles leave over.
         edge = {
-            (valid, size): valid.offset % size
+            (valid, size): Expr.of(valid.offset % size)
             for valid, size in limits
             if len(limits) == 1
             and (valid - valid.offset).divisor % size == 0
@@ -39,7 +40,7 @@ class _Splitter(Cloner):
         }
         self.builder.branch(
             [valid - size for valid, size in limits],
-            lambda: self._version(op, {limit: limit[1] for limit in limits}),
+            lambda: self._version(op, {limit: Expr.of(limit[1]) for limit in limits}),
             lambda: self._version(op, edge),
         )
 
@@ -54,8 +55,8 @@ class _Splitter(Cloner):
                     found[valid, size] = None
         return list(found)
 
-    def _version(self, op: tile.GuardedOp, known: dict[Limit, int]) -> None:
-        outer, self.known = self.known, self.known | known
+    def _version(self, op: tile.GuardedOp, known: Mapping[Limit, Expr]) -> None:
+        outer, self.known = self.known, {**self.known, **known}
         self.run(op.block.ops)
         self.known = outer
 
@@ -63,5 +64,5 @@ class _Splitter(Cloner):
         fields = super().fields(op)
         if isinstance(op, tile.BoundedOp) and op.valid:
             limits = zip(fields["valid"], op.tile_type.data.shape, strict=True)
-            fields["valid"] = tuple(Expr.of(self.known.get(limit, limit[0])) for limit in limits)
+            fields["valid"] = tuple(self.known.get(limit, limit[0]) for limit in limits)
         return fields

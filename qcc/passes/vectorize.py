@@ -1,7 +1,7 @@
 """Unrolls each tile into the vectors that one thread holds, as its layout says."""
 
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -11,11 +11,11 @@ from qcc.core.dtypes import Array
 from qcc.core.expr import ZERO, Expr, at_most
 from qcc.core.layout import Layout, coordinates, count
 from qcc.dialects import module, tile, vec
-from qcc.dialects.base import Op, expect, variable
+from qcc.dialects.base import Op, expect
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.pointwise import FAMILIES, PointwiseOp
-from qcc.dialects.types import INDEX, TileType, dtype_of, lanes_of, memory_of, tile_of, vector
+from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes import access
 from qcc.passes.settings import Settings
 from qcc.targets import Target
@@ -56,10 +56,7 @@ class _Vectorizer(Cloner):
 
     def enter(self, op: Op) -> None:
         if isinstance(op, tile.ParallelOp):
-            self.thread = ZERO
-            if op.thread_count > 1:
-                thread = self.builder.make(vec.ThreadOp, [], [INDEX], count=op.thread_count).result
-                self.thread = variable(named(thread, "thread"), Expr.of(op.thread_count))
+            self.thread = self.builder.thread(op.thread_count)
 
     def visit(self, op: Operation) -> None:
         if isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
@@ -168,10 +165,10 @@ class _Vectorizer(Cloner):
         start = memory.offset(op.exprs("at", self.index))
         for byte in range(0, op.bytes.data, self.target.caches.line):
             at = [start + byte // memory.dtype.itemsize]
-            self.builder.make(vec.PrefetchOp, [self.value(op.buffer)], at=at)
+            self.builder.make(vec.PrefetchOp, [self.value(op.buffer)], at=at, level=op.level.data)
 
 
-def _fields(run: access.Run) -> dict[str, Sequence[Expr] | None]:
+def _fields(run: access.Run) -> dict[str, Any]:
     return {"at": [run.offset], "first": None if run.first is None else [run.first]}
 
 

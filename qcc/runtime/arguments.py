@@ -48,7 +48,7 @@ def checked_input(parameter: Parameter, value: Any) -> Array:
     array = as_array(value, what)
     if array.dtype != parameter.dtype and array.dtype.newbyteorder() != parameter.dtype:
         raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {array.dtype}")
-    return np.require(array, parameter.dtype, "CA")
+    return np.require(array, parameter.dtype, ["C", "A"])
 
 
 def _scalar(parameter: Parameter, value: float, what: str) -> Array:

@@ -57,7 +57,7 @@ def _compile() -> bytes:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     triple = binding.get_process_triple()
-    source = Template(resources.files(__package__).joinpath("pool.ll").read_text())
+    source = Template(resources.files("qcc.runtime").joinpath("pool.ll").read_text())
     text = source.substitute(PAUSE=_PAUSES.get(triple.split("-")[0], ""), SPINS=_SPINS)
     parsed = binding.parse_assembly(text, binding.create_context())
     parsed.verify()

@@ -48,7 +48,8 @@ CPU_TARGETS = (
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
-        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512,), _NATIVE, smallest_masked=1,
+        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512,), _NATIVE,
+        smallest_masked=1,
     ),
     Target(
         "neon", "AArch64; int8 is widened to 16 bits",

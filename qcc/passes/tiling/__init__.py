@@ -23,6 +23,7 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     function, constant = module.entry(program), kernels.constants(program)
     block, ops = function.body.block, kernels.maps(program)
     expect(ops == kernels.running(program), "`fold-constants` must run before `tile`")
+    module.name_inputs(function, module.input_names(function))  # before results join them
     returned = block.last_op
     assert returned is not None
     results = list(returned.operands)
@@ -62,7 +63,8 @@ def _tile_kernel(
         check(problem, variant, options)
         label = f"{problem.name}_{variant}" if len(variants) > 1 else problem.name
         nest = ContractionNest if problem.atom else PointwiseNest
-        nest(builder, op, problem, options, buffers).emit(label)
+        limit = options.max_rows if len(variants) > 1 else None
+        nest(builder, op, problem, options, buffers).emit(label, limit)
 
     if len(variants) == 1:
         emit(0)

@@ -12,6 +12,7 @@ epilogue size, the block is one tile high and the sums never leave the registers
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import cast
 
 from xdsl.ir import SSAValue
@@ -91,14 +92,10 @@ class ContractionNest(Nest):
 
         def depth_block(block: Expr, _: object) -> None:
             def row_tile(i: Expr, _: object) -> None:
-                last = [block + 1 - blocks]
-                finishes = contraction is self.op.contractions[-1]
-                if finishes:
-                    self.builder.branch(last, lambda: self._prefetch_results(place, i))
                 valid = self.problem.rows - place.rows.start(i)
                 self._at_height(valid, partial(self._spill, contraction, place, block, i))
-                if finishes:
-                    self.builder.branch(last, lambda: self._epilogue(place, i))
+                if contraction is self.op.contractions[-1]:
+                    self.builder.branch([block + 1 - blocks], lambda: self._epilogue(place, i))
 
             self._stage(contraction, place, block)
             self.builder.loop("i", place.rows.count, row_tile)
@@ -139,14 +136,16 @@ class ContractionNest(Nest):
     def _accumulate(self, contraction: ContractOp, step: Step, sums: Values) -> Values:
         """Add one block of depth: in whole tiles, then in single atoms for what is left."""
         unit, unrolled = self.atom.shape[2], self.options.tile[2]
+        if 2 * step.height <= self.options.tile[0]:  # half the rows leave room for twice the depth
+            unrolled *= 2
         lhs, rhs = self.factors[contraction]
         atoms = ceildiv(lhs.block_depth(step.block), unit)
         whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
 
         def add(start: Expr, depth: int, k: Expr, sums: Values) -> Values:
             operands = [factor.load(step, start + k * depth, depth) for factor in (lhs, rhs)]
-            if self.options.prefetch:
-                rhs.prefetch(step, start + k * depth, depth)
+            if depth == unrolled:
+                rhs.prefetch(step, k, depth)
             op = self.builder.make(
                 tile.ContractOp, [*operands, *sums], [sums[0].type], atom=self.atom.name
             )
@@ -160,24 +159,14 @@ class ContractionNest(Nest):
             return Expr.of(size // piece)
         return ceildiv(minimum(valid, size), piece)
 
-    def _prefetch_results(self, place: Panel, i: Expr) -> None:
-        """Fetch the lines that the epilogue will write while the sums are still being made."""
-        height, width = self.options.tile[:2]
-        top = place.rows.start(i)
-
-        def row(r: Expr, _: object) -> None:
-            at = dict(zip(self.op.block.args, (place.batch, top + r, place.column), strict=True))
-            for write in self.op.writes:
-                memory = memory_of(write.tensor)
-                if memory.offset(write.exprs("at")).stride(self.op.loops[2]) == 1:
-                    self.builder.make(
-                        tile.PrefetchOp,
-                        [self.buffer(write.tensor)],
-                        at=write.exprs("at", at.__getitem__),
-                        bytes=width * memory.dtype.itemsize,
-                    )
-
-        self.builder.loop("r", self._pieces(self.problem.rows - top, height, 1), row)
+    def _prefetch_results(self, batch: Expr, top: Expr, left: Expr, piece: Sequence[int]) -> None:
+        """Results are written in narrow columns, which no hardware prefetcher follows."""
+        for write, row in product(self.op.writes, range(piece[0])):
+            memory = memory_of(write.tensor)
+            if memory.offset(write.exprs("at")).stride(self.op.loops[2]) == 1:
+                indices = dict(zip(self.op.block.args, (batch, top + row, left), strict=True))
+                at, size = write.exprs("at", indices.__getitem__), piece[1] * memory.dtype.itemsize
+                self.prefetch(self.buffer(write.tensor), at, size, level=2)
 
     def _epilogue(self, place: Panel, i: Expr) -> None:
         piece, top = cast(tuple[int, int], self.options.epilogue), place.rows.start(i)
@@ -185,9 +174,12 @@ class ContractionNest(Nest):
         down, across = map(self._pieces, valid, self.options.tile, piece)
 
         def finish(r: Expr, c: Expr, _: object) -> None:
-            window = self.window(
-                place.batch, top + r * piece[0], place.column + c * piece[1], piece
-            )
+            row, column = top + r * piece[0], place.column + c * piece[1]
+            window = self.window(place.batch, row, column, piece)
+            if self.options.lookahead:
+                below = place.batch, row + self.options.tile[0], column, piece
+                more = place.rows.count - i - 2
+                self.builder.branch([more], lambda: self._prefetch_results(*below))
             sums: dict[SSAValue, SSAValue] = {}
             for contraction, buffer in self.spills.items():
                 at = self._spill_row(contraction, i) + r * piece[0] + D0, c * piece[1] + D1

@@ -5,7 +5,7 @@ from typing import cast
 
 from xdsl.ir import SSAValue
 
-from qcc.core.expr import Expr, ceildiv, minimum
+from qcc.core.expr import Expr, ceildiv, maximum, minimum
 from qcc.core.layout import Storage
 from qcc.core.memory import Memory, Tile
 from qcc.core.shapes import static
@@ -131,16 +131,28 @@ class Factor:
             Window(window.indices, window.shape, self._oriented(*valid), window.location)
         )
 
-    def prefetch(self, step: Step, k: Expr, depth: int) -> None:
-        """Ask for what a later step will load, if the factor is packed into one stream."""
-        if self.staging is not None or not (self.read and self.storage and self.storage.block):
+    def prefetch(self, step: Step, number: Expr, depth: int) -> None:
+        """Ask for what later steps will load, if the factor is packed into one stream."""
+        if not (self.read and self.storage and self.storage.block):
             return
-        memory, k = memory_of(self.read.source), step.block * self.options.block[2] + k
+        memory, buffer = memory_of(self.read.source), self.nest.buffer(self.read.source)
+        options, let, item = self.options, self.nest.builder.let, memory.dtype.itemsize
         loops = *self.nest.op.block.args[::2], self.contraction.block.args[0]
-        at = dict(zip(loops, (step.panel.batch, step.panel.column, k), strict=True))
-        width = self.options.tile[1]
-        ahead = memory.offset(self.read.exprs("at", at.__getitem__)) + self.options.prefetch * width
-        size = width * depth * memory.dtype.itemsize
-        self.nest.builder.make(
-            tile.PrefetchOp, [self.nest.buffer(self.read.source)], at=[ahead], bytes=size
+        first = step.panel.batch, step.panel.column, step.block * options.block[2]
+        start = memory.offset(
+            self.read.exprs("at", dict(zip(loops, first, strict=True)).__getitem__)
         )
+        width, stride = options.tile[1], options.tile[1] * depth
+        if options.prefetch and self.staging is None:
+            ahead = start + number * stride + options.prefetch * width
+            self.nest.prefetch(buffer, [ahead], stride * item, level=1)
+        if options.lookahead and 2 * step.height > options.tile[0]:  # a short tile has no time
+            # The tiles of rows each fetch a share of the next block, so memory is never idle. With
+            # one tile, or at the stream's end, the pace is 0 and one line is asked for repeatedly.
+            count, whole = step.panel.rows.count, self.block_depth(step.block)
+            following = let("following", minimum(start + whole * width, memory.elements - 1))
+            more = minimum(count - 1, maximum(memory.elements - following - 16 * width, 0))
+            pace = let("pace", (count + stride - 1) // count * minimum(more, 1))
+            done = step.number * ceildiv(whole, depth) + number
+            size = options.lookahead * self.nest.problem.target.caches.line
+            self.nest.prefetch(buffer, [following + done * pace], size, level=2)

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
@@ -11,7 +12,7 @@ from qcc.core.indexing import unflatten
 from qcc.core.memory import Tile
 from qcc.core.schedule import Options
 from qcc.dialects import kernel, tile
-from qcc.dialects.base import Op
+from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.builder import Builder, family, loop_block, named
 from qcc.dialects.kernel import MapOp, ReadOp
 from qcc.dialects.pointwise import LiteralOp
@@ -26,7 +27,7 @@ D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
 class Window:
     """A tile's place in a kernel's loops."""
 
-    indices: Mapping[SSAValue, Expr]
+    indices: LoopValues
     shape: tuple[int, int]
     valid: tuple[Expr, ...]
     location: str = "UB"
@@ -72,29 +73,42 @@ class Nest:
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         raise NotImplementedError
 
-    def emit(self, label: str) -> None:
+    def emit(self, label: str, max_rows: int | None = None) -> None:
         problem, options = self.problem, self.options
         sizes = problem.rows, self.columns
         tiles = [ceildiv(size, step) for size, step in zip(sizes, options.tile, strict=False)]
         shares = [whole // step for whole, step in zip(options.block, options.tile, strict=True)]
         blocks = [ceildiv(count, share) for count, share in zip(tiles, shares, strict=False)]
+        if max_rows is not None and max_rows <= options.block[0] and shares[0] > 1:
+            blocks[0] = Expr.of(1)
         tasks = product([problem.batch, *blocks])
         if tasks == 0:
             return
         body, (task,) = loop_block([tasks], ["task"])
         with self.builder.inside(body, isolated=True):
             batch, row, column = _block_order(task, problem.batch, blocks, options.group)
-            rows = _even_share(row, tiles[0], blocks[0], shares[0], options.tile[0])
-            first = column * shares[1]
-            count = minimum(tiles[1] - first, shares[1])
-            whole = tiles[1].divisor % shares[1] == 0
             self.task(
-                batch, rows, Span(first, Expr.of(shares[1]) if whole else count, options.tile[1])
+                self.builder.let("batch", batch),
+                self._rows(self.builder.let("block_row", row), tiles[0], blocks[0], shares[0]),
+                self._columns(self.builder.let("block_column", column), tiles[1], shares[1]),
             )
-        workers = [cost_model.workers(problem)]
-        self.builder.make(
-            tile.ParallelOp, [], [], body, label=label, extents=[tasks], workers=workers
-        )
+        fields = {"label": label, "extents": [tasks], "workers": [cost_model.workers(problem)]}
+        self.builder.make(tile.ParallelOp, [], [], body, **fields)
+
+    def _rows(self, block: Expr, tiles: Expr, blocks: Expr, share: int) -> Span:
+        """Rows are shared out evenly, since each block fetches the whole right factor again."""
+        let, size = self.builder.let, self.options.tile[0]
+        if blocks != 1 and (share == 1 or tiles.divisor % share == 0):
+            return Span(block * share, Expr.of(share), size)
+        tiles, blocks = let("row_tiles", tiles), let("row_blocks", blocks)
+        first = let("first", block * tiles // blocks)
+        return Span(first, let("count", (block + 1) * tiles // blocks - first), size)
+
+    def _columns(self, block: Expr, tiles: Expr, share: int) -> Span:
+        count = Expr.of(share)
+        if tiles.divisor % share:
+            count = minimum(tiles - block * share, share)
+        return Span(block * share, count, self.options.tile[1])
 
     @contextmanager
     def guarded(self) -> Generator[None]:
@@ -109,7 +123,7 @@ class Nest:
         return Window(indices, (shape[0], shape[1]), valid)
 
     def compute(
-        self, values: Sequence[SSAValue], window: Window, known: Mapping[SSAValue, SSAValue] = {}
+        self, values: Sequence[SSAValue], window: Window, known: Mapping[Any, SSAValue] = {}
     ) -> list[SSAValue]:
         """The tiles of some scalars of the kernel. `known` gives those of its contractions."""
         tiles = dict(known)
@@ -146,6 +160,9 @@ class Nest:
     ) -> None:
         self.builder.make(tile.StoreOp, [value, buffer], at=at, valid=valid)
 
+    def prefetch(self, buffer: SSAValue, at: Sequence[Expr], size: int, level: int) -> None:
+        self.builder.make(tile.PrefetchOp, [buffer], at=at, bytes=size, level=level)
+
     def zero_beyond(self, value: SSAValue, window: Window, along: int) -> SSAValue:
         """Zero the part of a tile that overhangs along one axis."""
         limits = [Expr.of(size) for size in window.shape]
@@ -157,9 +174,11 @@ class Nest:
     def write(self, window: Window, values: Sequence[SSAValue]) -> None:
         for write, value in zip(self.op.writes, values, strict=True):
             at = write.exprs("at", window.indices.__getitem__)
+            if memory_of(write.tensor).storage:  # an axis of size 1 has no subscript, but padding
+                at = tuple(window.indices.values())
             self.store(value, self.buffer(write.tensor), at, window.overhang)
 
-    def finish(self, window: Window, known: Mapping[SSAValue, SSAValue] = {}) -> None:
+    def finish(self, window: Window, known: Mapping[Any, SSAValue] = {}) -> None:
         """Compute and store one tile of the kernel's results."""
         with self.guarded():
             values = self.compute([write.value for write in self.op.writes], window, known)
@@ -201,11 +220,3 @@ def _block_order(task: Expr, batch: Expr, blocks: Sequence[Expr], group: int) ->
     band, task = task // (blocks[1] * group), task % (blocks[1] * group)
     height = minimum(blocks[0] - band * group, group)
     return number, band * group + task % height, task // height
-
-
-def _even_share(block: Expr, tiles: Expr, blocks: Expr, share: int, size: int) -> Span:
-    """Rows are shared out evenly, since each block fetches the whole right factor again."""
-    if share == 1 or tiles.divisor % share == 0:
-        return Span(block * share, Expr.of(share), size)
-    first = block * tiles // blocks
-    return Span(first, (block + 1) * tiles // blocks - first, size)

@@ -1,0 +1,30 @@
+# Each target makes .venv, and installs the extra that it needs, the first time.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo example test lint bench
+
+demo: .venv/core.installed
+	$(BIN)/python examples/quick_layer.py
+
+example: .venv/examples.installed
+	$(BIN)/python examples/minilm_feed_forward.py
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest -q -n auto
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'
+	touch $@

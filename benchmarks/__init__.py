@@ -1,0 +1,1 @@
+"""Races qcc against its peers and the machine: `python -m benchmarks`."""

@@ -1,0 +1,158 @@
+"""The fused int8 layer: gelu(x @ w * x_scale * w_scale + bias), with a float32 result."""
+
+import math
+import os
+import time
+
+import numpy as np
+
+import qcc
+from benchmarks import limits
+from benchmarks.timing import race, table
+from qcc import targets
+from qcc.targets import host
+
+SHAPES = [
+    (2, 8192, 128), (1, 4096, 4096), (16, 4096, 4096), (128, 384, 1536), (128, 768, 3072),
+    (512, 1024, 4096), (1024, 1024, 1024), (197, 771, 1001),
+]  # fmt: skip
+
+
+class Layer:
+    def __init__(self, m, k, n):
+        random = np.random.default_rng(0)
+        self.x = random.integers(-128, 128, (m, k), dtype=np.int8)
+        # Without a dot-product instruction the peers saturate on larger weights.
+        self.w = random.integers(-63, 64, (k, n), dtype=np.int8)
+        self.w_scale = (random.uniform(0.5, 1.5, n) / (36 * math.sqrt(k))).astype(np.float32)
+        self.bias = random.normal(size=n).astype(np.float32)
+        self.x_scale = np.float32(1 / 74)
+
+    def expected(self):
+        y = self.x.astype(np.float64) @ self.w * self.w_scale * self.x_scale + self.bias
+        return 0.5 * y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
+
+    def compile(self, threads, schedule=None):
+        def layer(x, x_scale):
+            y = (x @ self.w).astype("float32") * self.w_scale * x_scale[:, None] + self.bias
+            return qcc.gelu(y, approximate="tanh")
+
+        specs = qcc.Spec(("m", len(self.w)), "int8"), qcc.Spec(("m",), "float32")
+        return qcc.compile(layer, *specs, threads=threads, schedule=schedule)
+
+    def qcc(self, threads, schedule=None):
+        program, scales = self.compile(threads, schedule), np.full(len(self.x), self.x_scale)
+        return lambda: program(self.x, scales)
+
+    def onednn(self, threads, unsigned):
+        import torch
+
+        torch.set_num_threads(threads)
+        x = torch.from_numpy(self.x.view(np.uint8) ^ 128 if unsigned else self.x)
+        packed = torch.ops.onednn.qlinear_prepack(torch.from_numpy(self.w.T.copy()), list(x.shape))
+        scale, bias = torch.from_numpy(self.w_scale), torch.from_numpy(self.bias)
+        zeros = torch.zeros(len(scale), dtype=torch.int64)
+        arguments = x, float(self.x_scale), 128 * unsigned, packed, scale, zeros, bias, 1.0, 0
+        return lambda: torch.ops.onednn.qlinear_pointwise(
+            *arguments, torch.float32, "gelu", [], "tanh"
+        )
+
+    def onnx_runtime(self, threads, unsigned):
+        import onnxruntime
+        from onnx import helper, numpy_helper
+
+        x = self.x.view(np.uint8) ^ 128 if unsigned else self.x
+        constants = {
+            "w": self.w, "x_scale": np.array(self.x_scale), "w_scale": self.w_scale,
+            "x_zero": np.array(128 * unsigned, x.dtype), "bias": self.bias,
+        }  # fmt: skip
+        inputs = ["x", "w", "x_scale", "w_scale", "x_zero", "", "bias"]
+        graph = helper.make_graph(
+            [
+                helper.make_node("MatMulIntegerToFloat", inputs, ["y"], domain="com.microsoft"),
+                helper.make_node("FastGelu", ["y"], ["out"], domain="com.microsoft"),
+            ],
+            "layer",
+            [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
+            [helper.make_tensor_value_info("out", 1, None)],
+            [numpy_helper.from_array(array, name) for name, array in constants.items()],
+        )
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        return lambda: session.run(None, {"x": x})[0]
+
+
+def checked(layer, contenders):
+    expected = layer.expected()
+    for name, call in contenders.items():
+        error = np.abs(np.asarray(call()) - expected).max()
+        assert error < 1e-3, f"{name} is wrong by {error}"
+    return contenders
+
+
+def hold_peers():
+    """qcc has no AMX atom, so oneDNN is held to its instructions, and ONNX Runtime left out."""
+    amx = "amx-int8" in host.features()
+    if amx:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
+    return {"oneDNN": Layer.onednn} | ({} if amx else {"ONNX Runtime": Layer.onnx_runtime})
+
+
+def against_peers(shapes):
+    peers, limit, rows, ratios = hold_peers(), limits.operations_per_second(), [], []
+    for m, k, n in shapes:
+        layer = Layer(m, k, n)
+        # Each peer gets whichever of int8 and uint8 activations it is faster on.
+        calls = {(p, u): make(layer, 1, u) for p, make in peers.items() for u in (False, True)}
+        calls = checked(layer, {"qcc": layer.qcc(1), **calls})
+        seconds = race({**calls, "read": limits.reader(k * n)})
+        theirs = [min(seconds[peer, False], seconds[peer, True]) for peer in peers]
+        floor = max(2 * m * k * n / limit, seconds["read"])
+        ratios.append(min(theirs) / seconds["qcc"])
+        times = (f"{1e6 * s:.0f}" for s in (seconds["qcc"], *theirs))
+        speed = f"{2e-9 * m * k * n / seconds['qcc']:.0f}"
+        share = f"{floor / seconds['qcc']:.0%}" + " of reading" * (floor == seconds["read"])
+        rows.append([f"{m}, {k}, {n}", *times, f"{ratios[-1]:.2f}", speed, share])
+    headings = [
+        "m, k, n",
+        "qcc µs",
+        *(f"{p} µs" for p in peers),
+        "Speed-up",
+        "GOPS",
+        "Of the limit",
+    ]
+    mean = math.exp(np.mean(np.log(ratios)))
+    atom = targets.find("host").atoms[0].name
+    summary = f"Geometric mean {mean:.2f}, lowest {min(ratios):.2f}."
+    return f"{table(headings, rows)}\n\n{summary} The limit of {atom} is {limit / 1e9:.0f} GOPS."
+
+
+def scaling(shapes):
+    rows = []
+    for m, k, n in shapes:
+        layer, start = Layer(m, k, n), time.perf_counter()
+        program = layer.compile(1)
+        compiling = time.perf_counter() - start
+        seconds = race(checked(layer, {threads: layer.qcc(threads) for threads in (1, 2)}))
+        scratch = f"{program.workspace_size(m=m) / 1024:.0f}"
+        rows.append(
+            [f"{m}, {k}, {n}", f"{seconds[1] / seconds[2]:.2f}", f"{compiling:.2f}", scratch]
+        )
+    return table(["m, k, n", "Two threads over one", "Compile s", "Workspace KiB"], rows)
+
+
+def call_overhead():
+    array = np.ones(1, np.float32)
+    one, nine = (qcc.compile(lambda *xs: sum(xs[1:], xs[0]), *[array] * n) for n in (1, 9))
+    seconds = race({1: lambda: one(array), 9: lambda nine_arrays=[array] * 9: nine(*nine_arrays)})
+    first, each = 1e6 * seconds[1], 1e6 * (seconds[9] - seconds[1]) / 8
+    return f"A call with one input takes {first:.1f} µs, and each further array {each:.2f} µs."
+
+
+def report(shapes):
+    yield call_overhead()
+    yield scaling(shapes)
+    yield against_peers(shapes)

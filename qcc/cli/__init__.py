@@ -1,0 +1,66 @@
+"""The `qcc` command. Exit status: 0, 1 for a refusal, 2 for a wrong call."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import qcc
+
+_SOURCE = "file.py:name (a qcc.Program, or a function with --input), or a .mlir file of any stage"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    from qcc.cli import commands  # after parsing, so that --help is quick
+
+    try:
+        getattr(commands, options.command)(options)
+        sys.stdout.flush()
+    except qcc.Error as error:
+        print(f"qcc: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `qcc ir ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="qcc", description="Compile, run and inspect op graphs.")
+    parser.add_argument("--version", action="version", version=f"qcc {qcc.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, source: str | None = _SOURCE) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        if source:
+            sub.add_argument("source", metavar="SOURCE", help=source)
+            sub.add_argument("--target", help="see `qcc targets`; default: host, or the IR's own")
+            sub.add_argument("--schedule", metavar="FILE", help="a saved qcc.Schedule")
+        if source == _SOURCE:
+            sub.add_argument(
+                "--input", action="append", default=[], metavar="'x:int8[m,768]'",
+                help="one for each argument of a function",
+            )  # fmt: skip
+        return sub
+
+    sub = command("compile", "write an object file with its C header, assembly or LLVM IR")
+    sub.add_argument("-o", dest="output", type=Path, required=True, help="NAME.o, .s or .ll")
+    sub.add_argument("--name", help="prefix of the exported functions; default: the file's stem")
+    sub.add_argument("--dump", metavar="FOLDER", help="also write the IR of every stage")
+
+    sub = command("run", "run on arrays from .npy and .npz files")
+    sub.add_argument("arrays", nargs="*", metavar="NAME=FILE", help="or a .npz file of inputs")
+    sub.add_argument("-o", dest="output", type=Path, required=True, help="NAME.npz or .npy")
+    sub.add_argument("--threads", type=int)
+
+    sub = command("ir", "print the IR")
+    sub.add_argument("--after", metavar="PASS", help="default: the input graph")
+    sub.add_argument("-o", dest="output", type=Path, help="write it, with its constants, instead")
+
+    sub = command("opt", "run some passes on IR, and print the result", "a .mlir file, or -")
+    sub.add_argument("-p", "--passes", default="", metavar="PASS,PASS", help="none only verifies")
+    sub.add_argument("-o", dest="output", type=Path, help="write it, with its constants, instead")
+
+    command("targets", "list the targets, and which of them run here", None)
+    return parser

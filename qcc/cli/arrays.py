@@ -1,0 +1,76 @@
+"""Arrays in `.npy` and `.npz` files."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from qcc.core import files
+from qcc.core.constants import load_array
+from qcc.core.dtypes import Array, DType
+from qcc.core.errors import InvalidValue
+
+
+def read(arguments: Sequence[str]) -> dict[str, Array]:
+    """Each argument is NAME=FILE, or a `.npz` file whose arrays have the inputs' names."""
+    arrays: dict[str, Array] = {}
+    for argument in arguments:
+        name, equals, file = argument.partition("=")
+        if not equals and not argument.endswith(".npz"):
+            raise InvalidValue(f"expected NAME=FILE or a .npz file, got {argument!r}")
+        found = {name: _one(Path(file), name)} if equals else _archive(Path(argument))
+        for repeated in arrays.keys() & found.keys():
+            raise InvalidValue(f"input {repeated!r} is given twice")
+        arrays |= found
+    return arrays
+
+
+def _one(path: Path, name: str) -> Array:
+    if path.suffix != ".npz":
+        return load_array(path)
+    arrays = _archive(path)
+    if name not in arrays and len(arrays) != 1:
+        raise InvalidValue(f"{path} has no array {name!r}; it has {', '.join(arrays)}")
+    return arrays[name] if name in arrays else next(iter(arrays.values()))
+
+
+def _archive(path: Path) -> dict[str, Array]:
+    with files.accessing(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return {
+                    name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                    for name in archive.namelist()
+                }
+        except (
+            ValueError,
+            EOFError,
+            SyntaxError,
+            MemoryError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise InvalidValue(f"{path}: not a readable .npz file ({error})") from None
+
+
+def declared(array: Array, dtype: DType | None) -> Array:
+    """NumPy saves the types of ml_dtypes as void."""
+    raw = dtype is not None and array.dtype.type is np.void and not array.dtype.names
+    return array.view(dtype) if raw and dtype and dtype.itemsize == array.itemsize else array
+
+
+def check_name(path: Path, count: int) -> None:
+    if path.suffix != ".npz" and (path.suffix != ".npy" or count > 1):
+        raise InvalidValue(f"{path}: the name must end in .npz, or in .npy for a single result")
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    content = io.BytesIO()
+    if path.suffix == ".npy":
+        np.save(content, next(iter(arrays.values())))
+    else:
+        np.savez(content, allow_pickle=False, **arrays)
+    files.write(path, content.getbuffer())

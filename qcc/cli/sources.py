@@ -1,0 +1,104 @@
+"""What the command's SOURCE and `--input` name."""
+
+import argparse
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from qcc import driver
+from qcc.core import files
+from qcc.core.errors import Error, InvalidType, InvalidValue
+from qcc.core.signature import Spec
+from qcc.frontend.tracer import input_names
+from qcc.just_in_time import Jitted
+from qcc.pipeline import Pipeline
+from qcc.program import Program
+
+_INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
+
+
+def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Pipeline:
+    """`examples` stand in for `--input`, if there is none."""
+    file, _, name = options.source.rpartition(":")
+    specs, target = _specs(options.input), options.target or "host"
+    if not file.endswith(".py"):
+        if options.source.endswith(".py"):
+            raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
+        return driver.pipeline(options.source, list(specs.values()), target, options.schedule)
+    with _users_code(Path(file)):
+        found = _find(Path(file), name)
+        if isinstance(found, Program):
+            if specs:
+                raise InvalidValue(f"{options.source} is already compiled, so it takes no --input")
+            old = found._pipeline  # pyright: ignore[reportPrivateUsage]
+            if options.target is None and options.schedule is None:
+                return old
+            target = options.target or old.target
+            return Pipeline.of(
+                old.source.clone(), target, driver.as_schedule(options.schedule or old.schedule)
+            )
+        function = getattr(found, "__wrapped__") if isinstance(found, Jitted) else found  # noqa: B009
+        inputs = _in_order(function, specs or examples or {})
+        return driver.pipeline(function, inputs, target, options.schedule)
+
+
+@contextmanager
+def _users_code(path: Path) -> Generator[None]:
+    """Its prints must not mix with the IR, and its exceptions are refusals."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except Error:
+        raise
+    except SyntaxError as error:
+        raise InvalidValue(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from None
+    except (Exception, SystemExit) as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
+        if not lines:
+            raise
+        raise InvalidValue(f"{path}:{lines[-1]}: {type(error).__name__}: {error}") from None
+
+
+def _find(path: Path, name: str) -> Any:
+    files.read_text(path)
+    sys.path.insert(0, str(path.parent.absolute()))
+    names = runpy.run_path(str(path), run_name=path.stem)
+    if name not in names:
+        raise InvalidValue(f"{path} defines no {name!r}")
+    if not callable(names[name]):
+        kind = type(names[name]).__name__
+        raise InvalidType(f"{path}:{name} must be a function or a qcc.Program, got {kind}")
+    return names[name]
+
+
+def _specs(texts: list[str]) -> dict[str, Spec]:
+    specs: dict[str, Spec] = {}
+    for text in texts:
+        if not (match := _INPUT.fullmatch(text)):
+            raise InvalidValue(f"--input {text!r}: expected a form such as 'x:int8[m,768]'")
+        name, dtype, shape = match.groups()
+        if name in specs:
+            raise InvalidValue(f"--input names {name!r} twice")
+        sizes = [size.strip() for size in shape.split(",")] if shape.strip() else []
+        try:
+            specs[name] = Spec([int(s) if re.fullmatch("-?[0-9]+", s) else s for s in sizes], dtype)
+        except Error as error:
+            raise InvalidValue(f"--input {text!r}: {error}") from None
+    return specs
+
+
+def _in_order(function: Any, given: Mapping[str, Any]) -> list[Any]:
+    try:
+        names = input_names(function, len(given))
+    except Error as error:
+        raise InvalidValue(f"{error}; give each as in --input 'x:int8[m,768]'") from None
+    if set(names) != given.keys():
+        raise InvalidValue(f"the function takes ({', '.join(names)}), got ({', '.join(given)})")
+    return [given[name] for name in names]

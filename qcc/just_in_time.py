@@ -1,0 +1,150 @@
+"""`qcc.jit`: compile on the first call, and make a size that changes a run-time size."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from qcc import driver, targets
+from qcc.core.errors import Error, InvalidType
+from qcc.core.signature import Spec
+from qcc.frontend.tensor import Tensor
+from qcc.frontend.tracer import describe
+from qcc.program import Program
+
+_MAX_REMEMBERED = 4096
+
+
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Decorate a function, as `@qcc.jit` or with the options of `qcc.compile`."""
+    known = list(inspect.signature(driver.compile).parameters)[2:]
+    for name in options.keys() - known:
+        raise InvalidType(f"jit has no option {name!r}; options are {', '.join(known)}")
+    targets.find(options.get("target", "host"))
+    if function is None:
+        return lambda function: jit(function, **options)
+    if not callable(function):
+        raise InvalidType(f"jit takes a function, got {type(function).__name__}")
+    return Jitted(function, options)
+
+
+class Jitted:
+    """Arrays are the program's inputs. Any other argument is a constant of the program."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self._signature = inspect.signature(function)
+        self._compiled: dict[Any, list[tuple[list[Spec], Program]]] = {}
+        self._recent: dict[Any, Program] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def programs(self) -> list[Program]:
+        """What has been compiled so far."""
+        return [program for family in self._compiled.values() for _, program in family]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, /, *given: Any, out: Any = None, **named: Any) -> Any:
+        values = (*given, *named.values())
+        if any(isinstance(value, Tensor) for value in values):
+            return self._function(*given, **named)  # inside another trace
+        key = tuple(named), *map(_summary, values)
+        try:
+            program = self._recent.get(key)
+        except TypeError:
+            kinds = ", ".join(type(value).__name__ for value in values)
+            problem = f"{describe(self._function)}: an argument is an array or is hashable"
+            raise InvalidType(f"{problem}; got ({kinds})") from None
+        if program is None:
+            with self._lock:
+                if len(self._recent) >= _MAX_REMEMBERED:
+                    self._recent.clear()
+                program = self._recent[key] = self._program(values, list(named))
+        return program(*filter(_is_array, values), out=out)
+
+    def _program(self, values: Sequence[Any], names: list[str]) -> Program:
+        arrays = [value for value in values if _is_array(value)]
+        exact = [driver.spec_of(value, f"argument {n}") for n, value in enumerate(arrays)]
+        others = tuple(None if _is_array(value) else _summary(value) for value in values)
+        key = tuple(names), others, tuple((spec.dtype, len(spec.shape)) for spec in exact)
+        family, function = self._compiled.setdefault(key, []), self._bound(values, names)
+        for specs, program in family:
+            if _accepts(specs, exact):
+                return program
+        # A size of 1 may have been broadcast, or the function may need a size's value. So try the
+        # most general form first, and end with the exact shapes, whose error is the user's.
+        earlier = [specs for specs, _ in family]
+        attempts = [_general([*earlier, exact]), *(_general([e, exact]) for e in earlier[-2:])]
+        for specs in dict.fromkeys(map(tuple, attempts)):
+            if list(specs) != exact:
+                try:
+                    family.append((list(specs), driver.compile(function, *specs, **self._options)))
+                    return family[-1][1]
+                except (Error, TypeError):
+                    continue
+        family.append((exact, driver.compile(function, *exact, **self._options)))
+        return family[-1][1]
+
+    def _bound(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:
+        """The function of the arrays alone."""
+        positional = len(values) - len(names)
+        try:
+            self._signature.bind(*values[:positional], **dict.fromkeys(names))
+        except TypeError as error:
+            raise InvalidType(f"{describe(self._function)}: {error}") from None
+
+        @functools.wraps(self._function)
+        def function(*tensors: Tensor) -> Any:
+            traced = iter(tensors)
+            filled = [next(traced) if _is_array(value) else value for value in values]
+            keywords = dict(zip(names, filled[positional:], strict=True))
+            return self._function(*filled[:positional], **keywords)
+
+        if names or not all(map(_is_array, values)):
+            function.__dict__.pop("__wrapped__")  # its parameters are no longer the inputs
+        return function
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__array_interface__")
+
+
+def _summary(value: Any) -> tuple[Any, ...]:
+    if _is_array(value):
+        array = value if hasattr(value, "dtype") else driver.spec_of(value, "an argument")
+        return array.dtype, array.shape
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
+    return type(value), repr(value) if isinstance(value, float | tuple) else value
+
+
+def _accepts(specs: Sequence[Spec], exact: Sequence[Spec]) -> bool:
+    sizes: dict[str, int | str] = {}
+    return all(
+        size == (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted)
+        for spec, given in zip(specs, exact, strict=True)
+        for wanted, size in zip(spec.shape, given.shape, strict=True)
+    )
+
+
+def _general(calls: Sequence[Sequence[Spec]]) -> list[Spec]:
+    """Specs that take all of these. Sizes that have always been equal share one name."""
+    names: dict[tuple[int | str, ...], str] = {}
+
+    def size(history: tuple[int | str, ...]) -> int | str:
+        if len(set(history)) == 1 and isinstance(history[0], int):
+            return history[0]
+        return names.setdefault(history, f"n{len(names)}")
+
+    return [
+        Spec(
+            [size(history) for history in zip(*(s.shape for s in specs), strict=True)],
+            specs[0].dtype,
+        )
+        for specs in zip(*calls, strict=True)
+    ]

@@ -1,0 +1,29 @@
+import os
+
+import numpy as np
+import pytest
+
+from tests.support.machines import CPUS, name_of
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `seed` runs on a few seeds. QCC_TEST_SEEDS=100 makes that a long search."""
+    if "seed" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("seeds")
+        count = int(os.environ.get("QCC_TEST_SEEDS") or (marker.args[0] if marker else 8))
+        metafunc.parametrize("seed", range(count))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "seeds(count): how many seeds a property test runs on")
+
+
+@pytest.fixture
+def random(request):
+    seeded = "seed" in request.fixturenames
+    return np.random.default_rng(request.getfixturevalue("seed") if seeded else 0)
+
+
+@pytest.fixture(params=CPUS, ids=name_of)
+def cpu(request):
+    return request.param

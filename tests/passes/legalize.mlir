@@ -1,0 +1,43 @@
+// This atom wants an unsigned left factor, so 128 times each column's sum comes off again.
+builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx512-vnni"} {
+  func.func @f(%x: !qcc.tensor<i8[m, 8]>, %w: !qcc.tensor<i8[8, 64]>) -> !qcc.tensor<i32[m, 64]> {
+    %y = qcc.map "kernel0" (%batch in 1, %row in m, %column in 64) : !qcc.tensor<i32[m, 64]> {
+      %acc = qcc.contract (%k in 8) : i32 {
+        %l = qcc.read %x[%row, %k] : i8
+        %r = qcc.read %w[%k, %column] : i8
+        qcc.yield %l, %r
+      }
+      qcc.write %acc to 0 [%row, %column]
+    }
+    func.return %y : !qcc.tensor<i32[m, 64]>
+  }
+}
+// CHECK: %column_sums = qcc.map "kernel0_column_sums" (%batch in 1, %row in 1, %column in 64)
+// CHECK:   qcc.literal 128 : i32
+// CHECK: qcc.map "kernel0"
+// CHECK:   atom "vpdpbusd.512"
+// CHECK:     qcc.xor
+// CHECK:     qcc.bitcast {{.*}} : ui8
+// CHECK:   qcc.read %column_sums[0, 0, %column_1]
+// CHECK:   qcc.sub
+
+// -----
+
+// This one takes 16-bit factors.
+builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx2"} {
+  func.func @f(%x: !qcc.tensor<i8[m, 8]>, %w: !qcc.tensor<i8[8, 64]>) -> !qcc.tensor<i32[m, 64]> {
+    %y = qcc.map "kernel0" (%batch in 1, %row in m, %column in 64) : !qcc.tensor<i32[m, 64]> {
+      %acc = qcc.contract (%k in 8) : i32 {
+        %l = qcc.read %x[%row, %k] : i8
+        %r = qcc.read %w[%k, %column] : i8
+        qcc.yield %l, %r
+      }
+      qcc.write %acc to 0 [%row, %column]
+    }
+    func.return %y : !qcc.tensor<i32[m, 64]>
+  }
+}
+// CHECK:     atom "vpmaddwd.256"
+// CHECK:       qcc.cast %l : i16
+// CHECK:       qcc.cast %r : i16
+// CHECK-NOT: qcc.sub

@@ -1,0 +1,55 @@
+"""Targets for tests, which assume no instruction set, and calls that catch stray accesses."""
+
+import ctypes
+import mmap
+from dataclasses import replace
+
+import numpy as np
+
+from qcc import targets
+from qcc.core.arrays import pointer
+from qcc.targets import host
+from qcc.targets.cpu import CPU_TARGETS
+
+RUNNABLE = [target.name for target in CPU_TARGETS if not host.missing(target)]
+
+
+def imitating(name):
+    """Another CPU's vectors, registers and atom, spelled out in this machine's instructions."""
+    other = targets.find(name)
+    atoms = tuple(replace(atom, intrinsic=None) for atom in other.atoms)
+    shape = {"vector_bytes": other.vector_bytes, "registers": other.registers, "atoms": atoms}
+    return replace(targets.find("host"), name=f"like-{name}", **shape)
+
+
+CPUS = [*RUNNABLE, imitating("avx512-vnni"), imitating("neon-dot")]
+
+
+def name_of(target):
+    return getattr(target, "name", target)
+
+
+def fenced(array, at_end=True):
+    """A copy that lies right against a page which may not be touched."""
+    array, page = np.asarray(array), mmap.PAGESIZE
+    inside = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
+    for start in (0, page + inside):
+        guard = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(page), 0) == 0
+    start = page + (inside - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def call_fenced(program, *inputs, at_end=True):
+    """Call with guard pages around every array, and with poison in the results and the scratch."""
+    first = program(*inputs)
+    results = first if isinstance(first, tuple) else (first,)
+    native = program._call
+    size = native._plans[tuple(array.shape for array in inputs)].workspace
+    scratch = fenced(np.full(size, 0xA5, np.uint8), at_end)
+    native._idle[:] = [(size, scratch, (pointer(scratch), ctypes.c_size_t(size), native._pool))]
+    out = tuple(fenced(np.full_like(result, 77), at_end) for result in results)
+    return program(*(fenced(array, at_end) for array in inputs), out=out)

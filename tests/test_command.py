@@ -1,0 +1,161 @@
+"""The `qcc` command, and the objects that it writes."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import qcc
+from qcc.cli import main
+from tests.support.data import BF16, assert_same_bits, product
+
+MODEL = """
+import numpy as np, qcc
+print("loading")
+w = (np.arange(40 * 20) % 251 - 125).astype(np.int8).reshape(40, 20)
+def layer(x, int):
+    return x @ w + int[:, None]
+def double(x):
+    return x + x
+def broken(x):
+    return missing
+program = qcc.compile(layer, qcc.Spec(("m", 40), "int8"), qcc.Spec(("m",), "int32"))
+"""
+W = (np.arange(800) % 251 - 125).astype(np.int8).reshape(40, 20)
+X, SHIFT = (np.arange(120) - 60).astype(np.int8).reshape(3, 40), np.arange(3, dtype=np.int32)
+INPUTS = "--input", "int:int32[m]", "--input", "x:int8[m,40]"
+
+CALLER = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include "one.h"
+#include "two.h"
+static void backwards(void *context, void (*task)(void *, int32_t), void *args, int32_t workers) {
+  ++*(int *)context;
+  while (workers--) task(args, workers);
+}
+int main(void) {
+  enum { M = 30000 };
+  static int8_t x[M * 40];
+  static int32_t shift[M], first[M * 20], second[M * 20];
+  int calls = 0, i;
+  qcc_pool pool = {sizeof(qcc_pool), 3, &calls, backwards};
+  size_t size = one_workspace_size(M, &pool);
+  char *memory = (char *)malloc(size + 1) + 1;
+  for (i = 0; i < M * 40; i++) x[i] = (int8_t)(i % 120 - 60);
+  for (i = 0; i < M; i++) shift[i] = i % 3;
+  if (one_run(x, shift, first, M, memory, size, &pool) != QCC_SUCCESS || !calls) return 1;
+  if (two_run(x, shift, second, M, memory, two_workspace_size(M, NULL), NULL)) return 2;
+  if (one_run(NULL, shift, first, M, memory, size, NULL) != 161001) return 3;
+  if (one_run(x, shift, first, M, NULL, size, NULL) != 161001) return 4;
+  if (one_run(x, shift, first, M, memory, size - 1, &pool) != 161002) return 5;
+  if (one_run(x, shift, first, -1, memory, size, NULL) != 161002) return 6;
+  if (one_run(x, shift, first, INT64_C(1) << 47, memory, SIZE_MAX, NULL) != 161002) return 7;
+  for (i = 0; i < M * 20; i++) if (first[i] != second[i % 60]) return 8;
+  for (i = 0; i < 60; i++) printf("%d ", (int)first[i]);
+  return 0;
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "model.py").write_text(MODEL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+@pytest.mark.parametrize(("compiler", "flags"), [("cc", "-std=c99"), ("c++", "-xc++")])
+def test_two_objects_link_into_one_program(compiler, flags, folder):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    assert main(["compile", "model.py:program", "-o", "one.o"]) == 0
+    assert main(["compile", "model.py:layer", *INPUTS, "--target", "generic", "-o", "two.o"]) == 0
+    (folder / "main.c").write_text(CALLER)
+    subprocess.run([compiler, flags, "-Wall", "-Werror", "-pedantic", "-c", "main.c"], check=True)
+    subprocess.run([compiler, "main.o", "one.o", "two.o"], check=True)
+    printed = subprocess.run(["./a.out"], check=True, capture_output=True).stdout.split()
+    assert list(map(int, printed)) == (product(X, W) + SHIFT[:, None]).ravel().tolist()
+
+
+def test_text_formats_hold_the_weights(folder):
+    assert main(["compile", "model.py:program", "-o", "a-b.ll", "--dump", "stages"]) == 0
+    assert main(["compile", "stages/09-tile.mlir", "-o", "b.s", "--name", "named"]) == 0
+    assert "@a_b_run(" in (folder / "a-b.ll").read_text()
+    assert "external" not in (folder / "a-b.ll").read_text()
+    assert "named.constant0:" in (folder / "b.s").read_text()
+
+
+def test_run():
+    np.save("x.npy", X)
+    np.savez("rest.npz", int=SHIFT)
+    assert main(["run", "model.py:layer", "x=x.npy", "rest.npz", "-o", "y.npz"]) == 0
+    with np.load("y.npz") as results:
+        assert_same_bits(results["out"], product(X, W) + SHIFT[:, None])
+
+
+def test_run_reads_bfloat16_from_void():
+    np.save("x.npy", np.arange(5).astype(BF16))
+    assert (
+        main(["run", "model.py:double", "x=x.npy", "--input", "x:bfloat16[n]", "-o", "y.npy"]) == 0
+    )
+    assert np.load("y.npy").view(BF16).tolist() == [0, 2, 4, 6, 8]
+
+
+def test_ir_and_opt_agree(capsys):
+    assert main(["ir", "model.py:program", "-o", "graph.mlir"]) == 0
+    assert main(["ir", "model.py:program", "--after", "fuse"]) == 0
+    fused = capsys.readouterr().out
+    assert main(["opt", "graph.mlir", "-p", "decompose,fuse"]) == 0
+    assert capsys.readouterr().out.count("qcc.map") == fused.count("qcc.map") == 1
+    assert fused.startswith("builtin.module")
+
+
+def test_targets(capsys):
+    assert main(["targets"]) == 0
+    assert capsys.readouterr().out.count(" host ") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("ir gone.py:f", "gone.py: no such file"),
+        ("ir gone.onnx", "gone.onnx: no such file"),
+        ("ir model.py", "name what to use"),
+        ("ir model.py:nothing", "defines no 'nothing'"),
+        ("ir model.py:w", "must be a function"),
+        ("ir model.py:double", "--input"),
+        ("ir model.py:double --input x:int8", "expected a form such as"),
+        ("ir model.py:double --input y:int8[2]", "takes (x), got (y)"),
+        ("ir model.py:broken --input x:int8[2]", "model.py:10: NameError"),
+        ("ir model.py:program --after fuze", "unknown pass 'fuze'"),
+        ("compile model.py:program -o a.exe", "must end in one of"),
+        ("compile model.py:program -o a.o --name a;b", "C identifier"),
+        ("compile model.py:program -o model.py/a.o", "model.py/a.o"),
+        ("run model.py:program x=model.py -o y.npz", "not a readable .npy"),
+        ("run model.py:program -o y.npz", "missing 'x', 'int'"),
+    ],
+)
+def test_a_refusal_is_one_message(arguments, message, capsys):
+    assert main(arguments.split()) == 1
+    captured = capsys.readouterr()
+    assert message in captured.err.splitlines()[-1]
+    assert not captured.out
+
+
+def test_a_wrong_call_has_status_two():
+    done = subprocess.run([sys.executable, "-m", "qcc", "compile"], capture_output=True)
+    assert done.returncode == 2
+
+
+def test_text_in_the_ir_stays_text_in_the_header(folder):
+    graph = qcc.compile(lambda x: x[1], qcc.Spec(("m",), "int8")).ir()
+    hostile = 'qcc.require [m] "*/ #error \\0A"\n    func.return'
+    edited = graph.replace("func.return", hostile).replace('["x"]', '["*/ a(); /*"]')
+    (folder / "f.mlir").write_text(edited)
+    assert main(["compile", "f.mlir", "-o", "f.o"]) == 0
+    header = (folder / "f.h").read_text()
+    assert "#error" not in header and "a()" not in header

@@ -1,0 +1,67 @@
+"""Speed cannot decay unseen: the hot loops are the expected instructions and little else."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import qcc
+
+
+def layer(k, n, target):
+    w, scale = np.ones((k, n), np.int8), np.ones(n, np.float32)
+
+    def function(x):
+        return qcc.gelu((x @ w).astype("float32") * scale, approximate="tanh")
+
+    return qcc.compile(function, qcc.Spec(("m", k), "int8"), target=target)
+
+
+def loops(assembly, kernel):
+    """The instructions of each loop that is a single block."""
+    body = re.search(rf"{kernel}:\n(.*?)\n\.?Lfunc_end", assembly, re.S)[1]
+    for label, block in re.findall(r"^(\.?LBB\w+):\n((?:\t.*\n)+)", body + "\n", re.M):
+        lines = [line.strip() for line in block.splitlines() if not line.strip().startswith(".")]
+        ends = [n for n, line in enumerate(lines) if line.endswith(label)]
+        if ends:
+            yield lines[: ends[0] + 1]
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction", "count", "others"),
+    [
+        ("avx512-vnni", "vpdpbusd", 48, 27),
+        ("avx-vnni", "{vex}", 24, 23),
+        ("avx512", "vpmaddwd", 24, 40),
+        ("avx2", "vpmaddwd", 12, 26),
+        ("neon-dot", "sdot", 48, 34),
+    ],
+)
+def test_the_main_loop(target, instruction, count, others):
+    found = loops(layer(768, 3072, target).assembly, "kernel0_wide")
+    hottest = max(found, key=lambda lines: sum(line.startswith(instruction) for line in lines))
+    assert Counter(line.split()[0] for line in hottest)[instruction] == count
+    assert len(hottest) - count <= others
+    assert not [line for line in hottest if re.search(r"%rsp|\bsp\b|^call|^bl\b", line)]
+
+
+@pytest.mark.parametrize(("target", "register"), [("avx512-vnni", "zmm"), ("avx2", "ymm")])
+def test_gelu_is_inline_and_in_whole_vectors(target, register):
+    assembly = layer(768, 3072, target).assembly
+    wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", assembly, re.S)[1]
+    divisions = re.findall(r"vdiv\w+\s+%(\wmm)", wide)
+    assert divisions and set(divisions) == {register}
+    assert "call" not in wide
+
+
+def test_interior_tiles_have_no_masks():
+    assert " first " not in layer(768, 3072, "avx512-vnni").ir("outline")
+    ragged = layer(771, 1001, "avx512-vnni").ir("split-edges")
+    assert "valid [1, 41]" in ragged
+    assert not re.search(r"valid.*L0[AB]", ragged)
+
+
+def test_code_does_not_grow_with_the_sizes():
+    small, large = (layer(k, n, "avx512-vnni").ir("outline") for k, n in ((256, 256), (2048, 4096)))
+    assert large.count("\n") <= 1.1 * small.count("\n") < 2000

@@ -1,0 +1,24 @@
+"""Each file in `passes/` holds cases split by `// -----`: IR, and FileCheck lines for the output
+of the pass that the file is named after."""
+
+from pathlib import Path
+
+import pytest
+from filecheck.matcher import Matcher
+from filecheck.options import parse_argv_options
+
+from qcc.cli import main
+from qcc.passes import PASSES
+
+FOLDER = Path(__file__).parent / "passes"
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_pass(name, tmp_path):
+    case, output = tmp_path / "case.mlir", tmp_path / "output.mlir"
+    for text in (FOLDER / f"{name}.mlir").read_text().split("// -----"):
+        case.write_text(text)
+        first = "decompose," if "qcc.stage" not in text and name != "decompose" else ""
+        assert main(["opt", str(case), "-p", first + name, "-o", str(output)]) == 0
+        options = parse_argv_options(["filecheck", str(case), "--input-file", str(output)])
+        assert Matcher.from_opts(options).run() == 0, output.read_text()
