@@ -131,16 +131,16 @@ def against_peers(shapes):
 
 
 def scaling(shapes):
-    rows = []
-    for m, k, n in shapes:
-        layer, start = Layer(m, k, n), time.perf_counter()
+    calls, costs = {}, {}
+    for shape in shapes:
+        layer, start = Layer(*shape), time.perf_counter()
         program = layer.compile(1)
-        compiling = time.perf_counter() - start
-        seconds = race(checked(layer, {threads: layer.qcc(threads) for threads in (1, 2)}))
-        scratch = f"{program.workspace_size(m=m) / 1024:.0f}"
-        rows.append(
-            [f"{m}, {k}, {n}", f"{seconds[1] / seconds[2]:.2f}", f"{compiling:.2f}", scratch]
-        )
+        seconds = time.perf_counter() - start
+        costs[shape] = f"{seconds:.2f}", program.workspace_size(m=shape[0]) // 1024
+        calls |= checked(layer, {(shape, threads): layer.qcc(threads) for threads in (1, 2)})
+    # A shared machine's second core can be busy for seconds, so all shapes run in one long race.
+    best = race(calls, rounds=40)
+    rows = [[str(s)[1:-1], f"{best[s, 1] / best[s, 2]:.2f}", *costs[s]] for s in shapes]
     return table(["m, k, n", "Two threads over one", "Compile s", "Workspace KiB"], rows)
 
 
