@@ -1,0 +1,167 @@
+"""Decodes a kernel into straight runs of steps, and takes a block's threads through them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+# Importing these fills the table of instructions.
+from . import bits, collectives, comparisons, conversions, floats, integers, transfers  # noqa: F401
+from .block import Block, Register, Step
+from .decoding import find, instruction
+from .faults import Fault, Violation, fault_at
+from .operands import Operands, Slots
+from .ordering import schedule
+from .parser import Kernel, Statement
+
+BRANCHES = ("bra", "bra.uni")
+EXITS = ("ret", "ret.uni", "exit")
+DONE = -1  # the successor of a thread that exits
+
+
+@instruction("trap")
+def trap(operands: Operands) -> Step:
+    def step(block: Block) -> None:
+        raise Violation("the kernel trapped")
+
+    return step
+
+
+@dataclass
+class Guard:
+    predicate: Register
+    negated: bool
+
+    def passing(self, block: Block) -> np.ndarray:
+        value = block.require(self.predicate, "the branch or guard")
+        return block.active & (~value if self.negated else value)
+
+    def around(self, inner: Step) -> Step:
+        def step(block: Block) -> None:
+            before, passing = block.active, self.passing(block)
+            count = np.count_nonzero(passing)
+            if count == len(block.threads):
+                inner(block)
+            elif count:
+                block.activate(passing)
+                inner(block)
+                block.activate(before)
+
+        return step
+
+
+@dataclass
+class Run:
+    """A basic block. Threads that pass `guard` go on to `taken`, and the rest to `following`."""
+
+    statements: list[Statement]
+    taken: int
+    following: int
+    guard: Guard | None = None
+    steps: list[tuple[Step, Statement]] = field(default_factory=list)
+
+
+class Program:
+    def __init__(self, kernel: Kernel):
+        self.kernel = kernel
+        self.slots = Slots(kernel)
+        statements = kernel.statements
+        ends = (i + 1 for i, s in enumerate(statements) if s.mnemonic in BRANCHES + EXITS)
+        cuts = sorted({0, len(statements), *kernel.labels.values(), *ends})
+        self.runs = {start: self.decode_run(start, end) for start, end in pairwise(cuts)}
+        graph = {
+            start: [s for s in (run.taken, run.following) if s != DONE]
+            for start, run in self.runs.items()
+        }
+        self.order = schedule(graph, 0) if graph else []
+        self.last_rank = {start: rank for rank, start in enumerate(self.order)}
+        self.first_rank = {start: rank for rank, start in reversed(list(enumerate(self.order)))}
+
+    def decode_run(self, start: int, end: int) -> Run:
+        following = end if end < len(self.kernel.statements) else DONE
+        run = Run(self.kernel.statements[start:end], following, following)
+        for statement in run.statements:
+            try:
+                self.decode(statement, run)
+            except Violation as violation:
+                raise fault_at(statement.line, statement.text, violation) from None
+        return run
+
+    def decode(self, statement: Statement, run: Run) -> None:
+        operands, guard = Operands(statement, self.slots), None
+        if text := statement.guard:
+            guard = Guard(operands.target(text.removeprefix("!"), "pred"), text.startswith("!"))
+        if statement.mnemonic in BRANCHES + EXITS:
+            run.taken = DONE if statement.mnemonic in EXITS else self.label(operands.expect(1)[0])
+            run.guard, run.following = guard, run.following if guard else run.taken
+        else:
+            decoder, groups = find(statement.mnemonic)
+            step = decoder(operands, *groups)
+            run.steps.append((guard.around(step) if guard else step, statement))
+
+    def label(self, name: str) -> int:
+        if name not in self.kernel.labels:
+            raise Violation(f"unknown label {name}")
+        position = self.kernel.labels[name]
+        return position if position < len(self.kernel.statements) else DONE
+
+    def execute(self, block: Block, limit: int) -> None:
+        waiting = {0: block.live} if self.order else {}  # threads, by their rank in the order
+        issued: Counter[int] = Counter()
+        while waiting:
+            rank = min(waiting)
+            start = self.order[rank] if rank >= 0 else ~rank
+            run, rank_here = self.runs[start], self.first_rank[start]
+            block.activate(waiting.pop(rank))
+            issued[start] += int(np.count_nonzero(np.bincount(block.threads >> 5)))
+            limit -= len(run.statements)
+            for successor, threads in self.advance(block, run, limit < 0):
+                if successor == DONE:
+                    block.live = block.live & ~threads
+                else:
+                    self.enqueue(waiting, rank_here, successor, threads)
+        for start, warps in issued.items():
+            for statement in self.runs[start].statements:
+                block.statistics.instructions[statement.mnemonic] += warps
+
+    def enqueue(
+        self, waiting: dict[int, np.ndarray], rank: int, start: int, threads: np.ndarray
+    ) -> None:
+        run = self.runs[start]
+        if not run.steps and run.taken == run.following == DONE:
+            # LLVM turns an early return into a branch to the last `ret`. Taking it first
+            # keeps those threads from counting as live at a barrier.
+            rank = ~start
+        elif self.first_rank[start] > rank:
+            rank = self.first_rank[start]
+        else:
+            rank = self.last_rank[start]
+        waiting[rank] = waiting[rank] | threads if rank in waiting else threads
+
+    def advance(self, block: Block, run: Run, runaway: bool) -> list[tuple[int, np.ndarray]]:
+        """Executes a run, and returns where the active threads go next."""
+        statement = run.statements[0]
+        try:
+            if runaway:
+                raise Violation("runaway loop: the block has passed the module's step_limit")
+            for step, statement in run.steps:  # noqa: B007 (the handler names the statement)
+                step(block)
+            statement = run.statements[-1]
+            return branch(block, run)
+        except Violation as violation:
+            raise blame(block, statement, violation) from None
+
+
+def branch(block: Block, run: Run) -> list[tuple[int, np.ndarray]]:
+    if not run.guard:
+        return [(run.taken, block.active)]
+    passing = run.guard.passing(block)
+    sides = (run.taken, passing), (run.following, block.active & ~passing)
+    return [(start, threads) for start, threads in sides if np.count_nonzero(threads)]
+
+
+def blame(block: Block, statement: Statement, violation: Violation) -> Fault:
+    thread = block.threads[0] if violation.thread is None else violation.thread
+    cause = f"block {block.index}, thread {thread}: {violation}"
+    return fault_at(statement.line, statement.text, cause)
