@@ -77,6 +77,11 @@ class Program:
         self.order = schedule(graph, 0) if graph else []
         self.last_rank = {start: rank for rank, start in enumerate(self.order)}
         self.first_rank = {start: rank for rank, start in reversed(list(enumerate(self.order)))}
+        self.leaving = {DONE}  # the runs from which a thread can only exit
+        for start in reversed(self.order):
+            run = self.runs[start]
+            if not run.steps and {run.taken, run.following} <= self.leaving:
+                self.leaving.add(start)
 
     def decode_run(self, start: int, end: int) -> Run:
         following = end if end < len(self.kernel.statements) else DONE
@@ -128,8 +133,7 @@ class Program:
     def enqueue(
         self, waiting: dict[int, np.ndarray], rank: int, start: int, threads: np.ndarray
     ) -> None:
-        run = self.runs[start]
-        if not run.steps and run.taken == run.following == DONE:
+        if start in self.leaving:
             # LLVM turns an early return into a branch to the last `ret`. Taking it first
             # keeps those threads from counting as live at a barrier.
             rank = ~start
