@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo example test lint bench
+.PHONY: demo example test lint bench bench-gpu
 
 demo: .venv/core.installed
 	$(BIN)/python examples/quick_layer.py
@@ -21,6 +21,9 @@ lint: .venv/dev.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks
+
+bench-gpu: .venv/gpu-bench.installed
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ from qcc.frontend.tracer import trace
 from qcc.pipeline import Pipeline
 from qcc.program import Program
 from qcc.runtime import arguments
+from qcc.runtime.gpu.frameworks import framework_of
 from qcc.targets import host
 
 MAX_THREADS = 1024
@@ -28,14 +29,18 @@ def compile(
     target: str = "host",
     threads: int | None = None,
     schedule: Schedule | files.PathLike | None = None,
+    simulate: bool = False,
 ) -> Program:
     """Compile a Python function, or the `.mlir` file of any stage.
 
     A function needs one `qcc.Spec` or example array for each argument. The arrays that it closes
     over are copied, as constants. `threads=None` means the cores that this process may use.
+    `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
     """
     count = thread_count(threads)
-    return Program(pipeline(source, inputs, target, schedule), count)
+    if not isinstance(simulate, bool):
+        raise InvalidType(f"simulate must be True or False, got {simulate!r}")
+    return Program(pipeline(source, inputs, target, schedule), count, simulate)
 
 
 def evaluate(source: Any, *arrays: Any) -> Any:
@@ -99,7 +104,8 @@ def spec_of(value: Any, what: str) -> Spec:
         raise InvalidType(
             f"{what}: expected a qcc.Spec(shape, dtype) or an array, got {value!r:.60}"
         )
-    array = arguments.as_array(value, what)
+    library = framework_of(value, what)
+    array = library().describe(value) if library else arguments.as_array(value, what)
     try:
         return Spec(array.shape, array.dtype)
     except Error as error:

@@ -3,40 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from qcc.backends import codegen, entry, header
-from qcc.core import abi, files
-from qcc.core.errors import InvalidType, InvalidValue, Unavailable
+from qcc import code
+from qcc.core import files
+from qcc.core.errors import InvalidType, InvalidValue
 from qcc.core.shapes import MAX_ELEMENTS
 from qcc.dialects import module, text
 from qcc.pipeline import STAGES, Pipeline
 from qcc.runtime import arguments
-from qcc.runtime.native import Native
-from qcc.targets import host
-
-_FORMATS = (".o", ".s", ".ll")
 
 
 class Program:
     """What `qcc.compile` returns. Any number of threads may call it at once."""
 
-    def __init__(self, pipeline: Pipeline, threads: int):
+    def __init__(self, pipeline: Pipeline, threads: int, simulate: bool = False):
         self._pipeline, self._target, self.threads = pipeline, pipeline.target, threads
-        self._lowered = pipeline.after(STAGES[-1])
-        self._signature = module.signature(self._lowered)
-        self._count = len(self._signature.inputs)
-        self.name = module.entry(self._lowered).sym_name.data
+        lowered = pipeline.after(STAGES[-1])
         with pipeline.blaming_edits("back end"):
-            self._workspace = entry.workspace(self._lowered)
-            self.llvm_ir = str(entry.translate(self._lowered, self._target, self.name))
-            """The LLVM IR. Constants are declared in it, and `export` fills them in."""
-        self._call = self._load()
+            self._code = code.kind_for(self._target)(lowered, self._target)
+        self.name, self._signature = self._code.name, self._code.signature
+        self._count = len(self._signature.inputs)
+        self._call = self._code.load(threads, simulate)
 
     def __repr__(self) -> str:
         return f"<qcc.Program {self.name}{self._signature} for {self.target}>"
@@ -46,20 +36,6 @@ class Program:
         if named or len(arrays) != self._count:
             return self._call(arguments.in_order(self._signature, arrays, named), out)
         return self._call(arrays, out)
-
-    def _load(self) -> Callable[[Sequence[Any], Any], Any]:
-        image = codegen.object_file(self.llvm_ir, self._target)
-        constants = {s: c.array for s, c in entry.constants(self._lowered, self.name).items()}
-        if not (lacking := host.missing(self._target)):
-            return Native(
-                image, self.name, constants, self._signature, self._workspace, self.threads
-            )
-        problem = f"this program is for {self.target}, and this machine lacks {', '.join(lacking)}"
-
-        def refuse(*_: object) -> None:
-            raise Unavailable(f"{problem}; compile it for 'host', or export it")
-
-        return refuse
 
     @property
     def target(self) -> str:
@@ -75,9 +51,15 @@ class Program:
         source = self._pipeline.source
         return text.show(source if after is None else self._pipeline.after(after, verifying=True))
 
-    @cached_property
+    @property
+    def llvm_ir(self) -> str:
+        """Constants are only declared in it. `export` fills them in."""
+        return self._code.llvm_ir
+
+    @property
     def assembly(self) -> str:
-        return codegen.assembly(self.llvm_ir, self._target)
+        """On a GPU target, PTX."""
+        return self._code.assembly
 
     def workspace_size(self, /, **sizes: int) -> int:
         """Bytes of scratch memory that one call uses, at these run-time sizes."""
@@ -92,7 +74,7 @@ class Program:
                 raise InvalidValue(f"size {name} must be from 0 to 2^48, got {size}")
         values = {name: int(size) for name, size in sizes.items()}
         self._signature.check(values)
-        return self._workspace.bytes.at(values | {abi.THREADS: self.threads})
+        return self._code.workspace(self.threads).at(values)
 
     def dump(self, folder: files.PathLike) -> None:
         """Write the IR of every stage, then the LLVM IR and the assembly. Each `.mlir` file
@@ -107,31 +89,17 @@ class Program:
         for program in pipeline.stages(pipeline.passes, verifying=True):
             write(program)
         files.write(path / f"{len(STAGES)}-llvm.ll", self.llvm_ir)
-        files.write(path / f"{len(STAGES) + 1}-assembly.s", self.assembly)
+        files.write(path / f"{len(STAGES) + 1}-assembly{self._code.formats[0]}", self.assembly)
 
     def export(self, path: files.PathLike, name: str | None = None) -> None:
         """Write an object file (`.o`) with a C header beside it, assembly (`.s`) or LLVM IR
-        (`.ll`), weights included. Its functions are `NAME_run` and `NAME_workspace_size`."""
+        (`.ll`), weights included. Its functions are `NAME_run` and `NAME_workspace_size`.
+        A GPU target writes only its kernels, as `.ptx` or `.ll`."""
         file = files.as_path(path, "path")
-        check_format(file)
+        code.check_format(file, self._target)
         name = module.identifier(file.stem) if name is None else name
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
             raise InvalidValue(
                 f"name must be a C identifier that starts with a letter, got {name!r}"
             )
-        code = entry.translate(self._lowered, self._target, name)
-        constants = entry.constants(self._lowered, name)
-        if file.suffix == ".o":
-            files.write(file, codegen.object_with_constants(code, constants, self._target))
-            declarations = header.header(name, self._signature, self.target, self._target.features)
-            files.write(file.with_suffix(".h"), declarations)
-        else:
-            source = codegen.embed(code, constants)
-            files.write(
-                file, source if file.suffix == ".ll" else codegen.assembly(source, self._target)
-            )
-
-
-def check_format(file: Path) -> None:
-    if file.suffix not in _FORMATS:
-        raise InvalidValue(f"{file}: the name must end in one of {', '.join(_FORMATS)}")
+        self._code.export(file, name)

@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+from qcc.pipeline import Pipeline
 from tests.support.machines import CPUS, name_of
 
 
@@ -27,3 +28,13 @@ def random(request):
 @pytest.fixture(params=CPUS, ids=name_of)
 def cpu(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def verify_in_property_tests(request, monkeypatch):
+    """A compile skips the verifier for speed. Random programs are where it finds the most."""
+    if "seed" in request.fixturenames:
+        stages = Pipeline.stages
+        monkeypatch.setattr(
+            Pipeline, "stages", lambda self, names, verifying: stages(self, names, True)
+        )

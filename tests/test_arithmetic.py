@@ -10,8 +10,13 @@ import qcc
 from tests.support.data import BF16, DTYPES, FLOATS, INTEGERS, assert_same_bits, awkward
 from tests.support.machines import RUNNABLE
 
-TARGETS = list(dict.fromkeys([RUNNABLE[0], RUNNABLE[-1]]))
+TARGETS = list(dict.fromkeys([RUNNABLE[0], RUNNABLE[-1], "sm_80"]))
 pytestmark = pytest.mark.parametrize("target", TARGETS)
+
+
+def compiled(function, *inputs, target):
+    return qcc.compile(function, *inputs, target=target, simulate=target not in RUNNABLE)
+
 
 COMMON = "add multiply maximum minimum equal not_equal less less_equal greater logical_xor"
 BITS = "bitwise_and bitwise_or bitwise_xor invert"
@@ -36,7 +41,7 @@ def test_ufuncs(dtype, target):
 
     with np.errstate(all="ignore"):
         expected = function(a, b)
-    results = qcc.compile(function, a, b, target=target)(a, b)
+    results = compiled(function, a, b, target=target)(a, b)
     for ufunc, actual, wanted in zip(ufuncs, results, expected, strict=True):
         print(ufunc)
         assert_same_bits(actual, wanted, ufunc.__name__ not in ("maximum", "minimum", "sign"))
@@ -60,7 +65,7 @@ def nearest_bfloat16(x):
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts(source, target):
     x = awkward(source, 900)
-    results = qcc.compile(lambda x: [x.astype(t) for t in DTYPES], x, target=target)(x)
+    results = compiled(lambda x: [x.astype(t) for t in DTYPES], x, target=target)(x)
     for dtype, actual in zip(DTYPES, results, strict=True):
         with np.errstate(all="ignore"):
             if source in FLOATS and dtype in INTEGERS:
@@ -79,7 +84,7 @@ def test_every_float16_converts_both_ways(target):
         ties = (wide[:-1] + wide[1:]) / 2
         x = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
         expected = x.astype(np.float16)
-    program = qcc.compile(lambda h, x: (h.astype("f4"), x.astype("f2")), halves, x, target=target)
+    program = compiled(lambda h, x: (h.astype("f4"), x.astype("f2")), halves, x, target=target)
     for actual, wanted in zip(program(halves, x), (wide, expected), strict=True):
         assert_same_bits(actual, wanted)
 
@@ -104,7 +109,7 @@ def test_promotion(seed, random, target):
     with np.errstate(all="ignore"):
         expected = function(*arrays)
     for actual, wanted in zip(
-        qcc.compile(function, *arrays, target=target)(*arrays), expected, strict=True
+        compiled(function, *arrays, target=target)(*arrays), expected, strict=True
     ):
         assert_same_bits(actual, wanted)
 
@@ -121,7 +126,7 @@ def test_views_of_other_widths(target):
             x.view("u1").view("u4"),
         )
 
-    for actual, wanted in zip(qcc.compile(function, x, target=target)(x), function(x), strict=True):
+    for actual, wanted in zip(compiled(function, x, target=target)(x), function(x), strict=True):
         assert_same_bits(actual, wanted)
 
 
@@ -162,7 +167,7 @@ def test_functions_keep_their_bounds(name, dtype, target, random):
     if name == "log":
         x = np.append(abs(x), 2 ** np.linspace(info.minexp - info.nmant, info.maxexp - 0.01, 300))
     x = x.astype(dtype)
-    actual, exact = qcc.compile(EXACT[name][0], x, target=target)(x), exactly(name, x)
+    actual, exact = compiled(EXACT[name][0], x, target=target)(x), exactly(name, x)
     if name in ("exp", "log", "tanh", "erf"):
         bound = 4 * np.spacing(abs(exact).astype(dtype))
     else:
@@ -180,12 +185,12 @@ def test_functions_at_the_ends_of_their_domains(dtype, target):
         "tanh": [-1, 0, 1, 1, nan], "erf": [-1, 0, 1, 1, nan],
         "exp": [0, 1, inf, inf, nan], "log": [nan, -inf, np.log(big), inf, nan],
     }  # fmt: skip
-    results = qcc.compile(lambda x: [EXACT[name][0](x) for name in expected], x, target=target)(x)
+    results = compiled(lambda x: [EXACT[name][0](x) for name in expected], x, target=target)(x)
     for actual, wanted in zip(results, expected.values(), strict=True):
         np.testing.assert_allclose(actual, np.array(wanted, dtype), rtol=2e-7, atol=0)
 
 
 def test_the_two_gelus_at_one(target):
     x = np.ones(1, np.float32)
-    results = qcc.compile(lambda x: (qcc.gelu(x), qcc.gelu(x, "tanh")), x, target=target)(x)
+    results = compiled(lambda x: (qcc.gelu(x), qcc.gelu(x, "tanh")), x, target=target)(x)
     assert np.concatenate(results) == pytest.approx([0.8413447, 0.8411920], abs=1e-6)

@@ -50,6 +50,23 @@ def test_an_invented_atom(atom, constant, random):
     assert_same_bits(compiled(a, b), product(a, b) + 7)
 
 
+def test_an_invented_atom_for_cooperating_threads(random):
+    atom = Atom(
+        "quad", (4, 2, 16), (U8, I8, I32),
+        (
+            Layout((Digit(1, 16),), lane=(Digit(0, 4),)),
+            Layout((Digit(1, 2), Digit(0, 4)), lane=(Digit(0, 4, 4),)),
+            Layout((Digit(0, 2),), lane=(Digit(1, 2), Digit(0, 2, 2))),
+        ),
+    )  # fmt: skip
+    gpu = targets.find("sm_80")
+    target = replace(gpu, name="invented", atoms=(atom,), device=replace(gpu.device, lanes=4))
+    a, b = integers(random, (19, 150)), integers(random, (150, 14))
+    pipeline = driver.pipeline(lambda x: x @ b + 7, [a], target)
+    for program in pipeline.stages(pipeline.passes, verifying=True):
+        assert_same_bits(evaluator.evaluate(program, target, [a])[0], product(a, b) + 7)
+
+
 def test_an_atom_checks_its_own_layouts():
     with pytest.raises(ValueError, match="no fragment"):
         replace(INVENTED[0], shape=(2, 3, 4))

@@ -101,7 +101,9 @@ def test_workspace_size_checks_its_sizes(program):
 
 
 def test_a_program_for_another_cpu_says_what_is_missing():
-    name = next(name for name, target in TARGETS.items() if host.missing(target))
+    name = next(
+        name for name, target in TARGETS.items() if host.missing(target) and not target.device
+    )
     with pytest.raises(qcc.Error, match=f"for {name}, and this machine lacks"):
         qcc.compile(lambda x: x + 1, X, target=name)(X)
 

@@ -42,7 +42,7 @@ def test_a_schedule_survives_its_file(tmp_path):
         ({"kernel0": {"wide": {"block": (6 * 2**20, 16, 4)}}}, "bytes of scratch"),
         ({"kernel0": {"wide": {"epilogue": (4, 16)}}}, "epilogue must divide"),
         ({"kernel0": {"wide": {"atom": "sdot"}}}, "no atom 'sdot'"),
-        ({"kernel0": {"wide": {"stages": 3}}}, "asynchronous"),
+        ({"kernel0": {"wide": {"stages": 3}}}, "stages is not an option on a CPU"),
         ({"kernel0_lhs": {"wide": {"prefetch": 3}}}, "prefetch needs a contraction"),
     ],
 )

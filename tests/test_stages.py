@@ -61,7 +61,7 @@ def test_every_dump_evaluates(dumps):
         assert_within_bound(qcc.evaluate(path, X), expected())
 
 
-@pytest.mark.parametrize("stage", [0, 2, 9, 12, -1])
+@pytest.mark.parametrize("stage", [0, 2, 9, 13, -1])
 def test_an_edited_number_changes_the_result(dumps, stage):
     edited = dumps[stage].with_name("edited.mlir")
     edited.write_text(dumps[stage].read_text().replace("0.375", "-1.25"))

@@ -20,6 +20,11 @@ _FLOAT_INTRINSICS = {
     "round": "roundeven", "floor": "floor", "ceil": "ceil", "trunc": "trunc",
 }  # fmt: skip
 
+_SCALAR_INTRINSICS = {
+    "fast_exp2": "llvm.nvvm.ex2.approx.ftz.f32",
+    "fast_reciprocal": "llvm.nvvm.rcp.approx.ftz.f",
+}
+
 
 def element(dtype: DType) -> str:
     """16-bit floats travel as integers, which every target can move."""
@@ -55,6 +60,9 @@ def _intrinsic(f: Function, name: str, *inputs: Value) -> Value:
 def _float(f: Function, name: str, inputs: Values) -> Value:
     if name in _FLOAT_INTRINSICS:
         return _intrinsic(f, _FLOAT_INTRINSICS[name], *inputs)
+    if name in _SCALAR_INTRINSICS:
+        scalars = f.elements(inputs[0])
+        return f.vector([f.call("float", _SCALAR_INTRINSICS[name], x) for x in scalars])
     if name == "neg":
         return f.emit(inputs[0].type, f"fneg {inputs[0]}")
     if name in ("eq", "ne", "lt", "le"):
@@ -155,6 +163,9 @@ def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequen
 def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
     if atom.intrinsic is None:
         return f.binary("add", acc, _spelled_out(f, atom, lhs, rhs))
+    if atom.form == "words":
+        words = [word for operand in (lhs, rhs, acc) for word in f.words(operand)]
+        return f.call_for_words(atom.intrinsic, llvm.split(acc.type)[0], *words)
     operands, names = {"lhs": lhs, "rhs": rhs, "acc": acc}, atom.form.split(", ")
     result = f.call(acc.type, atom.intrinsic, *(operands[name] for name in names))
     return result if "acc" in names else f.binary("add", acc, result)

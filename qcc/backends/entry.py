@@ -137,7 +137,7 @@ class _Entry(Translator):
         return f.branch(f.compare("icmp eq", pool, _NULL), lambda: [i64(1)], asked)[0]
 
     def needed(self, threads: Value) -> Value:
-        sizes = {**self.sizes, abi.THREADS: threads}
+        sizes = {**self.sizes, str(abi.THREADS.key): threads}
         return Translator(self.f, self.target, sizes).indices().value(self.workspace.bytes)
 
     def _launch(self, op: vec.LaunchOp) -> None:

@@ -156,6 +156,29 @@ class Function:
             self.convert("bitcast", scalar, vector(1, scalar.type)), None, [0] * lanes
         )
 
+    def elements(self, value: Value) -> list[Value]:
+        lanes, item = split(value.type)
+        return [self.emit(item, f"extractelement {value}, i32 {lane}") for lane in range(lanes)]
+
+    def vector(self, elements: Values) -> Value:
+        result = Value(vector(len(elements), elements[0].type), "poison")
+        for lane, element in enumerate(elements):
+            result = self.emit(result.type, f"insertelement {result}, {element}, i32 {lane}")
+        return result
+
+    def words(self, value: Value) -> list[Value]:
+        lanes, item = split(value.type)
+        return self.elements(
+            self.convert("bitcast", value, vector(lanes * bits(item) // 32, "i32"))
+        )
+
+    def call_for_words(self, name: str, count: int, *arguments: Value) -> Value:
+        """Call a warp-wide intrinsic that gives a struct of 32-bit words, as a vector."""
+        type_ = f"{{{', '.join(['i32'] * count)}}}" if count > 1 else "i32"
+        result = self.call(type_, name, *arguments, attributes="convergent")
+        fields = (self.emit("i32", f"extractvalue {result}, {n}") for n in range(count))
+        return self.vector(list(fields) if count > 1 else [result])
+
     def declare(self, type_: str, name: str, arguments: Values, attributes: str = "") -> str:
         """Declare a function, and return the text of a call of it."""
         types = ", ".join(value.type for value in arguments)

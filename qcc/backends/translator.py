@@ -15,7 +15,7 @@ from qcc.core.dtypes import BOOL
 from qcc.core.errors import InvalidIR
 from qcc.core.expr import Expr, Var
 from qcc.dialects import pointwise, vec
-from qcc.dialects.base import Op
+from qcc.dialects.base import Op, expect
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.dialects.verify import place
 from qcc.targets import Target
@@ -109,7 +109,11 @@ class Translator:
         return self.f.invariant("i64", f"freeze {value}", value)
 
     def _apply(self, op: pointwise.ApplyOp) -> Value:
-        return arithmetic.apply(self.f, op.FUNCTION.name, dtype_of(op.inputs[-1]), self.inputs(op))
+        name = op.FUNCTION.name
+        expect(
+            not name.startswith("fast_") or name in self.target.native, f"the target has no {name}"
+        )
+        return arithmetic.apply(self.f, name, dtype_of(op.inputs[-1]), self.inputs(op))
 
     def _cast(self, op: pointwise.CastOp) -> Value:
         source = op.inputs[0]

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     sub = command("compile", "write an object file with its C header, assembly or LLVM IR")
-    sub.add_argument("-o", dest="output", type=Path, required=True, help="NAME.o, .s or .ll")
+    sub.add_argument("-o", dest="output", type=Path, required=True, help="NAME.o, .s, .ll or .ptx")
     sub.add_argument("--name", help="prefix of the exported functions; default: the file's stem")
     sub.add_argument("--dump", metavar="FOLDER", help="also write the IR of every stage")
 
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("arrays", nargs="*", metavar="NAME=FILE", help="or a .npz file of inputs")
     sub.add_argument("-o", dest="output", type=Path, required=True, help="NAME.npz or .npy")
     sub.add_argument("--threads", type=int)
+    sub.add_argument("--simulate", action="store_true", help="run a GPU target in the simulator")
 
     sub = command("ir", "print the IR")
     sub.add_argument("--after", metavar="PASS", help="default: the input graph")

@@ -6,19 +6,20 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
-from qcc import driver, pipeline
+from qcc import code, driver, pipeline
 from qcc.cli import arrays, sources
 from qcc.core.errors import InvalidValue
 from qcc.dialects import module, text
 from qcc.pipeline import Pipeline
-from qcc.program import Program, check_format
+from qcc.program import Program
 from qcc.runtime import arguments
 from qcc.targets import TARGETS, find, host
 
 
 def compile(options: Namespace) -> None:
-    check_format(options.output)
-    program = Program(sources.load(options), threads=1)
+    prepared = sources.load(options)
+    code.check_format(options.output, prepared.target)
+    program = Program(prepared, threads=1)
     program.export(options.output, options.name)
     if options.dump:
         program.dump(options.dump)
@@ -31,7 +32,7 @@ def run(options: Namespace) -> None:
     arrays.check_name(options.output, len(signature.results))
     dtypes = {parameter.name: parameter.dtype for parameter in signature.inputs}
     given = {name: arrays.declared(array, dtypes.get(name)) for name, array in given.items()}
-    program = Program(prepared, driver.thread_count(options.threads))
+    program = Program(prepared, driver.thread_count(options.threads), options.simulate)
     results = program(*arguments.in_order(signature, (), given))
     results = results if isinstance(results, tuple) else (results,)
     arrays.write(

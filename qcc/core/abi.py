@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from qcc.core.arrays import ALIGNMENT
-from qcc.core.expr import Expr, size
+from qcc.core.expr import Expr, Var
 
 SUCCESS, NULL_POINTER, INVALID_SIZE = 0, 161001, 161002
 
-THREADS = "#threads"
+THREADS = Var("size", "#threads")
 """Stands for the number of threads among the run-time sizes. No real size has such a name."""
 
 
@@ -21,4 +21,4 @@ class Workspace:
     @property
     def bytes(self) -> Expr:
         slack = ALIGNMENT - 1  # the caller need not align it
-        return self.arena + size(THREADS) * self.scratch + slack
+        return self.arena + Expr.of(THREADS) * self.scratch + slack

@@ -39,3 +39,7 @@ class Unavailable(Error, RuntimeError):
 
 class OutOfMemory(Error, MemoryError):
     """A result or a workspace does not fit."""
+
+
+class SimulatedFault(Error, RuntimeError):
+    """The PTX did something that a GPU may punish."""

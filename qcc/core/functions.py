@@ -97,6 +97,9 @@ _TABLE = (
     Function("lt", 2, ALL, np.less, compares=True),
     Function("le", 2, ALL, np.less_equal, compares=True),
     Function("select", 3, ALL, np.where),
+    # Within 2 ulp, and with subnormal numbers flushed to zero. Only some targets have them.
+    Function("fast_exp2", 1, (F32,), np.exp2),
+    Function("fast_reciprocal", 1, (F32,), np.reciprocal),
     Function("maximum", 2, NUMBERS, np.maximum, primitive=False),
     Function("minimum", 2, NUMBERS, np.minimum, primitive=False),
     _exact("exp", np.exp),

@@ -11,7 +11,7 @@ from qcc.core import files
 from qcc.core.errors import InvalidType, InvalidValue
 
 VERSION = 1
-VARIANTS = ("small", "wide")
+VARIANTS = ("small", "medium", "wide")
 EVERY_KERNEL = "*"
 
 
@@ -29,10 +29,13 @@ class Options:
     """The matrix instruction, for a kernel that has a contraction. Variants share it."""
 
     max_rows: int | None = None
-    """The `small` variant runs when the kernel has at most this many rows."""
+    """The first variant whose limit the kernel's rows do not exceed runs. `wide` has none."""
 
     warps: tuple[int, ...] = (1, 1)
     """How many warps share the tile's rows and columns. A CPU has one."""
+
+    interleave: int = 1
+    """How many atoms interleave their columns, so that a thread's sums lie side by side."""
 
     stage: tuple[str, ...] = ()
     """Which of "lhs" and "rhs" are copied, a block at a time, into local memory."""
@@ -83,6 +86,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "atom": (lambda value: isinstance(value, str), "an atom's name"),
     "max_rows": (_count(0, 2**24), "a number of rows"),
     "warps": (_sizes(2), "two positive counts"),
+    "interleave": (_count(1, 64), "a count from 1 to 64"),
     "stage": (
         lambda value: value in ((), ("lhs",), ("rhs",), ("lhs", "rhs"), ("rhs", "lhs")),
         'a list of "lhs" and "rhs"',

@@ -64,6 +64,11 @@ class Parameter:
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 
+    @cached_property
+    def dtype_name(self) -> str:
+        """NumPy works `dtype.name` out anew each time, which takes microseconds."""
+        return self.dtype.name
+
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(item.at(sizes) for item in self.shape)
 

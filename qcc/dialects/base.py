@@ -106,7 +106,7 @@ class Op(IRDLOperation):
             field = self.properties.get(word.rstrip("?"))
             if word.endswith("?") and field is None:
                 continue
-            writer.text("" if previous == "%" and word in ("at", "subscripts") else " ")
+            writer.text("" if previous == "%" and word in ("at", "to", "subscripts") else " ")
             previous = word
             if isinstance(field, Field):
                 writer.text(f"{word[:-1]} " if word.endswith("?") else "")

@@ -88,9 +88,10 @@ class Cloner:
             )
             return
         if isinstance(op, tile.BoundedOp) and "valid" in fields:
-            masks = isinstance(op, tile.MaskOp)
-            fields["valid"] = tile.overhang(fields["valid"], op.tile_type.data.shape, masks)
-            if masks and fields["valid"] is None:
+            fields["valid"] = tile.overhang(
+                fields["valid"], op.tile_type.data.shape, op.may_be_empty
+            )
+            if isinstance(op, tile.MaskOp) and fields["valid"] is None:
                 self.define(op.results, values)
                 return
         body = self._region(op, fields.get("extents", ())) if op.regions else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from xdsl.ir import Data
+from xdsl.ir import Attribute, Data
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
@@ -117,6 +117,18 @@ class Text(Field[str]):
 
 
 @irdl_attr_definition
+class TypeField(Field[Attribute]):
+    name = "qcc.type"
+
+    @classmethod
+    def read(cls, reader: Reader) -> Attribute:
+        return reader.parser.parse_type()
+
+    def write(self, writer: Writer) -> None:
+        writer.printer.print_attribute(self.data)
+
+
+@irdl_attr_definition
 class Subscripts(Field[tuple[Subscript, ...]]):
     """As in Python: `[3, :, 1:-1:2]`."""
 
@@ -170,7 +182,7 @@ class Variants(Field[tuple[tuple[str, Options], ...]]):
             name = parser.parse_identifier()
             given = dict(parser.parse_comma_separated_list(Parser.Delimiter.PAREN, option))
             if name not in VARIANTS or not {"block", "tile"} <= given.keys():
-                parser.raise_error("expected small(...) or wide(...), with a block and a tile")
+                parser.raise_error(f"expected one of {VARIANTS}, with a block and a tile")
             try:
                 return name, Options(**checked_options(given, name))
             except Error as error:
@@ -274,4 +286,4 @@ class Elements(Field[Constant]):
             writer.text(f"[{', '.join(str(Scalar(constant.dtype, b)) for b in bits)}]")
 
 
-FIELDS = [Exprs, Number, Numbers, Text, Subscripts, Variants, Literal, Elements]
+FIELDS = [Exprs, Number, Numbers, Text, TypeField, Subscripts, Variants, Literal, Elements]

@@ -10,6 +10,7 @@ may exceed the tile. Outside that part nothing is stored, and what is loaded is 
 from typing import ClassVar, cast
 
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -33,7 +34,7 @@ from xdsl.traits import (
 from qcc.core.expr import Expr, at_most
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Exprs, Number, Text
+from qcc.dialects.fields import Exprs, Number, Numbers, Text, TypeField
 from qcc.dialects.kernel import LoopsOp, check_subscripts
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
 
@@ -100,6 +101,10 @@ class BoundedOp(Op):
     valid = opt_prop_def(Exprs)
 
     @property
+    def may_be_empty(self) -> bool:
+        return isinstance(self, MaskOp | CopyOp)
+
+    @property
     def tile_type(self) -> TileType:
         types = (*self.result_types, *self.operand_types)
         return next(type_ for type_ in types if isinstance(type_, TileType))
@@ -145,6 +150,43 @@ class StoreOp(BoundedOp):
 
 
 @irdl_op_definition
+class CopyOp(BoundedOp):
+    """Starts to copy a tile from global to local memory, with zeros beyond the valid part, which
+    may be empty. It is complete after a `vec.commit` and a `vec.wait`.
+
+    tile.copy %x[128*%i + d0, 64*%k + d1] to %block[%k mod 4, d0, d1] valid [m - 128*%i, 64]
+        as !tile.tile<128x64xi8, L1>
+    """
+
+    name = "tile.copy"
+    source = operand_def(BufferType)
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    to = prop_def(Exprs)
+    moved = prop_def(TypeField)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+    SYNTAX: ClassVar = "% at 'to' % to valid? 'as' moved"
+
+    @property
+    def tile_type(self) -> TileType:
+        return cast(TileType, self.moved.data)
+
+    def check(self) -> None:
+        super().check()
+        check_subscripts(self.source, self.at)
+        check_subscripts(self.buffer, self.to)
+        check_copy(self.source, self.buffer)
+        expect(tile_of(self.moved.data).dtype == dtype_of(self.source), "wrong element type")
+
+
+def check_copy(source: SSAValue, buffer: SSAValue) -> None:
+    inward = memory_of(source).location == GLOBAL != memory_of(buffer).location
+    expect(inward, "a copy goes from global to local memory")
+    expect(dtype_of(source) == dtype_of(buffer), "the buffers differ in their element type")
+
+
+@irdl_op_definition
 class MaskOp(BoundedOp):
     """Zeros outside the valid part, which may be empty: `%z = tile.mask %a valid [6, 3] : ...`"""
 
@@ -182,7 +224,10 @@ class PrefetchOp(Op):
 
 @irdl_op_definition
 class ContractOp(Op):
-    """`%sum = tile.contract %a, %w, %acc atom "vpdpbusd.512" : !tile.tile<6x64xi32, L0C>`"""
+    """`%sum = tile.contract %a, %w, %acc atom "vpdpbusd.512" : !tile.tile<6x64xi32, L0C>`
+
+    `warps [2, 4]` and `interleave 4` are the schedule's, for `assign-layouts`.
+    """
 
     name = "tile.contract"
     lhs = operand_def(TileType)
@@ -191,9 +236,13 @@ class ContractOp(Op):
     atom = prop_def(Text)
     result = result_def(TileType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* 'atom' atom :"
+    warps = opt_prop_def(Numbers)
+    interleave = opt_prop_def(Number)
+    SYNTAX: ClassVar = "%* 'atom' atom warps? interleave? :"
 
     def check(self) -> None:
+        counts = (*self.fields().get("warps", (1, 1)), self.fields().get("interleave", 1))
+        expect(len(counts) == 3 and min(counts) > 0, "warps are two counts, and interleave one")
         (m, k), (depth, n) = tile_of(self.lhs).shape, tile_of(self.rhs).shape
         fits = k == depth and tile_of(self.acc).shape == (m, n)
         expect(fits, f"{m}x{k} by {depth}x{n} cannot be added to {self.acc.type}")
@@ -221,5 +270,5 @@ def overhang(
 
 
 OPS: list[type[Op]] = [
-    ParallelOp, AllocOp, GuardedOp, LoadOp, StoreOp, MaskOp, PrefetchOp, ContractOp,
+    ParallelOp, AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp,
 ]  # fmt: skip

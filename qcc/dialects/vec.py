@@ -23,7 +23,7 @@ from qcc.core.arrays import ALIGNMENT
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Number, Numbers, Text
-from qcc.dialects.tile import ParallelOp
+from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
 
 
@@ -147,6 +147,82 @@ class StoreOp(Op):
 
 
 @irdl_op_definition
+class LoadMatricesOp(Op):
+    """A warp loads 1, 2 or 4 matrices, each of 8 rows of 16 bytes, from local memory.
+
+    Lane 8 n + r names row r of matrix n. Lane 4 r + w receives word w of row r of each matrix.
+
+    %a = vec.load_matrices %block[128*(%thread mod 16) + ...] : vector<16xi8>
+    """
+
+    name = "vec.load_matrices"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def(VectorType)
+    traits = traits_def(MemoryReadEffect())
+    SYNTAX: ClassVar = "% at :"
+
+    def check(self) -> None:
+        _single(self.at)
+        dtype = dtype_of(self.result)
+        expect(dtype == dtype_of(self.buffer) and dtype.itemsize <= 2, "wrong element type")
+        expect(lanes_of(self.result) * dtype.itemsize in (4, 8, 16), "a lane gets 1, 2 or 4 words")
+        expect(memory_of(self.buffer).location != GLOBAL, "the buffer must be local")
+
+
+@irdl_op_definition
+class CopyOp(Op):
+    """Starts to copy 4, 8 or 16 bytes. Elements beyond `first` are not read, and become zeros.
+
+    vec.copy %x[768*%row + 16*%chunk] to %block[16*%thread] count 16 first [16*m - 16*%row]
+    """
+
+    name = "vec.copy"
+    source = operand_def(BufferType)
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    to = prop_def(Exprs)
+    count = prop_def(Number)
+    first = opt_prop_def(Exprs)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+    SYNTAX: ClassVar = "% at 'to' % to 'count' count first?"
+
+    def check(self) -> None:
+        _single(self.at, self.to, self.first)
+        check_copy(self.source, self.buffer)
+        size = self.count.data * dtype_of(self.source).itemsize
+        expect(size in (4, 8, 16), f"a copy moves 4, 8 or 16 bytes, not {size}")
+
+
+@irdl_op_definition
+class CommitOp(Op):
+    """Closes a group of the copies that this thread has started, if any: `vec.commit`"""
+
+    name = "vec.commit"
+
+
+@irdl_op_definition
+class WaitOp(Op):
+    """Completes all but the latest groups of this thread's copies: `vec.wait pending 2`"""
+
+    name = "vec.wait"
+    pending = prop_def(Number)
+    SYNTAX: ClassVar = "'pending' pending"
+
+    def check(self) -> None:
+        expect(0 <= self.pending.data <= 64, "from 0 to 64 groups may be pending")
+
+
+@irdl_op_definition
+class BarrierOp(Op):
+    """Waits for all threads of the task, and shows each what the others wrote: `vec.barrier`"""
+
+    name = "vec.barrier"
+
+
+@irdl_op_definition
 class PrefetchOp(Op):
     """Asks for one cache line, which need not exist: `vec.prefetch %w[256*%k + 2048] level 1`"""
 
@@ -251,5 +327,5 @@ class LaunchOp(Op):
 
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
-    MmaOp, LaunchOp,
+    MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp,
 ]  # fmt: skip

@@ -1,11 +1,13 @@
 """The `tile` dialect. A tile is a matrix, or a scalar that fills it; a buffer is flat."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from xdsl.ir import SSAValue
 
 from qcc.core.dtypes import Array
 from qcc.dialects import tile
-from qcc.dialects.base import expect
+from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, memory_of, tile_of
 from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, unspecified
@@ -18,27 +20,39 @@ def _whole(machine: Machine, value: SSAValue) -> Array:
 def _valid(machine: Machine, op: tile.BoundedOp) -> tuple[slice, ...]:
     shape = op.tile_type.data.shape
     limits = machine.indices(op, op.valid) if op.valid else shape
-    expect(isinstance(op, tile.MaskOp) or min(limits) >= 1, f"{op.name} has no valid part")
+    expect(op.may_be_empty or min(limits) >= 1, f"{op.name} has no valid part")
     return tuple(slice(max(0, min(*pair))) for pair in zip(limits, shape, strict=True))
 
 
-def _positions(machine: Machine, op: tile.LoadOp | tile.StoreOp, part: tuple[slice, ...]) -> Array:
-    offset = Exprs((memory_of(op.buffer).offset(op.at.data),))
-    axes = np.indices([axis.stop for axis in part], sparse=True)
-    (positions,) = machine.indices(op, offset, axes)
-    check_bounds(op, positions, machine[op.buffer].size)
-    return np.broadcast_to(positions, [axis.stop for axis in part])
+def _positions(
+    machine: Machine, op: Op, buffer: SSAValue, at: Exprs, part: Sequence[slice]
+) -> Array:
+    shape = [axis.stop for axis in part]
+    offset = Exprs((memory_of(buffer).offset(at.data),))
+    (positions,) = machine.indices(op, offset, np.indices(shape, sparse=True))
+    positions = np.broadcast_to(positions, shape)
+    check_bounds(op, positions, machine[buffer].size)
+    return positions
 
 
 def _load(machine: Machine, op: tile.LoadOp) -> Array:
     part, result = _valid(machine, op), unspecified(tile_of(op.result).shape, dtype_of(op.result))
-    result[part] = machine[op.buffer][_positions(machine, op, part)]
+    result[part] = machine[op.buffer][_positions(machine, op, op.buffer, op.at, part)]
     return result
 
 
 def _store(machine: Machine, op: tile.StoreOp) -> None:
     part = _valid(machine, op)
-    machine[op.buffer][_positions(machine, op, part)] = _whole(machine, op.value)[part]
+    positions = _positions(machine, op, op.buffer, op.at, part)
+    machine[op.buffer][positions] = _whole(machine, op.value)[part]
+
+
+def _copy(machine: Machine, op: tile.CopyOp) -> None:
+    """It completes at once. Only the PTX simulator checks waits and barriers."""
+    part, moved = _valid(machine, op), np.zeros(op.tile_type.data.shape, dtype_of(op.source))
+    moved[part] = machine[op.source][_positions(machine, op, op.source, op.at, part)]
+    whole = [slice(size) for size in moved.shape]
+    machine[op.buffer][_positions(machine, op, op.buffer, op.to, whole)] = moved
 
 
 def _mask(machine: Machine, op: tile.MaskOp) -> Array:
@@ -70,6 +84,7 @@ HANDLERS: Handlers = {
     tile.AllocOp: _alloc,
     tile.LoadOp: _load,
     tile.StoreOp: _store,
+    tile.CopyOp: _copy,
     tile.MaskOp: _mask,
     tile.PrefetchOp: lambda m, op: None,
     tile.ContractOp: _contract,

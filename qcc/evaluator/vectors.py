@@ -8,6 +8,8 @@ from xdsl.ir import SSAValue
 from qcc.core import dtypes
 from qcc.core.dtypes import Array
 from qcc.dialects import vec
+from qcc.dialects.base import Op
+from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, unspecified
 
@@ -27,25 +29,43 @@ def _place(machine: Machine, op: vec.PlaceOp) -> Array:
     return machine.memories[name][start : start + machine.number(memory.bytes)].view(memory.dtype)
 
 
-def _access(machine: Machine, op: vec.LoadOp | vec.StoreOp, lanes: int) -> tuple[Array, Array]:
+def _access(
+    machine: Machine, op: Op, buffer: SSAValue, at: Exprs, first: Exprs | None, lanes: int
+) -> tuple[Array, Array]:
     """Which lanes take part, and their positions."""
     lane = np.broadcast_to(np.arange(lanes), (machine.threads, lanes))
-    active = lane < (machine.indices(op, op.first)[0] if op.first else lanes)
-    positions = (machine.indices(op, op.at)[0] + lane)[active]
-    check_bounds(op, positions, machine[op.buffer].size)
+    active = lane < (machine.indices(op, first)[0] if first else lanes)
+    positions = (machine.indices(op, at)[0] + lane)[active]
+    check_bounds(op, positions, machine[buffer].size)
     return active, positions
 
 
 def _load(machine: Machine, op: vec.LoadOp) -> Array:
-    active, positions = _access(machine, op, lanes_of(op.result))
+    active, positions = _access(machine, op, op.buffer, op.at, op.first, lanes_of(op.result))
     result = unspecified(active.shape, dtype_of(op.result))
     result[active] = machine[op.buffer][positions]
     return result
 
 
 def _store(machine: Machine, op: vec.StoreOp) -> None:
-    active, positions = _access(machine, op, lanes_of(op.value))
+    active, positions = _access(machine, op, op.buffer, op.at, op.first, lanes_of(op.value))
     machine[op.buffer][positions] = _whole(machine, op.value)[active]
+
+
+def _copy(machine: Machine, op: vec.CopyOp) -> None:
+    active, positions = _access(machine, op, op.source, op.at, op.first, op.count.data)
+    moved = np.zeros(active.shape, dtype_of(op.source))
+    moved[active] = machine[op.source][positions]
+    machine[op.buffer][_access(machine, op, op.buffer, op.to, None, op.count.data)[1]] = (
+        moved.ravel()
+    )
+
+
+def _load_matrices(machine: Machine, op: vec.LoadMatricesOp) -> Array:
+    word = 4 // dtype_of(op.result).itemsize
+    _, positions = _access(machine, op, op.buffer, op.at, None, 4 * word)
+    rows = machine[op.buffer][positions].reshape(-1, 4, 32, word)  # [warp, matrix, lane, element]
+    return rows.transpose(0, 2, 1, 3).reshape(machine.threads, -1)[:, : lanes_of(op.result)]
 
 
 def _shuffle(machine: Machine, op: vec.ShuffleOp) -> Array:
@@ -84,7 +104,9 @@ HANDLERS: Handlers = {
     vec.PlaceOp: _place,
     vec.LoadOp: _load,
     vec.StoreOp: _store,
-    vec.PrefetchOp: lambda m, op: None,
+    vec.CopyOp: _copy,
+    vec.LoadMatricesOp: _load_matrices,
+    **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), lambda m, op: None),
     vec.ShuffleOp: _shuffle,
     vec.MaskOp: _mask,
     vec.MmaOp: _mma,

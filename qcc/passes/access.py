@@ -66,6 +66,32 @@ def plan(
     return Access(runs, length, _where(layout, digits, run + others))
 
 
+def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Access | None:
+    """As `vec.load_matrices`, if a thread holds words and four lanes hold 16 adjacent bytes."""
+    digits, lanes = primes(layout.local), primes(layout.lane)
+    inner = [n for n in range(len(digits)) if count(digits[: n + 1]) <= word]
+    row = [*(digits[n] for n in inner), *lanes[:2]]
+    if count(layout.lane) != 32 or count(row) != 4 * word or any(d.axis is None for d in digits):
+        return None
+    others = [n for n in range(len(digits)) if n not in inner]
+    picked = [n for n in others if digits[n].size == 2][:2]
+    others = [n for n in others if n not in picked]
+    # Each lane names a row: the one that starts in lane 4 * (lane mod 8), of matrix lane / 8.
+    origin = coordinates((*lanes[2:], Digit(None, 4), *layout.warp), thread)
+    matrix = coordinates([digits[n] for n in picked], thread // 8)
+    origin = [a + b for a, b in zip(origin, matrix, strict=True)]
+    variables = [Var("digit", n, Expr.of(digit.size)) for n, digit in enumerate(row)]
+    runs: list[Run] = []
+    for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
+        moved = [*row, *(digits[n] for n in reversed(others))]
+        address = offset.substitute(_at(origin, moved, list(map(Expr.of, (*variables, *setting)))))
+        start = address - total(Expr.of(var) * count(row[:n]) for n, var in enumerate(variables))
+        if any(var in start.variables for var in variables) or start.divisor % (4 * word):
+            return None
+        runs.append(Run(start, None))
+    return Access(runs, word << len(picked), _where(layout, digits, inner + picked + others))
+
+
 def _at(origin: Sequence[Expr], digits: Sequence[Digit], values: Sequence[Expr]) -> dict[Var, Expr]:
     steps = list(zip(digits, values, strict=True))
     return {

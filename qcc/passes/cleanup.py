@@ -1,50 +1,73 @@
 """Removes dead code, and moves each load down to its first use.
 
 Unrolling loads whole tiles before it computes on them, which would need far more registers than
-there are. LLVM's scheduler mostly keeps the order that it is given.
+there are. The schedulers of LLVM and ptxas mostly keep the order that they are given.
 """
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
+from qcc.core.memory import GLOBAL
 from qcc.dialects import module, vec
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
+from qcc.dialects.types import memory_of
 from qcc.passes import kernels
 from qcc.passes.settings import Settings
+
+_LOADS = vec.LoadOp | vec.LoadMatricesOp
 
 
 def cleanup(program: ModuleOp, settings: Settings) -> None:
     function = module.entry(program)
     module.remove_unused(function.body.block)
     for block in list(function.body.block.walk_blocks()):
-        _sink(block)
+        _sink(block, arithmetic=settings.target.device is not None)
 
 
-def _sinks(op: Operation) -> bool:
-    """Arithmetic stays where it is, so that its independent chains stay interleaved."""
-    if isinstance(op, vec.LoadOp | vec.ShuffleOp | vec.MaskOp | LiteralOp):
+def _sinks(op: Operation, arithmetic: bool) -> bool:
+    """A CPU's arithmetic stays put, so that its independent chains stay interleaved. A GPU has
+    other warps to run meanwhile, and its whole tile would not fit in the registers twice."""
+    if isinstance(op, _LOADS | vec.ShuffleOp | vec.MaskOp | LiteralOp):
         return True
-    return isinstance(op, PointwiseOp) and all(isinstance(u, vec.MmaOp) for u in kernels.users(op))
+    if not isinstance(op, PointwiseOp):
+        return False
+    return arithmetic or all(isinstance(user, vec.MmaOp) for user in kernels.users(op))
 
 
-def _sink(block: Block) -> None:
+def _stops(effect: Operation, op: Operation) -> bool:
+    """Whether `op` must stay before an op that has no result."""
+    if not isinstance(effect, vec.StoreOp):
+        return not isinstance(effect, vec.PrefetchOp)
+    if not isinstance(op, _LOADS):
+        return False
+    local = all(memory_of(access.buffer).location != GLOBAL for access in (effect, op))
+    return local or op.buffer is effect.buffer
+
+
+def _sink(block: Block, arithmetic: bool) -> None:
     order: list[Operation] = []
     waiting: dict[Operation, None] = {}
 
-    def release(op: Operation) -> None:
-        waiting.pop(op, None)
-        for source in op.operands:
-            if isinstance(source.owner, Operation) and source.owner in waiting:
-                release(source.owner)
-        order.append(op)
+    def release(last: Operation) -> None:
+        path = [last]
+        while path:
+            owners = (value.owner for value in path[-1].operands)
+            source = next(
+                (op for op in owners if isinstance(op, Operation) and op in waiting), None
+            )
+            if source is None:
+                waiting.pop(path[-1], None)
+                order.append(path.pop())
+            else:
+                path.append(source)
 
     for op in list(block.ops):
         op.detach()
-        if _sinks(op):
+        if _sinks(op, arithmetic):
             waiting[op] = None
             continue
-        if op.regions or not (op.results or isinstance(op, vec.PrefetchOp)):
-            while waiting:  # nothing moves past a store, a barrier or control flow
-                release(next(iter(waiting)))
+        for earlier in list(waiting) if op.regions or not op.results else ():
+            if earlier in waiting and _stops(op, earlier):
+                release(earlier)
         release(op)
     block.add_ops([*order, *waiting])

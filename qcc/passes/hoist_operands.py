@@ -2,7 +2,7 @@
 
 Left in place, a prologue would run again for every tile of columns. Hoisted, it runs once, into
 a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A constant factor's
-kernel is then folded. A run-time right factor stays, because `tile` stages it a block at a time.
+kernel is then folded. On a CPU a run-time right factor stays, and `tile` stages it in blocks.
 """
 
 from xdsl.dialects.builtin import ModuleOp
@@ -18,6 +18,7 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
+from qcc.targets import Target
 
 
 def hoist_operands(program: ModuleOp, settings: Settings) -> None:
@@ -26,21 +27,30 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
         hoisted: dict[object, SSAValue] = {}
         for contraction in op.contractions:
             expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
-            lhs, rhs = contraction.factors
-            depth = settings.target.atom(contraction.fields()["atom"]).shape[2]
-            if kernel.reads_of(lhs) and not _is_readable(contraction, lhs, depth):
-                _hoist(op, contraction, 0, lhs, hoisted)
-            if _is_constant(op, contraction, rhs, constant):
-                _hoist(op, contraction, 1, _narrowest(rhs), hoisted)
+            for side, factor in enumerate(contraction.factors):
+                if side and _is_constant(op, contraction, factor, constant):
+                    _hoist(op, contraction, side, _narrowest(factor), hoisted)
+                elif not _can_stay(contraction, side, settings.target):
+                    _hoist(op, contraction, side, factor, hoisted)
     module.remove_unused(module.entry(program).body.block)
 
 
-def _is_readable(contraction: ContractOp, factor: SSAValue, step: int) -> bool:
+def _can_stay(contraction: ContractOp, side: int, target: Target) -> bool:
+    factor = contraction.factors[side]
+    if target.device:  # its copies move aligned vectors, and convert nothing
+        step = target.vector_bytes // dtype_of(factor).itemsize
+        return _is_readable(contraction, factor, step, alignment=step)
+    step = target.atom(contraction.fields()["atom"]).shape[2]
+    return bool(side) or not kernel.reads_of(factor) or _is_readable(contraction, factor, step)
+
+
+def _is_readable(contraction: ContractOp, factor: SSAValue, step: int, alignment: int = 1) -> bool:
     """Whether the factor is already in memory, in whole and contiguous steps of depth."""
-    read = factor.owner
+    read, k = factor.owner, contraction.loops[0]
     if not isinstance(read, ReadOp) or contraction.depth.divisor % step:
         return False
-    return memory_of(read.source).offset(read.exprs("at")).stride(contraction.loops[0]) == 1
+    offset = memory_of(read.source).offset(read.exprs("at"))
+    return offset.stride(k) == 1 and (offset - Expr.of(k)).divisor % alignment == 0
 
 
 def _is_constant(

@@ -40,7 +40,11 @@ def _atom(op: MapOp, settings: Settings) -> Atom:
     asked = {given["atom"] for given in options if "atom" in given}
     if len(asked) > 1:
         raise InvalidValue(f"schedule of {op.label.data}: its variants must share one atom")
-    return settings.target.atom(asked.pop()) if asked else settings.target.atoms[0]
+    asked = asked or {c.atom.data for c in op.contractions if c.atom}
+    if asked:
+        return settings.target.atom(asked.pop())
+    given = tuple(map(dtype_of, op.contractions[0].factors))
+    return max(settings.target.atoms, key=lambda atom: atom.dtypes[:2] == given)
 
 
 def _shift(given: DType, wanted: DType) -> int:

@@ -1,8 +1,8 @@
 """Chooses how hoisted factors lie in memory, from the atom and the schedule.
 
-A constant right factor goes in panels one tile wide, each in the order in which the atom's
-fragments are loaded, so the inner loop reads one stream. A left factor keeps its rows. Both are
-padded with zeros, so no step of depth needs a mask.
+On a CPU, a constant right factor goes in panels one tile wide, each in the order in which the
+atom's fragments are loaded, so the inner loop reads one stream. Other factors keep their rows. All
+are padded with zeros, so no step of depth needs a mask.
 """
 
 import math
@@ -35,11 +35,14 @@ def pack(program: ModuleOp, settings: Settings) -> None:
         variants = [options for _, options in op.fields()["schedule"]]
         for contraction in op.contractions:
             atom = settings.target.atom(contraction.fields()["atom"])
-            lhs, rhs = (_hoisted(op, contraction, side) for side in (0, 1))
-            if lhs:
-                _store(lhs, _rows(memory_of(lhs), atom, variants, settings.target))
-            if rhs and rhs.owner in constant:
-                _store(rhs, _panels(memory_of(rhs), atom, variants))
+            step = math.lcm(*(copy_depth(atom, v, settings.target) for v in variants))
+            for side in (0, 1):
+                if (tensor := _hoisted(op, contraction, side)) is None:
+                    continue
+                if side and tensor.owner in constant and not settings.target.device:
+                    _store(tensor, _panels(memory_of(tensor), atom, variants, step))
+                else:
+                    _store(tensor, _rows(memory_of(tensor), step, settings.target))
 
 
 def fragment_order(atom: Atom, columns: int) -> Digits:
@@ -48,8 +51,10 @@ def fragment_order(atom: Atom, columns: int) -> Digits:
     return merged(transposed((*fragment, Digit(1, columns // atom.shape[1], atom.shape[1]))))
 
 
-def copy_depth(atom: Atom, options: Options) -> int:
+def copy_depth(atom: Atom, options: Options, target: Target) -> int:
     """How much depth one step of a staging copy moves."""
+    if target.device:
+        return options.block[2]
     step = atom.shape[2]
     return step * math.gcd(options.block[2] // step, max(1, _COPY_DEPTH // step))
 
@@ -86,23 +91,18 @@ def _reads_factor(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) -
     return whole and only and kernels.plain_read(contraction.factors[side]) is read and at[2] != 0
 
 
-def _depth_step(atom: Atom, variants: list[Options]) -> int:
-    return math.lcm(*(copy_depth(atom, options) for options in variants))
-
-
-def _rows(memory: Memory, atom: Atom, variants: list[Options], target: Target) -> Storage:
+def _rows(memory: Memory, step: int, target: Target) -> Storage:
     batch, rows, depth = memory.shape
     line = target.caches.line // memory.dtype.itemsize
-    pitch = round_up(depth, math.lcm(line, _depth_step(atom, variants)))
-    if pitch.divisor * memory.dtype.itemsize % _ALIASING_BYTES == 0 and rows != 1:
-        pitch += line
-    return Storage((batch, rows, pitch))
+    pitch = round_up(depth, math.lcm(line, step))
+    aliases = pitch.divisor * memory.dtype.itemsize % _ALIASING_BYTES == 0 and rows != 1
+    return Storage((batch, rows, pitch + line if aliases and not target.device else pitch))
 
 
-def _panels(memory: Memory, atom: Atom, variants: list[Options]) -> Storage:
+def _panels(memory: Memory, atom: Atom, variants: list[Options], step: int) -> Storage:
     batch, columns, depth = memory.shape
     width = math.lcm(*(options.tile[1] for options in variants))
-    padded = batch, round_up(columns, width), round_up(depth, _depth_step(atom, variants))
+    padded = batch, round_up(columns, width), round_up(depth, step)
     return Storage(padded, fragment_order(atom, variants[-1].tile[1]))
 
 

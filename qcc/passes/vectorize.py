@@ -1,6 +1,6 @@
 """Unrolls each tile into the vectors that one thread holds, as its layout says."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +10,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from qcc.core.dtypes import Array
 from qcc.core.expr import ZERO, Expr, at_most
 from qcc.core.layout import Layout, coordinates, count
+from qcc.core.memory import GLOBAL
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import Op, expect
 from qcc.dialects.builder import Builder, Values, named
@@ -62,7 +63,9 @@ class _Vectorizer(Cloner):
         if isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
             self.define(op.results, self._pointwise(op))
         elif isinstance(op, tile.LoadOp):
-            self.define(op.results, self._load(op))
+            self.define(op.results, self._load_matrices(op) or self._load(op))
+        elif isinstance(op, tile.CopyOp):
+            self._copy(op)
         elif isinstance(op, tile.StoreOp):
             self._store(op)
         elif isinstance(op, tile.MaskOp):
@@ -88,17 +91,50 @@ class _Vectorizer(Cloner):
         pairs = zip(limits or shape, shape, strict=True)
         return [None if at_most(size, limit) else Expr.of(limit) for limit, size in pairs]
 
-    def _plan(self, op: tile.LoadOp | tile.StoreOp) -> access.Access:
-        memory, layout = memory_of(op.buffer), _layout(op.tile_type)
+    def _plan(
+        self, op: tile.BoundedOp, buffer: SSAValue, field: str, valid: Sequence[Expr | None]
+    ) -> access.Access:
+        memory, layout = memory_of(buffer), _layout(op.tile_type)
+        longest = self.target.vector_bytes // memory.dtype.itemsize
+        # A GPU's vector is only a row of scalar registers, so any of them can share an access.
+        scalar = self.target.device is not None
         return access.plan(
-            memory.offset(op.exprs("at", self.index)),
+            memory.offset(op.exprs(field, self.index)),
             layout,
             self.thread,
-            self._valid(op),
-            longest=max(self.target.vector_bytes // memory.dtype.itemsize, count(layout.element)),
-            across_registers=self.target.device is not None,
-            stores=isinstance(op, tile.StoreOp),
+            valid,
+            longest=longest if scalar else max(longest, count(layout.element)),
+            across_registers=scalar and not isinstance(op, tile.CopyOp),
+            stores=not isinstance(op, tile.LoadOp),
         )
+
+    def _load_matrices(self, op: tile.LoadOp) -> Values | None:
+        memory = memory_of(op.buffer)
+        if (
+            not self.target.device
+            or op.valid
+            or memory.location == GLOBAL
+            or memory.dtype.itemsize > 2
+        ):
+            return None
+        offset, word = memory.offset(op.exprs("at", self.index)), 4 // memory.dtype.itemsize
+        if (plan := access.plan_matrices(offset, _layout(op.result), self.thread, word)) is None:
+            return None
+        inputs, types = [self.value(op.buffer)], [vector(memory.dtype, plan.length)]
+        loads = (
+            self.builder.make(vec.LoadMatricesOp, inputs, types, at=[r.offset]) for r in plan.runs
+        )
+        sources = [named(load.result, op.result.name_hint) for load in loads]
+        return [self._gather(sources, positions) for positions in plan.where]
+
+    def _copy(self, op: tile.CopyOp) -> None:
+        source = self._plan(op, op.source, "at", self._valid(op))
+        target = self._plan(op, op.buffer, "to", [None, None])
+        same = source.length == target.length and np.array_equal(source.where, target.where)
+        expect(same, "a copy needs rows that are contiguous in both of its buffers")
+        for run, to in zip(source.runs, target.runs, strict=True):
+            fields = _fields(run) | {"to": [to.offset], "count": source.length}
+            self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
 
     def _gather(self, sources: Values, positions: Array) -> SSAValue:
         """A vector of the lanes at these positions in the sources, laid end to end."""
@@ -113,7 +149,7 @@ class _Vectorizer(Cloner):
         return self.builder.value(vec.ShuffleOp, used, type_, lanes=picks)
 
     def _load(self, op: tile.LoadOp) -> Values:
-        plan, buffer = self._plan(op), self.value(op.buffer)
+        plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
         type_ = vector(dtype_of(buffer), plan.length)
         loaded: dict[access.Run, SSAValue] = {}
         for run in plan.runs:
@@ -126,7 +162,7 @@ class _Vectorizer(Cloner):
         return [self._gather(sources, positions) for positions in plan.where]
 
     def _store(self, op: tile.StoreOp) -> None:
-        plan = self._plan(op)
+        plan = self._plan(op, op.buffer, "at", self._valid(op))
         holders = np.empty(len(plan.runs) * plan.length, int)
         holders[plan.where.reshape(-1)] = np.arange(plan.where.size)
         for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.dtypes import Array
-from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.dtypes import Array, DType
+from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
 from qcc.core.signature import Parameter, Signature
 from qcc.runtime import dlpack
 
@@ -35,6 +35,8 @@ def as_array(value: Any, what: str) -> Array:
         raise InvalidType(
             f"{what}: expected a NumPy array or a DLPack tensor, got {type(value).__name__}"
         )
+    if getattr(value, "is_cuda", False) or hasattr(value, "__cuda_array_interface__"):
+        raise InvalidValue(f"{what} is on a GPU, and this program takes arrays in CPU memory")
     try:
         return dlpack.as_array(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -62,12 +64,31 @@ def _scalar(parameter: Parameter, value: float, what: str) -> Array:
     raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {type(value).__name__}")
 
 
+def listed(out: Any, count: int) -> list[Any]:
+    given = list(out) if isinstance(out, tuple | list) else [out]
+    if len(given) != count:
+        raise InvalidValue(f"out: the program has {count} results, got {len(given)} arrays")
+    return given
+
+
+def returned(results: Any) -> Any:
+    """One array, or a tuple of several."""
+    if not isinstance(results, tuple | list):
+        return results
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise OutOfMemory(f"no memory for an array of {dtype} with shape {shape}") from None
+
+
 def checked_outputs(
     signature: Signature, out: Any, shapes: Sequence[tuple[int, ...]], inputs: Sequence[Any]
 ) -> list[Array]:
-    given = list(out) if isinstance(out, tuple | list) else [out]
-    if len(given) != len(shapes):
-        raise InvalidValue(f"out: the program has {len(shapes)} results, got {len(given)} arrays")
+    given = listed(out, len(shapes))
     others = [
         (f"argument '{p.name}'", value if type(value) is np.ndarray else as_array(value, p.name))
         for p, value in zip(signature.inputs, inputs, strict=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import abi, arrays
-from qcc.core.abi import Workspace
+from qcc.core import arrays
 from qcc.core.arrays import pointer
 from qcc.core.dtypes import U8, Array
 from qcc.core.errors import InvalidValue, OutOfMemory
+from qcc.core.expr import Expr
 from qcc.core.signature import Signature
 from qcc.runtime import arguments, loader, pool
 
@@ -40,10 +40,10 @@ class Native:
         name: str,
         constants: Mapping[str, Array],
         signature: Signature,
-        workspace: Workspace,
+        workspace: Expr,
         threads: int,
     ):
-        self._signature, self._workspace, self._threads = signature, workspace, threads
+        self._signature, self._workspace = signature, workspace
         self._dtypes = [parameter.dtype for parameter in signature.inputs]
         self._constants = {symbol: arrays.aligned(array) for symbol, array in constants.items()}
         imports = {symbol: arrays.address(array) for symbol, array in self._constants.items()}
@@ -84,9 +84,7 @@ class Native:
         for output, result in zip(outputs, results, strict=True):
             if output is not result:
                 output[...] = result
-        if not isinstance(out, tuple | list):
-            return out
-        return out[0] if len(results) == 1 else tuple(out)
+        return arguments.returned(out)
 
     def _plan(self, given: tuple[tuple[int, ...], ...]) -> Plan:
         sizes = self._signature.bind(given)
@@ -98,7 +96,7 @@ class Native:
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
         values = tuple(ctypes.c_int64(sizes[name]) for name in self._signature.sizes)
-        needed = self._workspace.bytes.at(sizes | {abi.THREADS: self._threads})
+        needed = self._workspace.at(sizes)
         plan = self._plans[given] = Plan(values, shapes, tuple(allocations), needed)
         return plan
 
@@ -117,8 +115,5 @@ class Native:
             raise InvalidValue(f"the program refused these sizes, with status {status}")
 
     def _allocate(self, size: int) -> tuple[int, Array, tuple[Any, ...]]:
-        try:
-            memory = np.empty(size, U8)
-        except (MemoryError, ValueError):
-            raise OutOfMemory(f"no memory for {size} bytes of workspace") from None
+        memory = arguments.empty((size,), U8)
         return size, memory, (pointer(memory), ctypes.c_size_t(size), self._pool)

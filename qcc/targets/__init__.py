@@ -8,11 +8,12 @@ from qcc.core.errors import InvalidType, InvalidValue
 from qcc.targets import host
 from qcc.targets.atom import Atom
 from qcc.targets.cpu import CPU_TARGETS
+from qcc.targets.gpu import GPU_TARGETS
 from qcc.targets.target import Target
 
 __all__ = ["TARGETS", "Atom", "Target", "find"]
 
-TARGETS = {target.name: target for target in CPU_TARGETS}
+TARGETS = {target.name: target for target in (*CPU_TARGETS, *GPU_TARGETS)}
 
 
 def find(name: object) -> Target:
@@ -20,8 +21,10 @@ def find(name: object) -> Target:
         raise InvalidType(f"target must be a name such as 'host', got {name!r}")
     if name == "host":
         return _host()
+    if name == "cuda":  # with no GPU, the one that runs on the most
+        return next((t for t in reversed(GPU_TARGETS) if not host.missing(t)), GPU_TARGETS[0])
     if name not in TARGETS:
-        names = ["host", *TARGETS]
+        names = ["host", "cuda", *TARGETS]
         close = difflib.get_close_matches(name.lower(), names, n=1)
         guess = f" (did you mean {close[0]!r}?)" if close else ""
         raise InvalidValue(f"unknown target {name!r}{guess}; targets are {', '.join(names)}")

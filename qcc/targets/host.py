@@ -2,7 +2,9 @@
 
 import os
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from qcc.targets.cpu import HOST_TRIPLE
 from qcc.targets.target import Caches, Target
@@ -19,8 +21,26 @@ def features() -> frozenset[str]:
         return frozenset()
 
 
+@cache
+def gpu_capability() -> tuple[int, int] | None:
+    """The first GPU's compute capability, if there is a GPU and a way to reach it."""
+    try:
+        cuda: Any = import_module("cuda.bindings.driver")
+        failed = cuda.cuInit(0)[0]
+    except (ImportError, RuntimeError):
+        return None
+    names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
+    major, minor = (
+        cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, n), 0) for n in names
+    )
+    return None if failed or major[0] or minor[0] else (major[1], minor[1])
+
+
 def missing(target: Target) -> list[str]:
-    """What this machine lacks to run code for a CPU target."""
+    """What this machine lacks to run code for a target."""
+    if device := target.device:
+        runs = (capability := gpu_capability()) and device.runs_on(capability)
+        return [] if runs else ["a GPU of compute capability {}.{}".format(*device.capability)]
     if target.triple != HOST_TRIPLE:
         return [f"the {target.triple.split('-')[0]} architecture"]
     return [feature for feature in target.features if feature not in features()]

@@ -19,11 +19,19 @@ class Caches:
 class Device:
     """The limits of a machine whose kernels run as blocks of cooperating threads."""
 
-    lanes: int  # threads in a warp
-    max_threads: int
     shared_bytes: int  # for one block
     processors: int
     capability: tuple[int, int]
+
+    exact: bool = False
+    """Whether the code runs on this capability only, and not on later ones."""
+
+    lanes: int = 32  # threads in a warp
+    max_threads: int = 1024
+    registers: int = 65536  # for one block
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        return capability == self.capability or (capability > self.capability and not self.exact)
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,8 @@ class Target:
 
     native: frozenset[str] = frozenset()
     """Which of these are single instructions: "fma", "round" (in all four directions), "f16" and
-    "bf16" (casts from and to float32). `expand-math` spells out the others."""
+    "bf16" (casts from and to float32), "fast_exp2" and "fast_reciprocal". `expand-math` does
+    without the others."""
 
     caches: Caches = Caches()
     device: Device | None = None

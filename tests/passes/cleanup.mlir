@@ -1,10 +1,10 @@
-// A load sinks to its first use, but never past a store. Dead code goes.
+// A load sinks to its first use, but never past a store to its buffer. Dead code goes.
 builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
   func.func @f(%x: !tile.buffer<f32[24]>, %out: !tile.buffer<f32[16]>) attributes {qcc.inputs = ["x"]} {
     tile.parallel "kernel0" (%task in 1) {
       %a = vec.load %x[0] : vector<8xf32>
       %b = vec.load %x[8] : vector<8xf32>
-      %c = vec.load %x[16] : vector<8xf32>
+      %c = vec.load %out[0] : vector<8xf32>
       %dead = vec.neg %c : vector<8xf32>
       %n = vec.neg %a : vector<8xf32>
       %s = vec.add %n, %b : vector<8xf32>

@@ -62,5 +62,6 @@ def _apply(name: str, inputs: list[Value]) -> Value:
             return where(x <= inputs[1] if name == "maximum" else x >= inputs[1], inputs[1], x)
     if name in ROUNDINGS and "round" not in x.native:
         return ROUNDINGS[name](x)
-    expect(name != "fma" or "fma" in x.native, "this target has no fused multiply-add")
+    optional = name == "fma" or name.startswith("fast_")
+    expect(not optional or name in x.native, f"this target has no {name}")
     return FORMULAS[name](*inputs) if name in FORMULAS else x.apply(name, *inputs[1:])

@@ -29,6 +29,8 @@ def _rounder(x: Value) -> float:
 
 def _exp2(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
     """2^x in float32 as two factors, for x in [-127, 128]. The ends give 0 and infinity."""
+    if "fast_exp2" in x.native:
+        return x.like(1), x.apply("fast_exp2")
     magic = _rounder(x) + 127
     rounded = x + magic
     return (x - (rounded - magic)).polynomial(coefficients), (rounded.bits << 23).view(F32)
@@ -74,6 +76,8 @@ def log(x: Value) -> Value:
 
 def _logistic(top: Value, u: Value, coefficients: tuple[float, ...]) -> Value:
     """`top / (1 + 2^u)` in float32. Where 2^u overflows, the quotient is rightly 0."""
+    if {"fast_exp2", "fast_reciprocal"} <= u.native:
+        return top * (u.apply("fast_exp2") + 1).apply("fast_reciprocal")
     mantissa, scale = _exp2(u.at_least(-64).at_most(128), coefficients)
     return top / mantissa.fma(scale, 1)
 

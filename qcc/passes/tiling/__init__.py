@@ -12,8 +12,8 @@ from qcc.dialects.kernel import MapOp
 from qcc.dialects.tile import AllocOp
 from qcc.dialects.types import BufferType, memory_of
 from qcc.passes import kernels
-from qcc.passes.problem import Problem
-from qcc.passes.schedule_rules import check
+from qcc.passes.scheduling.problem import Problem
+from qcc.passes.scheduling.rules import check
 from qcc.passes.settings import Settings
 from qcc.passes.tiling.contraction import ContractionNest
 from qcc.passes.tiling.nest import PointwiseNest
@@ -55,19 +55,18 @@ def _tile_kernel(
         alloc = builder.make(AllocOp, [], [_buffer(result)])
         buffers[result] = named(alloc.result, result.name_hint)
     problem, variants = Problem.of(op, settings.target, constant), op.fields().get("schedule")
-    expect(variants and len(variants) <= 2, f"{problem.name} needs a schedule")
+    expect(variants, f"{problem.name} needs a schedule")
     assert variants is not None
 
     def emit(number: int) -> None:
-        variant, options = variants[number]
+        (variant, options), last = variants[number], number + 1 == len(variants)
         check(problem, variant, options)
         label = f"{problem.name}_{variant}" if len(variants) > 1 else problem.name
-        nest = ContractionNest if problem.atom else PointwiseNest
-        limit = options.max_rows if len(variants) > 1 else None
-        nest(builder, op, problem, options, buffers).emit(label, limit)
+        nest = (ContractionNest if problem.atom else PointwiseNest)(
+            builder, op, problem, options, buffers
+        )
+        limit = None if last else options.max_rows or 0
+        margins = [] if limit is None else [limit - problem.rows]
+        builder.branch(margins, lambda: nest.emit(label, limit), lambda: emit(number + 1))
 
-    if len(variants) == 1:
-        emit(0)
-    else:
-        margin = (variants[0][1].max_rows or 0) - problem.rows
-        builder.branch([margin], lambda: emit(0), lambda: emit(1))
+    emit(0)

@@ -11,16 +11,17 @@ epilogue size, the block is one tile high and the sums never leave the registers
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
 from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
 from qcc.core.memory import Memory, Tile
 from qcc.core.shapes import static
-from qcc.dialects import tile
+from qcc.dialects import tile, vec
 from qcc.dialects.builder import Values, named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
@@ -46,9 +47,8 @@ class ContractionNest(Nest):
                     self._through_spill(contraction, place)
             else:
                 sums = {c.result: self._in_registers(c, place) for c in contractions}
-                self.finish(
-                    self.window(batch, rows.start(0), place.column, self.options.tile), sums
-                )
+                window = self.window(batch, rows.start(0), place.column, self.options.tile)
+                self.finish(replace(window, location="L0C"), sums)
 
         self.builder.loop("j", columns.count, panel)
 
@@ -75,6 +75,9 @@ class ContractionNest(Nest):
     def _stage(self, contraction: ContractOp, place: Panel, block: Expr) -> None:
         for factor in self.factors[contraction]:
             factor.stage(place, block)
+        if any(factor.copies for factor in self.factors[contraction]):
+            self.builder.make(vec.CommitOp)
+            self.builder.make(vec.WaitOp, pending=0)
 
     def _in_registers(self, contraction: ContractOp, place: Panel) -> SSAValue:
         height = self.options.tile[0]
@@ -139,16 +142,19 @@ class ContractionNest(Nest):
         if 2 * step.height <= self.options.tile[0]:  # half the rows leave room for twice the depth
             unrolled *= 2
         lhs, rhs = self.factors[contraction]
-        atoms = ceildiv(lhs.block_depth(step.block), unit)
+        zero_filled = lhs.copies and rhs.copies
+        atoms = ceildiv(self.options.block[2] if zero_filled else lhs.block_depth(step.block), unit)
         whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
+
+        fields: dict[str, Any] = {"atom": self.atom.name}
+        if self.problem.target.device:
+            fields |= {"warps": self.options.warps, "interleave": self.options.interleave}
 
         def add(start: Expr, depth: int, k: Expr, sums: Values) -> Values:
             operands = [factor.load(step, start + k * depth, depth) for factor in (lhs, rhs)]
             if depth == unrolled:
                 rhs.prefetch(step, k, depth)
-            op = self.builder.make(
-                tile.ContractOp, [*operands, *sums], [sums[0].type], atom=self.atom.name
-            )
+            op = self.builder.make(tile.ContractOp, [*operands, *sums], [sums[0].type], **fields)
             return [named(op.result, "acc")]
 
         sums = self.builder.loop("k", whole, partial(add, ZERO, unrolled), sums)

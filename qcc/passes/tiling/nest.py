@@ -17,8 +17,8 @@ from qcc.dialects.builder import Builder, family, loop_block, named
 from qcc.dialects.kernel import MapOp, ReadOp
 from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import TileType, dtype_of, memory_of
-from qcc.passes import cost_model
-from qcc.passes.problem import Problem
+from qcc.passes.scheduling import cpu_model, rules
+from qcc.passes.scheduling.problem import Problem
 
 D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
 
@@ -92,8 +92,11 @@ class Nest:
                 self._rows(self.builder.let("block_row", row), tiles[0], blocks[0], shares[0]),
                 self._columns(self.builder.let("block_column", column), tiles[1], shares[1]),
             )
-        fields = {"label": label, "extents": [tasks], "workers": [cost_model.workers(problem)]}
-        self.builder.make(tile.ParallelOp, [], [], body, **fields)
+        if problem.target.device:
+            fields = {"threads": rules.threads(problem, options.warps)}
+        else:
+            fields = {"workers": [cpu_model.workers(problem)]}
+        self.builder.make(tile.ParallelOp, [], [], body, label=label, extents=[tasks], **fields)
 
     def _rows(self, block: Expr, tiles: Expr, blocks: Expr, share: int) -> Span:
         """Rows are shared out evenly, since each block fetches the whole right factor again."""

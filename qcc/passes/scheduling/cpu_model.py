@@ -1,4 +1,4 @@
-"""Chooses the options that a schedule leaves out, from the registers and the cache sizes.
+"""Chooses the options that a schedule leaves out, from a CPU's registers and cache sizes.
 
 Each choice may depend on earlier ones, whether those came from the user or from here.
 """
@@ -6,16 +6,9 @@ Each choice may depend on earlier ones, whether those came from the user or from
 import math
 from typing import Any
 
-from qcc.core.errors import InvalidValue
 from qcc.core.expr import Expr, total
-from qcc.core.schedule import Options
-from qcc.passes.problem import Problem
+from qcc.passes.scheduling.problem import Given, Problem, estimate, power_of_two
 from qcc.targets import Atom
-
-Given = dict[str, Any]
-
-_UNKNOWN_SIZE = 2048
-"""What a run-time size is taken to be."""
 
 _CYCLES_PER_WORKER = 12_000
 """Handing work to another thread costs about a microsecond, so it must get several."""
@@ -30,31 +23,22 @@ _TASK_ELEMENTS = 16384
 _TASK_COLUMNS = 64
 
 
-def complete(problem: Problem, variant: str, given: Given) -> Options:
-    options, rank = dict(given), 3 if problem.atom else 2
-    for key in ("block", "tile"):
-        if len(options.get(key, [0] * rank)) != rank:
-            raise InvalidValue(f"{key} must have {rank} sizes in this kernel, got {options[key]}")
+def complete(problem: Problem, variant: str, options: Given) -> None:
     if problem.atom is None:
         _pointwise(problem, options)
     else:
-        _contraction(problem, problem.atom, variant == "small", options)
-    return Options(**options)
+        _contraction(problem, problem.atom, variant, options)
 
 
 def workers(problem: Problem) -> Expr:
     """How many threads a kernel is worth."""
-    lanes = problem.target.vector_bytes // problem.widest
+    lanes = problem.lanes
     cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
     rows = problem.rows
     if atom := problem.atom:
         cycles += total(problem.depths) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
         rows += 2  # fetching the right factor costs as much as a few rows do
     return problem.batch * rows * problem.columns * cycles // (64 * _CYCLES_PER_WORKER)
-
-
-def estimate(size: Expr) -> int:
-    return max(1, _UNKNOWN_SIZE if size.constant is None else size.constant)
 
 
 def multiple(wanted: float, step: int, limit: int | None = None) -> int:
@@ -73,13 +57,9 @@ def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tupl
     )
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def _pointwise(problem: Problem, options: Given) -> None:
-    lanes = problem.target.vector_bytes // problem.widest
-    columns = estimate(problem.columns) if problem.columns.constant is not None else 2**30
+    lanes = problem.lanes
+    columns = estimate(problem.columns, unknown=2**30)
     vectors = _VECTORS_IN_FLIGHT if problem.work < 200 else 1
     best = 1, min(lanes * vectors, power_of_two(columns))
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
@@ -88,19 +68,22 @@ def _pointwise(problem: Problem, options: Given) -> None:
     options.setdefault("block", (height, width))
 
 
-def _contraction(problem: Problem, atom: Atom, small: bool, options: Given) -> None:
+def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
+    small = variant == "small"
     options.setdefault("atom", atom.name)
     tile = dividing(_register_tile(problem, atom), atom.shape, options.get("block"))
     tile = options.setdefault("tile", tile)
     # Staging pays once enough rows share the converted block.
     converts = not problem.packed or (problem.widened and not small)
     options.setdefault("stage", ("rhs",) if converts else ())
-    lanes = max(1, problem.target.vector_bytes // problem.widest)
+    lanes = problem.lanes
     width = math.gcd(tile[1], lanes * _VECTORS_IN_FLIGHT)
     height = 1 if small else math.gcd(tile[0], lanes * _VECTORS_IN_FLIGHT // width)
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
     block = _cache_block(problem, atom, tile, "rhs" in options["stage"])
+    if variant == "medium":
+        options.setdefault("max_rows", block[0])
     if small:
         most = options.setdefault("max_rows", 4 * tile[0])
         block = multiple(block[0], tile[0], most), *block[1:]

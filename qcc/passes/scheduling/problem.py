@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.ir import Operation
 
@@ -11,9 +12,12 @@ from qcc.dialects import kernel
 from qcc.dialects.base import expect
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
-from qcc.dialects.types import dtype_of, is_scalar
+from qcc.dialects.types import dtype_of, is_scalar, memory_of
 from qcc.passes import kernels
 from qcc.targets import Atom, Target
+
+Given = dict[str, Any]
+"""A variant's options, while a cost model completes them."""
 
 _COSTLY_OPS = 16
 
@@ -39,8 +43,19 @@ class Problem:
     widest: int
     """Bytes in the widest scalar outside the contractions."""
 
+    narrowest: int
+    """Bytes in an element of the narrowest result."""
+
+    transposes: bool
+    """Whether something is read that is contiguous along the rows, and not the columns."""
+
     work: int
     """Roughly how many instructions a vector of the epilogue takes."""
+
+    @property
+    def lanes(self) -> int:
+        """Elements in a vector of the epilogue."""
+        return max(1, self.target.vector_bytes // self.widest)
 
     @staticmethod
     def of(op: MapOp, target: Target, constant: set[Operation]) -> Problem:
@@ -56,8 +71,22 @@ class Problem:
         batch, rows, columns = op.extents.data
         return Problem(
             op.label.data, target, batch, rows, columns, atom, depths, packed, widened, widest,
-            sum(map(_instructions, op.block.ops)),
+            min(dtype_of(result).itemsize for result in op.outputs),
+            any(_runs_down(op, read) for read in op.reads), sum(map(_instructions, op.block.ops)),
         )  # fmt: skip
+
+
+def _runs_down(op: MapOp, read: kernel.ReadOp) -> bool:
+    offset = memory_of(read.source).offset(read.exprs("at"))
+    return offset.stride(op.loops[1]) == 1 and offset.stride(op.loops[2]) not in (0, 1)
+
+
+def estimate(size: Expr, unknown: int = 2048) -> int:
+    return max(1, unknown if size.constant is None else size.constant)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def _instructions(op: Operation) -> int:

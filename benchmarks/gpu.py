@@ -1,0 +1,138 @@
+"""On a machine with an NVIDIA GPU: check every operator against NumPy, then race the peers.
+
+python -m benchmarks.gpu              needs PyTorch with CUDA, and the `cuda` extra
+python -m benchmarks.gpu --simulate   only the checks, in the simulator
+"""
+
+import argparse
+import sys
+import time
+
+import numpy as np
+
+import qcc
+from tests.support import graphs
+from tests.support.data import DTYPES, assert_same_bits, awkward, integers
+from tests.support.graphs import matmul
+
+FUNCTIONS = [
+    qcc.gelu,
+    lambda x: qcc.gelu(x, "tanh"),
+    qcc.silu,
+    qcc.sigmoid,
+    qcc.tanh,
+    qcc.erf,
+    qcc.exp,
+]
+
+
+def exact_cases(largest):
+    """Each is a name, a function that also runs in NumPy, its specs and lists of inputs."""
+    random = np.random.default_rng(0)
+    for k, n in ((4096, 4096), (771, 1001), (768, 3072), (40, 3)):
+        k, n = min(k, largest), min(n, largest)
+        w = integers(random, (k, n))
+        rows = [m for m in (1, 16, 33, 197, 1153) if m <= largest and m * k * n < 5e9]
+        inputs = [[integers(random, (m, k))] for m in rows]
+        yield (
+            f"x @ w, k = {k}, n = {n}",
+            lambda x, w=w: _product(x, w),
+            [qcc.Spec(("m", k), "int8")],
+            inputs,
+        )
+    for left, right in (("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint8")):
+        specs = [qcc.Spec(("b", "m", "k"), left), qcc.Spec(("b", "k", "n"), right)]
+        shapes = [(2, 5, 67, 9), (1, min(700, largest), 130, 70), (1, 3, 0, 4)]
+        inputs = [
+            [integers(random, (b, m, k), left), integers(random, (b, k, n), right)]
+            for b, m, k, n in shapes
+        ]
+        yield f"{left} @ {right}, all run-time", matmul, specs, inputs
+    for number in range(6):
+        w, before, after = (
+            integers(random, (100, 72)),
+            graphs.prologue(random, 100),
+            graphs.epilogue(random, 72),
+        )
+        inputs = [
+            integers(random, (90, 100)),
+            *(random.normal(size=(90, n)).astype("f4") for n in (1, 72)),
+        ]
+
+        def layer(x, column, full, w=w, before=before, after=after):
+            return after(matmul(before(x), w), column, full)
+
+        yield f"random prologue and epilogue {number}", layer, inputs, [inputs]
+    for dtype in DTYPES[1:]:
+        inputs = [awkward(dtype, seed=1), awkward(dtype, seed=2)]
+
+        def pointwise(a, b):
+            return (
+                a + b,
+                a - b,
+                a * b,
+                a / b,
+                a < b,
+                np.where(a == b, -a, abs(b)),
+                a.astype("f4"),
+                a.astype("f2"),
+            )
+
+        yield f"pointwise {dtype}", pointwise, inputs, [inputs]
+
+
+def _product(x, w):
+    return (x.astype("f8") @ w).astype("i4") if isinstance(x, np.ndarray) else x @ w
+
+
+def check(options, largest):
+    failures = 0
+    for name, test in _checks(options, largest):
+        try:
+            with np.errstate(all="ignore"):
+                test()
+            print(f"ok      {name}", flush=True)
+        except (AssertionError, qcc.Error) as error:
+            failures += 1
+            print(f"FAILED  {name}: {error}", flush=True)
+    return failures
+
+
+def _checks(options, largest):
+    def exact(function, specs, calls):
+        program = qcc.compile(function, *specs, **options)
+        for inputs in calls:
+            results = [
+                r if isinstance(r, tuple) else (r,) for r in (program(*inputs), function(*inputs))
+            ]
+            for actual, expected in zip(*results, strict=True):
+                assert_same_bits(actual, expected, signed_zeros=False)
+
+    def bounded(dtype, tolerance):
+        x = np.linspace(-20, 20, 100 * largest + 1, dtype=dtype)
+        results = qcc.compile(lambda x: [f(x) for f in FUNCTIONS], x, **options)(x)
+        for function, actual in zip(FUNCTIONS, results, strict=True):
+            expected = function(x.astype("f8"))
+            assert np.all(abs(actual - expected) <= tolerance * np.maximum(1, abs(expected)))
+
+    for name, *case in exact_cases(largest):
+        yield name, lambda case=case: exact(*case)
+    yield "functions in float32", lambda: bounded("f4", 1e-6)
+    yield "functions in float64", lambda: bounded("f8", 2e-15)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--simulate", action="store_true")
+    simulate, start = parser.parse_args().simulate, time.monotonic()
+    failures = check({"target": "cuda", "simulate": simulate}, 100 if simulate else 4096)
+    if not simulate and not failures:
+        from benchmarks import gpu_race
+
+        gpu_race.check_tensors()
+        print(f"\n{gpu_race.report(deadline=start + 240)}")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Records a schedule on each kernel: the user's options, completed by the cost model."""
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.core.errors import InvalidValue
+from qcc.core.schedule import EVERY_KERNEL, VARIANTS, Options
+from qcc.dialects.fields import Variants
+from qcc.passes import kernels
+from qcc.passes.scheduling import cpu_model, gpu_model, rules
+from qcc.passes.scheduling.problem import Given, Problem
+from qcc.passes.settings import Settings
+
+
+def schedule(program: ModuleOp, settings: Settings) -> None:
+    ops, constant = kernels.running(program), kernels.constants(program)
+    names = [op.label.data for op in ops]
+    for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
+        raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
+    for op in ops:
+        problem = Problem.of(op, settings.target, constant)
+        op.properties["schedule"] = Variants(_variants(problem, settings))
+
+
+def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options], ...]:
+    contracts, rows = problem.atom is not None, problem.rows.constant
+    given = {v: settings.schedule.options(problem.name, v, contracts) for v in VARIANTS}
+    asked = [variant for variant in VARIANTS if given[variant]]
+    if not contracts and set(asked) - {"wide"}:
+        raise InvalidValue(f"schedule of {problem.name}: with no contraction, it is only `wide`")
+    usual = {"small", "medium"} if settings.target.device and rows is None else {"small"}
+    wanted = {"wide", *asked, *(usual if contracts else ())}
+    chosen = {v: _options(problem, v, given[v]) for v in VARIANTS if v in wanted}
+    if rows is None:
+        return tuple(chosen.items())
+    # One variant will do. If the user spoke of only one, and set no limit, it is that one.
+    fitting = next(v for v, o in chosen.items() if o.max_rows is None or rows <= o.max_rows)
+    variant = asked[0] if len(asked) == 1 and "max_rows" not in given[asked[0]] else fitting
+    return ((variant, chosen[variant]),)
+
+
+def _options(problem: Problem, variant: str, given: Given) -> Options:
+    try:
+        rules.check_ranks(problem, *(given[key] for key in ("block", "tile") if key in given))
+        if device := problem.target.device:
+            gpu_model.complete(problem, device, variant, given := dict(given))
+        else:
+            cpu_model.complete(problem, variant, given := dict(given))
+        rules.check(problem, variant, options := Options(**given))
+    except InvalidValue as error:
+        raise InvalidValue(f"schedule of {problem.name}, {variant}: {error}") from None
+    return options

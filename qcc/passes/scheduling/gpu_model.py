@@ -1,0 +1,104 @@
+"""Chooses the options that a schedule leaves out, for a GPU. A block computes one tile."""
+
+import math
+
+from qcc.passes.scheduling import rules
+from qcc.passes.scheduling.problem import Given, Problem, estimate, power_of_two
+from qcc.targets import Atom
+from qcc.targets.target import Device
+
+_LARGE_ROWS = 4096
+_WARPS = 4
+
+_LOAD_COST = 64
+"""Staging one row or column of a tile takes about as long as computing this many elements."""
+
+_TILES = (
+    ((8, 32), (2, 4)),
+    ((8, 16), (2, 2)),
+    ((4, 16), (2, 2)),
+    ((4, 8), (2, 2)),
+    ((2, 4), (2, 2)),
+)
+"""In atoms, with the warps that share each. A warp gets at most 4x8, or 128 registers of sums."""
+
+
+def complete(problem: Problem, device: Device, variant: str, options: Given) -> None:
+    if problem.atom is None:
+        _pointwise(problem, options)
+    else:
+        _contraction(problem, device, problem.atom, variant, options)
+
+
+def _pointwise(problem: Problem, options: Given) -> None:
+    warps = options.setdefault("warps", (1, _WARPS))
+    threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes
+    if problem.transposes:  # a thread takes a square, to move words in both directions
+        tile = threads // 2, 8 * lanes
+    else:
+        elements = threads * lanes * (2 if problem.work < 100 else 1)
+        columns = math.gcd(elements, power_of_two(estimate(problem.columns)))
+        tile = elements // columns, columns
+    options.setdefault("block", options.setdefault("tile", options.get("block", tile)))
+
+
+def _contraction(
+    problem: Problem, device: Device, atom: Atom, variant: str, options: Given
+) -> None:
+    m, n, k = atom.shape
+    options.setdefault("atom", atom.name)
+    # From this many rows on, the largest tiles keep most processors busy.
+    across = math.ceil(estimate(problem.columns) / (32 * n)) * estimate(problem.batch, 1)
+    filled = 8 * m * math.ceil(0.6 * device.processors / across)
+    if variant == "small":
+        options.setdefault("max_rows", 2 * m)
+        tile, warps = _narrow_tile(problem, device, atom)
+    else:
+        most = options.setdefault("max_rows", filled) if variant == "medium" else None
+        rows = estimate(problem.rows, max(_LARGE_ROWS, filled) if most is None else most // 3 + 1)
+        tile, warps = _square_tile(problem, device, atom, rows)
+    # Whole lines of depth make the fewest barriers. Few rows need more in flight still.
+    depth = min(
+        (8 if variant == "small" else 4) * k,
+        max(k, power_of_two(max(map(estimate, problem.depths)))),
+    )
+    stages = options.get("stages", 6 if variant == "small" else 4)
+    tile = (options.get("tile") or options.get("block") or tile)[:2]
+    while depth > k and len(problem.depths) * stages * sum(tile) * depth > device.shared_bytes:
+        depth //= 2
+    tile = options.setdefault("tile", options.get("block") or (*tile, depth))
+    block = options.setdefault("block", tile)
+    warps = max(warps[0], tile[0] // (4 * m)), max(warps[1], tile[1] // (8 * n))
+    warps = options.setdefault("warps", tuple(map(math.gcd, warps, (tile[0] // m, tile[1] // n))))
+    options.setdefault("stage", ("lhs", "rhs"))
+    fitting = device.shared_bytes // (len(problem.depths) * sum(tile[:2]) * block[2])
+    steps = max(math.ceil(estimate(size) / block[2]) for size in problem.depths)
+    options.setdefault("stages", max(1, min(stages, fitting, steps + 1)) if options["stage"] else 1)
+    wanted = problem.target.vector_bytes // problem.narrowest // rules.adjacent_columns(atom)
+    options.setdefault("interleave", math.gcd(max(wanted, 1), tile[1] // n // warps[1]) or 1)
+    options.setdefault("group", 1 if variant == "small" else 8)
+
+
+def _narrow_tile(
+    problem: Problem, device: Device, atom: Atom
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """With few rows the weights are the cost, so every processor must stream a share of them."""
+    atoms = estimate(problem.batch, 1) * math.ceil(estimate(problem.columns, 4096) / atom.shape[1])
+    across = next((a for a in (8, 4, 2) if atoms / a >= 0.9 * device.processors), 1)
+    return (atom.shape[0], across * atom.shape[1]), (1, min(across, _WARPS))
+
+
+def _square_tile(
+    problem: Problem, device: Device, atom: Atom, rows: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def time(tile: tuple[int, ...]) -> int:
+        sizes = rows, estimate(problem.columns, 4096)
+        blocks = math.prod(math.ceil(size / step) for size, step in zip(sizes, tile, strict=True))
+        waves = math.ceil(estimate(problem.batch, 1) * blocks / device.processors)
+        return waves * (math.prod(tile) + _LOAD_COST * sum(tile))
+
+    tiles = [((a * atom.shape[0], b * atom.shape[1]), warps) for (a, b), warps in _TILES]
+    fitting = [
+        t for t in tiles if rules.sum_registers(problem, *t) <= rules.free_registers(problem, t[1])
+    ]
+    return min(fitting or tiles[-1:], key=lambda candidate: time(candidate[0]))

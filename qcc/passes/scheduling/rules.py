@@ -1,0 +1,125 @@
+"""When a variant's options are legal. What passes these checks, the later passes can carry out."""
+
+import math
+
+from qcc.core.errors import InvalidValue
+from qcc.core.schedule import Options
+from qcc.passes.scheduling.problem import Problem
+from qcc.targets import Atom
+from qcc.targets.target import Device
+
+# A tile is unrolled in full, so these bound the time to compile it.
+MAX_ATOMS = 1024
+MAX_VECTORS = 512
+MAX_SCRATCH_BYTES = 2**26
+
+_POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
+_CPU_OPTIONS = {"epilogue", "edges", "prefetch", "lookahead"}
+_GPU_OPTIONS = {"warps", "stages", "interleave"}
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidValue(message)
+
+
+def check_ranks(problem: Problem, *shapes: tuple[int, ...]) -> None:
+    rank = 3 if problem.atom else 2
+    for shape in shapes:
+        require(len(shape) == rank, f"a block or a tile has {rank} sizes here, got {shape}")
+
+
+def check(problem: Problem, variant: str, options: Options) -> None:
+    block, tile = options.block, options.tile
+    check_ranks(problem, block, tile)
+    require(_divides(tile, block), f"block {block} must be a multiple of tile {tile}")
+    require(variant != "wide" or options.max_rows is None, "the wide variant has no max_rows")
+    given = options.as_dict().keys()
+    if not problem.atom and (extra := sorted(given - _POINTWISE_OPTIONS)):
+        raise InvalidValue(f"{extra[0]} needs a contraction, and this kernel has none")
+    device = problem.target.device
+    if extra := sorted(given & (_CPU_OPTIONS if device else _GPU_OPTIONS)):
+        raise InvalidValue(f"{extra[0]} is not an option on a {'GPU' if device else 'CPU'}")
+    if problem.atom:
+        _check_contraction(problem, problem.atom, options)
+    if device:
+        _check_threads(problem, device, options)
+    piece = options.epilogue or tile[:2]
+    vectors = (
+        math.prod(piece) // math.gcd(piece[1], problem.lanes) // threads(problem, options.warps)
+    )
+    require(vectors <= MAX_VECTORS, f"a step of {piece} takes more than {MAX_VECTORS} vectors")
+
+
+def threads(problem: Problem, warps: tuple[int, ...]) -> int:
+    return problem.target.lanes * math.prod(warps)
+
+
+def adjacent_columns(atom: Atom) -> int:
+    """How many neighbouring columns of an atom's sums one thread holds."""
+    first = atom.layouts[2].element[:1]
+    return first[0].size if first and first[0].axis == 1 == first[0].stride else 1
+
+
+def sum_registers(problem: Problem, tile: tuple[int, ...], warps: tuple[int, ...]) -> int:
+    return len(problem.depths) * tile[0] * tile[1] // threads(problem, warps)
+
+
+def free_registers(problem: Problem, warps: tuple[int, ...]) -> int:
+    """What a GPU thread has for sums, beside its operands and addresses."""
+    shared = problem.target.device.registers if problem.target.device else 0
+    return min(problem.target.registers, shared // threads(problem, warps)) * 5 // 8
+
+
+def _check_threads(problem: Problem, device: Device, options: Options) -> None:
+    tile, warps, count = options.tile, options.warps, threads(problem, options.warps)
+    require(count <= device.max_threads, f"warps {warps} exceed {device.max_threads} threads")
+    if not (atom := problem.atom):
+        return require(math.prod(tile) % count == 0, f"{count} threads cannot share tile {tile}")
+    share = atom.shape[0] * warps[0], atom.shape[1] * warps[1] * options.interleave
+    require(
+        _divides(share, tile), f"with these warps and interleave, a tile is a multiple of {share}"
+    )
+    used, free = sum_registers(problem, tile, warps), free_registers(problem, warps)
+    require(
+        used <= free, f"tile {tile} needs {used} registers a thread for its sums; {free} are free"
+    )
+    require(options.stage or options.stages == 1, "stages needs an operand in stage")
+    for side, name in enumerate(("lhs", "rhs")):
+        size = tile[side] * options.block[2] * atom.dtypes[side].itemsize
+        even = name not in options.stage or size % (4 * count) == 0
+        require(
+            even, f"{count} threads cannot share the {size} bytes of a block of {name} in words"
+        )
+
+
+def _divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
+    return not any(b % a for a, b in zip(small, large, strict=False))
+
+
+def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
+    block, tile = options.block, options.tile
+    require(options.atom in (None, atom.name), f"the kernel was legalized for {atom.name}")
+    require(_divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
+    atoms = math.prod(tile) // math.prod(atom.shape) // math.prod(options.warps)
+    if options.edges == "shrink":
+        require(options.epilogue, 'edges "shrink" needs an epilogue size')
+        atoms = atoms * (tile[0] // atom.shape[0] + 1) // 2
+    require(atoms <= MAX_ATOMS, f"tile {tile} unrolls into more than {MAX_ATOMS} atoms")
+    if options.epilogue:
+        require(_divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
+    else:
+        require(block[0] == tile[0], "with no epilogue size, a block has the rows of one tile")
+    used, device = scratch_bytes(problem, atom, options), problem.target.device
+    limit, kind = (
+        (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
+    )
+    require(used <= limit, f"block {block} needs {used} bytes of {kind}, and the limit is {limit}")
+
+
+def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
+    lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
+    rows, columns, depth = options.block[0], options.tile[1], options.block[2]
+    staged = rows * lhs * ("lhs" in options.stage) + columns * rhs * ("rhs" in options.stage)
+    sums = rows * columns * acc if options.epilogue else 0
+    return len(problem.depths) * (staged * depth * options.stages + sums)

@@ -1,0 +1,190 @@
+"""Runs a program on a GPU. A call on GPU tensors only enqueues work, on the caller's stream."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from qcc.core import arrays
+from qcc.core.dtypes import U8, Array
+from qcc.core.errors import Error, InvalidType, InvalidValue, Unavailable
+from qcc.core.launches import Step
+from qcc.core.signature import Parameter
+from qcc.runtime import arguments
+from qcc.runtime.gpu import staged
+from qcc.runtime.gpu.code import Code
+from qcc.runtime.gpu.driver import Driver, driver
+from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
+
+
+class _Memory:
+    """Allocations that are freed together."""
+
+    def __init__(self, cuda: Driver, cleanup: ExitStack):
+        self.cuda, self.cleanup = cuda, cleanup
+
+    def allocate(self, size: int) -> int:
+        address = self.cuda.call("cuMemAlloc", max(size, 1))  # it refuses 0
+        self.cleanup.callback(self.cuda.call, "cuMemFree", address)
+        return int(address)
+
+    def write(self, address: int, data: Array) -> None:
+        if data.size:
+            self.cuda.call("cuMemcpyHtoD", address, arrays.address(data), data.size)
+
+    def read(self, address: int, data: Array) -> None:
+        if data.size:
+            self.cuda.call("cuMemcpyDtoH", arrays.address(data), address, data.size)
+
+
+class _Loaded:
+    """The kernels and the constants, in one context."""
+
+    def __init__(self, cuda: Driver, context: Any, code: Code):
+        self.cuda, cleanup = cuda, ExitStack()
+        weakref.finalize(self, _unload, cuda, context, cleanup).atexit = False
+        module = cuda.call("cuModuleLoadData", code.ptx.encode() + b"\0")
+        cleanup.callback(cuda.call, "cuModuleUnload", module)
+        limit = cuda.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.functions: dict[str, Any] = {}
+        for launch in code.launches:
+            function = cuda.call("cuModuleGetFunction", module, launch.kernel.encode())
+            cuda.call("cuFuncSetAttribute", function, limit, launch.shared_bytes)
+            self.functions[launch.kernel] = function
+        memory = _Memory(cuda, cleanup)
+        self.constants = [memory.allocate(array.nbytes) for array in code.constants]
+        for address, array in zip(self.constants, code.constants, strict=True):
+            memory.write(address, staged.as_bytes(array))
+        # A copy from pageable memory may return early, and not every stream waits for it.
+        cuda.call("cuCtxSynchronize")
+
+    def launch(self, step: Step, bases: Sequence[int], stream: int) -> None:
+        values = step.arguments(bases)
+        count, launch = len(values), step.launch
+        # One array holds the arguments, and then the pointers to them that the driver wants.
+        block = (ctypes.c_uint64 * (2 * count))(*values)
+        start = ctypes.addressof(block)
+        block[count:] = range(start, start + 8 * count, 8)
+        shape = step.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+        self.cuda.call(
+            "cuLaunchKernel", self.functions[launch.kernel], *shape, stream, start + 8 * count, 0
+        )
+
+
+def _unload(cuda: Driver, context: Any, cleanup: ExitStack) -> None:
+    with suppress(Error), cuda.pushed(context):  # the context may be gone, and all of this with it
+        cuda.call("cuCtxSynchronize")
+        cleanup.close()
+
+
+class _Session(_Memory):
+    """For NumPy arrays. Its copies and launches are ordered by the default stream."""
+
+    def __init__(self, loaded: _Loaded, cleanup: ExitStack):
+        super().__init__(loaded.cuda, cleanup)
+        self.loaded = loaded
+
+    def constants(self) -> Sequence[int]:
+        return self.loaded.constants
+
+    def launch(self, step: Step, bases: Sequence[int]) -> None:
+        self.loaded.launch(step, bases, stream=0)
+
+
+class Cuda:
+    def __init__(self, code: Code, runs_on: Callable[[tuple[int, int]], bool]):
+        self._code, self._runs_on = code, runs_on
+        self._loaded: dict[int, _Loaded] = {}
+        self._lock = threading.Lock()
+        signature = code.signature
+        self._names = [f"argument '{p.name}'" for p in signature.inputs]
+        self._names += [
+            f"out[{n}]" if signature.results[1:] else "out" for n in range(len(signature.results))
+        ]
+
+    def __call__(self, given: Sequence[Any], out: Any) -> Any:
+        outputs = [] if out is None else arguments.listed(out, len(self._code.signature.results))
+        kinds = list(map(framework_of, (*given, *outputs), self._names))
+        for kind, name in zip(kinds, self._names, strict=False):
+            if kind is not kinds[0]:
+                here, first = (
+                    f"a {k.__name__} GPU tensor" if k else "in CPU memory" for k in (kind, kinds[0])
+                )
+                raise InvalidValue(f"{name} is {here}, but {self._names[0]} is {first}")
+        if kinds and kinds[0]:
+            results = self._call_on_device(kinds[0](), given, outputs)
+            return arguments.returned(results if out is None else out)
+        with driver().context(None) as context, ExitStack() as cleanup:
+            return staged.call(self._code, _Session(self._load(context), cleanup), given, out)
+
+    def _load(self, context: Any) -> _Loaded:
+        cuda = driver()
+        key = int(cuda.call("cuCtxGetId", context))  # unlike a context's handle, never reused
+        with self._lock:
+            if key not in self._loaded:
+                if not self._runs_on(capability := cuda.capability()):
+                    raise Unavailable(
+                        "this program is for {}, and the GPU has compute capability {}.{}; "
+                        "compile it for 'cuda', or with simulate=True".format(
+                            self._code.target, *capability
+                        )
+                    )
+                self._loaded[key] = _Loaded(cuda, context, self._code)
+            return self._loaded[key]
+
+    def _call_on_device(
+        self, library: Framework, given: Sequence[Any], outputs: Sequence[Any]
+    ) -> list[Any]:
+        signature, count = self._code.signature, len(given)
+        seen = [library.describe(value) for value in (*given, *outputs)]
+        parameters, device = (*signature.inputs, *signature.results), seen[0].device
+        self._check(seen, parameters)
+        plan = self._code.plan(tuple(tensor.shape for tensor in seen[:count]))
+        self._check_outputs(seen, plan.shapes)
+        shapes = [*(tensor.shape for tensor in seen[:count]), *plan.shapes]
+        tensors, addresses = [*given, *outputs], [tensor.address for tensor in seen]
+        for number, parameter in enumerate(parameters):
+            if number >= len(seen) or not seen[number].direct:  # a strided or misaligned view
+                fresh = library.empty(shapes[number], parameter.dtype, device)
+                if number < count:
+                    library.assign(fresh, given[number], device)
+                tensors[number : number + 1] = [fresh]
+                addresses[number : number + 1] = [library.describe(fresh).address]
+        arena = library.empty([plan.arena], U8, device) if plan.arena else None
+        with driver().context(device) as context:
+            loaded, stream = self._load(context), library.stream(device)
+            bases = [
+                *addresses,
+                *loaded.constants,
+                0 if arena is None else library.describe(arena).address,
+            ]
+            for step in plan.steps:
+                loaded.launch(step, bases, stream)
+        for output, result in zip(outputs, tensors[count:], strict=False):
+            if output is not result:
+                library.assign(output, result, device)
+        return tensors[count:]
+
+    def _check(self, seen: Sequence[Described], parameters: Sequence[Parameter]) -> None:
+        for tensor, parameter, name in zip(seen, parameters, self._names, strict=False):
+            if tensor.dtype != parameter.dtype_name:
+                raise InvalidType(f"{name}: expected dtype {parameter.dtype}, got {tensor.dtype}")
+            if tensor.device != seen[0].device:
+                other = f"{self._names[0]} is on GPU {seen[0].device}"
+                raise InvalidValue(f"{name} is on GPU {tensor.device}, but {other}")
+
+    def _check_outputs(self, seen: Sequence[Described], shapes: Sequence[tuple[int, ...]]) -> None:
+        count = len(self._code.signature.inputs)
+        for number, (output, shape) in enumerate(zip(seen[count:], shapes, strict=False), count):
+            if output.shape != shape:
+                raise InvalidValue(
+                    f"{self._names[number]}: expected shape {shape}, got {output.shape}"
+                )
+            for other, name in zip(seen[:number], self._names, strict=False):
+                ends = output.address + output.span, other.address + other.span
+                if max(output.address, other.address) < min(ends):
+                    raise InvalidValue(
+                        f"{self._names[number]} overlaps {name}; pass a separate tensor"
+                    )

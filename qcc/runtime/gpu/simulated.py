@@ -1,0 +1,61 @@
+"""Runs a program's PTX in the simulator."""
+
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from qcc import simulator
+from qcc.core.dtypes import Array
+from qcc.core.errors import SimulatedFault
+from qcc.core.launches import Step
+from qcc.runtime.gpu import staged
+from qcc.runtime.gpu.code import Code
+
+
+class Simulated:
+    def __init__(self, code: Code):
+        self._code = code
+        with _faults():
+            self._module = simulator.Module(code.ptx)
+        self.statistics: dict[str, simulator.Statistics] = {}
+        """Of each kernel that the last call ran."""
+
+    def __call__(self, given: Sequence[Any], out: Any) -> Any:
+        session = _Session(self._code, self._module)
+        self.statistics = session.statistics
+        with _faults():
+            return staged.call(self._code, session, given, out)
+
+
+@contextmanager
+def _faults() -> Generator[None]:
+    try:
+        yield
+    except simulator.Fault as fault:
+        raise SimulatedFault(f"the simulator found a fault: {fault}") from None
+
+
+class _Session:
+    def __init__(self, code: Code, module: simulator.Module):
+        self._code, self._module, self._memory = code, module, simulator.Memory()
+        self.statistics: dict[str, simulator.Statistics] = {}
+
+    def constants(self) -> Sequence[int]:
+        return [staged.upload(self, array) for array in self._code.constants]
+
+    def allocate(self, size: int) -> int:
+        return self._memory.allocate(size)
+
+    def write(self, address: int, data: Array) -> None:
+        if data.size:
+            self._memory.write(address, data)
+
+    def read(self, address: int, data: Array) -> None:
+        if data.size:
+            data[:] = self._memory.read(address, data.size)
+
+    def launch(self, step: Step, bases: Sequence[int]) -> None:
+        launch = step.launch
+        shape = step.blocks, launch.threads, launch.shared_bytes
+        counted = self._module.launch(launch.kernel, *shape, step.arguments(bases), self._memory)
+        self.statistics[launch.kernel] = counted

@@ -1,0 +1,51 @@
+"""A call on NumPy arrays: copy them to a device, launch, and copy the results back."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from qcc.core.dtypes import U8, Array
+from qcc.core.launches import Step
+from qcc.runtime import arguments
+from qcc.runtime.gpu.code import Code
+
+
+class Session(Protocol):
+    """A device, for the length of one call."""
+
+    def constants(self) -> Sequence[int]: ...
+    def allocate(self, size: int) -> int: ...
+    def write(self, address: int, data: Array) -> None: ...
+    def read(self, address: int, data: Array) -> None: ...
+    def launch(self, step: Step, bases: Sequence[int]) -> None: ...
+
+
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(U8)
+
+
+def upload(session: Session, array: Array) -> int:
+    address = session.allocate(array.nbytes)
+    session.write(address, as_bytes(np.ascontiguousarray(array)))
+    return address
+
+
+def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
+    signature = code.signature
+    inputs = list(map(arguments.checked_input, signature.inputs, given))
+    plan = code.plan(tuple(array.shape for array in inputs))
+    outputs = None if out is None else arguments.checked_outputs(signature, out, plan.shapes, given)
+    results = [
+        arguments.empty(s, r.dtype) for s, r in zip(plan.shapes, signature.results, strict=True)
+    ]
+    sources = [upload(session, array) for array in inputs]
+    targets = [session.allocate(result.nbytes) for result in results]
+    bases = [*sources, *targets, *session.constants(), session.allocate(plan.arena)]
+    for step in plan.steps:
+        session.launch(step, bases)
+    for address, result in zip(targets, results, strict=True):
+        session.read(address, as_bytes(result))
+    for output, result in zip(outputs or (), results, strict=False):
+        output[...] = result
+    return arguments.returned(results if out is None else out)

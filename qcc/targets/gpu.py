@@ -1,0 +1,37 @@
+"""The NVIDIA targets."""
+
+from qcc.core.dtypes import I8, I32, U8
+from qcc.core.layout import Digit, Layout
+from qcc.targets.atom import Atom
+from qcc.targets.target import Device, Target
+
+# Four neighbouring lanes share a row of the left operand, or a column of the right one.
+_M16N8K32 = (
+    Layout((Digit(1, 4), Digit(0, 2, 8), Digit(1, 2, 16)), lane=(Digit(1, 4, 4), Digit(0, 8))),
+    Layout((Digit(0, 4), Digit(0, 2, 16)), lane=(Digit(0, 4, 4), Digit(1, 8))),
+    Layout((Digit(1, 2), Digit(0, 2, 8)), lane=(Digit(1, 4, 2), Digit(0, 8))),
+)
+_ATOMS = tuple(
+    Atom(
+        f"mma.m16n8k32.{types}", (16, 8, 32), (lhs, rhs, I32), _M16N8K32,
+        f"llvm.nvvm.mma.m16n8k32.row.col.{types}", "words",
+    )
+    for types, lhs, rhs in (("s8", I8, I8), ("u8", U8, U8), ("u8.s8", U8, I8), ("s8.u8", I8, U8))
+)  # fmt: skip
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_NATIVE = frozenset({"fma", "round", "f16", "bf16", "fast_exp2", "fast_reciprocal"})
+
+GPU_TARGETS = (
+    # Its shared memory is that of the smallest later GPU, so that the code runs on all of them.
+    Target(
+        "sm_80", "NVIDIA Ampere, and every later GPU",
+        _TRIPLE, "sm_80", ("ptx70",), 16, 255, _ATOMS, _NATIVE,
+        device=Device(shared_bytes=99 * 1024, processors=108, capability=(8, 0)),
+    ),
+    Target(
+        "sm_90a", "NVIDIA Hopper only",
+        _TRIPLE, "sm_90a", ("ptx80",), 16, 255, _ATOMS, _NATIVE,
+        device=Device(shared_bytes=227 * 1024, processors=132, capability=(9, 0), exact=True),
+    ),
+)  # fmt: skip

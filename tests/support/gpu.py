@@ -1,0 +1,223 @@
+"""NVIDIA's assembler, and a CUDA driver whose GPU is the simulator."""
+
+import ctypes
+import re
+import subprocess
+from importlib.metadata import files
+from types import SimpleNamespace
+
+import numpy as np
+
+import qcc
+from qcc import simulator
+
+GPUS = ["sm_80", "sm_90a"]
+
+
+def simulated(function, *inputs, target="sm_90a", **options):
+    return qcc.compile(function, *inputs, target=target, simulate=True, **options)
+
+
+def _tool(package, name):
+    return next(file.locate() for file in files(package) if file.name == name)
+
+
+def assemble(program, folder):
+    """ptxas's report for each kernel, and each kernel's SASS as a list of lines."""
+    program.export(folder / "k.ptx", program.name)
+    command = [
+        _tool("nvidia-cuda-nvcc", "ptxas"),
+        "-v",
+        f"-arch={program.target}",
+        "k.ptx",
+        "-o",
+        "k.cubin",
+    ]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    pattern = (
+        r"properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill.*?Used (\d+) registers"
+    )
+    reports = {
+        name: SimpleNamespace(spills=int(spills), registers=int(registers))
+        for name, spills, registers in re.findall(pattern, done.stderr, re.S)
+    }
+    command = [_tool("nvidia-cuda-nvdisasm", "nvdisasm"), "-c", "k.cubin"]
+    listing = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.M)[1:]
+    for name, text in zip(parts[::2], parts[1::2], strict=True):
+        reports[name].sass = text
+    return reports
+
+
+def opcodes(sass):
+    return re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", sass)
+
+
+def main_loop(sass):
+    """The opcodes of the loop that both copies and multiplies."""
+    loops = (
+        opcodes(m[2]) for m in re.finditer(r"(?=^(\.L_x_\d+):(.*?BRA) `\(\1\))", sass, re.S | re.M)
+    )
+    busy = [
+        ops
+        for ops in loops
+        if any("IMMA" in op for op in ops) and any("LDGSTS" in op for op in ops)
+    ]
+    return min(busy, key=len)
+
+
+class FakeBindings:
+    """As much of `cuda.bindings.driver` as qcc calls, as strict as the driver's manual says."""
+
+    def __init__(self, capabilities=((9, 0),)):
+        from cuda.bindings import driver
+
+        self.CUresult, self.real = driver.CUresult, driver
+        self.CUdevice_attribute = driver.CUdevice_attribute
+        self.CUfunction_attribute = driver.CUfunction_attribute
+        self.capabilities, self.memory = capabilities, simulator.Memory()
+        self.stack, self.live, self.launches, self.failures = [], set(), [], {}
+
+    def __getattr__(self, name):
+        getattr(self.real, name)
+        implementation = getattr(type(self), f"_{name[2:]}")
+
+        def call(*arguments):
+            if name in self.failures:
+                return getattr(self.CUresult, self.failures[name]), None
+            if not self.stack and name.startswith(
+                ("cuMem", "cuModule", "cuLaunch", "cuCtxGetD", "cuCtxSy")
+            ):
+                return self.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+            result = implementation(self, *arguments)
+            return (
+                (result,)
+                if isinstance(result, self.CUresult)
+                else (self.CUresult.CUDA_SUCCESS, result)
+            )
+
+        return call
+
+    def _Init(self, flags):
+        return None if self.capabilities else self.CUresult.CUDA_ERROR_NO_DEVICE
+
+    def _DeviceGet(self, ordinal):
+        return ordinal
+
+    def _DeviceGetAttribute(self, attribute, device):
+        return self.capabilities[device]["MINOR" in attribute.name]
+
+    def _DevicePrimaryCtxRetain(self, device):
+        return 100 + device
+
+    def _CtxGetCurrent(self):
+        return self.stack[-1] if self.stack else 0
+
+    def _CtxGetDevice(self):
+        return self.stack[-1] % 100
+
+    def _CtxGetId(self, context):
+        return context
+
+    def _CtxPushCurrent(self, context):
+        self.stack.append(context)
+
+    def _CtxPopCurrent(self):
+        return self.stack.pop()
+
+    def _CtxSynchronize(self):
+        pass
+
+    def _MemAlloc(self, size):
+        assert size > 0
+        self.live.add(address := self.memory.allocate(size))
+        return address
+
+    def _MemFree(self, address):
+        self.live.remove(address)
+
+    def _MemcpyHtoD(self, address, source, size):
+        self.memory.write(address, np.frombuffer(ctypes.string_at(source, size), np.uint8))
+
+    def _MemcpyDtoH(self, target, address, size):
+        ctypes.memmove(target, self.memory.read(address, size).tobytes(), size)
+
+    def _ModuleLoadData(self, image):
+        assert image.endswith(b"\0")
+        text = image[:-1].decode()
+        return SimpleNamespace(text=text, module=simulator.Module(text), context=self.stack[-1])
+
+    def _ModuleUnload(self, module):
+        module.module = None
+
+    def _ModuleGetFunction(self, module, name):
+        parameters = re.search(rf"\.entry {name.decode()}\((.*?)\)", module.text, re.S)[1]
+        return SimpleNamespace(
+            owner=module, name=name.decode(), count=parameters.count(".param"), shared=48 * 1024
+        )
+
+    def _FuncSetAttribute(self, function, attribute, value):
+        assert "MAX_DYNAMIC_SHARED_SIZE_BYTES" in attribute.name
+        function.shared = value
+
+    def _LaunchKernel(self, function, *arguments):
+        blocks, gy, gz, threads, by, bz, shared, stream, parameters, extra = arguments
+        assert (gy, gz, by, bz, extra) == (1, 1, 1, 1, 0) and blocks > 0
+        assert shared <= function.shared and function.owner.context == self.stack[-1]
+        pointers = (ctypes.POINTER(ctypes.c_uint64) * function.count).from_address(parameters)
+        values = [pointer[0] for pointer in pointers]
+        self.launches.append(SimpleNamespace(context=self.stack[-1], stream=stream, values=values))
+        function.owner.module.launch(function.name, blocks, threads, shared, values, self.memory)
+
+
+def fake_torch(memory):
+    """A module with the parts of PyTorch's interface that qcc uses, on the simulator's memory."""
+
+    class Tensor:
+        is_cuda, __dlpack__ = True, None
+
+        def __init__(self, shape, dtype, device=0, offset=0, step=1):
+            self.shape, self.dtype, self.device, self.step = tuple(shape), dtype, device, step
+            self.numpy_dtype = np.dtype(dtype.removeprefix("torch."))
+            self.nbytes = int(np.prod(shape)) * self.element_size()
+            self.address = memory.allocate(self.nbytes * step, offset)
+
+        def set(self, array):
+            spread = np.repeat(array.reshape(-1), self.step)
+            memory.write(self.address, spread.view(np.uint8))
+            return self
+
+        def get(self):
+            spread = memory.read(self.address, self.nbytes * self.step).view(self.numpy_dtype)
+            return spread[:: self.step].reshape(self.shape)
+
+        def stride(self):
+            return [self.step * s for s in np.empty(self.shape, np.uint8).strides]
+
+        def copy_(self, source):
+            self.set(source.get())
+
+        def element_size(self):
+            return self.numpy_dtype.itemsize
+
+        def data_ptr(self):
+            return self.address
+
+        def get_device(self):
+            return self.device
+
+        def is_contiguous(self):
+            return self.step == 1
+
+        def is_neg(self):
+            return False
+
+        def detach(self):
+            return self
+
+    streams = SimpleNamespace(
+        current_stream=lambda device: SimpleNamespace(cuda_stream=7000 + device)
+    )
+    names = {name: f"torch.{name}" for name in ("uint8", "int8", "int32", "float32")}
+    return SimpleNamespace(Tensor=Tensor, empty=Tensor, cuda=streams, **names)
