@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc import evaluator
 from qcc.core import files
-from qcc.core.errors import Error, InvalidType, InvalidValue
+from qcc.core.errors import Error, InvalidType, InvalidValue, OutOfMemory
 from qcc.core.schedule import Schedule
 from qcc.core.signature import Spec
 from qcc.dialects import module, text
@@ -52,8 +53,11 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     # At the graph level, `decompose` is what refuses a sum that could overflow.
     checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
     module.signature(checked).bind([array.shape for array in inputs])
-    with prepared.blaming_edits("evaluator"):
-        results = evaluator.evaluate(prepared.source, prepared.target, inputs)
+    try:
+        with prepared.blaming_edits("evaluator"):
+            results = evaluator.evaluate(prepared.source, prepared.target, inputs)
+    except MemoryError as error:
+        raise OutOfMemory(f"no memory to evaluate this: {error}") from None
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -115,7 +119,7 @@ def spec_of(value: Any, what: str) -> Spec:
 def thread_count(threads: Any) -> int:
     if threads is None:
         return min(host.usable_cores(), MAX_THREADS)
-    if isinstance(threads, bool) or not hasattr(threads, "__index__"):
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
         raise InvalidType(f"threads must be an integer or None, got {threads!r}")
     if not 1 <= threads <= MAX_THREADS:
         raise InvalidValue(f"threads must be from 1 to {MAX_THREADS}, got {threads}")

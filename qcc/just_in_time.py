@@ -36,7 +36,7 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
         functools.update_wrapper(self, function)
-        self._function, self._options = function, options
+        self._function, self.options = function, options
         self._signature = inspect.signature(function)
         self._compiled: dict[Any, list[tuple[list[Spec], Program]]] = {}
         self._recent: dict[Any, Program] = {}
@@ -84,11 +84,11 @@ class Jitted:
         for specs in dict.fromkeys(map(tuple, attempts)):
             if list(specs) != exact:
                 try:
-                    family.append((list(specs), driver.compile(function, *specs, **self._options)))
+                    family.append((list(specs), driver.compile(function, *specs, **self.options)))
                     return family[-1][1]
                 except (Error, TypeError):
                     continue
-        family.append((exact, driver.compile(function, *exact, **self._options)))
+        family.append((exact, driver.compile(function, *exact, **self.options)))
         return family[-1][1]
 
     def _bound(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:
@@ -112,15 +112,19 @@ class Jitted:
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") or hasattr(value, "__array_interface__")
+    return hasattr(type(value), "__array_interface__") or hasattr(type(value), "__dlpack__")
 
 
 def _summary(value: Any) -> tuple[Any, ...]:
     if _is_array(value):
         array = value if hasattr(value, "dtype") else driver.spec_of(value, "an argument")
         return array.dtype, array.shape
+    if isinstance(value, tuple):
+        if any(map(_is_array, value)):
+            raise InvalidType("jit takes each array as an argument of its own, not inside a tuple")
+        return type(value), *map(_summary, value)
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
-    return type(value), repr(value) if isinstance(value, float | tuple) else value
+    return type(value), repr(value) if isinstance(value, float) else value
 
 
 def _accepts(specs: Sequence[Spec], exact: Sequence[Spec]) -> bool:

@@ -15,6 +15,7 @@ from qcc.passes import PASSES, Settings
 from qcc.targets import Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
+_NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
 
@@ -31,6 +32,20 @@ def reached(program: ModuleOp) -> int:
         raise InvalidIR(f"{place(program)}{error}") from None
 
 
+def _check_order(program: ModuleOp, name: str) -> None:
+    """Passes may be skipped or repeated, but each works on one form of the IR."""
+    forms = [position(stage) for stage in _NEW_FORMS]
+    start = max([0, *(form for form in forms if form < position(name))])
+    end = min([len(STAGES), *(form for form in forms if form > start)])
+    if not start <= reached(program) < end:
+        wanted = (
+            f"after `{STAGES[start]}`" if reached(program) < start else f"before `{STAGES[end]}`"
+        )
+        raise InvalidIR(
+            f"{place(program)}`{name}` runs {wanted}, and this IR is at `{module.stage(program)}`"
+        )
+
+
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
     """The target that was asked for. "host" leaves the choice to IR that has made one."""
     wanted = asked if isinstance(asked, Target) else targets.find(asked)
@@ -38,7 +53,10 @@ def choose_target(program: ModuleOp, asked: str | Target) -> Target:
     if recorded in (None, "host", wanted.name):
         return wanted
     if asked == "host":
-        return targets.find(recorded)
+        try:
+            return targets.find(recorded)
+        except Error as error:
+            raise InvalidIR(f"{place(program)}qcc.target: {error}") from None
     if reached(program) >= _FIRST_FOR_TARGET:
         raise InvalidValue(
             f"{place(program)}this IR is already lowered for {recorded}, so it cannot be compiled "
@@ -83,8 +101,9 @@ class Pipeline:
         for number, name in enumerate(names):
             in_order = tuple(names[: number + 1]) == self.passes[: number + 1]
             with self.blaming_edits(f"pass `{name}`", suspect=not in_order):
+                _check_order(program, name)
                 PASSES[name](program, settings)
-                module.note(program, "stage", name)
+                module.note(program, "stage", STAGES[max(reached(program), position(name))])
                 if position(name) >= _FIRST_FOR_TARGET:
                     module.note(program, "target", self.target.name)
                 if verifying or self.is_lowered:
@@ -115,6 +134,7 @@ def _form_errors(source: ModuleOp, step: str, suspect: bool = True) -> Generator
         raise
     except (
         LookupError,
+        ArithmeticError,
         AssertionError,
         AttributeError,
         TypeError,
@@ -123,4 +143,7 @@ def _form_errors(source: ModuleOp, step: str, suspect: bool = True) -> Generator
     ) as error:
         if not suspect:
             raise
-        raise InvalidIR(f"{place(source)}the {step} cannot work on this IR: {error!r}") from error
+        raise InvalidIR(
+            f"{place(source)}the {step} cannot work on this IR: {error!r}. If it was not edited, "
+            "this is a bug"
+        ) from error

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc import code
@@ -30,6 +31,12 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<qcc.Program {self.name}{self._signature} for {self.target}>"
+
+    def __deepcopy__(self, _: object) -> Program:
+        return self  # it never changes
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidType("a Program cannot be pickled; keep its function, or a dump")
 
     def __call__(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """Run on NumPy arrays or DLPack tensors. `out` takes the arrays to write the results to."""
@@ -68,7 +75,7 @@ class Program:
             expected, got = (", ".join(items) or "none" for items in (names, sizes))
             raise InvalidValue(f"workspace_size needs the run-time sizes: {expected}; got {got}")
         for name, size in sizes.items():
-            if isinstance(size, bool) or not hasattr(size, "__index__"):
+            if isinstance(size, bool) or not isinstance(size, int | np.integer):
                 raise InvalidType(f"size {name} must be an integer, got {size!r}")
             if not 0 <= size <= MAX_ELEMENTS:
                 raise InvalidValue(f"size {name} must be from 0 to 2^48, got {size}")

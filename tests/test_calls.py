@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import qcc
 from qcc.targets import TARGETS, host
@@ -77,6 +78,7 @@ SHARED = np.zeros((5, 8), np.int32)
         ((X, S), {"out": SHARED.view("f4")}, TypeError, "out: expected dtype int32"),
         ((X, S), {"out": (SHARED, SHARED)}, ValueError, "1 results, got 2"),
         ((X, S), {"out": np.broadcast_to(SHARED, (5, 8))}, ValueError, "read-only"),
+        ((X, S), {"out": as_strided(SHARED, (5, 8), (4, 4))}, ValueError, "overlaps itself"),
         ((X, SHARED[:, 0]), {"out": SHARED}, ValueError, "out overlaps argument 'shift'"),
     ],
 )
@@ -170,3 +172,10 @@ def test_jit_keeps_broadcasts_values_and_sizes_right():
 def test_a_jitted_function_can_be_traced():
     double = qcc.jit(lambda x: x * 2)
     assert_same_bits(qcc.compile(lambda x: double(x) + 1, S)(S), S * 2 + 1)
+
+
+def test_jit_takes_a_dtype_but_no_array_inside_a_tuple():
+    cast = qcc.jit(lambda x, options: x.astype(options[0]))
+    assert [cast(S, (dtype,)).dtype for dtype in (np.float16, np.int8)] == ["float16", "int8"]
+    with pytest.raises(qcc.Error, match="not inside a tuple"):
+        cast(S, (S,))

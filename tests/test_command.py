@@ -10,6 +10,7 @@ import pytest
 import qcc
 from qcc.cli import main
 from tests.support.data import BF16, assert_same_bits, product
+from tests.test_stages import GRAPH
 
 MODEL = """
 import numpy as np, qcc
@@ -53,6 +54,10 @@ int main(void) {
   if (one_run(x, shift, first, M, memory, size - 1, &pool) != 161002) return 5;
   if (one_run(x, shift, first, -1, memory, size, NULL) != 161002) return 6;
   if (one_run(x, shift, first, INT64_C(1) << 47, memory, SIZE_MAX, NULL) != 161002) return 7;
+  pool.parallel_for = NULL;
+  if (one_run(x, shift, first, M, memory, size, &pool) != 161001) return 9;
+  pool.struct_size = 8;
+  if (one_run(x, shift, first, M, memory, size, &pool) != 161002) return 10;
   for (i = 0; i < M * 20; i++) if (first[i] != second[i % 60]) return 8;
   for (i = 0; i < 60; i++) printf("%d ", (int)first[i]);
   return 0;
@@ -63,6 +68,7 @@ int main(void) {
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "graph.mlir").write_text(GRAPH)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     return tmp_path
@@ -92,7 +98,7 @@ def test_text_formats_hold_the_weights(folder):
 def test_run():
     np.save("x.npy", X)
     np.savez("rest.npz", int=SHIFT)
-    assert main(["run", "model.py:layer", "x=x.npy", "rest.npz", "-o", "y.npz"]) == 0
+    assert main(["run", "model.py:layer", "x=x.npy", "-o", "y.npz", "rest.npz"]) == 0
     with np.load("y.npz") as results:
         assert_same_bits(results["out"], product(X, W) + SHIFT[:, None])
 
@@ -124,6 +130,10 @@ def test_targets(capsys):
     [
         ("ir gone.py:f", "gone.py: no such file"),
         ("ir gone.onnx", "gone.onnx: no such file"),
+        (
+            "opt graph.mlir -p cleanup",
+            "`cleanup` runs after `vectorize`, and this IR is at `input`",
+        ),
         ("ir model.py", "name what to use"),
         ("ir model.py:nothing", "defines no 'nothing'"),
         ("ir model.py:w", "must be a function"),

@@ -212,3 +212,9 @@ def test_a_grid_beyond_cudas_limit_is_refused():
 def test_only_a_gpu_target_is_simulated():
     with pytest.raises(qcc.Error, match="needs a GPU target"):
         qcc.compile(lambda x: x, qcc.Spec(3, "int8"), simulate=True)
+
+
+def test_neighbouring_byte_loads_are_not_widened_past_the_end(random):
+    x = integers(random, 54)
+    w = integers(random, (54, 2))
+    assert_same_bits(simulated(lambda x: (x[::-1] + 1) @ w, x)(x), product(x[::-1] + 1, w))

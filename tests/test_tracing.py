@@ -23,6 +23,9 @@ def assign(x):
         (lambda x: np.asarray(x), TypeError, "no value"),
         (lambda x: x * x.shape[0], TypeError, "size m is only known at run time"),
         (lambda x: x if x.shape[0] == 1 else -x, TypeError, "size m is only known at run time"),
+        (lambda x: x if x.shape[0] in {1, 2} else -x, TypeError, "size m"),
+        (lambda x: x.reshape(-1, order="F"), TypeError, "reshape.*order"),
+        (lambda x: x % 2, TypeError, "remainder of float32 and float32 is not supported"),
         (lambda x: list(x), TypeError, "size m"),
         (assign, TypeError, "in place"),
         (lambda x: x + ROW[:5], ValueError, r"\(m, 6\) and \(5,\) do not broadcast"),
@@ -95,6 +98,7 @@ def test_bad_specs(shape, dtype):
         lambda x: ROW - np.maximum(x, 1) ** 2,
         lambda x: np.broadcast_to(x[:, :1], x.shape),
         lambda x: np.where(x > 0, 1, 0.5),
+        lambda x: np.moveaxis(np.flip(x, 1)[None], 0, -1) + np.ones_like(x)[..., None],
         lambda x: np.expand_dims(x, (0, 2)).swapaxes(0, 1).squeeze(1),
         lambda x: qcc.clip(qcc.relu(x), None, 20) + qcc.round(ROW / 4),
     ],
@@ -120,3 +124,44 @@ def test_a_long_chain():
         return x
 
     assert_same_bits(qcc.compile(function, ROW)(ROW), function(ROW))
+
+
+def test_in_place_operators_keep_the_dtype_and_reach_every_name():
+    def function(x):
+        y = z = (x * 1).reshape(2, 3)
+        y += np.float64([0.1, 0.2, 0.3])
+        codes = x.astype("int8")
+        codes *= np.int32([100] * 6)
+        return z, codes
+
+    for actual, expected in zip(qcc.compile(function, ROW)(ROW), function(ROW), strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("pick", [lambda x, y: x, lambda x, y: x.T, lambda x, y: y[:2]])
+def test_a_change_in_place_that_another_tensor_would_see_is_refused(pick):
+    def function(x):
+        changed = pick(x, y := x + 1)
+        changed *= 2
+        return y
+
+    with pytest.raises(qcc.Error, match="cannot be changed in place"):
+        qcc.compile(function, ROW)
+
+
+def test_powers_of_float16_are_rounded_once():
+    x = np.float16([8.5, 1.7, -3.3])
+    for actual, n in zip(qcc.compile(lambda x: (x**-2, x**5), x)(x), (-2, 5), strict=True):
+        assert_same_bits(actual, (x.astype("f8") ** n).astype("f2"))
+
+
+def test_a_tangle_of_reshapes_is_cut_into_kernels():
+    def function(x):
+        for _ in range(8):
+            x = x.reshape(6, 35).T.reshape(10, 21).T
+        return x
+
+    x = np.arange(210, dtype=np.float32)
+    program = qcc.compile(function, x)
+    assert_same_bits(program(x), function(x))
+    assert max(map(len, program.ir("fuse").splitlines())) < 4000

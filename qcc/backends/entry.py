@@ -21,6 +21,7 @@ from qcc.targets import Target
 
 _NULL = Value("ptr", "null")
 _POOL_THREADS, _POOL_CONTEXT, _POOL_FUNCTION = 1, 2, 3
+_POOL_BYTES = 32
 
 
 def workspace(program: ModuleOp) -> Workspace:
@@ -66,6 +67,7 @@ def _define_run(
     slots = cpu.FIRST_ARGUMENT + len(sizes) + widest
     entry.arguments = f.emit("ptr", f"alloca [{slots} x i64], align 8")
     entry.check_sizes(i32(abi.INVALID_SIZE))
+    entry.check_pool()
     entry.threads = entry.count_threads(entry.pool)
     needed = entry.needed(entry.threads)
     lengths = [entry.indices().value(memory_of(arg).elements) for arg in block.args]
@@ -126,6 +128,20 @@ class _Entry(Translator):
             term = reduce(lambda a, b: self.f.binary("fmul", a, b), map(factor, monomial), term)
             total = self.f.binary("fadd", total, term)
         return total
+
+    def check_pool(self) -> None:
+        f = self.f
+
+        def check() -> None:
+            size = f.load("i64", self.pool)
+            f.return_if(f.compare("icmp ult", size, i64(_POOL_BYTES)), i32(abi.INVALID_SIZE))
+            missing = f.compare(
+                "icmp eq", f.load("ptr", cpu.slot(f, self.pool, _POOL_FUNCTION)), _NULL
+            )
+            needed = f.compare("icmp sgt", self.count_threads(self.pool), i64(1))
+            f.return_if(f.binary("and", missing, needed), i32(abi.NULL_POINTER))
+
+        f.branch(f.compare("icmp ne", self.pool, _NULL), check, lambda: None)
 
     def count_threads(self, pool: Value) -> Value:
         f = self.f

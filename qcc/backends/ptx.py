@@ -116,8 +116,10 @@ class _Kernel(Translator):
     def _nvvm(self, name: str, *arguments: Value) -> None:
         self.f.call("void", f"llvm.nvvm.{name}", *arguments)
 
-    def alignment(self, buffer: SSAValue, offset: Expr) -> int:
-        return math.gcd(ARGUMENT_ALIGNMENT, offset.divisor * dtype_of(buffer).itemsize)
+    def alignment(self, buffer: SSAValue, offset: Expr, lanes: int) -> int:
+        """Never more than the access's size: LLVM would take that as leave to read on past it."""
+        elements = math.gcd(offset.divisor, lanes)
+        return math.gcd(ARGUMENT_ALIGNMENT, elements * dtype_of(buffer).itemsize)
 
     def _copy(self, op: vec.CopyOp) -> None:
         item, count = dtype_of(op.source).itemsize, op.count.data

@@ -76,7 +76,7 @@ class Translator:
         item = arithmetic.stored(dtype_of(buffer))
         return self.indices(op).address(self.values[buffer], item, offset)
 
-    def alignment(self, buffer: SSAValue, offset: Expr) -> int:
+    def alignment(self, buffer: SSAValue, offset: Expr, lanes: int) -> int:
         return dtype_of(buffer).itemsize
 
     def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
@@ -131,7 +131,10 @@ class Translator:
     def _load(self, op: vec.LoadOp) -> Value:
         dtype, lanes, (offset,) = dtype_of(op.buffer), lanes_of(op.result), op.at.data
         type_ = llvm.vector(lanes, arithmetic.stored(dtype))
-        pointer, align = self.address(op, op.buffer, offset), self.alignment(op.buffer, offset)
+        pointer, align = (
+            self.address(op, op.buffer, offset),
+            self.alignment(op.buffer, offset, lanes),
+        )
         first, zeros = (
             op.first.data[0] if op.first else Expr.of(lanes),
             Value(type_, "zeroinitializer"),
@@ -168,7 +171,10 @@ class Translator:
         value = self.f.convert(
             "zext", value, llvm.vector(lanes, arithmetic.stored(dtype_of(op.value)))
         )
-        pointer, align = self.address(op, op.buffer, offset), self.alignment(op.buffer, offset)
+        pointer, align = (
+            self.address(op, op.buffer, offset),
+            self.alignment(op.buffer, offset, lanes),
+        )
         first = op.first.data[0] if op.first else Expr.of(lanes)
         if first.constant is not None:
             if 0 < first.constant < lanes:

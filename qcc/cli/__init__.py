@@ -12,7 +12,11 @@ _SOURCE = "file.py:name (a qcc.Program, or a function with --input), or a .mlir 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options, rest = (parser := _parser()).parse_known_args(arguments)
+    if rest and (options.command != "run" or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse stops collecting them at the first option
+        options.arrays += rest
     from qcc.cli import commands  # after parsing, so that --help is quick
 
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from qcc.core import files
-from qcc.core.constants import load_array
+from qcc.core.constants import UNREADABLE, load_array
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import InvalidValue
 
@@ -46,10 +46,7 @@ def _archive(path: Path) -> dict[str, Array]:
                     for name in archive.namelist()
                 }
         except (
-            ValueError,
-            EOFError,
-            SyntaxError,
-            MemoryError,
+            *UNREADABLE,
             zipfile.BadZipFile,
             zlib.error,
         ) as error:

@@ -1,6 +1,7 @@
 """What the command's SOURCE and `--input` name."""
 
 import argparse
+import inspect
 import re
 import runpy
 import sys
@@ -42,9 +43,13 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
             return Pipeline.of(
                 old.source.clone(), target, driver.as_schedule(options.schedule or old.schedule)
             )
-        function = getattr(found, "__wrapped__") if isinstance(found, Jitted) else found  # noqa: B009
-        inputs = _in_order(function, specs or examples or {})
-        return driver.pipeline(function, inputs, target, options.schedule)
+        schedule = options.schedule
+        if isinstance(found, Jitted):
+            target = options.target or found.options.get("target", "host")
+            schedule, found = schedule or found.options.get("schedule"), inspect.unwrap(found)
+        form = "--input 'x:int8[m,768]'" if specs or examples is None else "x=FILE"
+        inputs = _in_order(found, specs or examples or {}, form)
+        return driver.pipeline(found, inputs, target, schedule)
 
 
 @contextmanager
@@ -86,7 +91,7 @@ def _specs(texts: list[str]) -> dict[str, Spec]:
         name, dtype, shape = match.groups()
         if name in specs:
             raise InvalidValue(f"--input names {name!r} twice")
-        sizes = [size.strip() for size in shape.split(",")] if shape.strip() else []
+        sizes = [size.strip() for size in shape.rstrip(", ").split(",") if shape.strip()]
         try:
             specs[name] = Spec([int(s) if re.fullmatch("-?[0-9]+", s) else s for s in sizes], dtype)
         except Error as error:
@@ -94,11 +99,11 @@ def _specs(texts: list[str]) -> dict[str, Spec]:
     return specs
 
 
-def _in_order(function: Any, given: Mapping[str, Any]) -> list[Any]:
+def _in_order(function: Any, given: Mapping[str, Any], form: str) -> list[Any]:
     try:
         names = input_names(function, len(given))
     except Error as error:
-        raise InvalidValue(f"{error}; give each as in --input 'x:int8[m,768]'") from None
+        raise InvalidValue(f"{error}; give each as in {form}") from None
     if set(names) != given.keys():
         raise InvalidValue(f"the function takes ({', '.join(names)}), got ({', '.join(given)})")
     return [given[name] for name in names]

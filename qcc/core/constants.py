@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import re
+import tokenize
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,9 @@ from qcc.core.dtypes import BF16, Array, DType
 from qcc.core.errors import InvalidIR, MissingFile
 
 FOLDER = "constants"
+UNREADABLE = (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError)
+"""What NumPy raises on a damaged file."""
+
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy")
 
 
@@ -76,5 +80,5 @@ def load_array(path: Path) -> Array:
     with files.accessing(path), path.open("rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, EOFError, SyntaxError, MemoryError) as error:
+        except UNREADABLE as error:
             raise InvalidIR(f"{path}: not a readable .npy file ({error})") from None

@@ -41,7 +41,7 @@ def broadcast(*shapes: Shape) -> Shape:
         if len(distinct) > 1:
             raise InvalidValue(
                 f"shapes {' and '.join(map(show, shapes))} do not broadcast: "
-                f"{distinct[0]} is not {distinct[1]}{_hint(*distinct)}"
+                f"{distinct[0]} meets {distinct[1]}{_hint(*distinct)}"
             )
         result.append(distinct[0] if distinct else ONE)
     return tuple(result)
@@ -142,4 +142,4 @@ def _unwrap(index: int, size: Expr) -> Expr:
 def _hint(*sizes: Expr) -> str:
     if all(size.constant is not None for size in sizes):
         return ""
-    return " (a run-time size only matches the same run-time size)"
+    return " (a run-time size only matches one that is spelled the same)"

@@ -7,7 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from qcc.core import shapes
 from qcc.core.dtypes import DType, as_dtype
@@ -30,7 +33,8 @@ class Spec:
     dtype: DType
 
     def __init__(self, shape: Sequence[int | str] | int | str, dtype: Any):
-        sizes: Any = (shape,) if isinstance(shape, str) or hasattr(shape, "__index__") else shape
+        sizes: Any = (shape,) if isinstance(shape, str | Integral) else shape
+        sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
         if not isinstance(sizes, tuple | list):
             raise InvalidType(f"a Spec's shape is a tuple of sizes and names, got {shape!r}")
         object.__setattr__(self, "shape", tuple(map(_checked_size, sizes)))  # pyright: ignore[reportUnknownArgumentType]
@@ -50,7 +54,7 @@ def _checked_size(item: Any) -> int | str:
         if not SIZE_NAME.fullmatch(item):
             raise InvalidValue(f"a run-time size's name must be an identifier, got {item!r}")
         return item
-    if isinstance(item, bool) or not hasattr(item, "__index__"):
+    if isinstance(item, bool) or not isinstance(item, Integral):
         raise InvalidType(f"a size is an integer, or a name such as 'm'; got {item!r}")
     return operator.index(item)
 

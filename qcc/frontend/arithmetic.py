@@ -94,7 +94,12 @@ def call(ufunc: np.ufunc, *operands: Operand) -> Node:
         operands = _comparable(*operands)
     if name.startswith("logical_"):
         operands = tuple(cast(strong(value), BOOL) for value in operands)
-    return _UFUNCS[name](*promote(ufunc, operands))
+    promoted = promote(ufunc, operands)
+    try:
+        return _UFUNCS[name](*promoted)
+    except InvalidType:
+        names = " and ".join(str(node.dtype) for node in promoted)
+        raise InvalidType(f"{name} of {names} is not supported; cast with astype first") from None
 
 
 def _comparable(*operands: Operand) -> tuple[Operand, ...]:
@@ -141,6 +146,8 @@ def _power(base: Node, exponent: Node) -> Node:
         raise InvalidValue(f"an exponent must be 0.5 or a constant integer up to {_MAX_EXPONENT}")
     if value < 0 and base.dtype not in FLOATS:
         raise InvalidValue("an integer cannot be raised to a negative power")
+    if base.dtype in FLOATS and base.dtype.itemsize == 2:
+        return cast(_power(cast(base, dtypes.F32), exponent), base.dtype)
     one = cast(1, base.dtype)
     if value == 0:
         return Node("broadcast", (one,), base.dtype, base.shape)

@@ -13,8 +13,9 @@ import numpy as np
 
 from qcc.core import dtypes, shapes
 from qcc.core.dtypes import Array, DType
-from qcc.core.errors import Error, InvalidType
+from qcc.core.errors import Error, InvalidType, OutOfMemory
 from qcc.core.shapes import Shape
+from qcc.runtime import arguments
 
 _LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()
@@ -67,14 +68,19 @@ def constant(value: Any) -> Node:
     """A copy of an array, so that later changes to it do not reach the program."""
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidType("a masked array cannot be a constant; fill it first")
+    if hasattr(value, "__dlpack__"):
+        value = arguments.as_array(value, "a constant")
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         array = None
     if array is None or array.dtype == object:
         raise InvalidType(f"expected a tensor, an array or a number, got {type(value).__name__}")
-    array = array.astype(dtypes.as_dtype(array.dtype), order="K")
-    return Node("constant", (), array.dtype, shapes.static(array.shape), {"array": array})
+    dtype, shape = dtypes.as_dtype(array.dtype), shapes.check(shapes.static(array.shape))
+    try:
+        return Node("constant", (), dtype, shape, {"array": array.astype(dtype, order="K")})
+    except MemoryError:
+        raise OutOfMemory(f"no memory to copy a constant of shape {array.shape}") from None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Size:
         return str(self.expr)
 
     def __hash__(self) -> int:
-        return hash(self.expr)
+        self.unknown()  # or `size in {1, 2}` would quietly be false
 
     def __eq__(self, other: object) -> bool:
         return (isinstance(other, Size) and self.expr == other.expr) or self.unknown()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +18,8 @@ from qcc.frontend import arithmetic, views
 from qcc.frontend.arithmetic import Operand
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.sizes import Size, shown
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def operand(value: Any) -> Operand:
@@ -40,6 +45,43 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]
     return _operator(ufunc), _operator(ufunc, reflected=True)
 
 
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    @at_user_line()
+    def method(self: Tensor, other: Any) -> Tensor:
+        if any(alias() is not None and alias() is not self for alias in self.aliases):
+            raise InvalidType(
+                "this tensor is an input, or shares its elements with a view that is still in use, "
+                "so it cannot be changed in place; write `y = y + x`, not `y += x`"
+            )
+        result = _operator(ufunc)(self, other).node
+        shapes.broadcast_to(result.shape, self.node.shape)
+        if self.dtype not in dtypes.FLOATS and not np.can_cast(
+            result.dtype, self.dtype, "same_kind"
+        ):
+            raise InvalidType(
+                f"a result of {result.dtype} cannot be stored in place in {self.dtype}"
+            )
+        self.node = arithmetic.cast(result, self.dtype)
+        return self
+
+    return method
+
+
+def _method(function: F) -> F:
+    """Refuses the arguments that NumPy's method has and this one lacks."""
+
+    @at_user_line()
+    @functools.wraps(function)
+    def checked(*arguments: Any, **named: Any) -> Any:
+        try:
+            inspect.signature(function).bind(*arguments, **named)
+        except TypeError as error:
+            raise InvalidType(f"{function.__name__} on a traced tensor: {error}") from None
+        return function(*arguments, **named)
+
+    return cast(F, checked)
+
+
 def _one_or_all(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
@@ -49,8 +91,11 @@ class Tensor:
 
     __array_priority__ = 1000
 
-    def __init__(self, node: Node):
+    def __init__(self, node: Node, viewing: Tensor | None = None):
         self.node = node
+        self.aliases: list[Callable[[], object]] = viewing.aliases if viewing is not None else []
+        """What would, in NumPy, see a change to this tensor."""
+        self.aliases.append(weakref.ref(self))
 
     def __repr__(self) -> str:
         return f"qcc.Tensor({shapes.show(self.node.shape)}, {self.dtype})"
@@ -79,49 +124,55 @@ class Tensor:
     def mT(self) -> Tensor:
         return self.swapaxes(-2, -1)
 
-    @at_user_line()
+    @_method
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        if dtypes.as_dtype(dtype) == self.dtype:
+            return self.copy() if copy else self
         return Tensor(arithmetic.cast(self.node, dtypes.as_dtype(dtype)))
 
-    @at_user_line()
+    @_method
     def view(self, dtype: Any) -> Tensor:
-        return Tensor(views.view(self.node, dtypes.as_dtype(dtype)))
+        return Tensor(views.view(self.node, dtypes.as_dtype(dtype)), self)
 
-    @at_user_line()
+    @_method
     def reshape(self, *shape: Any) -> Tensor:
-        return Tensor(views.reshape(self.node, _one_or_all(shape)))
+        return Tensor(views.reshape(self.node, _one_or_all(shape)), self)
 
+    @_method
     def ravel(self) -> Tensor:
         return self.reshape(-1)
 
-    flatten = ravel
+    @_method
+    def flatten(self) -> Tensor:
+        return self.ravel().copy()
 
+    @_method
     def copy(self) -> Tensor:
-        return self
+        return Tensor(self.node)
 
-    @at_user_line()
+    @_method
     def transpose(self, *axes: Any) -> Tensor:
-        return Tensor(views.transpose(self.node, _one_or_all(axes) if axes else None))
+        return Tensor(views.transpose(self.node, _one_or_all(axes) if axes else None), self)
 
-    @at_user_line()
+    @_method
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return Tensor(views.swap_axes(self.node, axis1, axis2))
+        return Tensor(views.swap_axes(self.node, axis1, axis2), self)
 
-    @at_user_line()
+    @_method
     def squeeze(self, axis: Any = None) -> Tensor:
-        return Tensor(views.squeeze(self.node, axis))
+        return Tensor(views.squeeze(self.node, axis), self)
 
-    @at_user_line()
+    @_method
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         return Tensor(_clip(self.node, min, max))
 
-    @at_user_line()
+    @_method
     def round(self, decimals: int = 0) -> Tensor:
         return Tensor(_round(self.node, decimals))
 
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:
-        return Tensor(views.index(self.node, key))
+        return Tensor(views.index(self.node, key), self)
 
     @at_user_line()
     def __len__(self) -> int:
@@ -145,6 +196,13 @@ class Tensor:
     __xor__, __rxor__ = _operators(np.bitwise_xor)
     __lshift__, __rlshift__ = _operators(np.left_shift)
     __rshift__, __rrshift__ = _operators(np.right_shift)
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__, __imod__ = map(
+        _in_place, (np.divide, np.floor_divide, np.remainder)
+    )
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+    __ilshift__, __irshift__, __ipow__ = map(_in_place, (np.left_shift, np.right_shift, np.power))
+    __imatmul__ = _in_place(np.matmul)
     __lt__, __gt__ = _operators(np.less)
     __le__, __ge__ = _operators(np.less_equal)
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
@@ -171,7 +229,8 @@ class Tensor:
         if name not in _FUNCTIONS:
             raise InvalidType(f"numpy.{name} is not supported on traced tensors")
         try:
-            return Tensor(_FUNCTIONS[name](node(args[0]), *args[1:], **kwargs))
+            result = _FUNCTIONS[name](node(args[0]), *args[1:], **kwargs)
+            return Tensor(result, args[0] if name in _VIEWS else None)
         except InvalidType:
             raise
         except (TypeError, IndexError) as error:
@@ -190,14 +249,17 @@ class Tensor:
     def _no_value(self, *_: object, **__: object) -> NoReturn:
         raise InvalidType("a traced tensor has no value, so it cannot become a number or an array")
 
-    __int__ = __float__ = __index__ = __array__ = item = tolist = _no_value
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    __round__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _no_value
 
     @at_user_line()
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise InvalidType("a traced tensor cannot be changed in place; use qcc.where")
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "node":
+        if name.startswith("_") or name in ("node", "aliases"):
             raise AttributeError(name)
         with at_user_line():
             raise InvalidAttribute(f"a traced tensor has no attribute {name!r}")
@@ -216,18 +278,31 @@ def _round(x: Node, decimals: Any = 0) -> Node:
     return arithmetic.round_to_even(x)
 
 
+def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
+    value = arithmetic.cast(operand(fill_value), dtypes.as_dtype(dtype or x.dtype))
+    return Node("broadcast", (value,), value.dtype, shapes.broadcast_to(value.shape, x.shape))
+
+
+_VIEWS: dict[str, Callable[..., Node]] = {
+    "reshape": views.reshape,
+    "ravel": lambda x: views.reshape(x, -1),
+    "transpose": views.transpose,
+    "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
+    "swapaxes": views.swap_axes,
+    "moveaxis": views.move_axis,
+    "flip": views.flip,
+    "broadcast_to": views.broadcast_to,
+    "expand_dims": views.expand_dims,
+    "squeeze": views.squeeze,
+}
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
     "clip": _clip,
     "round": _round,
     "around": _round,
     "astype": lambda x, dtype: arithmetic.cast(x, dtypes.as_dtype(dtype)),
-    "reshape": views.reshape,
-    "ravel": lambda x: views.reshape(x, -1),
-    "transpose": views.transpose,
-    "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
-    "swapaxes": views.swap_axes,
-    "broadcast_to": views.broadcast_to,
-    "expand_dims": views.expand_dims,
-    "squeeze": views.squeeze,
+    "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
+    "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
+    "full_like": _full_like,
+    **_VIEWS,
 }

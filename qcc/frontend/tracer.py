@@ -15,7 +15,9 @@ from qcc.frontend.tensor import Tensor, node
 def trace(function: Callable[..., Any], specs: Sequence[Spec]) -> Graph:
     names = input_names(function, len(specs))
     inputs = {n: Node("input", (), s.dtype, s.sizes) for n, s in zip(names, specs, strict=True)}
-    returned = function(*map(Tensor, inputs.values()))
+    # These stand for the caller's arrays, and keep the function from changing them in place.
+    callers = [Tensor(item) for item in inputs.values()]
+    returned = function(*(Tensor(tensor.node, viewing=tensor) for tensor in callers))
     results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
     if not results or not all(isinstance(r, Tensor | np.ndarray | np.generic) for r in results):
         got = ", ".join(type(result).__name__ for result in results) or "nothing"

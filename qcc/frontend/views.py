@@ -63,6 +63,18 @@ def swap_axes(node: Node, axis1: Any, axis2: Any) -> Node:
     return transpose(node, order)
 
 
+def move_axis(node: Node, source: Any, destination: Any) -> Node:
+    order = list(range(rank := len(node.shape)))
+    order.insert(axis_number(destination, rank), order.pop(axis_number(source, rank)))
+    return transpose(node, order)
+
+
+def flip(node: Node, axis: Any = None) -> Node:
+    axes = range(rank := len(node.shape))
+    flipped = axes if axis is None else [axis_number(item, rank) for item in _items(axis)]
+    return index(node, tuple(slice(None, None, -1 if a in flipped else 1) for a in axes))
+
+
 def broadcast_to(node: Node, shape: Any) -> Node:
     target = shapes.broadcast_to(node.shape, checked_shape(tuple(map(as_expr, _items(shape)))))
     return Node("broadcast", (node,), node.dtype, target)
@@ -124,7 +136,7 @@ def view(node: Node, dtype: DType) -> Node:
     if node.dtype == BOOL:
         return view(cast(node, dtypes.U8), dtype)
     if dtype == BOOL:
-        return cast(view(node, dtypes.U8), BOOL)
+        raise InvalidType("bytes other than 0 and 1 are no bool; write `x != 0`, not a view")
     if node.dtype.itemsize == dtype.itemsize:
         return Node("bitcast", (node,), dtype, node.shape)
     if not node.shape or sys.byteorder != "little":

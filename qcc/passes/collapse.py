@@ -20,8 +20,7 @@ from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
 
-_WHOLE_VECTORS = 16
-"""Columns that are a multiple of this can take in an outer loop even if memory then jumps."""
+_VECTOR = 16
 
 
 def collapse(program: ModuleOp, settings: Settings) -> None:
@@ -53,8 +52,14 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
     positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
     columns: list[Var] = []
     for var in reversed([var for var in loops if var.key not in lhs]):
-        wide = columns and cast(Expr, columns[-1].extent).divisor % _WHOLE_VECTORS == 0
-        if not columns or (wide and var.key in rhs) or _continues(var, columns[0], positions):
+        if not columns or _continues(var, columns[0], positions):
+            columns.insert(0, var)
+            continue
+        # Memory jumps between sweeps. That is cheap if they align with vectors, and it pays if the
+        # columns would otherwise be too few to fill one, or the left factor be read again.
+        width = product(cast(Expr, column.extent) for column in columns)
+        narrow = width.constant and _VECTOR % width.constant == 0
+        if narrow or (var.key in rhs and width.divisor % _VECTOR == 0):
             columns.insert(0, var)
     rows = [var for var in loops if var.key not in rhs and var not in columns]
     return [var for var in loops if var not in rows + columns], rows, columns

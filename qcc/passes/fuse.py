@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from qcc.core.expr import Expr, Var, at_most, exact_quotient, product, total
+from qcc.core.indexing import divisions
 from qcc.dialects import kernel, module
 from qcc.dialects.base import LoopValues
 from qcc.dialects.cloner import Cloner
@@ -25,6 +26,7 @@ from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
 
 MAX_COPIES = 4
+MAX_DIVISIONS = 8
 MAX_CONTRACTIONS = 4
 
 
@@ -58,11 +60,15 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     for producer in reversed(original):
         if producer.parent is None or not _is_inlinable(producer):
             continue
+        if _is_tangled(producer):
+            continue
         if _is_free(producer) or (producer not in constant and _pays(producer, epilogues)):
             _inline(producer)
     constant = kernels.constants(program)
     for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
         op.properties["label"] = Text(f"kernel{number}")
+        while split := _split_loop(op, [index for read in op.reads for index in read.exprs("at")]):
+            op = split
     module.remove_unused(module.entry(program).body.block)
 
 
@@ -86,6 +92,12 @@ def _is_inlinable(op: MapOp) -> bool:
 
 def _is_free(op: MapOp) -> bool:
     return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp)
+
+
+def _is_tangled(op: MapOp) -> bool:
+    """Each reshape that does not simplify doubles the divisions in a subscript."""
+    own = divisions(*(index for read in op.reads for index in read.at.data))
+    return own > 0 and any(divisions(*site.at) > MAX_DIVISIONS for site in _sites(op))
 
 
 def _sites(producer: MapOp) -> list[Site]:
@@ -116,7 +128,7 @@ def _pays(producer: MapOp, epilogues: set[Operation]) -> bool:
         return False
     if not producer.contractions:
         return True
-    while any(_split_loop(site) for site in _sites(producer)):
+    while any(_split_loop(site.kernel, site.at) for site in _sites(producer)):
         pass
     return _contractions_agree(producer, _sites(producer))
 
@@ -155,10 +167,9 @@ def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
     return all(len(set(sides)) == 1 and len(sides) <= MAX_CONTRACTIONS for sides in taken.values())
 
 
-def _split_loop(site: Site) -> bool:
+def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
     """Turn `i floordiv 64` and `i mod 64`, which a reshape leaves, into two loops."""
-    op = site.kernel
-    for call in (call for index in site.at for call in index.calls()):
+    for call in (call for index in subscripts for call in index.calls()):
         var, divisor = call.left.factor, call.right
         plain = all(other.kind == "size" for other in divisor.variables)
         if call.op in ("floordiv", "mod") and plain and isinstance(var, Var) and var in op.loops:
@@ -170,9 +181,8 @@ def _split_loop(site: Site) -> bool:
                     return [*at[:axis], at[axis] * divisor + at[axis + 1], *at[axis + 2 :]]
 
                 loops[axis : axis + 1] = (name, outer), (name, divisor)
-                kernels.rebuild(op, loops, old)
-                return True
-    return False
+                return kernels.rebuild(op, loops, old)
+    return None
 
 
 def _merge_two(sites: list[Site]) -> bool:

@@ -112,11 +112,10 @@ def _checked_output(value: Any, result: Parameter, shape: tuple[int, ...], what:
         raise InvalidType(f"{what}: expected dtype {result.dtype}, got {array.dtype}")
     if array.shape != shape:
         raise InvalidValue(f"{what}: expected shape {shape}, got {array.shape}")
-    repeats = 0 in array.strides and any(
-        n > 1 and s == 0 for n, s in zip(shape, array.strides, strict=True)
-    )
-    if (repeats and array.size) or not array.flags.writeable:
-        raise InvalidValue(f"{what} is read-only, or a broadcast view")
+    if not array.flags.writeable:
+        raise InvalidValue(f"{what} is read-only")
+    if not array.flags.c_contiguous and overlaps_itself(shape, array.strides, array.itemsize):
+        raise InvalidValue(f"{what} overlaps itself, as a broadcast view does")
     return array
 
 
@@ -125,3 +124,12 @@ def _overlaps(first: Array, second: Array) -> bool:
         return bool(np.shares_memory(first, second, max_work=10_000))  # pyright: ignore
     except np.exceptions.TooHardError:
         return True
+
+
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item: int) -> bool:
+    reach = item
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride < reach:
+            return 0 not in shape
+        reach += stride * (size - 1)
+    return False

@@ -45,6 +45,10 @@ class _Exported:
 
 
 def as_array(value: Any) -> Array:
+    if hasattr(value, "is_neg") and value.is_neg():  # PyTorch would export it with the wrong sign
+        raise ValueError("its negation is pending; call resolve_neg() first")
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
     try:
         return np.from_dlpack(value)
     except (RuntimeError, BufferError):

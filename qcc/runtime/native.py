@@ -21,6 +21,7 @@ _ALIGNED_RESULT_BYTES = 2**14
 """Aligning a result takes a microsecond, which whole-line stores repay from about this size."""
 
 _MAX_PLANS = 1024
+_MAX_ARGUMENTS = 1000  # ctypes passes 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,12 @@ class Native:
         workspace: Expr,
         threads: int,
     ):
+        if (
+            count := sum(map(len, (signature.inputs, signature.results, signature.sizes)))
+        ) > _MAX_ARGUMENTS:
+            raise InvalidValue(
+                f"at most {_MAX_ARGUMENTS} arrays and sizes can be passed, got {count}"
+            )
         self._signature, self._workspace = signature, workspace
         self._dtypes = [parameter.dtype for parameter in signature.inputs]
         self._constants = {symbol: arrays.aligned(array) for symbol, array in constants.items()}

@@ -65,6 +65,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
     width = multiple(_TASK_ELEMENTS, tile[1], columns + lanes * vectors)
     height = multiple(_TASK_ELEMENTS // min(width, estimate(problem.columns)), tile[0])
+    if problem.transposes:  # a square uses whole cache lines in both directions
+        height, width = (multiple(problem.target.caches.line, size) for size in tile)
     options.setdefault("block", (height, width))
 
 
