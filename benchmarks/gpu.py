@@ -5,25 +5,19 @@ python -m benchmarks.gpu --simulate   only the checks, in the simulator
 """
 
 import argparse
+import itertools
 import sys
 import time
 
 import numpy as np
 
 import qcc
-from tests.support import graphs
+from tests.support import graphs, operators
 from tests.support.data import DTYPES, assert_same_bits, awkward, integers
 from tests.support.graphs import matmul
 
-FUNCTIONS = [
-    qcc.gelu,
-    lambda x: qcc.gelu(x, "tanh"),
-    qcc.silu,
-    qcc.sigmoid,
-    qcc.tanh,
-    qcc.erf,
-    qcc.exp,
-]
+ABSOLUTE = [qcc.gelu, lambda x: qcc.gelu(x, "tanh"), qcc.silu, qcc.sigmoid]
+RELATIVE = [qcc.tanh, qcc.erf, qcc.exp, lambda x: qcc.log(abs(x) + 0.001)]
 
 
 def exact_cases(largest):
@@ -79,6 +73,25 @@ def exact_cases(largest):
             )
 
         yield f"pointwise {dtype}", pointwise, inputs, [inputs]
+    x = awkward("f4")
+    yield "rounding and saturation", _rounding, [x], [[x]]
+    x = random.integers(-99, 99, (37, 1001)).astype("f4")
+    yield "reductions", _reductions, [qcc.Spec(("m", "k"), "float32")], [[x], [x[:1, :5]]]
+
+
+def _rounding(x):
+    return (
+        np.floor(x),
+        np.ceil(x),
+        np.rint(x),
+        np.sqrt(x),
+        qcc.quantize(x, 0.7, 3),
+        qcc.quantize(x, 1.0, dtype="int4"),
+    )
+
+
+def _reductions(x):
+    return x.sum(0), x.sum(1), x.max(), x.min(1), x.mean(1), *qcc.quantize_rows(x)
 
 
 def _product(x, w):
@@ -110,11 +123,25 @@ def _checks(options, largest):
 
     def bounded(dtype, tolerance):
         x = np.linspace(-20, 20, 100 * largest + 1, dtype=dtype)
-        results = qcc.compile(lambda x: [f(x) for f in FUNCTIONS], x, **options)(x)
-        for function, actual in zip(FUNCTIONS, results, strict=True):
-            expected = function(x.astype("f8"))
-            assert np.all(abs(actual - expected) <= tolerance * np.maximum(1, abs(expected)))
+        results = qcc.compile(lambda x: [f(x) for f in ABSOLUTE + RELATIVE], x, **options)(x)
+        for function, actual in zip(ABSOLUTE + RELATIVE, results, strict=True):
+            expected = function(x.astype("f8") if function in ABSOLUTE else x)
+            absolute, relative = (
+                tolerance * np.maximum(1, abs(expected)),
+                4 * np.spacing(abs(expected)),
+            )
+            assert np.all(
+                abs(actual - expected) <= (absolute if function in ABSOLUTE else relative)
+            )
 
+    def operator(case, seed):
+        arrays, others, expected = case(np.random.default_rng(seed))
+        function, x1 = getattr(qcc.ops, case.__name__), arrays.pop("x1")
+        program = qcc.compile(lambda x1: function(x1, **arrays, **others), x1, **options)
+        operators.assert_matches(program(x1), expected, others)
+
+    for case, seed in itertools.product(operators.CASES, range(4)):
+        yield f"{case.__name__} {seed}", lambda case=case, seed=seed: operator(case, seed)
     for name, *case in exact_cases(largest):
         yield name, lambda case=case: exact(*case)
     yield "functions in float32", lambda: bounded("f4", 1e-6)
@@ -130,7 +157,8 @@ def main():
         from benchmarks import gpu_race
 
         gpu_race.check_tensors()
-        print(f"\n{gpu_race.report(deadline=start + 240)}")
+        for line in gpu_race.report(deadline=start + 240):
+            print(line, flush=True)
     sys.exit(1 if failures else 0)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 import time
 
 import numpy as np
@@ -111,7 +112,8 @@ def _contenders(layer, copies):
         )
         return out
 
-    programs = [qcc.compile(function, x, x_scale, target="cuda") for _ in range(copies)]
+    specs = qcc.Spec(("m", k), "int8"), qcc.Spec(("m",), "float32")
+    programs = [qcc.compile(function, *specs, target="cuda") for _ in range(copies)]
     yield "qcc", [lambda p=p: p(x, x_scale) for p in programs]
     for tile in _TRITON_TILES[-1:] if m <= 16 else _TRITON_TILES[:-1]:
         yield "Triton", [lambda w=w, tile=tile: with_triton(w, *tile) for w in weights]
@@ -119,25 +121,27 @@ def _contenders(layer, copies):
         yield "PyTorch", [lambda w=w: _torch_layer(x, w, x_scale, w_scale, bias) for w in weights]
 
 
+def _best_times(layer):
+    (m, k), n = layer.x.shape, len(layer.bias)
+    expected, best = layer.expected(), {}
+    for name, calls in _contenders(layer, -(-_COLD_BYTES // (k * n)) if m <= 16 else 1):
+        try:
+            np.testing.assert_allclose(calls[0]().cpu().numpy(), expected, 2e-3, 1e-3)
+            best[name] = min(best.get(name, np.inf), seconds(calls))
+        except Exception as error:  # one contender's failure must not cost the other figures
+            print(f"{name} failed at {m}, {k}, {n}: {str(error)[:300]}", file=sys.stderr)
+    return best
+
+
 def report(deadline):
     source = torch.randint(0, 255, (2**29,), dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
-    bandwidth, rows = 2 * source.nbytes / seconds([lambda: target.copy_(source)]), []
-    for m, k, n in itertools.takewhile(lambda _: time.monotonic() < deadline, SHAPES):
-        layer, best = Layer(m, k, n), {}
-        expected = layer.expected()
-        for name, calls in _contenders(layer, -(-_COLD_BYTES // (k * n)) if m <= 16 else 1):
-            np.testing.assert_allclose(calls[0]().cpu().numpy(), expected, 2e-3, 1e-3, err_msg=name)
-            best[name] = min(best.get(name, np.inf), seconds(calls))
-        times = [
-            f"{1e6 * best[name]:.1f}" if name in best else ""
-            for name in ("qcc", "Triton", "PyTorch")
-        ]
-        moved = (m * k + k * n + 2 * m * n) / best["qcc"] / bandwidth
-        rows.append(
-            [f"{m}, {k}, {n}", *times, f"{2e-12 * m * k * n / best['qcc']:.0f}", f"{moved:.0%}"]
-        )
-    headings = ["m, k, n", "qcc µs", "Triton µs", "PyTorch µs", "TOPS", "Of copy bandwidth"]
-    late = f" No time was left for {len(SHAPES) - len(rows)} shapes." * (len(rows) < len(SHAPES))
-    machine = f"{torch.cuda.get_device_name()}; a copy moves {bandwidth / 1e9:.0f} GB/s."
-    return f"{machine}{late}\n\n{table(headings, rows)}"
+    bandwidth = 2 * source.nbytes / seconds([lambda: target.copy_(source)])
+    yield f"\n{torch.cuda.get_device_name()}; a copy moves {bandwidth / 1e9:.0f} GB/s.\n"
+    yield table(["m, k, n", "qcc µs", "Triton µs", "PyTorch µs", "TOPS", "Of copy bandwidth"], [])
+    for m, k, n in SHAPES:
+        best = _best_times(Layer(m, k, n)) if time.monotonic() < deadline else {}
+        times = [best.get(name, np.nan) for name in ("qcc", "Triton", "PyTorch")]
+        speed, moved = 2e-12 * m * k * n / times[0], (m * k + k * n + 2 * m * n) / times[0]
+        cells = [f"{m}, {k}, {n}", *(f"{1e6 * t:.1f}" for t in times), f"{speed:.0f}"]
+        yield f"| {' | '.join(cells)} | {moved / bandwidth:.0%} |"

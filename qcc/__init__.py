@@ -1,30 +1,40 @@
 """qcc compiles NumPy-style functions on quantized tensors into fused native kernels.
 
-What this module exports is public. Every submodule is internal.
+What this module exports is public. So is `qcc.ops`; every other submodule is internal.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from qcc import ops
 from qcc.core.errors import Error
 from qcc.core.schedule import Schedule
 from qcc.core.signature import Spec
 from qcc.frontend.functions import (
     abs,
     clip,
+    dequantize,
     erf,
     exp,
     gelu,
     log,
     matmul,
+    max,
     maximum,
+    mean,
+    min,
     minimum,
+    pack_int4,
+    quantize,
+    quantize_rows,
     relu,
     round,
     sigmoid,
     silu,
     sqrt,
+    sum,
     tanh,
+    unpack_int4,
     where,
 )
 from qcc.frontend.tensor import Tensor
@@ -36,9 +46,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "erf", "evaluate",
-    "exp", "gelu", "jit", "log", "matmul", "maximum", "minimum", "relu", "round", "sigmoid", "silu",
-    "sqrt", "tanh", "where",
+    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "dequantize", "erf",
+    "evaluate", "exp", "gelu", "jit", "log", "matmul", "max", "maximum", "mean", "min", "minimum",
+    "ops", "pack_int4", "quantize", "quantize_rows", "relu", "round", "sigmoid", "silu", "sqrt",
+    "sum", "tanh", "unpack_int4", "where",
 ]  # fmt: skip
 
 # xDSL and LLVM take half a second to import, so that waits until something needs them.

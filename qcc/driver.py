@@ -15,7 +15,7 @@ from qcc.core.signature import Spec
 from qcc.dialects import module, text
 from qcc.frontend.emit import emit
 from qcc.frontend.tracer import trace
-from qcc.pipeline import Pipeline
+from qcc.pipeline import UNSPECIFIED, Pipeline
 from qcc.program import Program
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
@@ -27,7 +27,7 @@ MAX_THREADS = 1024
 def compile(
     source: Any,
     *inputs: Any,
-    target: str = "host",
+    target: str = UNSPECIFIED,
     threads: int | None = None,
     schedule: Schedule | files.PathLike | None = None,
     simulate: bool = False,
@@ -62,7 +62,7 @@ def evaluate(source: Any, *arrays: Any) -> Any:
 
 
 def pipeline(
-    source: Any, inputs: Sequence[Any], target: str = "host", schedule: Any = None
+    source: Any, inputs: Sequence[Any], target: str = UNSPECIFIED, schedule: Any = None
 ) -> Pipeline:
     return Pipeline.of(_module(source, inputs), target, as_schedule(schedule))
 

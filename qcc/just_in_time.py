@@ -12,7 +12,7 @@ from qcc import driver, targets
 from qcc.core.errors import Error, InvalidType
 from qcc.core.signature import Spec
 from qcc.frontend.tensor import Tensor
-from qcc.frontend.tracer import describe
+from qcc.frontend.tracer import describe, input_names
 from qcc.program import Program
 
 _MAX_REMEMBERED = 4096
@@ -23,7 +23,8 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     known = list(inspect.signature(driver.compile).parameters)[2:]
     for name in options.keys() - known:
         raise InvalidType(f"jit has no option {name!r}; options are {', '.join(known)}")
-    targets.find(options.get("target", "host"))
+    if (target := options.get("target", "host")) != "cuda":  # which would start CUDA on import
+        targets.find(target)
     if function is None:
         return lambda function: jit(function, **options)
     if not callable(function):
@@ -106,8 +107,13 @@ class Jitted:
             keywords = dict(zip(names, filled[positional:], strict=True))
             return self._function(*filled[:positional], **keywords)
 
-        if names or not all(map(_is_array, values)):
-            function.__dict__.pop("__wrapped__")  # its parameters are no longer the inputs
+        if names or not all(map(_is_array, values)):  # its parameters are no longer the inputs
+            labels = [*input_names(self._function, positional, partial=True), *names]
+            kept = [label for label, value in zip(labels, values, strict=True) if _is_array(value)]
+            parameters = [
+                inspect.Parameter(label, inspect.Parameter.POSITIONAL_ONLY) for label in kept
+            ]
+            function.__dict__["__signature__"] = inspect.Signature(parameters)
         return function
 
 

@@ -15,6 +15,13 @@ from qcc.passes import PASSES, Settings
 from qcc.targets import Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
+
+
+class _Default(str):
+    pass
+
+
+UNSPECIFIED = _Default("host")
 _NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
@@ -47,12 +54,12 @@ def _check_order(program: ModuleOp, name: str) -> None:
 
 
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
-    """The target that was asked for. "host" leaves the choice to IR that has made one."""
+    """The target that was asked for. By default, IR that has made a choice keeps it."""
     wanted = asked if isinstance(asked, Target) else targets.find(asked)
     recorded = module.noted(program, "target")
     if recorded in (None, "host", wanted.name):
         return wanted
-    if asked == "host":
+    if asked is UNSPECIFIED or (asked == "host" and reached(program) >= _FIRST_FOR_TARGET):
         try:
             return targets.find(recorded)
         except Error as error:
@@ -81,7 +88,8 @@ class Pipeline:
         if schedule.kernels and reached(source) >= position("schedule"):
             raise InvalidValue(f"{place(source)}this IR already has its schedule; edit it there")
         # IR that was made for "the host" stays portable until a pass has looked at the machine.
-        portable = asked == "host" and module.noted(source, "target") in (None, "host")
+        kept = asked is UNSPECIFIED and module.noted(source, "target") not in (None, "host")
+        portable = asked == "host" and not kept
         early = reached(source) < _FIRST_FOR_TARGET
         module.note(source, "target", "host" if portable and early else target.name)
         return Pipeline(source, target, schedule)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qcc.pipeline import Pipeline
-from tests.support.machines import CPUS, name_of
+from tests.support.machines import CPUS, EVERYWHERE, name_of
 
 
 def pytest_generate_tests(metafunc):
@@ -27,6 +27,11 @@ def random(request):
 
 @pytest.fixture(params=CPUS, ids=name_of)
 def cpu(request):
+    return request.param
+
+
+@pytest.fixture(params=EVERYWHERE[-3:], ids=name_of)
+def anywhere(request):
     return request.param
 
 

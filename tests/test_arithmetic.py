@@ -8,14 +8,10 @@ import pytest
 
 import qcc
 from tests.support.data import BF16, DTYPES, FLOATS, INTEGERS, assert_same_bits, awkward
-from tests.support.machines import RUNNABLE
+from tests.support.machines import RUNNABLE, compiled
 
 TARGETS = list(dict.fromkeys([RUNNABLE[0], RUNNABLE[-1], "sm_80"]))
 pytestmark = pytest.mark.parametrize("target", TARGETS)
-
-
-def compiled(function, *inputs, target):
-    return qcc.compile(function, *inputs, target=target, simulate=target not in RUNNABLE)
 
 
 COMMON = "add multiply maximum minimum equal not_equal less less_equal greater logical_xor"

@@ -51,6 +51,8 @@ def test_numpy_arrays_go_over_and_back_and_nothing_leaks(cuda):
     assert len(cuda.live) == 1 and not cuda.stack  # the packed weights
     del program
     gc.collect()
+    assert len(cuda.live) == 1  # a collection may come in the middle of a graph's capture
+    qcc.compile(lambda x: x, X, target="cuda")(X)
     assert not cuda.live
 
 
@@ -76,6 +78,12 @@ def test_misaligned_and_strided_views(torch, view):
     assert_same_bits(out.get(), EXPECTED)
 
 
+def test_cpu_scalars_and_gpu_constants(torch):
+    x, shift = tensors(torch)
+    program = qcc.compile(lambda x, a: x @ W * a + shift, x, qcc.Spec((), "int32"), target="cuda")
+    assert_same_bits(program(x, 3).get(), product(X, W) * 3 + SHIFT)
+
+
 def test_bad_tensors(torch):
     program, (x, shift) = qcc.compile(layer, X, SHIFT, target="cuda"), tensors(torch)
     overlapping = torch.Tensor((5, 24), "torch.int32")
@@ -90,6 +98,7 @@ def test_bad_tensors(torch):
         (tensors(torch, device=1), None, "for sm_90a, and the GPU has compute capability 8.6"),
         ((x, x), None, "'shift': expected dtype int32, got int8"),
         ((x, shift), shift, r"out: expected shape \(5, 24\)"),
+        ((x, shift), torch.Tensor((5, 24), "torch.int32", step=0), "overlaps itself"),
         ((x, shift), overlapping, "out overlaps argument"),
     ]:
         with pytest.raises(qcc.Error, match=message):

@@ -160,7 +160,13 @@ def test_the_simulator_catches_a_fault_planted_in_the_ir(old, new, tmp_path, ran
 def test_memory_is_used_well(target, dtype, random):
     layer, *specs = gelu_layer(integers(random, (512, 256)), dtype)
     schedule = qcc.Schedule(
-        {"kernel0": {"medium": {"max_rows": 64}, "wide": {"tile": (128, 256, 64)}}}
+        {
+            "kernel0": {
+                "medium": {"max_rows": 96},
+                "small": {"max_rows": 16},
+                "wide": {"tile": (128, 256, 64)},
+            }
+        }
     )
     program = simulated(layer, *specs, target=target, schedule=schedule)
     for m in (16, 64, 128):

@@ -83,6 +83,8 @@ def test_any_target_compiles_here_and_its_last_stage_evaluates(target, tmp_path)
     assert f'qcc.target = "{target}"' in last.read_text()
     assert qcc.compile(last).target == target
     assert_within_bound(qcc.evaluate(last, X), expected())
+    assert qcc.compile(tmp_path / "00-input.mlir").target == target
+    assert_within_bound(qcc.compile(tmp_path / "00-input.mlir", target="host")(X), expected())
     with pytest.raises(qcc.Error, match=f"already lowered for {target}"):
         qcc.compile(last, target="generic")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from qcc.backends import llvm
 from qcc.backends.llvm import Function, Value, Values, splat
-from qcc.core.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, SIGNED, DType
+from qcc.core.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I4, I8, SIGNED, DType
 from qcc.core.layout import count
 from qcc.dialects.base import expect
 from qcc.dialects.fields import Scalar
@@ -113,6 +113,7 @@ def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
     type_ = llvm.vector(lanes, element(new))
     if old == new:
         return x
+    expect(I4 not in (old, new), "int4 is widened by vec.unpack")
     if old in _HALVES or new in _HALVES or (new == BOOL):
         expect(F32 in (old, new) and new != BOOL, f"{old} to {new}: `expand-math` must run first")
         half = llvm.vector(lanes, _HALVES[new if old == F32 else old])
@@ -128,6 +129,29 @@ def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
     if new in FLOATS:
         return f.convert("sitofp" if old in SIGNED else "uitofp", x, type_)
     return f.convert(("sext" if old in SIGNED else "zext") if grows else "trunc", x, type_)
+
+
+def unpack(f: Function, x: Value, halves: Sequence[int], dtype: DType, in_words: bool) -> Value:
+    """`in_words` works on four bytes at a time, for a target that has no vectors of bytes."""
+    lanes = len(halves)
+
+    def extend(half: int) -> Value:
+        if in_words and dtype.itemsize == 1 and lanes % 4 == 0:
+            words = f.convert("bitcast", x, llvm.vector(lanes // 4, "i32"))
+            shifted = f.binary("lshr", words, splat(words.type, 4 * half))
+            low, signs = (
+                f.binary("and", shifted, splat(words.type, m)) for m in (0x0F0F0F0F, 0x08080808)
+            )
+            spread = f.binary("mul", signs, splat(words.type, 0xF0 // 8))
+            return f.convert("bitcast", f.binary("add", low, spread), x.type)
+        wide, above = cast(f, x, I8, dtype), 0 if half else 8 * dtype.itemsize - 4
+        return f.binary(
+            "ashr", f.binary("shl", wide, splat(wide.type, above)), splat(wide.type, above or 4)
+        )
+
+    if len(set(halves)) == 1:
+        return extend(halves[0])
+    return shuffle(f, [extend(0), extend(1)], [half * lanes + n for n, half in enumerate(halves)])
 
 
 def shuffle(f: Function, sources: Values, picks: Sequence[int]) -> Value:

@@ -86,7 +86,12 @@ int32_t {name}_run({", ".join(run)});
 
 
 def _c_type(dtype: DType) -> str:
-    others = {dtypes.BOOL: "uint8_t", dtypes.F32: "float", dtypes.F64: "double"}
+    others = {
+        dtypes.BOOL: "uint8_t",
+        dtypes.I4: "uint8_t",
+        dtypes.F32: "float",
+        dtypes.F64: "double",
+    }
     return others.get(dtype) or (f"{dtype}_t" if dtype in dtypes.INTEGERS else "uint16_t")
 
 

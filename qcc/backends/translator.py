@@ -34,6 +34,7 @@ class Translator:
             vec.LetOp: self._let,
             vec.TestOp: lambda op: self.indices(op).holds(op.margins.data),
             vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
+            vec.UnpackOp: self._unpack,
             vec.MaskOp: self._mask,
             vec.LoadOp: self._load,
             vec.StoreOp: self._store,
@@ -122,6 +123,10 @@ class Translator:
     def _bitcast(self, op: pointwise.BitcastOp) -> Value:
         type_ = llvm.vector(lanes_of(op.result), arithmetic.element(dtype_of(op.result)))
         return self.f.convert("bitcast", self.values[op.inputs[0]], type_)
+
+    def _unpack(self, op: vec.UnpackOp) -> Value:
+        value, scalar = self.values[op.value], self.target.device is not None
+        return arithmetic.unpack(self.f, value, op.halves.data, dtype_of(op.result), scalar)
 
     def _mask(self, op: vec.MaskOp) -> Value:
         value, limit = self.values[op.value], self.indices(op).value(op.limit.data[0])

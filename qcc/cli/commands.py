@@ -53,7 +53,9 @@ def opt(options: Namespace) -> None:
             raise InvalidValue(f"{name!r} is a stage, not a pass")
     piped = options.source == "-"
     source = text.parse(sys.stdin.read(), "<stdin>") if piped else text.load(Path(options.source))
-    prepared = Pipeline.of(source, options.target or "host", driver.as_schedule(options.schedule))
+    prepared = Pipeline.of(
+        source, options.target or pipeline.UNSPECIFIED, driver.as_schedule(options.schedule)
+    )
     _output([source, *prepared.stages(names, verifying=True)][-1], options.output)
 
 

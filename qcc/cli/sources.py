@@ -17,7 +17,7 @@ from qcc.core.errors import Error, InvalidType, InvalidValue
 from qcc.core.signature import Spec
 from qcc.frontend.tracer import input_names
 from qcc.just_in_time import Jitted
-from qcc.pipeline import Pipeline
+from qcc.pipeline import UNSPECIFIED, Pipeline
 from qcc.program import Program
 
 _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
@@ -26,7 +26,7 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
 def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Pipeline:
     """`examples` stand in for `--input`, if there is none."""
     file, _, name = options.source.rpartition(":")
-    specs, target = _specs(options.input), options.target or "host"
+    specs, target = _specs(options.input), options.target or UNSPECIFIED
     if not file.endswith(".py"):
         if options.source.endswith(".py"):
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")

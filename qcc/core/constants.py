@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from qcc.core import files
-from qcc.core.dtypes import BF16, Array, DType
+from qcc.core.dtypes import Array, DType
 from qcc.core.errors import InvalidIR, MissingFile
 
 FOLDER = "constants"
@@ -66,8 +66,8 @@ class Constant:
                 "beside it, which Program.dump and `qcc ir -o` write"
             )
         array = load_array(path)
-        if array.dtype.kind == "V" and self.dtype == BF16 and array.itemsize == 2:
-            array = array.view(BF16)
+        if array.dtype.kind == self.dtype.kind == "V" and array.itemsize == self.dtype.itemsize:
+            array = array.view(self.dtype)  # NumPy saves bfloat16 and int4 as void
         if array.dtype != self.dtype or array.size != self.size:
             raise InvalidIR(
                 f"{path}: expected {self.size} elements of {self.dtype}, "

@@ -12,6 +12,7 @@ DType = np.dtype[Any]
 Array = NDArray[Any]
 
 BOOL: DType = np.dtype("bool")
+I4: DType = np.dtype(ml_dtypes.int4)
 I8: DType = np.dtype("int8")
 I16: DType = np.dtype("int16")
 I32: DType = np.dtype("int32")
@@ -29,7 +30,9 @@ SIGNED = (I8, I16, I32, I64)
 UNSIGNED = (U8, U16, U32, U64)
 INTEGERS = SIGNED + UNSIGNED
 FLOATS = (F16, BF16, F32, F64)
-ALL = (BOOL, *INTEGERS, *FLOATS)
+COMPUTED = (BOOL, *INTEGERS, *FLOATS)
+ALL = (*COMPUTED, I4)
+"""int4 is only stored and cast. It is the low half of a byte, unless a `Storage` packs it."""
 
 _CANONICAL = {dtype: dtype for dtype in ALL}
 
@@ -58,12 +61,16 @@ def signed_like(dtype: DType) -> DType:
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
-    info = np.iinfo(dtype)
+    info = ml_dtypes.iinfo(dtype)
     return int(info.min), int(info.max)
 
 
 def cast(values: Array, dtype: DType) -> Array:
     """`astype`, defined everywhere: a float saturates into an integer, and NaN gives 0."""
+    if I4 in (values.dtype, dtype) and values.dtype != dtype:
+        saturates = values.dtype in FLOATS
+        wide = cast(values, I8) if saturates else values.astype(I8)
+        return np.asarray(np.clip(wide, -8, 7) if saturates else wide).astype(dtype)
     if values.dtype not in FLOATS or dtype not in INTEGERS:
         with np.errstate(all="ignore"):
             return values.astype(dtype, copy=False)

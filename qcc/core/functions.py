@@ -7,11 +7,11 @@ the primitives. The `expand-math` pass writes the other functions in terms of th
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from qcc.core.dtypes import ALL, BOOL, F32, F64, FLOATS, INTEGERS, Array, DType
+from qcc.core.dtypes import BOOL, COMPUTED, F32, F64, FLOATS, INTEGERS, Array, DType, integer_range
 from qcc.core.errors import InvalidType
 
 NUMBERS = INTEGERS + FLOATS
@@ -92,11 +92,11 @@ _TABLE = (
     Function("shl", 2, INTEGERS, np.left_shift),
     Function("shr", 2, INTEGERS, np.right_shift),
     Function("floordiv", 2, INTEGERS, np.floor_divide, costly=True),
-    Function("eq", 2, ALL, np.equal, compares=True),
-    Function("ne", 2, ALL, np.not_equal, compares=True),
-    Function("lt", 2, ALL, np.less, compares=True),
-    Function("le", 2, ALL, np.less_equal, compares=True),
-    Function("select", 3, ALL, np.where),
+    Function("eq", 2, COMPUTED, np.equal, compares=True),
+    Function("ne", 2, COMPUTED, np.not_equal, compares=True),
+    Function("lt", 2, COMPUTED, np.less, compares=True),
+    Function("le", 2, COMPUTED, np.less_equal, compares=True),
+    Function("select", 3, COMPUTED, np.where),
     # Within 2 ulp, and with subnormal numbers flushed to zero. Only some targets have them.
     Function("fast_exp2", 1, (F32,), np.exp2),
     Function("fast_reciprocal", 1, (F32,), np.reciprocal),
@@ -111,5 +111,23 @@ _TABLE = (
     _exact("gelu", lambda x: 0.5 * x * _erfc(-x / math.sqrt(2))),
     _exact("gelu_tanh", _gelu_tanh),
 )
+
+REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
+"""Each reduction, and the function that it combines elements with."""
+
+
+def identity(reduction: str, dtype: DType) -> float:
+    """What a reduction starts from."""
+    low, high = (-math.inf, math.inf) if dtype in FLOATS else integer_range(dtype)
+    return {"sum": 0, "max": low, "min": high}[reduction]
+
+
+def reduce(reduction: str, values: Array, axis: int) -> Array:
+    """Floats are summed in float64, so that the order does not matter."""
+    dtype, combine = values.dtype, cast(np.ufunc, FUNCTIONS[REDUCTIONS[reduction]].meaning)
+    wide = values.astype(F64) if dtype in FLOATS else values
+    result = combine.reduce(wide, axis, wide.dtype, initial=identity(reduction, dtype))
+    return np.asarray(result).astype(dtype)
+
 
 FUNCTIONS = {function.name: function for function in _TABLE}

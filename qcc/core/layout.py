@@ -174,28 +174,58 @@ class Storage:
     block: Digits = ()
     swizzle: Swizzle | None = None
 
+    nibble: Digit | None = None
+    """For int4: the digit that picks the half of a byte. Blocks and swizzles then count bytes."""
+
+    @property
+    def stored(self) -> tuple[Expr, ...]:
+        """The padded shape, in whole bytes."""
+        halved = len(self.padded) - 2 + (self.nibble.axis or 0) if self.nibble else None
+        return tuple(size // 2 if a == halved else size for a, size in enumerate(self.padded))
+
+    def half(self, indices: Sequence[Expr]) -> Expr:
+        """0 for an element in the low half of its byte, and 1 for the high half."""
+        return _number((self.nibble,), indices[-2:]) if self.nibble else ZERO
+
     def offset(self, indices: Sequence[Expr]) -> Expr:
-        *batch, row, column = indices
+        batch, position = indices[:-2], list(indices[-2:])
+        if nibble := self.nibble:
+            index, step = position[nibble.axis or 0], nibble.stride
+            position[nibble.axis or 0] = index // (2 * step) * step + index % step
+        row, column = position
         if self.swizzle:
             column = self.swizzle.column(row, column)
-        rows, columns = extent(self.block, 0), extent(self.block, 1)
-        grid = (*self.padded[:-2], self.padded[-2] // rows, self.padded[-1] // columns)
+        rows, columns, stored = extent(self.block, 0), extent(self.block, 1), self.stored
+        grid = (*stored[:-2], stored[-2] // rows, stored[-1] // columns)
         block = flatten((*batch, row // rows, column // columns), grid)
         return block * (rows * columns) + _number(self.block, [row, column])
 
     def pack(self, array: Array) -> Array:
         """The elements of a tensor, in the order in which they are stored."""
-        shape = tuple(size.at({}) for size in self.padded)
+        shape, dtype = tuple(size.at({}) for size in self.padded), array.dtype
+        array = array.view(f"u{dtype.itemsize}")
         if array.shape != shape:
             array = np.pad(array, [(0, p - s) for p, s in zip(shape, array.shape, strict=True)])
-        split, order = self._split(shape)
-        return _reorder(array.reshape(split).transpose(order))
+        if self.nibble:
+            halves = array.reshape(-1, 2, self._half_run(shape))
+            array = halves[:, 0] & 15 | halves[:, 1] << 4
+        split, order = self._split([size.at({}) for size in self.stored])
+        return _reorder(array.reshape(split).transpose(order)).view(dtype)
 
     def unpack(self, stored: Array, shape: Sequence[int]) -> Array:
         padded = tuple(size.at({}) for size in self.padded)
-        split, order = self._split(padded)
-        array = stored.reshape([split[axis] for axis in order]).transpose(np.argsort(order))
-        return array.reshape(padded)[tuple(slice(size) for size in shape)]
+        split, order = self._split([size.at({}) for size in self.stored])
+        array = stored.view(f"u{stored.itemsize}").reshape([split[axis] for axis in order])
+        array = array.transpose(np.argsort(order))
+        if self.nibble:
+            array = array.reshape(-1, self._half_run(padded))
+            array = np.stack([array & 15, array >> 4], axis=1)
+        return array.reshape(padded)[tuple(slice(size) for size in shape)].view(stored.dtype)
+
+    def _half_run(self, shape: Sequence[int]) -> int:
+        """How many elements in a row, in C order, lie in the same half of their bytes."""
+        assert self.nibble is not None
+        return self.nibble.stride * (1 if self.nibble.axis else max(shape[-1], 1))
 
     def _split(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
         """A shape with an axis for each digit, and the order in which those axes are stored."""

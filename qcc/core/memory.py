@@ -30,7 +30,8 @@ class Memory:
 
     @property
     def elements(self) -> Expr:
-        return product(self.padded)
+        """As stored. Two that share a byte count as one."""
+        return product(self.storage.stored if self.storage else self.shape)
 
     @property
     def bytes(self) -> Expr:

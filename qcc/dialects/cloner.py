@@ -12,6 +12,7 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.core.expr import Expr
+from qcc.core.indexing import recombine
 from qcc.dialects import kernel, tile, vec
 from qcc.dialects.base import LoopValues, Op, expect, index_expr
 from qcc.dialects.builder import Builder, Values, loop_block, named
@@ -40,7 +41,10 @@ class Cloner:
             self.values[source] = named(copy, source.name_hint)
 
     def fields(self, op: Op) -> dict[str, Any]:
-        return op.fields(self.index)
+        fields = op.fields(self.index)
+        if isinstance(op, kernel.ReadOp):  # a substitution may have split what it now rejoins
+            fields["at"] = tuple(map(recombine, fields["at"]))
+        return fields
 
     def rewrite(self, function: func.FuncOp) -> None:
         """Replace a function's body by its copy."""

@@ -217,9 +217,11 @@ class Scalar:
             if dtype in dtypes.FLOATS and not text.startswith("0x"):
                 return Scalar.of(float(text), dtype)
             number = int({"true": "1", "false": "0"}.get(text, text), 0)
-            if dtype in dtypes.INTEGERS:
+            if dtype in dtypes.INTEGERS or (dtype == dtypes.I4 and -8 <= number < 8):
                 return Scalar.of(number, dtype)
-            if 0 <= number < (2 if dtype == dtypes.BOOL else 256**dtype.itemsize):
+            if dtype != dtypes.I4 and 0 <= number < (
+                2 if dtype == dtypes.BOOL else 256**dtype.itemsize
+            ):
                 return Scalar(dtype, number)
         except (ValueError, OverflowError):
             pass

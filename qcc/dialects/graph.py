@@ -6,17 +6,25 @@ from typing import Any, ClassVar
 
 import numpy as np
 from xdsl.ir import Attribute
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
 from xdsl.parser import Parser
 from xdsl.traits import Pure
 
 from qcc.core import dtypes, shapes
 from qcc.core.constants import Constant
-from qcc.core.dtypes import Array
+from qcc.core.dtypes import Array, DType
+from qcc.core.functions import FUNCTIONS, REDUCTIONS
 from qcc.core.memory import Memory
 from qcc.core.shapes import Shape
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Elements, Exprs, Numbers, Scalar, Subscripts, Text
+from qcc.dialects.fields import Elements, Exprs, Number, Numbers, Scalar, Subscripts, Text
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 
 
@@ -77,6 +85,9 @@ class MatmulOp(Op):
     """Multiplies the last two axes; the others broadcast.
 
     %acc = qcc.matmul %x, %w : !qcc.tensor<i32[m, 3072]>
+
+    `zero_points [0, 0, -3, 5]` gives the lowest and highest zero point of each side. Other ops
+    subtract their share, so this only tells `decompose` how large the final sum can be.
     """
 
     name = "qcc.matmul"
@@ -84,13 +95,46 @@ class MatmulOp(Op):
     rhs = operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* :"
+    zero_points = opt_prop_def(Numbers)
+    SYNTAX: ClassVar = "%* zero_points? :"
 
     def check(self) -> None:
+        expect(not self.zero_points or len(self.zero_points.data) == 4, "zero_points has 4 numbers")
         dtype = shapes.matmul_dtype(dtype_of(self.lhs), dtype_of(self.rhs))
         shape = shapes.matmul(memory_of(self.lhs).shape, memory_of(self.rhs).shape)
         wanted = TensorType(Memory(dtype, shape))
         expect(self.result.type == wanted, f"the result must be {wanted}, not {self.result.type}")
+
+
+@irdl_op_definition
+class ReduceAxisOp(Op):
+    """The "sum", "max" or "min" along one axis, which goes. A sum may be taken in any order.
+
+    %largest = qcc.reduce_axis "max" %x axis 1 : !qcc.tensor<f32[m]>
+
+    A "max" or "min" of no elements is refused, unless `empty 1` lets it be the type's far end.
+    """
+
+    name = "qcc.reduce_axis"
+    source = operand_def(TensorType)
+    kind = prop_def(Text)
+    axis = prop_def(Number)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    empty = opt_prop_def(Number)
+    SYNTAX: ClassVar = "kind % 'axis' axis empty? :"
+
+    def check(self) -> None:
+        source, axis = memory_of(self.source), self.axis.data
+        check_reduction(self.kind.data, source.dtype)
+        expect(0 <= axis < len(source.shape), f"there is no axis {axis}")
+        wanted = TensorType(Memory(source.dtype, source.shape[:axis] + source.shape[axis + 1 :]))
+        expect(self.result.type == wanted, f"the result must be {wanted}, not {self.result.type}")
+
+
+def check_reduction(kind: str, dtype: DType) -> None:
+    expect(kind in REDUCTIONS, f"a reduction is one of {', '.join(REDUCTIONS)}")
+    FUNCTIONS[REDUCTIONS[kind]].result_dtype([dtype, dtype])
 
 
 class ViewOp(Op):
@@ -156,5 +200,5 @@ class SliceOp(ViewOp):
 
 
 OPS: list[type[Op]] = [
-    ConstantOp, RequireOp, MatmulOp, TransposeOp, ReshapeOp, BroadcastOp, SliceOp,
+    ConstantOp, RequireOp, MatmulOp, ReduceAxisOp, TransposeOp, ReshapeOp, BroadcastOp, SliceOp,
 ]  # fmt: skip

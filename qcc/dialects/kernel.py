@@ -32,8 +32,9 @@ from xdsl.traits import HasParent, IsTerminator, NoTerminator, Pure
 
 from qcc.core.dtypes import I8, I16, I32, U8
 from qcc.core.expr import Expr, Var
-from qcc.dialects.base import Op, expect, variable
+from qcc.dialects.base import LoopValues, Op, expect, variable
 from qcc.dialects.fields import Exprs, Number, Text, Variants
+from qcc.dialects.graph import check_reduction
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import INDEX, SCALARS, TensorType, dtype_of, is_scalar, memory_of
 
@@ -63,7 +64,7 @@ class MapOp(LoopsOp):
 
     @property
     def contractions(self) -> list["ContractOp"]:
-        return [op for op in self.block.ops if isinstance(op, ContractOp)]
+        return [op for op in self.walk() if isinstance(op, ContractOp)]
 
     @property
     def reads(self) -> list["ReadOp"]:
@@ -74,46 +75,108 @@ class MapOp(LoopsOp):
         return [op for op in self.block.ops if isinstance(op, WriteOp)]
 
     def check(self) -> None:
-        _check_scalar_body(self, (ReadOp, ContractOp, WriteOp))
+        _check_scalar_body(self, (ReadOp, ContractOp, ReduceOp, WriteOp))
         written = sorted(op.output.data for op in self.writes)
         expect(written == list(range(len(self.outputs))), "each result is written exactly once")
 
 
+class FoldOp(LoopsOp):
+    """Folds what its body yields, over one loop, into one scalar."""
+
+    result = result_def()
+
+    @property
+    def yielded(self) -> tuple[SSAValue, ...]:
+        return tuple(cast(Operation, self.block.last_op).operands)
+
+    def check_body(self, count: int, others: tuple[type[Op], ...]) -> None:
+        ends = isinstance(self.block.last_op, YieldOp) and len(self.yielded) == count
+        expect(len(self.block.args) == 1, "it has one loop")
+        expect(ends, f"its body ends with a qcc.yield of {count} values")
+        _check_scalar_body(self, (ReadOp, YieldOp, *others))
+        inside = all(v.owner.parent is self.block for op in self.block.ops for v in _scalars(op))
+        expect(inside, "its body uses no scalar from outside it")
+
+
 @irdl_op_definition
-class ContractOp(LoopsOp):
+class ReduceOp(FoldOp):
+    """`%top = qcc.reduce "max" (%k in 768) : f32 { ... qcc.yield %v }`
+
+    With a contraction inside, each step is a group, whose sum is scaled before it joins the rest.
+    """
+
+    name = "qcc.reduce"
+    kind = prop_def(Text)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "kind loops : body"
+
+    def check(self) -> None:
+        expect(isinstance(self.parent_op(), MapOp | ReduceOp), "it belongs in a kernel")
+        self.check_body(1, (ReduceOp, ContractOp))
+        expect(self.yielded[0].type == self.result.type, "it gives the type that it is yielded")
+        check_reduction(self.kind.data, dtype_of(self.result))
+
+
+@irdl_op_definition
+class ContractOp(FoldOp):
     """The sum, over one loop, of the product of the two values that its body yields."""
 
     name = "qcc.contract"
     atom = opt_prop_def(Text)
-    result = result_def()
-    traits = traits_def(HasParent(MapOp), Pure())
+    traits = traits_def(HasParent(MapOp, ReduceOp), Pure())
     SYNTAX: ClassVar = "loops atom? : body"
 
     @property
     def factors(self) -> tuple[SSAValue, ...]:
-        return tuple(cast(Operation, self.block.last_op).operands)
+        return self.yielded
+
+    @property
+    def group(self) -> ReduceOp | None:
+        """The reduction over groups, if this is the sum within one."""
+        return parent if isinstance(parent := self.parent_op(), ReduceOp) else None
+
+    @property
+    def term(self) -> SSAValue:
+        """What the kernel's epilogue sees."""
+        return (self.group or self).result
+
+    @property
+    def length(self) -> Expr:
+        return self.extents.data[0]
 
     @property
     def depth(self) -> Expr:
-        return self.extents.data[0]
+        """The length of all groups together."""
+        return self.length * (self.group.extents.data[0] if self.group else 1)
+
+    @property
+    def position(self) -> Expr:
+        """How far along the depth the loops are."""
+        start = Expr.of(self.group.loops[0]) * self.length if self.group else 0
+        return Expr.of(self.loops[0]) + start
+
+    def at_position(self, position: Expr) -> LoopValues:
+        if not self.group:
+            return {self.block.args[0]: position}
+        loops = self.group.block.args[0], self.block.args[0]
+        return dict(zip(loops, (position // self.length, position % self.length), strict=True))
 
     def check(self) -> None:
-        expect(len(self.block.args) == 1, "a contraction has one loop")
-        expect(isinstance(self.block.last_op, YieldOp), "a contraction ends with qcc.yield")
-        _check_scalar_body(self, (ReadOp, YieldOp))
-        inside = all(v.owner.parent is self.block for op in self.block.ops for v in _scalars(op))
-        expect(inside, "a contraction's body uses no scalar from outside it")
+        self.check_body(2, ())
         expect(self.result.type == SCALARS[I32], "a contraction gives i32")
         for factor in self.factors:
             expect(dtype_of(factor) in (I8, U8, I16), f"cannot contract {factor.type}")
+        if group := self.group:
+            alone = sum(isinstance(op, ContractOp) for op in group.walk()) == 1
+            expect(alone and isinstance(group.parent_op(), MapOp), "groups do not nest or share")
+            expect(self.length.constant, "a group's length is static")
 
 
 @irdl_op_definition
 class YieldOp(Op):
     name = "qcc.yield"
-    lhs = operand_def()
-    rhs = operand_def()
-    traits = traits_def(IsTerminator(), HasParent(ContractOp))
+    inputs = var_operand_def()
+    traits = traits_def(IsTerminator(), HasParent(ContractOp, ReduceOp))
     SYNTAX: ClassVar = "%*"
 
 
@@ -126,7 +189,7 @@ class ReadOp(Op):
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
     result = result_def()
-    traits = traits_def(Pure(), HasParent(MapOp, ContractOp))
+    traits = traits_def(Pure(), HasParent(MapOp, ContractOp, ReduceOp))
     SYNTAX: ClassVar = "% at :"
 
     def check(self) -> None:
@@ -171,7 +234,7 @@ def _check_scalar_body(parent: LoopsOp, others: tuple[type[Op], ...]) -> None:
 
 
 def computing(values: Iterable[SSAValue]) -> list[Op]:
-    """The ops that these scalars depend on, in their order. A contraction counts as one op."""
+    """The ops that these scalars depend on, in their order. A fold counts as one op."""
     pending = [cast(Op, value.owner) for value in values]
     block = pending[0].parent if pending else None
     needed: set[Operation] = set()
@@ -183,7 +246,7 @@ def computing(values: Iterable[SSAValue]) -> list[Op]:
 
 
 def reads_of(value: SSAValue) -> list[ReadOp]:
-    return [op for op in computing([value]) if isinstance(op, ReadOp)]
+    return [inner for op in computing([value]) for inner in op.walk() if isinstance(inner, ReadOp)]
 
 
 def loops_used(value: SSAValue) -> set[SSAValue]:
@@ -191,4 +254,4 @@ def loops_used(value: SSAValue) -> set[SSAValue]:
     return {index for read in reads_of(value) for index in read.variables}
 
 
-OPS: list[type[Op]] = [MapOp, ContractOp, YieldOp, ReadOp, WriteOp]
+OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, WriteOp]

@@ -19,7 +19,7 @@ from qcc.core.signature import SIZE_NAME
 T = TypeVar("T")
 
 DTYPE_NAMES = dict(
-    zip(dtypes.ALL, "i1 i8 i16 i32 i64 ui8 ui16 ui32 ui64 f16 bf16 f32 f64".split(), strict=True)
+    zip(dtypes.ALL, "i1 i8 i16 i32 i64 ui8 ui16 ui32 ui64 f16 bf16 f32 f64 i4".split(), strict=True)
 )
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _AXIS = re.compile(r"d[01]")

@@ -152,7 +152,7 @@ class StoreOp(BoundedOp):
 @irdl_op_definition
 class CopyOp(BoundedOp):
     """Starts to copy a tile from global to local memory, with zeros beyond the valid part, which
-    may be empty. It is complete after a `vec.commit` and a `vec.wait`.
+    may be empty. It is complete after a `vec.commit` and a `vec.wait`. It moves whole bytes.
 
     tile.copy %x[128*%i + d0, 64*%k + d1] to %block[%k mod 4, d0, d1] valid [m - 128*%i, 64]
         as !tile.tile<128x64xi8, L1>

@@ -53,6 +53,8 @@ class MemoryType(Data[Memory], TypeAttribute):
             if storage := memory.storage:
                 writer.text(", padded")
                 writer.list(storage.padded, writer.expr)
+                if storage.nibble:
+                    writer.text(f" nibble[{storage.nibble}]")
                 if storage.block:
                     writer.text(f" block[{', '.join(map(str, storage.block))}]")
                 if swizzle := storage.swizzle:
@@ -62,9 +64,12 @@ class MemoryType(Data[Memory], TypeAttribute):
 def _read_storage(reader: Reader) -> Storage:
     keyword = reader.parser.parse_optional_keyword
     padded = reader.list(reader.expr)
+    nibbles = reader.digits() if keyword("nibble") else (None,)
+    if len(nibbles) != 1 or (nibbles[0] and (nibbles[0].size != 2 or nibbles[0].axis is None)):
+        reader.parser.raise_error("one digit of size 2 picks the half of a byte")
     block = reader.digits() if keyword("block") else ()
     swizzle = Swizzle(reader.integer(), reader.digits()) if keyword("swizzle") else None
-    return Storage(padded, block, swizzle)
+    return Storage(padded, block, swizzle, nibbles[0])
 
 
 def _read_location(parser: AttrParser) -> str:
@@ -84,8 +89,12 @@ def _check(memory: Memory) -> None:
             raise InvalidValue("a padded shape has its tensor's rank, which is at least 2")
         if any(at_most(p + 1, s) for p, s in zip(storage.padded, memory.shape, strict=True)):
             raise InvalidValue("a padded shape cannot be smaller than its tensor")
+        if nibble := storage.nibble:
+            whole = storage.padded[-1 if nibble.axis else -2].divisor % (2 * nibble.stride) == 0
+            if not whole or memory.dtype != dtypes.I4:
+                raise InvalidValue("only int4 shares bytes, and it must fill them")
         block = [extent(storage.block, axis) for axis in (0, 1)]
-        ragged = any(p.divisor % b for p, b in zip(storage.padded[-2:], block, strict=True))
+        ragged = any(p.divisor % b for p, b in zip(storage.stored[-2:], block, strict=True))
         if ragged or not covers(storage.block, block):
             raise InvalidValue("the blocks do not fill the padded shape")
 
@@ -145,7 +154,7 @@ def _scalar(dtype: DType) -> Attribute:
         return getattr(builtin, DTYPE_NAMES[dtype])
     if dtype in dtypes.UNSIGNED:
         return builtin.IntegerType(8 * dtype.itemsize, builtin.Signedness.UNSIGNED)
-    return builtin.IntegerType(1 if dtype == dtypes.BOOL else 8 * dtype.itemsize)
+    return builtin.IntegerType({dtypes.BOOL: 1, dtypes.I4: 4}.get(dtype, 8 * dtype.itemsize))
 
 
 SCALARS = {dtype: _scalar(dtype) for dtype in dtypes.ALL}

@@ -20,6 +20,7 @@ from xdsl.irdl import (
 from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
 from qcc.core.arrays import ALIGNMENT
+from qcc.core.dtypes import I4, I8, I16
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Number, Numbers, Text
@@ -261,6 +262,27 @@ class ShuffleOp(Op):
 
 
 @irdl_op_definition
+class UnpackOp(Op):
+    """Sign-extends the low (0) or high (1) half of each byte.
+
+    %w = vec.unpack %bytes [0, 0, 1, 1] : vector<4xi16>
+    """
+
+    name = "vec.unpack"
+    value = operand_def(VectorType)
+    halves = prop_def(Numbers)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% halves :"
+
+    def check(self) -> None:
+        halves = self.halves.data
+        expect(dtype_of(self.value) == I4 and dtype_of(self.result) in (I8, I16), "wrong types")
+        expect(len(halves) == lanes_of(self.value) == lanes_of(self.result), "the lanes differ")
+        expect(set(halves) <= {0, 1}, "a byte's halves are 0 and 1")
+
+
+@irdl_op_definition
 class MaskOp(Op):
     """Zeroes each lane whose position is not below a limit.
 
@@ -327,5 +349,5 @@ class LaunchOp(Op):
 
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
-    MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp,
+    MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
 ]  # fmt: skip

@@ -4,13 +4,15 @@ import math
 from typing import Any, cast
 
 import numpy as np
+from xdsl.ir import Operation
 
+from qcc.core import functions
 from qcc.core.dtypes import Array
 from qcc.core.expr import Expr
 from qcc.core.indexing import flatten
 from qcc.core.shapes import Slice
 from qcc.dialects import graph, kernel
-from qcc.dialects.base import Op, expect
+from qcc.dialects.base import expect
 from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, operands, unspecified
 
@@ -37,25 +39,53 @@ def _grid(extent: int, axis: int, rank: int) -> Array:
     return np.arange(extent).reshape([extent if a == axis else 1 for a in range(rank)])
 
 
+def _level(op: Operation) -> int:
+    """How many folds the op is in, itself included."""
+    return 0 if isinstance(op, kernel.MapOp) else 1 + _level(cast(Operation, op.parent_op()))
+
+
+def _rank(op: Operation) -> int:
+    """A kernel's loops take the first axes, and each level of folds one more."""
+    if not isinstance(op, kernel.MapOp):
+        return _rank(cast(Operation, op.parent_op()))
+    levels = (_level(inner) for inner in op.walk() if isinstance(inner, kernel.FoldOp))
+    return len(op.block.args) + max(levels, default=0)
+
+
+def _fold_body(machine: Machine, op: kernel.FoldOp) -> tuple[int, list[Array]]:
+    """The axis of the fold's loop, and what its body yields, at full length along that."""
+    (depth,), rank, owner = machine.indices(op, op.extents), _rank(op), op.parent_op()
+    while not isinstance(owner, kernel.MapOp):
+        owner = cast(Operation, owner).parent_op()
+    axis = len(owner.block.args) + _level(op) - 1
+    steps = _grid(depth, axis, rank)
+    values = (
+        machine.run(op.block, [steps]) if depth else [np.zeros((), dtype_of(v)) for v in op.yielded]
+    )
+    return axis, [np.broadcast_to(v, np.broadcast_shapes(v.shape, steps.shape)) for v in values]
+
+
+def _reduce(machine: Machine, op: kernel.ReduceOp) -> Array:
+    axis, (values,) = _fold_body(machine, op)
+    return np.expand_dims(functions.reduce(op.kind.data, values, axis), axis)
+
+
 def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
     extents = machine.indices(op, op.extents)
     for result in op.outputs:
         machine.values[result] = unspecified(_shape(machine, result), dtype_of(result))
     if math.prod(extents):
-        rank = len(extents) + 1  # the last axis is for a contraction's loop
+        rank = _rank(op)
         machine.run(op.block, [_grid(extent, axis, rank) for axis, extent in enumerate(extents)])
     return [machine[result] for result in op.outputs]
 
 
 def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
-    (depth,), dtype = machine.indices(op, op.extents), dtype_of(op.result)
+    axis, factors = _fold_body(machine, op)
+    lhs, rhs = (np.moveaxis(factor, axis, -1) for factor in factors)
+    depth, rank, dtype = lhs.shape[-1], lhs.ndim, dtype_of(op.result)
     if depth == 0:
         return np.zeros((), dtype)
-    rank = len(cast(Op, op.parent_op()).block.args) + 1
-    lhs, rhs = (
-        np.broadcast_to(factor, np.broadcast_shapes(factor.shape, (1,) * (rank - 1) + (depth,)))
-        for factor in machine.run(op.block, [_grid(depth, rank - 1, rank)])
-    )
     # Group the axes as (both, one side only, depth), to make it a batched matrix product.
     sizes = [max(pair) for pair in zip(lhs.shape[:-1], rhs.shape[:-1], strict=True)]
     rows = [a for a in range(rank - 1) if rhs.shape[a] == 1]
@@ -64,7 +94,8 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     m, n = (math.prod(sizes[a] for a in group) for group in (rows, columns))
     lhs, rhs = (side.transpose(*order, -1) for side in (lhs, rhs))
     product = multiply(lhs.reshape(-1, m, depth), rhs.reshape(-1, n, depth).mT, dtype)
-    return product.reshape([sizes[a] for a in order]).transpose(np.argsort(order))[..., None]
+    arranged = product.reshape([sizes[a] for a in order]).transpose(np.argsort(order))
+    return np.expand_dims(arranged, axis)
 
 
 def _position(op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Expr:
@@ -120,6 +151,8 @@ HANDLERS: Handlers = {
     graph.ReshapeOp: lambda m, op: m[op.source].reshape(_shape(m, op.result)),
     graph.BroadcastOp: lambda m, op: np.broadcast_to(m[op.source], _shape(m, op.result)),
     graph.SliceOp: _slice,
+    graph.ReduceAxisOp: lambda m, op: functions.reduce(op.kind.data, m[op.source], op.axis.data),
+    kernel.ReduceOp: _reduce,
     kernel.MapOp: _map,
     kernel.ContractOp: _contract,
     kernel.YieldOp: operands,

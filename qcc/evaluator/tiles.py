@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir import SSAValue
 
-from qcc.core.dtypes import Array
+from qcc.core.dtypes import U8, Array
 from qcc.dialects import tile
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
@@ -38,6 +38,10 @@ def _positions(
 def _load(machine: Machine, op: tile.LoadOp) -> Array:
     part, result = _valid(machine, op), unspecified(tile_of(op.result).shape, dtype_of(op.result))
     result[part] = machine[op.buffer][_positions(machine, op, op.buffer, op.at, part)]
+    if (storage := memory_of(op.buffer).storage) and storage.nibble:
+        half = Exprs((storage.half(op.at.data),))
+        (halves,) = machine.indices(op, half, np.indices(result.shape, sparse=True))
+        return (result.view(U8) >> 4 * np.asarray(halves, U8) & 15).view(result.dtype)
     return result
 
 

@@ -72,6 +72,11 @@ def _shuffle(machine: Machine, op: vec.ShuffleOp) -> Array:
     return np.hstack([_whole(machine, value) for value in op.sources])[:, op.lanes.data]
 
 
+def _unpack(machine: Machine, op: vec.UnpackOp) -> Array:
+    shifts = 4 * (1 - np.array(op.halves.data, dtypes.I8))
+    return (machine[op.value].view(dtypes.I8) << shifts >> 4).astype(dtype_of(op.result))
+
+
 def _mask(machine: Machine, op: vec.MaskOp) -> Array:
     kept = np.array(op.positions.data) < machine.indices(op, op.limit)[0]
     return np.where(kept, machine[op.value], np.zeros((), dtype_of(op.result)))
@@ -108,6 +113,7 @@ HANDLERS: Handlers = {
     vec.LoadMatricesOp: _load_matrices,
     **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), lambda m, op: None),
     vec.ShuffleOp: _shuffle,
+    vec.UnpackOp: _unpack,
     vec.MaskOp: _mask,
     vec.MmaOp: _mma,
     vec.LaunchOp: _launch,

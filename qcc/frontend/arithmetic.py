@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qcc.core import dtypes, shapes
-from qcc.core.dtypes import BOOL, FLOATS, INTEGERS, DType
+from qcc.core.dtypes import BOOL, FLOATS, I4, I8, INTEGERS, DType
 from qcc.core.errors import InvalidType, InvalidValue
 from qcc.core.functions import FUNCTIONS
 from qcc.frontend.graph import Node, constant
@@ -30,7 +30,8 @@ def apply(name: str, *operands: Node) -> Node:
     return Node(name, operands, dtype, shape)
 
 
-def cast(value: Operand, dtype: DType) -> Node:
+def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:
+    """`lazily` leaves a constant as it is, for passes that never need the whole copy."""
     if not isinstance(value, Node):
         try:
             with np.errstate(all="ignore"):
@@ -39,7 +40,7 @@ def cast(value: Operand, dtype: DType) -> Node:
             raise InvalidValue(f"the number {value} does not fit in {dtype}") from None
     if value.dtype == dtype:
         return value
-    if value.array is not None:
+    if value.array is not None and not lazily:
         return constant(dtypes.cast(value.array, dtype))
     return Node("cast", (value,), dtype, value.shape)
 
@@ -52,6 +53,7 @@ def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
     """The operands, cast to the types that NumPy would compute this ufunc in."""
     if not any(isinstance(value, Node) for value in operands):
         operands = [strong(value) for value in operands]
+    operands = [cast(v, I8) if isinstance(v, Node) and v.dtype == I4 else v for v in operands]
     given = [value.dtype if isinstance(value, Node) else type(value) for value in operands]
     try:
         resolved = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))

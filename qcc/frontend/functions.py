@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import dtypes
 from qcc.core.errors import InvalidValue
-from qcc.frontend import arithmetic, views
+from qcc.frontend import arithmetic, eager, quantization, reductions
 from qcc.frontend.graph import Node, at_user_line
 from qcc.frontend.tensor import Tensor, operand
 
 
 @at_user_line()
-def _trace(build: Callable[..., Node], *values: Any) -> Any:
-    result = build(*map(operand, values))
-    return Tensor(result) if any(isinstance(value, Tensor) for value in values) else result.array
+def _trace(build: Callable[..., Node | tuple[Node, ...]], *values: Any) -> Any:
+    built = build(*map(operand, values))
+    finish = Tensor if any(isinstance(value, Tensor) for value in values) else eager.compute
+    return finish(built) if isinstance(built, Node) else tuple(map(finish, built))
 
 
 def _floating(name: str, x: Any) -> Any:
@@ -26,17 +26,13 @@ def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
     return _trace(lambda *operands: arithmetic.call(ufunc, *operands), *values)
 
 
-@at_user_line()
-def matmul(a: Any, b: Any) -> Any:
-    """`a @ b`, for int8 or uint8 operands. The result is the exact sum, in int32."""
-    left, right = (arithmetic.strong(operand(value)) for value in (a, b))
-    product = views.matmul(left, right)
-    if left.array is None or right.array is None:
-        return Tensor(product)
-    exact = left.array.astype(dtypes.F64) @ right.array.astype(dtypes.F64)
-    if np.any(exact != dtypes.cast(exact, dtypes.I32)):
-        raise InvalidValue("the sum overflows int32")
-    return exact.astype(dtypes.I32)
+def matmul(a: Any, b: Any, *, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
+    """`(a - a_zero_point) @ (b - b_zero_point)` exactly, in int32, for int4, int8 or uint8.
+
+    A zero point is one number, or one for each row of `a` or column of `b`.
+    """
+    points = (0 if point is None else point for point in (a_zero_point, b_zero_point))
+    return _trace(quantization.matmul, a, b, *points)
 
 
 @at_user_line()
@@ -114,3 +110,63 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the condition holds, and `b` elsewhere."""
     return _trace(arithmetic.where, condition, a, b)
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """As in NumPy, integers are summed in 64 bits. Floats may be summed in any order."""
+    return _trace(lambda v: reductions.total(arithmetic.strong(v), axis, keepdims=keepdims), x)
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _trace(lambda v: reductions.mean(arithmetic.strong(v), axis, keepdims=keepdims), x)
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _trace(
+        lambda v: reductions.extreme("max", arithmetic.strong(v), axis, keepdims=keepdims), x
+    )
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _trace(
+        lambda v: reductions.extreme("min", arithmetic.strong(v), axis, keepdims=keepdims), x
+    )
+
+
+def quantize(
+    x: Any, scale: Any, zero_point: Any = 0, *, dtype: Any = "int8", axis: Any = None
+) -> Any:
+    """`saturate(round(x / scale) + zero_point)`, where NaN gives the zero point.
+
+    With `axis`, a vector of scales or zero points lies along it. Otherwise they broadcast.
+    """
+    return _trace(
+        lambda *v: quantization.quantize(v[0], v[1], v[2], dtype, axis), x, scale, zero_point
+    )
+
+
+def quantize_rows(x: Any) -> tuple[Any, Any]:
+    """int8 codes, and for each row the float32 scale `absmax(row) / 127`."""
+    return _trace(quantization.quantize_rows, x)
+
+
+def dequantize(
+    q: Any, scale: Any, zero_point: Any = 0, *, axis: Any = None, group_size: int | None = None
+) -> Any:
+    """`(q - zero_point) * scale`, in the scale's dtype.
+
+    With `group_size`, they have q's shape, but only one entry for each group along `axis`.
+    """
+    return _trace(
+        lambda *v: quantization.dequantize(v[0], v[1], v[2], axis, group_size), q, scale, zero_point
+    )
+
+
+def pack_int4(values: Any) -> Any:
+    """Each eight values along the last axis as one int32 word, lowest four bits first."""
+    return _trace(quantization.pack_int4, values)
+
+
+def unpack_int4(words: Any) -> Any:
+    """The int4 values in int32 words. In a graph nothing is copied."""
+    return _trace(quantization.unpack_int4, words)

@@ -16,6 +16,7 @@ from qcc.core.dtypes import Array, DType
 from qcc.core.errors import Error, InvalidType, OutOfMemory
 from qcc.core.shapes import Shape
 from qcc.runtime import arguments
+from qcc.runtime.gpu.frameworks import framework_of
 
 _LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()
@@ -68,6 +69,8 @@ def constant(value: Any) -> Node:
     """A copy of an array, so that later changes to it do not reach the program."""
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidType("a masked array cannot be a constant; fill it first")
+    if library := framework_of(value, "a constant"):
+        value = library().to_host(value)
     if hasattr(value, "__dlpack__"):
         value = arguments.as_array(value, "a constant")
     try:

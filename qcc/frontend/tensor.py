@@ -14,7 +14,7 @@ from qcc.core import dtypes, shapes
 from qcc.core.dtypes import DType
 from qcc.core.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.core.expr import product
-from qcc.frontend import arithmetic, views
+from qcc.frontend import arithmetic, quantization, reductions, views
 from qcc.frontend.arithmetic import Operand
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.sizes import Size, shown
@@ -170,6 +170,22 @@ class Tensor:
     def round(self, decimals: int = 0) -> Tensor:
         return Tensor(_round(self.node, decimals))
 
+    @_method
+    def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.total(self.node, axis, dtype, keepdims=keepdims))
+
+    @_method
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.mean(self.node, axis, keepdims=keepdims))
+
+    @_method
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.extreme("max", self.node, axis, keepdims=keepdims))
+
+    @_method
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.extreme("min", self.node, axis, keepdims=keepdims))
+
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:
         return Tensor(views.index(self.node, key), self)
@@ -218,7 +234,7 @@ class Tensor:
             hint = "; write `a = a + x`, not `a += x`, for an array a" * ("out" in options)
             raise InvalidType(f"{name} on a traced tensor takes no {', '.join(options)}{hint}")
         if ufunc is np.matmul:
-            return Tensor(views.matmul(*map(node, inputs)))
+            return Tensor(quantization.matmul(node(inputs[0]), node(inputs[1]), 0, 0))
         return Tensor(arithmetic.call(ufunc, *map(operand, inputs)))
 
     @at_user_line()
@@ -304,5 +320,9 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
     "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
     "full_like": _full_like,
+    "sum": reductions.total,
+    "mean": reductions.mean,
+    **dict.fromkeys(("max", "amax"), functools.partial(reductions.extreme, "max")),
+    **dict.fromkeys(("min", "amin"), functools.partial(reductions.extreme, "min")),
     **_VIEWS,
 }

@@ -43,13 +43,13 @@ def describe(function: Callable[..., Any]) -> str:
     return f"{place}{name_of(function)}"
 
 
-def input_names(function: Callable[..., Any], count: int) -> list[str]:
+def input_names(function: Callable[..., Any], count: int, partial: bool = False) -> list[str]:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # a built-in, such as a ufunc
         return [f"x{number}" for number in range(count)]
     try:
-        bound = signature.bind(*range(count)).arguments
+        bound = (signature.bind_partial if partial else signature.bind)(*range(count)).arguments
     except TypeError as error:
         problem = f"{describe(function)}{signature} cannot take {count} inputs: {error}"
         raise InvalidType(problem) from None

@@ -1,4 +1,4 @@
-"""NumPy's views and `matmul`, in terms of the IR's ops."""
+"""NumPy's views, in terms of the IR's ops."""
 
 from __future__ import annotations
 
@@ -133,6 +133,8 @@ def view(node: Node, dtype: DType) -> Node:
     """The same bytes as another type. The last axis grows or shrinks if the sizes differ."""
     if node.dtype == dtype:
         return node
+    if dtypes.I4 in (node.dtype, dtype):
+        raise InvalidType("int4 has no view; use astype, qcc.pack_int4 or qcc.unpack_int4")
     if node.dtype == BOOL:
         return view(cast(node, dtypes.U8), dtype)
     if dtype == BOOL:
@@ -164,15 +166,3 @@ def _join(parts: Node, word: DType) -> Node:
         shift = cast(8 * parts.dtype.itemsize * number, word)
         result = apply("or", result, apply("shl", index(groups, (..., number)), shift))
     return result
-
-
-def matmul(left: Node, right: Node) -> Node:
-    """As in NumPy, a vector is a row on the left and a column on the right."""
-    dtype = shapes.matmul_dtype(left.dtype, right.dtype)
-    if not left.shape or not right.shape:
-        shapes.matmul(left.shape, right.shape)
-    row, column = len(left.shape) == 1, len(right.shape) == 1
-    lhs = expand_dims(left, 0) if row else left
-    rhs = expand_dims(right, 1) if column else right
-    result = Node("matmul", (lhs, rhs), dtype, shapes.matmul(lhs.shape, rhs.shape))
-    return squeeze(result, [-2] * row + [-1] * column)

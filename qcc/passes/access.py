@@ -73,7 +73,10 @@ def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Acce
     row = [*(digits[n] for n in inner), *lanes[:2]]
     if count(layout.lane) != 32 or count(row) != 4 * word or any(d.axis is None for d in digits):
         return None
-    others = [n for n in range(len(digits)) if n not in inner]
+    first = coordinates(layout.thread, thread)
+    starts = [offset.substitute(_at(first, [digit], [Expr.of(1)])) for digit in digits]
+    unmoved = offset.substitute(_at(first, [], []))  # as by the digit that picks half a byte
+    others = [n for n in range(len(digits)) if n not in inner and starts[n] != unmoved]
     picked = [n for n in others if digits[n].size == 2][:2]
     others = [n for n in others if n not in picked]
     # Each lane names a row: the one that starts in lane 4 * (lane mod 8), of matrix lane / 8.

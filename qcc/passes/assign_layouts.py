@@ -161,6 +161,8 @@ def _runs_down(op: object) -> bool:
 def _dealt(digits: Digits, lanes: int, kernel: tile.ParallelOp, target: Target) -> Layout:
     """Give the fastest digits to a vector, the next to the threads, and the rest to registers."""
     rest, threads = list(primes(digits)), kernel.thread_count
+    if not rest:  # every thread holds a lone element
+        return Layout(lane=significant(Digit(None, threads)))
     expect(count(rest) % threads == 0, f"{threads} threads cannot share {count(rest)} elements")
     lanes, element = math.gcd(lanes, count(rest) // threads), list[Digit]()
     while rest and lanes % count([*element, rest[0]]) == 0:

@@ -27,7 +27,7 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
 def _sinks(op: Operation, arithmetic: bool) -> bool:
     """A CPU's arithmetic stays put, so that its independent chains stay interleaved. A GPU has
     other warps to run meanwhile, and its whole tile would not fit in the registers twice."""
-    if isinstance(op, _LOADS | vec.ShuffleOp | vec.MaskOp | LiteralOp):
+    if isinstance(op, _LOADS | vec.ShuffleOp | vec.UnpackOp | vec.MaskOp | LiteralOp):
         return True
     if not isinstance(op, PointwiseOp):
         return False

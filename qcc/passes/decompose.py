@@ -7,9 +7,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.dtypes import I32, I64, integer_range
+from qcc.core.dtypes import I4, I8, I32, I64, integer_range
 from qcc.core.errors import InvalidValue
 from qcc.core.expr import ZERO, Expr
+from qcc.core.functions import identity
 from qcc.core.indexing import flatten, unflatten
 from qcc.core.shapes import Slice
 from qcc.dialects import graph, module
@@ -31,8 +32,11 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
             _require_exact_sum(program, op, settings)
         elif isinstance(op, graph.SliceOp):
             _require_in_range(op)
+        elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
+            size = memory_of(op.source).shape[op.axis.data]
+            _require(op, size - 1, f"the {op.kind.data} of no elements has no value")
     for op in list(block.ops):
-        if isinstance(op, PointwiseOp | graph.MatmulOp | graph.ViewOp):
+        if isinstance(op, PointwiseOp | graph.MatmulOp | graph.ReduceAxisOp | graph.ViewOp):
             kernels.replace(op, [_as_kernel(op)])
         elif isinstance(op, func.ReturnOp):
             # With a copy for each result, no other kernel's place in memory is fixed.
@@ -58,6 +62,8 @@ def _as_kernel(op: Op) -> SSAValue:
     def element(at: Indices) -> SSAValue:
         if isinstance(op, graph.MatmulOp):
             return _product(builder, op, at)
+        if isinstance(op, graph.ReduceAxisOp):
+            return _reduction(builder, op, at)
         if isinstance(op, graph.ViewOp):
             return kernels.read(builder, op.source, _viewed(op, at))
         inputs = [kernels.read(builder, value, _broadcast(value, at)) for value in op.operands]
@@ -80,9 +86,28 @@ def _product(builder: Builder, op: graph.MatmulOp, at: Indices) -> SSAValue:
 
     def factors(k: Expr) -> list[SSAValue]:
         sides = (op.lhs, [*batch, row, k]), (op.rhs, [*batch, k, column])
-        return [kernels.read(builder, side, _broadcast(side, at)) for side, at in sides]
+        values = [kernels.read(builder, side, _broadcast(side, at)) for side, at in sides]
+        return [builder.cast(value, I8) if dtype_of(value) == I4 else value for value in values]
 
     return kernels.make_contraction(builder, depth, factors)
+
+
+def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValue:
+    axis = op.axis.data
+    count = memory_of(op.source).shape[axis]
+
+    def element(step: Expr) -> SSAValue:
+        return kernels.read(builder, op.source, [*at[:axis], step, *at[axis:]])
+
+    if count == 0:
+        return builder.literal(
+            identity(op.kind.data, dtype_of(op.result)), SCALARS[dtype_of(op.result)]
+        )
+    return (
+        element(ZERO)
+        if count == 1
+        else kernels.make_reduction(builder, op.kind.data, count, element)
+    )
 
 
 def _viewed(op: graph.ViewOp, at: Indices) -> Indices:
@@ -118,20 +143,32 @@ def _require_in_range(op: graph.SliceOp) -> None:
 
 
 def _require_exact_sum(program: ModuleOp, op: graph.MatmulOp, settings: Settings) -> None:
-    ranges = [integer_range(dtype_of(side)) for side in op.operands]
+    points = op.fields().get("zero_points", (0, 0, 0, 0))
+    offsets, ranges = (
+        (points[:2], points[2:]),
+        [integer_range(dtype_of(side)) for side in op.operands],
+    )
+    ranges = [
+        (min(r[0] - z[1], 0), max(r[1] - z[0], 0)) for r, z in zip(ranges, offsets, strict=True)
+    ]
     products = [a * b for a in ranges[0] for b in ranges[1]]
     low, high = integer_range(I32)
-    limit = min(high // max(products), low // min(*products, -1))
+    limit = min(high // max(*products, 1), low // min(*products, -1))
     depth = memory_of(op.lhs).shape[-1]
     if depth.constant is not None and depth.constant > limit:
         known = kernels.constants(program)
-        for side, other, axis in ((op.rhs, ranges[0], -2), (op.lhs, ranges[1], -1)):
-            if side.owner in known:
-                values = settings.fold(cast(Operation, side.owner))[0]
-                up, down = (f(values, 0).sum(axis, I64) for f in (np.maximum, np.minimum))
+        for side, axis in ((1, -2), (0, -1)):
+            if (source := op.operands[side].owner) in known:
+                values, other = (
+                    settings.fold(cast(Operation, source))[0].astype(I32),
+                    ranges[1 - side],
+                )
+                up = np.maximum(values - offsets[side][0], 0).sum(axis, I64)
+                down = np.minimum(values - offsets[side][1], 0).sum(axis, I64)
                 largest, smallest = (up * a + down * b for a, b in (other[::-1], other))
                 if np.all(largest <= high) and np.all(smallest >= low):
                     return
     types = " by ".join(str(dtype_of(side)) for side in op.operands)
+    types += " with these zero points" * any(points)
     message = f"a matmul of {types} could overflow int32 unless its inner size ({depth}) is"
     _require(op, limit - depth, f"{message} at most {limit}")

@@ -18,13 +18,15 @@ from qcc.dialects import kernel, module
 from qcc.dialects.base import LoopValues
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Text
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import memory_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
+from qcc.targets import Target
 
+MAX_STAGED_GROUP = 256  # whole groups must fit in shared memory
 MAX_COPIES = 4
 MAX_DIVISIONS = 8
 MAX_CONTRACTIONS = 4
@@ -47,10 +49,19 @@ class Site:
 
     @property
     def evaluations(self) -> Expr:
-        if self.in_operand:  # `hoist-operands` will take it out of the loops that it ignores
-            used = {var for index in self.at for var in index.variables}
-            return product(var.extent for var in used if var.extent is not None)
-        return product(self.kernel.extents.data)
+        used = {var for index in self.at for var in index.variables}
+        # `hoist-operands` will take a factor out of the kernel's loops that it ignores.
+        loops = [var for var in self.kernel.loops if var in used or not self.in_operand]
+        loops += [fold.loops[0] for fold in self.folds]
+        return product(cast(Expr, var.extent) for var in loops)
+
+    @property
+    def folds(self) -> list[FoldOp]:
+        """Around the reads, innermost first."""
+        found, op = list[FoldOp](), self.reads[0].parent_op()
+        while isinstance(op, FoldOp):
+            found, op = [*found, op], op.parent_op()
+        return found
 
 
 def fuse(program: ModuleOp, settings: Settings) -> None:
@@ -62,7 +73,9 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
             continue
         if _is_tangled(producer):
             continue
-        if _is_free(producer) or (producer not in constant and _pays(producer, epilogues)):
+        if _is_free(producer) or (
+            producer not in constant and _pays(producer, epilogues, settings.target)
+        ):
             _inline(producer)
     constant = kernels.constants(program)
     for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
@@ -115,10 +128,18 @@ def _repeats(producer: MapOp, sites: list[Site]) -> bool:
     return not at_most(wanted, memory_of(producer.outputs[0]).elements)
 
 
-def _pays(producer: MapOp, epilogues: set[Operation]) -> bool:
+def _pays(producer: MapOp, epilogues: set[Operation], target: Target) -> bool:
     sites = _sites(producer)
+    reduces = any(isinstance(op, ReduceOp) for op in producer.block.ops)
+    if reduces and any(site.folds for site in sites):
+        return False
     if producer not in epilogues:
-        costly = any(isinstance(op, ApplyOp) and op.FUNCTION.costly for op in producer.block.ops)
+        # In a contraction's epilogue, a reduction could not be vectorized along its own axis.
+        if reduces and any(_follows_contraction(site.kernel, epilogues) for site in sites):
+            return False
+        costly = reduces or any(
+            isinstance(op, ApplyOp) and op.FUNCTION.costly for op in producer.block.ops
+        )
         return not _repeats(producer, sites) if costly else len(sites) <= MAX_COPIES
     if any(site.in_operand for site in sites):
         return False
@@ -130,7 +151,29 @@ def _pays(producer: MapOp, epilogues: set[Operation]) -> bool:
         return True
     while any(_split_loop(site.kernel, site.at) for site in _sites(producer)):
         pass
-    return _contractions_agree(producer, _sites(producer))
+    sites = _sites(producer)
+    grouped = [site for site in sites if site.folds]
+    if len({site.folds[0] for site in grouped}) < len(grouped):
+        return False
+    return all(_makes_groups(producer, site, target) for site in grouped) and _contractions_agree(
+        producer, sites
+    )
+
+
+def _follows_contraction(op: MapOp, epilogues: set[Operation]) -> bool:
+    return bool(op.contractions) or any(read.source.owner in epilogues for read in op.reads)
+
+
+def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
+    """Whether the reduction around a site runs over a batch of short products."""
+    contraction, fold = producer.contractions[0], site.folds[0]
+    lhs, rhs = _sides(contraction)
+    pairs = zip(producer.block.args, site.at, strict=True)
+    moved = {loop for loop, index in pairs if fold.loops[0] in index.variables}
+    length = contraction.length.constant
+    fits = length is not None and (not target.device or length <= MAX_STAGED_GROUP)
+    alone = len(site.folds) == 1 and not any(isinstance(op, FoldOp) for op in fold.block.ops)
+    return fits and alone and moved <= lhs & rhs
 
 
 def _inline(producer: MapOp) -> None:
@@ -147,7 +190,8 @@ Sides = tuple[frozenset[object], ...]
 
 
 def _sides(op: ContractOp) -> Sides:
-    return tuple(frozenset(kernel.loops_used(f) - set(op.block.args)) for f in op.factors)
+    loops = set(kernels.kernel_of(op).block.args)
+    return tuple(frozenset(kernel.loops_used(factor) & loops) for factor in op.factors)
 
 
 def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
@@ -156,9 +200,11 @@ def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
     for site in sites:
         at = dict(zip(producer.block.args, site.at, strict=True))
 
-        def loops(old: frozenset[object], at: LoopValues = at) -> frozenset[object]:
+        def loops(
+            old: frozenset[object], at: LoopValues = at, site: Site = site
+        ) -> frozenset[object]:
             variables = (var for loop in old for var in at[loop].variables)
-            return frozenset(var.key for var in variables if var.kind == "value")
+            return frozenset(var.key for var in variables if var in site.kernel.loops)
 
         # A loop that moved both factors would leave nothing to reuse.
         if loops(lhs - rhs) & loops(rhs) or loops(rhs - lhs) & loops(lhs):

@@ -5,14 +5,17 @@ a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A
 kernel is then folded. On a CPU a run-time right factor stays, and `tile` stages it in blocks.
 """
 
+from typing import Any
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
 from qcc.dialects import kernel, module
 from qcc.dialects.base import expect
-from qcc.dialects.builder import named
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.builder import Builder, named
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
@@ -32,6 +35,8 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                     _hoist(op, contraction, side, _narrowest(factor), hoisted)
                 elif not _can_stay(contraction, side, settings.target):
                     _hoist(op, contraction, side, factor, hoisted)
+            if contraction.group and not settings.target.device:
+                _hoist_group_constants(op, contraction.group, constant)
     module.remove_unused(module.entry(program).body.block)
 
 
@@ -47,7 +52,7 @@ def _can_stay(contraction: ContractOp, side: int, target: Target) -> bool:
 def _is_readable(contraction: ContractOp, factor: SSAValue, step: int, alignment: int = 1) -> bool:
     """Whether the factor is already in memory, in whole and contiguous steps of depth."""
     read, k = factor.owner, contraction.loops[0]
-    if not isinstance(read, ReadOp) or contraction.depth.divisor % step:
+    if not isinstance(read, ReadOp) or contraction.length.divisor % step:
         return False
     offset = memory_of(read.source).offset(read.exprs("at"))
     return offset.stride(k) == 1 and (offset - Expr.of(k)).divisor % alignment == 0
@@ -66,8 +71,9 @@ def _is_constant(
 def _narrowest(factor: SSAValue) -> SSAValue:
     """Weights are streamed from far away, so they are widened only once they have arrived."""
     op = factor.owner
-    widens = isinstance(op, CastOp) and dtype_of(op.inputs[0]).itemsize < dtype_of(factor).itemsize
-    return op.inputs[0] if isinstance(op, CastOp) and widens else factor
+    source = op.inputs[0] if isinstance(op, CastOp) else factor
+    narrow = dtype_of(source) == I4 or dtype_of(source).itemsize < dtype_of(factor).itemsize
+    return source if narrow else factor
 
 
 def _hoist(
@@ -78,22 +84,49 @@ def _hoist(
     expect(loops[2 - side][1] == 1, f"{op.label.data}: a factor depends on both row and column")
 
     def element(at: Indices) -> SSAValue:
-        old = op.block.args[0], op.block.args[own], contraction.block.args[0]
-        return kernels.recompute(builder, value, dict(zip(old, at, strict=True)))
+        indices = {op.block.args[0]: at[0], op.block.args[own]: at[1]}
+        return kernels.recompute(builder, value, {**indices, **contraction.at_position(at[2])})
 
-    key = side, contraction.depth, _fingerprint(contraction, value)
+    key = side, contraction.length, contraction.depth, _fingerprint(contraction, value)
     if key not in hoisted:
         new_loops = [loops[0], loops[own], ("k", contraction.depth)]
         tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element)
         hoisted[key] = named(tensor, role)
     outer = kernels.subscripts(op, loops)
-    at = outer[0], outer[own], Expr.of(contraction.loops[0])
+    at = outer[0], outer[own], contraction.position
     reader = kernels.before(contraction.block.last_op or contraction)
     inputs = [kernels.read(reader, hoisted[key], at)]
     factors = list(contraction.factors)
     factors[side] = reader.cast(inputs[0], dtype_of(factors[side]))
     reader.make(kernel.YieldOp, factors)
     kernels.erase(contraction.block.last_op or contraction)
+
+
+def _hoist_group_constants(op: MapOp, group: ReduceOp, known: set[Operation]) -> None:
+    """A group's scales are needed with its weights, so they too become [batch, column, group]."""
+    batch, row, column = op.block.args
+    for read in [inner for inner in group.block.ops if isinstance(inner, ReadOp)]:
+        used, loops = set(read.variables), kernels.loops_needed(op, read.result)
+        loops = [loops[0], loops[2], ("g", group.extents.data[0])]
+        sizes = [*read.at.data, *(extent for _, extent in loops)]
+        static = all(var.kind != "size" for size in sizes for var in size.variables)
+        if not (static and read.source.owner in known and column in used and row not in used):
+            continue
+        builder, old = kernels.before(op), (batch, column, group.block.args[0])
+
+        def element(
+            at: Indices, read: ReadOp = read, builder: Builder = builder, old: Any = old
+        ) -> SSAValue:
+            return kernels.recompute(builder, read.result, dict(zip(old, at, strict=True)))
+
+        tensor = kernels.make_tensor(builder, kernels.label(op, "groups"), loops, element)
+        at = [
+            Expr.of(0 if e == 1 else v)
+            for v, (_, e) in zip((*op.loops[::2], *group.loops), loops, strict=True)
+        ]
+        kernels.replace(
+            read, [kernels.read(kernels.before(read), named(tensor, read.source.name_hint), at)]
+        )
 
 
 def _fingerprint(contraction: ContractOp, value: SSAValue) -> object:

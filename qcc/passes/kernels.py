@@ -121,6 +121,17 @@ def make_contraction(
     return named(op.result, "acc")
 
 
+def make_reduction(
+    builder: Builder, kind: str, count: Expr, element: Callable[[Expr], SSAValue]
+) -> SSAValue:
+    block, (step,) = loop_block([count], ["r"])
+    with builder.inside(block, isolated=True):
+        value = element(step)
+        builder.make(kernel.YieldOp, [value])
+    op = builder.make(kernel.ReduceOp, [], [value.type], block, kind=kind, extents=[count])
+    return named(op.result, kind)
+
+
 def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
     scalar = SCALARS[dtype_of(tensor)]
     if isinstance(tensor.owner, graph.ConstantOp) and memory_of(tensor).elements == 1:

@@ -7,19 +7,24 @@ Widening is a cast. A change of sign adds or subtracts 128, which a rank-one ter
 The two sums are kernels of their own, so for constant weights one of them is computed now.
 """
 
-from collections.abc import Callable
+from typing import cast
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from qcc.core.dtypes import I8, I32, U8, DType, integer_range
+from qcc.core.constants import Constant
+from qcc.core.dtypes import I4, I8, I32, U8, DType, integer_range
 from qcc.core.errors import InvalidValue
-from qcc.core.expr import Expr
+from qcc.core.expr import ONE, Expr, minimum, round_up
+from qcc.core.memory import Memory
 from qcc.core.schedule import VARIANTS
 from qcc.dialects import module
 from qcc.dialects.builder import Builder, named
+from qcc.dialects.graph import ConstantOp
 from qcc.dialects.kernel import ContractOp, MapOp
-from qcc.dialects.types import SCALARS, dtype_of
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
@@ -56,20 +61,31 @@ def _shift(given: DType, wanted: DType) -> int:
 
 def _convert(builder: Builder, value: SSAValue, dtype: DType) -> SSAValue:
     if not _shift(dtype_of(value), dtype):
-        return builder.cast(value, dtype)
+        op = value.owner
+        from_int4 = (
+            isinstance(op, CastOp) and dtype_of(op.inputs[0]) == I4 and dtype_of(value) == I8
+        )
+        return builder.cast(cast(CastOp, op).inputs[0] if from_int4 else value, dtype)
     top_bit = builder.literal({I8: -128, U8: 128}[dtype_of(value)], value.type)
     return named(builder.bitcast(builder.apply("xor", value, top_bit), dtype), "shifted")
 
 
 def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
-    builder = kernels.before(contraction)
+    builder, length = kernels.before(contraction), contraction.length
+    # Groups lie end to end, so each is filled up to whole atoms here, with zeros on the left.
+    padded = round_up(length, atom.shape[2]) if contraction.group else length
+    ones = None if padded == length else _leading_ones(op, length.at({}), padded.at({}), atom)
 
     def factors(k: Expr) -> list[SSAValue]:
-        at = {contraction.block.args[0]: k}
+        at = {contraction.block.args[0]: k if ones is None else minimum(k, length - 1)}
         pairs = zip(contraction.factors, atom.dtypes, strict=False)
-        return [_convert(builder, kernels.recompute(builder, f, at), t) for f, t in pairs]
+        lhs, rhs = (_convert(builder, kernels.recompute(builder, f, at), t) for f, t in pairs)
+        return [
+            lhs if ones is None else builder.apply("mul", lhs, kernels.read(builder, ones, [k])),
+            rhs,
+        ]
 
-    result = kernels.make_contraction(builder, contraction.depth, factors, atom.name)
+    result = kernels.make_contraction(builder, padded, factors, atom.name)
     for side, factor in enumerate(contraction.factors):
         if shift := _shift(dtype_of(factor), atom.dtypes[side]):
             excess = _excess(builder, op, contraction, atom, 1 - side, shift)
@@ -77,25 +93,34 @@ def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
     kernels.replace(contraction, [result])
 
 
+def _leading_ones(op: MapOp, count: int, size: int, atom: Atom) -> SSAValue:
+    elements = Constant.of((np.arange(size) < count).astype(atom.dtypes[0]))
+    type_ = TensorType(Memory(atom.dtypes[0], (Expr.of(size),)))
+    return named(kernels.before(op).make(ConstantOp, [], [type_], elements=elements).result, "ones")
+
+
 def _excess(
     reader: Builder, op: MapOp, contraction: ContractOp, atom: Atom, side: int, shift: int
 ) -> SSAValue:
-    """`shift` times the sum of one factor, as a read of a new kernel."""
-    builder, factor = kernels.before(op), contraction.factors[side]
+    """`shift` times the sum of one factor, as a read of a new kernel. Groups join its batch."""
+    builder, factor, group = kernels.before(op), contraction.factors[side], contraction.group
+    loops, groups = kernels.loops_needed(op, factor), group.extents.data[0] if group else ONE
+    batch, *rest = kernels.subscripts(op, loops)
+    loops[0] = loops[0][0], loops[0][1] * groups
 
-    def factors(at: Indices) -> Callable[[Expr], list[SSAValue]]:
-        def build(k: Expr) -> list[SSAValue]:
-            loops = (*op.block.args, *contraction.block.args)
-            value = kernels.recompute(builder, factor, dict(zip(loops, (*at, k), strict=True)))
+    def element(at: Indices) -> SSAValue:
+        def factors(k: Expr) -> list[SSAValue]:
+            indices = dict(zip(op.block.args, (at[0] // groups, *at[1:]), strict=True))
+            indices |= {group.block.args[0]: at[0] % groups} if group else {}
+            value = kernels.recompute(builder, factor, indices | {contraction.block.args[0]: k})
             one = builder.literal(1, SCALARS[atom.dtypes[1 - side]])
             return [one, value] if side else [_convert(builder, value, atom.dtypes[0]), one]
 
-        return build
-
-    def element(at: Indices) -> SSAValue:
-        summed = kernels.make_contraction(builder, contraction.depth, factors(at))
+        summed = kernels.make_contraction(builder, contraction.length, factors)
         return builder.apply("mul", summed, builder.literal(shift, SCALARS[I32]))
 
-    name, loops = ("row_sums", "column_sums")[side], kernels.loops_needed(op, factor)
+    name = ("row_sums", "column_sums")[side]
     sums = named(kernels.make_tensor(builder, kernels.label(op, name), loops, element), name)
-    return kernels.read(reader, sums, kernels.subscripts(op, loops))
+    return kernels.read(
+        reader, sums, [batch * groups + Expr.of(group.loops[0] if group else 0), *rest]
+    )

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
+from qcc.core.dtypes import I4
 from qcc.core.expr import Expr, round_up
 from qcc.core.layout import Digit, Digits, Storage, merged, transposed
 from qcc.core.memory import Memory
@@ -39,10 +40,27 @@ def pack(program: ModuleOp, settings: Settings) -> None:
             for side in (0, 1):
                 if (tensor := _hoisted(op, contraction, side)) is None:
                     continue
-                if side and tensor.owner in constant and not settings.target.device:
-                    _store(tensor, _panels(memory_of(tensor), atom, variants, step))
+                memory, weights = memory_of(tensor), side and tensor.owner in constant
+                if weights and not settings.target.device:
+                    storage = _panels(memory, atom, variants, step)
                 else:
-                    _store(tensor, _rows(memory_of(tensor), step, settings.target))
+                    storage = _rows(memory, step, settings.target)
+                if weights and memory.dtype == I4:
+                    storage = replace(storage, nibble=nibble(atom, settings.target))
+                _store(tensor, storage)
+            for read in contraction.group.block.ops if contraction.group else ():
+                if (
+                    isinstance(read, ReadOp)
+                    and read.source.owner in constant
+                    and _is_per_group(op, read)
+                ):
+                    _store(read.source, _group_panels(memory_of(read.source), variants))
+
+
+def nibble(atom: Atom, target: Target) -> Digit:
+    """Which int4 weights share a byte: two that one thread holds in different registers, so that
+    a shift takes a whole register's worth out at once."""
+    return Digit(1, 2, atom.shape[2] // 2) if target.device else Digit(0, 2, atom.shape[1])
 
 
 def fragment_order(atom: Atom, columns: int) -> Digits:
@@ -79,13 +97,14 @@ def _hoisted(op: MapOp, contraction: ContractOp, side: int) -> SSAValue | None:
 
 def _reads_factor(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) -> bool:
     contraction = read.parent_op()
-    if not isinstance(contraction, ContractOp) or contraction.parent_op() is not op:
+    if not isinstance(contraction, ContractOp) or kernels.kernel_of(contraction) is not op:
         return False
-    loops = op.loops[0], op.loops[1 + side], contraction.loops[0]
+    loops = Expr.of(op.loops[0]), Expr.of(op.loops[1 + side]), contraction.position
+    extents = op.extents.data[0], op.extents.data[1 + side], contraction.depth
     at = read.exprs("at")
     whole = len(at) == 3 and all(
-        (size == 1 and index == 0) or (index == Expr.of(var) and size == var.extent)
-        for index, var, size in zip(at, loops, shape, strict=True)
+        (size == 1 and index == 0) or (index == loop and size == extent)
+        for index, loop, size, extent in zip(at, loops, shape, extents, strict=True)
     )
     only = kernels.plain_read(contraction.factors[1 - side]) is not read
     return whole and only and kernels.plain_read(contraction.factors[side]) is read and at[2] != 0
@@ -103,7 +122,22 @@ def _panels(memory: Memory, atom: Atom, variants: list[Options], step: int) -> S
     batch, columns, depth = memory.shape
     width = math.lcm(*(options.tile[1] for options in variants))
     padded = batch, round_up(columns, width), round_up(depth, step)
-    return Storage(padded, fragment_order(atom, variants[-1].tile[1]))
+    return Storage(padded, fragment_order(atom, variants[-1].tile[1] // (1 + (memory.dtype == I4))))
+
+
+def _is_per_group(op: MapOp, read: ReadOp) -> bool:
+    """Whether the read is the only one of a tensor indexed [batch, column, group]."""
+    at, producer = read.exprs("at"), read.source.owner
+    own = len(at) == 3 and at[1] == Expr.of(op.loops[2]) and isinstance(producer, MapOp)
+    return (
+        own and read.source.has_one_use() and memory_of(read.source).shape[1] == op.loops[2].extent
+    )
+
+
+def _group_panels(memory: Memory, variants: list[Options]) -> Storage:
+    batch, columns, groups = memory.shape
+    width = math.lcm(*(options.tile[1] for options in variants))
+    return Storage((batch, round_up(columns, width), groups), (Digit(0, variants[-1].tile[1]),))
 
 
 def _store(tensor: SSAValue, storage: Storage) -> None:

@@ -66,11 +66,15 @@ class _Pipeliner(Cloner):
 
         def iterate(index: Expr, values: Values, copying: bool) -> Values:
             builder.make(vec.WaitOp, pending=ahead - 1)
+            # Late copies let the arithmetic start first. But with two slots they would be awaited
+            # at once, and overlap nothing.
+            if copying and ahead == 1:
+                copy(index + ahead)
             self.indices[step] = index
             self.define(carried, values)
             self.run(uses[:-1])
             results = self.flat(uses[-1].operands)
-            if copying:
+            if copying and ahead > 1:
                 copy(index + ahead)
             builder.make(vec.CommitOp)
             return results

@@ -1,21 +1,22 @@
 """Unrolls each tile into the vectors that one thread holds, as its layout says."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from qcc.core.dtypes import Array
-from qcc.core.expr import ZERO, Expr, at_most
+from qcc.core.dtypes import I4, I8, Array
+from qcc.core.expr import ZERO, Expr, at_most, axis
 from qcc.core.layout import Layout, coordinates, count
 from qcc.core.memory import GLOBAL
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import Op, expect
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.cloner import Cloner
-from qcc.dialects.pointwise import FAMILIES, PointwiseOp
+from qcc.dialects.pointwise import FAMILIES, CastOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes import access
 from qcc.passes.settings import Settings
@@ -42,6 +43,7 @@ class _Vectorizer(Cloner):
         super().__init__(builder)
         self.target, self.thread = target, ZERO
         self.registers: dict[SSAValue, Values] = {}
+        self.packed: dict[SSAValue, tuple[SSAValue, tuple[int | None, ...]]] = {}
 
     def define(self, old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
         new = iter(new)
@@ -60,10 +62,18 @@ class _Vectorizer(Cloner):
             self.thread = self.builder.thread(op.thread_count)
 
     def visit(self, op: Operation) -> None:
-        if isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
+        if (
+            isinstance(op, CastOp)
+            and op.inputs[0] in self.registers
+            and dtype_of(op.inputs[0]) == I4
+        ):
+            self.define(
+                op.results, [self._widen(v, _vector(op.result)) for v in self.flat(op.inputs)]
+            )
+        elif isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
             self.define(op.results, self._pointwise(op))
         elif isinstance(op, tile.LoadOp):
-            self.define(op.results, self._load_matrices(op) or self._load(op))
+            self.define(op.results, self._halves(op, self._load_matrices(op) or self._load(op)))
         elif isinstance(op, tile.CopyOp):
             self._copy(op)
         elif isinstance(op, tile.StoreOp):
@@ -85,6 +95,39 @@ class _Vectorizer(Cloner):
             self.builder.value(cls, [self.registers[v][n] for v in op.inputs], type_, **fields)
             for n in range(count(_layout(op.result).register))
         ]
+
+    def _halves(self, op: tile.LoadOp, registers: Values) -> Values:
+        """Take each element of a packed tile out of its byte."""
+        storage, layout = memory_of(op.buffer).storage, _layout(op.result)
+        if not storage or not storage.nibble:
+            return registers
+        half, origin = (
+            storage.half(op.exprs("at", self.index)),
+            coordinates(layout.thread, self.thread),
+        )
+        axes = [a for a in (0, 1) if axis(a) in half.variables]
+
+        @cache
+        def half_at(position: tuple[int, ...]) -> int | None:
+            return half.substitute(
+                {axis(a): origin[a] + p for a, p in zip(axes, position, strict=True)}
+            ).constant
+
+        results: list[SSAValue] = []
+        for number, value in enumerate(registers):
+            elements = range(number * (lanes := lanes_of(value)), (number + 1) * lanes)
+            positions = (coordinates(layout.local, element) for element in elements)
+            halves = tuple(half_at(tuple(position[a] for a in axes)) for position in positions)
+            expect(None not in halves, "a tile of packed int4 must start at a whole byte")
+            wide = self.builder.value(vec.UnpackOp, [value], vector(I8, lanes), halves=halves)
+            results.append(self.builder.bitcast(wide, I4))
+            self.packed[results[-1]] = value, halves
+        return results
+
+    def _widen(self, value: SSAValue, type_: Attribute) -> SSAValue:
+        """Straight from the bytes, if they were just loaded."""
+        source, halves = self.packed.get(value, (value, (0,) * lanes_of(value)))
+        return self.builder.value(vec.UnpackOp, [source], type_, halves=halves)
 
     def _valid(self, op: tile.BoundedOp) -> list[Expr | None]:
         shape, limits = op.tile_type.data.shape, op.exprs("valid", self.index)
@@ -174,13 +217,13 @@ class _Vectorizer(Cloner):
         layout, values = _layout(op.value), list(self.registers[op.value])
         origin = coordinates(layout.thread, self.thread)
         lanes = coordinates(layout.element, np.arange(count(layout.element)))
-        for axis, valid in enumerate(self._valid(op)):
+        for a, valid in enumerate(self._valid(op)):
             for n, value in enumerate(values if valid is not None else ()):
-                limit = cast(Expr, valid) - origin[axis] - coordinates(layout.register, n)[axis]
+                limit = cast(Expr, valid) - origin[a] - coordinates(layout.register, n)[a]
                 if at_most(limit, 0):
                     values[n] = self.builder.literal(0, value.type)
-                elif not at_most(int(lanes[axis].max()) + 1, limit):
-                    fields = {"positions": tuple(lanes[axis].tolist()), "limit": (limit,)}
+                elif not at_most(int(lanes[a].max()) + 1, limit):
+                    fields = {"positions": tuple(lanes[a].tolist()), "limit": (limit,)}
                     values[n] = self.builder.value(vec.MaskOp, [value], value.type, **fields)
         return values
 

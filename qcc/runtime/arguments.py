@@ -36,7 +36,9 @@ def as_array(value: Any, what: str) -> Array:
             f"{what}: expected a NumPy array or a DLPack tensor, got {type(value).__name__}"
         )
     if getattr(value, "is_cuda", False) or hasattr(value, "__cuda_array_interface__"):
-        raise InvalidValue(f"{what} is on a GPU, and this program takes arrays in CPU memory")
+        raise InvalidValue(
+            f"{what} is on a GPU, and this program takes arrays in CPU memory; see target='cuda'"
+        )
     try:
         return dlpack.as_array(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

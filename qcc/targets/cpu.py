@@ -2,8 +2,9 @@
 
 import platform
 import sys
+from dataclasses import replace
 
-from qcc.core.dtypes import I8, I16, U8
+from qcc.core.dtypes import I8, I16, I32, U8
 from qcc.targets.atom import dot_product
 from qcc.targets.target import Caches, Target
 
@@ -25,6 +26,10 @@ _VPMADDWD_512 = dot_product(
 )
 _VPDPBUSD_256 = dot_product("vpdpbusd.256", 8, 4, U8, I8, "llvm.x86.avx512.vpdpbusd.256")
 _VPDPBUSD_512 = dot_product("vpdpbusd.512", 16, 4, U8, I8, "llvm.x86.avx512.vpdpbusd.512")
+_SWAPPED_256, _SWAPPED_512 = (
+    replace(atom, name=f"{atom.name}.swapped", dtypes=(I8, U8, I32), form="acc, rhs, lhs")
+    for atom in (_VPDPBUSD_256, _VPDPBUSD_512)
+)
 _SDOT = dot_product("sdot", 4, 4, I8, I8, "llvm.aarch64.neon.sdot.v4i32.v16i8")
 
 _PORTABLE = "portable 128-bit vectors, for any CPU of this architecture"
@@ -44,11 +49,12 @@ CPU_TARGETS = (
     ),
     Target(
         "avx-vnni", "x86-64 with the 256-bit int8 dot product",
-        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256,), _NATIVE, smallest_masked=4,
+        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256, _SWAPPED_256), _NATIVE,
+        smallest_masked=4,
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
-        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512,), _NATIVE,
+        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512, _SWAPPED_512), _NATIVE,
         smallest_masked=1,
     ),
     Target(

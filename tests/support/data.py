@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
+I4 = np.dtype(ml_dtypes.int4)
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype("f2"), BF16, np.dtype("f4"), np.dtype("f8")]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
@@ -17,6 +18,14 @@ def integers(random, shape, dtype="int8"):
     values = random.integers(info.min, info.max, shape, dtype, endpoint=True)
     extremes = random.choice(np.array([info.min, info.max], dtype), shape)
     return np.where(random.random(shape) < 0.2, extremes, values)
+
+
+def codes(random, shape, dtype):
+    return (
+        np.asarray(integers(random, shape) >> 4).astype(I4)
+        if dtype == I4
+        else integers(random, shape, dtype)
+    )
 
 
 def awkward(dtype, count=600, seed=0):

@@ -213,6 +213,15 @@ def fake_torch(memory):
         def is_neg(self):
             return False
 
+        def is_inference(self):
+            return True
+
+        def fill_(self, value):
+            return self.set(np.full(self.shape, value, self.numpy_dtype))
+
+        def cpu(self):
+            return self.get()
+
         def detach(self):
             return self
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import qcc
 from qcc import targets
 from qcc.core.arrays import pointer
 from qcc.targets import host
@@ -23,6 +24,17 @@ def imitating(name):
 
 
 CPUS = [*RUNNABLE, imitating("avx512-vnni"), imitating("neon-dot")]
+EVERYWHERE = [*RUNNABLE, "sm_80", imitating("avx-vnni")]
+
+
+def compiled(function, *inputs, target, **options):
+    simulate = str(target).startswith("sm_")
+    return qcc.compile(function, *inputs, target=target, simulate=simulate, **options)
+
+
+def run(program, *inputs):
+    """The simulator checks every access by itself."""
+    return program(*inputs) if program.target.startswith("sm_") else call_fenced(program, *inputs)
 
 
 def name_of(target):
@@ -51,5 +63,5 @@ def call_fenced(program, *inputs, at_end=True):
     size = native._plans[tuple(array.shape for array in inputs)].workspace
     scratch = fenced(np.full(size, 0xA5, np.uint8), at_end)
     native._idle[:] = [(size, scratch, (pointer(scratch), ctypes.c_size_t(size), native._pool))]
-    out = tuple(fenced(np.full_like(result, 77), at_end) for result in results)
+    out = tuple(fenced(np.full_like(result, 7), at_end) for result in results)
     return program(*(fenced(array, at_end) for array in inputs), out=out)

@@ -20,6 +20,7 @@ _MAX_TILE_ROWS = 8
 _UNROLL = 2
 _PREFETCH_BYTES = 2048
 _TASK_ELEMENTS = 16384
+_TASK_WORK = 2**18
 _TASK_COLUMNS = 64
 
 
@@ -60,11 +61,12 @@ def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tupl
 def _pointwise(problem: Problem, options: Given) -> None:
     lanes = problem.lanes
     columns = estimate(problem.columns, unknown=2**30)
-    vectors = _VECTORS_IN_FLIGHT if problem.work < 200 else 1
-    best = 1, min(lanes * vectors, power_of_two(columns))
+    vectors = _VECTORS_IN_FLIGHT
+    best = 1, 1 if problem.sweeps else min(lanes * vectors, power_of_two(columns))
+    elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
-    width = multiple(_TASK_ELEMENTS, tile[1], columns + lanes * vectors)
-    height = multiple(_TASK_ELEMENTS // min(width, estimate(problem.columns)), tile[0])
+    width = multiple(elements, tile[1], columns + lanes * vectors)
+    height = multiple(elements // min(width, estimate(problem.columns)), tile[0])
     if problem.transposes:  # a square uses whole cache lines in both directions
         height, width = (multiple(problem.target.caches.line, size) for size in tile)
     options.setdefault("block", (height, width))
@@ -73,7 +75,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
 def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
     small = variant == "small"
     options.setdefault("atom", atom.name)
-    tile = dividing(_register_tile(problem, atom), atom.shape, options.get("block"))
+    steps = atom.shape[0], atom.shape[1] * (1 + problem.nibbles), atom.shape[2]
+    tile = dividing(_register_tile(problem, atom), steps, options.get("block"))
     tile = options.setdefault("tile", tile)
     # Staging pays once enough rows share the converted block.
     converts = not problem.packed or (problem.widened and not small)
@@ -90,9 +93,11 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         most = options.setdefault("max_rows", 4 * tile[0])
         block = multiple(block[0], tile[0], most), *block[1:]
         if problem.packed and not options["stage"]:
-            options.setdefault("prefetch", max(1, _PREFETCH_BYTES // tile[1]))
+            options.setdefault(
+                "prefetch", max(1, _PREFETCH_BYTES * (1 + problem.nibbles) // tile[1])
+            )
     # A step's share of the next block is largest when the block has the fewest tiles of rows.
-    lines = tile[1] * tile[2] / problem.target.caches.line
+    lines = tile[1] * tile[2] / (1 + problem.nibbles) / problem.target.caches.line
     options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))
     options.setdefault("block", block if spills else (tile[0], *block[1:]))
 
@@ -101,13 +106,14 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
     """The tile that fills the registers with the fewest loads for each atom."""
     m, n, k = atom.shape
     free = problem.target.registers - 1 - atom.scratch_registers  # one holds the left factor
-    needed = power_of_two(-(-estimate(problem.columns) // n))
+    fewest = 1 + problem.nibbles
+    needed = max(fewest, power_of_two(-(-estimate(problem.columns) // n)))
     candidates = [
         (min(free // across - 1, _MAX_TILE_ROWS), across)
         for across in (1, 2, 4, 8)
-        if across <= needed and free // across > 1
+        if fewest <= across <= needed and free // across > 1
     ]
-    down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, 1))
+    down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, fewest))
     # Unrolled, LLVM overlaps the steps, and has no register left for a second product.
     return down * m, across * n, k * (1 if atom.scratch_registers else _UNROLL)
 
@@ -118,7 +124,7 @@ def _cache_block(
     """A block's rows of the left factor stay in L2 while panels of the right one pass by."""
     caches, depth = problem.target.caches, max(map(estimate, problem.depths))
     panel = caches.l2 // 4 // (tile[1] * atom.dtypes[1].itemsize)
-    step = math.lcm(tile[2], 16)
+    step = math.lcm(tile[2], problem.group or 16)
     pieces = -(-depth // max(panel, step))
     block_depth = multiple(2**24, step, -(-depth // pieces))
     rows = min(caches.l2 // 2 // (depth * atom.dtypes[0].itemsize), 1024)

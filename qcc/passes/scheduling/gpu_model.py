@@ -31,13 +31,16 @@ def complete(problem: Problem, device: Device, variant: str, options: Given) -> 
 
 
 def _pointwise(problem: Problem, options: Given) -> None:
-    warps = options.setdefault("warps", (1, _WARPS))
+    warps = options.setdefault("warps", (1, 1 if problem.sweeps else _WARPS))
     threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes
-    if problem.transposes:  # a thread takes a square, to move words in both directions
+    if problem.sweeps:
+        tile = 1, 1
+    elif problem.transposes:  # a thread takes a square, to move words in both directions
         tile = threads // 2, 8 * lanes
     else:
         elements = threads * lanes * (2 if problem.work < 100 else 1)
-        columns = math.gcd(elements, power_of_two(estimate(problem.columns)))
+        unknown = elements if problem.rows == 1 else 32 * lanes
+        columns = math.gcd(elements, power_of_two(estimate(problem.columns, unknown)))
         tile = elements // columns, columns
     options.setdefault("block", options.setdefault("tile", options.get("block", tile)))
 
@@ -51,11 +54,13 @@ def _contraction(
     across = math.ceil(estimate(problem.columns) / (32 * n)) * estimate(problem.batch, 1)
     filled = 8 * m * math.ceil(0.6 * device.processors / across)
     if variant == "small":
-        options.setdefault("max_rows", 2 * m)
+        options.setdefault("max_rows", 4 * m)
         tile, warps = _narrow_tile(problem, device, atom)
     else:
         most = options.setdefault("max_rows", filled) if variant == "medium" else None
-        rows = estimate(problem.rows, max(_LARGE_ROWS, filled) if most is None else most // 3 + 1)
+        rows = estimate(
+            problem.rows, max(_LARGE_ROWS, filled) if most is None else min(most, 8 * m)
+        )
         tile, warps = _square_tile(problem, device, atom, rows)
     # Whole lines of depth make the fewest barriers. Few rows need more in flight still.
     depth = min(
@@ -66,8 +71,13 @@ def _contraction(
     tile = (options.get("tile") or options.get("block") or tile)[:2]
     while depth > k and len(problem.depths) * stages * sum(tile) * depth > device.shared_bytes:
         depth //= 2
-    tile = options.setdefault("tile", options.get("block") or (*tile, depth))
-    block = options.setdefault("block", tile)
+    tile = options.setdefault(
+        "tile", options.get("block") or (*tile, math.gcd(depth, problem.group or 0))
+    )
+    whole = math.lcm(tile[2], problem.group or 1)
+    block = options.setdefault(
+        "block", (*tile[:2], whole * max(1, depth // whole) if problem.group else whole)
+    )
     warps = max(warps[0], tile[0] // (4 * m)), max(warps[1], tile[1] // (8 * n))
     warps = options.setdefault("warps", tuple(map(math.gcd, warps, (tile[0] // m, tile[1] // n))))
     options.setdefault("stage", ("lhs", "rhs"))
@@ -99,6 +109,9 @@ def _square_tile(
 
     tiles = [((a * atom.shape[0], b * atom.shape[1]), warps) for (a, b), warps in _TILES]
     fitting = [
-        t for t in tiles if rules.sum_registers(problem, *t) <= rules.free_registers(problem, t[1])
+        t
+        for t in tiles
+        if len(problem.depths) * sum(t[0]) * (problem.group or 0) <= device.shared_bytes
+        and rules.sum_registers(problem, *t) <= rules.free_registers(problem, t[1])
     ]
     return min(fitting or tiles[-1:], key=lambda candidate: time(candidate[0]))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from xdsl.ir import Operation
 
+from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
 from qcc.dialects import kernel
 from qcc.dialects.base import expect
-from qcc.dialects.kernel import MapOp
+from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
 from qcc.passes import kernels
@@ -20,6 +22,7 @@ Given = dict[str, Any]
 """A variant's options, while a cost model completes them."""
 
 _COSTLY_OPS = 16
+_SHORTEST_SWEEP = 16
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,17 @@ class Problem:
     depths: tuple[Expr, ...]
     """One for each contraction."""
 
+    group: int | None
+    """A block's depth must be a multiple of this, to hold whole groups."""
+
     packed: bool
     """Whether every right factor is a constant, which `pack` will lay out for the atom."""
 
     widened: bool
     """Whether a right factor is stored narrower than the atom takes it."""
+
+    nibbles: bool
+    """Whether a right factor will be packed two to a byte."""
 
     widest: int
     """Bytes in the widest scalar outside the contractions."""
@@ -48,6 +57,9 @@ class Problem:
 
     transposes: bool
     """Whether something is read that is contiguous along the rows, and not the columns."""
+
+    sweeps: bool
+    """Whether a reduction is best vectorized along its own axis, one result at a time."""
 
     work: int
     """Roughly how many instructions a vector of the epilogue takes."""
@@ -65,15 +77,39 @@ class Problem:
         reads = [kernels.plain_read(contraction.factors[1]) for contraction in op.contractions]
         packed = all(read and read.source.owner in constant for read in reads)
         widened = any(read and atom and dtype_of(read.result) != atom.dtypes[1] for read in reads)
-        scalars = [value for inner in op.block.ops for value in inner.results if is_scalar(value)]
-        widest = max(dtype_of(value).itemsize for value in scalars)
-        depths = tuple(contraction.depth for contraction in op.contractions)
+        outside = [inner for inner in op.walk() if not isinstance(inner.parent_op(), ContractOp)]
+        scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
         batch, rows, columns = op.extents.data
+        lengths = [c.length.at({}) for c in op.contractions if c.group]
         return Problem(
-            op.label.data, target, batch, rows, columns, atom, depths, packed, widened, widest,
-            min(dtype_of(result).itemsize for result in op.outputs),
-            any(_runs_down(op, read) for read in op.reads), sum(map(_instructions, op.block.ops)),
-        )  # fmt: skip
+            op.label.data,
+            target,
+            batch,
+            rows,
+            columns,
+            atom=atom,
+            depths=tuple(contraction.depth for contraction in op.contractions),
+            group=math.lcm(*lengths) if lengths else None,
+            packed=packed,
+            widened=widened,
+            nibbles=packed and any(read and dtype_of(read.result) == I4 for read in reads),
+            widest=max(dtype_of(value).itemsize for value in scalars),
+            narrowest=min(dtype_of(result).itemsize for result in op.outputs),
+            transposes=any(_runs_down(op, read) for read in op.reads),
+            sweeps=not atom and any(map(runs_along_itself, op.block.ops)),
+            work=sum(map(_instructions, op.block.ops)),
+        )
+
+
+def runs_along_itself(op: Operation) -> bool:
+    """Whether this is a reduction whose own axis is the one to put along vectors."""
+    if not isinstance(op, ReduceOp) or estimate(op.extents.data[0]) < _SHORTEST_SWEEP:
+        return False
+    reads = [inner for inner in op.block.ops if isinstance(inner, kernel.ReadOp)]
+    offsets = [memory_of(read.source).offset(read.exprs("at")) for read in reads]
+    column = kernels.kernel_of(op).loops[2]
+    along = any(offset.stride(op.loops[0]) == 1 for offset in offsets)
+    return along or not any(offset.stride(column) == 1 for offset in offsets)
 
 
 def _runs_down(op: MapOp, read: kernel.ReadOp) -> bool:
@@ -90,6 +126,8 @@ def power_of_two(size: int) -> int:
 
 
 def _instructions(op: Operation) -> int:
-    if isinstance(op, LiteralOp | kernel.ContractOp):
+    if isinstance(op, LiteralOp | ContractOp):
         return 0
+    if isinstance(op, ReduceOp):
+        return estimate(op.extents.data[0]) * sum(map(_instructions, op.block.ops))
     return _COSTLY_OPS if isinstance(op, ApplyOp) and op.FUNCTION.costly else 1

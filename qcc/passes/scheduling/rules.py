@@ -62,7 +62,9 @@ def adjacent_columns(atom: Atom) -> int:
 
 
 def sum_registers(problem: Problem, tile: tuple[int, ...], warps: tuple[int, ...]) -> int:
-    return len(problem.depths) * tile[0] * tile[1] // threads(problem, warps)
+    return (
+        (len(problem.depths) + bool(problem.group)) * tile[0] * tile[1] // threads(problem, warps)
+    )
 
 
 def free_registers(problem: Problem, warps: tuple[int, ...]) -> int:
@@ -75,7 +77,8 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     tile, warps, count = options.tile, options.warps, threads(problem, options.warps)
     require(count <= device.max_threads, f"warps {warps} exceed {device.max_threads} threads")
     if not (atom := problem.atom):
-        return require(math.prod(tile) % count == 0, f"{count} threads cannot share tile {tile}")
+        even = math.prod(tile) % count == 0 or tile == (1, 1)
+        return require(even, f"{count} threads cannot share tile {tile}")
     share = atom.shape[0] * warps[0], atom.shape[1] * warps[1] * options.interleave
     require(
         _divides(share, tile), f"with these warps and interleave, a tile is a multiple of {share}"
@@ -86,7 +89,12 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     )
     require(options.stage or options.stages == 1, "stages needs an operand in stage")
     for side, name in enumerate(("lhs", "rhs")):
-        size = tile[side] * options.block[2] * atom.dtypes[side].itemsize
+        size = (
+            tile[side]
+            * options.block[2]
+            * atom.dtypes[side].itemsize
+            // (1 + (side and problem.nibbles))
+        )
         even = name not in options.stage or size % (4 * count) == 0
         require(
             even, f"{count} threads cannot share the {size} bytes of a block of {name} in words"
@@ -101,6 +109,12 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
     block, tile = options.block, options.tile
     require(options.atom in (None, atom.name), f"the kernel was legalized for {atom.name}")
     require(_divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
+    require(block[2] % (problem.group or 1) == 0, f"a block holds whole groups, of {problem.group}")
+    pairs = problem.nibbles and not problem.target.device
+    require(
+        not pairs or tile[1] % (2 * atom.shape[1]) == 0,
+        "with int4, a tile is an even number of atoms wide",
+    )
     atoms = math.prod(tile) // math.prod(atom.shape) // math.prod(options.warps)
     if options.edges == "shrink":
         require(options.epilogue, 'edges "shrink" needs an epilogue size')

@@ -25,8 +25,9 @@ from qcc.dialects import tile, vec
 from qcc.dialects.builder import Values, named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
-from qcc.passes.tiling.factors import Factor, Panel, Step
-from qcc.passes.tiling.nest import D0, D1, Nest, Span
+from qcc.passes.tiling.factors import Panel, Step, factor
+from qcc.passes.tiling.nest import Nest
+from qcc.passes.tiling.window import D0, D1, Span, Window
 from qcc.targets import Atom
 
 
@@ -37,7 +38,7 @@ class ContractionNest(Nest):
 
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         contractions = self.op.contractions
-        self.factors = {c: [Factor(self, c, side) for side in (0, 1)] for c in contractions}
+        self.factors = {c: [factor(self, c, side) for side in (0, 1)] for c in contractions}
         self.spills = {c: self._allocate_spill(c) for c in contractions if self.options.epilogue}
 
         def panel(j: Expr, _: object) -> None:
@@ -46,7 +47,7 @@ class ContractionNest(Nest):
                 for contraction in contractions:
                     self._through_spill(contraction, place)
             else:
-                sums = {c.result: self._in_registers(c, place) for c in contractions}
+                sums = {c.term: self._in_registers(c, place) for c in contractions}
                 window = self.window(batch, rows.start(0), place.column, self.options.tile)
                 self.finish(replace(window, location="L0C"), sums)
 
@@ -62,20 +63,26 @@ class ContractionNest(Nest):
     def _allocate_spill(self, contraction: ContractOp) -> SSAValue:
         rows = (self.options.block if self._keeps_rows(contraction) else self.options.tile)[0]
         memory = Memory(
-            dtype_of(contraction.result), static((rows, self.options.tile[1])), None, "L0C"
+            dtype_of(contraction.term), static((rows, self.options.tile[1])), None, "L0C"
         )
         return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
 
-    def _sum_type(self, height: int) -> TileType:
-        return TileType(Tile(self.atom.dtypes[2], (height, self.options.tile[1]), "L0C"))
+    def _sum_type(self, like: SSAValue, height: int) -> TileType:
+        return TileType(Tile(dtype_of(like), (height, self.options.tile[1]), "L0C"))
 
-    def _zeros(self, height: int) -> list[SSAValue]:
-        return [named(self.builder.literal(0, self._sum_type(height)), "acc")]
+    def _zeros(self, contraction: ContractOp, height: int) -> list[SSAValue]:
+        return [named(self.builder.literal(0, self._sum_type(contraction.result, height)), "acc")]
+
+    def _start(self, contraction: ContractOp, height: int) -> list[SSAValue]:
+        if not contraction.group:
+            return self._zeros(contraction, height)
+        window = Window({}, (height, self.options.tile[1]), (), "L0C")
+        return [self.reductions.start(contraction.group, window)]
 
     def _stage(self, contraction: ContractOp, place: Panel, block: Expr) -> None:
-        for factor in self.factors[contraction]:
-            factor.stage(place, block)
-        if any(factor.copies for factor in self.factors[contraction]):
+        for side in self.factors[contraction]:
+            side.stage(place, block)
+        if any(side.copies for side in self.factors[contraction]):
             self.builder.make(vec.CommitOp)
             self.builder.make(vec.WaitOp, pending=0)
 
@@ -88,7 +95,7 @@ class ContractionNest(Nest):
             return self._accumulate(contraction, Step(place, block, ZERO, height, valid), sums)
 
         blocks = self._depth_blocks(contraction)
-        return self.builder.loop("kb", blocks, depth_block, self._zeros(height))[0]
+        return self.builder.loop("kb", blocks, depth_block, self._start(contraction, height))[0]
 
     def _through_spill(self, contraction: ContractOp, place: Panel) -> None:
         blocks = self._depth_blocks(contraction)
@@ -130,35 +137,57 @@ class ContractionNest(Nest):
         buffer, at = self.spills[contraction], (self._spill_row(contraction, i) + D0, D1)
         sums = self.builder.branch(
             [block - 1],
-            lambda: [self.load(buffer, at, self._sum_type(height))],
-            lambda: self._zeros(height),
+            lambda: [self.load(buffer, at, self._sum_type(buffer, height))],
+            lambda: self._start(contraction, height),
         )
         (total,) = self._accumulate(contraction, Step(place, block, i, height, valid), sums)
         self.store(total, buffer, at)
 
-    def _accumulate(self, contraction: ContractOp, step: Step, sums: Values) -> Values:
-        """Add one block of depth: in whole tiles, then in single atoms for what is left."""
+    def _accumulate(self, contraction: ContractOp, step: Step, totals: Values) -> Values:
+        """Add one block of depth. Each group is summed from zero, and scaled before it is added."""
+        lhs, rhs = self.factors[contraction]
+        depth, length, size = lhs.block_depth(step.block), contraction.length, self.options.block[2]
+        if (group := contraction.group) is None:
+            zero_filled = lhs.copies and rhs.copies
+            return self._multiply(
+                contraction, step, ZERO, Expr.of(size) if zero_filled else depth, totals
+            )
+        place, shape = step.panel, (step.height, self.options.tile[1])
+        window = self.window(place.batch, place.rows.start(step.number), place.column, shape)
+        window = replace(window, valid=(step.valid_rows, window.valid[1]), location="L0C")
+
+        def add_group(g: Expr, totals: Values) -> Values:
+            zeros = self._zeros(contraction, step.height)
+            (sums,) = self._multiply(contraction, step, g * length, length, zeros)
+            number = step.block * (size // length.at({})) + g
+            value = self.reductions.element(group, window, number, {contraction.result: sums})
+            return [self.reductions.combine(group, totals[0], value)]
+
+        return self.builder.loop("g", depth // length, add_group, totals)
+
+    def _multiply(
+        self, contraction: ContractOp, step: Step, first: Expr, depth: Expr, sums: Values
+    ) -> Values:
+        """Add a stretch of a block's depth: in whole tiles, then in single atoms for the rest."""
         unit, unrolled = self.atom.shape[2], self.options.tile[2]
         if 2 * step.height <= self.options.tile[0]:  # half the rows leave room for twice the depth
             unrolled *= 2
         lhs, rhs = self.factors[contraction]
-        zero_filled = lhs.copies and rhs.copies
-        atoms = ceildiv(self.options.block[2] if zero_filled else lhs.block_depth(step.block), unit)
+        atoms = ceildiv(depth, unit)
         whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
-
         fields: dict[str, Any] = {"atom": self.atom.name}
         if self.problem.target.device:
             fields |= {"warps": self.options.warps, "interleave": self.options.interleave}
 
-        def add(start: Expr, depth: int, k: Expr, sums: Values) -> Values:
-            operands = [factor.load(step, start + k * depth, depth) for factor in (lhs, rhs)]
-            if depth == unrolled:
-                rhs.prefetch(step, k, depth)
+        def add(start: Expr, size: int, k: Expr, sums: Values) -> Values:
+            operands = [side.load(step, start + k * size, size) for side in (lhs, rhs)]
+            if size == unrolled:
+                rhs.prefetch(step, start + k * size, size)
             op = self.builder.make(tile.ContractOp, [*operands, *sums], [sums[0].type], **fields)
             return [named(op.result, "acc")]
 
-        sums = self.builder.loop("k", whole, partial(add, ZERO, unrolled), sums)
-        return self.builder.loop("k", rest, partial(add, whole * unrolled, unit), sums)
+        sums = self.builder.loop("k", whole, partial(add, first, unrolled), sums)
+        return self.builder.loop("k", rest, partial(add, first + whole * unrolled, unit), sums)
 
     def _pieces(self, valid: Expr, size: int, piece: int) -> Expr:
         if size == piece or at_most(size, valid) or valid.divisor % size == 0:
@@ -189,7 +218,7 @@ class ContractionNest(Nest):
             sums: dict[SSAValue, SSAValue] = {}
             for contraction, buffer in self.spills.items():
                 at = self._spill_row(contraction, i) + r * piece[0] + D0, c * piece[1] + D1
-                sums[contraction.result] = named(self.load(buffer, at, window.type(buffer)), "acc")
+                sums[contraction.term] = named(self.load(buffer, at, window.type(buffer)), "acc")
             self.finish(window, sums)
 
         self.builder.loop(

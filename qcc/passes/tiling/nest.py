@@ -2,54 +2,24 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
-from qcc.core.expr import Expr, axis, ceildiv, minimum, product
-from qcc.core.indexing import unflatten
-from qcc.core.memory import Tile
+from qcc.core.expr import Expr, ceildiv, minimum, product
+from qcc.core.indexing import recombine, unflatten
 from qcc.core.schedule import Options
 from qcc.dialects import kernel, tile
-from qcc.dialects.base import LoopValues, Op
+from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, family, loop_block, named
-from qcc.dialects.kernel import MapOp, ReadOp
+from qcc.dialects.kernel import MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import LiteralOp
-from qcc.dialects.types import TileType, dtype_of, memory_of
+from qcc.dialects.types import TileType, memory_of
 from qcc.passes.scheduling import cpu_model, rules
 from qcc.passes.scheduling.problem import Problem
-
-D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
-
-
-@dataclass(frozen=True)
-class Window:
-    """A tile's place in a kernel's loops."""
-
-    indices: LoopValues
-    shape: tuple[int, int]
-    valid: tuple[Expr, ...]
-    location: str = "UB"
-
-    @property
-    def overhang(self) -> tuple[Expr, ...] | None:
-        return tile.overhang(self.valid, self.shape)
-
-    def type(self, like: SSAValue) -> TileType:
-        return TileType(Tile(dtype_of(like), self.shape, self.location))
-
-
-@dataclass(frozen=True)
-class Span:
-    """The tiles of one task along one axis."""
-
-    first: Expr
-    count: Expr
-    size: int
-
-    def start(self, number: Expr | int) -> Expr:
-        return (self.first + number) * self.size
+from qcc.passes.tiling.reductions import Reductions
+from qcc.passes.tiling.window import D0, D1, Span, Window
 
 
 class Nest:
@@ -87,6 +57,7 @@ class Nest:
         body, (task,) = loop_block([tasks], ["task"])
         with self.builder.inside(body, isolated=True):
             batch, row, column = _block_order(task, problem.batch, blocks, options.group)
+            self.reductions = Reductions(self)
             self.task(
                 self.builder.let("batch", batch),
                 self._rows(self.builder.let("block_row", row), tiles[0], blocks[0], shares[0]),
@@ -138,8 +109,12 @@ class Nest:
     def _on_tiles(self, op: Op, window: Window, tiles: Mapping[SSAValue, SSAValue]) -> SSAValue:
         type_ = window.type(op.results[0])
         if isinstance(op, ReadOp):
-            at = op.exprs("at", window.indices.__getitem__)
-            return self.load(self.buffer(op.source), at, type_, window.overhang)
+            at = [recombine(index) for index in op.exprs("at", window.indices.__getitem__)]
+            storage = memory_of(op.source).storage
+            padded = storage and storage.block  # to whole tiles, on both axes
+            return self.load(self.buffer(op.source), at, type_, None if padded else window.overhang)
+        if isinstance(op, ReduceOp):
+            return self.reductions.reduce(op, window)
         if isinstance(op, LiteralOp):
             return self.builder.literal(op.value.data, type_)
         inputs = [tiles[value] for value in op.operands]

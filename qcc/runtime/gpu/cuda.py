@@ -18,6 +18,10 @@ from qcc.runtime.gpu.code import Code
 from qcc.runtime.gpu.driver import Driver, driver
 from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
 
+_ABANDONED: list[tuple[Driver, Any, ExitStack]] = []
+"""What dropped programs held. Freeing it must wait for the GPU, which would break a CUDA graph
+that is being captured, so it is put off until a call that waits anyway."""
+
 
 class _Memory:
     """Allocations that are freed together."""
@@ -44,7 +48,7 @@ class _Loaded:
 
     def __init__(self, cuda: Driver, context: Any, code: Code):
         self.cuda, cleanup = cuda, ExitStack()
-        weakref.finalize(self, _unload, cuda, context, cleanup).atexit = False
+        weakref.finalize(self, _ABANDONED.append, (cuda, context, cleanup)).atexit = False
         module = cuda.call("cuModuleLoadData", code.ptx.encode() + b"\0")
         cleanup.callback(cuda.call, "cuModuleUnload", module)
         limit = cuda.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -73,10 +77,13 @@ class _Loaded:
         )
 
 
-def _unload(cuda: Driver, context: Any, cleanup: ExitStack) -> None:
-    with suppress(Error), cuda.pushed(context):  # the context may be gone, and all of this with it
-        cuda.call("cuCtxSynchronize")
-        cleanup.close()
+def _free_abandoned() -> None:
+    while _ABANDONED:
+        with suppress(Error, IndexError):  # the context may be gone, and all of this with it
+            cuda, context, cleanup = _ABANDONED.pop()
+            with cuda.pushed(context):
+                cuda.call("cuCtxSynchronize")
+                cleanup.close()
 
 
 class _Session(_Memory):
@@ -106,16 +113,28 @@ class Cuda:
 
     def __call__(self, given: Sequence[Any], out: Any) -> Any:
         outputs = [] if out is None else arguments.listed(out, len(self._code.signature.results))
-        kinds = list(map(framework_of, (*given, *outputs), self._names))
-        for kind, name in zip(kinds, self._names, strict=False):
-            if kind is not kinds[0]:
-                here, first = (
-                    f"a {k.__name__} GPU tensor" if k else "in CPU memory" for k in (kind, kinds[0])
-                )
-                raise InvalidValue(f"{name} is {here}, but {self._names[0]} is {first}")
-        if kinds and kinds[0]:
-            results = self._call_on_device(kinds[0](), given, outputs)
+        values = (*given, *outputs)
+        kinds = list(map(framework_of, values, self._names))
+        if first := next(filter(None, kinds), None):
+            library, model = first(), kinds.index(first)
+            given, device = list(given), library.describe(values[model]).device
+            for number, kind in enumerate(kinds):
+                if (
+                    kind is None
+                    and number < len(given)
+                    and not self._code.signature.inputs[number].shape
+                ):
+                    scalar = arguments.checked_input(
+                        self._code.signature.inputs[number], given[number]
+                    )
+                    given[number] = library.scalar(scalar, device)
+                elif kind is not first:
+                    here = f"a {kind.__name__} GPU tensor" if kind else "in CPU memory"
+                    other = f"{self._names[model]} is a {first.__name__} GPU tensor"
+                    raise InvalidValue(f"{self._names[number]} is {here}, but {other}")
+            results = self._call_on_device(library, given, outputs)
             return arguments.returned(results if out is None else out)
+        _free_abandoned()
         with driver().context(None) as context, ExitStack() as cleanup:
             return staged.call(self._code, _Session(self._load(context), cleanup), given, out)
 
@@ -125,12 +144,16 @@ class Cuda:
         with self._lock:
             if key not in self._loaded:
                 if not self._runs_on(capability := cuda.capability()):
-                    raise Unavailable(
-                        "this program is for {}, and the GPU has compute capability {}.{}; "
-                        "compile it for 'cuda', or with simulate=True".format(
-                            self._code.target, *capability
-                        )
+                    advice = (
+                        "compile it for 'cuda'"
+                        if capability >= (8, 0)
+                        else "qcc needs 8.0 or later"
                     )
+                    raise Unavailable(
+                        f"this program is for {self._code.target}, and the GPU has compute "
+                        f"capability {capability[0]}.{capability[1]}; {advice}, or simulate=True"
+                    )
+                _free_abandoned()
                 self._loaded[key] = _Loaded(cuda, context, self._code)
             return self._loaded[key]
 
@@ -165,6 +188,7 @@ class Cuda:
         for output, result in zip(outputs, tensors[count:], strict=False):
             if output is not result:
                 library.assign(output, result, device)
+            library.changed(output)
         return tensors[count:]
 
     def _check(self, seen: Sequence[Described], parameters: Sequence[Parameter]) -> None:
@@ -182,9 +206,16 @@ class Cuda:
                 raise InvalidValue(
                     f"{self._names[number]}: expected shape {shape}, got {output.shape}"
                 )
+            if output.overlaps_itself:
+                raise InvalidValue(
+                    f"{self._names[number]} overlaps itself, as a broadcast view does"
+                )
             for other, name in zip(seen[:number], self._names, strict=False):
                 ends = output.address + output.span, other.address + other.span
-                if max(output.address, other.address) < min(ends):
-                    raise InvalidValue(
-                        f"{self._names[number]} overlaps {name}; pass a separate tensor"
-                    )
+                # Interleaved views pass: strided inputs are copied before anything is written.
+                dense = output.contiguous and other.contiguous
+                if output.address == other.address or dense:
+                    if max(output.address, other.address) < min(ends):
+                        raise InvalidValue(
+                            f"{self._names[number]} overlaps {name}; pass a separate tensor"
+                        )

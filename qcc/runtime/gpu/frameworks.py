@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qcc.core.dtypes import BF16, DType
+from qcc.core.dtypes import BF16, Array, DType
 from qcc.core.errors import InvalidType
 from qcc.core.launches import ARGUMENT_ALIGNMENT
+from qcc.runtime.arguments import overlaps_itself
 
 _DLPACK_CPU = (1, 3)  # plain and pinned
 
@@ -21,16 +22,13 @@ class Described:
     device: int
     contiguous: bool
     span: int
-    """Bytes from the lowest element to just past the highest."""
+    """Its bytes."""
+
+    overlaps_itself: bool
 
     @property
     def direct(self) -> bool:
         return self.contiguous and self.address % ARGUMENT_ALIGNMENT == 0
-
-
-def _span(shape: Sequence[int], strides: Sequence[int], item: int) -> int:
-    reach = sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else reach + item
 
 
 class Torch:
@@ -38,11 +36,11 @@ class Torch:
         self.torch: Any = sys.modules["torch"]
 
     def describe(self, tensor: Any) -> Described:
-        shape, item = tuple(tensor.shape), tensor.element_size()
+        shape = tuple(tensor.shape)
         dense = tensor.is_contiguous() and not tensor.is_neg()
-        span = tensor.nbytes if dense else _span(shape, [s * item for s in tensor.stride()], item)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return Described(tensor.data_ptr(), shape, dtype, tensor.get_device(), dense, span)
+        repeats = not dense and overlaps_itself(shape, tensor.stride(), 1)
+        dtype, device = str(tensor.dtype).removeprefix("torch."), tensor.get_device()
+        return Described(tensor.data_ptr(), shape, dtype, device, dense, tensor.nbytes, repeats)
 
     def stream(self, device: int) -> int:
         return self.torch.cuda.current_stream(device).cuda_stream
@@ -53,18 +51,27 @@ class Torch:
     def assign(self, target: Any, source: Any, device: int) -> None:
         target.detach().copy_(source.detach())
 
+    def scalar(self, value: Array, device: int) -> Any:
+        return self.empty((), value.dtype, device).fill_(value.item())
+
+    def changed(self, tensor: Any) -> None:
+        """So that autograd notices."""
+        if not tensor.is_inference():
+            self.torch.autograd.graph.increment_version(tensor)
+
+    def to_host(self, tensor: Any) -> Any:
+        return tensor.detach().cpu()
+
 
 class CuPy:
     def __init__(self) -> None:
         self.cupy: Any = sys.modules["cupy"]
 
     def describe(self, array: Any) -> Described:
-        shape, strides = array.shape, array.strides
-        below = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if s < 0 and n)
-        span, dense = _span(shape, strides, array.itemsize), array.flags.c_contiguous
-        return Described(
-            array.data.ptr + below, shape, array.dtype.name, array.device.id, dense, span
-        )
+        shape, dense = array.shape, array.flags.c_contiguous
+        repeats = not dense and overlaps_itself(shape, array.strides, array.itemsize)
+        dtype, device = array.dtype.name, array.device.id
+        return Described(array.data.ptr, shape, dtype, device, dense, array.nbytes, repeats)
 
     def stream(self, device: int) -> int:
         with self.cupy.cuda.Device(device):
@@ -79,6 +86,16 @@ class CuPy:
     def assign(self, target: Any, source: Any, device: int) -> None:
         with self.cupy.cuda.Device(device):
             target[...] = source
+
+    def scalar(self, value: Array, device: int) -> Any:
+        with self.cupy.cuda.Device(device):
+            return self.cupy.full((), value.item(), value.dtype)
+
+    def changed(self, array: Any) -> None:
+        pass
+
+    def to_host(self, array: Any) -> Any:
+        return array.get()
 
 
 Framework = Torch | CuPy

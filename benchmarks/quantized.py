@@ -1,0 +1,139 @@
+"""Int4, groups, zero points and the other forms of the layer, on one thread."""
+
+import numpy as np
+
+import qcc
+from benchmarks import limits
+from benchmarks.timing import race, table
+
+GROUP = 32
+GROUPED_SHAPES = [(1, 4096, 4096), (64, 4096, 4096), (128, 768, 3072)]
+RANDOM = np.random.default_rng(0)
+
+
+def matmul_n_bits(codes, scales):
+    """ONNX Runtime's int4 matmul, with int8 activations."""
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    (k, n), nibbles = codes.shape, (codes.T + 8).astype(np.uint8)
+    packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(n, k // GROUP, GROUP // 2)
+    options = {"K": k, "N": n, "bits": 4, "block_size": GROUP, "accuracy_level": 4}
+    graph = helper.make_graph(
+        [
+            helper.make_node(
+                "MatMulNBits", ["x", "w", "s"], ["y"], domain="com.microsoft", **options
+            )
+        ],
+        "layer",
+        [helper.make_tensor_value_info("x", 1, ["m", k])],
+        [helper.make_tensor_value_info("y", 1, None)],
+        [numpy_helper.from_array(packed, "w"), numpy_helper.from_array(scales.T.ravel(), "s")],
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    session = onnxruntime.InferenceSession(model, settings)
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+def grouped_layer(codes, scales, schedule=None):
+    w = codes.astype("int4")
+
+    def layer(x):
+        q, scale = qcc.quantize_rows(x)
+        return qcc.ops.grouped_quant_matmul(q, w, scale, scales, group_size=GROUP)
+
+    return qcc.compile(layer, qcc.Spec(("m", len(w)), "float32"), threads=1, schedule=schedule)
+
+
+def grouped():
+    limit, rows = limits.operations_per_second(), []
+    for m, k, n in GROUPED_SHAPES:
+        codes, x = RANDOM.integers(-8, 8, (k, n), np.int8), RANDOM.normal(size=(m, k)).astype("f4")
+        scales = RANDOM.uniform(0.5, 1, (k // GROUP, n)).astype(np.float32)
+        exact = x @ (codes * scales.repeat(GROUP, 0))
+        layers = {"qcc": grouped_layer(codes, scales), "peer": matmul_n_bits(codes, scales)}
+        for layer in layers.values():
+            assert np.linalg.norm(layer(x) - exact) < 0.02 * np.linalg.norm(exact)
+        seconds = race({name: lambda f=layer, x=x: f(x) for name, layer in layers.items()})
+        ours, theirs = seconds.values()
+        figures = f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.2f}"
+        rows.append([f"{m}, {k}, {n}", *figures, f"{2 * m * k * n / ours / limit:.0%}"])
+    return table(["m, k, n", "qcc µs", "MatMulNBits µs", "Speed-up", "Of the limit"], rows)
+
+
+def _calls(functions, *inputs):
+    programs = {name: qcc.compile(f, *inputs, threads=1) for name, f in functions.items()}
+    for name, program in programs.items():
+        assert np.array_equal(program(*inputs), qcc.evaluate(functions[name], *inputs)), name
+    return {name: lambda p=program: p(*inputs) for name, program in programs.items()}
+
+
+def beyond_the_cache():
+    x, w = (
+        RANDOM.integers(-128, 128, (1, 8192), np.int8),
+        RANDOM.integers(-8, 8, (16384, 8192), np.int8),
+    )
+    narrow = w.astype("int4")
+    seconds = race(_calls({8: lambda x: x @ w.T, 4: lambda x: x @ narrow.T}, x))
+    return f"At (1, 8192, 16384), int4 weights are {seconds[8] / seconds[4]:.2f} times as fast as int8."
+
+
+def extras():
+    x, w = (RANDOM.integers(-128, 128, s, np.int8) for s in ((2, 128, 768), (2, 768, 3072)))
+    scale, zeros = (
+        RANDOM.uniform(1e-4, 2e-4, 3072).astype("f4"),
+        RANDOM.integers(-9, 9, 3072, np.int8),
+    )
+    forms = {
+        "Plain": lambda x: qcc.ops.quant_matmul(x, w[0], scale, out_dtype="float32"),
+        "Zero points on both sides": lambda x: (
+            qcc.matmul(x, w[0], a_zero_point=3, b_zero_point=zeros).astype("float32") * scale
+        ),
+        "A batch of two weights": lambda x: qcc.ops.quant_matmul(x, w, scale, out_dtype="float32"),
+        "An int8 result": lambda x: qcc.ops.quant_matmul(x, w[0], scale, out_dtype="int8"),
+    }
+    seconds = race(_calls(forms, x))
+    rows = [
+        [name, f"{time / seconds['Plain'] - 1:+.1%}"] for name, time in list(seconds.items())[1:]
+    ]
+    return table(["At (256, 768, 3072)", "Time beside the plain layer"], rows)
+
+
+def run_time_weights():
+    import torch
+
+    torch.set_num_threads(1)
+    rows = []
+    for m, k, n in ((1, 4096, 4096), (128, 768, 3072)):
+        x, w = (
+            RANDOM.integers(-128, 128, (m, k), np.int8),
+            RANDOM.integers(-63, 64, (k, n), np.int8),
+        )
+        for order, stored, view in (
+            ("(k, n)", w, lambda w: w),
+            ("(n, k)", w.T.copy(), lambda w: w.T),
+        ):
+            calls = _calls({"qcc": lambda x, w, view=view: x @ view(w)}, x, stored)
+            tensors = torch.from_numpy(x), view(torch.from_numpy(stored))
+            assert np.array_equal(torch._int_mm(*tensors), calls["qcc"]())
+            ours, theirs = race(
+                calls | {"peer": lambda t=tensors: torch._int_mm(*t)}, rounds=5
+            ).values()
+            rows.append(
+                [
+                    f"{m}, {k}, {n}",
+                    order,
+                    f"{1e6 * ours:.0f}",
+                    f"{1e6 * theirs:.0f}",
+                    f"{theirs / ours:.2f}",
+                ]
+            )
+    return table(["m, k, n", "Weights", "qcc µs", "torch._int_mm µs", "Speed-up"], rows)
+
+
+def report():
+    for section in (grouped, beyond_the_cache, extras, run_time_weights):
+        yield section()

@@ -1,0 +1,83 @@
+"""NumPy's reductions, in terms of the IR's, which takes one axis."""
+
+from typing import Any
+
+import numpy as np
+
+from qcc.core.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I4,
+    I8,
+    I64,
+    U8,
+    U64,
+    UNSIGNED,
+    DType,
+    as_dtype,
+)
+from qcc.core.errors import InvalidValue
+from qcc.core.expr import ONE, product
+from qcc.frontend import views
+from qcc.frontend.arithmetic import apply, cast
+from qcc.frontend.graph import Node, constant
+
+
+def _axes(node: Node, axis: Any) -> list[int]:
+    rank = len(node.shape)
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axes = sorted(views.axis_number(item, rank) for item in given)
+    if len(set(axes)) < len(axes):
+        raise InvalidValue(f"axes {axis} repeat")
+    return axes
+
+
+def reduce(
+    kind: str, node: Node, axis: Any, keepdims: bool = False, empty: int | None = None
+) -> Node:
+    """In the node's own dtype. The axes are gathered where the last of them is."""
+    axes = _axes(node, axis)
+    kept = [a for a in range(len(node.shape)) if a not in axes]
+    at = sum(a < max(axes, default=0) for a in kept)
+    before, after = ([node.shape[a] for a in part] for part in (kept[:at], kept[at:]))
+    gathered = views.transpose(node, [*kept[:at], *axes, *kept[at:]])
+    gathered = views.reshaped(gathered, [*before, product(node.shape[a] for a in axes), *after])
+    result = Node(
+        "reduce_axis",
+        (gathered,),
+        node.dtype,
+        (*before, *after),
+        {"kind": kind, "axis": at, "empty": empty},
+    )
+    shape = [ONE if a in axes else size for a, size in enumerate(node.shape)]
+    return views.reshaped(result, shape) if keepdims else result
+
+
+def _wide(dtype: DType) -> DType:
+    """What a reduction of this type is taken in."""
+    return {F16: F32, BF16: F32, I4: I8, BOOL: U8}.get(dtype, dtype)
+
+
+def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+    usual = node.dtype if node.dtype in FLOATS else U64 if node.dtype in UNSIGNED else I64
+    dtype = usual if dtype is None else as_dtype(dtype)
+    return cast(reduce("sum", cast(cast(node, dtype), _wide(dtype)), axis, keepdims), dtype)
+
+
+def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
+    dtype = node.dtype if node.dtype in FLOATS else F64
+    size = product(node.shape[a] for a in _axes(node, axis))
+    if size.constant is None:  # a run-time size is no value, but a count of ones is
+        count = reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
+    else:
+        count = constant(size.constant)
+    summed = reduce("sum", cast(node, _wide(dtype)), axis, keepdims)
+    return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
+
+
+def extreme(kind: str, node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
+    return cast(reduce(kind, cast(node, _wide(node.dtype)), axis, keepdims), node.dtype)

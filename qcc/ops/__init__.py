@@ -1,0 +1,12 @@
+"""Ready operators, each a few lines of the graph language.
+
+They work inside a traced function, and directly on arrays. A direct call compiles once and reuses
+the code as m changes, but it has no constants, so it packs its weights again on every call.
+"""
+
+from qcc.ops.formats import from_nz, pack_scale, to_nz
+from qcc.ops.matmul import fused_quant_matmul, grouped_quant_matmul, quant_matmul
+
+__all__ = [
+    "from_nz", "fused_quant_matmul", "grouped_quant_matmul", "pack_scale", "quant_matmul", "to_nz",
+]  # fmt: skip

@@ -1,0 +1,155 @@
+"""The quantized matmuls. docs/operators.md has their formulas and tables."""
+
+from typing import Any
+
+from qcc.core import shapes
+from qcc.core.dtypes import BF16, F16, F32, I4, I8, I32, I64, INTEGERS, U8, U64
+from qcc.core.errors import InvalidValue
+from qcc.core.expr import ONE, Expr
+from qcc.frontend import functions
+from qcc.frontend.quantization import checked_group_size
+from qcc.frontend.tensor import Tensor
+from qcc.ops import formats
+from qcc.ops.operator import expect_dtype, expect_shape, operator
+
+_FLOATS = (F16, BF16, F32)
+_SCALES = (F32, BF16)
+_ACTIVATIONS = {"gelu_tanh": "tanh", "gelu_erf": "none"}
+
+
+@operator(
+    "x1", "x2", "scale", "offset", "bias", check=lambda a: formats.refuse_shift_mode(a["scale"])
+)
+def quant_matmul(
+    x1: Any, x2: Any, scale: Any, *, offset: Any = None, bias: Any = None,
+    transpose_x1: bool = False, transpose_x2: bool = False, out_dtype: Any,
+) -> Any:  # fmt: skip
+    """`x1 @ x2`, scaled for each column and cast: Ascend's QuantMatmulV3."""
+    dtype = expect_dtype("out_dtype", out_dtype, (*_FLOATS, I8, I32))
+    packed = expect_dtype("scale", scale.dtype, (*_SCALES, U64, I64)) not in _SCALES
+    acc, bias = _with_bias(functions.matmul(*_operands(x1, x2, transpose_x1, transpose_x2)), bias)
+    _per_column("scale", scale, acc)
+    if offset is not None:
+        expect_dtype("offset", offset.dtype, [F32])
+        _per_column("offset", offset, acc)
+        if dtype != I8:
+            raise InvalidValue(
+                f"offset: it goes only with an int8 result, and out_dtype is {dtype}"
+            )
+    if bias is not None and dtype not in _FLOATS:
+        raise InvalidValue(f"bias: with an {dtype} result it must be int32, not a float")
+    if dtype == I32:
+        return acc
+    scale, own_offset = formats.unpack_scale(scale) if packed else (scale.astype(F32), None)
+    y = acc.astype(F32) * scale
+    if dtype != I8:
+        return _finish(y, bias, None, dtype)
+    if packed:
+        return (
+            formats.nine_bits(y) + (own_offset if offset is None else formats.nine_bits(offset))
+        ).astype(I8)
+    return functions.round(y if offset is None else y + offset).astype(I8)
+
+
+@operator("x1", "x2", "x1_scale", "x2_scale", "bias")
+def fused_quant_matmul(
+    x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, *, bias: Any = None,
+    activation: str | None = None, out_dtype: Any = "float16",
+) -> Any:  # fmt: skip
+    """`activation(x1 @ x2 * x2_scale * x1_scale + bias)`: Ascend's FusedQuantMatmul."""
+    x1, x2 = _operands(x1, x2)
+    acc, bias = _with_bias(functions.matmul(x1, x2), bias)
+    expect_dtype("x2_scale", x2_scale.dtype, _SCALES)
+    _per_column("x2_scale", x2_scale, acc)
+    y = acc.astype(F32) * x2_scale.astype(F32) * _per_row(x1_scale, x1)
+    return _finish(y, bias, activation, out_dtype)
+
+
+@operator("x1", "x2", "x1_scale", "x2_scale", "x2_zero_point", "bias")
+def grouped_quant_matmul(
+    x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, *, group_size: int, x2_zero_point: Any = None,
+    bias: Any = None, activation: str | None = None, out_dtype: Any = "float32",
+) -> Any:  # fmt: skip
+    """As `fused_quant_matmul`, with a scale and a zero point for each group of x2's rows."""
+    (x1, x2), size = _operands(x1, x2), checked_group_size(group_size)
+    k, n = int(x2.shape[-2]), x2.shape[-1]
+    groups = Expr.of(-(-k // size)), x2.node.shape[-1]
+    expect_dtype("x2_scale", x2_scale.dtype, (*_SCALES, F16))
+    for name, tensor in (("x2_scale", x2_scale), ("x2_zero_point", x2_zero_point)):
+        if tensor is not None:
+            expect_shape(name, tensor, groups, (*x2.node.shape[:-2], *groups))
+    if x2_zero_point is not None:
+        expect_dtype("x2_zero_point", x2_zero_point.dtype, (I4, *INTEGERS))
+
+    def stretch(first: int, count: int, length: int) -> Tensor:
+        """The sum over `count` groups of one length."""
+        span, chosen = (
+            slice(first * size, first * size + count * length),
+            slice(first, first + count),
+        )
+        lhs = x1[..., span].reshape(*x1.shape[:-1], count, length).swapaxes(-3, -2)
+        rhs = x2[..., span, :].reshape(*x2.shape[:-2], count, length, n)
+        zero = None if x2_zero_point is None else x2_zero_point[..., chosen, None, :]
+        sums = functions.matmul(lhs, rhs, b_zero_point=zero).astype(F32)
+        return functions.sum(sums * x2_scale[..., chosen, None, :].astype(F32), axis=-3)
+
+    whole, rest = divmod(k, size)
+    y = stretch(0, whole, size) if whole or not rest else stretch(0, 1, rest)
+    y = y + stretch(whole, 1, rest) if whole and rest else y
+    if bias is not None:
+        expect_dtype("bias", bias.dtype, _FLOATS)
+        _check_bias_shape(bias, y)
+    return _finish(y * _per_row(x1_scale, x1), bias, activation, out_dtype)
+
+
+def _operands(x1: Tensor, x2: Tensor, *transposed: Any) -> tuple[Tensor, Tensor]:
+    matrices: list[Tensor] = []
+    for name, x, swapped in zip(("x1", "x2"), (x1, x2), transposed or (False, False), strict=True):
+        expect_dtype(name, x.dtype, (I8, U8, I4, I32))
+        if not 2 <= x.ndim <= 6:
+            raise InvalidValue(f"{name}: the rank must be from 2 to 6, got shape {x.shape}")
+        if swapped not in (True, False):
+            raise InvalidValue(f"transpose_{name} must be True or False, got {swapped!r}")
+        x = functions.unpack_int4(x) if x.dtype == I32 else x
+        matrices.append(x.mT if swapped else x)
+    try:
+        shapes.matmul(matrices[0].node.shape, matrices[1].node.shape)
+    except InvalidValue as error:
+        raise InvalidValue(f"x1 must be (..., m, k) and x2 (..., k, n): {error}") from None
+    return matrices[0], matrices[1]
+
+
+def _per_column(name: str, tensor: Tensor, result: Tensor) -> None:
+    expect_shape(name, tensor, (ONE,), result.node.shape[-1:], ())
+
+
+def _per_row(x1_scale: Tensor, x1: Tensor) -> Tensor:
+    expect_dtype("x1_scale", x1_scale.dtype, _SCALES)
+    expect_shape("x1_scale", x1_scale, x1.node.shape[-2:-1], x1.node.shape[:-1])
+    return x1_scale.astype(F32)[..., None]
+
+
+def _check_bias_shape(bias: Tensor, result: Tensor) -> None:
+    shape = result.node.shape
+    expect_shape("bias", bias, shape[-1:], *[(shape[0], ONE, shape[-1])] * (len(shape) == 3))
+
+
+def _with_bias(acc: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """An int32 bias is added now. A float one is handed back, for after the scaling."""
+    if bias is None:
+        return acc, None
+    _check_bias_shape(bias, acc)
+    is_integer = expect_dtype("bias", bias.dtype, (I32, *_FLOATS)) == I32
+    return (acc + bias, None) if is_integer else (acc, bias)
+
+
+def _finish(y: Tensor, bias: Tensor | None, activation: Any, out_dtype: Any) -> Tensor:
+    if activation is not None and (
+        not isinstance(activation, str) or activation not in _ACTIVATIONS
+    ):
+        raise InvalidValue(
+            f"activation must be None, 'gelu_tanh' or 'gelu_erf', got {activation!r}"
+        )
+    y = y if bias is None else y + bias.astype(F32)
+    y = y if activation is None else functions.gelu(y, _ACTIVATIONS[activation])
+    return y.astype(expect_dtype("out_dtype", out_dtype, _FLOATS))

@@ -1,0 +1,42 @@
+"""Where a tile is, in terms of its kernel's loops."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from qcc.core.expr import Expr, axis
+from qcc.core.memory import Tile
+from qcc.dialects import tile
+from qcc.dialects.base import LoopValues
+from qcc.dialects.types import TileType, dtype_of
+
+D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tile's place in a kernel's loops."""
+
+    indices: LoopValues
+    shape: tuple[int, int]
+    valid: tuple[Expr, ...]
+    location: str = "UB"
+
+    @property
+    def overhang(self) -> tuple[Expr, ...] | None:
+        return tile.overhang(self.valid, self.shape)
+
+    def type(self, like: SSAValue) -> TileType:
+        return TileType(Tile(dtype_of(like), self.shape, self.location))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tiles of one task along one axis."""
+
+    first: Expr
+    count: Expr
+    size: int
+
+    def start(self, number: Expr | int) -> Expr:
+        return (self.first + number) * self.size
