@@ -9,6 +9,7 @@ demo: .venv/core.installed
 
 example: .venv/examples.installed
 	$(BIN)/python examples/minilm_feed_forward.py
+	$(BIN)/python examples/minilm_int4.py
 
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -q -n auto

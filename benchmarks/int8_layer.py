@@ -102,13 +102,14 @@ def hold_peers():
 
 
 def against_peers(shapes):
-    peers, limit, rows, ratios = hold_peers(), limits.operations_per_second(), [], []
+    peers, rows, ratios, limits_seen = hold_peers(), [], [], []
     for m, k, n in shapes:
         layer = Layer(m, k, n)
         # Each peer gets whichever of int8 and uint8 activations it is faster on.
         calls = {(p, u): make(layer, 1, u) for p, make in peers.items() for u in (False, True)}
         calls = checked(layer, {"qcc": layer.qcc(1), **calls})
-        seconds = race({**calls, "read": limits.reader(k * n)})
+        seconds = race({**calls, "read": limits.reader(k * n), "atom": limits.multiplier()})
+        limits_seen.append(limit := limits.OPERATIONS / seconds["atom"])
         theirs = [min(seconds[peer, False], seconds[peer, True]) for peer in peers]
         floor = max(2 * m * k * n / limit, seconds["read"])
         ratios.append(min(theirs) / seconds["qcc"])
@@ -127,7 +128,8 @@ def against_peers(shapes):
     mean = math.exp(np.mean(np.log(ratios)))
     atom = targets.find("host").atoms[0].name
     summary = f"Geometric mean {mean:.2f}, lowest {min(ratios):.2f}."
-    return f"{table(headings, rows)}\n\n{summary} The limit of {atom} is {limit / 1e9:.0f} GOPS."
+    summary += f" The limit of {atom} is {max(limits_seen) / 1e9:.0f} GOPS."
+    return f"{table(headings, rows)}\n\n{summary}"
 
 
 def scaling(shapes):

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from benchmarks.timing import race
 from qcc import targets
 from qcc.backends import arithmetic, codegen, cpu, llvm
 from qcc.core.arrays import address, aligned_empty
@@ -61,12 +60,14 @@ def _read_loop(f, target, data, steps):
     return f.loop("step", steps, [llvm.Value(type_, "zeroinitializer")], body)
 
 
-def operations_per_second():
-    """Of the exact instruction sequence that qcc uses here. A multiply-add counts as two."""
-    run, data, steps = _native(_atom_loop), aligned_empty([256], np.dtype("u1")), 200_000
+OPERATIONS = 2 * math.prod(targets.find("host").atoms[0].shape) * _ACCUMULATORS * 100_000
+
+
+def multiplier():
+    """A call that does OPERATIONS with qcc's exact sequence. A multiply-add counts as two."""
+    run, data = _native(_atom_loop), aligned_empty([256], np.dtype("u1"))
     data[:] = 3
-    seconds = race({"atom": lambda: run(data, steps)})["atom"]
-    return 2 * math.prod(targets.find("host").atoms[0].shape) * _ACCUMULATORS * steps / seconds
+    return lambda: run(data, 100_000)
 
 
 def reader(size):

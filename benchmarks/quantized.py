@@ -49,7 +49,7 @@ def grouped_layer(codes, scales, schedule=None):
 
 
 def grouped():
-    limit, rows = limits.operations_per_second(), []
+    rows = []
     for m, k, n in GROUPED_SHAPES:
         codes, x = RANDOM.integers(-8, 8, (k, n), np.int8), RANDOM.normal(size=(m, k)).astype("f4")
         scales = RANDOM.uniform(0.5, 1, (k // GROUP, n)).astype(np.float32)
@@ -57,8 +57,9 @@ def grouped():
         layers = {"qcc": grouped_layer(codes, scales), "peer": matmul_n_bits(codes, scales)}
         for layer in layers.values():
             assert np.linalg.norm(layer(x) - exact) < 0.02 * np.linalg.norm(exact)
-        seconds = race({name: lambda f=layer, x=x: f(x) for name, layer in layers.items()})
-        ours, theirs = seconds.values()
+        calls = {name: lambda f=layer, x=x: f(x) for name, layer in layers.items()}
+        ours, theirs, bare = race(calls | {"atom": limits.multiplier()}).values()
+        limit = limits.OPERATIONS / bare
         figures = f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.2f}"
         rows.append([f"{m}, {k}, {n}", *figures, f"{2 * m * k * n / ours / limit:.0%}"])
     return table(["m, k, n", "qcc µs", "MatMulNBits µs", "Speed-up", "Of the limit"], rows)
@@ -78,7 +79,8 @@ def beyond_the_cache():
     )
     narrow = w.astype("int4")
     seconds = race(_calls({8: lambda x: x @ w.T, 4: lambda x: x @ narrow.T}, x))
-    return f"At (1, 8192, 16384), int4 weights are {seconds[8] / seconds[4]:.2f} times as fast as int8."
+    ratio = seconds[8] / seconds[4]
+    return f"At (1, 8192, 16384), int4 weights are {ratio:.2f} times as fast as int8."
 
 
 def extras():

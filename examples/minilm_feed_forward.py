@@ -1,94 +1,17 @@
-"""Quantizes the first feed-forward layer of all-MiniLM-L6-v2, and runs it on real activations.
+"""A real feed-forward layer in int8: float in, float out, as one program."""
 
-The model (Apache 2.0, by the Sentence Transformers project) is a 90 MB download from Hugging Face.
-This needs the `examples` extra; `make example` installs it and runs this.
-"""
-
-import math
-import timeit
-
-import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+import minilm
 
 import qcc
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TEXT = """A compiler turns a description of what to compute into instructions for how to compute it.
-Quantized models keep their weights as small integers, which makes them lighter to store and faster
-to multiply. The price is a little rounding error in every layer. The ferry left the harbour at
-dawn, and by noon the passengers could see the island's white cliffs. Bread rises because yeast
-turns sugar into gas. She tuned the violin twice before the concert began, then waited behind the
-curtain while the hall slowly filled. Rain is expected tomorrow in the north, with clear skies
-further south."""
-HEADS = 12
+x, w, bias = minilm.feed_forward()
+codes, w_scale = qcc.quantize_rows(w)  # on a plain array, this computes at once
 
 
-def activations(weights):
-    """What the feed-forward layer sees for TEXT: the embeddings, after the first attention."""
-
-    def linear(x, name):
-        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
-
-    def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-12)
-        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
-
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
-    ids = tokenizer.encode(TEXT).ids
-    tables = {"word": ids, "position": slice(len(ids)), "token_type": 0}
-    x = sum(weights[f"embeddings.{name}_embeddings.weight"][at] for name, at in tables.items())
-    x, prefix = norm(x, "embeddings"), "encoder.layer.0.attention"
-    q, k, v = (
-        linear(x, f"{prefix}.self.{name}").reshape(len(ids), HEADS, -1).swapaxes(0, 1)
-        for name in ("query", "key", "value")
-    )
-    scores = q @ k.mT / math.sqrt(q.shape[-1])
-    scores = np.exp(scores - scores.max(-1, keepdims=True))
-    mixed = (scores / scores.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(x.shape)
-    return norm(x + linear(mixed, f"{prefix}.output.dense"), f"{prefix}.output")
+def layer(x):
+    q, x_scale = qcc.quantize_rows(x)
+    return qcc.gelu((q @ codes.T).astype("float32") * w_scale * x_scale[:, None] + bias)
 
 
-def row_scales(x):
-    return np.abs(x).max(axis=1) / 127
-
-
-def quantized(x, scales):
-    """This runs in NumPy for the weights, and is traced for the activations."""
-    return qcc.round(x / scales[:, None]).astype("int8")
-
-
-def seconds(call):
-    return min(timeit.repeat(call, number=20, repeat=10)) / 20
-
-
-def main():
-    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    w, bias = (weights[f"encoder.layer.0.intermediate.dense.{n}"] for n in ("weight", "bias"))
-    w_scale = row_scales(w)
-    codes, x = quantized(w, w_scale), activations(weights)
-
-    def layer(x, x_scale):
-        acc = quantized(x, x_scale) @ codes.T
-        return qcc.gelu(acc.astype("float32") * w_scale * x_scale[:, None] + bias)
-
-    def in_numpy():  # NumPy has no erf, so it gets the cheaper tanh form
-        y = x @ w.T + bias
-        return 0.5 * y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))
-
-    program = qcc.compile(layer, qcc.Spec(("m", 384), "float32"), qcc.Spec(("m",), "float32"))
-    exact = qcc.gelu(x @ w.T + bias)
-    error = np.linalg.norm(program(x, row_scales(x)) - exact) / np.linalg.norm(exact)
-    ours, theirs = seconds(lambda: program(x, row_scales(x))), seconds(in_numpy)
-    print(f"{len(x)} tokens through a {w.shape[1]} x {w.shape[0]} layer, on {program.target}")
-    print(f"error against float32: {error:.2%} (relative, in the 2-norm)")
-    print(f"weights: {w.nbytes // 1024} KiB in float32, {codes.nbytes // 1024} KiB in int8")
-    print(
-        f"qcc {1e6 * ours:.0f} us, NumPy {1e6 * theirs:.0f} us: {theirs / ours:.1f} times as fast"
-    )
-
-
-if __name__ == "__main__":
-    main()
+program = qcc.compile(layer, qcc.Spec(("m", 384), "float32"))
+minilm.report(program, x, w, bias, codes.nbytes + w_scale.nbytes)

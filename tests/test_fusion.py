@@ -137,3 +137,9 @@ def test_equal_layers_share_their_code(random):
     program = qcc.compile(layers, x)
     assert program.ir("outline").count("func.func private") <= 2
     check(layers, program, x)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+def test_a_transposition_in_registers(dtype, cpu, random):
+    x = integers(random, (37, 83)).astype(dtype)
+    check(np.transpose, qcc.compile(lambda x: x.T, qcc.Spec(("m", 83), dtype), target=cpu), x)

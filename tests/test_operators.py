@@ -1,6 +1,8 @@
 """`qcc.ops`, against formulas that are written apart from it."""
 
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,3 +203,12 @@ def test_empty_tensors(seed, random):
         ops.grouped_quant_matmul(x1, x2, rows, groups, group_size=16, bias=bias),
     ):
         assert np.array_equal(result, np.ones((m, n)))
+
+
+def test_the_w8a8_example_gives_the_same_bits_in_interior_and_edge_tiles(anywhere, random):
+    row, column, scales = integers(random, 200), integers(random, 200), np.float32([0.0031, 0.0173])
+    w8a8 = runpy.run_path(str(Path(__file__).parents[1] / "examples/w8a8_writer.py"))["w8a8"]
+    a, b, bias = np.tile(row, (67, 1)), np.tile(column, (75, 1)), np.full(75, 0.3, BF16)
+    inputs = a, b, np.full(67, scales[0]), np.full(75, scales[1]), bias
+    expected = (np.float32(row.astype(int) @ column) * scales[0] * scales[1]).astype(BF16) + bias[0]
+    assert np.all(run(compiled(w8a8, *inputs, target=anywhere), *inputs) == expected)

@@ -50,7 +50,7 @@ def nine_bits(x: Any) -> Any:
 
 def refuse_shift_mode(words: Any) -> None:
     if isinstance(words, np.ndarray | np.generic) and words.dtype in (U64, I64):
-        if np.any(np.asarray(words) >> _SHIFT_MODE & 1):
+        if np.any(np.asarray(words).astype(U64) & 1 << _SHIFT_MODE):
             raise InvalidValue("scale: bit 36 asks for a shift mode, which qcc does not have")
 
 

@@ -155,3 +155,32 @@ def _where(layout: Layout, digits: Sequence[Digit], order: Sequence[int]) -> Arr
     for n in order:
         position, weight = position + values[n] * weight, weight * digits[n].size
     return position.reshape(count(layout.register), count(layout.element))
+
+
+def interleavings(access: Access) -> list[Array] | None:
+    """For a transposing load: the arrangements to pass through, each like `Access.where`.
+
+    Picking each register straight from the runs takes a shuffle for every run. Instead, each step
+    here interleaves pairs of vectors, which trades one bit of the lane for one bit of the vector.
+    """
+    where, (_, lanes) = access.where, access.where.shape
+    bits = [1 << n for n in range(where.size.bit_length() - 1)]
+    wanted = [int(where[0, bit]) for bit in bits if bit < lanes]
+    held = [bit for bit in bits if bit < access.length]
+    if where.size != sum(bits) + 1 or len(np.unique(where)) < where.size or len(held) > len(wanted):
+        return None
+    kept = next((n for n, bit in enumerate(held) if bit != wanted[n]), len(held))
+    if set(wanted[kept:]) & set(held) or not set(wanted) <= set(bits):
+        return None
+
+    def arranged(low: list[int]) -> Array:
+        order = [*low, *wanted[len(low) :]]
+        order += [bit for bit in bits if bit not in order]
+        numbers = np.arange(where.size)
+        return sum((numbers >> n & 1) * bit for n, bit in enumerate(order)).reshape(-1, lanes)  # pyright: ignore
+
+    steps = [arranged(held)]
+    for bit in reversed(wanted[kept : len(held)]):
+        held = [*held[:kept], bit, *held[kept:-1]]
+        steps.append(arranged(held))
+    return steps

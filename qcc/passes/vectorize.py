@@ -22,6 +22,9 @@ from qcc.passes import access
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
+_TRANSPOSED_BYTES = 16
+"""Every CPU interleaves cheaply within this many bytes of a vector."""
+
 
 def vectorize(program: ModuleOp, settings: Settings) -> None:
     function = module.entry(program)
@@ -193,6 +196,7 @@ class _Vectorizer(Cloner):
 
     def _load(self, op: tile.LoadOp) -> Values:
         plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
+        plan, steps = self._transposing(op, plan)
         type_ = vector(dtype_of(buffer), plan.length)
         loaded: dict[access.Run, SSAValue] = {}
         for run in plan.runs:
@@ -201,8 +205,24 @@ class _Vectorizer(Cloner):
             elif run not in loaded:
                 load = self.builder.make(vec.LoadOp, [buffer], [type_], **_fields(run))
                 loaded[run] = named(load.result, op.result.name_hint)
-        sources = [loaded[run] for run in plan.runs]
-        return [self._gather(sources, positions) for positions in plan.where]
+        sources, place = [loaded[run] for run in plan.runs], np.arange(len(plan.runs) * plan.length)
+        for where in steps:
+            sources = [self._gather(sources, place[positions]) for positions in where]
+            place = np.argsort(where.reshape(-1))
+        return [self._gather(sources, place[positions]) for positions in plan.where]
+
+    def _transposing(
+        self, op: tile.LoadOp, plan: access.Access
+    ) -> tuple[access.Access, list[Array]]:
+        """Where a register's elements are scattered, longer runs may cross the registers."""
+        memory, lanes = memory_of(op.buffer), plan.where.shape[1]
+        longest = min(_TRANSPOSED_BYTES // memory.dtype.itemsize, lanes)
+        if self.target.device or plan.length >= longest or len(np.unique(plan.where[0])) < lanes:
+            return plan, []
+        offset, layout = memory.offset(op.exprs("at", self.index)), _layout(op.result)
+        wider = access.plan(offset, layout, self.thread, self._valid(op), longest, True, False)
+        steps = access.interleavings(wider) if wider.length > plan.length else None
+        return (wider, steps) if steps else (plan, [])
 
     def _store(self, op: tile.StoreOp) -> None:
         plan = self._plan(op, op.buffer, "at", self._valid(op))

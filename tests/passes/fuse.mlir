@@ -26,3 +26,18 @@ func.func @f(%x: !qcc.tensor<f32[m, 4]>, %s: !qcc.tensor<f32[4]>) -> !qcc.tensor
 // CHECK:       qcc.exp
 // CHECK:     qcc.map "kernel1"
 // CHECK-NOT:   qcc.exp
+
+// -----
+
+// A batch of short products, summed over the batch, nests: each is a group.
+func.func @f(%x: !qcc.tensor<i8[4, m, 32]>, %w: !qcc.tensor<i4[4, 32, 8]>) -> !qcc.tensor<f32[m, 8]> {
+  %sums = qcc.matmul %x, %w : !qcc.tensor<i32[4, m, 8]>
+  %floats = qcc.cast %sums : !qcc.tensor<f32[4, m, 8]>
+  %y = qcc.reduce_axis "sum" %floats axis 0 : !qcc.tensor<f32[m, 8]>
+  func.return %y : !qcc.tensor<f32[m, 8]>
+}
+// CHECK:      qcc.map "kernel0" (%i in m, %j in 8)
+// CHECK-NEXT:   qcc.reduce "sum" (%r in 4) : f32 {
+// CHECK-NEXT:     qcc.contract (%k in 32) : i32 {
+// CHECK:          qcc.cast {{.*}} : f32
+// CHECK-NOT:  qcc.map

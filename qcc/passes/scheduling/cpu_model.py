@@ -63,6 +63,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
     columns = estimate(problem.columns, unknown=2**30)
     vectors = _VECTORS_IN_FLIGHT
     best = 1, 1 if problem.sweeps else min(lanes * vectors, power_of_two(columns))
+    if problem.transposes and not problem.sweeps:  # a square that is transposed in registers
+        best = min(16 // problem.widest, power_of_two(estimate(problem.rows))), min(lanes, best[1])
     elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
     width = multiple(elements, tile[1], columns + lanes * vectors)
@@ -86,7 +88,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     height = 1 if small else math.gcd(tile[0], lanes * _VECTORS_IN_FLIGHT // width)
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
-    block = _cache_block(problem, atom, tile, "rhs" in options["stage"])
+    block = _cache_block(problem, atom, tile, small)
     if variant == "medium":
         options.setdefault("max_rows", block[0])
     if small:
@@ -119,14 +121,20 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
 
 
 def _cache_block(
-    problem: Problem, atom: Atom, tile: tuple[int, ...], staged: bool
+    problem: Problem, atom: Atom, tile: tuple[int, ...], small: bool
 ) -> tuple[int, int, int]:
     """A block's rows of the left factor stay in L2 while panels of the right one pass by."""
     caches, depth = problem.target.caches, max(map(estimate, problem.depths))
-    panel = caches.l2 // 4 // (tile[1] * atom.dtypes[1].itemsize)
-    step = math.lcm(tile[2], problem.group or 16)
-    pieces = -(-depth // max(panel, step))
-    block_depth = multiple(2**24, step, -(-depth // pieces))
+    step, columns = math.lcm(tile[2], problem.group or 16), estimate(problem.columns)
     rows = min(caches.l2 // 2 // (depth * atom.dtypes[0].itemsize), 1024)
     rows = multiple(max(rows, 16 * tile[0]), tile[0], estimate(problem.rows))
-    return rows, multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns)), block_depth
+    if problem.row_major:
+        # A deep panel would take one cache line from each of thousands of rows. Take long stretches
+        # of fewer rows, which the hardware prefetches: the more so if reading is all the cost.
+        width, height = (2048, 16) if small else (256, 256)
+        return rows, multiple(min(width, columns / 2), tile[1]), multiple(height, step, depth)
+    panel = caches.l2 // 4 // (tile[1] * atom.dtypes[1].itemsize)
+    pieces = -(-depth // max(panel, step))
+    # With depth in pieces, only a block of one panel reads packed weights in their order.
+    width = tile[1] if pieces > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
+    return rows, width, multiple(2**24, step, -(-depth // pieces))

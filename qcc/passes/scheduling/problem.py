@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
@@ -45,6 +45,9 @@ class Problem:
 
     widened: bool
     """Whether a right factor is stored narrower than the atom takes it."""
+
+    row_major: bool
+    """Whether a right factor that is not packed is contiguous along its columns."""
 
     nibbles: bool
     """Whether a right factor will be packed two to a byte."""
@@ -92,6 +95,7 @@ class Problem:
             group=math.lcm(*lengths) if lengths else None,
             packed=packed,
             widened=widened,
+            row_major=not packed and any(_runs_across(op, c.factors[1]) for c in op.contractions),
             nibbles=packed and any(read and dtype_of(read.result) == I4 for read in reads),
             widest=max(dtype_of(value).itemsize for value in scalars),
             narrowest=min(dtype_of(result).itemsize for result in op.outputs),
@@ -99,6 +103,12 @@ class Problem:
             sweeps=not atom and any(map(runs_along_itself, op.block.ops)),
             work=sum(map(_instructions, op.block.ops)),
         )
+
+
+def _runs_across(op: MapOp, factor: SSAValue) -> bool:
+    offsets = (memory_of(read.source).offset(read.exprs("at")) for read in kernel.reads_of(factor))
+    # A stride of None is a division, as when several columns share a word.
+    return any(offset.stride(op.loops[2]) in (1, None) for offset in offsets)
 
 
 def runs_along_itself(op: Operation) -> bool:

@@ -135,5 +135,5 @@ def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
     lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
     rows, columns, depth = options.block[0], options.tile[1], options.block[2]
     staged = rows * lhs * ("lhs" in options.stage) + columns * rhs * ("rhs" in options.stage)
-    sums = rows * columns * acc if options.epilogue else 0
+    sums = rows * options.block[1] * acc if options.epilogue else 0
     return len(problem.depths) * (staged * depth * options.stages + sums)

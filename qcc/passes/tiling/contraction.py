@@ -1,6 +1,6 @@
-"""The loop nest of a kernel that has contractions. For each panel of columns in a task's block:
+"""The loop nest of a kernel that has contractions. For each of them, within a task's block:
 
-    for each block of depth:
+    for each block of depth, and each panel of columns:
         stage the operands that the schedule names
         for each tile of rows:
             accumulate over the block's depth, in registers, and spill
@@ -41,30 +41,28 @@ class ContractionNest(Nest):
         self.factors = {c: [factor(self, c, side) for side in (0, 1)] for c in contractions}
         self.spills = {c: self._allocate_spill(c) for c in contractions if self.options.epilogue}
 
-        def panel(j: Expr, _: object) -> None:
-            place = Panel(batch, rows, columns.start(j))
-            if self.options.epilogue:
-                for contraction in contractions:
-                    self._through_spill(contraction, place)
-            else:
-                sums = {c.term: self._in_registers(c, place) for c in contractions}
-                window = self.window(batch, rows.start(0), place.column, self.options.tile)
-                self.finish(replace(window, location="L0C"), sums)
+        def in_registers(j: Expr, _: object) -> None:
+            sums = {
+                c.term: self._in_registers(c, Panel(batch, rows, columns, j)) for c in contractions
+            }
+            window = self.window(batch, rows.start(0), columns.start(j), self.options.tile)
+            self.finish(replace(window, location="L0C"), sums)
 
-        self.builder.loop("j", columns.count, panel)
+        if not self.options.epilogue:
+            self.builder.loop("j", columns.count, in_registers)
+        for contraction in self.spills:
+            self._through_spill(contraction, batch, rows, columns)
 
     def _depth_blocks(self, contraction: ContractOp) -> Expr:
         return maximum(ceildiv(contraction.depth, self.options.block[2]), 1)
 
-    def _keeps_rows(self, contraction: ContractOp) -> bool:
+    def _keeps_block(self, contraction: ContractOp) -> bool:
         """Whether the sums of a tile must outlive the next tile."""
         return contraction is not self.op.contractions[-1] or self._depth_blocks(contraction) != 1
 
     def _allocate_spill(self, contraction: ContractOp) -> SSAValue:
-        rows = (self.options.block if self._keeps_rows(contraction) else self.options.tile)[0]
-        memory = Memory(
-            dtype_of(contraction.term), static((rows, self.options.tile[1])), None, "L0C"
-        )
+        shape = self.options.block if self._keeps_block(contraction) else self.options.tile
+        memory = Memory(dtype_of(contraction.term), static(shape[:2]), None, "L0C")
         return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
 
     def _sum_type(self, like: SSAValue, height: int) -> TileType:
@@ -97,20 +95,23 @@ class ContractionNest(Nest):
         blocks = self._depth_blocks(contraction)
         return self.builder.loop("kb", blocks, depth_block, self._start(contraction, height))[0]
 
-    def _through_spill(self, contraction: ContractOp, place: Panel) -> None:
-        blocks = self._depth_blocks(contraction)
+    def _through_spill(
+        self, contraction: ContractOp, batch: Expr, rows: Span, columns: Span
+    ) -> None:
+        blocks, loop = self._depth_blocks(contraction), self.builder.loop
 
-        def depth_block(block: Expr, _: object) -> None:
-            def row_tile(i: Expr, _: object) -> None:
-                valid = self.problem.rows - place.rows.start(i)
-                self._at_height(valid, partial(self._spill, contraction, place, block, i))
-                if contraction is self.op.contractions[-1]:
-                    self.builder.branch([block + 1 - blocks], lambda: self._epilogue(place, i))
+        def row_tile(place: Panel, block: Expr, i: Expr, _: object) -> None:
+            valid = self.problem.rows - rows.start(i)
+            self._at_height(valid, partial(self._spill, contraction, place, block, i))
+            if contraction is self.op.contractions[-1]:
+                self.builder.branch([block + 1 - blocks], lambda: self._epilogue(place, i))
 
+        def panel(block: Expr, j: Expr, _: object) -> None:
+            place = Panel(batch, rows, columns, j)
             self._stage(contraction, place, block)
-            self.builder.loop("i", place.rows.count, row_tile)
+            loop("i", rows.count, partial(row_tile, place, block))
 
-        self.builder.loop("kb", blocks, depth_block)
+        loop("kb", blocks, lambda block, _: loop("j", columns.count, partial(panel, block)))
 
     def _at_height(self, valid: Expr, build: Callable[[int, Expr], None]) -> None:
         """Call `build(height, valid rows)` for each height that a tile may have."""
@@ -128,13 +129,15 @@ class ContractionNest(Nest):
 
         choose(heights)
 
-    def _spill_row(self, contraction: ContractOp, i: Expr) -> Expr:
-        return i * self.options.tile[0] if self._keeps_rows(contraction) else ZERO
+    def _spilled_at(self, contraction: ContractOp, place: Panel, i: Expr) -> tuple[Expr, Expr]:
+        if not self._keeps_block(contraction):
+            return D0, D1
+        return i * self.options.tile[0] + D0, place.number * self.options.tile[1] + D1
 
     def _spill(
         self, contraction: ContractOp, place: Panel, block: Expr, i: Expr, height: int, valid: Expr
     ) -> None:
-        buffer, at = self.spills[contraction], (self._spill_row(contraction, i) + D0, D1)
+        buffer, at = self.spills[contraction], self._spilled_at(contraction, place, i)
         sums = self.builder.branch(
             [block - 1],
             lambda: [self.load(buffer, at, self._sum_type(buffer, height))],
@@ -217,7 +220,8 @@ class ContractionNest(Nest):
                 self.builder.branch([more], lambda: self._prefetch_results(*below))
             sums: dict[SSAValue, SSAValue] = {}
             for contraction, buffer in self.spills.items():
-                at = self._spill_row(contraction, i) + r * piece[0] + D0, c * piece[1] + D1
+                corner = self._spilled_at(contraction, place, i)
+                at = corner[0] + r * piece[0], corner[1] + c * piece[1]
                 sums[contraction.term] = named(self.load(buffer, at, window.type(buffer)), "acc")
             self.finish(window, sums)
 

@@ -37,7 +37,12 @@ class Panel:
 
     batch: Expr
     rows: Span
-    column: Expr
+    columns: Span
+    number: Expr
+
+    @property
+    def column(self) -> Expr:
+        return self.columns.start(self.number)
 
 
 @dataclass(frozen=True)
