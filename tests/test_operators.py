@@ -212,3 +212,10 @@ def test_the_w8a8_example_gives_the_same_bits_in_interior_and_edge_tiles(anywher
     inputs = a, b, np.full(67, scales[0]), np.full(75, scales[1]), bias
     expected = (np.float32(row.astype(int) @ column) * scales[0] * scales[1]).astype(BF16) + bias[0]
     assert np.all(run(compiled(w8a8, *inputs, target=anywhere), *inputs) == expected)
+
+
+def test_numpy_scalars_as_options_and_wide_zero_points():
+    arguments = GOOD | DEFAULTS[ops.grouped_quant_matmul] | {"group_size": np.int64(16)}
+    assert np.all(
+        ops.grouped_quant_matmul(**arguments, x2_zero_point=np.full((2, 3), 8)) == -7 * 32
+    )

@@ -173,6 +173,8 @@ def test_two_layers_chain_through_int8(anywhere, random):
         (lambda: qcc.matmul(A, B, a_zero_point=np.uint8([1, 2, 3])), "a_zero_point: shape"),
         (lambda: qcc.matmul(A, B, b_zero_point=0.5), "b_zero_point must be an integer"),
         (lambda: qcc.matmul(A, B, b_zero_point=999), "from -128 to 255"),
+        (lambda: qcc.quantize(A * 1.0, 1.0, 300), "zero_point must be from -128 to 127"),
+        (lambda: qcc.quantize(A * 1.0, 1.0, axis=7), "axis 7 is out of range"),
         (lambda: qcc.quantize(A, 1.0), "takes a float x"),
         (lambda: qcc.quantize(A * 1.0, np.ones(2)), "scale: shape"),
         (
@@ -184,3 +186,24 @@ def test_two_layers_chain_through_int8(anywhere, random):
 def test_refusals(call, message):
     with pytest.raises(qcc.Error, match=message):
         call()
+
+
+def test_plain_arrays_count_zero_points_towards_overflow():
+    full = np.full((1, 70000), 255, np.uint8)
+    assert qcc.matmul(full, full.T, b_zero_point=255).item() == 0
+    with pytest.raises(qcc.Error, match="overflow"):
+        qcc.matmul(full * 0, full.T * 0, a_zero_point=255, b_zero_point=255)
+
+
+def test_constant_zero_points_may_be_of_any_integer_type():
+    program = qcc.compile(
+        lambda a: qcc.matmul(a, B, a_zero_point=[200, 3], b_zero_point=[127, -3]), A
+    )
+    assert program(A).tolist() == [[75318, -4081], [-65985, 3076]]
+
+
+def test_nothing_is_narrowed_on_the_way():
+    assert qcc.quantize(np.array([0.75, 0.95, 1.35]), 0.1).tolist() == [8, 9, 14]
+    assert qcc.dequantize(np.int8([1]), 1.0, np.array([2**32])).tolist() == [-(2**32)]
+    assert qcc.dequantize(np.uint64([2**63 + 5]), 1.0, 1).tolist() == [2**63]
+    assert qcc.quantize_rows(np.float32([[1e-44, -1e-44]]))[0].tolist() == [[0, 0]]

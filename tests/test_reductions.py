@@ -74,3 +74,13 @@ def test_reductions_of_a_product(axis, anywhere, random):
     ):
         assert_same_bits(actual, expected)
     assert_same_bits(run(compiled(lambda a: (a @ b).min(axis), a, target=anywhere), a), y.min(axis))
+
+
+def test_a_columns_sum_does_not_depend_on_how_many_there_are(random):
+    x, total = random.normal(size=(300, 5)).astype(np.float32), qcc.jit(lambda x: x.sum(0))
+    assert_same_bits(total(x[:, :1]), total(x)[:1])
+
+
+def test_a_long_mean_keeps_its_digits():
+    x = np.full(10**6, 0.1, np.float32)
+    assert qcc.compile(qcc.mean, x)(x) == np.float32(0.1)

@@ -210,7 +210,7 @@ class Expr:
             left, right = factor.left.substitute(values), factor.right.substitute(values)
             return OPERATIONS[factor.op](left, right)
 
-        return self.rebuild(replace)
+        return self.rebuild(replace) if any(var in values for var in self.variables) else self
 
     def rename(self, names: Mapping[Var, Var]) -> Expr:
         """Replace distinct variables by distinct variables, and change nothing else."""

@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
@@ -42,11 +43,11 @@ class Op(IRDLOperation):
 
     @property
     def values(self) -> tuple[SSAValue, ...]:
-        return tuple(value for value in self.operands if value.type != INDEX)
+        return tuple(value for value in self.operands if not isinstance(value.type, IndexType))
 
     @property
     def index_operands(self) -> tuple[SSAValue, ...]:
-        return tuple(value for value in self.operands if value.type == INDEX)
+        return tuple(value for value in self.operands if isinstance(value.type, IndexType))
 
     @property
     def block(self) -> Block:

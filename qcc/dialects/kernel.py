@@ -74,6 +74,11 @@ class MapOp(LoopsOp):
     def writes(self) -> list["WriteOp"]:
         return [op for op in self.block.ops if isinstance(op, WriteOp)]
 
+    def is_direct(self, write: "WriteOp") -> bool:
+        """Whether the loops are simply the axes of the tensor that is written."""
+        loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in self.loops)
+        return write.exprs("at") == loops and memory_of(write.tensor).shape == self.extents.data
+
     def check(self) -> None:
         _check_scalar_body(self, (ReadOp, ContractOp, ReduceOp, WriteOp))
         written = sorted(op.output.data for op in self.writes)
@@ -103,15 +108,20 @@ class ReduceOp(FoldOp):
     """`%top = qcc.reduce "max" (%k in 768) : f32 { ... qcc.yield %v }`
 
     With a contraction inside, each step is a group, whose sum is scaled before it joins the rest.
+
+    A float sum's `order` is "lanes" (several partial sums) or "steps" (first to last). It is fixed
+    by the graph, so that the result's bits cannot depend on the size of another axis.
     """
 
     name = "qcc.reduce"
     kind = prop_def(Text)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "kind loops : body"
+    order = opt_prop_def(Text)
+    SYNTAX: ClassVar = "kind loops order? : body"
 
     def check(self) -> None:
         expect(isinstance(self.parent_op(), MapOp | ReduceOp), "it belongs in a kernel")
+        expect(not self.order or self.order.data in ("lanes", "steps"), "unknown order")
         self.check_body(1, (ReduceOp, ContractOp))
         expect(self.yielded[0].type == self.result.type, "it gives the type that it is yielded")
         check_reduction(self.kind.data, dtype_of(self.result))

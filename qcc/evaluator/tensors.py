@@ -86,6 +86,9 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     depth, rank, dtype = lhs.shape[-1], lhs.ndim, dtype_of(op.result)
     if depth == 0:
         return np.zeros((), dtype)
+    for same, other in ((lhs, rhs), (rhs, lhs)):
+        if same.size == depth and not same.strides[-1]:  # a plain sum, which needs no floats
+            return np.expand_dims(other.sum(-1, dtype) * dtype.type(same.flat[0]), axis)
     # Group the axes as (both, one side only, depth), to make it a batched matrix product.
     sizes = [max(pair) for pair in zip(lhs.shape[:-1], rhs.shape[:-1], strict=True)]
     rows = [a for a in range(rank - 1) if rhs.shape[a] == 1]
@@ -136,7 +139,11 @@ def _read(machine: Machine, op: kernel.ReadOp) -> Array:
 
 
 def _write(machine: Machine, op: kernel.WriteOp) -> None:
-    if (window := _window(machine, op, op.tensor)) is not None:
+    shape, value = machine[op.tensor].shape, machine[op.value]
+    if cast(kernel.MapOp, op.parent_op()).is_direct(op):  # a view will do, and weights are large
+        kept = value.reshape(value.shape[: len(shape)] if value.ndim else ())
+        machine.values[op.tensor] = np.broadcast_to(kept, shape)
+    elif (window := _window(machine, op, op.tensor)) is not None:
         window[...] = machine[op.value]
     else:
         where, values = np.broadcast_arrays(_positions(machine, op, op.tensor), machine[op.value])

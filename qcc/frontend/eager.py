@@ -39,9 +39,27 @@ def _step(node: Node, *arrays: Array) -> Any:
                 raise InvalidValue(f"the {fields['kind']} of no elements has no value")
             return functions.reduce(fields["kind"], array, fields["axis"])
         case "matmul":
-            exact = array.astype(dtypes.F64) @ arrays[1].astype(dtypes.F64)
-            if np.any(abs(exact) >= 2**31):
-                raise InvalidValue("the sum overflows int32")
-            return exact.astype(dtypes.I32)
+            return _product(array, arrays[1], fields["zero_points"])
         case _:
             return functions.FUNCTIONS[node.op].meaning(*arrays)
+
+
+def _product(a: Array, b: Array, zero_points: tuple[int, ...] | None) -> Array:
+    """With zero points it may wrap: other nodes take their share off again."""
+    a, b = a.astype(dtypes.F64), b.astype(dtypes.F64)
+    largest = abs(exact := a @ b)
+    if points := zero_points:
+        sides = (a, points[:2]), (b, points[2:])
+        far = [np.maximum(abs(x - low), abs(x - high)) for x, (low, high) in sides]
+        largest = far[0] @ far[1]
+    if np.any(largest >= 2**31):
+        raise InvalidValue("the sum could overflow int32")
+    return exact.astype(dtypes.I64).astype(dtypes.I32)
+
+
+def value_of(node: Node) -> Array | None:
+    """The array that a view of a constant holds, or None."""
+    source = node
+    while source.op in ("reshape", "transpose", "slice"):
+        source = source.operands[0]
+    return None if source.array is None else compute(node)

@@ -8,7 +8,7 @@ from qcc.core import dtypes, shapes
 from qcc.core.dtypes import F32, F64, FLOATS, I4, I8, I16, I32, I64, INTEGERS, U8, U16, U32
 from qcc.core.errors import InvalidType, InvalidValue
 from qcc.core.expr import ONE, Expr, exact_quotient
-from qcc.frontend import arithmetic, reductions, views
+from qcc.frontend import arithmetic, eager, reductions, views
 from qcc.frontend.arithmetic import Operand, apply, cast
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.sizes import as_integer
@@ -16,28 +16,31 @@ from qcc.frontend.sizes import as_integer
 _CODES = (I4, I8, U8, I16, U16)
 
 
-def _scale(scale: Operand) -> Node:
-    node = scale if isinstance(scale, Node) else cast(scale, F32)
+def _scale(scale: Operand, dtype: dtypes.DType = F32) -> Node:
+    node = scale if isinstance(scale, Node) else cast(scale, dtype)
     if node.dtype not in FLOATS:
         raise InvalidType(f"scale must be a float, got {node.dtype}")
     return node
 
 
 def _integers(value: Operand, name: str) -> Node:
-    node = cast(value, I32) if isinstance(value, int) else arithmetic.strong(value)
+    small = isinstance(value, int) and abs(value) < 2**15
+    node = (
+        cast(value, I16 if small else I64) if isinstance(value, int) else arithmetic.strong(value)
+    )
     if node.dtype not in (I4, *INTEGERS):
         raise InvalidType(f"{name} must be an integer, got {node.dtype}")
     return node
 
 
 def _is_zero(node: Node) -> bool:
-    return node.array is not None and not node.array.any()
+    return (values := eager.value_of(node)) is not None and not values.any()
 
 
 def _along(node: Node, name: str, shape: shapes.Shape, axis: Any) -> Node:
     """A parameter that broadcasts to `shape`. With an axis, a vector lies along that axis."""
-    if axis is not None and len(node.shape) == 1:
-        trailing = len(shape) - 1 - views.axis_number(axis, len(shape))
+    trailing = 0 if axis is None else len(shape) - 1 - views.axis_number(axis, len(shape))
+    if len(node.shape) == 1:
         node = views.reshaped(node, (*node.shape, *[ONE] * trailing))
     try:
         shapes.broadcast_to(node.shape, shape)
@@ -48,7 +51,8 @@ def _along(node: Node, name: str, shape: shapes.Shape, axis: Any) -> Node:
 
 
 def quantize(x: Operand, scale: Operand, zero_point: Operand, dtype: Any, axis: Any) -> Node:
-    x, scale, dtype = arithmetic.strong(x), _scale(scale), dtypes.as_dtype(dtype)
+    x, dtype = arithmetic.strong(x), dtypes.as_dtype(dtype)
+    scale = _scale(scale, F64 if x.dtype == F64 else F32)
     if x.dtype not in FLOATS or dtype not in _CODES:
         codes = ", ".join(map(str, _CODES))
         raise InvalidType(
@@ -59,6 +63,8 @@ def quantize(x: Operand, scale: Operand, zero_point: Operand, dtype: Any, axis: 
     steps = apply(
         "round", apply("div", cast(x, wide), cast(_along(scale, "scale", x.shape, axis), wide))
     )
+    if eager.value_of(zero) is not None:
+        _range(zero, "zero_point", dtypes.integer_range(dtype))
     if not _is_zero(zero):  # otherwise the cast alone takes NaN to 0
         steps = apply(
             "add",
@@ -79,7 +85,10 @@ def quantize_rows(x: Operand) -> tuple[Node, Node]:
         "maximum", reductions.reduce("max", apply("abs", x), -1, empty=1), cast(0, x.dtype)
     )
     scale = cast(apply("div", largest, cast(127, x.dtype)), F32)
-    return quantize(x, views.expand_dims(scale, -1), 0, I8, None), scale
+    divisor = arithmetic.where(
+        apply("eq", scale, cast(0, F32)), 1.0, scale
+    )  # it may have underflowed
+    return quantize(x, views.expand_dims(divisor, -1), 0, I8, None), scale
 
 
 def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group_size: Any) -> Node:
@@ -94,7 +103,9 @@ def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group
         zero = _repeated(zero, "zero_point", q.shape, axis, size) if zero.shape else zero
     scale, zero = _along(scale, "scale", q.shape, axis), _along(zero, "zero_point", q.shape, axis)
     if not _is_zero(zero):
-        exact = I32 if q.dtype.itemsize < 4 else I64
+        exact = I32 if max(q.dtype.itemsize, zero.dtype.itemsize) < 4 else I64
+        if q.dtype.itemsize > 4 or zero.dtype == dtypes.U64:
+            exact = F64  # no integer type holds every difference
         q = apply("sub", cast(q, exact), cast(zero, exact))
     wide = F64 if scale.dtype == F64 else F32
     return cast(apply("mul", cast(q, wide), cast(scale, wide)), scale.dtype)
@@ -196,13 +207,14 @@ def _zero_point(value: Operand, name: str, matrix: Node, summed: int) -> Node:
     return _along(node, name, tuple(shape), -3 - summed)
 
 
-def _range(node: Node, name: str) -> tuple[int, int]:
-    if node.array is None:
+def _range(node: Node, name: str, allowed: tuple[int, int] = (-128, 255)) -> tuple[int, int]:
+    if (values := eager.value_of(node)) is None:
         if node.dtype.itemsize > 1:
             raise InvalidType(f"a run-time {name} must be int4, int8 or uint8, got {node.dtype}")
         return dtypes.integer_range(node.dtype)
-    values = node.array.astype(I8) if node.dtype == I4 else node.array
+    values = values.astype(I8) if node.dtype == I4 else values
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
-    if low < -128 or high > 255:
-        raise InvalidValue(f"{name} must be from -128 to 255, got {low if low < -128 else high}")
+    if low < allowed[0] or high > allowed[1]:
+        got = low if low < allowed[0] else high
+        raise InvalidValue(f"{name} must be from {allowed[0]} to {allowed[1]}, got {got}")
     return low, high

@@ -26,6 +26,8 @@ from qcc.frontend import views
 from qcc.frontend.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant
 
+_LONGEST_FLOAT32_SUM = 2**14
+
 
 def _axes(node: Node, axis: Any) -> list[int]:
     rank = len(node.shape)
@@ -62,10 +64,17 @@ def _wide(dtype: DType) -> DType:
     return {F16: F32, BF16: F32, I4: I8, BOOL: U8}.get(dtype, dtype)
 
 
+def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
+    """In a wider type. Along a long axis, float32 would lose digits to its running sums."""
+    count, dtype = product(node.shape[a] for a in _axes(node, axis)).constant, _wide(node.dtype)
+    long = dtype == F32 and (count is None or count > _LONGEST_FLOAT32_SUM)
+    return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
+
+
 def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
     usual = node.dtype if node.dtype in FLOATS else U64 if node.dtype in UNSIGNED else I64
     dtype = usual if dtype is None else as_dtype(dtype)
-    return cast(reduce("sum", cast(cast(node, dtype), _wide(dtype)), axis, keepdims), dtype)
+    return cast(_sum(cast(node, dtype), axis, keepdims), dtype)
 
 
 def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
@@ -75,7 +84,7 @@ def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
         count = reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
     else:
         count = constant(size.constant)
-    summed = reduce("sum", cast(node, _wide(dtype)), axis, keepdims)
+    summed = _sum(cast(node, dtype), axis, keepdims)
     return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
 
 

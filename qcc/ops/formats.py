@@ -22,12 +22,12 @@ _NZ_ROWS = 16
 def _numbers(value: Any, name: str) -> Array:
     if isinstance(value, Tensor):
         raise InvalidType(f"{name} must be an array, not a traced tensor")
-    array = (
-        np.asarray(value)
-        if isinstance(value, int | float | list | tuple)
-        else arguments.as_array(value, name)
-    )
-    if array.dtype.kind not in "iu":
+    try:
+        plain = isinstance(value, int | float | list | tuple)
+        array = np.asarray(value) if plain else arguments.as_array(value, name)
+    except ValueError as error:
+        raise InvalidValue(f"{name}: {error}") from None
+    if array.dtype.kind not in "iu" or array.dtype == U64:  # uint64 would be packed already
         expect_dtype(name, array.dtype, (F32, BF16, F16, F64))
     return array.astype(F32)
 
@@ -49,7 +49,11 @@ def nine_bits(x: Any) -> Any:
 
 
 def refuse_shift_mode(words: Any) -> None:
-    if isinstance(words, np.ndarray | np.generic) and words.dtype in (U64, I64):
+    if (
+        isinstance(words, np.ndarray | np.generic)
+        and words.dtype.kind in "iu"
+        and words.itemsize == 8
+    ):
         if np.any(np.asarray(words).astype(U64) & 1 << _SHIFT_MODE):
             raise InvalidValue("scale: bit 36 asks for a shift mode, which qcc does not have")
 

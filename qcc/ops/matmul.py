@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from qcc.core import shapes
-from qcc.core.dtypes import BF16, F16, F32, I4, I8, I32, I64, INTEGERS, U8, U64
+from qcc.core.dtypes import BF16, F16, F32, I4, I8, I32, I64, U8, U64
 from qcc.core.errors import InvalidValue
 from qcc.core.expr import ONE, Expr
 from qcc.frontend import functions
@@ -17,9 +19,25 @@ _SCALES = (F32, BF16)
 _ACTIVATIONS = {"gelu_tanh": "tanh", "gelu_erf": "none"}
 
 
-@operator(
-    "x1", "x2", "scale", "offset", "bias", check=lambda a: formats.refuse_shift_mode(a["scale"])
-)
+def _check_values(arrays: dict[str, Any]) -> None:
+    formats.refuse_shift_mode(arrays["scale"])
+    if isinstance(offset := arrays.get("offset"), np.ndarray | np.generic) and np.any(
+        offset != offset
+    ):
+        raise InvalidValue("offset: it cannot be NaN")
+
+
+def _narrow_zero_points(arrays: dict[str, Any]) -> None:
+    """In a direct call they become run-time values, whose dtype must bound them."""
+    zero = arrays.get("x2_zero_point")
+    if isinstance(zero, np.ndarray) and zero.dtype.kind in "iu" and zero.itemsize > 1:
+        fitting = [narrow for t in (I8, U8) if np.array_equal(narrow := zero.astype(t), zero)]
+        if not fitting:
+            raise InvalidValue("x2_zero_point: its values must all fit in int8, or all in uint8")
+        arrays["x2_zero_point"] = fitting[0]
+
+
+@operator("x1", "x2", "scale", "offset", "bias", check=_check_values)
 def quant_matmul(
     x1: Any, x2: Any, scale: Any, *, offset: Any = None, bias: Any = None,
     transpose_x1: bool = False, transpose_x2: bool = False, out_dtype: Any,
@@ -65,7 +83,7 @@ def fused_quant_matmul(
     return _finish(y, bias, activation, out_dtype)
 
 
-@operator("x1", "x2", "x1_scale", "x2_scale", "x2_zero_point", "bias")
+@operator("x1", "x2", "x1_scale", "x2_scale", "x2_zero_point", "bias", check=_narrow_zero_points)
 def grouped_quant_matmul(
     x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, *, group_size: int, x2_zero_point: Any = None,
     bias: Any = None, activation: str | None = None, out_dtype: Any = "float32",
@@ -73,13 +91,14 @@ def grouped_quant_matmul(
     """As `fused_quant_matmul`, with a scale and a zero point for each group of x2's rows."""
     (x1, x2), size = _operands(x1, x2), checked_group_size(group_size)
     k, n = int(x2.shape[-2]), x2.shape[-1]
+    size = min(size, max(k, 1))
     groups = Expr.of(-(-k // size)), x2.node.shape[-1]
     expect_dtype("x2_scale", x2_scale.dtype, (*_SCALES, F16))
     for name, tensor in (("x2_scale", x2_scale), ("x2_zero_point", x2_zero_point)):
         if tensor is not None:
             expect_shape(name, tensor, groups, (*x2.node.shape[:-2], *groups))
     if x2_zero_point is not None:
-        expect_dtype("x2_zero_point", x2_zero_point.dtype, (I4, *INTEGERS))
+        expect_dtype("x2_zero_point", x2_zero_point.dtype, (I4, I8, U8))
 
     def stretch(first: int, count: int, length: int) -> Tensor:
         """The sum over `count` groups of one length."""

@@ -21,7 +21,7 @@ def operator(
     *arrays: str, check: Callable[[dict[str, Any]], None] | None = None
 ) -> Callable[[F], F]:
     """The function gets the arguments that `arrays` names as tensors, or None. `check` sees them
-    first, while they may still have values."""
+    first, while they may still have values, and may replace them."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)
@@ -45,6 +45,8 @@ def operator(
                 for n in arrays
                 if values.get(n) is not None or n not in optional
             }
+            # To `jit`, a NumPy scalar is an input, and these are options.
+            values = {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}
             if check:
                 check(present)
             if any(isinstance(value, Tensor) for value in present.values()):

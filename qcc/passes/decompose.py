@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.dtypes import I4, I8, I32, I64, integer_range
+from qcc.core.dtypes import FLOATS, I4, I8, I32, I64, integer_range
 from qcc.core.errors import InvalidValue
 from qcc.core.expr import ZERO, Expr
 from qcc.core.functions import identity
@@ -99,15 +99,14 @@ def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValu
     def element(step: Expr) -> SSAValue:
         return kernels.read(builder, op.source, [*at[:axis], step, *at[axis:]])
 
+    kind, dtype = op.kind.data, dtype_of(op.result)
     if count == 0:
-        return builder.literal(
-            identity(op.kind.data, dtype_of(op.result)), SCALARS[dtype_of(op.result)]
-        )
-    return (
-        element(ZERO)
-        if count == 1
-        else kernels.make_reduction(builder, op.kind.data, count, element)
-    )
+        return builder.literal(identity(kind, dtype), SCALARS[dtype])
+    if count == 1:
+        return element(ZERO)
+    order = "lanes" if axis == len(at) else "steps"
+    rounds = kind == "sum" and dtype in FLOATS
+    return kernels.make_reduction(builder, kind, order if rounds else None, count, element)
 
 
 def _viewed(op: graph.ViewOp, at: Indices) -> Indices:

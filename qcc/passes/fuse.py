@@ -95,12 +95,9 @@ def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
 
 def _is_inlinable(op: MapOp) -> bool:
     """Whether it is still as `decompose` left it, and only kernels read it."""
-    loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in op.loops)
-    direct = len(op.outputs) == 1 and op.writes[0].exprs("at") == loops
-    rank = len(loops)
-    return direct and all(
-        isinstance(u, ReadOp) and len(u.at.data) == rank for u in kernels.users(op)
-    )
+    readers, rank = kernels.users(op), len(op.block.args)
+    subscripted = all(isinstance(user, ReadOp) and len(user.at.data) == rank for user in readers)
+    return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and subscripted
 
 
 def _is_free(op: MapOp) -> bool:

@@ -122,13 +122,15 @@ def make_contraction(
 
 
 def make_reduction(
-    builder: Builder, kind: str, count: Expr, element: Callable[[Expr], SSAValue]
+    builder: Builder, kind: str, order: str | None, count: Expr, element: Callable[[Expr], SSAValue]
 ) -> SSAValue:
     block, (step,) = loop_block([count], ["r"])
     with builder.inside(block, isolated=True):
         value = element(step)
         builder.make(kernel.YieldOp, [value])
-    op = builder.make(kernel.ReduceOp, [], [value.type], block, kind=kind, extents=[count])
+    op = builder.make(
+        kernel.ReduceOp, [], [value.type], block, kind=kind, order=order, extents=[count]
+    )
     return named(op.result, kind)
 
 

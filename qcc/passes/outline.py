@@ -3,11 +3,11 @@
 Buffers, weights included, become arguments, so equal kernels share one function.
 """
 
-from collections.abc import Hashable
+from itertools import zip_longest
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Region, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import expect
@@ -19,7 +19,6 @@ from qcc.passes.settings import Settings
 
 def outline(program: ModuleOp, settings: Settings) -> None:
     entry = module.entry(program)
-    known: dict[Hashable, str] = {}
     for op in [op for op in entry.walk() if isinstance(op, tile.ParallelOp)]:
         buffers, fields = _captured(op), op.fields()
         taken = {function.sym_name.data for function in module.functions(program)}
@@ -27,11 +26,12 @@ def outline(program: ModuleOp, settings: Settings) -> None:
         while name in taken:
             name += "_"
         function = _as_function(op, name, buffers)
-        if (key := _fingerprint(function)) in known:
+        twins = [other for other in module.kernels(program).values() if _are_equal(function, other)]
+        if twins:
             function.erase(safe_erase=False)
         else:
             program.body.block.add_op(function)
-        fields |= {"kernel": known.setdefault(key, name), "tasks": fields["extents"]}
+        fields |= {"kernel": twins[0].sym_name.data if twins else name, "tasks": fields["extents"]}
         kernels.before(op).make(vec.LaunchOp, buffers, **fields)
         kernels.erase(op)
     module.remove_unused(entry.body.block)
@@ -39,7 +39,10 @@ def outline(program: ModuleOp, settings: Settings) -> None:
 
 def _captured(op: tile.ParallelOp) -> list[SSAValue]:
     used = dict.fromkeys(value for inner in op.walk() for value in inner.operands)
-    outside = [value for value in used if not op.is_ancestor(value.owner)]
+    inside = {block for region in op.regions for block in region.block.walk_blocks()}
+    outside = [
+        v for v in used if (v.owner if isinstance(v.owner, Block) else v.owner.parent) not in inside
+    ]
     only_buffers = all(isinstance(value.type, BufferType) for value in outside)
     expect(only_buffers, f"{op.label.data} may use only buffers from outside it")
     return outside
@@ -56,13 +59,22 @@ def _as_function(op: tile.ParallelOp, name: str, buffers: list[SSAValue]) -> fun
     return func.FuncOp(name, (block.arg_types, ()), Region(block), "private")
 
 
-def _fingerprint(function: func.FuncOp) -> Hashable:
-    numbers: dict[SSAValue, int] = {}
-    parts: list[Hashable] = [function.function_type]
-    for block in function.body.block.walk_blocks():
-        numbers.update({arg: len(numbers) + n for n, arg in enumerate(block.args)})
-        for op in block.ops:
-            operands = tuple(numbers[value] for value in op.operands)
-            parts.append((op.name, operands, op.result_types, *op.properties.items()))
-            numbers.update({result: len(numbers) + n for n, result in enumerate(op.results)})
-    return tuple(parts)
+def _are_equal(first: func.FuncOp, second: func.FuncOp) -> bool:
+    if first.function_type != second.function_type:
+        return False
+    same: dict[SSAValue, SSAValue] = {}
+    for a, b in zip_longest(first.body.walk(), second.body.walk()):
+        if (
+            type(a) is not type(b)
+            or a.properties != b.properties
+            or a.result_types != b.result_types
+        ):
+            return False
+        if a.prev_op is None and a.parent and b.parent:
+            same.update(zip(a.parent.args, b.parent.args, strict=False))
+        if [same.get(value) for value in a.operands] != list(b.operands):
+            return False
+        if (a.next_op is None, len(a.regions)) != (b.next_op is None, len(b.regions)):
+            return False
+        same.update(zip(a.results, b.results, strict=True))
+    return True

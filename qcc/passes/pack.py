@@ -83,12 +83,8 @@ def _hoisted(op: MapOp, contraction: ContractOp, side: int) -> SSAValue | None:
     producer = read.source.owner if read else None
     if not read or not isinstance(producer, MapOp) or producer.contractions:
         return None
-    shape, own = (
-        memory_of(read.source).shape,
-        kernels.subscripts(producer, kernels.loops_of(producer)),
-    )
-    direct = len(producer.outputs) == 1 and list(producer.writes[0].exprs("at")) == own
-    if not direct or len(shape) != 3 or shape != producer.extents.data:
+    shape = memory_of(read.source).shape
+    if len(producer.outputs) != 1 or len(shape) != 3 or not producer.is_direct(producer.writes[0]):
         return None
     users = kernels.users(producer)
     in_factors = all(isinstance(u, ReadOp) and _reads_factor(u, op, side, shape) for u in users)

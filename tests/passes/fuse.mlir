@@ -37,7 +37,7 @@ func.func @f(%x: !qcc.tensor<i8[4, m, 32]>, %w: !qcc.tensor<i4[4, 32, 8]>) -> !q
   func.return %y : !qcc.tensor<f32[m, 8]>
 }
 // CHECK:      qcc.map "kernel0" (%i in m, %j in 8)
-// CHECK-NEXT:   qcc.reduce "sum" (%r in 4) : f32 {
+// CHECK-NEXT:   qcc.reduce "sum" (%r in 4) order "steps" : f32 {
 // CHECK-NEXT:     qcc.contract (%k in 32) : i32 {
 // CHECK:          qcc.cast {{.*}} : f32
 // CHECK-NOT:  qcc.map

@@ -115,6 +115,8 @@ def runs_along_itself(op: Operation) -> bool:
     """Whether this is a reduction whose own axis is the one to put along vectors."""
     if not isinstance(op, ReduceOp) or estimate(op.extents.data[0]) < _SHORTEST_SWEEP:
         return False
+    if op.order:
+        return op.order.data == "lanes"
     reads = [inner for inner in op.block.ops if isinstance(inner, kernel.ReadOp)]
     offsets = [memory_of(read.source).offset(read.exprs("at")) for read in reads]
     column = kernels.kernel_of(op).loops[2]
