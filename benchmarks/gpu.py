@@ -13,7 +13,7 @@ import numpy as np
 
 import qcc
 from tests.support import graphs, operators
-from tests.support.data import DTYPES, assert_same_bits, awkward, integers
+from tests.support.data import DTYPES, FLOATS, assert_same_bits, awkward, integers
 from tests.support.graphs import matmul
 
 ABSOLUTE = [qcc.gelu, lambda x: qcc.gelu(x, "tanh"), qcc.silu, qcc.sigmoid]
@@ -73,6 +73,15 @@ def exact_cases(largest):
             )
 
         yield f"pointwise {dtype}", pointwise, inputs, [inputs]
+    for dtype in FLOATS:  # small whole numbers, so that every order of summing is exact
+        w = random.integers(-9, 9, (130, 70)).astype(dtype)
+        inputs = [[random.integers(-9, 9, (m, 130)).astype(dtype)] for m in (3, min(700, largest))]
+        yield (
+            f"x @ w in {dtype}",
+            lambda x, w=w: qcc.matmul(x, w),
+            [qcc.Spec(("m", 130), dtype)],
+            inputs,
+        )
     x = awkward("f4")
     yield "rounding and saturation", _rounding, [x], [[x]]
     x = random.integers(-99, 99, (37, 1001)).astype("f4")

@@ -186,26 +186,37 @@ def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequen
 
 def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
     if atom.intrinsic is None:
-        return f.binary("add", acc, _spelled_out(f, atom, lhs, rhs))
+        return _spelled_out(f, atom, lhs, rhs, acc)
     if atom.form == "words":
-        words = [word for operand in (lhs, rhs, acc) for word in f.words(operand)]
-        return f.call_for_words(atom.intrinsic, llvm.split(acc.type)[0], *words)
+        words = [
+            f.convert("bitcast", word, atom.word) for side in (lhs, rhs) for word in f.words(side)
+        ]
+        return f.call_for_vector(atom.intrinsic, acc.type, *words, *f.elements(acc))
     operands, names = {"lhs": lhs, "rhs": rhs, "acc": acc}, atom.form.split(", ")
     result = f.call(acc.type, atom.intrinsic, *(operands[name] for name in names))
     return result if "acc" in names else f.binary("add", acc, result)
 
 
-def _spelled_out(f: Function, atom: Atom, *operands: Value) -> Value:
-    """An atom that has no instruction, as the products and sums that its layouts describe."""
-    expect(atom.threads == 1 and atom.dtypes[2] not in FLOATS, f"{atom.name} has no intrinsic")
-    m, n = (axis.reshape(-1, 1) for axis in atom.layouts[2].positions())
-    depth, k = atom.shape[2], np.arange(atom.shape[2])
+def _spelled_out(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+    """An atom that has no instruction, as the products and sums that its layouts describe. Every
+    thread must hold what its own sums need, in the same places as the first."""
+    m, n = (axis[0].reshape(-1, 1) for axis in atom.layouts[2].positions())
+    depth, k, dtype = atom.shape[2], np.arange(atom.shape[2]), atom.dtypes[2]
     factors: list[Value] = []
-    for side, wanted in enumerate(((m, k), (k, n))):
-        layout, lane = atom.layouts[side], np.empty(atom.operand_shapes[side], int)
-        lane[tuple(layout.positions())] = np.arange(count(layout.element))
-        picked = shuffle(f, [operands[side]], lane[wanted].ravel().tolist())
-        factors.append(cast(f, picked, atom.dtypes[side], atom.dtypes[2]))
-    products = f.binary("mul", *factors)
-    steps = (f.shuffle(products, None, range(step, len(m) * depth, depth)) for step in range(depth))
-    return reduce(lambda total, step: f.binary("add", total, step), steps)
+    for side, (operand, wanted) in enumerate(((lhs, (m, k)), (rhs, (k, n)))):
+        layout, lane = atom.layouts[side], np.full(atom.operand_shapes[side], -1)
+        lane[tuple(axis[0] for axis in layout.positions())] = np.arange(count(layout.element))
+        expect(lane[wanted].min() >= 0, f"{atom.name} needs an intrinsic, since its threads share")
+        picked = shuffle(f, [operand], lane[wanted].ravel().tolist())
+        factors.append(cast(f, picked, atom.dtypes[side], dtype))
+
+    def steps(value: Value) -> list[Value]:
+        return [f.shuffle(value, None, range(step, len(m) * depth, depth)) for step in range(depth)]
+
+    if atom.form == "fused":
+        pairs = zip(*map(steps, factors), strict=True)
+        return reduce(lambda total, pair: apply(f, "fma", dtype, [*pair, total]), pairs, acc)
+    products = steps(apply(f, "mul", dtype, factors))
+    if dtype not in FLOATS:  # summed on their own first, x86 has an instruction for them
+        products = [reduce(lambda a, b: f.binary("add", a, b), products)]
+    return reduce(lambda total, step: apply(f, "add", dtype, [total, step]), products, acc)

@@ -172,11 +172,12 @@ class Function:
             self.convert("bitcast", value, vector(lanes * bits(item) // 32, "i32"))
         )
 
-    def call_for_words(self, name: str, count: int, *arguments: Value) -> Value:
-        """Call a warp-wide intrinsic that gives a struct of 32-bit words, as a vector."""
-        type_ = f"{{{', '.join(['i32'] * count)}}}" if count > 1 else "i32"
+    def call_for_vector(self, name: str, wanted: str, *arguments: Value) -> Value:
+        """Call a warp-wide intrinsic that gives a struct of scalars, as a vector."""
+        count, item = split(wanted)
+        type_ = f"{{{', '.join([item] * count)}}}" if count > 1 else item
         result = self.call(type_, name, *arguments, attributes="convergent")
-        fields = (self.emit("i32", f"extractvalue {result}, {n}") for n in range(count))
+        fields = (self.emit(item, f"extractvalue {result}, {n}") for n in range(count))
         return self.vector(list(fields) if count > 1 else [result])
 
     def declare(self, type_: str, name: str, arguments: Values, attributes: str = "") -> str:

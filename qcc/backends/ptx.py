@@ -141,7 +141,7 @@ class _Kernel(Translator):
         count = lanes * dtype.itemsize // 4
         name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}.b16.p3"
         pointer = self.address(op, op.buffer, op.at.data[0])
-        words = self.f.call_for_words(name, count, pointer)
+        words = self.f.call_for_vector(name, llvm.vector(count, "i32"), pointer)
         return self.f.convert("bitcast", words, llvm.vector(lanes, f"i{8 * dtype.itemsize}"))
 
     # LLVM's masked accesses may be widened on this target, so each lane gets a branch of its own,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcc.core.dtypes import FLOATS, I4, I8, I32, U8, DType
+from qcc.core.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
 from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue
 from qcc.core.expr import ONE, Expr, ceildiv, maximum, minimum, product
 
@@ -73,9 +73,11 @@ def matmul(left: Shape, right: Shape) -> Shape:
 def matmul_dtype(left: DType, right: DType) -> DType:
     if left in (I4, I8, U8) and right in (I4, I8, U8):
         return I32
+    if left in FLOATS and left == right:
+        return F64 if left == F64 else F32
     mixed = (left in FLOATS) != (right in FLOATS)
-    hint = "; quantize the float operand, or dequantize the product instead" if mixed else ""
-    raise InvalidType(f"matmul takes int4, int8 or uint8 operands, got {left} and {right}{hint}")
+    hint = "; use qcc.dequantize on the integers, or qcc.quantize_rows on the floats" * mixed
+    raise InvalidType(f"matmul takes int4, int8 and uint8, or floats; got {left} and {right}{hint}")
 
 
 def reshape(shape: Shape, target: Shape) -> Shape:

@@ -30,13 +30,15 @@ from xdsl.irdl import (
 )
 from xdsl.traits import HasParent, IsTerminator, NoTerminator, Pure
 
-from qcc.core.dtypes import I8, I16, I32, U8
+from qcc.core.dtypes import BF16, F16, F32, F64, I8, I16, I32, U8
 from qcc.core.expr import Expr, Var
 from qcc.dialects.base import LoopValues, Op, expect, variable
 from qcc.dialects.fields import Exprs, Number, Text, Variants
 from qcc.dialects.graph import check_reduction
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import INDEX, SCALARS, TensorType, dtype_of, is_scalar, memory_of
+
+_FACTORS = {I32: (I8, U8, I16), F32: (F16, BF16, F32), F64: (F64,)}
 
 
 class LoopsOp(Op):
@@ -173,13 +175,16 @@ class ContractOp(FoldOp):
 
     def check(self) -> None:
         self.check_body(2, ())
-        expect(self.result.type == SCALARS[I32], "a contraction gives i32")
+        allowed = _FACTORS.get(dtype_of(self.result), ())
         for factor in self.factors:
-            expect(dtype_of(factor) in (I8, U8, I16), f"cannot contract {factor.type}")
+            expect(
+                dtype_of(factor) in allowed, f"{factor.type} is not summed in {self.result.type}"
+            )
         if group := self.group:
             alone = sum(isinstance(op, ContractOp) for op in group.walk()) == 1
             expect(alone and isinstance(group.parent_op(), MapOp), "groups do not nest or share")
             expect(self.length.constant, "a group's length is static")
+            expect(dtype_of(self.result) == I32, "a group holds integers")
 
 
 @irdl_op_definition

@@ -95,7 +95,7 @@ def check_bounds(op: Operation, positions: Any, size: int) -> None:
 def multiply(lhs: Array, rhs: Array, dtype: DType) -> Array:
     """A matrix product. float64 holds every integer sum that qcc allows, and is fast."""
     product = lhs.astype(dtypes.F64) @ rhs.astype(dtypes.F64)
-    return product.astype(dtypes.I64).astype(dtype)
+    return (product if dtype in dtypes.FLOATS else product.astype(dtypes.I64)).astype(dtype)
 
 
 def _apply(machine: Machine, op: pointwise.ApplyOp) -> Array:

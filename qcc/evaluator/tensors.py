@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from qcc.core import functions
-from qcc.core.dtypes import Array
+from qcc.core.dtypes import I32, Array
 from qcc.core.expr import Expr
 from qcc.core.indexing import flatten
 from qcc.core.shapes import Slice
@@ -87,7 +87,9 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     if depth == 0:
         return np.zeros((), dtype)
     for same, other in ((lhs, rhs), (rhs, lhs)):
-        if same.size == depth and not same.strides[-1]:  # a plain sum, which needs no floats
+        if (
+            dtype == I32 and same.size == depth and not same.strides[-1]
+        ):  # a plain sum, which needs no floats
             return np.expand_dims(other.sum(-1, dtype) * dtype.type(same.flat[0]), axis)
     # Group the axes as (both, one side only, depth), to make it a batched matrix product.
     sizes = [max(pair) for pair in zip(lhs.shape[:-1], rhs.shape[:-1], strict=True)]

@@ -23,6 +23,10 @@ def _step(node: Node, *arrays: Array) -> Any:
     match node.op:
         case "cast":
             return dtypes.cast(array, node.dtype)
+        case "bitcast":
+            return array.view(node.dtype)
+        case "matmul" if node.dtype in dtypes.FLOATS:
+            return (array.astype(dtypes.F64) @ arrays[1].astype(dtypes.F64)).astype(node.dtype)
         case "reshape":
             return array.reshape(shape)
         case "broadcast":

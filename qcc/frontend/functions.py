@@ -1,6 +1,7 @@
 """The functions of the graph language. On plain arrays they compute at once, in NumPy."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,18 @@ def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
     return _trace(lambda *operands: arithmetic.call(ufunc, *operands), *values)
 
 
-def matmul(a: Any, b: Any, *, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
+def matmul(
+    a: Any, b: Any, *, a_zero_point: Any = None, b_zero_point: Any = None, hf32: bool = False
+) -> Any:
     """`(a - a_zero_point) @ (b - b_zero_point)` exactly, in int32, for int4, int8 or uint8.
 
     A zero point is one number, or one for each row of `a` or column of `b`.
+
+    Floats are summed in, and give, float32 or float64. `hf32` first rounds float32 operands to ten
+    fraction bits.
     """
     points = (0 if point is None else point for point in (a_zero_point, b_zero_point))
-    return _trace(quantization.matmul, a, b, *points)
+    return _trace(partial(quantization.matmul, hf32=hf32), a, b, *points)
 
 
 @at_user_line()

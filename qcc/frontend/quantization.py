@@ -170,10 +170,18 @@ def pack_int4(values: Operand) -> Node:
     )
 
 
-def matmul(a: Operand, b: Operand, a_zero_point: Operand, b_zero_point: Operand) -> Node:
+def matmul(
+    a: Operand, b: Operand, a_zero_point: Operand, b_zero_point: Operand, hf32: bool = False
+) -> Node:
     """Zero points are rank-one terms: (a - x)(b - y) = ab - x sum(b) - y sum(a - x)."""
     a, b = arithmetic.strong(a), arithmetic.strong(b)
-    shapes.matmul_dtype(a.dtype, b.dtype)
+    if floats := a.dtype in FLOATS and b.dtype in FLOATS:
+        a, b = arithmetic.promote(np.add, [a, b])
+    dtype = shapes.matmul_dtype(a.dtype, b.dtype)
+    if hf32:
+        if a.dtype != F32:
+            raise InvalidType(f"hf32 goes only with float32 operands, got {a.dtype}")
+        a, b = _ten_fraction_bits(a), _ten_fraction_bits(b)
     if not a.shape or not b.shape:
         shapes.matmul(a.shape, b.shape)
     # As in NumPy, a vector is a row on the left and a column on the right.
@@ -185,7 +193,9 @@ def matmul(a: Operand, b: Operand, a_zero_point: Operand, b_zero_point: Operand)
         _zero_point(b_zero_point, "b_zero_point", b, -2),
     )
     points = (*_range(x, "a_zero_point"), *_range(y, "b_zero_point"))
-    result = Node("matmul", (a, b), I32, shape, {"zero_points": points if any(points) else None})
+    if floats and any(points):
+        raise InvalidType(f"zero points go only with integer operands, got {a.dtype}")
+    result = Node("matmul", (a, b), dtype, shape, {"zero_points": points if any(points) else None})
     wide_a, x, y = cast(a, I32, lazily=True), cast(x, I32), cast(y, I32)
     if not _is_zero(x):
         sums = reductions.reduce("sum", cast(b, I32, lazily=True), -2, keepdims=True)
@@ -195,6 +205,14 @@ def matmul(a: Operand, b: Operand, a_zero_point: Operand, b_zero_point: Operand)
             "sub", result, apply("mul", y, reductions.reduce("sum", wide_a, -1, keepdims=True))
         )
     return views.squeeze(result, [-2] * row + [-1] * column)
+
+
+def _ten_fraction_bits(x: Node) -> Node:
+    """Rounded to nearest, with ties to even."""
+    bits, number = views.view(x, U32), lambda value: cast(value, U32)
+    odd = apply("and", apply("shr", bits, number(13)), number(1))
+    rounded = apply("and", apply("add", apply("add", bits, number(0xFFF)), odd), number(0xFFFFE000))
+    return apply("select", apply("ne", x, x), x, views.view(rounded, F32))
 
 
 def _zero_point(value: Operand, name: str, matrix: Node, summed: int) -> Node:

@@ -28,7 +28,7 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     block = module.entry(program).body.block
     module.remove_unused(block)
     for op in list(block.ops):
-        if isinstance(op, graph.MatmulOp):
+        if isinstance(op, graph.MatmulOp) and dtype_of(op.result) == I32:
             _require_exact_sum(program, op, settings)
         elif isinstance(op, graph.SliceOp):
             _require_in_range(op)
@@ -82,7 +82,7 @@ def _product(builder: Builder, op: graph.MatmulOp, at: Indices) -> SSAValue:
     *batch, row, column = at
     depth = memory_of(op.lhs).shape[-1]
     if depth == 0:
-        return builder.literal(0, SCALARS[I32])
+        return builder.literal(0, SCALARS[dtype_of(op.result)])
 
     def factors(k: Expr) -> list[SSAValue]:
         sides = (op.lhs, [*batch, row, k]), (op.rhs, [*batch, k, column])

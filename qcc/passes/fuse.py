@@ -12,6 +12,7 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from qcc.core.dtypes import I32
 from qcc.core.expr import Expr, Var, at_most, exact_quotient, product, total
 from qcc.core.indexing import divisions
 from qcc.dialects import kernel, module
@@ -20,7 +21,7 @@ from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
-from qcc.dialects.types import memory_of
+from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
@@ -170,7 +171,7 @@ def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
     length = contraction.length.constant
     fits = length is not None and (not target.device or length <= MAX_STAGED_GROUP)
     alone = len(site.folds) == 1 and not any(isinstance(op, FoldOp) for op in fold.block.ops)
-    return fits and alone and moved <= lhs & rhs
+    return fits and dtype_of(contraction.result) == I32 and alone and moved <= lhs & rhs
 
 
 def _inline(producer: MapOp) -> None:
@@ -191,8 +192,17 @@ def _sides(op: ContractOp) -> Sides:
     return tuple(frozenset(kernel.loops_used(factor) & loops) for factor in op.factors)
 
 
+def _kind(op: ContractOp) -> object:
+    """Contractions of one kind can share an atom."""
+    return op.result.type if dtype_of(op.result) == I32 else op.factors[0].type
+
+
 def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
     lhs, rhs = _sides(producer.contractions[0])
+    if any(
+        len({_kind(c) for c in producer.contractions + s.kernel.contractions}) > 1 for s in sites
+    ):
+        return False
     taken = {site.kernel: list(map(_sides, site.kernel.contractions)) for site in sites}
     for site in sites:
         at = dict(zip(producer.block.args, site.at, strict=True))

@@ -7,9 +7,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from qcc.core.dtypes import I32
+from qcc.core.dtypes import FLOATS, I32
 from qcc.core.expr import Expr
 from qcc.core.memory import Memory
+from qcc.core.shapes import matmul_dtype
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
@@ -116,8 +117,10 @@ def make_contraction(
 ) -> SSAValue:
     block, (step,) = loop_block([depth], ["k"])
     with builder.inside(block, isolated=True):
-        builder.make(kernel.YieldOp, factors(step))
-    op = builder.make(ContractOp, [], [SCALARS[I32]], block, extents=[depth], atom=atom)
+        values = builder.make(kernel.YieldOp, factors(step)).operands
+    given = dtype_of(values[0])
+    dtype = matmul_dtype(given, given) if given in FLOATS else I32
+    op = builder.make(ContractOp, [], [SCALARS[dtype]], block, extents=[depth], atom=atom)
     return named(op.result, "acc")
 
 

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from qcc.core.constants import Constant
-from qcc.core.dtypes import I4, I8, I32, U8, DType, integer_range
+from qcc.core.dtypes import FLOATS, I4, I8, I32, U8, DType, integer_range
 from qcc.core.errors import InvalidValue
 from qcc.core.expr import ONE, Expr, minimum, round_up
 from qcc.core.memory import Memory
@@ -46,15 +46,23 @@ def _atom(op: MapOp, settings: Settings) -> Atom:
     if len(asked) > 1:
         raise InvalidValue(f"schedule of {op.label.data}: its variants must share one atom")
     asked = asked or {c.atom.data for c in op.contractions if c.atom}
-    if asked:
-        return settings.target.atom(asked.pop())
     given = tuple(map(dtype_of, op.contractions[0].factors))
-    return max(settings.target.atoms, key=lambda atom: atom.dtypes[:2] == given)
+    result = dtype_of(op.contractions[0].result)
+    able = [
+        atom
+        for atom in settings.target.atoms
+        if atom.dtypes[2] == result and (result == I32 or atom.dtypes[0] in (given[0], result))
+    ]
+    chosen = [settings.target.atom(name) for name in asked]
+    if not (able := [atom for atom in chosen or able if atom in able]):
+        which = f"atom {chosen[0].name}" if chosen else f"target {settings.target.name}"
+        raise InvalidValue(f"{op.label.data}: {which} cannot multiply {given[0]} by {given[1]}")
+    return max(able, key=lambda atom: atom.dtypes[:2] == given)
 
 
 def _shift(given: DType, wanted: DType) -> int:
     """What must be added to bring a factor into the range of the atom's type."""
-    if given.itemsize < wanted.itemsize:
+    if given in FLOATS or given.itemsize < wanted.itemsize:
         return 0
     return integer_range(wanted)[0] - integer_range(given)[0]
 

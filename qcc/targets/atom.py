@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qcc.core.dtypes import I32, DType
+from qcc.core.dtypes import F32, F64, FLOATS, I32, DType
 from qcc.core.layout import Digit, Layout, count, covers, significant
 
 
@@ -20,7 +20,11 @@ class Atom:
 
     form: str = "acc, lhs, rhs"
     """The intrinsic's arguments. Where `acc` is not among them, its result is added to `acc`.
-    "words" passes lhs, rhs and acc as 32-bit scalars, and gives a struct of them."""
+    "words" passes lhs and rhs as 32-bit words and acc as scalars, and gives a struct of those.
+    "fused" spells a float atom out with fused multiply-adds."""
+
+    word: str = "i32"
+    """LLVM's type for such a word."""
 
     cycles: float = 0.5
     """How often one core can start the atom."""
@@ -61,4 +65,16 @@ def dot_product(
         Layout(significant(Digit(1, lanes))),
     )
     scratch = 0 if intrinsic and "acc" in form else 1  # for the product, before it is added
-    return Atom(name, (1, lanes, depth), (lhs, rhs, I32), layouts, intrinsic, form, cycles, scratch)
+    dtypes = lhs, rhs, lhs if lhs in FLOATS else I32
+    return Atom(name, (1, lanes, depth), dtypes, layouts, intrinsic, form, "i32", cycles, scratch)
+
+
+def multiply_adds(vector_bytes: int, fused: bool = True) -> tuple[Atom, ...]:
+    """For float32 and float64."""
+    atoms: list[Atom] = []
+    for dtype, name in ((F32, "f32"), (F64, "f64")):
+        lanes = vector_bytes // dtype.itemsize
+        intrinsic = f"llvm.fma.v{lanes}{name}" if fused else None
+        label = f"{'fma' if fused else 'mul.add'}.{name}"
+        atoms.append(dot_product(label, lanes, 1, dtype, dtype, intrinsic, "lhs, rhs, acc"))
+    return tuple(atoms)

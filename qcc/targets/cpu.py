@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 from qcc.core.dtypes import I8, I16, I32, U8
-from qcc.targets.atom import dot_product
+from qcc.targets.atom import dot_product, multiply_adds
 from qcc.targets.target import Caches, Target
 
 _SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
@@ -36,7 +36,7 @@ _PORTABLE = "portable 128-bit vectors, for any CPU of this architecture"
 _GENERIC_X86 = Target("generic", _PORTABLE, X86, "x86-64", (), 16, 16, (_PAIRS,))
 _GENERIC_ARM = Target("generic", _PORTABLE, ARM, "generic", (), 16, 32, (_WIDEN,), _NATIVE)
 
-CPU_TARGETS = (
+_INTEGER_TARGETS = (
     _GENERIC_ARM if HOST_TRIPLE == ARM else _GENERIC_X86,
     Target(
         "avx2", "x86-64 with AVX2; int8 is widened to 16 bits",
@@ -66,3 +66,8 @@ CPU_TARGETS = (
         ARM, "generic", ("neon", "dotprod"), 16, 32, (_SDOT,), _NATIVE,
     ),
 )  # fmt: skip
+
+CPU_TARGETS = tuple(
+    replace(target, atoms=target.atoms + multiply_adds(target.vector_bytes, "fma" in target.native))
+    for target in _INTEGER_TARGETS
+)

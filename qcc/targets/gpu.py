@@ -1,6 +1,6 @@
 """The NVIDIA targets."""
 
-from qcc.core.dtypes import I8, I32, U8
+from qcc.core.dtypes import BF16, F16, F32, F64, I8, I32, U8
 from qcc.core.layout import Digit, Layout
 from qcc.targets.atom import Atom
 from qcc.targets.target import Device, Target
@@ -11,13 +11,37 @@ _M16N8K32 = (
     Layout((Digit(0, 4), Digit(0, 2, 16)), lane=(Digit(0, 4, 4), Digit(1, 8))),
     Layout((Digit(1, 2), Digit(0, 2, 8)), lane=(Digit(1, 4, 2), Digit(0, 8))),
 )
+_SUMS = _M16N8K32[2]
+_M16N8K16 = (
+    Layout((Digit(1, 2), Digit(0, 2, 8), Digit(1, 2, 8)), lane=(Digit(1, 4, 2), Digit(0, 8))),
+    Layout((Digit(0, 2), Digit(0, 2, 8)), lane=(Digit(0, 4, 2), Digit(1, 8))),
+    _SUMS,
+)
+# With no tensor core, each lane holds the whole rows and columns that its own sums need.
+_OWN_SUMS = (
+    Layout((Digit(1, 4), Digit(0, 2, 8)), lane=(Digit(None, 4), Digit(0, 8))),
+    Layout((Digit(0, 4), Digit(1, 2)), lane=(Digit(1, 4, 2), Digit(None, 8))),
+    _SUMS,
+)
+_FLOAT_ATOMS = (
+    Atom(
+        "mma.m16n8k16.f16", (16, 8, 16), (F16, F16, F32), _M16N8K16,
+        "llvm.nvvm.mma.m16n8k16.row.col.f32.f32", "words", "<2 x half>",
+    ),
+    Atom(
+        "mma.m16n8k16.bf16", (16, 8, 16), (BF16, BF16, F32), _M16N8K16,
+        "llvm.nvvm.mma.m16n8k16.row.col.bf16", "words",
+    ),
+    Atom("fma.f32", (16, 8, 4), (F32, F32, F32), _OWN_SUMS, form="fused"),
+    Atom("fma.f64", (16, 8, 4), (F64, F64, F64), _OWN_SUMS, form="fused"),
+)  # fmt: skip
 _ATOMS = tuple(
     Atom(
         f"mma.m16n8k32.{types}", (16, 8, 32), (lhs, rhs, I32), _M16N8K32,
         f"llvm.nvvm.mma.m16n8k32.row.col.{types}", "words",
     )
     for types, lhs, rhs in (("s8", I8, I8), ("u8", U8, U8), ("u8.s8", U8, I8), ("s8.u8", I8, U8))
-)  # fmt: skip
+) + _FLOAT_ATOMS  # fmt: skip
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _NATIVE = frozenset({"fma", "round", "f16", "bf16", "fast_exp2", "fast_reciprocal"})

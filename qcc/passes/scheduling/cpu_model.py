@@ -96,10 +96,10 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         block = multiple(block[0], tile[0], most), *block[1:]
         if problem.packed and not options["stage"]:
             options.setdefault(
-                "prefetch", max(1, _PREFETCH_BYTES * (1 + problem.nibbles) // tile[1])
+                "prefetch", max(1, int(_PREFETCH_BYTES / problem.weight_bytes / tile[1]))
             )
     # A step's share of the next block is largest when the block has the fewest tiles of rows.
-    lines = tile[1] * tile[2] / (1 + problem.nibbles) / problem.target.caches.line
+    lines = tile[1] * tile[2] * problem.weight_bytes / problem.target.caches.line
     options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))
     options.setdefault("block", block if spills else (tile[0], *block[1:]))
 

@@ -48,7 +48,7 @@ def _pointwise(problem: Problem, options: Given) -> None:
 def _contraction(
     problem: Problem, device: Device, atom: Atom, variant: str, options: Given
 ) -> None:
-    m, n, k = atom.shape
+    (m, n, k), item = atom.shape, atom.dtypes[0].itemsize
     options.setdefault("atom", atom.name)
     # From this many rows on, the largest tiles keep most processors busy.
     across = math.ceil(estimate(problem.columns) / (32 * n)) * estimate(problem.batch, 1)
@@ -69,7 +69,9 @@ def _contraction(
     )
     stages = options.get("stages", 6 if variant == "small" else 4)
     tile = (options.get("tile") or options.get("block") or tile)[:2]
-    while depth > k and len(problem.depths) * stages * sum(tile) * depth > device.shared_bytes:
+    while (
+        depth > k and len(problem.depths) * stages * sum(tile) * depth * item > device.shared_bytes
+    ):
         depth //= 2
     tile = options.setdefault(
         "tile", options.get("block") or (*tile, math.gcd(depth, problem.group or 0))
@@ -81,7 +83,7 @@ def _contraction(
     warps = max(warps[0], tile[0] // (4 * m)), max(warps[1], tile[1] // (8 * n))
     warps = options.setdefault("warps", tuple(map(math.gcd, warps, (tile[0] // m, tile[1] // n))))
     options.setdefault("stage", ("lhs", "rhs"))
-    fitting = device.shared_bytes // (len(problem.depths) * sum(tile[:2]) * block[2])
+    fitting = device.shared_bytes // (len(problem.depths) * sum(tile[:2]) * block[2] * item)
     steps = max(math.ceil(estimate(size) / block[2]) for size in problem.depths)
     options.setdefault("stages", max(1, min(stages, fitting, steps + 1)) if options["stage"] else 1)
     wanted = problem.target.vector_bytes // problem.narrowest // rules.adjacent_columns(atom)

@@ -49,6 +49,9 @@ class Problem:
     row_major: bool
     """Whether a right factor that is not packed is contiguous along its columns."""
 
+    weight_bytes: float
+    """Of one element of the right factor, as stored."""
+
     nibbles: bool
     """Whether a right factor will be packed two to a byte."""
 
@@ -83,6 +86,7 @@ class Problem:
         outside = [inner for inner in op.walk() if not isinstance(inner.parent_op(), ContractOp)]
         scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
         batch, rows, columns = op.extents.data
+        stored = [dtype_of(read.result) for read in reads if read]
         lengths = [c.length.at({}) for c in op.contractions if c.group]
         return Problem(
             op.label.data,
@@ -96,7 +100,8 @@ class Problem:
             packed=packed,
             widened=widened,
             row_major=not packed and any(_runs_across(op, c.factors[1]) for c in op.contractions),
-            nibbles=packed and any(read and dtype_of(read.result) == I4 for read in reads),
+            weight_bytes=min((0.5 if t == I4 else t.itemsize for t in stored), default=1),
+            nibbles=packed and I4 in stored,
             widest=max(dtype_of(value).itemsize for value in scalars),
             narrowest=min(dtype_of(result).itemsize for result in op.outputs),
             transposes=any(_runs_down(op, read) for read in op.reads),

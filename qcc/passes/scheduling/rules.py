@@ -62,9 +62,10 @@ def adjacent_columns(atom: Atom) -> int:
 
 
 def sum_registers(problem: Problem, tile: tuple[int, ...], warps: tuple[int, ...]) -> int:
-    return (
-        (len(problem.depths) + bool(problem.group)) * tile[0] * tile[1] // threads(problem, warps)
-    )
+    atom, tiles = problem.atom, len(problem.depths) + bool(problem.group)
+    # Without a tensor core, the operands take as many registers again.
+    words = atom.dtypes[2].itemsize // 4 * (1 if atom.intrinsic else 2) if atom else 1
+    return words * tiles * tile[0] * tile[1] // threads(problem, warps)
 
 
 def free_registers(problem: Problem, warps: tuple[int, ...]) -> int:

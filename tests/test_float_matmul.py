@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+import qcc
+from qcc import targets
+from tests.support.data import BF16, FLOATS, assert_same_bits, integers, product
+from tests.support.gpu import assemble, opcodes
+from tests.support.graphs import pick
+from tests.support.machines import EVERYWHERE, compiled, run
+
+
+@pytest.mark.seeds(16)
+def test_random_shapes_and_types(seed, random):
+    dtype, target = FLOATS[seed // 4 % 4], EVERYWHERE[seed % len(EVERYWHERE)]
+    m, k, n = (int(random.integers(1, pick(random, [6, 100]))) for _ in range(3))
+    flipped, constant = random.random(2) < 0.5
+    a = random.normal(size=(2,) * (seed % 3 == 0) + (m, k)).astype(dtype)
+    b = random.normal(size=(n, k) if flipped else (k, n)).astype(dtype)
+
+    def function(x, w):
+        w = b if constant else w
+        return x @ (w.T if flipped else w)
+
+    spec = qcc.Spec((*a.shape[:-2], pick(random, [m, "m"]), k), dtype)
+    wide_a, wide_b = (
+        a.astype(np.longdouble if dtype == "f8" else "f8"),
+        (b.T if flipped else b).astype("f8"),
+    )
+    for actual in (
+        run(compiled(function, spec, b, target=target), a, b),
+        qcc.evaluate(function, a, b),
+    ):
+        assert actual.dtype == ("float64" if dtype == "f8" else "float32")
+        bound = k * np.finfo(actual.dtype).eps * (abs(wide_a) @ abs(wide_b))
+        assert np.all(abs(actual - wide_a @ wide_b) <= bound)
+
+
+def test_a_rows_bits_and_its_infinities_are_its_own(anywhere, random):
+    x, w = random.normal(size=(70, 37)).astype("f4"), random.normal(size=(37, 21)).astype("f4")
+    x[8, 0] = x[6, -1] = np.inf
+    program = compiled(lambda x: x @ w, qcc.Spec(("m", 37), "float32"), target=anywhere)
+    result = run(program, x)
+    assert np.isfinite(result).all(axis=1).tolist() == [row not in (6, 8) for row in range(70)]
+    assert_same_bits(run(program, x[7:8]), result[7:8])
+
+
+def test_halves_are_summed_in_float32_and_mixed_types_promoted(anywhere):
+    x, ones = np.full((2, 32), 3000, np.float16), np.ones((32, 3), np.float16)
+    program = compiled(lambda x: (x @ ones, x @ ones.astype(BF16)), x, target=anywhere)
+    for result in program(x):
+        assert_same_bits(result, np.full((2, 3), 96000, np.float32))
+
+
+def test_hf32_rounds_to_even(anywhere):
+    x = np.uint32([[0x3F801000], [0x3F803000], [0x7FFFFFFF]]).view(np.float32)
+    program = compiled(
+        lambda x: qcc.matmul(x, np.ones((1, 1), "f4"), hf32=True), x, target=anywhere
+    )
+    assert_same_bits(program(x), np.uint32([[0x3F800000], [0x3F804000], [0x7FC00000]]).view("f4"))
+
+
+def test_weights_are_dequantized_and_activations_never_quantized(anywhere):
+    w, x = np.int8([[0]] + [[1]] * 31).astype("int4"), np.float32([[1] + [0.003] * 31])
+    program = compiled(lambda x, w: x @ qcc.dequantize(w, 1.0), x, w, target=anywhere)
+    assert program(x, w).item() == pytest.approx(0.093, rel=1e-5)
+
+
+def test_integer_and_float_products_meet(anywhere, random):
+    q, w = integers(random, (5, 16)), integers(random, (16, 9))
+    program = compiled(
+        lambda q: (q @ w).astype("f4") + q.astype("f2") @ w.astype("f2"), q, target=anywhere
+    )
+    assert_same_bits(run(program, q), 2 * product(q, w).astype("f4"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "opcode"), [("f2", "HMMA"), (BF16, "HMMA"), ("f4", "FFMA"), ("f8", "DFMA")]
+)
+def test_the_gpus_instructions(dtype, opcode, tmp_path):
+    w = np.ones((1024, 2048), dtype)
+    program = qcc.compile(lambda x: x @ w, qcc.Spec((2048, 1024), dtype), target="sm_80")
+    (kernel,) = assemble(program, tmp_path).values()
+    assert not kernel.spills
+    assert {op[:4] for op in opcodes(kernel.sass)} & {"HMMA", "FFMA", "DFMA"} == {opcode}
+
+
+def test_an_atom_of_the_wrong_type_is_refused():
+    schedule = qcc.Schedule({"*": {"wide": {"atom": targets.find("host").atoms[0].name}}})
+    with pytest.raises(qcc.Error, match="cannot multiply float32 by float32"):
+        qcc.compile(lambda x: x @ x, np.ones((4, 4), "f4"), schedule=schedule)
