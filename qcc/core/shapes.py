@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from qcc.core.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
 from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue
@@ -122,6 +123,12 @@ class Slice:
 
 
 Subscript = Slice | int
+
+
+def numpy_key(subscripts: Sequence[Subscript]) -> tuple[Any, ...]:
+    """With the ellipsis, a result of rank 0 is still an array."""
+    items = (slice(s.start, s.stop, s.step) if isinstance(s, Slice) else s for s in subscripts)
+    return *items, ...
 
 
 def subscript(shape: Shape, subscripts: Sequence[Subscript]) -> Shape:

@@ -233,6 +233,11 @@ class WriteOp(Op):
         expect(self.value.type == SCALARS[dtype_of(self.tensor)], "wrong element type")
 
 
+def kernel_of(op: Operation) -> MapOp:
+    """The kernel that an op is, or is in."""
+    return op if isinstance(op, MapOp) else kernel_of(cast(Operation, op.parent_op()))
+
+
 def check_subscripts(memory: SSAValue, at: Exprs) -> None:
     rank, count = len(memory_of(memory).shape), len(at.data)
     expect(count in (rank, 1), f"{count} subscripts for {memory.type}")

@@ -10,7 +10,7 @@ from qcc.core import functions
 from qcc.core.dtypes import I32, Array
 from qcc.core.expr import Expr
 from qcc.core.indexing import flatten
-from qcc.core.shapes import Slice
+from qcc.core.shapes import Slice, numpy_key
 from qcc.dialects import graph, kernel
 from qcc.dialects.base import expect
 from qcc.dialects.types import BufferType, dtype_of, memory_of
@@ -27,12 +27,10 @@ def _constant(machine: Machine, op: graph.ConstantOp) -> Array:
 
 def _slice(machine: Machine, op: graph.SliceOp) -> Array:
     array = machine[op.source]
-    key: list[Any] = []
     for item, size in zip(op.subscripts.data, array.shape, strict=True):
         in_range = isinstance(item, Slice) or -size <= item < size
         expect(in_range, f"index {item} is out of range for an axis of size {size}")
-        key.append(slice(item.start, item.stop, item.step) if isinstance(item, Slice) else item)
-    return array[(*key, ...)]
+    return array[numpy_key(op.subscripts.data)]
 
 
 def _grid(extent: int, axis: int, rank: int) -> Array:
@@ -44,21 +42,17 @@ def _level(op: Operation) -> int:
     return 0 if isinstance(op, kernel.MapOp) else 1 + _level(cast(Operation, op.parent_op()))
 
 
-def _rank(op: Operation) -> int:
+def _rank(op: kernel.MapOp) -> int:
     """A kernel's loops take the first axes, and each level of folds one more."""
-    if not isinstance(op, kernel.MapOp):
-        return _rank(cast(Operation, op.parent_op()))
     levels = (_level(inner) for inner in op.walk() if isinstance(inner, kernel.FoldOp))
     return len(op.block.args) + max(levels, default=0)
 
 
 def _fold_body(machine: Machine, op: kernel.FoldOp) -> tuple[int, list[Array]]:
     """The axis of the fold's loop, and what its body yields, at full length along that."""
-    (depth,), rank, owner = machine.indices(op, op.extents), _rank(op), op.parent_op()
-    while not isinstance(owner, kernel.MapOp):
-        owner = cast(Operation, owner).parent_op()
+    (depth,), owner = machine.indices(op, op.extents), kernel.kernel_of(op)
     axis = len(owner.block.args) + _level(op) - 1
-    steps = _grid(depth, axis, rank)
+    steps = _grid(depth, axis, _rank(owner))
     values = (
         machine.run(op.block, [steps]) if depth else [np.zeros((), dtype_of(v)) for v in op.yielded]
     )
@@ -142,7 +136,7 @@ def _read(machine: Machine, op: kernel.ReadOp) -> Array:
 
 def _write(machine: Machine, op: kernel.WriteOp) -> None:
     shape, value = machine[op.tensor].shape, machine[op.value]
-    if cast(kernel.MapOp, op.parent_op()).is_direct(op):  # a view will do, and weights are large
+    if kernel.kernel_of(op).is_direct(op):  # a view will do, and weights are large
         kept = value.reshape(value.shape[: len(shape)] if value.ndim else ())
         machine.values[op.tensor] = np.broadcast_to(kept, shape)
     elif (window := _window(machine, op, op.tensor)) is not None:

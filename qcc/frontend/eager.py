@@ -7,7 +7,7 @@ import numpy as np
 from qcc.core import dtypes, functions
 from qcc.core.dtypes import Array
 from qcc.core.errors import InvalidValue
-from qcc.core.shapes import Slice
+from qcc.core.shapes import numpy_key
 from qcc.frontend.graph import Node
 
 
@@ -34,10 +34,7 @@ def _step(node: Node, *arrays: Array) -> Any:
         case "transpose":
             return array.transpose(fields["order"])
         case "slice":
-            items = fields["subscripts"]
-            return array[
-                tuple(slice(s.start, s.stop, s.step) if isinstance(s, Slice) else s for s in items)
-            ]
+            return array[numpy_key(fields["subscripts"])]
         case "reduce_axis":
             if fields["kind"] != "sum" and not array.shape[fields["axis"]] and not fields["empty"]:
                 raise InvalidValue(f"the {fields['kind']} of no elements has no value")

@@ -34,6 +34,7 @@ from qcc.dialects.base import expect
 from qcc.dialects.fields import TypeField
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, memory_of, tile_of
+from qcc.passes import kernels
 from qcc.passes.scheduling.rules import adjacent_columns
 from qcc.passes.settings import Settings
 from qcc.targets import Atom, Target
@@ -61,7 +62,7 @@ def _unshare_zeros(kernel: tile.ParallelOp) -> None:
         for use in list(literal.result.uses):
             if not isinstance(use.operation, PointwiseOp) and not literal.result.has_one_use():
                 copy = literal.clone()
-                cast(Operation, literal).parent_block().insert_op_before(copy, literal)  # pyright: ignore[reportOptionalMemberAccess]
+                kernels.before(literal).add(copy)
                 use.operation.operands[use.index] = copy.result
 
 

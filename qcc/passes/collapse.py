@@ -10,7 +10,7 @@ from typing import Any, cast
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.core.expr import ZERO, Expr, Var, product
-from qcc.core.indexing import divisions, flatten, unflatten
+from qcc.core.indexing import divisions, unflatten
 from qcc.dialects import kernel
 from qcc.dialects.base import Op
 from qcc.dialects.cloner import Cloner
@@ -74,7 +74,7 @@ def _continues(outer: Var, inner: Var, positions: list[Expr]) -> bool:
 
 def _position(op: ReadOp | WriteOp, at: Indices) -> Expr:
     tensor = op.source if isinstance(op, ReadOp) else op.tensor
-    return at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape)
+    return memory_of(tensor).offset(at)
 
 
 class _Flattening(Cloner):

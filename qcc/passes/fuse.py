@@ -19,7 +19,7 @@ from qcc.dialects import kernel, module
 from qcc.dialects.base import LoopValues
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Text
-from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp
+from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
@@ -42,7 +42,7 @@ class Site:
 
     @property
     def kernel(self) -> MapOp:
-        return kernels.kernel_of(self.reads[0])
+        return kernel_of(self.reads[0])
 
     @property
     def in_operand(self) -> bool:
@@ -188,7 +188,7 @@ Sides = tuple[frozenset[object], ...]
 
 
 def _sides(op: ContractOp) -> Sides:
-    loops = set(kernels.kernel_of(op).block.args)
+    loops = set(kernel_of(op).block.args)
     return tuple(frozenset(kernel.loops_used(factor) & loops) for factor in op.factors)
 
 
@@ -246,7 +246,7 @@ def _merge_two(sites: list[Site]) -> bool:
     sites = sorted(sites, key=lambda site: order[site.kernel])
     for number, early in enumerate(sites):
         first = early.kernel
-        users = (u if u in order else kernels.kernel_of(u) for u in kernels.users(first))
+        users = (u if u in order else kernel_of(u) for u in kernels.users(first))
         needed_at = min(order[user] for user in users)
         for late in sites[number + 1 :]:
             second = late.kernel

@@ -5,8 +5,6 @@ a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A
 kernel is then folded. On a CPU a run-time right factor stays, and `tile` stages it in blocks.
 """
 
-from typing import Any
-
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
@@ -14,7 +12,7 @@ from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
 from qcc.dialects import kernel, module
 from qcc.dialects.base import expect
-from qcc.dialects.builder import Builder, named
+from qcc.dialects.builder import named
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
@@ -36,7 +34,9 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                 elif not _can_stay(contraction, side, settings.target):
                     _hoist(op, contraction, side, factor, hoisted)
             if contraction.group and not settings.target.device:
-                _hoist_group_constants(op, contraction.group, constant)
+                for inner in list(contraction.group.block.ops):
+                    if isinstance(inner, ReadOp) and inner.source.owner in constant:
+                        _hoist_group_constant(op, contraction.group, inner)
     module.remove_unused(module.entry(program).body.block)
 
 
@@ -64,8 +64,7 @@ def _is_constant(
     reads = kernel.reads_of(factor)
     sizes = [contraction.depth, *(extent for _, extent in kernels.loops_needed(op, factor))]
     sizes += [index for read in reads for index in read.at.data]
-    static = all(var.kind != "size" for size in sizes for var in size.variables)
-    return static and all(read.source.owner in known for read in reads)
+    return kernels.is_static(sizes) and all(read.source.owner in known for read in reads)
 
 
 def _narrowest(factor: SSAValue) -> SSAValue:
@@ -102,31 +101,23 @@ def _hoist(
     kernels.erase(contraction.block.last_op or contraction)
 
 
-def _hoist_group_constants(op: MapOp, group: ReduceOp, known: set[Operation]) -> None:
+def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
     """A group's scales are needed with its weights, so they too become [batch, column, group]."""
-    batch, row, column = op.block.args
-    for read in [inner for inner in group.block.ops if isinstance(inner, ReadOp)]:
-        used, loops = set(read.variables), kernels.loops_needed(op, read.result)
-        loops = [loops[0], loops[2], ("g", group.extents.data[0])]
-        sizes = [*read.at.data, *(extent for _, extent in loops)]
-        static = all(var.kind != "size" for size in sizes for var in size.variables)
-        if not (static and read.source.owner in known and column in used and row not in used):
-            continue
-        builder, old = kernels.before(op), (batch, column, group.block.args[0])
+    (batch, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
+    loops = [needed[0], needed[2], ("g", group.extents.data[0])]
+    static = kernels.is_static([*read.at.data, *(extent for _, extent in loops)])
+    if not static or column not in read.variables or row in read.variables:
+        return
+    builder, old = kernels.before(op), (batch, column, group.block.args[0])
 
-        def element(
-            at: Indices, read: ReadOp = read, builder: Builder = builder, old: Any = old
-        ) -> SSAValue:
-            return kernels.recompute(builder, read.result, dict(zip(old, at, strict=True)))
+    def element(at: Indices) -> SSAValue:
+        return kernels.recompute(builder, read.result, dict(zip(old, at, strict=True)))
 
-        tensor = kernels.make_tensor(builder, kernels.label(op, "groups"), loops, element)
-        at = [
-            Expr.of(0 if e == 1 else v)
-            for v, (_, e) in zip((*op.loops[::2], *group.loops), loops, strict=True)
-        ]
-        kernels.replace(
-            read, [kernels.read(kernels.before(read), named(tensor, read.source.name_hint), at)]
-        )
+    tensor = kernels.make_tensor(builder, kernels.label(op, "groups"), loops, element)
+    outer, step = kernels.subscripts(op, needed), group.loops[0]
+    at = outer[0], outer[2], Expr.of(0 if step.extent == 1 else step)
+    named(tensor, read.source.name_hint)
+    kernels.replace(read, [kernels.read(kernels.before(read), tensor, at)])
 
 
 def _fingerprint(contraction: ContractOp, value: SSAValue) -> object:

@@ -46,10 +46,14 @@ def constants(program: ModuleOp) -> set[Operation]:
         sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
         sizes = [size for value in op.results for size in memory_of(value).shape]
         sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
-        static = all(var.kind != "size" for size in sizes for var in size.variables)
-        if static and all(value.owner in found for value in sources):
+        if is_static(sizes) and all(value.owner in found for value in sources):
             found.add(op)
     return found
+
+
+def is_static(values: Sequence[Expr]) -> bool:
+    """Whether no run-time size enters into them."""
+    return all(var.kind != "size" for value in values for var in value.variables)
 
 
 def _expressions(op: Op) -> Iterator[Expr]:
@@ -59,11 +63,6 @@ def _expressions(op: Op) -> Iterator[Expr]:
 
 def users(op: Operation) -> list[Operation]:
     return [use.operation for result in op.results for use in result.uses]
-
-
-def kernel_of(op: Operation) -> MapOp:
-    parent = op.parent_op()
-    return parent if isinstance(parent, MapOp) else kernel_of(cast(Operation, parent))
 
 
 def before(op: Operation) -> Builder:

@@ -22,7 +22,7 @@ from qcc.core.schedule import VARIANTS
 from qcc.dialects import module
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.graph import ConstantOp
-from qcc.dialects.kernel import ContractOp, MapOp
+from qcc.dialects.kernel import ContractOp, MapOp, kernel_of
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes import kernels
@@ -35,7 +35,7 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
     # The kernels for the sums have contractions too.
     while pending := [c for op in kernels.running(program) for c in op.contractions if not c.atom]:
         for contraction in pending:
-            op = kernels.kernel_of(contraction)
+            op = kernel_of(contraction)
             _legalize(op, contraction, _atom(op, settings))
     module.remove_unused(module.entry(program).body.block)
 

@@ -18,7 +18,7 @@ from qcc.core.layout import Digit, Digits, Storage, merged, transposed
 from qcc.core.memory import Memory
 from qcc.core.schedule import Options
 from qcc.dialects.base import expect
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.types import TensorType, memory_of
 from qcc.passes import kernels
 from qcc.passes.settings import Settings
@@ -93,7 +93,7 @@ def _hoisted(op: MapOp, contraction: ContractOp, side: int) -> SSAValue | None:
 
 def _reads_factor(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) -> bool:
     contraction = read.parent_op()
-    if not isinstance(contraction, ContractOp) or kernels.kernel_of(contraction) is not op:
+    if not isinstance(contraction, ContractOp) or kernel_of(contraction) is not op:
         return False
     loops = Expr.of(op.loops[0]), Expr.of(op.loops[1 + side]), contraction.position
     extents = op.extents.data[0], op.extents.data[1 + side], contraction.depth

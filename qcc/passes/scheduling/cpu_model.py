@@ -61,13 +61,13 @@ def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tupl
 def _pointwise(problem: Problem, options: Given) -> None:
     lanes = problem.lanes
     columns = estimate(problem.columns, unknown=2**30)
-    vectors = _VECTORS_IN_FLIGHT
-    best = 1, 1 if problem.sweeps else min(lanes * vectors, power_of_two(columns))
+    step = lanes * _VECTORS_IN_FLIGHT
+    best = 1, 1 if problem.sweeps else min(step, power_of_two(columns))
     if problem.transposes and not problem.sweeps:  # a square that is transposed in registers
         best = min(16 // problem.widest, power_of_two(estimate(problem.rows))), min(lanes, best[1])
     elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
-    width = multiple(elements, tile[1], columns + lanes * vectors)
+    width = multiple(elements, tile[1], columns + step)
     height = multiple(elements // min(width, estimate(problem.columns)), tile[0])
     if problem.transposes:  # a square uses whole cache lines in both directions
         height, width = (multiple(problem.target.caches.line, size) for size in tile)

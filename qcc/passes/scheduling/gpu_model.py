@@ -87,7 +87,7 @@ def _contraction(
     steps = max(math.ceil(estimate(size) / block[2]) for size in problem.depths)
     options.setdefault("stages", max(1, min(stages, fitting, steps + 1)) if options["stage"] else 1)
     wanted = problem.target.vector_bytes // problem.narrowest // rules.adjacent_columns(atom)
-    options.setdefault("interleave", math.gcd(max(wanted, 1), tile[1] // n // warps[1]) or 1)
+    options.setdefault("interleave", math.gcd(max(wanted, 1), tile[1] // n // warps[1]))
     options.setdefault("group", 1 if variant == "small" else 8)
 
 

@@ -12,7 +12,7 @@ from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
 from qcc.dialects import kernel
 from qcc.dialects.base import expect
-from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp
+from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
 from qcc.passes import kernels
@@ -124,7 +124,7 @@ def runs_along_itself(op: Operation) -> bool:
         return op.order.data == "lanes"
     reads = [inner for inner in op.block.ops if isinstance(inner, kernel.ReadOp)]
     offsets = [memory_of(read.source).offset(read.exprs("at")) for read in reads]
-    column = kernels.kernel_of(op).loops[2]
+    column = kernel_of(op).loops[2]
     along = any(offset.stride(op.loops[0]) == 1 for offset in offsets)
     return along or not any(offset.stride(column) == 1 for offset in offsets)
 
