@@ -3,7 +3,7 @@ import platform
 import re
 from pathlib import Path
 
-from benchmarks import floats, int8_layer, quantized
+from benchmarks import floats, int8_layer, quantized, spectral
 from qcc import targets
 
 
@@ -16,7 +16,7 @@ def processor():
 def main():
     parser = argparse.ArgumentParser(description="Race qcc against its peers, in Markdown.")
     parser.add_argument("shapes", nargs="*", metavar="M,K,N", help="default: the documented ones")
-    parser.add_argument("--only", choices=["int8", "quantized", "floats"])
+    parser.add_argument("--only", choices=["int8", "quantized", "floats", "spectral"])
     options = parser.parse_args()
     shapes = [tuple(map(int, text.split(","))) for text in options.shapes]
     int8_layer.hold_peers()
@@ -24,6 +24,7 @@ def main():
         "int8": int8_layer.report(shapes or int8_layer.SHAPES),
         "quantized": quantized.report(),
         "floats": floats.report(),
+        "spectral": spectral.report(),
     }
     print(f"{processor()}, target {targets.find('host').name}.")
     for name in [options.only] if options.only else ["int8"] if shapes else reports:

@@ -11,14 +11,14 @@ GROUPED_SHAPES = [(1, 4096, 4096), (64, 4096, 4096), (128, 768, 3072)]
 RANDOM = np.random.default_rng(0)
 
 
-def matmul_n_bits(codes, scales):
-    """ONNX Runtime's int4 matmul, with int8 activations."""
+def matmul_n_bits(codes, scales, level=4):
+    """ONNX Runtime's int4 matmul. At level 4 it quantizes the activations, and at 0 not."""
     import onnxruntime
     from onnx import helper, numpy_helper
 
     (k, n), nibbles = codes.shape, (codes.T + 8).astype(np.uint8)
     packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(n, k // GROUP, GROUP // 2)
-    options = {"K": k, "N": n, "bits": 4, "block_size": GROUP, "accuracy_level": 4}
+    options = {"K": k, "N": n, "bits": 4, "block_size": GROUP, "accuracy_level": level}
     graph = helper.make_graph(
         [
             helper.make_node(

@@ -1,12 +1,12 @@
 """qcc compiles NumPy-style functions on quantized tensors into fused native kernels.
 
-What this module exports is public. So is `qcc.ops`; every other submodule is internal.
+What this module exports is public. So are `qcc.ops` and `qcc.tile`; the rest is internal.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qcc import ops
+from qcc import ops, tile
 from qcc.core.errors import Error
 from qcc.core.schedule import Schedule
 from qcc.core.signature import Spec
@@ -14,6 +14,7 @@ from qcc.frontend.functions import (
     abs,
     clip,
     dequantize,
+    einsum,
     erf,
     exp,
     gelu,
@@ -38,22 +39,22 @@ from qcc.frontend.functions import (
     where,
 )
 from qcc.frontend.tensor import Tensor
+from qcc.just_in_time import jit
 
 if TYPE_CHECKING:
     from qcc.driver import compile, evaluate
-    from qcc.just_in_time import jit
     from qcc.program import Program
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "dequantize", "erf",
-    "evaluate", "exp", "gelu", "jit", "log", "matmul", "max", "maximum", "mean", "min", "minimum",
-    "ops", "pack_int4", "quantize", "quantize_rows", "relu", "round", "sigmoid", "silu", "sqrt",
-    "sum", "tanh", "unpack_int4", "where",
+    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "dequantize",
+    "einsum", "erf", "evaluate", "exp", "gelu", "jit", "log", "matmul", "max", "maximum", "mean",
+    "min", "minimum", "ops", "pack_int4", "quantize", "quantize_rows", "relu", "round", "sigmoid",
+    "silu", "sqrt", "sum", "tanh", "tile", "unpack_int4", "where",
 ]  # fmt: skip
 
 # xDSL and LLVM take half a second to import, so that waits until something needs them.
-_LAZY = {"compile": "driver", "evaluate": "driver", "jit": "just_in_time", "Program": "program"}
+_LAZY = {"compile": "driver", "evaluate": "driver", "Program": "program"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,16 +9,15 @@ from xdsl.dialects.builtin import ModuleOp
 
 from qcc import evaluator
 from qcc.core import files
-from qcc.core.errors import Error, InvalidType, InvalidValue, OutOfMemory
+from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
 from qcc.core.schedule import Schedule
-from qcc.core.signature import Spec
 from qcc.dialects import module, text
 from qcc.frontend.emit import emit
-from qcc.frontend.tracer import trace
+from qcc.frontend.graph import Graph
+from qcc.frontend.tracer import specs_of, trace
 from qcc.pipeline import UNSPECIFIED, Pipeline
 from qcc.program import Program
 from qcc.runtime import arguments
-from qcc.runtime.gpu.frameworks import framework_of
 from qcc.targets import host
 
 MAX_THREADS = 1024
@@ -50,15 +49,17 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     signature = module.signature(prepared.source)
     given = arguments.in_order(signature, arrays, {})
     inputs = list(map(arguments.checked_input, signature.inputs, given))
+    updates = arguments.checked_updates(signature, given)
     # At the graph level, `decompose` is what refuses a sum that could overflow.
     checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
     module.signature(checked).bind([array.shape for array in inputs])
     try:
         with prepared.blaming_edits("evaluator"):
             results = evaluator.evaluate(prepared.source, prepared.target, inputs)
+            arguments.write_back(updates, inputs)
     except MemoryError as error:
         raise OutOfMemory(f"no memory to evaluate this: {error}") from None
-    return results[0] if len(results) == 1 else tuple(results)
+    return arguments.returned(results)
 
 
 def pipeline(
@@ -81,8 +82,10 @@ def _module(source: Any, inputs: Sequence[Any]) -> ModuleOp:
         raise InvalidType(
             "source is already a compiled Program; pass its function or one of its dumps"
         )
+    if isinstance(source, Graph):
+        return emit(source)
     if callable(source):
-        return emit(trace(source, [spec_of(value, f"input {n}") for n, value in enumerate(inputs)]))
+        return emit(trace(source, specs_of(inputs)))
     if not isinstance(source, str | os.PathLike):
         raise InvalidType(f"source must be a function or a path, got {type(source).__name__}")
     if "\n" in str(source):
@@ -95,25 +98,6 @@ def _module(source: Any, inputs: Sequence[Any]) -> ModuleOp:
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
     return text.load(path)
-
-
-def spec_of(value: Any, what: str) -> Spec:
-    if isinstance(value, Spec):
-        return value
-    if type(value) in (bool, int, float):
-        raise InvalidType(
-            f"{what}: a Python number has no dtype; pass one such as np.float32({value})"
-        )
-    if isinstance(value, tuple | list | str):
-        raise InvalidType(
-            f"{what}: expected a qcc.Spec(shape, dtype) or an array, got {value!r:.60}"
-        )
-    library = framework_of(value, what)
-    array = library().describe(value) if library else arguments.as_array(value, what)
-    try:
-        return Spec(array.shape, array.dtype)
-    except Error as error:
-        raise type(error)(f"{what}: {error}") from None
 
 
 def thread_count(threads: Any) -> int:

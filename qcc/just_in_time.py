@@ -6,38 +6,48 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qcc import driver, targets
+from qcc import targets
 from qcc.core.errors import Error, InvalidType
 from qcc.core.signature import Spec
+from qcc.frontend.graph import Graph
 from qcc.frontend.tensor import Tensor
-from qcc.frontend.tracer import describe, input_names
-from qcc.program import Program
+from qcc.frontend.tracer import describe, input_names, spec_of, trace
 
+if TYPE_CHECKING:
+    from qcc.program import Program
+
+_OPTIONS = ("target", "threads", "schedule", "simulate")
 _MAX_REMEMBERED = 4096
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Decorate a function, as `@qcc.jit` or with the options of `qcc.compile`."""
-    known = list(inspect.signature(driver.compile).parameters)[2:]
-    for name in options.keys() - known:
-        raise InvalidType(f"jit has no option {name!r}; options are {', '.join(known)}")
+    check_options(function, options)
+    return functools.partial(jit, **options) if function is None else Jitted(function, options)
+
+
+def check_options(function: Any, options: dict[str, Any]) -> None:
+    for name in options.keys() - set(_OPTIONS):
+        raise InvalidType(f"jit has no option {name!r}; options are {', '.join(_OPTIONS)}")
     if (target := options.get("target", "host")) != "cuda":  # which would start CUDA on import
         targets.find(target)
-    if function is None:
-        return lambda function: jit(function, **options)
-    if not callable(function):
+    if function is not None and not callable(function):
         raise InvalidType(f"jit takes a function, got {type(function).__name__}")
-    return Jitted(function, options)
 
 
 class Jitted:
     """Arrays are the program's inputs. Any other argument is a constant of the program."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        tracer: Callable[[Callable[..., Any], Sequence[Spec]], Graph] = trace,
+    ):
         functools.update_wrapper(self, function)
-        self._function, self.options = function, options
+        self._function, self.options, self._trace = function, options, tracer
         self._signature = inspect.signature(function)
         self._compiled: dict[Any, list[tuple[list[Spec], Program]]] = {}
         self._recent: dict[Any, Program] = {}
@@ -52,9 +62,12 @@ class Jitted:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, /, *given: Any, out: Any = None, **named: Any) -> Any:
-        values = (*given, *named.values())
-        if any(isinstance(value, Tensor) for value in values):
+        if any(isinstance(value, Tensor) for value in (*given, *named.values())):
             return self._function(*given, **named)  # inside another trace
+        return self.run(given, named, out)
+
+    def run(self, given: Sequence[Any], named: dict[str, Any], out: Any = None) -> Any:
+        values = (*given, *named.values())
         key = tuple(named), *map(_summary, values)
         try:
             program = self._recent.get(key)
@@ -71,7 +84,7 @@ class Jitted:
 
     def _program(self, values: Sequence[Any], names: list[str]) -> Program:
         arrays = [value for value in values if _is_array(value)]
-        exact = [driver.spec_of(value, f"argument {n}") for n, value in enumerate(arrays)]
+        exact = [spec_of(value, f"argument {n}") for n, value in enumerate(arrays)]
         others = tuple(None if _is_array(value) else _summary(value) for value in values)
         key = tuple(names), others, tuple((spec.dtype, len(spec.shape)) for spec in exact)
         family, function = self._compiled.setdefault(key, []), self._bound(values, names)
@@ -85,12 +98,17 @@ class Jitted:
         for specs in dict.fromkeys(map(tuple, attempts)):
             if list(specs) != exact:
                 try:
-                    family.append((list(specs), driver.compile(function, *specs, **self.options)))
+                    family.append((list(specs), self._compile(function, specs)))
                     return family[-1][1]
                 except (Error, TypeError):
                     continue
-        family.append((exact, driver.compile(function, *exact, **self.options)))
+        family.append((exact, self._compile(function, exact)))
         return family[-1][1]
+
+    def _compile(self, function: Callable[..., Any], specs: Sequence[Spec]) -> Program:
+        from qcc import driver  # decorating a function needs no compiler yet
+
+        return driver.compile(self._trace(function, specs), **self.options)
 
     def _bound(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:
         """The function of the arrays alone."""
@@ -123,7 +141,7 @@ def _is_array(value: Any) -> bool:
 
 def _summary(value: Any) -> tuple[Any, ...]:
     if _is_array(value):
-        array = value if hasattr(value, "dtype") else driver.spec_of(value, "an argument")
+        array = value if hasattr(value, "dtype") else spec_of(value, "an argument")
         return array.dtype, array.shape
     if isinstance(value, tuple):
         if any(map(_is_array, value)):

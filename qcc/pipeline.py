@@ -55,7 +55,7 @@ def _check_order(program: ModuleOp, name: str) -> None:
 
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
     """The target that was asked for. By default, IR that has made a choice keeps it."""
-    wanted = asked if isinstance(asked, Target) else targets.find(asked)
+    wanted = targets.find(asked)
     recorded = module.noted(program, "target")
     if recorded in (None, "host", wanted.name):
         return wanted

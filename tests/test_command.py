@@ -89,7 +89,7 @@ def test_two_objects_link_into_one_program(compiler, flags, folder):
 
 def test_text_formats_hold_the_weights(folder):
     assert main(["compile", "model.py:program", "-o", "a-b.ll", "--dump", "stages"]) == 0
-    assert main(["compile", "stages/09-tile.mlir", "-o", "b.s", "--name", "named"]) == 0
+    assert main(["compile", "stages/10-tile.mlir", "-o", "b.s", "--name", "named"]) == 0
     assert "@a_b_run(" in (folder / "a-b.ll").read_text()
     assert "external" not in (folder / "a-b.ll").read_text()
     assert "named.constant0:" in (folder / "b.s").read_text()

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -74,17 +76,51 @@ def test_integer_and_float_products_meet(anywhere, random):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "opcode"), [("f2", "HMMA"), (BF16, "HMMA"), ("f4", "FFMA"), ("f8", "DFMA")]
+    ("dtype", "opcode"), [("f2", "HMMA"), (BF16, "HMMA"), ("f4", "FFMA"), ("f8", "DMMA")]
 )
 def test_the_gpus_instructions(dtype, opcode, tmp_path):
     w = np.ones((1024, 2048), dtype)
     program = qcc.compile(lambda x: x @ w, qcc.Spec((2048, 1024), dtype), target="sm_80")
     (kernel,) = assemble(program, tmp_path).values()
     assert not kernel.spills
-    assert {op[:4] for op in opcodes(kernel.sass)} & {"HMMA", "FFMA", "DFMA"} == {opcode}
+    assert {op[:4] for op in opcodes(kernel.sass)} & {"HMMA", "FFMA", "DMMA"} == {opcode}
 
 
 def test_an_atom_of_the_wrong_type_is_refused():
     schedule = qcc.Schedule({"*": {"wide": {"atom": targets.find("host").atoms[0].name}}})
     with pytest.raises(qcc.Error, match="cannot multiply float32 by float32"):
         qcc.compile(lambda x: x @ x, np.ones((4, 4), "f4"), schedule=schedule)
+
+
+@pytest.mark.seeds(16)
+def test_weights_stay_narrow(seed, random):
+    target, constant = EVERYWHERE[seed % len(EVERYWHERE)], seed % 3 > 0
+    dtype, stored = pick(random, ["f4", "f4", "f2", BF16]), pick(random, ["int4", "int8", "uint8"])
+    m, k, n = (int(random.integers(low, high)) for low, high in ((1, 40), (64, 200), (40, 90)))
+    group, flipped = pick(random, [16, 32, 48, k]), random.random() < 0.5
+    w, zero = (random.integers(0, 8, s).astype(stored) for s in ((k, n), (-(-k // group), n)))
+    zero = zero if random.random() < 0.5 else zero.view("i1") * 0
+    scale, x = (
+        2.0 ** random.integers(-2, 1, zero.shape),
+        random.integers(-4, 5, (m, k)).astype(dtype),
+    )
+    given = np.ascontiguousarray(w.T) if flipped else w
+
+    def function(x, codes):
+        codes = given if constant else codes
+        return x @ qcc.dequantize(
+            codes.T if flipped else codes, scale.astype(dtype), zero, axis=0, group_size=group
+        )
+
+    program = compiled(function, qcc.Spec(("m", k), dtype), given, target=target)
+    weights = (w.astype("f8") - zero.astype("f8").repeat(group, 0)[:k]) * scale.repeat(group, 0)[:k]
+    assert np.array_equal(run(program, x, given), x.astype("f8") @ weights)
+    for sizes in re.findall(r"(?:constant|alloc).*<b?f\d+\[([\d, ]+)\]>", program.ir("tile")):
+        assert np.prod([int(size) for size in sizes.split(",")]) < k * n / 2
+
+
+def test_half_weights_stay_half_beside_float32(anywhere, random):
+    x, w = (random.integers(-9, 9, s).astype(t) for s, t in (((5, 40), "f4"), ((40, 33), "f2")))
+    program = compiled(lambda x: x @ w, x, target=anywhere)
+    assert re.findall(r"qcc.constant.*<(\w+)", program.ir("tile")) == ["f16"]
+    assert_same_bits(run(program, x), x @ w, signed_zeros=False)

@@ -9,8 +9,8 @@ import pytest
 import qcc
 
 
-def layer(k, n, target):
-    w, scale = np.ones((k, n), np.int8), np.ones(n, np.float32)
+def layer(k, n, target, weight=127):
+    w, scale = np.full((k, n), weight, np.int8), np.ones(n, np.float32)
 
     def function(x):
         return qcc.gelu((x @ w).astype("float32") * scale, approximate="tanh")
@@ -65,3 +65,9 @@ def test_interior_tiles_have_no_masks():
 def test_code_does_not_grow_with_the_sizes():
     small, large = (layer(k, n, "avx512-vnni").ir("outline") for k, n in ((256, 256), (2048, 4096)))
     assert large.count("\n") <= 1.1 * small.count("\n") < 2000
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_the_saturating_instruction_only_where_the_weights_make_it_safe(target):
+    for weight, safe in ((64, True), (-64, True), (65, False), (-65, False)):
+        assert ("vpmaddubsw" in layer(64, 64, target, weight).assembly) == safe

@@ -67,3 +67,10 @@ def test_a_gelu_that_is_spelled_differently_is_computed_as_written():
     x = np.ones(3, np.float32)
     result = qcc.compile(lambda x: 0.5 * x * (1 + qcc.erf(x / 1.5)), x)(x)
     assert result == pytest.approx(0.82711, abs=1e-5)
+
+
+@pytest.mark.parametrize("weight", [64, -64, 65, -65])
+def test_sums_at_the_edge_of_saturation(cpu, weight):
+    w = np.full((64, 3), weight, np.int8)
+    for x in (np.full((2, 64), 255, np.uint8), np.full((2, 64), 127, np.int8)):
+        assert np.all(qcc.compile(lambda x: x @ w, x, target=cpu)(x) == 64 * weight * int(x[0, 0]))

@@ -3,7 +3,7 @@ import pytest
 
 import qcc
 
-W = np.ones((64, 64), np.int8)
+W = np.full((64, 64), 127, np.int8)
 
 
 def compiled(kernels):

@@ -188,12 +188,15 @@ def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
     if atom.intrinsic is None:
         return _spelled_out(f, atom, lhs, rhs, acc)
     if atom.form == "words":
-        words = [
-            f.convert("bitcast", word, atom.word) for side in (lhs, rhs) for word in f.words(side)
-        ]
+        split = f.elements if atom.word == "double" else f.words
+        words = [f.convert("bitcast", w, atom.word) for side in (lhs, rhs) for w in split(side)]
         return f.call_for_vector(atom.intrinsic, acc.type, *words, *f.elements(acc))
     operands, names = {"lhs": lhs, "rhs": rhs, "acc": acc}, atom.form.split(", ")
-    result = f.call(acc.type, atom.intrinsic, *(operands[name] for name in names))
+    pairs = llvm.vector(2 * llvm.split(acc.type)[0], "i16")
+    type_ = pairs if atom.widening else acc.type
+    result = f.call(type_, atom.intrinsic, *(operands[name] for name in names))
+    if atom.widening:
+        result = f.call(acc.type, atom.widening, result, splat(pairs, 1))
     return result if "acc" in names else f.binary("add", acc, result)
 
 

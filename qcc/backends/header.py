@@ -38,8 +38,9 @@ def header(name: str, signature: Signature, target: str, features: Iterable[str]
     arrays = (*signature.inputs, *signature.results)
     names = _c_names([*(array.name for array in arrays), *signature.sizes])
     sizes = [f"int64_t {size}" for size in names[len(arrays) :]]
+    read_only = set(range(len(signature.inputs))) - set(signature.updated)
     pointers = [
-        f"{'const ' * (number < len(signature.inputs))}{_c_type(array.dtype)} *{names[number]}"
+        f"{'const ' * (number in read_only)}{_c_type(array.dtype)} *{names[number]}"
         for number, array in enumerate(arrays)
     ]
     run = [*pointers, *sizes, "void *workspace", "size_t workspace_bytes", "const qcc_pool *pool"]

@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
                 "--input", action="append", default=[], metavar="'x:int8[m,768]'",
                 help="one for each argument of a function",
             )  # fmt: skip
+            sub.add_argument("--blocks", type=int, default=1, help="for a tile kernel")
         return sub
 
     sub = command("compile", "write an object file with its C header, assembly or LLVM IR")

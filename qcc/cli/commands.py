@@ -29,15 +29,16 @@ def run(options: Namespace) -> None:
     given = arrays.read(options.arrays)
     prepared = sources.load(options, given)
     signature = module.signature(prepared.source)
-    arrays.check_name(options.output, len(signature.results))
+    arrays.check_name(options.output, len(signature.results) + len(signature.updated))
     dtypes = {parameter.name: parameter.dtype for parameter in signature.inputs}
     given = {name: arrays.declared(array, dtypes.get(name)) for name, array in given.items()}
     program = Program(prepared, driver.thread_count(options.threads), options.simulate)
-    results = program(*arguments.in_order(signature, (), given))
+    inputs = arguments.in_order(signature, (), given)
+    results = program(*inputs)
     results = results if isinstance(results, tuple) else (results,)
-    arrays.write(
-        options.output, {r.name: a for r, a in zip(signature.results, results, strict=True)}
-    )
+    written = {r.name: array for r, array in zip(signature.results, results, strict=False)}
+    written |= {signature.inputs[number].name: inputs[number] for number in signature.updated}
+    arrays.write(options.output, written)
 
 
 def ir(options: Namespace) -> None:

@@ -19,6 +19,7 @@ from qcc.frontend.tracer import input_names
 from qcc.just_in_time import Jitted
 from qcc.pipeline import UNSPECIFIED, Pipeline
 from qcc.program import Program
+from qcc.tile import Kernel
 
 _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
 
@@ -44,12 +45,15 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
                 old.source.clone(), target, driver.as_schedule(options.schedule or old.schedule)
             )
         schedule = options.schedule
-        if isinstance(found, Jitted):
+        if isinstance(found, Jitted | Kernel):
             target = options.target or found.options.get("target", "host")
-            schedule, found = schedule or found.options.get("schedule"), inspect.unwrap(found)
+            schedule = schedule or found.options.get("schedule")
         form = "--input 'x:int8[m,768]'" if specs or examples is None else "x=FILE"
-        inputs = _in_order(found, specs or examples or {}, form)
-        return driver.pipeline(found, inputs, target, schedule)
+        function = inspect.unwrap(found) if isinstance(found, Jitted | Kernel) else found
+        inputs = _in_order(function, specs or examples or {}, form)
+        if isinstance(found, Kernel):
+            return driver.pipeline(found.graph(inputs, options.blocks), (), target, schedule)
+        return driver.pipeline(function, inputs, target, schedule)
 
 
 @contextmanager

@@ -37,6 +37,10 @@ class Unavailable(Error, RuntimeError):
     """This machine cannot run the program."""
 
 
+class InvalidTile(InvalidValue, RuntimeError):
+    """A tile's rank, shape, dtype or location does not suit what is done with it."""
+
+
 class OutOfMemory(Error, MemoryError):
     """A result or a workspace does not fit."""
 

@@ -73,6 +73,12 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(a.dtype)
 
 
+def _hf32(x: Array) -> Array:
+    bits = x.view(np.uint32)
+    rounded = np.asarray((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000, np.uint32)
+    return np.where(np.isnan(x), np.float32("nan"), rounded.view(F32))
+
+
 _TABLE = (
     Function("add", 2, NUMBERS, np.add),
     Function("sub", 2, NUMBERS, np.subtract),
@@ -100,6 +106,7 @@ _TABLE = (
     # Within 2 ulp, and with subnormal numbers flushed to zero. Only some targets have them.
     Function("fast_exp2", 1, (F32,), np.exp2),
     Function("fast_reciprocal", 1, (F32,), np.reciprocal),
+    Function("hf32", 1, (F32,), _hf32, primitive=False),  # to ten fraction bits, ties to even
     Function("maximum", 2, NUMBERS, np.maximum, primitive=False),
     Function("minimum", 2, NUMBERS, np.minimum, primitive=False),
     _exact("exp", np.exp),

@@ -1,8 +1,8 @@
 """Between an element's indices and its position in C order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from qcc.core.expr import ZERO, Call, Expr, Factor
+from qcc.core.expr import ZERO, Call, Expr, Factor, at_most
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -18,6 +18,17 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
         indices.append(position % extent)
         position = position // extent
     return (position, *reversed(indices)) if shape else ()
+
+
+def doubtful(margins: Iterable[Expr]) -> tuple[Expr, ...]:
+    """The margins that may be negative."""
+    return tuple(dict.fromkeys(margin for margin in margins if not at_most(0, margin)))
+
+
+def margins_of(indices: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    """What must not be negative for an element to exist, as far as that is in doubt."""
+    pairs = zip(indices, shape, strict=True)
+    return doubtful(margin for index, size in pairs for margin in (index, size - 1 - index))
 
 
 def divisions(*values: Expr) -> int:

@@ -90,6 +90,8 @@ class Signature:
     inputs: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...] = ()
+    updated: tuple[int, ...] = ()
+    """The inputs that a tile kernel writes, in place."""
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.results))})"

@@ -16,16 +16,16 @@ from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IndexType
-from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from qcc.core.errors import Error, InvalidIR
 from qcc.core.expr import Expr, Var
-from qcc.dialects.fields import Exprs, Field
+from qcc.dialects.fields import Exprs, Field, Flag, Scalar
 from qcc.dialects.syntax import Reader, Writer, operand
-from qcc.dialects.types import INDEX
+from qcc.dialects.types import INDEX, dtype_of
 
 LoopValues = Mapping[Any, Expr]
 """What to put in place of each of some index values."""
@@ -38,7 +38,7 @@ class Op(IRDLOperation):
         %        one value          %*       any number of values     'to'   that word
         at       a property         valid?   an optional property, after its name
         loops    (%i in m, ...): the body's arguments, and the property `extents`
-        :        the result types   body     the region
+        :        the result types   :?       the same, if there are any   body   the region
     """
 
     @property
@@ -105,16 +105,16 @@ class Op(IRDLOperation):
         previous = ""
         for word in self.SYNTAX.split():
             field = self.properties.get(word.rstrip("?"))
-            if word.endswith("?") and field is None:
+            if word.endswith("?") and field is None and not (word == ":?" and self.results):
                 continue
             writer.text("" if previous == "%" and word in ("at", "to", "subscripts") else " ")
             previous = word
             if isinstance(field, Field):
-                writer.text(f"{word[:-1]} " if word.endswith("?") else "")
+                writer.text(word[:-1] + " " * (not isinstance(field, Flag)) if "?" in word else "")
                 field.write(writer)
             elif word in ("%", "%*"):
                 printer.print_list([next(values)] if word == "%" else values, printer.print_operand)
-            elif word == ":":
+            elif word in (":", ":?"):
                 writer.text(": ")
                 printer.print_list(self.result_types, printer.print_attribute)
             elif word == "loops":
@@ -152,9 +152,13 @@ class Op(IRDLOperation):
             elif word == "%*":
                 read = reader.optional_value, reader.value
                 values += parser.parse_optional_undelimited_comma_separated_list(*read) or []
-            elif word == ":":
-                parser.parse_punctuation(":")
-                types = parser.parse_comma_separated_list(Parser.Delimiter.NONE, parser.parse_type)
+            elif name == ":":
+                if parser.parse_optional_punctuation(":"):
+                    types = parser.parse_comma_separated_list(
+                        Parser.Delimiter.NONE, parser.parse_type
+                    )
+                elif word == name:
+                    parser.raise_error("expected ':' and the result's type")
             elif word == "loops":
                 arguments, fields["extents"] = _parse_loops(parser, reader)
             elif word == "body":
@@ -177,6 +181,8 @@ class Op(IRDLOperation):
     @classmethod
     def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
         """Finish the fields whose text has no meaning until the result type is known."""
+        if "fill" in fields:
+            fields["fill"] = Scalar.parse(fields["fill"], dtype_of(types[0]))
 
 
 def _parse_loops(parser: Parser, reader: Reader) -> tuple[list[Parser.Argument], tuple[Expr, ...]]:
@@ -193,6 +199,14 @@ def _parse_loops(parser: Parser, reader: Reader) -> tuple[list[Parser.Argument],
 def _field_types(cls: type[Op]) -> dict[str, type[Field[Any]]]:
     definitions = cls.get_irdl_definition().properties
     return {name: cast(Any, definition.constr).attr for name, definition in definitions.items()}
+
+
+def ancestor_in(block: Block | None, op: Operation) -> Operation | None:
+    """The op of this block that `op` is, or is in."""
+    found: Operation | None = op
+    while found is not None and found.parent is not block:
+        found = found.parent_op()
+    return found
 
 
 def variable(value: SSAValue, extent: Expr | None = None) -> Expr:

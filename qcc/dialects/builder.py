@@ -16,6 +16,7 @@ from qcc.core.dtypes import DType
 from qcc.core.errors import InvalidIR
 from qcc.core.expr import Expr, at_most
 from qcc.core.functions import FUNCTIONS
+from qcc.core.indexing import doubtful
 from qcc.dialects import vec
 from qcc.dialects.base import Op, variable
 from qcc.dialects.fields import Scalar
@@ -82,7 +83,7 @@ class Builder:
 
     def value(self, cls: type[Op], values: Values, type_: Attribute, **fields: Any) -> SSAValue:
         """The result of an op that depends on nothing but its operands and fields."""
-        key = (cls, *values, type_, *fields.items())
+        key = (cls, *values, type_, *(item for item in fields.items() if item[1] is not None))
         if (result := self._known.get(key)) is None:
             result = self._known[key] = self.make(cls, values, [type_], **fields).results[0]
         return result
@@ -154,7 +155,7 @@ class Builder:
         otherwise: Callable[[], Values | None] | None = None,
     ) -> Values:
         """Run `then` if no margin is negative."""
-        margins = tuple(dict.fromkeys(m for m in margins if not at_most(0, m)))
+        margins = doubtful(margins)
         if not margins:
             return then() or ()
         if any(at_most(margin, -1) for margin in margins):

@@ -12,13 +12,20 @@ from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.core.expr import Expr
-from qcc.core.indexing import recombine
+from qcc.core.indexing import doubtful, recombine
 from qcc.dialects import kernel, tile, vec
 from qcc.dialects.base import LoopValues, Op, expect, index_expr
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.pointwise import PointwiseOp
 
 _NUMBERED = (PointwiseOp, kernel.ReadOp)
+
+
+def with_margins(fields: dict[str, Any], margins: Iterable[Expr]) -> dict[str, Any]:
+    """The fields of an access that takes place only where no margin is negative."""
+    if inside := doubtful(margins):
+        return fields | {"inside": inside}
+    return {name: value for name, value in fields.items() if name not in ("inside", "fill")}
 
 
 class Cloner:
@@ -44,7 +51,7 @@ class Cloner:
         fields = op.fields(self.index)
         if isinstance(op, kernel.ReadOp):  # a substitution may have split what it now rejoins
             fields["at"] = tuple(map(recombine, fields["at"]))
-        return fields
+        return with_margins(fields, fields.get("inside", ()))
 
     def rewrite(self, function: func.FuncOp) -> None:
         """Replace a function's body by its copy."""
@@ -87,10 +94,9 @@ class Cloner:
     def copy(self, op: Op, fields: dict[str, Any]) -> None:
         values = self.flat(op.values)
         if isinstance(op, _NUMBERED):
-            self.define(
-                op.results, [self.builder.value(type(op), values, op.result.type, **fields)]
-            )
-            return
+            result = self.builder.value(type(op), values, op.result.type, **fields)
+            cast(Operation, result.owner).location = op.location
+            return self.define(op.results, [result])
         if isinstance(op, tile.BoundedOp) and "valid" in fields:
             fields["valid"] = tile.overhang(
                 fields["valid"], op.tile_type.data.shape, op.may_be_empty

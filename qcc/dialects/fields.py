@@ -59,6 +59,20 @@ class Exprs(Field[tuple[Expr, ...]]):
 
 
 @irdl_attr_definition
+class Flag(Field[bool]):
+    """Only its name is written."""
+
+    name = "qcc.flag"
+
+    @classmethod
+    def read(cls, reader: Reader) -> bool:
+        return True
+
+    def write(self, writer: Writer) -> None:
+        pass
+
+
+@irdl_attr_definition
 class Number(Field[int]):
     name = "qcc.number"
 
@@ -288,4 +302,4 @@ class Elements(Field[Constant]):
             writer.text(f"[{', '.join(str(Scalar(constant.dtype, b)) for b in bits)}]")
 
 
-FIELDS = [Exprs, Number, Numbers, Text, TypeField, Subscripts, Variants, Literal, Elements]
+FIELDS = [Exprs, Flag, Number, Numbers, Text, TypeField, Subscripts, Variants, Literal, Elements]

@@ -13,6 +13,7 @@ from xdsl.irdl import (
     prop_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.parser import Parser
 from xdsl.traits import Pure
@@ -21,11 +22,11 @@ from qcc.core import dtypes, shapes
 from qcc.core.constants import Constant
 from qcc.core.dtypes import Array, DType
 from qcc.core.functions import FUNCTIONS, REDUCTIONS
-from qcc.core.memory import Memory
 from qcc.core.shapes import Shape
+from qcc.core.subscripts import Equation
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Elements, Exprs, Number, Numbers, Scalar, Subscripts, Text
-from qcc.dialects.types import TensorType, dtype_of, memory_of
+from qcc.dialects.fields import Elements, Exprs, Flag, Number, Numbers, Scalar, Subscripts, Text
+from qcc.dialects.types import TensorType, check_result, dtype_of, memory_of
 
 
 @irdl_op_definition
@@ -96,14 +97,39 @@ class MatmulOp(Op):
     result = result_def(TensorType)
     traits = traits_def(Pure())
     zero_points = opt_prop_def(Numbers)
-    SYNTAX: ClassVar = "%* zero_points? :"
+    hf32 = opt_prop_def(Flag)
+    SYNTAX: ClassVar = "%* zero_points? hf32? :"
 
     def check(self) -> None:
         expect(not self.zero_points or len(self.zero_points.data) == 4, "zero_points has 4 numbers")
         dtype = shapes.matmul_dtype(dtype_of(self.lhs), dtype_of(self.rhs))
         shape = shapes.matmul(memory_of(self.lhs).shape, memory_of(self.rhs).shape)
-        wanted = TensorType(Memory(dtype, shape))
-        expect(self.result.type == wanted, f"the result must be {wanted}, not {self.result.type}")
+        check_result(self.result, dtype, shape)
+        expect(not self.hf32 or dtype_of(self.lhs) == dtypes.F32, "hf32 goes only with f32")
+
+
+@irdl_op_definition
+class EinsumOp(Op):
+    """The sum of products of two operands, or with one operand a view such as its diagonal.
+
+    %ur = qcc.einsum "ekjl,li->ekji" %u, %dx : !qcc.tensor<f64[n, 8, 8, 8]>
+    """
+
+    name = "qcc.einsum"
+    inputs = var_operand_def(TensorType)
+    letters = prop_def(Text)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "letters %* :"
+
+    @property
+    def equation(self) -> Equation:
+        return Equation.parse(self.letters.data)
+
+    def check(self) -> None:
+        shape = self.equation.shape([memory_of(value).shape for value in self.inputs])
+        types = [dtype_of(value) for value in self.inputs]
+        check_result(self.result, shapes.matmul_dtype(*types) if types[1:] else types[0], shape)
 
 
 @irdl_op_definition
@@ -128,8 +154,7 @@ class ReduceAxisOp(Op):
         source, axis = memory_of(self.source), self.axis.data
         check_reduction(self.kind.data, source.dtype)
         expect(0 <= axis < len(source.shape), f"there is no axis {axis}")
-        wanted = TensorType(Memory(source.dtype, source.shape[:axis] + source.shape[axis + 1 :]))
-        expect(self.result.type == wanted, f"the result must be {wanted}, not {self.result.type}")
+        check_result(self.result, source.dtype, source.shape[:axis] + source.shape[axis + 1 :])
 
 
 def check_reduction(kind: str, dtype: DType) -> None:
@@ -151,8 +176,7 @@ class ViewOp(Op):
     def check(self) -> None:
         source = memory_of(self.source)
         shape = self.shape(source.shape, memory_of(self.result).shape)
-        wanted = TensorType(Memory(source.dtype, shape))
-        expect(self.result.type == wanted, f"the result must be {wanted}, not {self.result.type}")
+        check_result(self.result, source.dtype, shape)
 
 
 @irdl_op_definition
@@ -200,5 +224,6 @@ class SliceOp(ViewOp):
 
 
 OPS: list[type[Op]] = [
-    ConstantOp, RequireOp, MatmulOp, ReduceAxisOp, TransposeOp, ReshapeOp, BroadcastOp, SliceOp,
+    ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp,
+    TransposeOp, ReshapeOp, BroadcastOp, SliceOp,
 ]  # fmt: skip

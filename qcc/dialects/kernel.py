@@ -11,11 +11,15 @@
     }
 
 What precedes the yield is the prologue, and what follows the contraction is the epilogue.
+
+Inside a `tile.parallel`, kernels are the stages of one task. Their results are then local, and
+their subscripts may use the loops around them.
 """
 
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, cast
 
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -28,15 +32,31 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import HasParent, IsTerminator, NoTerminator, Pure
+from xdsl.traits import (
+    HasParent,
+    IsTerminator,
+    MemoryWriteEffect,
+    NoTerminator,
+    Pure,
+    RecursiveMemoryEffect,
+)
 
 from qcc.core.dtypes import BF16, F16, F32, F64, I8, I16, I32, U8
 from qcc.core.expr import Expr, Var
 from qcc.dialects.base import LoopValues, Op, expect, variable
-from qcc.dialects.fields import Exprs, Number, Text, Variants
+from qcc.dialects.fields import Exprs, Literal, Number, Text, Variants
 from qcc.dialects.graph import check_reduction
 from qcc.dialects.pointwise import PointwiseOp
-from qcc.dialects.types import INDEX, SCALARS, TensorType, dtype_of, is_scalar, memory_of
+from qcc.dialects.types import (
+    INDEX,
+    SCALARS,
+    BufferType,
+    MemoryType,
+    TensorType,
+    dtype_of,
+    is_scalar,
+    memory_of,
+)
 
 _FACTORS = {I32: (I8, U8, I16), F32: (F16, BF16, F32), F64: (F64,)}
 
@@ -61,8 +81,8 @@ class MapOp(LoopsOp):
     label = prop_def(Text)
     schedule = opt_prop_def(Variants)
     outputs = var_result_def(TensorType)
-    traits = traits_def(Pure(), NoTerminator())
-    SYNTAX: ClassVar = "label loops schedule? : body"
+    traits = traits_def(RecursiveMemoryEffect(), NoTerminator())
+    SYNTAX: ClassVar = "label loops schedule? :? body"
 
     @property
     def contractions(self) -> list["ContractOp"]:
@@ -73,17 +93,26 @@ class MapOp(LoopsOp):
         return [op for op in self.walk() if isinstance(op, ReadOp)]
 
     @property
-    def writes(self) -> list["WriteOp"]:
-        return [op for op in self.block.ops if isinstance(op, WriteOp)]
+    def writes(self) -> list["WriteOp | StoreOp"]:
+        return [op for op in self.block.ops if isinstance(op, WriteOp | StoreOp)]
 
-    def is_direct(self, write: "WriteOp") -> bool:
+    @property
+    def stores(self) -> bool:
+        return any(isinstance(op, StoreOp) for op in self.block.ops)
+
+    @property
+    def is_stage(self) -> bool:
+        return not isinstance(self.parent_op(), FuncOp)
+
+    def is_direct(self, write: "WriteOp | StoreOp") -> bool:
         """Whether the loops are simply the axes of the tensor that is written."""
         loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in self.loops)
-        return write.exprs("at") == loops and memory_of(write.tensor).shape == self.extents.data
+        whole = isinstance(write, WriteOp) and memory_of(write.tensor).shape == self.extents.data
+        return whole and write.exprs("at") == loops
 
     def check(self) -> None:
-        _check_scalar_body(self, (ReadOp, ContractOp, ReduceOp, WriteOp))
-        written = sorted(op.output.data for op in self.writes)
+        _check_scalar_body(self, (ReadOp, ContractOp, ReduceOp, WriteOp, StoreOp))
+        written = sorted(op.output.data for op in self.writes if isinstance(op, WriteOp))
         expect(written == list(range(len(self.outputs))), "each result is written exactly once")
 
 
@@ -143,6 +172,10 @@ class ContractOp(FoldOp):
         return self.yielded
 
     @property
+    def is_hf32(self) -> bool:
+        return all(cast(Operation, factor.owner).name == "qcc.hf32" for factor in self.factors)
+
+    @property
     def group(self) -> ReduceOp | None:
         """The reduction over groups, if this is the sum within one."""
         return parent if isinstance(parent := self.parent_op(), ReduceOp) else None
@@ -197,18 +230,24 @@ class YieldOp(Op):
 
 @irdl_op_definition
 class ReadOp(Op):
-    """One element. A lone subscript is a position in C order, whatever the rank."""
+    """One element. A lone subscript is a position in C order, whatever the rank.
+
+    With `inside [m - %i - 1] fill 0.0`, it gives 0.0 and reads nothing where a margin is negative.
+    """
 
     name = "qcc.read"
-    source = operand_def(TensorType)
+    source = operand_def(MemoryType)
+    inside = opt_prop_def(Exprs)
+    fill = opt_prop_def(Literal)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
     result = result_def()
     traits = traits_def(Pure(), HasParent(MapOp, ContractOp, ReduceOp))
-    SYNTAX: ClassVar = "% at :"
+    SYNTAX: ClassVar = "% at inside? fill? :"
 
     def check(self) -> None:
         check_subscripts(self.source, self.at)
+        expect((self.inside is None) == (self.fill is None), "inside and fill go together")
         expect(self.result.type == SCALARS[dtype_of(self.source)], "wrong element type")
 
 
@@ -227,6 +266,27 @@ class WriteOp(Op):
     @property
     def tensor(self) -> SSAValue:
         return cast(MapOp, self.parent_op()).outputs[self.output.data]
+
+    def check(self) -> None:
+        check_subscripts(self.tensor, self.at)
+        expect(self.value.type == SCALARS[dtype_of(self.tensor)], "wrong element type")
+
+
+@irdl_op_definition
+class StoreOp(Op):
+    """Sets one element of a buffer, unless a margin is negative.
+
+    qcc.store %y to %out[64*%block + %i, %j] inside [m - 64*%block - %i - 1]
+    """
+
+    name = "qcc.store"
+    value = operand_def()
+    tensor = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    inside = opt_prop_def(Exprs)
+    traits = traits_def(HasParent(MapOp), MemoryWriteEffect())
+    SYNTAX: ClassVar = "% 'to' % at inside?"
 
     def check(self) -> None:
         check_subscripts(self.tensor, self.at)
@@ -274,4 +334,4 @@ def loops_used(value: SSAValue) -> set[SSAValue]:
     return {index for read in reads_of(value) for index in read.variables}
 
 
-OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, WriteOp]
+OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, WriteOp, StoreOp]

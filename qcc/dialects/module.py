@@ -5,6 +5,7 @@
     }
 
 Until `tile` the function returns tensors. After it, result buffers follow its inputs.
+A kernel in the tile language has no results: `qcc.updates` names the inputs that it writes.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from qcc.core.expr import ZERO, Expr, maximum
 from qcc.core.signature import Parameter, Requirement, Signature
-from qcc.dialects import graph, vec
+from qcc.dialects import graph, kernel, vec
 from qcc.dialects.base import expect
 from qcc.dialects.types import memory_of
 
@@ -74,18 +76,27 @@ def entry(module: ModuleOp) -> FuncOp:
 
 
 def input_names(function: FuncOp) -> list[str]:
-    names: Any = function.attributes.get("qcc.inputs")
-    if names is None:
+    if "qcc.inputs" not in function.attributes:
         return [arg.name_hint or f"arg{arg.index}" for arg in function.body.block.args]
-    expect(isinstance(names, ArrayAttr), "qcc.inputs must be a list of strings")
+    return _strings(function, "qcc.inputs")
+
+
+def updated(function: FuncOp) -> tuple[int, ...]:
+    names = _strings(function, "qcc.updates") if "qcc.updates" in function.attributes else []
+    return tuple(number for number, name in enumerate(input_names(function)) if name in names)
+
+
+def _strings(function: FuncOp, key: str) -> list[str]:
+    names: Any = function.attributes[key]
+    expect(isinstance(names, ArrayAttr), f"{key} must be a list of strings")
     # xDSL reads a string with escapes as bytes.
     texts = [n.data.decode() if isinstance(n, BytesAttr) else n.data for n in names.data]
-    expect(all(isinstance(text, str) for text in texts), "qcc.inputs must be a list of strings")
+    expect(all(isinstance(text, str) for text in texts), f"{key} must be a list of strings")
     return texts
 
 
-def name_inputs(function: FuncOp, names: Sequence[str]) -> None:
-    function.attributes["qcc.inputs"] = ArrayAttr([StringAttr(name) for name in names])
+def name_inputs(function: FuncOp, names: Sequence[str], key: str = "inputs") -> None:
+    function.attributes[f"qcc.{key}"] = ArrayAttr([StringAttr(name) for name in names])
 
 
 def results(function: FuncOp) -> Sequence[SSAValue]:
@@ -102,6 +113,7 @@ def signature(module: ModuleOp) -> Signature:
         _parameters(names, function.body.block.args),
         _parameters(labels, outputs),
         tuple(Requirement(op.margin.data[0], op.message.data) for op in requirements),
+        updated(function),
     )
 
 
@@ -119,10 +131,16 @@ def placed_bytes(function: FuncOp) -> Expr:
     return end
 
 
+def _has_effect(op: Operation) -> bool:
+    passive = scf.YieldOp | kernel.YieldOp | kernel.WriteOp
+    return any(not inner.results and not isinstance(inner, passive) for inner in op.walk())
+
+
 def remove_unused(block: Block) -> None:
-    """Erase the ops whose results nobody uses. Whatever has an effect has no result."""
+    """Erase the ops whose results nobody uses. An op with results has an effect only if it holds
+    one that has none, and that one neither ends a region nor sets a result."""
     for op in reversed(list(block.ops)):
-        if op.results and not any(result.first_use for result in op.results):
+        if op.results and not any(r.first_use for r in op.results) and not _has_effect(op):
             block.erase_op(op, safe_erase=False)
         else:
             for region in op.regions:

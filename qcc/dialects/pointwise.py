@@ -17,12 +17,12 @@ from xdsl.traits import Pure
 from qcc.core import shapes
 from qcc.core.dtypes import BOOL
 from qcc.core.functions import FUNCTIONS, Function
-from qcc.core.memory import Memory
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Literal, Scalar
 from qcc.dialects.types import (
     TensorType,
     TileType,
+    check_result,
     dtype_of,
     is_scalar,
     is_vector,
@@ -46,9 +46,7 @@ class PointwiseOp(Op):
         dtype = dtype_of(type_)
         if tensor and self.inputs:
             shape = shapes.broadcast(*(memory_of(value).shape for value in self.inputs))
-            wanted = TensorType(Memory(dtype, shape))
-            expect(type_ == wanted, f"the result must be {wanted}, not {type_}")
-            return
+            return check_result(self.result, dtype, shape)
         for value in self.inputs:
             expect(with_dtype(value, dtype) == type_, f"{value.type} does not match {type_}")
 

@@ -17,13 +17,17 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from qcc.core import files
 from qcc.core.constants import Constant
 from qcc.core.errors import Error, InvalidIR
-from qcc.dialects import fields, graph, kernel, tile, types, vec
+from qcc.dialects import fields, graph, kernel, language, tile, types, vec
 from qcc.dialects.pointwise import FAMILIES
 
 _QCC_OPS = [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
 DIALECTS = (
     Dialect("qcc", [*_QCC_OPS], [types.TensorType, *fields.FIELDS]),
-    Dialect("tile", [*tile.OPS, *FAMILIES["tile"].ops], [types.BufferType, types.TileType]),
+    Dialect(
+        "tile",
+        [*language.OPS, *tile.OPS, *FAMILIES["tile"].ops],
+        [types.BufferType, types.TileType],
+    ),
     Dialect("vec", [*vec.OPS, *FAMILIES["vec"].ops], []),
 )
 

@@ -5,12 +5,15 @@ lacks one of them broadcasts along it.
 
 `valid [rows, columns]` says how much of the tile lies inside its buffer. Each is at least 1, and
 may exceed the tile. Outside that part nothing is stored, and what is loaded is unspecified.
+
+`inside [margins]` is the general form: where a margin is negative, nothing is stored, and what is
+loaded is the `fill`.
 """
 
 from typing import ClassVar, cast
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -22,7 +25,6 @@ from xdsl.irdl import (
     var_operand_def,
 )
 from xdsl.traits import (
-    HasParent,
     MemoryAllocEffect,
     MemoryReadEffect,
     MemoryWriteEffect,
@@ -34,7 +36,7 @@ from xdsl.traits import (
 from qcc.core.expr import Expr, at_most
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Exprs, Number, Numbers, Text, TypeField
+from qcc.dialects.fields import Exprs, Literal, Number, Numbers, Text, TypeField
 from qcc.dialects.kernel import LoopsOp, check_subscripts
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
 
@@ -69,15 +71,17 @@ class ParallelOp(LoopsOp):
 
 @irdl_op_definition
 class AllocOp(Op):
-    """`%sums = tile.alloc : !tile.buffer<i32[6, 64], L0C>`. Its content starts unspecified."""
+    """`%sums = tile.alloc : !tile.buffer<i32[6, 64], L0C>`. Its content starts unspecified,
+    in each iteration of a loop around it."""
 
     name = "tile.alloc"
     result = result_def(BufferType)
-    traits = traits_def(MemoryAllocEffect(), HasParent(FuncOp, ParallelOp))
+    traits = traits_def(MemoryAllocEffect())
     SYNTAX: ClassVar = ":"
 
     def check(self) -> None:
-        memory, local = memory_of(self.result), isinstance(self.parent_op(), ParallelOp)
+        memory, local = memory_of(self.result), enclosing_kernel(self) is not None
+        expect(local or isinstance(self.parent_op(), FuncOp), "it belongs directly in the function")
         expect(local == (memory.location != GLOBAL), "a task's buffers, and only they, are local")
         expect(not local or memory.elements.constant is not None, "a local buffer's size is static")
 
@@ -122,11 +126,14 @@ class LoadOp(BoundedOp):
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
     result = result_def(TileType)
+    inside = opt_prop_def(Exprs)
+    fill = opt_prop_def(Literal)
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at valid? :"
+    SYNTAX: ClassVar = "% at valid? inside? fill? :"
 
     def check(self) -> None:
         super().check()
+        expect((self.inside is None) == (self.fill is None), "inside and fill go together")
         check_subscripts(self.buffer, self.at)
         expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
 
@@ -140,8 +147,9 @@ class StoreOp(BoundedOp):
     buffer = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
+    inside = opt_prop_def(Exprs)
     traits = traits_def(MemoryWriteEffect())
-    SYNTAX: ClassVar = "% 'to' % at valid?"
+    SYNTAX: ClassVar = "% 'to' % at valid? inside?"
 
     def check(self) -> None:
         super().check()
@@ -249,7 +257,7 @@ class ContractOp(Op):
         expect(self.acc.type == self.result.type, "the result has the accumulator's type")
 
 
-def enclosing_kernel(op: Op) -> ParallelOp | None:
+def enclosing_kernel(op: Operation) -> ParallelOp | None:
     parent = op.parent_op()
     while parent is not None and not isinstance(parent, ParallelOp):
         parent = parent.parent_op()

@@ -149,6 +149,13 @@ class TileType(Data[Tile], TypeAttribute):
         printer.print_string(f"<{text}, {tile.layout}>" if tile.layout else f"<{text}>")
 
 
+def check_result(value: SSAValue, dtype: DType, shape: shapes.Shape) -> None:
+    """A dense tensor, in any location."""
+    wanted = TensorType(Memory(dtype, shape, None, memory_of(value).location))
+    if value.type != wanted:
+        raise InvalidIR(f"the result must be {wanted}, not {value.type}")
+
+
 def _scalar(dtype: DType) -> Attribute:
     if dtype in dtypes.FLOATS:
         return getattr(builtin, DTYPE_NAMES[dtype])

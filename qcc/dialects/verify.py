@@ -15,12 +15,13 @@ from qcc.core.errors import Error, InvalidIR
 from qcc.core.expr import Expr, Var
 from qcc.core.layout import count
 from qcc.core.memory import GLOBAL
-from qcc.dialects import graph, kernel, module, tile, vec
+from qcc.dialects import graph, kernel, language, module, tile, vec
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.fields import Exprs
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import (
     INDEX,
+    BufferType,
     MemoryType,
     TensorType,
     dtype_of,
@@ -91,6 +92,12 @@ class _Verifier:
             _check_control_flow(op)
         if self.graph_level and not isinstance(op, func.FuncOp | func.ReturnOp):
             _check_graph_op(op)
+        for value in (value for value in op.results if isinstance(value.type, TensorType)):
+            memory, local = memory_of(value), tile.enclosing_kernel(op) is not None
+            expect(
+                local == (memory.location != GLOBAL), "a task's tensors, and only they, are local"
+            )
+            expect(not local or memory.elements.constant, "a local tensor is static, and not empty")
 
     def function(self, function: func.FuncOp) -> None:
         block = function.body.blocks.first
@@ -103,7 +110,8 @@ class _Verifier:
         if function is not self.entry:
             expect(arguments and arguments[0].type == INDEX, "a kernel takes its task first")
             return
-        expect(module.results(function), "a program needs a result")
+        gives = module.results(function) or "qcc.updates" in function.attributes
+        expect(gives, "a program needs a result")
         for value in (*arguments, *module.results(function)):
             memory = memory_of(value)
             expect(not memory.storage and memory.location == GLOBAL, f"{value.type} is not dense")
@@ -114,7 +122,11 @@ class _Verifier:
         while not isinstance(function, func.FuncOp):
             function = cast(Operation, function).parent_op()
         in_kernel = function is not self.entry or tile.enclosing_kernel(op) is not None
-        if isinstance(op, graph.ConstantOp | graph.RequireOp | kernel.MapOp):
+        if isinstance(op, language.CopyOutOp | kernel.StoreOp):
+            buffer, inputs = op.operands[1], function.body.block.args
+            declared = buffer not in inputs or inputs.index(buffer) in module.updated(function)
+            expect(declared and in_kernel, "a task stores only to inputs that qcc.updates names")
+        elif isinstance(op, graph.ConstantOp | graph.RequireOp):
             expect(op.parent_op() is self.entry, "it belongs directly in the public function")
         elif isinstance(op, vec.LaunchOp | tile.ParallelOp):
             expect(not in_kernel, "it cannot be inside a kernel")
@@ -175,7 +187,8 @@ def _check_control_flow(op: Operation) -> None:
         last = block.last_op
         matches = isinstance(last, scf.YieldOp) and last.operand_types == op.result_types
         expect(matches, "each region must yield the op's result types")
-    expect(all(not isinstance(t, MemoryType) and t != INDEX for t in op.result_types), "bad result")
+    barred = BufferType if isinstance(op, scf.ForOp) else MemoryType
+    expect(all(not isinstance(t, barred) and t != INDEX for t in op.result_types), "bad result")
     if isinstance(op, scf.ForOp):
         counts = op.lb.type == INDEX and index_expr(op.lb) == 0 and index_expr(op.step) == 1
         expect(counts, "a loop counts from 0 in steps of 1")
@@ -185,9 +198,15 @@ def _check_control_flow(op: Operation) -> None:
 
 
 def _check_graph_op(op: Operation) -> None:
-    """At the graph level, well-formed IR is safe to run, because it has no subscripts."""
+    """At the graph level, well-formed IR is safe to run, because no subscript goes unchecked."""
+    if isinstance(op, tile.ParallelOp):
+        return expect(not op.properties.keys() - {"label", "extents"}, "the compiler picks threads")
+    if tile.enclosing_kernel(op) and isinstance(op, scf.ForOp | scf.YieldOp | vec.IndexOp):
+        return
     tensors = all(isinstance(t, TensorType) and not t.data.storage for t in op.result_types)
-    allowed = tensors and (isinstance(op, PointwiseOp) or type(op) in graph.OPS)
+    allowed = tensors and (isinstance(op, PointwiseOp) or type(op) in graph.OPS + language.OPS)
     expect(allowed, "this is not a graph op on dense tensors; lower IR must name its qcc.stage")
-    for value in op.results:
-        expect(memory_of(value).location == GLOBAL, "a graph's tensors are global")
+    buffers = type(op) in language.OPS or all(isinstance(t, TensorType) for t in op.operand_types)
+    expect(buffers, "a buffer is read by tile.copy_in")
+    products = isinstance(op, graph.MatmulOp | graph.EinsumOp)
+    expect(not products or not tile.enclosing_kernel(op), "tiles are multiplied by tile.matmul")

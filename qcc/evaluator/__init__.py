@@ -9,12 +9,11 @@ from xdsl.ir import Block, Operation
 
 from qcc.core.dtypes import Array
 from qcc.dialects import module
-from qcc.dialects.types import BufferType
-from qcc.evaluator import tensors, tiles, vectors
+from qcc.evaluator import language, tensors, tiles, vectors
 from qcc.evaluator.machine import Machine, unspecified
 from qcc.targets import Target
 
-_HANDLERS = tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS
+_HANDLERS = language.HANDLERS | tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS
 
 
 def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) -> list[Array]:
@@ -23,8 +22,10 @@ def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) 
     machine = Machine(_HANDLERS, sizes, target, module.kernels(program))
     block = function.body.block
     with np.errstate(all="ignore"):
-        if not isinstance(module.results(function)[0].type, BufferType):
-            return [np.array(result, order="C") for result in machine.run(block, inputs)]
+        if cast(Operation, block.last_op).operands:
+            shapes = (result.shape_at(sizes) for result in signature.results)
+            pairs = zip(machine.run(block, inputs), shapes, strict=True)
+            return [np.array(result, order="C").reshape(shape) for result, shape in pairs]
         results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
         machine.run(block, [array.reshape(-1) for array in (*inputs, *results)])
     return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
@@ -90,6 +91,29 @@ class Machine:
 def check_bounds(op: Operation, positions: Any, size: int) -> None:
     if np.size(positions) and not 0 <= np.min(positions) <= np.max(positions) < size:
         raise InvalidIR(f"{place(op)}{op.name} goes out of bounds")
+
+
+def inside(machine: Machine, op: Op, axes: Sequence[Any] = ()) -> Array:
+    """Where an access takes place."""
+    margins = op.properties.get("inside")
+    values = machine.indices(op, margins, axes) if isinstance(margins, Exprs) else []
+    return np.asarray(reduce(np.minimum, values, 0) >= 0)
+
+
+def gather(op: Op, memory: Array, positions: Any, where: Array) -> Array:
+    positions, where = np.broadcast_arrays(positions, where)
+    check_bounds(op, positions[where], memory.size)
+    if (fill := op.fields().get("fill")) is None:
+        return np.asarray(memory.reshape(-1)[positions])
+    result = np.full(positions.shape, fill.array)
+    result[where] = memory.reshape(-1)[positions[where]]
+    return result
+
+
+def scatter(op: Op, memory: Array, positions: Any, where: Array, values: Array) -> None:
+    positions, where, values = np.broadcast_arrays(positions, where, values)
+    check_bounds(op, positions[where], memory.size)
+    memory.reshape(-1)[positions[where]] = values[where]
 
 
 def multiply(lhs: Array, rhs: Array, dtype: DType) -> Array:

@@ -12,12 +12,24 @@ from qcc.core.expr import Expr
 from qcc.core.indexing import flatten
 from qcc.core.shapes import Slice, numpy_key
 from qcc.dialects import graph, kernel
-from qcc.dialects.base import expect
+from qcc.dialects.base import Op, expect
+from qcc.dialects.fields import Exprs
+from qcc.dialects.syntax import operand
 from qcc.dialects.types import BufferType, dtype_of, memory_of
-from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, operands, unspecified
+from qcc.evaluator.machine import (
+    Handlers,
+    Machine,
+    check_bounds,
+    gather,
+    inside,
+    multiply,
+    operands,
+    scatter,
+    unspecified,
+)
 
 
-def _shape(machine: Machine, value: Any) -> tuple[int, ...]:
+def shape_of(machine: Machine, value: Any) -> tuple[int, ...]:
     return tuple(map(machine.number, memory_of(value).shape))
 
 
@@ -67,7 +79,7 @@ def _reduce(machine: Machine, op: kernel.ReduceOp) -> Array:
 def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
     extents = machine.indices(op, op.extents)
     for result in op.outputs:
-        machine.values[result] = unspecified(_shape(machine, result), dtype_of(result))
+        machine.values[result] = unspecified(shape_of(machine, result), dtype_of(result))
     if math.prod(extents):
         rank = _rank(op)
         machine.run(op.block, [_grid(extent, axis, rank) for axis, extent in enumerate(extents)])
@@ -97,19 +109,25 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     return np.expand_dims(arranged, axis)
 
 
-def _position(op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Expr:
+Access = kernel.ReadOp | kernel.WriteOp | kernel.StoreOp
+
+
+def _position(op: Access, tensor: Any) -> Exprs:
     at = op.at.data
-    return at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape)
+    return Exprs((at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape),))
 
 
-def _window(machine: Machine, op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Array | None:
+def _window(machine: Machine, op: Access, tensor: Any) -> Array | None:
     """The accessed elements as a strided view, which is far faster than a gather."""
-    position, array = _position(op, tensor), np.ascontiguousarray(machine[tensor])
+    (position,), array = _position(op, tensor).data, np.ascontiguousarray(machine[tensor])
+    indices = {operand(n): machine[value] for n, value in enumerate(op.index_operands)}
+    fixed = {var: Expr.of(int(index)) for var, index in indices.items() if not np.ndim(index)}
+    position = position.substitute(fixed)
     variables = [var for var in position.variables if var.kind == "operand"]
     steps = [position.stride(var) for var in variables]
     if not variables or any(s is None or any(v in variables for v in s.variables) for s in steps):
         return None
-    grids = [machine[op.index_operands[cast(int, var.key)]] for var in variables]
+    grids = [indices[var] for var in variables]
     shape = np.broadcast_shapes(*(grid.shape for grid in grids))
     strides = np.zeros(len(shape), np.int64)
     for grid, step in zip(grids, steps, strict=True):
@@ -122,37 +140,39 @@ def _window(machine: Machine, op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -
     return window.view(array.dtype)
 
 
-def _positions(machine: Machine, op: kernel.ReadOp | kernel.WriteOp, tensor: Any) -> Array:
-    (positions,) = machine.indices(op, type(op.at)((_position(op, tensor),)))
-    check_bounds(op, positions, machine[tensor].size)
-    return np.asarray(positions)
-
-
 def _read(machine: Machine, op: kernel.ReadOp) -> Array:
-    if (window := _window(machine, op, op.source)) is not None:
-        return window
-    return np.asarray(machine[op.source].reshape(-1)[_positions(machine, op, op.source)])
+    if not op.inside and (window := _window(machine, op, op.source)) is not None:
+        return window.copy() if isinstance(op.source.type, BufferType) else window
+    (positions,) = machine.indices(op, _position(op, op.source))
+    return gather(op, machine[op.source], positions, inside(machine, op))
 
 
-def _write(machine: Machine, op: kernel.WriteOp) -> None:
+def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
     shape, value = machine[op.tensor].shape, machine[op.value]
     if kernel.kernel_of(op).is_direct(op):  # a view will do, and weights are large
         kept = value.reshape(value.shape[: len(shape)] if value.ndim else ())
         machine.values[op.tensor] = np.broadcast_to(kept, shape)
-    elif (window := _window(machine, op, op.tensor)) is not None:
-        window[...] = machine[op.value]
+    elif isinstance(op, kernel.WriteOp) and (window := _window(machine, op, op.tensor)) is not None:
+        window[...] = value
     else:
-        where, values = np.broadcast_arrays(_positions(machine, op, op.tensor), machine[op.value])
-        machine[op.tensor].reshape(-1)[where] = values
+        (positions,) = machine.indices(op, _position(op, op.tensor))
+        scatter(op, machine[op.tensor], positions, inside(machine, op), value)
+
+
+def matmul(machine: Machine, op: Op) -> Array:
+    rounded = functions.FUNCTIONS["hf32"].meaning if "hf32" in op.properties else np.asarray
+    lhs, rhs = (rounded(machine[value]) for value in op.operands[:2])
+    return multiply(lhs, rhs, dtype_of(op.results[0]))
 
 
 HANDLERS: Handlers = {
     graph.ConstantOp: _constant,
     graph.RequireOp: lambda m, op: None,  # the signature has checked it
-    graph.MatmulOp: lambda m, op: multiply(m[op.lhs], m[op.rhs], dtype_of(op.result)),
+    graph.MatmulOp: matmul,
+    graph.EinsumOp: lambda m, op: op.equation.compute(operands(m, op), dtype_of(op.result)),
     graph.TransposeOp: lambda m, op: m[op.source].transpose(op.order.data),
-    graph.ReshapeOp: lambda m, op: m[op.source].reshape(_shape(m, op.result)),
-    graph.BroadcastOp: lambda m, op: np.broadcast_to(m[op.source], _shape(m, op.result)),
+    graph.ReshapeOp: lambda m, op: m[op.source].reshape(shape_of(m, op.result)),
+    graph.BroadcastOp: lambda m, op: np.broadcast_to(m[op.source], shape_of(m, op.result)),
     graph.SliceOp: _slice,
     graph.ReduceAxisOp: lambda m, op: functions.reduce(op.kind.data, m[op.source], op.axis.data),
     kernel.ReduceOp: _reduce,
@@ -161,4 +181,5 @@ HANDLERS: Handlers = {
     kernel.YieldOp: operands,
     kernel.ReadOp: _read,
     kernel.WriteOp: _write,
+    kernel.StoreOp: _write,
 }

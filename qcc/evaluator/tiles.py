@@ -10,7 +10,7 @@ from qcc.dialects import tile
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, memory_of, tile_of
-from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, unspecified
+from qcc.evaluator.machine import Handlers, Machine, gather, inside, multiply, scatter, unspecified
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -24,20 +24,19 @@ def _valid(machine: Machine, op: tile.BoundedOp) -> tuple[slice, ...]:
     return tuple(slice(max(0, min(*pair))) for pair in zip(limits, shape, strict=True))
 
 
-def _positions(
+def _access(
     machine: Machine, op: Op, buffer: SSAValue, at: Exprs, part: Sequence[slice]
-) -> Array:
+) -> tuple[Op, Array, Array, Array]:
+    """What `gather` and `scatter` take."""
     shape = [axis.stop for axis in part]
-    offset = Exprs((memory_of(buffer).offset(at.data),))
-    (positions,) = machine.indices(op, offset, np.indices(shape, sparse=True))
-    positions = np.broadcast_to(positions, shape)
-    check_bounds(op, positions, machine[buffer].size)
-    return positions
+    offset, axes = Exprs((memory_of(buffer).offset(at.data),)), np.indices(shape, sparse=True)
+    positions = np.broadcast_to(machine.indices(op, offset, axes)[0], shape)
+    return op, machine[buffer], positions, inside(machine, op, axes)
 
 
 def _load(machine: Machine, op: tile.LoadOp) -> Array:
     part, result = _valid(machine, op), unspecified(tile_of(op.result).shape, dtype_of(op.result))
-    result[part] = machine[op.buffer][_positions(machine, op, op.buffer, op.at, part)]
+    result[part] = gather(*_access(machine, op, op.buffer, op.at, part))
     if (storage := memory_of(op.buffer).storage) and storage.nibble:
         half = Exprs((storage.half(op.at.data),))
         (halves,) = machine.indices(op, half, np.indices(result.shape, sparse=True))
@@ -47,16 +46,15 @@ def _load(machine: Machine, op: tile.LoadOp) -> Array:
 
 def _store(machine: Machine, op: tile.StoreOp) -> None:
     part = _valid(machine, op)
-    positions = _positions(machine, op, op.buffer, op.at, part)
-    machine[op.buffer][positions] = _whole(machine, op.value)[part]
+    scatter(*_access(machine, op, op.buffer, op.at, part), _whole(machine, op.value)[part])
 
 
 def _copy(machine: Machine, op: tile.CopyOp) -> None:
     """It completes at once. Only the PTX simulator checks waits and barriers."""
     part, moved = _valid(machine, op), np.zeros(op.tile_type.data.shape, dtype_of(op.source))
-    moved[part] = machine[op.source][_positions(machine, op, op.source, op.at, part)]
+    moved[part] = gather(*_access(machine, op, op.source, op.at, part))
     whole = [slice(size) for size in moved.shape]
-    machine[op.buffer][_positions(machine, op, op.buffer, op.to, whole)] = moved
+    scatter(*_access(machine, op, op.buffer, op.to, whole), moved)
 
 
 def _mask(machine: Machine, op: tile.MaskOp) -> Array:

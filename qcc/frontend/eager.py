@@ -8,6 +8,7 @@ from qcc.core import dtypes, functions
 from qcc.core.dtypes import Array
 from qcc.core.errors import InvalidValue
 from qcc.core.shapes import numpy_key
+from qcc.core.subscripts import Equation
 from qcc.frontend.graph import Node
 
 
@@ -26,7 +27,15 @@ def _step(node: Node, *arrays: Array) -> Any:
         case "bitcast":
             return array.view(node.dtype)
         case "matmul" if node.dtype in dtypes.FLOATS:
-            return (array.astype(dtypes.F64) @ arrays[1].astype(dtypes.F64)).astype(node.dtype)
+            a, b = map(functions.FUNCTIONS["hf32"].meaning, arrays) if fields["hf32"] else arrays
+            return (a.astype(dtypes.F64) @ b.astype(dtypes.F64)).astype(node.dtype)
+        case "einsum":
+            equation = Equation.parse(fields["letters"])
+            if node.dtype == dtypes.I32 and equation.summed:
+                _check_exact(
+                    equation.compute([abs(a.astype(dtypes.F64)) for a in arrays], dtypes.F64)
+                )
+            return equation.compute(arrays, node.dtype)
         case "reshape":
             return array.reshape(shape)
         case "broadcast":
@@ -53,9 +62,13 @@ def _product(a: Array, b: Array, zero_points: tuple[int, ...] | None) -> Array:
         sides = (a, points[:2]), (b, points[2:])
         far = [np.maximum(abs(x - low), abs(x - high)) for x, (low, high) in sides]
         largest = far[0] @ far[1]
+    _check_exact(largest)
+    return exact.astype(dtypes.I64).astype(dtypes.I32)
+
+
+def _check_exact(largest: Array) -> None:
     if np.any(largest >= 2**31):
         raise InvalidValue("the sum could overflow int32")
-    return exact.astype(dtypes.I64).astype(dtypes.I32)
 
 
 def value_of(node: Node) -> Array | None:

@@ -1,43 +1,109 @@
 """A traced graph as `qcc` IR."""
 
+from collections.abc import Sequence
+from typing import Any, cast
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
 from qcc.core.constants import Constant
 from qcc.core.dtypes import Array
+from qcc.core.expr import Expr, Var
 from qcc.core.memory import Memory
 from qcc.core.shapes import static
-from qcc.dialects import graph, module, text
-from qcc.dialects.builder import Builder, named
+from qcc.dialects import graph, language, module, text, tile
+from qcc.dialects.builder import Builder, Values, loop_block, named
+from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES
-from qcc.dialects.types import TensorType
-from qcc.frontend.graph import Graph, Node
+from qcc.dialects.types import BufferType, TensorType
+from qcc.frontend.graph import Graph, Node, loop_variable
 
-_OPS = {op.name.removeprefix("qcc."): op for op in (*graph.OPS, *FAMILIES["qcc"].ops)}
+_OPS = {
+    op.name.removeprefix("qcc."): op for op in (*graph.OPS, *language.OPS, *FAMILIES["qcc"].ops)
+}
 
 
 def emit(traced: Graph) -> ModuleOp:
-    block = Block(arg_types=[_type(node) for node in traced.inputs.values()])
-    values: dict[Node, SSAValue] = {}
+    kind = BufferType if traced.task else TensorType
+    block = Block(arg_types=[kind(node.memory) for node in traced.inputs.values()])
+    emitter, nodes = _Emitter(Builder(block)), traced.nodes()
     for (name, node), argument in zip(traced.inputs.items(), block.args, strict=True):
-        values[node] = named(argument, name)
-    builder = Builder(block)
-    for node in traced.nodes():
+        emitter.values[node] = named(argument, name)
+    for node in nodes:
         if node.array is not None:
-            values[node] = _constant(builder, node.array, traced.names.get(node, "const"))
-        elif node.op != "input":
-            operands = [values[operand] for operand in node.operands]
-            op = builder.make(_OPS[node.op], operands, [_type(node)], **node.fields)
-            if node.line:
-                op.location = text.location(*node.line)
-            values[node] = named(op.results[0], node.op)
-    builder.add(func.ReturnOp(*(values[node] for node in traced.results)))
-    return module.create(traced.name, block, list(traced.inputs))
+            name = traced.names.get(node, "const")
+            emitter.values[node] = _constant(emitter.builder, node.array, name)
+        elif node.op not in ("input", "loop") and not node.location:
+            emitter.node(node)
+    if traced.task:
+        emitter.task(traced.task, module.identifier(traced.name))
+    emitter.builder.add(func.ReturnOp(*(emitter.values[node] for node in traced.results)))
+    program = module.create(traced.name, block, list(traced.inputs))
+    if traced.task:
+        written = {node.operands[1] for node in nodes if node.op == "tile.copy_out"}
+        names = [name for name, node in traced.inputs.items() if node in written]
+        module.name_inputs(module.entry(program), names, "updates")
+    return program
 
 
-def _type(node: Node) -> TensorType:
-    return TensorType(Memory(node.dtype, node.shape))
+class _Emitter:
+    def __init__(self, builder: Builder):
+        self.builder = builder
+        self.values: dict[Node, SSAValue] = {}
+        self.loops: dict[Var, Expr] = {}
+
+    def node(self, node: Node) -> None:
+        if node.op == "loop":
+            return self._loop(node)
+        fields: dict[str, Any] = dict(node.fields)
+        if "at" in fields:
+            fields["at"] = [offset.substitute(self.loops) for offset in fields["at"]]
+        if "fill" in fields:
+            fields["fill"] = Scalar(node.dtype, fields["fill"])
+        operands = [self.values[operand] for operand in node.operands]
+        types = [] if node.op == "tile.copy_out" else [TensorType(node.memory)]
+        op = self.builder.make(_OPS[node.op], operands, types, **fields)
+        if node.line:
+            op.location = text.location(*node.line)
+        if types:
+            self.values[node] = named(op.results[0], node.op.removeprefix("tile."))
+
+    def task(self, node: Node, label: str) -> None:
+        block, (number,) = loop_block([node.fields["count"]], ["block"])
+        self.loops[loop_variable(0)] = number
+        with self.builder.inside(block, isolated=True):
+            self._run(node.body)
+        extents = [node.fields["count"]]
+        op = self.builder.make(tile.ParallelOp, [], [], block, label=label, extents=extents)
+        if node.line:
+            op.location = text.location(*node.line)
+
+    def _run(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self.node(node)
+
+    def _loop(self, node: Node) -> None:
+        carried, following = node.fields["carried"], node.fields["following"]
+
+        def as_carried(nodes: Sequence[Node]) -> Values:
+            """A loop may start from a number, or from a tile in another location."""
+            values = [self.values[item] for item in nodes]
+            types = [TensorType(item.memory) for item in carried]
+            return [
+                v if v.type == t else self.builder.value(graph.BroadcastOp, [v], t)
+                for v, t in zip(values, types, strict=True)
+            ]
+
+        def body(step: Expr, values: Values) -> Values:
+            self.loops[loop_variable(node.fields["depth"])] = step
+            self.values.update(zip(carried, values, strict=True))
+            self._run(node.body)
+            return as_carried(following)
+
+        count = cast(Expr, node.fields["count"]).substitute(self.loops)
+        results = self.builder.loop("step", count, body, as_carried(node.operands))
+        self.values.update(zip(following, results, strict=True))
 
 
 def _constant(builder: Builder, array: Array, name: str) -> SSAValue:

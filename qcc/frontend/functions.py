@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 
 from qcc.core.errors import InvalidValue
-from qcc.frontend import arithmetic, eager, quantization, reductions
-from qcc.frontend.graph import Node, at_user_line
+from qcc.frontend import arithmetic, contractions, eager, quantization, reductions
+from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.tensor import Tensor, operand
 
 
 @at_user_line()
-def _trace(build: Callable[..., Node | tuple[Node, ...]], *values: Any) -> Any:
+def _trace(
+    build: Callable[..., Node | tuple[Node, ...]], *values: Any, lazily: bool = False
+) -> Any:
+    """`lazily` gives a tensor even for arrays, while a function is being traced."""
     built = build(*map(operand, values))
-    finish = Tensor if any(isinstance(value, Tensor) for value in values) else eager.compute
+    traced = any(isinstance(value, Tensor) for value in values) or (lazily and RECORDER.get())
+    finish = Tensor if traced else eager.compute
     return finish(built) if isinstance(built, Node) else tuple(map(finish, built))
 
 
@@ -39,6 +43,16 @@ def matmul(
     """
     points = (0 if point is None else point for point in (a_zero_point, b_zero_point))
     return _trace(partial(quantization.matmul, hf32=hf32), a, b, *points)
+
+
+def einsum(subscripts: str, *operands: Any) -> Any:
+    """As `numpy.einsum`, in the order of contraction that needs the least work.
+
+    Types are those of `matmul`: 16-bit floats give float32, and 8-bit integers int32.
+    """
+    return _trace(
+        lambda *v: contractions.einsum(subscripts, list(map(arithmetic.strong, v))), *operands
+    )
 
 
 @at_user_line()
@@ -162,10 +176,11 @@ def dequantize(
     """`(q - zero_point) * scale`, in the scale's dtype.
 
     With `group_size`, they have q's shape, but only one entry for each group along `axis`.
+
+    While tracing, even constants give a tensor, so that `x @ dequantize(w, ...)` keeps w narrow.
     """
-    return _trace(
-        lambda *v: quantization.dequantize(v[0], v[1], v[2], axis, group_size), q, scale, zero_point
-    )
+    build = partial(quantization.dequantize, axis=axis, group_size=group_size)
+    return _trace(build, q, scale, zero_point, lazily=True)
 
 
 def pack_int4(values: Any) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +15,28 @@ import numpy as np
 from qcc.core import dtypes, shapes
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import Error, InvalidType, OutOfMemory
+from qcc.core.expr import Expr, Var
+from qcc.core.memory import GLOBAL, Memory
 from qcc.core.shapes import Shape
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
 
 _LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()
+_KEEPING = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
+"""The ops that leave a tile in its location."""
+
+RECORDER: ContextVar[Callable[[Node], None] | None] = ContextVar("recorder", default=None)
+"""While a function is being traced, this is told of each new node."""
+
+
+@contextmanager
+def recording(record: Callable[[Node], None]) -> Generator[None]:
+    token = RECORDER.set(record)
+    try:
+        yield
+    finally:
+        RECORDER.reset(token)
 
 
 def user_line() -> tuple[str, int] | None:
@@ -45,10 +62,10 @@ def at_user_line() -> Generator[None]:
         raise
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Node:
     op: str
-    """"input", "constant", or the name of an op in the `qcc` dialect."""
+    """"input", "constant", "loop", "carried", or the name of an op, less any "qcc."."""
 
     operands: tuple[Node, ...]
     dtype: DType
@@ -57,12 +74,36 @@ class Node:
     line: tuple[str, int] | None = field(default_factory=user_line)
     serial: int = field(default_factory=_SERIAL.__next__)
 
+    location: str | None = None
+    """For a tile in the tile language. Unless it is given, it follows from the operands'."""
+
     def __post_init__(self) -> None:
         shapes.check(self.shape)
+        if (record := RECORDER.get()) is None:
+            return
+        located = [operand.location for operand in self.operands if operand.location]
+        if located and self.location is None:
+            self.location = located[0] if self.op in _KEEPING else "UB"
+        record(self)
 
     @property
     def array(self) -> Array | None:
         return self.fields.get("array")
+
+    @property
+    def body(self) -> list[Node]:
+        """Of a "loop", in order. Its operands start the nodes in its field "carried", which take
+        the values of those in "following" after each iteration."""
+        return self.fields.get("body", [])
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.dtype, self.shape, None, self.location or GLOBAL)
+
+
+def loop_variable(depth: int, count: Expr | None = None) -> Var:
+    """Of a loop in the tile language. The one over blocks has depth 0."""
+    return Var("loop", depth, count)
 
 
 def constant(value: Any) -> Node:
@@ -93,13 +134,15 @@ class Graph:
     results: tuple[Node, ...]
     names: dict[Node, str]
     """What the user's function called some of the constants."""
+    task: Node | None = None
+    """A kernel in the tile language has no results, but a "loop" node over its blocks."""
 
     def nodes(self) -> list[Node]:
         """What the results depend on, operands first."""
         found: set[Node] = set()
-        pending = list(self.results)
+        pending = [*self.results, *([self.task] if self.task else [])]
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)
-                pending += node.operands
+                pending += [*node.operands, *node.body]
         return sorted(found, key=lambda node: node.serial)

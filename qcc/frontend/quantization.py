@@ -106,9 +106,9 @@ def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group
         exact = I32 if max(q.dtype.itemsize, zero.dtype.itemsize) < 4 else I64
         if q.dtype.itemsize > 4 or zero.dtype == dtypes.U64:
             exact = F64  # no integer type holds every difference
-        q = apply("sub", cast(q, exact), cast(zero, exact))
+        q = apply("sub", cast(q, exact, lazily=True), cast(zero, exact))
     wide = F64 if scale.dtype == F64 else F32
-    return cast(apply("mul", cast(q, wide), cast(scale, wide)), scale.dtype)
+    return cast(apply("mul", cast(q, wide, lazily=True), cast(scale, wide)), scale.dtype)
 
 
 def checked_group_size(value: Any) -> int:
@@ -176,12 +176,11 @@ def matmul(
     """Zero points are rank-one terms: (a - x)(b - y) = ab - x sum(b) - y sum(a - x)."""
     a, b = arithmetic.strong(a), arithmetic.strong(b)
     if floats := a.dtype in FLOATS and b.dtype in FLOATS:
-        a, b = arithmetic.promote(np.add, [a, b])
+        wide = dtypes.as_dtype(np.add.resolve_dtypes((a.dtype, b.dtype, None))[2])
+        a, b = cast(a, wide), cast(b, wide, lazily=True)
     dtype = shapes.matmul_dtype(a.dtype, b.dtype)
-    if hf32:
-        if a.dtype != F32:
-            raise InvalidType(f"hf32 goes only with float32 operands, got {a.dtype}")
-        a, b = _ten_fraction_bits(a), _ten_fraction_bits(b)
+    if hf32 and a.dtype != F32:
+        raise InvalidType(f"hf32 goes only with float32 operands, got {a.dtype}")
     if not a.shape or not b.shape:
         shapes.matmul(a.shape, b.shape)
     # As in NumPy, a vector is a row on the left and a column on the right.
@@ -195,7 +194,8 @@ def matmul(
     points = (*_range(x, "a_zero_point"), *_range(y, "b_zero_point"))
     if floats and any(points):
         raise InvalidType(f"zero points go only with integer operands, got {a.dtype}")
-    result = Node("matmul", (a, b), dtype, shape, {"zero_points": points if any(points) else None})
+    fields = {"zero_points": points if any(points) else None, "hf32": bool(hf32) or None}
+    result = Node("matmul", (a, b), dtype, shape, fields)
     wide_a, x, y = cast(a, I32, lazily=True), cast(x, I32), cast(y, I32)
     if not _is_zero(x):
         sums = reductions.reduce("sum", cast(b, I32, lazily=True), -2, keepdims=True)
@@ -205,14 +205,6 @@ def matmul(
             "sub", result, apply("mul", y, reductions.reduce("sum", wide_a, -1, keepdims=True))
         )
     return views.squeeze(result, [-2] * row + [-1] * column)
-
-
-def _ten_fraction_bits(x: Node) -> Node:
-    """Rounded to nearest, with ties to even."""
-    bits, number = views.view(x, U32), lambda value: cast(value, U32)
-    odd = apply("and", apply("shr", bits, number(13)), number(1))
-    rounded = apply("and", apply("add", apply("add", bits, number(0xFFF)), odd), number(0xFFFFE000))
-    return apply("select", apply("ne", x, x), x, views.view(rounded, F32))
 
 
 def _zero_point(value: Operand, name: str, matrix: Node, summed: int) -> Node:

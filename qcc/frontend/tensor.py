@@ -6,7 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from qcc.core import dtypes, shapes
 from qcc.core.dtypes import DType
 from qcc.core.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.core.expr import product
-from qcc.frontend import arithmetic, quantization, reductions, views
+from qcc.frontend import arithmetic, contractions, quantization, reductions, views
 from qcc.frontend.arithmetic import Operand
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.sizes import Size, shown
@@ -90,6 +90,15 @@ class Tensor:
     """Behaves like a NumPy array, but records what is done to it, and has no values."""
 
     __array_priority__ = 1000
+
+    _of_tiles: ClassVar[type[Tensor] | None] = None
+
+    def __init_subclass__(cls) -> None:
+        Tensor._of_tiles = cls
+
+    def __new__(cls, node: Node, viewing: Tensor | None = None) -> Tensor:
+        """A node that has a location gives the tile language's subclass."""
+        return object.__new__((node.location and cls._of_tiles) or cls)
 
     def __init__(self, node: Node, viewing: Tensor | None = None):
         self.node = node
@@ -242,6 +251,8 @@ class Tensor:
         name = function.__name__
         if name in ("shape", "ndim"):
             return getattr(self, name)
+        if name == "einsum" and not kwargs.keys() - {"optimize"}:
+            return Tensor(contractions.einsum(args[0], list(map(node, args[1:]))))
         if name not in _FUNCTIONS:
             raise InvalidType(f"numpy.{name} is not supported on traced tensors")
         try:

@@ -6,30 +6,63 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.errors import Error, InvalidType, InvalidValue
 from qcc.core.signature import Spec
-from qcc.frontend.graph import Graph, Node
+from qcc.frontend.graph import Graph, Node, recording
 from qcc.frontend.tensor import Tensor, node
+from qcc.runtime import arguments
+from qcc.runtime.gpu.frameworks import framework_of
 
 
 def trace(function: Callable[..., Any], specs: Sequence[Spec]) -> Graph:
-    names = input_names(function, len(specs))
-    inputs = {n: Node("input", (), s.dtype, s.sizes) for n, s in zip(names, specs, strict=True)}
+    inputs = input_nodes(function, specs)
     # These stand for the caller's arrays, and keep the function from changing them in place.
     callers = [Tensor(item) for item in inputs.values()]
-    returned = function(*(Tensor(tensor.node, viewing=tensor) for tensor in callers))
+    with recording(lambda _: None):
+        returned = function(*(Tensor(tensor.node, viewing=tensor) for tensor in callers))
     results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
     if not results or not all(isinstance(r, Tensor | np.ndarray | np.generic) for r in results):
         got = ", ".join(type(result).__name__ for result in results) or "nothing"
         raise InvalidType(
             f"{describe(function)} must return a tensor or a tuple of them, got {got}"
         )
-    graph = Graph(name_of(function), inputs, tuple(map(node, results)), {})
+    return finished(function, Graph(name_of(function), inputs, tuple(map(node, results)), {}))
+
+
+def input_nodes(function: Callable[..., Any], specs: Sequence[Spec]) -> dict[str, Node]:
+    names = input_names(function, len(specs))
+    return {n: Node("input", (), s.dtype, s.sizes) for n, s in zip(names, specs, strict=True)}
+
+
+def finished(function: Callable[..., Any], graph: Graph) -> Graph:
     for item in graph.nodes():
-        if item.op == "input" and item not in inputs.values():
+        if item.op == "input" and item not in graph.inputs.values():
             raise InvalidValue(f"{describe(function)} uses a tensor left over from another trace")
     graph.names.update(_constant_names(function, graph))
     return graph
+
+
+def specs_of(inputs: Sequence[Any]) -> list[Spec]:
+    return [spec_of(value, f"input {number}") for number, value in enumerate(inputs)]
+
+
+def spec_of(value: Any, what: str) -> Spec:
+    if isinstance(value, Spec):
+        return value
+    if type(value) in (bool, int, float):
+        raise InvalidType(
+            f"{what}: a Python number has no dtype; pass one such as np.float32({value})"
+        )
+    if isinstance(value, tuple | list | str):
+        raise InvalidType(
+            f"{what}: expected a qcc.Spec(shape, dtype) or an array, got {value!r:.60}"
+        )
+    library = framework_of(value, what)
+    array = library().describe(value) if library else arguments.as_array(value, what)
+    try:
+        return Spec(array.shape, array.dtype)
+    except Error as error:
+        raise type(error)(f"{what}: {error}") from None
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -12,6 +12,7 @@ from qcc.core.dtypes import DType
 from qcc.core.errors import InvalidType, InvalidValue
 from qcc.frontend.graph import at_user_line
 from qcc.frontend.tensor import Tensor, node
+from qcc.just_in_time import jit
 from qcc.runtime.gpu.frameworks import framework_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,8 +29,6 @@ def operator(
 
         @functools.cache
         def compiled(target: str) -> Callable[..., Any]:
-            from qcc.just_in_time import jit  # a traced call needs no compiler yet
-
             return jit(function, target=target)
 
         @at_user_line()

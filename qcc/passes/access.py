@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import cast
 
 import numpy as np
 
@@ -42,28 +43,50 @@ def plan(
     longest: int,
     across_registers: bool,
     stores: bool,
+    margins: Sequence[Expr] = (),
 ) -> Access:
-    """`offset` is in terms of d0 and d1. `valid` is None for an axis that does not overhang."""
+    """`offset` and the margins are in terms of d0 and d1. `valid` is None for an axis that does
+    not overhang."""
     if not stores:
         valid = [v if axis(a) in offset.variables else None for a, v in enumerate(valid)]
     digits = primes(layout.local)
     variables = [Var("digit", n, Expr.of(digit.size)) for n, digit in enumerate(digits)]
     origin = coordinates(layout.thread, thread)
-    symbolic = offset.substitute(_at(origin, digits, list(map(Expr.of, variables))))
-    strides = [symbolic.stride(var) for var in variables]
+    anywhere = _at(origin, digits, list(map(Expr.of, variables)))
+    strides, *slopes = (
+        [symbolic.stride(var) for var in variables]
+        for symbolic in (value.substitute(anywhere) for value in (offset, *margins))
+    )
     usable = len(digits) if across_registers else len(primes(layout.element))
     run = _longest_run(digits[:usable], strides, valid, longest)
+    while not all(_is_a_prefix(run, strides, slope) for slope in slopes):
+        run.pop()
+    falling = [bool(run) and slope[run[0]] != 0 for slope in slopes]
     others = [
         n
         for n, digit in enumerate(digits)
-        if n not in run and digit.axis is not None and (stores or strides[n] != 0)
+        if n not in run
+        and digit.axis is not None
+        and (stores or any(s[n] != 0 for s in (strides, *slopes)))
     ]
     length, along = count([digits[n] for n in run]), digits[run[0]].axis if run else None
     runs: list[Run] = []
     for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
         start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
-        runs.append(_run(offset, start, valid, along, length, stores))
+        limits = _limit(start, valid, along, length, stores)
+        # Where a margin stays the same along the run, it lets in all of it or none.
+        for margin, falls in zip(margins, falling, strict=True):
+            limits.append((margin.substitute(start) + 1) * (1 if falls else length))
+        limits = [limit for limit in limits if not at_most(length, limit)]
+        runs.append(Run(offset.substitute(start), reduce(minimum, limits) if limits else None))
     return Access(runs, length, _where(layout, digits, run + others))
+
+
+def _is_a_prefix(
+    run: Sequence[int], strides: Sequence[Expr | None], slope: Sequence[Expr | None]
+) -> bool:
+    """Whether the elements that a margin lets in are the run's first ones."""
+    return all(slope[n] == 0 for n in run) or all(slope[n] == -cast(Expr, strides[n]) for n in run)
 
 
 def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Access | None:
@@ -124,14 +147,14 @@ def _longest_run(
     return run
 
 
-def _run(
-    offset: Expr,
+def _limit(
     start: dict[Var, Expr],
     valid: Sequence[Expr | None],
     along: int | None,
     length: int,
     stores: bool,
-) -> Run:
+) -> list[Expr]:
+    """Bounds on how much of a run is valid. It may also move the run's start."""
     limits: list[Expr] = []
     for a, limit in enumerate(valid):
         position = start[axis(a)]
@@ -144,8 +167,7 @@ def _run(
         elif position != 0:
             # Loading the last valid row again needs no branch.
             start[axis(a)] = minimum(position, limit - 1)
-    limits = [limit for limit in limits if not at_most(length, limit)]
-    return Run(offset.substitute(start), reduce(minimum, limits) if limits else None)
+    return limits
 
 
 def _where(layout: Layout, digits: Sequence[Digit], order: Sequence[int]) -> Array:

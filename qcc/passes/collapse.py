@@ -4,7 +4,6 @@ With a contraction, the left factor ignores the column and the right factor igno
 batch of inputs times one weight matrix becomes a single, taller product.
 """
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,7 +13,7 @@ from qcc.core.indexing import divisions, unflatten
 from qcc.dialects import kernel
 from qcc.dialects.base import Op
 from qcc.dialects.cloner import Cloner
-from qcc.dialects.kernel import MapOp, ReadOp, WriteOp
+from qcc.dialects.kernel import MapOp, ReadOp, StoreOp, WriteOp
 from qcc.dialects.types import memory_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
@@ -27,10 +26,11 @@ def collapse(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     for op in kernels.maps(program):
         if op not in constant:
-            _collapse(op, _groups(op))
+            collapse_kernel(op)
 
 
-def _collapse(op: MapOp, groups: Sequence[list[Var]]) -> None:
+def collapse_kernel(op: MapOp) -> MapOp:
+    groups = _groups(op)
     shapes = [[cast(Expr, var.extent) for var in group] for group in groups]
 
     def old(at: Indices) -> Indices:
@@ -40,7 +40,7 @@ def _collapse(op: MapOp, groups: Sequence[list[Var]]) -> None:
         return [values.get(var, ZERO) for var in op.loops]
 
     loops = list(zip(kernels.MATRIX_LOOPS, map(product, shapes), strict=True))
-    kernels.rebuild(op, loops, old, _Flattening)
+    return kernels.rebuild(op, loops, old, _Flattening)
 
 
 def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
@@ -50,16 +50,17 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
         for side in (0, 1)
     )
     positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
+    margins = [margin for access in (*op.reads, *op.writes) for margin in access.exprs("inside")]
     columns: list[Var] = []
     for var in reversed([var for var in loops if var.key not in lhs]):
-        if not columns or _continues(var, columns[0], positions):
+        if not columns or _continues(var, columns[0], positions + margins):
             columns.insert(0, var)
             continue
         # Memory jumps between sweeps. That is cheap if they align with vectors, and it pays if the
         # columns would otherwise be too few to fill one, or the left factor be read again.
         width = product(cast(Expr, column.extent) for column in columns)
         narrow = width.constant and _VECTOR % width.constant == 0
-        if narrow or (var.key in rhs and width.divisor % _VECTOR == 0):
+        if not margins and (narrow or (var.key in rhs and width.divisor % _VECTOR == 0)):
             columns.insert(0, var)
     rows = [var for var in loops if var.key not in rhs and var not in columns]
     return [var for var in loops if var not in rows + columns], rows, columns
@@ -72,7 +73,7 @@ def _continues(outer: Var, inner: Var, positions: list[Expr]) -> bool:
     return all(a is not None and b is not None and a == b * extent for a, b in strides)
 
 
-def _position(op: ReadOp | WriteOp, at: Indices) -> Expr:
+def _position(op: ReadOp | WriteOp | StoreOp, at: Indices) -> Expr:
     tensor = op.source if isinstance(op, ReadOp) else op.tensor
     return memory_of(tensor).offset(at)
 
@@ -82,7 +83,7 @@ class _Flattening(Cloner):
 
     def fields(self, op: Op) -> dict[str, Any]:
         fields = super().fields(op)
-        if isinstance(op, ReadOp | WriteOp):
+        if isinstance(op, ReadOp | WriteOp | StoreOp):
             position = _position(op, fields["at"])
             if not fields["at"] or divisions(position) < divisions(*fields["at"]):
                 fields["at"] = (position,)

@@ -1,75 +1,99 @@
-"""Turns each graph op into a kernel of its own, and refuses sums that could overflow."""
+"""Turns each graph op into a kernel of its own, once `requirements` has checked it."""
 
+from collections.abc import Callable, Sequence
 from typing import cast
 
-import numpy as np
-from xdsl.dialects import func
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.dtypes import FLOATS, I4, I8, I32, I64, integer_range
-from qcc.core.errors import InvalidValue
-from qcc.core.expr import ZERO, Expr
+from qcc.core.dtypes import FLOATS, I4, I8
+from qcc.core.expr import ZERO, Expr, product
 from qcc.core.functions import identity
-from qcc.core.indexing import flatten, unflatten
+from qcc.core.indexing import flatten, margins_of, unflatten
 from qcc.core.shapes import Slice
-from qcc.dialects import graph, module
+from qcc.dialects import graph, kernel, language, module
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, named
+from qcc.dialects.cloner import with_margins
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import SCALARS, dtype_of, memory_of
-from qcc.dialects.verify import place
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
+from qcc.passes.requirements import add_requirements
 from qcc.passes.settings import Settings
+
+_COMPUTING = (
+    PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp,
+    language.MatmulOp, language.CopyInOp,
+)  # fmt: skip
 
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
-    block = module.entry(program).body.block
-    module.remove_unused(block)
-    for op in list(block.ops):
-        if isinstance(op, graph.MatmulOp) and dtype_of(op.result) == I32:
-            _require_exact_sum(program, op, settings)
-        elif isinstance(op, graph.SliceOp):
-            _require_in_range(op)
-        elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
-            size = memory_of(op.source).shape[op.axis.data]
-            _require(op, size - 1, f"the {op.kind.data} of no elements has no value")
-    for op in list(block.ops):
-        if isinstance(op, PointwiseOp | graph.MatmulOp | graph.ReduceAxisOp | graph.ViewOp):
-            kernels.replace(op, [_as_kernel(op)])
+    function = module.entry(program)
+    module.remove_unused(function.body.block)
+    add_requirements(program, settings)
+    for op in list(function.walk()):
+        if isinstance(op, _COMPUTING):
+            result = _as_kernel(op)
+            _locate(cast(Operation, result.owner), op)
+            kernels.replace(op, [result])
+        elif isinstance(op, language.CopyOutOp):
+            _locate(_as_store(op), op)
+            kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
             # With a copy for each result, no other kernel's place in memory is fixed.
-            op.operands = [_copy(op, value) for value in op.operands]
-    module.remove_unused(block)
+            op.operands = [named(kernels.copy(op, value), "out") for value in op.operands]
+        elif isinstance(op, scf.ForOp):
+            op.operands = [*op.operands[:3], *(kernels.copy(op, value) for value in op.iter_args)]
+        elif isinstance(op, scf.YieldOp):
+            op.operands = [kernels.copy(op, value) for value in op.operands]
+    module.remove_unused(function.body.block)
 
 
-def _loops(value: SSAValue) -> list[tuple[str, Expr]]:
-    return list(zip("ijlnopqrstuvwxyzabcdefghIJLNOPQR", memory_of(value).shape, strict=False))
-
-
-def _copy(op: Operation, value: SSAValue) -> SSAValue:
-    builder = kernels.before(op)
-    copy = kernels.make_tensor(
-        builder, "result", _loops(value), lambda at: kernels.read(builder, value, at)
-    )
-    return named(copy, "out")
+def _locate(new: Operation, old: Operation) -> None:
+    for op in new.walk():
+        op.location = old.location
 
 
 def _as_kernel(op: Op) -> SSAValue:
     builder, result = kernels.before(op), op.results[0]
 
     def element(at: Indices) -> SSAValue:
-        if isinstance(op, graph.MatmulOp):
-            return _product(builder, op, at)
+        if isinstance(op, graph.MatmulOp | language.MatmulOp):
+            return _matmul(builder, op, at)
+        if isinstance(op, graph.EinsumOp):
+            return _einsum(builder, op, at)
         if isinstance(op, graph.ReduceAxisOp):
             return _reduction(builder, op, at)
         if isinstance(op, graph.ViewOp):
             return kernels.read(builder, op.source, _viewed(op, at))
+        if isinstance(op, language.CopyInOp):
+            fields = _placed(op, op.source, at)
+            return builder.value(kernel.ReadOp, [op.source], SCALARS[dtype_of(result)], **fields)
         inputs = [kernels.read(builder, value, _broadcast(value, at)) for value in op.operands]
         return named(builder.value(type(op), inputs, SCALARS[dtype_of(result)]), result.name_hint)
 
-    return kernels.make_tensor(builder, op.name.removeprefix("qcc."), _loops(result), element)
+    label, location = op.name.partition(".")[2], memory_of(result).location
+    return kernels.make_tensor(builder, label, kernels.axes(result), element, location)
+
+
+def _placed(op: Op, whole: SSAValue, at: Indices) -> dict[str, object]:
+    """The fields of an access to the element of a tensor that lies under one of a tile."""
+    fields = op.fields()
+    within = [*[ZERO] * (len(fields["at"]) - len(at)), *at]
+    fields["at"] = tuple(a + b for a, b in zip(fields["at"], within, strict=True))
+    return with_margins(fields, margins_of(fields["at"], memory_of(whole).shape))
+
+
+def _as_store(op: language.CopyOutOp) -> Operation:
+    builder = kernels.before(op)
+
+    def body(at: Indices) -> None:
+        values = [kernels.read(builder, op.value, at), op.buffer]
+        builder.make(kernel.StoreOp, values, [], None, **_placed(op, op.buffer, at))
+
+    return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
 
 
 def _broadcast(tensor: SSAValue, at: Indices) -> Indices:
@@ -78,18 +102,49 @@ def _broadcast(tensor: SSAValue, at: Indices) -> Indices:
     return [ZERO if size == 1 else index for size, index in pairs]
 
 
-def _product(builder: Builder, op: graph.MatmulOp, at: Indices) -> SSAValue:
-    *batch, row, column = at
-    depth = memory_of(op.lhs).shape[-1]
+def _product(
+    builder: Builder, op: Op, depth: Expr, subscripts: Callable[[Expr], Sequence[Indices]]
+) -> SSAValue:
     if depth == 0:
-        return builder.literal(0, SCALARS[dtype_of(op.result)])
+        return builder.literal(0, SCALARS[dtype_of(op.results[0])])
 
-    def factors(k: Expr) -> list[SSAValue]:
-        sides = (op.lhs, [*batch, row, k]), (op.rhs, [*batch, k, column])
-        values = [kernels.read(builder, side, _broadcast(side, at)) for side, at in sides]
-        return [builder.cast(value, I8) if dtype_of(value) == I4 else value for value in values]
+    def factor(tensor: SSAValue, at: Indices) -> SSAValue:
+        value = kernels.read(builder, tensor, at)
+        value = builder.cast(value, I8) if dtype_of(value) == I4 else value
+        return builder.apply("hf32", value) if "hf32" in op.properties else value
 
-    return kernels.make_contraction(builder, depth, factors)
+    return kernels.make_contraction(
+        builder, depth, lambda k: list(map(factor, op.operands, subscripts(k)))
+    )
+
+
+def _matmul(builder: Builder, op: Op, at: Indices) -> SSAValue:
+    (*batch, row, column), (lhs, rhs, *added) = at, op.operands
+
+    def subscripts(k: Expr) -> list[Indices]:
+        return [_broadcast(lhs, [*batch, row, k]), _broadcast(rhs, [*batch, k, column])]
+
+    result = _product(builder, op, memory_of(lhs).shape[-1], subscripts)
+    for tensor in added:
+        value = kernels.read(builder, tensor, _broadcast(tensor, at))
+        result = builder.apply("add", result, builder.cast(value, dtype_of(result)))
+    return result
+
+
+def _einsum(builder: Builder, op: graph.EinsumOp, at: Indices) -> SSAValue:
+    equation = op.equation
+    sizes = equation.sizes([memory_of(value).shape for value in op.inputs])
+    summed = [sizes[letter] for letter in equation.summed]
+
+    def subscripts(k: Expr) -> list[Indices]:
+        index = dict(
+            zip(equation.output + equation.summed, (*at, *unflatten(k, summed)), strict=True)
+        )
+        return [[index[letter] for letter in letters] for letters in equation.inputs]
+
+    if not summed:
+        return kernels.read(builder, op.inputs[0], subscripts(ZERO)[0])
+    return _product(builder, op, product(summed), subscripts)
 
 
 def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValue:
@@ -125,49 +180,3 @@ def _viewed(op: graph.ViewOp, at: Indices) -> Indices:
             for item, size in zip(op.subscripts.data, source, strict=True)
         ]
     return _broadcast(op.source, at)
-
-
-def _require(op: Op, margin: Expr, message: str) -> None:
-    if margin.constant is None:
-        kernels.before(op).make(graph.RequireOp, margin=[margin], message=message)
-    elif margin.constant < 0:
-        raise InvalidValue(f"{place(op)}{message}")
-
-
-def _require_in_range(op: graph.SliceOp) -> None:
-    for item, size in zip(op.subscripts.data, memory_of(op.source).shape, strict=True):
-        if isinstance(item, int):
-            needed = item + 1 if item >= 0 else -item
-            _require(op, size - needed, f"index {item} needs an axis of size {needed} or more")
-
-
-def _require_exact_sum(program: ModuleOp, op: graph.MatmulOp, settings: Settings) -> None:
-    points = op.fields().get("zero_points", (0, 0, 0, 0))
-    offsets, ranges = (
-        (points[:2], points[2:]),
-        [integer_range(dtype_of(side)) for side in op.operands],
-    )
-    ranges = [
-        (min(r[0] - z[1], 0), max(r[1] - z[0], 0)) for r, z in zip(ranges, offsets, strict=True)
-    ]
-    products = [a * b for a in ranges[0] for b in ranges[1]]
-    low, high = integer_range(I32)
-    limit = min(high // max(*products, 1), low // min(*products, -1))
-    depth = memory_of(op.lhs).shape[-1]
-    if depth.constant is not None and depth.constant > limit:
-        known = kernels.constants(program)
-        for side, axis in ((1, -2), (0, -1)):
-            if (source := op.operands[side].owner) in known:
-                values, other = (
-                    settings.fold(cast(Operation, source))[0].astype(I32),
-                    ranges[1 - side],
-                )
-                up = np.maximum(values - offsets[side][0], 0).sum(axis, I64)
-                down = np.minimum(values - offsets[side][1], 0).sum(axis, I64)
-                largest, smallest = (up * a + down * b for a, b in (other[::-1], other))
-                if np.all(largest <= high) and np.all(smallest >= low):
-                    return
-    types = " by ".join(str(dtype_of(side)) for side in op.operands)
-    types += " with these zero points" * any(points)
-    message = f"a matmul of {types} could overflow int32 unless its inner size ({depth}) is"
-    _require(op, limit - depth, f"{message} at most {limit}")

@@ -2,7 +2,8 @@
 
 Kernels are visited last to first, so each sees its final consumers. There are no patterns: the
 only questions are whether inlining would repeat real work, and whether the contractions of the
-consumer would still agree on which loops are rows and which are columns.
+consumer would still agree on which loops are rows and which are columns. Constants are
+left to be folded, except for dequantized weights, which must stay narrow in memory.
 """
 
 from collections.abc import Iterable
@@ -10,19 +11,20 @@ from dataclasses import dataclass
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
-from qcc.core.dtypes import I32
+from qcc.core.dtypes import I4, I32
 from qcc.core.expr import Expr, Var, at_most, exact_quotient, product, total
 from qcc.core.indexing import divisions
 from qcc.dialects import kernel, module
-from qcc.dialects.base import LoopValues
+from qcc.dialects.base import LoopValues, ancestor_in
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
+from qcc.passes.carries import separate_carries
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
 from qcc.targets import Target
@@ -69,15 +71,17 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     original = kernels.maps(program)
     epilogues = _after_contractions(op for op in original if op not in constant)
+    expanding = _expanding(op for op in original if op in constant)
     for producer in reversed(original):
-        if producer.parent is None or not _is_inlinable(producer):
+        if producer.parent is None or not _is_inlinable(producer) or _is_tangled(producer):
             continue
-        if _is_tangled(producer):
-            continue
-        if _is_free(producer) or (
-            producer not in constant and _pays(producer, epilogues, settings.target)
-        ):
+        if producer in constant:
+            pays = producer in expanding and all(_is_weight(s, constant) for s in _sites(producer))
+        else:
+            pays = not _is_free(producer) and _pays(producer, epilogues, settings.target)
+        if pays or _is_free(producer):
             _inline(producer)
+    separate_carries(program)
     constant = kernels.constants(program)
     for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
         op.properties["label"] = Text(f"kernel{number}")
@@ -94,11 +98,49 @@ def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
     return found
 
 
+def _expanding(constant: Iterable[MapOp]) -> set[Operation]:
+    """The pointwise kernels that make more bits of constants than they come from."""
+
+    def bits(value: SSAValue) -> int:
+        memory = memory_of(value)
+        return memory.elements.at({}) * (4 if memory.dtype == I4 else 8 * memory.dtype.itemsize)
+
+    origins: dict[SSAValue, int] = {}
+    found: set[Operation] = set()
+    for op in constant:
+        largest = max(
+            (origins.get(read.source) or bits(read.source) for read in op.reads), default=0
+        )
+        origins[op.outputs[0]] = min(largest, bits(op.outputs[0]))
+        plain = not _is_costly(op) and not any(isinstance(o, FoldOp) for o in op.block.ops)
+        if plain and dtype_of(op.outputs[0]) != I4 and bits(op.outputs[0]) > largest:
+            found.add(op)
+    return found
+
+
+def _is_weight(site: Site, constant: set[Operation]) -> bool:
+    """Whether it is read only for the right factor of a float product that will run."""
+    if not isinstance(op := site.reads[0].parent_op(), ContractOp) or site.kernel in constant:
+        return False
+    return dtype_of(op.result) != I32 and site.reads[0] not in kernel.reads_of(op.factors[0])
+
+
+def _is_costly(op: MapOp) -> bool:
+    return any(isinstance(inner, ApplyOp) and inner.FUNCTION.costly for inner in op.block.ops)
+
+
+def _is_movable(op: MapOp) -> bool:
+    """Whether it can run later than it stands: it neither stores, nor reads what is stored to."""
+    users = (use.operation for read in op.reads for use in read.source.uses)
+    buffers = op.is_stage and any(isinstance(user, kernel.StoreOp) for user in users)
+    return not op.stores and not buffers
+
+
 def _is_inlinable(op: MapOp) -> bool:
-    """Whether it is still as `decompose` left it, and only kernels read it."""
+    """Whether it is still as `decompose` left it, and only kernels read it, within its bounds."""
     readers, rank = kernels.users(op), len(op.block.args)
-    subscripted = all(isinstance(user, ReadOp) and len(user.at.data) == rank for user in readers)
-    return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and subscripted
+    plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and not r.inside for r in readers)
+    return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and plain and _is_movable(op)
 
 
 def _is_free(op: MapOp) -> bool:
@@ -128,6 +170,8 @@ def _repeats(producer: MapOp, sites: list[Site]) -> bool:
 
 def _pays(producer: MapOp, epilogues: set[Operation], target: Target) -> bool:
     sites = _sites(producer)
+    if any(site.kernel.parent is not producer.parent for site in sites):
+        return False  # a loop would repeat it
     reduces = any(isinstance(op, ReduceOp) for op in producer.block.ops)
     if reduces and any(site.folds for site in sites):
         return False
@@ -135,9 +179,7 @@ def _pays(producer: MapOp, epilogues: set[Operation], target: Target) -> bool:
         # In a contraction's epilogue, a reduction could not be vectorized along its own axis.
         if reduces and any(_follows_contraction(site.kernel, epilogues) for site in sites):
             return False
-        costly = reduces or any(
-            isinstance(op, ApplyOp) and op.FUNCTION.costly for op in producer.block.ops
-        )
+        costly = reduces or _is_costly(producer)
         return not _repeats(producer, sites) if costly else len(sites) <= MAX_COPIES
     if any(site.in_operand for site in sites):
         return False
@@ -194,7 +236,7 @@ def _sides(op: ContractOp) -> Sides:
 
 def _kind(op: ContractOp) -> object:
     """Contractions of one kind can share an atom."""
-    return op.result.type if dtype_of(op.result) == I32 else op.factors[0].type
+    return op.result.type if dtype_of(op.result) == I32 else (op.factors[0].type, op.is_hf32)
 
 
 def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
@@ -243,11 +285,10 @@ def _merge_two(sites: list[Site]) -> bool:
     block = sites[0].kernel.parent
     assert block is not None
     order = {op: position for position, op in enumerate(block.ops)}
-    sites = sorted(sites, key=lambda site: order[site.kernel])
+    sites = sorted((s for s in sites if _is_movable(s.kernel)), key=lambda s: order[s.kernel])
     for number, early in enumerate(sites):
         first = early.kernel
-        users = (u if u in order else kernel_of(u) for u in kernels.users(first))
-        needed_at = min(order[user] for user in users)
+        needed_at = min(order[ancestor_in(block, user) or first] for user in kernels.users(first))
         for late in sites[number + 1 :]:
             second = late.kernel
             if first is second or first.extents != second.extents or needed_at <= order[second]:
@@ -268,7 +309,8 @@ def _merge(first: MapOp, second: MapOp) -> None:
             cloner = Cloner(builder, dict(zip(op.block.args, at, strict=True)))
             cloner.run(inner for inner in op.block.ops if not isinstance(inner, kernel.WriteOp))
             for write in op.writes:
-                cloner.copy(write, cloner.fields(write) | {"output": write.output.data + skipped})
+                fields = cloner.fields(write)
+                cloner.copy(write, fields | {"output": fields["output"] + skipped})
 
     types = (*first.result_types, *second.result_types)
     merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)

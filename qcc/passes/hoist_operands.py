@@ -2,21 +2,27 @@
 
 Left in place, a prologue would run again for every tile of columns. Hoisted, it runs once, into
 a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A constant factor's
-kernel is then folded. On a CPU a run-time right factor stays, and `tile` stages it in blocks.
+kernel is then folded. Of weights that are converted, only the narrow values are hoisted.
+
+A run-time right factor stays on a CPU, and `tile` stages it in blocks. On a GPU it stays if
+hoisting would widen it, and so do the factors in a stage of a task.
 """
+
+from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
-from qcc.dialects import kernel, module
+from qcc.dialects import kernel, module, tile
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
+from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
+from qcc.passes.collapse import collapse_kernel
 from qcc.passes.kernels import Indices
 from qcc.passes.settings import Settings
 from qcc.targets import Target
@@ -28,11 +34,9 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
         hoisted: dict[object, SSAValue] = {}
         for contraction in op.contractions:
             expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
-            for side, factor in enumerate(contraction.factors):
-                if side and _is_constant(op, contraction, factor, constant):
-                    _hoist(op, contraction, side, _narrowest(factor), hoisted)
-                elif not _can_stay(contraction, side, settings.target):
-                    _hoist(op, contraction, side, factor, hoisted)
+            for side in (0, 1):
+                if value := _to_hoist(contraction, side, constant, settings.target):
+                    _hoist(op, contraction, side, value, hoisted, settings.target)
             if contraction.group and not settings.target.device:
                 for inner in list(contraction.group.block.ops):
                     if isinstance(inner, ReadOp) and inner.source.owner in constant:
@@ -40,47 +44,63 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
     module.remove_unused(module.entry(program).body.block)
 
 
-def _can_stay(contraction: ContractOp, side: int, target: Target) -> bool:
-    factor = contraction.factors[side]
+def _to_hoist(
+    contraction: ContractOp, side: int, known: set[Operation], target: Target
+) -> SSAValue | None:
+    op, factor = kernel.kernel_of(contraction), contraction.factors[side]
+    if target.device and op.is_stage:
+        return None
+    narrow = kernels.weights(factor) if side else None
+    if side and _is_constant(op, contraction, value := narrow or _narrowest(factor), known):
+        return value
     if target.device:  # its copies move aligned vectors, and convert nothing
         step = target.vector_bytes // dtype_of(factor).itemsize
-        return _is_readable(contraction, factor, step, alignment=step)
+        return None if narrow or _is_readable(contraction, factor, step, step) else factor
     step = target.atom(contraction.fields()["atom"]).shape[2]
-    return bool(side) or not kernel.reads_of(factor) or _is_readable(contraction, factor, step)
+    nearby = (
+        op.is_stage and step == 1 and isinstance(factor.owner, ReadOp) and not factor.owner.inside
+    )
+    stays = side or nearby or not kernel.reads_of(factor) or _is_readable(contraction, factor, step)
+    return None if stays else factor
 
 
 def _is_readable(contraction: ContractOp, factor: SSAValue, step: int, alignment: int = 1) -> bool:
     """Whether the factor is already in memory, in whole and contiguous steps of depth."""
     read, k = factor.owner, contraction.loops[0]
-    if not isinstance(read, ReadOp) or contraction.length.divisor % step:
+    if not isinstance(read, ReadOp) or read.inside or contraction.length.divisor % step:
         return False
     offset = memory_of(read.source).offset(read.exprs("at"))
     return offset.stride(k) == 1 and (offset - Expr.of(k)).divisor % alignment == 0
 
 
 def _is_constant(
-    op: MapOp, contraction: ContractOp, factor: SSAValue, known: set[Operation]
+    op: MapOp, contraction: ContractOp, value: SSAValue, known: set[Operation]
 ) -> bool:
-    reads = kernel.reads_of(factor)
-    sizes = [contraction.depth, *(extent for _, extent in kernels.loops_needed(op, factor))]
-    sizes += [index for read in reads for index in read.at.data]
-    return kernels.is_static(sizes) and all(read.source.owner in known for read in reads)
+    sizes = [contraction.depth, *(extent for _, extent in kernels.loops_needed(op, value))]
+    return kernels.is_static(sizes) and all(
+        kernels.is_fixed(r, known) for r in kernel.reads_of(value)
+    )
 
 
 def _narrowest(factor: SSAValue) -> SSAValue:
     """Weights are streamed from far away, so they are widened only once they have arrived."""
     op = factor.owner
     source = op.inputs[0] if isinstance(op, CastOp) else factor
-    narrow = dtype_of(source) == I4 or dtype_of(source).itemsize < dtype_of(factor).itemsize
-    return source if narrow else factor
+    return source if dtype_of(source).itemsize < dtype_of(factor).itemsize else factor
 
 
 def _hoist(
-    op: MapOp, contraction: ContractOp, side: int, value: SSAValue, hoisted: dict[object, SSAValue]
+    op: MapOp,
+    contraction: ContractOp,
+    side: int,
+    value: SSAValue,
+    hoisted: dict[object, SSAValue],
+    target: Target,
 ) -> None:
-    builder, role, own = kernels.before(op), ("lhs", "rhs")[side], 1 + side
-    loops = kernels.loops_needed(op, value)
+    role, own, loops = ("lhs", "rhs")[side], 1 + side, kernels.loops_needed(op, value)
     expect(loops[2 - side][1] == 1, f"{op.label.data}: a factor depends on both row and column")
+    task = tile.enclosing_kernel(op)
+    builder = kernels.before(task if task and side else op)  # a constant leaves its task
 
     def element(at: Indices) -> SSAValue:
         indices = {op.block.args[0]: at[0], op.block.args[own]: at[1]}
@@ -89,16 +109,21 @@ def _hoist(
     key = side, contraction.length, contraction.depth, _fingerprint(contraction, value)
     if key not in hoisted:
         new_loops = [loops[0], loops[own], ("k", contraction.depth)]
-        tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element)
+        tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element, "L0A")
+        if task and not side and target.atom(contraction.fields()["atom"]).shape[2] == 1:
+            # It needs no padding, and its rows may be too short for vectors.
+            tensor = collapse_kernel(cast(MapOp, tensor.owner)).outputs[0]
         hoisted[key] = named(tensor, role)
     outer = kernels.subscripts(op, loops)
-    at = outer[0], outer[own], contraction.position
-    reader = kernels.before(contraction.block.last_op or contraction)
-    inputs = [kernels.read(reader, hoisted[key], at)]
-    factors = list(contraction.factors)
-    factors[side] = reader.cast(inputs[0], dtype_of(factors[side]))
-    reader.make(kernel.YieldOp, factors)
-    kernels.erase(contraction.block.last_op or contraction)
+    end = cast(Operation, contraction.block.last_op)
+    cloner = Cloner(kernels.before(end))
+    cloner.values[value] = kernels.read(
+        cloner.builder, hoisted[key], (outer[0], outer[own], contraction.position)
+    )
+    # The other factor may share ops with this one, so what follows the value is built anew.
+    after = kernel.computing([contraction.factors[side]])
+    cloner.run(inner for inner in after if inner is not value.owner)
+    end.operands[side] = cloner.value(contraction.factors[side])
 
 
 def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:

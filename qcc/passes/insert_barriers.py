@@ -2,7 +2,8 @@
 
 It runs after placement, so buffers that share bytes are seen to. Any two accesses of overlapping
 buffers conflict if one writes, unless they are provably in different slots of a ring. A copy writes
-at some time between its start and the wait for it, so it counts at both.
+at some time between its start and the wait for it, so it counts at both. An input that the
+kernel updates in place counts too.
 """
 
 from dataclasses import dataclass, replace
@@ -10,9 +11,11 @@ from typing import cast
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from qcc.core.expr import Call, Expr
+from qcc.core.memory import GLOBAL, Tile
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import expect
 from qcc.dialects.types import memory_of
@@ -25,6 +28,7 @@ class Touch:
     buffer: SSAValue
     writes: bool
     slot: Expr | None = None
+    stored: Tile | None = None
 
     @property
     def bytes(self) -> range:
@@ -32,6 +36,10 @@ class Touch:
         return range(start, start + memory_of(self.buffer).bytes.at({}))
 
     def conflicts(self, other: "Touch") -> bool:
+        if GLOBAL in (memory_of(self.buffer).location, memory_of(other.buffer).location):
+            return self.buffer is other.buffer and (self.writes or other.writes)
+        if self.buffer is other.buffer and self.stored and self.stored == other.stored:
+            return False  # whole tiles of one layout, so each element is one thread's
         overlap = self.bytes.start < other.bytes.stop and other.bytes.start < self.bytes.stop
         if self.buffer is other.buffer and self.slot is not None and other.slot is not None:
             distance = (self.slot - other.slot).constant
@@ -57,19 +65,27 @@ def insert_barriers(program: ModuleOp, settings: Settings) -> None:
             _scan(op.block, State())
 
 
+def _is_updated(buffer: SSAValue) -> bool:
+    """Only a kernel in the tile language can touch an element of global memory twice."""
+    function = buffer.owner.parent_op()
+    updates = module.updated(function) if isinstance(function, FuncOp) else ()
+    return isinstance(buffer, BlockArgument) and buffer.index in updates
+
+
 def _touch(op: Operation) -> Touch | None:
     if not isinstance(op, tile.LoadOp | tile.StoreOp | tile.CopyOp):
         return None
     place, memory = op.buffer.owner, memory_of(op.buffer)
     expect(not isinstance(place, tile.AllocOp), "`place-buffers` must run before `insert-barriers`")
-    if not isinstance(place, vec.PlaceOp) or not place.local:
-        return None
+    if memory.location == GLOBAL:
+        return Touch(op.buffer, isinstance(op, tile.StoreOp)) if _is_updated(op.buffer) else None
     at = op.exprs("to" if isinstance(op, tile.CopyOp) else "at")
     slot = at[0] if len(at) == 3 and all(var.kind != "axis" for var in at[0].variables) else None
     call = None if slot is None else slot.factor
     if isinstance(call, Call) and call.op == "mod" and call.right == memory.shape[0]:
         slot = call.left
-    return Touch(op.buffer, not isinstance(op, tile.LoadOp), slot)
+    stored = op.tile_type.data if isinstance(op, tile.StoreOp) else None
+    return Touch(op.buffer, not isinstance(op, tile.LoadOp), slot, stored)
 
 
 def _scan(block: Block, state: State) -> State:

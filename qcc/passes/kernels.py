@@ -5,13 +5,13 @@ from typing import Any, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from qcc.core.dtypes import FLOATS, I32
+from qcc.core.dtypes import FLOATS, I4, I32
 from qcc.core.expr import Expr
-from qcc.core.memory import Memory
+from qcc.core.memory import GLOBAL, Memory
 from qcc.core.shapes import matmul_dtype
-from qcc.dialects import graph, kernel, module
+from qcc.dialects import graph, kernel, module, tile
 from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
@@ -25,7 +25,13 @@ MATRIX_LOOPS = ("batch", "row", "column")
 
 
 def maps(program: ModuleOp) -> list[MapOp]:
-    return [op for op in module.entry(program).body.block.ops if isinstance(op, MapOp)]
+    return list(maps_in(module.entry(program)))
+
+
+def maps_in(parent: Operation) -> Iterator[MapOp]:
+    """In order, the stages of tasks included."""
+    for op in (op for region in parent.regions for block in region.blocks for op in block.ops):
+        yield from [op] if isinstance(op, MapOp) else maps_in(op)
 
 
 def running(program: ModuleOp) -> list[MapOp]:
@@ -42,6 +48,8 @@ def constants(program: ModuleOp) -> set[Operation]:
     found: set[Operation] = set()
     for op in module.entry(program).body.block.ops:
         if not op.results or any(isinstance(user, func.ReturnOp) for user in users(op)):
+            continue
+        if isinstance(op, tile.AllocOp):
             continue
         sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
         sizes = [size for value in op.results for size in memory_of(value).shape]
@@ -100,14 +108,17 @@ def make_tensor(
     label: str,
     loops: Sequence[tuple[str | None, Expr]],
     element: Callable[[Indices], SSAValue],
+    location: str = "UB",
 ) -> SSAValue:
-    """A kernel whose one result has the shape of its loops."""
+    """A kernel whose one result has the shape of its loops. `location` is for inside a task."""
     shape = tuple(extent for _, extent in loops)
     block, indices = loop_block(shape, [name for name, _ in loops])
     with builder.inside(block, isolated=True):
         value = element(indices)
         builder.make(kernel.WriteOp, [value], output=0, at=indices)
-    type_ = TensorType(Memory(dtype_of(value), shape))
+    parent = builder.block.parent_op()
+    local = parent is not None and not isinstance(parent, func.FuncOp)
+    type_ = TensorType(Memory(dtype_of(value), shape, None, location if local else GLOBAL))
     return builder.make(MapOp, [], [type_], block, label=label, extents=shape).outputs[0]
 
 
@@ -141,6 +152,18 @@ def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
     if isinstance(tensor.owner, graph.ConstantOp) and memory_of(tensor).elements == 1:
         return builder.literal(tensor.owner.array.reshape(()), scalar)
     return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
+
+
+def copy(before_op: Operation, value: SSAValue) -> SSAValue:
+    builder, memory = before(before_op), memory_of(value)
+    return make_tensor(
+        builder, "copy", axes(value), lambda at: read(builder, value, at), memory.location
+    )
+
+
+def axes(value: SSAValue) -> list[tuple[str, Expr]]:
+    """A loop for each axis."""
+    return list(zip("ijlnopqrstuvwxyzabcdefghIJLNOPQR", memory_of(value).shape, strict=False))
 
 
 def recompute(builder: Builder, value: SSAValue, indices: LoopValues) -> SSAValue:
@@ -189,12 +212,48 @@ def plain_read(factor: SSAValue) -> ReadOp | None:
     """The read that a factor is, perhaps converted."""
     op = factor.owner
     op = op.inputs[0].owner if isinstance(op, CastOp) else op
-    return op if isinstance(op, ReadOp) else None
+    return op if isinstance(op, ReadOp) and not op.inside else None
+
+
+def main_read(contraction: ContractOp, side: int) -> ReadOp | None:
+    """The read that streams a factor in: all there is to it, or else the one that is indexed
+    [batch, column, depth], as `hoist-operands` leaves weights that are converted on arrival."""
+    factor, column = contraction.factors[side], kernel.kernel_of(contraction).loops[2]
+    if (read := plain_read(factor)) or not side:
+        return read
+    wanted = Expr.of(0 if column.extent == 1 else column), contraction.position
+    reads = (read for read in kernel.reads_of(factor) if not read.inside)
+    return next((read for read in reads if read.exprs("at")[1:] == wanted), None)
+
+
+def is_fixed(read: ReadOp, known: set[Operation]) -> bool:
+    """Whether it reads a constant, in the same way in every task and at every size."""
+    op = kernel.kernel_of(read)
+    own = all(op.is_ancestor(cast(Block, index.owner)) for index in read.variables)
+    return own and read.source.owner in known and not read.inside and is_static(read.at.data)
+
+
+def weights(factor: SSAValue) -> SSAValue | None:
+    """The narrow values that a factor is converted from, if it is: int4, or under a float factor
+    any narrower type. Of several, such as codes and their zero points, the most numerous."""
+    ops, dtype = kernel.computing([factor]), dtype_of(factor)
+    sources = [op.inputs[0] for op in ops if isinstance(op, CastOp)]
+    narrow = [
+        value
+        for value in sources
+        if dtype_of(value) == I4 or (dtype in FLOATS and dtype_of(value).itemsize < dtype.itemsize)
+    ]
+
+    def count(value: SSAValue) -> int:
+        sizes = (memory_of(read.source).elements for read in kernel.reads_of(value))
+        return max((size.evaluate(lambda _: 2048) for size in sizes), default=0)
+
+    largest = max(narrow, key=count, default=None)
+    return largest if largest is not None and 0 < count(factor) <= 8 * count(largest) else None
 
 
 def label(op: MapOp, role: str) -> str:
     """A new name for a kernel that serves another."""
-    assert op.parent is not None
-    taken = {other.label.data for other in op.parent.ops if isinstance(other, MapOp)}
+    taken = {other.label.data for other in maps_in(cast(Operation, op.get_toplevel_object()))}
     names = (f"{op.label.data}_{role}{number or ''}" for number in range(len(taken) + 1))
     return next(name for name in names if name not in taken)

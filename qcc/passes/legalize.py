@@ -7,11 +7,12 @@ Widening is a cast. A change of sign adds or subtracts 128, which a rank-one ter
 The two sums are kernels of their own, so for constant weights one of them is computed now.
 """
 
+import math
 from typing import cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from qcc.core.constants import Constant
 from qcc.core.dtypes import FLOATS, I4, I8, I32, U8, DType, integer_range
@@ -22,26 +23,28 @@ from qcc.core.schedule import VARIANTS
 from qcc.dialects import module
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.graph import ConstantOp
-from qcc.dialects.kernel import ContractOp, MapOp, kernel_of
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
+from qcc.passes.scheduling.problem import estimate
 from qcc.passes.settings import Settings
-from qcc.targets import Atom
+from qcc.targets import Atom, Target
 
 
 def legalize(program: ModuleOp, settings: Settings) -> None:
     # The kernels for the sums have contractions too.
     while pending := [c for op in kernels.running(program) for c in op.contractions if not c.atom]:
+        known = kernels.constants(program)
         for contraction in pending:
             op = kernel_of(contraction)
-            _legalize(op, contraction, _atom(op, settings))
+            _legalize(op, contraction, _atom(op, known, settings))
     module.remove_unused(module.entry(program).body.block)
 
 
-def _atom(op: MapOp, settings: Settings) -> Atom:
-    options = (settings.schedule.options(op.label.data, v, contracts=True) for v in VARIANTS)
+def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
+    options = [settings.schedule.options(op.label.data, v, contracts=True) for v in VARIANTS]
     asked = {given["atom"] for given in options if "atom" in given}
     if len(asked) > 1:
         raise InvalidValue(f"schedule of {op.label.data}: its variants must share one atom")
@@ -52,12 +55,53 @@ def _atom(op: MapOp, settings: Settings) -> Atom:
         atom
         for atom in settings.target.atoms
         if atom.dtypes[2] == result and (result == I32 or atom.dtypes[0] in (given[0], result))
+        if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
     ]
     chosen = [settings.target.atom(name) for name in asked]
+    for atom in [atom for atom in able if atom.largest_rhs]:
+        largest = max(_magnitude(c.factors[1], known, settings) for c in op.contractions)
+        if largest > (atom.largest_rhs or 0):
+            able.remove(atom)
+            if atom in chosen:
+                raise InvalidValue(
+                    f"{op.label.data}: atom {atom.name} could saturate; it needs int4 weights, or "
+                    f"constant int8 ones within ±{atom.largest_rhs}"
+                )
     if not (able := [atom for atom in chosen or able if atom in able]):
         which = f"atom {chosen[0].name}" if chosen else f"target {settings.target.name}"
         raise InvalidValue(f"{op.label.data}: {which} cannot multiply {given[0]} by {given[1]}")
-    return max(able, key=lambda atom: atom.dtypes[:2] == given)
+    # A schedule that names no atom stays legal, whichever one the weights allow.
+    sizes = [given[key] for given in options for key in ("tile", "block") if key in given]
+    able = [
+        a
+        for a in able
+        if not any(s % n for size in sizes for s, n in zip(size, a.shape, strict=False))
+    ] or able
+    if result != I32:
+        return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
+    return max(able, key=lambda atom: (bool(atom.largest_rhs), atom.dtypes[:2] == given))
+
+
+def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[bool, bool, bool, float]:
+    """An atom made for the factors' type, then the one that is fastest with its padding. The rows
+    stay out of it, so that they change no bit."""
+    given = dtype_of(op.contractions[0].factors[0])
+    copied = target.device is not None and not op.is_stage  # in blocks of whole vectors
+    sizes = op.extents.data[2], op.contractions[0].depth
+    counts = (-(-estimate(size) // step) for size, step in zip(sizes, atom.shape[1:], strict=True))
+    cycles = atom.cycles / atom.shape[0] * math.prod(counts)
+    return atom.dtypes[0] != given, not atom.hf32, copied and atom.shape[2] == 1, cycles
+
+
+def _magnitude(factor: SSAValue, known: set[Operation], settings: Settings) -> float:
+    """A bound on an int8 factor, from its type or from its values."""
+    op = factor.owner
+    if isinstance(op, CastOp) and dtype_of(op.inputs[0]) == I4 and dtype_of(factor) == I8:
+        return 8
+    if not isinstance(op, ReadOp) or op.source.owner not in known or dtype_of(factor) != I8:
+        return math.inf
+    values = settings.fold(cast(Operation, op.source.owner))[0]
+    return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
 
 def _shift(given: DType, wanted: DType) -> int:

@@ -18,7 +18,7 @@ from qcc.core.layout import Digit, Digits, Storage, merged, transposed
 from qcc.core.memory import Memory
 from qcc.core.schedule import Options
 from qcc.dialects.base import expect
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
 from qcc.dialects.types import TensorType, memory_of
 from qcc.passes import kernels
 from qcc.passes.settings import Settings
@@ -38,7 +38,7 @@ def pack(program: ModuleOp, settings: Settings) -> None:
             atom = settings.target.atom(contraction.fields()["atom"])
             step = math.lcm(*(copy_depth(atom, v, settings.target) for v in variants))
             for side in (0, 1):
-                if (tensor := _hoisted(op, contraction, side)) is None:
+                if (tensor := _hoisted(op, contraction, side, settings.target)) is None:
                     continue
                 memory, weights = memory_of(tensor), side and tensor.owner in constant
                 if weights and not settings.target.device:
@@ -77,14 +77,16 @@ def copy_depth(atom: Atom, options: Options, target: Target) -> int:
     return step * math.gcd(options.block[2] // step, max(1, _COPY_DEPTH // step))
 
 
-def _hoisted(op: MapOp, contraction: ContractOp, side: int) -> SSAValue | None:
+def _hoisted(op: MapOp, contraction: ContractOp, side: int, target: Target) -> SSAValue | None:
     """The tensor of a factor, if it has the form that `hoist-operands` gives it."""
-    read = kernels.plain_read(contraction.factors[side])
+    read = kernels.main_read(contraction, side)
     producer = read.source.owner if read else None
     if not read or not isinstance(producer, MapOp) or producer.contractions:
         return None
     shape = memory_of(read.source).shape
     if len(producer.outputs) != 1 or len(shape) != 3 or not producer.is_direct(producer.writes[0]):
+        return None
+    if producer.stores or (producer.is_stage and (side or target.device)):
         return None
     users = kernels.users(producer)
     in_factors = all(isinstance(u, ReadOp) and _reads_factor(u, op, side, shape) for u in users)
@@ -102,8 +104,8 @@ def _reads_factor(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) -
         (size == 1 and index == 0) or (index == loop and size == extent)
         for index, loop, size, extent in zip(at, loops, shape, extents, strict=True)
     )
-    only = kernels.plain_read(contraction.factors[1 - side]) is not read
-    return whole and only and kernels.plain_read(contraction.factors[side]) is read and at[2] != 0
+    only = read not in reads_of(contraction.factors[1 - side])
+    return whole and only and kernels.main_read(contraction, side) is read and at[2] != 0
 
 
 def _rows(memory: Memory, step: int, target: Target) -> Storage:

@@ -5,16 +5,23 @@ its buffers, and takes a new one once the last is dead.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
 from qcc.core.arrays import ALIGNMENT
+from qcc.core.errors import InvalidTile
 from qcc.core.expr import ZERO, Expr, at_most, maximum, round_up
+from qcc.core.shapes import show
 from qcc.dialects import module, tile, vec
+from qcc.dialects.base import ancestor_in
 from qcc.dialects.types import memory_of
+from qcc.dialects.verify import place
 from qcc.passes import kernels
+from qcc.passes.scheduling.rules import local_memory
 from qcc.passes.settings import Settings
+from qcc.targets import Target
 
 
 @dataclass
@@ -26,31 +33,70 @@ class Slot:
 
 def place_buffers(program: ModuleOp, settings: Settings) -> None:
     function = module.entry(program)
-    tasks = [op.block for op in function.walk() if isinstance(op, tile.ParallelOp)]
-    for block in (function.body.block, *tasks):
-        offset = ZERO
-        for slot in _slots(block):
-            for op in slot.buffers:
-                placed = kernels.before(op).make(vec.PlaceOp, [], op.result_types, offset=[offset])
-                kernels.replace(op, placed.results)
-            offset += round_up(slot.size, ALIGNMENT)
+    top = function.body.block
+    _place(top, _slots(top, [op for op in top.ops if isinstance(op, tile.AllocOp)]))
+    for task in [op for op in function.walk() if isinstance(op, tile.ParallelOp)]:
+        slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
+        _check_fit(task, slots, settings.target)
+        _place(task.block, slots)
 
 
-def _slots(block: Block) -> list[Slot]:
-    order = {op: position for position, op in enumerate(block.ops)}
+def _place(block: Block, slots: list[Slot]) -> None:
+    offset = ZERO
+    for slot in slots:
+        for op in slot.buffers:
+            builder = kernels.before(cast(Operation, ancestor_in(block, op)))
+            placed = builder.make(vec.PlaceOp, [], op.result_types, offset=[offset])
+            kernels.replace(op, placed.results)
+        offset += round_up(slot.size, ALIGNMENT)
 
-    def position(op: Operation | None) -> int:
-        assert op is not None
-        return order[op] if op in order else position(op.parent_op())
+
+def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
+    order = {op: position for position, op in enumerate(block.walk())} if allocs else {}
+
+    def life(op: tile.AllocOp) -> tuple[int, int]:
+        """A buffer that is used in a loop, or by a task, lives through all of it."""
+        users = [cast(Operation, ancestor_in(op.parent, user)) for user in kernels.users(op)] or [
+            op
+        ]
+        last = max(users, key=order.__getitem__)
+        return min(map(order.__getitem__, users)), order[
+            next(last.walk(reverse=True, region_first=True))
+        ]
 
     slots: list[Slot] = []
-    for op in (op for op in block.ops if isinstance(op, tile.AllocOp)):
-        size = memory_of(op.result).bytes
-        times = [position(user) for user in kernels.users(op)] or [order[op]]
-        free = [slot for slot in slots if slot.busy_until < min(times)]
-        slot = next((slot for slot in free if at_most(size, slot.size)), free[0] if free else None)
-        if slot is None:
+    for (start, end), op in sorted(((life(op), op) for op in allocs), key=lambda item: item[0]):
+        size, free = memory_of(op.result).bytes, [slot for slot in slots if slot.busy_until < start]
+        fitting = [slot for slot in free if at_most(size, slot.size)]
+        if not free:
             slots.append(slot := Slot(size, [], 0))
-        slot.size, slot.busy_until = maximum(slot.size, size), max(times)
+        elif fitting:
+            slot = min(fitting, key=lambda slot: slot.size.constant or 0)
+        else:
+            slot = max(free, key=lambda slot: slot.size.constant or 0)
+        slot.size, slot.busy_until = maximum(slot.size, size), end
         slot.buffers.append(op)
     return slots
+
+
+def _check_fit(task: tile.ParallelOp, slots: list[Slot], target: Target) -> None:
+    used, (limit, kind) = (
+        sum(round_up(s.size, ALIGNMENT).at({}) for s in slots),
+        local_memory(target),
+    )
+    if used <= limit:
+        return
+
+    def size(op: tile.AllocOp) -> int:
+        return memory_of(op.result).bytes.at({})
+
+    largest = sorted((max(slot.buffers, key=size) for slot in slots), key=size, reverse=True)
+    lines = [
+        f"\n  {place(op)}{memory.dtype}{show(memory.shape)} in {memory.location}, {size(op)} bytes"
+        for op in largest
+        for memory in [memory_of(op.result)]
+    ]
+    raise InvalidTile(
+        f"{place(largest[0]) or place(task)}{task.label.data} needs {used} bytes of {kind} "
+        f"at once, and {target.name} has {limit}; make these tiles smaller:{''.join(lines)}"
+    )

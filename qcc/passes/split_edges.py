@@ -6,11 +6,11 @@ from typing import Any, cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.expr import Expr
+from qcc.core.expr import ZERO, Expr, axis
 from qcc.dialects import module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder
-from qcc.dialects.cloner import Cloner
+from qcc.dialects.cloner import Cloner, with_margins
 from qcc.passes.settings import Settings
 
 Limit = tuple[Expr, int]
@@ -25,23 +25,25 @@ def split_edges(program: ModuleOp, settings: Settings) -> None:
 
 class _Splitter(Cloner):
     known: Mapping[Limit, Expr] = {}
+    met: tuple[Expr, ...] = ()
 
     def visit(self, op: Operation) -> None:
         if not isinstance(op, tile.GuardedOp):
             return super().visit(op)
-        limits = self._limits(op)
+        limits, margins = self._limits(op), self._margins(op)
         # Past a lone limit, the valid part is whatever whole tiles leave over.
         edge = {
             (valid, size): Expr.of(valid.offset % size)
             for valid, size in limits
             if len(limits) == 1
+            and not margins
             and (valid - valid.offset).divisor % size == 0
             and valid.offset % size
         }
         self.builder.branch(
-            [valid - size for valid, size in limits],
-            lambda: self._version(op, {limit: Expr.of(limit[1]) for limit in limits}),
-            lambda: self._version(op, edge),
+            [*(valid - size for valid, size in limits), *margins],
+            lambda: self._version(op, {limit: Expr.of(limit[1]) for limit in limits}, margins),
+            lambda: self._version(op, edge, []),
         )
 
     def _limits(self, region: tile.GuardedOp) -> list[Limit]:
@@ -50,19 +52,44 @@ class _Splitter(Cloner):
         for op in (op for op in region.walk() if isinstance(op, tile.BoundedOp)):
             shape = op.tile_type.data.shape
             for valid, size in zip(op.exprs("valid", self.index), shape, strict=False):
-                values = (cast(SSAValue, v.key) for v in valid.variables if v.kind == "value")
-                if valid != size and not any(region.is_ancestor(v.owner) for v in values):
+                if valid != size and _is_known_before(region, valid):
                     found[valid, size] = None
         return list(found)
 
-    def _version(self, op: tile.GuardedOp, known: Mapping[Limit, Expr]) -> None:
-        outer, self.known = self.known, {**self.known, **known}
+    def _margins(self, region: tile.GuardedOp) -> list[Expr]:
+        """The same for `inside`: each margin at its least."""
+        ops = (op for op in region.walk() if isinstance(op, tile.BoundedOp))
+        least = (_least(margin, op) for op in ops for margin in op.exprs("inside", self.index))
+        return [m for m in dict.fromkeys(least) if m is not None and _is_known_before(region, m)]
+
+    def _version(self, op: tile.GuardedOp, known: Mapping[Limit, Expr], met: list[Expr]) -> None:
+        outer = self.known, self.met
+        self.known, self.met = {**self.known, **known}, (*self.met, *met)
         self.run(op.block.ops)
-        self.known = outer
+        self.known, self.met = outer
 
     def fields(self, op: Op) -> dict[str, Any]:
         fields = super().fields(op)
         if isinstance(op, tile.BoundedOp) and op.valid:
             limits = zip(fields["valid"], op.tile_type.data.shape, strict=True)
             fields["valid"] = tuple(self.known.get(limit, limit[0]) for limit in limits)
+        if isinstance(op, tile.BoundedOp) and "inside" in fields:
+            return with_margins(
+                fields, (m for m in fields["inside"] if _least(m, op) not in self.met)
+            )
         return fields
+
+
+def _is_known_before(region: tile.GuardedOp, value: Expr) -> bool:
+    indices = (cast(SSAValue, var.key) for var in value.variables if var.kind == "value")
+    return not any(region.is_ancestor(index.owner) for index in indices)
+
+
+def _least(margin: Expr, op: tile.BoundedOp) -> Expr | None:
+    """A margin's value at the tile's worst corner, if it is linear across the tile."""
+    for number, size in enumerate(op.tile_type.data.shape):
+        stride = ZERO if size == 1 else margin.stride(axis(number))
+        if stride is None or stride.constant is None:
+            return None
+        margin = margin.substitute({axis(number): Expr.of(size - 1 if stride.constant < 0 else 0)})
+    return margin

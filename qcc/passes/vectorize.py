@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from qcc.core.dtypes import I4, I8, Array
+from qcc.core.dtypes import BOOL, I4, I8, Array
 from qcc.core.expr import ZERO, Expr, at_most, axis
 from qcc.core.layout import Layout, coordinates, count
 from qcc.core.memory import GLOBAL
@@ -16,6 +16,7 @@ from qcc.dialects import module, tile, vec
 from qcc.dialects.base import Op, expect
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.cloner import Cloner
+from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES, CastOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes import access
@@ -152,13 +153,21 @@ class _Vectorizer(Cloner):
             longest=longest if scalar else max(longest, count(layout.element)),
             across_registers=scalar and not isinstance(op, tile.CopyOp),
             stores=not isinstance(op, tile.LoadOp),
+            margins=(*op.exprs("inside", self.index), *self._is_first_holder(op)),
         )
+
+    def _is_first_holder(self, op: tile.BoundedOp) -> list[Expr]:
+        """Of the threads that hold the same elements, one stores them."""
+        digits = _layout(op.tile_type).thread if isinstance(op, tile.StoreOp) else ()
+        shared = [(n, digit) for n, digit in enumerate(digits) if digit.axis is None]
+        return [-(self.thread // count(digits[:n]) % digit.size) for n, digit in shared]
 
     def _load_matrices(self, op: tile.LoadOp) -> Values | None:
         memory = memory_of(op.buffer)
         if (
             not self.target.device
             or op.valid
+            or op.inside
             or memory.location == GLOBAL
             or memory.dtype.itemsize > 2
         ):
@@ -205,11 +214,24 @@ class _Vectorizer(Cloner):
             elif run not in loaded:
                 load = self.builder.make(vec.LoadOp, [buffer], [type_], **_fields(run))
                 loaded[run] = named(load.result, op.result.name_hint)
+        if op.fill:
+            loaded = {run: self._fill(value, run, op.fill.data) for run, value in loaded.items()}
         sources, place = [loaded[run] for run in plan.runs], np.arange(len(plan.runs) * plan.length)
         for where in steps:
             sources = [self._gather(sources, place[positions]) for positions in where]
             place = np.argsort(where.reshape(-1))
         return [self._gather(sources, place[positions]) for positions in plan.where]
+
+    def _fill(self, value: SSAValue, run: access.Run, fill: Scalar) -> SSAValue:
+        if run.first is None:
+            return value
+        builder, lanes = self.builder, lanes_of(value)
+        fields = {"positions": tuple(range(lanes)), "limit": (run.first,)}
+        if fill.bits == 0:
+            return builder.value(vec.MaskOp, [value], value.type, **fields)
+        every = builder.literal(True, vector(BOOL, lanes))
+        inside = builder.value(vec.MaskOp, [every], every.type, **fields)
+        return builder.apply("select", inside, value, builder.literal(fill, value.type))
 
     def _transposing(
         self, op: tile.LoadOp, plan: access.Access
@@ -217,7 +239,12 @@ class _Vectorizer(Cloner):
         """Where a register's elements are scattered, longer runs may cross the registers."""
         memory, lanes = memory_of(op.buffer), plan.where.shape[1]
         longest = min(_TRANSPOSED_BYTES // memory.dtype.itemsize, lanes)
-        if self.target.device or plan.length >= longest or len(np.unique(plan.where[0])) < lanes:
+        if (
+            op.inside
+            or self.target.device
+            or plan.length >= longest
+            or len(np.unique(plan.where[0])) < lanes
+        ):
             return plan, []
         offset, layout = memory.offset(op.exprs("at", self.index)), _layout(op.result)
         wider = access.plan(offset, layout, self.thread, self._valid(op), longest, True, False)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.core.arrays import address
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
 from qcc.core.signature import Parameter, Signature
@@ -74,10 +75,32 @@ def listed(out: Any, count: int) -> list[Any]:
 
 
 def returned(results: Any) -> Any:
-    """One array, or a tuple of several."""
+    """One array, a tuple of several, or None."""
     if not isinstance(results, tuple | list):
         return results
-    return results[0] if len(results) == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Array]:
+    """The arguments that the program writes in place, by their position."""
+    updates: dict[int, Array] = {}
+    for number in signature.updated:
+        parameter, value = signature.inputs[number], given[number]
+        what = f"argument '{parameter.name}', which the kernel writes,"
+        updates[number] = array = _checked_output(value, parameter, None, what)
+        for other, (name, array_like) in enumerate(zip(signature.inputs, given, strict=True)):
+            if other != number and type(array_like) not in (bool, int, float):
+                _check_apart(
+                    array, what, as_array(array_like, name.name), f"argument '{name.name}'"
+                )
+    return updates
+
+
+def write_back(updates: Mapping[int, Array], inputs: Sequence[Array]) -> None:
+    """An argument that was not dense was updated in a copy."""
+    for number, array in updates.items():
+        if address(array) != address(inputs[number]):
+            array[...] = inputs[number]
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -100,23 +123,29 @@ def checked_outputs(
         what = "out" if len(given) == 1 else f"out[{number}]"
         array = given[number] = _checked_output(given[number], result, shape, what)
         for name, other in others:
-            if np.may_share_memory(array, other) and _overlaps(array, other):
-                raise InvalidValue(f"{what} overlaps {name}; pass a separate array")
+            _check_apart(array, what, other, name)
         others.append((what, array))
     return given
 
 
-def _checked_output(value: Any, result: Parameter, shape: tuple[int, ...], what: str) -> Array:
+def _check_apart(array: Array, what: str, other: Array, name: str) -> None:
+    if np.may_share_memory(array, other) and _overlaps(array, other):
+        raise InvalidValue(f"{what} overlaps {name}; pass a separate array")
+
+
+def _checked_output(
+    value: Any, result: Parameter, shape: tuple[int, ...] | None, what: str
+) -> Array:
     if isinstance(value, np.generic):
         raise InvalidType(f"{what}: a NumPy scalar cannot be written to")
     array = value if type(value) is np.ndarray else as_array(value, what)
     if array.dtype != result.dtype:
         raise InvalidType(f"{what}: expected dtype {result.dtype}, got {array.dtype}")
-    if array.shape != shape:
+    if shape is not None and array.shape != shape:
         raise InvalidValue(f"{what}: expected shape {shape}, got {array.shape}")
     if not array.flags.writeable:
         raise InvalidValue(f"{what} is read-only")
-    if not array.flags.c_contiguous and overlaps_itself(shape, array.strides, array.itemsize):
+    if not array.flags.c_contiguous and overlaps_itself(array.shape, array.strides, array.itemsize):
         raise InvalidValue(f"{what} overlaps itself, as a broadcast view does")
     return array
 

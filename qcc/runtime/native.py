@@ -73,7 +73,7 @@ class Native:
                 break
         shapes = tuple([array.shape for array in inputs])
         plan = self._plans.get(shapes) or self._plan(shapes)
-        if out is not None:
+        if out is not None or not plan.shapes:
             return self._call_into(plan, inputs, given, out)
         try:
             results = [make(shape, dtype) for make, shape, dtype in plan.allocations]
@@ -85,9 +85,12 @@ class Native:
     def _call_into(
         self, plan: Plan, inputs: Sequence[Array], given: Sequence[Any], out: Any
     ) -> Any:
+        out = () if out is None else out
+        updates = arguments.checked_updates(self._signature, given)
         outputs = arguments.checked_outputs(self._signature, out, plan.shapes, given)
         results = [np.empty(o.shape, o.dtype) if ~o.flags.num & _DENSE else o for o in outputs]
         self._launch(plan, inputs, results)
+        arguments.write_back(updates, inputs)
         for output, result in zip(outputs, results, strict=True):
             if output is not result:
                 output[...] = result

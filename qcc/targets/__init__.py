@@ -17,6 +17,8 @@ TARGETS = {target.name: target for target in (*CPU_TARGETS, *GPU_TARGETS)}
 
 
 def find(name: object) -> Target:
+    if isinstance(name, Target):
+        return name
     if not isinstance(name, str):
         raise InvalidType(f"target must be a name such as 'host', got {name!r}")
     if name == "host":

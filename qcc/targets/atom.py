@@ -30,6 +30,12 @@ class Atom:
     """How often one core can start the atom."""
 
     scratch_registers: int = 0
+    widening: str | None = None
+    """An intrinsic that adds neighbouring 16-bit sums, given those and a vector of ones."""
+    hf32: bool = False
+    """Whether it reads only ten fraction bits of each factor."""
+    largest_rhs: int | None = None
+    """If the atom can saturate: it does not while the right factor's magnitude is at most this."""
 
     def __post_init__(self) -> None:
         for layout, shape in zip(self.layouts, self.operand_shapes, strict=True):

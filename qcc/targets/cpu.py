@@ -16,14 +16,24 @@ _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NATIVE = frozenset({"fma", "round", "f16"})
 
-# Without a dot-product instruction, operands are widened to 16 bits. vpmaddubsw would take them
-# as they are, but it saturates on full-range int8.
+# Without a dot-product instruction, operands are widened to 16 bits.
 _PAIRS = dot_product("pairs.i16", 4, 2, I16, I16, cycles=1)
 _WIDEN = dot_product("widen.i16", 4, 1, I16, I16)
 _VPMADDWD_256 = dot_product("vpmaddwd.256", 8, 2, I16, I16, "llvm.x86.avx2.pmadd.wd", "lhs, rhs")
 _VPMADDWD_512 = dot_product(
     "vpmaddwd.512", 16, 2, I16, I16, "llvm.x86.avx512.pmaddw.d.512", "lhs, rhs", cycles=1
 )
+# This takes bytes as they are, but saturates a pair's sum at 16 bits: 2 * 255 * 64 just fits.
+_VPMADDUBSW_256, _VPMADDUBSW_512 = (
+    replace(
+        dot_product(f"vpmaddubsw.{32 * n}", n, 4, U8, I8, name, "lhs, rhs", 2 * wide.cycles),
+        widening=wide.intrinsic, largest_rhs=64, scratch_registers=2,
+    )
+    for n, name, wide in (
+        (8, "llvm.x86.avx2.pmadd.ub.sw", _VPMADDWD_256),
+        (16, "llvm.x86.avx512.pmaddubs.w.512", _VPMADDWD_512),
+    )
+)  # fmt: skip
 _VPDPBUSD_256 = dot_product("vpdpbusd.256", 8, 4, U8, I8, "llvm.x86.avx512.vpdpbusd.256")
 _VPDPBUSD_512 = dot_product("vpdpbusd.512", 16, 4, U8, I8, "llvm.x86.avx512.vpdpbusd.512")
 _SWAPPED_256, _SWAPPED_512 = (
@@ -40,12 +50,13 @@ _INTEGER_TARGETS = (
     _GENERIC_ARM if HOST_TRIPLE == ARM else _GENERIC_X86,
     Target(
         "avx2", "x86-64 with AVX2; int8 is widened to 16 bits",
-        X86, "x86-64", _AVX2, 32, 16, (_VPMADDWD_256,), _NATIVE, Caches(l2=512 * 1024),
-        smallest_masked=4,
+        X86, "x86-64", _AVX2, 32, 16, (_VPMADDWD_256, _VPMADDUBSW_256), _NATIVE,
+        Caches(l2=512 * 1024), smallest_masked=4,
     ),
     Target(
         "avx512", "x86-64 with AVX-512; int8 is widened to 16 bits",
-        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512,), _NATIVE, smallest_masked=1,
+        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512, _VPMADDUBSW_512), _NATIVE,
+        smallest_masked=1,
     ),
     Target(
         "avx-vnni", "x86-64 with the 256-bit int8 dot product",

@@ -23,17 +23,45 @@ _OWN_SUMS = (
     Layout((Digit(0, 4), Digit(1, 2)), lane=(Digit(1, 4, 2), Digit(None, 8))),
     _SUMS,
 )
+_M16N8K8 = (
+    Layout((Digit(0, 2, 8), Digit(1, 2, 4)), lane=(Digit(1, 4), Digit(0, 8))),
+    Layout((Digit(0, 2, 4),), lane=(Digit(0, 4), Digit(1, 8))),
+    _SUMS,
+)
+_M8N8K4 = (
+    Layout(lane=(Digit(1, 4), Digit(0, 8))),
+    Layout(lane=(Digit(0, 4), Digit(1, 8))),
+    Layout((Digit(1, 2),), lane=(Digit(1, 4, 2), Digit(0, 8))),
+)
+# One sum for each lane, which pads a small matrix the least.
+_ONE_SUM = (
+    Layout(lane=(Digit(None, 4), Digit(0, 8))),
+    Layout(lane=(Digit(1, 4), Digit(None, 8))),
+    Layout(lane=(Digit(1, 4), Digit(0, 8))),
+)
+# Cycles are for one of an A100's four schedulers, from its published rates.
 _FLOAT_ATOMS = (
     Atom(
         "mma.m16n8k16.f16", (16, 8, 16), (F16, F16, F32), _M16N8K16,
-        "llvm.nvvm.mma.m16n8k16.row.col.f32.f32", "words", "<2 x half>",
+        "llvm.nvvm.mma.m16n8k16.row.col.f32.f32", "words", "<2 x half>", cycles=8,
     ),
     Atom(
         "mma.m16n8k16.bf16", (16, 8, 16), (BF16, BF16, F32), _M16N8K16,
-        "llvm.nvvm.mma.m16n8k16.row.col.bf16", "words",
+        "llvm.nvvm.mma.m16n8k16.row.col.bf16", "words", cycles=8,
     ),
-    Atom("fma.f32", (16, 8, 4), (F32, F32, F32), _OWN_SUMS, form="fused"),
-    Atom("fma.f64", (16, 8, 4), (F64, F64, F64), _OWN_SUMS, form="fused"),
+    Atom(
+        "mma.m16n8k8.tf32", (16, 8, 8), (F32, F32, F32), _M16N8K8,
+        "llvm.nvvm.mma.m16n8k8.row.col.tf32", "words", cycles=8, hf32=True,
+    ),
+    Atom(
+        "mma.m8n8k4.f64", (8, 8, 4), (F64, F64, F64), _M8N8K4,
+        "llvm.nvvm.mma.m8n8k4.row.col.f64", "words", "double", cycles=16,
+    ),
+    Atom("fma.f32", (16, 8, 4), (F32, F32, F32), _OWN_SUMS, form="fused", cycles=32),
+    Atom("fma.f64", (16, 8, 4), (F64, F64, F64), _OWN_SUMS, form="fused", cycles=64),
+    # It loads more for each product, so it counts as a little slower.
+    Atom("fma.f32.small", (8, 4, 1), (F32, F32, F32), _ONE_SUM, form="fused", cycles=2.4),
+    Atom("fma.f64.small", (8, 4, 1), (F64, F64, F64), _ONE_SUM, form="fused", cycles=4.4),
 )  # fmt: skip
 _ATOMS = tuple(
     Atom(

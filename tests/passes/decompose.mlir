@@ -11,7 +11,7 @@ func.func @f(%x: !qcc.tensor<f32[m, 4]>, %row: !qcc.tensor<f32[4]>) -> !qcc.tens
 // CHECK-NEXT:   qcc.read %row[%j]
 // CHECK:      qcc.map "mul"
 // CHECK:        qcc.literal 2.0 : f32
-// CHECK:      qcc.map "result"
+// CHECK:      qcc.map "copy"
 
 // -----
 

@@ -18,7 +18,7 @@ RUNNABLE = [target.name for target in CPU_TARGETS if not host.missing(target)]
 def imitating(name):
     """Another CPU's vectors, registers and atom, spelled out in this machine's instructions."""
     other = targets.find(name)
-    atoms = tuple(replace(atom, intrinsic=None) for atom in other.atoms)
+    atoms = tuple(replace(atom, intrinsic=None, widening=None) for atom in other.atoms)
     shape = {"vector_bytes": other.vector_bytes, "registers": other.registers, "atoms": atoms}
     return replace(targets.find("host"), name=f"like-{name}", **shape)
 

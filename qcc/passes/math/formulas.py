@@ -152,6 +152,11 @@ def minimum(a: Value, b: Value) -> Value:
     return where(b.is_nan, b, smaller) if a.dtype in FLOATS else smaller
 
 
+def hf32(x: Value) -> Value:
+    rounded = (x.bits + 0xFFF + ((x.bits >> 13) & 1)) & -0x2000
+    return where(x.is_nan, math.nan, rounded.view(F32))
+
+
 def _nearest(x: Value) -> Value:
     magic = 2.0 ** _format(x)[0]
     return where(abs(x) < magic, (abs(x) + magic - magic).with_sign_of(x), x)
@@ -166,7 +171,7 @@ Formula = Callable[..., Value]
 
 FORMULAS: dict[str, Formula] = {
     formula.__name__: formula
-    for formula in (exp, log, sigmoid, silu, gelu_tanh, tanh, erf, gelu, maximum, minimum)
+    for formula in (exp, log, sigmoid, silu, gelu_tanh, tanh, erf, gelu, maximum, minimum, hf32)
 }
 
 ROUNDINGS: dict[str, Formula] = {

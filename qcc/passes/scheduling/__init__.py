@@ -4,7 +4,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from qcc.core.errors import InvalidValue
 from qcc.core.schedule import EVERY_KERNEL, VARIANTS, Options
-from qcc.dialects.fields import Variants
+from qcc.dialects import module, tile
+from qcc.dialects.fields import Number, Variants
 from qcc.passes import kernels
 from qcc.passes.scheduling import cpu_model, gpu_model, rules
 from qcc.passes.scheduling.problem import Given, Problem
@@ -16,6 +17,10 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
     names = [op.label.data for op in ops]
     for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
         raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
+    for task in (op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)):
+        if settings.target.device:
+            stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
+            task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
     for op in ops:
         problem = Problem.of(op, settings.target, constant)
         op.properties["schedule"] = Variants(_variants(problem, settings))

@@ -4,6 +4,8 @@ Each choice may depend on earlier ones, whether those came from the user or from
 """
 
 import math
+from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 from qcc.core.expr import Expr, total
@@ -18,6 +20,9 @@ _VECTORS_IN_FLIGHT = 4
 
 _MAX_TILE_ROWS = 8
 _UNROLL = 2
+_UNROLLED_DEPTH = 16
+_LATENCY = 6
+"""Independent sums that keep two multipliers busy, where the next tile overlaps a little."""
 _PREFETCH_BYTES = 2048
 _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
@@ -27,19 +32,26 @@ _TASK_COLUMNS = 64
 def complete(problem: Problem, variant: str, options: Given) -> None:
     if problem.atom is None:
         _pointwise(problem, options)
+    elif _is_tiny(problem, problem.atom):
+        _tiny_contraction(problem, problem.atom, options)
     else:
         _contraction(problem, problem.atom, variant, options)
 
 
-def workers(problem: Problem) -> Expr:
-    """How many threads a kernel is worth."""
+def workers(stages: Iterable[tuple[Problem, Expr]]) -> Expr:
+    """How many threads some kernels are worth, given how often each runs."""
+    return total(_work(problem) * count for problem, count in stages) // (64 * _CYCLES_PER_WORKER)
+
+
+def _work(problem: Problem) -> Expr:
+    """In 64ths of a cycle."""
     lanes = problem.lanes
     cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
     rows = problem.rows
     if atom := problem.atom:
         cycles += total(problem.depths) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
         rows += 2  # fetching the right factor costs as much as a few rows do
-    return problem.batch * rows * problem.columns * cycles // (64 * _CYCLES_PER_WORKER)
+    return problem.batch * rows * problem.columns * cycles
 
 
 def multiple(wanted: float, step: int, limit: int | None = None) -> int:
@@ -65,6 +77,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
     best = 1, 1 if problem.sweeps else min(step, power_of_two(columns))
     if problem.transposes and not problem.sweeps:  # a square that is transposed in registers
         best = min(16 // problem.widest, power_of_two(estimate(problem.rows))), min(lanes, best[1])
+    elif problem.threads and not problem.sweeps and best[1] < step:  # short rows, several at once
+        best = min(step // max(best[1], lanes), power_of_two(estimate(problem.rows))), best[1]
     elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
     width = multiple(elements, tile[1], columns + step)
@@ -72,6 +86,42 @@ def _pointwise(problem: Problem, options: Given) -> None:
     if problem.transposes:  # a square uses whole cache lines in both directions
         height, width = (multiple(problem.target.caches.line, size) for size in tile)
     options.setdefault("block", (height, width))
+
+
+def _is_tiny(problem: Problem, atom: Atom) -> bool:
+    """Whether it is a stage whose whole depth can be unrolled, on factors read where they are."""
+    shallow = all(estimate(depth) <= _UNROLLED_DEPTH for depth in problem.depths)
+    in_place = atom.shape[2] == 1 and (problem.packed or problem.row_major) and not problem.nibbles
+    return problem.threads is not None and shallow and in_place
+
+
+def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
+    """The sums stay in registers. The tile is the one with the least work, ragged ends included."""
+    rows, vectors = estimate(problem.rows), -(-estimate(problem.columns) // atom.shape[1])
+    depth, (loads, others) = max(map(estimate, problem.depths)), problem.prologue
+
+    def step(down: int, across: int) -> float:
+        """Cycles, of whichever is slowest: the loads, the arithmetic, or one sum's latency."""
+        fetching, computing = down + across * loads, across * (down + others)
+        return max(fetching, computing, _LATENCY) / 2 + (fetching + computing) / 16
+
+    def cost(tile: tuple[int, int]) -> float:
+        heights, widths = (_pieces(*pair) for pair in zip((rows, vectors), tile, strict=True))
+        versions = len(set(heights)) * len(set(widths))  # each is code of its own
+        return sum(step(h, w) for h in heights for w in widths) * (1 + versions / 50)
+
+    free = (problem.target.registers - 1 - atom.scratch_registers) // len(problem.depths)
+    tiles = product(range(1, min(rows, _UNROLLED_DEPTH) + 1), range(1, min(vectors, 4) + 1))
+    down, across = min((t for t in tiles if (t[0] + 1) * t[1] <= max(free, 2)), key=cost)
+    best = dividing((down, across * atom.shape[1], depth), atom.shape, options.get("block"))
+    tile = options.setdefault("tile", best)
+    options.setdefault("atom", atom.name)
+    options.setdefault("block", (*tile[:2], multiple(2**24, tile[2], depth)))
+    options.setdefault("lookahead", 1)
+
+
+def _pieces(size: int, step: int) -> list[int]:
+    return [min(step, size - start) for start in range(0, size, step)]
 
 
 def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> None:

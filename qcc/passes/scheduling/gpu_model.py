@@ -1,14 +1,16 @@
 """Chooses the options that a schedule leaves out, for a GPU. A block computes one tile."""
 
 import math
+from collections.abc import Sequence
 
 from qcc.passes.scheduling import rules
 from qcc.passes.scheduling.problem import Given, Problem, estimate, power_of_two
-from qcc.targets import Atom
+from qcc.targets import Atom, Target
 from qcc.targets.target import Device
 
 _LARGE_ROWS = 4096
 _WARPS = 4
+_SHARED_ELEMENTS = 1024
 
 _LOAD_COST = 64
 """Staging one row or column of a tile takes about as long as computing this many elements."""
@@ -26,12 +28,59 @@ _TILES = (
 def complete(problem: Problem, device: Device, variant: str, options: Given) -> None:
     if problem.atom is None:
         _pointwise(problem, options)
+    elif problem.threads:
+        _stage(problem, problem.atom, problem.threads // device.lanes, options)
     else:
         _contraction(problem, device, problem.atom, variant, options)
 
 
+def task_threads(stages: Sequence[Problem], target: Target) -> int:
+    """One warp, unless there is enough to share among several."""
+    products = [stage for stage in stages if stage.atom]
+    if products:
+        largest = min(estimate(stage.rows * stage.columns) for stage in products)
+    else:
+        largest = max((estimate(s.batch * s.rows * s.columns) for s in stages), default=0)
+    return target.lanes * (_WARPS if largest >= _SHARED_ELEMENTS else 1)
+
+
+def _stage(problem: Problem, atom: Atom, count: int, options: Given) -> None:
+    """A task's threads take one modest tile at a time, which leaves its buffers their room."""
+    (m, n, k), sizes = atom.shape, (estimate(problem.rows), estimate(problem.columns))
+    options.setdefault("atom", atom.name)
+    needed = [-(-size // step) for size, step in zip(sizes, (m, n), strict=True)]
+    splits = [(down, count // down) for down in range(1, count + 1) if count % down == 0]
+    warps = options.setdefault(
+        "warps",
+        min(
+            splits, key=lambda w: (-(-needed[0] // w[0]) * -(-needed[1] // w[1]), abs(w[0] - w[1]))
+        ),
+    )
+    shares = [-(-atoms // ways) for atoms, ways in zip(needed, warps, strict=True)]
+    down, across = (
+        -(-share // -(-share // most)) for share, most in zip(shares, (2, 4), strict=True)
+    )
+    steps = -(-max(map(estimate, problem.depths)) // k)
+    depth = k * (steps if steps * k <= 16 else max(2, 16 // k))
+    tile = options.setdefault(
+        "tile", options.get("block", (down * warps[0] * m, across * warps[1] * n, depth))
+    )
+    block = options.setdefault("block", tile)
+    # A lone warp would read back just what it staged.
+    staged = [
+        name
+        for side, name in enumerate(("lhs", "rhs"))
+        if count > 1
+        and not problem.local[side]
+        and rules.shares_evenly(problem, side, block, count)
+    ]
+    options.setdefault("stage", tuple(staged))
+
+
 def _pointwise(problem: Problem, options: Given) -> None:
-    warps = options.setdefault("warps", (1, 1 if problem.sweeps else _WARPS))
+    usual = 1 if problem.sweeps else _WARPS
+    count = problem.threads // problem.target.lanes if problem.threads else usual
+    warps = options.setdefault("warps", (1, count))
     threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes
     if problem.sweeps:
         tile = 1, 1
@@ -67,7 +116,7 @@ def _contraction(
         (8 if variant == "small" else 4) * k,
         max(k, power_of_two(max(map(estimate, problem.depths)))),
     )
-    stages = options.get("stages", 6 if variant == "small" else 4)
+    stages = options.get("stages", 1 if problem.converted else 6 if variant == "small" else 4)
     tile = (options.get("tile") or options.get("block") or tile)[:2]
     while (
         depth > k and len(problem.depths) * stages * sum(tile) * depth * item > device.shared_bytes

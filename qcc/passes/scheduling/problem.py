@@ -10,7 +10,8 @@ from xdsl.ir import Operation, SSAValue
 
 from qcc.core.dtypes import I4
 from qcc.core.expr import Expr
-from qcc.dialects import kernel
+from qcc.core.memory import GLOBAL
+from qcc.dialects import kernel, tile
 from qcc.dialects.base import expect
 from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
@@ -69,6 +70,14 @@ class Problem:
 
     work: int
     """Roughly how many instructions a vector of the epilogue takes."""
+    threads: int | None
+    """For a stage of a task: how many threads the task has."""
+    prologue: tuple[int, int]
+    """Loads, and other instructions, for one vector of the right factor."""
+    local: tuple[bool, bool]
+    """Whether the left and the right factors read only local memory."""
+    converted: bool
+    """Whether a right factor is computed from narrow run-time weights."""
 
     @property
     def lanes(self) -> int:
@@ -80,9 +89,17 @@ class Problem:
         names = {contraction.fields().get("atom") for contraction in op.contractions}
         expect(len(names) <= 1 and None not in names, f"{op.label.data} needs one atom")
         atom = target.atom(names.pop() or "") if names else None
-        reads = [kernels.plain_read(contraction.factors[1]) for contraction in op.contractions]
-        packed = all(read and read.source.owner in constant for read in reads)
-        widened = any(read and atom and dtype_of(read.result) != atom.dtypes[1] for read in reads)
+        reads = [kernels.main_read(contraction, 1) for contraction in op.contractions]
+        packed = all(read and kernels.is_fixed(read, constant) for read in reads)
+        factors = [
+            [contraction.factors[side] for contraction in op.contractions] for side in (0, 1)
+        ]
+        widened = any(
+            read and read.result is not f for read, f in zip(reads, factors[1], strict=True)
+        )
+        prologue = kernel.computing(factors[1][:1])
+        loads = sum(isinstance(inner, kernel.ReadOp) for inner in prologue)
+        task = tile.enclosing_kernel(op)
         outside = [inner for inner in op.walk() if not isinstance(inner.parent_op(), ContractOp)]
         scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
         batch, rows, columns = op.extents.data
@@ -103,11 +120,19 @@ class Problem:
             weight_bytes=min((0.5 if t == I4 else t.itemsize for t in stored), default=1),
             nibbles=packed and I4 in stored,
             widest=max(dtype_of(value).itemsize for value in scalars),
-            narrowest=min(dtype_of(result).itemsize for result in op.outputs),
+            narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
             transposes=any(_runs_down(op, read) for read in op.reads),
             sweeps=not atom and any(map(runs_along_itself, op.block.ops)),
             work=sum(map(_instructions, op.block.ops)),
+            threads=task.thread_count if task else None,
+            prologue=(loads, sum(map(_instructions, prologue)) - loads),
+            local=(all(map(_is_local, factors[0])), all(map(_is_local, factors[1]))),
+            converted=not packed and any(kernels.weights(factor) for factor in factors[1]),
         )
+
+
+def _is_local(factor: SSAValue) -> bool:
+    return all(memory_of(read.source).location != GLOBAL for read in kernel.reads_of(factor))
 
 
 def _runs_across(op: MapOp, factor: SSAValue) -> bool:

@@ -5,7 +5,7 @@ import math
 from qcc.core.errors import InvalidValue
 from qcc.core.schedule import Options
 from qcc.passes.scheduling.problem import Problem
-from qcc.targets import Atom
+from qcc.targets import Atom, Target
 from qcc.targets.target import Device
 
 # A tile is unrolled in full, so these bound the time to compile it.
@@ -77,6 +77,9 @@ def free_registers(problem: Problem, warps: tuple[int, ...]) -> int:
 def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     tile, warps, count = options.tile, options.warps, threads(problem, options.warps)
     require(count <= device.max_threads, f"warps {warps} exceed {device.max_threads} threads")
+    require(
+        problem.threads in (None, count), f"its task has {problem.threads} threads, not {count}"
+    )
     if not (atom := problem.atom):
         even = math.prod(tile) % count == 0 or tile == (1, 1)
         return require(even, f"{count} threads cannot share tile {tile}")
@@ -89,17 +92,18 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
         used <= free, f"tile {tile} needs {used} registers a thread for its sums; {free} are free"
     )
     require(options.stage or options.stages == 1, "stages needs an operand in stage")
+    copied = not problem.threads and not problem.converted
+    require(copied or options.stages == 1, "stages needs operands that are copied as they are")
     for side, name in enumerate(("lhs", "rhs")):
-        size = (
-            tile[side]
-            * options.block[2]
-            * atom.dtypes[side].itemsize
-            // (1 + (side and problem.nibbles))
-        )
-        even = name not in options.stage or size % (4 * count) == 0
-        require(
-            even, f"{count} threads cannot share the {size} bytes of a block of {name} in words"
-        )
+        block = *tile[:2], options.block[2]
+        even = name not in options.stage or shares_evenly(problem, side, block, math.prod(warps))
+        require(even, f"{count} threads cannot share a block of {name} in whole words")
+
+
+def shares_evenly(problem: Problem, side: int, block: tuple[int, ...], warps: int) -> bool:
+    assert problem.atom is not None
+    item = problem.weight_bytes if side and problem.packed else problem.atom.dtypes[side].itemsize
+    return block[side] * block[2] * item % (4 * warps * problem.target.lanes) == 0
 
 
 def _divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
@@ -125,16 +129,20 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
         require(_divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
     else:
         require(block[0] == tile[0], "with no epilogue size, a block has the rows of one tile")
-    used, device = scratch_bytes(problem, atom, options), problem.target.device
-    limit, kind = (
-        (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
-    )
+    used, (limit, kind) = scratch_bytes(problem, atom, options), local_memory(problem.target)
     require(used <= limit, f"block {block} needs {used} bytes of {kind}, and the limit is {limit}")
+
+
+def local_memory(target: Target) -> tuple[int, str]:
+    """How many bytes a task may have, and what they are called."""
+    device = target.device
+    return (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
 
 
 def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
     lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
     rows, columns, depth = options.block[0], options.tile[1], options.block[2]
+    rhs = min(rhs, problem.weight_bytes) if problem.target.device and problem.packed else rhs
     staged = rows * lhs * ("lhs" in options.stage) + columns * rhs * ("rhs" in options.stage)
     sums = rows * options.block[1] * acc if options.epilogue else 0
-    return len(problem.depths) * (staged * depth * options.stages + sums)
+    return len(problem.depths) * math.ceil(staged * depth * options.stages + sums)

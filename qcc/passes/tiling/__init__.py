@@ -1,20 +1,25 @@
 """Carries out each kernel's schedule: tensors become buffers, and kernels become loops on tiles."""
 
-from xdsl.dialects import func
+from typing import cast
+
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from qcc.dialects import graph, module
 from qcc.dialects.base import expect
-from qcc.dialects.builder import Builder, named
+from qcc.dialects.builder import named
+from qcc.dialects.fields import Exprs
 from qcc.dialects.kernel import MapOp
-from qcc.dialects.tile import AllocOp
+from qcc.dialects.tile import AllocOp, ParallelOp
 from qcc.dialects.types import BufferType, memory_of
 from qcc.passes import kernels
+from qcc.passes.carries import carries
 from qcc.passes.scheduling.problem import Problem
 from qcc.passes.scheduling.rules import check
 from qcc.passes.settings import Settings
+from qcc.passes.tiling import tasks
 from qcc.passes.tiling.contraction import ContractionNest
 from qcc.passes.tiling.nest import PointwiseNest
 
@@ -24,23 +29,60 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     block, ops = function.body.block, kernels.maps(program)
     expect(ops == kernels.running(program), "`fold-constants` must run before `tile`")
     module.name_inputs(function, module.input_names(function))  # before results join them
-    returned = block.last_op
-    assert returned is not None
-    results = list(returned.operands)
-    written = all(isinstance(value.owner, MapOp) for value in results)
-    expect(written and len(set(results)) == len(results) > 0, "each result needs its own kernel")
+    returned = cast(Operation, block.last_op)
     for value in (
         *block.args,
         *(op.result for op in block.ops if isinstance(op, graph.ConstantOp)),
     ):
         Rewriter.replace_value_with_new_type(value, _buffer(value))
-    buffers = {v: named(block.insert_arg(_buffer(v), len(block.args)), "out") for v in results}
+    buffers = _result_buffers(block, list(returned.operands))
+    problems = {op: Problem.of(op, settings.target, constant) for op in ops}
+    loops = [op for op in function.walk() if isinstance(op, scf.ForOp)]
+    for loop in loops:
+        _share_buffers(loop, buffers)
+    for task in (op for op in block.ops if isinstance(op, ParallelOp)):
+        if not settings.target.device:
+            task.properties["workers"] = Exprs((tasks.workers(task, problems),))
+    ahead = tasks.next_slices(ops, buffers)
     for op in ops:
-        _tile_kernel(op, buffers, constant, settings)
+        _tile_kernel(op, problems[op], buffers, ahead.get(op, []))
     for old in (returned, *reversed(ops)):
         kernels.erase(old)
+    for loop in reversed(loops):
+        _drop_carries(loop)
     block.add_op(func.ReturnOp())
+    module.remove_unused(block)
     function.update_function_type()
+
+
+def _result_buffers(block: Block, results: list[SSAValue]) -> dict[SSAValue, SSAValue]:
+    written = all(isinstance(value.owner, MapOp | AllocOp) for value in results)
+    expect(written and len(set(results)) == len(results), "each result needs its own kernel")
+    return {v: named(block.insert_arg(_buffer(v), len(block.args)), "out") for v in results}
+
+
+def _allocate(before: Operation, tensor: SSAValue) -> SSAValue:
+    alloc = kernels.before(before).make(AllocOp, [], [_buffer(tensor)])
+    write = next(w for w in cast(MapOp, tensor.owner).writes if w.tensor is tensor)
+    alloc.location = cast(Operation, write.value.owner).location
+    return named(alloc.result, tensor.name_hint)
+
+
+def _share_buffers(loop: scf.ForOp, buffers: dict[SSAValue, SSAValue]) -> None:
+    for values in carries(loop):
+        own = all(isinstance(v.owner, MapOp) and v.has_one_use() for v in values[::2])
+        expect(own, "what a loop carries needs kernels of its own")
+        buffers.update(dict.fromkeys(values, _allocate(cast(MapOp, values[0].owner), values[0])))
+
+
+def _drop_carries(loop: scf.ForOp) -> None:
+    block = loop.body.detach_block(0)
+    kernels.erase(cast(Operation, block.last_op))
+    block.add_op(scf.YieldOp())
+    for argument in block.args[:0:-1]:
+        block.erase_arg(argument, safe_erase=False)
+    kernels.before(loop).add(scf.ForOp(loop.lb, loop.ub, loop.step, [], block))
+    kernels.erase(loop)
 
 
 def _buffer(value: SSAValue) -> BufferType:
@@ -48,13 +90,10 @@ def _buffer(value: SSAValue) -> BufferType:
 
 
 def _tile_kernel(
-    op: MapOp, buffers: dict[SSAValue, SSAValue], constant: set[Operation], settings: Settings
+    op: MapOp, problem: Problem, buffers: dict[SSAValue, SSAValue], ahead: list[tasks.Stretch]
 ) -> None:
-    builder: Builder = kernels.before(op)
-    for result in (result for result in op.outputs if result not in buffers):
-        alloc = builder.make(AllocOp, [], [_buffer(result)])
-        buffers[result] = named(alloc.result, result.name_hint)
-    problem, variants = Problem.of(op, settings.target, constant), op.fields().get("schedule")
+    builder, variants = kernels.before(op), op.fields().get("schedule")
+    buffers |= {result: _allocate(op, result) for result in op.outputs if result not in buffers}
     expect(variants, f"{problem.name} needs a schedule")
     assert variants is not None
 
@@ -65,6 +104,8 @@ def _tile_kernel(
         nest = (ContractionNest if problem.atom else PointwiseNest)(
             builder, op, problem, options, buffers
         )
+        if op.is_stage:
+            return nest.emit_stage(ahead)
         limit = None if last else options.max_rows or 0
         margins = [] if limit is None else [limit - problem.rows]
         builder.branch(margins, lambda: nest.emit(label, limit), lambda: emit(number + 1))

@@ -19,7 +19,7 @@ from typing import Any, cast
 from xdsl.ir import SSAValue
 
 from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
-from qcc.core.memory import Memory, Tile
+from qcc.core.memory import GLOBAL, Memory, Tile
 from qcc.core.shapes import static
 from qcc.dialects import tile, vec
 from qcc.dialects.builder import Values, named
@@ -27,7 +27,7 @@ from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
 from qcc.passes.tiling.factors import Panel, Step, factor
 from qcc.passes.tiling.nest import Nest
-from qcc.passes.tiling.window import D0, D1, Span, Window
+from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
 from qcc.targets import Atom
 
 
@@ -151,7 +151,7 @@ class ContractionNest(Nest):
         lhs, rhs = self.factors[contraction]
         depth, length, size = lhs.block_depth(step.block), contraction.length, self.options.block[2]
         if (group := contraction.group) is None:
-            zero_filled = lhs.copies and rhs.copies
+            zero_filled = all(side.copies and side.is_plain for side in (lhs, rhs))
             return self._multiply(
                 contraction, step, ZERO, Expr.of(size) if zero_filled else depth, totals
             )
@@ -201,9 +201,10 @@ class ContractionNest(Nest):
         """Results are written in narrow columns, which no hardware prefetcher follows."""
         for write, row in product(self.op.writes, range(piece[0])):
             memory = memory_of(write.tensor)
-            if memory.offset(write.exprs("at")).stride(self.op.loops[2]) == 1:
+            along = memory.offset(write.exprs("at")).stride(self.op.loops[2]) == 1
+            if along and memory.location == GLOBAL:
                 indices = dict(zip(self.op.block.args, (batch, top + row, left), strict=True))
-                at, size = write.exprs("at", indices.__getitem__), piece[1] * memory.dtype.itemsize
+                at, size = exprs_at(write, "at", indices), piece[1] * memory.dtype.itemsize
                 self.prefetch(self.buffer(write.tensor), at, size, level=2)
 
     def _epilogue(self, place: Panel, i: Expr) -> None:

@@ -1,7 +1,8 @@
 """How a factor reaches the atom: straight from its tensor, or through a staging buffer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from xdsl.ir import SSAValue
 
@@ -22,7 +23,7 @@ from qcc.passes.assign_layouts import interleaved
 from qcc.passes.pack import copy_depth, fragment_order
 from qcc.passes.scheduling.problem import power_of_two
 from qcc.passes.tiling.nest import Nest
-from qcc.passes.tiling.window import D0, D1, Span, Window
+from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
 from qcc.targets import Atom
 
 T = TypeVar("T")
@@ -66,7 +67,8 @@ class Factor:
         self.nest, self.contraction, self.side = nest, contraction, side
         self.value, self.options = contraction.factors[side], nest.options
         self.atom, self.name = cast(Atom, nest.problem.atom), ("lhs", "rhs")[side]
-        self.read = kernels.plain_read(self.value)
+        self.read = kernels.main_read(contraction, side)
+        self.is_plain = kernels.plain_read(self.value) is not None
         self.storage = memory_of(self.read.source).storage if self.read else None
         self.nibble = self.storage.nibble if self.storage else None
 
@@ -91,25 +93,31 @@ class Factor:
         return self.nest.op.extents.data[1 + self.side] - outer
 
     def compute(
-        self, batch: Expr, start: tuple[Expr, Expr], shape: tuple[int, int], valid: Expr, unit: int
+        self,
+        batch: Expr,
+        start: tuple[Expr, Expr],
+        shape: tuple[int, int],
+        valid: Expr,
+        unit: int,
+        known: Mapping[Any, SSAValue] = {},
     ) -> SSAValue:
         """A tile, given as (outer, depth), with zeros beyond the depth's end. The loops reach no
         further than the next multiple of `unit`."""
         (outer, k), (along, across) = start, self.oriented(D0, D1)
-        whole = self.storage or self.contraction.depth.divisor % unit == 0
+        whole = (self.storage and self.is_plain) or self.contraction.depth.divisor % unit == 0
         limits = valid, Expr.of(shape[1]) if whole else self.contraction.depth - k
         indices, location = (
             self.indices(batch, outer + along, k + across),
             ("L0A", "L0B")[self.side],
         )
         window = Window(indices, self.oriented(*shape), self.oriented(*limits), location)
-        (value,) = self.nest.compute([self.value], window)
+        (value,) = self.nest.compute([self.value], window, known)
         return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
 
     def stage(self, panel: Panel, block: Expr) -> None:
         """Prepare one block of depth."""
 
-    def load(self, step: Step, k: Expr, depth: int) -> SSAValue:
+    def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
         """The tile that starts `k` into the step's block of depth."""
         outer = self.start(step.panel, step.number)
         count, valid = (
@@ -118,7 +126,8 @@ class Factor:
             else (step.height, step.valid_rows)
         )
         start = outer, step.block * self.options.block[2] + k
-        return self.compute(step.panel.batch, start, (count, depth), valid, self.atom.shape[2])
+        unit = self.atom.shape[2]
+        return self.compute(step.panel.batch, start, (count, depth), valid, unit, known)
 
     def prefetch(self, step: Step, k: Expr, depth: int) -> None:
         """Ask for what later steps will load, if the factor is packed into one stream."""
@@ -127,7 +136,7 @@ class Factor:
         memory, buffer = memory_of(self.read.source), self.nest.buffer(self.read.source)
         options, let, item = self.options, self.nest.builder.let, memory.dtype.itemsize
         first = self.indices(step.panel.batch, step.panel.column, step.block * options.block[2])
-        start = memory.offset([recombine(i) for i in self.read.exprs("at", first.__getitem__)])
+        start = memory.offset([recombine(i) for i in exprs_at(self.read, "at", first)])
         width = options.tile[1] // (2 if self.nibble else 1)
         if options.prefetch and self.name not in options.stage:
             ahead = start + (k + options.prefetch) * width
@@ -183,17 +192,38 @@ class StagedFactor(Factor):
 
         builder.loop("i", Expr.of(1) if self.side else panel.rows.count, copy_tile)
 
-    def load(self, step: Step, k: Expr, depth: int) -> SSAValue:
+    def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
         count, outer = (
             (self.options.tile[1], 0) if self.side else (step.height, self.options.tile[0])
         )
         staged = Tile(dtype_of(self.buffer), self.oriented(count, depth), ("L0A", "L0B")[self.side])
         at = self.subscripts(step.block, step.number * outer, k)
         value = named(self.nest.load(self.buffer, at, TileType(staged)), self.name)
+        if self.copies and self.read and not self.is_plain:
+            return super().load(step, k, depth, {self.read.result: value})
         return self.nest.builder.cast(value, dtype_of(self.value))
 
 
-class CopiedFactor(StagedFactor):
+class SharedFactor(StagedFactor):
+    """Computed by a task's threads together, into rows that a warp can read without conflicts."""
+
+    def memory(self, outer: int, depth: int) -> Memory:
+        shape, dtype = static((outer, depth)), dtype_of(self.value)
+        return Memory(
+            dtype, shape, Storage(shape, swizzle=self._swizzle(depth, dtype.itemsize)), "L1"
+        )
+
+    def _swizzle(self, length: int, item: int) -> Swizzle | None:
+        """Sends the rows that a warp reads at once to different banks."""
+        chunk = self.nest.problem.target.vector_bytes // item
+        lanes = layout.primes(interleaved(self.atom, self.side, self.options.interleave).lane)
+        rows = [d for d in lanes if d.axis == self.side and d.stride * length * item >= _BANK_BYTES]
+        while rows and length % (chunk * power_of_two(layout.count(rows))):
+            rows.pop()
+        return Swizzle(chunk, layout.merged([replace(d, axis=0) for d in rows])) if rows else None
+
+
+class CopiedFactor(SharedFactor):
     """Copied as it is stored, asynchronously, into a ring indexed [slot, outer, depth]."""
 
     copies = True
@@ -204,15 +234,6 @@ class CopiedFactor(StagedFactor):
         shape, dtype = static((self.options.stages, outer, depth)), dtype_of(self.read.result)
         swizzle = self._swizzle(depth // (2 if self.nibble else 1), dtype.itemsize)
         return Memory(dtype, shape, Storage(shape, swizzle=swizzle, nibble=self.nibble), "L1")
-
-    def _swizzle(self, length: int, item: int) -> Swizzle | None:
-        """Sends the rows that a warp reads at once to different banks."""
-        chunk = self.nest.problem.target.vector_bytes // item
-        lanes = layout.primes(interleaved(self.atom, self.side, self.options.interleave).lane)
-        rows = [d for d in lanes if d.axis == self.side and d.stride * length * item >= _BANK_BYTES]
-        while rows and length % (chunk * power_of_two(layout.count(rows))):
-            rows.pop()
-        return Swizzle(chunk, layout.merged([replace(d, axis=0) for d in rows])) if rows else None
 
     def subscripts(self, block: Expr, outer: Expr, k: Expr) -> tuple[Expr, ...]:
         return block % self.options.stages, *super().subscripts(block, outer, k)
@@ -231,7 +252,7 @@ class CopiedFactor(StagedFactor):
         self.nest.builder.make(
             tile.CopyOp,
             [self.nest.buffer(self.read.source), self.buffer],
-            at=[recombine(index) for index in self.read.exprs("at", indices.__getitem__)],
+            at=[recombine(index) for index in exprs_at(self.read, "at", indices)],
             to=(block % self.options.stages, D0, step),
             valid=tile.overhang(valid, shape, may_be_empty=True),
             moved=TileType(Tile(dtype_of(self.buffer), shape, "L1")),
@@ -241,4 +262,7 @@ class CopiedFactor(StagedFactor):
 def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
     if ("lhs", "rhs")[side] not in nest.options.stage:
         return Factor(nest, contraction, side)
-    return (CopiedFactor if nest.problem.target.device else StagedFactor)(nest, contraction, side)
+    if not nest.problem.target.device:
+        return StagedFactor(nest, contraction, side)
+    computed = nest.problem.threads or (side and nest.problem.converted)
+    return (SharedFactor if computed else CopiedFactor)(nest, contraction, side)

@@ -1,5 +1,6 @@
 """What every kernel's loop nest has: tasks, and scalar code computed on tiles."""
 
+import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,18 +9,23 @@ from typing import Any
 from xdsl.ir import Block, SSAValue
 
 from qcc.core.expr import Expr, ceildiv, minimum, product
-from qcc.core.indexing import recombine, unflatten
+from qcc.core.indexing import flatten, recombine, unflatten
 from qcc.core.schedule import Options
+from qcc.core.shapes import static
 from qcc.dialects import kernel, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, family, loop_block, named
+from qcc.dialects.cloner import with_margins
 from qcc.dialects.kernel import MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import TileType, memory_of
 from qcc.passes.scheduling import cpu_model, rules
 from qcc.passes.scheduling.problem import Problem
 from qcc.passes.tiling.reductions import Reductions
+from qcc.passes.tiling.tasks import Stretch
 from qcc.passes.tiling.window import D0, D1, Span, Window
+
+_MOST_PREFETCHED = 1024
 
 
 class Nest:
@@ -36,6 +42,9 @@ class Nest:
         # A kernel also writes the zeros that pad its result.
         padded = [memory_of(result) for result in op.outputs if memory_of(result).storage]
         self.columns = padded[0].padded[-1] if padded else problem.columns
+        self._tiles = list(map(ceildiv, (problem.rows, self.columns), options.tile))
+        self._shares = [a // b for a, b in zip(options.block, options.tile, strict=True)]
+        self._blocks = list(map(ceildiv, self._tiles, self._shares))
 
     def buffer(self, tensor: SSAValue) -> SSAValue:
         return self._buffers.get(tensor, tensor)
@@ -44,30 +53,58 @@ class Nest:
         raise NotImplementedError
 
     def emit(self, label: str, max_rows: int | None = None) -> None:
-        problem, options = self.problem, self.options
-        sizes = problem.rows, self.columns
-        tiles = [ceildiv(size, step) for size, step in zip(sizes, options.tile, strict=False)]
-        shares = [whole // step for whole, step in zip(options.block, options.tile, strict=True)]
-        blocks = [ceildiv(count, share) for count, share in zip(tiles, shares, strict=False)]
-        if max_rows is not None and max_rows <= options.block[0] and shares[0] > 1:
+        problem, options, blocks = self.problem, self.options, list(self._blocks)
+        if max_rows is not None and max_rows <= options.block[0] and self._shares[0] > 1:
             blocks[0] = Expr.of(1)
         tasks = product([problem.batch, *blocks])
         if tasks == 0:
             return
         body, (task,) = loop_block([tasks], ["task"])
         with self.builder.inside(body, isolated=True):
-            batch, row, column = _block_order(task, problem.batch, blocks, options.group)
-            self.reductions = Reductions(self)
-            self.task(
-                self.builder.let("batch", batch),
-                self._rows(self.builder.let("block_row", row), tiles[0], blocks[0], shares[0]),
-                self._columns(self.builder.let("block_column", column), tiles[1], shares[1]),
-            )
+            self._block(_block_order(task, problem.batch, blocks, options.group), blocks[0])
         if problem.target.device:
             fields = {"threads": rules.threads(problem, options.warps)}
         else:
-            fields = {"workers": [cpu_model.workers(problem)]}
+            fields = {"workers": [cpu_model.workers([(problem, Expr.of(1))])]}
         self.builder.make(tile.ParallelOp, [], [], body, label=label, extents=[tasks], **fields)
+
+    def emit_stage(self, ahead: Sequence[Stretch]) -> None:
+        """The blocks in turn, within a task. A ragged last one gets code of its own size."""
+        counts = [count.at({}) for count in (self.problem.batch, *self._blocks)]
+        sizes = zip(
+            (self.problem.rows, self.columns), self.options.block, self.options.tile, strict=False
+        )
+        ragged = [
+            False,
+            *(size.divisor % block != 0 and block == step for size, block, step in sizes),
+        ]
+
+        def nest(at: tuple[Expr, ...]) -> None:
+            if (level := len(at)) == len(counts):
+                self._fetch(ahead, flatten(at, static(counts)), math.prod(counts))
+                return self._block(at, self._blocks[0])
+            whole = counts[level] - ragged[level]
+            self.builder.loop("bij"[level], Expr.of(whole), lambda index, _: nest((*at, index)))
+            if ragged[level]:
+                nest((*at, Expr.of(whole)))
+
+        nest(())
+
+    def _fetch(self, ahead: Sequence[Stretch], step: Expr, steps: int) -> None:
+        """One step's share of each stretch."""
+        for stretch in ahead:
+            share, item = -(-stretch.count // steps), memory_of(stretch.buffer).dtype.itemsize
+            size = min(share * item, _MOST_PREFETCHED)
+            self.prefetch(stretch.buffer, [stretch.start + step * share], size, level=2)
+
+    def _block(self, at: Sequence[Expr], row_blocks: Expr) -> None:
+        let, (tiles, shares) = self.builder.let, (self._tiles, self._shares)
+        self.reductions = Reductions(self)
+        self.task(
+            let("batch", at[0]),
+            self._rows(let("block_row", at[1]), tiles[0], row_blocks, shares[0]),
+            self._columns(let("block_column", at[2]), tiles[1], shares[1]),
+        )
 
     def _rows(self, block: Expr, tiles: Expr, blocks: Expr, share: int) -> Span:
         """Rows are shared out evenly, since each block fetches the whole right factor again."""
@@ -109,10 +146,11 @@ class Nest:
     def _on_tiles(self, op: Op, window: Window, tiles: Mapping[SSAValue, SSAValue]) -> SSAValue:
         type_ = window.type(op.results[0])
         if isinstance(op, ReadOp):
-            at = [recombine(index) for index in op.exprs("at", window.indices.__getitem__)]
+            at = [recombine(index) for index in window.exprs(op, "at")]
             storage = memory_of(op.source).storage
             padded = storage and storage.block  # to whole tiles, on both axes
-            return self.load(self.buffer(op.source), at, type_, None if padded else window.overhang)
+            valid = None if padded else window.overhang
+            return self.load(self.buffer(op.source), at, type_, valid, **_bounds(op, window))
         if isinstance(op, ReduceOp):
             return self.reductions.reduce(op, window)
         if isinstance(op, LiteralOp):
@@ -126,8 +164,11 @@ class Nest:
         at: Sequence[Expr],
         type_: TileType,
         valid: Sequence[Expr] | None = None,
+        **bounds: Any,
     ) -> SSAValue:
-        return self.builder.make(tile.LoadOp, [buffer], [type_], at=at, valid=valid).result
+        return self.builder.make(
+            tile.LoadOp, [buffer], [type_], at=at, valid=valid, **bounds
+        ).result
 
     def store(
         self,
@@ -135,8 +176,9 @@ class Nest:
         buffer: SSAValue,
         at: Sequence[Expr],
         valid: Sequence[Expr] | None = None,
+        **bounds: Any,
     ) -> None:
-        self.builder.make(tile.StoreOp, [value, buffer], at=at, valid=valid)
+        self.builder.make(tile.StoreOp, [value, buffer], at=at, valid=valid, **bounds)
 
     def prefetch(self, buffer: SSAValue, at: Sequence[Expr], size: int, level: int) -> None:
         self.builder.make(tile.PrefetchOp, [buffer], at=at, bytes=size, level=level)
@@ -151,10 +193,12 @@ class Nest:
 
     def write(self, window: Window, values: Sequence[SSAValue]) -> None:
         for write, value in zip(self.op.writes, values, strict=True):
-            at = write.exprs("at", window.indices.__getitem__)
+            at = window.exprs(write, "at")
             if memory_of(write.tensor).storage:  # an axis of size 1 has no subscript, but padding
                 at = tuple(window.indices.values())
-            self.store(value, self.buffer(write.tensor), at, window.overhang)
+            self.store(
+                value, self.buffer(write.tensor), at, window.overhang, **_bounds(write, window)
+            )
 
     def finish(self, window: Window, known: Mapping[Any, SSAValue] = {}) -> None:
         """Compute and store one tile of the kernel's results."""
@@ -188,6 +232,11 @@ class PointwiseNest(Nest):
 
         inside = [] if padding == 0 else [window.valid[1] - 1]
         self.builder.branch(inside, lambda: self.finish(window), only_padding)
+
+
+def _bounds(op: Op, window: Window) -> dict[str, Any]:
+    fill = {"fill": op.fill.data} if isinstance(op, ReadOp) and op.fill else {}
+    return with_margins(fill, window.exprs(op, "inside"))
 
 
 def _block_order(task: Expr, batch: Expr, blocks: Sequence[Expr], group: int) -> tuple[Expr, ...]:

@@ -7,10 +7,15 @@ from xdsl.ir import SSAValue
 from qcc.core.expr import Expr, axis
 from qcc.core.memory import Tile
 from qcc.dialects import tile
-from qcc.dialects.base import LoopValues
+from qcc.dialects.base import LoopValues, Op, index_expr
 from qcc.dialects.types import TileType, dtype_of
 
 D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
+
+
+def exprs_at(op: Op, name: str, indices: LoopValues) -> tuple[Expr, ...]:
+    """The loops of a task, around the kernel, stand for themselves."""
+    return op.exprs(name, lambda loop: indices[loop] if loop in indices else index_expr(loop))
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,9 @@ class Window:
     @property
     def overhang(self) -> tuple[Expr, ...] | None:
         return tile.overhang(self.valid, self.shape)
+
+    def exprs(self, op: Op, name: str) -> tuple[Expr, ...]:
+        return exprs_at(op, name, self.indices)
 
     def type(self, like: SSAValue) -> TileType:
         return TileType(Tile(dtype_of(like), self.shape, self.location))

@@ -185,7 +185,8 @@ class Cuda:
             ]
             for step in plan.steps:
                 loaded.launch(step, bases, stream)
-        for output, result in zip(outputs, tensors[count:], strict=False):
+        updated = [(given[number], tensors[number]) for number in signature.updated]
+        for output, result in (*updated, *zip(outputs, tensors[count:], strict=False)):
             if output is not result:
                 library.assign(output, result, device)
             library.changed(output)
@@ -201,8 +202,9 @@ class Cuda:
 
     def _check_outputs(self, seen: Sequence[Described], shapes: Sequence[tuple[int, ...]]) -> None:
         count = len(self._code.signature.inputs)
-        for number, (output, shape) in enumerate(zip(seen[count:], shapes, strict=False), count):
-            if output.shape != shape:
+        for number in (*self._code.signature.updated, *range(count, len(seen))):
+            output = seen[number]
+            if number >= count and output.shape != (shape := shapes[number - count]):
                 raise InvalidValue(
                     f"{self._names[number]}: expected shape {shape}, got {output.shape}"
                 )
@@ -210,11 +212,11 @@ class Cuda:
                 raise InvalidValue(
                     f"{self._names[number]} overlaps itself, as a broadcast view does"
                 )
-            for other, name in zip(seen[:number], self._names, strict=False):
+            for other, name in zip(seen[: max(number, count)], self._names, strict=False):
                 ends = output.address + output.span, other.address + other.span
                 # Interleaved views pass: strided inputs are copied before anything is written.
                 dense = output.contiguous and other.contiguous
-                if output.address == other.address or dense:
+                if other is not output and (output.address == other.address or dense):
                     if max(output.address, other.address) < min(ends):
                         raise InvalidValue(
                             f"{self._names[number]} overlaps {name}; pass a separate tensor"

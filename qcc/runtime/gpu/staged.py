@@ -36,6 +36,7 @@ def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
     inputs = list(map(arguments.checked_input, signature.inputs, given))
     plan = code.plan(tuple(array.shape for array in inputs))
     outputs = None if out is None else arguments.checked_outputs(signature, out, plan.shapes, given)
+    updates = arguments.checked_updates(signature, given)
     results = [
         arguments.empty(s, r.dtype) for s, r in zip(plan.shapes, signature.results, strict=True)
     ]
@@ -46,6 +47,9 @@ def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
         session.launch(step, bases)
     for address, result in zip(targets, results, strict=True):
         session.read(address, as_bytes(result))
+    for number in updates:
+        session.read(sources[number], as_bytes(inputs[number]))
+    arguments.write_back(updates, inputs)
     for output, result in zip(outputs or (), results, strict=False):
         output[...] = result
     return arguments.returned(results if out is None else out)

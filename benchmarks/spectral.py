@@ -1,0 +1,70 @@
+"""cdtp and ax_helm on one thread, against the same formulas as plain C loops."""
+
+import ctypes
+import functools
+import inspect
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import qcc
+from benchmarks import limits
+from benchmarks.timing import race, table
+from qcc.ops import sem
+
+SIZES = [8, 5, 6, 7, 10, 12]
+POINTS = {"cache": 40 * 8**3, "memory": 6000 * 8**3}
+
+
+@functools.cache
+def loops(lx):
+    """Two ways to write the loops."""
+    libraries, source = [], Path(__file__).with_suffix(".c")
+    with tempfile.TemporaryDirectory() as folder:
+        for form in ("weak", "weak_apart"):
+            flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-DLX={lx}", f"-DWEAK={form}"]
+            subprocess.run(["cc", *flags, source, "-o", f"{folder}/{form}.so"], check=True)
+            libraries.append(ctypes.CDLL(f"{folder}/{form}.so"))
+    return libraries
+
+
+def arguments(operator, lx, count):
+    random, ranks = np.random.default_rng(0), dict.fromkeys("dx dy dz dxt dyt dzt".split(), 2)
+    shapes = (
+        (count, lx, lx, lx)[-(ranks | {"w3": 3}).get(name, 4) :]
+        for name in inspect.signature(operator).parameters
+    )
+    return [random.random(shape) for shape in shapes]
+
+
+def compiled(operator, lx, schedule=None):
+    arrays = arguments(operator, lx, 1)
+    specs = [qcc.Spec(("e", *a.shape[1:]), "f8") if a.ndim == 4 else a for a in arrays]
+    return qcc.compile(operator, *specs, threads=1, schedule=schedule)
+
+
+def contenders(operator, program, lx, count):
+    """The calls, and the bytes that each moves."""
+    arrays, out = arguments(operator, lx, count), np.empty((count, lx, lx, lx))
+    pointers = [*(ctypes.c_void_p(a.ctypes.data) for a in (*arrays, out)), ctypes.c_long(count)]
+    calls, expected = {"qcc": lambda: program(*arrays, out=out)}, program(*arrays)
+    for number, library in enumerate(loops(lx)):
+        calls[number] = functools.partial(getattr(library, operator.__name__), *pointers)
+        calls[number]()
+        assert np.allclose(out, expected, rtol=1e-12, atol=0)
+    return calls, out.nbytes + sum(a.nbytes for a in arrays if a.ndim == 4)
+
+
+def report():
+    rows = []
+    for operator in (sem.cdtp, sem.ax_helm):
+        for lx in SIZES:
+            program, row = compiled(operator, lx), [operator.__name__, lx]
+            for points in POINTS.values():
+                calls, moved = contenders(operator, program, lx, points // lx**3)
+                seconds = race(calls | {"read": limits.reader(moved)}, rounds=8)
+                row.append(f"{min(seconds[0], seconds[1]) / seconds['qcc']:.2f}")
+            rows.append([*row, *(f"{1e-9 * moved / seconds[n]:.1f}" for n in ("qcc", "read"))])
+    yield table(["Operator", "lx", "In cache", "From memory", "GB/s", "Reading, GB/s"], rows)

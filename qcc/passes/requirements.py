@@ -1,0 +1,127 @@
+"""What a graph needs of its sizes: indices in range, and integer sums that stay exact.
+
+A static size that falls short is refused now. A run-time one gets a `qcc.require`.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from qcc.core.dtypes import I32, I64, integer_range
+from qcc.core.errors import InvalidValue
+from qcc.core.expr import ZERO, Expr, maximum, product
+from qcc.dialects import graph, language, module, tile
+from qcc.dialects.base import Op, index_expr
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.verify import place
+from qcc.passes import kernels
+from qcc.passes.settings import Settings
+
+Range = tuple[int, int]
+_LOW, _HIGH = integer_range(I32)
+
+
+def add_requirements(program: ModuleOp, settings: Settings) -> None:
+    for op in list(module.entry(program).walk()):
+        exact = any(dtype_of(result) == I32 for result in op.results if op.name in _PRODUCTS)
+        if isinstance(op, graph.MatmulOp) and exact:
+            _require_exact_matmul(program, op, settings)
+        elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
+            sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
+            _require_depth(op, product(sizes[letter] for letter in op.equation.summed))
+        elif isinstance(op, language.MatmulOp) and exact:
+            _require_depth(op, _accumulated(op.result, set()))
+        elif isinstance(op, graph.SliceOp):
+            _require_in_range(op)
+        elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
+            size = memory_of(op.source).shape[op.axis.data]
+            _require(op, size - 1, f"the {op.kind.data} of no elements has no value")
+
+
+_PRODUCTS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
+
+
+def _require(op: Op, margin: Expr, message: str) -> None:
+    if margin.constant is None:
+        builder = kernels.before(tile.enclosing_kernel(op) or op)
+        builder.make(graph.RequireOp, margin=[margin], message=message)
+    elif margin.constant < 0:
+        raise InvalidValue(f"{place(op)}{message}")
+
+
+def _require_in_range(op: graph.SliceOp) -> None:
+    for item, size in zip(op.subscripts.data, memory_of(op.source).shape, strict=True):
+        if isinstance(item, int):
+            needed = item + 1 if item >= 0 else -item
+            _require(op, size - needed, f"index {item} needs an axis of size {needed} or more")
+
+
+def _ranges(op: Op) -> list[Range]:
+    """Of each factor, less its zero point."""
+    points = op.fields().get("zero_points", (0, 0, 0, 0))
+    pairs = zip(
+        map(integer_range, map(dtype_of, op.operands[:2])), (points[:2], points[2:]), strict=True
+    )
+    return [(min(low - zero[1], 0), max(high - zero[0], 0)) for (low, high), zero in pairs]
+
+
+def _deepest(ranges: Sequence[Range]) -> int:
+    products = [a * b for a in ranges[0] for b in ranges[1]]
+    return min(_HIGH // max(*products, 1), _LOW // min(*products, -1))
+
+
+def _require_depth(op: Op, depth: Expr) -> None:
+    types = " by ".join(str(dtype_of(side)) for side in op.operands[:2])
+    types += " with these zero points" * any(op.fields().get("zero_points", ()))
+    limit = _deepest(_ranges(op))
+    message = f"a matmul of {types} could overflow int32 unless its inner size ({depth}) is"
+    _require(op, limit - depth, f"{message} at most {limit}")
+
+
+def _require_exact_matmul(program: ModuleOp, op: graph.MatmulOp, settings: Settings) -> None:
+    """Where the types allow an overflow, a constant's values may still rule it out."""
+    depth, ranges = memory_of(op.lhs).shape[-1], _ranges(op)
+    if depth.constant is not None and depth.constant > _deepest(ranges):
+        known, points = kernels.constants(program), op.fields().get("zero_points", (0, 0, 0, 0))
+        for side, axis in ((1, -2), (0, -1)):
+            if (source := op.operands[side].owner) in known:
+                values = settings.fold(cast(Operation, source))[0].astype(I32)
+                up = np.maximum(values - points[2 * side], 0).sum(axis, I64)
+                down = np.minimum(values - points[2 * side + 1], 0).sum(axis, I64)
+                low, high = ranges[1 - side]
+                if np.all(up * high + down * low <= _HIGH) and np.all(
+                    up * low + down * high >= _LOW
+                ):
+                    return
+    _require_depth(op, depth)
+
+
+def _accumulated(value: SSAValue, inside: set[Operation]) -> Expr:
+    """At most how many products are in an accumulator. In the loops that are `inside`, only those
+    of one iteration count."""
+    op = value.owner
+    if isinstance(op, language.MatmulOp):
+        earlier = (_accumulated(added, inside) for added in op.inputs[2:])
+        return sum(earlier, memory_of(op.inputs[0]).shape[1])
+    loop = op.parent_op() if isinstance(op, Block) else op
+    if not isinstance(loop, scf.ForOp) or loop in inside:
+        return ZERO
+    carried = isinstance(value, BlockArgument)
+    number = value.index - 1 if carried else loop.results.index(value)
+    following = cast(Operation, loop.body.block.last_op).operands[number]
+    steps = _largest(index_expr(loop.ub)) - int(carried)
+    return _accumulated(loop.iter_args[number], inside) + steps * _accumulated(
+        following, inside | {loop}
+    )
+
+
+def _largest(count: Expr) -> Expr:
+    """A loop's count may depend on the loops around it. It is taken to be largest at their ends."""
+    while loops := [var for var in count.variables if var.kind == "value"]:
+        ends = ZERO, cast(Expr, loops[0].extent) - 1
+        count = maximum(*(count.substitute({loops[0]: end}) for end in ends))
+    return count

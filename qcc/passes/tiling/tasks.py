@@ -1,0 +1,70 @@
+"""What the stages of one task decide together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from qcc.core.expr import Expr, Var
+from qcc.core.memory import GLOBAL
+from qcc.dialects.base import index_expr
+from qcc.dialects.kernel import MapOp, ReadOp
+from qcc.dialects.tile import ParallelOp
+from qcc.dialects.types import memory_of
+from qcc.passes import kernels
+from qcc.passes.scheduling import cpu_model
+from qcc.passes.scheduling.problem import Problem
+
+_TYPICAL_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive elements of a buffer."""
+
+    buffer: SSAValue
+    start: Expr
+    count: int
+
+
+def workers(task: ParallelOp, problems: Mapping[MapOp, Problem]) -> Expr:
+    def runs(op: Operation) -> Expr:
+        if not isinstance(loop := op.parent_op(), scf.ForOp):
+            return task.extents.data[0]
+        count = index_expr(loop.ub)
+        return runs(loop) * (
+            _TYPICAL_STEPS if any(v.kind != "size" for v in count.variables) else count
+        )
+
+    return cpu_model.workers((problems[op], runs(op)) for op in kernels.maps_in(task))
+
+
+def next_slices(
+    ops: list[MapOp], buffers: Mapping[SSAValue, SSAValue]
+) -> dict[MapOp, list[Stretch]]:
+    """A task that works on one slice of its tensors reads them in bursts, between which memory
+    would be idle. So the stages that look ahead take turns to fetch the next task's slices."""
+    shares: dict[MapOp, list[Stretch]] = {}
+    for task in dict.fromkeys(op.parent_op() for op in ops):
+        if isinstance(task, ParallelOp):
+            stages = [op for op in task.block.ops if isinstance(op, MapOp)]
+            helpers = [op for op in stages if op.fields()["schedule"][0][1].lookahead]
+            found = dict.fromkeys(s for op in stages for s in _slices(op, task.loops[0], buffers))
+            shares |= {op: list(found)[n :: len(helpers)] for n, op in enumerate(helpers)}
+    return shares
+
+
+def _slices(op: MapOp, task: Var, buffers: Mapping[SSAValue, SSAValue]) -> list[Stretch]:
+    found: list[Stretch] = []
+    for access in (*op.reads, *op.writes):
+        tensor = access.source if isinstance(access, ReadOp) else access.tensor
+        memory = memory_of(tensor)
+        step = memory.offset(access.exprs("at")).stride(task)
+        if memory.location == GLOBAL and step is not None and (count := step.constant):
+            if memory.elements == cast(Expr, task.extent) * count:
+                found.append(
+                    Stretch(buffers.get(tensor, tensor), (Expr.of(task) + 1) * count, count)
+                )
+    return found

@@ -1,0 +1,143 @@
+"""`tile.jit`: tracing, compiling and launching a kernel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qcc.core.dtypes import BOOL
+from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
+from qcc.core.expr import Expr, size
+from qcc.core.signature import Spec
+from qcc.frontend import tracer
+from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
+from qcc.frontend.sizes import Size, as_integer
+from qcc.just_in_time import Jitted, check_options
+from qcc.runtime.gpu.frameworks import framework_of
+from qcc.tile import indices
+from qcc.tile.operations import GlobalTensor
+from qcc.tile.trace import Trace
+
+if TYPE_CHECKING:
+    from qcc.program import Program
+
+_MAX_BLOCKS = 2**31 - 1
+_BLOCKS = "blocks_"
+
+
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Decorate a kernel, as `@tile.jit` or with the options of `qcc.compile`."""
+    check_options(function, options)
+    return functools.partial(jit, **options) if function is None else Kernel(function, options)
+
+
+class Kernel:
+    """`kernel[blocks](*arrays)` runs it. Arguments that are not arrays are constants."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
+        functools.update_wrapper(self, function)
+        self._function, self.options = function, options
+
+    @at_user_line()
+    def __getitem__(self, blocks: int) -> Callable[..., None]:
+        count = _count(blocks)
+
+        def launch(*given: Any, **named: Any) -> None:
+            self._launcher.run(given, named | {_BLOCKS: _carrier(count, (*given, *named.values()))})
+
+        return launch
+
+    def __call__(self, /, *given: Any, **named: Any) -> Any:
+        """Run one block. Inside another kernel, this is a plain helper function."""
+        if isinstance(RECORDER.get(), Trace):
+            return self._function(*given, **named)
+        if RECORDER.get():
+            name = tracer.describe(self._function)
+            raise InvalidType(f"{name} is a tile kernel; compile it with its own .compile(...)")
+        return self[1](*given, **named)
+
+    @property
+    def programs(self) -> list[Program]:
+        """What launches have compiled so far."""
+        return self._launcher.programs
+
+    def compile(self, *inputs: Any, blocks: Any = 1, **options: Any) -> Program:
+        """A program with the kernel's parameters. It updates those that the kernel writes.
+
+        `blocks` is a number, or a function of some run-time sizes by their names, such as
+        `lambda m: tile.ceildiv(m, 64)`.
+        """
+        from qcc import driver
+
+        check_options(None, options)
+        return driver.compile(self.graph(inputs, blocks), **self.options | options)
+
+    def graph(self, inputs: Sequence[Any], blocks: Any) -> Graph:
+        specs = tracer.specs_of(inputs)
+        return _trace(self._function, specs, _blocks(blocks, specs))
+
+    @cached_property
+    def _launcher(self) -> Jitted:
+        """The number of blocks travels as the length of an empty array, so that it becomes a
+        run-time size once it changes, as any size does."""
+
+        @functools.wraps(self._function)
+        def function(*given: Any, **named: Any) -> Any:
+            del named[_BLOCKS]
+            return self._function(*given, **named)
+
+        own = list(inspect.signature(self._function).parameters.values())
+        added = inspect.Parameter(_BLOCKS, inspect.Parameter.KEYWORD_ONLY)
+        function.__dict__["__signature__"] = inspect.Signature(
+            sorted([*own, added], key=lambda parameter: parameter.kind)
+        )
+        return Jitted(function, self.options, lambda f, specs: _trace(f, specs, specs[-1].sizes[0]))
+
+
+def _count(blocks: Any) -> int:
+    if not 0 <= (count := as_integer(blocks, "the number of blocks")) <= _MAX_BLOCKS:
+        raise InvalidValue(f"the number of blocks must be from 0 to {_MAX_BLOCKS}, got {blocks}")
+    return count
+
+
+def _carrier(count: int, values: Sequence[Any]) -> Any:
+    """In the same memory as the other arguments."""
+    for value in values:
+        if kind := framework_of(value, "an argument"):
+            return kind().empty((count, 0), BOOL, kind().describe(value).device)
+    return np.empty((count, 0), BOOL)
+
+
+def _blocks(blocks: Any, specs: Sequence[Spec]) -> Expr:
+    sizes = [name for spec in specs for name in spec.shape if isinstance(name, str)]
+    if isinstance(blocks, str) or callable(blocks):
+        names = [blocks] if isinstance(blocks, str) else list(inspect.signature(blocks).parameters)
+        for name in set(names) - set(sizes):
+            known = ", ".join(dict.fromkeys(sizes)) or "none"
+            raise InvalidValue(f"blocks: {name!r} is not a run-time size; the inputs have {known}")
+        values = [indices.Index(size(name)) for name in names]
+        blocks = blocks(*values) if callable(blocks) else values[0]
+    return indices.maximum(blocks, 0).expr if isinstance(blocks, Size) else Expr.of(_count(blocks))
+
+
+def _trace(function: Callable[..., Any], specs: Sequence[Spec], blocks: Expr) -> Graph:
+    inputs, trace, name = (
+        tracer.input_nodes(function, specs),
+        Trace(blocks),
+        tracer.describe(function),
+    )
+    with recording(trace):
+        returned = function(*map(GlobalTensor, inputs.values()))
+    with at_user_line():
+        trace.check_loops()
+    if returned is not None:
+        raise InvalidType(f"{name} is a kernel, so it returns nothing; use tile.copy_out")
+    if len(trace.scopes) > 1:
+        raise InvalidTile(f"{name} ends inside a tile.range loop")
+    task = Node("loop", (), BOOL, (), {"count": blocks, "body": trace.scopes[0].nodes})
+    return tracer.finished(function, Graph(tracer.name_of(function), inputs, (), {}, task))

@@ -1,0 +1,185 @@
+"""`tile.range`: a Python loop that becomes one loop in the kernel.
+
+Its body is traced twice, and the two traces must be twins. Where the first used a value from before
+the loop and the second used one that the first made, the loop carries that value. Any other
+difference, in the traces or in the variables that they leave, means that the iterations are not
+alike, and is refused.
+"""
+
+import builtins
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from qcc.core import shapes
+from qcc.core.dtypes import BOOL
+from qcc.core.errors import InvalidTile, InvalidValue
+from qcc.core.expr import Expr, at_most, maximum
+from qcc.frontend.graph import Node, at_user_line, loop_variable, user_line
+from qcc.tile import indices
+from qcc.tile.trace import Scope, Trace
+from qcc.tile.variables import Snapshot, snapshot
+
+_ADVICE = "compute it from the loop's variable, or unroll the loop with Python's own range"
+_NESTED = ("body", "carried", "following")
+
+
+@at_user_line()
+def range(start: Any, stop: Any = None, step: Any = 1) -> Iterator[Any]:
+    """As Python's, with bounds that may be run-time values. The body is compiled once."""
+    trace, given = Trace.current("range"), (0, start, step) if stop is None else (start, stop, step)
+    first, end, stride = (indices.checked(value, "a bound of tile.range", trace) for value in given)
+    sign = 1 if at_most(0, stride) else -1
+    if stride == 0 or not at_most(0, stride * sign):
+        raise InvalidValue(
+            f"the step of tile.range must be surely positive or negative, got {step}"
+        )
+    count = maximum((end - first + stride) * sign - 1, 0) // (stride * sign)
+    if count.constant in (0, 1):
+        return iter([given[0]] * count.at({}))
+    return _loop(trace, count, first, stride, indices.scopes_of(*given))
+
+
+def _loop(
+    trace: Trace, count: Expr, first: Expr, stride: Expr, outer: frozenset[Scope]
+) -> Iterator[Any]:
+    frame, depth, line = sys._getframe(1), len(trace.scopes), user_line()  # pyright: ignore[reportPrivateUsage]
+    scope, states, bodies = Scope(count), [snapshot(frame)], list[list[Node]]()
+    index = indices.Index(first + Expr.of(loop_variable(depth, count)) * stride, outer | {scope})
+    trace.scopes.append(scope)
+    try:
+        for _ in builtins.range(2):
+            scope.nodes = []
+            yield index
+            bodies.append(scope.nodes)
+            states.append(snapshot(frame))
+    except GeneratorExit:
+        trace.abandoned = line
+        raise
+    with at_user_line():
+        trace.check_loops()
+        if trace.scopes.pop() is not scope:
+            raise InvalidTile("tile.range loops must nest; they cannot advance side by side")
+        _close(trace, count, _Twins(*bodies), states)
+
+
+class _Twins:
+    """Pairs the nodes of two iterations, and makes the second the loop's body."""
+
+    def __init__(self, first: list[Node], second: list[Node]):
+        self.body, self.of = second, dict[Node, Node]()
+        self.carried: dict[tuple[Node, Node], Node] = {}
+        """By the value that it starts from, and the one that the first iteration gave it."""
+        self._pair(first, second)
+
+    def _pair(self, first: Sequence[Node], second: Sequence[Node]) -> None:
+        for a, b in zip(first, second, strict=False):
+            if not _are_alike(a, b):
+                raise _differs(b)
+            self.of[a] = b
+            for name in _NESTED[:2]:
+                self._pair(a.fields.get(name, ()), b.fields.get(name, ()))
+        if len(first) != len(second):
+            raise _differs(max(first, second, key=len)[-1])
+
+    def carry(self) -> None:
+        for a, b in self.of.items():
+            b.operands = tuple(
+                map(lambda x, y, b=b: self._operand(x, y, b), a.operands, b.operands)
+            )
+
+    def _operand(self, first: Node, second: Node, user: Node) -> Node:
+        if self.of.get(first, first) is second or _is_same_constant(first, second):
+            return second
+        fits = first.dtype == second.dtype and first.shape in (second.shape, ())
+        if first in self.of or second not in self.of or not fits:
+            raise _differs(user)
+        if (first, second) not in self.carried:
+            node = Node("carried", (), second.dtype, second.shape, location=second.location)
+            self.carried[first, second] = node
+        return self.carried[first, second]
+
+
+def _are_alike(a: Node, b: Node) -> bool:
+    def form(node: Node) -> tuple[Any, ...]:
+        fields = {k: v for k, v in node.fields.items() if k not in (*_NESTED, "array")}
+        return node.op, node.dtype, node.shape, len(node.operands), fields
+
+    return form(a) == form(b)
+
+
+def _is_same_constant(a: Node, b: Node) -> bool:
+    if a.location or b.location or a.op == "input" or not _are_alike(a, b):
+        return a is b
+    if a.array is not None and b.array is not None:
+        return a.array.tobytes() == b.array.tobytes()
+    return all(map(_is_same_constant, a.operands, b.operands))
+
+
+def _differs(node: Node) -> InvalidTile:
+    where = "at {}:{} ".format(*node.line) if node.line else ""
+    return InvalidTile(
+        f"the iterations of this tile.range loop differ: the {node.op.removeprefix('tile.')} {where}"
+        f"({node.dtype}{shapes.show(node.shape)}) is not the same in the first two. A tile that "
+        f"is carried must keep its shape and dtype. For a Python value that changes, {_ADVICE}"
+    )
+
+
+def _close(trace: Trace, count: Expr, twins: _Twins, states: list[Snapshot]) -> None:
+    _check_variables(twins, states[1], states[2])
+    twins.carry()
+    starts = [start for start, _ in twins.carried]
+    following = [twins.of[made] for _, made in twins.carried]
+    lasting = set(following) & trace.usable
+    made = {*twins.of, *twins.of.values()}
+    if not at_most(1, count):
+        changes = _changes(states[0], states[2], made - lasting, trace)
+        lasting -= _wrong_without_iterations(starts, following, changes)
+    fields = {"count": count, "depth": len(trace.scopes), "body": twins.body}
+    fields |= {"carried": list(twins.carried.values()), "following": following}
+    Node("loop", tuple(starts), BOOL, (), fields, location="UB")
+    trace.usable -= made - lasting
+
+
+def _check_variables(twins: _Twins, first: Snapshot, second: Snapshot) -> None:
+    for name in dict.fromkeys([*first, *second]):
+        a, b = first.get(name), second.get(name)
+        # What the first iteration made is refused if it is ever used again.
+        made = isinstance(b, Node) and (b in twins.of or (a in twins.of and twins.of[a] is b))
+        if not made and a != b:
+            raise InvalidTile(
+                f"`{name}` changes from one iteration of this tile.range loop to the next, in a "
+                f"way that the loop cannot carry; {_ADVICE}"
+            )
+
+
+def _changes(
+    before: Snapshot, after: Snapshot, ending: set[Node], trace: Trace
+) -> dict[str, tuple[Any, Any]]:
+    """The variables that the loop has set, but for those that will be refused if they are used."""
+
+    def is_usable(value: Any) -> bool:
+        if isinstance(value, Node):
+            return value in trace.usable and value not in ending
+        loops = (v for v in value.variables if v.kind == "loop") if isinstance(value, Expr) else ()
+        return all(cast(int, var.key) < len(trace.scopes) for var in loops)
+
+    pairs = {name: (before[name], new) for name, new in after.items() if name in before}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1] and is_usable(pair[1])}
+
+
+def _wrong_without_iterations(
+    starts: list[Node], following: list[Node], changes: dict[str, tuple[Any, Any]]
+) -> set[Node]:
+    """If the loop may not run at all, every variable must then be as it was."""
+    wrong = {node for node in following if following.count(node) > 1}
+    for name, (old, new) in changes.items():
+        if new not in following:
+            raise InvalidTile(
+                f"`{name}` is set inside this tile.range loop, which may not run at all; give the "
+                "new value a name of its own"
+            )
+        start = starts[following.index(new)]
+        if start is not old and (start.location or isinstance(old, Node)):
+            wrong.add(new)
+    return wrong

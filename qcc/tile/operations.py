@@ -1,0 +1,241 @@
+"""Tiles: moving them between locations, and multiplying them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from qcc.core import dtypes, locations, shapes
+from qcc.core.dtypes import DType
+from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
+from qcc.core.expr import Expr, product
+from qcc.core.memory import GLOBAL, Memory
+from qcc.frontend import arithmetic
+from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.frontend.sizes import Size, as_integer
+from qcc.frontend.tensor import Tensor
+from qcc.tile import indices
+from qcc.tile.trace import Trace
+
+
+class TensorLocation(StrEnum):
+    """Roles, which each target maps to its own storage."""
+
+    UB = "UB"
+    """Pointwise work and reductions."""
+    L1 = "L1"
+    """Operands on their way to a matmul."""
+    L0A = "L0A"
+    """A matmul's left operand."""
+    L0B = "L0B"
+    """Its right operand."""
+    L0C = "L0C"
+    """Its sums."""
+    BT = "BT"
+    """Its bias."""
+
+
+class GlobalTensor:
+    """An array that a kernel was given. `copy_in` and `copy_out` reach its elements."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node):
+        self.node, self.dtype, self.ndim = node, node.dtype, len(node.shape)
+        self.shape = tuple(map(indices.shown, node.shape))
+        self.size = indices.shown(product(node.shape))
+
+    def __repr__(self) -> str:
+        return f"GlobalTensor({shapes.show(self.shape)}, {self.dtype})"
+
+    @at_user_line()
+    def _not_a_tile(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidType(
+            "a global tensor is no LocalTensor; read it with tile.copy_in, and write it with "
+            "tile.copy_out"
+        )
+
+    __getitem__ = __setitem__ = __array__ = __bool__ = __matmul__ = __rmatmul__ = _not_a_tile
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _not_a_tile
+    __truediv__ = __rtruediv__ = _not_a_tile
+
+
+class LocalTensor(Tensor):
+    """A tile. It takes the graph language's operators, views, functions and reductions."""
+
+    def __repr__(self) -> str:
+        return f"LocalTensor({shapes.show(self.shape)}, {self.dtype}, {self.location})"
+
+    @property
+    def location(self) -> TensorLocation:
+        return TensorLocation(self.node.location or "UB")
+
+    def to(self, dtype: Any) -> Any:
+        """Cast. The tile stays in its location."""
+        return self.astype(dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tensor:
+        if ufunc is np.matmul and method == "__call__" and not options:
+            return matmul(*inputs)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+
+def _tile(value: Any, name: str) -> Node:
+    if not isinstance(value, LocalTensor):
+        raise InvalidType(f"{name} must be a LocalTensor, got {type(value).__name__}")
+    return value.node
+
+
+def _made(op: str, operands: Sequence[Node], memory: Memory, **fields: Any) -> LocalTensor:
+    node = Node(op, tuple(operands), memory.dtype, memory.shape, fields, location=memory.location)
+    return cast(LocalTensor, Tensor(node))
+
+
+def _location(value: Any) -> str:
+    if not isinstance(value, str) or value not in TensorLocation.__members__:
+        raise InvalidTile(f"a location is one of {', '.join(TensorLocation)}; got {value!r}")
+    return str(value)
+
+
+def _items(value: Any, name: str) -> Sequence[Any]:
+    if not isinstance(value, tuple | list):
+        raise InvalidType(f"{name} must be a list or a tuple, got {type(value).__name__}")
+    return value
+
+
+def _shape(value: Any) -> shapes.Shape:
+    if any(isinstance(size, Size) for size in _items(value, "shape")):
+        raise InvalidTile(f"a tile's shape is static, got {shapes.show(value)}")
+    sizes = [as_integer(size, "a tile's size") for size in value]
+    if min(sizes, default=1) < 1:
+        raise InvalidTile(f"a tile's sizes must be positive, got {shapes.show(sizes)}")
+    return shapes.static(sizes)
+
+
+def _offsets(value: Any, whole: Node, part: shapes.Shape, trace: Trace) -> tuple[Expr, ...]:
+    rank, shown = len(whole.shape), shapes.show(whole.shape)
+    if len(_items(value, "offsets")) != rank:
+        raise InvalidTile(f"a tensor of shape {shown} needs {rank} offsets, got {len(value)}")
+    if len(part) > rank:
+        raise InvalidTile(f"a tile of shape {shapes.show(part)} has more axes than {shown}")
+    return tuple(indices.checked(offset, "an offset", trace) for offset in value)
+
+
+def _number(value: Any, dtype: DType, name: str) -> Node:
+    if not isinstance(value, int | float | np.generic):
+        raise InvalidType(f"{name} must be a number, got {type(value).__name__}")
+    node = arithmetic.cast(value.item() if isinstance(value, np.generic) else value, dtype)
+    if dtype not in dtypes.FLOATS and node.array != value:
+        raise InvalidValue(f"{name}: the number {value} does not fit in {dtype}")
+    return node
+
+
+@at_user_line()
+def copy_in(
+    tensor: Any, offsets: Any, shape: Any, location: Any = TensorLocation.UB, *, pad_value: Any = 0
+) -> LocalTensor:
+    """The tile of a global tensor, or of a constant array, that starts at these offsets.
+
+    The part that overhangs reads as `pad_value`. A tile of lower rank lacks the leading axes.
+    """
+    trace = Trace.current("copy_in")
+    if not isinstance(tensor, GlobalTensor | np.ndarray):
+        hint = "; tile.copy moves tiles" * isinstance(tensor, LocalTensor)
+        raise InvalidType(f"copy_in reads a global tensor, got {type(tensor).__name__}{hint}")
+    source = tensor.node if isinstance(tensor, GlobalTensor) else constant(tensor)
+    memory = Memory(source.dtype, _shape(shape), None, _location(location))
+    locations.check_move(GLOBAL, memory.location)
+    fill = np.asarray(_number(pad_value, source.dtype, "pad_value").array)
+    bits = int(fill.view(dtypes.unsigned_like(fill.dtype)))
+    return _made(
+        "tile.copy_in",
+        [source],
+        memory,
+        at=_offsets(offsets, source, memory.shape, trace),
+        fill=bits,
+    )
+
+
+@at_user_line()
+def copy(src: Any, offsets: Any = None, shape: Any = None, location: Any = None) -> LocalTensor:
+    """A tile, or a part of it, in another location. With none, it stays where it is.
+
+    The part that overhangs `src` reads as 0.
+    """
+    trace, source = Trace.current("copy"), _tile(src, "src")
+    if location is not None:
+        locations.check_move(source.memory.location, _location(location))
+    sizes = source.shape if shape is None else _shape(shape)
+    at = _offsets([0] * len(source.shape) if offsets is None else offsets, source, sizes, trace)
+    memory = Memory(source.dtype, sizes, None, _location(location or source.location))
+    return _made("tile.copy_in", [source], memory, at=at, fill=0)
+
+
+@at_user_line()
+def copy_out(src: Any, tensor: Any, offsets: Any) -> None:
+    """Write a tile to a global tensor of its dtype. The part that overhangs is not written."""
+    trace, source = Trace.current("copy_out"), _tile(src, "src")
+    if not isinstance(tensor, GlobalTensor):
+        raise InvalidType(f"copy_out writes to a global tensor, got {type(tensor).__name__}")
+    locations.check_move(source.memory.location, GLOBAL)
+    if source.dtype != tensor.dtype:
+        raise InvalidTile(
+            f"a tile of {source.dtype} cannot be stored in a tensor of {tensor.dtype}; "
+            f"convert it with .to('{tensor.dtype}')"
+        )
+    at = _offsets(offsets, tensor.node, source.shape, trace)
+    _made("tile.copy_out", [source, tensor.node], source.memory, at=at)
+
+
+@at_user_line()
+def matmul(input: Any, other: Any, bias: Any = None, *, hf32: bool = False) -> LocalTensor:
+    """L0A times L0B, plus a bias in BT, in L0C. Floats are summed in float32 or float64, and
+    8-bit integers in int32. `hf32` first rounds float32 operands to ten fraction bits."""
+    operands = [_tile(input, "input"), _tile(other, "other")]
+    operands += [] if bias is None else [_tile(bias, "bias")]
+    result = locations.product(operands[0].memory, operands[1].memory, hf32)
+    if operands[2:]:
+        locations.check_bias(operands[2].memory, result)
+    return _made("tile.matmul", operands, result, hf32=bool(hf32) or None)
+
+
+@at_user_line()
+def matmul_acc(acc: Any, a: Any, b: Any, *, hf32: bool = False) -> Any:
+    """Add `a @ b` to an accumulator, in place."""
+    operands = _tile(a, "a"), _tile(b, "b"), _tile(acc, "acc")
+    result = locations.product(operands[0].memory, operands[1].memory, hf32)
+    locations.check_accumulator(operands[2].memory, result)
+    acc.node = _made("tile.matmul", operands, result, hf32=bool(hf32) or None).node
+    return acc
+
+
+@at_user_line()
+def zeros_acc(shape: Any, dtype: Any, *, bias: Any = None) -> LocalTensor:
+    """An accumulator in L0C. With a bias in BT, each row starts as that."""
+    Trace.current("zeros_acc")
+    memory = Memory(dtypes.as_dtype(dtype), _shape(shape), None, "L0C")
+    if len(memory.shape) != 2 or memory.dtype not in locations.BIASES:
+        raise InvalidTile(
+            "an accumulator is a 2-D tile of float32, float64 or int32; "
+            f"got {memory.dtype}{shapes.show(memory.shape)}"
+        )
+    if bias is not None:
+        locations.check_bias(_tile(bias, "bias").memory, memory)
+    return _made(
+        "broadcast", [arithmetic.cast(0 if bias is None else bias.node, memory.dtype)], memory
+    )
+
+
+@at_user_line()
+def full(shape: Any, value: Any, dtype: Any) -> LocalTensor:
+    """A tile in UB, with one value everywhere."""
+    Trace.current("full")
+    memory = Memory(dtypes.as_dtype(dtype), _shape(shape), None, "UB")
+    return _made("broadcast", [_number(value, memory.dtype, "value")], memory)
+
+
+def zeros(shape: Any, dtype: Any) -> LocalTensor:
+    return full(shape, 0, dtype)

@@ -1,0 +1,58 @@
+"""The values of a Python frame's variables, to see which of them a loop's body changes."""
+
+from collections.abc import Iterable
+from enum import Enum
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any, cast
+
+import numpy as np
+
+from qcc.frontend.sizes import Size
+from qcc.frontend.tensor import Tensor
+
+Snapshot = dict[str, Any]
+"""Comparable values, by paths such as `state.sums[0]`."""
+
+_DEPTH, _ITEMS, _ELEMENTS = 4, 256, 4096
+
+
+def snapshot(frame: FrameType) -> Snapshot:
+    found: Snapshot = {}
+    used = {
+        name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals
+    }
+    for name, value in (used | dict(frame.f_locals)).items():
+        _visit(found, name, value, _DEPTH)
+    return found
+
+
+def _visit(found: Snapshot, path: str, value: Any, depth: int) -> None:
+    if isinstance(value, Tensor):
+        found[path] = value.node
+    elif isinstance(value, Size):
+        found[path] = value.expr
+    elif isinstance(value, int | float | str | bytes | Enum | np.generic | np.dtype | None):
+        found[path] = repr(value)
+    elif isinstance(value, np.ndarray):
+        found[path] = value.flat[:_ELEMENTS].tobytes()
+    elif depth:
+        parts = list(islice(_parts(value), _ITEMS))
+        if isinstance(value, list | dict | set):
+            found[f"len({path})"] = len(cast(list[Any], value))
+        for step, part in parts:
+            _visit(found, path + step, part, depth - 1)
+
+
+def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, list | tuple):
+        return ((f"[{number}]", item) for number, item in enumerate(cast(list[Any], value)))
+    if isinstance(value, dict):
+        return ((f"[{key!r}]", item) for key, item in cast(dict[Any, Any], value).items())
+    if (
+        callable(value)
+        or isinstance(value, ModuleType)
+        or type(value).__module__.startswith("qcc.")
+    ):
+        return ()
+    return ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())

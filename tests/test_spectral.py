@@ -1,0 +1,146 @@
+"""The spectral-element operators, and the chaining of kernels that makes each of them one."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+import qcc
+from examples import poisson
+from qcc.ops import sem
+from tests.support.data import assert_same_bits
+from tests.support.gpu import assemble, opcodes
+from tests.support.machines import EVERYWHERE, compiled, run
+
+
+def along(axis, matrix, field):
+    return np.moveaxis(np.moveaxis(field, axis, -1) @ matrix, -1, axis)
+
+
+def gradient(a, direction):
+    derivatives = (along(-1 - n, a[f"d{c}"], a["u"]) for n, c in enumerate("xyz"))
+    return sum(a[direction.format(c)] * d for c, d in zip("rst", derivatives, strict=True))
+
+
+def weak(a, fields):
+    return sum(
+        along(-1 - n, a[f"d{c}t"], f) for n, (c, f) in enumerate(zip("xyz", fields, strict=True))
+    )
+
+
+def ax_helm(a):
+    rows = [("g11", "g12", "g13"), ("g12", "g22", "g23"), ("g13", "g23", "g33")]
+    renamed = ({c: a[g] for c, g in zip("rst", row, strict=True)} for row in rows)
+    return weak(a, [a["h1"] * gradient(a | metrics, "{}") for metrics in renamed])
+
+
+REFERENCES = {
+    sem.cdtp: lambda a: weak(a, [a["x"] * a["w3"] * a[f"d{c}"] for c in "rst"]),
+    sem.dudxyz: lambda a: gradient(a, "d{}") * a["jacinv"],
+    sem.opgrad: lambda a: [a["w3"] * gradient(a, "d{}d" + c) for c in "xyz"],
+    sem.conv1: lambda a: a["jacinv"] * sum(a[f"v{c}"] * gradient(a, "d{}d" + c) for c in "xyz"),
+    sem.ax_helm: ax_helm,
+}
+
+
+def arguments(operator, lx, random, dtype="f8", count=3):
+    ranks = dict.fromkeys("dx dy dz dxt dyt dzt".split(), 2) | {"w3": 3}
+    return {
+        name: random.normal(size=(count, lx, lx, lx)[-ranks.get(name, 4) :]).astype(dtype)
+        for name in inspect.signature(operator).parameters
+    }
+
+
+def program_for(operator, arrays, target="host", **options):
+    specs = [qcc.Spec(("e", *a.shape[1:]), a.dtype) if a.ndim == 4 else a for a in arrays.values()]
+    return compiled(operator, *specs, target=target, **options)
+
+
+@pytest.mark.seeds(15)
+def test_every_size_against_numpy(seed, random):
+    lx, (operator, reference) = 2 + seed % 15, list(REFERENCES.items())[(seed + seed // 15) % 5]
+    dtype, bound = [("f8", 1e-13), ("f4", 1e-5)][seed % 3 == 2]
+    arrays = arguments(operator, lx, random, dtype, count=2)
+    program = program_for(operator, arrays, EVERYWHERE[seed % len(EVERYWHERE)])
+    wide = {name: array.astype("f8") for name, array in arrays.items()}
+    largest = np.max(reference({name: abs(array) for name, array in wide.items()}))
+    assert abs(np.array(run(program, *arrays.values())) - reference(wide)).max() <= bound * largest
+
+
+@pytest.mark.parametrize("operator", REFERENCES)
+def test_one_kernel_whose_scratch_does_not_grow(operator, random):
+    program = program_for(operator, arguments(operator, 8, random), threads=1)
+    assert program.ir("outline").count("vec.launch") == 1
+    assert program.workspace_size(e=1) == program.workspace_size(e=10**6) < 32768
+
+
+@pytest.mark.parametrize("lx", [2, 3, 8, 16])
+def test_the_nodes_integrate_and_differentiate_polynomials(lx):
+    nodes, weights, d = sem.gll(lx)
+    assert (nodes[0], nodes[-1]) == (-1, 1)
+    assert weights @ nodes ** (2 * lx - 4) == pytest.approx(2 / (2 * lx - 3), rel=1e-13)
+    z, y, x = np.meshgrid(nodes, nodes, nodes, indexing="ij")
+    u, one = (x ** (lx - 1) * y * z)[None], np.ones((1, lx, lx, lx))
+    actual = sem.dudxyz(u, one, 0 * one, 0 * one, d.T, d.T, d.T, one)
+    assert abs(actual - (lx - 1) * x ** (lx - 2) * y * z).max() < 1e-12
+
+
+def test_cdtp_is_the_adjoint_and_ax_helm_is_symmetric(random):
+    d, (u, x, h1, *g) = sem.gll(6)[2], random.normal(size=(9, 4, 6, 6, 6))
+    weak = np.sum(u * sem.cdtp(x, *g[:3], d, d, d, h1[0]))
+    assert weak == pytest.approx(np.sum(x * h1[0] * sem.dudxyz(u, *g[:3], d.T, d.T, d.T, x**0)))
+    au, ax, constant = (sem.ax_helm(v, d.T, d.T, d.T, d, d, d, h1, *g) for v in (u, x, x**0))
+    assert np.sum(x * au) == pytest.approx(np.sum(u * ax))
+    assert abs(constant).max() < 1e-12
+
+
+def test_an_element_depends_on_no_other(anywhere, random):
+    arrays = arguments(sem.ax_helm, 5, random)
+    program = program_for(sem.ax_helm, arrays, anywhere)
+    clean = program(*arrays.values())
+    arrays["u"][1], arrays["g11"][1] = np.inf, np.nan
+    assert_same_bits(run(program, *arrays.values())[::2], clean[::2])
+
+
+@pytest.mark.parametrize(("lx", "opcode"), [(8, "DMMA"), (7, "DMMA"), (2, "DFMA")])
+def test_tensor_cores_unless_padding_wastes_them(lx, opcode, random, tmp_path):
+    program = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), "sm_90a")
+    (kernel,) = assemble(program, tmp_path).values()
+    assert {op[:4] for op in opcodes(kernel.sass)} & {"DMMA", "DFMA"} == {opcode}
+    assert not kernel.spills
+    assert (
+        max(map(int, re.findall(r"vec.place \[(\d+)", program.ir("outline")))) + 8 * lx**3 <= 17920
+    )
+
+
+def test_any_graph_of_that_form_is_chained(anywhere, random):
+    a, b = (random.integers(-3, 4, shape).astype("i1") for shape in ((12, 20), (6, 10)))
+
+    def function(x):
+        first = x @ a
+        second = b.astype("f4") @ (first - first.max(axis=2, keepdims=True)).astype("f4")
+        return first, second.sum(axis=0), second * 2
+
+    x = random.integers(-3, 4, (5, 10, 12)).astype("i1")
+    program = compiled(function, qcc.Spec(("n", 10, 12), "i1"), target=anywhere)
+    assert program.ir("chain").count("tile.parallel") == 1
+    first = x.astype("i4") @ a
+    second = b @ (first - first.max(axis=2, keepdims=True))
+    for actual, expected in zip(run(program, x), (first, second.sum(0), second * 2), strict=True):
+        assert np.array_equal(actual, expected)
+
+
+def test_refusals_name_the_argument(random):
+    arrays = arguments(sem.cdtp, 4, random)
+    with pytest.raises(ValueError, match=r"dyt: the shape must be \(4, 4\), got \(4, 3\)"):
+        sem.cdtp(**arrays | {"dyt": arrays["dyt"][:, :3]})
+    with pytest.raises(TypeError, match="w3: the dtype must be x's, float64"):
+        sem.cdtp(**arrays | {"w3": arrays["w3"].astype("f4")})
+    with pytest.raises(qcc.Error, match="lx must be from 2"):
+        sem.gll(1)
+
+
+def test_the_poisson_problem_converges_exponentially():
+    errors = [poisson.solve(lx)[0] for lx in (3, 5, 7)]
+    assert errors[0] > 30 * errors[1] > 900 * errors[2]
