@@ -179,3 +179,25 @@ def test_jit_takes_a_dtype_but_no_array_inside_a_tuple():
     assert [cast(S, (dtype,)).dtype for dtype in (np.float16, np.int8)] == ["float16", "int8"]
     with pytest.raises(qcc.Error, match="not inside a tuple"):
         cast(S, (S,))
+
+
+def test_a_repeated_call_is_checked_as_the_first_is():
+    x, y = np.arange(12, dtype="f4").reshape(3, 4), np.ones(4, "f4")
+    program = qcc.compile(lambda x, y: x + y, qcc.Spec(("m", 4), "f4"), y)
+    frozen = np.empty_like(x)
+    frozen.flags.writeable = False
+    wrong = [
+        ((x.view("i4"), y), None), ((x.reshape(4, 3), y), None), ((x[0], y), None),
+        ((np.ma.array(x), y), None), ((x.tolist(), y), None), ((x, y), x), ((x, y), frozen),
+        ((x, y), np.empty((2, 4), "f4")), ((x, y), (x + 1, x + 2)), ((x + 1, x[2]), x),
+    ]  # fmt: skip
+    for arrays, out in wrong:
+        program(x, y)
+        with pytest.raises(qcc.Error):
+            program(*arrays, out=out)
+    for other in (x[::-1], x[:2], np.asfortranarray(x), x.astype(">f4"), x):
+        program(x, y)
+        assert np.array_equal(program(other, y), other + 1)
+    out = np.empty_like(x)
+    assert program(x, x[0], out=out) is out
+    assert np.array_equal(out, x + x[0])

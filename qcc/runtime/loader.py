@@ -4,6 +4,8 @@ import itertools
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
+from pathlib import Path
+from string import Template
 from typing import Any
 
 import llvmlite.binding as binding
@@ -33,3 +35,14 @@ def link(image: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> An
             return builder.link(_jit(), f"qcc{next(_NUMBERS)}")
         except RuntimeError as error:
             raise Unavailable(f"the compiled code cannot be loaded: {error}") from None
+
+
+def link_source(file: str, blanks: Mapping[str, object], export: str) -> Any:
+    """Compile and link one of the runtime's own files of LLVM IR."""
+    _jit()
+    text = Template((Path(__file__).parent / file).read_text()).substitute(blanks)
+    parsed = binding.parse_assembly(text, binding.create_context())
+    parsed.verify()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(opt=1, reloc="pic", codemodel="small")
+    return link(machine.emit_object(parsed), {}, [export])

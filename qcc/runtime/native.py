@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,10 @@ from qcc.core.dtypes import U8, Array
 from qcc.core.errors import InvalidValue, OutOfMemory
 from qcc.core.expr import Expr
 from qcc.core.signature import Signature
-from qcc.runtime import arguments, loader, pool
+from qcc.runtime import arguments, loader, pool, shortcut
 
-_DENSE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
+Shapes = tuple[tuple[int, ...], ...]
+
 _ALIGNED_RESULT_BYTES = 2**14
 """Aligning a result takes a microsecond, which whole-line stores repay from about this size."""
 
@@ -32,6 +34,17 @@ class Plan:
     shapes: tuple[tuple[int, ...], ...]
     allocations: tuple[tuple[Any, ...], ...]
     workspace: int
+    words: Any
+    """All of it, for the shortcut."""
+
+
+class Workspace:
+    """Memory for one call at a time, and the last three arguments of that call."""
+
+    def __init__(self, memory: Array, threads: pool.Pool | None):
+        self.memory, self.size = memory, memory.size
+        values = arrays.address(memory), memory.size, ctypes.addressof(threads) if threads else 0
+        self.words, self.arguments = shortcut.words(values), tuple(map(ctypes.c_int64, values))
 
 
 class Native:
@@ -51,79 +64,103 @@ class Native:
                 f"at most {_MAX_ARGUMENTS} arrays and sizes can be passed, got {count}"
             )
         self._signature, self._workspace = signature, workspace
-        self._dtypes = [parameter.dtype for parameter in signature.inputs]
         self._constants = {symbol: arrays.aligned(array) for symbol, array in constants.items()}
         imports = {symbol: arrays.address(array) for symbol, array in self._constants.items()}
         self._library = loader.link(image, imports, [f"{name}_run"])
-        self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._library[f"{name}_run"])
+        self._address = self._library[f"{name}_run"]
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)
+        self._shortcut = shortcut.function() if count + 3 <= shortcut.MAX_ARGUMENTS else None
         self._pool = pool.pool(threads)
-        self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
-        self._idle: list[tuple[int, Array, tuple[Any, ...]]] = []
-        """Workspaces that no call is using, each with its size and its C arguments."""
+        self._plans: dict[Shapes, Plan] = {}
+        self._last: Plan | None = None
+        self._idle: list[Workspace] = []
+        """Those that no call is using."""
 
     def __call__(self, given: Sequence[Any], out: Any) -> Any:
-        inputs = given
-        for value, dtype in zip(given, self._dtypes, strict=False):
-            if (
-                type(value) is not np.ndarray
-                or value.dtype is not dtype
-                or ~value.flags.num & _DENSE
-            ):
-                inputs = list(map(arguments.checked_input, self._signature.inputs, given))
-                break
+        """Most calls are like the last. The shortcut checks that, and runs them."""
+        if (plan := self._last) is None or self._shortcut is None:
+            return self._call_checked(given, out)
+        if out is None:
+            outputs = self._allocate(plan)
+        elif len(outputs := out if type(out) is tuple else (out,)) != len(plan.shapes):
+            return self._call_checked(given, out)
+        workspace = self._take_workspace(plan)
+        status = self._shortcut((*given, *outputs), plan.words, workspace.words)
+        self._idle.append(workspace)
+        if status:
+            del outputs
+            return self._call_checked(given, out)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    def _call_checked(self, given: Sequence[Any], out: Any) -> Any:
+        signature = self._signature
+        inputs = [
+            value
+            if type(value) is np.ndarray and value.dtype is p.dtype and _is_dense(value)
+            else arguments.checked_input(p, value)
+            for p, value in zip(signature.inputs, given, strict=True)
+        ]
         shapes = tuple([array.shape for array in inputs])
         plan = self._plans.get(shapes) or self._plan(shapes)
-        if out is not None or not plan.shapes:
-            return self._call_into(plan, inputs, given, out)
-        try:
-            results = [make(shape, dtype) for make, shape, dtype in plan.allocations]
-        except MemoryError as error:
-            raise OutOfMemory(f"no memory for the result: {error}") from None
-        self._launch(plan, inputs, results)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _call_into(
-        self, plan: Plan, inputs: Sequence[Array], given: Sequence[Any], out: Any
-    ) -> Any:
-        out = () if out is None else out
-        updates = arguments.checked_updates(self._signature, given)
-        outputs = arguments.checked_outputs(self._signature, out, plan.shapes, given)
-        results = [np.empty(o.shape, o.dtype) if ~o.flags.num & _DENSE else o for o in outputs]
-        self._launch(plan, inputs, results)
+        updates = arguments.checked_updates(signature, given)
+        if out is None:
+            results = outputs = self._allocate(plan)
+        else:
+            outputs = arguments.checked_outputs(signature, out, plan.shapes, given)
+            results = [o if _is_dense(o) else np.empty(o.shape, o.dtype) for o in outputs]
+        self._launch(plan, (*inputs, *results))
         arguments.write_back(updates, inputs)
         for output, result in zip(outputs, results, strict=True):
             if output is not result:
                 output[...] = result
-        return arguments.returned(out)
+        self._last = plan if all(map(operator.is_, inputs, given)) else None
+        return arguments.returned(outputs if out is None else out)
 
-    def _plan(self, given: tuple[tuple[int, ...], ...]) -> Plan:
-        sizes = self._signature.bind(given)
-        shapes = tuple(result.shape_at(sizes) for result in self._signature.results)
+    def _plan(self, given: Shapes) -> Plan:
+        signature = self._signature
+        sizes = signature.bind(given)
+        shapes = tuple(result.shape_at(sizes) for result in signature.results)
         allocations: list[tuple[Any, ...]] = []
-        for shape, result in zip(shapes, self._signature.results, strict=True):
+        for shape, result in zip(shapes, signature.results, strict=True):
             large = math.prod(shape) * result.dtype.itemsize >= _ALIGNED_RESULT_BYTES
             allocations.append((arrays.aligned_empty if large else np.empty, shape, result.dtype))
+        every = enumerate(
+            zip((*given, *shapes), (*signature.inputs, *signature.results), strict=True)
+        )
+        forms = [(s, p.dtype, n >= len(given) or n in signature.updated) for n, (s, p) in every]
+        values = [sizes[name] for name in signature.sizes]
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        values = tuple(ctypes.c_int64(sizes[name]) for name in self._signature.sizes)
-        needed = self._workspace.at(sizes)
-        plan = self._plans[given] = Plan(values, shapes, tuple(allocations), needed)
+        plan = self._plans[given] = Plan(
+            tuple(map(ctypes.c_int64, values)),
+            shapes,
+            tuple(allocations),
+            self._workspace.at(sizes),
+            shortcut.plan(self._address, values, forms),
+        )
         return plan
 
-    def _launch(self, plan: Plan, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+    def _allocate(self, plan: Plan) -> list[Array]:
         try:
-            workspace = self._idle.pop()
+            return [make(shape, dtype) for make, shape, dtype in plan.allocations]
+        except MemoryError as error:
+            raise OutOfMemory(f"no memory for the result: {error}") from None
+
+    def _take_workspace(self, plan: Plan) -> Workspace:
+        try:
+            if (workspace := self._idle.pop()).size >= plan.workspace:
+                return workspace
         except IndexError:
-            workspace = None
-        if workspace is None or workspace[0] < plan.workspace:
-            workspace = self._allocate(plan.workspace)
-        status = self._run(
-            *map(pointer, inputs), *map(pointer, results), *plan.sizes, *workspace[2]
-        )
+            pass
+        return Workspace(arguments.empty((plan.workspace,), U8), self._pool)
+
+    def _launch(self, plan: Plan, every: Sequence[Array]) -> None:
+        workspace = self._take_workspace(plan)
+        status = self._run(*map(pointer, every), *plan.sizes, *workspace.arguments)
         self._idle.append(workspace)
         if status:
             raise InvalidValue(f"the program refused these sizes, with status {status}")
 
-    def _allocate(self, size: int) -> tuple[int, Array, tuple[Any, ...]]:
-        memory = arguments.empty((size,), U8)
-        return size, memory, (pointer(memory), ctypes.c_size_t(size), self._pool)
+
+def _is_dense(array: Array) -> bool:
+    return not ~array.flags.num & shortcut.DENSE

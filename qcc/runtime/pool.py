@@ -2,12 +2,9 @@
 
 import ctypes
 import os
+import platform
 import threading
-from importlib import resources
-from string import Template
-from typing import Any
 
-import llvmlite.binding as binding
 import numpy as np
 
 from qcc.core import arrays
@@ -37,7 +34,8 @@ class Pool(ctypes.Structure):
 
 class _Shared:
     def __init__(self) -> None:
-        self.library = loader.link(_compile(), {}, ["qcc_parallel_for"])
+        blanks = {"PAUSE": _PAUSES.get(platform.machine(), ""), "SPINS": _SPINS}
+        self.library = loader.link_source("pool.ll", blanks, "qcc_parallel_for")
         self.state = arrays.aligned_empty([_STATE_BYTES], np.dtype(np.uint8))
         self.reset()
         os.register_at_fork(after_in_child=self.reset)
@@ -53,28 +51,16 @@ class _Shared:
         system.pthread_cond_init(ctypes.c_void_p(arrays.address(self.state) + _CONDITION), None)
 
 
-def _compile() -> bytes:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    triple = binding.get_process_triple()
-    source = Template(resources.files("qcc.runtime").joinpath("pool.ll").read_text())
-    text = source.substitute(PAUSE=_PAUSES.get(triple.split("-")[0], ""), SPINS=_SPINS)
-    parsed = binding.parse_assembly(text, binding.create_context())
-    parsed.verify()
-    target = binding.Target.from_triple(triple)
-    return target.create_target_machine(reloc="pic", codemodel="small").emit_object(parsed)
-
-
 _LOCK = threading.Lock()
 _shared: _Shared | None = None
 
 
-def pool(threads: int) -> Any:
-    """The `pool` argument of a compiled function."""
+def pool(threads: int) -> Pool | None:
+    """What the `pool` argument of a compiled function points to."""
     global _shared
     if threads == 1:
         return None
     with _LOCK:
         _shared = _shared or _Shared()
     context, function = arrays.address(_shared.state), _shared.library["qcc_parallel_for"]
-    return ctypes.pointer(Pool(ctypes.sizeof(Pool), threads, context, function))
+    return Pool(ctypes.sizeof(Pool), threads, context, function)

@@ -8,7 +8,7 @@ import numpy as np
 
 import qcc
 from qcc import targets
-from qcc.core.arrays import pointer
+from qcc.runtime.native import Workspace
 from qcc.targets import host
 from qcc.targets.cpu import CPU_TARGETS
 
@@ -62,6 +62,6 @@ def call_fenced(program, *inputs, at_end=True):
     native = program._call
     size = native._plans[tuple(array.shape for array in inputs)].workspace
     scratch = fenced(np.full(size, 0xA5, np.uint8), at_end)
-    native._idle[:] = [(size, scratch, (pointer(scratch), ctypes.c_size_t(size), native._pool))]
+    native._idle[:] = [Workspace(scratch, native._pool)]
     out = tuple(fenced(np.full_like(result, 7), at_end) for result in results)
     return program(*(fenced(array, at_end) for array in inputs), out=out)
