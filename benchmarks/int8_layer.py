@@ -9,7 +9,6 @@ import numpy as np
 import qcc
 from benchmarks import limits
 from benchmarks.timing import race, table
-from qcc import targets
 from qcc.targets import host
 
 SHAPES = [
@@ -19,12 +18,14 @@ SHAPES = [
 
 
 class Layer:
-    def __init__(self, m, k, n):
+    def __init__(self, m, k, n, largest=63):
         random = np.random.default_rng(0)
         self.x = random.integers(-128, 128, (m, k), dtype=np.int8)
         # Without a dot-product instruction the peers saturate on larger weights.
-        self.w = random.integers(-63, 64, (k, n), dtype=np.int8)
-        self.w_scale = (random.uniform(0.5, 1.5, n) / (36 * math.sqrt(k))).astype(np.float32)
+        self.w = random.integers(-largest, largest + 1, (k, n), dtype=np.int8)
+        self.w_scale = (random.uniform(0.5, 1.5, n) / (largest * math.sqrt(k / 3))).astype(
+            np.float32
+        )
         self.bias = random.normal(size=n).astype(np.float32)
         self.x_scale = np.float32(1 / 74)
 
@@ -101,35 +102,45 @@ def hold_peers():
     return {"oneDNN": Layer.onednn} | ({} if amx else {"ONNX Runtime": Layer.onnx_runtime})
 
 
-def against_peers(shapes):
-    peers, rows, ratios, limits_seen = hold_peers(), [], [], []
+def _with_limits(layer):
+    """Calls of qcc and of its atom alone, and how long the layer's work takes in the latter."""
+    loop, operations = limits.multiplier(limits.atom_of(layer.compile(1)))
+    calls = checked(layer, {"qcc": layer.qcc(1)}) | {"atom": loop}
+    return calls, 2 * len(layer.x) * layer.w.size / operations
+
+
+def _faster_form(make, layer, threads):
+    """A peer gets whichever of int8 and uint8 activations it is faster on. oneDNN can be thousands
+    of times slower on int8, so a few rows decide."""
+    few = Layer(min(len(layer.x), 2), min(len(layer.w), 512), min(layer.w.shape[1], 512))
+    seconds = race({unsigned: make(few, threads, unsigned) for unsigned in (0, 1)}, rounds=3)
+    return make(layer, threads, min(seconds, key=seconds.get))
+
+
+def against_peers(shapes, threads=1):
+    peers, rows, ratios = hold_peers(), [], []
     for m, k, n in shapes:
-        layer = Layer(m, k, n)
-        # Each peer gets whichever of int8 and uint8 activations it is faster on.
-        calls = {(p, u): make(layer, 1, u) for p, make in peers.items() for u in (False, True)}
-        calls = checked(layer, {"qcc": layer.qcc(1), **calls})
-        seconds = race({**calls, "read": limits.reader(k * n), "atom": limits.multiplier()})
-        limits_seen.append(limit := limits.OPERATIONS / seconds["atom"])
-        theirs = [min(seconds[peer, False], seconds[peer, True]) for peer in peers]
-        floor = max(2 * m * k * n / limit, seconds["read"])
-        ratios.append(min(theirs) / seconds["qcc"])
-        times = (f"{1e6 * s:.0f}" for s in (seconds["qcc"], *theirs))
-        speed = f"{2e-9 * m * k * n / seconds['qcc']:.0f}"
-        share = f"{floor / seconds['qcc']:.0%}" + " of reading" * (floor == seconds["read"])
-        rows.append([f"{m}, {k}, {n}", *times, f"{ratios[-1]:.2f}", speed, share])
-    headings = [
-        "m, k, n",
-        "qcc µs",
-        *(f"{p} µs" for p in peers),
-        "Speed-up",
-        "GOPS",
-        "Of the limit",
-    ]
-    mean = math.exp(np.mean(np.log(ratios)))
-    atom = targets.find("host").atoms[0].name
-    summary = f"Geometric mean {mean:.2f}, lowest {min(ratios):.2f}."
-    summary += f" The limit of {atom} is {max(limits_seen) / 1e9:.0f} GOPS."
-    return f"{table(headings, rows)}\n\n{summary}"
+        layers = {"same": Layer(m, k, n), "full": Layer(m, k, n, largest=127)}
+        calls = {peer: _faster_form(make, layers["same"], threads) for peer, make in peers.items()}
+        calls, loops = checked(layers["same"], calls) | {"read": limits.reader(k * n)}, {}
+        for name, layer in layers.items():
+            own, loops[name] = _with_limits(layer)
+            calls |= {(name, part): call for part, call in own.items()}
+        seconds, cells = race(calls, rounds=15), []
+        theirs = [seconds[peer] for peer in peers]
+        ratios.append([min(theirs) / seconds[name, "qcc"] for name in layers])
+        for name, ratio in zip(layers, ratios[-1], strict=True):
+            ours, floor = (
+                seconds[name, "qcc"],
+                max(loops[name] * seconds[name, "atom"], seconds["read"]),
+            )
+            share = f"{floor / ours:.0%}" + " (read)" * (floor == seconds["read"])
+            cells += [f"{1e6 * ours:.0f}", f"{ratio:.2f}", share]
+        rows.append([f"{m}, {k}, {n}", *(f"{1e6 * s:.0f}" for s in theirs), *cells])
+    headings = ["m, k, n", *(f"{p} µs" for p in peers), "qcc µs", "Speed-up", "Of the limit"]
+    headings += ["Full range: µs", "Speed-up", "Of the limit"]
+    same, full = np.exp(np.log(ratios).mean(axis=0))
+    return f"{table(headings, rows)}\n\nGeometric mean {same:.2f}, and {full:.2f} at full range."
 
 
 def scaling(shapes):
@@ -141,7 +152,7 @@ def scaling(shapes):
         costs[shape] = f"{seconds:.2f}", program.workspace_size(m=shape[0]) // 1024
         calls |= checked(layer, {(shape, threads): layer.qcc(threads) for threads in (1, 2)})
     # A shared machine's second core can be busy for seconds, so all shapes run in one long race.
-    best = race(calls, rounds=40)
+    best = race(calls, rounds=20)
     rows = [[str(s)[1:-1], f"{best[s, 1] / best[s, 2]:.2f}", *costs[s]] for s in shapes]
     return table(["m, k, n", "Two threads over one", "Compile s", "Workspace KiB"], rows)
 

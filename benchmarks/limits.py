@@ -1,7 +1,9 @@
 """What one core can do at best: the atom in a loop of its own, and a streaming read."""
 
 import ctypes
+import functools
 import math
+import re
 
 import numpy as np
 
@@ -34,8 +36,7 @@ def _opaque(f, value):
     return f.emit(value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})')
 
 
-def _atom_loop(f, target, data, steps):
-    atom = target.atoms[0]
+def _atom_loop(atom, f, target, data, steps):
     lhs, rhs, acc = (
         f.load(llvm.vector(count(layout.element), arithmetic.element(dtype)), data)
         for layout, dtype in zip(atom.layouts, atom.dtypes, strict=True)
@@ -60,14 +61,15 @@ def _read_loop(f, target, data, steps):
     return f.loop("step", steps, [llvm.Value(type_, "zeroinitializer")], body)
 
 
-OPERATIONS = 2 * math.prod(targets.find("host").atoms[0].shape) * _ACCUMULATORS * 100_000
+def atom_of(program):
+    return targets.find("host").atom(re.search(r'atom "(.*?)"', program.ir("legalize"))[1])
 
 
-def multiplier():
-    """A call that does OPERATIONS with qcc's exact sequence. A multiply-add counts as two."""
-    run, data = _native(_atom_loop), aligned_empty([256], np.dtype("u1"))
+def multiplier(atom):
+    """A call that only repeats the atom, and its operations. A multiply-add counts as two."""
+    run, data = _native(functools.partial(_atom_loop, atom)), aligned_empty([256], np.dtype("u1"))
     data[:] = 3
-    return lambda: run(data, 100_000)
+    return lambda: run(data, 100_000), 2 * math.prod(atom.shape) * _ACCUMULATORS * 100_000
 
 
 def reader(size):

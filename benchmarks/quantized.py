@@ -58,8 +58,9 @@ def grouped():
         for layer in layers.values():
             assert np.linalg.norm(layer(x) - exact) < 0.02 * np.linalg.norm(exact)
         calls = {name: lambda f=layer, x=x: f(x) for name, layer in layers.items()}
-        ours, theirs, bare = race(calls | {"atom": limits.multiplier()}).values()
-        limit = limits.OPERATIONS / bare
+        loop, operations = limits.multiplier(limits.atom_of(layers["qcc"]))
+        ours, theirs, bare = race(calls | {"atom": loop}).values()
+        limit = operations / bare
         figures = f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.2f}"
         rows.append([f"{m}, {k}, {n}", *figures, f"{2 * m * k * n / ours / limit:.0%}"])
     return table(["m, k, n", "qcc µs", "MatMulNBits µs", "Speed-up", "Of the limit"], rows)

@@ -20,7 +20,7 @@ from xdsl.irdl import (
 from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
 from qcc.core.arrays import ALIGNMENT
-from qcc.core.dtypes import I4, I8, I16
+from qcc.core.dtypes import I4, I8, I16, I32
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Number, Numbers, Text
@@ -277,7 +277,9 @@ class UnpackOp(Op):
 
     def check(self) -> None:
         halves = self.halves.data
-        expect(dtype_of(self.value) == I4 and dtype_of(self.result) in (I8, I16), "wrong types")
+        expect(
+            dtype_of(self.value) == I4 and dtype_of(self.result) in (I8, I16, I32), "wrong types"
+        )
         expect(len(halves) == lanes_of(self.value) == lanes_of(self.result), "the lanes differ")
         expect(set(halves) <= {0, 1}, "a byte's halves are 0 and 1")
 

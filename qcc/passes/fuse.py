@@ -291,18 +291,23 @@ def _merge_two(sites: list[Site]) -> bool:
         needed_at = min(order[ancestor_in(block, user) or first] for user in kernels.users(first))
         for late in sites[number + 1 :]:
             second = late.kernel
-            if first is second or first.extents != second.extents or needed_at <= order[second]:
+            if first is second or first.extents != second.extents:
                 continue
             renamed = dict(zip(first.loops, map(Expr.of, second.loops), strict=True))
             same = tuple(index.substitute(renamed) for index in early.at) == late.at
-            if same and not (first.contractions and second.contractions):
-                _merge(first, second)
+            if not same or (first.contractions and second.contractions):
+                continue
+            ready_at = max(
+                order.get(cast(Operation, read.source.owner), -1) for read in second.reads
+            )
+            if needed_at > order[second] or ready_at < order[first]:
+                _merge(first, second, second if needed_at > order[second] else first)
                 return True
     return False
 
 
-def _merge(first: MapOp, second: MapOp) -> None:
-    builder = kernels.before(second)
+def _merge(first: MapOp, second: MapOp, place: MapOp) -> None:
+    builder = kernels.before(place)
 
     def body(at: Indices) -> None:
         for op, skipped in ((first, 0), (second, len(first.outputs))):

@@ -119,7 +119,8 @@ def _is_same_constant(a: Node, b: Node) -> bool:
 def _differs(node: Node) -> InvalidTile:
     where = "at {}:{} ".format(*node.line) if node.line else ""
     return InvalidTile(
-        f"the iterations of this tile.range loop differ: the {node.op.removeprefix('tile.')} {where}"
+        "the iterations of this tile.range loop differ: "
+        f"the {node.op.removeprefix('tile.')} {where}"
         f"({node.dtype}{shapes.show(node.shape)}) is not the same in the first two. A tile that "
         f"is carried must keep its shape and dtype. For a Python value that changes, {_ADVICE}"
     )

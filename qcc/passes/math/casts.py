@@ -25,8 +25,8 @@ HALVES = (F16, BF16)
 def cast(x: Value, dtype: DType) -> Value:
     if x.dtype == dtype:
         return x
-    if x.dtype == I4:  # to these two it stays a cast, which `vectorize` makes one `vec.unpack`
-        return x.to(dtype) if dtype in (I8, I16) else cast(x.to(I8), dtype)
+    if x.dtype == I4:  # to these it stays a cast, which `vectorize` makes one `vec.unpack`
+        return x.to(dtype) if dtype in (I8, I16, I32) else cast(x.to(I32), dtype)
     if dtype == I4:
         narrow = cast(x, I8).at_least(-8).at_most(7) if x.dtype in FLOATS else x.to(I8)
         return (narrow & 15).view(I4)

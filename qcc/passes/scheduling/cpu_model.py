@@ -110,7 +110,9 @@ def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
         versions = len(set(heights)) * len(set(widths))  # each is code of its own
         return sum(step(h, w) for h in heights for w in widths) * (1 + versions / 50)
 
-    free = (problem.target.registers - 1 - atom.scratch_registers) // len(problem.depths)
+    free = (problem.target.registers - 1 - atom.scratch_registers - 2 * others) // len(
+        problem.depths
+    )
     tiles = product(range(1, min(rows, _UNROLLED_DEPTH) + 1), range(1, min(vectors, 4) + 1))
     down, across = min((t for t in tiles if (t[0] + 1) * t[1] <= max(free, 2)), key=cost)
     best = dividing((down, across * atom.shape[1], depth), atom.shape, options.get("block"))
@@ -131,7 +133,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     tile = dividing(_register_tile(problem, atom), steps, options.get("block"))
     tile = options.setdefault("tile", tile)
     # Staging pays once enough rows share the converted block.
-    converts = not problem.packed or (problem.widened and not small)
+    in_place = problem.packed or (small and problem.row_major and atom.shape[2] == 1)
+    converts = not in_place or (problem.widened and not small)
     options.setdefault("stage", ("rhs",) if converts else ())
     lanes = problem.lanes
     width = math.gcd(tile[1], lanes * _VECTORS_IN_FLIGHT)
@@ -142,7 +145,9 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     if variant == "medium":
         options.setdefault("max_rows", block[0])
     if small:
-        most = options.setdefault("max_rows", 4 * tile[0])
+        # Each tile of rows would convert the weights again, or fetch them from far apart.
+        lone = in_place and (problem.prologue[1] > 1 or not problem.packed)
+        most = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
         block = multiple(block[0], tile[0], most), *block[1:]
         if problem.packed and not options["stage"]:
             options.setdefault(
@@ -181,9 +186,16 @@ def _cache_block(
     if problem.row_major:
         # A deep panel would take one cache line from each of thousands of rows. Take long stretches
         # of fewer rows, which the hardware prefetches: the more so if reading is all the cost.
-        width, height = (2048, 16) if small else (256, 256)
-        return rows, multiple(min(width, columns / 2), tile[1]), multiple(height, step, depth)
+        item, step = atom.dtypes[1].itemsize, math.lcm(tile[2], problem.group or 8)
+        height = multiple((8 if item >= 4 else 16) if small else 1024 // item, step, depth)
+        width = 4096 if small else caches.l2 // 4096
+        rows = multiple(384, tile[0], estimate(problem.rows))
+        return rows, multiple(min(width, columns / (1 if problem.threads else 2)), tile[1]), height
     panel = caches.l2 // 4 // (tile[1] * atom.dtypes[1].itemsize)
+    if problem.widened and atom.shape[2] == 1 and not small:
+        # Each block of rows converts the weights again, into a panel that should stay in L1.
+        rows = multiple(max(rows, 32 * tile[0]), tile[0], estimate(problem.rows))
+        panel = caches.l1 // (tile[1] * atom.dtypes[1].itemsize)
     pieces = -(-depth // max(panel, step))
     # With depth in pieces, only a block of one panel reads packed weights in their order.
     width = tile[1] if pieces > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)

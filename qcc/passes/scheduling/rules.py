@@ -139,9 +139,15 @@ def local_memory(target: Target) -> tuple[int, str]:
     return (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
 
 
+def stages_whole_block(problem: Problem, options: Options) -> bool:
+    """Or else the right factor is staged a panel at a time, which suits a shallow block too."""
+    return problem.row_major and options.epilogue is not None and options.block[2] > 16
+
+
 def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
     lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
-    rows, columns, depth = options.block[0], options.tile[1], options.block[2]
+    rows, columns, depth = options.block
+    columns = columns if stages_whole_block(problem, options) else options.tile[1]
     rhs = min(rhs, problem.weight_bytes) if problem.target.device and problem.packed else rhs
     staged = rows * lhs * ("lhs" in options.stage) + columns * rhs * ("rhs" in options.stage)
     sums = rows * options.block[1] * acc if options.epilogue else 0

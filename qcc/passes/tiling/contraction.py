@@ -111,7 +111,12 @@ class ContractionNest(Nest):
             self._stage(contraction, place, block)
             loop("i", rows.count, partial(row_tile, place, block))
 
-        loop("kb", blocks, lambda block, _: loop("j", columns.count, partial(panel, block)))
+        def depth_block(block: Expr, _: object) -> None:
+            for side in self.factors[contraction]:
+                side.stage_all(Panel(batch, rows, columns, ZERO), block)
+            loop("j", columns.count, partial(panel, block))
+
+        loop("kb", blocks, depth_block)
 
     def _at_height(self, valid: Expr, build: Callable[[int, Expr], None]) -> None:
         """Call `build(height, valid rows)` for each height that a tile may have."""

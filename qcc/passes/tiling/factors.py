@@ -1,5 +1,6 @@
 """How a factor reaches the atom: straight from its tensor, or through a staging buffer."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
@@ -8,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from qcc.core import layout
 from qcc.core.errors import InvalidIR
-from qcc.core.expr import Expr, ceildiv, maximum, minimum
+from qcc.core.expr import ZERO, Expr, ceildiv, maximum, minimum
 from qcc.core.indexing import recombine
 from qcc.core.layout import Storage, Swizzle
 from qcc.core.memory import Memory, Tile
@@ -22,12 +23,14 @@ from qcc.passes import kernels
 from qcc.passes.assign_layouts import interleaved
 from qcc.passes.pack import copy_depth, fragment_order
 from qcc.passes.scheduling.problem import power_of_two
+from qcc.passes.scheduling.rules import stages_whole_block
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
 from qcc.targets import Atom
 
 T = TypeVar("T")
 
+_ROWS_AT_ONCE = 4
 _BANK_BYTES = 128
 """Shared memory's banks repeat after this many bytes."""
 
@@ -114,8 +117,11 @@ class Factor:
         (value,) = self.nest.compute([self.value], window, known)
         return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
 
+    def stage_all(self, first: Panel, block: Expr) -> None:
+        """Prepare one block of depth, for all of a task's panels."""
+
     def stage(self, panel: Panel, block: Expr) -> None:
-        """Prepare one block of depth."""
+        """Prepare one block of depth, for one panel."""
 
     def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
         """The tile that starts `k` into the step's block of depth."""
@@ -158,15 +164,22 @@ class StagedFactor(Factor):
 
     def __init__(self, nest: Nest, contraction: ContractOp, side: int):
         super().__init__(nest, contraction, side)
-        outer = self.options.tile[1] if side else self.options.block[0]
-        type_ = BufferType(self.memory(outer, self.options.block[2]))
+        type_ = BufferType(self.memory(self.outer_size, self.options.block[2]))
         self.buffer = named(
             nest.builder.make(tile.AllocOp, [], [type_]).result, f"{self.name}_block"
         )
 
+    @property
+    def outer_size(self) -> int:
+        return self.options.tile[1] if self.side else self.options.block[0]
+
+    def outer_start(self, step: Step) -> Expr:
+        """Where in the buffer a step's tile is."""
+        return ZERO if self.side else step.number * self.options.tile[0]
+
     def memory(self, outer: int, depth: int) -> Memory:
-        shape = static((outer, depth))
-        storage = Storage(shape, fragment_order(self.atom, outer)) if self.side else None
+        shape, order = static((outer, depth)), fragment_order(self.atom, self.options.tile[1])
+        storage = Storage(shape, order) if self.side else None
         return Memory(dtype_of(self.value), shape, storage, "L1")
 
     def subscripts(self, block: Expr, outer: Expr, k: Expr) -> tuple[Expr, ...]:
@@ -174,34 +187,60 @@ class StagedFactor(Factor):
         return outer + along, k + across
 
     def stage(self, panel: Panel, block: Expr) -> None:
-        builder, count = self.nest.builder, self.options.tile[self.side]
+        loop = self.nest.builder.loop
         depth = copy_depth(self.atom, self.options, self.nest.problem.target)
+        if not self.is_plain and self.storage:  # a longer prologue needs the registers
+            depth = math.gcd(depth, _ROWS_AT_ONCE * self.atom.shape[2])
 
         def copy_tile(i: Expr, _: object) -> None:
-            def copy(k: Expr, _: object) -> None:
-                start = self.start(panel, i), block * self.options.block[2] + k * depth
-                with self.nest.guarded():
-                    value = self.compute(
-                        panel.batch, start, (count, depth), self.left(start[0]), depth
-                    )
-                    self.nest.store(
-                        value, self.buffer, self.subscripts(block, i * count, k * depth)
-                    )
+            steps = ceildiv(self.block_depth(block), depth)
+            loop("k", steps, lambda k, _: self.copy(panel, block, i, k * depth, depth))
 
-            builder.loop("k", ceildiv(self.block_depth(block), depth), copy)
+        loop("i", Expr.of(1) if self.side else panel.rows.count, copy_tile)
 
-        builder.loop("i", Expr.of(1) if self.side else panel.rows.count, copy_tile)
+    def copy(self, panel: Panel, block: Expr, number: Expr, k: Expr, depth: int) -> None:
+        """Some depth of one tile, to its place in the buffer."""
+        count = self.options.tile[self.side]
+        start = self.start(panel, number), block * self.options.block[2] + k
+        with self.nest.guarded():
+            value = self.compute(panel.batch, start, (count, depth), self.left(start[0]), depth)
+            self.nest.store(value, self.buffer, self.subscripts(block, number * count, k))
 
     def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
-        count, outer = (
-            (self.options.tile[1], 0) if self.side else (step.height, self.options.tile[0])
-        )
+        count = self.options.tile[1] if self.side else step.height
         staged = Tile(dtype_of(self.buffer), self.oriented(count, depth), ("L0A", "L0B")[self.side])
-        at = self.subscripts(step.block, step.number * outer, k)
+        at = self.subscripts(step.block, self.outer_start(step), k)
         value = named(self.nest.load(self.buffer, at, TileType(staged)), self.name)
         if self.copies and self.read and not self.is_plain:
             return super().load(step, k, depth, {self.read.result: value})
         return self.nest.builder.cast(value, dtype_of(self.value))
+
+
+class BlockFactor(StagedFactor):
+    """A right factor whose rows are contiguous. All panels are staged at once, a few rows at a
+    time, so that it is read in long stretches."""
+
+    @property
+    def outer_size(self) -> int:
+        return self.options.block[1]
+
+    def outer_start(self, step: Step) -> Expr:
+        return step.panel.number * self.options.tile[1]
+
+    def stage(self, panel: Panel, block: Expr) -> None:
+        pass
+
+    def stage_all(self, first: Panel, block: Expr) -> None:
+        loop, step = self.nest.builder.loop, self.atom.shape[2]
+        depth = step * math.gcd(self.options.block[2] // step, max(1, _ROWS_AT_ONCE // step))
+
+        def rows(k: Expr, _: object) -> None:
+            def copy(j: Expr, _: object) -> None:
+                self.copy(replace(first, number=j), block, j, k * depth, depth)
+
+            loop("j", first.columns.count, copy)
+
+        loop("k", ceildiv(self.block_depth(block), depth), rows)
 
 
 class SharedFactor(StagedFactor):
@@ -263,6 +302,7 @@ def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
     if ("lhs", "rhs")[side] not in nest.options.stage:
         return Factor(nest, contraction, side)
     if not nest.problem.target.device:
-        return StagedFactor(nest, contraction, side)
+        whole = side and stages_whole_block(nest.problem, nest.options)
+        return (BlockFactor if whole else StagedFactor)(nest, contraction, side)
     computed = nest.problem.threads or (side and nest.problem.converted)
     return (SharedFactor if computed else CopiedFactor)(nest, contraction, side)
