@@ -10,6 +10,8 @@ demo: .venv/core.installed
 example: .venv/examples.installed
 	$(BIN)/python examples/minilm_feed_forward.py
 	$(BIN)/python examples/minilm_int4.py
+	$(BIN)/python examples/torch_linear.py
+	$(BIN)/python examples/dask_cluster.py
 
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -q -n auto

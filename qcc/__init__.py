@@ -42,19 +42,20 @@ from qcc.frontend.tensor import Tensor
 from qcc.just_in_time import jit
 
 if TYPE_CHECKING:
-    from qcc.driver import compile, evaluate
+    from qcc.driver import compile, evaluate, load
     from qcc.program import Program
 
 __version__ = "0.1.0"
 __all__ = [
     "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "dequantize",
-    "einsum", "erf", "evaluate", "exp", "gelu", "jit", "log", "matmul", "max", "maximum", "mean",
+    "einsum", "erf", "evaluate", "exp", "gelu", "jit", "load",
+    "log", "matmul", "max", "maximum", "mean",
     "min", "minimum", "ops", "pack_int4", "quantize", "quantize_rows", "relu", "round", "sigmoid",
     "silu", "sqrt", "sum", "tanh", "tile", "unpack_int4", "where",
 ]  # fmt: skip
 
-# xDSL and LLVM take half a second to import, so that waits until something needs them.
-_LAZY = {"compile": "driver", "evaluate": "driver", "Program": "program"}
+# Importing LLVM waits until something needs it.
+_LAZY = {"compile": "driver", "evaluate": "driver", "load": "driver", "Program": "program"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,26 +1,23 @@
-"""`qcc.compile` and `qcc.evaluate`: from what the user has to a module, and on."""
+"""`qcc.compile`, `qcc.load` and `qcc.evaluate`: from what the user has to a program."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
 
-from qcc import evaluator
+from qcc import saving
 from qcc.core import files
-from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
+from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable
 from qcc.core.schedule import Schedule
-from qcc.dialects import module, text
-from qcc.frontend.emit import emit
 from qcc.frontend.graph import Graph
 from qcc.frontend.tracer import specs_of, trace
-from qcc.pipeline import UNSPECIFIED, Pipeline
-from qcc.program import Program
+from qcc.program import MAX_THREADS, Program, lacking
+from qcc.recipe import Recipe
 from qcc.runtime import arguments
-from qcc.targets import host
-
-MAX_THREADS = 1024
+from qcc.saving import Saved
+from qcc.targets import UNSPECIFIED
 
 
 def compile(
@@ -31,21 +28,42 @@ def compile(
     schedule: Schedule | files.PathLike | None = None,
     simulate: bool = False,
 ) -> Program:
-    """Compile a Python function, or the `.mlir` file of any stage.
+    """Compile a Python function, the `.mlir` file of any stage, or a `.qcc` file again.
 
     A function needs one `qcc.Spec` or example array for each argument. The arrays that it closes
     over are copied, as constants. `threads=None` means the cores that this process may use.
     `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
     """
-    count = thread_count(threads)
-    if not isinstance(simulate, bool):
-        raise InvalidType(f"simulate must be True or False, got {simulate!r}")
-    return Program(pipeline(source, inputs, target, schedule), count, simulate)
+    _check_options(threads, simulate)
+    return build(recipe(source, inputs, target, schedule), threads, simulate)
+
+
+def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
+    _check_options(threads, simulate)
+    return Program(Saved(made_from.executable(), made_from, threads and int(threads), simulate))
+
+
+def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = False) -> Program:
+    """Open what `Program.save` wrote. It holds machine code, so trust it as you would a library.
+
+    The options default to those that it was compiled with.
+    """
+    _check_options(threads, simulate)
+    saved = saving.read(files.as_path(path, "path"))
+    saved = replace(
+        saved, threads=int(threads or 0) or saved.threads, simulate=simulate or saved.simulate
+    )
+    if not saved.simulate and (problem := lacking(saved.executable)):
+        raise Unavailable(f"{path}: {problem}; qcc.compile(path, target='host') compiles it again")
+    return Program(saved)
 
 
 def evaluate(source: Any, *arrays: Any) -> Any:
-    """Run a function, or the `.mlir` file of any stage, in NumPy. It is slow, and the reference."""
-    prepared = pipeline(source, arrays if callable(source) else ())
+    """Run what `compile` takes in NumPy. It is slow, and the reference."""
+    from qcc import evaluator
+    from qcc.dialects import module
+
+    prepared = recipe(source, arrays if callable(source) else ()).pipeline
     signature = module.signature(prepared.source)
     given = arguments.in_order(signature, arrays, {})
     inputs = list(map(arguments.checked_input, signature.inputs, given))
@@ -62,10 +80,33 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     return arguments.returned(results)
 
 
-def pipeline(
+def recipe(
     source: Any, inputs: Sequence[Any], target: str = UNSPECIFIED, schedule: Any = None
-) -> Pipeline:
-    return Pipeline.of(_module(source, inputs), target, as_schedule(schedule))
+) -> Recipe:
+    if isinstance(source, Program):
+        raise InvalidType(
+            "source is already a compiled Program; pass its function, a dump or its saved file"
+        )
+    if isinstance(source, Graph) or callable(source):
+        graph = source if isinstance(source, Graph) else trace(source, specs_of(inputs))
+        return Recipe.of(graph, target, as_schedule(schedule))
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidType(f"source must be a function or a path, got {type(source).__name__}")
+    if "\n" in str(source):
+        raise InvalidValue("source is the path of a .mlir file, not its text")
+    path = files.as_path(source, "source")
+    with files.accessing(path):
+        path.stat()
+    if path.suffix not in (".mlir", ".qcc"):
+        raise InvalidValue(f"{path}: expected a .mlir or .qcc file")
+    if inputs:
+        raise InvalidValue(f"{path} declares its own inputs, so none may be given")
+    if path.suffix == ".qcc":
+        changes = None if target is UNSPECIFIED else target, schedule and as_schedule(schedule)
+        return saving.read(path).recipe.changed(*changes)
+    from qcc.dialects import text
+
+    return Recipe(text.load(path).clone, target, as_schedule(schedule))
 
 
 def as_schedule(schedule: Any) -> Schedule:
@@ -77,34 +118,10 @@ def as_schedule(schedule: Any) -> Schedule:
     return Schedule.load(schedule)
 
 
-def _module(source: Any, inputs: Sequence[Any]) -> ModuleOp:
-    if isinstance(source, Program):
-        raise InvalidType(
-            "source is already a compiled Program; pass its function or one of its dumps"
-        )
-    if isinstance(source, Graph):
-        return emit(source)
-    if callable(source):
-        return emit(trace(source, specs_of(inputs)))
-    if not isinstance(source, str | os.PathLike):
-        raise InvalidType(f"source must be a function or a path, got {type(source).__name__}")
-    if "\n" in str(source):
-        raise InvalidValue("source is the path of a .mlir file, not its text")
-    path = files.as_path(source, "source")
-    with files.accessing(path):
-        path.stat()
-    if path.suffix != ".mlir":
-        raise InvalidValue(f"{path}: expected a .mlir file")
-    if inputs:
-        raise InvalidValue(f"{path} declares its own inputs, so none may be given")
-    return text.load(path)
-
-
-def thread_count(threads: Any) -> int:
-    if threads is None:
-        return min(host.usable_cores(), MAX_THREADS)
-    if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
+def _check_options(threads: Any, simulate: Any) -> None:
+    if not isinstance(simulate, bool):
+        raise InvalidType(f"simulate must be True or False, got {simulate!r}")
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer | None):
         raise InvalidType(f"threads must be an integer or None, got {threads!r}")
-    if not 1 <= threads <= MAX_THREADS:
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InvalidValue(f"threads must be from 1 to {MAX_THREADS}, got {threads}")
-    return int(threads)

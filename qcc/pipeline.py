@@ -12,16 +12,11 @@ from qcc.core.schedule import Schedule
 from qcc.dialects import module
 from qcc.dialects.verify import place, verify
 from qcc.passes import PASSES, Settings
-from qcc.targets import Target
+from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
 
 
-class _Default(str):
-    pass
-
-
-UNSPECIFIED = _Default("host")
 _NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 

@@ -1,33 +1,38 @@
-"""A compiled program: call it, look inside it, or export it."""
+"""A compiled program: call it, look inside it, save it or export it.
+
+Calling needs no compiler, so the methods that do need one import it.
+"""
 
 from __future__ import annotations
 
-import re
-from typing import Any, NoReturn
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
 
-from qcc import code
-from qcc.core import files
-from qcc.core.errors import InvalidType, InvalidValue
+from qcc import saving, targets
+from qcc.core import abi, files
+from qcc.core.errors import InvalidType, InvalidValue, Unavailable
+from qcc.core.executable import Executable
 from qcc.core.shapes import MAX_ELEMENTS
-from qcc.dialects import module, text
-from qcc.pipeline import STAGES, Pipeline
 from qcc.runtime import arguments
+from qcc.runtime.native import Native
+from qcc.saving import Saved
+from qcc.targets import host
+
+MAX_THREADS = 1024
 
 
 class Program:
-    """What `qcc.compile` returns. Any number of threads may call it at once."""
+    """What `qcc.compile` and `qcc.load` return. Any number of threads may call it at once."""
 
-    def __init__(self, pipeline: Pipeline, threads: int, simulate: bool = False):
-        self._pipeline, self._target, self.threads = pipeline, pipeline.target, threads
-        lowered = pipeline.after(STAGES[-1])
-        with pipeline.blaming_edits("back end"):
-            self._code = code.kind_for(self._target)(lowered, self._target)
-        self.name, self._signature = self._code.name, self._code.signature
+    def __init__(self, content: Saved):
+        self._content, self._recipe, executable = content, content.recipe, content.executable
+        self.name, self._signature = executable.name, executable.signature
+        self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
         self._count = len(self._signature.inputs)
-        self._call = self._code.load(threads, simulate)
+        self._call = _callable(executable, self.threads, content.simulate)
 
     def __repr__(self) -> str:
         return f"<qcc.Program {self.name}{self._signature} for {self.target}>"
@@ -35,8 +40,8 @@ class Program:
     def __deepcopy__(self, _: object) -> Program:
         return self  # it never changes
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidType("a Program cannot be pickled; keep its function, or a dump")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle, (b"".join(self._content.pieces()),)
 
     def __call__(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """Run on NumPy arrays or DLPack tensors. `out` takes the arrays to write the results to."""
@@ -46,27 +51,33 @@ class Program:
 
     @property
     def target(self) -> str:
-        return self._target.name
+        return self._content.executable.target
 
     @property
     def passes(self) -> list[str]:
         """The names of the passes that made this program, in order."""
-        return list(self._pipeline.passes)
+        return list(self._recipe.pipeline.passes)
 
     def ir(self, after: str | None = None) -> str:
         """The IR after one pass, or the input if none is named."""
-        source = self._pipeline.source
-        return text.show(source if after is None else self._pipeline.after(after, verifying=True))
+        if after is None and self._recipe.saved:
+            return self._recipe.saved.table["ir"]
+        from qcc.dialects import text
+
+        pipeline = self._recipe.pipeline
+        return text.show(
+            pipeline.source if after is None else pipeline.after(after, verifying=True)
+        )
 
     @property
     def llvm_ir(self) -> str:
         """Constants are only declared in it. `export` fills them in."""
-        return self._code.llvm_ir
+        return self._recipe.code.llvm_ir
 
     @property
     def assembly(self) -> str:
         """On a GPU target, PTX."""
-        return self._code.assembly
+        return self._recipe.code.assembly
 
     def workspace_size(self, /, **sizes: int) -> int:
         """Bytes of scratch memory that one call uses, at these run-time sizes."""
@@ -81,32 +92,72 @@ class Program:
                 raise InvalidValue(f"size {name} must be from 0 to 2^48, got {size}")
         values = {name: int(size) for name, size in sizes.items()}
         self._signature.check(values)
-        return self._code.workspace(self.threads).at(values)
+        return self._content.executable.workspace.at(values | {str(abi.THREADS.key): self.threads})
 
     def dump(self, folder: files.PathLike) -> None:
         """Write the IR of every stage, then the LLVM IR and the assembly. Each `.mlir` file
         compiles again, and finds its large constants in `constants/`."""
-        path, pipeline, saved = files.as_path(folder, "folder"), self._pipeline, set[str]()
+        self._recipe.code.dump(files.as_path(folder, "folder"))
 
-        def write(program: ModuleOp) -> None:
-            stage = module.stage(program)
-            text.save(program, path / f"{STAGES.index(stage):02}-{stage}.mlir", saved)
-
-        write(pipeline.source)
-        for program in pipeline.stages(pipeline.passes, verifying=True):
-            write(program)
-        files.write(path / f"{len(STAGES)}-llvm.ll", self.llvm_ir)
-        files.write(path / f"{len(STAGES) + 1}-assembly{self._code.formats[0]}", self.assembly)
-
-    def export(self, path: files.PathLike, name: str | None = None) -> None:
-        """Write an object file (`.o`) with a C header beside it, assembly (`.s`) or LLVM IR
-        (`.ll`), weights included. Its functions are `NAME_run` and `NAME_workspace_size`.
-        A GPU target writes only its kernels, as `.ptx` or `.ll`."""
+    def save(self, path: files.PathLike) -> None:
+        """Write a `.qcc` file for `qcc.load`: the code, the packed weights and the graph."""
         file = files.as_path(path, "path")
-        code.check_format(file, self._target)
-        name = module.identifier(file.stem) if name is None else name
-        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
-            raise InvalidValue(
-                f"name must be a C identifier that starts with a letter, got {name!r}"
-            )
-        self._code.export(file, name)
+        with files.replacing(file) as drafts, (drafts / file.name).open("wb") as draft:
+            draft.writelines(self._content.pieces())
+            draft.flush()
+            os.fsync(draft.fileno())
+
+    def export(
+        self,
+        path: files.PathLike,
+        name: str | None = None,
+        *,
+        fortran: bool = False,
+        targets: Sequence[str] = (),
+    ) -> None:
+        """Write `.o`, `.a` or `.so` with a C header beside it, or `.s` or `.ll`, weights included.
+        Its functions are `NAME_run` and `NAME_workspace_size`. For a GPU, write `.ptx` or `.cubin`,
+        with a header and a file of weights.
+
+        `fortran` adds a module. With `targets`, it holds a version for each of those instead, and
+        runs the best that the CPU allows.
+        """
+        self._recipe.export(files.as_path(path, "path"), name, fortran, targets)
+
+
+def unpickle(data: bytes) -> Program:
+    """Pickles name this function, so it stays here."""
+    return Program(saving.parse(data))
+
+
+def lacking(executable: Executable) -> str | None:
+    """Why this machine cannot run it, if it cannot."""
+    if executable.on_gpu:
+        absent = host.missing(targets.find(executable.target))
+    else:
+        absent = host.missing_from_cpu(executable.triple, executable.features)
+    problem = f"this program is for {executable.target}, and this machine lacks {', '.join(absent)}"
+    return problem if absent else None
+
+
+def _callable(executable: Executable, threads: int, simulate: bool) -> Callable[[Any, Any], Any]:
+    """It takes the inputs in order, and `out`."""
+    if executable.on_gpu:
+        from qcc.runtime.gpu import code, cuda
+
+        if simulate:
+            from qcc.runtime.gpu.simulated import Simulated
+
+            return Simulated(code.Code(executable))
+        device = targets.find(executable.target).device
+        assert device is not None
+        return cuda.Cuda(code.Code(executable), device.runs_on)
+    if simulate:
+        raise InvalidValue(f"simulate=True needs a GPU target, not {executable.target}")
+    if not (problem := lacking(executable)):
+        return Native(executable, threads)
+
+    def refuse(*_: object) -> None:
+        raise Unavailable(f"{problem}; compile it for 'host', or export it")
+
+    return refuse

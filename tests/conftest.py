@@ -16,6 +16,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
+    os.environ["QCC_CACHE_MB"] = "0"  # so that every test compiles, and none touches the user's
     config.addinivalue_line("markers", "seeds(count): how many seeds a property test runs on")
 
 
@@ -43,3 +44,10 @@ def verify_in_property_tests(request, monkeypatch):
         monkeypatch.setattr(
             Pipeline, "stages", lambda self, names, verifying: stages(self, names, True)
         )
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

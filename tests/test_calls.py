@@ -10,6 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import qcc
+from qcc.runtime import dlpack
 from qcc.targets import TARGETS, host
 from tests.support.data import assert_same_bits, integers, product
 
@@ -201,3 +202,45 @@ def test_a_repeated_call_is_checked_as_the_first_is():
     out = np.empty_like(x)
     assert program(x, x[0], out=out) is out
     assert np.array_equal(out, x + x[0])
+
+
+@pytest.mark.parametrize(
+    ("group", "contents"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "1500", "cpu/a/cpu.cfs_period_us": "1000"}),
+    ],
+)
+def test_a_cgroup_limits_the_threads(group, contents, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4}, raising=False)
+    assert host.usable_cores(tmp_path) == 3
+    texts = {"proc/self/cgroup": group} | {f"sys/fs/cgroup/{n}": t for n, t in contents.items()}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert host.usable_cores(tmp_path) == 1
+
+
+def test_offsets_do_not_wrap_at_32_bits():
+    column, row = np.arange(2**16 + 1).astype(np.int8)[:, None] + 3, np.arange(2**15).astype("i1")
+    program = qcc.compile(lambda x: x + row, qcc.Spec(("m", 1), "int8"))
+    assert_same_bits(program(column)[-2:], column[-2:] + row)
+
+
+class BFloat16Tensor:
+    """A DLPack producer of the one type that NumPy cannot read."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        capsule = self.array.view(np.uint16).__dlpack__(**options)
+        dlpack.described(capsule).code = 4
+        return capsule
+
+
+def test_bfloat16_tensors_are_read_and_written_in_place():
+    x, out = np.arange(5).astype("bfloat16"), np.zeros(5, "bfloat16")
+    qcc.compile(lambda x: x + x, x)(BFloat16Tensor(x), out=BFloat16Tensor(out))
+    assert out.tolist() == [0, 2, 4, 6, 8]

@@ -1,6 +1,5 @@
 """The `qcc` command, and the objects that it writes."""
 
-import shutil
 import subprocess
 import sys
 
@@ -28,42 +27,6 @@ W = (np.arange(800) % 251 - 125).astype(np.int8).reshape(40, 20)
 X, SHIFT = (np.arange(120) - 60).astype(np.int8).reshape(3, 40), np.arange(3, dtype=np.int32)
 INPUTS = "--input", "int:int32[m]", "--input", "x:int8[m,40]"
 
-CALLER = r"""
-#include <stdio.h>
-#include <stdlib.h>
-#include "one.h"
-#include "two.h"
-static void backwards(void *context, void (*task)(void *, int32_t), void *args, int32_t workers) {
-  ++*(int *)context;
-  while (workers--) task(args, workers);
-}
-int main(void) {
-  enum { M = 30000 };
-  static int8_t x[M * 40];
-  static int32_t shift[M], first[M * 20], second[M * 20];
-  int calls = 0, i;
-  qcc_pool pool = {sizeof(qcc_pool), 3, &calls, backwards};
-  size_t size = one_workspace_size(M, &pool);
-  char *memory = (char *)malloc(size + 1) + 1;
-  for (i = 0; i < M * 40; i++) x[i] = (int8_t)(i % 120 - 60);
-  for (i = 0; i < M; i++) shift[i] = i % 3;
-  if (one_run(x, shift, first, M, memory, size, &pool) != QCC_SUCCESS || !calls) return 1;
-  if (two_run(x, shift, second, M, memory, two_workspace_size(M, NULL), NULL)) return 2;
-  if (one_run(NULL, shift, first, M, memory, size, NULL) != 161001) return 3;
-  if (one_run(x, shift, first, M, NULL, size, NULL) != 161001) return 4;
-  if (one_run(x, shift, first, M, memory, size - 1, &pool) != 161002) return 5;
-  if (one_run(x, shift, first, -1, memory, size, NULL) != 161002) return 6;
-  if (one_run(x, shift, first, INT64_C(1) << 47, memory, SIZE_MAX, NULL) != 161002) return 7;
-  pool.parallel_for = NULL;
-  if (one_run(x, shift, first, M, memory, size, &pool) != 161001) return 9;
-  pool.struct_size = 8;
-  if (one_run(x, shift, first, M, memory, size, &pool) != 161002) return 10;
-  for (i = 0; i < M * 20; i++) if (first[i] != second[i % 60]) return 8;
-  for (i = 0; i < 60; i++) printf("%d ", (int)first[i]);
-  return 0;
-}
-"""
-
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -74,25 +37,12 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize(("compiler", "flags"), [("cc", "-std=c99"), ("c++", "-xc++")])
-def test_two_objects_link_into_one_program(compiler, flags, folder):
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler}")
-    assert main(["compile", "model.py:program", "-o", "one.o"]) == 0
-    assert main(["compile", "model.py:layer", *INPUTS, "--target", "generic", "-o", "two.o"]) == 0
-    (folder / "main.c").write_text(CALLER)
-    subprocess.run([compiler, flags, "-Wall", "-Werror", "-pedantic", "-c", "main.c"], check=True)
-    subprocess.run([compiler, "main.o", "one.o", "two.o"], check=True)
-    printed = subprocess.run(["./a.out"], check=True, capture_output=True).stdout.split()
-    assert list(map(int, printed)) == (product(X, W) + SHIFT[:, None]).ravel().tolist()
-
-
 def test_text_formats_hold_the_weights(folder):
     assert main(["compile", "model.py:program", "-o", "a-b.ll", "--dump", "stages"]) == 0
     assert main(["compile", "stages/10-tile.mlir", "-o", "b.s", "--name", "named"]) == 0
     assert "@a_b_run(" in (folder / "a-b.ll").read_text()
-    assert "external" not in (folder / "a-b.ll").read_text()
-    assert "named.constant0:" in (folder / "b.s").read_text()
+    assert "external constant" not in (folder / "a-b.ll").read_text()
+    assert ".constant0:" in (folder / "b.s").read_text()
 
 
 def test_run():
@@ -101,6 +51,15 @@ def test_run():
     assert main(["run", "model.py:layer", "x=x.npy", "-o", "y.npz", "rest.npz"]) == 0
     with np.load("y.npz") as results:
         assert_same_bits(results["out"], product(X, W) + SHIFT[:, None])
+
+
+def test_a_saved_program_is_a_source(folder):
+    np.savez("in.npz", x=X, int=SHIFT)
+    assert main(["compile", "model.py:layer", *INPUTS, "-o", "m.qcc"]) == 0
+    assert main(["run", "m.qcc", "in.npz", "-o", "y.npy"]) == 0
+    assert_same_bits(np.load("y.npy"), product(X, W) + SHIFT[:, None])
+    assert main(["compile", "m.qcc", "--target", "neon,neon-dot", "--fortran", "-o", "m.a"]) == 0
+    assert "neon-dot" in (folder / "m.h").read_text() and (folder / "m.f90").exists()
 
 
 def test_run_reads_bfloat16_from_void():

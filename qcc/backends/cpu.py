@@ -18,15 +18,18 @@ COUNTER_BYTES = 128
 
 
 def new_module(target: Target) -> Module:
+    return Module(target.triple, attributes(target))
+
+
+def attributes(target: Target) -> str:
     # Without the vector width, LLVM splits 512-bit operations in two.
-    attributes = {
+    values = {
         "target-cpu": target.cpu,
         "target-features": ",".join(f"+{feature}" for feature in target.features),
         "min-legal-vector-width": 8 * target.vector_bytes,
         "probe-stack": "inline-asm",
     }
-    text = " ".join(f'"{key}"="{value}"' for key, value in attributes.items())
-    return Module(target.triple, f"nounwind {text}")
+    return " ".join(["nounwind", *(f'"{key}"="{value}"' for key, value in values.items())])
 
 
 def slot(f: Function, block: Value, number: int) -> Value:
@@ -115,6 +118,7 @@ class _Kernel(Translator):
         self, type_: str, name: str, body: Callable[..., Value | None], *arguments: Value
     ) -> Value:
         """Without a masked instruction LLVM branches on every lane, so keep one copy of that."""
+        name = f"{self.f.name.rpartition('.')[0]}.{name}"  # each target of an object has its own
         if name not in self.f.module.parts:
             helper = Function(self.f.module, name, f"internal {type_}", " noinline")
             parameters = [helper.parameter(value.type, None) for value in arguments]

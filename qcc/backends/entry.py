@@ -1,6 +1,6 @@
 """The two functions that a CPU program exports: `NAME_workspace_size` and `NAME_run`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import reduce
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,6 +12,7 @@ from qcc.core import abi
 from qcc.core.abi import Workspace
 from qcc.core.arrays import ALIGNMENT
 from qcc.core.constants import Constant
+from qcc.core.executable import constant_symbol
 from qcc.core.expr import ZERO, Expr, Factor, Var, maximum, product, round_up
 from qcc.core.shapes import MAX_ELEMENTS
 from qcc.dialects import graph, module, vec
@@ -35,29 +36,31 @@ def workspace(program: ModuleOp) -> Workspace:
 def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
     """The data of each constant, by its symbol."""
     ops = (op for op in module.entry(program).walk() if isinstance(op, graph.ConstantOp))
-    return {f"{name}.constant{number}": op.elements.data for number, op in enumerate(ops)}
+    return {constant_symbol(name, number): op.elements.data for number, op in enumerate(ops)}
 
 
 def translate(program: ModuleOp, target: Target, name: str) -> Module:
-    """Constants are only declared: the loader or `embed` supplies their data."""
-    result, sizes = cpu.new_module(target), module.signature(program).sizes
+    """Constants are only declared: the loader or the exporter supplies their data."""
+    define(result := cpu.new_module(target), program, target, name, linkage="")
+    return result
+
+
+def define(result: Module, program: ModuleOp, target: Target, name: str, linkage: str) -> None:
+    sizes = module.signature(program).sizes
     for symbol in constants(program, name):
         result.parts[symbol] = f"@{symbol} = external constant i8, align {ALIGNMENT}"
     for kernel, function in module.kernels(program).items():
         cpu.define_kernel(result, f"{name}.{kernel}", function, target, sizes)
-    f = Function(result, f"{name}_workspace_size", "i64")
+    f = Function(result, f"{name}_workspace_size", f"{linkage}i64")
     entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
     pool = f.parameter("ptr", "pool")
     entry.check_sizes(i64(0))
     f.finish(entry.needed(entry.count_threads(pool)))
-    _define_run(result, program, target, name, sizes)
-    return result
+    _define_run(Function(result, f"{name}_run", f"{linkage}i32"), program, target, name)
 
 
-def _define_run(
-    result: Module, program: ModuleOp, target: Target, name: str, sizes: Sequence[str]
-) -> None:
-    f, block = Function(result, f"{name}_run", "i32"), module.entry(program).body.block
+def _define_run(f: Function, program: ModuleOp, target: Target, name: str) -> None:
+    block, sizes = module.entry(program).body.block, module.signature(program).sizes
     expect(all(isinstance(t, BufferType) for t in block.arg_types), "`tile` must run first")
     buffers = [f.parameter("ptr", arg.name_hint) for arg in block.args]
     entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)

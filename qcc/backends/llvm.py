@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Value:
@@ -57,14 +59,21 @@ def numbers(element: str, items: Sequence[object]) -> Value:
     return Value(vector(len(items), element), f"<{', '.join(f'{element} {n}' for n in items)}>")
 
 
+def string(data: bytes) -> Value:
+    escapes = np.array([f"\\{byte:02X}".encode() for byte in range(256)], "S3")
+    text = escapes[np.frombuffer(data, np.uint8)].tobytes().decode()
+    return Value(f"[{len(data)} x i8]", f'c"{text}"')
+
+
 class Module:
     def __init__(self, triple: str, attributes: str):
         self.attributes = attributes
+        """Of the functions that are defined from now on."""
         self.parts: dict[str, str] = {"triple": f'target triple = "{triple}"'}
         """Globals, declarations and functions, by name."""
 
     def __str__(self) -> str:
-        return "\n\n".join([*self.parts.values(), f"attributes #0 = {{ {self.attributes} }}\n"])
+        return "\n\n".join(self.parts.values()) + "\n"
 
 
 @dataclass
@@ -101,7 +110,8 @@ class Function:
 
     def finish(self, result: Value | None = None) -> None:
         self.do(f"ret {result or 'void'}")
-        head = f"define {self._prefix} @{self.name}({', '.join(self._parameters)}){self._suffix} #0"
+        head = f"define {self._prefix} @{self.name}({', '.join(self._parameters)})"
+        head += f"{self._suffix} {self.module.attributes}"
         self.module.parts[self.name] = "\n".join([f"{head} {{", *self._regions[0].lines, "}"])
 
     def do(self, instruction: str, depth: int = -1) -> None:

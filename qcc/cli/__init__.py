@@ -8,7 +8,7 @@ from pathlib import Path
 
 import qcc
 
-_SOURCE = "file.py:name (a qcc.Program, or a function with --input), or a .mlir file of any stage"
+_SOURCE = "file.py:name (a qcc.Program, or a function with --input), or a .mlir or .qcc file"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,8 +49,15 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--blocks", type=int, default=1, help="for a tile kernel")
         return sub
 
-    sub = command("compile", "write an object file with its C header, assembly or LLVM IR")
-    sub.add_argument("-o", dest="output", type=Path, required=True, help="NAME.o, .s, .ll or .ptx")
+    sub = command("compile", "write an object with its C header, a saved program, or assembly")
+    sub.add_argument(
+        "-o",
+        dest="output",
+        type=Path,
+        required=True,
+        help="NAME.o, .a, .so, .qcc, .s, .ll, .ptx or .cubin",
+    )
+    sub.add_argument("--fortran", action="store_true", help="also write a Fortran module")
     sub.add_argument("--name", help="prefix of the exported functions; default: the file's stem")
     sub.add_argument("--dump", metavar="FOLDER", help="also write the IR of every stage")
 
@@ -69,4 +76,6 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", dest="output", type=Path, help="write it, with its constants, instead")
 
     command("targets", "list the targets, and which of them run here", None)
+    sub = command("cache", "show or empty the cache of compiled code", None)
+    sub.add_argument("action", nargs="?", choices=["clear"])
     return parser

@@ -6,33 +6,38 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
-from qcc import code, driver, pipeline
+from qcc import driver, pipeline
 from qcc.cli import arrays, sources
+from qcc.core import cache as disk_cache
+from qcc.core import files
 from qcc.core.errors import InvalidValue
-from qcc.dialects import module, text
+from qcc.dialects import text
 from qcc.pipeline import Pipeline
-from qcc.program import Program
 from qcc.runtime import arguments
-from qcc.targets import TARGETS, find, host
+from qcc.targets import TARGETS, UNSPECIFIED, find, host
 
 
 def compile(options: Namespace) -> None:
-    prepared = sources.load(options)
-    code.check_format(options.output, prepared.target)
-    program = Program(prepared, threads=1)
-    program.export(options.output, options.name)
+    names = [name.strip() for name in (options.target or "").split(",")]
+    options.target = names[0] or None
+    recipe = sources.load(options)
+    if options.output.suffix != ".qcc":
+        recipe.export(options.output, options.name, options.fortran, names if names[1:] else ())
+    elif options.name or options.fortran or names[1:]:
+        raise InvalidValue("a .qcc file takes no --name, no --fortran and one target")
+    else:
+        driver.build(recipe).save(options.output)
     if options.dump:
-        program.dump(options.dump)
+        recipe.code.dump(Path(options.dump))
 
 
 def run(options: Namespace) -> None:
     given = arrays.read(options.arrays)
-    prepared = sources.load(options, given)
-    signature = module.signature(prepared.source)
+    program = sources.program(options, given)
+    signature = program._signature  # pyright: ignore[reportPrivateUsage]
     arrays.check_name(options.output, len(signature.results) + len(signature.updated))
     dtypes = {parameter.name: parameter.dtype for parameter in signature.inputs}
     given = {name: arrays.declared(array, dtypes.get(name)) for name, array in given.items()}
-    program = Program(prepared, driver.thread_count(options.threads), options.simulate)
     inputs = arguments.in_order(signature, (), given)
     results = program(*inputs)
     results = results if isinstance(results, tuple) else (results,)
@@ -42,7 +47,7 @@ def run(options: Namespace) -> None:
 
 
 def ir(options: Namespace) -> None:
-    prepared = sources.load(options)
+    prepared = sources.load(options).pipeline
     after = prepared.source if options.after is None else prepared.after(options.after, True)
     _output(after, options.output)
 
@@ -55,7 +60,7 @@ def opt(options: Namespace) -> None:
     piped = options.source == "-"
     source = text.parse(sys.stdin.read(), "<stdin>") if piped else text.load(Path(options.source))
     prepared = Pipeline.of(
-        source, options.target or pipeline.UNSPECIFIED, driver.as_schedule(options.schedule)
+        source, options.target or UNSPECIFIED, driver.as_schedule(options.schedule)
     )
     _output([source, *prepared.stages(names, verifying=True)][-1], options.output)
 
@@ -66,6 +71,14 @@ def targets(options: Namespace) -> None:
             "host" if name == find("host").name else "" if host.missing(target) else "runs here"
         )
         print(f"{name:12} {status:10} {target.description}")
+
+
+def cache(options: Namespace) -> None:
+    if options.action == "clear":
+        with files.accessing(disk_cache.folder()):
+            disk_cache.trim(0)
+    sizes, limit = [size for _, size in disk_cache.entries()], disk_cache.capacity() // 2**20
+    print(f"{disk_cache.folder()}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {limit} MB")
 
 
 def _output(program: ModuleOp, path: Path | None) -> None:

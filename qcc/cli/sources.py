@@ -17,33 +17,38 @@ from qcc.core.errors import Error, InvalidType, InvalidValue
 from qcc.core.signature import Spec
 from qcc.frontend.tracer import input_names
 from qcc.just_in_time import Jitted
-from qcc.pipeline import UNSPECIFIED, Pipeline
 from qcc.program import Program
+from qcc.recipe import Recipe
+from qcc.targets import UNSPECIFIED
 from qcc.tile import Kernel
 
 _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
 
 
-def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Pipeline:
+def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
+    """A saved program is run as it is, unless the options change it."""
+    if options.source.endswith(".qcc") and not (
+        options.target or options.schedule or options.input
+    ):
+        return driver.load(options.source, threads=options.threads, simulate=options.simulate)
+    return driver.build(load(options, examples), options.threads, options.simulate)
+
+
+def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Recipe:
     """`examples` stand in for `--input`, if there is none."""
     file, _, name = options.source.rpartition(":")
     specs, target = _specs(options.input), options.target or UNSPECIFIED
     if not file.endswith(".py"):
         if options.source.endswith(".py"):
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
-        return driver.pipeline(options.source, list(specs.values()), target, options.schedule)
+        return driver.recipe(options.source, list(specs.values()), target, options.schedule)
     with _users_code(Path(file)):
         found = _find(Path(file), name)
         if isinstance(found, Program):
             if specs:
                 raise InvalidValue(f"{options.source} is already compiled, so it takes no --input")
-            old = found._pipeline  # pyright: ignore[reportPrivateUsage]
-            if options.target is None and options.schedule is None:
-                return old
-            target = options.target or old.target
-            return Pipeline.of(
-                old.source.clone(), target, driver.as_schedule(options.schedule or old.schedule)
-            )
+            schedule = options.schedule and driver.as_schedule(options.schedule)
+            return found._recipe.changed(options.target, schedule)  # pyright: ignore[reportPrivateUsage]
         schedule = options.schedule
         if isinstance(found, Jitted | Kernel):
             target = options.target or found.options.get("target", "host")
@@ -52,8 +57,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         function = inspect.unwrap(found) if isinstance(found, Jitted | Kernel) else found
         inputs = _in_order(function, specs or examples or {}, form)
         if isinstance(found, Kernel):
-            return driver.pipeline(found.graph(inputs, options.blocks), (), target, schedule)
-        return driver.pipeline(function, inputs, target, schedule)
+            return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
+        return driver.recipe(function, inputs, target, schedule)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from qcc.core.arrays import ALIGNMENT
 from qcc.core.expr import Expr, Var
 
 SUCCESS, NULL_POINTER, INVALID_SIZE = 0, 161001, 161002
+UNSUPPORTED_CPU, INDEX_OUT_OF_RANGE, DRIVER_ERROR = 161003, 161004, 161005
 
 THREADS = Var("size", "#threads")
 """Stands for the number of threads among the run-time sizes. No real size has such a name."""

@@ -42,3 +42,25 @@ def aligned(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def as_bytes(array: Array) -> Array:
+    """Flat, and a view if the array is dense."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def laid_out(parts: Sequence[Array]) -> tuple[list[int], list[bytes | memoryview]]:
+    """Aligned offsets for arrays laid end to end, and the bytes. Equal arrays share theirs."""
+    offsets: list[int] = []
+    pieces: list[bytes | memoryview] = []
+    seen: dict[tuple[int, bytes], list[tuple[Array, int]]] = {}
+    end = 0
+    for data in map(as_bytes, parts):
+        similar = seen.setdefault((data.size, data[:: data.size // 61 + 1].tobytes()), [])
+        offset = next((at for other, at in similar if np.array_equal(other, data)), None)
+        if offset is None:
+            similar.append((data, offset := end))
+            pieces += [data.data, bytes(-data.size % ALIGNMENT)]
+            end += data.size + -data.size % ALIGNMENT
+        offsets.append(offset)
+    return offsets, pieces

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from qcc.core import files
+from qcc.core.arrays import as_bytes
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import InvalidIR, MissingFile
 
@@ -50,9 +51,13 @@ class Constant:
         """A file name made from the content, so that stages and programs can share a folder."""
         if self._name is None:
             digest = hashlib.sha256(self.dtype.name.encode())
-            digest.update(np.ascontiguousarray(self.array).view(np.uint8).data)
+            digest.update(as_bytes(self.array).data)
             self._name = f"{digest.hexdigest()[:16]}.npy"
         return self._name
+
+    def supply(self, data: Array) -> None:
+        """Take these bytes in place of the file's."""
+        self._source = data.view(self.dtype)
 
     def save(self, folder: Path) -> None:
         content = io.BytesIO()

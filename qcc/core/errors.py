@@ -25,6 +25,10 @@ class InvalidIR(InvalidValue):
     """IR does not parse, does not verify, or is not what a pass expects."""
 
 
+class InvalidFile(InvalidValue):
+    """A saved program or a model is damaged, or is something else."""
+
+
 class MissingFile(Error, FileNotFoundError):
     """A file that the user named is not there."""
 

@@ -2,19 +2,25 @@
 
 import os
 import tempfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from pathlib import Path
 
 from qcc.core.errors import Error, FileProblem, InvalidType, InvalidValue, MissingFile
 
 PathLike = str | os.PathLike[str]
+Bytes = bytes | bytearray | memoryview
+Content = str | Bytes | Iterable[Bytes]
+DRAFTS = ".qcc-"
 
 
 def as_path(value: object, what: str) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InvalidType(f"{what} must be a path, got {type(value).__name__}")
-    return Path(value)  # pyright: ignore[reportUnknownArgumentType]
+    path = Path(value)  # pyright: ignore[reportUnknownArgumentType]
+    if "\0" in str(path):
+        raise InvalidValue(f"{what} holds a null character: {str(path)!r}")
+    return path
 
 
 @contextmanager
@@ -38,12 +44,31 @@ def read_text(path: Path) -> str:
             raise InvalidValue(f"{path}: not UTF-8 text") from None
 
 
-def write(path: Path, content: str | bytes | bytearray | memoryview) -> None:
+def write(path: Path, content: Content) -> None:
     """Replace the file as a whole, or leave it as it was."""
-    data = content.encode() if isinstance(content, str) else content
+    with replacing(path) as folder:
+        fill(folder / path.name, content)
+
+
+def fill(path: Path, content: Content) -> None:
+    with path.open("wb") as file:
+        for part in [content] if isinstance(content, str | Bytes) else content:
+            file.write(part.encode() if isinstance(part, str) else part)
+
+
+@contextmanager
+def replacing(path: Path) -> Generator[Path]:
+    """A folder for drafts of a file and its companions. If all goes well they take their places
+    beside `path`, and `path` itself last."""
+    if path.name in ("", ".."):
+        raise FileProblem(f"{path}: is a folder")
     with accessing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".qcc-") as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(data)
-            draft.replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFTS) as folder:
+            yield Path(folder)
+            drafts = sorted(Path(folder).iterdir(), key=lambda draft: draft.name == path.name)
+            for place in (path.with_name(draft.name) for draft in drafts):
+                if place.is_dir():
+                    raise FileProblem(f"{place}: is a folder")
+            for draft in drafts:
+                draft.replace(path.parent / draft.name)

@@ -9,7 +9,7 @@ from qcc.core.expr import Expr
 ARGUMENT_ALIGNMENT = 16
 """Bytes. Kernels move vectors of this size, so every array must start at a multiple of it."""
 
-_MAX_BLOCKS = 2**31 - 1
+MAX_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ def steps(launches: Sequence[Launch], names: Sequence[str], sizes: Mapping[str, 
     for launch in launches:
         tests = ((all(m.at(sizes) >= 0 for m in ms), wanted) for ms, wanted in launch.conditions)
         if all(a == b for a, b in tests) and (blocks := launch.blocks.at(sizes)) > 0:
-            if blocks > _MAX_BLOCKS:
+            if blocks > MAX_BLOCKS:
                 raise InvalidValue(
                     f"{launch.kernel} would need {blocks} blocks at these sizes, and CUDA allows "
-                    f"{_MAX_BLOCKS}; give it a larger block in a schedule"
+                    f"{MAX_BLOCKS}; give it a larger block in a schedule"
                 )
             offsets = tuple((number, offset.at(sizes)) for number, offset in launch.buffers)
             chosen.append(Step(launch, blocks, tuple(sizes[name] for name in names), offsets))

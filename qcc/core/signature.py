@@ -102,6 +102,14 @@ class Signature:
         names = (str(v.key) for p in self.inputs for item in p.shape for v in item.variables)
         return tuple(dict.fromkeys(names))
 
+    @property
+    def names(self) -> list[str]:
+        """Of the compiled function's arrays and sizes, in order."""
+        return [*(array.name for array in (*self.inputs, *self.results)), *self.sizes]
+
+    def is_read_only(self, number: int) -> bool:
+        return number < len(self.inputs) and number not in self.updated
+
     def bind(self, given: Sequence[tuple[int, ...]]) -> dict[str, int]:
         """The run-time sizes that these input shapes imply."""
         sizes: dict[str, int] = {}

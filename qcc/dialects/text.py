@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -42,6 +43,19 @@ def context() -> Context:
 
 def location(file: str, line: int) -> FileLineColLoc:
     return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(0))
+
+
+def origins(module: ModuleOp) -> list[tuple[str, int] | None]:
+    """Where each op came from, which its text leaves out."""
+    return [
+        (at.filename.data, at.line.data) if isinstance(at := op.location, FileLineColLoc) else None
+        for op in module.walk()
+    ]
+
+
+def set_origins(module: ModuleOp, places: Sequence[tuple[str, int] | None]) -> None:
+    for op, place in zip(module.walk(), places, strict=False):
+        op.location = location(*place) if place else builtin.UnknownLoc()
 
 
 class _LocatingParser(Parser):

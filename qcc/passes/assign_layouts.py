@@ -185,6 +185,7 @@ def _memory_order(group: list[SSAValue]) -> Digits:
         if isinstance(store, tile.StoreOp) and (storage := memory_of(store.buffer).storage):
             swapped = axis(0) in store.at.data[-1].variables
             inner = transposed(storage.block) if swapped else storage.block
+    inner = [d for d in primes(inner) if d.axis is None or d.stride < shape[d.axis]]
     sizes = [extent(inner, a) for a in (0, 1)]
     digits = (*inner, *(Digit(a, math.ceil(shape[a] / sizes[a]), sizes[a]) for a in axes))
     return digits if covers(digits, shape) else tuple(Digit(a, shape[a]) for a in axes)

@@ -22,6 +22,18 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
     module.remove_unused(function.body.block)
     for block in list(function.body.block.walk_blocks()):
         _sink(block, arithmetic=settings.target.device is not None)
+        _spread_prefetches(block)
+
+
+def _spread_prefetches(block: Block) -> None:
+    """A burst of them would fill the queue of cache misses, and stall until it drained."""
+    products = [op for op in block.ops if isinstance(op, vec.MmaOp)]
+    order = {op: position for position, op in enumerate(block.ops)}
+    prefetches = [op for op in block.ops if isinstance(op, vec.PrefetchOp)]
+    for number, op in enumerate(prefetches if products else ()):
+        if order[place := products[number * len(products) // len(prefetches)]] > order[op]:
+            op.detach()
+            block.insert_op_before(op, place)
 
 
 def _sinks(op: Operation, arithmetic: bool) -> bool:

@@ -23,7 +23,7 @@ from qcc.core.schedule import VARIANTS
 from qcc.dialects import module
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.graph import ConstantOp
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes import kernels
@@ -79,7 +79,13 @@ def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
     ] or able
     if result != I32:
         return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
-    return max(able, key=lambda atom: (bool(atom.largest_rhs), atom.dtypes[:2] == given))
+    # Shifting one factor needs the sums of the other, which for run-time weights is a second read.
+    reads = (read for c in op.contractions for read in reads_of(c.factors[1]))
+    kept = int(all(read.source.owner in known for read in reads))
+    return max(
+        able,
+        key=lambda a: (bool(a.largest_rhs), a.dtypes[:2] == given, a.dtypes[kept] == given[kept]),
+    )
 
 
 def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[bool, bool, bool, float]:

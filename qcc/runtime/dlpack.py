@@ -11,7 +11,7 @@ _UNSIGNED, _BFLOAT = 1, 4
 
 
 class Tensor(ctypes.Structure):
-    """`DLTensor`, which an unversioned capsule points to."""
+    """`DLTensor`."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -33,7 +33,18 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def described(capsule: Any) -> Tensor:
-    return Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    """In a versioned capsule, four words come first."""
+    versioned = "dltensor_versioned" in repr(capsule)
+    name = b"dltensor_versioned" if versioned else b"dltensor"
+    return Tensor.from_address(_capsule_pointer(capsule, name) + 32 * versioned)
+
+
+def _capsule(value: Any) -> Any:
+    """Only a versioned one can say that its memory may be written."""
+    try:
+        return value.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return value.__dlpack__()
 
 
 class _Exported:
@@ -52,7 +63,7 @@ def as_array(value: Any) -> Array:
     try:
         return np.from_dlpack(value)
     except (RuntimeError, BufferError):
-        capsule = value.__dlpack__()
+        capsule = _capsule(value)
         tensor = described(capsule)
         if tensor.code != _BFLOAT:
             raise

@@ -1,22 +1,29 @@
 """Links object files into this process, with ORC."""
 
+import functools
 import itertools
+import os
 import threading
 from collections.abc import Iterable, Mapping
-from functools import cache
 from pathlib import Path
 from string import Template
 from typing import Any
 
 import llvmlite.binding as binding
+import numpy as np
 
+from qcc.core import cache
+from qcc.core.container import Container
 from qcc.core.errors import Unavailable
 
 _LOCK = threading.Lock()
 _NUMBERS = itertools.count()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
 
 
-@cache
+@functools.cache
 def _jit() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
@@ -39,10 +46,16 @@ def link(image: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> An
 
 def link_source(file: str, blanks: Mapping[str, object], export: str) -> Any:
     """Compile and link one of the runtime's own files of LLVM IR."""
-    _jit()
     text = Template((Path(__file__).parent / file).read_text()).substitute(blanks)
+    key = cache.key(text, binding.get_process_triple())
+    if not (found := cache.find(key)):
+        cache.keep(key, found := Container({}, [np.frombuffer(_compile(text), np.uint8)]))
+    return link(found.blobs[0].tobytes(), {}, [export])
+
+
+def _compile(text: str) -> bytes:
+    _jit()
     parsed = binding.parse_assembly(text, binding.create_context())
     parsed.verify()
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(opt=1, reloc="pic", codemodel="small")
-    return link(machine.emit_object(parsed), {}, [export])
+    return target.create_target_machine(opt=1, reloc="pic", codemodel="small").emit_object(parsed)

@@ -3,18 +3,18 @@
 import ctypes
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from qcc.core import arrays
+from qcc.core import abi, arrays
 from qcc.core.arrays import pointer
 from qcc.core.dtypes import U8, Array
 from qcc.core.errors import InvalidValue, OutOfMemory
+from qcc.core.executable import Executable, constant_symbol
 from qcc.core.expr import Expr
-from qcc.core.signature import Signature
 from qcc.runtime import arguments, loader, pool, shortcut
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -48,25 +48,22 @@ class Workspace:
 
 
 class Native:
-    def __init__(
-        self,
-        image: bytes,
-        name: str,
-        constants: Mapping[str, Array],
-        signature: Signature,
-        workspace: Expr,
-        threads: int,
-    ):
+    def __init__(self, executable: Executable, threads: int):
+        name, signature = executable.name, executable.signature
         if (
             count := sum(map(len, (signature.inputs, signature.results, signature.sizes)))
         ) > _MAX_ARGUMENTS:
             raise InvalidValue(
                 f"at most {_MAX_ARGUMENTS} arrays and sizes can be passed, got {count}"
             )
-        self._signature, self._workspace = signature, workspace
-        self._constants = {symbol: arrays.aligned(array) for symbol, array in constants.items()}
-        imports = {symbol: arrays.address(array) for symbol, array in self._constants.items()}
-        self._library = loader.link(image, imports, [f"{name}_run"])
+        self._signature = signature
+        self._workspace = executable.workspace.substitute({abi.THREADS: Expr.of(threads)})
+        self._constants = list(map(arrays.aligned, executable.constants))
+        imports = {
+            constant_symbol(name, number): arrays.address(array)
+            for number, array in enumerate(self._constants)
+        }
+        self._library = loader.link(executable.image, imports, [f"{name}_run"])
         self._address = self._library[f"{name}_run"]
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)
         self._shortcut = shortcut.function() if count + 3 <= shortcut.MAX_ARGUMENTS else None

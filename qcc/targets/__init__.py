@@ -11,9 +11,17 @@ from qcc.targets.cpu import CPU_TARGETS
 from qcc.targets.gpu import GPU_TARGETS
 from qcc.targets.target import Target
 
-__all__ = ["TARGETS", "Atom", "Target", "find"]
+__all__ = ["TARGETS", "UNSPECIFIED", "Atom", "Target", "find"]
 
 TARGETS = {target.name: target for target in (*CPU_TARGETS, *GPU_TARGETS)}
+
+
+class _Default(str):
+    pass
+
+
+UNSPECIFIED = _Default("host")
+"""The host, unless the source has made a choice."""
 
 
 def find(name: object) -> Target:

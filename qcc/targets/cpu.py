@@ -12,6 +12,22 @@ _SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
 X86, ARM = f"x86_64-{_SYSTEM}", f"aarch64-{_SYSTEM}"
 HOST_TRIPLE = ARM if platform.machine().lower() in ("aarch64", "arm64") else X86
 
+_YMM, _ZMM, _TMM = 0x6, 0xE6, 0x60000
+CPUID = {
+    "fma": (1, 0, "c", 12, _YMM), "avx": (1, 0, "c", 28, _YMM), "f16c": (1, 0, "c", 29, _YMM),
+    "bmi": (7, 0, "b", 3, 0), "avx2": (7, 0, "b", 5, _YMM), "bmi2": (7, 0, "b", 8, 0),
+    "avx512f": (7, 0, "b", 16, _ZMM), "avx512dq": (7, 0, "b", 17, _ZMM),
+    "avx512bw": (7, 0, "b", 30, _ZMM), "avx512vl": (7, 0, "b", 31, _ZMM),
+    "avx512vnni": (7, 0, "c", 11, _ZMM), "avxvnni": (7, 1, "a", 4, _YMM),
+    "amx-bf16": (7, 0, "d", 22, _TMM), "amx-tile": (7, 0, "d", 24, _TMM),
+    "amx-int8": (7, 0, "d", 25, _TMM),
+}  # fmt: skip
+"""Each feature's leaf, subleaf, register and bit, and the state that the system must save."""
+AMX_PERMISSION = 0x1023, 18
+"""Linux's `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
+HWCAP = {"neon": (16, 1), "dotprod": (16, 20), "i8mm": (26, 13)}
+"""Each feature's entry in Linux's auxiliary vector, and its bit."""
+
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NATIVE = frozenset({"fma", "round", "f16"})

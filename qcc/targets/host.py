@@ -1,6 +1,8 @@
 """What the machine that we are on has."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -41,9 +43,16 @@ def missing(target: Target) -> list[str]:
     if device := target.device:
         runs = (capability := gpu_capability()) and device.runs_on(capability)
         return [] if runs else ["a GPU of compute capability {}.{}".format(*device.capability)]
-    if target.triple != HOST_TRIPLE:
-        return [f"the {target.triple.split('-')[0]} architecture"]
-    return [feature for feature in target.features if feature not in features()]
+    return missing_from_cpu(target.triple, target.features)
+
+
+def missing_from_cpu(triple: str, needed: Sequence[str]) -> list[str]:
+    if triple != HOST_TRIPLE:
+        architecture = triple.split("-")[0]
+        return [
+            triple if HOST_TRIPLE.startswith(architecture) else f"the {architecture} architecture"
+        ]
+    return [feature for feature in needed if feature not in features()]
 
 
 def caches(default: Caches) -> Caches:
@@ -60,12 +69,25 @@ def caches(default: Caches) -> Caches:
     return Caches(sizes.get("1") or default.l1, sizes.get("2") or default.l2)
 
 
-def usable_cores() -> int:
-    """The cores that this process may use: its affinity, capped by its cgroup's quota."""
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use: its affinity, capped by its cgroups' quotas."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):  # no cgroup, or the quota is "max"
-        return cores
+    return max(1, min([cores, *_quotas(root)]))
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """Of this process's cgroups and of all their parents, in either version of cgroups."""
+    groups = [("", "/"), ("cpu", "/")]  # a container sees its own as the root
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups += [(name, path) for name in controllers.split(",") if name in ("", "cpu")]
+    for controller, path in groups:
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controller else ("cpu.max",)
+        for group in (Path(path), *Path(path).parents):
+            folder = root / "sys/fs/cgroup" / controller / str(group).lstrip("/")
+            with suppress(OSError, ValueError):  # no such cgroup, or the quota is "max"
+                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+                if quota > 0:
+                    yield quota // period

@@ -1,6 +1,6 @@
 """What a machine can do. Passes read these fields, and never the name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcc.core.errors import InvalidValue
 from qcc.targets.atom import Atom
@@ -62,6 +62,11 @@ class Target:
     @property
     def lanes(self) -> int:
         return self.device.lanes if self.device else 1
+
+    @property
+    def identity(self) -> str:
+        """The same in every process, which the order of a set is not."""
+        return repr((replace(self, native=frozenset()), sorted(self.native)))
 
     def atom(self, name: str) -> Atom:
         for atom in self.atoms:

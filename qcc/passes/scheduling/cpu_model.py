@@ -19,6 +19,7 @@ _VECTORS_IN_FLIGHT = 4
 """Independent vectors in one step of pointwise code, to cover the latency of its long chains."""
 
 _MAX_TILE_ROWS = 8
+_GROUPED_ROWS = 6
 _UNROLL = 2
 _UNROLLED_DEPTH = 16
 _LATENCY = 6
@@ -146,7 +147,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         options.setdefault("max_rows", block[0])
     if small:
         # Each tile of rows would convert the weights again, or fetch them from far apart.
-        lone = in_place and (problem.prologue[1] > 1 or not problem.packed)
+        lone = problem.row_major or (in_place and problem.prologue[1] > 1)
         most = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
         block = multiple(block[0], tile[0], most), *block[1:]
         if problem.packed and not options["stage"]:
@@ -170,6 +171,9 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
         for across in (1, 2, 4, 8)
         if fewest <= across <= needed and free // across > 1
     ]
+    if problem.group and not atom.scratch_registers and free >= 4 * _GROUPED_ROWS:
+        # The running totals need registers too.
+        return _GROUPED_ROWS * m, 2 * n, math.gcd(problem.group, 8 * k)
     down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, fewest))
     # Unrolled, LLVM overlaps the steps, and has no register left for a second product.
     return down * m, across * n, k * (1 if atom.scratch_registers else _UNROLL)
@@ -187,7 +191,7 @@ def _cache_block(
         # A deep panel would take one cache line from each of thousands of rows. Take long stretches
         # of fewer rows, which the hardware prefetches: the more so if reading is all the cost.
         item, step = atom.dtypes[1].itemsize, math.lcm(tile[2], problem.group or 8)
-        height = multiple((8 if item >= 4 else 16) if small else 1024 // item, step, depth)
+        height = multiple(8 if small else 1024 // item, step, depth)
         width = 4096 if small else caches.l2 // 4096
         rows = multiple(384, tile[0], estimate(problem.rows))
         return rows, multiple(min(width, columns / (1 if problem.threads else 2)), tile[1]), height

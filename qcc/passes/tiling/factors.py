@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from qcc.core import layout
 from qcc.core.errors import InvalidIR
-from qcc.core.expr import ZERO, Expr, ceildiv, maximum, minimum
+from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
 from qcc.core.indexing import recombine
 from qcc.core.layout import Storage, Swizzle
 from qcc.core.memory import Memory, Tile
@@ -192,19 +192,25 @@ class StagedFactor(Factor):
         if not self.is_plain and self.storage:  # a longer prologue needs the registers
             depth = math.gcd(depth, _ROWS_AT_ONCE * self.atom.shape[2])
 
+        count = self.options.tile[self.side]
+
         def copy_tile(i: Expr, _: object) -> None:
-            steps = ceildiv(self.block_depth(block), depth)
-            loop("k", steps, lambda k, _: self.copy(panel, block, i, k * depth, depth))
+            steps, outer = ceildiv(self.block_depth(block), depth), self.start(panel, i)
+            loop(
+                "k",
+                steps,
+                lambda k, _: self.copy(panel, block, (outer, i * count, k * depth), (count, depth)),
+            )
 
         loop("i", Expr.of(1) if self.side else panel.rows.count, copy_tile)
 
-    def copy(self, panel: Panel, block: Expr, number: Expr, k: Expr, depth: int) -> None:
-        """Some depth of one tile, to its place in the buffer."""
-        count = self.options.tile[self.side]
-        start = self.start(panel, number), block * self.options.block[2] + k
+    def copy(self, panel: Panel, block: Expr, at: tuple[Expr, ...], shape: tuple[int, int]) -> None:
+        """`at` is the outer position in the factor and in the buffer, and the depth in the block."""
+        outer, place, k = at
+        start = outer, block * self.options.block[2] + k
         with self.nest.guarded():
-            value = self.compute(panel.batch, start, (count, depth), self.left(start[0]), depth)
-            self.nest.store(value, self.buffer, self.subscripts(block, number * count, k))
+            value = self.compute(panel.batch, start, shape, self.left(outer), shape[1])
+            self.nest.store(value, self.buffer, self.subscripts(block, place, k))
 
     def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
         count = self.options.tile[1] if self.side else step.height
@@ -214,6 +220,37 @@ class StagedFactor(Factor):
         if self.copies and self.read and not self.is_plain:
             return super().load(step, k, depth, {self.read.result: value})
         return self.nest.builder.cast(value, dtype_of(self.value))
+
+
+class TransposedFactor(StagedFactor):
+    """A run-time right factor whose columns lie far apart. A few at a time are read from end to
+    end, in whole cache lines, since many would evict each other."""
+
+    def stage(self, panel: Panel, block: Expr) -> None:
+        loop, (_, count, step) = self.nest.builder.loop, self.atom.shape
+        wanted = min(int(self.nest.problem.target.caches.line / self.nest.problem.weight_bytes), 64)
+        depth = step * math.gcd(self.options.block[2] // step, max(1, wanted // step))
+        whole = at_most(self.contraction.depth, self.options.block[2])
+
+        def columns(j: Expr, _: object) -> None:
+            def copy(k: Expr, _: object) -> None:
+                at = panel.column + j * count, j * count, k * depth
+                self.copy(panel, block, at, (count, depth))
+                if self.options.lookahead and self.is_plain and whole:
+                    fetch_next(at[0] + count, block * self.options.block[2], k)
+
+            loop("k", ceildiv(self.block_depth(block), depth), copy)
+
+        def fetch_next(column: Expr, start: Expr, k: Expr) -> None:
+            """As much as a step reads, of the next columns, in the order of their addresses."""
+            assert self.read is not None
+            memory, first = memory_of(self.read.source), self.indices(panel.batch, column, start)
+            ahead = memory.offset(exprs_at(self.read, "at", first)) + k * (count * depth)
+            size = count * depth * memory.dtype.itemsize
+            self.nest.prefetch(self.nest.buffer(self.read.source), [ahead], size, level=2)
+
+        valid = minimum(self.left(panel.column), self.options.tile[1])
+        loop("j", ceildiv(valid, count), columns)
 
 
 class BlockFactor(StagedFactor):
@@ -236,7 +273,8 @@ class BlockFactor(StagedFactor):
 
         def rows(k: Expr, _: object) -> None:
             def copy(j: Expr, _: object) -> None:
-                self.copy(replace(first, number=j), block, j, k * depth, depth)
+                at = first.columns.start(j), j * self.options.tile[1], k * depth
+                self.copy(first, block, at, (self.options.tile[1], depth))
 
             loop("j", first.columns.count, copy)
 
@@ -302,6 +340,8 @@ def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
     if ("lhs", "rhs")[side] not in nest.options.stage:
         return Factor(nest, contraction, side)
     if not nest.problem.target.device:
+        if side and not (nest.problem.packed or nest.problem.row_major):
+            return TransposedFactor(nest, contraction, side)
         whole = side and stages_whole_block(nest.problem, nest.options)
         return (BlockFactor if whole else StagedFactor)(nest, contraction, side)
     computed = nest.problem.threads or (side and nest.problem.converted)

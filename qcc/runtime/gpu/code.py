@@ -1,12 +1,10 @@
 """A compiled GPU program, and what follows from the shapes of a call's inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from qcc.core.dtypes import Array
-from qcc.core.expr import Expr
-from qcc.core.launches import Launch, Step, steps
-from qcc.core.signature import Signature
+from qcc.core.executable import Executable
+from qcc.core.launches import Step, steps
 
 Shapes = tuple[tuple[int, ...], ...]
 _MAX_PLANS = 1024
@@ -19,15 +17,12 @@ class Plan:
     steps: Sequence[Step]
 
 
-@dataclass(frozen=True)
 class Code:
-    ptx: str
-    target: str
-    launches: Sequence[Launch]
-    constants: Sequence[Array]
-    signature: Signature
-    arena: Expr
-    _plans: dict[Shapes, Plan] = field(default_factory=dict[Shapes, Plan])
+    def __init__(self, executable: Executable):
+        self.ptx, self.target = executable.image.decode(), executable.target
+        self.launches, self.constants = executable.launches, executable.constants
+        self.signature, self.arena = executable.signature, executable.workspace
+        self._plans: dict[Shapes, Plan] = {}
 
     def plan(self, given: Shapes) -> Plan:
         if (plan := self._plans.get(given)) is None:

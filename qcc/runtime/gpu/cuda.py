@@ -60,7 +60,7 @@ class _Loaded:
         memory = _Memory(cuda, cleanup)
         self.constants = [memory.allocate(array.nbytes) for array in code.constants]
         for address, array in zip(self.constants, code.constants, strict=True):
-            memory.write(address, staged.as_bytes(array))
+            memory.write(address, arrays.as_bytes(array))
         # A copy from pageable memory may return early, and not every stream waits for it.
         cuda.call("cuCtxSynchronize")
 

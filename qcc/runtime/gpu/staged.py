@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
-from qcc.core.dtypes import U8, Array
+from qcc.core.arrays import as_bytes
+from qcc.core.dtypes import Array
 from qcc.core.launches import Step
 from qcc.runtime import arguments
 from qcc.runtime.gpu.code import Code
@@ -21,13 +20,9 @@ class Session(Protocol):
     def launch(self, step: Step, bases: Sequence[int]) -> None: ...
 
 
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(U8)
-
-
 def upload(session: Session, array: Array) -> int:
     address = session.allocate(array.nbytes)
-    session.write(address, as_bytes(np.ascontiguousarray(array)))
+    session.write(address, as_bytes(array))
     return address
 
 

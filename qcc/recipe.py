@@ -1,0 +1,124 @@
+"""What a program is compiled from. xDSL is imported only when its IR is needed, which running
+cached or saved code does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qcc import targets
+from qcc.core import cache
+from qcc.core.container import Container
+from qcc.core.errors import InvalidType
+from qcc.core.executable import Executable
+from qcc.core.schedule import Schedule
+from qcc.frontend.digest import digest
+from qcc.frontend.graph import Graph
+from qcc.targets import Target
+from qcc.targets.target import Caches
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from qcc.code import MachineCode
+    from qcc.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Recipe:
+    module: Callable[[], ModuleOp]
+    """Makes the input IR anew."""
+    target: str | Target
+    schedule: Schedule
+    digest: Callable[[], str] | None = None
+    """Of the input, if it can be had without making the IR."""
+    saved: Container | None = None
+    """What `stored` gives, for a recipe that came from there."""
+
+    @staticmethod
+    def of(graph: Graph, target: str | Target, schedule: Schedule) -> Recipe:
+        def module() -> ModuleOp:
+            from qcc.frontend.emit import emit
+
+            return emit(graph)
+
+        return Recipe(module, target, schedule, lambda: digest(graph))
+
+    def changed(self, target: str | Target | None, schedule: Schedule | None = None) -> Recipe:
+        if target is None and schedule is None:
+            return self
+        target = self.target if target is None else target
+        return replace(self, target=target, schedule=schedule or self.schedule, saved=None)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        from qcc.pipeline import Pipeline
+
+        return Pipeline.of(self.module(), self.target, self.schedule)
+
+    @cached_property
+    def code(self) -> MachineCode:
+        from qcc.code import MachineCode
+
+        return MachineCode(self.pipeline)
+
+    def executable(self) -> Executable:
+        if self.digest is None or not cache.capacity():
+            return self.code.executable()
+        key = cache.key(self.digest(), targets.find(self.target).identity, self.schedule)
+        if found := cache.find(key):
+            return Executable.restored(found)
+        executable = self.code.executable()
+        cache.keep(key, executable.stored())
+        return executable
+
+    def export(self, file: Path, name: str | None, fortran: bool, names: Sequence[str]) -> None:
+        from qcc import export
+
+        if not isinstance(names, str | list | tuple):
+            raise InvalidType(f"targets must be a list of names, got {names!r}")
+        chosen = {
+            t.name: t for t in map(targets.find, [names] if isinstance(names, str) else names)
+        }
+        recipes = [self.changed(target) for target in chosen.values()] or [self]
+        name = export.check(file, name, [recipe.pipeline.target for recipe in recipes], fortran)
+        export.write(file, name, [recipe.code for recipe in recipes], fortran)
+
+    def stored(self) -> Container:
+        """The input IR and its large constants, and the choices that were made for it."""
+        if self.saved:
+            return self.saved
+        from qcc.dialects import text
+
+        source, target = self.pipeline.source, self.pipeline.target
+        constants = text.large_constants(source)
+        table = {
+            "ir": text.show(source),
+            "origins": text.origins(source),
+            "constants": [constant.name for constant in constants],
+            "target": target.name,
+            "caches": [target.caches.l1, target.caches.l2],
+            "schedule": self.schedule.kernels,
+        }
+        return Container(table, [constant.array for constant in constants])
+
+    @staticmethod
+    def restored(saved: Container, name: str) -> Recipe:
+        table: dict[str, Any] = saved.table
+
+        def module() -> ModuleOp:
+            from qcc.dialects import text
+
+            source = text.parse(table["ir"], name)
+            data = dict(zip(table["constants"], saved.blobs, strict=True))
+            for constant in text.large_constants(source):
+                constant.supply(data[constant.name])
+            text.set_origins(source, table["origins"])
+            return source
+
+        known = targets.TARGETS.get(table["target"])
+        target = replace(known, caches=Caches(*table["caches"])) if known else table["target"]
+        return Recipe(module, target, Schedule(table["schedule"]), saved=saved)

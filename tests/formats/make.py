@@ -1,0 +1,19 @@
+"""Writes the fixture for the current format: `python -m tests.formats.make`. Never replace one."""
+
+from pathlib import Path
+
+import numpy as np
+
+import qcc
+from qcc.core.container import VERSION
+
+W = (np.arange(120) % 251 - 60).astype(np.int8).reshape(12, 10)
+SOURCE = "def layer(x, shift): return qcc.relu(x @ W + shift[:, None])"
+
+if __name__ == "__main__":
+    exec(compile(SOURCE, "layer.py", "exec"), names := {"qcc": qcc, "W": W})
+    specs = qcc.Spec(("m", 12), "int8"), qcc.Spec(("m",), "int32")
+    for target in ("generic", "sm_80"):
+        path = Path(__file__).with_name(f"{VERSION}-{target}.qcc")
+        assert not path.exists()
+        qcc.compile(names["layer"], *specs, target=target).save(path)
