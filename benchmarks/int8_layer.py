@@ -1,7 +1,6 @@
 """The fused int8 layer: gelu(x @ w * x_scale * w_scale + bias), with a float32 result."""
 
 import math
-import os
 import time
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 import qcc
 from benchmarks import limits
 from benchmarks.timing import race, table
-from qcc.targets import host
 
 SHAPES = [
     (2, 8192, 128), (1, 4096, 4096), (16, 4096, 4096), (128, 384, 1536), (128, 768, 3072),
@@ -33,16 +31,16 @@ class Layer:
         y = self.x.astype(np.float64) @ self.w * self.w_scale * self.x_scale + self.bias
         return 0.5 * y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
 
-    def compile(self, threads, schedule=None):
+    def compile(self, threads, schedule=None, target="host"):
         def layer(x, x_scale):
             y = (x @ self.w).astype("float32") * self.w_scale * x_scale[:, None] + self.bias
             return qcc.gelu(y, approximate="tanh")
 
         specs = qcc.Spec(("m", len(self.w)), "int8"), qcc.Spec(("m",), "float32")
-        return qcc.compile(layer, *specs, threads=threads, schedule=schedule)
+        return qcc.compile(layer, *specs, threads=threads, schedule=schedule, target=target)
 
-    def qcc(self, threads, schedule=None):
-        program, scales = self.compile(threads, schedule), np.full(len(self.x), self.x_scale)
+    def qcc(self, threads, **options):
+        program, scales = self.compile(threads, **options), np.full(len(self.x), self.x_scale)
         return lambda: program(self.x, scales)
 
     def onednn(self, threads, unsigned):
@@ -94,12 +92,7 @@ def checked(layer, contenders):
     return contenders
 
 
-def hold_peers():
-    """qcc has no AMX atom, so oneDNN is held to its instructions, and ONNX Runtime left out."""
-    amx = "amx-int8" in host.features()
-    if amx:
-        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
-    return {"oneDNN": Layer.onednn} | ({} if amx else {"ONNX Runtime": Layer.onnx_runtime})
+PEERS = {"oneDNN": Layer.onednn, "ONNX Runtime": Layer.onnx_runtime}
 
 
 def _with_limits(layer):
@@ -109,7 +102,7 @@ def _with_limits(layer):
     return calls, 2 * len(layer.x) * layer.w.size / operations
 
 
-def _faster_form(make, layer, threads):
+def faster_form(make, layer, threads):
     """A peer gets whichever of int8 and uint8 activations it is faster on. oneDNN can be thousands
     of times slower on int8, so a few rows decide."""
     few = Layer(min(len(layer.x), 2), min(len(layer.w), 512), min(layer.w.shape[1], 512))
@@ -118,10 +111,10 @@ def _faster_form(make, layer, threads):
 
 
 def against_peers(shapes, threads=1):
-    peers, rows, ratios = hold_peers(), [], []
+    peers, rows, ratios = PEERS, [], []
     for m, k, n in shapes:
         layers = {"same": Layer(m, k, n), "full": Layer(m, k, n, largest=127)}
-        calls = {peer: _faster_form(make, layers["same"], threads) for peer, make in peers.items()}
+        calls = {peer: faster_form(make, layers["same"], threads) for peer, make in peers.items()}
         calls, loops = checked(layers["same"], calls) | {"read": limits.reader(k * n)}, {}
         for name, layer in layers.items():
             own, loops[name] = _with_limits(layer)

@@ -8,17 +8,19 @@ import re
 import numpy as np
 
 from qcc import targets
-from qcc.backends import arithmetic, codegen, cpu, llvm
+from qcc.backends import arithmetic, codegen, cpu, llvm, matrix_registers
 from qcc.core.arrays import address, aligned_empty
 from qcc.core.layout import count
 from qcc.runtime import loader
 
-_ACCUMULATORS = 12
+
+def _accumulators(atom):
+    return 4 if atom.registers else 12
 
 
-def _native(build):
-    """Compile `void run(ptr data, i64 steps)` for the host."""
-    target = targets.find("host")
+def _native(build, target="host"):
+    """Compile `void run(ptr data, i64 steps)`."""
+    target = targets.find(target)
     module = cpu.new_module(target)
     f = llvm.Function(module, "run", "void")
     data, steps = f.parameter("ptr", "data"), f.parameter("i64", "steps")
@@ -32,6 +34,8 @@ def _native(build):
 
 def _opaque(f, value):
     """The same value, which LLVM must treat as new. It costs no instruction."""
+    if matrix_registers.fits(value.type):
+        return value
     register = "v" if "x86" in f.module.parts["triple"] else "w"
     return f.emit(value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})')
 
@@ -49,7 +53,9 @@ def _atom_loop(atom, f, target, data, steps):
             sums[number] = arithmetic.mma(f, atom, left, rhs, old)
         return [left, *sums]
 
-    return f.loop("step", steps, [lhs, *(_opaque(f, acc) for _ in range(_ACCUMULATORS))], body)
+    return f.loop(
+        "step", steps, [lhs, *(_opaque(f, acc) for _ in range(_accumulators(atom)))], body
+    )
 
 
 def _read_loop(f, target, data, steps):
@@ -62,14 +68,17 @@ def _read_loop(f, target, data, steps):
 
 
 def atom_of(program):
-    return targets.find("host").atom(re.search(r'atom "(.*?)"', program.ir("legalize"))[1])
+    return targets.find(program.target).atom(re.search(r'atom "(.*?)"', program.ir("legalize"))[1])
 
 
-def multiplier(atom):
+def multiplier(atom, target="host"):
     """A call that only repeats the atom, and its operations. A multiply-add counts as two."""
-    run, data = _native(functools.partial(_atom_loop, atom)), aligned_empty([256], np.dtype("u1"))
+    run, data = (
+        _native(functools.partial(_atom_loop, atom), target),
+        aligned_empty([1024], np.dtype("u1")),
+    )
     data[:] = 3
-    return lambda: run(data, 100_000), 2 * math.prod(atom.shape) * _ACCUMULATORS * 100_000
+    return lambda: run(data, 100_000), 2 * math.prod(atom.shape) * _accumulators(atom) * 100_000
 
 
 def reader(size):

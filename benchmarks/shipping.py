@@ -39,6 +39,8 @@ print(time.perf_counter() - start, peak() - before)
 def _best(code, folder, runs=5):
     """In new processes, with a cache of their own."""
     settings = os.environ | {"QCC_CACHE_DIR": f"{folder}/cache", "QCC_CACHE_MB": "50"}
+    # An installed package has its bytecode, and a checkout may not.
+    settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}
     command = [sys.executable, "-c", code]
     outputs = [subprocess.check_output(command, cwd=folder, env=settings) for _ in range(runs)]
     return min(tuple(map(float, output.split())) for output in outputs)

@@ -6,17 +6,15 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from qcc import targets
+from qcc import driver, targets
 from qcc.core.errors import Error, InvalidType
 from qcc.core.signature import Spec
 from qcc.frontend.graph import Graph
 from qcc.frontend.tensor import Tensor
 from qcc.frontend.tracer import describe, input_names, spec_of, trace
-
-if TYPE_CHECKING:
-    from qcc.program import Program
+from qcc.program import Program
 
 _OPTIONS = ("target", "threads", "schedule", "simulate")
 _MAX_REMEMBERED = 4096
@@ -106,8 +104,6 @@ class Jitted:
         return family[-1][1]
 
     def _compile(self, function: Callable[..., Any], specs: Sequence[Spec]) -> Program:
-        from qcc import driver  # decorating a function needs no compiler yet
-
         return driver.compile(self._trace(function, specs), **self.options)
 
     def _bound(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:

@@ -17,7 +17,6 @@ from qcc.core.errors import InvalidType, InvalidValue, Unavailable
 from qcc.core.executable import Executable
 from qcc.core.shapes import MAX_ELEMENTS
 from qcc.runtime import arguments
-from qcc.runtime.native import Native
 from qcc.saving import Saved
 from qcc.targets import host
 
@@ -155,6 +154,8 @@ def _callable(executable: Executable, threads: int, simulate: bool) -> Callable[
     if simulate:
         raise InvalidValue(f"simulate=True needs a GPU target, not {executable.target}")
     if not (problem := lacking(executable)):
+        from qcc.runtime.native import Native
+
         return Native(executable, threads)
 
     def refuse(*_: object) -> None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qcc import targets
+from qcc import self_check, targets
 from qcc.core import cache
 from qcc.core.container import Container
 from qcc.core.errors import InvalidType
@@ -37,6 +37,10 @@ class Recipe:
     """Of the input, if it can be had without making the IR."""
     saved: Container | None = None
     """What `stored` gives, for a recipe that came from there."""
+
+    def __post_init__(self) -> None:
+        if self.target == "host":
+            self_check.settle_host()
 
     @staticmethod
     def of(graph: Graph, target: str | Target, schedule: Schedule) -> Recipe:
@@ -80,6 +84,7 @@ class Recipe:
 
         if not isinstance(names, str | list | tuple):
             raise InvalidType(f"targets must be a list of names, got {names!r}")
+        self_check.settle_host()
         chosen = {
             t.name: t for t in map(targets.find, [names] if isinstance(names, str) else names)
         }

@@ -42,7 +42,7 @@ def test_an_invented_atom(atom, constant, random):
     def function(x, w):
         return x @ (b if constant else w) + 7
 
-    pipeline = driver.pipeline(function, [a, b], target)
+    pipeline = driver.recipe(function, [a, b], target).pipeline
     for program in pipeline.stages(pipeline.passes, verifying=True):
         assert_same_bits(evaluator.evaluate(program, target, [a, b])[0], product(a, b) + 7)
     compiled = qcc.compile(function, a, b, target=target)
@@ -62,7 +62,7 @@ def test_an_invented_atom_for_cooperating_threads(random):
     gpu = targets.find("sm_80")
     target = replace(gpu, name="invented", atoms=(atom,), device=replace(gpu.device, lanes=4))
     a, b = integers(random, (19, 150)), integers(random, (150, 14))
-    pipeline = driver.pipeline(lambda x: x @ b + 7, [a], target)
+    pipeline = driver.recipe(lambda x: x @ b + 7, [a], target).pipeline
     for program in pipeline.stages(pipeline.passes, verifying=True):
         assert_same_bits(evaluator.evaluate(program, target, [a])[0], product(a, b) + 7)
 

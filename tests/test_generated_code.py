@@ -35,11 +35,15 @@ def loops(assembly, kernel):
         ("avx-vnni", "{vex}", 24, 23),
         ("avx512", "vpmaddwd", 24, 40),
         ("avx2", "vpmaddwd", 12, 26),
-        ("neon-dot", "sdot", 48, 34),
+        ("neon-dot", "sdot", 48, 35),
+        ("neon-i8mm", "smmla", 24, 14),
+        ("neon", "smlal", 24, 19),
+        ("amx", "tdpbusd", 4, 14),
     ],
 )
 def test_the_main_loop(target, instruction, count, others):
     found = loops(layer(768, 3072, target).assembly, "kernel0_wide")
+    found = sorted(found, key=len)
     hottest = max(found, key=lambda lines: sum(line.startswith(instruction) for line in lines))
     assert Counter(line.split()[0] for line in hottest)[instruction] == count
     assert len(hottest) - count <= others

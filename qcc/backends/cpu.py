@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects.func import FuncOp
 
-from qcc.backends import llvm
+from qcc.backends import arithmetic, llvm, matrix_registers
 from qcc.backends.llvm import Function, Module, Value, i32, i64
 from qcc.backends.translator import Translator
 from qcc.dialects import vec
+from qcc.dialects.types import dtype_of, lanes_of
 from qcc.targets import Target
 
 # A launch's block of arguments, in 64-bit slots.
@@ -88,6 +89,19 @@ class _Kernel(Translator):
             scratch, "i8", op.offset.data[0]
         )
         self.handlers[vec.PrefetchOp] = self._prefetch
+        if any(atom.form == "tiles" for atom in target.atoms):
+            self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
+
+    def _load_tile(self, op: vec.LoadOp) -> Value:
+        type_ = llvm.vector(lanes_of(op.result), arithmetic.stored(dtype_of(op.result)))
+        if op.first or not matrix_registers.fits(type_):
+            return self._load(op)
+        return matrix_registers.load(self.f, type_, self.address(op, op.buffer, op.at.data[0]))
+
+    def _store_tile(self, op: vec.StoreOp) -> None:
+        if op.first or not matrix_registers.fits((value := self.values[op.value]).type):
+            return self._store(op)
+        matrix_registers.store(self.f, value, self.address(op, op.buffer, op.at.data[0]))
 
     def _prefetch(self, op: vec.PrefetchOp) -> None:
         read, locality, data = i32(0), i32(4 - op.level.data), i32(1)

@@ -158,6 +158,8 @@ class Function:
     def shuffle(self, first: Value, second: Value | None, lanes: Sequence[int | None]) -> Value:
         mask = numbers("i32", ["poison" if lane is None else lane for lane in lanes])
         other = second or Value(first.type, "poison")
+        if not first.text.startswith("%"):  # LLVM aborts on storing an interleaving of constants
+            first = self.emit(first.type, f"freeze {first}")
         type_ = vector(len(lanes), split(first.type)[1])
         return self.emit(type_, f"shufflevector {first}, {other}, {mask}")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
-from qcc import driver, pipeline
+from qcc import driver, pipeline, self_check
 from qcc.cli import arrays, sources
 from qcc.core import cache as disk_cache
 from qcc.core import files
@@ -14,7 +14,7 @@ from qcc.core.errors import InvalidValue
 from qcc.dialects import text
 from qcc.pipeline import Pipeline
 from qcc.runtime import arguments
-from qcc.targets import TARGETS, UNSPECIFIED, find, host
+from qcc.targets import DISTRUSTED, TARGETS, UNSPECIFIED, find, host
 
 
 def compile(options: Namespace) -> None:
@@ -66,11 +66,13 @@ def opt(options: Namespace) -> None:
 
 
 def targets(options: Namespace) -> None:
+    self_check.settle_host()
     for name, target in TARGETS.items():
-        status = (
-            "host" if name == find("host").name else "" if host.missing(target) else "runs here"
-        )
-        print(f"{name:12} {status:10} {target.description}")
+        status = "host" if name == find("host").name else "runs here"
+        status = "wrong here" if name in DISTRUSTED else status
+        lacking = host.missing(target)
+        needs = f" (missing: {', '.join(lacking)})" if lacking else ""
+        print(f"{name:12} {'' if lacking else status:10} {target.description}{needs}")
 
 
 def cache(options: Namespace) -> None:

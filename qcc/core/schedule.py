@@ -26,7 +26,7 @@ class Options:
     """What one step computes in registers. Each size is a multiple of the atom's."""
 
     atom: str | None = None
-    """The matrix instruction, for a kernel that has a contraction. Variants share it."""
+    """The matrix instruction of a contraction. Only integer variants may differ in it."""
 
     max_rows: int | None = None
     """The first variant whose limit the kernel's rows do not exceed runs. `wide` has none."""

@@ -46,8 +46,8 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
     options = [settings.schedule.options(op.label.data, v, contracts=True) for v in VARIANTS]
     asked = {given["atom"] for given in options if "atom" in given}
-    if len(asked) > 1:
-        raise InvalidValue(f"schedule of {op.label.data}: its variants must share one atom")
+    if len(asked) > 1:  # the operands are prepared for the largest
+        asked = {max(sorted(asked), key=lambda name: math.prod(settings.target.atom(name).shape))}
     asked = asked or {c.atom.data for c in op.contractions if c.atom}
     given = tuple(map(dtype_of, op.contractions[0].factors))
     result = dtype_of(op.contractions[0].result)
@@ -77,6 +77,8 @@ def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
         for a in able
         if not any(s % n for size in sizes for s, n in zip(size, a.shape, strict=False))
     ] or able
+    if not chosen and not _suits_matrix_registers(op):
+        able = [atom for atom in able if not atom.registers] or able
     if result != I32:
         return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
     # Shifting one factor needs the sums of the other, which for run-time weights is a second read.
@@ -84,8 +86,19 @@ def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
     kept = int(all(read.source.owner in known for read in reads))
     return max(
         able,
-        key=lambda a: (bool(a.largest_rhs), a.dtypes[:2] == given, a.dtypes[kept] == given[kept]),
+        key=lambda a: (
+            bool(a.largest_rhs),
+            a.dtypes[:2] == given,
+            a.dtypes[kept] == given[kept],
+            math.prod(a.shape) / a.cycles,
+        ),
     )
+
+
+def _suits_matrix_registers(op: MapOp) -> bool:
+    """Groups cannot be scaled in them, and a small product would be mostly padding."""
+    large = all(estimate(c.depth) >= 32 and not c.group for c in op.contractions)
+    return large and estimate(op.extents.data[2]) >= 8
 
 
 def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[bool, bool, bool, float]:

@@ -35,8 +35,11 @@ def pack(program: ModuleOp, settings: Settings) -> None:
         expect(op.schedule, f"{op.label.data} needs a schedule")
         variants = [options for _, options in op.fields()["schedule"]]
         for contraction in op.contractions:
-            atom = settings.target.atom(contraction.fields()["atom"])
-            step = math.lcm(*(copy_depth(atom, v, settings.target) for v in variants))
+            *_, atom = atoms = [
+                settings.target.atom(v.atom or contraction.fields()["atom"]) for v in variants
+            ]
+            pairs = zip(atoms, variants, strict=True)
+            step = math.lcm(*(copy_depth(a, v, settings.target) for a, v in pairs))
             for side in (0, 1):
                 if (tensor := _hoisted(op, contraction, side, settings.target)) is None:
                     continue
@@ -67,6 +70,12 @@ def fragment_order(atom: Atom, columns: int) -> Digits:
     """One step of depth of a panel of the right factor, which is indexed [column, depth]."""
     fragment = tuple(digit for digit in atom.layouts[1].digits if digit.axis is not None)
     return merged(transposed((*fragment, Digit(1, columns // atom.shape[1], atom.shape[1]))))
+
+
+def row_order(atom: Atom, operand: int) -> Digits:
+    """One fragment of the left factor or of the sums, if that spans several rows."""
+    digits = tuple(d for d in atom.layouts[operand].digits if d.axis is not None)
+    return digits if atom.shape[0] > 1 else ()
 
 
 def copy_depth(atom: Atom, options: Options, target: Target) -> int:

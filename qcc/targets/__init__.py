@@ -41,7 +41,16 @@ def find(name: object) -> Target:
     return TARGETS[name]
 
 
-@cache
+DISTRUSTED: set[str] = set()
+"""The targets that failed their self-check on this machine."""
+
+
 def _host() -> Target:
-    best = [target for target in CPU_TARGETS if not host.missing(target)][-1]
-    return replace(best, caches=host.caches(best.caches))
+    return next(target for target in reversed(_runnable()) if target.name not in DISTRUSTED)
+
+
+@cache
+def _runnable() -> list[Target]:
+    able = [target for target in CPU_TARGETS if not host.missing(target)]
+    caches = host.caches(able[-1].caches)
+    return [replace(target, caches=caches) for target in able]

@@ -21,6 +21,7 @@ class Atom:
     form: str = "acc, lhs, rhs"
     """The intrinsic's arguments. Where `acc` is not among them, its result is added to `acc`.
     "words" passes lhs and rhs as 32-bit words and acc as scalars, and gives a struct of those.
+    "tiles" passes the sizes, and then the operands in matrix registers.
     "fused" spells a float atom out with fused multiply-adds."""
 
     word: str = "i32"
@@ -37,6 +38,9 @@ class Atom:
     largest_rhs: int | None = None
     """If the atom can saturate: it does not while the right factor's magnitude is at most this."""
 
+    registers: int | None = None
+    """If its operands have registers of their own: how many."""
+
     def __post_init__(self) -> None:
         for layout, shape in zip(self.layouts, self.operand_shapes, strict=True):
             if not covers(layout.digits, shape) or layout.register or layout.warp:
@@ -47,6 +51,12 @@ class Atom:
     @property
     def threads(self) -> int:
         return count(self.layouts[2].lane)
+
+    def can_replace(self, other: "Atom") -> bool:
+        """On operands that were prepared for the other, and with the same bits."""
+        finer = not any(b % a for a, b in zip(self.shape, other.shape, strict=True))
+        exact = self.dtypes[2] == I32 and self.largest_rhs in (None, other.largest_rhs)
+        return self == other or (finer and exact and self.dtypes == other.dtypes)
 
     @property
     def operand_shapes(self) -> tuple[tuple[int, int], ...]:
@@ -73,6 +83,19 @@ def dot_product(
     scratch = 0 if intrinsic and "acc" in form else 1  # for the product, before it is added
     dtypes = lhs, rhs, lhs if lhs in FLOATS else I32
     return Atom(name, (1, lanes, depth), dtypes, layouts, intrinsic, form, "i32", cycles, scratch)
+
+
+def matrix_product(
+    name: str, shape: tuple[int, int, int], word: int, lhs: DType, rhs: DType, intrinsic: str
+) -> Atom:
+    """One thread's small matrices, in row order. The right one is in words of depth."""
+    m, n, k = shape
+    layouts = (
+        Layout((Digit(1, k), Digit(0, m))),
+        Layout(significant(Digit(0, word), Digit(1, n), Digit(0, k // word, word))),
+        Layout((Digit(1, n), Digit(0, m))),
+    )
+    return Atom(name, shape, (lhs, rhs, F32 if lhs in FLOATS else I32), layouts, intrinsic)
 
 
 def multiply_adds(vector_bytes: int, fused: bool = True) -> tuple[Atom, ...]:

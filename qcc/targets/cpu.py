@@ -4,8 +4,8 @@ import platform
 import sys
 from dataclasses import replace
 
-from qcc.core.dtypes import I8, I16, I32, U8
-from qcc.targets.atom import dot_product, multiply_adds
+from qcc.core.dtypes import BF16, I8, I16, I32, U8
+from qcc.targets.atom import dot_product, matrix_product, multiply_adds
 from qcc.targets.target import Caches, Target
 
 _SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
@@ -58,6 +58,21 @@ _SWAPPED_256, _SWAPPED_512 = (
 )
 _SDOT = dot_product("sdot", 4, 4, I8, I8, "llvm.aarch64.neon.sdot.v4i32.v16i8")
 
+_MMLA = tuple(
+    matrix_product(name, (2, 2, 8), 8, lhs, rhs, f"llvm.aarch64.neon.{name}.v4i32.v16i8")
+    for name, lhs, rhs in (("smmla", I8, I8), ("usmmla", U8, I8), ("ummla", U8, U8))
+)
+# Only the signs that VNNI has too, so that it can take over when there are few rows.
+_AMX = tuple(
+    replace(
+        matrix_product(name, (16, 16, 16 * word), word, lhs, rhs, f"llvm.x86.{name}.internal"),
+        form="tiles", cycles=16, registers=8,
+    )
+    for name, word, lhs, rhs in (
+        ("tdpbusd", 4, U8, I8), ("tdpbsud", 4, I8, U8), ("tdpbf16ps", 2, BF16, BF16)
+    )
+)  # fmt: skip
+
 _PORTABLE = "portable 128-bit vectors, for any CPU of this architecture"
 _GENERIC_X86 = Target("generic", _PORTABLE, X86, "x86-64", (), 16, 16, (_PAIRS,))
 _GENERIC_ARM = Target("generic", _PORTABLE, ARM, "generic", (), 16, 32, (_WIDEN,), _NATIVE)
@@ -77,7 +92,7 @@ _INTEGER_TARGETS = (
     Target(
         "avx-vnni", "x86-64 with the 256-bit int8 dot product",
         X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256, _SWAPPED_256), _NATIVE,
-        smallest_masked=4,
+        smallest_masked=4, proven=False,
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
@@ -85,12 +100,22 @@ _INTEGER_TARGETS = (
         smallest_masked=1,
     ),
     Target(
+        "amx", "x86-64 with tile registers, for int8 and bfloat16",
+        X86, "x86-64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8", "amx-bf16"), 64, 32,
+        (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _NATIVE, Caches(48 * 1024, 2048 * 1024),
+        smallest_masked=1, proven=False,
+    ),
+    Target(
         "neon", "AArch64; int8 is widened to 16 bits",
-        ARM, "generic", ("neon",), 16, 32, (_WIDEN,), _NATIVE,
+        ARM, "generic", ("neon",), 16, 32, (_WIDEN,), _NATIVE, proven=False,
     ),
     Target(
         "neon-dot", "AArch64 with the int8 dot product",
-        ARM, "generic", ("neon", "dotprod"), 16, 32, (_SDOT,), _NATIVE,
+        ARM, "generic", ("neon", "dotprod"), 16, 32, (_SDOT,), _NATIVE, proven=False,
+    ),
+    Target(
+        "neon-i8mm", "AArch64 with the int8 matrix product",
+        ARM, "generic", ("neon", "dotprod", "i8mm"), 16, 32, (_SDOT, *_MMLA), _NATIVE, proven=False,
     ),
 )  # fmt: skip
 

@@ -1,6 +1,8 @@
 """What the machine that we are on has."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -8,8 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from qcc.targets.cpu import HOST_TRIPLE
+from qcc.targets.cpu import AMX_PERMISSION, HOST_TRIPLE
 from qcc.targets.target import Caches, Target
+
+_ASK_FOR_TILES = 158, *AMX_PERMISSION  # the number of arch_prctl
 
 
 @cache
@@ -18,9 +22,13 @@ def features() -> frozenset[str]:
     import llvmlite.binding as llvm
 
     try:
-        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+        found = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
     except RuntimeError:  # LLVM cannot ask on this system
         return frozenset()
+    # Linux kills a process that uses the tile registers without asking.
+    allowed = "amx-tile" in found and sys.platform == "linux"
+    allowed = allowed and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0
+    return found if allowed else found - {"amx-tile"}
 
 
 @cache

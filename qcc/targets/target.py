@@ -58,6 +58,8 @@ class Target:
 
     smallest_masked: int | None = None
     """Bytes in the narrowest element that a load or store can mask, if it can."""
+    proven: bool = True
+    """Whether its code has been seen to run on silicon. If not, `host` checks it first."""
 
     @property
     def lanes(self) -> int:

@@ -6,10 +6,11 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from qcc import driver
 from qcc.core.dtypes import BOOL
 from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.core.expr import Expr, size
@@ -18,13 +19,11 @@ from qcc.frontend import tracer
 from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
 from qcc.frontend.sizes import Size, as_integer
 from qcc.just_in_time import Jitted, check_options
+from qcc.program import Program
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.tile import indices
 from qcc.tile.operations import GlobalTensor
 from qcc.tile.trace import Trace
-
-if TYPE_CHECKING:
-    from qcc.program import Program
 
 _MAX_BLOCKS = 2**31 - 1
 _BLOCKS = "blocks_"
@@ -72,8 +71,6 @@ class Kernel:
         `blocks` is a number, or a function of some run-time sizes by their names, such as
         `lambda m: tile.ceildiv(m, 64)`.
         """
-        from qcc import driver
-
         check_options(None, options)
         return driver.compile(self.graph(inputs, blocks), **self.options | options)
 

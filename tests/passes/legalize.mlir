@@ -1,4 +1,4 @@
-// This atom wants an unsigned left factor, so 128 times each column's sum comes off again.
+// This atom wants one unsigned factor, so 128 times each row's sum comes off again.
 builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx512-vnni"} {
   func.func @f(%x: !qcc.tensor<i8[m, 8]>, %w: !qcc.tensor<i8[8, 64]>) -> !qcc.tensor<i32[m, 64]> {
     %y = qcc.map "kernel0" (%batch in 1, %row in m, %column in 64) : !qcc.tensor<i32[m, 64]> {
@@ -12,13 +12,13 @@ builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx512-vnni"} {
     func.return %y : !qcc.tensor<i32[m, 64]>
   }
 }
-// CHECK: %column_sums = qcc.map "kernel0_column_sums" (%batch in 1, %row in 1, %column in 64)
+// CHECK: %row_sums = qcc.map "kernel0_row_sums" (%batch in 1, %row in m, %column in 1)
 // CHECK:   qcc.literal 128 : i32
 // CHECK: qcc.map "kernel0"
-// CHECK:   atom "vpdpbusd.512"
+// CHECK:   atom "vpdpbusd.512.swapped"
 // CHECK:     qcc.xor
 // CHECK:     qcc.bitcast {{.*}} : ui8
-// CHECK:   qcc.read %column_sums[0, 0, %column_1]
+// CHECK:   qcc.read %row_sums[0, %row_1, 0]
 // CHECK:   qcc.sub
 
 // -----

@@ -12,4 +12,4 @@ builtin.module attributes {qcc.stage = "hoist-operands", qcc.target = "neon-dot"
     func.return %y : !qcc.tensor<i32[m, 64]>
   }
 }
-// CHECK: schedule [small({{.*}}tile = [6, 16, 8], atom = "sdot", max_rows = 24, stage = ["rhs"]{{.*}}), wide({{.*}}stage = ["rhs"]
+// CHECK: schedule [small({{.*}}tile = [6, 16, 8], atom = "sdot", max_rows = 6, stage = ["rhs"]{{.*}}), wide({{.*}}stage = ["rhs"]

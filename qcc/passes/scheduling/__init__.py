@@ -47,7 +47,9 @@ def _options(problem: Problem, variant: str, given: Given) -> Options:
     try:
         rules.check_ranks(problem, *(given[key] for key in ("block", "tile") if key in given))
         if device := problem.target.device:
-            gpu_model.complete(problem, device, variant, given := dict(given))
+            gpu_model.complete(
+                problem.using(given.get("atom")), device, variant, given := dict(given)
+            )
         else:
             cpu_model.complete(problem, variant, given := dict(given))
         rules.check(problem, variant, options := Options(**given))

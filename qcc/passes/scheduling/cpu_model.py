@@ -28,6 +28,7 @@ _PREFETCH_BYTES = 2048
 _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
 _TASK_COLUMNS = 64
+_STAGED_COLUMNS = 512
 
 
 def complete(problem: Problem, variant: str, options: Given) -> None:
@@ -36,7 +37,24 @@ def complete(problem: Problem, variant: str, options: Given) -> None:
     elif _is_tiny(problem, problem.atom):
         _tiny_contraction(problem, problem.atom, options)
     else:
-        _contraction(problem, problem.atom, variant, options)
+        _variant(problem, problem.atom, variant, options)
+
+
+def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
+    """With few rows, an atom of one row wastes less. It must keep to the other's packed panels."""
+    others = [a for a in problem.target.atoms if a.shape[0] == 1 and a.can_replace(atom)]
+    if (
+        atom.shape[0] > 1
+        and others
+        and variant == "small"
+        and not options.keys() & {"atom", "tile", "block"}
+    ):
+        columns = _register_tile(problem, atom)[1]
+        rows = min(_MAX_TILE_ROWS // 2, atom.shape[0] - 1)
+        options |= {"atom": others[0].name, "tile": (rows, columns, atom.shape[2])}
+        options.setdefault("max_rows", rows)
+    problem = problem.using(options.get("atom"))
+    _contraction(problem, problem.atom or atom, variant, options)
 
 
 def workers(stages: Iterable[tuple[Problem, Expr]]) -> Expr:
@@ -136,7 +154,12 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     # Staging pays once enough rows share the converted block.
     in_place = problem.packed or (small and problem.row_major and atom.shape[2] == 1)
     converts = not in_place or (problem.widened and not small)
-    options.setdefault("stage", ("rhs",) if converts else ())
+    # A fragment of several rows is loaded in one piece, from a copy in its own order.
+    gathers = atom.shape[0] > 1
+    options.setdefault(
+        "stage",
+        ("lhs",) * gathers + ("rhs",) * bool(converts or (problem.widened and atom.registers)),
+    )
     lanes = problem.lanes
     width = math.gcd(tile[1], lanes * _VECTORS_IN_FLIGHT)
     height = 1 if small else math.gcd(tile[0], lanes * _VECTORS_IN_FLIGHT // width)
@@ -163,7 +186,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
 def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
     """The tile that fills the registers with the fewest loads for each atom."""
     m, n, k = atom.shape
-    free = problem.target.registers - 1 - atom.scratch_registers  # one holds the left factor
+    registers = atom.registers or problem.target.registers
+    free = registers - 1 - atom.scratch_registers  # one holds the left factor
     fewest = 1 + problem.nibbles
     needed = max(fewest, power_of_two(-(-estimate(problem.columns) // n)))
     candidates = [
@@ -176,7 +200,7 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
         return _GROUPED_ROWS * m, 2 * n, math.gcd(problem.group, 8 * k)
     down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, fewest))
     # Unrolled, LLVM overlaps the steps, and has no register left for a second product.
-    return down * m, across * n, k * (1 if atom.scratch_registers else _UNROLL)
+    return down * m, across * n, k * (1 if atom.scratch_registers or m > 1 else _UNROLL)
 
 
 def _cache_block(
@@ -203,4 +227,6 @@ def _cache_block(
     pieces = -(-depth // max(panel, step))
     # With depth in pieces, only a block of one panel reads packed weights in their order.
     width = tile[1] if pieces > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
+    if atom.shape[0] > 1:  # its staged rows must serve many columns
+        width = multiple(min(_STAGED_COLUMNS, columns / 2), tile[1])
     return rows, width, multiple(2**24, step, -(-depth // pieces))

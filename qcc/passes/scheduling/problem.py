@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
 from qcc.core.dtypes import I4
+from qcc.core.errors import InvalidValue
 from qcc.core.expr import Expr
 from qcc.core.memory import GLOBAL
 from qcc.dialects import kernel, tile
@@ -83,6 +84,16 @@ class Problem:
     def lanes(self) -> int:
         """Elements in a vector of the epilogue."""
         return max(1, self.target.vector_bytes // self.widest)
+
+    def using(self, name: str | None) -> Problem:
+        """With the atom of one variant."""
+        if self.atom is None or name is None:
+            return self
+        if not (atom := self.target.atom(name)).can_replace(self.atom):
+            raise InvalidValue(
+                f"the kernel was legalized for {self.atom.name}, which {name} is unlike"
+            )
+        return replace(self, atom=atom)
 
     @staticmethod
     def of(op: MapOp, target: Target, constant: set[Operation]) -> Problem:

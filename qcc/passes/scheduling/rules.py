@@ -30,7 +30,7 @@ def check_ranks(problem: Problem, *shapes: tuple[int, ...]) -> None:
 
 
 def check(problem: Problem, variant: str, options: Options) -> None:
-    block, tile = options.block, options.tile
+    block, tile, problem = options.block, options.tile, problem.using(options.atom)
     check_ranks(problem, block, tile)
     require(_divides(tile, block), f"block {block} must be a multiple of tile {tile}")
     require(variant != "wide" or options.max_rows is None, "the wide variant has no max_rows")
@@ -112,7 +112,6 @@ def _divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
 
 def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
     block, tile = options.block, options.tile
-    require(options.atom in (None, atom.name), f"the kernel was legalized for {atom.name}")
     require(_divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
     require(block[2] % (problem.group or 1) == 0, f"a block holds whole groups, of {problem.group}")
     pairs = problem.nibbles and not problem.target.device

@@ -19,12 +19,14 @@ from typing import Any, cast
 from xdsl.ir import SSAValue
 
 from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
+from qcc.core.layout import Storage
 from qcc.core.memory import GLOBAL, Memory, Tile
 from qcc.core.shapes import static
 from qcc.dialects import tile, vec
 from qcc.dialects.builder import Values, named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
+from qcc.passes.pack import row_order
 from qcc.passes.tiling.factors import Panel, Step, factor
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
@@ -62,7 +64,9 @@ class ContractionNest(Nest):
 
     def _allocate_spill(self, contraction: ContractOp) -> SSAValue:
         shape = self.options.block if self._keeps_block(contraction) else self.options.tile
-        memory = Memory(dtype_of(contraction.term), static(shape[:2]), None, "L0C")
+        order = row_order(self.atom, 2) if self.atom.registers else ()
+        storage = Storage(static(shape[:2]), order) if order else None
+        memory = Memory(dtype_of(contraction.term), static(shape[:2]), storage, "L0C")
         return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
 
     def _sum_type(self, like: SSAValue, height: int) -> TileType:

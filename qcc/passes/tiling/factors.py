@@ -21,7 +21,7 @@ from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.assign_layouts import interleaved
-from qcc.passes.pack import copy_depth, fragment_order
+from qcc.passes.pack import copy_depth, fragment_order, row_order
 from qcc.passes.scheduling.problem import power_of_two
 from qcc.passes.scheduling.rules import stages_whole_block
 from qcc.passes.tiling.nest import Nest
@@ -179,7 +179,8 @@ class StagedFactor(Factor):
 
     def memory(self, outer: int, depth: int) -> Memory:
         shape, order = static((outer, depth)), fragment_order(self.atom, self.options.tile[1])
-        storage = Storage(shape, order) if self.side else None
+        order = order if self.side else row_order(self.atom, 0)
+        storage = Storage(shape, order) if self.side or order else None
         return Memory(dtype_of(self.value), shape, storage, "L1")
 
     def subscripts(self, block: Expr, outer: Expr, k: Expr) -> tuple[Expr, ...]:
@@ -205,7 +206,7 @@ class StagedFactor(Factor):
         loop("i", Expr.of(1) if self.side else panel.rows.count, copy_tile)
 
     def copy(self, panel: Panel, block: Expr, at: tuple[Expr, ...], shape: tuple[int, int]) -> None:
-        """`at` is the outer position in the factor and in the buffer, and the depth in the block."""
+        """`at` is the outer position in the factor and in the buffer, then the depth."""
         outer, place, k = at
         start = outer, block * self.options.block[2] + k
         with self.nest.guarded():
@@ -220,6 +221,16 @@ class StagedFactor(Factor):
         if self.copies and self.read and not self.is_plain:
             return super().load(step, k, depth, {self.read.result: value})
         return self.nest.builder.cast(value, dtype_of(self.value))
+
+
+class RowsFactor(StagedFactor):
+    """A left factor, staged once for all of a task's panels."""
+
+    def stage(self, panel: Panel, block: Expr) -> None:
+        pass
+
+    def stage_all(self, first: Panel, block: Expr) -> None:
+        super().stage(first, block)
 
 
 class TransposedFactor(StagedFactor):
@@ -340,6 +351,8 @@ def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
     if ("lhs", "rhs")[side] not in nest.options.stage:
         return Factor(nest, contraction, side)
     if not nest.problem.target.device:
+        if not side and nest.options.epilogue:
+            return RowsFactor(nest, contraction, side)
         if side and not (nest.problem.packed or nest.problem.row_major):
             return TransposedFactor(nest, contraction, side)
         whole = side and stages_whole_block(nest.problem, nest.options)

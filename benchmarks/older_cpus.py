@@ -1,0 +1,60 @@
+"""The targets without an int8 dot product, with the peers held to the same instructions."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+import qcc
+from benchmarks import limits
+from benchmarks.int8_layer import Layer
+from benchmarks.timing import race, table
+from qcc import targets
+from qcc.targets import host
+
+SHAPES = [(128, 768, 3072), (1024, 1024, 1024)]
+HELD = {"avx2": ("AVX2", "Haswell"), "avx512": ("AVX512_CORE", "SkylakeX")}
+
+
+def _row(target, m, k, n):
+    layer = Layer(m, k, n, largest=127)
+    loop, operations = limits.multiplier(limits.atom_of(layer.compile(1, target=target)), target)
+    x, w = layer.x.astype("f4"), layer.w.astype("f4")
+    floats = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), "f4"), target=target, threads=1)
+    calls = {"qcc": layer.qcc(1, target=target), "oneDNN": layer.onednn(1, True)}
+    errors = [np.abs(np.asarray(call()) - layer.expected()).max() for call in calls.values()]
+    assert errors[0] < 1e-3 and np.array_equal(floats(x), x @ w)
+    calls |= {"atom": loop, "floats": lambda: floats(x), "OpenBLAS": lambda: x @ w}
+    ours, theirs, bare, own_floats, blas = race(calls, rounds=6).values()
+    limit = 2 * m * k * n / operations * bare
+    return [
+        target, f"{m}, {k}, {n}", f"{1e6 * ours:.0f}", f"{limit / ours:.0%}",
+        f"{1e6 * theirs:.0f}" + f" (wrong by {errors[1]:.1f})" * int(errors[1] > 1e-3),
+        f"{blas / own_floats:.2f}",
+    ]  # fmt: skip
+
+
+def report():
+    """The libraries read their settings once, so each target gets a process."""
+    rows = []
+    for target, (instructions, core) in HELD.items():
+        if not host.missing(targets.find(target)):
+            held = {"ONEDNN_MAX_CPU_ISA": instructions, "OPENBLAS_CORETYPE": core}
+            settings = os.environ | held | {"OPENBLAS_NUM_THREADS": "1"}
+            output = subprocess.check_output([sys.executable, "-m", __name__, target], env=settings)
+            rows += [line.split("|") for line in output.decode().splitlines()]
+    headings = [
+        "Target",
+        "m, k, n",
+        "int8 µs",
+        "Of the limit",
+        "oneDNN µs",
+        "float32 over OpenBLAS",
+    ]
+    yield table(headings, rows)
+
+
+if __name__ == "__main__":
+    for shape in SHAPES:
+        print(*_row(sys.argv[1], *shape), sep="|")
