@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo example test lint bench bench-gpu
+.PHONY: demo example test test-slow lint bench bench-gpu
 
 demo: .venv/core.installed
 	$(BIN)/python examples/quick_layer.py
@@ -10,11 +10,16 @@ demo: .venv/core.installed
 example: .venv/examples.installed
 	$(BIN)/python examples/minilm_feed_forward.py
 	$(BIN)/python examples/minilm_int4.py
+	$(BIN)/python examples/minilm_search.py
+	$(MAKE) -C examples/c_model PYTHON=$(CURDIR)/$(BIN)/python
 	$(BIN)/python examples/torch_linear.py
 	$(BIN)/python examples/dask_cluster.py
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto -m "not slow"
+
+test-slow: .venv/dev.installed
+	$(BIN)/python -m pytest -q -n auto -m slow
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

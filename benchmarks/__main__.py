@@ -2,10 +2,15 @@ import argparse
 import os
 import platform
 import re
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import floats, int8_layer, older_cpus, quantized, shipping, spectral
 from qcc import targets
+
+PARTS = {
+    "int8": "int8_layer", "quantized": "quantized", "floats": "floats", "spectral": "spectral",
+    "models": "models", "older": "older_cpus", "shipping": "shipping",
+}  # fmt: skip
 
 
 def processor():
@@ -17,23 +22,14 @@ def processor():
 def main():
     parser = argparse.ArgumentParser(description="Race qcc against its peers, in Markdown.")
     parser.add_argument("shapes", nargs="*", metavar="M,K,N", help="default: the documented ones")
-    parser.add_argument(
-        "--only", choices=["int8", "quantized", "floats", "spectral", "shipping", "older"]
-    )
+    parser.add_argument("--only", choices=PARTS)
     options = parser.parse_args()
     shapes = [tuple(map(int, text.split(","))) for text in options.shapes]
     os.environ["QCC_CACHE_MB"] = "0"  # compile times are for a miss
-    reports = {
-        "int8": int8_layer.report(shapes or int8_layer.SHAPES),
-        "quantized": quantized.report(),
-        "floats": floats.report(),
-        "spectral": spectral.report(),
-        "shipping": shipping.report(),
-        "older": older_cpus.report(),
-    }
     print(f"{processor()}, target {targets.find('host').name}.")
-    for name in [options.only] if options.only else ["int8"] if shapes else reports:
-        for section in reports[name]:
+    for name in [options.only] if options.only else ["int8"] if shapes else PARTS:
+        report = import_module(f"benchmarks.{PARTS[name]}").report
+        for section in report(shapes) if shapes and name == "int8" else report():
             print(f"\n{section}", flush=True)
 
 

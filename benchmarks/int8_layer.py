@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 import qcc
-from benchmarks import limits
-from benchmarks.timing import race, table
+from benchmarks.timing import atom_of, race, table
+from qcc.inspection import limits
 
 SHAPES = [
     (2, 8192, 128), (1, 4096, 4096), (16, 4096, 4096), (128, 384, 1536), (128, 768, 3072),
@@ -97,7 +97,7 @@ PEERS = {"oneDNN": Layer.onednn, "ONNX Runtime": Layer.onnx_runtime}
 
 def _with_limits(layer):
     """Calls of qcc and of its atom alone, and how long the layer's work takes in the latter."""
-    loop, operations = limits.multiplier(limits.atom_of(layer.compile(1)))
+    loop, operations = limits.multiplier(atom_of(layer.compile(1)))
     calls = checked(layer, {"qcc": layer.qcc(1)}) | {"atom": loop}
     return calls, 2 * len(layer.x) * layer.w.size / operations
 
@@ -158,7 +158,7 @@ def call_overhead():
     return f"A call with one input takes {first:.1f} µs, and each further array {each:.2f} µs."
 
 
-def report(shapes):
+def report(shapes=SHAPES):
     yield call_overhead()
     yield scaling(shapes)
     yield against_peers(shapes)

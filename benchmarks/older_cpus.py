@@ -7,10 +7,10 @@ import sys
 import numpy as np
 
 import qcc
-from benchmarks import limits
 from benchmarks.int8_layer import Layer
-from benchmarks.timing import race, table
+from benchmarks.timing import atom_of, race, table
 from qcc import targets
+from qcc.inspection import limits
 from qcc.targets import host
 
 SHAPES = [(128, 768, 3072), (1024, 1024, 1024)]
@@ -19,7 +19,7 @@ HELD = {"avx2": ("AVX2", "Haswell"), "avx512": ("AVX512_CORE", "SkylakeX")}
 
 def _row(target, m, k, n):
     layer = Layer(m, k, n, largest=127)
-    loop, operations = limits.multiplier(limits.atom_of(layer.compile(1, target=target)), target)
+    loop, operations = limits.multiplier(atom_of(layer.compile(1, target=target)), target)
     x, w = layer.x.astype("f4"), layer.w.astype("f4")
     floats = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), "f4"), target=target, threads=1)
     calls = {"qcc": layer.qcc(1, target=target), "oneDNN": layer.onednn(1, True)}

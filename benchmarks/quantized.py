@@ -3,8 +3,8 @@
 import numpy as np
 
 import qcc
-from benchmarks import limits
-from benchmarks.timing import race, table
+from benchmarks.timing import atom_of, race, table
+from qcc.inspection import limits
 
 GROUP = 32
 GROUPED_SHAPES = [(1, 4096, 4096), (64, 4096, 4096), (128, 768, 3072)]
@@ -58,7 +58,7 @@ def grouped():
         for layer in layers.values():
             assert np.linalg.norm(layer(x) - exact) < 0.02 * np.linalg.norm(exact)
         calls = {name: lambda f=layer, x=x: f(x) for name, layer in layers.items()}
-        loop, operations = limits.multiplier(limits.atom_of(layers["qcc"]))
+        loop, operations = limits.multiplier(atom_of(layers["qcc"]))
         ours, theirs, bare = race(calls | {"atom": loop}).values()
         limit = operations / bare
         figures = f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.2f}"

@@ -36,9 +36,9 @@ print(time.perf_counter() - start, peak() - before)
 """
 
 
-def _best(code, folder, runs=5):
-    """In new processes, with a cache of their own."""
-    settings = os.environ | {"QCC_CACHE_DIR": f"{folder}/cache", "QCC_CACHE_MB": "50"}
+def best_in_new_processes(code, folder, runs=5, megabytes=50):
+    """They have a cache of their own."""
+    settings = os.environ | {"QCC_CACHE_DIR": f"{folder}/cache", "QCC_CACHE_MB": str(megabytes)}
     # An installed package has its bytecode, and a checkout may not.
     settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}
     command = [sys.executable, "-c", code]
@@ -65,11 +65,17 @@ def report():
     program = layer.compile(1)
     with tempfile.TemporaryDirectory() as folder:
         program.save(Path(folder, "layer.qcc"))
-        seconds, megabytes = _best(EXPORT, folder, runs=1)
+        seconds, megabytes = best_in_new_processes(EXPORT, folder, runs=1)
         ratio = _exported_over_in_process(program, layer.x, Path(folder))
         rows = [
-            ["Importing, loading and a first call", f"{_best(LOAD, folder)[0]:.2f} s"],
-            ["A cached compile, after `import qcc`", f"{1e3 * _best(COMPILE, folder)[0]:.0f} ms"],
+            [
+                "Importing, loading and a first call",
+                f"{best_in_new_processes(LOAD, folder)[0]:.2f} s",
+            ],
+            [
+                "A cached compile, after `import qcc`",
+                f"{1e3 * best_in_new_processes(COMPILE, folder)[0]:.0f} ms",
+            ],
             ["The exported object's time over the program's", f"{ratio:.2f}"],
             ["Compiling and exporting 100 MiB of weights", f"{seconds:.1f} s, {megabytes:.0f} MiB"],
         ]

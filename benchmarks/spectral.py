@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import qcc
-from benchmarks import limits
 from benchmarks.timing import race, table
+from qcc.inspection import limits
 from qcc.ops import sem
 
 SIZES = [8, 5, 6, 7, 10, 12]

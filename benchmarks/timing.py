@@ -1,32 +1,15 @@
-"""Machines are noisy, so contenders take turns and each keeps its best round."""
+"""What every report shares."""
 
-import time
+import re
 
-ROUND_SECONDS = 0.02
+from qcc import targets
+from qcc.inspection.timing import race
 
-
-def race(contenders, rounds=15, rest=0.0):
-    """Seconds for one call of each. `rest` lets a contender's spinning threads go to sleep."""
-    repeats = {name: _repeats(call) for name, call in contenders.items()}
-    best = dict.fromkeys(contenders, float("inf"))
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            time.sleep(rest)
-            call()  # bring its weights back into the caches that the others took over
-            best[name] = min(best[name], _time(call, repeats[name]))
-    return best
+__all__ = ["atom_of", "race", "table"]
 
 
-def _repeats(call):
-    call()
-    return max(2, int(ROUND_SECONDS / _time(call, 2)))
-
-
-def _time(call, repeats):
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
+def atom_of(program):
+    return targets.find(program.target).atom(re.search(r'atom "(.*?)"', program.ir("legalize"))[1])
 
 
 def table(headings, rows):

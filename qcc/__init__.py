@@ -11,11 +11,13 @@ from qcc.driver import compile, evaluate, load
 from qcc.frontend.functions import (
     abs,
     clip,
+    concat,
     dequantize,
     einsum,
     erf,
     exp,
     gelu,
+    layer_norm,
     log,
     matmul,
     max,
@@ -27,11 +29,14 @@ from qcc.frontend.functions import (
     quantize,
     quantize_rows,
     relu,
+    rms_norm,
     round,
     sigmoid,
     silu,
+    softmax,
     sqrt,
     sum,
+    take,
     tanh,
     unpack_int4,
     where,
@@ -39,12 +44,13 @@ from qcc.frontend.functions import (
 from qcc.frontend.tensor import Tensor
 from qcc.just_in_time import jit
 from qcc.program import Program
+from qcc.tuning import tune
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "dequantize",
-    "einsum", "erf", "evaluate", "exp", "gelu", "jit", "load",
-    "log", "matmul", "max", "maximum", "mean",
-    "min", "minimum", "ops", "pack_int4", "quantize", "quantize_rows", "relu", "round", "sigmoid",
-    "silu", "sqrt", "sum", "tanh", "tile", "unpack_int4", "where",
+    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "concat",
+    "dequantize", "einsum", "erf", "evaluate", "exp", "gelu", "jit", "layer_norm", "load", "log",
+    "matmul", "max", "maximum", "mean", "min", "minimum", "ops", "pack_int4", "quantize",
+    "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu", "softmax", "sqrt", "sum",
+    "take", "tanh", "tile", "tune", "unpack_int4", "where",
 ]  # fmt: skip

@@ -1,12 +1,17 @@
 """The last stage of the IR, as LLVM IR, as assembly and as an executable."""
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from qcc.backends import codegen, entry, ptx
 from qcc.core import files
-from qcc.core.executable import Executable
+from qcc.core.arrays import aligned
+from qcc.core.dtypes import Array
+from qcc.core.executable import Executable, constant_symbol
 from qcc.dialects import module, text
 from qcc.pipeline import STAGES, Pipeline
 
@@ -33,6 +38,17 @@ class MachineCode:
         ending = "ptx" if self.target.device else "s"
         files.write(folder / f"{len(STAGES) + 1}-assembly.{ending}", self.assembly)
 
+    def timed(self) -> tuple[Executable, dict[str, Array]]:
+        """For a CPU. Each kernel function adds up its nanoseconds and its launches."""
+        plain, names = self.executable(), module.kernels(self.lowered)
+        counters = aligned(np.zeros((len(names), 2), np.int64))
+        symbol = constant_symbol(self.name, len(plain.constants))
+        text = str(entry.translate(self.lowered, self.target, self.name, symbol))
+        image, constants = codegen.object_file(text, self.target), [*plain.constants, counters]
+        return replace(plain, image=image, constants=constants), dict(
+            zip(names, counters, strict=True)
+        )
+
     def executable(self) -> Executable:
         lowered, target = self.lowered, self.target
         if target.device:
@@ -51,4 +67,5 @@ class MachineCode:
             [constant.array for constant in entry.constants(lowered, self.name).values()],
             workspace,
             launches,
+            module.checks(lowered),
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from qcc import saving
 from qcc.core import files
 from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable
 from qcc.core.schedule import Schedule
+from qcc.frontend import model_file
 from qcc.frontend.graph import Graph
 from qcc.frontend.tracer import specs_of, trace
-from qcc.program import MAX_THREADS, Program, lacking
+from qcc.loading import lacking
+from qcc.program import MAX_THREADS, Program
 from qcc.recipe import Recipe
 from qcc.runtime import arguments
 from qcc.saving import Saved
@@ -27,15 +30,17 @@ def compile(
     threads: int | None = None,
     schedule: Schedule | files.PathLike | None = None,
     simulate: bool = False,
+    activation_scales: str | None = None,
 ) -> Program:
-    """Compile a Python function, the `.mlir` file of any stage, or a `.qcc` file again.
+    """Compile a Python function, an ONNX model, the `.mlir` file of any stage, or a `.qcc` file.
 
     A function needs one `qcc.Spec` or example array for each argument. The arrays that it closes
     over are copied, as constants. `threads=None` means the cores that this process may use.
     `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
+    `activation_scales="per_token"` gives a model's dynamic quantizers a scale for each row.
     """
     _check_options(threads, simulate)
-    return build(recipe(source, inputs, target, schedule), threads, simulate)
+    return build(recipe(source, inputs, target, schedule, activation_scales), threads, simulate)
 
 
 def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
@@ -54,7 +59,9 @@ def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = F
         saved, threads=int(threads or 0) or saved.threads, simulate=simulate or saved.simulate
     )
     if not saved.simulate and (problem := lacking(saved.executable)):
-        raise Unavailable(f"{path}: {problem}; qcc.compile(path, target='host') compiles it again")
+        raise Unavailable(
+            f"{path}: {problem}; qcc.compile(path, target='host') compiles a .qcc again"
+        )
     return Program(saved)
 
 
@@ -81,8 +88,22 @@ def evaluate(source: Any, *arrays: Any) -> Any:
 
 
 def recipe(
-    source: Any, inputs: Sequence[Any], target: str = UNSPECIFIED, schedule: Any = None
+    source: Any,
+    inputs: Sequence[Any],
+    target: str = UNSPECIFIED,
+    schedule: Any = None,
+    scales: Any = None,
 ) -> Recipe:
+    per_token = model_file.wants_per_token(scales)
+    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".onnx"
+    if scales is not None and not (is_file or model_file.is_model(source)):
+        raise InvalidValue("activation_scales goes only with an ONNX model")
+    if model_file.is_model(source):
+        if inputs:
+            raise InvalidValue("a model declares its own inputs, so none may be given")
+        return Recipe.of(
+            model_file.translate(source, None, per_token), target, as_schedule(schedule)
+        )
     if isinstance(source, Program):
         raise InvalidType(
             "source is already a compiled Program; pass its function, a dump or its saved file"
@@ -91,16 +112,20 @@ def recipe(
         graph = source if isinstance(source, Graph) else trace(source, specs_of(inputs))
         return Recipe.of(graph, target, as_schedule(schedule))
     if not isinstance(source, str | os.PathLike):
-        raise InvalidType(f"source must be a function or a path, got {type(source).__name__}")
+        raise InvalidType(
+            f"source must be a function, a path or an ONNX model, got {type(source).__name__}"
+        )
     if "\n" in str(source):
         raise InvalidValue("source is the path of a .mlir file, not its text")
     path = files.as_path(source, "source")
     with files.accessing(path):
         path.stat()
-    if path.suffix not in (".mlir", ".qcc"):
-        raise InvalidValue(f"{path}: expected a .mlir or .qcc file")
+    if path.suffix not in (".onnx", ".mlir", ".qcc"):
+        raise InvalidValue(f"{path}: expected a .onnx, .mlir or .qcc file")
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
+    if path.suffix == ".onnx":
+        return Recipe.of_file(model_file.ModelFile(path, per_token), target, as_schedule(schedule))
     if path.suffix == ".qcc":
         changes = None if target is UNSPECIFIED else target, schedule and as_schedule(schedule)
         return saving.read(path).recipe.changed(*changes)

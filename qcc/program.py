@@ -5,17 +5,13 @@ Calling needs no compiler, so the methods that do need one import it.
 
 from __future__ import annotations
 
+import html
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from qcc import saving, targets
+from qcc import loading, saving
 from qcc.core import abi, files
-from qcc.core.errors import InvalidType, InvalidValue, Unavailable
-from qcc.core.executable import Executable
-from qcc.core.shapes import MAX_ELEMENTS
 from qcc.runtime import arguments
 from qcc.saving import Saved
 from qcc.targets import host
@@ -28,13 +24,13 @@ class Program:
 
     def __init__(self, content: Saved):
         self._content, self._recipe, executable = content, content.recipe, content.executable
-        self.name, self._signature = executable.name, executable.signature
+        self.name, self.signature = executable.name, executable.signature
         self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
-        self._count = len(self._signature.inputs)
-        self._call = _callable(executable, self.threads, content.simulate)
+        self._count = len(self.signature.inputs)
+        self._call = loading.callable_for(executable, self.threads, content.simulate)
 
     def __repr__(self) -> str:
-        return f"<qcc.Program {self.name}{self._signature} for {self.target}>"
+        return f"<qcc.Program {self.name}{self.signature} for {self.target}>"
 
     def __deepcopy__(self, _: object) -> Program:
         return self  # it never changes
@@ -45,7 +41,7 @@ class Program:
     def __call__(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """Run on NumPy arrays or DLPack tensors. `out` takes the arrays to write the results to."""
         if named or len(arrays) != self._count:
-            return self._call(arguments.in_order(self._signature, arrays, named), out)
+            return self._call(arguments.in_order(self.signature, arrays, named), out)
         return self._call(arrays, out)
 
     @property
@@ -80,18 +76,22 @@ class Program:
 
     def workspace_size(self, /, **sizes: int) -> int:
         """Bytes of scratch memory that one call uses, at these run-time sizes."""
-        names = self._signature.sizes
-        if sizes.keys() != set(names):
-            expected, got = (", ".join(items) or "none" for items in (names, sizes))
-            raise InvalidValue(f"workspace_size needs the run-time sizes: {expected}; got {got}")
-        for name, size in sizes.items():
-            if isinstance(size, bool) or not isinstance(size, int | np.integer):
-                raise InvalidType(f"size {name} must be an integer, got {size!r}")
-            if not 0 <= size <= MAX_ELEMENTS:
-                raise InvalidValue(f"size {name} must be from 0 to 2^48, got {size}")
-        values = {name: int(size) for name, size in sizes.items()}
-        self._signature.check(values)
+        values = self.signature.checked_sizes(sizes, "workspace_size")
         return self._content.executable.workspace.at(values | {str(abi.THREADS.key): self.threads})
+
+    def explain(self, /, **sizes: int) -> str:
+        """For each kernel: what was fused into it and why fusion stopped, its instruction, tiles
+        and buffers, and its work. That is in terms of the run-time sizes, unless they are given."""
+        from qcc.inspection.explain import explain
+
+        return explain(
+            self._recipe.pipeline, sizes and self.signature.checked_sizes(sizes, "explain")
+        )
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        title, body = html.escape(repr(self)), html.escape(self.explain())
+        return f"<details open><summary><code>{title}</code></summary><pre>{body}</pre></details>"
 
     def dump(self, folder: files.PathLike) -> None:
         """Write the IR of every stage, then the LLVM IR and the assembly. Each `.mlir` file
@@ -127,38 +127,3 @@ class Program:
 def unpickle(data: bytes) -> Program:
     """Pickles name this function, so it stays here."""
     return Program(saving.parse(data))
-
-
-def lacking(executable: Executable) -> str | None:
-    """Why this machine cannot run it, if it cannot."""
-    if executable.on_gpu:
-        absent = host.missing(targets.find(executable.target))
-    else:
-        absent = host.missing_from_cpu(executable.triple, executable.features)
-    problem = f"this program is for {executable.target}, and this machine lacks {', '.join(absent)}"
-    return problem if absent else None
-
-
-def _callable(executable: Executable, threads: int, simulate: bool) -> Callable[[Any, Any], Any]:
-    """It takes the inputs in order, and `out`."""
-    if executable.on_gpu:
-        from qcc.runtime.gpu import code, cuda
-
-        if simulate:
-            from qcc.runtime.gpu.simulated import Simulated
-
-            return Simulated(code.Code(executable))
-        device = targets.find(executable.target).device
-        assert device is not None
-        return cuda.Cuda(code.Code(executable), device.runs_on)
-    if simulate:
-        raise InvalidValue(f"simulate=True needs a GPU target, not {executable.target}")
-    if not (problem := lacking(executable)):
-        from qcc.runtime.native import Native
-
-        return Native(executable, threads)
-
-    def refuse(*_: object) -> None:
-        raise Unavailable(f"{problem}; compile it for 'host', or export it")
-
-    return refuse

@@ -17,6 +17,7 @@ from qcc.core.executable import Executable
 from qcc.core.schedule import Schedule
 from qcc.frontend.digest import digest
 from qcc.frontend.graph import Graph
+from qcc.frontend.model_file import ModelFile
 from qcc.targets import Target
 from qcc.targets.target import Caches
 
@@ -44,12 +45,11 @@ class Recipe:
 
     @staticmethod
     def of(graph: Graph, target: str | Target, schedule: Schedule) -> Recipe:
-        def module() -> ModuleOp:
-            from qcc.frontend.emit import emit
+        return Recipe(lambda: _emitted(graph), target, schedule, lambda: digest(graph))
 
-            return emit(graph)
-
-        return Recipe(module, target, schedule, lambda: digest(graph))
+    @staticmethod
+    def of_file(file: ModelFile, target: str | Target, schedule: Schedule) -> Recipe:
+        return Recipe(lambda: _emitted(file.graph), target, schedule, file.digest)
 
     def changed(self, target: str | Target | None, schedule: Schedule | None = None) -> Recipe:
         if target is None and schedule is None:
@@ -84,7 +84,8 @@ class Recipe:
 
         if not isinstance(names, str | list | tuple):
             raise InvalidType(f"targets must be a list of names, got {names!r}")
-        self_check.settle_host()
+        if "host" in names:
+            self_check.settle_host()
         chosen = {
             t.name: t for t in map(targets.find, [names] if isinstance(names, str) else names)
         }
@@ -127,3 +128,9 @@ class Recipe:
         known = targets.TARGETS.get(table["target"])
         target = replace(known, caches=Caches(*table["caches"])) if known else table["target"]
         return Recipe(module, target, Schedule(table["schedule"]), saved=saved)
+
+
+def _emitted(graph: Graph) -> ModuleOp:
+    from qcc.frontend.emit import emit
+
+    return emit(graph)

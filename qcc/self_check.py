@@ -41,7 +41,9 @@ def _agrees(target: Target) -> bool:
     x = random.integers(-128, 128, (50, 70), np.int8)
 
     def sample(x: Any) -> tuple[Any, ...]:
-        return x @ w, x[:1] @ w, x.astype(BF16) @ w.astype(BF16)
+        unsigned = x.view("uint8")
+        floats = x.astype(BF16) @ w.astype(BF16)
+        return x @ w, x[:1] @ w, x @ x[:9].T, unsigned @ unsigned[:9].T, floats
 
     graph = trace(sample, specs_of([x]))
     ours, plain = (_run(graph, t, x) for t in (target, targets.find("generic")))

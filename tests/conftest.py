@@ -17,6 +17,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     os.environ["QCC_CACHE_MB"] = "0"  # so that every test compiles, and none touches the user's
+    config.addinivalue_line("markers", "slow: left to `make test-slow`")
     config.addinivalue_line("markers", "seeds(count): how many seeds a property test runs on")
 
 

@@ -38,7 +38,7 @@ def loops(assembly, kernel):
         ("neon-dot", "sdot", 48, 35),
         ("neon-i8mm", "smmla", 24, 14),
         ("neon", "smlal", 24, 19),
-        ("amx", "tdpbusd", 4, 14),
+        ("amx", "tdpbusd", 4, 17),
     ],
 )
 def test_the_main_loop(target, instruction, count, others):

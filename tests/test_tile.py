@@ -1,6 +1,7 @@
 """The tile language, against NumPy."""
 
 import inspect
+import itertools
 import re
 
 import numpy as np
@@ -370,3 +371,44 @@ def test_the_examples_and_the_command(tmp_path, monkeypatch):
     np.savez("in.npz", a_gm=a, b_gm=b, c_gm=np.zeros((64, 256), "f4"))
     assert main(["run", f"{tile_matmul.__file__}:with_operator", "in.npz", "-o", "c.npy"]) == 0
     assert_same_bits(np.load("c.npy"), a @ b)
+
+
+def _through_a_generator(count):
+    yield from tile.range(count)
+
+
+def _repeat(count, body):
+    for _ in tile.range(count):
+        body()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda: list(tile.range(8)),
+        lambda: zip(tile.range(4), [1, 1, 2, 2], strict=False),
+        lambda: itertools.product(tile.range(2), tile.range(4)),
+        lambda: _through_a_generator(8),
+    ],
+)
+def test_only_a_for_may_drive_a_loop(steps):
+    def kernel(y):
+        for _ in steps():
+            tile.copy_out(tile.zeros([1], "int32"), y, [0])
+
+    with pytest.raises(qcc.Error, match="directly in a `for`"):
+        tile.jit(kernel)(np.zeros(1, np.int32))
+
+
+def test_a_number_that_changes_in_a_callers_frame_or_in_slots_is_refused():
+    class Counter:
+        __slots__ = ("value",)
+
+    def kernel(y):
+        counter = Counter()
+        counter.value = 0
+        _repeat(8, lambda: setattr(counter, "value", counter.value + 1))
+        tile.copy_out(tile.full([1], counter.value, "int32"), y, [0])
+
+    with pytest.raises(qcc.Error, match=r"counter\.value` changes"):
+        tile.jit(kernel)(np.zeros(1, np.int32))

@@ -1,6 +1,7 @@
 """Kernels for a CPU. Each is a function that runs one task, and a worker that claims tasks."""
 
 from collections.abc import Callable, Sequence
+from time import CLOCK_MONOTONIC
 
 from xdsl.dialects.func import FuncOp
 
@@ -35,6 +36,24 @@ def attributes(target: Target) -> str:
 
 def slot(f: Function, block: Value, number: int) -> Value:
     return f.advance(block, i64(number), "i64")
+
+
+def now(f: Function) -> Value:
+    """In nanoseconds."""
+    if "now" not in f.module.parts:
+        clock = Function(f.module, "now", "internal i64")
+        time = clock.emit("ptr", "alloca [2 x i64]")
+        clock.call("i32", "clock_gettime", i32(CLOCK_MONOTONIC), time)
+        seconds, rest = (clock.load("i64", slot(clock, time, n)) for n in (0, 1))
+        clock.finish(clock.binary("add", clock.binary("mul", seconds, i64(10**9)), rest))
+    return f.call("i64", "now")
+
+
+def count_time(f: Function, symbol: str, kernel: int, started: Value) -> None:
+    f.module.parts[symbol] = f"@{symbol} = external global i64"
+    for number, amount in enumerate((f.binary("sub", now(f), started), i64(1)), 2 * kernel):
+        counter = slot(f, Value("ptr", f"@{symbol}"), number)
+        f.store(f.binary("add", f.load("i64", counter), amount), counter)
 
 
 def define_kernel(
@@ -94,7 +113,7 @@ class _Kernel(Translator):
 
     def _load_tile(self, op: vec.LoadOp) -> Value:
         type_ = llvm.vector(lanes_of(op.result), arithmetic.stored(dtype_of(op.result)))
-        if op.first or not matrix_registers.fits(type_):
+        if op.first or op.among or not matrix_registers.fits(type_):
             return self._load(op)
         return matrix_registers.load(self.f, type_, self.address(op, op.buffer, op.at.data[0]))
 

@@ -13,7 +13,8 @@ from qcc.core.abi import Workspace
 from qcc.core.arrays import ALIGNMENT
 from qcc.core.constants import Constant
 from qcc.core.executable import constant_symbol
-from qcc.core.expr import ZERO, Expr, Factor, Var, maximum, product, round_up
+from qcc.core.expr import ZERO, Expr, Factor, Var, product, round_up
+from qcc.core.indexing import envelope
 from qcc.core.shapes import MAX_ELEMENTS
 from qcc.dialects import graph, module, vec
 from qcc.dialects.base import expect
@@ -26,11 +27,9 @@ _POOL_BYTES = 32
 
 
 def workspace(program: ModuleOp) -> Workspace:
-    scratch = reduce(maximum, map(module.placed_bytes, module.kernels(program).values()), ZERO)
+    scratch = reduce(envelope, map(module.placed_bytes, module.kernels(program).values()), ZERO)
     arena = module.placed_bytes(module.entry(program))
-    return Workspace(
-        round_up(arena, ALIGNMENT), round_up(scratch + cpu.COUNTER_BYTES, ALIGNMENT).at({})
-    )
+    return Workspace(round_up(arena, ALIGNMENT), round_up(scratch + cpu.COUNTER_BYTES, ALIGNMENT))
 
 
 def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
@@ -39,13 +38,23 @@ def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
     return {constant_symbol(name, number): op.elements.data for number, op in enumerate(ops)}
 
 
-def translate(program: ModuleOp, target: Target, name: str) -> Module:
-    """Constants are only declared: the loader or the exporter supplies their data."""
-    define(result := cpu.new_module(target), program, target, name, linkage="")
+def translate(program: ModuleOp, target: Target, name: str, timer: str | None = None) -> Module:
+    """Constants are only declared: the loader or the exporter supplies their data.
+
+    `timer` names an array in which each kernel adds up its nanoseconds and its launches.
+    """
+    define(result := cpu.new_module(target), program, target, name, "", timer)
     return result
 
 
-def define(result: Module, program: ModuleOp, target: Target, name: str, linkage: str) -> None:
+def define(
+    result: Module,
+    program: ModuleOp,
+    target: Target,
+    name: str,
+    linkage: str,
+    timer: str | None = None,
+) -> None:
     sizes = module.signature(program).sizes
     for symbol in constants(program, name):
         result.parts[symbol] = f"@{symbol} = external constant i8, align {ALIGNMENT}"
@@ -56,10 +65,13 @@ def define(result: Module, program: ModuleOp, target: Target, name: str, linkage
     pool = f.parameter("ptr", "pool")
     entry.check_sizes(i64(0))
     f.finish(entry.needed(entry.count_threads(pool)))
-    _define_run(Function(result, f"{name}_run", f"{linkage}i32"), program, target, name)
+    _define_launch(result, f"{name}.launch")
+    _define_run(Function(result, f"{name}_run", f"{linkage}i32"), program, target, name, timer)
 
 
-def _define_run(f: Function, program: ModuleOp, target: Target, name: str) -> None:
+def _define_run(
+    f: Function, program: ModuleOp, target: Target, name: str, timer: str | None
+) -> None:
     block, sizes = module.entry(program).body.block, module.signature(program).sizes
     expect(all(isinstance(t, BufferType) for t in block.arg_types), "`tile` must run first")
     buffers = [f.parameter("ptr", arg.name_hint) for arg in block.args]
@@ -80,12 +92,15 @@ def _define_run(f: Function, program: ModuleOp, target: Target, name: str) -> No
     f.return_if(f.compare("icmp ult", available, needed), i32(abi.INVALID_SIZE))
     negated = f.binary("sub", i64(0), f.convert("ptrtoint", memory, "i64"))
     entry.arena = f.advance(memory, f.binary("and", negated, i64(ALIGNMENT - 1)))
+    entry.fill_arguments()
+    entry.timer = timer
     entry.run(block, buffers)
     f.finish(i32(abi.SUCCESS))
 
 
 class _Entry(Translator):
     pool = arguments = threads = arena = _NULL
+    timer: str | None = None
 
     def __init__(
         self, f: Function, target: Target, sizes: Mapping[str, Value], program: ModuleOp, name: str
@@ -96,6 +111,7 @@ class _Entry(Translator):
         self.handlers |= {
             graph.ConstantOp: lambda op: Value("ptr", f"@{next(symbols)}"),
             graph.RequireOp: lambda op: None,
+            graph.AssertOp: self._assert,
             vec.PlaceOp: lambda op: self.indices().address(self.arena, "i8", op.offset.data[0]),
             vec.LaunchOp: self._launch,
         }
@@ -159,41 +175,72 @@ class _Entry(Translator):
         sizes = {**self.sizes, str(abi.THREADS.key): threads}
         return Translator(self.f, self.target, sizes).indices().value(self.workspace.bytes)
 
+    def _assert(self, op: graph.AssertOp) -> None:
+        flag = self.f.load("i8", self.values[op.flag], 1)
+        self.f.return_if(
+            self.f.compare("icmp ne", flag, Value("i8", "0")), i32(abi.INDEX_OUT_OF_RANGE)
+        )
+
     def _launch(self, op: vec.LaunchOp) -> None:
-        f, indices, block = self.f, self.indices(), self.arguments
+        f, indices = self.f, self.indices()
         expect(op.thread_count == 1, "a CPU runs each task on one thread")
         tasks = indices.value(op.tasks.data[0])
-        workers = indices.binary("smin", self.threads, tasks)
-        if op.workers:
-            worth = indices.value(maximum(op.workers.data[0], 1))
-            workers = indices.binary("smin", workers, worth)
-        scratch = indices.address(self.arena, "i8", self.workspace.arena)
-        stride = i64(self.workspace.scratch)
-        header = {
-            cpu.TASKS: tasks,
-            cpu.WORKERS: workers,
-            cpu.SCRATCH: scratch,
-            cpu.SCRATCH_STRIDE: stride,
-        }
-        arguments = enumerate((*self.sizes.values(), *self.inputs(op)), cpu.FIRST_ARGUMENT)
-        for number, value in (*header.items(), *arguments):
-            f.store(value, cpu.slot(f, block, number))
-
-        def reset_counter(number: Value, _: object) -> list[Value]:
-            f.store(i64(0), f.advance(scratch, f.binary("mul", number, stride)))
-            return []
-
-        f.loop("worker", workers, [], reset_counter)
-        worker = f"{self.name}.{op.kernel.data}.worker"
-
-        def shared() -> None:
-            context, run = (
-                f.load("ptr", cpu.slot(f, self.pool, n)) for n in (_POOL_CONTEXT, _POOL_FUNCTION)
+        worth = indices.value(op.workers.data[0]) if op.workers else tasks
+        for number, value in enumerate(self.inputs(op), cpu.FIRST_ARGUMENT + len(self.sizes)):
+            f.store(value, cpu.slot(f, self.arguments, number))
+        worker = Value("ptr", f"@{self.name}.{op.kernel.data}.worker")
+        started = cpu.now(f) if self.timer else None
+        f.call(
+            "void",
+            f"{self.name}.launch",
+            worker,
+            self.arguments,
+            tasks,
+            worth,
+            self.threads,
+            self.pool,
+        )
+        if self.timer and started:
+            cpu.count_time(
+                f, self.timer, list(module.kernels(self.program)).index(op.kernel.data), started
             )
-            count = f.convert("trunc", workers, "i32")
-            f.do(f"call void {run.text}({context}, ptr @{worker}, {block}, {count})")
 
-        def alone() -> None:
-            f.call("void", worker, block, i32(0))
+    def fill_arguments(self) -> None:
+        """Those that every launch has in common."""
+        indices = self.indices()
+        shared = {
+            cpu.SCRATCH: indices.address(self.arena, "i8", self.workspace.arena),
+            cpu.SCRATCH_STRIDE: indices.value(self.workspace.scratch),
+        }
+        for number, value in (*shared.items(), *enumerate(self.sizes.values(), cpu.FIRST_ARGUMENT)):
+            self.f.store(value, cpu.slot(self.f, self.arguments, number))
 
-        f.branch(f.compare("icmp sgt", workers, i64(1)), shared, alone)
+
+def _define_launch(result: Module, name: str) -> None:
+    """Runs a kernel's tasks on as many threads as they are worth."""
+    f = Function(result, name, "internal void")
+    worker, block = f.parameter("ptr", "worker"), f.parameter("ptr", "arguments")
+    tasks, worth, threads = (f.parameter("i64", hint) for hint in ("tasks", "worth", "threads"))
+    pool = f.parameter("ptr", "pool")
+    workers = f.call("i64", "llvm.smin.i64", f.call("i64", "llvm.smin.i64", tasks, worth), threads)
+    workers = f.call("i64", "llvm.smax.i64", workers, i64(1))
+    f.store(tasks, cpu.slot(f, block, cpu.TASKS))
+    f.store(workers, cpu.slot(f, block, cpu.WORKERS))
+    scratch = f.load("ptr", cpu.slot(f, block, cpu.SCRATCH))
+    stride = f.load("i64", cpu.slot(f, block, cpu.SCRATCH_STRIDE))
+
+    def reset_counter(number: Value, _: object) -> list[Value]:
+        f.store(i64(0), f.advance(scratch, f.binary("mul", number, stride)))
+        return []
+
+    def shared() -> None:
+        context, run = (
+            f.load("ptr", cpu.slot(f, pool, n)) for n in (_POOL_CONTEXT, _POOL_FUNCTION)
+        )
+        count = f.convert("trunc", workers, "i32")
+        f.do(f"call void {run.text}({context}, {worker}, {block}, {count})")
+
+    f.loop("worker", workers, [], reset_counter)
+    several = f.compare("icmp sgt", workers, i64(1))
+    f.branch(several, shared, lambda: f.do(f"call void {worker.text}({block}, i32 0)"))
+    f.finish()

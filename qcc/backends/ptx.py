@@ -64,7 +64,7 @@ def launches(program: ModuleOp, name: str) -> list[Launch]:
 def _guarded_launches(
     block: Block, conditions: Conditions
 ) -> Iterator[tuple[vec.LaunchOp, Conditions]]:
-    passive = graph.ConstantOp | graph.RequireOp | vec.PlaceOp | vec.TestOp
+    passive = graph.ConstantOp | graph.RequireOp | graph.AssertOp | vec.PlaceOp | vec.TestOp
     for op in block.ops:
         if isinstance(op, vec.LaunchOp):
             yield op, conditions

@@ -52,7 +52,7 @@ class Translator:
         self.values.update(zip(block.args, arguments, strict=True))
         results: Values = ()
         for op in block.ops:
-            handler = next((self.handlers[c] for c in type(op).__mro__ if c in self.handlers), None)
+            handler = self.handlers.get(type(op)) or self.handlers.get(type(op).__base__ or Op)
             if handler is None:
                 raise InvalidIR(f"{place(op)}{op.name} cannot be compiled here, at this stage")
             produced = handler(op)
@@ -140,6 +140,9 @@ class Translator:
             self.address(op, op.buffer, offset),
             self.alignment(op.buffer, offset, lanes),
         )
+        if op.among:
+            pointer = self.f.advance(pointer, self._looked_up(op), arithmetic.stored(dtype))
+            align = min(align, self.alignment(op.buffer, op.among.data[1], lanes))
         first, zeros = (
             op.first.data[0] if op.first else Expr.of(lanes),
             Value(type_, "zeroinitializer"),
@@ -158,6 +161,14 @@ class Translator:
         else:
             value = self.load_first(type_, pointer, self.indices(op).value(first), align)
         return self.f.compare("icmp ne", value, zeros) if dtype == BOOL else value
+
+    def _looked_up(self, op: vec.LoadOp) -> Value:
+        f, indices = self.f, self.indices(op)
+        count, stride = map(indices.value, op.among.data if op.among else ())
+        index = f.emit("i64", f"freeze {f.elements(self.values[op.values[1]])[0]}")
+        index = f.select(f.compare("icmp slt", index, i64(0)), f.binary("add", index, count), index)
+        index = indices.binary("smin", index, f.binary("sub", count, i64(1)))
+        return f.binary("mul", indices.binary("smax", index, i64(0)), stride)
 
     def _load_part(self, type_: str, pointer: Value, count: int, align: int) -> Value:
         lanes, item = llvm.split(type_)

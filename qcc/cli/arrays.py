@@ -12,12 +12,14 @@ from qcc.core import files
 from qcc.core.constants import UNREADABLE, load_array
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import InvalidValue
+from qcc.core.signature import Signature
+from qcc.runtime import arguments
 
 
-def read(arguments: Sequence[str]) -> dict[str, Array]:
+def read(words: Sequence[str]) -> dict[str, Array]:
     """Each argument is NAME=FILE, or a `.npz` file whose arrays have the inputs' names."""
     arrays: dict[str, Array] = {}
-    for argument in arguments:
+    for argument in words:
         name, equals, file = argument.partition("=")
         if not equals and not argument.endswith(".npz"):
             raise InvalidValue(f"expected NAME=FILE or a .npz file, got {argument!r}")
@@ -53,7 +55,13 @@ def _archive(path: Path) -> dict[str, Array]:
             raise InvalidValue(f"{path}: not a readable .npz file ({error})") from None
 
 
-def declared(array: Array, dtype: DType | None) -> Array:
+def in_order(signature: Signature, given: Mapping[str, Array]) -> list[Array]:
+    dtypes = {parameter.name: parameter.dtype for parameter in signature.inputs}
+    named = {name: _declared(array, dtypes.get(name)) for name, array in given.items()}
+    return arguments.in_order(signature, (), named)
+
+
+def _declared(array: Array, dtype: DType | None) -> Array:
     """NumPy saves the types of ml_dtypes as void."""
     raw = dtype is not None and array.dtype.type is np.void and not array.dtype.names
     return array.view(dtype) if raw and dtype and dtype.itemsize == array.itemsize else array

@@ -1,7 +1,10 @@
 """One function for each command."""
 
+import json
+import os
 import sys
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,11 +13,18 @@ from qcc import driver, pipeline, self_check
 from qcc.cli import arrays, sources
 from qcc.core import cache as disk_cache
 from qcc.core import files
+from qcc.core.dtypes import Array
 from qcc.core.errors import InvalidValue
-from qcc.dialects import text
+from qcc.core.signature import Signature
+from qcc.dialects import module, text
+from qcc.inspection import bench as benchmark
+from qcc.inspection import drawings, highlight, page, timing
+from qcc.inspection import explain as explanation
+from qcc.inspection.verify import Checker
 from qcc.pipeline import Pipeline
 from qcc.runtime import arguments
 from qcc.targets import DISTRUSTED, TARGETS, UNSPECIFIED, find, host
+from qcc.tuning.search import search
 
 
 def compile(options: Namespace) -> None:
@@ -34,11 +44,9 @@ def compile(options: Namespace) -> None:
 def run(options: Namespace) -> None:
     given = arrays.read(options.arrays)
     program = sources.program(options, given)
-    signature = program._signature  # pyright: ignore[reportPrivateUsage]
+    signature = program.signature
     arrays.check_name(options.output, len(signature.results) + len(signature.updated))
-    dtypes = {parameter.name: parameter.dtype for parameter in signature.inputs}
-    given = {name: arrays.declared(array, dtypes.get(name)) for name, array in given.items()}
-    inputs = arguments.in_order(signature, (), given)
+    inputs = arrays.in_order(signature, given)
     results = program(*inputs)
     results = results if isinstance(results, tuple) else (results,)
     written = {r.name: array for r, array in zip(signature.results, results, strict=False)}
@@ -47,7 +55,10 @@ def run(options: Namespace) -> None:
 
 
 def ir(options: Namespace) -> None:
-    prepared = sources.load(options).pipeline
+    recipe = sources.load(options)
+    if options.html:
+        return files.write(options.html, page.page(recipe))
+    prepared = recipe.pipeline
     after = prepared.source if options.after is None else prepared.after(options.after, True)
     _output(after, options.output)
 
@@ -63,6 +74,54 @@ def opt(options: Namespace) -> None:
         source, options.target or UNSPECIFIED, driver.as_schedule(options.schedule)
     )
     _output([source, *prepared.stages(names, verifying=True)][-1], options.output)
+
+
+def explain(options: Namespace) -> None:
+    prepared, sizes = sources.load(options).pipeline, dict(options.size)
+    sizes = sizes and module.signature(prepared.source).checked_sizes(sizes, "explain")
+    sys.stdout.write(explanation.explain(prepared, sizes))
+
+
+def _inputs(options: Namespace, signature: Signature, given: dict[str, Array]) -> list[Array]:
+    if not given:
+        return timing.generated(signature, timing.sizes_for(signature, dict(options.size)))
+    if options.size:
+        raise InvalidValue("the arrays give the sizes, so --size cannot")
+    return list(map(arguments.checked_input, signature.inputs, arrays.in_order(signature, given)))
+
+
+def verify(options: Namespace) -> None:
+    given = arrays.read(options.arrays)
+    program = sources.program(options, given or None)
+    content, inputs = program._content, _inputs(options, program.signature, given)  # pyright: ignore[reportPrivateUsage]
+    checker = Checker(content.recipe.pipeline, inputs, program.threads, content.simulate)
+    print(f"ok: {checker.check(content.executable)}")
+
+
+def bench(options: Namespace) -> None:
+    given = arrays.read(options.arrays)
+    if options.roofline and options.roofline.suffix != ".svg":
+        raise InvalidValue(f"{options.roofline}: the name must end in .svg")
+    program = driver.build(recipe := sources.load(options, given or None), options.threads)
+    report = benchmark.bench(recipe, _inputs(options, program.signature, given), program.threads)
+    print(
+        json.dumps(asdict(report), indent=2) if options.json else benchmark.table(report).rstrip()
+    )
+    if options.roofline:
+        files.write(options.roofline, drawings.roofline(report))
+
+
+def tune(options: Namespace) -> None:
+    found = search(sources.load(options), dict(options.size), options.budget, options.threads)
+    wrong = f", {len(found.wrong)} of them rejected as wrong" * bool(found.wrong)
+    print(
+        f"{found.tried} tried{wrong}; the best is {found.speed_up:.2f} times as fast",
+        file=sys.stderr,
+    )
+    if options.output:
+        found.schedule.save(options.output)
+    else:
+        sys.stdout.write(found.schedule.text())
 
 
 def targets(options: Namespace) -> None:
@@ -85,6 +144,7 @@ def cache(options: Namespace) -> None:
 
 def _output(program: ModuleOp, path: Path | None) -> None:
     if path is None:
-        sys.stdout.write(text.show(program))
+        colours = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        sys.stdout.write((highlight.coloured if colours else str)(text.show(program)))
     else:
         text.save(program, path)

@@ -41,7 +41,15 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
     if not file.endswith(".py"):
         if options.source.endswith(".py"):
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
-        return driver.recipe(options.source, list(specs.values()), target, options.schedule)
+        return driver.recipe(
+            options.source,
+            list(specs.values()),
+            target,
+            options.schedule,
+            options.activation_scales,
+        )
+    if options.activation_scales:
+        raise InvalidValue("--activation-scales goes only with an ONNX model")
     with _users_code(Path(file)):
         found = _find(Path(file), name)
         if isinstance(found, Program):

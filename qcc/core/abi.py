@@ -17,7 +17,7 @@ class Workspace:
     """An arena for the tensors between kernels, then a scratch area for each thread."""
 
     arena: Expr
-    scratch: int
+    scratch: Expr
 
     @property
     def bytes(self) -> Expr:

@@ -77,6 +77,7 @@ def keep(key: str, content: Container) -> None:
     path = folder() / f"{key}.entry"
     with suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # or the new entry would take its permissions
         with files.replacing(path) as drafts:
             (draft := drafts / path.name).touch(0o600)
             files.fill(draft, Container(content.table | {"key": key}, content.blobs).pieces())

@@ -51,3 +51,7 @@ class OutOfMemory(Error, MemoryError):
 
 class SimulatedFault(Error, RuntimeError):
     """The PTX did something that a GPU may punish."""
+
+
+class Mismatch(Error, ArithmeticError):
+    """Compiled code disagrees with the evaluator."""

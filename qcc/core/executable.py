@@ -29,6 +29,8 @@ class Executable:
     workspace: Expr
     """Bytes, in terms of the run-time sizes and `abi.THREADS`."""
     launches: Sequence[Launch] = ()
+    checks: Sequence[tuple[Expr, str]] = ()
+    """Flags in the arena that a call sets if an index is out of range, and what each means."""
 
     @property
     def on_gpu(self) -> bool:
@@ -49,6 +51,7 @@ class Executable:
             "constants": len(self.constants),
             "workspace": store_expr(self.workspace),
             "launches": list(map(_store_launch, self.launches)),
+            "checks": [[store_expr(offset), message] for offset, message in self.checks],
         }
         return Container(table, [np.frombuffer(self.image, U8), *self.constants])
 
@@ -70,6 +73,7 @@ class Executable:
                 constants=blobs[1 : 1 + table["constants"]],
                 workspace=_expr(table["workspace"]),
                 launches=list(map(_launch, table["launches"])),
+                checks=[(_expr(offset), message) for offset, message in table["checks"]],
             )
         except (LookupError, TypeError, ValueError) as error:
             raise InvalidFile(f"its table describes no program: {error!r}") from None

@@ -1,6 +1,7 @@
 """Reading and writing users' files, with errors that name the file."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
@@ -71,4 +72,7 @@ def replacing(path: Path) -> Generator[Path]:
                 if place.is_dir():
                     raise FileProblem(f"{place}: is a folder")
             for draft in drafts:
-                draft.replace(path.parent / draft.name)
+                place = (path.parent / draft.name).resolve()  # a link stays a link
+                if place.exists():
+                    shutil.copymode(place, draft)
+                shutil.move(draft, place)

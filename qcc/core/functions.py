@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from qcc.core.dtypes import BOOL, COMPUTED, F32, F64, FLOATS, INTEGERS, Array, DType, integer_range
-from qcc.core.errors import InvalidType
+from qcc.core.errors import InvalidIndex, InvalidType
 
 NUMBERS = INTEGERS + FLOATS
 BITS = (BOOL, *INTEGERS)
@@ -135,6 +135,13 @@ def reduce(reduction: str, values: Array, axis: int) -> Array:
     wide = values.astype(F64) if dtype in FLOATS else values
     result = combine.reduce(wide, axis, wide.dtype, initial=identity(reduction, dtype))
     return np.asarray(result).astype(dtype)
+
+
+def take(table: Array, indices: Array, axis: int) -> Array:
+    count = table.shape[axis]
+    for stray in indices[(indices < -count) | (indices >= count)].flat[:1]:
+        raise InvalidIndex(f"index {stray} is out of range for an axis of size {count}")
+    return np.asarray(np.take(table, indices, axis))
 
 
 FUNCTIONS = {function.name: function for function in _TABLE}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from qcc.core.expr import ZERO, Call, Expr, Factor, at_most
+from qcc.core.expr import ZERO, Call, Expr, Factor, at_most, maximum
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -29,6 +29,15 @@ def margins_of(indices: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ..
     """What must not be negative for an element to exist, as far as that is in doubt."""
     pairs = zip(indices, shape, strict=True)
     return doubtful(margin for index, size in pairs for margin in (index, size - 1 - index))
+
+
+def envelope(first: Expr, second: Expr) -> Expr:
+    """No less than either. Unlike their `maximum`, it does not nest deeper as more are taken in."""
+    monomials = dict.fromkeys((*first.terms, *second.terms))
+    if not all(at_most(0, Expr({monomial: 1})) for monomial in monomials):
+        return maximum(first, second)
+    largest = {m: max(first.terms.get(m, 0), second.terms.get(m, 0)) for m in monomials}
+    return Expr({monomial: c for monomial, c in largest.items() if c})
 
 
 def divisions(*values: Expr) -> int:

@@ -153,6 +153,10 @@ class Schedule:
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
 
     def save(self, path: files.PathLike) -> None:
+        files.write(files.as_path(path, "path"), self.text())
+
+    def text(self) -> str:
+        """As its file holds it."""
         entries = [
             f"    {json.dumps(kernel)}: {{\n"
             + ",\n".join(f'      "{name}": {json.dumps(o)}' for name, o in variants.items())
@@ -160,8 +164,7 @@ class Schedule:
             for kernel, variants in self.kernels.items()
         ]
         body = ",\n".join(entries)
-        text = f'{{\n  "version": {VERSION},\n  "kernels": {{\n{body}\n  }}\n}}\n'
-        files.write(files.as_path(path, "path"), text)
+        return f'{{\n  "version": {VERSION},\n  "kernels": {{\n{body}\n  }}\n}}\n'
 
     @staticmethod
     def load(path: files.PathLike) -> Schedule:

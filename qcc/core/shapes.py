@@ -6,7 +6,7 @@ from typing import Any
 
 from qcc.core.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
 from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue
-from qcc.core.expr import ONE, Expr, ceildiv, maximum, minimum, product
+from qcc.core.expr import ONE, Expr, ceildiv, maximum, minimum, product, total
 
 Shape = tuple[Expr, ...]
 
@@ -91,6 +91,19 @@ def transpose(shape: Shape, order: Sequence[int]) -> Shape:
     if sorted(order) != list(range(len(shape))):
         raise InvalidValue(f"axes {show(order)} are no permutation of those of {show(shape)}")
     return tuple(shape[axis] for axis in order)
+
+
+def take(table: Shape, indices: Shape, axis: int) -> Shape:
+    if not 0 <= axis < len(table):
+        raise InvalidIndex(f"axis {axis} is out of range for shape {show(table)}")
+    return table[:axis] + indices + table[axis + 1 :]
+
+
+def concat(parts: Sequence[Shape], axis: int) -> Shape:
+    if len({take(part, (ONE,), axis) for part in parts}) != 1:
+        listed = " and ".join(map(show, parts))
+        raise InvalidValue(f"concat of shapes {listed}: they may differ only along axis {axis}")
+    return take(parts[0], (total(part[axis] for part in parts),), axis)
 
 
 @dataclass(frozen=True)

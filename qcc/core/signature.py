@@ -134,6 +134,18 @@ class Signature:
         self.check(sizes)
         return sizes
 
+    def checked_sizes(self, given: Mapping[str, Any], who: str) -> dict[str, int]:
+        if given.keys() != set(self.sizes):
+            expected, got = (", ".join(items) or "none" for items in (self.sizes, given))
+            raise InvalidValue(f"{who} needs the run-time sizes: {expected}; got {got}")
+        for name, value in given.items():
+            if isinstance(value, bool) or not isinstance(value, Integral):
+                raise InvalidType(f"size {name} must be an integer, got {value!r}")
+            if not 0 <= int(value) <= shapes.MAX_ELEMENTS:
+                raise InvalidValue(f"size {name} must be from 0 to 2^48, got {value}")
+        self.check(values := {name: int(value) for name, value in given.items()})
+        return values
+
     def check(self, sizes: Mapping[str, int]) -> None:
         for requirement in self.requirements:
             if requirement.margin.at(sizes) < 0:

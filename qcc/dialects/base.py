@@ -10,7 +10,7 @@ There, an index value is a variable that knows its extent, which is what proofs 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
@@ -37,6 +37,7 @@ class Op(IRDLOperation):
 
         %        one value          %*       any number of values     'to'   that word
         at       a property         valid?   an optional property, after its name
+        plus?    an optional last value, after that word
         loops    (%i in m, ...): the body's arguments, and the property `extents`
         :        the result types   :?       the same, if there are any   body   the region
     """
@@ -52,6 +53,14 @@ class Op(IRDLOperation):
     @property
     def block(self) -> Block:
         return self.regions[0].block
+
+    def walk(self, *, reverse: bool = False, region_first: bool = False) -> Iterator[Operation]:
+        """As xDSL's, whose nested generators take a microsecond for each level of each op."""
+        if reverse or region_first:
+            return super().walk(reverse=reverse, region_first=region_first)
+        found: list[Operation] = []
+        _collect(self, found)
+        return iter(found)
 
     def exprs(self, name: str, meaning: Callable[[Any], Expr] | None = None) -> tuple[Expr, ...]:
         """A property's expressions, with `meaning(value)` in place of each index value."""
@@ -104,6 +113,11 @@ class Op(IRDLOperation):
         writer, values = Writer(printer, self.index_operands), iter(self.values)
         previous = ""
         for word in self.SYNTAX.split():
+            if word == "plus?":
+                for value in values:
+                    writer.text(" plus ")
+                    printer.print_operand(value)
+                continue
             field = self.properties.get(word.rstrip("?"))
             if word.endswith("?") and field is None and not (word == ":?" and self.results):
                 continue
@@ -147,7 +161,7 @@ class Op(IRDLOperation):
             if name in _field_types(cls):
                 if word == name or parser.parse_optional_keyword(name):
                     fields[name] = _field_types(cls)[name].read(reader)
-            elif word == "%":
+            elif word == "%" or (word == "plus?" and parser.parse_optional_keyword("plus")):
                 values.append(reader.value())
             elif word == "%*":
                 read = reader.optional_value, reader.value
@@ -163,7 +177,7 @@ class Op(IRDLOperation):
                 arguments, fields["extents"] = _parse_loops(parser, reader)
             elif word == "body":
                 regions.append(parser.parse_region(arguments))
-            else:
+            elif word != "plus?":
                 parser.parse_keyword(word.strip("'"))
         if any(v.type != INDEX for v in reader.variables) or any(v.type == INDEX for v in values):
             parser.raise_error("index values, and only they, belong inside brackets", start)
@@ -183,6 +197,15 @@ class Op(IRDLOperation):
         """Finish the fields whose text has no meaning until the result type is known."""
         if "fill" in fields:
             fields["fill"] = Scalar.parse(fields["fill"], dtype_of(types[0]))
+
+
+def _collect(op: Operation, found: list[Operation]) -> None:
+    found.append(op)
+    for region in op.regions:
+        inner = region.first_block and region.first_block.first_op
+        while inner is not None:
+            _collect(inner, found) if inner.regions else found.append(inner)
+            inner = inner.next_op
 
 
 def _parse_loops(parser: Parser, reader: Reader) -> tuple[list[Parser.Argument], tuple[Expr, ...]]:

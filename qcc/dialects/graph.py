@@ -22,11 +22,12 @@ from qcc.core import dtypes, shapes
 from qcc.core.constants import Constant
 from qcc.core.dtypes import Array, DType
 from qcc.core.functions import FUNCTIONS, REDUCTIONS
+from qcc.core.memory import Memory
 from qcc.core.shapes import Shape
 from qcc.core.subscripts import Equation
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Elements, Exprs, Flag, Number, Numbers, Scalar, Subscripts, Text
-from qcc.dialects.types import TensorType, check_result, dtype_of, memory_of
+from qcc.dialects.types import MemoryType, TensorType, check_result, dtype_of, memory_of
 
 
 @irdl_op_definition
@@ -79,6 +80,62 @@ class RequireOp(Op):
 
     def check(self) -> None:
         expect(len(self.margin.data) == 1, "a requirement has one margin")
+
+
+@irdl_op_definition
+class AssertOp(Op):
+    """Fails the call, at its end, if a kernel has found an index out of range and set this flag.
+
+    qcc.assert %stray "an index in 'ids' is out of range"
+    """
+
+    name = "qcc.assert"
+    flag = operand_def(MemoryType)
+    message = prop_def(Text)
+    SYNTAX: ClassVar = "% message"
+
+    def check(self) -> None:
+        expect(memory_of(self.flag) == Memory(dtypes.U8, ()), "a flag is one ui8")
+
+
+@irdl_op_definition
+class TakeOp(Op):
+    """The slices that some indices pick along one axis. Negative ones count from the end.
+
+    %rows = qcc.take %table, %ids axis 0 : !qcc.tensor<f32[m, 384]>
+    """
+
+    name = "qcc.take"
+    table = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    axis = prop_def(Number)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* 'axis' axis :"
+
+    def check(self) -> None:
+        table, indices = memory_of(self.table), memory_of(self.indices)
+        expect(indices.dtype == dtypes.I64, "indices are i64")
+        check_result(
+            self.result, table.dtype, shapes.take(table.shape, indices.shape, self.axis.data)
+        )
+
+
+@irdl_op_definition
+class ConcatOp(Op):
+    """`%both = qcc.concat %a, %b axis 1 : !qcc.tensor<f32[m, 96]>`"""
+
+    name = "qcc.concat"
+    parts = var_operand_def(TensorType)
+    axis = prop_def(Number)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* 'axis' axis :"
+
+    def check(self) -> None:
+        expect(len(set(map(dtype_of, self.parts))) == 1, "the parts have one element type")
+        shape = shapes.concat([memory_of(part).shape for part in self.parts], self.axis.data)
+        check_result(self.result, dtype_of(self.parts[0]), shape)
 
 
 @irdl_op_definition
@@ -223,7 +280,23 @@ class SliceOp(ViewOp):
         return shapes.subscript(source, self.subscripts.data)
 
 
+@irdl_op_definition
+class WindowOp(ViewOp):
+    """A slice whose start or shape has run-time sizes. A call in which it overhangs is refused.
+
+    %positions = qcc.window %table[0, 0] : !qcc.tensor<f32[length, 384]>
+    """
+
+    name = "qcc.window"
+    at = prop_def(Exprs)
+    SYNTAX: ClassVar = "% at :"
+
+    def shape(self, source: Shape, declared: Shape) -> Shape:
+        expect(len(source) == len(declared) == len(self.at.data), "each axis needs one start")
+        return declared
+
+
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp,
-    TransposeOp, ReshapeOp, BroadcastOp, SliceOp,
+    TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
 ]  # fmt: skip

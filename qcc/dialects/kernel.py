@@ -41,7 +41,7 @@ from xdsl.traits import (
     RecursiveMemoryEffect,
 )
 
-from qcc.core.dtypes import BF16, F16, F32, F64, I8, I16, I32, U8
+from qcc.core.dtypes import BF16, F16, F32, F64, I8, I16, I32, I64, U8
 from qcc.core.expr import Expr, Var
 from qcc.dialects.base import LoopValues, Op, expect, variable
 from qcc.dialects.fields import Exprs, Literal, Number, Text, Variants
@@ -233,19 +233,29 @@ class ReadOp(Op):
     """One element. A lone subscript is a position in C order, whatever the rank.
 
     With `inside [m - %i - 1] fill 0.0`, it gives 0.0 and reads nothing where a margin is negative.
+
+    `%table[0, %j] plus %id among [30522, 384]` looks an element up: %id picks one of 30522 places
+    that lie 384 elements apart. It counts from the end if it is negative, and is clamped.
     """
 
     name = "qcc.read"
     source = operand_def(MemoryType)
     inside = opt_prop_def(Exprs)
     fill = opt_prop_def(Literal)
-    variables = var_operand_def(INDEX)
+    among = opt_prop_def(Exprs)
+    variables = var_operand_def()
     at = prop_def(Exprs)
     result = result_def()
     traits = traits_def(Pure(), HasParent(MapOp, ContractOp, ReduceOp))
-    SYNTAX: ClassVar = "% at inside? fill? :"
+    SYNTAX: ClassVar = "% at plus? among? inside? fill? :"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its subscripts say all about what it reads."""
+        return not self.inside and not self.among
 
     def check(self) -> None:
+        check_lookup(self)
         check_subscripts(self.source, self.at)
         expect((self.inside is None) == (self.fill is None), "inside and fill go together")
         expect(self.result.type == SCALARS[dtype_of(self.source)], "wrong element type")
@@ -303,6 +313,12 @@ def check_subscripts(memory: SSAValue, at: Exprs) -> None:
     expect(count in (rank, 1), f"{count} subscripts for {memory.type}")
 
 
+def check_lookup(op: Op) -> None:
+    among, picks = op.exprs("among"), op.values[1:]
+    fits = len(among) == 2 * len(picks) <= 2 and all(dtype_of(pick) == I64 for pick in picks)
+    expect(fits, "`plus` takes one i64, and goes with `among [count, stride]`")
+
+
 def _scalars(op: Operation) -> Iterator[SSAValue]:
     return (value for value in op.operands if is_scalar(value))
 
@@ -331,7 +347,7 @@ def reads_of(value: SSAValue) -> list[ReadOp]:
 
 def loops_used(value: SSAValue) -> set[SSAValue]:
     """The loop variables that one factor of a contraction depends on."""
-    return {index for read in reads_of(value) for index in read.variables}
+    return {index for read in reads_of(value) for index in read.index_operands}
 
 
 OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, WriteOp, StoreOp]

@@ -16,14 +16,17 @@ from typing import Any, cast
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, StringAttr
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from qcc.core.expr import ZERO, Expr, maximum
+from qcc.core.arrays import ALIGNMENT
+from qcc.core.expr import ZERO, Expr, round_up
+from qcc.core.indexing import envelope
 from qcc.core.signature import Parameter, Requirement, Signature
 from qcc.dialects import graph, kernel, vec
 from qcc.dialects.base import expect
-from qcc.dialects.types import memory_of
+from qcc.dialects.builder import named
+from qcc.dialects.types import INDEX, memory_of
 
 FORMAT = 1
 INPUT_STAGE = "input"
@@ -42,6 +45,24 @@ def identifier(name: str) -> str:
     """A name that is plain in IR, in LLVM and in C."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
     return name if name[:1].isalpha() else f"graph{name}"
+
+
+def fresh_name(module: ModuleOp, wanted: str) -> str:
+    taken, name = {function.sym_name.data for function in functions(module)}, identifier(wanted)
+    while name in taken:
+        name += "_"
+    return name
+
+
+def private_function(name: str, block: Block, buffers: Sequence[SSAValue]) -> FuncOp:
+    """The buffers that the block uses from outside become its last arguments."""
+    arguments = {b: named(block.insert_arg(b.type, len(block.args)), b.name_hint) for b in buffers}
+    for inner in block.walk():
+        for position, value in enumerate(inner.operands):
+            if value in arguments:
+                inner.operands[position] = arguments[value]
+    block.add_op(ReturnOp())
+    return FuncOp(name, (block.arg_types, ()), Region(block), "private")
 
 
 def note(module: ModuleOp, key: str, text: str) -> None:
@@ -63,10 +84,28 @@ def functions(module: ModuleOp) -> list[FuncOp]:
     return [op for op in module.ops if isinstance(op, FuncOp)]
 
 
+def _private(module: ModuleOp, of_tasks: bool) -> dict[str, FuncOp]:
+    private = (f for f in functions(module) if f.sym_visibility == StringAttr("private"))
+    return {f.sym_name.data: f for f in private if is_kernel(f) == of_tasks}
+
+
+def is_kernel(function: FuncOp) -> bool:
+    return function.function_type.inputs.data[:1] == (INDEX,)
+
+
 def kernels(module: ModuleOp) -> dict[str, FuncOp]:
-    return {
-        f.sym_name.data: f for f in functions(module) if f.sym_visibility == StringAttr("private")
-    }
+    """What `vec.launch` names. Each takes its task's number first."""
+    return _private(module, of_tasks=True)
+
+
+def routines(module: ModuleOp) -> dict[str, FuncOp]:
+    """What `tile.call` names."""
+    return _private(module, of_tasks=False)
+
+
+def bodies(module: ModuleOp) -> list[FuncOp]:
+    """The functions that hold tasks, between `tile` and `outline`."""
+    return [entry(module), *routines(module).values()]
 
 
 def entry(module: ModuleOp) -> FuncOp:
@@ -127,7 +166,7 @@ def placed_bytes(function: FuncOp) -> Expr:
     end = ZERO
     for op in function.body.block.ops:
         if isinstance(op, vec.PlaceOp):
-            end = maximum(end, op.offset.data[0] + memory_of(op.result).bytes)
+            end = envelope(end, op.offset.data[0] + round_up(memory_of(op.result).bytes, ALIGNMENT))
     return end
 
 
@@ -146,3 +185,12 @@ def remove_unused(block: Block) -> None:
             for region in op.regions:
                 for inner in region.blocks:
                     remove_unused(inner)
+
+
+def checks(module: ModuleOp) -> tuple[tuple[Expr, str], ...]:
+    """Where in the arena each flag of a `qcc.assert` is, and its message."""
+    asserts = [op for op in entry(module).body.block.ops if isinstance(op, graph.AssertOp)]
+    expect(all(isinstance(op.flag.owner, vec.PlaceOp) for op in asserts), "a flag is in the arena")
+    return tuple(
+        (cast(vec.PlaceOp, op.flag.owner).offset.data[0], op.message.data) for op in asserts
+    )

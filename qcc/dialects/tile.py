@@ -37,7 +37,7 @@ from qcc.core.expr import Expr, at_most
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Literal, Number, Numbers, Text, TypeField
-from qcc.dialects.kernel import LoopsOp, check_subscripts
+from qcc.dialects.kernel import LoopsOp, check_lookup, check_subscripts
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
 
 
@@ -70,6 +70,19 @@ class ParallelOp(LoopsOp):
 
 
 @irdl_op_definition
+class CallOp(Op):
+    """Runs a routine: the loops of a kernel that several places share. `outline` inlines it.
+
+    tile.call "kernel3_routine" %x, %w, %out
+    """
+
+    name = "tile.call"
+    buffers = var_operand_def(BufferType)
+    routine = prop_def(Text)
+    SYNTAX: ClassVar = "routine %*"
+
+
+@irdl_op_definition
 class AllocOp(Op):
     """`%sums = tile.alloc : !tile.buffer<i32[6, 64], L0C>`. Its content starts unspecified,
     in each iteration of a loop around it."""
@@ -83,7 +96,6 @@ class AllocOp(Op):
         memory, local = memory_of(self.result), enclosing_kernel(self) is not None
         expect(local or isinstance(self.parent_op(), FuncOp), "it belongs directly in the function")
         expect(local == (memory.location != GLOBAL), "a task's buffers, and only they, are local")
-        expect(not local or memory.elements.constant is not None, "a local buffer's size is static")
 
 
 @irdl_op_definition
@@ -123,16 +135,20 @@ class LoadOp(BoundedOp):
 
     name = "tile.load"
     buffer = operand_def(BufferType)
-    variables = var_operand_def(INDEX)
+    variables = var_operand_def()
     at = prop_def(Exprs)
     result = result_def(TileType)
     inside = opt_prop_def(Exprs)
     fill = opt_prop_def(Literal)
+    among = opt_prop_def(Exprs)
+    varying = opt_prop_def(Numbers)
+    """As in `qcc.read`, with a tile of indices, and the axes along which those may differ."""
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at valid? inside? fill? :"
+    SYNTAX: ClassVar = "% at plus? among? varying? valid? inside? fill? :"
 
     def check(self) -> None:
         super().check()
+        check_lookup(self)
         expect((self.inside is None) == (self.fill is None), "inside and fill go together")
         check_subscripts(self.buffer, self.at)
         expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
@@ -278,5 +294,6 @@ def overhang(
 
 
 OPS: list[type[Op]] = [
-    ParallelOp, AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp,
+    ParallelOp, CallOp,
+    AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp,
 ]  # fmt: skip

@@ -24,6 +24,7 @@ from qcc.core.dtypes import I4, I8, I16, I32
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Number, Numbers, Text
+from qcc.dialects.kernel import check_lookup
 from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
 
@@ -107,8 +108,6 @@ class PlaceOp(Op):
         _single(self.offset)
         offset = self.offset.data[0]
         expect(offset.divisor % ALIGNMENT == 0, f"an offset is a multiple of {ALIGNMENT}")
-        static = (offset + memory_of(self.result).bytes).constant is not None
-        expect(static or not self.local, "a local buffer's place is static")
 
 
 @irdl_op_definition
@@ -117,14 +116,17 @@ class LoadOp(Op):
 
     name = "vec.load"
     buffer = operand_def(BufferType)
-    variables = var_operand_def(INDEX)
+    variables = var_operand_def()
+    among = opt_prop_def(Exprs)
+    """As in `qcc.read`, with the index in the first lane of a vector."""
     at = prop_def(Exprs)
     first = opt_prop_def(Exprs)
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at first? :"
+    SYNTAX: ClassVar = "% at plus? among? first? :"
 
     def check(self) -> None:
+        check_lookup(self)
         _single(self.at, self.first)
         expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
 

@@ -34,11 +34,11 @@ from qcc.targets import Target
 
 
 def place(op: Operation) -> str:
-    """`file:line: `, for an op that knows where it came from."""
+    """`file:line: `, for an op that knows where it came from. A model's nodes have no line."""
     location = op.location
     if not isinstance(location, FileLineColLoc):
         return ""
-    return f"{location.filename.data}:{location.line.data}: "
+    return f"{location.filename.data}:{location.line.data}: ".replace(":0: ", ": ")
 
 
 def verify(program: ModuleOp, target: Target | None) -> None:
@@ -97,7 +97,8 @@ class _Verifier:
             expect(
                 local == (memory.location != GLOBAL), "a task's tensors, and only they, are local"
             )
-            expect(not local or memory.elements.constant, "a local tensor is static, and not empty")
+            sized = memory.elements.constant or (not self.graph_level and memory.elements != 0)
+            expect(not local or sized, "a local tensor is static, and not empty")
 
     def function(self, function: func.FuncOp) -> None:
         block = function.body.blocks.first
@@ -108,7 +109,8 @@ class _Verifier:
             sum(f.sym_name.data == name for f in module.functions(self.program)) == 1, "name taken"
         )
         if function is not self.entry:
-            expect(arguments and arguments[0].type == INDEX, "a kernel takes its task first")
+            buffers = arguments[module.is_kernel(function) :]
+            expect(all(isinstance(v.type, BufferType) for v in buffers), "it takes only buffers")
             return
         gives = module.results(function) or "qcc.updates" in function.attributes
         expect(gives, "a program needs a result")
@@ -121,12 +123,15 @@ class _Verifier:
         function = op.parent_op()
         while not isinstance(function, func.FuncOp):
             function = cast(Operation, function).parent_op()
-        in_kernel = function is not self.entry or tile.enclosing_kernel(op) is not None
+        in_kernel = module.is_kernel(function) or tile.enclosing_kernel(op) is not None
         if isinstance(op, language.CopyOutOp | kernel.StoreOp):
             buffer, inputs = op.operands[1], function.body.block.args
-            declared = buffer not in inputs or inputs.index(buffer) in module.updated(function)
-            expect(declared and in_kernel, "a task stores only to inputs that qcc.updates names")
-        elif isinstance(op, graph.ConstantOp | graph.RequireOp):
+            updated = buffer in inputs and inputs.index(buffer) in module.updated(function)
+            expect(
+                buffer not in inputs or (updated and in_kernel),
+                "a task stores only to inputs that qcc.updates names",
+            )
+        elif isinstance(op, graph.ConstantOp | graph.RequireOp | graph.AssertOp | tile.CallOp):
             expect(op.parent_op() is self.entry, "it belongs directly in the public function")
         elif isinstance(op, vec.LaunchOp | tile.ParallelOp):
             expect(not in_kernel, "it cannot be inside a kernel")
@@ -140,6 +145,10 @@ class _Verifier:
             callee = module.kernels(self.program).get(op.kernel.data)
             wanted = callee and callee.function_type.inputs.data[1:]
             expect(wanted == tuple(op.operand_types), "no kernel of that name takes these buffers")
+        elif isinstance(op, tile.CallOp):
+            callee = module.routines(self.program).get(op.routine.data)
+            wanted = callee and callee.function_type.inputs.data
+            expect(wanted == tuple(op.operand_types), "no routine of that name takes these buffers")
         elif "atom" in op.properties:
             self.atom(op)
 
@@ -208,5 +217,8 @@ def _check_graph_op(op: Operation) -> None:
     expect(allowed, "this is not a graph op on dense tensors; lower IR must name its qcc.stage")
     buffers = type(op) in language.OPS or all(isinstance(t, TensorType) for t in op.operand_types)
     expect(buffers, "a buffer is read by tile.copy_in")
+    whole = isinstance(op, graph.TakeOp | graph.ConcatOp | graph.WindowOp)
+    expect(not whole or not tile.enclosing_kernel(op), "it does not work on tiles")
+    expect(not isinstance(op, graph.AssertOp), "only `decompose` makes it")
     products = isinstance(op, graph.MatmulOp | graph.EinsumOp)
     expect(not products or not tile.enclosing_kernel(op), "tiles are multiplied by tile.matmul")

@@ -1,11 +1,11 @@
 """Runs the IR of any stage in NumPy. It is the reference for the passes, and folds constants."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.core.dtypes import Array
 from qcc.dialects import module
@@ -19,7 +19,7 @@ _HANDLERS = language.HANDLERS | tensors.HANDLERS | tiles.HANDLERS | vectors.HAND
 def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) -> list[Array]:
     signature, function = module.signature(program), module.entry(program)
     sizes = signature.bind([array.shape for array in inputs])
-    machine = Machine(_HANDLERS, sizes, target, module.kernels(program))
+    machine = Machine(_HANDLERS, sizes, target, module.kernels(program) | module.routines(program))
     block = function.body.block
     with np.errstate(all="ignore"):
         if cast(Operation, block.last_op).operands:
@@ -29,6 +29,19 @@ def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) 
         results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
         machine.run(block, [array.reshape(-1) for array in (*inputs, *results)])
     return results
+
+
+def steps(
+    program: ModuleOp, target: Target, inputs: Sequence[Array]
+) -> Iterator[tuple[Operation, dict[SSAValue, Array]]]:
+    """For IR on tensors: each op in turn, with the values so far, which the caller may replace."""
+    sizes = module.signature(program).bind([array.shape for array in inputs])
+    machine, block = Machine(_HANDLERS, sizes, target, {}), module.entry(program).body.block
+    machine.values.update(zip(block.args, inputs, strict=True))
+    for op in block.ops:
+        with np.errstate(all="ignore"):
+            machine.run_ops([op])
+        yield op, machine.values
 
 
 def fold(op: Operation) -> list[Array]:

@@ -100,6 +100,14 @@ def inside(machine: Machine, op: Op, axes: Sequence[Any] = ()) -> Array:
     return np.asarray(reduce(np.minimum, values, 0) >= 0)
 
 
+def looked_up(machine: Machine, op: Op, picks: Callable[[Array], Any] = np.asarray) -> Any:
+    """How far an access with `among` moves."""
+    if not isinstance(among := op.properties.get("among"), Exprs):
+        return 0
+    (count, stride), index = machine.indices(op, among), picks(machine[op.operands[1]])
+    return np.clip(np.where(index < 0, index + count, index), 0, count - 1) * stride
+
+
 def gather(op: Op, memory: Array, positions: Any, where: Array) -> Array:
     positions, where = np.broadcast_arrays(positions, where)
     check_bounds(op, positions[where], memory.size)

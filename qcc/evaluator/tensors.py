@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 
 from qcc.core import functions
 from qcc.core.dtypes import I32, Array
+from qcc.core.errors import InvalidIndex
 from qcc.core.expr import Expr
 from qcc.core.indexing import flatten
 from qcc.core.shapes import Slice, numpy_key
@@ -22,6 +23,7 @@ from qcc.evaluator.machine import (
     check_bounds,
     gather,
     inside,
+    looked_up,
     multiply,
     operands,
     scatter,
@@ -43,6 +45,16 @@ def _slice(machine: Machine, op: graph.SliceOp) -> Array:
         in_range = isinstance(item, Slice) or -size <= item < size
         expect(in_range, f"index {item} is out of range for an axis of size {size}")
     return array[numpy_key(op.subscripts.data)]
+
+
+def _window_view(machine: Machine, op: graph.WindowOp) -> Array:
+    pairs = zip(machine.indices(op, op.at), shape_of(machine, op.result), strict=True)
+    return machine[op.source][*(slice(start, start + size) for start, size in pairs), ...]
+
+
+def _assert(machine: Machine, op: graph.AssertOp) -> None:
+    if machine[op.flag].any():
+        raise InvalidIndex(op.message.data)
 
 
 def _grid(extent: int, axis: int, rank: int) -> Array:
@@ -141,10 +153,10 @@ def _window(machine: Machine, op: Access, tensor: Any) -> Array | None:
 
 
 def _read(machine: Machine, op: kernel.ReadOp) -> Array:
-    if not op.inside and (window := _window(machine, op, op.source)) is not None:
+    if op.is_plain and (window := _window(machine, op, op.source)) is not None:
         return window.copy() if isinstance(op.source.type, BufferType) else window
     (positions,) = machine.indices(op, _position(op, op.source))
-    return gather(op, machine[op.source], positions, inside(machine, op))
+    return gather(op, machine[op.source], positions + looked_up(machine, op), inside(machine, op))
 
 
 def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
@@ -174,6 +186,10 @@ HANDLERS: Handlers = {
     graph.ReshapeOp: lambda m, op: m[op.source].reshape(shape_of(m, op.result)),
     graph.BroadcastOp: lambda m, op: np.broadcast_to(m[op.source], shape_of(m, op.result)),
     graph.SliceOp: _slice,
+    graph.WindowOp: _window_view,
+    graph.TakeOp: lambda m, op: functions.take(m[op.table], m[op.indices], op.axis.data),
+    graph.ConcatOp: lambda m, op: np.concatenate(operands(m, op), op.axis.data),
+    graph.AssertOp: _assert,
     graph.ReduceAxisOp: lambda m, op: functions.reduce(op.kind.data, m[op.source], op.axis.data),
     kernel.ReduceOp: _reduce,
     kernel.MapOp: _map,

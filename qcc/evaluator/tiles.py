@@ -10,7 +10,17 @@ from qcc.dialects import tile
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, memory_of, tile_of
-from qcc.evaluator.machine import Handlers, Machine, gather, inside, multiply, scatter, unspecified
+from qcc.evaluator.machine import (
+    Handlers,
+    Machine,
+    gather,
+    inside,
+    looked_up,
+    multiply,
+    operands,
+    scatter,
+    unspecified,
+)
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -31,7 +41,8 @@ def _access(
     shape = [axis.stop for axis in part]
     offset, axes = Exprs((memory_of(buffer).offset(at.data),)), np.indices(shape, sparse=True)
     positions = np.broadcast_to(machine.indices(op, offset, axes)[0], shape)
-    return op, machine[buffer], positions, inside(machine, op, axes)
+    moved = looked_up(machine, op, lambda _: _whole(machine, op.operands[1])[*part])
+    return op, machine[buffer], positions + moved, inside(machine, op, axes)
 
 
 def _load(machine: Machine, op: tile.LoadOp) -> Array:
@@ -82,6 +93,7 @@ def _parallel(machine: Machine, op: tile.ParallelOp) -> None:
 
 HANDLERS: Handlers = {
     tile.ParallelOp: _parallel,
+    tile.CallOp: lambda m, op: m.run(m.kernels[op.routine.data].body.block, operands(m, op)),
     tile.GuardedOp: lambda m, op: m.run(op.block),
     tile.AllocOp: _alloc,
     tile.LoadOp: _load,

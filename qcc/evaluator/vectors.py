@@ -11,7 +11,7 @@ from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
-from qcc.evaluator.machine import Handlers, Machine, check_bounds, multiply, unspecified
+from qcc.evaluator.machine import Handlers, Machine, check_bounds, looked_up, multiply, unspecified
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -35,7 +35,8 @@ def _access(
     """Which lanes take part, and their positions."""
     lane = np.broadcast_to(np.arange(lanes), (machine.threads, lanes))
     active = lane < (machine.indices(op, first)[0] if first else lanes)
-    positions = (machine.indices(op, at)[0] + lane)[active]
+    moved = looked_up(machine, op, lambda _: _whole(machine, op.operands[1])[:, :1])
+    positions = (machine.indices(op, at)[0] + moved + lane)[active]
     check_bounds(op, positions, machine[buffer].size)
     return active, positions
 

@@ -139,8 +139,22 @@ static inline int32_t {name}_run({", ".join([*pointers, *sizes, *tail, "CUstream
   (void)stream;
   if (!module || !module->code || !workspace) return QCC_NULL_POINTER;
   if (!qcc_needed || workspace_bytes < qcc_needed) return QCC_INVALID_SIZE;{checks}
-{"".join(map(self.launch, self.executable.launches))}  return QCC_SUCCESS;
+{"".join(map(self.launch, self.executable.launches))}{self.checking()}  return QCC_SUCCESS;
 }}"""
+
+    def checking(self) -> str:
+        """Only a program that looks indices up waits for the GPU."""
+        return "".join(
+            f"""\
+  {{
+    uint8_t qcc_flag;
+    if (cuStreamSynchronize(stream) || cuMemcpyDtoH(&qcc_flag, qcc_arena + {self.value(offset)}, 1))
+      return QCC_DRIVER_ERROR;
+    if (qcc_flag) return QCC_INDEX_OUT_OF_RANGE;
+  }}
+"""
+            for offset, _ in self.executable.checks
+        )
 
     def launch(self, launch: Launch) -> str:
         blocks = self.value(launch.blocks)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qcc.core import dtypes, shapes
-from qcc.core.dtypes import BOOL, FLOATS, I4, I8, INTEGERS, DType
+from qcc.core.dtypes import BOOL, F64, FLOATS, I4, I8, INTEGERS, DType
 from qcc.core.errors import InvalidType, InvalidValue
 from qcc.core.functions import FUNCTIONS
 from qcc.frontend.graph import Node, constant
@@ -139,17 +139,19 @@ def _sign(x: Node) -> Node:
     return apply("select", apply("lt", zero, x), one, rest)
 
 
-def _power(base: Node, exponent: Node) -> Node:
-    """Only what multiplications or a square root can do."""
+def power(base: Node, exponent: Node) -> Node:
+    """In the base's type. A small constant exponent takes only multiplications."""
     value = None if exponent.array is None or exponent.shape else float(exponent.array)
-    if value == 0.5:
+    if value == 0.5 and base.dtype in FLOATS:
         return apply("sqrt", base)
     if value is None or not value.is_integer() or abs(value) > _MAX_EXPONENT:
-        raise InvalidValue(f"an exponent must be 0.5 or a constant integer up to {_MAX_EXPONENT}")
+        if base.dtype in INTEGERS and exponent.dtype in INTEGERS:
+            return _integer_power(base, exponent)
+        return cast(_float_power(cast(base, F64), cast(exponent, F64)), base.dtype)
     if value < 0 and base.dtype not in FLOATS:
         raise InvalidValue("an integer cannot be raised to a negative power")
     if base.dtype in FLOATS and base.dtype.itemsize == 2:
-        return cast(_power(cast(base, dtypes.F32), exponent), base.dtype)
+        return cast(power(cast(base, dtypes.F32), exponent), base.dtype)
     one = cast(1, base.dtype)
     if value == 0:
         return Node("broadcast", (one,), base.dtype, base.shape)
@@ -158,6 +160,41 @@ def _power(base: Node, exponent: Node) -> Node:
         result = apply("mul", result, result)
         result = apply("mul", result, base) if bit == "1" else result
     return result if value > 0 else apply("div", one, result)
+
+
+def _by_squaring(base: Node, exponent: Node, bits: int) -> Node:
+    result = cast(1, base.dtype)
+    for bit in range(bits):
+        is_set = call(np.not_equal, call(np.bitwise_and, call(np.right_shift, exponent, bit), 1), 0)
+        result, base = where(is_set, apply("mul", result, base), result), apply("mul", base, base)
+    return result
+
+
+def _integer_power(base: Node, exponent: Node) -> Node:
+    """It wraps. A negative power is truncated, so it is 0 unless the base is 1 or -1."""
+    result = _by_squaring(base, exponent, 8 * exponent.dtype.itemsize)
+    vanishes = apply("and", call(np.less, exponent, 0), call(np.not_equal, apply("abs", base), 1))
+    return where(vanishes, 0, result)
+
+
+def _float_power(x: Node, y: Node) -> Node:
+    """Small whole powers are multiplied out, so that those which can be exact are."""
+    size, count = apply("abs", x), apply("abs", y)
+    whole = apply("eq", apply("floor", y), y)
+    odd = apply("and", whole, apply("ne", apply("floor", half := call(np.divide, y, 2)), half))
+    product = _by_squaring(size, cast(count, dtypes.I64), 6)
+    product = where(call(np.less, y, 0), call(np.reciprocal, product), product)
+    general = apply("exp", apply("mul", y, apply("log", size)))
+    result = where(apply("and", whole, call(np.less, count, 64)), product, general)
+    result = where(call(np.equal, size, 1), where(call(np.isnan, y), x, 1.0), result)
+    result = where(call(np.equal, x, 1), 1.0, where(call(np.isnan, y), y, result))
+    negative = call(np.less, call(np.add, x, call(np.reciprocal, x)), 0)  # -0.0 too
+    undefined = apply(
+        "and", call(np.less, x, 0), apply("and", call(np.isfinite, x), _invert(whole))
+    )
+    return where(
+        undefined, np.nan, where(apply("and", negative, odd), apply("neg", result), result)
+    )
 
 
 _COMPARISONS: dict[str, Callable[..., Node]] = {
@@ -190,7 +227,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "logical_not": _invert,
     "remainder": _remainder,
     "sign": _sign,
-    "power": _power,
+    "power": power,
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: call(np.equal, call(np.absolute, x), np.inf),
     "isfinite": lambda x: call(np.less, call(np.absolute, x), np.inf),

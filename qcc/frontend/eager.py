@@ -9,14 +9,17 @@ from qcc.core.dtypes import Array
 from qcc.core.errors import InvalidValue
 from qcc.core.shapes import numpy_key
 from qcc.core.subscripts import Equation
-from qcc.frontend.graph import Node
+from qcc.frontend.graph import Node, ancestry
 
 
 def compute(node: Node) -> Array:
-    if node.array is not None:
-        return node.array
-    with np.errstate(all="ignore"):
-        return np.asarray(_step(node, *map(compute, node.operands)))
+    values: dict[Node, Array] = {}
+    for item in ancestry([node]):
+        with np.errstate(all="ignore"):
+            known = item.array
+            arrays = map(values.__getitem__, item.operands)
+            values[item] = np.asarray(_step(item, *arrays)) if known is None else known
+    return values[node]
 
 
 def _step(node: Node, *arrays: Array) -> Any:
@@ -44,6 +47,10 @@ def _step(node: Node, *arrays: Array) -> Any:
             return array.transpose(fields["order"])
         case "slice":
             return array[numpy_key(fields["subscripts"])]
+        case "take":
+            return functions.take(array, arrays[1], fields["axis"])
+        case "concat":
+            return np.concatenate(arrays, fields["axis"])
         case "reduce_axis":
             if fields["kind"] != "sum" and not array.shape[fields["axis"]] and not fields["empty"]:
                 raise InvalidValue(f"the {fields['kind']} of no elements has no value")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.errors import InvalidValue
-from qcc.frontend import arithmetic, contractions, eager, quantization, reductions
+from qcc.core.errors import InvalidType, InvalidValue
+from qcc.frontend import arithmetic, contractions, eager, layers, quantization, reductions
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.tensor import Tensor, operand
 
@@ -151,6 +151,48 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return _trace(
         lambda v: reductions.extreme("min", arithmetic.strong(v), axis, keepdims=keepdims), x
     )
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """`exp(x - max(x))`, divided by its sum along the axis."""
+    return _trace(lambda v: layers.softmax(arithmetic.strong(v), axis), x)
+
+
+def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
+    def build(*values: arithmetic.Operand) -> Node:
+        given = map(arithmetic.strong, values)
+        first, scale, shift = (
+            next(given),
+            *(v if v is None else next(given) for v in (weight, bias)),
+        )
+        return layers.norm(first, scale, shift, eps, centred)
+
+    return _trace(build, x, *(value for value in (weight, bias) if value is not None))
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis or the weight's."""
+    return _norm(x, weight, bias, eps, centred=True)
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis or the weight's."""
+    return _norm(x, weight, None, eps, centred=False)
+
+
+def take(table: Any, indices: Any, axis: Any = None) -> Any:
+    """As `numpy.take`. An index out of range is an error, when compiling or when called."""
+    return _trace(
+        lambda t, i: layers.take(arithmetic.strong(t), arithmetic.strong(i), axis), table, indices
+    )
+
+
+@at_user_line()
+def concat(tensors: Any, axis: Any = 0) -> Any:
+    """As `numpy.concatenate`."""
+    if not isinstance(tensors, tuple | list):
+        raise InvalidType(f"concat takes a list of tensors, got {type(tensors).__name__}")
+    return _trace(lambda *parts: layers.concat(list(map(arithmetic.strong, parts)), axis), *tensors)
 
 
 def quantize(

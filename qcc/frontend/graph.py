@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -139,10 +139,13 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """What the results depend on, operands first."""
-        found: set[Node] = set()
-        pending = [*self.results, *([self.task] if self.task else [])]
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += [*node.operands, *node.body]
-        return sorted(found, key=lambda node: node.serial)
+        return ancestry([*self.results, *([self.task] if self.task else [])])
+
+
+def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    found, pending = set[Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += [*node.operands, *node.body]
+    return sorted(found, key=lambda node: node.serial)

@@ -60,17 +60,19 @@ def quantize(x: Operand, scale: Operand, zero_point: Operand, dtype: Any, axis: 
         )
     wide = F64 if F64 in (x.dtype, scale.dtype) else F32
     zero = _along(_integers(zero_point, "zero_point"), "zero_point", x.shape, axis)
-    steps = apply(
-        "round", apply("div", cast(x, wide), cast(_along(scale, "scale", x.shape, axis), wide))
-    )
+    divisor = cast(_along(scale, "scale", x.shape, axis), wide)
+    return to_codes(apply("div", cast(x, wide), divisor), zero, dtype)
+
+
+def to_codes(quotient: Node, zero_point: Operand, dtype: dtypes.DType) -> Node:
+    """`saturate(round(quotient) + zero_point)`"""
+    wide, zero = F64 if quotient.dtype == F64 else F32, _integers(zero_point, "zero_point")
+    steps = apply("round", cast(quotient, wide))
     if eager.value_of(zero) is not None:
         _range(zero, "zero_point", dtypes.integer_range(dtype))
     if not _is_zero(zero):  # otherwise the cast alone takes NaN to 0
-        steps = apply(
-            "add",
-            apply("select", apply("ne", steps, steps), cast(0, wide), steps),
-            cast(zero, wide),
-        )
+        steps = apply("select", apply("ne", steps, steps), cast(0, wide), steps)
+        steps = apply("add", steps, cast(zero, wide))
     return cast(steps, dtype)
 
 
@@ -99,8 +101,8 @@ def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group
             a for a, (n, s) in enumerate(zip(q.shape, scale.shape, strict=False)) if n != s
         ]
         axis = views.axis_number([*differing, 0][0] if axis is None else axis, len(q.shape))
-        scale = _repeated(scale, "scale", q.shape, axis, size)
-        zero = _repeated(zero, "zero_point", q.shape, axis, size) if zero.shape else zero
+        scale = repeated(scale, "scale", q.shape, axis, size)
+        zero = repeated(zero, "zero_point", q.shape, axis, size) if zero.shape else zero
     scale, zero = _along(scale, "scale", q.shape, axis), _along(zero, "zero_point", q.shape, axis)
     if not _is_zero(zero):
         exact = I32 if max(q.dtype.itemsize, zero.dtype.itemsize) < 4 else I64
@@ -117,7 +119,7 @@ def checked_group_size(value: Any) -> int:
     return size
 
 
-def _repeated(node: Node, name: str, shape: shapes.Shape, axis: int, size: int) -> Node:
+def repeated(node: Node, name: str, shape: shapes.Shape, axis: int, size: int) -> Node:
     """One value for each group, as one for each element."""
     if (length := shape[axis].constant) is None:
         raise InvalidValue(f"the grouped axis must have a static size, got {shape[axis]}")

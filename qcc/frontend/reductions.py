@@ -21,7 +21,7 @@ from qcc.core.dtypes import (
     as_dtype,
 )
 from qcc.core.errors import InvalidValue
-from qcc.core.expr import ONE, product
+from qcc.core.expr import ONE, Expr, product
 from qcc.frontend import views
 from qcc.frontend.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant
@@ -77,16 +77,21 @@ def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = F
     return cast(_sum(cast(node, dtype), axis, keepdims), dtype)
 
 
+def size_value(size: Expr) -> Node:
+    """A run-time size is no value, but a count of ones is."""
+    if size.constant is not None:
+        return constant(np.int64(size.constant))
+    return reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
+
+
 def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
     dtype = node.dtype if node.dtype in FLOATS else F64
-    size = product(node.shape[a] for a in _axes(node, axis))
-    if size.constant is None:  # a run-time size is no value, but a count of ones is
-        count = reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
-    else:
-        count = constant(size.constant)
+    count = size_value(product(node.shape[a] for a in _axes(node, axis)))
     summed = _sum(cast(node, dtype), axis, keepdims)
     return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
 
 
-def extreme(kind: str, node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
-    return cast(reduce(kind, cast(node, _wide(node.dtype)), axis, keepdims), node.dtype)
+def extreme(
+    kind: str, node: Node, axis: Any = None, *, keepdims: bool = False, empty: int | None = None
+) -> Node:
+    return cast(reduce(kind, cast(node, _wide(node.dtype)), axis, keepdims, empty), node.dtype)

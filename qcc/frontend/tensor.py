@@ -14,7 +14,7 @@ from qcc.core import dtypes, shapes
 from qcc.core.dtypes import DType
 from qcc.core.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.core.expr import product
-from qcc.frontend import arithmetic, contractions, quantization, reductions, views
+from qcc.frontend import arithmetic, contractions, layers, quantization, reductions, views
 from qcc.frontend.arithmetic import Operand
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.sizes import Size, shown
@@ -253,6 +253,9 @@ class Tensor:
             return getattr(self, name)
         if name == "einsum" and not kwargs.keys() - {"optimize"}:
             return Tensor(contractions.einsum(args[0], list(map(node, args[1:]))))
+        if name in ("concatenate", "concat") and not kwargs.keys() - {"axis"} and len(args) < 3:
+            axis = args[1] if args[1:] else kwargs.get("axis", 0)
+            return Tensor(layers.concat(list(map(node, args[0])), axis))
         if name not in _FUNCTIONS:
             raise InvalidType(f"numpy.{name} is not supported on traced tensors")
         try:
@@ -324,6 +327,7 @@ _VIEWS: dict[str, Callable[..., Node]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
+    "take": lambda table, indices, axis=None: layers.take(table, node(indices), axis),
     "clip": _clip,
     "round": _round,
     "around": _round,

@@ -11,11 +11,11 @@ import numpy as np
 from qcc.core import dtypes, shapes
 from qcc.core.dtypes import BOOL, DType
 from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue
-from qcc.core.expr import ONE, Expr, exact_quotient, product
+from qcc.core.expr import ONE, ZERO, Expr, at_most, exact_quotient, maximum, product
 from qcc.core.shapes import Shape, Slice, Subscript
 from qcc.frontend.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant
-from qcc.frontend.sizes import as_expr, as_integer, checked_shape
+from qcc.frontend.sizes import Size, as_expr, as_integer, checked_shape
 
 
 def _items(value: Any) -> list[Any]:
@@ -100,6 +100,7 @@ def squeeze(node: Node, axis: Any = None) -> Node:
 
 def index(node: Node, key: Any) -> Node:
     items = _spell_out(list(key) if isinstance(key, tuple) else [key], node.shape)
+    node, items = _without_sizes(node, items)
     subscripts = tuple(_subscript(item) for item in items if item is not None)
     shape = shapes.subscript(node.shape, subscripts)
     if any(item != Slice() for item in subscripts):
@@ -107,6 +108,31 @@ def index(node: Node, key: Any) -> Node:
     kept = iter(shape)
     axes = [item for item in items if item is None or isinstance(item, slice)]
     return reshaped(node, [ONE if item is None else next(kept) for item in axes])
+
+
+def window(node: Node, axis: int, start: Expr, stop: Expr) -> Node:
+    at = [start if a == axis else ZERO for a in range(len(node.shape))]
+    shape = shapes.take(node.shape, (maximum(stop - start, 0),), axis)
+    if shape == node.shape and start == 0:
+        return node
+    return Node("window", (node,), node.dtype, shape, {"at": at})
+
+
+def _without_sizes(node: Node, items: list[Any]) -> tuple[Node, list[Any]]:
+    """Carry out the slices that have a run-time size for an end."""
+    items = list(items)
+    for axis, place in enumerate(n for n, item in enumerate(items) if item is not None):
+        item = items[place]
+        if isinstance(item, slice) and Size in (type(item.start), type(item.stop)):
+            size = node.shape[axis]
+            start, stop = (
+                default if end is None else as_expr(end)
+                for end, default in ((item.start, ZERO), (item.stop, size))
+            )
+            if item.step not in (None, 1) or not (at_most(0, start) and at_most(0, stop)):
+                raise InvalidValue("a slice with a run-time size has step 1, and no negative end")
+            node, items[place] = window(node, axis, start, stop), slice(None)
+    return node, items
 
 
 def _spell_out(items: list[Any], shape: Shape) -> list[Any]:
@@ -122,7 +148,9 @@ def _spell_out(items: list[Any], shape: Shape) -> list[Any]:
 def _subscript(item: Any) -> Subscript:
     if not isinstance(item, slice):
         if isinstance(item, list) or getattr(item, "ndim", 0):
-            raise InvalidType("a subscript is an integer, a slice, None or ..., not an array")
+            raise InvalidType(
+                "a subscript is an integer, a slice, None or ..., not an array; see qcc.take"
+            )
         return as_integer(item, "a subscript")
     ends = (item.start, item.stop, item.step)
     start, stop, step = (None if end is None else as_integer(end, "a slice's end") for end in ends)

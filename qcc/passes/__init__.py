@@ -5,7 +5,7 @@ from collections.abc import Callable
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.passes.assign_layouts import assign_layouts
-from qcc.passes.chain import chain
+from qcc.passes.chaining import chain
 from qcc.passes.cleanup import cleanup
 from qcc.passes.collapse import collapse
 from qcc.passes.decompose import decompose

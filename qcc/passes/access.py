@@ -44,9 +44,10 @@ def plan(
     across_registers: bool,
     stores: bool,
     margins: Sequence[Expr] = (),
+    scattered: Sequence[int] = (),
 ) -> Access:
     """`offset` and the margins are in terms of d0 and d1. `valid` is None for an axis that does
-    not overhang."""
+    not overhang. Along a `scattered` axis, the address moves in ways that `offset` lacks."""
     if not stores:
         valid = [v if axis(a) in offset.variables else None for a, v in enumerate(valid)]
     digits = primes(layout.local)
@@ -57,6 +58,7 @@ def plan(
         [symbolic.stride(var) for var in variables]
         for symbolic in (value.substitute(anywhere) for value in (offset, *margins))
     )
+    strides = [None if d.axis in scattered else s for d, s in zip(digits, strides, strict=True)]
     usable = len(digits) if across_registers else len(primes(layout.element))
     run = _longest_run(digits[:usable], strides, valid, longest)
     while not all(_is_a_prefix(run, strides, slope) for slope in slopes):

@@ -29,7 +29,7 @@ from qcc.core.layout import (
     significant,
     transposed,
 )
-from qcc.dialects import module, tile
+from qcc.dialects import tile
 from qcc.dialects.base import expect
 from qcc.dialects.fields import TypeField
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
@@ -42,7 +42,7 @@ from qcc.targets import Atom, Target
 
 def assign_layouts(program: ModuleOp, settings: Settings) -> None:
     target = settings.target
-    for kernel in [op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)]:
+    for kernel in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         _unshare_zeros(kernel)
         for group in _groups(kernel):
             layout = _fixed_layout(group, target) or _group_layout(group, kernel, target)
@@ -70,6 +70,8 @@ def _ties(op: Operation) -> Iterator[Sequence[SSAValue]]:
     """Lists of values that must share a layout."""
     if isinstance(op, PointwiseOp | tile.MaskOp):
         yield (*op.values, *op.results)
+    elif isinstance(op, tile.LoadOp):
+        yield (*op.values[1:], op.result)
     elif isinstance(op, tile.ContractOp):
         yield op.acc, op.result
     elif isinstance(op, scf.YieldOp):

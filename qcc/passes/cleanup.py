@@ -18,11 +18,11 @@ _LOADS = vec.LoadOp | vec.LoadMatricesOp
 
 
 def cleanup(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    module.remove_unused(function.body.block)
-    for block in list(function.body.block.walk_blocks()):
-        _sink(block, arithmetic=settings.target.device is not None)
-        _spread_prefetches(block)
+    for function in module.bodies(program):
+        module.remove_unused(function.body.block)
+        for block in list(function.body.block.walk_blocks()):
+            _sink(block, arithmetic=settings.target.device is not None)
+            _spread_prefetches(block)
 
 
 def _spread_prefetches(block: Block) -> None:

@@ -12,19 +12,19 @@ from qcc.core.expr import ZERO, Expr, product
 from qcc.core.functions import identity
 from qcc.core.indexing import flatten, margins_of, unflatten
 from qcc.core.shapes import Slice
-from qcc.dialects import graph, kernel, language, module
+from qcc.dialects import graph, kernel, language, module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_margins
 from qcc.dialects.pointwise import PointwiseOp
-from qcc.dialects.types import SCALARS, dtype_of, memory_of
+from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.requirements import add_requirements
 from qcc.passes.settings import Settings
 
 _COMPUTING = (
-    PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp,
+    PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
     language.MatmulOp, language.CopyInOp,
 )  # fmt: skip
 
@@ -32,18 +32,26 @@ _COMPUTING = (
 def decompose(program: ModuleOp, settings: Settings) -> None:
     function = module.entry(program)
     module.remove_unused(function.body.block)
+    ops = list(function.walk())
     add_requirements(program, settings)
-    for op in list(function.walk()):
+    for op in ops:
         if isinstance(op, _COMPUTING):
             result = _as_kernel(op)
             _locate(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
+        elif isinstance(op, graph.ConcatOp):
+            kernels.replace(op, [_as_stores(op)])
         elif isinstance(op, language.CopyOutOp):
             _locate(_as_store(op), op)
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
             # With a copy for each result, no other kernel's place in memory is fixed.
             op.operands = [named(kernels.copy(op, value), "out") for value in op.operands]
+            for check in [
+                inner for inner in function.body.ops if isinstance(inner, graph.AssertOp)
+            ]:
+                check.detach()  # last of all, so that no later buffer takes its flag's place
+                kernels.before(op).add(check)
         elif isinstance(op, scf.ForOp):
             op.operands = [*op.operands[:3], *(kernels.copy(op, value) for value in op.iter_args)]
         elif isinstance(op, scf.YieldOp):
@@ -68,6 +76,8 @@ def _as_kernel(op: Op) -> SSAValue:
             return _reduction(builder, op, at)
         if isinstance(op, graph.ViewOp):
             return kernels.read(builder, op.source, _viewed(op, at))
+        if isinstance(op, graph.TakeOp):
+            return _lookup(builder, op, at)
         if isinstance(op, language.CopyInOp):
             fields = _placed(op, op.source, at)
             return builder.value(kernel.ReadOp, [op.source], SCALARS[dtype_of(result)], **fields)
@@ -94,6 +104,33 @@ def _as_store(op: language.CopyOutOp) -> Operation:
         builder.make(kernel.StoreOp, values, [], None, **_placed(op, op.buffer, at))
 
     return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
+
+
+def _as_stores(op: graph.ConcatOp) -> SSAValue:
+    """Each part is written to its place in a buffer, so that what computes it fuses there."""
+    builder, axis, start = kernels.before(op), op.axis.data, ZERO
+    buffer = builder.make(tile.AllocOp, [], [BufferType(memory_of(op.result))]).result
+    for part in op.parts:
+
+        def body(at: Indices, part: SSAValue = part, start: Expr = start) -> None:
+            moved = [*at[:axis], at[axis] + start, *at[axis + 1 :]]
+            builder.make(kernel.StoreOp, [kernels.read(builder, part, at), buffer], at=moved)
+
+        _locate(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
+        start += memory_of(part).shape[axis]
+    return buffer
+
+
+def _lookup(builder: Builder, op: graph.TakeOp, at: Indices) -> SSAValue:
+    shape, axis = memory_of(op.table).shape, op.axis.data
+    end = axis + len(memory_of(op.indices).shape)
+    return builder.value(
+        kernel.ReadOp,
+        [op.table, kernels.read(builder, op.indices, at[axis:end])],
+        SCALARS[dtype_of(op.table)],
+        at=(*at[:axis], ZERO, *at[end:]),
+        among=(shape[axis], product(shape[axis + 1 :])),
+    )
 
 
 def _broadcast(tensor: SSAValue, at: Indices) -> Indices:
@@ -171,6 +208,8 @@ def _viewed(op: graph.ViewOp, at: Indices) -> Indices:
         return [at[op.order.data.index(axis)] for axis in range(len(source))]
     if isinstance(op, graph.ReshapeOp):
         return unflatten(flatten(at, memory_of(op.result).shape), source)
+    if isinstance(op, graph.WindowOp):
+        return [start + index for start, index in zip(op.at.data, at, strict=True)]
     if isinstance(op, graph.SliceOp):
         kept = iter(at)
         return [

@@ -8,17 +8,17 @@ left to be folded, except for dequantized weights, which must stay narrow in mem
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations
 from typing import cast
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from qcc.core.dtypes import I4, I32
 from qcc.core.expr import Expr, Var, at_most, exact_quotient, product, total
 from qcc.core.indexing import divisions
 from qcc.dialects import kernel, module
-from qcc.dialects.base import LoopValues, ancestor_in
-from qcc.dialects.cloner import Cloner
+from qcc.dialects.base import LoopValues
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
@@ -26,13 +26,21 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.carries import separate_carries
 from qcc.passes.kernels import Indices
+from qcc.passes.merging import (
+    MAX_CONTRACTIONS,
+    is_movable,
+    kind_of,
+    merge,
+    merge_siblings,
+    sides_of,
+)
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
 MAX_STAGED_GROUP = 256  # whole groups must fit in shared memory
 MAX_COPIES = 4
 MAX_DIVISIONS = 8
-MAX_CONTRACTIONS = 4
+_REPEATED = "its elements are needed more than once, and would be computed each time"
 
 
 @dataclass(frozen=True)
@@ -73,16 +81,26 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     epilogues = _after_contractions(op for op in original if op not in constant)
     expanding = _expanding(op for op in original if op in constant)
     for producer in reversed(original):
-        if producer.parent is None or not _is_inlinable(producer) or _is_tangled(producer):
+        if producer.parent is None or not _is_inlinable(producer):
             continue
-        if producer in constant:
-            pays = producer in expanding and all(_is_weight(s, constant) for s in _sites(producer))
+        if _is_tangled(producer):
+            obstacle = "its readers' subscripts would have too many divisions"
+        elif _is_free(producer):
+            obstacle = None
+        elif producer in constant:
+            weights = producer in expanding and all(
+                _is_weight(s, constant) for s in _sites(producer)
+            )
+            obstacle = None if weights else "it is computed while compiling"
         else:
-            pays = not _is_free(producer) and _pays(producer, epilogues, settings.target)
-        if pays or _is_free(producer):
+            obstacle = _obstacle(producer, epilogues, settings.target)
+        if obstacle:
+            producer.attributes[kernels.KEPT] = StringAttr(obstacle)
+        else:
             _inline(producer)
     separate_carries(program)
     constant = kernels.constants(program)
+    merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
     for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
         op.properties["label"] = Text(f"kernel{number}")
         while split := _split_loop(op, [index for read in op.reads for index in read.exprs("at")]):
@@ -91,11 +109,21 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
 
 
 def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
+    """Copying one of these would lead to copying a contraction, or a lookup. A lone number that
+    comes of them, such as a scale, is stored in any case."""
     found: set[Operation] = set()
     for op in ops:
-        if op.contractions or any(read.source.owner in found for read in op.reads):
+        if op.contractions or any(
+            read.among or read.source.owner in found for read in op.reads if _leads_on(read)
+        ):
             found.add(op)
     return found
+
+
+def _leads_on(read: ReadOp) -> bool:
+    source = read.source.owner
+    reduces = isinstance(source, MapOp) and any(isinstance(op, ReduceOp) for op in source.block.ops)
+    return not reduces or memory_of(read.source).elements != 1
 
 
 def _expanding(constant: Iterable[MapOp]) -> set[Operation]:
@@ -126,25 +154,21 @@ def _is_weight(site: Site, constant: set[Operation]) -> bool:
 
 
 def _is_costly(op: MapOp) -> bool:
-    return any(isinstance(inner, ApplyOp) and inner.FUNCTION.costly for inner in op.block.ops)
-
-
-def _is_movable(op: MapOp) -> bool:
-    """Whether it can run later than it stands: it neither stores, nor reads what is stored to."""
-    users = (use.operation for read in op.reads for use in read.source.uses)
-    buffers = op.is_stage and any(isinstance(user, kernel.StoreOp) for user in users)
-    return not op.stores and not buffers
+    return any(
+        (isinstance(inner, ApplyOp) and inner.FUNCTION.costly) or "among" in inner.properties
+        for inner in op.block.ops
+    )
 
 
 def _is_inlinable(op: MapOp) -> bool:
     """Whether it is still as `decompose` left it, and only kernels read it, within its bounds."""
     readers, rank = kernels.users(op), len(op.block.args)
-    plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and not r.inside for r in readers)
-    return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and plain and _is_movable(op)
+    plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and r.is_plain for r in readers)
+    return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and plain and is_movable(op)
 
 
 def _is_free(op: MapOp) -> bool:
-    return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp)
+    return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp) and not _is_costly(op)
 
 
 def _is_tangled(op: MapOp) -> bool:
@@ -168,36 +192,43 @@ def _repeats(producer: MapOp, sites: list[Site]) -> bool:
     return not at_most(wanted, memory_of(producer.outputs[0]).elements)
 
 
-def _pays(producer: MapOp, epilogues: set[Operation], target: Target) -> bool:
+def _obstacle(producer: MapOp, epilogues: set[Operation], target: Target) -> str | None:
+    """Why inlining would not pay, in words for `explain`."""
     sites = _sites(producer)
     if any(site.kernel.parent is not producer.parent for site in sites):
-        return False  # a loop would repeat it
+        return "a loop would repeat it"
     reduces = any(isinstance(op, ReduceOp) for op in producer.block.ops)
     if reduces and any(site.folds for site in sites):
-        return False
+        return "its reduction would be inside another"
     if producer not in epilogues:
-        # In a contraction's epilogue, a reduction could not be vectorized along its own axis.
         if reduces and any(_follows_contraction(site.kernel, epilogues) for site in sites):
-            return False
+            return "its reduction could not be vectorized in a product's epilogue"
         costly = reduces or _is_costly(producer)
-        return not _repeats(producer, sites) if costly else len(sites) <= MAX_COPIES
+        return (
+            _REPEATED
+            if (_repeats(producer, sites) if costly else len(sites) > MAX_COPIES)
+            else None
+        )
     if any(site.in_operand for site in sites):
-        return False
+        return "it follows a product or a lookup, and is a factor of another product"
     while _repeats(producer, sites) and _merge_two(sites):
         sites = _sites(producer)
     if _repeats(producer, sites):
-        return False
-    if not producer.contractions:
-        return True
+        return _REPEATED
+    return _obstacle_to_product(producer, target) if producer.contractions else None
+
+
+def _obstacle_to_product(producer: MapOp, target: Target) -> str | None:
     while any(_split_loop(site.kernel, site.at) for site in _sites(producer)):
         pass
     sites = _sites(producer)
     grouped = [site for site in sites if site.folds]
-    if len({site.folds[0] for site in grouped}) < len(grouped):
-        return False
-    return all(_makes_groups(producer, site, target) for site in grouped) and _contractions_agree(
-        producer, sites
-    )
+    shared = len({site.folds[0] for site in grouped}) < len(grouped)
+    if shared or not all(_makes_groups(producer, site, target) for site in grouped):
+        return "its product would be inside a reduction, other than over short integer groups"
+    if not _contractions_agree(producer, sites):
+        return "its reader has other rows and columns, other factors' types, or too many products"
+    return None
 
 
 def _follows_contraction(op: MapOp, epilogues: set[Operation]) -> bool:
@@ -207,7 +238,7 @@ def _follows_contraction(op: MapOp, epilogues: set[Operation]) -> bool:
 def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
     """Whether the reduction around a site runs over a batch of short products."""
     contraction, fold = producer.contractions[0], site.folds[0]
-    lhs, rhs = _sides(contraction)
+    lhs, rhs = sides_of(contraction)
     pairs = zip(producer.block.args, site.at, strict=True)
     moved = {loop for loop, index in pairs if fold.loops[0] in index.variables}
     length = contraction.length.constant
@@ -225,27 +256,13 @@ def _inline(producer: MapOp) -> None:
     kernels.erase(producer)
 
 
-Sides = tuple[frozenset[object], ...]
-"""The kernel's loops that the left and the right factor depend on."""
-
-
-def _sides(op: ContractOp) -> Sides:
-    loops = set(kernel_of(op).block.args)
-    return tuple(frozenset(kernel.loops_used(factor) & loops) for factor in op.factors)
-
-
-def _kind(op: ContractOp) -> object:
-    """Contractions of one kind can share an atom."""
-    return op.result.type if dtype_of(op.result) == I32 else (op.factors[0].type, op.is_hf32)
-
-
 def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
-    lhs, rhs = _sides(producer.contractions[0])
+    lhs, rhs = sides_of(producer.contractions[0])
     if any(
-        len({_kind(c) for c in producer.contractions + s.kernel.contractions}) > 1 for s in sites
+        len({kind_of(c) for c in producer.contractions + s.kernel.contractions}) > 1 for s in sites
     ):
         return False
-    taken = {site.kernel: list(map(_sides, site.kernel.contractions)) for site in sites}
+    taken = {site.kernel: list(map(sides_of, site.kernel.contractions)) for site in sites}
     for site in sites:
         at = dict(zip(producer.block.args, site.at, strict=True))
 
@@ -282,42 +299,12 @@ def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
 
 def _merge_two(sites: list[Site]) -> bool:
     """Join two kernels that want the same elements into one with the results of both."""
-    block = sites[0].kernel.parent
-    assert block is not None
-    order = {op: position for position, op in enumerate(block.ops)}
-    sites = sorted((s for s in sites if _is_movable(s.kernel)), key=lambda s: order[s.kernel])
-    for number, early in enumerate(sites):
-        first = early.kernel
-        needed_at = min(order[ancestor_in(block, user) or first] for user in kernels.users(first))
-        for late in sites[number + 1 :]:
-            second = late.kernel
-            if first is second or first.extents != second.extents:
-                continue
-            renamed = dict(zip(first.loops, map(Expr.of, second.loops), strict=True))
-            same = tuple(index.substitute(renamed) for index in early.at) == late.at
-            if not same or (first.contractions and second.contractions):
-                continue
-            ready_at = max(
-                order.get(cast(Operation, read.source.owner), -1) for read in second.reads
-            )
-            if needed_at > order[second] or ready_at < order[first]:
-                _merge(first, second, second if needed_at > order[second] else first)
-                return True
+    for early, late in combinations(sites, 2):
+        first, second = early.kernel, late.kernel
+        if first is second or first.extents != second.extents:
+            continue
+        renamed = dict(zip(first.loops, map(Expr.of, second.loops), strict=True))
+        same = tuple(index.substitute(renamed) for index in early.at) == late.at
+        if same and not (first.contractions and second.contractions) and merge(first, second):
+            return True
     return False
-
-
-def _merge(first: MapOp, second: MapOp, place: MapOp) -> None:
-    builder = kernels.before(place)
-
-    def body(at: Indices) -> None:
-        for op, skipped in ((first, 0), (second, len(first.outputs))):
-            cloner = Cloner(builder, dict(zip(op.block.args, at, strict=True)))
-            cloner.run(inner for inner in op.block.ops if not isinstance(inner, kernel.WriteOp))
-            for write in op.writes:
-                fields = cloner.fields(write)
-                cloner.copy(write, fields | {"output": fields["output"] + skipped})
-
-    types = (*first.result_types, *second.result_types)
-    merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)
-    kernels.replace(first, merged.outputs[: len(first.outputs)])
-    kernels.replace(second, merged.outputs[-len(second.outputs) :])

@@ -58,7 +58,7 @@ def _to_hoist(
         return None if narrow or _is_readable(contraction, factor, step, step) else factor
     step = target.atom(contraction.fields()["atom"]).shape[2]
     nearby = (
-        op.is_stage and step == 1 and isinstance(factor.owner, ReadOp) and not factor.owner.inside
+        op.is_stage and step == 1 and isinstance(factor.owner, ReadOp) and factor.owner.is_plain
     )
     stays = side or nearby or not kernel.reads_of(factor) or _is_readable(contraction, factor, step)
     return None if stays else factor
@@ -67,7 +67,7 @@ def _to_hoist(
 def _is_readable(contraction: ContractOp, factor: SSAValue, step: int, alignment: int = 1) -> bool:
     """Whether the factor is already in memory, in whole and contiguous steps of depth."""
     read, k = factor.owner, contraction.loops[0]
-    if not isinstance(read, ReadOp) or read.inside or contraction.length.divisor % step:
+    if not isinstance(read, ReadOp) or not read.is_plain or contraction.length.divisor % step:
         return False
     offset = memory_of(read.source).offset(read.exprs("at"))
     return offset.stride(k) == 1 and (offset - Expr.of(k)).divisor % alignment == 0
@@ -131,7 +131,7 @@ def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
     (batch, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
     loops = [needed[0], needed[2], ("g", group.extents.data[0])]
     static = kernels.is_static([*read.at.data, *(extent for _, extent in loops)])
-    if not static or column not in read.variables or row in read.variables:
+    if not (static and read.is_plain) or column not in read.variables or row in read.variables:
         return
     builder, old = kernels.before(op), (batch, column, group.block.args[0])
 

@@ -60,7 +60,7 @@ class State:
 
 
 def insert_barriers(program: ModuleOp, settings: Settings) -> None:
-    for op in module.entry(program).walk():
+    for op in program.walk():
         if isinstance(op, tile.ParallelOp) and op.thread_count > 1:
             _scan(op.block, State())
 

@@ -20,6 +20,8 @@ from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of, memory_of
 
 Indices = Sequence[Expr]
+KEPT = "qcc.kept"
+"""An attribute, never printed, in which `fuse` says why it did not inline a kernel."""
 MATRIX_LOOPS = ("batch", "row", "column")
 """After `collapse`, every kernel has these loops."""
 
@@ -49,7 +51,7 @@ def constants(program: ModuleOp) -> set[Operation]:
     for op in module.entry(program).body.block.ops:
         if not op.results or any(isinstance(user, func.ReturnOp) for user in users(op)):
             continue
-        if isinstance(op, tile.AllocOp):
+        if isinstance(op, tile.AllocOp | graph.ConcatOp):
             continue
         sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
         sizes = [size for value in op.results for size in memory_of(value).shape]
@@ -187,6 +189,7 @@ def rebuild(
         cloner(builder, mapping).run(op.block.ops)
 
     new = make_map(builder, op.label.data, loops, op.result_types, body)
+    new.attributes.update(op.attributes)
     replace(op, new.outputs)
     return new
 
@@ -212,7 +215,7 @@ def plain_read(factor: SSAValue) -> ReadOp | None:
     """The read that a factor is, perhaps converted."""
     op = factor.owner
     op = op.inputs[0].owner if isinstance(op, CastOp) else op
-    return op if isinstance(op, ReadOp) and not op.inside else None
+    return op if isinstance(op, ReadOp) and op.is_plain else None
 
 
 def main_read(contraction: ContractOp, side: int) -> ReadOp | None:
@@ -222,15 +225,15 @@ def main_read(contraction: ContractOp, side: int) -> ReadOp | None:
     if (read := plain_read(factor)) or not side:
         return read
     wanted = Expr.of(0 if column.extent == 1 else column), contraction.position
-    reads = (read for read in kernel.reads_of(factor) if not read.inside)
+    reads = (read for read in kernel.reads_of(factor) if read.is_plain)
     return next((read for read in reads if read.exprs("at")[1:] == wanted), None)
 
 
 def is_fixed(read: ReadOp, known: set[Operation]) -> bool:
     """Whether it reads a constant, in the same way in every task and at every size."""
     op = kernel.kernel_of(read)
-    own = all(op.is_ancestor(cast(Block, index.owner)) for index in read.variables)
-    return own and read.source.owner in known and not read.inside and is_static(read.at.data)
+    own = all(op.is_ancestor(cast(Block, index.owner)) for index in read.index_operands)
+    return own and read.source.owner in known and read.is_plain and is_static(read.at.data)
 
 
 def weights(factor: SSAValue) -> SSAValue | None:

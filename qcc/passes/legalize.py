@@ -77,7 +77,7 @@ def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
         for a in able
         if not any(s % n for size in sizes for s, n in zip(size, a.shape, strict=False))
     ] or able
-    if not chosen and not _suits_matrix_registers(op):
+    if result == I32 and not chosen and not _suits_matrix_registers(op):
         able = [atom for atom in able if not atom.registers] or able
     if result != I32:
         return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
@@ -157,6 +157,7 @@ def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
         ]
 
     result = kernels.make_contraction(builder, padded, factors, atom.name)
+    cast(Operation, result.owner).location = contraction.location
     for side, factor in enumerate(contraction.factors):
         if shift := _shift(dtype_of(factor), atom.dtypes[side]):
             excess = _excess(builder, op, contraction, atom, 1 - side, shift)

@@ -7,11 +7,11 @@ from itertools import zip_longest
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import expect
-from qcc.dialects.builder import named
+from qcc.dialects.cloner import Cloner
 from qcc.dialects.types import BufferType
 from qcc.passes import kernels
 from qcc.passes.settings import Settings
@@ -19,13 +19,10 @@ from qcc.passes.settings import Settings
 
 def outline(program: ModuleOp, settings: Settings) -> None:
     entry = module.entry(program)
-    for op in [op for op in entry.walk() if isinstance(op, tile.ParallelOp)]:
+    for op in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         buffers, fields = _captured(op), op.fields()
-        taken = {function.sym_name.data for function in module.functions(program)}
-        name = module.identifier(fields["label"])
-        while name in taken:
-            name += "_"
-        function = _as_function(op, name, buffers)
+        name = module.fresh_name(program, fields["label"])
+        function = module.private_function(name, op.body.detach_block(0), buffers)
         twins = [other for other in module.kernels(program).values() if _are_equal(function, other)]
         if twins:
             function.erase(safe_erase=False)
@@ -34,7 +31,20 @@ def outline(program: ModuleOp, settings: Settings) -> None:
         fields |= {"kernel": twins[0].sym_name.data if twins else name, "tasks": fields["extents"]}
         kernels.before(op).make(vec.LaunchOp, buffers, **fields)
         kernels.erase(op)
+    _inline_routines(program)
     module.remove_unused(entry.body.block)
+
+
+def _inline_routines(program: ModuleOp) -> None:
+    """All that is left of them is their launches."""
+    routines = module.routines(program)
+    for op in [op for op in module.entry(program).walk() if isinstance(op, tile.CallOp)]:
+        block, cloner = routines[op.routine.data].body.block, Cloner(kernels.before(op))
+        cloner.values.update(zip(block.args, op.buffers, strict=True))
+        cloner.run(list(block.ops)[:-1])
+        kernels.erase(op)
+    for routine in routines.values():
+        kernels.erase(routine)
 
 
 def _captured(op: tile.ParallelOp) -> list[SSAValue]:
@@ -46,17 +56,6 @@ def _captured(op: tile.ParallelOp) -> list[SSAValue]:
     only_buffers = all(isinstance(value.type, BufferType) for value in outside)
     expect(only_buffers, f"{op.label.data} may use only buffers from outside it")
     return outside
-
-
-def _as_function(op: tile.ParallelOp, name: str, buffers: list[SSAValue]) -> func.FuncOp:
-    block = op.body.detach_block(0)
-    arguments = {b: named(block.insert_arg(b.type, len(block.args)), b.name_hint) for b in buffers}
-    for inner in block.walk():
-        for position, value in enumerate(inner.operands):
-            if value in arguments:
-                inner.operands[position] = arguments[value]
-    block.add_op(func.ReturnOp())
-    return func.FuncOp(name, (block.arg_types, ()), Region(block), "private")
 
 
 def _are_equal(first: func.FuncOp, second: func.FuncOp) -> bool:

@@ -24,10 +24,10 @@ from qcc.passes.settings import Settings
 
 
 def pipeline(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    if any(isinstance(op, tile.CopyOp) for op in function.walk()):
-        _Pipeliner(Builder(function.body.block)).rewrite(function)
-        module.remove_unused(function.body.block)
+    for function in module.bodies(program):
+        if any(isinstance(op, tile.CopyOp) for op in function.walk()):
+            _Pipeliner(Builder(function.body.block)).rewrite(function)
+            module.remove_unused(function.body.block)
 
 
 def _slots(loop: scf.ForOp, copies: list[Operation], rest: list[Operation]) -> int:

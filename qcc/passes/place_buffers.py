@@ -12,7 +12,8 @@ from xdsl.ir import Block, Operation
 
 from qcc.core.arrays import ALIGNMENT
 from qcc.core.errors import InvalidTile
-from qcc.core.expr import ZERO, Expr, at_most, maximum, round_up
+from qcc.core.expr import ZERO, Expr, round_up
+from qcc.core.indexing import envelope
 from qcc.core.shapes import show
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import ancestor_in
@@ -32,10 +33,9 @@ class Slot:
 
 
 def place_buffers(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    top = function.body.block
+    top = module.entry(program).body.block
     _place(top, _slots(top, [op for op in top.ops if isinstance(op, tile.AllocOp)]))
-    for task in [op for op in function.walk() if isinstance(op, tile.ParallelOp)]:
+    for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
         _check_fit(task, slots, settings.target)
         _place(task.block, slots)
@@ -48,7 +48,7 @@ def _place(block: Block, slots: list[Slot]) -> None:
             builder = kernels.before(cast(Operation, ancestor_in(block, op)))
             placed = builder.make(vec.PlaceOp, [], op.result_types, offset=[offset])
             kernels.replace(op, placed.results)
-        offset += round_up(slot.size, ALIGNMENT)
+        offset += slot.size
 
 
 def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
@@ -66,29 +66,33 @@ def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
 
     slots: list[Slot] = []
     for (start, end), op in sorted(((life(op), op) for op in allocs), key=lambda item: item[0]):
-        size, free = memory_of(op.result).bytes, [slot for slot in slots if slot.busy_until < start]
-        fitting = [slot for slot in free if at_most(size, slot.size)]
+        size = round_up(memory_of(op.result).bytes, ALIGNMENT)
+        # Sizes that depend on run-time sizes in different ways would add up, not overlap.
+        free = [
+            s for s in slots if s.busy_until < start and s.size.terms.keys() == size.terms.keys()
+        ]
+        fitting = [slot for slot in free if envelope(size, slot.size) == slot.size]
         if not free:
             slots.append(slot := Slot(size, [], 0))
-        elif fitting:
-            slot = min(fitting, key=lambda slot: slot.size.constant or 0)
         else:
-            slot = max(free, key=lambda slot: slot.size.constant or 0)
-        slot.size, slot.busy_until = maximum(slot.size, size), end
+            slot = (min if fitting else max)(
+                fitting or free, key=lambda s: sum(s.size.terms.values())
+            )
+        slot.size, slot.busy_until = envelope(slot.size, size), end
         slot.buffers.append(op)
     return slots
 
 
 def _check_fit(task: tile.ParallelOp, slots: list[Slot], target: Target) -> None:
     used, (limit, kind) = (
-        sum(round_up(s.size, ALIGNMENT).at({}) for s in slots),
+        sum(s.size.constant or 0 for s in slots),
         local_memory(target),
     )
     if used <= limit:
         return
 
     def size(op: tile.AllocOp) -> int:
-        return memory_of(op.result).bytes.at({})
+        return memory_of(op.result).bytes.constant or 0
 
     largest = sorted((max(slot.buffers, key=size) for slot in slots), key=size, reverse=True)
     lines = [

@@ -4,19 +4,24 @@ A static size that falls short is refused now. A run-time one gets a `qcc.requir
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import cast
 
 import numpy as np
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from qcc.core.dtypes import I32, I64, integer_range
+from qcc.core.dtypes import I32, I64, U8, integer_range
 from qcc.core.errors import InvalidValue
-from qcc.core.expr import ZERO, Expr, maximum, product
+from qcc.core.expr import ZERO, Expr, maximum, minimum, product
+from qcc.core.indexing import doubtful, unflatten
 from qcc.dialects import graph, language, module, tile
 from qcc.dialects.base import Op, index_expr
-from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.builder import named
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import SCALARS, dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes import kernels
 from qcc.passes.settings import Settings
@@ -26,6 +31,7 @@ _LOW, _HIGH = integer_range(I32)
 
 
 def add_requirements(program: ModuleOp, settings: Settings) -> None:
+    known = cache(lambda: kernels.constants(program))
     for op in list(module.entry(program).walk()):
         exact = any(dtype_of(result) == I32 for result in op.results if op.name in _PRODUCTS)
         if isinstance(op, graph.MatmulOp) and exact:
@@ -35,6 +41,10 @@ def add_requirements(program: ModuleOp, settings: Settings) -> None:
             _require_depth(op, product(sizes[letter] for letter in op.equation.summed))
         elif isinstance(op, language.MatmulOp) and exact:
             _require_depth(op, _accumulated(op.result, set()))
+        elif isinstance(op, graph.WindowOp):
+            _require_inside(op)
+        elif isinstance(op, graph.TakeOp):
+            _require_indices(op, known(), settings)
         elif isinstance(op, graph.SliceOp):
             _require_in_range(op)
         elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
@@ -56,8 +66,73 @@ def _require(op: Op, margin: Expr, message: str) -> None:
 def _require_in_range(op: graph.SliceOp) -> None:
     for item, size in zip(op.subscripts.data, memory_of(op.source).shape, strict=True):
         if isinstance(item, int):
-            needed = item + 1 if item >= 0 else -item
-            _require(op, size - needed, f"index {item} needs an axis of size {needed} or more")
+            _require_index(op, item, size)
+
+
+def _require_index(op: Op, index: int, size: Expr) -> None:
+    needed = index + 1 if index >= 0 else -index
+    _require(op, size - needed, f"index {index} needs an axis of size {needed} or more")
+
+
+def _require_inside(op: graph.WindowOp) -> None:
+    whole, part = memory_of(op.source).shape, memory_of(op.result).shape
+    for start, count, size in zip(op.at.data, part, whole, strict=True):
+        for margin in doubtful([start, count, size - start - count]):
+            _require(
+                op, margin, f"the slice {start}:{start + count} must fit an axis of size {size}"
+            )
+
+
+def _require_indices(op: graph.TakeOp, known: set[Operation], settings: Settings) -> None:
+    size, count = memory_of(op.table).shape[op.axis.data], memory_of(op.indices).elements
+    if op.indices.owner in known:
+        values = settings.fold(cast(Operation, op.indices.owner))[0]
+        for index in {int(values.min()), int(values.max())} if values.size else ():
+            _require_index(op, index, size)
+    elif count != 0:
+        for margin in doubtful([size - minimum(count, 1)]):
+            _require(op, margin, "nothing can be taken from an empty axis")
+        _assert_in_range(op, size, count)
+
+
+def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
+    """Lookups clamp their indices, so the check can wait until everything else has run."""
+    builder = kernels.before(cast(Operation, cast(Block, op.parent).last_op))
+    shape, wide = memory_of(op.indices).shape, SCALARS[I64]
+
+    def ones(_: object) -> SSAValue:  # a run-time size is no value, but a count is
+        return kernels.make_reduction(
+            builder, "sum", None, size, lambda _: builder.literal(1, wide)
+        )
+
+    counted = None if size.constant is not None else kernels.make_tensor(builder, "count", [], ones)
+
+    def is_stray(position: Expr) -> SSAValue:
+        index = kernels.read(builder, op.indices, unflatten(position, shape))
+        end = (
+            kernels.read(builder, counted, []) if counted else builder.literal(size.constant, wide)
+        )
+        below = builder.apply("lt", index, builder.apply("neg", end))
+        return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
+
+    def any_stray(_: object) -> SSAValue:
+        if count == 1:
+            return is_stray(ZERO)
+        return kernels.make_reduction(builder, "max", None, count, is_stray)
+
+    flag = named(kernels.make_tensor(builder, "check", [], any_stray), "stray")
+    for inner in cast(Operation, flag.owner).walk():
+        inner.location = op.location
+    message = f"an index{_origin(op.indices)} is out of range for an axis of size {size}"
+    builder.make(graph.AssertOp, [flag], message=message)
+
+
+def _origin(value: SSAValue) -> str:
+    while isinstance(op := value.owner, graph.ViewOp | CastOp):
+        value = op.operands[0]
+    if not isinstance(value, BlockArgument):
+        return ""
+    return f" in '{module.input_names(cast(FuncOp, value.block.parent_op()))[value.index]}'"
 
 
 def _ranges(op: Op) -> list[Range]:

@@ -18,9 +18,9 @@ Limit = tuple[Expr, int]
 
 
 def split_edges(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    _Splitter(Builder(function.body.block)).rewrite(function)
-    module.remove_unused(function.body.block)
+    for function in module.bodies(program):
+        _Splitter(Builder(function.body.block)).rewrite(function)
+        module.remove_unused(function.body.block)
 
 
 class _Splitter(Cloner):

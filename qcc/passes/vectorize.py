@@ -28,8 +28,8 @@ _TRANSPOSED_BYTES = 16
 
 
 def vectorize(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    _Vectorizer(Builder(function.body.block), settings.target).rewrite(function)
+    for function in module.bodies(program):
+        _Vectorizer(Builder(function.body.block), settings.target).rewrite(function)
 
 
 def _layout(item: Attribute | SSAValue) -> Layout:
@@ -76,6 +76,8 @@ class _Vectorizer(Cloner):
             )
         elif isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
             self.define(op.results, self._pointwise(op))
+        elif isinstance(op, tile.LoadOp) and op.among:
+            self.define(op.results, self._look_up(op))
         elif isinstance(op, tile.LoadOp):
             self.define(op.results, self._halves(op, self._load_matrices(op) or self._load(op)))
         elif isinstance(op, tile.CopyOp):
@@ -154,6 +156,9 @@ class _Vectorizer(Cloner):
             across_registers=scalar and not isinstance(op, tile.CopyOp),
             stores=not isinstance(op, tile.LoadOp),
             margins=(*op.exprs("inside", self.index), *self._is_first_holder(op)),
+            scattered=cast(Any, op.properties["varying"]).data
+            if "varying" in op.properties
+            else (),
         )
 
     def _is_first_holder(self, op: tile.BoundedOp) -> list[Expr]:
@@ -221,6 +226,19 @@ class _Vectorizer(Cloner):
             sources = [self._gather(sources, place[positions]) for positions in where]
             place = np.argsort(where.reshape(-1))
         return [self._gather(sources, place[positions]) for positions in plan.where]
+
+    def _look_up(self, op: tile.LoadOp) -> Values:
+        """Each run takes its index from the first element that it serves."""
+        plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
+        types, sources = [vector(dtype_of(buffer), plan.length)], list[SSAValue]()
+        firsts = np.unique(plan.where // plan.length, return_index=True)[1]
+        for run, first in zip(plan.runs, firsts, strict=True):
+            index = self._gather(self.registers[op.values[1]], np.array([first]))
+            fields = _fields(run) | {"among": op.exprs("among")}
+            sources.append(
+                self.builder.make(vec.LoadOp, [buffer, index], types, None, **fields).result
+            )
+        return [self._gather(sources, positions) for positions in plan.where]
 
     def _fill(self, value: SSAValue, run: access.Run, fill: Scalar) -> SSAValue:
         if run.first is None:

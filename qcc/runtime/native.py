@@ -12,7 +12,7 @@ import numpy as np
 from qcc.core import abi, arrays
 from qcc.core.arrays import pointer
 from qcc.core.dtypes import U8, Array
-from qcc.core.errors import InvalidValue, OutOfMemory
+from qcc.core.errors import InvalidIndex, InvalidValue, OutOfMemory
 from qcc.core.executable import Executable, constant_symbol
 from qcc.core.expr import Expr
 from qcc.runtime import arguments, loader, pool, shortcut
@@ -56,7 +56,7 @@ class Native:
             raise InvalidValue(
                 f"at most {_MAX_ARGUMENTS} arrays and sizes can be passed, got {count}"
             )
-        self._signature = signature
+        self._signature, self._checks = signature, executable.checks
         self._workspace = executable.workspace.substitute({abi.THREADS: Expr.of(threads)})
         self._constants = list(map(arrays.aligned, executable.constants))
         imports = {
@@ -154,9 +154,15 @@ class Native:
     def _launch(self, plan: Plan, every: Sequence[Array]) -> None:
         workspace = self._take_workspace(plan)
         status = self._run(*map(pointer, every), *plan.sizes, *workspace.arguments)
-        self._idle.append(workspace)
-        if status:
-            raise InvalidValue(f"the program refused these sizes, with status {status}")
+        try:
+            if status == abi.INDEX_OUT_OF_RANGE:
+                arena = workspace.memory[-arrays.address(workspace.memory) % arrays.ALIGNMENT :]
+                sizes = dict(zip(self._signature.sizes, (s.value for s in plan.sizes), strict=True))
+                raise InvalidIndex(next(text for at, text in self._checks if arena[at.at(sizes)]))
+            if status:
+                raise InvalidValue(f"the program refused these sizes, with status {status}")
+        finally:
+            self._idle.append(workspace)
 
 
 def _is_dense(array: Array) -> bool:

@@ -7,8 +7,11 @@ alike, and is refused.
 """
 
 import builtins
+import dis
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from inspect import CO_GENERATOR
 from typing import Any, cast
 
 from qcc.core import shapes
@@ -25,7 +28,7 @@ _NESTED = ("body", "carried", "following")
 
 
 @at_user_line()
-def range(start: Any, stop: Any = None, step: Any = 1) -> Iterator[Any]:
+def range(start: Any, stop: Any = None, step: Any = 1) -> Iterable[Any]:
     """As Python's, with bounds that may be run-time values. The body is compiled once."""
     trace, given = Trace.current("range"), (0, start, step) if stop is None else (start, stop, step)
     first, end, stride = (indices.checked(value, "a bound of tile.range", trace) for value in given)
@@ -35,9 +38,32 @@ def range(start: Any, stop: Any = None, step: Any = 1) -> Iterator[Any]:
             f"the step of tile.range must be surely positive or negative, got {step}"
         )
     count = maximum((end - first + stride) * sign - 1, 0) // (stride * sign)
-    if count.constant in (0, 1):
-        return iter([given[0]] * count.at({}))
-    return _loop(trace, count, first, stride, indices.scopes_of(*given))
+    return _Range(trace, count, first, stride, given)
+
+
+@dataclass(frozen=True)
+class _Range:
+    trace: Trace
+    count: Expr
+    first: Expr
+    stride: Expr
+    given: tuple[Any, ...]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Anything but a `for` would see two steps, and take them for all."""
+        frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
+        code = frame.f_code
+        if dis.opname[code.co_code[frame.f_lasti]] != "GET_ITER" or code.co_flags & CO_GENERATOR:
+            with at_user_line():
+                raise InvalidTile(
+                    "tile.range must stand directly in a `for`, outside any generator; it cannot "
+                    "go through zip, list, enumerate or the like"
+                )
+        if self.count.constant in (0, 1):
+            return iter([self.given[0]] * self.count.at({}))
+        return _loop(
+            self.trace, self.count, self.first, self.stride, indices.scopes_of(*self.given)
+        )
 
 
 def _loop(

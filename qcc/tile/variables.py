@@ -14,16 +14,22 @@ from qcc.frontend.tensor import Tensor
 Snapshot = dict[str, Any]
 """Comparable values, by paths such as `state.sums[0]`."""
 
+_TRACER = "qcc.tile.kernel", "_trace"
 _DEPTH, _ITEMS, _ELEMENTS = 4, 256, 4096
 
 
-def snapshot(frame: FrameType) -> Snapshot:
+def snapshot(frame: FrameType | None) -> Snapshot:
+    """Of this frame and its callers, up to the kernel's own."""
     found: Snapshot = {}
-    used = {
-        name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals
-    }
-    for name, value in (used | dict(frame.f_locals)).items():
-        _visit(found, name, value, _DEPTH)
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _TRACER:
+        if not str(frame.f_globals.get("__name__")).startswith("qcc."):
+            code, prefix = frame.f_code, f"{frame.f_code.co_name}: " * bool(found)
+            used = {
+                name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals
+            }
+            for name, value in (used | dict(frame.f_locals)).items():
+                _visit(found, prefix + name, value, _DEPTH)
+        frame = frame.f_back
     return found
 
 
@@ -55,4 +61,5 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
         or type(value).__module__.startswith("qcc.")
     ):
         return ()
-    return ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    return ((f".{name}", item) for name, item in (slots | getattr(value, "__dict__", {})).items())

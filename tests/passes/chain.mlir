@@ -23,3 +23,18 @@ builtin.module attributes {qcc.target = "avx2"} {
 }
 // CHECK:     func.func
 // CHECK-NOT: tile.parallel
+
+// -----
+
+// A normalization works on a few rows at a time.
+func.func @f(%x: !qcc.tensor<f32[m, 64]>) -> !qcc.tensor<f32[m]> {
+  %top = qcc.reduce_axis "max" %x axis 1 : !qcc.tensor<f32[m]>
+  %column = qcc.reshape %top : !qcc.tensor<f32[m, 1]>
+  %y = qcc.sub %x, %column : !qcc.tensor<f32[m, 64]>
+  %sum = qcc.reduce_axis "sum" %y axis 1 : !qcc.tensor<f32[m]>
+  func.return %sum : !qcc.tensor<f32[m]>
+}
+// CHECK: tile.parallel "reduce_axis_chain" (%slice in (m + 31) floordiv 32)
+// CHECK:   qcc.reduce "max"
+// CHECK:   qcc.reduce "sum"
+// CHECK:   qcc.store

@@ -22,9 +22,9 @@ from qcc.passes.settings import Settings
 
 
 def expand_math(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    _Expander(Builder(function.body.block), settings.target.native).rewrite(function)
-    module.remove_unused(function.body.block)
+    for function in module.bodies(program):
+        _Expander(Builder(function.body.block), settings.target.native).rewrite(function)
+        module.remove_unused(function.body.block)
 
 
 class _Expander(Cloner):

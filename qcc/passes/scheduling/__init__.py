@@ -36,7 +36,7 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     wanted = {"wide", *asked, *(usual if contracts else ())}
     chosen = {v: _options(problem, v, given[v]) for v in VARIANTS if v in wanted}
     if rows is None:
-        return tuple(chosen.items())
+        return (("wide", chosen["wide"]),) if problem.threads else tuple(chosen.items())
     # One variant will do. If the user spoke of only one, and set no limit, it is that one.
     fitting = next(v for v, o in chosen.items() if o.max_rows is None or rows <= o.max_rows)
     variant = asked[0] if len(asked) == 1 and "max_rows" not in given[asked[0]] else fitting

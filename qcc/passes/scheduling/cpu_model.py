@@ -111,7 +111,8 @@ def _is_tiny(problem: Problem, atom: Atom) -> bool:
     """Whether it is a stage whose whole depth can be unrolled, on factors read where they are."""
     shallow = all(estimate(depth) <= _UNROLLED_DEPTH for depth in problem.depths)
     in_place = atom.shape[2] == 1 and (problem.packed or problem.row_major) and not problem.nibbles
-    return problem.threads is not None and shallow and in_place
+    static = None not in (problem.rows.constant, problem.columns.constant)
+    return problem.threads is not None and shallow and in_place and static
 
 
 def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:

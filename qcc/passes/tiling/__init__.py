@@ -5,11 +5,11 @@ from typing import cast
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from qcc.dialects import graph, module
-from qcc.dialects.base import expect
-from qcc.dialects.builder import named
+from qcc.dialects.base import ancestor_in, expect
+from qcc.dialects.builder import Builder, named
 from qcc.dialects.fields import Exprs
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.tile import AllocOp, ParallelOp
@@ -19,7 +19,7 @@ from qcc.passes.carries import carries
 from qcc.passes.scheduling.problem import Problem
 from qcc.passes.scheduling.rules import check
 from qcc.passes.settings import Settings
-from qcc.passes.tiling import tasks
+from qcc.passes.tiling import sharing, tasks
 from qcc.passes.tiling.contraction import ContractionNest
 from qcc.passes.tiling.nest import PointwiseNest
 
@@ -36,22 +36,32 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     ):
         Rewriter.replace_value_with_new_type(value, _buffer(value))
     buffers = _result_buffers(block, list(returned.operands))
-    problems = {op: Problem.of(op, settings.target, constant) for op in ops}
+    families = sharing.families(block, constant)
+    copies = {op for family in families for op in list(family.members)[1:]}
+    unique = [op for op in ops if ancestor_in(block, op) not in copies]
+    problems = {op: Problem.of(op, settings.target, constant) for op in unique}
     loops = [op for op in function.walk() if isinstance(op, scf.ForOp)]
     for loop in loops:
         _share_buffers(loop, buffers)
-    for task in (op for op in block.ops if isinstance(op, ParallelOp)):
+    for task in (op for op in block.ops if isinstance(op, ParallelOp) and op not in copies):
         if not settings.target.device:
             task.properties["workers"] = Exprs((tasks.workers(task, problems),))
-    ahead = tasks.next_slices(ops, buffers)
+    ahead, made = tasks.next_slices(unique, buffers), dict[Operation, list[Operation]]()
     for op in ops:
-        _tile_kernel(op, problems[op], buffers, ahead.get(op, []))
-    for old in (returned, *reversed(ops)):
+        buffers |= {result: _allocate(op, result) for result in op.outputs if result not in buffers}
+        if op in problems:
+            made[op] = _tile_kernel(op, problems[op], buffers, ahead.get(op, []))
+    for op in (op for op in block.ops if isinstance(op, graph.AssertOp)):
+        op.operands = [buffers[op.flag]]
+    for family in families:
+        sharing.share(program, family, made.get(family.first, [family.first]), buffers)
+    for old in (returned, *reversed(ops), *(op for op in copies if isinstance(op, ParallelOp))):
         kernels.erase(old)
     for loop in reversed(loops):
         _drop_carries(loop)
     block.add_op(func.ReturnOp())
-    module.remove_unused(block)
+    for body in module.bodies(program):
+        module.remove_unused(body.body.block)
     function.update_function_type()
 
 
@@ -91,9 +101,9 @@ def _buffer(value: SSAValue) -> BufferType:
 
 def _tile_kernel(
     op: MapOp, problem: Problem, buffers: dict[SSAValue, SSAValue], ahead: list[tasks.Stretch]
-) -> None:
-    builder, variants = kernels.before(op), op.fields().get("schedule")
-    buffers |= {result: _allocate(op, result) for result in op.outputs if result not in buffers}
+) -> list[Operation]:
+    """Returns the ops that it puts before the kernel."""
+    builder, variants = Builder(draft := Block()), op.fields().get("schedule")
     expect(variants, f"{problem.name} needs a schedule")
     assert variants is not None
 
@@ -111,3 +121,6 @@ def _tile_kernel(
         builder.branch(margins, lambda: nest.emit(label, limit), lambda: emit(number + 1))
 
     emit(0)
+    made = [draft.detach_op(inner) for inner in list(draft.ops)]
+    Rewriter.insert_op(made, InsertPoint.before(op))
+    return made

@@ -1,6 +1,5 @@
 """What every kernel's loop nest has: tasks, and scalar code computed on tiles."""
 
-import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,10 +7,9 @@ from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
-from qcc.core.expr import Expr, ceildiv, minimum, product
+from qcc.core.expr import Expr, axis, ceildiv, minimum, product
 from qcc.core.indexing import flatten, recombine, unflatten
 from qcc.core.schedule import Options
-from qcc.core.shapes import static
 from qcc.dialects import kernel, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, family, loop_block, named
@@ -70,23 +68,24 @@ class Nest:
 
     def emit_stage(self, ahead: Sequence[Stretch]) -> None:
         """The blocks in turn, within a task. A ragged last one gets code of its own size."""
-        counts = [count.at({}) for count in (self.problem.batch, *self._blocks)]
+        counts = [self.problem.batch, *self._blocks]
         sizes = zip(
             (self.problem.rows, self.columns), self.options.block, self.options.tile, strict=False
         )
         ragged = [
             False,
-            *(size.divisor % block != 0 and block == step for size, block, step in sizes),
+            *((size.constant or 0) % block != 0 and block == step for size, block, step in sizes),
         ]
 
         def nest(at: tuple[Expr, ...]) -> None:
             if (level := len(at)) == len(counts):
-                self._fetch(ahead, flatten(at, static(counts)), math.prod(counts))
+                if steps := product(counts).constant:
+                    self._fetch(ahead, flatten(at, counts), steps)
                 return self._block(at, self._blocks[0])
-            whole = counts[level] - ragged[level]
-            self.builder.loop("bij"[level], Expr.of(whole), lambda index, _: nest((*at, index)))
+            whole = counts[level] - int(ragged[level])
+            self.builder.loop("bij"[level], whole, lambda index, _: nest((*at, index)))
             if ragged[level]:
-                nest((*at, Expr.of(whole)))
+                nest((*at, whole))
 
         nest(())
 
@@ -150,7 +149,8 @@ class Nest:
             storage = memory_of(op.source).storage
             padded = storage and storage.block  # to whole tiles, on both axes
             valid = None if padded else window.overhang
-            return self.load(self.buffer(op.source), at, type_, valid, **_bounds(op, window))
+            picks = [tiles[value] for value in op.values[1:]]
+            return self.load(self.buffer(op.source), at, type_, valid, picks, **_bounds(op, window))
         if isinstance(op, ReduceOp):
             return self.reductions.reduce(op, window)
         if isinstance(op, LiteralOp):
@@ -164,10 +164,11 @@ class Nest:
         at: Sequence[Expr],
         type_: TileType,
         valid: Sequence[Expr] | None = None,
+        picks: Sequence[SSAValue] = (),
         **bounds: Any,
     ) -> SSAValue:
         return self.builder.make(
-            tile.LoadOp, [buffer], [type_], at=at, valid=valid, **bounds
+            tile.LoadOp, [buffer, *picks], [type_], at=at, valid=valid, **bounds
         ).result
 
     def store(
@@ -236,6 +237,10 @@ class PointwiseNest(Nest):
 
 def _bounds(op: Op, window: Window) -> dict[str, Any]:
     fill = {"fill": op.fill.data} if isinstance(op, ReadOp) and op.fill else {}
+    if isinstance(op, ReadOp) and op.among:
+        loops = kernel.loops_used(op.values[1]) & window.indices.keys()
+        moving = {var for loop in loops for var in window.indices[loop].variables}
+        return {"among": op.among.data, "varying": tuple(a for a in (0, 1) if axis(a) in moving)}
     return with_margins(fill, window.exprs(op, "inside"))
 
 

@@ -1,8 +1,12 @@
 """A compiled GPU program, and what follows from the shapes of a call's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from qcc.core.dtypes import Array
+from qcc.core.errors import InvalidIndex
 from qcc.core.executable import Executable
 from qcc.core.launches import Step, steps
 
@@ -15,6 +19,14 @@ class Plan:
     shapes: Shapes
     arena: int
     steps: Sequence[Step]
+    flags: Sequence[tuple[int, str]]
+
+    def check(self, read: Callable[[int, Array], None], arena: int) -> None:
+        """After the steps have run."""
+        for offset, message in self.flags:
+            read(arena + offset, flag := np.zeros(1, np.uint8))
+            if flag[0]:
+                raise InvalidIndex(message)
 
 
 class Code:
@@ -22,6 +34,7 @@ class Code:
         self.ptx, self.target = executable.image.decode(), executable.target
         self.launches, self.constants = executable.launches, executable.constants
         self.signature, self.arena = executable.signature, executable.workspace
+        self._checks = executable.checks
         self._plans: dict[Shapes, Plan] = {}
 
     def plan(self, given: Shapes) -> Plan:
@@ -29,7 +42,10 @@ class Code:
             sizes = self.signature.bind(given)
             shapes = tuple(result.shape_at(sizes) for result in self.signature.results)
             plan = Plan(
-                shapes, self.arena.at(sizes), steps(self.launches, self.signature.sizes, sizes)
+                shapes,
+                self.arena.at(sizes),
+                steps(self.launches, self.signature.sizes, sizes),
+                [(at.at(sizes), text) for at, text in self._checks],
             )
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()

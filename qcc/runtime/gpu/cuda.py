@@ -3,8 +3,8 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from qcc.core import arrays
@@ -18,6 +18,8 @@ from qcc.runtime.gpu.code import Code
 from qcc.runtime.gpu.driver import Driver, driver
 from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
 
+_BURST = 8
+"""Calls between two waits, so that the wait's own cost counts for little."""
 _ABANDONED: list[tuple[Driver, Any, ExitStack]] = []
 """What dropped programs held. Freeing it must wait for the GPU, which would break a CUDA graph
 that is being captured, so it is put off until a call that waits anyway."""
@@ -138,6 +140,21 @@ class Cuda:
         with driver().context(None) as context, ExitStack() as cleanup:
             return staged.call(self._code, _Session(self._load(context), cleanup), given, out)
 
+    @contextmanager
+    def resident(self, inputs: Sequence[Array]) -> Generator[Callable[[], None]]:
+        """For timing: a call on data that is already on the GPU, which waits for it to end."""
+        with driver().context(None) as context, ExitStack() as cleanup:
+            session = _Session(self._load(context), cleanup)
+            plan = self._code.plan(tuple(array.shape for array in inputs))
+            bases = staged.place(self._code, plan, session, inputs)
+
+            def run() -> None:
+                for step in [*plan.steps] * _BURST:
+                    session.launch(step, bases)
+                session.cuda.call("cuCtxSynchronize")
+
+            yield run
+
     def _load(self, context: Any) -> _Loaded:
         cuda = driver()
         key = int(cuda.call("cuCtxGetId", context))  # unlike a context's handle, never reused
@@ -185,6 +202,9 @@ class Cuda:
             ]
             for step in plan.steps:
                 loaded.launch(step, bases, stream)
+            if plan.flags:
+                driver().call("cuStreamSynchronize", stream)
+                plan.check(_Memory(driver(), ExitStack()).read, bases[-1])
         updated = [(given[number], tensors[number]) for number in signature.updated]
         for output, result in (*updated, *zip(outputs, tensors[count:], strict=False)):
             if output is not result:

@@ -1,5 +1,6 @@
 """A call on NumPy arrays: copy them to a device, launch, and copy the results back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -7,7 +8,7 @@ from qcc.core.arrays import as_bytes
 from qcc.core.dtypes import Array
 from qcc.core.launches import Step
 from qcc.runtime import arguments
-from qcc.runtime.gpu.code import Code
+from qcc.runtime.gpu.code import Code, Plan
 
 
 class Session(Protocol):
@@ -26,6 +27,17 @@ def upload(session: Session, array: Array) -> int:
     return address
 
 
+def place(code: Code, plan: Plan, session: Session, inputs: Sequence[Array]) -> list[int]:
+    """The bases of a call's launches."""
+    pairs = zip(plan.shapes, code.signature.results, strict=True)
+    return [
+        *(upload(session, array) for array in inputs),
+        *(session.allocate(math.prod(shape) * result.dtype.itemsize) for shape, result in pairs),
+        *session.constants(),
+        session.allocate(plan.arena),
+    ]
+
+
 def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
     signature = code.signature
     inputs = list(map(arguments.checked_input, signature.inputs, given))
@@ -35,15 +47,14 @@ def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
     results = [
         arguments.empty(s, r.dtype) for s, r in zip(plan.shapes, signature.results, strict=True)
     ]
-    sources = [upload(session, array) for array in inputs]
-    targets = [session.allocate(result.nbytes) for result in results]
-    bases = [*sources, *targets, *session.constants(), session.allocate(plan.arena)]
+    bases = place(code, plan, session, inputs)
     for step in plan.steps:
         session.launch(step, bases)
-    for address, result in zip(targets, results, strict=True):
+    plan.check(session.read, bases[-1])
+    for address, result in zip(bases[len(inputs) :], results, strict=False):
         session.read(address, as_bytes(result))
     for number in updates:
-        session.read(sources[number], as_bytes(inputs[number]))
+        session.read(bases[number], as_bytes(inputs[number]))
     arguments.write_back(updates, inputs)
     for output, result in zip(outputs or (), results, strict=False):
         output[...] = result

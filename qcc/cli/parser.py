@@ -1,0 +1,117 @@
+"""The commands' options, and their help."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+import qcc
+
+_SOURCE = "file.py:name (a qcc.Program, or a function with --input), or a .onnx, .mlir or .qcc file"
+_LAYER = "layer.py:layer --input 'x:int8[m,768]'"
+_COMMANDS = {
+    "compile": (
+        "write an object with its C header, a saved program, or assembly",
+        [f"{_LAYER} -o layer.o", "model.onnx -o model.so --target avx2,avx512-vnni"],
+    ),
+    "run": ("run on arrays from .npy and .npz files", ["model.qcc ids=ids.npy -o out.npz"]),
+    "ir": (
+        "print the IR, or write a page that steps through it",
+        [f"{_LAYER} --after fuse", "model.onnx --html model.html"],
+    ),
+    "opt": ("run some passes on IR, and print the result", ["graph.mlir -p decompose,fuse"]),
+    "explain": (
+        "say what each kernel holds, why fusion stopped, and how it is tiled",
+        [f"{_LAYER} --size m=128", "model.onnx"],
+    ),
+    "verify": (
+        "check the compiled code against NumPy, and name the first kernel that diverges",
+        [f"{_LAYER} --size m=37", "model.onnx inputs.npz"],
+    ),
+    "bench": (
+        "time each kernel against this machine's limits",
+        [f"{_LAYER} --size m=128 --roofline layer.svg", "model.onnx inputs.npz --json"],
+    ),
+    "tune": ("search for a faster schedule", [f"{_LAYER} --size m=128 -o layer.json --budget 60"]),
+    "targets": ("list the targets, and which of them run here", [""]),
+    "cache": ("show or empty the cache of compiled code", ["", "clear"]),
+}
+
+
+def _size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", text)):
+        raise argparse.ArgumentTypeError(f"expected a form such as m=128, got {text!r}")
+    return match[1], int(match[2])
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="qcc",
+        description="Compile, run and inspect op graphs.",
+        epilog="`qcc COMMAND --help` gives examples.",
+    )
+    parser.add_argument("--version", action="version", version=f"qcc {qcc.__version__}")
+    group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {
+        name: group.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog="examples:" + "".join(f"\n  qcc {name} {line}".rstrip() for line in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        for name, (summary, examples) in _COMMANDS.items()
+    }
+
+    def option(names: str, *flags: str, **settings: Any) -> None:
+        for name in names.split():
+            commands[name].add_argument(*flags, **settings)
+
+    compiling = "compile run ir explain verify bench tune"
+    option(compiling, "source", metavar="SOURCE", help=_SOURCE)
+    option("opt", "source", metavar="FILE", help="a .mlir file, or -")
+    option(
+        "run verify bench",
+        "arrays",
+        nargs="*",
+        metavar="NAME=FILE",
+        help="or a .npz file of inputs",
+    )
+    option("cache", "action", nargs="?", choices=["clear"])
+
+    output = {"dest": "output", "type": Path, "metavar": "OUT"}
+    option(
+        "compile", "-o", **output, required=True, help=".o, .a, .so, .qcc, .s, .ll, .ptx or .cubin"
+    )
+    option("run", "-o", **output, required=True, help=".npz or .npy")
+    option("ir opt", "-o", **output, help="write it, with its constants, instead")
+    option("tune", "-o", **output, help="the schedule's file; default: standard output")
+
+    option(f"{compiling} opt", "--target", help="see `qcc targets`; `compile` takes several: A,B")
+    option(f"{compiling} opt", "--schedule", metavar="FILE", help="a saved qcc.Schedule")
+    option(
+        compiling, "--input", action="append", default=[], metavar="'x:int8[m,768]'",
+        help="one for each argument of a function",
+    )  # fmt: skip
+    option(compiling, "--blocks", type=int, default=1, help="for a tile kernel")
+    option(compiling, "--activation-scales", choices=["per_token"], help="for an ONNX model")
+    option(
+        "explain verify bench tune", "--size", type=_size, action="append", default=[],
+        metavar="m=128", help="a run-time size; generated inputs default to 64",
+    )  # fmt: skip
+    option("run verify tune", "--threads", type=int, help="default: all cores")
+    option("bench", "--threads", type=int, default=1, help="default: 1")
+    option(
+        "run verify", "--simulate", action="store_true", help="run a GPU target in the simulator"
+    )
+
+    option("compile", "--name", help="prefix of the exported functions; default: the file's stem")
+    option("compile", "--fortran", action="store_true", help="also write a Fortran module")
+    option("compile", "--dump", metavar="FOLDER", help="also write the IR of every stage")
+    option("ir", "--after", metavar="PASS", help="default: the input graph")
+    option("ir", "--html", type=Path, metavar="FILE", help="write every stage as one page instead")
+    option("opt", "-p", "--passes", default="", metavar="PASS,PASS", help="none only verifies")
+    option("bench", "--json", action="store_true", help="in place of the table")
+    option("bench", "--roofline", type=Path, metavar="FILE.svg", help="also draw the roofline")
+    option("tune", "--budget", type=float, default=30.0, metavar="SECONDS", help="default: 30")
+    return parser

@@ -1,0 +1,70 @@
+"""An ONNX model, as the source of a program. Cached code needs only its digest, and no `onnx`."""
+
+import hashlib
+import os
+import weakref
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from qcc.core import files
+from qcc.core.errors import InvalidFile, InvalidValue, Unavailable
+from qcc.frontend.digest import digest
+from qcc.frontend.graph import Graph
+
+_CHUNK = 2**18
+_EXTERNAL = b"\x0a\x08location"
+"""The key that every tensor with external data has, as protobuf writes it."""
+
+
+def is_model(source: Any) -> bool:
+    return type(source).__name__ == "ModelProto"
+
+
+def wants_per_token(activation_scales: Any) -> bool:
+    if not isinstance(activation_scales, str | None) or activation_scales not in (
+        None,
+        "per_token",
+    ):
+        raise InvalidValue(
+            f"activation_scales must be 'per_token' or None, got {activation_scales!r}"
+        )
+    return activation_scales == "per_token"
+
+
+def translate(content: Any, path: Path | None, per_token: bool) -> Graph:
+    try:
+        from qcc.frontend import onnx
+    except ImportError as error:
+        raise Unavailable(
+            f"ONNX models need the `onnx` extra: pip install '.[onnx]' in qcc's checkout ({error})"
+        ) from None
+    return onnx.translate(content, path, per_token)
+
+
+class ModelFile:
+    """It stays open, so that the program can show its IR even after the file is gone."""
+
+    def __init__(self, path: Path, per_token: bool):
+        self.path, self.per_token = path, per_token
+        with files.accessing(path):
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._size, hashed, tail = os.fstat(self._descriptor).st_size, hashlib.sha256(), b""
+            self._is_whole = True
+            for start in range(0, self._size, _CHUNK):
+                hashed.update(chunk := os.pread(self._descriptor, _CHUNK, start))
+                self._is_whole &= _EXTERNAL not in tail + chunk
+                tail = chunk[-len(_EXTERNAL) :]
+        self._digest = hashed.digest()
+
+    @cached_property
+    def graph(self) -> Graph:
+        with files.accessing(self.path):
+            content = os.pread(self._descriptor, self._size, 0)
+        if hashlib.sha256(content).digest() != self._digest:
+            raise InvalidFile(f"{self.path}: it has changed since it was compiled")
+        return translate(content, self.path, self.per_token)
+
+    def digest(self) -> str:
+        return f"{self._digest.hex()} {self.per_token}" if self._is_whole else digest(self.graph)

@@ -1,0 +1,143 @@
+"""Translates an ONNX model into a graph. Only this package imports `onnx`."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from qcc.core import shapes
+from qcc.core.errors import Error, InvalidFile, InvalidValue
+from qcc.core.expr import Expr, size
+from qcc.frontend.graph import Graph, Node, recording
+from qcc.frontend.onnx import arithmetic, layout, patterns, quantized, sizes
+from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of
+from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
+
+__all__ = ["arithmetic", "layout", "quantized", "translate"]  # the first three fill OPERATORS
+
+FIRST_OPSET, LAST_OPSET = 11, 29
+_MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)
+
+
+def translate(content: bytes | onnx.ModelProto, path: Path | None, per_token: bool) -> Graph:
+    model = Model(content, path, per_token)
+    graph = model.proto.graph
+    _check_support(model)
+    inputs = _inputs(model)
+    model.values.update(inputs)
+    for node in graph.node:
+        _translate_node(model, node)
+    if not graph.output:
+        raise InvalidFile(f"{model.name}: the graph has no output")
+    try:
+        results = tuple(sizes.as_node(model.value(item.name)) for item in graph.output)
+    except Error as error:
+        raise type(error)(f"{model.name}: {error}") from None
+    names = {
+        value: re.sub(r"\W+", "_", name[-40:], flags=re.ASCII)
+        for name, value in model.values.items()
+        if isinstance(value, Node) and value.array is not None and value.array.size > 1
+    }
+    return Graph("model", inputs, results, names)
+
+
+def _key(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return repr(node.name or ", ".join(node.output))
+
+
+def _check_support(model: Model) -> None:
+    nodes = model.proto.graph.node
+    if len(nodes) > MAX_NODES:
+        raise InvalidValue(f"{model.name}: {len(nodes)} nodes, and the limit is {MAX_NODES}")
+    unknown: dict[str, list[str]] = defaultdict(list)
+    for node in (node for node in nodes if _key(node) not in OPERATORS):
+        unknown[_key(node)].append(_label(node))
+    if unknown:
+        lines = "".join(f"\n  {key}: {', '.join(labels)}" for key, labels in unknown.items())
+        raise InvalidValue(f"{model.name}: unsupported operators, with their nodes:{lines}")
+    kinds = {key for key in map(_key, nodes) if "." not in key}
+    if not all(_is_current(kind, model.opset) for kind in kinds):
+        raise InvalidValue(
+            f"{model.name}: opset {model.opset}, and qcc reads {FIRST_OPSET} to {LAST_OPSET}; "
+            "onnx.version_converter can convert it"
+        )
+
+
+def _is_current(kind: str, opset: int) -> bool:
+    """An earlier opset will do for an operator that has not changed since."""
+    if opset >= FIRST_OPSET:
+        return opset <= LAST_OPSET
+    return (
+        onnx.defs.has(kind, FIRST_OPSET)
+        and onnx.defs.get_schema(kind, FIRST_OPSET).since_version <= opset
+    )
+
+
+def _inputs(model: Model) -> dict[str, Node]:
+    """Sizes of one name are one size, and each unnamed one is a size of its own."""
+    names: dict[object, str] = {}
+
+    def extent(dimension: Any, owner: str, axis: int) -> Expr:
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+            return Expr.of(dimension.dim_value)
+        key = dimension.dim_param if dimension.dim_param not in ("", "?") else (owner, axis)
+        if key not in names:
+            name = re.sub(
+                r"\W+", "_", key if isinstance(key, str) else f"{owner}_{axis}", flags=re.A
+            )
+            name = f"n{name}" if name[0].isdigit() else name
+            while name in names.values():
+                name += "_"
+            names[key] = name
+        return size(names[key])
+
+    inputs: dict[str, Node] = {}
+    for item in (item for item in model.proto.graph.input if item.name not in model.initializers):
+        tensor = item.type.tensor_type
+        try:
+            if (
+                not tensor.HasField("shape")
+                or item.name in inputs
+                or not isinstance(item.name, str)
+            ):
+                raise InvalidValue("it must be a tensor of known rank, with a name of its own")
+            shape = tuple(extent(d, item.name, axis) for axis, d in enumerate(tensor.shape.dim))
+            inputs[item.name] = Node("input", (), dtype_of(tensor.elem_type), shapes.check(shape))
+        except (Error, TypeError) as error:
+            raise InvalidValue(f"{model.name}: input {item.name!r}: {error}") from None
+    return inputs
+
+
+def _translate_node(model: Model, node: onnx.NodeProto) -> None:
+    place = f"{model.name}: node {_label(node)}"
+
+    def record(made: Node) -> None:
+        made.line = place, 0
+        if made.op != "input" and all(operand in model.constants for operand in made.operands):
+            if None not in (item.constant for item in made.shape):
+                model.constants.add(made)
+                if made.op == "broadcast":
+                    check_folded(made.shape, made.dtype)
+
+    try:
+        with recording(record):
+            op = Operation(model, node)
+            made: Any = sizes.fold(op) if op.has_sizes else None
+            if made is None:
+                made = patterns.recognize(op) or OPERATORS[_key(node)](op)
+            op.check_attributes()
+        results: tuple[Value, ...] = made if isinstance(made, tuple) else (made,)
+        if len(results) < len(node.output):
+            raise InvalidValue(f"it has {len(node.output)} outputs, and can have {len(results)}")
+    except Error as error:
+        raise type(error)(f"{place} ({node.op_type}): {error}") from None
+    except _MALFORMED as error:
+        raise InvalidFile(f"{place} ({node.op_type}) is malformed: {error!r}") from None
+    for name, value in zip(node.output, results, strict=False):
+        model.values[name], model.producers[name] = value, node

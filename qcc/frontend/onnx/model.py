@@ -1,0 +1,118 @@
+"""A model's file, its tensors, and the values that its nodes have given so far."""
+
+import math
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from qcc.core import dtypes, files, shapes
+from qcc.core.dtypes import Array, DType
+from qcc.core.errors import Error, InvalidFile, InvalidType
+from qcc.frontend.graph import Node
+
+MAX_NODES = 200_000
+
+
+def dtype_of(code: int) -> DType:
+    try:
+        return dtypes.as_dtype(helper.tensor_dtype_to_np_dtype(code))
+    except (KeyError, InvalidType):
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code) if known else code
+        raise InvalidType(f"the element type {name} is not supported") from None
+
+
+class Model:
+    def __init__(self, content: bytes | onnx.ModelProto, path: Path | None, per_token: bool):
+        self.path, self.name, self.per_token = path, str(path or "the model"), per_token
+        try:
+            self.proto = (
+                onnx.ModelProto.FromString(content) if isinstance(content, bytes) else content
+            )
+        except (DecodeError, ValueError) as error:
+            raise InvalidFile(f"{self.name}: not a readable ONNX model ({error})") from None
+        if not self.proto.HasField("graph") or not self.proto.opset_import:
+            raise InvalidFile(f"{self.name}: not a whole ONNX model; it lacks a graph or an opset")
+        versions = [o.version for o in self.proto.opset_import if o.domain in ("", "ai.onnx")]
+        self.opset = max(versions, default=0)
+        self.initializers = {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        self.values: dict[str, Any] = {}
+        self.producers: dict[str, onnx.NodeProto] = {}
+        self.constants: set[Node] = set()
+        """The nodes that depend on no input."""
+        self.users: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        """Of each value: the operator, and which of its inputs the value is."""
+        self.first_user: dict[str, onnx.NodeProto] = {}
+        for node in self.proto.graph.node:
+            for position, name in enumerate(node.input):
+                self.first_user.setdefault(name, node)
+                self.users[name].append((node.op_type, position))
+        for item in self.proto.graph.output:
+            self.users[item.name].append(("", 0))
+
+    def value(self, name: str) -> Any:
+        if name not in self.values:
+            if name not in self.initializers:
+                raise InvalidFile(f"nothing before it defines {name!r}")
+            self.values[name] = self.constant(self.initializers[name], self.users[name])
+        return self.values[name]
+
+    def constant(self, tensor: onnx.TensorProto, users: list[tuple[str, int]]) -> Node:
+        array = self._array(tensor)
+        if array.dtype == ml_dtypes.uint4 and {op for op, _ in users} == {"DequantizeLinear"}:
+            # Codes and zero points both move down by 8, which leaves their difference.
+            array = (array.astype(np.int8) - 8).astype(dtypes.I4)
+        else:
+            dtype_of(tensor.data_type)
+        fields = {"array": array}
+        node = Node(
+            "constant", (), dtypes.as_dtype(array.dtype), shapes.static(array.shape), fields
+        )
+        self.constants.add(node)
+        return node
+
+    def is_unsigned_int4(self, name: str) -> bool:
+        made = self.producers.get(name)
+        tensor = made.attribute[0].t if made and made.attribute else self.initializers.get(name)
+        return tensor is not None and tensor.data_type == onnx.TensorProto.UINT4
+
+    def _array(self, tensor: onnx.TensorProto) -> Array:
+        try:
+            shapes.check(shapes.static(tensor.dims))
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                data, dims = self._external(tensor), tensor.dims
+                tensor = onnx.TensorProto(data_type=tensor.data_type, dims=dims, raw_data=data)
+            return numpy_helper.to_array(tensor)
+        except Error:
+            raise
+        except (ValueError, TypeError, LookupError, MemoryError) as error:
+            raise InvalidFile(f"the data of tensor {tensor.name!r} is damaged: {error}") from None
+
+    def _external(self, tensor: onnx.TensorProto) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, what = entries.get("location", ""), f"the data of tensor {tensor.name!r}"
+        if self.path is None:
+            raise InvalidFile(f"{what} is in another file; pass the model's path, or load it whole")
+        file = self.path.parent / location
+        # A hub's cache links a model and its data alike into one folder of blobs.
+        homes = self.path.parent.resolve(), self.path.resolve().parent
+        plain = not os.path.isabs(location) and ".." not in Path(location).parts
+        if not plain or not any(map(file.resolve().is_relative_to, homes)):
+            raise InvalidFile(f"{what} is at {location!r}, outside the model's folder")
+        with files.accessing(file):
+            offset, available = int(entries.get("offset", 0)), file.stat().st_size
+            bits = 4 if "INT4" in onnx.TensorProto.DataType.Name(tensor.data_type) else None
+            bits = bits or 8 * dtype_of(tensor.data_type).itemsize
+            length = -(-math.prod(tensor.dims) * bits // 8)
+            if not file.is_file() or not 0 <= offset <= available - length:
+                raise InvalidFile(f"{what} does not fit in {file}")
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                return stream.read(length)

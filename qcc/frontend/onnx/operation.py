@@ -1,0 +1,118 @@
+"""One node, as an operator's function sees it. Adding an operator is writing one such function."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from qcc.core import shapes
+from qcc.core.dtypes import Array, DType
+from qcc.core.errors import InvalidFile, InvalidValue
+from qcc.core.expr import Expr, product
+from qcc.frontend import eager, layers, reductions, views
+from qcc.frontend.graph import Node
+from qcc.frontend.onnx.model import Model
+from qcc.frontend.sizes import shown
+
+Value = Node | Array
+"""An array holds `Expr`s: it is a shape, or part of one, with a run-time size in it."""
+F = TypeVar("F", bound=Callable[["Operation"], Any])
+OPERATORS: dict[str, Callable[["Operation"], Any]] = {}
+MAX_FOLDED_BYTES = 2**31
+_MAX_LIST = 2**16
+
+
+def operator(*names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def check_folded(shape: shapes.Shape, dtype: DType) -> None:
+    if (product(shape).constant or 0) * dtype.itemsize > MAX_FOLDED_BYTES:
+        raise InvalidValue(
+            f"it makes a constant of shape {shapes.show(shape)}, and the limit is "
+            f"{MAX_FOLDED_BYTES // 2**30} GiB"
+        )
+
+
+def as_node(value: Value) -> Node:
+    if isinstance(value, Node):
+        return value
+    parts = [views.reshape(reductions.size_value(size), 1) for size in value.flat]
+    return views.reshape(layers.concat(parts, 0), value.shape)
+
+
+class Operation:
+    def __init__(self, model: Model, proto: onnx.NodeProto):
+        self.model, self.proto, self.opset = model, proto, model.opset
+        self.values: list[Value | None] = [model.value(n) if n else None for n in proto.input]
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self._unread = set(self._attributes)
+
+    @property
+    def has_sizes(self) -> bool:
+        return any(isinstance(value, np.ndarray) for value in self.values)
+
+    def has(self, number: int) -> bool:
+        return number < len(self.values) and self.values[number] is not None
+
+    def _value(self, number: int) -> Value:
+        value = self.values[number] if self.has(number) else None
+        if value is None:
+            raise InvalidFile(f"input {number} is missing")
+        return value
+
+    def __getitem__(self, number: int) -> Node:
+        return as_node(self._value(number))
+
+    def optional(self, number: int) -> Node | None:
+        return self[number] if self.has(number) else None
+
+    @property
+    def nodes(self) -> list[Node]:
+        """All inputs. If they are constants, what they broadcast to is about to be computed."""
+        nodes = [self[number] for number in range(len(self.values))]
+        if all(node in self.model.constants for node in nodes):
+            check_folded(shapes.broadcast(*(node.shape for node in nodes)), nodes[-1].dtype)
+        return nodes
+
+    def known(self, number: int) -> Array:
+        """An input that must not depend on the values of the model's inputs."""
+        if isinstance(value := self._value(number), np.ndarray):
+            return value
+        if value not in self.model.constants:
+            name = self.proto.input[number]
+            raise InvalidValue(f"{name!r} must be a constant, or be computed from shapes")
+        return eager.compute(value)
+
+    def sizes(self, number: int) -> list[Any]:
+        """Integers and run-time sizes."""
+        if (values := self.known(number)).size > _MAX_LIST:
+            raise InvalidValue(f"input {number} is too long for a list of sizes: {values.size}")
+        return [shown(v) if isinstance(v, Expr) else int(v) for v in values.flat]
+
+    def axes(self, number: int, name: str = "axes") -> list[Any] | None:
+        """An attribute in early opsets, and an input in later ones."""
+        return self.sizes(number) if self.has(number) else self.attribute(name, None)
+
+    def attribute(self, name: str, *default: Any) -> Any:
+        self._unread.discard(name)
+        if name in self._attributes:
+            value = helper.get_attribute_value(self._attributes[name])
+            return value.decode() if isinstance(value, bytes) else value
+        if not default:
+            raise InvalidFile(f"the attribute {name!r} is missing")
+        return default[0]
+
+    def ignore(self, *names: str) -> None:
+        self._unread -= set(names)
+
+    def check_attributes(self) -> None:
+        """One that nothing has read might have changed the result."""
+        if self._unread:
+            raise InvalidValue(f"the attribute {min(self._unread)!r} is not supported")

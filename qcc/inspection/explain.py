@@ -1,0 +1,131 @@
+"""A program's kernels, in words."""
+
+import os
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from qcc.core.expr import Expr, size
+from qcc.core.schedule import Options
+from qcc.dialects import module
+from qcc.inspection.kernels import Buffer, Kernel, Stage, describe
+from qcc.pipeline import Pipeline
+
+_WIDTH = 100
+
+
+def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
+    found, writer = describe(pipeline), _Writer(sizes)
+    name, signature = module.entry(pipeline.source).sym_name.data, module.signature(pipeline.source)
+    count = f"{len(found)} kernel{'s' * (len(found) != 1)}"
+    lines = [f"{name}{signature}", f"{count} for {pipeline.target.name}"]
+    lines[-1] += "".join(f", {key} = {value}" for key, value in sizes.items())
+    firsts: dict[object, str] = {}
+    for item in found:
+        form = tuple(replace(stage, label="", origins=(), stopped="") for stage in item.stages)
+        form = form, *(buffer.memory for buffer in (*item.reads, *item.writes))
+        if (first := firsts.setdefault(form, item.label)) == item.label or item.local:
+            lines += ["", *writer.kernel(item)]
+        else:
+            origins = [origin for stage in item.stages for origin in stage.origins]
+            lines += [
+                "",
+                f"{item.label}: as {first}, on other tensors",
+                *_row("from", _origins(origins)),
+            ]
+    return "\n".join(lines) + "\n"
+
+
+def _row(title: str, text: str, depth: int = 1) -> list[str]:
+    start = "  " * depth + f"{title:9}"
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, start, " " * len(start), break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.wrap(text)
+
+
+def _origins(places: Sequence[str]) -> str:
+    """A model's file is the same for all of its nodes, and a folder says little."""
+    short = (re.sub(r".*: node (.*)", r"\1", place) for place in places)
+    return ", ".join(dict.fromkeys(p if p.endswith("'") else os.path.basename(p) for p in short))
+
+
+def amount(number: float, unit: str) -> str:
+    step = 1024 if unit == "B" else 1000
+    for prefix in ("", "K", "M", "G", "T"):
+        if number < step or prefix == "T":
+            return f"{number:.4g} {prefix}{'i' * bool(prefix and unit == 'B')}{unit}"
+        number /= step
+    raise AssertionError
+
+
+@dataclass(frozen=True)
+class _Writer:
+    sizes: Mapping[str, int]
+
+    def value(self, value: Expr) -> Expr:
+        return value.substitute({size(n).variables[0]: Expr.of(v) for n, v in self.sizes.items()})
+
+    def amount(self, value: Expr, unit: str) -> str:
+        number = self.value(value).constant
+        return f"{value} {unit}" if number is None else amount(number, unit)
+
+    def buffer(self, buffer: Buffer) -> str:
+        memory = buffer.memory
+        shape = ", ".join(str(self.value(extent)) for extent in memory.shape)
+        home = buffer.home + ", packed" * bool(memory.storage and memory.storage.block)
+        return f"{buffer.name}: {memory.dtype}[{shape}], {home}, {self.amount(memory.bytes, 'B')}"
+
+    def kernel(self, kernel: Kernel) -> Iterator[str]:
+        if chained := [stage.label for stage in kernel.stages] != [kernel.label]:
+            yield f"{kernel.label}: {len(kernel.stages)} stages, whose results stay in their task"
+        for stage in kernel.stages:
+            yield from self.stage(stage, 1 + chained)
+        for title, buffers in (("reads", kernel.reads), ("writes", kernel.writes)):
+            for number, buffer in enumerate(buffers):
+                yield from _row(title * (not number), self.buffer(buffer))
+        local = [(variant, buffer) for variant, some in kernel.local.items() for buffer in some]
+        for number, (variant, buffer) in enumerate(local):
+            text = self.buffer(buffer) + f", in {variant}" * bool(variant)
+            yield from _row("holds" * (not number), text)
+        work = [f"{self.amount(kernel.products, 'ops')} in products"] * (kernel.products != 0)
+        work += [
+            f"{self.amount(kernel.others, 'ops')} besides"
+            if work
+            else self.amount(kernel.others, "ops")
+        ]
+        yield from _row("work", ", ".join([*work, f"{self.amount(kernel.moved, 'B')} of memory"]))
+        if kernel.widens:
+            yield from _row("note", _FLOAT64)
+
+    def stage(self, stage: Stage, depth: int) -> Iterator[str]:
+        extents = [self.value(extent) for extent in stage.extents]
+        shape = " x ".join(
+            f"({e})" if " " in str(e) else str(e) for e in extents[extents[0] == 1 :]
+        )
+        deep = "".join(f", {self.value(size)} deep" for size in stage.depths)
+        yield f"{'  ' * (depth - 1)}{stage.label}: {shape}{deep}"
+        yield from _row("fuses", ", ".join(stage.functions) or "a copy", depth)
+        yield from _row("from", _origins(stage.origins), depth)
+        yield from _row("ends as", stage.stopped, depth)
+        for name, options in stage.variants:
+            yield from _row(name if stage.variants[1:] else "schedule", _schedule(options), depth)
+
+
+_FLOAT64 = (
+    "it computes in float64, which is slow. An int32 tensor times a float32 one does, so cast it "
+    "to float32 first. So do long sums, and powers"
+)
+
+
+def _schedule(options: Options) -> str:
+    def show(value: object) -> str:
+        if not isinstance(value, list):
+            return str(value)
+        return ("x" if isinstance(value[0], int) else "+").join(map(str, value))
+
+    given = options.as_dict()
+    parts = [f"up to {given.pop('max_rows')} rows"] if "max_rows" in given else []
+    parts += [f"instruction {given.pop('atom')}"] if "atom" in given else []
+    return ", ".join([*parts, *(f"{key} {show(value)}" for key, value in given.items())])

@@ -1,0 +1,175 @@
+"""Facts about each kernel of a program, gathered from its IR on the way down."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import cast
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from qcc.core.dtypes import F64
+from qcc.core.errors import InvalidValue
+from qcc.core.expr import Expr, product, total
+from qcc.core.memory import GLOBAL, Memory
+from qcc.core.schedule import VARIANTS, Options
+from qcc.dialects import graph, kernel, module, tile
+from qcc.dialects.base import index_expr
+from qcc.dialects.kernel import MapOp
+from qcc.dialects.pointwise import ApplyOp
+from qcc.dialects.types import dtype_of, is_scalar, memory_of
+from qcc.dialects.verify import place
+from qcc.passes import kernels
+from qcc.pipeline import Pipeline, position, reached
+
+_NO_REASON = "it is read in a way that cannot be inlined, or has several results"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    home: str
+    """"input", "result", "constant", "arena", or a task's "scratch" or "shared memory"."""
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Stage:
+    label: str
+    extents: tuple[Expr, ...]
+    depths: tuple[Expr, ...]
+    functions: tuple[str, ...]
+    origins: tuple[str, ...]
+    stopped: str
+    variants: tuple[tuple[str, Options], ...]
+
+
+@dataclass
+class Kernel:
+    """What one launch runs."""
+
+    label: str
+    stages: list[Stage]
+    reads: list[Buffer]
+    writes: list[Buffer]
+    products: Expr
+    """Multiplications and additions in contractions."""
+    others: Expr
+    moved: Expr
+    """Bytes of global memory, counting each element once."""
+    widens: bool
+    """Whether it computes in float64, though nothing that it reads is that."""
+    local: dict[str, list[Buffer]] = field(default_factory=dict[str, list[Buffer]])
+    """For each variant."""
+
+
+def variant_of(task: str, known: Iterable[str]) -> tuple[str, str]:
+    """A task's or function's name, as its kernel's and its variant's."""
+    label, _, variant = task.rpartition("_")
+    return (label, variant) if variant in VARIANTS and task not in known else (task, "")
+
+
+def describe(pipeline: Pipeline) -> list[Kernel]:
+    if reached(pipeline.source) >= position("fold-constants"):
+        stage = module.stage(pipeline.source)
+        raise InvalidValue(
+            f"this IR is at `{stage}`; its kernels are known only from an earlier stage"
+        )
+    reasons, found = dict[str, str](), dict[str, Kernel]()
+    home = "shared memory" if pipeline.target.device else "scratch"
+    for program in pipeline.stages(pipeline.passes[: pipeline.passes.index("tile") + 1], False):
+        stage, function = module.stage(program), module.entry(program)
+        if stage == "fuse":
+            notes = (
+                (op.label.data, op.attributes.get(kernels.KEPT)) for op in kernels.maps(program)
+            )
+            reasons = {label: note.data for label, note in notes if isinstance(note, StringAttr)}
+        elif stage == "fold-constants":
+            buffers: dict[SSAValue, Buffer] = {}
+            units = (op for op in function.body.ops if isinstance(op, MapOp | tile.ParallelOp))
+            found = {op.label.data: _kernel(op, reasons, buffers) for op in units}
+        elif stage == "tile":
+            for task in (op for op in program.walk() if isinstance(op, tile.ParallelOp)):
+                label, variant = variant_of(task.label.data, found)
+                allocs = (op.result for op in task.walk() if isinstance(op, tile.AllocOp))
+                found[label].local[variant] = [Buffer(_name(v), home, memory_of(v)) for v in allocs]
+    return list(found.values())
+
+
+def _name(value: SSAValue) -> str:
+    return value.name_hint or "buffer"
+
+
+def _home(value: SSAValue) -> str:
+    if isinstance(value, BlockArgument):
+        return "input"
+    if isinstance(value.owner, graph.ConstantOp):
+        return "constant"
+    return "result" if any(isinstance(u.operation, func.ReturnOp) for u in value.uses) else "arena"
+
+
+def _runs(op: Operation) -> Expr:
+    """How often an op is executed. A count that varies from task to task is taken at its start."""
+    if (parent := op.parent_op()) is None or isinstance(parent, func.FuncOp):
+        return Expr.of(1)
+    looping = isinstance(parent, scf.ForOp)
+    count = index_expr(parent.ub) if looping else product(cast(kernel.LoopsOp, parent).extents.data)
+    loops = {var: Expr.of(0) for var in count.variables if var.kind != "size"}
+    return _runs(parent) * count.substitute(loops)
+
+
+def _kernel(
+    unit: MapOp | tile.ParallelOp, reasons: dict[str, str], buffers: dict[SSAValue, Buffer]
+) -> Kernel:
+    maps = [unit] if isinstance(unit, MapOp) else list(kernels.maps_in(unit))
+    reads = {r.source: r for op in maps for r in op.reads if memory_of(r.source).location == GLOBAL}
+    writes = dict.fromkeys(
+        w.tensor for op in maps for w in op.writes if memory_of(w.tensor).location == GLOBAL
+    )
+    for value in (*reads, *writes):
+        buffers.setdefault(value, Buffer(_name(value), _home(value), memory_of(value)))
+    inner = [op for stage in maps for op in stage.walk()]
+    # Of a table, only what is looked up moves.
+    moved = [
+        _runs(r) * dtype_of(v).itemsize if r.among else memory_of(v).bytes for v, r in reads.items()
+    ]
+    wide = any(is_scalar(value) and dtype_of(value) == F64 for op in inner for value in op.results)
+    return Kernel(
+        unit.label.data,
+        [_stage(op, reasons) for op in maps],
+        [buffers[value] for value in reads],
+        [buffers[value] for value in writes],
+        products=total(2 * _runs(c) * c.length for op in maps for c in op.contractions),
+        others=total(_runs(op) for op in inner if isinstance(op, ApplyOp) or _adds_up(op)),
+        moved=total([*moved, *(memory_of(value).bytes for value in writes)]),
+        widens=wide and F64 not in map(dtype_of, reads),
+    )
+
+
+def _adds_up(op: Operation) -> bool:
+    return isinstance(op, kernel.YieldOp) and isinstance(op.parent_op(), kernel.ReduceOp)
+
+
+def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
+    label, inner = op.label.data, list(op.walk())
+    named = (o for o in inner if isinstance(o, ApplyOp | kernel.FoldOp) or o.name == "qcc.cast")
+    functions = (
+        o.kind.data if isinstance(o, kernel.ReduceOp) else o.name.removeprefix("qcc.")
+        for o in named
+    )
+    if label in reasons:
+        stopped = reasons[label]
+    elif "_" in label:
+        stopped = f"it prepares a factor of {label.partition('_')[0]} once, for all of its tiles"
+    else:
+        final = any(_home(write.tensor) in ("input", "result") for write in op.writes)
+        stopped = "it writes a result" if final else _NO_REASON
+    return Stage(
+        label,
+        op.extents.data,
+        tuple(contraction.depth for contraction in op.contractions),
+        tuple(dict.fromkeys(functions)),
+        tuple(dict.fromkeys(filter(None, (place(o).removesuffix(": ") for o in inner)))),
+        stopped,
+        op.fields()["schedule"],
+    )

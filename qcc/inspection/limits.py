@@ -1,0 +1,81 @@
+"""What one core can do at best: an atom in a loop of its own, and a streaming read."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import partial
+
+from qcc import targets
+from qcc.backends import arithmetic, codegen, cpu, llvm, matrix_registers
+from qcc.backends.llvm import Function, Value, Values
+from qcc.core.arrays import address, aligned_empty
+from qcc.core.dtypes import U8
+from qcc.core.layout import count
+from qcc.runtime import loader
+from qcc.targets import Atom, Target
+
+_STEPS = 100_000
+
+
+def _native(
+    build: Callable[[Function, Value, Value], Values], target: str | Target, size: int, steps: int
+) -> Callable[[], None]:
+    """A call of `void run(ptr data, i64 steps)`, on so many bytes of data."""
+    target, data = targets.find(target), aligned_empty([size], U8)
+    f = Function(module := cpu.new_module(target), "run", "void")
+    pointer = f.parameter("ptr", "data")
+    for value in build(f, pointer, f.parameter("i64", "steps")):
+        f.do(f"store volatile {value}, {f.emit('ptr', f'alloca {value.type}')}")
+    f.finish()
+    data[:] = 0x3C  # neither zero nor subnormal, in any type
+    library = loader.link(codegen.object_file(str(module), target), {}, ["run"])
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["run"])
+    return lambda _keep=library: run(address(data), steps)
+
+
+def _opaque(f: Function, value: Value) -> Value:
+    """The same value, which LLVM must treat as new. It costs no instruction."""
+    if matrix_registers.fits(value.type):
+        return value
+    register = "v" if "x86" in f.module.parts["triple"] else "w"
+    return f.emit(value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})')
+
+
+def _accumulators(atom: Atom) -> int:
+    return 4 if atom.registers else 12
+
+
+def _atom_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
+    lhs, rhs, acc = (
+        f.load(llvm.vector(count(layout.element), arithmetic.element(dtype)), data)
+        for layout, dtype in zip(atom.layouts, atom.dtypes, strict=True)
+    )
+
+    def body(_: Value, carried: Values) -> Values:
+        left, *sums = carried
+        for number, old in enumerate(sums):
+            sums[number] = arithmetic.mma(f, atom, left := _opaque(f, left), rhs, old)
+        return [left, *sums]
+
+    start = [lhs, *(_opaque(f, acc) for _ in range(_accumulators(atom)))]
+    return f.loop("step", steps, start, body)
+
+
+def _read_loop(f: Function, data: Value, steps: Value) -> Values:
+    type_ = llvm.vector(32, "i64")
+
+    def body(step: Value, carried: Values) -> Values:
+        return [f.binary("xor", carried[0], f.load(type_, f.advance(data, step, type_), 64))]
+
+    return f.loop("step", steps, [Value(type_, "zeroinitializer")], body)
+
+
+def multiplier(atom: Atom, target: str | Target = "host") -> tuple[Callable[[], None], int]:
+    """A call that only repeats the atom, and its operations. A multiply-add counts as two."""
+    call = _native(partial(_atom_loop, atom), target, 1024, _STEPS)
+    return call, 2 * math.prod(atom.shape) * _accumulators(atom) * _STEPS
+
+
+def reader(size: int, target: str | Target = "host") -> Callable[[], None]:
+    """A call that reads so many bytes, from wherever that much data stays."""
+    return _native(_read_loop, target, size, size // 256)

@@ -1,0 +1,65 @@
+"""Inputs to measure with, and a fair race. Machines are noisy, so contenders take turns."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qcc.core import dtypes
+from qcc.core.dtypes import BOOL, FLOATS, Array
+from qcc.core.errors import OutOfMemory
+from qcc.core.signature import Signature
+
+K = TypeVar("K")
+DEFAULT_SIZE = 64
+
+
+def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str, int]:
+    return signature.checked_sizes(
+        dict.fromkeys(signature.sizes, DEFAULT_SIZE) | dict(given or {}), "this"
+    )
+
+
+def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> list[Array]:
+    """Wide integers are 0 or 1, since they may be indices or masks."""
+    random, inputs = np.random.default_rng(seed), list[Array]()
+    for parameter in signature.inputs:
+        shape, dtype = parameter.shape_at(sizes), parameter.dtype
+        try:
+            if dtype in FLOATS:
+                values = random.standard_normal(shape)
+            else:
+                low, high = (
+                    dtypes.integer_range(dtype) if dtype.itemsize == 1 and dtype != BOOL else (0, 1)
+                )
+                values = random.integers(low, high + 1, shape, np.int16)
+        except (MemoryError, ValueError):
+            raise OutOfMemory(f"no memory for an input of shape {shape}") from None
+        inputs.append(np.asarray(values).astype(dtype))
+    return inputs
+
+
+def race(
+    contenders: Mapping[K, Callable[[], object]],
+    rounds: int = 15,
+    rest: float = 0.0,
+    seconds: float = 0.02,
+) -> dict[K, float]:
+    """The best time for one call of each, from rounds of about so many seconds. `rest` lets a
+    contender's spinning threads go to sleep."""
+    repeats = {name: max(1, int(seconds / _time(call, 1))) for name, call in contenders.items()}
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(rest)
+            best[name] = min(best[name], _time(call, repeats[name]))
+    return best
+
+
+def _time(call: Callable[[], object], repeats: int) -> float:
+    call()  # which brings its data back into the caches that the others took over
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats

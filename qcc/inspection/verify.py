@@ -1,0 +1,135 @@
+"""Checks compiled code against the evaluator, and finds the first kernel or pass that diverges."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ml_dtypes
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from qcc import evaluator, loading
+from qcc.code import MachineCode
+from qcc.core.dtypes import F64, FLOATS, Array
+from qcc.core.errors import Mismatch
+from qcc.core.executable import Executable
+from qcc.core.memory import GLOBAL
+from qcc.core.schedule import Schedule
+from qcc.dialects import kernel, module
+from qcc.dialects.base import Op, ancestor_in
+from qcc.dialects.pointwise import PointwiseOp
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.verify import place
+from qcc.pipeline import Pipeline, position, reached
+
+_LAST_ON_TENSORS = "fold-constants"
+
+
+def _difference(actual: Array, expected: Array, rounds: bool) -> str | None:
+    """None if they are as close as two right answers can be. `rounds` allows a few integers that
+    come from floats to fall on the other side of a tie."""
+    if actual.tobytes() == expected.tobytes():
+        return None
+    with np.errstate(all="ignore"):
+        ours, theirs = actual.astype(F64), expected.astype(F64)
+        if expected.dtype in FLOATS:
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            step, slack = (
+                float(ml_dtypes.finfo(expected.dtype).eps),
+                1e-12 if expected.dtype == F64 else 2e-5,
+            )
+            wrong = ~np.isclose(ours, theirs, 2 * step, slack * scale, equal_nan=True)
+        else:
+            wrong = np.asarray(actual != expected)
+            if rounds and wrong.mean() <= 0.01:
+                wrong &= np.abs(ours - theirs) > 1
+    if not wrong.any():
+        return None
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    count = f"{wrong.sum()} of {wrong.size} elements differ"
+    return f"{count}; at {at} it has {actual[at]}, not {expected[at]}"
+
+
+def _has_floats(op: Operation) -> bool:
+    computing = (inner for inner in op.walk() if isinstance(inner, PointwiseOp | kernel.FoldOp))
+    return any(dtype_of(inner.result) in FLOATS for inner in computing)
+
+
+@dataclass(frozen=True)
+class Checker:
+    pipeline: Pipeline
+    inputs: Sequence[Array]
+    threads: int
+    simulate: bool
+
+    def check(self, executable: Executable) -> str:
+        """Raises `Mismatch`, or says what was found."""
+        actual, expected = self._run(executable), self._evaluate(self.pipeline.source)
+        if not (problem := self._first_difference(actual, expected)):
+            return "the results agree with the evaluator's"
+        if reached(self.pipeline.source) >= position("tile") or executable.signature.updated:
+            raise Mismatch(f"the results diverge: {problem}")
+        self._check_passes(expected)
+        count, again = self._check_kernels()
+        if self._first_difference(actual, again):
+            raise Mismatch(f"the results diverge, though no kernel does on its own: {problem}")
+        return (
+            f"each of {count} kernels agrees with the evaluator on the same operands; their last "
+            f"bits add up, so that in the results {problem}"
+        )
+
+    def _run(self, executable: Executable) -> list[Array]:
+        inputs = [array.copy() for array in self.inputs]
+        results: Any = loading.callable_for(executable, self.threads, self.simulate)(inputs, None)
+        results = results if isinstance(results, tuple) else () if results is None else (results,)
+        return [*results, *(inputs[number] for number in executable.signature.updated)]
+
+    def _evaluate(self, program: ModuleOp) -> list[Array]:
+        inputs = [array.copy() for array in self.inputs]
+        results = evaluator.evaluate(program, self.pipeline.target, inputs)
+        return [*results, *(inputs[number] for number in module.signature(program).updated)]
+
+    def _first_difference(self, actual: Iterable[Array], expected: Iterable[Array]) -> str | None:
+        rounds = _has_floats(self.pipeline.source)
+        found = (_difference(a, b, rounds) for a, b in zip(actual, expected, strict=False))
+        return next(filter(None, found), None)
+
+    def _check_passes(self, expected: list[Array]) -> None:
+        pipeline = self.pipeline
+        if self._first_difference(self._evaluate(pipeline.after(_LAST_ON_TENSORS)), expected):
+            for program in pipeline.stages(pipeline.passes, verifying=True):
+                if problem := self._first_difference(self._evaluate(program), expected):
+                    raise Mismatch(f"the pass `{module.stage(program)}` diverges: {problem}")
+
+    def _check_kernels(self) -> tuple[int, list[Array]]:
+        """Compiles the program again, to return all of its tensors. Each kernel is then evaluated
+        on the compiled code's operands, so that no difference is passed on."""
+        program = self.pipeline.after(_LAST_ON_TENSORS).clone()
+        function = module.entry(program)
+        returned, makers = cast(Operation, function.body.block.last_op), _makers(function)
+        returned.operands = tensors = list(dict.fromkeys([*returned.operands, *makers]))
+        function.update_function_type()
+        code = MachineCode(Pipeline(program, self.pipeline.target, Schedule()))
+        actual = dict(zip(tensors, self._run(code.executable()), strict=True))
+        for op, values in evaluator.steps(program, self.pipeline.target, self.inputs):
+            for tensor in (tensor for tensor, maker in makers.items() if maker is op):
+                expected = np.reshape(values[tensor], actual[tensor].shape)
+                if problem := _difference(actual[tensor], expected, _has_floats(op)):
+                    origin = next(filter(None, map(place, op.walk())), "")
+                    raise Mismatch(
+                        f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}"
+                    )
+                values[tensor] = actual[tensor].reshape(np.shape(values[tensor]))
+        return len(set(makers.values())), list(actual.values())
+
+
+def _makers(function: Operation) -> dict[SSAValue, Operation | None]:
+    """The kernel that completes each dense tensor. A padded one counts as part of its reader."""
+    block = function.regions[0].block
+    writes = (op for op in function.walk() if isinstance(op, kernel.WriteOp | kernel.StoreOp))
+    return {
+        op.tensor: ancestor_in(block, op)
+        for op in writes
+        if memory_of(op.tensor).location == GLOBAL and not memory_of(op.tensor).storage
+    }

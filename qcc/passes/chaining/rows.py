@@ -1,0 +1,142 @@
+"""Chains that work on a few whole rows at a time, whose length may be a run-time size.
+
+One kind is reductions with pointwise work between them, as in a normalization: its rows then stay
+in L1. The other is a shallow product whose long rows are the depth of a second one, as in
+attention: what lies between the two then never exists as a whole. Shared memory has a static size,
+so this is for CPUs.
+"""
+
+from typing import cast
+
+from xdsl.ir import Operation
+
+from qcc.core.expr import Expr, product
+from qcc.dialects import kernel
+from qcc.dialects.kernel import MapOp, ReduceOp
+from qcc.dialects.types import memory_of
+from qcc.passes.chaining.join import Chain, Places, readers, written_axes
+from qcc.passes.chaining.slices import MAX_DEPTH
+from qcc.passes.scheduling.problem import estimate
+from qcc.targets import Target
+
+_PRODUCT_ROWS = 96
+"""Enough to repay staging the right factors again for each block."""
+_SHALLOW = 256
+_SHORTEST_ROW = 32
+
+
+def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain]:
+    if target.device or not ops or ops[0].parent is None:
+        return []
+    order = {op: position for position, op in enumerate(ops[0].parent.ops)}
+    chains, free = list[Chain](), set(ops)
+    for op in ops:
+        if op in free and (loops := _seed(op, constant)):
+            stages = _followers(op, loops, order, free, constant)
+            if chain := (_of_products if op.contractions else _of_reductions)(stages, target):
+                chains.append(chain)
+                free -= chain.stages.keys()
+    return chains
+
+
+def _reductions(op: MapOp) -> list[ReduceOp]:
+    return [inner for inner in op.block.ops if isinstance(inner, ReduceOp)]
+
+
+def _seed(op: MapOp, constant: set[Operation]) -> Places:
+    """The loops over rows, if a chain can start here."""
+    loops = tuple(n for n, extent in enumerate(op.extents.data) if extent != 1)
+    if op.contractions:
+        depths = (contraction.depth.constant for contraction in op.contractions)
+        fits = bool(loops) and estimate(op.extents.data[loops[-1]]) > MAX_DEPTH
+        fits, loops = fits and all(depth and depth <= _SHALLOW for depth in depths), loops[:-1]
+    else:
+        sweeps = [reduction.extents.data[0] for reduction in _reductions(op)]
+        fits = bool(sweeps) and min(map(estimate, sweeps)) >= _SHORTEST_ROW and _sweeps_rows(op)
+    return loops if loops and fits and _can_slice(op, loops, constant) else ()
+
+
+def _sweeps_rows(op: MapOp) -> bool:
+    """As opposed to columns, which want many results side by side."""
+    return all(
+        any(
+            memory_of(read.source).offset(read.exprs("at")).stride(reduction.loops[0]) in (1, None)
+            for read in kernel.reads_of(reduction.yielded[0])
+        )
+        for reduction in _reductions(op)
+    )
+
+
+def _can_slice(op: MapOp, loops: Places, constant: set[Operation]) -> bool:
+    """A constant right factor is reused best over all rows, in a kernel of its own."""
+    if op.stores or 0 in op.extents.data or any(written_axes(w, loops) is None for w in op.writes):
+        return False
+    row = op.block.args[loops[-1]]
+    for contraction in op.contractions:
+        lhs, rhs = map(kernel.loops_used, contraction.factors)
+        fixed = all(r.source.owner in constant for r in kernel.reads_of(contraction.factors[1]))
+        if fixed or contraction.group or row not in lhs - rhs:
+            return False
+    return True
+
+
+def _followers(
+    first: MapOp,
+    loops: Places,
+    order: dict[Operation, int],
+    free: set[MapOp],
+    constant: set[Operation],
+) -> dict[MapOp, Places]:
+    """Takes in the earliest reader of the results so far, until one needs more than its rows."""
+    stages, waiting = {first: loops}, {r for tensor in first.outputs for r in readers(tensor)}
+    while waiting and all(reader in order for reader in waiting):
+        waiting.remove(op := cast(MapOp, min(waiting, key=order.__getitem__)))
+        if op not in free or (op.contractions and not first.contractions):
+            break
+        if not (own := _shared_loops(op, stages)) or not _can_slice(op, own, constant):
+            break
+        stages[op] = own
+        if op.contractions:
+            break
+        waiting |= {reader for tensor in op.outputs for reader in readers(tensor)}
+    return stages
+
+
+def _shared_loops(op: MapOp, stages: dict[MapOp, Places]) -> Places | None:
+    found: set[Places] = set()
+    loops = [(Expr.of(var), var.extent) for var in op.loops]
+    for read in (read for read in op.reads if read.source.owner in stages):
+        producer, at = cast(MapOp, read.source.owner), read.exprs("at")
+        write = next(write for write in producer.writes if write.tensor is read.source)
+        shape, axes = memory_of(read.source).shape, written_axes(write, stages[producer]) or ()
+        if not read.is_plain or len(at) != len(shape):
+            return None
+        if any((at[axis], shape[axis]) not in loops for axis in axes):
+            return None
+        found.add(tuple(loops.index((at[axis], shape[axis])) for axis in axes))
+    own = found.pop()
+    return None if found or len(set(own)) < len(own) else own
+
+
+def _row_bytes(stages: dict[MapOp, Places]) -> int:
+    """Of the longest row."""
+    sizes = (
+        estimate(product(s for n, s in enumerate(memory.shape) if n not in axes))
+        * memory.dtype.itemsize
+        for op, loops in stages.items()
+        for write in op.writes
+        for memory, axes in [(memory_of(write.tensor), written_axes(write, loops) or ())]
+    )
+    return max(sizes)
+
+
+def _of_products(stages: dict[MapOp, Places], target: Target) -> Chain | None:
+    rows = min(_PRODUCT_ROWS, 4 * target.caches.l2 // _row_bytes(stages))
+    return Chain(stages, rows) if rows and len(stages) > 1 and [*stages][-1].contractions else None
+
+
+def _of_reductions(stages: dict[MapOp, Places], target: Target) -> Chain | None:
+    size = _row_bytes(stages)
+    pays = len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
+    rows = max(1, min(target.caches.l1 // 3 // size, 32))
+    return Chain(stages, rows) if pays and size <= target.caches.l2 else None

@@ -1,0 +1,107 @@
+"""Joins two kernels that have the same loops into one with the results of both."""
+
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.core.dtypes import I32
+from qcc.core.expr import Expr, Var
+from qcc.dialects import kernel
+from qcc.dialects.base import ancestor_in
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp, kernel_of
+from qcc.dialects.types import dtype_of
+from qcc.passes import kernels
+from qcc.passes.kernels import Indices
+
+MAX_CONTRACTIONS = 4
+
+Sides = tuple[frozenset[object], ...]
+"""The kernel's loops that the left and the right factor depend on."""
+
+
+def sides_of(op: ContractOp) -> Sides:
+    loops = set(kernel_of(op).block.args)
+    return tuple(frozenset(kernel.loops_used(factor) & loops) for factor in op.factors)
+
+
+def kind_of(op: ContractOp) -> object:
+    """Contractions of one kind can share an atom."""
+    return op.result.type if dtype_of(op.result) == I32 else (op.factors[0].type, op.is_hf32)
+
+
+def _writers(tensor: SSAValue) -> Iterator[Operation]:
+    return (kernel_of(u.operation) for u in tensor.uses if isinstance(u.operation, kernel.StoreOp))
+
+
+def is_movable(op: MapOp) -> bool:
+    """Whether it can run later than it stands: it neither stores, nor reads what a task stores."""
+    return not op.stores and not (op.is_stage and any(any(_writers(r.source)) for r in op.reads))
+
+
+def merge(first: MapOp, second: MapOp) -> MapOp | None:
+    """At the place of one of them, if the other can move there."""
+    block = cast(Block, first.parent)
+    if not (is_movable(first) and is_movable(second)):
+        return None
+    order: dict[object, int] = {op: position for position, op in enumerate(block.ops)}
+    first, second = sorted((first, second), key=order.__getitem__)
+    needed_at = min(order[ancestor_in(block, user) or first] for user in kernels.users(first))
+    sources = [op for read in second.reads for op in (read.source.owner, *_writers(read.source))]
+    if needed_at > order[second]:
+        return _merge(first, second, second)
+    ready = all(order.get(op, -1) < order[first] for op in sources)
+    return _merge(first, second, first) if ready else None
+
+
+def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
+    builder = kernels.before(place)
+
+    def body(at: Indices) -> None:
+        for op, skipped in ((first, 0), (second, len(first.outputs))):
+            cloner = Cloner(builder, dict(zip(op.block.args, at, strict=True)))
+            cloner.run(inner for inner in op.block.ops if not isinstance(inner, kernel.WriteOp))
+            for write in op.writes:
+                fields = cloner.fields(write)
+                cloner.copy(write, fields | {"output": fields["output"] + skipped})
+
+    types = (*first.result_types, *second.result_types)
+    merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)
+    merged.attributes.update({**first.attributes, **second.attributes})
+    kernels.replace(first, merged.outputs[: len(first.outputs)])
+    kernels.replace(second, merged.outputs[-len(second.outputs) :])
+    return merged
+
+
+def merge_siblings(ops: Iterable[MapOp], constant: set[Operation]) -> None:
+    """Kernels that sweep the same data then read it while it is in cache: reductions of one tensor,
+    and products of one left factor with several constants."""
+    latest: dict[object, MapOp] = {}
+    for op in ops:
+        if not op.is_stage and (key := _sweep(op, constant)) is not None:
+            other = latest.get(key)
+            fits = other and len(other.contractions + op.contractions) <= MAX_CONTRACTIONS
+            latest[key] = (other and fits and merge(other, op)) or op
+
+
+def _sweep(op: MapOp, constant: set[Operation]) -> object:
+    """Equal for siblings."""
+    folds = [inner for inner in op.block.ops if isinstance(inner, kernel.FoldOp)]
+    if len(folds) != 1 or not op.outputs or (op.contractions and isinstance(folds[0], ReduceOp)):
+        return None
+    fold = folds[0]
+    names = {var: Expr.of(Var("loop", n)) for n, var in enumerate((*op.loops, *fold.loops))}
+
+    def accesses(reads: list[ReadOp]) -> object:
+        return tuple(
+            (r.source, *(index.substitute(names) for index in r.exprs("at"))) for r in reads
+        )
+
+    key = op.extents, fold.extents, accesses(kernel.reads_of(fold.yielded[0]))
+    if not isinstance(fold, ContractOp):
+        return key, fold.result.type
+    if not all(read.source.owner in constant for read in kernel.reads_of(fold.factors[1])):
+        return None
+    sides = tuple(tuple(arg in side for arg in op.block.args) for side in sides_of(fold))
+    return key, sides, kind_of(fold), *(factor.type for factor in fold.factors)

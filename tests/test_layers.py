@@ -1,0 +1,131 @@
+"""Softmax, the norms, attention, lookups, concatenation and general powers."""
+
+import numpy as np
+import pytest
+
+import qcc
+from tests.support.data import assert_same_bits, integers
+from tests.support.graphs import pick
+from tests.support.machines import call_fenced, compiled, run
+
+
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_softmax_and_the_norms(axis, anywhere, random):
+    x, weight, bias = (random.normal(0, 3, s).astype("f4") for s in ((2, 19, 70), 70, 70))
+
+    def function(x):
+        return qcc.softmax(x, axis), qcc.layer_norm(x, weight, bias), qcc.rms_norm(x, weight)
+
+    wide = x.astype("f8")
+    centred = wide - wide.mean(-1, keepdims=True)
+    expected = (
+        softmax(wide, axis),
+        centred / np.sqrt(wide.var(-1, keepdims=True) + 1e-5) * weight + bias,
+        wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-6) * weight,
+    )
+    program = compiled(function, qcc.Spec(("b", "m", 70), "f4"), target=anywhere)
+    for results in (run(program, x), function(x)):
+        for actual, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_variance_does_not_cancel():
+    x = np.tile(np.array([29999, 30001], "f4"), (3, 192))
+    np.testing.assert_allclose(qcc.compile(qcc.layer_norm, x)(x), x - 30000, rtol=1e-5)
+
+
+def attention(q, k, v, mask):
+    return qcc.softmax(q @ k.mT + mask) @ v
+
+
+def test_a_fully_masked_row_is_the_mean():
+    q, k, v = np.zeros((1, 1), "f4"), np.zeros((2, 1), "f4"), np.array([[2], [4]], "f4")
+    assert qcc.jit(attention)(q, k, v, np.full(2, -3.4028235e38, "f4")).item() == 3
+
+
+@pytest.mark.seeds(4)
+def test_attention_is_one_task_without_the_scores(seed, random):
+    depth, heads = int(random.integers(1, 70)), pick(random, [1, 3, "h"])
+    shapes = (heads, "m", depth), (heads, "n", depth), (heads, "n", 20), ("m", "n")
+    program = qcc.compile(attention, *(qcc.Spec(s, "f4") for s in shapes), threads=1 + seed % 3)
+    assert program.ir("outline").count("vec.launch") == 1
+    named = {"h": 2} if heads == "h" else {}
+    assert program.workspace_size(m=4096, n=4096, **named) < 4096 * 4096
+    for m, n in [(1, 1), (97, 5), (7, 300), (200, 131)]:
+        sizes = named | {"m": m, "n": n}
+        q, k, v, mask = (
+            random.normal(size=[sizes.get(a, a) for a in s]).astype("f4") for s in shapes
+        )
+        actual = call_fenced(program, q, k, v, mask)
+        np.testing.assert_allclose(actual, softmax(q.astype("f8") @ k.mT + mask) @ v, atol=3e-5)
+        assert_same_bits(program(q[:, :1], k, v, mask[:1]), actual[:, :1])
+
+
+@pytest.mark.seeds(6)
+def test_take(seed, anywhere, random):
+    shape, axis = [int(size) for size in random.integers(1, 40, 2)], seed % 2
+    table = integers(random, shape).astype(pick(random, ["int8", "float16", "float64"]))
+    dtype = pick(random, ["int8", "int32", "int64"])
+    indices = random.integers(-shape[axis], shape[axis], [(), (37,), (3, 5)][seed % 3]).astype(
+        dtype
+    )
+    spec = qcc.Spec(pick(random, [shape, ("r", "c")]), table.dtype)
+    program = compiled(lambda t, i: qcc.take(t, i, axis) * 2, spec, indices, target=anywhere)
+    assert_same_bits(run(program, table, indices), np.take(table, indices, axis) * 2)
+    for stray in (shape[axis], -shape[axis] - 1):
+        with pytest.raises(IndexError, match="an index in 'i' is out of range"):
+            program(table, np.full_like(indices, stray))
+
+
+def test_a_constant_index_is_checked_when_compiling():
+    with pytest.raises(qcc.Error, match=r"test_layers.py:\d+: index 3 needs"):
+        qcc.compile(lambda x: qcc.take(x, [0, 3]), np.zeros(3))
+
+
+def test_lookups_and_joins_feed_products_at_every_stage(random, tmp_path):
+    table, w = integers(random, (9, 8)), integers(random, (8, 16))
+
+    def function(ids, x, other):
+        rows = qcc.take(table, ids, 0)
+        joined = qcc.concat([rows @ w, qcc.softmax(x).astype("int32"), other[: x.shape[0]]], 1)
+        return joined + 1, rows @ rows.T
+
+    ids, x = np.array([8, 0, -2]), np.eye(3, 40, dtype="f4") * 200
+    program = qcc.compile(function, qcc.Spec("m", "int64"), qcc.Spec(("m", 40), "f4"), table)
+    rows = table[ids].astype("int32")
+    expected = np.hstack([rows @ w, np.eye(3, 40, dtype="i4"), table[:3]]) + 1, rows @ rows.T
+    program.dump(tmp_path)
+    for results in (
+        program(ids, x, table),
+        *(qcc.evaluate(f, ids, x, table) for f in tmp_path.glob("*.mlir")),
+    ):
+        list(map(assert_same_bits, results, expected))
+    with pytest.raises(qcc.Error, match="must fit an axis of size 9; got m = 10"):
+        program(np.zeros(10, int), np.zeros((10, 40), "f4"), table)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_concat(axis, anywhere, random):
+    a, b = integers(random, (5, 37)), random.normal(size=(5, 37)).astype("f2")
+
+    def function(a, b):
+        return np.concatenate([a, b * 2, a[::-1]], axis=axis)
+
+    program = compiled(
+        function, qcc.Spec(("m", 37), "i1"), qcc.Spec(("m", 37), "f2"), target=anywhere
+    )
+    assert_same_bits(run(program, a, b), function(a, b))
+
+
+def test_general_powers():
+    values = np.array([0, -0.0, 1, -1, 2, -2, 0.5, -3.5, 7, 70, -71, np.inf, -np.inf, np.nan], "f4")
+    x, y = values[:, None], values
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(qcc.jit(lambda x, y: x**y)(x, y), x**y, rtol=2e-7)
+    bases, exponents = np.arange(-4, 5)[:, None], np.arange(70)
+    assert_same_bits(qcc.jit(lambda x, y: x**y)(bases, exponents), bases**exponents)
