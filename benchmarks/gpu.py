@@ -12,6 +12,7 @@ import time
 import numpy as np
 
 import qcc
+from qcc import targets
 from tests.support import graphs, operators
 from tests.support.data import DTYPES, FLOATS, assert_same_bits, awkward, integers
 from tests.support.graphs import matmul
@@ -107,9 +108,9 @@ def _product(x, w):
     return (x.astype("f8") @ w).astype("i4") if isinstance(x, np.ndarray) else x @ w
 
 
-def check(options, largest):
+def check(checks):
     failures = 0
-    for name, test in _checks(options, largest):
+    for name, test in checks:
         try:
             with np.errstate(all="ignore"):
                 test()
@@ -157,17 +158,37 @@ def _checks(options, largest):
     yield "functions in float64", lambda: bounded("f8", 2e-15)
 
 
+def _wgmma_checks(options, largest):
+    def exact(dtype, atom):
+        random, size = np.random.default_rng(0), min(largest, 1001)
+        x, w = (random.integers(-9, 9, shape) for shape in ((size, 777), (777, size)))
+        schedule, a = qcc.Schedule({"*": {"wide": {"atom": atom}}}), x.astype(dtype)
+        program = qcc.compile(lambda a: a @ w.astype(dtype), a, schedule=schedule, **options)
+        assert np.array_equal(program(a), x.astype("f8") @ w)
+
+    for dtype, kind in (("int8", "s8"), ("float16", "f16"), ("bfloat16", "bf16")):
+        for atom in (f"wgmma.n{n}.{kind}" for n in (128, 256)):
+            yield atom, lambda dtype=dtype, atom=atom: exact(dtype, atom)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--simulate", action="store_true")
     simulate, start = parser.parse_args().simulate, time.monotonic()
-    failures = check({"target": "cuda", "simulate": simulate}, 100 if simulate else 4096)
+    options, largest = {"target": "cuda", "simulate": simulate}, 100 if simulate else 4096
+    failures = check(_checks(options, largest))
     if not simulate and not failures:
         from benchmarks import gpu_race
 
         gpu_race.check_tensors()
         for line in gpu_race.report(deadline=start + 240):
             print(line, flush=True)
+    # Last, since a fault in a barrier would hang.
+    if not failures and (simulate or targets.find("cuda").name == "sm_90a"):
+        failures = check(_wgmma_checks(options | {"target": "sm_90a"}, largest))
+        if not simulate and not failures:
+            for line in gpu_race.report_wgmma(["wgmma.n128.s8", "wgmma.n256.s8"]):
+                print(line, flush=True)
     sys.exit(1 if failures else 0)
 
 

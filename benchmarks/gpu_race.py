@@ -81,7 +81,7 @@ def check_tensors():
     print("ok      PyTorch tensors")
 
 
-def _contenders(layer, copies):
+def _contenders(layer, copies, atom):
     (m, k), n = layer.x.shape, len(layer.bias)
     arrays = layer.x, np.full(m, layer.x_scale), layer.w_scale, layer.bias
     x, x_scale, w_scale, bias = (torch.from_numpy(array).cuda() for array in arrays)
@@ -113,18 +113,22 @@ def _contenders(layer, copies):
         return out
 
     specs = qcc.Spec(("m", k), "int8"), qcc.Spec(("m",), "float32")
-    programs = [qcc.compile(function, *specs, target="cuda") for _ in range(copies)]
+    schedule = atom and qcc.Schedule({"*": {"wide": {"atom": atom}}})
+    specs = (layer.x, arrays[1]) if atom else specs  # so that `wide` is the only variant
+    programs = [qcc.compile(function, *specs, target="cuda", schedule=schedule) for _ in weights]
     yield "qcc", [lambda p=p: p(x, x_scale) for p in programs]
+    if atom:
+        return
     for tile in _TRITON_TILES[-1:] if m <= 16 else _TRITON_TILES[:-1]:
         yield "Triton", [lambda w=w, tile=tile: with_triton(w, *tile) for w in weights]
     if m > 16 and k % 8 == n % 8 == 0:  # what torch._int_mm takes
         yield "PyTorch", [lambda w=w: _torch_layer(x, w, x_scale, w_scale, bias) for w in weights]
 
 
-def _best_times(layer):
+def _best_times(layer, atom=None):
     (m, k), n = layer.x.shape, len(layer.bias)
     expected, best = layer.expected(), {}
-    for name, calls in _contenders(layer, -(-_COLD_BYTES // (k * n)) if m <= 16 else 1):
+    for name, calls in _contenders(layer, -(-_COLD_BYTES // (k * n)) if m <= 16 else 1, atom):
         try:
             np.testing.assert_allclose(calls[0]().cpu().numpy(), expected, 2e-3, 1e-3)
             best[name] = min(best.get(name, np.inf), seconds(calls))
@@ -145,3 +149,11 @@ def report(deadline):
         speed, moved = 2e-12 * m * k * n / times[0], (m * k + k * n + 2 * m * n) / times[0]
         cells = [f"{m}, {k}, {n}", *(f"{1e6 * t:.1f}" for t in times), f"{speed:.0f}"]
         yield f"| {' | '.join(cells)} | {moved / bandwidth:.0%} |"
+
+
+def report_wgmma(atoms):
+    yield "\n" + table(["m, k, n", *(f"{atom}: µs, TOPS" for atom in atoms)], [])
+    for m, k, n in (shape for shape in SHAPES if shape[0] > 16):
+        times = (_best_times(Layer(m, k, n), atom).get("qcc", np.nan) for atom in atoms)
+        cells = (f"{1e6 * t:.1f}, {2e-12 * m * k * n / t:.0f}" for t in times)
+        yield f"| {m}, {k}, {n} | {' | '.join(cells)} |"

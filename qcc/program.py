@@ -76,7 +76,7 @@ class Program:
 
     def workspace_size(self, /, **sizes: int) -> int:
         """Bytes of scratch memory that one call uses, at these run-time sizes."""
-        values = self.signature.checked_sizes(sizes, "workspace_size")
+        values = self.signature.checked_sizes(sizes)
         return self._content.executable.workspace.at(values | {str(abi.THREADS.key): self.threads})
 
     def explain(self, /, **sizes: int) -> str:
@@ -84,9 +84,7 @@ class Program:
         and buffers, and its work. That is in terms of the run-time sizes, unless they are given."""
         from qcc.inspection.explain import explain
 
-        return explain(
-            self._recipe.pipeline, sizes and self.signature.checked_sizes(sizes, "explain")
-        )
+        return explain(self._recipe.pipeline, sizes and self.signature.checked_sizes(sizes))
 
     def _repr_html_(self) -> str:
         """For a notebook."""

@@ -70,7 +70,10 @@ SHARED = np.zeros((5, 8), np.int32)
         ((X, S), {"x": X}, TypeError, "'x' was given twice"),
         ((X,), {"shfit": S}, TypeError, "'shfit' is not one"),
         ((X.astype("int16"), S), {}, TypeError, "'x': expected dtype int8, got int16"),
-        ((X.tolist(), S), {}, TypeError, "'x'.*got list"),
+        (("text", S), {}, TypeError, "'x'.*got str"),
+        (([[0.5]], S), {}, TypeError, "'x'.*got float"),
+        (([[300]], S), {}, ValueError, "'x'.*300 does not fit"),
+        (([[1], [1, 2]], S), {}, ValueError, "'x'.*rows of one length"),
         ((np.ma.array(X), S), {}, TypeError, "'x'.*mask"),
         ((X[:, :7], S), {}, ValueError, r"'x': expected shape \(m, 8\), got \(5, 7\)"),
         ((X[0], S), {}, ValueError, "'x'.*rank 1, not 2"),
@@ -142,7 +145,7 @@ def test_the_pool_survives_sleep_fork_and_exit():
 
 
 def test_importing_qcc_imports_no_compiler():
-    code = "import sys, qcc; sys.exit('xdsl' in sys.modules or 'llvmlite' in sys.modules)"
+    code = "import sys, qcc; sys.exit('xdsl' in sys.modules or 'llvmlite.binding' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -189,7 +192,7 @@ def test_a_repeated_call_is_checked_as_the_first_is():
     frozen.flags.writeable = False
     wrong = [
         ((x.view("i4"), y), None), ((x.reshape(4, 3), y), None), ((x[0], y), None),
-        ((np.ma.array(x), y), None), ((x.tolist(), y), None), ((x, y), x), ((x, y), frozen),
+        ((np.ma.array(x), y), None), ((x, y), x), ((x, y), frozen),
         ((x, y), np.empty((2, 4), "f4")), ((x, y), (x + 1, x + 2)), ((x + 1, x[2]), x),
     ]  # fmt: skip
     for arrays, out in wrong:
@@ -244,3 +247,8 @@ def test_bfloat16_tensors_are_read_and_written_in_place():
     x, out = np.arange(5).astype("bfloat16"), np.zeros(5, "bfloat16")
     qcc.compile(lambda x: x + x, x)(BFloat16Tensor(x), out=BFloat16Tensor(out))
     assert out.tolist() == [0, 2, 4, 6, 8]
+
+
+def test_lists_take_the_declared_types():
+    program = qcc.compile(lambda x, s: x * s, qcc.Spec(("m", 2), "int8"), qcc.Spec(2, "float32"))
+    assert program([[1, -2]], (3, 0.5)).tolist() == [[3, -1]]

@@ -129,3 +129,33 @@ def test_general_powers():
         np.testing.assert_allclose(qcc.jit(lambda x, y: x**y)(x, y), x**y, rtol=2e-7)
     bases, exponents = np.arange(-4, 5)[:, None], np.arange(70)
     assert_same_bits(qcc.jit(lambda x, y: x**y)(bases, exponents), bases**exponents)
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 8), (128, 8)])
+def test_chains_that_feed_each_other(shape, random):
+    w, x = random.normal(size=(8, 8)) / 4, random.normal(size=shape) / 4
+
+    def layer(x):
+        keys = x @ w
+        queries = keys + x[..., :1]
+        return queries, np.tanh(queries @ keys.mT) @ x
+
+    def two(x):
+        queries, y = layer(x)
+        return queries, layer(y)[1]
+
+    for actual, expected in zip(qcc.compile(two, x)(x), two(x), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-10)
+
+
+def test_a_weights_leading_ones_span_no_axis(random):
+    x, weight = random.normal(size=(5, 40)), random.normal(size=40)
+    assert_same_bits(qcc.layer_norm(x, weight[None], weight), qcc.layer_norm(x, weight, weight))
+    with pytest.raises(qcc.Error, match=r"\(5, 1\) does not span"):
+        qcc.rms_norm(x, x[:, :1])
+
+
+def test_a_first_slice_broadcasts_along_a_run_time_axis(random):
+    x = random.normal(size=(3, 7))
+    program = qcc.compile(lambda x: x - x[:, :1], qcc.Spec(("m", "n"), "float64"))
+    assert_same_bits(program(x), x - x[:, :1])

@@ -235,3 +235,38 @@ def test_a_damaged_model_is_translated_or_refused(seed, random, here):
             qcc.driver.recipe("m.onnx", ()).pipeline  # noqa: B018
         except qcc.Error as refusal:
             assert "m.onnx" in str(refusal)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x, y: b.Add(x, y),
+        lambda b, x, y: b.MatMul(b.Transpose(x), np.ones((5, 2), np.float32)),
+        lambda b, x, y: b.Add(b.Cast(b.Shape(x), to=onnx.TensorProto.INT32), np.int32(1)),
+        lambda b, x, y: b.Equal(b.Shape(x), np.array([5, 3])),
+        lambda b, x, y: b.Range(np.int64(1), b.Mul(b.Size(x), np.int64(999)), np.int64(3)),
+    ],
+)
+def test_sizes_that_the_model_leaves_open(build, random):
+    b, x = Builder(21), random.integers(9, size=(5, 4)).astype(np.float32)
+    model = b.model(build(b, *(b.input(name, "float32", [None, 4]) for name in "xy")))
+    program = qcc.compile(model)
+    assert_same_bits(program(x, x), ReferenceEvaluator(model).run(None, {"x": x, "y": x})[0])
+    assert program.signature.results[0].name == model.graph.output[0].name
+
+
+def test_a_backward_slice_starts_inside_its_axis():
+    b = Builder()
+    model = b.model(b.Slice(b.input("x", "int32", ["m"]), [-3], [-(2**62)], [0], [-2]))
+    program = qcc.compile(model)
+    assert [program(list(range(m))).tolist() for m in (0, 2, 7)] == [[], [0], [4, 2, 0]]
+
+
+def test_per_token_scales_must_meet_the_rows_of_their_product(random):
+    def build(b, x):
+        codes, scale, point = b.DynamicQuantizeLinear(x, outputs=3)
+        sums = b.Cast(b.MatMulInteger(codes, integers(random, (4, 4)), point), to=1)
+        return b.Mul(b.Transpose(sums), scale)
+
+    with pytest.raises(qcc.Error, match=r"DynamicQuantizeLinear.: per-token scales need"):
+        one(build, np.ones((4, 4), np.float32), activation_scales="per_token")

@@ -18,14 +18,15 @@ FIXTURES = Path(__file__).parent / "ptx"
 MATMULS = {"int8": "i1", "f16": "f2", "bf16": bfloat16, "tf32": "f4", "f64": "f8"}
 
 
-def matmul(name, random, edit=lambda ptx: ptx):
-    ptx = (FIXTURES / f"matmul_{name}.ptx").read_text()
-    a, b = random.integers(-128, 128, (45, 320)), random.integers(-128, 128, (320, 64))
+def matmul(name, random, edit=lambda ptx: ptx, family="matmul"):
+    ptx, hopper = (FIXTURES / f"{family}_{name}.ptx").read_text(), family == "wgmma"
+    m, k = (109, 384) if hopper else (45, 320)
+    a, b = random.integers(-128, 128, (m, k)), random.integers(-128, 128, (k, 64))
     expected = (a @ b).astype({"int8": "i4", "f64": "f8"}.get(name, "f4"))
-    memory = Memory()
-    inputs = [upload(memory, x.astype(MATMULS[name])) for x in (a, b if "16" in name else b.T)]
+    memory, stored = Memory(), b if "16" in name and not hopper else b.T
+    inputs = [upload(memory, x.astype(MATMULS[name])) for x in (a, stored)]
     c, shared = memory.allocate(expected.nbytes), int(re.search(r"bytes: (\d+)", ptx)[1])
-    arguments = [*inputs, c, 45, 64, 320, 0, 0]
+    arguments = [*inputs, c, m, 64, k, 0, 0]
     statistics = Module(edit(ptx)).launch("matmul", 4, 128, shared, arguments, memory)
     assert memory.read(c, expected.nbytes).tobytes() == expected.tobytes()
     return statistics
@@ -34,6 +35,13 @@ def matmul(name, random, edit=lambda ptx: ptx):
 @pytest.mark.parametrize("name", MATMULS)
 def test_triton_matmul(name, random):
     assert matmul(name, random).bank_conflicts == 0  # Triton swizzles its layouts
+
+
+@pytest.mark.parametrize("name", ["int8", "f16", "bf16"])
+def test_triton_wgmma(name, random):
+    """They have swizzles of 128, 64 and 32 bytes."""
+    statistics = matmul(name, random, family="wgmma")
+    assert any(mnemonic.startswith("wgmma.mma_async") for mnemonic in statistics.instructions)
 
 
 def replace_nth(old, new, index):

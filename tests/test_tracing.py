@@ -41,7 +41,6 @@ def assign(x):
         (lambda x: x.astype("int8") + 300, ValueError, "300 does not fit in int8"),
         (lambda x: x.astype("int8") @ ROW, TypeError, "int8 and float32.*dequantize"),
         (lambda x: x + None, TypeError, "got NoneType"),
-        (lambda x: x**0.3, ValueError, "exponent"),
         (lambda x: np.sin(x), TypeError, "numpy.sin is not supported"),
         (lambda x: np.sort(x), TypeError, "numpy.sort is not supported"),
         (lambda x: x.cumsum(), AttributeError, "no attribute 'cumsum'"),

@@ -71,5 +71,5 @@ def test_on_a_gpu_only_the_launches_are_timed(monkeypatch):
 
 @pytest.mark.parametrize("options", [{"budget": 0}, {"budget": "1"}, {"sizes": {"n": 1}}])
 def test_bad_options_are_refused(options):
-    with pytest.raises(qcc.Error, match="budget|sizes"):
+    with pytest.raises(qcc.Error, match=r"budget|sizes"):
         qcc.tune(layer, SPEC, **options)

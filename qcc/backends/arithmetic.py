@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from qcc.backends import llvm, matrix_registers
+from qcc.backends import hopper, llvm, matrix_registers
 from qcc.backends.llvm import Function, Value, Values, splat
 from qcc.core.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I4, I8, SIGNED, DType
 from qcc.core.layout import count
@@ -187,6 +187,8 @@ def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequen
 def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
     if atom.intrinsic is None:
         return _spelled_out(f, atom, lhs, rhs, acc)
+    if atom.form == "warpgroup":
+        return hopper.multiply(f, atom, lhs, rhs, acc)
     if atom.form == "tiles":
         return matrix_registers.multiply(f, atom.intrinsic, lhs, rhs, acc)
     if atom.form == "words":

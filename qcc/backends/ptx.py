@@ -1,22 +1,23 @@
 """Kernels for an NVIDIA GPU, where a task is a block, and the launches that run them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from qcc.backends import llvm
+from qcc.backends import hopper, llvm
 from qcc.backends.llvm import Function, Module, Value, i32, i64
 from qcc.backends.translator import Translator
 from qcc.core.errors import InvalidIR
 from qcc.core.expr import ZERO, Expr
+from qcc.core.indexing import flatten
 from qcc.core.launches import ARGUMENT_ALIGNMENT, Launch
 from qcc.dialects import graph, module, vec
 from qcc.dialects.base import Op, expect
-from qcc.dialects.types import dtype_of, lanes_of
+from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.dialects.verify import place
 from qcc.targets import Target
 
@@ -26,7 +27,7 @@ Conditions = tuple[tuple[tuple[Expr, ...], bool], ...]
 
 def translate(program: ModuleOp, target: Target, name: str) -> Module:
     result = Module(target.triple, "convergent nounwind")
-    result.parts["shared"] = "@qcc_shared = external addrspace(3) global [0 x i8], align 128"
+    result.parts["shared"] = "@qcc_shared = external addrspace(3) global [0 x i8], align 1024"
     sizes, kernels = module.signature(program).sizes, module.kernels(program)
     planned = {launch.kernel: launch for launch in launches(program, name)}
     for kernel, function in kernels.items():
@@ -88,7 +89,10 @@ def _define_kernel(
         f.parameter(_GLOBAL, arg.name_hint, "noalias" if arg in written else "noalias readonly")
         for arg in block.args[1:]
     ]
-    _Kernel(f, target, known).run(block, [_special(f, "ctaid.x", 2**31 - 1), *buffers])
+    asynchronous = any(isinstance(op, vec.DescribeOp) for op in kernel.walk())
+    _Kernel(f, target, known, asynchronous).run(
+        block, [_special(f, "ctaid.x", 2**31 - 1), *buffers]
+    )
     f.finish()
 
 
@@ -100,18 +104,61 @@ def _special(f: Function, register: str, limit: int) -> Value:
 
 
 class _Kernel(Translator):
-    def __init__(self, f: Function, target: Target, sizes: dict[str, Value]):
+    def __init__(self, f: Function, target: Target, sizes: dict[str, Value], asynchronous: bool):
         super().__init__(f, target, sizes)
+        self.asynchronous = asynchronous
         shared = Value(_SHARED, "@qcc_shared")
         self.handlers |= {
             vec.PlaceOp: lambda op: self.indices().address(shared, "i8", op.offset.data[0]),
             vec.ThreadOp: lambda op: _special(f, "tid.x", op.count.data),
-            vec.BarrierOp: lambda op: self._nvvm("barrier.cta.sync.aligned.all", i32(0)),
+            vec.BarrierOp: lambda op: self._barrier(),
             vec.CommitOp: lambda op: self._nvvm("cp.async.commit.group"),
             vec.WaitOp: lambda op: self._nvvm("cp.async.wait.group", i32(op.pending.data)),
             vec.CopyOp: self._copy,
             vec.LoadMatricesOp: self._load_matrices,
         }
+        if any(atom.reads_in_place for atom in target.atoms):
+            self.handlers |= {
+                vec.DescribeOp: self._describe,
+                vec.ArmOp: self._arm,
+                vec.BulkCopyOp: self._bulk_copy,
+                vec.AwaitOp: self._await,
+            }
+
+    def _barrier(self) -> None:
+        if self.asynchronous:
+            hopper.fence(self.f)
+        self._nvvm("barrier.cta.sync.aligned.all", i32(0))
+
+    def _in_first_thread(self, build: Callable[[], None]) -> None:
+        self.f.branch(
+            self.f.compare("icmp eq", _special(self.f, "tid.x", 1024), i64(0)), build, lambda: None
+        )
+
+    def _describe(self, op: vec.DescribeOp) -> Value:
+        corner = flatten(op.at.data, memory_of(op.buffer).shape)
+        return hopper.describe(self.f, self.address(op, op.buffer, corner))
+
+    def _arm(self, op: vec.ArmOp) -> None:
+        def arm() -> None:
+            for slot in range(memory_of(op.signals).elements.at({})):
+                hopper.arm(self.f, self.address(op, op.signals, Expr.of(slot)))
+
+        self._in_first_thread(arm)
+        self._barrier()
+
+    def _bulk_copy(self, op: vec.BulkCopyOp) -> None:
+        (slot,), size = op.to.data, op.count * dtype_of(op.source).itemsize
+        source, target = (
+            self.address(op, op.source, op.at.data[0]),
+            self.address(op, op.buffer, slot * op.count),
+        )
+        signal = self.address(op, op.signals, slot)
+        self._in_first_thread(lambda: hopper.copy(self.f, source, target, size, signal))
+
+    def _await(self, op: vec.AwaitOp) -> None:
+        number = self.indices(op).value(op.round.data[0])
+        hopper.wait(self.f, self.address(op, op.signals, op.at.data[0]), number)
 
     def _nvvm(self, name: str, *arguments: Value) -> None:
         self.f.call("void", f"llvm.nvvm.{name}", *arguments)

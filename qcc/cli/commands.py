@@ -56,6 +56,8 @@ def run(options: Namespace) -> None:
 
 def ir(options: Namespace) -> None:
     recipe = sources.load(options)
+    if options.html and (options.after or options.output):
+        raise InvalidValue("--html writes every stage, so it takes no --after and no -o")
     if options.html:
         return files.write(options.html, page.page(recipe))
     prepared = recipe.pipeline
@@ -78,7 +80,7 @@ def opt(options: Namespace) -> None:
 
 def explain(options: Namespace) -> None:
     prepared, sizes = sources.load(options).pipeline, dict(options.size)
-    sizes = sizes and module.signature(prepared.source).checked_sizes(sizes, "explain")
+    sizes = sizes and module.signature(prepared.source).checked_sizes(sizes)
     sys.stdout.write(explanation.explain(prepared, sizes))
 
 

@@ -26,8 +26,8 @@ from typing import Any
 import numpy as np
 
 from qcc.core.arrays import aligned_empty
-from qcc.core.dtypes import Array
-from qcc.core.expr import ZERO, Expr, total
+from qcc.core.dtypes import Array, DType
+from qcc.core.expr import ZERO, Expr, Var, total
 from qcc.core.indexing import flatten
 
 
@@ -157,6 +157,11 @@ class Swizzle:
     chunk: int
     rows: Digits
 
+    @staticmethod
+    def of_lines(dtype: DType) -> Swizzle:
+        """What hardware expects of rows of 128 bytes."""
+        return Swizzle(16 // dtype.itemsize, (Digit(0, 8),))
+
     def column(self, row: Expr, column: Expr) -> Expr:
         turn = _number(self.rows, [row])
         return (column // self.chunk ^ turn) * self.chunk + column % self.chunk
@@ -209,6 +214,7 @@ class Storage:
         if self.nibble:
             halves = array.reshape(-1, 2, self._half_run(shape))
             array = halves[:, 0] & 15 | halves[:, 1] << 4
+        array = self._swizzled(array)
         split, order = self._split([size.at({}) for size in self.stored])
         return _reorder(array.reshape(split).transpose(order)).view(dtype)
 
@@ -220,7 +226,19 @@ class Storage:
         if self.nibble:
             array = array.reshape(-1, self._half_run(padded))
             array = np.stack([array & 15, array >> 4], axis=1)
-        return array.reshape(padded)[tuple(slice(size) for size in shape)].view(stored.dtype)
+        return self._swizzled(array.reshape(padded))[tuple(slice(size) for size in shape)].view(
+            stored.dtype
+        )
+
+    def _swizzled(self, array: Array) -> Array:
+        """Doing it again undoes it."""
+        if not self.swizzle:
+            return array
+        *batch, rows, columns = array.shape
+        chunks = array.reshape(*batch, rows, columns // self.swizzle.chunk, self.swizzle.chunk)
+        row, turn = np.arange(rows)[:, None], _number(self.swizzle.rows, [Expr.of(Var("axis", 0))])
+        picks = np.arange(chunks.shape[-2]) ^ turn.evaluate(lambda _: row)
+        return chunks[..., row, picks, :].reshape(array.shape)
 
     def _half_run(self, shape: Sequence[int]) -> int:
         """How many elements in a row, in C order, lie in the same half of their bytes."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qcc.core.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
-from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue
+from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue, SizesDiffer
 from qcc.core.expr import ONE, Expr, ceildiv, maximum, minimum, product, total
 
 Shape = tuple[Expr, ...]
@@ -40,10 +40,9 @@ def broadcast(*shapes: Shape) -> Shape:
     for sizes in zip(*((ONE,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         distinct = list(dict.fromkeys(size for size in sizes if size != 1))
         if len(distinct) > 1:
-            raise InvalidValue(
-                f"shapes {' and '.join(map(show, shapes))} do not broadcast: "
-                f"{distinct[0]} meets {distinct[1]}{_hint(*distinct)}"
-            )
+            listed = " and ".join(map(show, shapes))
+            problem = f"shapes {listed} do not broadcast: {distinct[0]} meets {distinct[1]}"
+            raise _differ(problem, *distinct[:2])
         result.append(distinct[0] if distinct else ONE)
     return tuple(result)
 
@@ -58,17 +57,16 @@ def matmul(left: Shape, right: Shape) -> Shape:
     """For operands of rank 2 or more."""
     if len(left) < 2 or len(right) < 2:
         raise InvalidValue(f"matmul needs matrices, got shapes {show(left)} and {show(right)}")
+    what = f"matmul of shapes {show(left)} and {show(right)}"
     if left[-1] != right[-2]:
-        raise InvalidValue(
-            f"matmul of shapes {show(left)} and {show(right)}: the inner sizes "
-            f"{left[-1]} and {right[-2]} differ{_hint(left[-1], right[-2])}"
+        raise _differ(
+            f"{what}: the inner sizes {left[-1]} and {right[-2]} differ", left[-1], right[-2]
         )
     try:
         return (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
-    except InvalidValue as error:
-        raise InvalidValue(
-            f"matmul of shapes {show(left)} and {show(right)}: the batch {error}"
-        ) from None
+    except SizesDiffer as error:
+        error.args = (f"{what}: the batch {error}",)
+        raise
 
 
 def matmul_dtype(left: DType, right: DType) -> DType:
@@ -161,7 +159,9 @@ def _unwrap(index: int, size: Expr) -> Expr:
     return size + index if index < 0 else Expr.of(index)
 
 
-def _hint(*sizes: Expr) -> str:
-    if all(size.constant is not None for size in sizes):
-        return ""
-    return " (a run-time size only matches one that is spelled the same)"
+def _differ(problem: str, *sizes: Expr) -> SizesDiffer:
+    if any(size.constant is None for size in sizes):
+        problem += " (a run-time size only matches one that is spelled the same)"
+    error = SizesDiffer(problem)
+    error.sizes = sizes
+    return error

@@ -134,10 +134,14 @@ class Signature:
         self.check(sizes)
         return sizes
 
-    def checked_sizes(self, given: Mapping[str, Any], who: str) -> dict[str, int]:
-        if given.keys() != set(self.sizes):
-            expected, got = (", ".join(items) or "none" for items in (self.sizes, given))
-            raise InvalidValue(f"{who} needs the run-time sizes: {expected}; got {got}")
+    def checked_sizes(self, given: Mapping[str, Any]) -> dict[str, int]:
+        for name in (*given, *self.sizes):
+            if (name in given) != (name in self.sizes):
+                problem = "is not one of them" if name in given else "is missing"
+                listed = ", ".join(self.sizes)
+                raise InvalidValue(
+                    f"the program's run-time sizes are ({listed}); {name!r} {problem}"
+                )
         for name, value in given.items():
             if isinstance(value, bool) or not isinstance(value, Integral):
                 raise InvalidType(f"size {name} must be an integer, got {value!r}")
@@ -146,11 +150,15 @@ class Signature:
         self.check(values := {name: int(value) for name, value in given.items()})
         return values
 
+    def _origin(self, name: str) -> str:
+        owner = next(parameter for parameter in self.inputs if size(name) in parameter.shape)
+        return f" (axis {owner.shape.index(size(name))} of '{owner.name}')"
+
     def check(self, sizes: Mapping[str, int]) -> None:
         for requirement in self.requirements:
             if requirement.margin.at(sizes) < 0:
                 names = [str(var.key) for var in requirement.margin.variables]
-                got = ", ".join(f"{name} = {sizes[name]}" for name in names)
+                got = ", ".join(f"{name} = {sizes[name]}{self._origin(name)}" for name in names)
                 raise InvalidValue(f"{requirement.message}; got {got}")
         for result in self.results:
             shapes.check(shapes.static(result.shape_at(sizes)))

@@ -35,7 +35,7 @@ INPUT_STAGE = "input"
 def create(name: str, body: Block, inputs: Sequence[str]) -> ModuleOp:
     returned = cast(Operation, body.last_op).operand_types
     function = FuncOp(identifier(name), (body.arg_types, returned), Region(body))
-    name_inputs(function, inputs)
+    set_names(function, inputs)
     module = ModuleOp([function], {"qcc.format": IntegerAttr(FORMAT, 64)})
     note(module, "stage", INPUT_STAGE)
     return module
@@ -121,12 +121,12 @@ def input_names(function: FuncOp) -> list[str]:
 
 
 def updated(function: FuncOp) -> tuple[int, ...]:
-    names = _strings(function, "qcc.updates") if "qcc.updates" in function.attributes else []
+    names = _strings(function, "qcc.updates")
     return tuple(number for number, name in enumerate(input_names(function)) if name in names)
 
 
 def _strings(function: FuncOp, key: str) -> list[str]:
-    names: Any = function.attributes[key]
+    names: Any = function.attributes.get(key, ArrayAttr([]))
     expect(isinstance(names, ArrayAttr), f"{key} must be a list of strings")
     # xDSL reads a string with escapes as bytes.
     texts = [n.data.decode() if isinstance(n, BytesAttr) else n.data for n in names.data]
@@ -134,7 +134,7 @@ def _strings(function: FuncOp, key: str) -> list[str]:
     return texts
 
 
-def name_inputs(function: FuncOp, names: Sequence[str], key: str = "inputs") -> None:
+def set_names(function: FuncOp, names: Sequence[str], key: str = "inputs") -> None:
     function.attributes[f"qcc.{key}"] = ArrayAttr([StringAttr(name) for name in names])
 
 
@@ -147,6 +147,9 @@ def signature(module: ModuleOp) -> Signature:
     function = entry(module)
     names, outputs = input_names(function), results(function)
     labels = ["out"] if len(outputs) == 1 else [f"out{n}" for n in range(len(outputs))]
+    given = _strings(function, "qcc.outputs")
+    if len(given) == len(outputs) == len(set(given) - set(names)):
+        labels = given
     requirements = [op for op in function.body.block.ops if isinstance(op, graph.RequireOp)]
     return Signature(
         _parameters(names, function.body.block.args),

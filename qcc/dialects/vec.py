@@ -21,6 +21,7 @@ from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWr
 
 from qcc.core.arrays import ALIGNMENT
 from qcc.core.dtypes import I4, I8, I16, I32
+from qcc.core.layout import Swizzle
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Number, Numbers, Text
@@ -200,6 +201,76 @@ class CopyOp(Op):
 
 
 @irdl_op_definition
+class DescribeOp(Op):
+    """Stands for a matrix in local memory, for an atom that reads it there. These are its corner's
+    subscripts: `%w = vec.describe %ring[%k mod 4, 0, 0] : vector<1xi64>`"""
+
+    name = "vec.describe"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def(VectorType)
+    traits = traits_def(MemoryReadEffect())
+    SYNTAX: ClassVar = "% at :"
+
+    def check(self) -> None:
+        memory = memory_of(self.buffer)
+        whole = len(self.at.data) == len(memory.shape) and memory.location != GLOBAL
+        swizzled = memory.storage and memory.storage.swizzle == Swizzle.of_lines(memory.dtype)
+        expect(whole and swizzled, "it takes a corner of a local buffer of swizzled lines")
+
+
+@irdl_op_definition
+class ArmOp(Op):
+    """Makes each element of a local buffer a signal, for all threads: `vec.arm %signals`"""
+
+    name = "vec.arm"
+    signals = operand_def(BufferType)
+    SYNTAX: ClassVar = "%"
+
+
+@irdl_op_definition
+class BulkCopyOp(Op):
+    """One thread starts to copy a whole slot of a ring, which will then advance that slot's signal.
+
+    vec.bulk_copy %w[32768*%k] to %ring[%k mod 4] signal %signals
+    """
+
+    name = "vec.bulk_copy"
+    source = operand_def(BufferType)
+    buffer = operand_def(BufferType)
+    signals = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    to = prop_def(Exprs)
+    SYNTAX: ClassVar = "% at 'to' % to 'signal' %"
+
+    @property
+    def count(self) -> int:
+        ring = memory_of(self.buffer)
+        return (ring.elements // ring.shape[0]).at({})
+
+    def check(self) -> None:
+        _single(self.at, self.to)
+        check_copy(self.source, self.buffer)
+
+
+@irdl_op_definition
+class AwaitOp(Op):
+    """Waits for one of a slot's copies: `vec.await %signals[%k mod 4] round [%k floordiv 4]`"""
+
+    name = "vec.await"
+    signals = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    round = prop_def(Exprs)
+    SYNTAX: ClassVar = "% at 'round' round"
+
+    def check(self) -> None:
+        _single(self.at, self.round)
+
+
+@irdl_op_definition
 class CommitOp(Op):
     """Closes a group of the copies that this thread has started, if any: `vec.commit`"""
 
@@ -354,4 +425,5 @@ class LaunchOp(Op):
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
+    DescribeOp, ArmOp, BulkCopyOp, AwaitOp,
 ]  # fmt: skip

@@ -156,6 +156,11 @@ class _Verifier:
         expect(self.target, "the module must name its target in qcc.target")
         atom = cast(Target, self.target).atom(op.fields()["atom"])
         values = (*op.factors, op.result) if isinstance(op, kernel.ContractOp) else op.values
+        if atom.reads_in_place and isinstance(op, vec.MmaOp):
+            expect(isinstance(op.rhs.owner, vec.DescribeOp), f"{atom.name} takes a vec.describe")
+            fragments = [(lanes_of(v), dtype_of(v)) for v in values[::2]]
+            pairs = zip(atom.layouts[::2], atom.dtypes[::2], strict=True)
+            return expect(fragments == [(count(a.element), t) for a, t in pairs], "wrong fragments")
         wanted = ", ".join(map(str, atom.dtypes))
         expect(tuple(map(dtype_of, values)) == atom.dtypes, f"{atom.name} works on {wanted}")
         for value, layout, shape in zip(values, atom.layouts, atom.operand_shapes, strict=True):

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 
 from qcc.core import dtypes
 from qcc.core.dtypes import Array
+from qcc.core.expr import Expr, axis
 from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
@@ -83,10 +84,25 @@ def _mask(machine: Machine, op: vec.MaskOp) -> Array:
     return np.where(kept, machine[op.value], np.zeros((), dtype_of(op.result)))
 
 
+def _described(machine: Machine, op: vec.DescribeOp, shape: tuple[int, int]) -> Array:
+    *slot, row, depth = op.at.data
+    offset = memory_of(op.buffer).offset([*slot, row + Expr.of(axis(1)), depth + Expr.of(axis(0))])
+    return machine[op.buffer][machine.indices(op, Exprs((offset,)), list(np.indices(shape)))[0]]
+
+
+def _bulk_copy(machine: Machine, op: vec.BulkCopyOp) -> None:
+    (start,), (slot,) = machine.indices(op, op.at), machine.indices(op, op.to)
+    check_bounds(op, [start, start + op.count - 1], machine[op.source].size)
+    machine[op.buffer].reshape(-1, op.count)[slot] = machine[op.source][start : start + op.count]
+
+
 def _mma(machine: Machine, op: vec.MmaOp) -> Array:
     """An atom means what its layouts say: gather the matrices, multiply, and deal the result."""
     atom, matrices = machine.atom(op.atom.data), list[Array]()
     for value, layout, shape in zip(op.values[:2], atom.layouts, atom.operand_shapes, strict=False):
+        if isinstance(value.owner, vec.DescribeOp):
+            matrices.append(_described(machine, value.owner, shape))
+            continue
         fragments = _whole(machine, value).reshape(-1, atom.threads, lanes_of(value))
         matrices.append(np.empty((len(fragments), *shape), fragments.dtype))
         matrices[-1][:, *layout.positions()] = fragments
@@ -113,6 +129,8 @@ HANDLERS: Handlers = {
     vec.CopyOp: _copy,
     vec.LoadMatricesOp: _load_matrices,
     **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), lambda m, op: None),
+    **dict.fromkeys((vec.DescribeOp, vec.ArmOp, vec.AwaitOp), lambda m, op: None),
+    vec.BulkCopyOp: _bulk_copy,
     vec.ShuffleOp: _shuffle,
     vec.UnpackOp: _unpack,
     vec.MaskOp: _mask,

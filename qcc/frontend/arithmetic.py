@@ -11,6 +11,7 @@ import numpy as np
 from qcc.core import dtypes, shapes
 from qcc.core.dtypes import BOOL, F64, FLOATS, I4, I8, INTEGERS, DType
 from qcc.core.errors import InvalidType, InvalidValue
+from qcc.core.expr import ONE, ZERO, minimum
 from qcc.core.functions import FUNCTIONS
 from qcc.frontend.graph import Node, constant
 
@@ -23,11 +24,26 @@ _MAX_EXPONENT = 64
 def apply(name: str, *operands: Node) -> Node:
     function = FUNCTIONS[name]
     dtype = function.result_dtype([node.dtype for node in operands])
+    operands = tuple(_first_slices(node, operands) for node in operands)
     shape = shapes.broadcast(*(node.shape for node in operands))
     if all(node.array is not None for node in operands):
         with np.errstate(all="ignore"):
             return constant(function.meaning(*(node.array for node in operands)))
     return Node(name, operands, dtype, shape)
+
+
+def _first_slices(node: Node, beside: Sequence[Node]) -> Node:
+    """`x[:1]` has size min(1, m). To broadcast against m it must exist, which a window checks."""
+    shape = list(node.shape)
+    for other in beside:
+        for axis in range(-min(len(shape), len(other.shape)), 0):
+            if shape[axis].constant is None and other.shape[axis] != shape[axis] == minimum(
+                other.shape[axis], 1
+            ):
+                shape[axis] = ONE
+    if tuple(shape) == node.shape:
+        return node
+    return Node("window", (node,), node.dtype, tuple(shape), {"at": [ZERO] * len(shape)})
 
 
 def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:

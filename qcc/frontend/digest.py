@@ -19,7 +19,7 @@ def digest(graph: Graph) -> str:
         (n.op, n.operands, n.dtype, n.shape, n.fields, n.location, graph.names.get(n))
         for n in nodes
     ]
-    whole = graph.name, graph.inputs, graph.results, graph.task, parts
+    whole = graph.name, graph.inputs, graph.results, graph.task, graph.outputs, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 
 

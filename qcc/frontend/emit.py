@@ -40,10 +40,12 @@ def emit(traced: Graph) -> ModuleOp:
         emitter.task(traced.task, module.identifier(traced.name))
     emitter.builder.add(func.ReturnOp(*(emitter.values[node] for node in traced.results)))
     program = module.create(traced.name, block, list(traced.inputs))
+    if traced.outputs:
+        module.set_names(module.entry(program), traced.outputs, "outputs")
     if traced.task:
         written = {node.operands[1] for node in nodes if node.op == "tile.copy_out"}
         names = [name for name, node in traced.inputs.items() if node in written]
-        module.name_inputs(module.entry(program), names, "updates")
+        module.set_names(module.entry(program), names, "updates")
     return program
 
 

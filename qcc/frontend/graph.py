@@ -136,6 +136,8 @@ class Graph:
     """What the user's function called some of the constants."""
     task: Node | None = None
     """A kernel in the tile language has no results, but a "loop" node over its blocks."""
+    outputs: tuple[str, ...] = ()
+    """The results' names, if they have any."""
 
     def nodes(self) -> list[Node]:
         """What the results depend on, operands first."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import dropwhile
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -46,10 +48,14 @@ def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[N
 
 
 def norm(x: Node, weight: Node | None, bias: Node | None, eps: Any, centred: bool) -> Node:
-    """Over as many last axes as the weight has."""
-    if isinstance(eps, bool) or not isinstance(eps, int | float | np.floating) or not eps >= 0:
+    """Over the last axis, or as many as the weight spans."""
+    if isinstance(eps, bool) or not isinstance(eps, Real) or not float(eps) >= 0:
         raise InvalidValue(f"eps must be a number that is not negative, got {eps!r}")
-    axes = list(range(-max(len(weight.shape) if weight else 1, 1), 0))
+    spanned = list(dropwhile(lambda size: size == 1, weight.shape if weight else ()))
+    if spanned[1:] and spanned != list(x.shape[-len(spanned) :]):
+        given, whole = shapes.show(spanned), shapes.show(x.shape)
+        raise InvalidValue(f"a weight of shape {given} does not span the last axes of {whole}")
+    axes = list(range(-max(len(spanned), 1), 0))
     result = normalized(x, axes, float(eps), centred)[0]
     for function, operand in (("mul", weight), ("add", bias)):
         if operand:

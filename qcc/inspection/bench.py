@@ -67,7 +67,8 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
 
     plain = loading.callable_for(recipe.executable(), threads, simulate=False)
     seconds = race({"counted": counted, "plain": partial(plain, inputs, None)}, rounds=5)["plain"]
-    runs = {name: (known[variant_of(name, known)[0]], variant_of(name, known)[1]) for name in best}
+    labels = {name: variant_of(name.rstrip("_"), known) for name in best}  # see `fresh_name`
+    runs = {name: (known[label], variant) for name, (label, variant) in labels.items()}
     atoms = {name: _instruction(item, variant, target) for name, (item, variant) in runs.items()}
     footprint = sum(array.nbytes for array in (*executable.constants, *inputs))
     peaks, bandwidth = _limits(target, set(atoms.values()), footprint)
@@ -107,9 +108,11 @@ def table(report: Report) -> str:
     for row in sorted(report.kernels, key=lambda row: -row.seconds):
         rates = (1e-9 * count / max(row.seconds, 1e-9) for count in (row.operations, row.bytes))
         limit = row.instruction if row.bound == "arithmetic" else "memory"
+        cached = row.bound == "memory" and row.share_of_limit > 1
+        share = "in a nearer cache" if cached else f"{row.share_of_limit:4.0%} of {limit}"
         lines.append(
             f"{row.kernel:{width}} {row.launches:8} {1e6 * row.seconds:10.1f} "
-            f"{next(rates):7.1f} {next(rates):7.1f}  {row.share_of_limit:4.0%} of {limit}"
+            f"{next(rates):7.1f} {next(rates):7.1f}  {share}"
         )
     sizes = "".join(f", {name} = {size}" for name, size in report.sizes.items())
     threads = f"threads = {report.threads}"

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from qcc.core.expr import Expr, size
+from qcc.core.expr import Call, Expr, Factor, size
 from qcc.core.schedule import Options
 from qcc.dialects import module
 from qcc.inspection.kernels import Buffer, Kernel, Stage, describe
@@ -60,16 +60,23 @@ def amount(number: float, unit: str) -> str:
     raise AssertionError
 
 
+def _readable(factor: Factor) -> Expr:
+    """A chain shares its rows out evenly, by a formula that says little."""
+    shared = isinstance(factor, Call) and factor.op == "floordiv" and factor.right.constant is None
+    return size("task_rows") if shared else Expr.of(factor)
+
+
 @dataclass(frozen=True)
 class _Writer:
     sizes: Mapping[str, int]
 
     def value(self, value: Expr) -> Expr:
-        return value.substitute({size(n).variables[0]: Expr.of(v) for n, v in self.sizes.items()})
+        known = value.substitute({size(n).variables[0]: Expr.of(v) for n, v in self.sizes.items()})
+        return known.rebuild(_readable)
 
     def amount(self, value: Expr, unit: str) -> str:
         number = self.value(value).constant
-        return f"{value} {unit}" if number is None else amount(number, unit)
+        return f"{self.value(value)} {unit}" if number is None else amount(number, unit)
 
     def buffer(self, buffer: Buffer) -> str:
         memory = buffer.memory

@@ -16,8 +16,8 @@ from qcc.core.schedule import VARIANTS, Options
 from qcc.dialects import graph, kernel, module, tile
 from qcc.dialects.base import index_expr
 from qcc.dialects.kernel import MapOp
-from qcc.dialects.pointwise import ApplyOp
-from qcc.dialects.types import dtype_of, is_scalar, memory_of
+from qcc.dialects.pointwise import ApplyOp, CastOp
+from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes import kernels
 from qcc.pipeline import Pipeline, position, reached
@@ -58,7 +58,7 @@ class Kernel:
     moved: Expr
     """Bytes of global memory, counting each element once."""
     widens: bool
-    """Whether it computes in float64, though nothing that it reads is that."""
+    """Whether it computes in float64, though no input of it is that."""
     local: dict[str, list[Buffer]] = field(default_factory=dict[str, list[Buffer]])
     """For each variant."""
 
@@ -133,7 +133,7 @@ def _kernel(
     moved = [
         _runs(r) * dtype_of(v).itemsize if r.among else memory_of(v).bytes for v, r in reads.items()
     ]
-    wide = any(is_scalar(value) and dtype_of(value) == F64 for op in inner for value in op.results)
+    wide = any(isinstance(op, CastOp) and dtype_of(op.result) == F64 for op in inner)
     return Kernel(
         unit.label.data,
         [_stage(op, reasons) for op in maps],
@@ -142,7 +142,7 @@ def _kernel(
         products=total(2 * _runs(c) * c.length for op in maps for c in op.contractions),
         others=total(_runs(op) for op in inner if isinstance(op, ApplyOp) or _adds_up(op)),
         moved=total([*moved, *(memory_of(value).bytes for value in writes)]),
-        widens=wide and F64 not in map(dtype_of, reads),
+        widens=wide and not any(dtype_of(v) == F64 and _home(v) != "constant" for v in reads),
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from qcc.core import dtypes
 from qcc.core.dtypes import BOOL, FLOATS, Array
-from qcc.core.errors import OutOfMemory
+from qcc.core.errors import InvalidType, OutOfMemory
 from qcc.core.signature import Signature
 
 K = TypeVar("K")
@@ -16,9 +16,9 @@ DEFAULT_SIZE = 64
 
 
 def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str, int]:
-    return signature.checked_sizes(
-        dict.fromkeys(signature.sizes, DEFAULT_SIZE) | dict(given or {}), "this"
-    )
+    if not isinstance(given, Mapping | None):
+        raise InvalidType(f"sizes must be a dict such as {{'m': 128}}, got {given!r}")
+    return signature.checked_sizes(dict.fromkeys(signature.sizes, DEFAULT_SIZE) | dict(given or {}))
 
 
 def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> list[Array]:

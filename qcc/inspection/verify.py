@@ -16,7 +16,7 @@ from qcc.core.errors import Mismatch
 from qcc.core.executable import Executable
 from qcc.core.memory import GLOBAL
 from qcc.core.schedule import Schedule
-from qcc.dialects import kernel, module
+from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
@@ -128,8 +128,10 @@ def _makers(function: Operation) -> dict[SSAValue, Operation | None]:
     """The kernel that completes each dense tensor. A padded one counts as part of its reader."""
     block = function.regions[0].block
     writes = (op for op in function.walk() if isinstance(op, kernel.WriteOp | kernel.StoreOp))
+    flags = {op.flag for op in block.ops if isinstance(op, graph.AssertOp)}
     return {
         op.tensor: ancestor_in(block, op)
         for op in writes
         if memory_of(op.tensor).location == GLOBAL and not memory_of(op.tensor).storage
+        if op.tensor not in flags
     }

@@ -73,14 +73,20 @@ def _is_updated(buffer: SSAValue) -> bool:
 
 
 def _touch(op: Operation) -> Touch | None:
-    if not isinstance(op, tile.LoadOp | tile.StoreOp | tile.CopyOp):
+    if not isinstance(op, tile.LoadOp | tile.StoreOp | tile.CopyOp | vec.BulkCopyOp):
         return None
     place, memory = op.buffer.owner, memory_of(op.buffer)
     expect(not isinstance(place, tile.AllocOp), "`place-buffers` must run before `insert-barriers`")
     if memory.location == GLOBAL:
         return Touch(op.buffer, isinstance(op, tile.StoreOp)) if _is_updated(op.buffer) else None
-    at = op.exprs("to" if isinstance(op, tile.CopyOp) else "at")
-    slot = at[0] if len(at) == 3 and all(var.kind != "axis" for var in at[0].variables) else None
+    at = op.exprs("to") or op.exprs("at")
+    slot = (
+        at[0]
+        if len(memory.shape) == 3
+        and (at[2:] or "to" in op.properties)
+        and all(var.kind != "axis" for var in at[0].variables)
+        else None
+    )
     call = None if slot is None else slot.factor
     if isinstance(call, Call) and call.op == "mod" and call.right == memory.shape[0]:
         slot = call.left

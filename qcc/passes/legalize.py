@@ -58,6 +58,7 @@ def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
         if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
     ]
     chosen = [settings.target.atom(name) for name in asked]
+    able = [atom for atom in able if atom.default or atom in chosen]
     for atom in [atom for atom in able if atom.largest_rhs]:
         largest = max(_magnitude(c.factors[1], known, settings) for c in op.contractions)
         if largest > (atom.largest_rhs or 0):

@@ -14,7 +14,7 @@ from xdsl.rewriter import Rewriter
 
 from qcc.core.dtypes import I4
 from qcc.core.expr import Expr, round_up
-from qcc.core.layout import Digit, Digits, Storage, merged, transposed
+from qcc.core.layout import Digit, Digits, Storage, Swizzle, merged, transposed
 from qcc.core.memory import Memory
 from qcc.core.schedule import Options
 from qcc.dialects.base import expect
@@ -46,6 +46,8 @@ def pack(program: ModuleOp, settings: Settings) -> None:
                 memory, weights = memory_of(tensor), side and tensor.owner in constant
                 if weights and not settings.target.device:
                     storage = _panels(memory, atom, variants, step)
+                elif weights and atom.reads_in_place:
+                    storage = _slots(memory, variants[-1].tile, step)
                 else:
                     storage = _rows(memory, step, settings.target)
                 if weights and memory.dtype == I4:
@@ -130,6 +132,13 @@ def _panels(memory: Memory, atom: Atom, variants: list[Options], step: int) -> S
     width = math.lcm(*(options.tile[1] for options in variants))
     padded = batch, round_up(columns, width), round_up(depth, step)
     return Storage(padded, fragment_order(atom, variants[-1].tile[1] // (1 + (memory.dtype == I4))))
+
+
+def _slots(memory: Memory, tile: tuple[int, ...], step: int) -> Storage:
+    """Each block is just as shared memory will hold it, so that one bulk copy can fetch it."""
+    batch, columns, depth = memory.shape
+    padded = batch, round_up(columns, tile[1]), round_up(depth, step)
+    return Storage(padded, (Digit(1, tile[2]), Digit(0, tile[1])), Swizzle.of_lines(memory.dtype))
 
 
 def _is_per_group(op: MapOp, read: ReadOp) -> bool:

@@ -22,10 +22,12 @@ from qcc.dialects.cloner import Cloner
 from qcc.dialects.types import memory_of
 from qcc.passes.settings import Settings
 
+_COPIES = tile.CopyOp | vec.BulkCopyOp
+
 
 def pipeline(program: ModuleOp, settings: Settings) -> None:
     for function in module.bodies(program):
-        if any(isinstance(op, tile.CopyOp) for op in function.walk()):
+        if any(isinstance(op, _COPIES) for op in function.walk()):
             _Pipeliner(Builder(function.body.block)).rewrite(function)
             module.remove_unused(function.body.block)
 
@@ -34,11 +36,11 @@ def _slots(loop: scf.ForOp, copies: list[Operation], rest: list[Operation]) -> i
     """How many iterations can be in flight."""
     waits = len(rest) > 2 and isinstance(rest[0], vec.CommitOp) and isinstance(rest[1], vec.WaitOp)
     later = (inner for op in rest[2:] for inner in op.walk())
-    if not waits or any(isinstance(op, tile.CopyOp | tile.StoreOp | vec.CommitOp) for op in later):
+    if not waits or any(isinstance(op, _COPIES | tile.StoreOp | vec.CommitOp) for op in later):
         return 1
     step, counts = index_expr(loop.body.block.args[0]), set[int | None]()
     for op in copies:
-        assert isinstance(op, tile.CopyOp)
+        assert isinstance(op, _COPIES)
         slots = memory_of(op.buffer).shape[0]
         counts.add(slots.constant if op.exprs("to")[0] == step % slots else None)
     return (counts.pop() or 1) if len(counts) == 1 else 1
@@ -47,7 +49,7 @@ def _slots(loop: scf.ForOp, copies: list[Operation], rest: list[Operation]) -> i
 class _Pipeliner(Cloner):
     def visit(self, op: Operation) -> None:
         ops = list(op.body.block.ops) if isinstance(op, scf.ForOp) else []
-        copies = list(takewhile(lambda inner: isinstance(inner, tile.CopyOp), ops))
+        copies = list(takewhile(lambda inner: isinstance(inner, _COPIES), ops))
         rest = ops[len(copies) :]
         if isinstance(op, scf.ForOp) and (slots := _slots(op, copies, rest)) > 1:
             self._pipeline(op, copies, rest[2:], slots - 1)

@@ -14,6 +14,7 @@ from qcc.core.arrays import ALIGNMENT
 from qcc.core.errors import InvalidTile
 from qcc.core.expr import ZERO, Expr, round_up
 from qcc.core.indexing import envelope
+from qcc.core.layout import Swizzle
 from qcc.core.shapes import show
 from qcc.dialects import module, tile, vec
 from qcc.dialects.base import ancestor_in
@@ -23,6 +24,9 @@ from qcc.passes import kernels
 from qcc.passes.scheduling.rules import local_memory
 from qcc.passes.settings import Settings
 from qcc.targets import Target
+
+_SWIZZLE_PERIOD = 1024
+"""Hardware that undoes a swizzle goes by the address, so the pattern must start at a multiple."""
 
 
 @dataclass
@@ -41,9 +45,16 @@ def place_buffers(program: ModuleOp, settings: Settings) -> None:
         _place(task.block, slots)
 
 
+def _is_swizzled_in_lines(slot: Slot) -> bool:
+    memories = (memory_of(op.result) for op in slot.buffers)
+    return any(m.storage and m.storage.swizzle == Swizzle.of_lines(m.dtype) for m in memories)
+
+
 def _place(block: Block, slots: list[Slot]) -> None:
     offset = ZERO
-    for slot in slots:
+    for slot in sorted(slots, key=lambda slot: not _is_swizzled_in_lines(slot)):
+        if _is_swizzled_in_lines(slot):
+            offset = round_up(offset, _SWIZZLE_PERIOD)
         for op in slot.buffers:
             builder = kernels.before(cast(Operation, ancestor_in(block, op)))
             placed = builder.make(vec.PlaceOp, [], op.result_types, offset=[offset])

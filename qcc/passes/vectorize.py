@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from qcc.core.dtypes import BOOL, I4, I8, Array
+from qcc.core.dtypes import BOOL, I4, I8, I64, Array
 from qcc.core.expr import ZERO, Expr, at_most, axis
 from qcc.core.layout import Layout, coordinates, count
 from qcc.core.memory import GLOBAL
@@ -76,6 +76,8 @@ class _Vectorizer(Cloner):
             )
         elif isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
             self.define(op.results, self._pointwise(op))
+        elif isinstance(op, tile.LoadOp) and self._stays_in_place(op):
+            self.define(op.results, self._describe(op))
         elif isinstance(op, tile.LoadOp) and op.among:
             self.define(op.results, self._look_up(op))
         elif isinstance(op, tile.LoadOp):
@@ -226,6 +228,25 @@ class _Vectorizer(Cloner):
             sources = [self._gather(sources, place[positions]) for positions in where]
             place = np.argsort(where.reshape(-1))
         return [self._gather(sources, place[positions]) for positions in plan.where]
+
+    def _stays_in_place(self, op: tile.LoadOp) -> bool:
+        users = (use.operation for use in op.result.uses if use.index == 1)
+        products = (user for user in users if isinstance(user, tile.ContractOp))
+        return any(self.target.atom(user.atom.data).reads_in_place for user in products)
+
+    def _describe(self, op: tile.LoadOp) -> Values:
+        digits, values = _layout(op.result).register, list[SSAValue]()
+        for number in range(count(digits)):
+            corner = {
+                axis(a): Expr.of(start) for a, start in enumerate(coordinates(digits, number))
+            }
+            at = [index.substitute(corner) for index in op.exprs("at", self.index)]
+            values.append(
+                self.builder.make(
+                    vec.DescribeOp, self.flat(op.values), [vector(I64, 1)], at=at
+                ).result
+            )
+        return values
 
     def _look_up(self, op: tile.LoadOp) -> Values:
         """Each run takes its index from the first element that it serves."""

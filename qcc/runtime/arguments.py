@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from qcc.core.arrays import address
-from qcc.core.dtypes import Array, DType
+from qcc.core.dtypes import BOOL, FLOATS, Array, DType, integer_range
 from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
 from qcc.core.signature import Parameter, Signature
 from qcc.runtime import dlpack
+
+_PLAIN = bool, int, float, list, tuple
 
 
 def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -48,23 +50,35 @@ def as_array(value: Any, what: str) -> Array:
 
 def checked_input(parameter: Parameter, value: Any) -> Array:
     what = f"argument '{parameter.name}'"
-    if type(value) in (bool, int, float) and not parameter.shape:
-        value = _scalar(parameter, value, what)
+    if type(value) in _PLAIN:
+        value = _from_python(parameter, value, what)
     array = as_array(value, what)
     if array.dtype != parameter.dtype and array.dtype.newbyteorder() != parameter.dtype:
         raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {array.dtype}")
     return np.require(array, parameter.dtype, ["C", "A"])
 
 
-def _scalar(parameter: Parameter, value: float, what: str) -> Array:
-    """A Python number takes the parameter's type, as it would beside an array in NumPy."""
+def _from_python(parameter: Parameter, value: Any, what: str) -> Array:
+    """Numbers take the parameter's type, as they would beside an array in NumPy."""
+    dtype = parameter.dtype
     try:
-        with np.errstate(over="raise"):
-            if np.result_type(parameter.dtype, value) == parameter.dtype:
-                return np.array(value, parameter.dtype)
-    except (OverflowError, FloatingPointError):
-        raise InvalidValue(f"{what}: {value} does not fit in {parameter.dtype}") from None
-    raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {type(value).__name__}")
+        given = np.array(value)
+    except (ValueError, TypeError, RuntimeError):
+        raise InvalidValue(f"{what}: the list must hold numbers, in rows of one length") from None
+    kinds = "b" if dtype == BOOL else "biuf" if dtype in FLOATS else "biu"
+    if given.size and given.dtype.kind not in kinds:
+        got = {"f": "float", "i": "int"}.get(given.dtype.kind, f"{value!r:.40}")
+        raise InvalidType(f"{what}: expected dtype {dtype}, got {got}")
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    if dtype in FLOATS:
+        lost = np.isinf(array) & np.isfinite(given)
+    else:
+        low, high = (0, 1) if dtype == BOOL else integer_range(dtype)
+        lost = (given.astype(object) < low) | (given.astype(object) > high)
+    if np.any(lost):
+        raise InvalidValue(f"{what}: {given[lost].flat[0]} does not fit in {dtype}")
+    return array
 
 
 def listed(out: Any, count: int) -> list[Any]:
@@ -89,7 +103,7 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
         what = f"argument '{parameter.name}', which the kernel writes,"
         updates[number] = array = _checked_output(value, parameter, None, what)
         for other, (name, array_like) in enumerate(zip(signature.inputs, given, strict=True)):
-            if other != number and type(array_like) not in (bool, int, float):
+            if other != number and type(array_like) not in _PLAIN:
                 _check_apart(
                     array, what, as_array(array_like, name.name), f"argument '{name.name}'"
                 )
@@ -117,7 +131,7 @@ def checked_outputs(
     others = [
         (f"argument '{p.name}'", value if type(value) is np.ndarray else as_array(value, p.name))
         for p, value in zip(signature.inputs, inputs, strict=True)
-        if type(value) not in (bool, int, float)
+        if type(value) not in _PLAIN
     ]
     for number, (result, shape) in enumerate(zip(signature.results, shapes, strict=True)):
         what = "out" if len(given) == 1 else f"out[{number}]"

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 # Importing these fills the table of instructions.
-from . import bits, collectives, comparisons, conversions, floats, integers, transfers  # noqa: F401
+from . import bits, collectives, comparisons, conversions, floats, hopper, integers, transfers  # noqa: F401
 from .block import Block, Register, Step
 from .decoding import find, instruction
 from .faults import Fault, Violation, fault_at

@@ -7,6 +7,7 @@ clears the lanes, which leaves the accesses unordered for other warps only.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,12 @@ class SharedMemory:
         self.scratch = np.empty(padded, np.uint64)
         self.commits = np.zeros(threads, np.int64)
         self.copies: list[Copy] = []
+        self.barriers: dict[int, Any] = {}
+        self.unfenced = np.zeros(padded, bool)
+        """Stored by a thread, and not yet sure to be seen by the asynchronous units."""
+        self.borrowed: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]
+        """What each group of wgmmas may still be reading. The last is not yet committed."""
+        self.registers_fenced = False
 
     def load(
         self, threads: np.ndarray, addresses: np.ndarray, size: int, by_warp: bool = False
@@ -67,6 +74,21 @@ class SharedMemory:
 
     def store(self, threads: np.ndarray, addresses: np.ndarray, data: np.ndarray) -> None:
         self.land(threads, self.claim(threads, addresses, data.shape[1]), data)
+        self.unfenced.reshape(-1, data.shape[1])[addresses // data.shape[1]] = True
+
+    def borrow(self, group: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+        """A warpgroup's read of some 16-byte rows, which lasts until it is waited for."""
+        threads = np.full(len(addresses), group[0])
+        data, rows = self.load(threads, addresses, 16, by_warp=True), addresses // 16
+        cause = "wgmma reads what was stored with no fence.proxy.async since"
+        forbid(gather(self.unfenced, rows, 16), threads, cause, addresses)
+        self.borrowed[-1].append((group, rows))
+        return data
+
+    def give_back(self, pending: int) -> None:
+        while len(self.borrowed) > pending + 1:
+            for group, rows in self.borrowed.pop(0):
+                self.readers.reshape(-1, 16)[rows] |= np.bitwise_or.reduce(OWN_BITS[group])
 
     def start_copy(self, threads: np.ndarray, addresses: np.ndarray, data: np.ndarray) -> None:
         # It may land at once, so it races with earlier accesses, or as late as the wait.
@@ -116,6 +138,9 @@ class SharedMemory:
         rows = self.rows(threads, addresses, size)
         in_flight = gather(self.state, rows, size) == IN_FLIGHT
         forbid(in_flight, threads, "shared race: write over a cp.async copy in flight", addresses)
+        for _, lent in (item for reads in self.borrowed for item in reads):
+            cause = "shared race: write over what a wgmma may still read"
+            forbid(np.isin(addresses // 16, lent), threads, cause, addresses)
         own = OWN_BITS[threads]
         writers = gather(self.writers, rows, size) | self.union(rows, own)[:, None]
         check_race(writers, own, threads, addresses, "write after a write")

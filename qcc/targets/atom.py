@@ -21,6 +21,7 @@ class Atom:
     form: str = "acc, lhs, rhs"
     """The intrinsic's arguments. Where `acc` is not among them, its result is added to `acc`.
     "words" passes lhs and rhs as 32-bit words and acc as scalars, and gives a struct of those.
+    "warpgroup" is issued by four warps at once, which read the right operand in shared memory.
     "tiles" passes the sizes, and then the operands in matrix registers.
     "fused" spells a float atom out with fused multiply-adds."""
 
@@ -41,6 +42,9 @@ class Atom:
     registers: int | None = None
     """If its operands have registers of their own: how many."""
 
+    default: bool = True
+    """Or else only a schedule picks it."""
+
     def __post_init__(self) -> None:
         for layout, shape in zip(self.layouts, self.operand_shapes, strict=True):
             if not covers(layout.digits, shape) or layout.register or layout.warp:
@@ -51,6 +55,11 @@ class Atom:
     @property
     def threads(self) -> int:
         return count(self.layouts[2].lane)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether its right operand stays in local memory, in swizzled rows as deep as the atom."""
+        return self.form == "warpgroup"
 
     def can_replace(self, other: "Atom") -> bool:
         """On operands that were prepared for the other, and with the same bits."""

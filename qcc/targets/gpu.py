@@ -1,6 +1,8 @@
 """The NVIDIA targets."""
 
-from qcc.core.dtypes import BF16, F16, F32, F64, I8, I32, U8
+from dataclasses import replace
+
+from qcc.core.dtypes import BF16, F16, F32, F64, I8, I32, U8, DType
 from qcc.core.layout import Digit, Layout
 from qcc.targets.atom import Atom
 from qcc.targets.target import Device, Target
@@ -71,6 +73,33 @@ _ATOMS = tuple(
     for types, lhs, rhs in (("s8", I8, I8), ("u8", U8, U8), ("u8.s8", U8, I8), ("s8.u8", I8, U8))
 ) + _FLOAT_ATOMS  # fmt: skip
 
+
+def _wgmma(columns: int, dtype: DType, types: str, left: Layout) -> Atom:
+    """One warp's share of four wgmmas in a row, which together are 128 bytes deep."""
+    step = 32 // dtype.itemsize
+    layouts = (
+        replace(left, element=(*left.element, Digit(1, 4, step))),
+        Layout((Digit(0, 4 * step), Digit(1, columns)), lane=(Digit(None, 32),)),
+        replace(_SUMS, element=(*_SUMS.element, Digit(1, columns // 8, 8))),
+    )
+    return Atom(
+        f"wgmma.n{columns}.{types.rpartition('.')[2]}", (16, columns, 4 * step),
+        (dtype, dtype, I32 if dtype.itemsize == 1 else F32), layouts,
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{step}.{types}", "warpgroup", default=False,
+    )  # fmt: skip
+
+
+# They are not the default until they have been seen to run on hardware.
+_WGMMA = tuple(
+    _wgmma(columns, *row)
+    for columns in (128, 256)
+    for row in (
+        (I8, "s32.s8.s8", _M16N8K32[0]),
+        (F16, "f32.f16.f16", _M16N8K16[0]),
+        (BF16, "f32.bf16.bf16", _M16N8K16[0]),
+    )
+)
+
 _TRIPLE = "nvptx64-nvidia-cuda"
 _NATIVE = frozenset({"fma", "round", "f16", "bf16", "fast_exp2", "fast_reciprocal"})
 
@@ -83,7 +112,7 @@ GPU_TARGETS = (
     ),
     Target(
         "sm_90a", "NVIDIA Hopper only",
-        _TRIPLE, "sm_90a", ("ptx80",), 16, 255, _ATOMS, _NATIVE,
+        _TRIPLE, "sm_90a", ("ptx80",), 16, 255, _ATOMS + _WGMMA, _NATIVE,
         device=Device(shared_bytes=227 * 1024, processors=132, capability=(9, 0), exact=True),
     ),
 )  # fmt: skip

@@ -12,6 +12,9 @@ Change = dict[str, Any]
 
 def moves(options: Options, target: Target) -> Iterator[Change]:
     yield from _tiles(options, target)
+    current = target.atom(options.atom or "")
+    for atom in (a for a in target.atoms if a != current and a.dtypes == current.dtypes):
+        yield dict.fromkeys(options.as_dict().keys() - {"max_rows"}) | {"atom": atom.name}
     yield from _on_gpu(options) if target.device else _on_cpu(options)
 
 

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
+from itertools import permutations
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 
 from qcc.core import shapes
-from qcc.core.errors import Error, InvalidFile, InvalidValue
-from qcc.core.expr import Expr, size
+from qcc.core.errors import Error, InvalidFile, InvalidValue, SizesDiffer
+from qcc.core.expr import Expr, Var, size
 from qcc.frontend.graph import Graph, Node, recording
 from qcc.frontend.onnx import arithmetic, layout, patterns, quantized, sizes
 from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of
@@ -22,10 +24,29 @@ _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticErro
 
 
 def translate(content: bytes | onnx.ModelProto, path: Path | None, per_token: bool) -> Graph:
-    model = Model(content, path, per_token)
-    graph = model.proto.graph
+    model, equal = Model(content, path, per_token), dict[Var, Expr]()
     _check_support(model)
-    inputs = _inputs(model)
+    while True:
+        try:
+            return _graph(model, equal)
+        except SizesDiffer as error:
+            # Exporters leave sizes unnamed. One that must equal another is checked when called.
+            if not _equate(cast(tuple[Expr, ...], error.sizes), equal):
+                raise
+            model.forget()
+
+
+def _equate(pair: tuple[Expr, ...], equal: dict[Var, Expr]) -> bool:
+    for kept, dropped in permutations(pair):
+        plain = kept.constant is not None or isinstance(kept.factor, Var)
+        if plain and isinstance(var := dropped.factor, Var):
+            equal |= {old: new.substitute({var: kept}) for old, new in equal.items()} | {var: kept}
+            return True
+    return False
+
+
+def _graph(model: Model, equal: Mapping[Var, Expr]) -> Graph:
+    graph, inputs = model.proto.graph, _inputs(model, equal)
     model.values.update(inputs)
     for node in graph.node:
         _translate_node(model, node)
@@ -40,7 +61,7 @@ def translate(content: bytes | onnx.ModelProto, path: Path | None, per_token: bo
         for name, value in model.values.items()
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }
-    return Graph("model", inputs, results, names)
+    return Graph("model", inputs, results, names, outputs=tuple(o.name for o in graph.output))
 
 
 def _key(node: onnx.NodeProto) -> str:
@@ -79,7 +100,7 @@ def _is_current(kind: str, opset: int) -> bool:
     )
 
 
-def _inputs(model: Model) -> dict[str, Node]:
+def _inputs(model: Model, equal: Mapping[Var, Expr]) -> dict[str, Node]:
     """Sizes of one name are one size, and each unnamed one is a size of its own."""
     names: dict[object, str] = {}
 
@@ -95,7 +116,7 @@ def _inputs(model: Model) -> dict[str, Node]:
             while name in names.values():
                 name += "_"
             names[key] = name
-        return size(names[key])
+        return size(names[key]).substitute(equal)
 
     inputs: dict[str, Node] = {}
     for item in (item for item in model.proto.graph.input if item.name not in model.initializers):
@@ -136,7 +157,8 @@ def _translate_node(model: Model, node: onnx.NodeProto) -> None:
         if len(results) < len(node.output):
             raise InvalidValue(f"it has {len(node.output)} outputs, and can have {len(results)}")
     except Error as error:
-        raise type(error)(f"{place} ({node.op_type}): {error}") from None
+        error.args = (f"{place} ({node.op_type}): {error}",)
+        raise
     except _MALFORMED as error:
         raise InvalidFile(f"{place} ({node.op_type}) is malformed: {error!r}") from None
     for name, value in zip(node.output, results, strict=False):

@@ -77,7 +77,12 @@ def divide(op: Operation) -> Node:
 
 @operator("Pow")
 def power(op: Operation) -> Node:
-    return arithmetic.power(*op.nodes)
+    """NumPy's `** 0.5` is a square root, which differs from C's `pow` at minus infinity."""
+    x, y = op.nodes
+    result = arithmetic.power(x, y)
+    if result.op == "sqrt":
+        return arithmetic.where(call(np.equal, x, -np.inf), np.inf, result)
+    return result
 
 
 @operator("Where")

@@ -7,8 +7,9 @@ import numpy as np
 
 from qcc.core import shapes
 from qcc.core.errors import InvalidValue
-from qcc.core.expr import Expr, product
+from qcc.core.expr import ZERO, Expr, ceildiv, maximum, minimum, product
 from qcc.frontend import layers, views
+from qcc.frontend.arithmetic import apply, call, cast
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.operation import Operation, Value, check_folded, operator
 from qcc.frontend.onnx.sizes import settled
@@ -16,6 +17,7 @@ from qcc.frontend.sizes import as_expr, shown
 
 _ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "to the end"."""
+_BASE = 4096
 
 
 def _along(axis: int, item: Any) -> tuple[Any, ...]:
@@ -30,7 +32,7 @@ def identity(op: Operation) -> Node:
 @operator("Constant")
 def literal(op: Operation) -> Node:
     if (tensor := op.attribute("value", None)) is not None:
-        return op.model.constant(tensor, op.model.users[op.proto.output[0]])
+        return op.model.constant(tensor, op.proto.output[0])
     name = op.proto.attribute[0].name
     if name not in ("value_int", "value_ints", "value_float", "value_floats"):
         raise InvalidValue(f"the attribute {name!r} is not supported")
@@ -40,15 +42,27 @@ def literal(op: Operation) -> Node:
 @operator("ConstantOfShape")
 def constant_of_shape(op: Operation) -> Node:
     tensor = op.attribute("value", None)
-    value = constant(np.float32(0)) if tensor is None else op.model.constant(tensor, [])
+    value = constant(np.float32(0)) if tensor is None else op.model.constant(tensor)
     return views.broadcast_to(views.reshape(value, ()), op.sizes(0))
+
+
+def _counting(count: Expr) -> Node:
+    """0, 1, 2 and so on. A position is no value, so it is put together from two short tables."""
+    digits, rows = np.arange(_BASE), ceildiv(count, _BASE)
+    high = views.window(constant(digits * _BASE), 0, ZERO, rows)
+    table = apply("add", views.expand_dims(high, 1), constant(digits))
+    return views.window(views.reshape(table, -1), 0, ZERO, count)
 
 
 @operator("Range")
 def arange(op: Operation) -> Node:
     op.ignore("stash_type")
     if op.has_sizes:
-        raise InvalidValue("a range of run-time length is not supported")
+        (start,), (stop,), (step,) = map(op.sizes, range(3))
+        if not isinstance(step, int) or step <= 0:
+            raise InvalidValue("a range of run-time length needs a constant, positive step")
+        count = ceildiv(maximum(as_expr(stop) - as_expr(start), 0), step)
+        return apply("add", call(np.multiply, cast(_counting(count), op[0].dtype), step), op[0])
     start, stop, step = (op.known(number)[()] for number in range(3))
     count = max(int(np.ceil((float(stop) - float(start)) / float(step))), 0)
     check_folded(shapes.static([count]), np.dtype("int64"))
@@ -101,6 +115,14 @@ def expand(op: Operation) -> Node:
     return views.broadcast_to(op[0], list(map(shown, target)))
 
 
+def _reversed_from(x: Node, axis: int, start: int, stop: int | None) -> Node:
+    """ONNX moves a start that lies before the first element onto it."""
+    length = x.shape[axis]
+    first = minimum(-start - 1, maximum(length - 1, 0))
+    end = length if stop is None else -stop - 1 if stop < 0 else maximum(length - 1 - stop, 0)
+    return views.window(views.flip(x, axis), axis, first, minimum(end, length))
+
+
 @operator("Slice")
 def slice_(op: Operation) -> Node:
     x, starts = op[0], op.sizes(1)
@@ -111,8 +133,8 @@ def slice_(op: Operation) -> Node:
         length = x.shape[axis].constant
         if length is None and isinstance(stop, int) and stop * step >= _ENDLESS:
             stop = None
-        if length and step < 0 and isinstance(start, int):  # Python would give nothing
-            start = max(start, -length)
+        if step < 0 and isinstance(start, int) and start < -1:  # Python might give nothing
+            x, start, stop, step = _reversed_from(x, axis, start, stop), None, None, -step
         x = views.index(x, _along(axis, slice(start, stop, step)))
     return x
 

@@ -47,26 +47,30 @@ class Model:
         self.producers: dict[str, onnx.NodeProto] = {}
         self.constants: set[Node] = set()
         """The nodes that depend on no input."""
-        self.users: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        """Of each value: the operator, and which of its inputs the value is."""
-        self.first_user: dict[str, onnx.NodeProto] = {}
-        for node in self.proto.graph.node:
-            for position, name in enumerate(node.input):
-                self.first_user.setdefault(name, node)
-                self.users[name].append((node.op_type, position))
-        for item in self.proto.graph.output:
-            self.users[item.name].append(("", 0))
+        self.users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        """Of each value. A node with no operator stands for the graph's outputs."""
+        end = onnx.NodeProto(input=[item.name for item in self.proto.graph.output])
+        for node in (*self.proto.graph.node, end):
+            for name in node.input:
+                self.users[name].append(node)
+
+    def forget(self) -> None:
+        for made in (self.values, self.producers, self.constants):
+            made.clear()
+
+    def used_by(self, name: str) -> list[str]:
+        return [node.op_type for node in self.users[name]]
 
     def value(self, name: str) -> Any:
         if name not in self.values:
             if name not in self.initializers:
                 raise InvalidFile(f"nothing before it defines {name!r}")
-            self.values[name] = self.constant(self.initializers[name], self.users[name])
+            self.values[name] = self.constant(self.initializers[name], name)
         return self.values[name]
 
-    def constant(self, tensor: onnx.TensorProto, users: list[tuple[str, int]]) -> Node:
+    def constant(self, tensor: onnx.TensorProto, name: str = "") -> Node:
         array = self._array(tensor)
-        if array.dtype == ml_dtypes.uint4 and {op for op, _ in users} == {"DequantizeLinear"}:
+        if array.dtype == ml_dtypes.uint4 and set(self.used_by(name)) == {"DequantizeLinear"}:
             # Codes and zero points both move down by 8, which leaves their difference.
             array = (array.astype(np.int8) - 8).astype(dtypes.I4)
         else:

@@ -8,10 +8,11 @@ import onnx
 from onnx import helper
 
 from qcc.core import shapes
-from qcc.core.dtypes import Array, DType
+from qcc.core.dtypes import I32, Array, DType
 from qcc.core.errors import InvalidFile, InvalidValue
 from qcc.core.expr import Expr, product
 from qcc.frontend import eager, layers, reductions, views
+from qcc.frontend.arithmetic import cast
 from qcc.frontend.graph import Node
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.sizes import shown
@@ -40,11 +41,16 @@ def check_folded(shape: shapes.Shape, dtype: DType) -> None:
         )
 
 
+class Narrow(np.ndarray):
+    """Sizes that the model has cast to int32."""
+
+
 def as_node(value: Value) -> Node:
     if isinstance(value, Node):
         return value
     parts = [views.reshape(reductions.size_value(size), 1) for size in value.flat]
-    return views.reshape(layers.concat(parts, 0), value.shape)
+    sizes = views.reshape(layers.concat(parts, 0), value.shape)
+    return cast(sizes, I32) if isinstance(value, Narrow) else sizes
 
 
 class Operation:

@@ -78,9 +78,9 @@ def _scales_scores(op: Operation) -> bool:
     divisor = _number(model, op.proto.input[1])
     if product is None or product.op_type != "MatMul" or not 1 <= abs(divisor or 0) <= 2**20:
         return False
-    if [kind for kind, _ in model.users[name]] == ["Add"]:
-        name = model.first_user[name].output[0]
-    return model.users[name] == [("Softmax", 0)]
+    if model.used_by(name) == ["Add"]:
+        name = model.users[name][0].output[0]
+    return model.used_by(name) == ["Softmax"]
 
 
 def _number(model: Model, name: str) -> float | None:

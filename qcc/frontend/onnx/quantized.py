@@ -58,11 +58,39 @@ def dequantize(op: Operation) -> Node:
     return quantization.dequantize(op[0], scale, _zero_point(op), None, None)
 
 
+def _can_scale_rows(op: Operation) -> bool:
+    """Only a left factor has tokens. A column of scales must then meet the product's rows."""
+    model, (codes, scale, zero) = op.model, [*op.proto.output, "", ""][:3]
+    products = model.users[codes]
+    if not any(node.op_type == "MatMulInteger" and node.input[0] == codes for node in products):
+        return False
+    plain = all(
+        node.op_type == "MatMulInteger" and node.input[0] == codes and zero not in node.input[1::2]
+        for node in (*products, *(model.users[zero] if zero else ()))
+    )
+    sums = [node.output[0] for node in products] if plain else []
+    for name in sums:  # it grows
+        sums += [node.output[0] for node in model.users[name] if node.op_type in ("Cast", "Mul")]
+
+    def meets(name: str) -> bool:
+        return all(
+            node.op_type == "Mul" and (any(n in sums for n in node.input) or meets(node.output[0]))
+            for node in model.users[name]
+        )
+
+    if not plain or (scale and not meets(scale)):
+        raise InvalidValue(
+            "per-token scales need codes that go only into products, and a scale "
+            "that multiplies those before anything else is done to them"
+        )
+    return True
+
+
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(op: Operation) -> tuple[Node, ...]:
     """Rows are reduced first, which threads can share, and which can ride on their producer."""
-    x, uses = op[0], op.model.users[op.proto.output[0]]
-    per_token = op.model.per_token and len(x.shape) > 1 and set(uses) == {("MatMulInteger", 0)}
+    x = op[0]
+    per_token = op.model.per_token and len(x.shape) > 1 and _can_scale_rows(op)
     ends = [x, x]
     for axis in ([-1] if x.shape[1:] else []) + ([] if per_token else [None]):
         pairs = zip(("min", "max"), ends, strict=True)
@@ -82,6 +110,10 @@ def _point(op: Operation, number: int) -> Operand:
 
 @operator("MatMulInteger")
 def matmul_integer(op: Operation) -> Node:
+    source = op.model.producers.get(op.proto.input[0])
+    by_rows = op.model.per_token and source and source.op_type == "DynamicQuantizeLinear"
+    if by_rows and len(op[1].shape) < 2 <= len(op[0].shape):
+        raise InvalidValue("per-token scales need a matrix here, not a vector")
     return quantization.matmul(op[0], op[1], _point(op, 2), _point(op, 3))
 
 

@@ -12,17 +12,15 @@ from qcc.core.expr import Expr, at_most, maximum, minimum
 from qcc.frontend import eager
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.model import dtype_of
-from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, as_node
+from qcc.frontend.onnx.operation import OPERATORS, Narrow, Operation, Value, as_node
 
 __all__ = ["as_node", "fold", "settled"]
 
-_MOVING = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Concat", "Split")
+_MOVING = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Split", "Concat")
 
 
-def _equal(a: Expr, b: Expr) -> Expr:
-    if a != b and not at_most(a + 1, b) and not at_most(b + 1, a):
-        raise InvalidValue(f"whether {a} equals {b} is not known until run time")
-    return Expr.of(a == b)
+def _is_decided(a: Expr, b: Expr) -> bool:
+    return a == b or at_most(a + 1, b) or at_most(b + 1, a)
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
@@ -33,15 +31,18 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _quotient,
-    "Min": minimum, "Max": maximum, "Equal": _equal, "Where": lambda c, a, b: b if c == 0 else a,
+    "Min": minimum, "Max": maximum, "Equal": lambda a, b: Expr.of(a == b),
+    "Where": lambda c, a, b: b if c == 0 else a,
 }  # fmt: skip
 
 
-def settled(sizes: Any) -> Value:
+def settled(sizes: Any, narrow: bool = False) -> Value:
     """A constant, if no run-time size is left."""
     array = np.asarray(sizes, object)
     numbers = [size.constant for size in array.flat]
-    return array if None in numbers else constant(np.array(numbers, I64).reshape(array.shape))
+    if None in numbers:
+        return array.view(Narrow) if narrow else array
+    return constant(np.array(numbers, I64).astype(I32 if narrow else I64).reshape(array.shape))
 
 
 def _exprs(op: Operation, number: int) -> Array:
@@ -56,10 +57,15 @@ def fold(op: Operation) -> Any:
         return None
     if kind == "Cast" and dtype_of(op.attribute("to")) in (I32, I64):
         op.ignore("saturate")
-        return op.values[0]
+        return settled(op.values[0], dtype_of(op.attribute("to")) == I32)
+    narrow = any(isinstance(v, Narrow) for v in op.values[: 1 if kind in _MOVING[:-1] else None])
     if kind in _ARITHMETIC and (len(op.values) == 2 or kind == "Where"):
         operands = [_exprs(op, number) for number in range(len(op.values))]
-        result = settled(np.frompyfunc(_ARITHMETIC[kind], len(operands), 1)(*operands))
+        if kind == "Equal" and not all(
+            map(_is_decided, *(o.flat for o in np.broadcast_arrays(*operands)))
+        ):
+            return None
+        result = settled(np.frompyfunc(_ARITHMETIC[kind], len(operands), 1)(*operands), narrow)
         return constant(eager.compute(as_node(result)) != 0) if kind == "Equal" else result
     if kind not in _MOVING or not any(isinstance(op.values[n], np.ndarray) for n in data):
         return None
@@ -71,4 +77,6 @@ def fold(op: Operation) -> Any:
         pool += sizes.flat
     moved = OPERATORS[kind](op)
     results = moved if isinstance(moved, tuple) else (moved,)
-    return tuple(settled(np.array(pool, object)[eager.compute(result)]) for result in results)
+    return tuple(
+        settled(np.array(pool, object)[eager.compute(result)], narrow) for result in results
+    )

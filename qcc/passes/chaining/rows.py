@@ -47,13 +47,19 @@ def _seed(op: MapOp, constant: set[Operation]) -> Places:
     """The loops over rows, if a chain can start here."""
     loops = tuple(n for n, extent in enumerate(op.extents.data) if extent != 1)
     if op.contractions:
-        depths = (contraction.depth.constant for contraction in op.contractions)
-        fits = bool(loops) and estimate(op.extents.data[loops[-1]]) > MAX_DEPTH
-        fits, loops = fits and all(depth and depth <= _SHALLOW for depth in depths), loops[:-1]
+        fits, loops = bool(loops) and _widens(op, op.extents.data[loops[-1]]), loops[:-1]
     else:
         sweeps = [reduction.extents.data[0] for reduction in _reductions(op)]
         fits = bool(sweeps) and min(map(estimate, sweeps)) >= _SHORTEST_ROW and _sweeps_rows(op)
     return loops if loops and fits and _can_slice(op, loops, constant) else ()
+
+
+def _widens(op: MapOp, length: Expr) -> bool:
+    """Whether a product's rows can be far longer than it is deep."""
+    depth = max(estimate(contraction.depth) for contraction in op.contractions)
+    if length.constant is None:
+        return True
+    return length.constant > MAX_DEPTH and (depth <= _SHALLOW or 8 * depth <= length.constant)
 
 
 def _sweeps_rows(op: MapOp) -> bool:

@@ -37,10 +37,12 @@ def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Cha
 
 def _runs(ops: list[MapOp]) -> list[Run]:
     chain_of: dict[object, Run] = {}
-    order = {op: position for position, op in enumerate(ops)}
-    for op in ops:
+    # The stages of earlier chains count too, as readers.
+    every = kernels.maps_in(cast(Operation, ops[0].parent_op())) if ops else ()
+    order, free = {op: position for position, op in enumerate(every)}, set(ops)
+    for op in order:
         reads = [read for read in op.reads if read.source.owner in chain_of]
-        sliceable = _is_sliceable(op)
+        sliceable = op in free and _is_sliceable(op)
         sources = dict.fromkeys(chain_of[read.source.owner] for read in reads)
         for read in reads:
             if not (sliceable and _reads_own_slice(op, read)):

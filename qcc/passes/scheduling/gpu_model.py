@@ -30,8 +30,29 @@ def complete(problem: Problem, device: Device, variant: str, options: Given) -> 
         _pointwise(problem, options)
     elif problem.threads:
         _stage(problem, problem.atom, problem.threads // device.lanes, options)
+    elif problem.atom.reads_in_place:
+        _warpgroups(problem, device, problem.atom, variant, options)
     else:
         _contraction(problem, device, problem.atom, variant, options)
+
+
+def _warpgroups(problem: Problem, device: Device, atom: Atom, variant: str, options: Given) -> None:
+    """Two take turns at the tensor cores, each while the other loads its left operand. With few
+    rows, single warps spread over more processors, if they give the same bits."""
+    finer = [a for a in problem.target.atoms if a.default and a.can_replace(atom)]
+    if finer and variant != "wide" and not options:
+        return _contraction(problem, device, finer[0], variant, options)
+    (m, n, k), count = atom.shape, 8 if variant == "wide" else 4
+    if variant != "wide":
+        options.setdefault("max_rows", 4 * m * (1 if variant == "small" else 4))
+    options.setdefault("atom", atom.name)
+    tile = options.setdefault("tile", options.get("block", (count * m, n, k)))
+    options.setdefault("block", tile)
+    options.setdefault("warps", (max(4, math.gcd(tile[0] // m, 8)), 1))
+    options.setdefault("stage", ("lhs", "rhs"))
+    slot = len(problem.depths) * sum(tile[:2]) * k * atom.dtypes[0].itemsize
+    options.setdefault("stages", max(1, min(4, (device.shared_bytes - 2048) // slot)))
+    options.setdefault("group", 8)
 
 
 def task_threads(stages: Sequence[Problem], target: Target) -> int:

@@ -83,6 +83,8 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     if not (atom := problem.atom):
         even = math.prod(tile) % count == 0 or tile == (1, 1)
         return require(even, f"{count} threads cannot share tile {tile}")
+    if atom.reads_in_place:
+        _check_warpgroups(problem, atom, options)
     share = atom.shape[0] * warps[0], atom.shape[1] * warps[1] * options.interleave
     require(
         _divides(share, tile), f"with these warps and interleave, a tile is a multiple of {share}"
@@ -98,6 +100,15 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
         block = *tile[:2], options.block[2]
         even = name not in options.stage or shares_evenly(problem, side, block, math.prod(warps))
         require(even, f"{count} threads cannot share a block of {name} in whole words")
+
+
+def _check_warpgroups(problem: Problem, atom: Atom, options: Options) -> None:
+    plain = not (problem.widened or problem.converted or problem.group or problem.threads)
+    require(plain, f"{atom.name} needs a graph's weights as they are stored, with no groups")
+    stacked = options.warps[0] % 4 == 0 and options.warps[1] == options.interleave == 1
+    require(stacked, f"{atom.name} needs warps such as (4, 1) or (8, 1), and no interleave")
+    whole = "rhs" in options.stage and options.block[2] == atom.shape[2]
+    require(whole, f"{atom.name} needs rhs in stage, and a block {atom.shape[2]} deep")
 
 
 def shares_evenly(problem: Problem, side: int, block: tuple[int, ...], warps: int) -> bool:

@@ -28,7 +28,7 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     function, constant = module.entry(program), kernels.constants(program)
     block, ops = function.body.block, kernels.maps(program)
     expect(ops == kernels.running(program), "`fold-constants` must run before `tile`")
-    module.name_inputs(function, module.input_names(function))  # before results join them
+    module.set_names(function, module.input_names(function))  # before results join them
     returned = cast(Operation, block.last_op)
     for value in (
         *block.args,
@@ -46,7 +46,7 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     for task in (op for op in block.ops if isinstance(op, ParallelOp) and op not in copies):
         if not settings.target.device:
             task.properties["workers"] = Exprs((tasks.workers(task, problems),))
-    ahead, made = tasks.next_slices(unique, buffers), dict[Operation, list[Operation]]()
+    ahead, made = tasks.next_slices(unique), dict[Operation, list[Operation]]()
     for op in ops:
         buffers |= {result: _allocate(op, result) for result in op.outputs if result not in buffers}
         if op in problems:

@@ -87,6 +87,8 @@ class ContractionNest(Nest):
         if any(side.copies for side in self.factors[contraction]):
             self.builder.make(vec.CommitOp)
             self.builder.make(vec.WaitOp, pending=0)
+        for side in self.factors[contraction]:
+            side.await_block(block)
 
     def _in_registers(self, contraction: ContractOp, place: Panel) -> SSAValue:
         height = self.options.tile[0]

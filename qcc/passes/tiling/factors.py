@@ -8,13 +8,14 @@ from typing import Any, TypeVar, cast
 from xdsl.ir import SSAValue
 
 from qcc.core import layout
+from qcc.core.dtypes import I64
 from qcc.core.errors import InvalidIR
 from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
 from qcc.core.indexing import recombine
 from qcc.core.layout import Storage, Swizzle
 from qcc.core.memory import Memory, Tile
 from qcc.core.shapes import static
-from qcc.dialects import tile
+from qcc.dialects import tile, vec
 from qcc.dialects.base import LoopValues
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import ContractOp
@@ -123,6 +124,9 @@ class Factor:
     def stage(self, panel: Panel, block: Expr) -> None:
         """Prepare one block of depth, for one panel."""
 
+    def await_block(self, block: Expr) -> None:
+        """If `vec.wait` does not cover what `stage` started."""
+
     def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
         """The tile that starts `k` into the step's block of depth."""
         outer = self.start(step.panel, step.number)
@@ -137,7 +141,10 @@ class Factor:
 
     def prefetch(self, step: Step, k: Expr, depth: int) -> None:
         """Ask for what later steps will load, if the factor is packed into one stream."""
-        if not (self.read and self.storage and self.storage.block):
+        if (
+            not (self.read and self.storage and self.storage.block)
+            or self.nest.problem.target.device
+        ):
             return
         memory, buffer = memory_of(self.read.source), self.nest.buffer(self.read.source)
         options, let, item = self.options, self.nest.builder.let, memory.dtype.itemsize
@@ -303,6 +310,8 @@ class SharedFactor(StagedFactor):
 
     def _swizzle(self, length: int, item: int) -> Swizzle | None:
         """Sends the rows that a warp reads at once to different banks."""
+        if self.side and self.atom.reads_in_place:
+            return Swizzle.of_lines(self.atom.dtypes[1])
         chunk = self.nest.problem.target.vector_bytes // item
         lanes = layout.primes(interleaved(self.atom, self.side, self.options.interleave).lane)
         rows = [d for d in lanes if d.axis == self.side and d.stride * length * item >= _BANK_BYTES]
@@ -347,6 +356,36 @@ class CopiedFactor(SharedFactor):
         )
 
 
+class BulkFactor(CopiedFactor):
+    """Weights that are packed as the ring's slots are. Each slot signals when it is full."""
+
+    def __init__(self, nest: Nest, contraction: ContractOp, side: int):
+        super().__init__(nest, contraction, side)
+        type_ = BufferType(Memory(I64, static([self.options.stages]), None, "UB"))
+        self.signals = named(nest.builder.make(tile.AllocOp, [], [type_]).result, "signals")
+        nest.builder.make(vec.ArmOp, [self.signals])
+
+    @staticmethod
+    def suits(nest: Nest, contraction: ContractOp) -> bool:
+        """Signals count their rounds, so a task must run through the depth only once."""
+        read, (_, columns, depth) = kernels.main_read(contraction, 1), nest.options.block
+        storage = memory_of(read.source).storage if read else None
+        once = len(nest.op.contractions) == 1 and columns == nest.options.tile[1]
+        same = storage and storage.block == (layout.Digit(1, depth), layout.Digit(0, columns))
+        return bool(once and same and nest.problem.atom and nest.problem.atom.reads_in_place)
+
+    def stage(self, panel: Panel, block: Expr) -> None:
+        assert self.read is not None
+        corner = self.indices(panel.batch, panel.column, block * self.options.block[2])
+        start = memory_of(self.read.source).offset(exprs_at(self.read, "at", corner))
+        values = [self.nest.buffer(self.read.source), self.buffer, self.signals]
+        self.nest.builder.make(vec.BulkCopyOp, values, at=[start], to=[block % self.options.stages])
+
+    def await_block(self, block: Expr) -> None:
+        slot, number = block % self.options.stages, block // self.options.stages
+        self.nest.builder.make(vec.AwaitOp, [self.signals], at=[slot], round=[number])
+
+
 def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
     if ("lhs", "rhs")[side] not in nest.options.stage:
         return Factor(nest, contraction, side)
@@ -357,5 +396,7 @@ def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
             return TransposedFactor(nest, contraction, side)
         whole = side and stages_whole_block(nest.problem, nest.options)
         return (BlockFactor if whole else StagedFactor)(nest, contraction, side)
+    if side and BulkFactor.suits(nest, contraction):
+        return BulkFactor(nest, contraction, side)
     computed = nest.problem.threads or (side and nest.problem.converted)
     return (SharedFactor if computed else CopiedFactor)(nest, contraction, side)

@@ -92,9 +92,10 @@ class Nest:
     def _fetch(self, ahead: Sequence[Stretch], step: Expr, steps: int) -> None:
         """One step's share of each stretch."""
         for stretch in ahead:
-            share, item = -(-stretch.count // steps), memory_of(stretch.buffer).dtype.itemsize
+            share, item = -(-stretch.count // steps), memory_of(stretch.tensor).dtype.itemsize
             size = min(share * item, _MOST_PREFETCHED)
-            self.prefetch(stretch.buffer, [stretch.start + step * share], size, level=2)
+            at = stretch.start + step * share
+            self.prefetch(self.buffer(stretch.tensor), [at], size, level=2)
 
     def _block(self, at: Sequence[Expr], row_blocks: Expr) -> None:
         let, (tiles, shares) = self.builder.let, (self._tiles, self._shares)

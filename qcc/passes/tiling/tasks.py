@@ -22,9 +22,9 @@ _TYPICAL_STEPS = 16
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive elements of a buffer."""
+    """Consecutive elements of a tensor."""
 
-    buffer: SSAValue
+    tensor: SSAValue
     start: Expr
     count: int
 
@@ -41,9 +41,7 @@ def workers(task: ParallelOp, problems: Mapping[MapOp, Problem]) -> Expr:
     return cpu_model.workers((problems[op], runs(op)) for op in kernels.maps_in(task))
 
 
-def next_slices(
-    ops: list[MapOp], buffers: Mapping[SSAValue, SSAValue]
-) -> dict[MapOp, list[Stretch]]:
+def next_slices(ops: list[MapOp]) -> dict[MapOp, list[Stretch]]:
     """A task that works on one slice of its tensors reads them in bursts, between which memory
     would be idle. So the stages that look ahead take turns to fetch the next task's slices."""
     shares: dict[MapOp, list[Stretch]] = {}
@@ -51,12 +49,12 @@ def next_slices(
         if isinstance(task, ParallelOp):
             stages = [op for op in task.block.ops if isinstance(op, MapOp)]
             helpers = [op for op in stages if op.fields()["schedule"][0][1].lookahead]
-            found = dict.fromkeys(s for op in stages for s in _slices(op, task.loops[0], buffers))
+            found = dict.fromkeys(s for op in stages for s in _slices(op, task.loops[0]))
             shares |= {op: list(found)[n :: len(helpers)] for n, op in enumerate(helpers)}
     return shares
 
 
-def _slices(op: MapOp, task: Var, buffers: Mapping[SSAValue, SSAValue]) -> list[Stretch]:
+def _slices(op: MapOp, task: Var) -> list[Stretch]:
     found: list[Stretch] = []
     for access in (*op.reads, *op.writes):
         tensor = access.source if isinstance(access, ReadOp) else access.tensor
@@ -64,7 +62,5 @@ def _slices(op: MapOp, task: Var, buffers: Mapping[SSAValue, SSAValue]) -> list[
         step = memory.offset(access.exprs("at")).stride(task)
         if memory.location == GLOBAL and step is not None and (count := step.constant):
             if memory.elements == cast(Expr, task.extent) * count:
-                found.append(
-                    Stretch(buffers.get(tensor, tensor), (Expr.of(task) + 1) * count, count)
-                )
+                found.append(Stretch(tensor, (Expr.of(task) + 1) * count, count))
     return found
