@@ -1,16 +1,55 @@
-"""The manual's examples run. A page's Python blocks are one program."""
+"""The manual is true. A page's Python blocks run as one program, after the README's."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from qcc.cli import main
+from qcc.frontend.onnx.operation import OPERATORS
+from qcc.passes import PASSES
+from qcc.targets import TARGETS
+from tests import op_reference
+from tests.support.transformer import transformer
+
 ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tile.md", "docs/spectral.md"])
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {"__name__": "__docs__"})
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name], re.S)
+
+
+def commands(name):
+    lines = "".join(blocks(name, "sh")).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("qcc ")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(n for n in PAGES if blocks(n, "python") or commands(n)))
+def test_the_examples_run(name, here, random):
+    start = blocks("README.md", "python")
+    Path("layer.py").write_text(start[0])
+    Path("model.onnx").write_bytes(transformer(random, layers=1).SerializeToString())
+    code = start * (name != "README.md") + blocks(name, "python")
+    exec(compile("\n".join(code), name, "exec"), {"__name__": "__docs__"})
+    assert [main(words) for words in commands(name)] == [0] * len(commands(name))
+
+
+def test_the_op_reference_is_current():
+    assert PAGES["ops.md"] == op_reference.reference()
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"), [("onnx.md", OPERATORS), ("architecture.md", PASSES), ("targets.md", TARGETS)]
+)
+def test_nothing_is_left_out(name, listed):
+    assert [item for item in listed if f"`{item}`" not in PAGES[name]] == []
+
+
+def test_links_lead_somewhere():
+    for text in PAGES.values():
+        for page, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md)#?([\w-]*)\)", text):
+            headings = re.findall(r"^#+ (.*)", PAGES[page], re.M)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings)]

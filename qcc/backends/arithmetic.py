@@ -24,6 +24,10 @@ _SCALAR_INTRINSICS = {
     "fast_exp2": "llvm.nvvm.ex2.approx.ftz.f32",
     "fast_reciprocal": "llvm.nvvm.rcp.approx.ftz.f",
 }
+_AVX512_INTRINSICS = {
+    "fraction": ("llvm.x86.avx512.mask.reduce.ps.512", [llvm.i32(9)]),  # round down, quietly
+    "scale": ("llvm.x86.avx512.mask.scalef.ps.512", []),
+}
 
 
 def element(dtype: DType) -> str:
@@ -63,11 +67,25 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
     if name in _SCALAR_INTRINSICS:
         scalars = f.elements(inputs[0])
         return f.vector([f.call("float", _SCALAR_INTRINSICS[name], x) for x in scalars])
+    if name in _AVX512_INTRINSICS:
+        return _on_whole_vectors(f, *_AVX512_INTRINSICS[name], inputs)
     if name == "neg":
         return f.emit(inputs[0].type, f"fneg {inputs[0]}")
     if name in ("eq", "ne", "lt", "le"):
         return f.compare(f"fcmp {'u' if name == 'ne' else 'o'}{name}", *inputs)
     return f.binary(f"f{name}", *inputs)
+
+
+def _on_whole_vectors(f: Function, name: str, options: Values, inputs: Values) -> Value:
+    """For an intrinsic that takes exactly 16 lanes, and then a mask and a rounding mode."""
+    lanes, whole = llvm.split(inputs[0].type)[0], llvm.vector(16, "float")
+    unmasked = Value(whole, "zeroinitializer"), Value("i16", "-1"), llvm.i32(4)
+    results: list[Value] = []
+    for start in range(0, lanes, 16):
+        picks = [lane if lane < lanes else None for lane in range(start, start + 16)]
+        parts = [x if lanes == 16 else f.shuffle(x, None, picks) for x in inputs]
+        results.append(f.call(whole, name, *parts, *options, *unmasked))
+    return results[0] if lanes == 16 else shuffle(f, results, range(lanes))
 
 
 def _integer(f: Function, name: str, dtype: DType, inputs: Values) -> Value:

@@ -27,6 +27,7 @@ class Function:
     primitive: bool = True
     compares: bool = False
     costly: bool = False  # worth storing rather than computing again
+    optional: bool = False  # only some targets have it
 
     def result_dtype(self, operands: Sequence[DType]) -> DType:
         if len(operands) != self.arity:
@@ -73,6 +74,16 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(a.dtype)
 
 
+def _fraction(x: Array) -> Array:
+    """`x - floor(x)`, rounded down, and 0 for an infinity."""
+    exact = np.where(np.isinf(x), 0, x.astype(F64) - np.floor(x)).clip(max=1 - 2.0**-24)
+    return np.where((near := exact.astype(F32)) > exact, np.nextafter(near, np.float32(0)), near)
+
+
+def _scale(x: Array, exponent: Array) -> Array:
+    return (x * np.exp2(np.floor(exponent).clip(-300, 300).astype(F64))).astype(F32)
+
+
 def _hf32(x: Array) -> Array:
     bits = x.view(np.uint32)
     rounded = np.asarray((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000, np.uint32)
@@ -103,9 +114,11 @@ _TABLE = (
     Function("lt", 2, COMPUTED, np.less, compares=True),
     Function("le", 2, COMPUTED, np.less_equal, compares=True),
     Function("select", 3, COMPUTED, np.where),
-    # Within 2 ulp, and with subnormal numbers flushed to zero. Only some targets have them.
-    Function("fast_exp2", 1, (F32,), np.exp2),
-    Function("fast_reciprocal", 1, (F32,), np.reciprocal),
+    # Within 2 ulp, and with subnormal numbers flushed to zero.
+    Function("fast_exp2", 1, (F32,), np.exp2, optional=True),
+    Function("fast_reciprocal", 1, (F32,), np.reciprocal, optional=True),
+    Function("fraction", 1, (F32,), _fraction, optional=True),
+    Function("scale", 2, (F32,), _scale, optional=True),
     Function("hf32", 1, (F32,), _hf32, primitive=False),  # to ten fraction bits, ties to even
     Function("maximum", 2, NUMBERS, np.maximum, primitive=False),
     Function("minimum", 2, NUMBERS, np.minimum, primitive=False),

@@ -222,6 +222,8 @@ class ContractOp(FoldOp):
 
 @irdl_op_definition
 class YieldOp(Op):
+    """Ends the body of a `qcc.reduce` or a `qcc.contract`: `qcc.yield %a, %b`"""
+
     name = "qcc.yield"
     inputs = var_operand_def()
     traits = traits_def(IsTerminator(), HasParent(ContractOp, ReduceOp))
@@ -263,7 +265,7 @@ class ReadOp(Op):
 
 @irdl_op_definition
 class WriteOp(Op):
-    """Sets one element of one of the kernel's results."""
+    """Sets one element of one of the kernel's results: `qcc.write %y to 0 [%i, %j]`"""
 
     name = "qcc.write"
     value = operand_def()

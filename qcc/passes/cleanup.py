@@ -4,15 +4,22 @@ Unrolling loads whole tiles before it computes on them, which would need far mor
 there are. The schedulers of LLVM and ptxas mostly keep the order that they are given.
 """
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
+from collections import Counter
+from functools import cache
+from itertools import combinations, count, groupby, starmap
+from typing import cast
 
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.core.expr import at_most
 from qcc.core.memory import GLOBAL
 from qcc.dialects import module, vec
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.dialects.types import memory_of
 from qcc.passes import kernels
 from qcc.passes.settings import Settings
+from qcc.targets import Target
 
 _LOADS = vec.LoadOp | vec.LoadMatricesOp
 
@@ -21,8 +28,36 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
     for function in module.bodies(program):
         module.remove_unused(function.body.block)
         for block in list(function.body.block.walk_blocks()):
-            _sink(block, arithmetic=settings.target.device is not None)
+            _interleave_stores(block)
+            _sink(block, settings.target.device is not None or _is_crowded(block, settings.target))
             _spread_prefetches(block)
+
+
+def _is_crowded(block: Block, target: Target) -> bool:
+    """Whether it works on more vectors at once than would leave room for temporaries."""
+    counts = Counter(op.buffer for op in block.ops if isinstance(op, vec.StoreOp))
+    return 4 * max(counts.values(), default=0) > target.registers
+
+
+def _interleave_stores(block: Block) -> None:
+    """Results that are stored one after another take turns, so that what they share dies early."""
+    for is_store, group in groupby(list(block.ops), lambda op: isinstance(op, vec.StoreOp)):
+        stores = cast(list[vec.StoreOp], list(group)) if is_store else []
+        buffers = {op.buffer: count() for op in stores}
+        if len(buffers) > 1 and not any(starmap(_may_overlap, combinations(buffers, 2))):
+            following = stores[-1].next_op
+            for op in sorted(stores, key=lambda op: next(buffers[op.buffer])):
+                op.detach()
+                block.insert_op_before(op, following) if following else block.add_op(op)
+
+
+def _may_overlap(first: SSAValue, second: SSAValue) -> bool:
+    if first is second or GLOBAL in (memory_of(first).location, memory_of(second).location):
+        return first is second
+    if not isinstance(first.owner, vec.PlaceOp) or not isinstance(second.owner, vec.PlaceOp):
+        return True
+    a, b = first.owner.offset.data[0], second.owner.offset.data[0]
+    return not (at_most(a + memory_of(first).bytes, b) or at_most(b + memory_of(second).bytes, a))
 
 
 def _spread_prefetches(block: Block) -> None:
@@ -37,8 +72,8 @@ def _spread_prefetches(block: Block) -> None:
 
 
 def _sinks(op: Operation, arithmetic: bool) -> bool:
-    """A CPU's arithmetic stays put, so that its independent chains stay interleaved. A GPU has
-    other warps to run meanwhile, and its whole tile would not fit in the registers twice."""
+    """Arithmetic on a few vectors stays put, so that its independent chains stay interleaved. A
+    large tile would not fit in the registers twice, and a GPU has other warps to run meanwhile."""
     if isinstance(op, _LOADS | vec.ShuffleOp | vec.UnpackOp | vec.MaskOp | LiteralOp):
         return True
     if not isinstance(op, PointwiseOp):
@@ -50,10 +85,7 @@ def _stops(effect: Operation, op: Operation) -> bool:
     """Whether `op` must stay before an op that has no result."""
     if not isinstance(effect, vec.StoreOp):
         return not isinstance(effect, vec.PrefetchOp)
-    if not isinstance(op, _LOADS):
-        return False
-    local = all(memory_of(access.buffer).location != GLOBAL for access in (effect, op))
-    return local or op.buffer is effect.buffer
+    return isinstance(op, _LOADS) and _may_overlap(effect.buffer, op.buffer)
 
 
 def _sink(block: Block, arithmetic: bool) -> None:

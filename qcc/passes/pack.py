@@ -25,7 +25,7 @@ from qcc.passes.settings import Settings
 from qcc.targets import Atom, Target
 
 _COPY_DEPTH = 16
-_ALIASING_BYTES = 1024
+ALIASING_BYTES = 1024
 """Rows whose distance is a multiple of this compete for the same few cache sets."""
 
 
@@ -123,7 +123,7 @@ def _rows(memory: Memory, step: int, target: Target) -> Storage:
     batch, rows, depth = memory.shape
     line = target.caches.line // memory.dtype.itemsize
     pitch = round_up(depth, math.lcm(line, step))
-    aliases = pitch.divisor * memory.dtype.itemsize % _ALIASING_BYTES == 0 and rows != 1
+    aliases = pitch.divisor * memory.dtype.itemsize % ALIASING_BYTES == 0 and rows != 1
     return Storage((batch, rows, pitch + line if aliases and not target.device else pitch))
 
 

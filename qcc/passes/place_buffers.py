@@ -21,10 +21,13 @@ from qcc.dialects.base import ancestor_in
 from qcc.dialects.types import memory_of
 from qcc.dialects.verify import place
 from qcc.passes import kernels
+from qcc.passes.pack import ALIASING_BYTES
 from qcc.passes.scheduling.rules import local_memory
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
+_SKEW = 5 * ALIGNMENT
+"""Between scratch buffers whose elements would otherwise fall in the same cache sets."""
 _SWIZZLE_PERIOD = 1024
 """Hardware that undoes a swizzle goes by the address, so the pattern must start at a multiple."""
 
@@ -42,6 +45,8 @@ def place_buffers(program: ModuleOp, settings: Settings) -> None:
     for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
         _check_fit(task, slots, settings.target)
+        for slot in slots[:-1] if not settings.target.device else ():
+            slot.size += _SKEW * (slot.size.divisor % ALIASING_BYTES == 0)
         _place(task.block, slots)
 
 

@@ -31,6 +31,7 @@ HWCAP = {"neon": (16, 1), "dotprod": (16, 20), "i8mm": (26, 13)}
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NATIVE = frozenset({"fma", "round", "f16"})
+_SCALING = _NATIVE | {"fraction", "scale"}
 
 # Without a dot-product instruction, operands are widened to 16 bits.
 _PAIRS = dot_product("pairs.i16", 4, 2, I16, I16, cycles=1)
@@ -86,7 +87,7 @@ _INTEGER_TARGETS = (
     ),
     Target(
         "avx512", "x86-64 with AVX-512; int8 is widened to 16 bits",
-        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512, _VPMADDUBSW_512), _NATIVE,
+        X86, "x86-64", _AVX512, 64, 32, (_VPMADDWD_512, _VPMADDUBSW_512), _SCALING,
         smallest_masked=1,
     ),
     Target(
@@ -96,13 +97,13 @@ _INTEGER_TARGETS = (
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
-        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512, _SWAPPED_512), _NATIVE,
+        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512, _SWAPPED_512), _SCALING,
         smallest_masked=1,
     ),
     Target(
         "amx", "x86-64 with tile registers, for int8 and bfloat16",
         X86, "x86-64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8", "amx-bf16"), 64, 32,
-        (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _NATIVE, Caches(48 * 1024, 2048 * 1024),
+        (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _SCALING, Caches(48 * 1024, 2048 * 1024),
         smallest_masked=1, proven=False,
     ),
     Target(

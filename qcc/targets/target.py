@@ -50,7 +50,7 @@ class Target:
 
     native: frozenset[str] = frozenset()
     """Which of these are single instructions: "fma", "round" (in all four directions), "f16" and
-    "bf16" (casts from and to float32), "fast_exp2" and "fast_reciprocal". `expand-math` does
+    "bf16" (casts from and to float32), and the optional functions. `expand-math` does
     without the others."""
 
     caches: Caches = Caches()

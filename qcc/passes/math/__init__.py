@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from qcc.core.dtypes import F32, F64
+from qcc.core.functions import FUNCTIONS
 from qcc.dialects import module
 from qcc.dialects.base import expect
 from qcc.dialects.builder import Builder
@@ -62,6 +63,6 @@ def _apply(name: str, inputs: list[Value]) -> Value:
             return where(x <= inputs[1] if name == "maximum" else x >= inputs[1], inputs[1], x)
     if name in ROUNDINGS and "round" not in x.native:
         return ROUNDINGS[name](x)
-    optional = name == "fma" or name.startswith("fast_")
+    optional = name == "fma" or FUNCTIONS[name].optional
     expect(not optional or name in x.native, f"this target has no {name}")
     return FORMULAS[name](*inputs) if name in FORMULAS else x.apply(name, *inputs[1:])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.polynomial import Polynomial
 
 from qcc.core.dtypes import F32, FLOATS, I32
 from qcc.passes.math import polynomials
@@ -36,14 +37,21 @@ def _exp2(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
     return (x - (rounded - magic)).polynomial(coefficients), (rounded.bits << 23).view(F32)
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
-    """The integer n and the small p for which e^x is 2^n (1 + p)."""
+def _scaled_exp2(x: Value, coefficients: tuple[float, ...]) -> Value:
+    """2^x for any x, where the target has "scale". The fraction is in [0, 1), so the polynomial
+    is moved there."""
+    moved = Polynomial(coefficients)(Polynomial([-0.5, 1])) * math.sqrt(2)
+    return x.apply("fraction").polynomial(moved.coef.tolist()).apply("scale", x)
+
+
+def _reduce(x: Value) -> tuple[Value, Value, Value]:
+    """The integer n, as a float and as it is, and the small p for which e^x is 2^n (1 + p)."""
     magic, (high, low) = _rounder(x), _LN2[x.dtype.itemsize]
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
     r = n.fma(-low, n.fma(-high, x))
     taylor = [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)]
-    return rounded.bits - x.like(magic).bits, (r * r).fma(r.polynomial(taylor), r)
+    return n, rounded.bits - x.like(magic).bits, (r * r).fma(r.polynomial(taylor), r)
 
 
 def _power_of_two(n: Value, like: Value) -> Value:
@@ -53,7 +61,9 @@ def _power_of_two(n: Value, like: Value) -> Value:
 
 def exp(x: Value) -> Value:
     limit = 110 if x.dtype == F32 else 760
-    n, p = _reduce(x.at_least(-limit).at_most(limit))
+    whole, n, p = _reduce(x.at_least(-limit).at_most(limit))
+    if x.dtype == F32 and "scale" in x.native:
+        return (p + 1).apply("scale", whole)
     half = n >> 1  # in two steps, the scaling reaches both subnormal numbers and infinity
     return (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
@@ -78,6 +88,8 @@ def _logistic(top: Value, u: Value, coefficients: tuple[float, ...]) -> Value:
     """`top / (1 + 2^u)` in float32. Where 2^u overflows, the quotient is rightly 0."""
     if {"fast_exp2", "fast_reciprocal"} <= u.native:
         return top * (u.apply("fast_exp2") + 1).apply("fast_reciprocal")
+    if "scale" in u.native:  # the bound keeps out subnormal numbers, which are slow
+        return top / (_scaled_exp2(u.at_least(-64), coefficients) + 1)
     mantissa, scale = _exp2(u.at_least(-64).at_most(128), coefficients)
     return top / mantissa.fma(scale, 1)
 
@@ -104,7 +116,7 @@ def tanh(x: Value) -> Value:
     if x.dtype == F32:
         large = 1 - _logistic(x.like(2), a * (2 * _LOG2_E), polynomials.EXP2)
         return where(a < 0.55, a * (a * a).polynomial(polynomials.TANH), large).with_sign_of(x)
-    n, p = _reduce(a + a)
+    _, n, p = _reduce(a + a)
     scale = _power_of_two(n, x)
     less_one = scale.fma(p, scale - 1)
     return (less_one / (less_one + 2)).with_sign_of(x)
@@ -138,18 +150,21 @@ def gelu(x: Value) -> Value:
         a = abs(x).at_most(40)
         return x.at_least(0) - a * 0.5 * _erfc(a * math.sqrt(0.5))
     a = abs(x).at_most(6)
-    mantissa, scale = _exp2(a.polynomial(polynomials.LOG2_NORMAL_TAIL), polynomials.EXP2_SHORT)
-    return (where(a < 6, a, 0) * -mantissa).fma(scale, x.at_least(0))
+    tail, weight = a.polynomial(polynomials.LOG2_NORMAL_TAIL), where(a < 6, a, 0)
+    if "scale" in x.native:
+        return (-weight).fma(_scaled_exp2(tail, polynomials.EXP2_SHORT), x.at_least(0))
+    mantissa, scale = _exp2(tail, polynomials.EXP2_SHORT)
+    return (weight * -mantissa).fma(scale, x.at_least(0))
 
 
 def maximum(a: Value, b: Value) -> Value:
-    larger = where(a <= b, b, a)  # `a`, if either is NaN
-    return where(b.is_nan, b, larger) if a.dtype in FLOATS else larger
+    larger = where(a > b, a, b)  # `b`, if either is NaN, as x86's own instruction has it
+    return where(a.is_nan, a, larger) if a.dtype in FLOATS else larger
 
 
 def minimum(a: Value, b: Value) -> Value:
-    smaller = where(b <= a, b, a)
-    return where(b.is_nan, b, smaller) if a.dtype in FLOATS else smaller
+    smaller = where(a < b, a, b)
+    return where(a.is_nan, a, smaller) if a.dtype in FLOATS else smaller
 
 
 def hf32(x: Value) -> Value:
