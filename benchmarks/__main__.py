@@ -8,8 +8,8 @@ from pathlib import Path
 from qcc import targets
 
 PARTS = {
-    "int8": "int8_layer", "quantized": "quantized", "floats": "floats", "spectral": "spectral",
-    "models": "models", "older": "older_cpus", "shipping": "shipping",
+    "int8": "int8_layer", "sweep": "sweep", "quantized": "quantized", "floats": "floats",
+    "spectral": "spectral", "models": "models", "older": "older_cpus", "shipping": "shipping",
 }  # fmt: skip
 
 

@@ -31,13 +31,15 @@ class Layer:
         y = self.x.astype(np.float64) @ self.w * self.w_scale * self.x_scale + self.bias
         return 0.5 * y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
 
-    def compile(self, threads, schedule=None, target="host"):
+    def source(self):
         def layer(x, x_scale):
             y = (x @ self.w).astype("float32") * self.w_scale * x_scale[:, None] + self.bias
             return qcc.gelu(y, approximate="tanh")
 
-        specs = qcc.Spec(("m", len(self.w)), "int8"), qcc.Spec(("m",), "float32")
-        return qcc.compile(layer, *specs, threads=threads, schedule=schedule, target=target)
+        return layer, qcc.Spec(("m", len(self.w)), "int8"), qcc.Spec(("m",), "float32")
+
+    def compile(self, threads, schedule=None, target="host"):
+        return qcc.compile(*self.source(), threads=threads, schedule=schedule, target=target)
 
     def qcc(self, threads, **options):
         program, scales = self.compile(threads, **options), np.full(len(self.x), self.x_scale)
@@ -110,11 +112,11 @@ def faster_form(make, layer, threads):
     return make(layer, threads, min(seconds, key=seconds.get))
 
 
-def against_peers(shapes, threads=1):
+def against_peers(shapes):
     peers, rows, ratios = PEERS, [], []
     for m, k, n in shapes:
         layers = {"same": Layer(m, k, n), "full": Layer(m, k, n, largest=127)}
-        calls = {peer: faster_form(make, layers["same"], threads) for peer, make in peers.items()}
+        calls = {peer: faster_form(make, layers["same"], 1) for peer, make in peers.items()}
         calls, loops = checked(layers["same"], calls) | {"read": limits.reader(k * n)}, {}
         for name, layer in layers.items():
             own, loops[name] = _with_limits(layer)

@@ -18,6 +18,7 @@ import numpy as np, qcc
 qcc.load("layer.qcc")(np.ones((4, 768), np.int8), np.ones(4, np.float32))
 print(time.perf_counter() - start)
 """
+IMPORT = "import time; start = time.perf_counter(); import qcc; print(time.perf_counter() - start)"
 COMPILE = """
 import time, numpy as np, qcc
 w = np.random.default_rng(0).integers(-128, 128, (768, 3072), dtype=np.int8)
@@ -68,6 +69,7 @@ def report():
         seconds, megabytes = best_in_new_processes(EXPORT, folder, runs=1)
         ratio = _exported_over_in_process(program, layer.x, Path(folder))
         rows = [
+            ["`import qcc`", f"{best_in_new_processes(IMPORT, folder)[0]:.2f} s"],
             [
                 "Importing, loading and a first call",
                 f"{best_in_new_processes(LOAD, folder)[0]:.2f} s",

@@ -4,7 +4,7 @@ cached or saved code does not."""
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -106,7 +106,7 @@ class Recipe:
             "origins": text.origins(source),
             "constants": [constant.name for constant in constants],
             "target": target.name,
-            "caches": [target.caches.l1, target.caches.l2],
+            "caches": astuple(target.caches),
             "schedule": self.schedule.kernels,
         }
         return Container(table, [constant.array for constant in constants])

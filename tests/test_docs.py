@@ -42,7 +42,8 @@ def test_the_op_reference_is_current():
 
 
 @pytest.mark.parametrize(
-    ("name", "listed"), [("onnx.md", OPERATORS), ("architecture.md", PASSES), ("targets.md", TARGETS)]
+    ("name", "listed"),
+    [("onnx.md", OPERATORS), ("architecture.md", PASSES), ("targets.md", TARGETS)],
 )
 def test_nothing_is_left_out(name, listed):
     assert [item for item in listed if f"`{item}`" not in PAGES[name]] == []
@@ -52,4 +53,7 @@ def test_links_lead_somewhere():
     for text in PAGES.values():
         for page, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md)#?([\w-]*)\)", text):
             headings = re.findall(r"^#+ (.*)", PAGES[page], re.M)
-            assert anchor in ["", *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings)]
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
+            ]

@@ -103,7 +103,7 @@ def test_bench(capsys):
     assert "Of the limit" in printed(capsys, "bench", *SOURCE, "--roofline", "r.svg")
     report = json.loads(printed(capsys, "bench", *SOURCE, "--size", "m=100", "--json"))
     rows = {row["kernel"]: row for row in report["kernels"]}
-    assert rows["kernel1_wide"]["operations"] == 2 * 100 * 40 * 48
+    assert rows.get("kernel1_wide", rows.get("kernel1"))["operations"] == 2 * 100 * 40 * 48
     assert all(row["launches"] == 1 and row["seconds"] > 0 for row in rows.values())
     assert len(ElementTree.parse("r.svg").findall(".//{*}circle")) == len(rows)
 

@@ -106,3 +106,29 @@ def test_small_constant_weights_allow_a_longer_sum(cpu):
     a, w = np.full((2, 200_000), -128, np.int8), np.full((3, 200_000), -80, np.int8)
     result = qcc.compile(lambda x: x @ w.T, a, target=cpu)(a)
     assert result.tolist() == [[200_000 * 128 * 80] * 3] * 2
+
+
+@pytest.mark.seeds(len(CPUS))
+def test_few_rows_read_transposed_weights_in_place(seed, random):
+    target, kinds = CPUS[seed % len(CPUS)], [pick(random, ["int8", "uint8"]) for _ in "ab"]
+    k = pick(random, [128, 1152, 8448])
+    specs = (qcc.Spec((rows, k), kind) for rows, kind in zip("mn", kinds, strict=True))
+    program = qcc.compile(lambda a, b: a @ b.T, *specs, target=target)
+    assert "tile.fold" in program.ir("tile")
+    for m, n in ((1, 70), (3, 2), (7, 9), (30, 5)):
+        a, b = integers(random, (m, k), kinds[0]), integers(random, (n, k), kinds[1])
+        assert_same_bits(call_fenced(program, a, b), product(a, b.T))
+
+
+@pytest.mark.parametrize("tile", [(1, 1, 8), (3, 5, 16)])
+def test_a_turned_atom_by_schedule_at_every_level(tile, random, tmp_path):
+    a, b = integers(random, (4, 37)), integers(random, (7, 37))
+    options = {"atom": targets.find("generic").atoms[-1].name, "tile": tile}
+    schedule = qcc.Schedule({"*": {"wide": options}})
+    program = qcc.compile(lambda a, b: a @ b.T, a, b, target="generic", schedule=schedule)
+    program.dump(tmp_path)
+    assert_same_bits(call_fenced(program, a, b), product(a, b.T))
+    for stage in ("10-tile", "19-outline"):
+        assert_same_bits(qcc.evaluate(tmp_path / f"{stage}.mlir", a, b), product(a, b.T))
+    with pytest.raises(qcc.Error, match="no packed weights"):
+        qcc.compile(lambda a: a @ b.T, a, target="generic", schedule=schedule)

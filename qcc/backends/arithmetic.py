@@ -68,7 +68,7 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
         scalars = f.elements(inputs[0])
         return f.vector([f.call("float", _SCALAR_INTRINSICS[name], x) for x in scalars])
     if name in _AVX512_INTRINSICS:
-        return _on_whole_vectors(f, *_AVX512_INTRINSICS[name], inputs)
+        return _on_whole_vectors(f, inputs, *_AVX512_INTRINSICS[name])
     if name == "neg":
         return f.emit(inputs[0].type, f"fneg {inputs[0]}")
     if name in ("eq", "ne", "lt", "le"):
@@ -76,7 +76,7 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
     return f.binary(f"f{name}", *inputs)
 
 
-def _on_whole_vectors(f: Function, name: str, options: Values, inputs: Values) -> Value:
+def _on_whole_vectors(f: Function, inputs: Values, name: str, options: Values) -> Value:
     """For an intrinsic that takes exactly 16 lanes, and then a mask and a rounding mode."""
     lanes, whole = llvm.split(inputs[0].type)[0], llvm.vector(16, "float")
     unmasked = Value(whole, "zeroinitializer"), Value("i16", "-1"), llvm.i32(4)
@@ -226,7 +226,8 @@ def _spelled_out(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) ->
     """An atom that has no instruction, as the products and sums that its layouts describe. Every
     thread must hold what its own sums need, in the same places as the first."""
     m, n = (axis[0].reshape(-1, 1) for axis in atom.layouts[2].positions())
-    depth, k, dtype = atom.shape[2], np.arange(atom.shape[2]), atom.dtypes[2]
+    k, dtype = np.arange(atom.shape[2]).reshape(len(m) if atom.base else 1, -1), atom.dtypes[2]
+    depth = k.shape[1]
     factors: list[Value] = []
     for side, (operand, wanted) in enumerate(((lhs, (m, k)), (rhs, (k, n)))):
         layout, lane = atom.layouts[side], np.full(atom.operand_shapes[side], -1)

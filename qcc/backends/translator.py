@@ -111,9 +111,7 @@ class Translator:
 
     def _apply(self, op: pointwise.ApplyOp) -> Value:
         name = op.FUNCTION.name
-        expect(
-            not op.FUNCTION.optional or name in self.target.native, f"the target has no {name}"
-        )
+        expect(not op.FUNCTION.optional or name in self.target.native, f"the target has no {name}")
         return arithmetic.apply(self.f, name, dtype_of(op.inputs[-1]), self.inputs(op))
 
     def _cast(self, op: pointwise.CastOp) -> Value:

@@ -273,6 +273,24 @@ class ContractOp(Op):
         expect(self.acc.type == self.result.type, "the result has the accumulator's type")
 
 
+@irdl_op_definition
+class FoldOp(Op):
+    """Completes the sums of an atom that leaves a part of each in every lane.
+
+    %sum = tile.fold %parts : !tile.tile<4x4xi32, L0C>
+    """
+
+    name = "tile.fold"
+    parts = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% :"
+
+    def check(self) -> None:
+        old, new = tile_of(self.parts), tile_of(self.result)
+        expect((old.dtype, old.shape) == (new.dtype, new.shape), "only the layout may change")
+
+
 def enclosing_kernel(op: Operation) -> ParallelOp | None:
     parent = op.parent_op()
     while parent is not None and not isinstance(parent, ParallelOp):
@@ -295,5 +313,5 @@ def overhang(
 
 OPS: list[type[Op]] = [
     ParallelOp, CallOp,
-    AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp,
+    AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp, FoldOp,
 ]  # fmt: skip

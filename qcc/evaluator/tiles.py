@@ -102,4 +102,5 @@ HANDLERS: Handlers = {
     tile.MaskOp: _mask,
     tile.PrefetchOp: lambda m, op: None,
     tile.ContractOp: _contract,
+    tile.FoldOp: lambda m, op: m[op.parts],
 }

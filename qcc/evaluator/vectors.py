@@ -106,6 +106,9 @@ def _mma(machine: Machine, op: vec.MmaOp) -> Array:
         fragments = _whole(machine, value).reshape(-1, atom.threads, lanes_of(value))
         matrices.append(np.empty((len(fragments), *shape), fragments.dtype))
         matrices[-1][:, *layout.positions()] = fragments
+    if atom.base:  # each lane takes its own stretch of the depth
+        lhs, rhs = (matrix.reshape(lanes_of(op.result), 1, -1) for matrix in matrices)
+        return machine[op.acc] + multiply(lhs, rhs.mT, dtype_of(op.result)).reshape(1, -1)
     product = multiply(matrices[0], matrices[1], dtype_of(op.result))
     return machine[op.acc] + product[:, *atom.layouts[2].positions()].reshape(machine.threads, -1)
 

@@ -72,6 +72,14 @@ def plan(
         and (stores or any(s[n] != 0 for s in (strides, *slopes)))
     ]
     length, along = count([digits[n] for n in run]), digits[run[0]].axis if run else None
+    where, steps = _where(layout, digits, run + others), [strides[n] for n in others]
+    if not margins and all(v is None for v in valid) and all(s is not None for s in steps):
+        offsets = [offset.substitute(_at(origin, [], []))]  # the usual case, with no substitutions
+        for n, step in zip(others, cast(list[Expr], steps), strict=True):
+            offsets += [
+                start + step * value for value in range(1, digits[n].size) for start in offsets
+            ]
+        return Access([Run(start, None) for start in offsets], length, where)
     runs: list[Run] = []
     for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
         start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
@@ -81,7 +89,7 @@ def plan(
             limits.append((margin.substitute(start) + 1) * (1 if falls else length))
         limits = [limit for limit in limits if not at_most(length, limit)]
         runs.append(Run(offset.substitute(start), reduce(minimum, limits) if limits else None))
-    return Access(runs, length, _where(layout, digits, run + others))
+    return Access(runs, length, where)
 
 
 def _is_a_prefix(

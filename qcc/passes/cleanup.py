@@ -5,7 +5,6 @@ there are. The schedulers of LLVM and ptxas mostly keep the order that they are 
 """
 
 from collections import Counter
-from functools import cache
 from itertools import combinations, count, groupby, starmap
 from typing import cast
 

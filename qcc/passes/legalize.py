@@ -46,6 +46,7 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
     options = [settings.schedule.options(op.label.data, v, contracts=True) for v in VARIANTS]
     asked = {given["atom"] for given in options if "atom" in given}
+    asked = {settings.target.atom(name).base or name for name in asked}
     if len(asked) > 1:  # the operands are prepared for the largest
         asked = {max(sorted(asked), key=lambda name: math.prod(settings.target.atom(name).shape))}
     asked = asked or {c.atom.data for c in op.contractions if c.atom}

@@ -90,6 +90,8 @@ class _Vectorizer(Cloner):
             self.define(op.results, self._mask(op))
         elif isinstance(op, tile.ContractOp):
             self.define(op.results, self._contract(op))
+        elif isinstance(op, tile.FoldOp):
+            self.define(op.results, self._fold(op))
         elif isinstance(op, tile.PrefetchOp):
             self._prefetch(op)
         elif isinstance(op, tile.GuardedOp):
@@ -324,6 +326,17 @@ class _Vectorizer(Cloner):
                 mma = self.builder.make(vec.MmaOp, [*values, old], [old.type], atom=op.atom.data)
                 sums[acc[m, n]] = named(mma.result, op.result.name_hint)
         return sums
+
+    def _fold(self, op: tile.FoldOp) -> Values:
+        """Each round adds neighbouring lanes, of all the registers laid end to end."""
+        values, layout = self.registers[op.parts], _layout(op.result)
+        lanes, count_ = lanes_of(values[0]), len(values)
+        for left in (count_ * lanes >> n for n in range(1, lanes.bit_length())):
+            rows = 2 * np.arange(left + -left % lanes).clip(max=left - 1).reshape(-1, lanes)
+            pairs = [[self._gather(values, row + n) for n in (0, 1)] for row in rows]
+            values = [self.builder.apply("add", *pair) for pair in pairs]
+        places = _register_grid(_layout(op.parts))[*layout.positions()]
+        return [self._gather(values, row) for row in places.reshape(count(layout.register), -1)]
 
     def _prefetch(self, op: tile.PrefetchOp) -> None:
         memory = memory_of(op.buffer)

@@ -1,6 +1,6 @@
 """An atom is one matrix instruction, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcc.core.dtypes import F32, F64, FLOATS, I32, DType
 from qcc.core.layout import Digit, Layout, count, covers, significant
@@ -45,6 +45,10 @@ class Atom:
     default: bool = True
     """Or else only a schedule picks it."""
 
+    base: str | None = None
+    """If it is another atom, turned so that its lanes lie along the depth: that one's name. Each
+    lane then holds a part of the one sum, until `tile.fold` adds them up."""
+
     def __post_init__(self) -> None:
         for layout, shape in zip(self.layouts, self.operand_shapes, strict=True):
             if not covers(layout.digits, shape) or layout.register or layout.warp:
@@ -64,6 +68,7 @@ class Atom:
     def can_replace(self, other: "Atom") -> bool:
         """On operands that were prepared for the other, and with the same bits."""
         finer = not any(b % a for a, b in zip(self.shape, other.shape, strict=True))
+        finer = finer or self.base is not None
         exact = self.dtypes[2] == I32 and self.largest_rhs in (None, other.largest_rhs)
         return self == other or (finer and exact and self.dtypes == other.dtypes)
 
@@ -92,6 +97,15 @@ def dot_product(
     scratch = 0 if intrinsic and "acc" in form else 1  # for the product, before it is added
     dtypes = lhs, rhs, lhs if lhs in FLOATS else I32
     return Atom(name, (1, lanes, depth), dtypes, layouts, intrinsic, form, "i32", cycles, scratch)
+
+
+def along_depth(atom: Atom) -> Atom:
+    """A `dot_product` for factors that are both contiguous in depth, and so need no packing."""
+    _, lanes, step = atom.shape
+    digits = Digit(1, lanes * step), Digit(0, lanes * step), Digit(None, lanes)
+    lhs, rhs, acc = (Layout((digit,)) for digit in digits)
+    turned = {"shape": (1, 1, lanes * step), "layouts": (lhs, rhs, acc), "base": atom.name}
+    return replace(atom, name=f"{atom.name}.dot", default=False, **turned)
 
 
 def matrix_product(

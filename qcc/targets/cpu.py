@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 from qcc.core.dtypes import BF16, I8, I16, I32, U8
-from qcc.targets.atom import dot_product, matrix_product, multiply_adds
+from qcc.targets.atom import along_depth, dot_product, matrix_product, multiply_adds
 from qcc.targets.target import Caches, Target
 
 _SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
@@ -120,7 +120,11 @@ _INTEGER_TARGETS = (
     ),
 )  # fmt: skip
 
-CPU_TARGETS = tuple(
-    replace(target, atoms=target.atoms + multiply_adds(target.vector_bytes, "fma" in target.native))
-    for target in _INTEGER_TARGETS
-)
+
+def _with_derived_atoms(target: Target) -> Target:
+    turned = (along_depth(a) for a in target.atoms if a.shape[0] == 1 and not a.largest_rhs)
+    floats = multiply_adds(target.vector_bytes, "fma" in target.native)
+    return replace(target, atoms=(*target.atoms, *floats, *turned))
+
+
+CPU_TARGETS = tuple(map(_with_derived_atoms, _INTEGER_TARGETS))

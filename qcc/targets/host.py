@@ -74,7 +74,8 @@ def caches(default: Caches) -> Caches:
                 sizes[level] = int(size[:-1]) * 1024
     except (OSError, ValueError):
         return default
-    return Caches(sizes.get("1") or default.l1, sizes.get("2") or default.l2)
+    l1, l2 = sizes.get("1") or default.l1, sizes.get("2") or default.l2
+    return Caches(l1, l2, follows_streams="sse4a" in features())  # only AMD has that feature
 
 
 def usable_cores(root: Path = Path("/")) -> int:

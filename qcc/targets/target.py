@@ -13,6 +13,8 @@ class Caches:
     l1: int = 32 * 1024
     l2: int = 1024 * 1024
     line: int = 64
+    follows_streams: bool = False
+    """Whether the hardware prefetches a stream so well that software only gets in its way."""
 
 
 @dataclass(frozen=True)

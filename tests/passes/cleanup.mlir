@@ -20,3 +20,29 @@ builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
 // CHECK-NEXT: %s =
 // CHECK-NEXT: %c =
 // CHECK-NEXT: vec.store %s
+
+// -----
+
+// Results take turns to be stored, and a crowded block is computed one vector at a time.
+builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
+  func.func @f(%x: !tile.buffer<f32[16]>, %y: !tile.buffer<f32[40]>, %z: !tile.buffer<f32[16]>) attributes {qcc.inputs = ["x"]} {
+    tile.parallel "kernel0" (%task in 1) {
+      %a = vec.load %x[0] : vector<8xf32>
+      %b = vec.load %x[8] : vector<8xf32>
+      %c = vec.neg %a : vector<8xf32>
+      %d = vec.neg %b : vector<8xf32>
+      vec.store %a to %y[0]
+      vec.store %b to %y[8]
+      vec.store %b to %y[16]
+      vec.store %b to %y[24]
+      vec.store %b to %y[32]
+      vec.store %c to %z[0]
+      vec.store %d to %z[8]
+    }
+    func.return
+  }
+}
+// CHECK:      vec.store %a to %y[0]
+// CHECK-NEXT: %c =
+// CHECK-NEXT: vec.store %c to %z[0]
+// CHECK-NEXT: %b =

@@ -1,5 +1,7 @@
 """Records a schedule on each kernel: the user's options, completed by the cost model."""
 
+from dataclasses import replace
+
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.core.errors import InvalidValue
@@ -33,14 +35,22 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     if not contracts and set(asked) - {"wide"}:
         raise InvalidValue(f"schedule of {problem.name}: with no contraction, it is only `wide`")
     usual = {"small", "medium"} if settings.target.device and rows is None else {"small"}
-    wanted = {"wide", *asked, *(usual if contracts else ())}
+    wanted = {"wide", *asked, *(usual if contracts and problem.columns != 1 else ())}
     chosen = {v: _options(problem, v, given[v]) for v in VARIANTS if v in wanted}
+    if chosen.keys() == {"small", "wide"} and not asked and _are_alike(*chosen.values()):
+        del chosen["small"]
     if rows is None:
         return (("wide", chosen["wide"]),) if problem.threads else tuple(chosen.items())
     # One variant will do. If the user spoke of only one, and set no limit, it is that one.
     fitting = next(v for v, o in chosen.items() if o.max_rows is None or rows <= o.max_rows)
     variant = asked[0] if len(asked) == 1 and "max_rows" not in given[asked[0]] else fitting
     return ((variant, chosen[variant]),)
+
+
+def _are_alike(small: Options, wide: Options) -> bool:
+    """Whether a variant for few rows would only double the code."""
+    block = wide.block[0], *small.block[1:]
+    return replace(small, block=block, max_rows=None, lookahead=wide.lookahead) == wide
 
 
 def _options(problem: Problem, variant: str, given: Given) -> Options:

@@ -34,15 +34,53 @@ _STAGED_COLUMNS = 512
 def complete(problem: Problem, variant: str, options: Given) -> None:
     if problem.atom is None:
         _pointwise(problem, options)
+    elif turned := _turned(problem, problem.atom, variant, options):
+        _dot_products(problem.using(turned.name), turned, variant, options)
     elif _is_tiny(problem, problem.atom):
         _tiny_contraction(problem, problem.atom, options)
     else:
         _variant(problem, problem.atom, variant, options)
 
 
+def _turned(problem: Problem, atom: Atom, variant: str, options: Given) -> Atom | None:
+    """Rearranging run-time weights takes longer than a few rows do, or than one column."""
+    turned = [a for a in problem.target.atoms if a.base and a.can_replace(atom)]
+    if options.keys() & {"atom", "tile", "block", "stage", "epilogue"}:
+        return next((a for a in turned if a.name == options.get("atom")), None)
+    plain = not (problem.packed or problem.group or problem.converted or problem.threads)
+    few = problem.columns == 1 or (variant == "small" and not problem.row_major)
+    if not (turned and plain and few):
+        return None
+    step, masks = turned[0].shape[2], problem.target.smallest_masked == 1
+    suits = all(
+        estimate(d) >= 2 * step and (masks or d.divisor % step == 0) for d in problem.depths
+    )
+    return turned[0] if suits else None
+
+
+def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
+    """A few rows of each factor are read from end to end."""
+    depth, across = max(map(estimate, problem.depths)), min(4, estimate(problem.columns))
+    down = min(4, (problem.target.registers - 2 - atom.scratch_registers) // across - 1)
+    best = dividing((down, across, atom.shape[2]), atom.shape, options.get("block"))
+    tile = options.setdefault("tile", best)
+    options.setdefault("atom", atom.name)
+    spills = options.setdefault("epilogue", (1, tile[1])) is not None
+    options.setdefault("edges", "shrink" if spills and across > 1 else "mask")
+    if variant != "wide":  # each sum is folded, which deep ones repay over more rows
+        options.setdefault("max_rows", down * max(2, min(depth // 512, 6)))
+    rows, columns = (
+        multiple(24 * spills, tile[0]),
+        multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns)),
+    )
+    options.setdefault("block", (rows, columns, multiple(2**24, tile[2], max(depth, 8192))))
+
+
 def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
     """With few rows, an atom of one row wastes less. It must keep to the other's packed panels."""
-    others = [a for a in problem.target.atoms if a.shape[0] == 1 and a.can_replace(atom)]
+    others = [
+        a for a in problem.target.atoms if a.default and a.shape[0] == 1 and a.can_replace(atom)
+    ]
     if (
         atom.shape[0] > 1
         and others
@@ -174,7 +212,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         lone = problem.row_major or (in_place and problem.prologue[1] > 1)
         most = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
         block = multiple(block[0], tile[0], most), *block[1:]
-        if problem.packed and not options["stage"]:
+        if problem.packed and not (options["stage"] or problem.target.caches.follows_streams):
             options.setdefault(
                 "prefetch", max(1, int(_PREFETCH_BYTES / problem.weight_bytes / tile[1]))
             )

@@ -125,6 +125,8 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
     block, tile = options.block, options.tile
     require(_divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
     require(block[2] % (problem.group or 1) == 0, f"a block holds whole groups, of {problem.group}")
+    in_place = not (problem.packed or problem.group or options.stage)
+    require(in_place or not atom.base, f"{atom.name} takes no packed weights, groups or stage")
     pairs = problem.nibbles and not problem.target.device
     require(
         not pairs or tile[1] % (2 * atom.shape[1]) == 0,

@@ -200,8 +200,15 @@ class ContractionNest(Nest):
             op = self.builder.make(tile.ContractOp, [*operands, *sums], [sums[0].type], **fields)
             return [named(op.result, "acc")]
 
-        sums = self.builder.loop("k", whole, partial(add, first, unrolled), sums)
-        return self.builder.loop("k", rest, partial(add, first + whole * unrolled, unit), sums)
+        def run(sums: Values) -> Values:
+            sums = self.builder.loop("k", whole, partial(add, first, unrolled), sums)
+            return self.builder.loop("k", rest, partial(add, first + whole * unrolled, unit), sums)
+
+        if not self.atom.base or depth == 0:
+            return run(sums)
+        parts = run(self._zeros(contraction, step.height))
+        folded = self.builder.make(tile.FoldOp, parts, [parts[0].type]).result
+        return [self.builder.apply("add", sums[0], named(folded, "acc"))]
 
     def _pieces(self, valid: Expr, size: int, piece: int) -> Expr:
         if size == piece or at_most(size, valid) or valid.divisor % size == 0:
