@@ -200,8 +200,9 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         ("lhs",) * gathers + ("rhs",) * bool(converts or (problem.widened and atom.registers)),
     )
     lanes = problem.lanes
-    width = math.gcd(tile[1], lanes * _VECTORS_IN_FLIGHT)
-    height = 1 if small else math.gcd(tile[0], lanes * _VECTORS_IN_FLIGHT // width)
+    most = lanes * _VECTORS_IN_FLIGHT
+    width = tile[1] if tile[1] <= most else math.gcd(tile[1], most)
+    height = 1 if small else math.gcd(tile[0], most // width)
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
     block = _cache_block(problem, atom, tile, small)
@@ -210,8 +211,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     if small:
         # Each tile of rows would convert the weights again, or fetch them from far apart.
         lone = problem.row_major or (in_place and problem.prologue[1] > 1)
-        most = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
-        block = multiple(block[0], tile[0], most), *block[1:]
+        rows = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
+        block = multiple(block[0], tile[0], rows), *block[1:]
         if problem.packed and not (options["stage"] or problem.target.caches.follows_streams):
             options.setdefault(
                 "prefetch", max(1, int(_PREFETCH_BYTES / problem.weight_bytes / tile[1]))
@@ -238,8 +239,23 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
         # The running totals need registers too.
         return _GROUPED_ROWS * m, 2 * n, math.gcd(problem.group, 8 * k)
     down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, fewest))
+    if problem.packed and m == 1 and problem.columns.constant:
+        down, across = _least_padded(
+            (down, across), free, -(-problem.columns.constant // n), fewest
+        )
     # Unrolled, LLVM overlaps the steps, and has no register left for a second product.
     return down * m, across * n, k * (1 if atom.scratch_registers or m > 1 else _UNROLL)
+
+
+def _least_padded(usual: tuple[int, int], free: int, vectors: int, step: int) -> tuple[int, int]:
+    """A narrower tile loads more for each atom, but may waste less in the last panel."""
+
+    def cost(tile: tuple[int, int]) -> float:
+        padded = -(-vectors // tile[1]) * tile[1]
+        return padded * (1 + (1 / tile[0] + 1 / tile[1]) / 4) * (1 if tile == usual else 1.02)
+
+    widths = range(step, usual[1], step)
+    return min([usual, *((min(free // a - 1, _MAX_TILE_ROWS), a) for a in widths)], key=cost)
 
 
 def _cache_block(

@@ -160,9 +160,10 @@ class Factor:
             count, whole = step.panel.rows.count, self.block_depth(step.block)
             following = let("following", minimum(start + whole * width, memory.elements - 1))
             more = minimum(count - 1, maximum(memory.elements - following - 16 * width, 0))
-            pace = let("pace", (count + width * depth - 1) // count * minimum(more, 1))
-            done = step.number * ceildiv(whole, depth) + k // depth
             size = options.lookahead * self.nest.problem.target.caches.line
+            share = minimum((count + width * depth - 1) // count, size // item)
+            pace = let("pace", share * minimum(more, 1))
+            done = step.number * ceildiv(whole, depth) + k // depth
             self.nest.prefetch(buffer, [following + done * pace], size, level=2)
 
 
