@@ -44,11 +44,9 @@ def exact_cases(largest):
         ]
         yield f"{left} @ {right}, all run-time", matmul, specs, inputs
     for number in range(6):
-        w, before, after = (
-            integers(random, (100, 72)),
-            graphs.prologue(random, 100),
-            graphs.epilogue(random, 72),
-        )
+        w = integers(random, (100, 72))
+        before = graphs.prologue(random, 100)
+        after = graphs.epilogue(random, 72)
         inputs = [
             integers(random, (90, 100)),
             *(random.normal(size=(90, n)).astype("f4") for n in (1, 72)),
@@ -136,10 +134,8 @@ def _checks(options, largest):
         results = qcc.compile(lambda x: [f(x) for f in ABSOLUTE + RELATIVE], x, **options)(x)
         for function, actual in zip(ABSOLUTE + RELATIVE, results, strict=True):
             expected = function(x.astype("f8") if function in ABSOLUTE else x)
-            absolute, relative = (
-                tolerance * np.maximum(1, abs(expected)),
-                4 * np.spacing(abs(expected)),
-            )
+            absolute = tolerance * np.maximum(1, abs(expected))
+            relative = 4 * np.spacing(abs(expected))
             assert np.all(
                 abs(actual - expected) <= (absolute if function in ABSOLUTE else relative)
             )

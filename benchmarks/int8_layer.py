@@ -125,10 +125,8 @@ def against_peers(shapes):
         theirs = [seconds[peer] for peer in peers]
         ratios.append([min(theirs) / seconds[name, "qcc"] for name in layers])
         for name, ratio in zip(layers, ratios[-1], strict=True):
-            ours, floor = (
-                seconds[name, "qcc"],
-                max(loops[name] * seconds[name, "atom"], seconds["read"]),
-            )
+            ours = seconds[name, "qcc"]
+            floor = max(loops[name] * seconds[name, "atom"], seconds["read"])
             share = f"{floor / ours:.0%}" + " (read)" * (floor == seconds["read"])
             cells += [f"{1e6 * ours:.0f}", f"{ratio:.2f}", share]
         rows.append([f"{m}, {k}, {n}", *(f"{1e6 * s:.0f}" for s in theirs), *cells])

@@ -18,8 +18,8 @@ import time, numpy as np
 start, ids = time.perf_counter(), np.ones((1, 128), np.int64)
 inputs = dict(input_ids=ids, attention_mask=ids, token_type_ids=ids)
 {}
-peak = [line for line in open("/proc/self/status") if "VmHWM" in line][0].split()[1]
-print(time.perf_counter() - start, int(peak) / 1024)
+status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+print(time.perf_counter() - start, *(int(status[key][:-3]) / 1024 for key in ("VmHWM", "RssAnon")))
 """
 
 
@@ -78,9 +78,17 @@ def starting():
             "ONNX Runtime": (ONE_CALL.format(theirs), 3),
         }
         for name, (code, runs) in cases.items():
-            seconds, peak = best_in_new_processes(code, folder, runs)
-            rows.append([name, f"{seconds:.2f}", f"{peak:.0f}"])
-    return table(["From a new process to the first result", "Seconds", "Peak MiB"], rows)
+            seconds, *sizes = best_in_new_processes(code, folder, runs)
+            rows.append([name, f"{seconds:.2f}", *(f"{size:.0f}" for size in sizes)])
+    return table(
+        [
+            "From a new process to the first result",
+            "Seconds",
+            "Peak MiB",
+            "Private MiB, at the end",
+        ],
+        rows,
+    )
 
 
 def growth():

@@ -74,10 +74,8 @@ def _calls(functions, *inputs):
 
 
 def beyond_the_cache():
-    x, w = (
-        RANDOM.integers(-128, 128, (1, 8192), np.int8),
-        RANDOM.integers(-8, 8, (16384, 8192), np.int8),
-    )
+    x = RANDOM.integers(-128, 128, (1, 8192), np.int8)
+    w = RANDOM.integers(-8, 8, (16384, 8192), np.int8)
     narrow = w.astype("int4")
     seconds = race(_calls({8: lambda x: x @ w.T, 4: lambda x: x @ narrow.T}, x))
     ratio = seconds[8] / seconds[4]
@@ -86,10 +84,8 @@ def beyond_the_cache():
 
 def extras():
     x, w = (RANDOM.integers(-128, 128, s, np.int8) for s in ((2, 128, 768), (2, 768, 3072)))
-    scale, zeros = (
-        RANDOM.uniform(1e-4, 2e-4, 3072).astype("f4"),
-        RANDOM.integers(-9, 9, 3072, np.int8),
-    )
+    scale = RANDOM.uniform(1e-4, 2e-4, 3072).astype("f4")
+    zeros = RANDOM.integers(-9, 9, 3072, np.int8)
     forms = {
         "Plain": lambda x: qcc.ops.quant_matmul(x, w[0], scale, out_dtype="float32"),
         "Zero points on both sides": lambda x: (
@@ -111,10 +107,8 @@ def run_time_weights():
     torch.set_num_threads(1)
     rows = []
     for m, k, n in ((1, 4096, 4096), (128, 768, 3072)):
-        x, w = (
-            RANDOM.integers(-128, 128, (m, k), np.int8),
-            RANDOM.integers(-63, 64, (k, n), np.int8),
-        )
+        x = RANDOM.integers(-128, 128, (m, k), np.int8)
+        w = RANDOM.integers(-63, 64, (k, n), np.int8)
         for order, stored, view in (
             ("(k, n)", w, lambda w: w),
             ("(n, k)", w.T.copy(), lambda w: w.T),

@@ -149,10 +149,8 @@ class _Kernel(Translator):
 
     def _bulk_copy(self, op: vec.BulkCopyOp) -> None:
         (slot,), size = op.to.data, op.count * dtype_of(op.source).itemsize
-        source, target = (
-            self.address(op, op.source, op.at.data[0]),
-            self.address(op, op.buffer, slot * op.count),
-        )
+        source = self.address(op, op.source, op.at.data[0])
+        target = self.address(op, op.buffer, slot * op.count)
         signal = self.address(op, op.signals, slot)
         self._in_first_thread(lambda: hopper.copy(self.f, source, target, size, signal))
 

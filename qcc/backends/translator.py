@@ -134,17 +134,13 @@ class Translator:
     def _load(self, op: vec.LoadOp) -> Value:
         dtype, lanes, (offset,) = dtype_of(op.buffer), lanes_of(op.result), op.at.data
         type_ = llvm.vector(lanes, arithmetic.stored(dtype))
-        pointer, align = (
-            self.address(op, op.buffer, offset),
-            self.alignment(op.buffer, offset, lanes),
-        )
+        pointer = self.address(op, op.buffer, offset)
+        align = self.alignment(op.buffer, offset, lanes)
         if op.among:
             pointer = self.f.advance(pointer, self._looked_up(op), arithmetic.stored(dtype))
             align = min(align, self.alignment(op.buffer, op.among.data[1], lanes))
-        first, zeros = (
-            op.first.data[0] if op.first else Expr.of(lanes),
-            Value(type_, "zeroinitializer"),
-        )
+        first = op.first.data[0] if op.first else Expr.of(lanes)
+        zeros = Value(type_, "zeroinitializer")
         if first.constant is not None:
             value = (
                 self._load_part(type_, pointer, first.constant, align)
@@ -185,10 +181,8 @@ class Translator:
         value = self.f.convert(
             "zext", value, llvm.vector(lanes, arithmetic.stored(dtype_of(op.value)))
         )
-        pointer, align = (
-            self.address(op, op.buffer, offset),
-            self.alignment(op.buffer, offset, lanes),
-        )
+        pointer = self.address(op, op.buffer, offset)
+        align = self.alignment(op.buffer, offset, lanes)
         first = op.first.data[0] if op.first else Expr.of(lanes)
         if first.constant is not None:
             if 0 < first.constant < lanes:

@@ -72,10 +72,8 @@ def _check_start(start: bytes, size: int) -> int:
         raise InvalidFile(f"not a saved qcc program: {'wrong signature' if start else 'empty'}")
     if len(start) < _TABLE:
         raise InvalidFile(f"truncated: it has only {size} bytes")
-    (_, version, checksum), (length, _) = (
-        _HEAD.unpack_from(start),
-        _LENGTHS.unpack(start[_HEAD.size :]),
-    )
+    _, version, checksum = _HEAD.unpack_from(start)
+    length, _ = _LENGTHS.unpack(start[_HEAD.size :])
     if version != VERSION:
         advice = "it is from a newer qcc, so upgrade" if version > VERSION else "it is damaged"
         raise InvalidFile(f"format version {version}, and this qcc reads {VERSION}; {advice}")

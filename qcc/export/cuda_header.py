@@ -28,11 +28,9 @@ def text(executable: Executable, offsets: Sequence[int], weight_bytes: int) -> s
 
 class _Writer:
     def __init__(self, executable: Executable, offsets: Sequence[int]):
-        self.executable, self.name, self.signature = (
-            executable,
-            executable.name,
-            executable.signature,
-        )
+        self.executable = executable
+        self.name = executable.name
+        self.signature = executable.signature
         names, count = c_header.c_names(self.signature), len(self.signature.sizes)
         self.arrays = names[: len(names) - count]
         self.sizes = dict(zip(self.signature.sizes, names[len(self.arrays) :], strict=True))

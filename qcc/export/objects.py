@@ -43,10 +43,8 @@ def object_file(
 
 def _move_stub(image: bytearray, offset: int, size: int) -> None:
     """Point the stub's ELF section header at other bytes."""
-    (table,), (step, count) = (
-        struct.unpack_from("<Q", image, 40),
-        struct.unpack_from("<HH", image, 58),
-    )
+    (table,) = struct.unpack_from("<Q", image, 40)
+    step, count = struct.unpack_from("<HH", image, 58)
     for field in range(table + 24, table + step * count, step):  # sh_offset, then sh_size
         start, length = struct.unpack_from("<QQ", image, field)
         if length == len(_STUB) and image.startswith(_STUB, start):

@@ -180,10 +180,8 @@ def _combined(terms: Sequence[Term], needed: str, dtype: DType) -> Term:
     if others[1:]:
         rest = "".join(term.letters for term in others[1:])
         return _combined([_combined(terms[:2], needed + rest, dtype), *others[1:]], needed, dtype)
-    a, b = (
-        _summed(first, needed + others[0].letters, dtype),
-        _summed(others[0], needed + first.letters, dtype),
-    )
+    a = _summed(first, needed + others[0].letters, dtype)
+    b = _summed(others[0], needed + first.letters, dtype)
     letters = "".join(
         dict.fromkeys(c for c in needed + a.letters + b.letters if c in a.letters + b.letters)
     )

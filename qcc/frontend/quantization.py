@@ -189,10 +189,8 @@ def matmul(
     row, column = len(a.shape) == 1, len(b.shape) == 1
     a, b = views.expand_dims(a, 0) if row else a, views.expand_dims(b, 1) if column else b
     shape = shapes.matmul(a.shape, b.shape)
-    x, y = (
-        _zero_point(a_zero_point, "a_zero_point", a, -1),
-        _zero_point(b_zero_point, "b_zero_point", b, -2),
-    )
+    x = _zero_point(a_zero_point, "a_zero_point", a, -1)
+    y = _zero_point(b_zero_point, "b_zero_point", b, -2)
     points = (*_range(x, "a_zero_point"), *_range(y, "b_zero_point"))
     if floats and any(points):
         raise InvalidType(f"zero points go only with integer operands, got {a.dtype}")

@@ -39,10 +39,8 @@ def roofline(report: Report) -> str:
     right, top = (math.floor(math.log10(max(v))) + 1 for v in zip(*dots, *corners, strict=True))
 
     def at(x: float, y: float) -> tuple[float, float]:
-        across, up = (
-            (math.log10(x) - left) / (right - left),
-            (math.log10(y) - bottom) / (top - bottom),
-        )
+        across = (math.log10(x) - left) / (right - left)
+        up = (math.log10(y) - bottom) / (top - bottom)
         return 60 + 640 * across, 400 - 370 * up
 
     parts = [_text(380, 440, "Operations per byte", "middle"), _text(10, 18, "GOPS")]
@@ -56,7 +54,7 @@ def roofline(report: Report) -> str:
     for name, peak in peaks.items():
         roof = [at(start, start * slope), at(peak / slope, peak), at(10**right, peak)]
         parts += [_line(roof, _INK), _text(696, roof[-1][1] - 5, name, "end")]
-    whole = sum(row.seconds for row in rows)
+    whole, labels = sum(row.seconds for row in rows), list[tuple[float, float]]()
     for row, dot in zip(rows, dots, strict=True):
         (x, y), radius = at(*dot), 3 + 9 * math.sqrt(row.seconds / whole)
         parts.append(
@@ -64,8 +62,27 @@ def roofline(report: Report) -> str:
             f"<title>{escape(row.kernel)}</title></circle>"
         )
         if row.seconds > 0.1 * whole:
-            parts.append(_text(x, y + radius + 13, row.kernel, "middle"))
+            below = y + radius + 13
+            while any(abs(x - a) < 90 and abs(below - b) < 14 for a, b in labels):
+                below += 14
+            labels.append((x, below))
+            parts += [
+                _line([(x, y + radius), (x, below - 11)], _FAINT),
+                _text(x, below, row.kernel, "middle"),
+            ]
     return _svg(730, 450, parts)
+
+
+def _edge(source: tuple[int, int], reader: tuple[int, int]) -> str:
+    """One that skips a level goes round the right of the boxes, the wider the longer it is."""
+    (start, above), (end, level) = source, reader
+    top, bottom = 52 + 66 * above, 10 + 66 * level
+    path = f"M{start},{top} C{start},{top + 12} {end},{bottom - 12} {end},{bottom}"
+    if level - above > 1:
+        far = max(start, end) + 125 + 25 * math.log2(level - above)
+        bend = f"C{far:.0f},{top} {far:.0f},{bottom}"
+        path = f"M{start + 115},{top - 14} {bend} {end + 115},{bottom + 14}"
+    return f'<path d="{path}" fill="none" stroke="{_PLAIN}" opacity="0.6"/>'
 
 
 def kernel_graph(kernels: Sequence[Kernel]) -> str:
@@ -91,14 +108,9 @@ def kernel_graph(kernels: Sequence[Kernel]) -> str:
         sources = {places[buffer] for buffer in item.reads if buffer in places}
         level = 1 + max((above for _, above in sources), default=0)
         functions = dict.fromkeys(name for stage in item.stages for name in stage.functions)
-        x, _ = place = box(
+        place = box(
             level, item.label, ", ".join(functions), _PLAIN if item.products == 0 else _PRODUCT
         )
         places |= dict.fromkeys(item.writes, place)
-        for start, above in sorted(sources):
-            top, bottom, bend = 52 + 66 * above, 10 + 66 * level, 190 * (level - above > 1)
-            edges.append(
-                f'<path d="M{start},{top} C{start + bend},{top + 20} {x + bend},{bottom - 20} '
-                f'{x},{bottom}" fill="none" stroke="{_PLAIN}"/>'
-            )
-    return _svg(250 * max(taken.values(), default=1) + 60, 66 * (len(taken) + 1), edges + boxes)
+        edges += [_edge(source, place) for source in sorted(sources)]
+    return _svg(250 * max(taken.values(), default=1) + 160, 66 * (len(taken) + 1), edges + boxes)

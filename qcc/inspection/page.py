@@ -5,10 +5,12 @@ import re
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from qcc.code import MachineCode
 from qcc.core.errors import InvalidValue
 from qcc.dialects import module, text
 from qcc.inspection import drawings
@@ -36,19 +38,20 @@ def page(recipe: Recipe) -> str:
         None,
         text.show(pipeline.source),
     )
-    start = time.perf_counter()
+    start, program = time.perf_counter(), pipeline.source
     for name, program in zip(pipeline.passes, pipeline.stages(pipeline.passes, False), strict=True):
         add(name, purpose(name), time.perf_counter() - start, text.show(program))
         start = time.perf_counter()
-    add("llvm", "The last stage, as LLVM IR.", None, recipe.code.llvm_ir)
-    add("assembly", "What LLVM makes of that.", None, recipe.code.assembly)
+    code = MachineCode(replace(pipeline, source=program))
+    add("llvm", "The last stage, as LLVM IR.", None, code.llvm_ir)
+    add("assembly", "What LLVM makes of that.", None, code.assembly)
 
     drawing = ""
     with suppress(InvalidValue):  # IR that is already tiled has no graph
         drawing = drawings.kernel_graph(describe(pipeline))
     data = {"lines": list(lines), "stages": stages, "tokens": {k: v[0] for k, v in TOKENS.items()}}
     blanks = {
-        "TITLE": escape(f"{recipe.code.name} for {pipeline.target.name}"),
+        "TITLE": escape(f"{code.name} for {pipeline.target.name}"),
         "DRAWING": drawing,
         "DATA": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     }

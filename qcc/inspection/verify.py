@@ -35,10 +35,8 @@ def _difference(actual: Array, expected: Array, rounds: bool) -> str | None:
         ours, theirs = actual.astype(F64), expected.astype(F64)
         if expected.dtype in FLOATS:
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-            step, slack = (
-                float(ml_dtypes.finfo(expected.dtype).eps),
-                1e-12 if expected.dtype == F64 else 2e-5,
-            )
+            step = float(ml_dtypes.finfo(expected.dtype).eps)
+            slack = 1e-12 if expected.dtype == F64 else 2e-5
             wrong = ~np.isclose(ours, theirs, 2 * step, slack * scale, equal_nan=True)
         else:
             wrong = np.asarray(actual != expected)

@@ -102,10 +102,8 @@ def grouped_quant_matmul(
 
     def stretch(first: int, count: int, length: int) -> Tensor:
         """The sum over `count` groups of one length."""
-        span, chosen = (
-            slice(first * size, first * size + count * length),
-            slice(first, first + count),
-        )
+        span = slice(first * size, first * size + count * length)
+        chosen = slice(first, first + count)
         lhs = x1[..., span].reshape(*x1.shape[:-1], count, length).swapaxes(-3, -2)
         rhs = x2[..., span, :].reshape(*x2.shape[:-2], count, length, n)
         zero = None if x2_zero_point is None else x2_zero_point[..., chosen, None, :]

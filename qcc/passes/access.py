@@ -74,12 +74,8 @@ def plan(
     length, along = count([digits[n] for n in run]), digits[run[0]].axis if run else None
     where, steps = _where(layout, digits, run + others), [strides[n] for n in others]
     if not margins and all(v is None for v in valid) and all(s is not None for s in steps):
-        offsets = [offset.substitute(_at(origin, [], []))]  # the usual case, with no substitutions
-        for n, step in zip(others, cast(list[Expr], steps), strict=True):
-            offsets += [
-                start + step * value for value in range(1, digits[n].size) for start in offsets
-            ]
-        return Access([Run(start, None) for start in offsets], length, where)
+        moves = [(digits[n].size, cast(Expr, strides[n])) for n in others]
+        return Access(_evenly_spaced(offset.substitute(_at(origin, [], [])), moves), length, where)
     runs: list[Run] = []
     for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
         start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
@@ -90,6 +86,14 @@ def plan(
         limits = [limit for limit in limits if not at_most(length, limit)]
         runs.append(Run(offset.substitute(start), reduce(minimum, limits) if limits else None))
     return Access(runs, length, where)
+
+
+def _evenly_spaced(first: Expr, moves: Sequence[tuple[int, Expr]]) -> list[Run]:
+    """The usual case, which needs no substitution for each run."""
+    offsets = [first]
+    for size, stride in moves:
+        offsets += [start + stride * step for step in range(1, size) for start in offsets]
+    return [Run(offset, None) for offset in offsets]
 
 
 def _is_a_prefix(

@@ -28,7 +28,8 @@ from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
-from qcc.passes.scheduling.problem import estimate
+from qcc.passes.scheduling.problem import Given, estimate
+from qcc.passes.scheduling.rules import divides
 from qcc.passes.settings import Settings
 from qcc.targets import Atom, Target
 
@@ -45,56 +46,54 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 
 def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
     options = [settings.schedule.options(op.label.data, v, contracts=True) for v in VARIANTS]
-    asked = {given["atom"] for given in options if "atom" in given}
-    asked = {settings.target.atom(name).base or name for name in asked}
-    if len(asked) > 1:  # the operands are prepared for the largest
-        asked = {max(sorted(asked), key=lambda name: math.prod(settings.target.atom(name).shape))}
-    asked = asked or {c.atom.data for c in op.contractions if c.atom}
-    given = tuple(map(dtype_of, op.contractions[0].factors))
-    result = dtype_of(op.contractions[0].result)
-    able = [
-        atom
-        for atom in settings.target.atoms
-        if atom.dtypes[2] == result and (result == I32 or atom.dtypes[0] in (given[0], result))
-        if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
-    ]
-    chosen = [settings.target.atom(name) for name in asked]
-    able = [atom for atom in able if atom.default or atom in chosen]
-    for atom in [atom for atom in able if atom.largest_rhs]:
-        largest = max(_magnitude(c.factors[1], known, settings) for c in op.contractions)
-        if largest > (atom.largest_rhs or 0):
-            able.remove(atom)
-            if atom in chosen:
-                raise InvalidValue(
-                    f"{op.label.data}: atom {atom.name} could saturate; it needs int4 weights, or "
-                    f"constant int8 ones within ±{atom.largest_rhs}"
-                )
-    if not (able := [atom for atom in chosen or able if atom in able]):
-        which = f"atom {chosen[0].name}" if chosen else f"target {settings.target.name}"
-        raise InvalidValue(f"{op.label.data}: {which} cannot multiply {given[0]} by {given[1]}")
+    asked = _asked(op, options, settings.target)
+    able = _able(op, asked, known, settings)
     # A schedule that names no atom stays legal, whichever one the weights allow.
     sizes = [given[key] for given in options for key in ("tile", "block") if key in given]
-    able = [
-        a
-        for a in able
-        if not any(s % n for size in sizes for s, n in zip(size, a.shape, strict=False))
-    ] or able
-    if result == I32 and not chosen and not _suits_matrix_registers(op):
-        able = [atom for atom in able if not atom.registers] or able
-    if result != I32:
+    able = [atom for atom in able if all(divides(atom.shape, size) for size in sizes)] or able
+    if dtype_of(op.contractions[0].result) != I32:
         return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
-    # Shifting one factor needs the sums of the other, which for run-time weights is a second read.
+    if not _suits_matrix_registers(op):
+        able = [atom for atom in able if not atom.registers] or able
+    return max(able, key=lambda atom: _integer_rank(op, atom, known))
+
+
+def _asked(op: MapOp, options: list[Given], target: Target) -> Atom | None:
+    """Of the variants' atoms, the operands are prepared for the largest."""
+    names = {target.atom(o["atom"]).base or o["atom"] for o in options if "atom" in o}
+    names = names or {c.atom.data for c in op.contractions if c.atom}
+    return max(map(target.atom, sorted(names)), key=lambda a: math.prod(a.shape), default=None)
+
+
+def _able(op: MapOp, asked: Atom | None, known: set[Operation], settings: Settings) -> list[Atom]:
+    left, right, result = map(dtype_of, (*op.contractions[0].factors, op.contractions[0].result))
+    able = [
+        atom
+        for atom in ([asked] if asked else (a for a in settings.target.atoms if a.default))
+        if atom.dtypes[2] == result and (result == I32 or atom.dtypes[0] in (left, result))
+        if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
+    ]
+    if not able:
+        which = f"atom {asked.name}" if asked else f"target {settings.target.name}"
+        raise InvalidValue(f"{op.label.data}: {which} cannot multiply {left} by {right}")
+    if not any(atom.largest_rhs for atom in able):
+        return able
+    largest = max(_magnitude(c.factors[1], known, settings) for c in op.contractions)
+    if not (safe := [atom for atom in able if largest <= (atom.largest_rhs or math.inf)]):
+        raise InvalidValue(
+            f"{op.label.data}: atom {able[0].name} could saturate; it needs int4 weights, or "
+            f"constant int8 ones within ±{able[0].largest_rhs}"
+        )
+    return safe
+
+
+def _integer_rank(op: MapOp, atom: Atom, known: set[Operation]) -> tuple[bool, bool, bool, float]:
+    """Shifting one factor needs the sums of the other, a second read of run-time weights."""
+    given = tuple(map(dtype_of, op.contractions[0].factors))
     reads = (read for c in op.contractions for read in reads_of(c.factors[1]))
     kept = int(all(read.source.owner in known for read in reads))
-    return max(
-        able,
-        key=lambda a: (
-            bool(a.largest_rhs),
-            a.dtypes[:2] == given,
-            a.dtypes[kept] == given[kept],
-            math.prod(a.shape) / a.cycles,
-        ),
-    )
+    speed = math.prod(atom.shape) / atom.cycles
+    return bool(atom.largest_rhs), atom.dtypes[:2] == given, atom.dtypes[kept] == given[kept], speed
 
 
 def _suits_matrix_registers(op: MapOp) -> bool:

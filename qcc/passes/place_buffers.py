@@ -100,10 +100,8 @@ def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
 
 
 def _check_fit(task: tile.ParallelOp, slots: list[Slot], target: Target) -> None:
-    used, (limit, kind) = (
-        sum(s.size.constant or 0 for s in slots),
-        local_memory(target),
-    )
+    used = sum(s.size.constant or 0 for s in slots)
+    limit, kind = local_memory(target)
     if used <= limit:
         return
 

@@ -111,10 +111,8 @@ class _Vectorizer(Cloner):
         storage, layout = memory_of(op.buffer).storage, _layout(op.result)
         if not storage or not storage.nibble:
             return registers
-        half, origin = (
-            storage.half(op.exprs("at", self.index)),
-            coordinates(layout.thread, self.thread),
-        )
+        half = storage.half(op.exprs("at", self.index))
+        origin = coordinates(layout.thread, self.thread)
         axes = [a for a in (0, 1) if axis(a) in half.variables]
 
         @cache
@@ -330,8 +328,8 @@ class _Vectorizer(Cloner):
     def _fold(self, op: tile.FoldOp) -> Values:
         """Each round adds neighbouring lanes, of all the registers laid end to end."""
         values, layout = self.registers[op.parts], _layout(op.result)
-        lanes, count_ = lanes_of(values[0]), len(values)
-        for left in (count_ * lanes >> n for n in range(1, lanes.bit_length())):
+        lanes = lanes_of(values[0])
+        for left in [len(values) * lanes >> n for n in range(1, lanes.bit_length())]:
             rows = 2 * np.arange(left + -left % lanes).clip(max=left - 1).reshape(-1, lanes)
             pairs = [[self._gather(values, row + n) for n in (0, 1)] for row in rows]
             values = [self.builder.apply("add", *pair) for pair in pairs]

@@ -123,11 +123,9 @@ def prefetch(operands: Operands) -> Step:
 @instruction("cp.async.(ca|cg).shared(?:::cta)?.global(.L2::cache_hint)?(?:.L2::(?:64|128|256)B)?")
 def copy_async(operands: Operands, level: str, policy: str | None) -> Step:
     texts = operands.expect(4, 5)[:-1] if policy else operands.expect(3, 4)
-    target, source, size = (
-        operands.address(texts[0]),
-        operands.address(texts[1]),
-        constant(texts[2]),
-    )
+    target = operands.address(texts[0])
+    source = operands.address(texts[1])
+    size = constant(texts[2])
     if size not in ((4, 8, 16) if level == "ca" else (16,)):
         raise Violation(f"cp.async.{level} cannot copy {size} bytes")
     # The last operand is the number of bytes to read, or a predicate that says to read none.

@@ -123,11 +123,9 @@ def _blocks(blocks: Any, specs: Sequence[Spec]) -> Expr:
 
 
 def _trace(function: Callable[..., Any], specs: Sequence[Spec], blocks: Expr) -> Graph:
-    inputs, trace, name = (
-        tracer.input_nodes(function, specs),
-        Trace(blocks),
-        tracer.describe(function),
-    )
+    inputs = tracer.input_nodes(function, specs)
+    trace = Trace(blocks)
+    name = tracer.describe(function)
     with recording(trace):
         returned = function(*map(GlobalTensor, inputs.values()))
     with at_user_line():

@@ -57,7 +57,7 @@ def _graph(model: Model, equal: Mapping[Var, Expr]) -> Graph:
     except Error as error:
         raise type(error)(f"{model.name}: {error}") from None
     names = {
-        value: re.sub(r"\W+", "_", name[-40:], flags=re.ASCII)
+        value: re.sub(r"\W+", "_", name[-64:], flags=re.ASCII)
         for name, value in model.values.items()
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }

@@ -35,11 +35,9 @@ def readers(tensor: SSAValue) -> list[Operation]:
 
 def written_axes(write: Op, loops: Places) -> Places | None:
     """The axes of a result that some of its kernel's loops are, if they are simply that."""
-    op, at, shape = (
-        kernel.kernel_of(write),
-        write.exprs("at"),
-        memory_of(cast(Any, write).tensor).shape,
-    )
+    op = kernel.kernel_of(write)
+    at = write.exprs("at")
+    shape = memory_of(cast(Any, write).tensor).shape
     wanted = [(Expr.of(op.loops[n]), op.extents.data[n]) for n in loops]
     axes = list(zip(at, shape, strict=True)) if len(at) == len(shape) else []
     return tuple(map(axes.index, wanted)) if all(item in axes for item in wanted) else None

@@ -69,10 +69,8 @@ def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) ->
     options.setdefault("edges", "shrink" if spills and across > 1 else "mask")
     if variant != "wide":  # each sum is folded, which deep ones repay over more rows
         options.setdefault("max_rows", down * max(2, min(depth // 512, 6)))
-    rows, columns = (
-        multiple(24 * spills, tile[0]),
-        multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns)),
-    )
+    rows = multiple(24 * spills, tile[0])
+    columns = multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns))
     options.setdefault("block", (rows, columns, multiple(2**24, tile[2], max(depth, 8192))))
 
 

@@ -32,7 +32,7 @@ def check_ranks(problem: Problem, *shapes: tuple[int, ...]) -> None:
 def check(problem: Problem, variant: str, options: Options) -> None:
     block, tile, problem = options.block, options.tile, problem.using(options.atom)
     check_ranks(problem, block, tile)
-    require(_divides(tile, block), f"block {block} must be a multiple of tile {tile}")
+    require(divides(tile, block), f"block {block} must be a multiple of tile {tile}")
     require(variant != "wide" or options.max_rows is None, "the wide variant has no max_rows")
     given = options.as_dict().keys()
     if not problem.atom and (extra := sorted(given - _POINTWISE_OPTIONS)):
@@ -87,7 +87,7 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
         _check_warpgroups(problem, atom, options)
     share = atom.shape[0] * warps[0], atom.shape[1] * warps[1] * options.interleave
     require(
-        _divides(share, tile), f"with these warps and interleave, a tile is a multiple of {share}"
+        divides(share, tile), f"with these warps and interleave, a tile is a multiple of {share}"
     )
     used, free = sum_registers(problem, tile, warps), free_registers(problem, warps)
     require(
@@ -117,13 +117,13 @@ def shares_evenly(problem: Problem, side: int, block: tuple[int, ...], warps: in
     return block[side] * block[2] * item % (4 * warps * problem.target.lanes) == 0
 
 
-def _divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
+def divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
     return not any(b % a for a, b in zip(small, large, strict=False))
 
 
 def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
     block, tile = options.block, options.tile
-    require(_divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
+    require(divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
     require(block[2] % (problem.group or 1) == 0, f"a block holds whole groups, of {problem.group}")
     in_place = not (problem.packed or problem.group or options.stage)
     require(in_place or not atom.base, f"{atom.name} takes no packed weights, groups or stage")
@@ -138,7 +138,7 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
         atoms = atoms * (tile[0] // atom.shape[0] + 1) // 2
     require(atoms <= MAX_ATOMS, f"tile {tile} unrolls into more than {MAX_ATOMS} atoms")
     if options.epilogue:
-        require(_divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
+        require(divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
     else:
         require(block[0] == tile[0], "with no epilogue size, a block has the rows of one tile")
     used, (limit, kind) = scratch_bytes(problem, atom, options), local_memory(problem.target)

@@ -27,8 +27,9 @@ from qcc.dialects.builder import Values, named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
 from qcc.passes.pack import row_order
-from qcc.passes.tiling.factors import Panel, Step, factor
+from qcc.passes.tiling.factors import Factor, Panel, Step, staged_factor
 from qcc.passes.tiling.nest import Nest
+from qcc.passes.tiling.shared_factors import shared_factor
 from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
 from qcc.targets import Atom
 
@@ -40,7 +41,7 @@ class ContractionNest(Nest):
 
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         contractions = self.op.contractions
-        self.factors = {c: [factor(self, c, side) for side in (0, 1)] for c in contractions}
+        self.factors = {c: [self._factor(c, side) for side in (0, 1)] for c in contractions}
         self.spills = {c: self._allocate_spill(c) for c in contractions if self.options.epilogue}
 
         def in_registers(j: Expr, _: object) -> None:
@@ -54,6 +55,11 @@ class ContractionNest(Nest):
             self.builder.loop("j", columns.count, in_registers)
         for contraction in self.spills:
             self._through_spill(contraction, batch, rows, columns)
+
+    def _factor(self, contraction: ContractOp, side: int) -> Factor:
+        staged = shared_factor if self.problem.target.device else staged_factor
+        kind = staged if ("lhs", "rhs")[side] in self.options.stage else Factor
+        return kind(self, contraction, side)
 
     def _depth_blocks(self, contraction: ContractOp) -> Expr:
         return maximum(ceildiv(contraction.depth, self.options.block[2]), 1)

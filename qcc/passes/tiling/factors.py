@@ -2,28 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from xdsl.ir import SSAValue
 
-from qcc.core import layout
-from qcc.core.dtypes import I64
-from qcc.core.errors import InvalidIR
 from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
 from qcc.core.indexing import recombine
-from qcc.core.layout import Storage, Swizzle
+from qcc.core.layout import Storage
 from qcc.core.memory import Memory, Tile
 from qcc.core.shapes import static
-from qcc.dialects import tile, vec
+from qcc.dialects import tile
 from qcc.dialects.base import LoopValues
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
 from qcc.passes import kernels
-from qcc.passes.assign_layouts import interleaved
 from qcc.passes.pack import copy_depth, fragment_order, row_order
-from qcc.passes.scheduling.problem import power_of_two
 from qcc.passes.scheduling.rules import stages_whole_block
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
@@ -32,8 +27,6 @@ from qcc.targets import Atom
 T = TypeVar("T")
 
 _ROWS_AT_ONCE = 4
-_BANK_BYTES = 128
-"""Shared memory's banks repeat after this many bytes."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +103,8 @@ class Factor:
         (outer, k), (along, across) = start, self.oriented(D0, D1)
         whole = (self.storage and self.is_plain) or self.contraction.depth.divisor % unit == 0
         limits = valid, Expr.of(shape[1]) if whole else self.contraction.depth - k
-        indices, location = (
-            self.indices(batch, outer + along, k + across),
-            ("L0A", "L0B")[self.side],
-        )
+        indices = self.indices(batch, outer + along, k + across)
+        location = ("L0A", "L0B")[self.side]
         window = Window(indices, self.oriented(*shape), self.oriented(*limits), location)
         (value,) = self.nest.compute([self.value], window, known)
         return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
@@ -300,104 +291,10 @@ class BlockFactor(StagedFactor):
         loop("k", ceildiv(self.block_depth(block), depth), rows)
 
 
-class SharedFactor(StagedFactor):
-    """Computed by a task's threads together, into rows that a warp can read without conflicts."""
-
-    def memory(self, outer: int, depth: int) -> Memory:
-        shape, dtype = static((outer, depth)), dtype_of(self.value)
-        return Memory(
-            dtype, shape, Storage(shape, swizzle=self._swizzle(depth, dtype.itemsize)), "L1"
-        )
-
-    def _swizzle(self, length: int, item: int) -> Swizzle | None:
-        """Sends the rows that a warp reads at once to different banks."""
-        if self.side and self.atom.reads_in_place:
-            return Swizzle.of_lines(self.atom.dtypes[1])
-        chunk = self.nest.problem.target.vector_bytes // item
-        lanes = layout.primes(interleaved(self.atom, self.side, self.options.interleave).lane)
-        rows = [d for d in lanes if d.axis == self.side and d.stride * length * item >= _BANK_BYTES]
-        while rows and length % (chunk * power_of_two(layout.count(rows))):
-            rows.pop()
-        return Swizzle(chunk, layout.merged([replace(d, axis=0) for d in rows])) if rows else None
-
-
-class CopiedFactor(SharedFactor):
-    """Copied as it is stored, asynchronously, into a ring indexed [slot, outer, depth]."""
-
-    copies = True
-
-    def memory(self, outer: int, depth: int) -> Memory:
-        if self.read is None:
-            raise InvalidIR("`hoist-operands` must run before `tile`")
-        shape, dtype = static((self.options.stages, outer, depth)), dtype_of(self.read.result)
-        swizzle = self._swizzle(depth // (2 if self.nibble else 1), dtype.itemsize)
-        return Memory(dtype, shape, Storage(shape, swizzle=swizzle, nibble=self.nibble), "L1")
-
-    def subscripts(self, block: Expr, outer: Expr, k: Expr) -> tuple[Expr, ...]:
-        return block % self.options.stages, *super().subscripts(block, outer, k)
-
-    def stage(self, panel: Panel, block: Expr) -> None:
-        assert self.read is not None
-        outer, k = self.start(panel, 0), block * self.options.block[2]
-        depth, step = self.options.block[2], D1
-        left = (self.storage.padded[-1] if self.storage else self.contraction.depth) - k
-        if nibble := self.nibble:  # name each byte by its low half
-            depth, step = depth // 2, D1 // nibble.stride * (2 * nibble.stride) + D1 % nibble.stride
-        shape = self.options.tile[self.side], depth
-        # A task's rows and columns are never empty, though its depth may be.
-        valid = (tile.overhang((self.left(outer),), shape) or static(shape))[0], left
-        indices = self.indices(panel.batch, outer + D0, k + step)
-        self.nest.builder.make(
-            tile.CopyOp,
-            [self.nest.buffer(self.read.source), self.buffer],
-            at=[recombine(index) for index in exprs_at(self.read, "at", indices)],
-            to=(block % self.options.stages, D0, step),
-            valid=tile.overhang(valid, shape, may_be_empty=True),
-            moved=TileType(Tile(dtype_of(self.buffer), shape, "L1")),
-        )
-
-
-class BulkFactor(CopiedFactor):
-    """Weights that are packed as the ring's slots are. Each slot signals when it is full."""
-
-    def __init__(self, nest: Nest, contraction: ContractOp, side: int):
-        super().__init__(nest, contraction, side)
-        type_ = BufferType(Memory(I64, static([self.options.stages]), None, "UB"))
-        self.signals = named(nest.builder.make(tile.AllocOp, [], [type_]).result, "signals")
-        nest.builder.make(vec.ArmOp, [self.signals])
-
-    @staticmethod
-    def suits(nest: Nest, contraction: ContractOp) -> bool:
-        """Signals count their rounds, so a task must run through the depth only once."""
-        read, (_, columns, depth) = kernels.main_read(contraction, 1), nest.options.block
-        storage = memory_of(read.source).storage if read else None
-        once = len(nest.op.contractions) == 1 and columns == nest.options.tile[1]
-        same = storage and storage.block == (layout.Digit(1, depth), layout.Digit(0, columns))
-        return bool(once and same and nest.problem.atom and nest.problem.atom.reads_in_place)
-
-    def stage(self, panel: Panel, block: Expr) -> None:
-        assert self.read is not None
-        corner = self.indices(panel.batch, panel.column, block * self.options.block[2])
-        start = memory_of(self.read.source).offset(exprs_at(self.read, "at", corner))
-        values = [self.nest.buffer(self.read.source), self.buffer, self.signals]
-        self.nest.builder.make(vec.BulkCopyOp, values, at=[start], to=[block % self.options.stages])
-
-    def await_block(self, block: Expr) -> None:
-        slot, number = block % self.options.stages, block // self.options.stages
-        self.nest.builder.make(vec.AwaitOp, [self.signals], at=[slot], round=[number])
-
-
-def factor(nest: Nest, contraction: ContractOp, side: int) -> Factor:
-    if ("lhs", "rhs")[side] not in nest.options.stage:
-        return Factor(nest, contraction, side)
-    if not nest.problem.target.device:
-        if not side and nest.options.epilogue:
-            return RowsFactor(nest, contraction, side)
-        if side and not (nest.problem.packed or nest.problem.row_major):
-            return TransposedFactor(nest, contraction, side)
-        whole = side and stages_whole_block(nest.problem, nest.options)
-        return (BlockFactor if whole else StagedFactor)(nest, contraction, side)
-    if side and BulkFactor.suits(nest, contraction):
-        return BulkFactor(nest, contraction, side)
-    computed = nest.problem.threads or (side and nest.problem.converted)
-    return (SharedFactor if computed else CopiedFactor)(nest, contraction, side)
+def staged_factor(nest: Nest, contraction: ContractOp, side: int) -> StagedFactor:
+    if not side and nest.options.epilogue:
+        return RowsFactor(nest, contraction, side)
+    if side and not (nest.problem.packed or nest.problem.row_major):
+        return TransposedFactor(nest, contraction, side)
+    whole = side and stages_whole_block(nest.problem, nest.options)
+    return (BlockFactor if whole else StagedFactor)(nest, contraction, side)
