@@ -8,11 +8,13 @@ from tests.support.machines import CPUS, EVERYWHERE, name_of
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `seed` runs on a few seeds. QCC_TEST_SEEDS=100 makes that a long search."""
+    """A test that takes `seed` runs on a few seeds, of which the first third are quick tests.
+    QCC_TEST_SEEDS=100 makes that a long search."""
     if "seed" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("seeds")
         count = int(os.environ.get("QCC_TEST_SEEDS") or (marker.args[0] if marker else 8))
-        metafunc.parametrize("seed", range(count))
+        marks = ([pytest.mark.slow] * (3 * seed >= count) for seed in range(count))
+        metafunc.parametrize("seed", [pytest.param(n, marks=m) for n, m in enumerate(marks)])
 
 
 def pytest_configure(config):

@@ -37,6 +37,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_text_formats_hold_the_weights(folder):
     assert main(["compile", "model.py:program", "-o", "a-b.ll", "--dump", "stages"]) == 0
     assert main(["compile", "stages/10-tile.mlir", "-o", "b.s", "--name", "named"]) == 0

@@ -124,3 +124,13 @@ def test_half_weights_stay_half_beside_float32(anywhere, random):
     program = compiled(lambda x: x @ w, x, target=anywhere)
     assert re.findall(r"qcc.constant.*<(\w+)", program.ir("tile")) == ["f16"]
     assert_same_bits(run(program, x), x @ w, signed_zeros=False)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("k", [3, pytest.param(8, marks=pytest.mark.slow)])
+def test_factors_too_small_for_a_block_to_share(dtype, k, random):
+    small, long = (random.integers(-9, 9, (k, n)).astype(dtype) for n in (k, 70))
+    specs = small, qcc.Spec((k, "m"), dtype)
+    program = compiled(lambda a, b: (a @ b, b.T @ a), *specs, target="sm_80")
+    for actual, expected in zip(program(small, long), (small @ long, long.T @ small), strict=True):
+        assert np.array_equal(actual, expected)

@@ -128,6 +128,7 @@ def test_batches_several_contractions_and_chains(random):
         assert_same_bits(actual, expected)
 
 
+@pytest.mark.slow
 def test_every_dump_evaluates_and_compiles_to_the_same_ptx(tmp_path, random):
     w, x = integers(random, (600, 20)), integers(random, (9, 600))
     program = simulated(lambda x: x @ w - 3, x)
@@ -157,6 +158,7 @@ def test_the_simulator_catches_a_fault_planted_in_the_ir(old, new, tmp_path, ran
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
 @pytest.mark.parametrize("target", GPUS)
+@pytest.mark.slow
 def test_memory_is_used_well(target, dtype, random):
     layer, *specs = gelu_layer(integers(random, (512, 256)), dtype)
     schedule = qcc.Schedule(
@@ -177,6 +179,7 @@ def test_memory_is_used_well(target, dtype, random):
 
 
 @pytest.mark.parametrize("target", GPUS)
+@pytest.mark.slow
 def test_the_sass_of_a_large_layer(target, tmp_path):
     layer, *specs = gelu_layer(np.ones((4096, 4096), np.int8), "float16")
     program = qcc.compile(layer, *specs, target=target)

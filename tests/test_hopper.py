@@ -72,6 +72,7 @@ def test_the_simulator_finds_planted_faults(old, new, cause, random):
         program(x)
 
 
+@pytest.mark.slow
 def test_the_sass_of_a_large_layer(tmp_path):
     w, scale = np.ones((4096, 4096), np.int8), np.ones(4096, np.float32)
 

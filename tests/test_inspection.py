@@ -47,7 +47,7 @@ def test_explain_says_what_was_fused_and_why_not_more(capsys):
     text = printed(capsys, "explain", *SOURCE, "--target", "avx512-vnni", "--size", "m=100")
     product = next(part for part in text.split("\n\n") if part.startswith("kernel1: 100 x 48, 40"))
     for wanted in ("gelu", "model.py:5", "model.py:6", "is a factor of another product",
-                   "instruction vpdpbusd.512", "tile 6x64x8", "constant, packed",
+                   "instruction vpdpbusd.512", "tile 8x48x8", "constant, packed",
                    "arena, 18.75 KiB", "scratch", "384 Kops in products"):  # fmt: skip
         assert wanted in product
     assert "float64" not in text
@@ -59,6 +59,7 @@ def test_explain_points_out_float64_and_needs_no_sizes():
     assert "48 B" in program.explain(m=2)
 
 
+@pytest.mark.slow
 def test_explain_names_a_models_nodes_and_its_shared_code(random):
     program = qcc.compile(transformer(random, quantized=False))
     program.save("m.qcc")

@@ -87,6 +87,7 @@ def test_a_constant_index_is_checked_when_compiling():
         qcc.compile(lambda x: qcc.take(x, [0, 3]), np.zeros(3))
 
 
+@pytest.mark.slow
 def test_lookups_and_joins_feed_products_at_every_stage(random, tmp_path):
     table, w = integers(random, (9, 8)), integers(random, (8, 16))
 

@@ -37,6 +37,7 @@ def per_token():
     return qcc.compile(model, activation_scales="per_token", threads=2)
 
 
+@pytest.mark.slow
 def test_one_compile_serves_every_size(random):
     model = transformer(random, quantized=False)
     program = qcc.compile(model, threads=3)
@@ -63,6 +64,7 @@ def test_a_quantized_model(target, random):
         program(inputs["ids"] + 49, inputs["mask"])
 
 
+@pytest.mark.slow
 def test_per_token_scales_make_a_sentence_independent_of_its_neighbours(per_token, random):
     inputs = tokens(random, 4, 21)
     alone = per_token(**{name: array[2:3] for name, array in inputs.items()})
@@ -241,6 +243,8 @@ def test_a_damaged_model_is_translated_or_refused(seed, random, here):
     "build",
     [
         lambda b, x, y: b.Add(x, y),
+        lambda b, x, y: b.Concat(x, y, axis=1),
+        lambda b, x, y: b.Einsum(x, y, equation="ki,kj->ij"),
         lambda b, x, y: b.MatMul(b.Transpose(x), np.ones((5, 2), np.float32)),
         lambda b, x, y: b.Add(b.Cast(b.Shape(x), to=onnx.TensorProto.INT32), np.int32(1)),
         lambda b, x, y: b.Equal(b.Shape(x), np.array([5, 3])),

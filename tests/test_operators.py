@@ -190,6 +190,7 @@ def test_a_refusal_names_the_argument(number, changes, message):
 
 
 @pytest.mark.seeds(3)
+@pytest.mark.slow
 def test_empty_tensors(seed, random):
     m, k, n = np.where(np.arange(3) == seed % 3, 0, 8)
     x1, x2, bias = (

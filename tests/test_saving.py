@@ -81,6 +81,14 @@ assert "xdsl" not in sys.modules and "a.qcc" in open("/proc/self/maps").read()""
     assert python(code).wait() == 0
 
 
+@pytest.mark.parametrize("graph", sorted(FIXTURES[0].parent.glob("*-graph")), ids=lambda p: p.name)
+def test_stored_graphs_and_schedules_still_open(graph):
+    schedule = graph.with_name(graph.name.replace("graph", "schedule.json"))
+    program = qcc.compile(graph / "layer.mlir", target="generic", schedule=schedule)
+    assert "group = 2" in program.ir("schedule")
+    assert_same_bits(program(X, SHIFT), EXPECTED)
+
+
 def test_damage_is_refused(random):
     good = FIXTURES[0].read_bytes()
     cases = [
@@ -184,6 +192,7 @@ def test_the_cache_is_bounded_and_can_be_cleared(misses, monkeypatch, capsys):
     assert [path.name for path in cache.folder().iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_processes_share_an_empty_cache_and_a_hit_imports_no_compiler(misses):
     code = "assert qcc.compile(lambda x: x + np.arange(99), np.int64(0))(np.int64(1))[-1] == 99"
     assert [process.wait() for process in [python(code) for _ in range(8)]] == [0] * 8

@@ -58,6 +58,7 @@ def program_for(operator, arrays, target="host", **options):
 
 
 @pytest.mark.seeds(15)
+@pytest.mark.slow
 def test_every_size_against_numpy(seed, random):
     lx, (operator, reference) = 2 + seed % 15, list(REFERENCES.items())[(seed + seed // 15) % 5]
     dtype, bound = [("f8", 1e-13), ("f4", 1e-5)][seed % 3 == 2]

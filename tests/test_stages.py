@@ -49,6 +49,7 @@ def test_every_dump_prints_as_it_was_read_and_in_its_own_syntax(dumps):
         assert not re.search(r'"(qcc|tile|vec)\.\w+"\(', path.read_text())
 
 
+@pytest.mark.slow
 def test_every_dump_compiles_to_the_same_bits(program, dumps):
     for path in dumps:
         again = qcc.compile(path)
@@ -76,6 +77,7 @@ def test_an_edited_weight_file_changes_the_result(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512-vnni", "neon", "neon-dot"])
+@pytest.mark.slow
 def test_any_target_compiles_here_and_its_last_stage_evaluates(target, tmp_path):
     foreign = qcc.compile(layer, X, target=target)
     foreign.dump(tmp_path)

@@ -106,6 +106,7 @@ def emulated(architecture, cpu, m):
     ],
     ids=["x86", "x86-lacking", "arm", "arm-lacking"],
 )
+@pytest.mark.slow
 def test_an_object_runs_the_best_target_or_names_what_is_missing(architecture, names, chosen):
     build(architecture, names)
     for cpu, printed in chosen.items():

@@ -123,6 +123,7 @@ def test_several_carried_tiles_and_reductions(anywhere, random):
     assert abs(launch(attention, 1, *arrays, target=anywhere) - expected).max() < 1e-5
 
 
+@pytest.mark.slow
 def test_every_stage_of_a_kernel_evaluates_and_compiles(tmp_path, random):
     arrays, expected = attention_case(random)
     tile.jit(attention).compile(*(a[:, :15] if a is arrays[-1] else a for a in arrays)).dump(
@@ -412,3 +413,15 @@ def test_a_number_that_changes_in_a_callers_frame_or_in_slots_is_refused():
 
     with pytest.raises(qcc.Error, match=r"counter\.value` changes"):
         tile.jit(kernel)(np.zeros(1, np.int32))
+
+
+@pytest.mark.parametrize("target", ["host", "sm_80"])
+def test_a_kernel_may_overwrite_its_own_output(target):
+    @tile.jit(target=target, simulate=target != "host")
+    def kernel(x, y):
+        values = tile.copy_in(x, [0], [64])
+        tile.copy_out(values, y, [0])
+        tile.copy_out(values + 1, y, [4])
+
+    kernel(np.arange(64, dtype="f4"), y := np.zeros(68, "f4"))
+    assert y.tolist() == [*range(4), *range(1, 65)]

@@ -73,3 +73,13 @@ def test_on_a_gpu_only_the_launches_are_timed(monkeypatch):
 def test_bad_options_are_refused(options):
     with pytest.raises(qcc.Error, match=r"budget|sizes"):
         qcc.tune(layer, SPEC, **options)
+
+
+def test_a_program_can_be_tuned_and_the_command_takes_arrays(here):
+    table = np.ones((10, 16), np.float32)
+    program = qcc.compile(lambda ids: qcc.take(table, ids, 0) @ table.T, qcc.Spec("m", "int64"))
+    assert isinstance(qcc.tune(program, sizes={"m": 4}, budget=0.1), qcc.Schedule)
+    program.save("p.qcc")
+    np.save("ids.npy", [9, 3])
+    assert main(["tune", "p.qcc", "ids=ids.npy", "--budget", "0.1", "-o", "s.json"]) == 0
+    assert qcc.compile("p.qcc", schedule="s.json")([9]).tolist() == [[16] * 10]

@@ -77,5 +77,8 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix == ".npy":
         np.save(content, next(iter(arrays.values())))
     else:
-        np.savez(content, allow_pickle=False, **arrays)
+        with zipfile.ZipFile(content, "w") as archive:  # `np.savez` reserves some names
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
     files.write(path, content.getbuffer())

@@ -71,7 +71,11 @@ def opt(options: Namespace) -> None:
         if pipeline.position(name) == 0:
             raise InvalidValue(f"{name!r} is a stage, not a pass")
     piped = options.source == "-"
-    source = text.parse(sys.stdin.read(), "<stdin>") if piped else text.load(Path(options.source))
+    source = (
+        text.parse(sys.stdin.read().removeprefix("\ufeff"), "<stdin>")
+        if piped
+        else text.load(Path(options.source))
+    )
     prepared = Pipeline.of(
         source, options.target or UNSPECIFIED, driver.as_schedule(options.schedule)
     )
@@ -114,7 +118,10 @@ def bench(options: Namespace) -> None:
 
 
 def tune(options: Namespace) -> None:
-    found = search(sources.load(options), dict(options.size), options.budget, options.threads)
+    given = arrays.read(options.arrays)
+    recipe = sources.load(options, given or None)
+    inputs = _inputs(options, module.signature(recipe.pipeline.source), given) if given else None
+    found = search(recipe, dict(options.size), options.budget, options.threads, inputs)
     wrong = f", {len(found.wrong)} of them rejected as wrong" * bool(found.wrong)
     print(
         f"{found.tried} tried{wrong}; the best is {found.speed_up:.2f} times as fast",

@@ -71,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     option(compiling, "source", metavar="SOURCE", help=_SOURCE)
     option("opt", "source", metavar="FILE", help="a .mlir file, or -")
     option(
-        "run verify bench",
+        "run verify bench tune",
         "arrays",
         nargs="*",
         metavar="NAME=FILE",

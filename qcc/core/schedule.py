@@ -149,7 +149,8 @@ class Schedule:
     def options(self, kernel: str, variant: str, contracts: bool) -> dict[str, Any]:
         """What the schedule says of one variant."""
         kernels = self.kernels
-        shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if contracts else {}
+        users = contracts and "_sums" not in kernel  # those are `legalize`'s own
+        shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if users else {}
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
 
     def save(self, path: files.PathLike) -> None:

@@ -42,7 +42,7 @@ def broadcast(*shapes: Shape) -> Shape:
         if len(distinct) > 1:
             listed = " and ".join(map(show, shapes))
             problem = f"shapes {listed} do not broadcast: {distinct[0]} meets {distinct[1]}"
-            raise _differ(problem, *distinct[:2])
+            raise differ(problem, *distinct[:2])
         result.append(distinct[0] if distinct else ONE)
     return tuple(result)
 
@@ -59,7 +59,7 @@ def matmul(left: Shape, right: Shape) -> Shape:
         raise InvalidValue(f"matmul needs matrices, got shapes {show(left)} and {show(right)}")
     what = f"matmul of shapes {show(left)} and {show(right)}"
     if left[-1] != right[-2]:
-        raise _differ(
+        raise differ(
             f"{what}: the inner sizes {left[-1]} and {right[-2]} differ", left[-1], right[-2]
         )
     try:
@@ -98,9 +98,11 @@ def take(table: Shape, indices: Shape, axis: int) -> Shape:
 
 
 def concat(parts: Sequence[Shape], axis: int) -> Shape:
-    if len({take(part, (ONE,), axis) for part in parts}) != 1:
+    first, *others = (take(part, (ONE,), axis) for part in parts)
+    for other in (other for other in others if other != first):
         listed = " and ".join(map(show, parts))
-        raise InvalidValue(f"concat of shapes {listed}: they may differ only along axis {axis}")
+        pair = next(((a, b) for a, b in zip(first, other, strict=False) if a != b), ())
+        raise differ(f"concat of shapes {listed}: they may differ only along axis {axis}", *pair)
     return take(parts[0], (total(part[axis] for part in parts),), axis)
 
 
@@ -159,7 +161,7 @@ def _unwrap(index: int, size: Expr) -> Expr:
     return size + index if index < 0 else Expr.of(index)
 
 
-def _differ(problem: str, *sizes: Expr) -> SizesDiffer:
+def differ(problem: str, *sizes: Expr) -> SizesDiffer:
     if any(size.constant is None for size in sizes):
         problem += " (a run-time size only matches one that is spelled the same)"
     error = SizesDiffer(problem)

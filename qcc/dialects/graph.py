@@ -285,11 +285,14 @@ class WindowOp(ViewOp):
     """A slice whose start or shape has run-time sizes. A call in which it overhangs is refused.
 
     %positions = qcc.window %table[0, 0] : !qcc.tensor<f32[length, 384]>
+
+    `message "text"` words that refusal.
     """
 
     name = "qcc.window"
     at = prop_def(Exprs)
-    SYNTAX: ClassVar = "% at :"
+    message = opt_prop_def(Text)
+    SYNTAX: ClassVar = "% at message? :"
 
     def shape(self, source: Shape, declared: Shape) -> Shape:
         expect(len(source) == len(declared) == len(self.at.data), "each axis needs one start")

@@ -109,10 +109,12 @@ def _sizes(subscripts: str, inputs: Sequence[str], operands: Sequence[Node]) -> 
             )
             if repeated or (known != size and 1 not in (known, size)):
                 name = f"the letter {letter!r}" if letter in subscripts else "an axis of '...'"
-                raise InvalidValue(
+                raise shapes.differ(
                     f"einsum {subscripts!r}: {name} has size {known} in operand {origin}, of shape "
                     f"{shapes.show(operands[origin].shape)}, but {size} in operand {number}, of "
-                    f"shape {shapes.show(node.shape)}"
+                    f"shape {shapes.show(node.shape)}",
+                    known,
+                    size,
                 )
             if known == 1:
                 found[letter] = size, number

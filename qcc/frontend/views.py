@@ -93,8 +93,9 @@ def squeeze(node: Node, axis: Any = None) -> Node:
         raise InvalidValue(f"squeeze of shape {shapes.show(node.shape)} needs an axis")
     ones = {number for number, size in enumerate(node.shape) if size == 1}
     chosen = ones if axis is None else {axis_number(a, len(node.shape)) for a in _items(axis)}
-    if not chosen <= ones:
-        raise InvalidValue(f"axis {axis} of shape {shapes.show(node.shape)} does not have size 1")
+    for wide in chosen - ones:
+        problem = f"axis {wide} of shape {shapes.show(node.shape)} does not have size 1"
+        raise shapes.differ(problem, ONE, node.shape[wide])
     return reshaped(node, [size for number, size in enumerate(node.shape) if number not in chosen])
 
 

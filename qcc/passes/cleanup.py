@@ -51,6 +51,7 @@ def _interleave_stores(block: Block) -> None:
 
 
 def _may_overlap(first: SSAValue, second: SSAValue) -> bool:
+    """The global buffers of one kernel are all alive, and so apart, which its function promises."""
     if first is second or GLOBAL in (memory_of(first).location, memory_of(second).location):
         return first is second
     if not isinstance(first.owner, vec.PlaceOp) or not isinstance(second.owner, vec.PlaceOp):

@@ -46,7 +46,8 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
             # With a copy for each result, no other kernel's place in memory is fixed.
-            op.operands = [named(kernels.copy(op, value), "out") for value in op.operands]
+            results = zip(op.operands, module.signature(program).results, strict=True)
+            op.operands = [named(kernels.copy(op, value), result.name) for value, result in results]
             for check in [
                 inner for inner in function.body.ops if isinstance(inner, graph.AssertOp)
             ]:

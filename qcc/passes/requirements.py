@@ -76,10 +76,13 @@ def _require_index(op: Op, index: int, size: Expr) -> None:
 
 def _require_inside(op: graph.WindowOp) -> None:
     whole, part = memory_of(op.source).shape, memory_of(op.result).shape
+    given = op.fields().get("message")
     for start, count, size in zip(op.at.data, part, whole, strict=True):
         for margin in doubtful([start, count, size - start - count]):
             _require(
-                op, margin, f"the slice {start}:{start + count} must fit an axis of size {size}"
+                op,
+                margin,
+                given or f"the slice {start}:{start + count} must fit an axis of size {size}",
             )
 
 

@@ -48,6 +48,7 @@ def barrier(operands: Operands) -> Step:
             absent = int(np.argmax(block.live & ~block.active))
             raise Violation("the barrier is not reached by this thread, which is live", absent)
         block.spaces.shared.order_block()
+        block.spaces.memory.order_block(block.index * block.size)
 
     return step
 

@@ -15,6 +15,11 @@ def check_aligned(threads: np.ndarray, addresses: np.ndarray, size: int, space: 
     forbid(addresses & (size - 1), threads, f"misaligned {size}-byte {space} access", addresses)
 
 
+def ordered(base: int) -> int:
+    """In place of a writer's id, once a barrier has put its block's other threads after it."""
+    return SEVERAL - 1 - base % (2**31 - 2)
+
+
 class Allocation:
     def __init__(self, base: int, offset: int, nbytes: int):
         self.base, self.start, self.end = base, base + offset, base + offset + nbytes
@@ -22,6 +27,8 @@ class Allocation:
         self.data = np.zeros((offset + nbytes + 31) // 32 * 32, np.uint8)
         self.unwritten = np.ones(len(self.data), bool)
         self.writers: np.ndarray | None = None
+        self.recent: list[tuple[np.ndarray, int]] = []
+        """The rows that have been stored since the last barrier, with their size."""
 
     def rows(
         self, threads: np.ndarray, addresses: np.ndarray, size: int, used: np.ndarray | int
@@ -53,7 +60,8 @@ class Allocation:
         # Ids wrap only in grids too large to simulate.
         ids = ((base + threads) % (2**31 - 1) + 1).astype(np.int32)[:, None]
         previous = writers.take(rows, axis=0)
-        contested = (previous != 0) & (previous != ids)
+        contested = (previous != 0) & (previous != ids) & (previous != ordered(base))
+        self.recent.append((rows, size))
         cause = "global race: two threads write different values to one byte"
         forbid(contested & (data.take(rows, axis=0) != new), threads, cause, addresses)
         data[rows] = new
@@ -102,6 +110,14 @@ class Memory:
         if not allocation or not allocation.start <= address <= address + nbytes <= allocation.end:
             raise Fault(f"the {nbytes} bytes at {address:#x} are out of bounds")
         return allocation, slice(address - allocation.base, address - allocation.base + nbytes)
+
+    def order_block(self, base: int | None) -> None:
+        """At a barrier of the block whose threads count from `base`; with None, at its end."""
+        for allocation in self._allocations.values():
+            while allocation.recent:
+                rows, size = allocation.recent.pop()
+                if base is not None and allocation.writers is not None:
+                    allocation.writers.reshape(-1, size)[rows] = ordered(base)
 
     def forget_writers(self) -> None:
         """A launch is ordered after all earlier ones."""

@@ -53,6 +53,7 @@ class Module:
         for index in range(grid):
             block_shared = shared.SharedMemory(layout.dynamic_start + shared_bytes, threads)
             local = PrivateMemory("local", threads, layout.local_bytes)
+            memory.order_block(None)
             spaces = Spaces(memory, block_shared, local, parameters)
             block = Block(index, threads, spaces, statistics)
             layout.fill_registers(block, grid)

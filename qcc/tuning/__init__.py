@@ -6,6 +6,7 @@ from typing import Any
 from qcc import driver
 from qcc.core import files
 from qcc.core.schedule import Schedule
+from qcc.program import Program
 from qcc.targets import UNSPECIFIED
 
 
@@ -21,10 +22,14 @@ def tune(
 ) -> Schedule:
     """The fastest schedule found in about `budget` seconds, at these run-time sizes.
 
-    The other arguments are those of `qcc.compile`, and `schedule` is where the search starts. Only
-    a candidate that gives the same bits as the start can win.
+    `source` may be a program. The other arguments are those of `qcc.compile`, and `schedule` is
+    where the search starts. Only a candidate that gives the same bits as the start can win.
     """
     from qcc.tuning.search import search
 
-    recipe = driver.recipe(source, inputs, target, schedule, activation_scales)
+    if isinstance(source, Program) and not inputs and activation_scales is None:
+        start = None if schedule is None else driver.as_schedule(schedule)
+        recipe = source._recipe.changed(None if target is UNSPECIFIED else target, start)  # pyright: ignore[reportPrivateUsage]
+    else:
+        recipe = driver.recipe(source, inputs, target, schedule, activation_scales)
     return search(recipe, sizes, budget, threads).schedule

@@ -36,16 +36,22 @@ class Outcome:
 
 
 def search(
-    recipe: Recipe, sizes: Mapping[str, int] | None, budget: float, threads: int | None
+    recipe: Recipe,
+    sizes: Mapping[str, int] | None,
+    budget: float,
+    threads: int | None,
+    given: Sequence[Array] | None = None,
 ) -> Outcome:
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < np.inf:
         raise InvalidValue(f"budget must be a positive number of seconds, got {budget!r}")
     start, chance = time.monotonic(), random.Random(0)
     first = best = driver.build(recipe, threads)
     signature = first.signature
-    sizes = sizes_for(signature, sizes)
+    sizes = signature.bind([a.shape for a in given]) if given else sizes_for(signature, sizes)
     # Two sets, so that nothing left in memory by one run can pass for the next one's work.
     samples = [generated(signature, sizes, seed) for seed in (0, 1)]
+    if given:  # they may be indices, which must stay in range
+        samples = [given, [np.flip(array).copy() for array in given]]
     expected = [_outputs(first, inputs) for inputs in samples]
     outcome, seen = Outcome(recipe.schedule), {recipe.schedule}
     pending = _neighbours(recipe, sizes, chance)

@@ -1,10 +1,11 @@
-"""Writes the fixture for the current format: `python -m tests.formats.make`. Never replace one."""
+"""Writes fixtures of the current formats: `python -m tests.formats.make`. Never replace one."""
 
 from pathlib import Path
 
 import numpy as np
 
 import qcc
+from qcc.cli import main
 from qcc.core.container import VERSION
 
 W = (np.arange(120) % 251 - 60).astype(np.int8).reshape(12, 10)
@@ -16,4 +17,8 @@ if __name__ == "__main__":
     for target in ("generic", "sm_80"):
         path = Path(__file__).with_name(f"{VERSION}-{target}.qcc")
         assert not path.exists()
-        qcc.compile(names["layer"], *specs, target=target).save(path)
+        (program := qcc.compile(names["layer"], *specs, target=target)).save(path)
+    main(["ir", str(path), "-o", str(path.with_name(f"{VERSION}-graph") / "layer.mlir")])
+    qcc.Schedule({"kernel0": {"wide": {"group": 2}}}).save(
+        path.with_name(f"{VERSION}-schedule.json")
+    )

@@ -50,6 +50,7 @@ def _counting(count: Expr) -> Node:
     """0, 1, 2 and so on. A position is no value, so it is put together from two short tables."""
     digits, rows = np.arange(_BASE), ceildiv(count, _BASE)
     high = views.window(constant(digits * _BASE), 0, ZERO, rows)
+    high.fields["message"] = f"a range has at most {_BASE**2} elements"
     table = apply("add", views.expand_dims(high, 1), constant(digits))
     return views.window(views.reshape(table, -1), 0, ZERO, count)
 

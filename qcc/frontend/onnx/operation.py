@@ -93,7 +93,9 @@ class Operation:
             return value
         if value not in self.model.constants:
             name = self.proto.input[number]
-            raise InvalidValue(f"{name!r} must be a constant, or be computed from shapes")
+            raise InvalidValue(
+                f"{name!r} must be a constant, or come from shapes in int32 or int64"
+            )
         return eager.compute(value)
 
     def sizes(self, number: int) -> list[Any]:

@@ -88,14 +88,16 @@ def _stage(problem: Problem, atom: Atom, count: int, options: Given) -> None:
     )
     block = options.setdefault("block", tile)
     # A lone warp would read back just what it staged.
-    staged = [
+    options.setdefault("stage", _shareable(problem, block, count) if count > 1 else ())
+
+
+def _shareable(problem: Problem, block: tuple[int, ...], warps: int) -> tuple[str, ...]:
+    """The factors that are worth staging, and large enough for each thread to take a part."""
+    return tuple(
         name
         for side, name in enumerate(("lhs", "rhs"))
-        if count > 1
-        and not problem.local[side]
-        and rules.shares_evenly(problem, side, block, count)
-    ]
-    options.setdefault("stage", tuple(staged))
+        if not problem.local[side] and rules.shares_evenly(problem, side, block, warps)
+    )
 
 
 def _pointwise(problem: Problem, options: Given) -> None:
@@ -152,7 +154,7 @@ def _contraction(
     )
     warps = max(warps[0], tile[0] // (4 * m)), max(warps[1], tile[1] // (8 * n))
     warps = options.setdefault("warps", tuple(map(math.gcd, warps, (tile[0] // m, tile[1] // n))))
-    options.setdefault("stage", ("lhs", "rhs"))
+    options.setdefault("stage", _shareable(problem, block, math.prod(warps)))
     fitting = device.shared_bytes // (len(problem.depths) * sum(tile[:2]) * block[2] * item)
     steps = max(math.ceil(estimate(size) / block[2]) for size in problem.depths)
     options.setdefault("stages", max(1, min(stages, fitting, steps + 1)) if options["stage"] else 1)

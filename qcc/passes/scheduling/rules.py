@@ -91,7 +91,9 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     )
     used, free = sum_registers(problem, tile, warps), free_registers(problem, warps)
     require(
-        used <= free, f"tile {tile} needs {used} registers a thread for its sums; {free} are free"
+        used <= free,
+        f"tile {tile} needs {used} registers a thread for its sums; {free} are free, so take "
+        "a smaller tile or atom",
     )
     require(options.stage or options.stages == 1, "stages needs an operand in stage")
     copied = not problem.threads and not problem.converted
@@ -114,7 +116,7 @@ def _check_warpgroups(problem: Problem, atom: Atom, options: Options) -> None:
 def shares_evenly(problem: Problem, side: int, block: tuple[int, ...], warps: int) -> bool:
     assert problem.atom is not None
     item = problem.weight_bytes if side and problem.packed else problem.atom.dtypes[side].itemsize
-    return block[side] * block[2] * item % (4 * warps * problem.target.lanes) == 0
+    return block[side] * block[2] * item % (max(4, item) * warps * problem.target.lanes) == 0
 
 
 def divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
