@@ -27,8 +27,8 @@ qcc.compile(lambda x: qcc.gelu((x @ w).astype("float32")), qcc.Spec(("m", 768), 
 print(time.perf_counter() - start)
 """
 EXPORT = """
-import resource, time, numpy as np, qcc
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+import re, time, numpy as np, qcc
+peak = lambda: int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1024
 qcc.compile(lambda x: x + 1, np.ones(1)).assembly
 w = np.random.default_rng(0).integers(-128, 128, (10240, 10240), dtype=np.int8)
 before, start = peak(), time.perf_counter()

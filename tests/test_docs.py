@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import chart
 from qcc.cli import main
 from qcc.frontend.onnx.operation import OPERATORS
 from qcc.passes import PASSES
@@ -37,7 +38,8 @@ def test_the_examples_run(name, here, random):
     assert [main(words) for words in commands(name)] == [0] * len(commands(name))
 
 
-def test_the_op_reference_is_current():
+def test_what_is_generated_is_current():
+    assert (ROOT / "docs/speed.svg").read_text() == chart.chart()
     assert PAGES["ops.md"] == op_reference.reference()
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -64,3 +65,8 @@ def laid_out(parts: Sequence[Array]) -> tuple[list[int], list[bytes | memoryview
             end += data.size + -data.size % ALIGNMENT
         offsets.append(offset)
     return offsets, pieces
+
+
+def is_masked(value: object) -> bool:
+    """Without importing `numpy.ma`, which takes 10 ms."""
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from qcc.core import dtypes, shapes
+from qcc.core.arrays import is_masked
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import Error, InvalidType, OutOfMemory
 from qcc.core.expr import Expr, Var
@@ -108,7 +109,7 @@ def loop_variable(depth: int, count: Expr | None = None) -> Var:
 
 def constant(value: Any) -> Node:
     """A copy of an array, so that later changes to it do not reach the program."""
-    if isinstance(value, np.ma.MaskedArray):
+    if is_masked(value):
         raise InvalidType("a masked array cannot be a constant; fill it first")
     if library := framework_of(value, "a constant"):
         value = library().to_host(value)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.arrays import address
+from qcc.core.arrays import address, is_masked
 from qcc.core.dtypes import BOOL, FLOATS, Array, DType, integer_range
 from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
 from qcc.core.signature import Parameter, Signature
@@ -30,7 +30,7 @@ def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any
 
 def as_array(value: Any, what: str) -> Array:
     """A view of anything that NumPy can see without a conversion."""
-    if isinstance(value, np.ma.MaskedArray):
+    if is_masked(value):
         raise InvalidType(f"{what}: a masked array would lose its mask; fill it first")
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
