@@ -18,6 +18,8 @@ from qcc.passes.scheduling import cpu_model
 from qcc.passes.scheduling.problem import Problem
 
 _TYPICAL_STEPS = 16
+_SLICES_AHEAD = 2
+"""What a task's last stage asks for would arrive too late for the next task's first."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def workers(task: ParallelOp, problems: Mapping[MapOp, Problem]) -> Expr:
 
 def next_slices(ops: list[MapOp]) -> dict[MapOp, list[Stretch]]:
     """A task that works on one slice of its tensors reads them in bursts, between which memory
-    would be idle. So the stages that look ahead take turns to fetch the next task's slices."""
+    would be idle. So the stages that look ahead take turns to fetch a later task's slices."""
     shares: dict[MapOp, list[Stretch]] = {}
     for task in dict.fromkeys(op.parent_op() for op in ops):
         if isinstance(task, ParallelOp):
@@ -62,5 +64,5 @@ def _slices(op: MapOp, task: Var) -> list[Stretch]:
         step = memory.offset(access.exprs("at")).stride(task)
         if memory.location == GLOBAL and step is not None and (count := step.constant):
             if memory.elements == cast(Expr, task.extent) * count:
-                found.append(Stretch(tensor, (Expr.of(task) + 1) * count, count))
+                found.append(Stretch(tensor, (Expr.of(task) + _SLICES_AHEAD) * count, count))
     return found
