@@ -8,7 +8,7 @@ from qcc import targets
 from tests.support.data import BF16, FLOATS, assert_same_bits, integers, product
 from tests.support.gpu import assemble, opcodes
 from tests.support.graphs import pick
-from tests.support.machines import EVERYWHERE, compiled, run
+from tests.support.machines import EVERYWHERE, RUNNABLE, compiled, imitating, run
 
 
 @pytest.mark.seeds(16)
@@ -134,3 +134,13 @@ def test_factors_too_small_for_a_block_to_share(dtype, k, random):
     program = compiled(lambda a, b: (a @ b, b.T @ a), *specs, target="sm_80")
     for actual, expected in zip(program(small, long), (small @ long, long.T @ small), strict=True):
         assert np.array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("n", [5, 12, 37])
+def test_narrow_atoms_give_the_same_bits(n, random):
+    x, w = random.normal(size=(9, 20)), random.normal(size=(20, n))
+    target = "avx512" if "avx512" in RUNNABLE else imitating("avx512")
+    schedules = (qcc.Schedule({"*": {"wide": {"atom": a}}}) for a in ("fma.f64", "fma.f64.256"))
+    wide, narrow = (qcc.compile(qcc.matmul, x, w, target=target, schedule=s) for s in schedules)
+    assert_same_bits(run(narrow, x, w), run(wide, x, w))
+    np.testing.assert_allclose(narrow(x, w), x @ w, atol=1e-13)

@@ -131,6 +131,9 @@ class _Kernel(Translator):
         smallest = self.target.smallest_masked
         return smallest is not None and llvm.bits(llvm.split(type_)[1]) >= 8 * smallest
 
+    def masks_part(self, type_: str, count: int) -> bool:
+        return self.target.smallest_masked == 1 and count.bit_count() > 1
+
     def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
         if self._has_masks(type_):
             return super().load_first(type_, pointer, first, align)

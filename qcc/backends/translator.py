@@ -91,6 +91,10 @@ class Translator:
         item = llvm.bits(llvm.split(value.type)[1]) // 8
         self.f.call("void", f"{name}.{_space(pointer)}", value, pointer, llvm.i32(item), mask)
 
+    def masks_part(self, type_: str, count: int) -> bool:
+        """Whether so many lanes are best moved under a mask, and not in pieces."""
+        return False
+
     def below(self, type_: str, limit: Value, positions: tuple[int, ...] | None = None) -> Value:
         """For each lane of a vector type, whether its position is below the limit."""
         lanes, item = llvm.split(type_)
@@ -172,6 +176,8 @@ class Translator:
             return self.f.convert(
                 "bitcast", self.f.load(f"i{size}" if as_word else type_, pointer, align), type_
             )
+        if self.masks_part(type_, count):
+            return self.load_first(type_, pointer, i64(count), align)
         part = self.f.load(llvm.vector(count, item), pointer, llvm.bits(item) // 8)
         zeros = Value(part.type, "zeroinitializer")
         return self.f.shuffle(part, zeros, [min(lane, count) for lane in range(lanes)])
@@ -184,7 +190,9 @@ class Translator:
         pointer = self.address(op, op.buffer, offset)
         align = self.alignment(op.buffer, offset, lanes)
         first = op.first.data[0] if op.first else Expr.of(lanes)
-        if first.constant is not None:
+        if 0 < (first.constant or 0) < lanes and self.masks_part(value.type, first.offset):
+            self.store_first(value, pointer, i64(first.offset), align)
+        elif first.constant is not None:
             if 0 < first.constant < lanes:
                 value = self.f.shuffle(value, None, range(first.constant))
             if first.constant > 0:

@@ -53,4 +53,4 @@ def _host() -> Target:
 def _runnable() -> list[Target]:
     able = [target for target in CPU_TARGETS if not host.missing(target)]
     caches = host.caches(able[-1].caches)
-    return [replace(target, caches=caches) for target in able]
+    return [replace(t, caches=caches, atoms=tuple(map(host.timed, t.atoms))) for t in able]

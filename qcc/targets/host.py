@@ -5,11 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from qcc.targets.atom import Atom
 from qcc.targets.cpu import AMX_PERMISSION, HOST_TRIPLE
 from qcc.targets.target import Caches, Target
 
@@ -76,6 +78,14 @@ def caches(default: Caches) -> Caches:
         return default
     l1, l2 = sizes.get("1") or default.l1, sizes.get("2") or default.l2
     return Caches(l1, l2, follows_streams="sse4a" in features())  # only AMD has that feature
+
+
+def timed(atom: Atom) -> Atom:
+    """With this CPU's own timing. Zen 4 runs a 512-bit instruction as two halves, so a narrow one
+    is nearly twice as quick. Zen 5, which has one more feature, does not."""
+    in_halves = "sse4a" in features() and "avx512vp2intersect" not in features()
+    narrow = atom.name.startswith("fma") and atom.name.endswith(".256")
+    return replace(atom, cycles=0.55 * atom.cycles) if in_halves and narrow else atom
 
 
 def usable_cores(root: Path = Path("/")) -> int:
