@@ -29,6 +29,10 @@ class MachineCode:
     def assembly(self) -> str:
         return codegen.assembly(self.llvm_ir, self.target)
 
+    @cached_property
+    def _object(self) -> bytes:
+        return codegen.object_file(self.llvm_ir, self.target)
+
     def dump(self, folder: Path) -> None:
         pipeline, saved = self._pipeline, set[str]()
         for program in chain([pipeline.source], pipeline.stages(pipeline.passes, verifying=True)):
@@ -55,7 +59,7 @@ class MachineCode:
             image, launches = self.assembly.encode(), ptx.launches(lowered, self.name)
             workspace = module.placed_bytes(module.entry(lowered))
         else:
-            image, launches = codegen.object_file(self.llvm_ir, target), []
+            image, launches = self._object, []
             workspace = entry.workspace(lowered).bytes
         return Executable(
             self.name,

@@ -127,11 +127,16 @@ def recipe(
     if path.suffix == ".onnx":
         return Recipe.of_file(model_file.ModelFile(path, per_token), target, as_schedule(schedule))
     if path.suffix == ".qcc":
-        changes = None if target is UNSPECIFIED else target, schedule and as_schedule(schedule)
-        return saving.read(path).recipe.changed(*changes)
+        return overridden(saving.read(path).recipe, target, schedule)
     from qcc.dialects import text
 
     return Recipe(text.load(path).clone, target, as_schedule(schedule))
+
+
+def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:
+    """A program's recipe, which keeps its own choices unless others are given."""
+    given = as_schedule(schedule) if schedule else None
+    return made.changed(None if target is UNSPECIFIED else target, given)
 
 
 def as_schedule(schedule: Any) -> Schedule:

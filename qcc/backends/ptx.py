@@ -14,7 +14,7 @@ from qcc.backends.translator import Translator
 from qcc.core.errors import InvalidIR
 from qcc.core.expr import ZERO, Expr
 from qcc.core.indexing import flatten
-from qcc.core.launches import ARGUMENT_ALIGNMENT, Launch
+from qcc.core.launches import ARGUMENT_ALIGNMENT, MAX_BLOCKS, Launch
 from qcc.dialects import graph, module, vec
 from qcc.dialects.base import Op, expect
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
@@ -91,7 +91,7 @@ def _define_kernel(
     ]
     asynchronous = any(isinstance(op, vec.DescribeOp) for op in kernel.walk())
     _Kernel(f, target, known, asynchronous).run(
-        block, [_special(f, "ctaid.x", 2**31 - 1), *buffers]
+        block, [_special(f, "ctaid.x", MAX_BLOCKS), *buffers]
     )
     f.finish()
 

@@ -55,9 +55,9 @@ def run(options: Namespace) -> None:
 
 
 def ir(options: Namespace) -> None:
-    recipe = sources.load(options)
     if options.html and (options.after or options.output):
         raise InvalidValue("--html writes every stage, so it takes no --after and no -o")
+    recipe = sources.load(options)
     if options.html:
         return files.write(options.html, page.page(recipe))
     prepared = recipe.pipeline

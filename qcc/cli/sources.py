@@ -55,8 +55,7 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         if isinstance(found, Program):
             if specs:
                 raise InvalidValue(f"{options.source} is already compiled, so it takes no --input")
-            schedule = options.schedule and driver.as_schedule(options.schedule)
-            return found._recipe.changed(options.target, schedule)  # pyright: ignore[reportPrivateUsage]
+            return driver.overridden(found._recipe, target, options.schedule)  # pyright: ignore[reportPrivateUsage]
         schedule = options.schedule
         if isinstance(found, Jitted | Kernel):
             target = options.target or found.options.get("target", "host")

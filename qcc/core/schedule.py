@@ -146,11 +146,10 @@ class Schedule:
         """A copy of the content, to change and pass to `Schedule` again."""
         return json.loads(self._text)
 
-    def options(self, kernel: str, variant: str, contracts: bool) -> dict[str, Any]:
-        """What the schedule says of one variant."""
+    def options(self, kernel: str, variant: str, starred: bool) -> dict[str, Any]:
+        """What the schedule says of one variant. `starred` is whether "*" stands for the kernel."""
         kernels = self.kernels
-        users = contracts and "_sums" not in kernel  # those are `legalize`'s own
-        shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if users else {}
+        shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if starred else {}
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
 
     def save(self, path: files.PathLike) -> None:

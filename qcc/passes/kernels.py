@@ -22,6 +22,8 @@ from qcc.dialects.types import SCALARS, TensorType, dtype_of, memory_of
 Indices = Sequence[Expr]
 KEPT = "qcc.kept"
 """An attribute, never printed, in which `fuse` says why it did not inline a kernel."""
+SUMS = ("row_sums", "column_sums")
+"""The roles of the kernels that `legalize` adds."""
 MATRIX_LOOPS = ("batch", "row", "column")
 """After `collapse`, every kernel has these loops."""
 
@@ -253,6 +255,11 @@ def weights(factor: SSAValue) -> SSAValue | None:
 
     largest = max(narrow, key=count, default=None)
     return largest if largest is not None and 0 < count(factor) <= 8 * count(largest) else None
+
+
+def multiplies_for_user(label: str) -> bool:
+    """Of a kernel with contractions: whether "*" in a schedule stands for it."""
+    return not label.rstrip("0123456789").endswith(SUMS)
 
 
 def label(op: MapOp, role: str) -> str:

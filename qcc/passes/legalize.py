@@ -45,7 +45,9 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 
 
 def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
-    options = [settings.schedule.options(op.label.data, v, contracts=True) for v in VARIANTS]
+    label = op.label.data
+    shared = kernels.multiplies_for_user(label)
+    options = [settings.schedule.options(label, variant, shared) for variant in VARIANTS]
     asked = _asked(op, options, settings.target)
     able = _able(op, asked, known, settings)
     # A schedule that names no atom stays legal, whichever one the weights allow.
@@ -192,7 +194,7 @@ def _excess(
         summed = kernels.make_contraction(builder, contraction.length, factors)
         return builder.apply("mul", summed, builder.literal(shift, SCALARS[I32]))
 
-    name = ("row_sums", "column_sums")[side]
+    name = kernels.SUMS[side]
     sums = named(kernels.make_tensor(builder, kernels.label(op, name), loops, element), name)
     return kernels.read(
         reader, sums, [batch * groups + Expr.of(group.loops[0] if group else 0), *rest]

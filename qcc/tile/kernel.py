@@ -14,6 +14,7 @@ from qcc import driver
 from qcc.core.dtypes import BOOL
 from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.core.expr import Expr, size
+from qcc.core.launches import MAX_BLOCKS
 from qcc.core.signature import Spec
 from qcc.frontend import tracer
 from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
@@ -25,7 +26,6 @@ from qcc.tile import indices
 from qcc.tile.operations import GlobalTensor
 from qcc.tile.trace import Trace
 
-_MAX_BLOCKS = 2**31 - 1
 _BLOCKS = "blocks_"
 
 
@@ -97,8 +97,8 @@ class Kernel:
 
 
 def _count(blocks: Any) -> int:
-    if not 0 <= (count := as_integer(blocks, "the number of blocks")) <= _MAX_BLOCKS:
-        raise InvalidValue(f"the number of blocks must be from 0 to {_MAX_BLOCKS}, got {blocks}")
+    if not 0 <= (count := as_integer(blocks, "the number of blocks")) <= MAX_BLOCKS:
+        raise InvalidValue(f"the number of blocks must be from 0 to {MAX_BLOCKS}, got {blocks}")
     return count
 
 

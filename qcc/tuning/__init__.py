@@ -28,8 +28,7 @@ def tune(
     from qcc.tuning.search import search
 
     if isinstance(source, Program) and not inputs and activation_scales is None:
-        start = None if schedule is None else driver.as_schedule(schedule)
-        recipe = source._recipe.changed(None if target is UNSPECIFIED else target, start)  # pyright: ignore[reportPrivateUsage]
+        recipe = driver.overridden(source._recipe, target, schedule)  # pyright: ignore[reportPrivateUsage]
     else:
         recipe = driver.recipe(source, inputs, target, schedule, activation_scales)
     return search(recipe, sizes, budget, threads).schedule

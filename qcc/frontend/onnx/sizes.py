@@ -58,7 +58,8 @@ def fold(op: Operation) -> Any:
     if kind == "Cast" and dtype_of(op.attribute("to")) in (I32, I64):
         op.ignore("saturate")
         return settled(op.values[0], dtype_of(op.attribute("to")) == I32)
-    narrow = any(isinstance(v, Narrow) for v in op.values[: 1 if kind in _MOVING[:-1] else None])
+    typed = [op.values[number] for number in data] if kind in _MOVING else op.values
+    narrow = any(isinstance(value, Narrow) for value in typed)
     if kind in _ARITHMETIC and (len(op.values) == 2 or kind == "Where"):
         operands = [_exprs(op, number) for number in range(len(op.values))]
         if kind == "Equal" and not all(

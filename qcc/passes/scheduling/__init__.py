@@ -30,7 +30,8 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
 
 def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options], ...]:
     contracts, rows = problem.atom is not None, problem.rows.constant
-    given = {v: settings.schedule.options(problem.name, v, contracts) for v in VARIANTS}
+    shared = contracts and kernels.multiplies_for_user(problem.name)
+    given = {v: settings.schedule.options(problem.name, v, shared) for v in VARIANTS}
     asked = [variant for variant in VARIANTS if given[variant]]
     if not contracts and set(asked) - {"wide"}:
         raise InvalidValue(f"schedule of {problem.name}: with no contraction, it is only `wide`")
