@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from examples import poisson
 from qcc.ops import sem
 from tests.support.data import assert_same_bits
 from tests.support.gpu import assemble, opcodes
-from tests.support.machines import EVERYWHERE, compiled, run
+from tests.support.machines import CPUS, EVERYWHERE, compiled, run
 
 
 def along(axis, matrix, field):
@@ -130,6 +131,38 @@ def test_any_graph_of_that_form_is_chained(anywhere, random):
     second = b @ (first - first.max(axis=2, keepdims=True))
     for actual, expected in zip(run(program, x), (first, second.sum(0), second * 2), strict=True):
         assert np.array_equal(actual, expected)
+
+
+@pytest.mark.seeds(9)
+def test_tiny_products_along_rows_and_columns_share_a_kernel(seed, random):
+    height, width, count = *random.integers(3, 17, 2).tolist(), [1, 3, "e"][seed % 3]
+    u = random.integers(-9, 10, (3 if count == "e" else count, height, width)).astype("f4")
+    a, b = (random.integers(-9, 10, (n, n)).astype("f4") for n in (height, width))
+    fixed = random.random(2) < 0.5
+
+    def function(u, left, right):
+        across = qcc.einsum("ejl,li->eji", u * 2, b if fixed[0] else right)
+        return across * u - qcc.einsum("jl,eli->eji", a if fixed[1] else left, u + 1)
+
+    spec = qcc.Spec((count, height, width), "f4")
+    program = compiled(function, spec, a, b, target=CPUS[seed % len(CPUS)])
+    assert program.ir("fuse").count('qcc.map "kernel') == 1
+    assert program.ir("chain").count("tile.parallel") == (count != 1)
+    assert np.array_equal(run(program, u, a, b), (2 * u @ b) * u - a @ (u + 1))
+
+
+def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
+    program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), "avx512")
+    assert program.ir("fuse").count('qcc.map "kernel') == 4
+    body = program.assembly.split("kernel0_chain:")[1].split("Lfunc_end")[0]
+    steps = "".join(
+        {"prefetcht1": "p", "jne": "|"}.get(word, "f")
+        for word in re.findall(r"^\t(prefetcht1|jne|vfmadd)", body, re.M)
+    )
+    assert "ppp" not in steps
+    assert all("p" in loop for loop in steps.split("|") if "f" in loop)
+    fetched = re.findall(r"tile.prefetch %(\w+)", program.ir("tile"))
+    assert Counter(fetched) == dict.fromkeys("u h1 g11 g22 g33 g12 g13 g23 out".split(), 4)
 
 
 def test_refusals_name_the_argument(random):

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from time import CLOCK_MONOTONIC
+from typing import cast
 
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block
 
 from qcc.backends import arithmetic, llvm, matrix_registers
 from qcc.backends.llvm import Function, Module, Value, i32, i64
@@ -17,6 +19,9 @@ TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
 
 COUNTER_BYTES = 128
 """Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
+_BURST = 8
+_CLAIMS = 64
+"""A range of many tasks is claimed in about so many pieces."""
 
 
 def new_module(target: Target) -> Module:
@@ -80,6 +85,13 @@ def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
     base = f.load("ptr", slot(f, block, SCRATCH))
     scratch = f.advance(f.advance(base, f.binary("mul", worker, stride)), i64(COUNTER_BYTES))
     arguments = [f.load(type_, slot(f, block, FIRST_ARGUMENT + n)) for n, type_ in enumerate(types)]
+    # An atomic instruction waits for all earlier stores, which tiny tasks cannot afford each time.
+    claims = f.select(f.compare("icmp eq", workers, i64(1)), i64(1), i64(_CLAIMS))
+    share = f.binary("add", f.binary("udiv", tasks, f.binary("mul", claims, workers)), i64(1))
+
+    def run(task: Value) -> list[Value]:
+        f.call("void", kernel, task, scratch, *arguments)
+        return []
 
     def drain(step: Value, _: object) -> list[Value]:
         owner = f.binary("urem", f.binary("add", worker, step), workers)
@@ -89,10 +101,11 @@ def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
         )
         counter = f.advance(base, f.binary("mul", owner, stride))
         f.enter("claim")
-        task = f.binary("add", first, f.emit("i64", f"atomicrmw add {counter}, i64 1 monotonic"))
+        task = f.binary("add", first, f.emit("i64", f"atomicrmw add {counter}, {share} monotonic"))
         f.do(f"br {f.compare('icmp slt', task, end)}, label %run, label %drained")
         f.label("run")
-        f.call("void", kernel, task, scratch, *arguments)
+        count = f.call("i64", "llvm.smin.i64", share, f.binary("sub", end, task))
+        f.loop("task", count, [], lambda n, _: run(f.binary("add", task, n)))
         f.do("br label %claim")
         f.label("drained")
         return []
@@ -126,6 +139,9 @@ class _Kernel(Translator):
         read, locality, data = i32(0), i32(4 - op.level.data), i32(1)
         pointer = self.address(op, op.buffer, op.at.data[0])
         self.f.call("void", "llvm.prefetch.p0", pointer, read, locality, data)
+        if sum(isinstance(other, vec.PrefetchOp) for other in cast(Block, op.parent).ops) > _BURST:
+            # This is no instruction. Without it, LLVM may gather the prefetches in one place.
+            self.f.do('fence syncscope("singlethread") acq_rel')
 
     def _has_masks(self, type_: str) -> bool:
         smallest = self.target.smallest_masked

@@ -35,7 +35,7 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
 def _is_crowded(block: Block, target: Target) -> bool:
     """Whether it works on more vectors at once than would leave room for temporaries."""
     counts = Counter(op.buffer for op in block.ops if isinstance(op, vec.StoreOp))
-    return 4 * max(counts.values(), default=0) > target.registers
+    return 4 * max(counts.values(), default=0) + len(counts) - 1 > target.registers
 
 
 def _interleave_stores(block: Block) -> None:

@@ -23,17 +23,11 @@ from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, memory_of
-from qcc.passes import kernels
+from qcc.passes import agreement, kernels
+from qcc.passes.agreement import kind_of, sides_of
 from qcc.passes.carries import separate_carries
 from qcc.passes.kernels import Indices
-from qcc.passes.merging import (
-    MAX_CONTRACTIONS,
-    is_movable,
-    kind_of,
-    merge,
-    merge_siblings,
-    sides_of,
-)
+from qcc.passes.merging import is_movable, merge, merge_siblings
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
@@ -80,7 +74,7 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     original = kernels.maps(program)
     epilogues = _after_contractions(op for op in original if op not in constant)
     expanding = _expanding(op for op in original if op in constant)
-    for producer in reversed(original):
+    for producer in agreement.inlining_order(original, constant, settings.target):
         if producer.parent is None or not _is_inlinable(producer):
             continue
         if _is_tangled(producer):
@@ -226,7 +220,7 @@ def _obstacle_to_product(producer: MapOp, target: Target) -> str | None:
     shared = len({site.folds[0] for site in grouped}) < len(grouped)
     if shared or not all(_makes_groups(producer, site, target) for site in grouped):
         return "its product would be inside a reduction, other than over short integer groups"
-    if not _contractions_agree(producer, sites):
+    if not _contractions_agree(producer, sites, target):
         return "its reader has other rows and columns, other factors' types, or too many products"
     return None
 
@@ -256,7 +250,7 @@ def _inline(producer: MapOp) -> None:
     kernels.erase(producer)
 
 
-def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
+def _contractions_agree(producer: MapOp, sites: list[Site], target: Target) -> bool:
     lhs, rhs = sides_of(producer.contractions[0])
     if any(
         len({kind_of(c) for c in producer.contractions + s.kernel.contractions}) > 1 for s in sites
@@ -276,7 +270,11 @@ def _contractions_agree(producer: MapOp, sites: list[Site]) -> bool:
         if loops(lhs - rhs) & loops(rhs) or loops(rhs - lhs) & loops(lhs):
             return False
         taken[site.kernel].append((loops(lhs), loops(rhs)))
-    return all(len(set(sides)) == 1 and len(sides) <= MAX_CONTRACTIONS for sides in taken.values())
+    tiny = agreement.is_tiny(producer, target)
+    return all(
+        agreement.agree(op, sides, tiny and agreement.is_tiny(op, target))
+        for op, sides in taken.items()
+    )
 
 
 def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:

@@ -5,30 +5,14 @@ from typing import cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.core.dtypes import I32
 from qcc.core.expr import Expr, Var
 from qcc.dialects import kernel
 from qcc.dialects.base import ancestor_in
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp, kernel_of
-from qcc.dialects.types import dtype_of
 from qcc.passes import kernels
+from qcc.passes.agreement import MAX_CONTRACTIONS, kind_of, sides_of
 from qcc.passes.kernels import Indices
-
-MAX_CONTRACTIONS = 4
-
-Sides = tuple[frozenset[object], ...]
-"""The kernel's loops that the left and the right factor depend on."""
-
-
-def sides_of(op: ContractOp) -> Sides:
-    loops = set(kernel_of(op).block.args)
-    return tuple(frozenset(kernel.loops_used(factor) & loops) for factor in op.factors)
-
-
-def kind_of(op: ContractOp) -> object:
-    """Contractions of one kind can share an atom."""
-    return op.result.type if dtype_of(op.result) == I32 else (op.factors[0].type, op.is_hf32)
 
 
 def _writers(tensor: SSAValue) -> Iterator[Operation]:

@@ -15,6 +15,7 @@ from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReadOp
 from qcc.dialects.types import memory_of
 from qcc.passes import kernels
+from qcc.passes.agreement import sides_of
 from qcc.passes.chaining.join import Chain, readers
 from qcc.targets import Target
 
@@ -108,7 +109,9 @@ def _peak_bytes(stages: list[MapOp]) -> int:
 
 
 def _what_fits(stages: list[MapOp], budget: int) -> Iterator[Chain]:
-    if len(stages) < 2 or not any(op.contractions for op in stages):
+    # Products whose sides differ were fused as tiny ones, which only a stage unrolls.
+    forms = {sides_of(contraction) for op in stages for contraction in op.contractions}
+    if not forms or len(stages) == len(forms) == 1:
         return
     if _peak_bytes(stages) <= budget:
         yield Chain(dict.fromkeys(stages, (0,)))

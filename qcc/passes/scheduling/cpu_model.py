@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from qcc.core.expr import Expr, total
+from qcc.passes.agreement import TINY
 from qcc.passes.scheduling.problem import Given, Problem, estimate, power_of_two
 from qcc.targets import Atom
 
@@ -21,7 +22,6 @@ _VECTORS_IN_FLIGHT = 4
 _MAX_TILE_ROWS = 8
 _GROUPED_ROWS = 6
 _UNROLL = 2
-_UNROLLED_DEPTH = 16
 _LATENCY = 6
 """Independent sums that keep two multipliers busy, where the next tile overlaps a little."""
 _PREFETCH_BYTES = 2048
@@ -95,10 +95,10 @@ def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None
 
 def workers(stages: Iterable[tuple[Problem, Expr]]) -> Expr:
     """How many threads some kernels are worth, given how often each runs."""
-    return total(_work(problem) * count for problem, count in stages) // (64 * _CYCLES_PER_WORKER)
+    return total(work(problem) * count for problem, count in stages) // (64 * _CYCLES_PER_WORKER)
 
 
-def _work(problem: Problem) -> Expr:
+def work(problem: Problem) -> Expr:
     """In 64ths of a cycle."""
     lanes = problem.lanes
     cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
@@ -145,7 +145,7 @@ def _pointwise(problem: Problem, options: Given) -> None:
 
 def _is_tiny(problem: Problem, atom: Atom) -> bool:
     """Whether it is a stage whose whole depth can be unrolled, on factors read where they are."""
-    shallow = all(estimate(depth) <= _UNROLLED_DEPTH for depth in problem.depths)
+    shallow = all(estimate(depth) <= TINY for depth in problem.depths)
     in_place = atom.shape[2] == 1 and (problem.packed or problem.row_major) and not problem.nibbles
     static = None not in (problem.rows.constant, problem.columns.constant)
     return problem.threads is not None and shallow and in_place and static
@@ -158,7 +158,9 @@ def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
 
     def step(down: int, across: int) -> float:
         """Cycles, of whichever is slowest: the loads, the arithmetic, or one sum's latency."""
-        fetching, computing = down + across * loads, across * (down + others)
+        # The caller's arrays are seldom aligned, and a vector across two lines is two loads.
+        fetching = down + across * loads * (1 if problem.local[1] else 2)
+        computing = across * (down + others)
         return max(fetching, computing, _LATENCY) / 2 + (fetching + computing) / 16
 
     def cost(tile: tuple[int, int]) -> float:
@@ -166,11 +168,15 @@ def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
         versions = len(set(heights)) * len(set(widths))  # each is code of its own
         return sum(step(h, w) for h in heights for w in widths) * (1 + versions / 50)
 
-    free = (problem.target.registers - 1 - atom.scratch_registers - 2 * others) // len(
-        problem.depths
-    )
-    tiles = product(range(1, min(rows, _UNROLLED_DEPTH) + 1), range(1, min(vectors, 4) + 1))
-    down, across = min((t for t in tiles if (t[0] + 1) * t[1] <= max(free, 2)), key=cost)
+    free = problem.target.registers - 1 - atom.scratch_registers
+
+    def fits(down: int, across: int) -> bool:
+        """All the sums, and the temporaries of a step or of the epilogue."""
+        temporaries = max(across + 2 * others, min(problem.work, free) // 4)
+        return down * across * len(problem.depths) + temporaries <= free or down == across == 1
+
+    tiles = product(range(1, min(rows, TINY) + 1), range(1, min(vectors, 4) + 1))
+    down, across = min((t for t in tiles if fits(*t)), key=cost)
     best = dividing((down, across * atom.shape[1], depth), atom.shape, options.get("block"))
     tile = options.setdefault("tile", best)
     options.setdefault("atom", atom.name)

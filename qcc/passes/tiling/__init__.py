@@ -46,7 +46,8 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     for task in (op for op in block.ops if isinstance(op, ParallelOp) and op not in copies):
         if not settings.target.device:
             task.properties["workers"] = Exprs((tasks.workers(task, problems),))
-    ahead, made = tasks.next_slices(unique), dict[Operation, list[Operation]]()
+    ahead = tasks.next_slices(problems, settings.target.caches.line)
+    made: dict[Operation, list[Operation]] = {}
     for op in ops:
         buffers |= {result: _allocate(op, result) for result in op.outputs if result not in buffers}
         if op in problems:

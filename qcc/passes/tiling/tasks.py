@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import cast
 
 from xdsl.dialects import scf
@@ -30,6 +31,12 @@ class Stretch:
     start: Expr
     count: int
 
+    def part(self, start: float, end: float, line: int) -> "Stretch":
+        """Between two fractions of it, in whole cache lines."""
+        step = line // memory_of(self.tensor).dtype.itemsize
+        first, last = (round(f * -(-self.count // step)) * step for f in (start, end))
+        return Stretch(self.tensor, self.start + first, last - first)
+
 
 def workers(task: ParallelOp, problems: Mapping[MapOp, Problem]) -> Expr:
     def runs(op: Operation) -> Expr:
@@ -43,16 +50,23 @@ def workers(task: ParallelOp, problems: Mapping[MapOp, Problem]) -> Expr:
     return cpu_model.workers((problems[op], runs(op)) for op in kernels.maps_in(task))
 
 
-def next_slices(ops: list[MapOp]) -> dict[MapOp, list[Stretch]]:
+def next_slices(problems: Mapping[MapOp, Problem], line: int) -> dict[MapOp, list[Stretch]]:
     """A task that works on one slice of its tensors reads them in bursts, between which memory
-    would be idle. So the stages that look ahead take turns to fetch a later task's slices."""
+    would be idle. So if it looks ahead, its stages fetch a later task's slices at an even pace."""
     shares: dict[MapOp, list[Stretch]] = {}
-    for task in dict.fromkeys(op.parent_op() for op in ops):
-        if isinstance(task, ParallelOp):
-            stages = [op for op in task.block.ops if isinstance(op, MapOp)]
-            helpers = [op for op in stages if op.fields()["schedule"][0][1].lookahead]
-            found = dict.fromkeys(s for op in stages for s in _slices(op, task.loops[0]))
-            shares |= {op: list(found)[n :: len(helpers)] for n, op in enumerate(helpers)}
+    for task in dict.fromkeys(op.parent_op() for op in problems):
+        if not isinstance(task, ParallelOp):
+            continue
+        stages = [op for op in task.block.ops if isinstance(op, MapOp)]
+        found = dict.fromkeys(s for op in stages for s in _slices(op, task.loops[0]))
+        if any(op.fields()["schedule"][0][1].lookahead for op in stages):
+            costs = (
+                cpu_model.work(problems[op]).evaluate(lambda _: _TYPICAL_STEPS) for op in stages
+            )
+            ends = [0, *accumulate(max(cost, 1) for cost in costs)]
+            for op, (start, end) in zip(stages, pairwise(ends), strict=True):
+                parts = (s.part(start / ends[-1], end / ends[-1], line) for s in found)
+                shares[op] = [part for part in parts if part.count]
     return shares
 
 
