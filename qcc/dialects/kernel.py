@@ -16,7 +16,7 @@ Inside a `tile.parallel`, kernels are the stages of one task. Their results are 
 their subscripts may use the loops around them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import ClassVar, cast
 
 from xdsl.dialects.func import FuncOp
@@ -331,13 +331,13 @@ def _check_scalar_body(parent: LoopsOp, others: tuple[type[Op], ...]) -> None:
         expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {parent.name}")
 
 
-def computing(values: Iterable[SSAValue]) -> list[Op]:
+def computing(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[Op]:
     """The ops that these scalars depend on, in their order. A fold counts as one op."""
     pending = [cast(Op, value.owner) for value in values]
     block = pending[0].parent if pending else None
     needed: set[Operation] = set()
     while pending:
-        if (op := pending.pop()) not in needed:
+        if (op := pending.pop()) not in needed and op.results[0] not in known:
             needed.add(op)
             pending += [cast(Op, value.owner) for value in _scalars(op)]
     return [cast(Op, op) for op in block.ops if op in needed] if block else []

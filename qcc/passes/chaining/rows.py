@@ -19,7 +19,7 @@ from qcc.passes.chaining.slices import MAX_DEPTH
 from qcc.passes.scheduling.problem import estimate
 from qcc.targets import Target
 
-_PRODUCT_ROWS = 96
+_PRODUCT_ROWS = 128
 """Enough to repay staging the right factors again for each block."""
 _SHALLOW = 256
 _SHORTEST_ROW = 32

@@ -41,7 +41,7 @@ def cast(x: Value, dtype: DType) -> Value:
 
 def _saturate(x: Value, dtype: DType) -> Value:
     low, high = integer_range(dtype)
-    x = where(x.is_nan, 0, x).at_least(low)
+    x = where(x.is_nan, 0, x).at_least(low) if low else where(x > 0, x, 0)
     if dtype.itemsize < 4:
         return x.at_most(high).to(I32).to(dtype)
     # `high` itself may have no float, but the power of two above it has.

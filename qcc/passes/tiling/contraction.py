@@ -18,13 +18,13 @@ from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
-from qcc.core.expr import ZERO, Expr, at_most, ceildiv, maximum, minimum
+from qcc.core.expr import ONE, ZERO, Expr, at_most, ceildiv, maximum, minimum
 from qcc.core.layout import Storage
 from qcc.core.memory import GLOBAL, Memory, Tile
 from qcc.core.shapes import static
 from qcc.dialects import tile, vec
 from qcc.dialects.builder import Values, named
-from qcc.dialects.kernel import ContractOp
+from qcc.dialects.kernel import ContractOp, ReadOp
 from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
 from qcc.passes.pack import row_order
 from qcc.passes.tiling.factors import Factor, Panel, Step, staged_factor
@@ -43,6 +43,7 @@ class ContractionNest(Nest):
         contractions = self.op.contractions
         self.factors = {c: [self._factor(c, side) for side in (0, 1)] for c in contractions}
         self.spills = {c: self._allocate_spill(c) for c in contractions if self.options.epilogue}
+        self.terms = {v: self._allocate_term(v) for v in self.invariants(1) if self.spills}
 
         def in_registers(j: Expr, _: object) -> None:
             sums = {
@@ -74,6 +75,19 @@ class ContractionNest(Nest):
         storage = Storage(static(shape[:2]), order) if order else None
         memory = Memory(dtype_of(contraction.term), static(shape[:2]), storage, "L0C")
         return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
+
+    def _allocate_term(self, value: SSAValue) -> SSAValue:
+        memory = Memory(dtype_of(value), static([self.options.tile[1]]), None, "BT")
+        alloc = self.builder.make(tile.AllocOp, [], [BufferType(memory)])
+        return named(alloc.result, value.name_hint)
+
+    def _stage_terms(self, place: Panel) -> None:
+        """The parts of the epilogue that all rows share are computed once for a panel."""
+        window = self.window(place.batch, ZERO, place.column, (1, self.options.tile[1]))
+        window = replace(window, valid=(ONE, window.valid[1]))
+        tiles = self.compute(list(self.terms), window)
+        for value, buffer in zip(tiles, self.terms.values(), strict=True):
+            self.store(value, buffer, [D1])
 
     def _sum_type(self, like: SSAValue, height: int) -> TileType:
         return TileType(Tile(dtype_of(like), (height, self.options.tile[1]), "L0C"))
@@ -121,6 +135,8 @@ class ContractionNest(Nest):
         def panel(block: Expr, j: Expr, _: object) -> None:
             place = Panel(batch, rows, columns, j)
             self._stage(contraction, place, block)
+            if contraction is self.op.contractions[-1]:
+                self._stage_terms(place)
             loop("i", rows.count, partial(row_tile, place, block))
 
         def depth_block(block: Expr, _: object) -> None:
@@ -222,14 +238,17 @@ class ContractionNest(Nest):
         return ceildiv(minimum(valid, size), piece)
 
     def _prefetch_results(self, batch: Expr, top: Expr, left: Expr, piece: Sequence[int]) -> None:
-        """Results are written in narrow columns, which no hardware prefetcher follows."""
-        for write, row in product(self.op.writes, range(piece[0])):
-            memory = memory_of(write.tensor)
-            along = memory.offset(write.exprs("at")).stride(self.op.loops[2]) == 1
-            if along and memory.location == GLOBAL:
+        """Results, and operands as large, are visited in narrow columns, which no hardware
+        prefetcher follows."""
+        reads = [op for op in self.op.block.ops if isinstance(op, ReadOp) and op.is_plain]
+        for access, row in product((*self.op.writes, *reads), range(piece[0])):
+            tensor = access.source if isinstance(access, ReadOp) else access.tensor
+            memory = memory_of(tensor)
+            down, along = map(memory.offset(access.exprs("at")).stride, self.op.loops[1:])
+            if along == 1 and down != 0 and memory.location == GLOBAL:
                 indices = dict(zip(self.op.block.args, (batch, top + row, left), strict=True))
-                at, size = exprs_at(write, "at", indices), piece[1] * memory.dtype.itemsize
-                self.prefetch(self.buffer(write.tensor), at, size, level=2)
+                at, size = exprs_at(access, "at", indices), piece[1] * memory.dtype.itemsize
+                self.prefetch(self.buffer(tensor), at, size, level=2)
 
     def _epilogue(self, place: Panel, i: Expr) -> None:
         piece, top = cast(tuple[int, int], self.options.epilogue), place.rows.start(i)
@@ -243,7 +262,10 @@ class ContractionNest(Nest):
                 below = place.batch, row + self.options.tile[0], column, piece
                 more = place.rows.count - i - 2
                 self.builder.branch([more], lambda: self._prefetch_results(*below))
-            sums: dict[SSAValue, SSAValue] = {}
+            sums = {
+                value: self.load(buffer, [c * piece[1] + D1], window.type(buffer))
+                for value, buffer in self.terms.items()
+            }
             for contraction, buffer in self.spills.items():
                 corner = self._spilled_at(contraction, place, i)
                 at = corner[0] + r * piece[0], corner[1] + c * piece[1]

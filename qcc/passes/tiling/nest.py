@@ -19,11 +19,15 @@ from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import TileType, memory_of
 from qcc.passes.scheduling import cpu_model, rules
 from qcc.passes.scheduling.problem import Problem
+from qcc.passes.tiling.invariants import invariants
 from qcc.passes.tiling.reductions import Reductions
 from qcc.passes.tiling.tasks import Stretch
 from qcc.passes.tiling.window import D0, D1, Span, Window
 
 _MOST_PREFETCHED = 1024
+
+Known = Mapping[Any, SSAValue]
+"""The tiles of some of a kernel's scalars."""
 
 
 class Nest:
@@ -134,14 +138,19 @@ class Nest:
         return Window(indices, (shape[0], shape[1]), valid)
 
     def compute(
-        self, values: Sequence[SSAValue], window: Window, known: Mapping[Any, SSAValue] = {}
+        self, values: Sequence[SSAValue], window: Window, known: Known = {}
     ) -> list[SSAValue]:
-        """The tiles of some scalars of the kernel. `known` gives those of its contractions."""
+        """The tiles of some scalars of the kernel. `known` gives those that exist already."""
         tiles = dict(known)
-        for op in kernel.computing(values):
-            if (result := op.results[0]) not in tiles:
-                tiles[result] = named(self._on_tiles(op, window, tiles), result.name_hint)
+        for op in kernel.computing(values, known):
+            result = op.results[0]
+            tiles[result] = named(self._on_tiles(op, window, tiles), result.name_hint)
         return [tiles[value] for value in values]
+
+    def invariants(self, *loops: int) -> list[SSAValue]:
+        """A GPU's assembler moves these out of loops by itself."""
+        args = [self.op.block.args[number] for number in loops]
+        return [] if self.problem.target.device else invariants(self.op, args)
 
     def _on_tiles(self, op: Op, window: Window, tiles: Mapping[SSAValue, SSAValue]) -> SSAValue:
         type_ = window.type(op.results[0])
@@ -202,7 +211,7 @@ class Nest:
                 value, self.buffer(write.tensor), at, window.overhang, **_bounds(write, window)
             )
 
-    def finish(self, window: Window, known: Mapping[Any, SSAValue] = {}) -> None:
+    def finish(self, window: Window, known: Known = {}) -> None:
         """Compute and store one tile of the kernel's results."""
         with self.guarded():
             values = self.compute([write.value for write in self.op.writes], window, known)
@@ -214,15 +223,25 @@ class Nest:
 
 class PointwiseNest(Nest):
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
+        def window(i: Expr | int, j: Expr | int) -> Window:
+            return self.window(batch, rows.start(i), columns.start(j), self.options.tile)
+
+        uniform = self._hoisted(self.invariants(1, 2), window(0, 0), {})
+
         def row(i: Expr, _: object) -> None:
+            known = self._hoisted(self.invariants(2), window(i, 0), uniform)
+
             def column(j: Expr, _: object) -> None:
-                self._tile(self.window(batch, rows.start(i), columns.start(j), self.options.tile))
+                self._tile(window(i, j), known)
 
             self.builder.loop("j", columns.count, column)
 
         self.builder.loop("i", rows.count, row)
 
-    def _tile(self, window: Window) -> None:
+    def _hoisted(self, values: list[SSAValue], window: Window, known: Known) -> Known:
+        return {**known, **dict(zip(values, self.compute(values, window, known), strict=True))}
+
+    def _tile(self, window: Window, known: Known) -> None:
         padding = self.columns - self.problem.columns
 
         def only_padding() -> None:
@@ -233,7 +252,7 @@ class PointwiseNest(Nest):
                 )
 
         inside = [] if padding == 0 else [window.valid[1] - 1]
-        self.builder.branch(inside, lambda: self.finish(window), only_padding)
+        self.builder.branch(inside, lambda: self.finish(window, known), only_padding)
 
 
 def _bounds(op: Op, window: Window) -> dict[str, Any]:
