@@ -1,4 +1,4 @@
-"""Softmax, the norms, attention, lookups, concatenation and general powers."""
+"""Softmax, the norms, lookups, concatenation and general powers."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import qcc
 from tests.support.data import assert_same_bits, integers
 from tests.support.graphs import pick
-from tests.support.machines import call_fenced, compiled, run
+from tests.support.machines import compiled, run
 
 
 def softmax(x, axis=-1):
@@ -37,33 +37,6 @@ def test_softmax_and_the_norms(axis, anywhere, random):
 def test_a_variance_does_not_cancel():
     x = np.tile(np.array([29999, 30001], "f4"), (3, 192))
     np.testing.assert_allclose(qcc.compile(qcc.layer_norm, x)(x), x - 30000, rtol=1e-5)
-
-
-def attention(q, k, v, mask):
-    return qcc.softmax(q @ k.mT + mask) @ v
-
-
-def test_a_fully_masked_row_is_the_mean():
-    q, k, v = np.zeros((1, 1), "f4"), np.zeros((2, 1), "f4"), np.array([[2], [4]], "f4")
-    assert qcc.jit(attention)(q, k, v, np.full(2, -3.4028235e38, "f4")).item() == 3
-
-
-@pytest.mark.seeds(4)
-def test_attention_is_one_task_without_the_scores(seed, random):
-    depth, heads = int(random.integers(1, 70)), pick(random, [1, 3, "h"])
-    shapes = (heads, "m", depth), (heads, "n", depth), (heads, "n", 20), ("m", "n")
-    program = qcc.compile(attention, *(qcc.Spec(s, "f4") for s in shapes), threads=1 + seed % 3)
-    assert program.ir("outline").count("vec.launch") == 1
-    named = {"h": 2} if heads == "h" else {}
-    assert program.workspace_size(m=4096, n=4096, **named) < 4096 * 4096
-    for m, n in [(1, 1), (97, 5), (7, 300), (200, 131)]:
-        sizes = named | {"m": m, "n": n}
-        q, k, v, mask = (
-            random.normal(size=[sizes.get(a, a) for a in s]).astype("f4") for s in shapes
-        )
-        actual = call_fenced(program, q, k, v, mask)
-        np.testing.assert_allclose(actual, softmax(q.astype("f8") @ k.mT + mask) @ v, atol=3e-5)
-        assert_same_bits(program(q[:, :1], k, v, mask[:1]), actual[:, :1])
 
 
 @pytest.mark.seeds(6)

@@ -78,6 +78,9 @@ class Node:
     location: str | None = None
     """For a tile in the tile language. Unless it is given, it follows from the operands'."""
 
+    row_scaled: tuple[Node, Node] | None = None
+    """For a softmax of rows: its weights, and their scales, which a product may apply last."""
+
     def __post_init__(self) -> None:
         shapes.check(self.shape)
         if (record := RECORDER.get()) is None:

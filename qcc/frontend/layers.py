@@ -31,7 +31,12 @@ def softmax(x: Node, axis: Any) -> Node:
     top = reductions.reduce("max", wide, axis, keepdims=True, empty=1)
     weights = apply("exp", apply("sub", wide, top))
     total = reductions.reduce("sum", weights, axis, keepdims=True)
-    return cast(apply("mul", weights, reciprocal(total)), x.dtype)
+    # Only an empty row's total is below 1, and a product with such rows must give zeros.
+    scale = reciprocal(apply("maximum", total, cast(1, total.dtype)))
+    result = cast(apply("mul", weights, scale), x.dtype)
+    if scale.shape == (*x.shape[:-1], 1) and x.shape[1:] and not x.location:
+        result.row_scaled = cast(weights, x.dtype), scale
+    return result
 
 
 def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[Node, Node, Node]:

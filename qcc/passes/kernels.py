@@ -120,8 +120,7 @@ def make_tensor(
     with builder.inside(block, isolated=True):
         value = element(indices)
         builder.make(kernel.WriteOp, [value], output=0, at=indices)
-    parent = builder.block.parent_op()
-    local = parent is not None and not isinstance(parent, func.FuncOp)
+    local = not isinstance(builder.block.parent_op(), func.FuncOp)
     type_ = TensorType(Memory(dtype_of(value), shape, None, location if local else GLOBAL))
     return builder.make(MapOp, [], [type_], block, label=label, extents=shape).outputs[0]
 

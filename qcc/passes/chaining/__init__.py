@@ -4,7 +4,8 @@
     for e: y[e] = g(t[e])       ->           y[e] = g(t)
 
 The kernels become the stages of a `tile.parallel`, and what passes between them becomes local.
-`slices` and `rows` find the two kinds of chain that pay, and `join` builds either.
+`slices` and `rows` find the two kinds of chain that pay, and `join` builds either. On a GPU, long
+rows are planned by `sweeps` and built by `stream`.
 """
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +13,8 @@ from xdsl.dialects.builtin import ModuleOp
 from qcc.dialects import module
 from qcc.passes import kernels
 from qcc.passes.chaining import rows, slices
-from qcc.passes.chaining.join import join
+from qcc.passes.chaining.join import Chain, join
+from qcc.passes.chaining.stream import stream
 from qcc.passes.settings import Settings
 
 
@@ -21,5 +23,5 @@ def chain(program: ModuleOp, settings: Settings) -> None:
     for find in (rows.find, slices.find):
         ops = [op for op in kernels.maps(program) if op not in constant and not op.is_stage]
         for found in find(ops, constant, settings.target):
-            join(found)
+            join(found) if isinstance(found, Chain) else stream(found)
     module.entry(program).update_function_type()  # a result may now be a buffer

@@ -1,6 +1,7 @@
 """Makes one task of a chain of kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -18,6 +19,8 @@ from qcc.passes import kernels
 from qcc.passes.kernels import Indices
 
 Places = tuple[int, ...]
+Buffers = dict[SSAValue, SSAValue]
+"""Where a task stores the tensors that are needed outside it."""
 
 
 @dataclass(frozen=True)
@@ -43,26 +46,19 @@ def written_axes(write: Op, loops: Places) -> Places | None:
     return tuple(map(axes.index, wanted)) if all(item in axes for item in wanted) else None
 
 
-def join(chain: Chain) -> None:
-    stages = list(chain.stages)
-    builder, buffers = kernels.before(stages[-1]), dict[SSAValue, SSAValue]()
+@contextmanager
+def new_task(
+    stages: Sequence[MapOp], counts: Sequence[Expr]
+) -> Generator[tuple[Builder, Buffers, list[Expr]]]:
+    """Replaces the stages by what is built inside. It gives the task's place along each count."""
+    builder, buffers = kernels.before(stages[-1]), Buffers()
     for tensor in (tensor for op in stages for tensor in op.outputs):
         if any(reader not in stages for reader in readers(tensor)):
             alloc = builder.make(tile.AllocOp, [], [BufferType(memory_of(tensor))])
             buffers[tensor] = named(alloc.result, tensor.name_hint)
-
-    *outer, size = (stages[0].extents.data[n] for n in chain.stages[stages[0]])
-    counts = [*outer, ceildiv(size, chain.block or 1)]
     block, (task,) = loop_block([product(counts)], ["slice"])
     with builder.inside(block, isolated=True):
-        starts, rows = list(unflatten(task, counts)), None
-        if chain.block:
-            # All blocks are as high, so the last may repeat a few rows, and store the same bits.
-            rows = (size + counts[-1] - 1) // counts[-1]
-            starts[-1] = minimum(starts[-1] * rows, size - rows)
-        slicer = _Slicer(builder, buffers, [builder.let("start", s) for s in starts], rows)
-        for op, loops in chain.stages.items():
-            slicer.add(op, loops, [t for t in op.outputs if any(r in stages for r in readers(t))])
+        yield builder, buffers, list(unflatten(task, counts))
     label = f"{stages[0].label.data}_chain"
     builder.make(tile.ParallelOp, [], [], block, label=label, extents=[product(counts)])
     for tensor, buffer in buffers.items():
@@ -71,16 +67,24 @@ def join(chain: Chain) -> None:
         kernels.erase(op)
 
 
+def join(chain: Chain) -> None:
+    stages = list(chain.stages)
+    *outer, size = (stages[0].extents.data[n] for n in chain.stages[stages[0]])
+    counts, rows = [*outer, ceildiv(size, chain.block or 1)], None
+    with new_task(stages, counts) as (builder, buffers, starts):
+        if chain.block:
+            # All blocks are as high, so the last may repeat a few rows, and store the same bits.
+            rows = (size + counts[-1] - 1) // counts[-1]
+            starts[-1] = minimum(starts[-1] * rows, size - rows)
+        slicer = _Slicer(builder, buffers, [builder.let("start", s) for s in starts], rows)
+        for op, loops in chain.stages.items():
+            slicer.add(op, loops, [t for t in op.outputs if any(r in stages for r in readers(t))])
+
+
 class _Slicer(Cloner):
     """Copies kernels, to work on one slice. What is needed outside the task goes to `buffers`."""
 
-    def __init__(
-        self,
-        builder: Builder,
-        buffers: dict[SSAValue, SSAValue],
-        starts: Indices,
-        rows: Expr | None,
-    ):
+    def __init__(self, builder: Builder, buffers: Buffers, starts: Indices, rows: Expr | None):
         super().__init__(builder)
         self.buffers, self.starts, self.rows = buffers, starts, rows
         self.axes: dict[SSAValue, Places] = {}

@@ -3,19 +3,22 @@
 One kind is reductions with pointwise work between them, as in a normalization: its rows then stay
 in L1. The other is a shallow product whose long rows are the depth of a second one, as in
 attention: what lies between the two then never exists as a whole. Shared memory has a static size,
-so this is for CPUs.
+so a GPU has only the second kind, and takes its rows in pieces, as `sweeps` plans.
 """
 
 from typing import cast
 
 from xdsl.ir import Operation
 
+from qcc.core.dtypes import FLOATS
 from qcc.core.expr import Expr, product
 from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReduceOp
-from qcc.dialects.types import memory_of
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.chaining import sweeps
 from qcc.passes.chaining.join import Chain, Places, readers, written_axes
 from qcc.passes.chaining.slices import MAX_DEPTH
+from qcc.passes.chaining.sweeps import Plan
 from qcc.passes.scheduling.problem import estimate
 from qcc.targets import Target
 
@@ -25,15 +28,19 @@ _SHALLOW = 256
 _SHORTEST_ROW = 32
 
 
-def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain]:
-    if target.device or not ops or ops[0].parent is None:
+def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain | Plan]:
+    if not ops or ops[0].parent is None:
         return []
     order = {op: position for position, op in enumerate(ops[0].parent.ops)}
-    chains, free = list[Chain](), set(ops)
+    chains, free = list[Chain | Plan](), set(ops)
     for op in ops:
-        if op in free and (loops := _seed(op, constant)):
-            stages = _followers(op, loops, order, free, constant)
-            if chain := (_of_products if op.contractions else _of_reductions)(stages, target):
+        if op in free and (loops := _seed(op)):
+            stages = _followers(op, loops, order, free)
+            if op.contractions:
+                chain = _of_products(stages, constant, target)
+            else:
+                chain = _of_reductions(stages, target)
+            if chain:
                 chains.append(chain)
                 free -= chain.stages.keys()
     return chains
@@ -43,15 +50,15 @@ def _reductions(op: MapOp) -> list[ReduceOp]:
     return [inner for inner in op.block.ops if isinstance(inner, ReduceOp)]
 
 
-def _seed(op: MapOp, constant: set[Operation]) -> Places:
+def _seed(op: MapOp) -> Places:
     """The loops over rows, if a chain can start here."""
     loops = tuple(n for n, extent in enumerate(op.extents.data) if extent != 1)
     if op.contractions:
         fits, loops = bool(loops) and _widens(op, op.extents.data[loops[-1]]), loops[:-1]
     else:
-        sweeps = [reduction.extents.data[0] for reduction in _reductions(op)]
-        fits = bool(sweeps) and min(map(estimate, sweeps)) >= _SHORTEST_ROW and _sweeps_rows(op)
-    return loops if loops and fits and _can_slice(op, loops, constant) else ()
+        lengths = [reduction.extents.data[0] for reduction in _reductions(op)]
+        fits = bool(lengths) and min(map(estimate, lengths)) >= _SHORTEST_ROW and _sweeps_rows(op)
+    return loops if loops and fits and _can_slice(op, loops) else ()
 
 
 def _widens(op: MapOp, length: Expr) -> bool:
@@ -73,25 +80,19 @@ def _sweeps_rows(op: MapOp) -> bool:
     )
 
 
-def _can_slice(op: MapOp, loops: Places, constant: set[Operation]) -> bool:
-    """A constant right factor is reused best over all rows, in a kernel of its own."""
+def _can_slice(op: MapOp, loops: Places) -> bool:
     if op.stores or 0 in op.extents.data or any(written_axes(w, loops) is None for w in op.writes):
         return False
     row = op.block.args[loops[-1]]
     for contraction in op.contractions:
         lhs, rhs = map(kernel.loops_used, contraction.factors)
-        fixed = all(r.source.owner in constant for r in kernel.reads_of(contraction.factors[1]))
-        if fixed or contraction.group or row not in lhs - rhs:
+        if contraction.group or row not in lhs - rhs:
             return False
     return True
 
 
 def _followers(
-    first: MapOp,
-    loops: Places,
-    order: dict[Operation, int],
-    free: set[MapOp],
-    constant: set[Operation],
+    first: MapOp, loops: Places, order: dict[Operation, int], free: set[MapOp]
 ) -> dict[MapOp, Places]:
     """Takes in the earliest reader of the results so far, until one needs more than its rows."""
     stages, waiting = {first: loops}, {r for tensor in first.outputs for r in readers(tensor)}
@@ -99,7 +100,7 @@ def _followers(
         waiting.remove(op := cast(MapOp, min(waiting, key=order.__getitem__)))
         if op not in free or (op.contractions and not first.contractions):
             break
-        if not (own := _shared_loops(op, stages)) or not _can_slice(op, own, constant):
+        if not (own := _shared_loops(op, stages)) or not _can_slice(op, own):
             break
         stages[op] = own
         if op.contractions:
@@ -136,13 +137,28 @@ def _row_bytes(stages: dict[MapOp, Places]) -> int:
     return max(sizes)
 
 
-def _of_products(stages: dict[MapOp, Places], target: Target) -> Chain | None:
+def _of_products(
+    stages: dict[MapOp, Places], constant: set[Operation], target: Target
+) -> Chain | Plan | None:
+    """A product with weights, or on a GPU any product, is faster in a kernel of its own. Only
+    reductions, which would pass over the rows several more times, outweigh that."""
+    first, *others = stages
+    if not others or not others[-1].contractions:
+        return None
+    reduces, products = any(map(_reductions, others)), first.contractions + others[-1].contractions
+    for op in products:
+        weights = all(read.source.owner in constant for read in kernel.reads_of(op.factors[1]))
+        if weights and not (reduces and dtype_of(op.result) in FLOATS):
+            return None
+    if target.device:
+        shallow = all(estimate(op.depth) <= _SHALLOW for op in first.contractions)
+        return sweeps.plan(stages, target.device) if reduces and shallow else None
     rows = min(_PRODUCT_ROWS, 4 * target.caches.l2 // _row_bytes(stages))
-    return Chain(stages, rows) if rows and len(stages) > 1 and [*stages][-1].contractions else None
+    return Chain(stages, rows) if rows else None
 
 
 def _of_reductions(stages: dict[MapOp, Places], target: Target) -> Chain | None:
     size = _row_bytes(stages)
-    pays = len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
+    pays = not target.device and len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
     rows = max(1, min(target.caches.l1 // 3 // size, 32))
     return Chain(stages, rows) if pays and size <= target.caches.l2 else None

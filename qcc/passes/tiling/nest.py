@@ -138,7 +138,7 @@ class Nest:
         return Window(indices, (shape[0], shape[1]), valid)
 
     def compute(
-        self, values: Sequence[SSAValue], window: Window, known: Known = {}
+        self, values: Sequence[SSAValue], window: Window, known: Mapping[Any, SSAValue] = {}
     ) -> list[SSAValue]:
         """The tiles of some scalars of the kernel. `known` gives those that exist already."""
         tiles = dict(known)
@@ -211,7 +211,7 @@ class Nest:
                 value, self.buffer(write.tensor), at, window.overhang, **_bounds(write, window)
             )
 
-    def finish(self, window: Window, known: Known = {}) -> None:
+    def finish(self, window: Window, known: Mapping[Any, SSAValue] = {}) -> None:
         """Compute and store one tile of the kernel's results."""
         with self.guarded():
             values = self.compute([write.value for write in self.op.writes], window, known)

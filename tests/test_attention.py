@@ -1,0 +1,125 @@
+"""Attention, and other products whose long rows are the depth of a second product."""
+
+import numpy as np
+import pytest
+
+import qcc
+from tests.support.data import assert_same_bits
+from tests.support.gpu import assemble
+from tests.support.graphs import pick
+from tests.support.machines import call_fenced, compiled, run
+from tests.test_layers import softmax
+
+
+def attention(q, k, v, mask):
+    return qcc.softmax(q @ k.mT + mask) @ v
+
+
+def test_a_fully_masked_row_is_the_mean():
+    q, k, v = np.zeros((1, 1), "f4"), np.zeros((2, 1), "f4"), np.array([[2], [4]], "f4")
+    assert qcc.jit(attention)(q, k, v, np.full(2, -3.4028235e38, "f4")).item() == 3
+
+
+@pytest.mark.seeds(4)
+def test_attention_is_one_task_without_the_scores(seed, random):
+    depth, heads = int(random.integers(1, 70)), pick(random, [1, 3, "h"])
+    shapes = (heads, "m", depth), (heads, "n", depth), (heads, "n", 20), ("m", "n")
+    program = qcc.compile(attention, *(qcc.Spec(s, "f4") for s in shapes), threads=1 + seed % 3)
+    assert program.ir("outline").count("vec.launch") == 1
+    named = {"h": 2} if heads == "h" else {}
+    assert program.workspace_size(m=4096, n=4096, **named) < 4096 * 4096
+    for m, n in [(1, 1), (97, 5), (7, 300), (200, 131)]:
+        sizes = named | {"m": m, "n": n}
+        q, k, v, mask = (
+            random.normal(size=[sizes.get(a, a) for a in s]).astype("f4") for s in shapes
+        )
+        actual = call_fenced(program, q, k, v, mask)
+        np.testing.assert_allclose(actual, softmax(q.astype("f8") @ k.mT + mask) @ v, atol=3e-5)
+        assert_same_bits(program(q[:, :1], k, v, mask[:1]), actual[:, :1])
+
+
+def launches(program):
+    return program.ir("outline").count("vec.launch")
+
+
+@pytest.mark.parametrize("target", ["host", "sm_80"])
+def test_no_keys_give_zeros_and_infinite_masks_hide_keys(target, random):
+    shapes = ("m", 8), ("n", 8), ("n", 3), ("m", "n")
+    program = compiled(attention, *(qcc.Spec(s, "f4") for s in shapes), target=target)
+    q, k, v = (random.normal(size=s).astype("f4") for s in ((2, 8), (70, 8), (70, 3)))
+    assert_same_bits(program(q, k[:0], v[:0], np.ones((2, 0), "f4")), np.zeros((2, 3), "f4"))
+    mask = np.full((2, 70), -np.inf, "f4")
+    mask[0, 69] = -1000  # so that a score of 0 beyond the end would outweigh it
+    actual = run(program, q, k, v, mask)
+    np.testing.assert_allclose(actual[0], v[69], rtol=1e-6)
+    assert np.isnan(actual[1]).all()
+
+
+@pytest.mark.seeds(3)
+def test_a_gpu_takes_long_rows_in_pieces(seed, random, tmp_path):
+    dtype, bound = [("f4", 3e-5), ("f2", 3e-3), ("f8", 1e-12)][seed % 3]
+    depth, width = pick(random, [5, 16, 32, 64]), pick(random, [2, 20, 32, 64])
+    sizes = {"h": 2, "m": pick(random, [2, 32, 45]), "n": pick(random, [65, 128, 150])}
+    h, m, n = (pick(random, [name, size]) for name, size in sizes.items())
+    shapes = (h, m, depth), (h, n, depth), (h, n, width), (n,)
+
+    def function(q, k, v, mask):
+        return qcc.softmax(q @ k.mT + mask).astype(dtype) @ v
+
+    program = compiled(function, *(qcc.Spec(s, dtype) for s in shapes), target="sm_80")
+    q, k, v, mask = (random.normal(size=[sizes.get(a, a) for a in s]).astype(dtype) for s in shapes)
+    assert launches(program) == len(assemble(program, tmp_path)) == 1
+    assert program.workspace_size(**{a: 4096 for a in (h, m, n) if isinstance(a, str)}) == 0
+    actual = program(q, k, v, mask)
+    np.testing.assert_allclose(actual, softmax(q.astype("f8") @ k.mT + mask) @ v, atol=bound)
+    if m == "m":
+        assert_same_bits(program(q[:, 1:], k, v, mask), actual[:, 1:])
+
+
+@pytest.mark.parametrize("target", ["host", "sm_80"])
+@pytest.mark.parametrize("dtype", ["f4", pytest.param("i1", marks=pytest.mark.slow)])
+def test_any_graph_of_that_form_is_one_task(target, dtype, random):
+    """Small whole numbers keep every sum exact. Neither factor is 0 where its operands are."""
+
+    def function(q, k, v):
+        s = q @ k.T if isinstance(q, qcc.Tensor) else q.astype("f4") @ k.T
+        low, high = s.min(1, keepdims=True), (s - 900).max(1, keepdims=True)
+        w = np.minimum(s - low + 1, 7)
+        return (w + 2).sum(1, keepdims=True) + high + w.astype(v.dtype) @ (v + 1), low
+
+    shapes, sizes = (("m", 8), ("n", 8), ("n", 6)), {"m": 35, "n": 70}
+    q, k, v = (random.integers(-2, 3, [sizes.get(a, a) for a in s]).astype(dtype) for s in shapes)
+    program = compiled(function, *(qcc.Spec(s, dtype) for s in shapes), target=target)
+    assert launches(program) == 2  # the second copies `low`
+    for actual, expected in zip(run(program, q, k, v), function(q, k, v.astype("f4")), strict=True):
+        assert np.array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("target", ["host", "sm_80"])
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_constant_keys(target, heads, random):
+    q, k, v = (random.normal(size=(*heads, *s)).astype("f4") for s in ((9, 16), (90, 16), (90, 7)))
+    spec = qcc.Spec((*heads, "m", 16), "f4")
+    program = compiled(lambda q: qcc.softmax(q @ k.mT) @ v, spec, target=target)
+    assert launches(program) == 1
+    np.testing.assert_allclose(run(program, q), softmax(q.astype("f8") @ k.mT) @ v, atol=3e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "width"), [("f4", 256), ("f8", 128), ("f8", 256), ("f4", 300)])
+def test_wide_results_fit_shared_memory_or_are_left_apart(dtype, width):
+    shapes = ("m", 256), ("n", 256), ("n", width), ("n",)
+    program = qcc.compile(attention, *(qcc.Spec(s, dtype) for s in shapes), target="sm_80")
+    assert (launches(program) == 1) == (np.dtype(dtype).itemsize * width <= 1024 and width != 128)
+
+
+def test_weights_that_are_returned_too(anywhere, random):
+    def function(q, k):
+        weights = qcc.softmax(q @ k.T)
+        return weights, weights @ k
+
+    q, k = random.normal(size=(2, 70, 8)).astype("f4")
+    program = compiled(function, q, qcc.Spec(("n", 8), "f4"), target=anywhere)
+    weights, result = run(program, q, k)
+    np.testing.assert_allclose(weights, softmax(q.astype("f8") @ k.T), atol=1e-5)
+    np.testing.assert_allclose(result, softmax(q.astype("f8") @ k.T) @ k, atol=3e-5)
