@@ -4,17 +4,7 @@ from collections.abc import Sequence
 from functools import cache, reduce
 
 from qcc.backends.llvm import Function, Module, Value, i32, i64, string
-from qcc.targets.cpu import AMX_PERMISSION, CPUID, HWCAP
-
-# LLVM has no intrinsic for these, and llvmlite assembles inline code only for its own machine.
-_ROUTINES = {
-    # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi; cpuid;
-    # mov [r8], eax; mov [r8+4], ebx; mov [r8+8], ecx; mov [r8+12], edx; pop rbx; ret
-    "cpuid": "53 4989d0 89f8 89f1 0fa2 418900 41895804 41894808 4189500c 5b c3",
-    "xgetbv": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
-    "arch_prctl": "b89e000000 0f05 c3",  # mov eax, 158; syscall; ret
-}
-_OSXSAVE = 27
+from qcc.targets.cpu import AMX_PERMISSION, CPUID, HWCAP, OSXSAVE, X86_ROUTINES
 
 
 def define(module: Module, name: str, triple: str, features: Sequence[str]) -> None:
@@ -36,7 +26,7 @@ def _on_arm(f: Function, features: Sequence[str]) -> list[Value]:
 
 
 def _routine(f: Function, routine: str, *arguments: Value) -> Value:
-    name, code = f"{f.name}.{routine}", string(bytes.fromhex(_ROUTINES[routine]))
+    name, code = f"{f.name}.{routine}", string(bytes.fromhex(X86_ROUTINES[routine]))
     head = f"define internal i32 @{name}({', '.join(value.type for value in arguments)})"
     f.module.parts[name] = f"{head} naked noinline nounwind prologue {code} {{ unreachable }}"
     return f.call("i32", name, *arguments)
@@ -66,5 +56,5 @@ def _on_x86(f: Function, features: Sequence[str]) -> list[Value]:
         status = if_so(present, "arch_prctl", *map(i64, AMX_PERMISSION))
         return f.binary("and", present, f.compare("icmp eq", status, i32(0)))
 
-    saved = if_so(has_all(f, cpuid(1, 0)[2], 1 << _OSXSAVE), "xgetbv")
+    saved = if_so(has_all(f, cpuid(1, 0)[2], 1 << OSXSAVE), "xgetbv")
     return list(map(has, features))

@@ -20,9 +20,20 @@ CPUID = {
     "avx512bw": (7, 0, "b", 30, _ZMM), "avx512vl": (7, 0, "b", 31, _ZMM),
     "avx512vnni": (7, 0, "c", 11, _ZMM), "avxvnni": (7, 1, "a", 4, _YMM),
     "amx-bf16": (7, 0, "d", 22, _TMM), "amx-tile": (7, 0, "d", 24, _TMM),
-    "amx-int8": (7, 0, "d", 25, _TMM),
+    "amx-int8": (7, 0, "d", 25, _TMM), "avx512vp2intersect": (7, 0, "d", 8, _ZMM),
+    "sse4a": (0x80000001, 0, "c", 6, 0),
 }  # fmt: skip
 """Each feature's leaf, subleaf, register and bit, and the state that the system must save."""
+# LLVM has no intrinsic for these, and llvmlite assembles inline code only for its own machine.
+X86_ROUTINES = {
+    # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi; cpuid;
+    # mov [r8], eax; mov [r8+4], ebx; mov [r8+8], ecx; mov [r8+12], edx; pop rbx; ret
+    "cpuid": "53 4989d0 89f8 89f1 0fa2 418900 41895804 41894808 4189500c 5b c3",
+    "xgetbv": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
+    "arch_prctl": "b89e000000 0f05 c3",  # mov eax, 158; syscall; ret
+}
+OSXSAVE = 27
+"""The bit, in ecx of leaf 1, that allows `xgetbv`."""
 AMX_PERMISSION = 0x1023, 18
 """Linux's `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`."""
 HWCAP = {"neon": (16, 1), "dotprod": (16, 20), "i8mm": (26, 13)}

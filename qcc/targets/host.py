@@ -11,26 +11,55 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from qcc.core.pages import IS_X86_LINUX, CodePages
 from qcc.targets.atom import Atom
-from qcc.targets.cpu import AMX_PERMISSION, HOST_TRIPLE
+from qcc.targets.cpu import AMX_PERMISSION, CPUID, HOST_TRIPLE, OSXSAVE, X86_ROUTINES
 from qcc.targets.target import Caches, Target
 
 _ASK_FOR_TILES = 158, *AMX_PERMISSION  # the number of arch_prctl
+_EXTENDED = 0x80000000
+"""The first leaf of each range of CPUID gives the range's last."""
 
 
 @cache
 def features() -> frozenset[str]:
     """The features that both the CPU and the operating system allow."""
-    import llvmlite.binding as llvm
-
-    try:
-        found = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
-    except RuntimeError:  # LLVM cannot ask on this system
-        return frozenset()
+    found = _from_cpuid() if IS_X86_LINUX else _from_llvm()
     # Linux kills a process that uses the tile registers without asking.
     allowed = "amx-tile" in found and sys.platform == "linux"
     allowed = allowed and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0
     return found if allowed else found - {"amx-tile"}
+
+
+def _from_cpuid() -> frozenset[str]:
+    """/proc/cpuinfo would describe the real CPU, even to a process that is being emulated."""
+
+    def call(routine: str, *arguments: object) -> int:
+        code = bytes.fromhex(X86_ROUTINES[routine])
+        pages = CodePages(len(code), lambda _: code)
+        return ctypes.CFUNCTYPE(ctypes.c_uint32)(pages.address)(*arguments)
+
+    @cache
+    def cpuid(leaf: int, subleaf: int) -> dict[str, int]:
+        call("cpuid", ctypes.c_uint32(leaf), subleaf, words := (ctypes.c_uint32 * 4)())
+        return dict(zip("abcd", words, strict=True))
+
+    saved = call("xgetbv") if cpuid(1, 0)["c"] >> OSXSAVE & 1 else 0
+    return frozenset(
+        name
+        for name, (leaf, subleaf, register, bit, state) in CPUID.items()
+        if leaf <= cpuid(leaf & _EXTENDED, 0)["a"] and saved & state == state
+        if cpuid(leaf, subleaf)[register] >> bit & 1
+    )
+
+
+def _from_llvm() -> frozenset[str]:
+    import llvmlite.binding as llvm
+
+    try:
+        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    except RuntimeError:  # LLVM cannot ask on this system
+        return frozenset()
 
 
 @cache
