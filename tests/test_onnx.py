@@ -274,3 +274,29 @@ def test_per_token_scales_must_meet_the_rows_of_their_product(random):
 
     with pytest.raises(qcc.Error, match=r"DynamicQuantizeLinear.: per-token scales need"):
         one(build, np.ones((4, 4), np.float32), activation_scales="per_token")
+
+
+def test_positions_are_counted_and_picked_at_any_size(anywhere, random):
+    b = Builder(opset=17)
+    x, picks = b.input("x", "int64", ["m", "n"]), b.input("picks", "int64", ["m", 2])
+    back = b.Neg(b.Shape(x, start=0, end=1))
+    results = (
+        b.CumSum(x, np.int64(1)),
+        b.GatherND(x, picks),
+        b.GatherElements(x, picks, axis=1),
+        b.Trilu(x, np.int64(1), upper=0),
+        b.Slice(x, back, np.array([2**62]), np.array([1])),
+    )
+    program = compiled(b.model(*results), target=anywhere)
+    for m, n in [(1, 1), (3, 37), (6, 6), (0, 4)]:
+        x, picks = random.integers(-9, 9, (m, n)), random.integers(-m, m or 1, (m, 2))
+        expected = (
+            np.cumsum(x, 1), x[picks[:, 0], picks[:, 1]], np.take_along_axis(x, picks, 1),
+            np.tril(x, 1), x[:, -m:],
+        )  # fmt: skip
+        for actual, wanted in zip(program(x, picks), expected, strict=True):
+            assert_same_bits(actual, wanted)
+    with pytest.raises(IndexError, match="out of range"):  # though position 3 exists
+        program(np.ones((2, 3), "i8"), np.array([[0, 3], [0, 0]]))
+    with pytest.raises(qcc.Error, match="a cumulative sum has at most 16384 steps"):
+        program(np.ones((1, 16385), "i8"), np.zeros((1, 2), "i8"))

@@ -26,6 +26,7 @@ with warnings.catch_warnings():
 KNOWN_WHEN_COMPILING = {
     "Reshape": 1, "Expand": 1, "Squeeze": 1, "Unsqueeze": 1, "Slice": 1, "Split": 1, "Range": 0,
     "ReduceMean": 1, "ReduceSum": 1, "ReduceMax": 1, "ReduceMin": 1, "ConstantOfShape": 0,
+    "CumSum": 1,
 }  # fmt: skip
 """From which input on, an operator's are shapes or axes."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from qcc.core import dtypes, shapes
 from qcc.core.dtypes import BOOL, DType
 from qcc.core.errors import InvalidIndex, InvalidType, InvalidValue
-from qcc.core.expr import ONE, ZERO, Expr, at_most, exact_quotient, maximum, product
+from qcc.core.expr import ONE, ZERO, Expr, at_most, exact_quotient, maximum, minimum, product
 from qcc.core.shapes import Shape, Slice, Subscript
 from qcc.frontend.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant
@@ -119,6 +119,15 @@ def window(node: Node, axis: int, start: Expr, stop: Expr) -> Node:
     return Node("window", (node,), node.dtype, shape, {"at": at})
 
 
+def _from_start(end: Expr, size: Expr) -> Expr:
+    """A negative end of a slice counts back, but minus zero is the start."""
+    if at_most(0, end):
+        return end
+    if not at_most(end, 0):
+        raise InvalidValue(f"a slice cannot have {end} for an end, since its sign is unknown")
+    return maximum(size + end, 0) * minimum(-end, 1)
+
+
 def _without_sizes(node: Node, items: list[Any]) -> tuple[Node, list[Any]]:
     """Carry out the slices that have a run-time size for an end."""
     items = list(items)
@@ -127,11 +136,11 @@ def _without_sizes(node: Node, items: list[Any]) -> tuple[Node, list[Any]]:
         if isinstance(item, slice) and Size in (type(item.start), type(item.stop)):
             size = node.shape[axis]
             start, stop = (
-                default if end is None else as_expr(end)
+                default if end is None else _from_start(as_expr(end), size)
                 for end, default in ((item.start, ZERO), (item.stop, size))
             )
-            if item.step not in (None, 1) or not (at_most(0, start) and at_most(0, stop)):
-                raise InvalidValue("a slice with a run-time size has step 1, and no negative end")
+            if item.step not in (None, 1):
+                raise InvalidValue("a slice with a run-time size has step 1")
             node, items[place] = window(node, axis, start, stop), slice(None)
     return node, items
 

@@ -13,11 +13,11 @@ from qcc.core import shapes
 from qcc.core.errors import Error, InvalidFile, InvalidValue, SizesDiffer
 from qcc.core.expr import Expr, Var, size
 from qcc.frontend.graph import Graph, Node, recording
-from qcc.frontend.onnx import arithmetic, layout, patterns, quantized, sizes
+from qcc.frontend.onnx import arithmetic, layout, patterns, positions, quantized, sizes
 from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of
 from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
 
-__all__ = ["arithmetic", "layout", "quantized", "translate"]  # the first three fill OPERATORS
+__all__ = ["arithmetic", "layout", "positions", "quantized", "translate"]  # these fill OPERATORS
 
 FIRST_OPSET, LAST_OPSET = 11, 29
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)

@@ -1,4 +1,4 @@
-"""The operators that make, move or pick elements."""
+"""The operators that make or move elements."""
 
 from itertools import accumulate, pairwise
 from typing import Any
@@ -7,17 +7,15 @@ import numpy as np
 
 from qcc.core import shapes
 from qcc.core.errors import InvalidValue
-from qcc.core.expr import ZERO, Expr, ceildiv, maximum, minimum, product
+from qcc.core.expr import Expr, maximum, minimum, product
 from qcc.frontend import layers, views
-from qcc.frontend.arithmetic import apply, call, cast
 from qcc.frontend.graph import Node, constant
-from qcc.frontend.onnx.operation import Operation, Value, check_folded, operator
+from qcc.frontend.onnx.operation import Operation, Value, operator
 from qcc.frontend.onnx.sizes import settled
 from qcc.frontend.sizes import as_expr, shown
 
 _ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "to the end"."""
-_BASE = 4096
 
 
 def _along(axis: int, item: Any) -> tuple[Any, ...]:
@@ -44,30 +42,6 @@ def constant_of_shape(op: Operation) -> Node:
     tensor = op.attribute("value", None)
     value = constant(np.float32(0)) if tensor is None else op.model.constant(tensor)
     return views.broadcast_to(views.reshape(value, ()), op.sizes(0))
-
-
-def _counting(count: Expr) -> Node:
-    """0, 1, 2 and so on. A position is no value, so it is put together from two short tables."""
-    digits, rows = np.arange(_BASE), ceildiv(count, _BASE)
-    high = views.window(constant(digits * _BASE), 0, ZERO, rows)
-    high.fields["message"] = f"a range has at most {_BASE**2} elements"
-    table = apply("add", views.expand_dims(high, 1), constant(digits))
-    return views.window(views.reshape(table, -1), 0, ZERO, count)
-
-
-@operator("Range")
-def arange(op: Operation) -> Node:
-    op.ignore("stash_type")
-    if op.has_sizes:
-        (start,), (stop,), (step,) = map(op.sizes, range(3))
-        if not isinstance(step, int) or step <= 0:
-            raise InvalidValue("a range of run-time length needs a constant, positive step")
-        count = ceildiv(maximum(as_expr(stop) - as_expr(start), 0), step)
-        return apply("add", call(np.multiply, cast(_counting(count), op[0].dtype), step), op[0])
-    start, stop, step = (op.known(number)[()] for number in range(3))
-    count = max(int(np.ceil((float(stop) - float(start)) / float(step))), 0)
-    check_folded(shapes.static([count]), np.dtype("int64"))
-    return constant((start + np.arange(count) * step).astype(op[0].dtype))
 
 
 @operator("Shape")
@@ -159,8 +133,3 @@ def split(op: Operation) -> tuple[Node, ...]:
 @operator("Concat")
 def concat(op: Operation) -> Node:
     return layers.concat([op[number] for number in range(len(op.values))], op.attribute("axis"))
-
-
-@operator("Gather")
-def gather(op: Operation) -> Node:
-    return layers.take(op[0], op[1], op.attribute("axis", 0))

@@ -31,7 +31,7 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _quotient,
-    "Min": minimum, "Max": maximum, "Equal": lambda a, b: Expr.of(a == b),
+    "Neg": lambda a: -a, "Min": minimum, "Max": maximum, "Equal": lambda a, b: Expr.of(a == b),
     "Where": lambda c, a, b: b if c == 0 else a,
 }  # fmt: skip
 
@@ -60,7 +60,7 @@ def fold(op: Operation) -> Any:
         return settled(op.values[0], dtype_of(op.attribute("to")) == I32)
     typed = [op.values[number] for number in data] if kind in _MOVING else op.values
     narrow = any(isinstance(value, Narrow) for value in typed)
-    if kind in _ARITHMETIC and (len(op.values) == 2 or kind == "Where"):
+    if kind in _ARITHMETIC and (len(op.values) == 2 or kind in ("Neg", "Where")):
         operands = [_exprs(op, number) for number in range(len(op.values))]
         if kind == "Equal" and not all(
             map(_is_decided, *(o.flat for o in np.broadcast_arrays(*operands)))
