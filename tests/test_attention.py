@@ -106,11 +106,14 @@ def test_constant_keys(target, heads, random):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "width"), [("f4", 256), ("f8", 128), ("f8", 256), ("f4", 300)])
-def test_wide_results_fit_shared_memory_or_are_left_apart(dtype, width):
+@pytest.mark.parametrize(
+    ("dtype", "width", "fits"),
+    [("f4", 256, True), ("f8", 64, True), ("f8", 128, False), ("f4", 300, False)],
+)
+def test_wide_results_fit_shared_memory_or_are_left_apart(dtype, width, fits):
     shapes = ("m", 256), ("n", 256), ("n", width), ("n",)
     program = qcc.compile(attention, *(qcc.Spec(s, dtype) for s in shapes), target="sm_80")
-    assert (launches(program) == 1) == (np.dtype(dtype).itemsize * width <= 1024 and width != 128)
+    assert (launches(program) == 1) == fits
 
 
 def test_weights_that_are_returned_too(anywhere, random):
@@ -123,3 +126,92 @@ def test_weights_that_are_returned_too(anywhere, random):
     weights, result = run(program, q, k)
     np.testing.assert_allclose(weights, softmax(q.astype("f8") @ k.T), atol=1e-5)
     np.testing.assert_allclose(result, softmax(q.astype("f8") @ k.T) @ k, atol=3e-5)
+
+
+def heads(x, count):
+    return x.reshape(x.shape[0], x.shape[1], count, 8).transpose(0, 2, 1, 3)
+
+
+def merged(x):
+    return x.transpose(0, 2, 1, 3).reshape(x.shape[0], x.shape[2], 32)
+
+
+def with_merged_heads(soft, q, k, v):
+    return merged(soft(heads(q, 4) @ heads(k, 4).mT) @ heads(v, 4)) + q
+
+
+def with_repeated_keys(soft, q, k, v):
+    def repeated(x):
+        pairs = heads(x[..., :16], 2)[:, :, None] * np.ones((2, 1, 1), "f4")
+        return pairs.reshape(x.shape[0], 4, x.shape[1], 8)
+
+    return soft(heads(q, 4) @ repeated(k).mT) @ repeated(v)
+
+
+def with_grouped_queries(soft, q, k, v):
+    b, m, _ = q.shape
+    k, v = (heads(x[..., :16], 2)[:, :, None] for x in (k, v))
+    return (soft(heads(q, 4).reshape(b, 2, 2, m, 8) @ k.mT) @ v).reshape(b, 4, m, 8)
+
+
+def with_heads_in_the_batch(soft, q, k, v):
+    (b, m, _), n = q.shape, k.shape[1]
+    q, keys, v = (heads(x, 4).reshape(4 * b, x.shape[1], 8) for x in (q, k, v))
+    scores = (q @ keys.mT).reshape(b, 4, m, n) + k[:, None, None, :, 0]
+    return merged((soft(scores.reshape(4 * b, m, n)) @ v).reshape(b, 4, m, 8))
+
+
+@pytest.mark.parametrize("target", ["host", pytest.param("sm_80", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "form", [with_merged_heads, with_repeated_keys, with_grouped_queries, with_heads_in_the_batch]
+)
+def test_heads_may_be_split_grouped_and_merged(form, target, random):
+    specs = (qcc.Spec(("b", length, 32), "f4") for length in "mnn")
+    program = compiled(lambda q, k, v: form(qcc.softmax, q, k, v), *specs, target=target)
+    q, k, v = (random.normal(size=(2, length, 32)).astype("f4") for length in (35, 66, 66))
+    assert launches(program) == 1
+    expected = form(softmax, q.astype("f8"), k, v)
+    np.testing.assert_allclose(run(program, q, k, v), expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("batch", [(), pytest.param((2,), marks=pytest.mark.slow)])
+def test_one_static_query_has_the_bits_that_it_has_among_others(batch, anywhere, random):
+    q, k, v = (random.normal(size=(*batch, n, 16)).astype("f4") for n in (5, 150, 150))
+    arrays = [(rows, k, v, np.ones(150, "f4")) for rows in (q[..., :1, :].copy(), q)]
+    one, all_ = (compiled(attention, *given, target=anywhere)(*given) for given in arrays)
+    assert_same_bits(one, all_[..., :1, :])
+
+
+def test_a_gpu_looks_up_a_bias_within_the_task(random):
+    table, picks = random.normal(size=9).astype("f4"), random.integers(-9, 9, (5, 70))
+    q, k = (random.normal(size=(n, 8)).astype("f4") for n in picks.shape)
+    specs = qcc.Spec(("m", 8), "f4"), qcc.Spec(("n", 8), "f4"), qcc.Spec(("m", "n"), "i8")
+    program = compiled(
+        lambda q, k, picks: attention(q, k, k, qcc.take(table, picks)), *specs, target="sm_80"
+    )
+    assert launches(program) == 2  # the second checks the indices
+    expected = softmax(q.astype("f8") @ k.T + table[picks]) @ k
+    np.testing.assert_allclose(program(q, k, picks), expected, atol=3e-5)
+
+
+def test_a_schedule_for_every_product_leaves_the_pieces_alone():
+    specs = (qcc.Spec(s, "f4") for s in (("m", 8), ("n", 8), ("n", 8), ("n",)))
+    schedule = qcc.Schedule({"*": {"wide": {"stages": 3, "warps": (4, 2)}}})
+    program = qcc.compile(attention, *specs, target="sm_80", schedule=schedule)
+    assert launches(program) == 1
+    assert "on one piece of a long row" in program.explain()
+    assert "prepares a factor" not in program.explain()
+
+
+def test_no_rows_take_no_scratch_away_from_other_kernels(random):
+    k, v, w = (random.normal(size=s).astype("f4") for s in ((32, 1500), (1500, 20), (64, 64)))
+
+    def function(q, x):
+        return qcc.softmax(q @ k) @ v, qcc.softmax(q @ k + 1), np.tanh(x @ w) @ w
+
+    program = qcc.compile(function, qcc.Spec(("m", 32), "f4"), qcc.Spec(("r", 64), "f4"), threads=1)
+    x = random.normal(size=(200, 64)).astype("f4")
+    assert program.workspace_size(m=0, r=200) >= x.nbytes
+    *empty, actual = call_fenced(program, np.ones((0, 32), "f4"), x)
+    assert [result.shape for result in empty] == [(0, 20), (0, 1500)]
+    np.testing.assert_allclose(actual, np.tanh(x @ w) @ w, atol=1e-4)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from qcc.core.errors import Unavailable
 
 IS_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
-"""Where qcc runs code without LLVM's library, which takes 40 MiB."""
+"""Where qcc runs code without LLVM's library."""
 
 
 class CodePages:

@@ -22,6 +22,10 @@ from qcc.dialects.verify import place
 from qcc.passes import kernels
 from qcc.pipeline import Pipeline, position, reached
 
+_SWEEPING = {
+    kernels.PIECE: "it does the work of {} on one piece of a long row",
+    "start": "it starts what {} carries from piece to piece",
+}
 _NO_REASON = "it is read in a way that cannot be inlined, or has several results"
 
 
@@ -159,6 +163,8 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
     )
     if label in reasons:
         stopped = reasons[label]
+    elif (role := kernels.role(label)) in _SWEEPING:
+        stopped = _SWEEPING[role].format(label.partition("_")[0])
     elif "_" in label:
         stopped = f"it prepares a factor of {label.partition('_')[0]} once, for all of its tiles"
     else:

@@ -35,7 +35,8 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
 def _is_crowded(block: Block, target: Target) -> bool:
     """Whether it works on more vectors at once than would leave room for temporaries."""
     counts = Counter(op.buffer for op in block.ops if isinstance(op, vec.StoreOp))
-    return 4 * max(counts.values(), default=0) + len(counts) - 1 > target.registers
+    needed = 4 * max(counts.values(), default=0)
+    return needed > target.registers or (needed == target.registers and len(counts) > 1)
 
 
 def _interleave_stores(block: Block) -> None:

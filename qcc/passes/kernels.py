@@ -24,6 +24,8 @@ KEPT = "qcc.kept"
 """An attribute, never printed, in which `fuse` says why it did not inline a kernel."""
 SUMS = ("row_sums", "column_sums")
 """The roles of the kernels that `legalize` adds."""
+PIECE = "piece"
+"""The role of the stages that take a long row in pieces."""
 MATRIX_LOOPS = ("batch", "row", "column")
 """After `collapse`, every kernel has these loops."""
 
@@ -258,7 +260,13 @@ def weights(factor: SSAValue) -> SSAValue | None:
 
 def multiplies_for_user(label: str) -> bool:
     """Of a kernel with contractions: whether "*" in a schedule stands for it."""
-    return not label.rstrip("0123456789").endswith(SUMS)
+    return role(label) not in (*SUMS, PIECE)
+
+
+def role(label: str) -> str:
+    """What a kernel does for the one that it is named after. Labels outlast dumps."""
+    known = (*SUMS, PIECE, "start", "lhs", "rhs")
+    return next((name for name in known if label.rstrip("0123456789").endswith(f"_{name}")), "")
 
 
 def label(op: MapOp, role: str) -> str:

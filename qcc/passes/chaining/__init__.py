@@ -23,5 +23,8 @@ def chain(program: ModuleOp, settings: Settings) -> None:
     for find in (rows.find, slices.find):
         ops = [op for op in kernels.maps(program) if op not in constant and not op.is_stage]
         for found in find(ops, constant, settings.target):
-            join(found) if isinstance(found, Chain) else stream(found)
+            if isinstance(found, Chain):
+                join(found)
+            else:
+                stream(found)
     module.entry(program).update_function_type()  # a result may now be a buffer

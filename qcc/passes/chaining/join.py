@@ -5,20 +5,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
-from qcc.core.expr import Expr, ceildiv, minimum, product
+from qcc.core.expr import ONE, Expr, ceildiv, maximum, minimum, product
 from qcc.core.indexing import unflatten
 from qcc.dialects import kernel, tile
-from qcc.dialects.base import Op
+from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.builder import Builder, loop_block, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import MapOp, ReadOp, WriteOp
 from qcc.dialects.types import BufferType, TensorType, memory_of
 from qcc.passes import kernels
+from qcc.passes.chaining.places import Places, batch_extents, readers, written_axes
 from qcc.passes.kernels import Indices
 
-Places = tuple[int, ...]
 Buffers = dict[SSAValue, SSAValue]
 """Where a task stores the tensors that are needed outside it."""
 
@@ -28,91 +28,93 @@ class Chain:
     stages: dict[MapOp, Places]
     """In order, each with the positions of the loops that they share."""
     block: int | None = None
-    """A task takes one step of each of those loops, or up to so many of the last."""
-
-
-def readers(tensor: SSAValue) -> list[Operation]:
-    users = (use.operation for use in tensor.uses)
-    return [kernel.kernel_of(user) if isinstance(user, ReadOp) else user for user in users]
-
-
-def written_axes(write: Op, loops: Places) -> Places | None:
-    """The axes of a result that some of its kernel's loops are, if they are simply that."""
-    op = kernel.kernel_of(write)
-    at = write.exprs("at")
-    shape = memory_of(cast(Any, write).tensor).shape
-    wanted = [(Expr.of(op.loops[n]), op.extents.data[n]) for n in loops]
-    axes = list(zip(at, shape, strict=True)) if len(at) == len(shape) else []
-    return tuple(map(axes.index, wanted)) if all(item in axes for item in wanted) else None
+    """At most how many rows a task takes, if the stages share a row loop."""
 
 
 @contextmanager
 def new_task(
-    stages: Sequence[MapOp], counts: Sequence[Expr]
-) -> Generator[tuple[Builder, Buffers, list[Expr]]]:
-    """Replaces the stages by what is built inside. It gives the task's place along each count."""
-    builder, buffers = kernels.before(stages[-1]), Buffers()
+    stages: dict[MapOp, Places], blocks: Expr
+) -> Generator[tuple[Builder, Buffers, dict[SSAValue, Expr], Expr]]:
+    """Replaces the stages by what is built inside. It gives the values of their batch loops, and
+    the number of the task's block of rows."""
+    first, last = next(iter(stages)), next(reversed(stages))
+    builder, buffers = kernels.before(last), Buffers()
     for tensor in (tensor for op in stages for tensor in op.outputs):
         if any(reader not in stages for reader in readers(tensor)):
             alloc = builder.make(tile.AllocOp, [], [BufferType(memory_of(tensor))])
             buffers[tensor] = named(alloc.result, tensor.name_hint)
-    block, (task,) = loop_block([product(counts)], ["slice"])
-    with builder.inside(block, isolated=True):
-        yield builder, buffers, list(unflatten(task, counts))
-    label = f"{stages[0].label.data}_chain"
-    builder.make(tile.ParallelOp, [], [], block, label=label, extents=[product(counts)])
+    count = product([*batch_extents(first, stages[first]), blocks])
+    body, (task,) = loop_block([count], ["slice"])
+    with builder.inside(body, isolated=True):
+        indices: dict[SSAValue, Expr] = {}
+        for op, loops in stages.items():
+            *batch, _ = unflatten(task, [*batch_extents(op, loops), blocks])
+            pairs = zip(loops.batch, batch, strict=True)
+            indices |= {op.block.args[n]: builder.let("start", start) for n, start in pairs}
+        yield builder, buffers, indices, task if count == blocks else task % blocks
+    builder.make(tile.ParallelOp, [], [], body, label=f"{first.label.data}_chain", extents=[count])
     for tensor, buffer in buffers.items():
         tensor.replace_all_uses_with(buffer)
     for op in reversed(stages):
         kernels.erase(op)
 
 
+def passed_on(op: MapOp, stages: dict[MapOp, Places]) -> dict[SSAValue, Places]:
+    """The results that later stages read, with their shared axes."""
+    return {
+        write.tensor: cast(Places, written_axes(write, stages[op]))
+        for write in op.writes
+        if any(reader in stages for reader in readers(write.tensor))
+    }
+
+
 def join(chain: Chain) -> None:
-    stages = list(chain.stages)
-    *outer, size = (stages[0].extents.data[n] for n in chain.stages[stages[0]])
-    counts, rows = [*outer, ceildiv(size, chain.block or 1)], None
-    with new_task(stages, counts) as (builder, buffers, starts):
-        if chain.block:
-            # All blocks are as high, so the last may repeat a few rows, and store the same bits.
-            rows = (size + counts[-1] - 1) // counts[-1]
-            starts[-1] = minimum(starts[-1] * rows, size - rows)
-        slicer = _Slicer(builder, buffers, [builder.let("start", s) for s in starts], rows)
+    first, shared = next(iter(chain.stages.items()))
+    size = ONE if shared.row is None else first.extents.data[shared.row]
+    blocks = ceildiv(size, chain.block or 1)
+    # All blocks are as high, so the last may repeat a few rows, and store the same bits. With no
+    # rows there is no block, and the height must still not be negative: scratch is sized by it.
+    rows = (size + maximum(blocks, 1) - 1) // maximum(blocks, 1)
+    with new_task(chain.stages, blocks) as (builder, buffers, indices, block):
+        top = builder.let("start", minimum(block * rows, size - rows))
+        slicer = _Slicer(builder, indices, buffers, top, rows)
         for op, loops in chain.stages.items():
-            slicer.add(op, loops, [t for t in op.outputs if any(r in stages for r in readers(t))])
+            slicer.add(op, loops, passed_on(op, chain.stages))
+
+
+def _kept(items: Sequence[Any], shared: Places, row: Any) -> list[Any]:
+    """Without the batch, and with something else for the row."""
+    kept = ((n, item) for n, item in enumerate(items) if n not in shared.batch)
+    return [row if n == shared.row else item for n, item in kept]
 
 
 class _Slicer(Cloner):
     """Copies kernels, to work on one slice. What is needed outside the task goes to `buffers`."""
 
-    def __init__(self, builder: Builder, buffers: Buffers, starts: Indices, rows: Expr | None):
-        super().__init__(builder)
-        self.buffers, self.starts, self.rows = buffers, starts, rows
+    def __init__(
+        self, builder: Builder, indices: LoopValues, buffers: Buffers, top: Expr, rows: Expr
+    ):
+        super().__init__(builder, indices)
+        self.buffers, self.top, self.rows = buffers, top, rows
         self.axes: dict[SSAValue, Places] = {}
 
-    def kept(self, items: Sequence[Any], shared: Places, last: Any) -> list[Any]:
-        """Without the shared axes, but with `last` for the last one if a task has several rows."""
-        items = [last if n == shared[-1] else item for n, item in enumerate(items)]
-        dropped = shared if self.rows is None else shared[:-1]
-        return [item for n, item in enumerate(items) if n not in dropped]
-
     def local(self, tensor: SSAValue, at: Indices) -> Indices:
-        return tuple(self.kept(at, self.axes[tensor], at[self.axes[tensor][-1]] - self.starts[-1]))
+        axes = self.axes[tensor]
+        return tuple(_kept(at, axes, None if axes.row is None else at[axes.row] - self.top))
 
-    def add(self, op: MapOp, shared: Places, results: Sequence[SSAValue]) -> None:
-        self.results, types = results, list[TensorType]()
-        self.axes |= {w.tensor: written_axes(w, shared) or () for w in op.writes}
-        for tensor in results:
-            shape = tuple(self.kept(memory_of(tensor).shape, self.axes[tensor], self.rows))
+    def add(self, op: MapOp, shared: Places, results: dict[SSAValue, Places]) -> None:
+        self.results, types = list(results), list[TensorType]()
+        self.axes |= results
+        for tensor, axes in results.items():
+            shape = tuple(_kept(memory_of(tensor).shape, axes, self.rows))
             types.append(TensorType(replace(memory_of(tensor), shape=shape, location="UB")))
 
         def body(at: Indices) -> None:
-            own = dict(zip(self.kept(range(len(op.loops)), shared, shared[-1]), at, strict=True))
-            starts = dict(zip(shared, self.starts, strict=True))
-            for n, loop in enumerate(op.block.args):
-                self.indices[loop] = Expr.of(0) + starts.get(n, 0) + own.get(n, 0)
+            for n, index in zip(_kept(range(len(op.loops)), shared, shared.row), at, strict=True):
+                self.indices[op.block.args[n]] = self.top + index if n == shared.row else index
             self.run(op.block.ops)
 
-        loops = self.kept(kernels.loops_of(op), shared, ("i", self.rows))
+        loops = _kept(kernels.loops_of(op), shared, ("i", self.rows))
         self.define(
             results, kernels.make_map(self.builder, op.label.data, loops, types, body).outputs
         )

@@ -16,7 +16,8 @@ from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReduceOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.chaining import sweeps
-from qcc.passes.chaining.join import Chain, Places, readers, written_axes
+from qcc.passes.chaining.join import Chain
+from qcc.passes.chaining.places import Places, readers, reading_loops, written_axes
 from qcc.passes.chaining.slices import MAX_DEPTH
 from qcc.passes.chaining.sweeps import Plan
 from qcc.passes.scheduling.problem import estimate
@@ -34,7 +35,7 @@ def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Cha
     order = {op: position for position, op in enumerate(ops[0].parent.ops)}
     chains, free = list[Chain | Plan](), set(ops)
     for op in ops:
-        if op in free and (loops := _seed(op)):
+        if op in free and (loops := _seed(op, target)):
             stages = _followers(op, loops, order, free)
             if op.contractions:
                 chain = _of_products(stages, constant, target)
@@ -50,15 +51,23 @@ def _reductions(op: MapOp) -> list[ReduceOp]:
     return [inner for inner in op.block.ops if isinstance(inner, ReduceOp)]
 
 
-def _seed(op: MapOp) -> Places:
+def _seed(op: MapOp, target: Target) -> Places | None:
     """The loops over rows, if a chain can start here."""
-    loops = tuple(n for n, extent in enumerate(op.extents.data) if extent != 1)
+    extents = op.extents.data
+    loops = [n for n, extent in enumerate(extents) if extent != 1]
+    if not loops:
+        return None
     if op.contractions:
-        fits, loops = bool(loops) and _widens(op, op.extents.data[loops[-1]]), loops[:-1]
+        fits = _widens(op, extents[column := loops.pop()])
+        # A GPU sums a chain's rows in another order, so one row must be chained as several are.
+        lone = target.device is not None and column > 0 and extents[column - 1] == 1
     else:
         lengths = [reduction.extents.data[0] for reduction in _reductions(op)]
         fits = bool(lengths) and min(map(estimate, lengths)) >= _SHORTEST_ROW and _sweeps_rows(op)
-    return loops if loops and fits and _can_slice(op, loops) else ()
+        lone = False
+    choices = [Places(tuple(loops[:-1]), loops[-1])] if loops else []
+    choices += [Places(tuple(loops))] * lone
+    return next((c for c in choices if fits and _can_slice(op, c) and _can_pass_on(op, c)), None)
 
 
 def _widens(op: MapOp, length: Expr) -> bool:
@@ -81,14 +90,17 @@ def _sweeps_rows(op: MapOp) -> bool:
 
 
 def _can_slice(op: MapOp, loops: Places) -> bool:
-    if op.stores or 0 in op.extents.data or any(written_axes(w, loops) is None for w in op.writes):
+    if op.stores or 0 in op.extents.data:
         return False
-    row = op.block.args[loops[-1]]
     for contraction in op.contractions:
         lhs, rhs = map(kernel.loops_used, contraction.factors)
-        if contraction.group or row not in lhs - rhs:
+        if contraction.group or not (loops.row is None or op.block.args[loops.row] in lhs - rhs):
             return False
     return True
+
+
+def _can_pass_on(op: MapOp, loops: Places) -> bool:
+    return all(written_axes(write, loops) for write in op.writes)
 
 
 def _followers(
@@ -102,39 +114,32 @@ def _followers(
             break
         if not (own := _shared_loops(op, stages)) or not _can_slice(op, own):
             break
-        stages[op] = own
-        if op.contractions:
+        if op.contractions:  # it is the last, so its results may have any shape
+            return stages | {op: own}
+        if not _can_pass_on(op, own):
             break
+        stages[op] = own
         waiting |= {reader for tensor in op.outputs for reader in readers(tensor)}
     return stages
 
 
 def _shared_loops(op: MapOp, stages: dict[MapOp, Places]) -> Places | None:
-    found: set[Places] = set()
-    loops = [(Expr.of(var), var.extent) for var in op.loops]
+    found: set[Places | None] = set()
     for read in (read for read in op.reads if read.source.owner in stages):
-        producer, at = cast(MapOp, read.source.owner), read.exprs("at")
+        producer = cast(MapOp, read.source.owner)
         write = next(write for write in producer.writes if write.tensor is read.source)
-        shape, axes = memory_of(read.source).shape, written_axes(write, stages[producer]) or ()
-        if not read.is_plain or len(at) != len(shape):
-            return None
-        if any((at[axis], shape[axis]) not in loops for axis in axes):
-            return None
-        found.add(tuple(loops.index((at[axis], shape[axis])) for axis in axes))
-    own = found.pop()
-    return None if found or len(set(own)) < len(own) else own
+        found.add(reading_loops(read, cast(Places, written_axes(write, stages[producer]))))
+    return found.pop() if len(found) == 1 else None
 
 
 def _row_bytes(stages: dict[MapOp, Places]) -> int:
     """Of the longest row."""
-    sizes = (
-        estimate(product(s for n, s in enumerate(memory.shape) if n not in axes))
-        * memory.dtype.itemsize
+    return max(
+        estimate(product(s for n, s in enumerate(op.extents.data) if n not in loops))
+        * dtype_of(tensor).itemsize
         for op, loops in stages.items()
-        for write in op.writes
-        for memory, axes in [(memory_of(write.tensor), written_axes(write, loops) or ())]
+        for tensor in op.outputs
     )
-    return max(sizes)
 
 
 def _of_products(

@@ -16,7 +16,8 @@ from qcc.dialects.kernel import MapOp, ReadOp
 from qcc.dialects.types import memory_of
 from qcc.passes import kernels
 from qcc.passes.agreement import sides_of
-from qcc.passes.chaining.join import Chain, readers
+from qcc.passes.chaining.join import Chain
+from qcc.passes.chaining.places import Places, readers
 from qcc.targets import Target
 
 MAX_DEPTH = 64
@@ -109,12 +110,13 @@ def _peak_bytes(stages: list[MapOp]) -> int:
 
 
 def _what_fits(stages: list[MapOp], budget: int) -> Iterator[Chain]:
-    # Products whose sides differ were fused as tiny ones, which only a stage unrolls.
+    # A lone kernel gains only if its products differ in their sides. They were fused for being
+    # tiny, and only a stage unrolls them.
     forms = {sides_of(contraction) for op in stages for contraction in op.contractions}
-    if not forms or len(stages) == len(forms) == 1:
+    if not forms or (len(stages) == 1 and len(forms) == 1):
         return
     if _peak_bytes(stages) <= budget:
-        yield Chain(dict.fromkeys(stages, (0,)))
+        yield Chain(dict.fromkeys(stages, Places((0,))))
     else:
         for half in (stages[: len(stages) // 2], stages[len(stages) // 2 :]):
             yield from _what_fits(half, budget)

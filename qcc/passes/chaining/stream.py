@@ -6,43 +6,54 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.expr import Expr, ceildiv
+from qcc.core.expr import ONE, ZERO, Expr, ceildiv
 from qcc.core.functions import REDUCTIONS, identity
 from qcc.core.memory import Memory
 from qcc.dialects import kernel
-from qcc.dialects.base import Op
+from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.cloner import Cloner, with_margins
 from qcc.dialects.fields import Scalar
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, WriteOp, kernel_of
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes import kernels
-from qcc.passes.chaining.join import Buffers, Places, new_task, readers, written_axes
+from qcc.passes.chaining.join import Buffers, new_task, passed_on
 from qcc.passes.chaining.sweeps import PIECE, ROWS, Plan, Sweep
 from qcc.passes.kernels import Indices
 
 Loops = list[tuple[str | None, Expr]]
-_ROWS: Loops = [("i", Expr.of(ROWS))]
 _PIECE: Loops = [("j", Expr.of(PIECE))]
 
 
 def stream(plan: Plan) -> None:
-    first = next(iter(plan.stages))
-    *outer, rows = (first.extents.data[n] for n in plan.stages[first])
-    with new_task(list(plan.stages), [*outer, ceildiv(rows, ROWS)]) as (builder, buffers, places):
-        *starts, block = (builder.let("start", place) for place in places)
-        task = _Task(builder, plan, buffers, starts, block * ROWS)
+    first, shared = next(iter(plan.stages.items()))
+    height = 1 if shared.row is None else ROWS
+    blocks = ONE if shared.row is None else ceildiv(first.extents.data[shared.row], ROWS)
+    with new_task(plan.stages, blocks) as (builder, buffers, indices, block):
+        task = _Task(builder, indices, plan, buffers, builder.let("block", block) * height, height)
         for step in plan.steps:
-            task.sweep(step) if isinstance(step, Sweep) else task.stage(step)
+            if isinstance(step, Sweep):
+                task.sweep(step)
+            else:
+                task.stage(step, step.label.data)
 
 
 class _Task(Cloner):
     """A local tensor is indexed by the row, and then by the place in the piece or its own axes."""
 
-    def __init__(self, builder: Builder, plan: Plan, buffers: Buffers, starts: Indices, top: Expr):
-        super().__init__(builder)
-        self.plan, self.buffers, self.starts, self.top = plan, buffers, starts, top
-        self.left = Expr.of(0)
+    def __init__(
+        self,
+        builder: Builder,
+        batch: LoopValues,
+        plan: Plan,
+        buffers: Buffers,
+        top: Expr,
+        height: int,
+    ):
+        super().__init__(builder, batch)
+        self.plan, self.buffers, self.top = plan, buffers, top
+        self.rows: Loops = [("i", Expr.of(height))]
+        self.left = ZERO
         """Where the piece starts."""
         self.margins: dict[SSAValue, Expr] = {}
         """For the loops, of the kernel being copied, that may now run past their ends."""
@@ -52,19 +63,15 @@ class _Task(Cloner):
         """The loops of the stage being made."""
         self.results: list[SSAValue] = []
         """Those of its tensors that later stages read."""
-        self.shared: dict[SSAValue, Places] = {
-            write.tensor: written_axes(write, loops) or ()
-            for op, loops in plan.stages.items()
-            for write in op.writes
-        }
+        self.shared = {t: a for op in plan.stages for t, a in passed_on(op, plan.stages).items()}
 
-    def _label(self, op: MapOp, role: str = "") -> str:
-        self.labels[name := op.label.data + role] += 1
-        return name if self.labels[name] == 1 else f"{name}_{self.labels[name]}"
+    def _label(self, op: MapOp, role: str) -> str:
+        self.labels[name := f"{op.label.data}_{role}"] += 1
+        return f"{name}{self.labels[name] - 1 or ''}"
 
     def _loops(self, op: MapOp) -> Loops:
-        is_long = op.outputs[0] in self.plan.axes
-        return _ROWS + (_PIECE if is_long else [kernels.loops_of(op)[n] for n in self.plan.own(op)])
+        own = [kernels.loops_of(op)[n] for n in self.plan.own(op)]
+        return self.rows + (_PIECE if op.outputs[0] in self.plan.axes else own)
 
     def _move(self, loop: SSAValue, start: Expr, index: Expr, size: Expr, step: int) -> None:
         self.indices[loop] = start + index
@@ -73,10 +80,10 @@ class _Task(Cloner):
 
     def _enter(self, op: MapOp, row: Expr, own: Indices = ()) -> None:
         """Give a kernel's loops their values."""
-        args, (*outer, last) = op.block.args, self.plan.stages[op]
-        self.indices |= dict.fromkeys(args, Expr.of(0))
-        self.indices |= {args[n]: start for n, start in zip(outer, self.starts, strict=True)}
-        self._move(args[last], self.top, row, op.extents.data[last], ROWS)
+        args, shared = op.block.args, self.plan.stages[op]
+        self.indices |= {arg: ZERO for n, arg in enumerate(args) if n not in shared}
+        if shared.row is not None:
+            self._move(args[shared.row], self.top, row, op.extents.data[shared.row], ROWS)
         for number, index in zip(self.plan.own(op), own, strict=False):
             if op.outputs[0] in self.plan.axes:
                 self._move(args[number], self.left, index, self.plan.length, PIECE)
@@ -86,17 +93,18 @@ class _Task(Cloner):
     def _local(self, tensor: SSAValue, at: Indices) -> Indices:
         shared, long = self.shared[tensor], self.plan.axes.get(tensor)
         own = [index for n, index in enumerate(at) if n not in shared]
-        return at[shared[-1]] - self.top, *(own if long is None else [at[long] - self.left])
+        row = ZERO if shared.row is None else at[shared.row] - self.top
+        return row, *(own if long is None else [at[long] - self.left])
 
     def _type(self, tensor: SSAValue) -> TensorType:
         own = [
             size for n, size in enumerate(memory_of(tensor).shape) if n not in self.shared[tensor]
         ]
-        shape = Expr.of(ROWS), *([Expr.of(PIECE)] if tensor in self.plan.axes else own)
+        shape = self.rows[0][1], *([Expr.of(PIECE)] if tensor in self.plan.axes else own)
         return TensorType(Memory(dtype_of(tensor), shape, None, "UB"))
 
-    def stage(self, op: MapOp) -> None:
-        self.results = [t for t in op.outputs if any(r in self.plan.stages for r in readers(t))]
+    def stage(self, op: MapOp, label: str) -> None:
+        self.results = [tensor for tensor in op.outputs if tensor in self.shared]
 
         def body(at: Indices) -> None:
             self.at = at
@@ -104,7 +112,7 @@ class _Task(Cloner):
             self.run(op.block.ops)
 
         types = list(map(self._type, self.results))
-        made = kernels.make_map(self.builder, self._label(op), self._loops(op), types, body)
+        made = kernels.make_map(self.builder, label, self._loops(op), types, body)
         self.define(self.results, made.outputs)
 
     def visit(self, op: Operation) -> None:
@@ -140,7 +148,7 @@ class _Task(Cloner):
         def piece(number: Expr, carried: Values) -> Values:
             self.left = number * PIECE
             for op in sweep.stages:
-                self.stage(op)
+                self.stage(op, self._label(op, kernels.PIECE))
             return list(map(self._advance, sweep.folds, carried))
 
         starts = list(map(self._start, sweep.folds))
@@ -151,13 +159,13 @@ class _Task(Cloner):
         """A reduction carries a partial result for each position in a piece, so that threads need
         to meet only after the sweep."""
         op = kernel_of(fold)
-        loops = _ROWS + _PIECE if isinstance(fold, ReduceOp) else self._loops(op)
+        loops = self.rows + _PIECE if isinstance(fold, ReduceOp) else self._loops(op)
         made = kernels.make_tensor(self.builder, self._label(op, role), loops, element)
         return named(made, fold.result.name_hint)
 
     def _start(self, fold: FoldOp) -> SSAValue:
         number, type_ = _identity(fold), fold.result.type
-        return self._carried(fold, "_start", lambda _: self.builder.literal(number, type_))
+        return self._carried(fold, "start", lambda _: self.builder.literal(number, type_))
 
     def _advance(self, fold: FoldOp, old: SSAValue) -> SSAValue:
         builder, operands = self.builder, [self._operand(fold, n) for n in range(len(fold.yielded))]
@@ -171,7 +179,7 @@ class _Task(Cloner):
             )
             return builder.apply("add", before, sums)
 
-        return self._carried(fold, "_step", element)
+        return self._carried(fold, kernels.PIECE, element)
 
     def _operand(self, fold: FoldOp, side: int) -> Callable[[Indices, Expr], SSAValue]:
         """How to read what a fold takes in, with nothing from beyond the row's end. Only a read
@@ -185,7 +193,7 @@ class _Task(Cloner):
             return self.value(value)
 
         def element(at: Indices) -> SSAValue:
-            return compute([Expr.of(0), *at[1:]], at[0]) if side else compute(at[:1], at[1])
+            return compute([ZERO, *at[1:]], at[0]) if side else compute(at[:1], at[1])
 
         source = value.owner.source if isinstance(value.owner, ReadOp) else None
         has_margin = side and source and fold.block.args[0] in kernel.loops_used(value)
@@ -194,8 +202,8 @@ class _Task(Cloner):
         if source and source in self.plan.axes:
             tile = self.value(source)
         else:
-            loops = _PIECE + self._loops(op)[1:] if side else _ROWS + _PIECE
-            tile = kernels.make_tensor(builder, self._label(op, "_operand"), loops, element)
+            loops = _PIECE + self._loops(op)[1:] if side else self.rows + _PIECE
+            tile = kernels.make_tensor(builder, self._label(op, kernels.PIECE), loops, element)
 
         def masked(at: Indices, j: Expr) -> SSAValue:
             fields = {"at": (j, *at[1:]) if side else (at[0], j)}

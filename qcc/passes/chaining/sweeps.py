@@ -20,7 +20,7 @@ from qcc.core.expr import Expr, product
 from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.types import dtype_of, memory_of
-from qcc.passes.chaining.join import Places, readers, written_axes
+from qcc.passes.chaining.places import Places, readers, written_axes
 from qcc.targets.target import Device
 
 ROWS, PIECE = 32, 64
@@ -54,7 +54,9 @@ def plan(stages: dict[MapOp, Places], device: Device) -> Plan | None:
     axes, folds = dict[SSAValue, int](), dict[MapOp, list[FoldOp]]()
     for op, shared in stages.items():
         reads, own = [read for read in op.reads if read.source in axes], _own(op, shared)
-        if not all(read.is_plain for read in op.reads):
+        if not all(_can_overhang(read, shared) for read in op.reads) or _multiplies_by_chain(
+            op, stages
+        ):
             return None
         if op is not first and all(_folds_row(read, axes, length) for read in reads):
             folds[op] = list(dict.fromkeys(cast(FoldOp, read.parent_op()) for read in reads))
@@ -62,19 +64,32 @@ def plan(stages: dict[MapOp, Places], device: Device) -> Plan | None:
                 return None
         elif len(own) == 1 and all(_follows(r, axes, Expr.of(op.loops[own[0]])) for r in reads):
             for write in op.writes:
-                found = written_axes(write, (own[0],))
+                found = written_axes(write, Places((), own[0]))
                 private = all(reader in stages for reader in readers(write.tensor))
                 if not (found and private and op.extents.data[own[0]] == length):
                     return None
-                axes[write.tensor] = found[0]
+                axes[write.tensor] = cast(int, found.row)
         else:
             return None
     made = Plan(stages, length, axes, _steps(list(stages), folds))
+    # The rest is for staged factors, and for buffers that share a slot with larger ones.
     return made if _bytes(made) <= device.shared_bytes * 3 // 4 else None
 
 
 def _own(op: MapOp, shared: Places) -> list[int]:
     return [n for n, extent in enumerate(op.extents.data) if n not in shared and extent != 1]
+
+
+def _can_overhang(read: ReadOp, shared: Places) -> bool:
+    """A lookup takes no margin, so only its index may move within a task."""
+    batch = {kernel_of(read).block.args[number] for number in shared.batch}
+    return read.is_plain or (not read.inside and batch.issuperset(read.index_operands))
+
+
+def _multiplies_by_chain(op: MapOp, stages: dict[MapOp, Places]) -> bool:
+    """Whether a right factor comes from the chain."""
+    reads = (read for c in op.contractions for read in kernel.reads_of(c.factors[1]))
+    return any(read.source.owner in stages for read in reads)
 
 
 def _follows(read: ReadOp, axes: dict[SSAValue, int], position: Expr) -> bool:

@@ -21,13 +21,9 @@ def invariants(op: MapOp, loops: Collection[SSAValue]) -> list[SSAValue]:
             value in steady if is_scalar(value) else value not in loops for value in inner.operands
         ):
             steady[inner.results[0]] = None
-    return [
-        value
-        for value in steady
-        if _is_work(value)
-        and any(not set(use.operation.results[:1]) & steady.keys() for use in value.uses)
-    ]
 
+    def is_last(value: SSAValue) -> bool:
+        users = (use.operation for use in value.uses)
+        return any(not user.results or user.results[0] not in steady for user in users)
 
-def _is_work(value: SSAValue) -> bool:
-    return not isinstance(value.owner, ReadOp | LiteralOp)
+    return [v for v in steady if not isinstance(v.owner, ReadOp | LiteralOp) and is_last(v)]
