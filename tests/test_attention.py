@@ -1,5 +1,7 @@
 """Attention, and other products whose long rows are the depth of a second product."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -215,3 +217,16 @@ def test_no_rows_take_no_scratch_away_from_other_kernels(random):
     *empty, actual = call_fenced(program, np.ones((0, 32), "f4"), x)
     assert [result.shape for result in empty] == [(0, 20), (0, 1500)]
     np.testing.assert_allclose(actual, np.tanh(x @ w) @ w, atol=1e-4)
+
+
+def test_the_next_head_is_prefetched_unless_the_schedule_says_not():
+    def fetched(schedule):
+        specs = (qcc.Spec(("b", length, 32), "f4") for length in "mnn")
+        program = qcc.compile(
+            lambda q, k, v: with_merged_heads(qcc.softmax, q, k, v), *specs, schedule=schedule
+        )
+        return set(re.findall(r"tile.prefetch %(\w+)\[[^]]*%next", program.ir("tile")))
+
+    assert fetched(None) == {"q", "k", "v", "out"}
+    off = {variant: {"lookahead": 0} for variant in ("small", "wide")}
+    assert not fetched(qcc.Schedule({"*": off}))

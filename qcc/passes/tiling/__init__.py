@@ -19,7 +19,7 @@ from qcc.passes.carries import carries
 from qcc.passes.scheduling.problem import Problem
 from qcc.passes.scheduling.rules import check
 from qcc.passes.settings import Settings
-from qcc.passes.tiling import sharing, tasks
+from qcc.passes.tiling import lookahead, sharing, tasks
 from qcc.passes.tiling.contraction import ContractionNest
 from qcc.passes.tiling.nest import PointwiseNest
 
@@ -46,7 +46,7 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     for task in (op for op in block.ops if isinstance(op, ParallelOp) and op not in copies):
         if not settings.target.device:
             task.properties["workers"] = Exprs((tasks.workers(task, problems),))
-    ahead = tasks.next_slices(problems, settings.target.caches.line)
+    ahead = {} if settings.target.device else lookahead.shares(problems)
     made: dict[Operation, list[Operation]] = {}
     for op in ops:
         buffers |= {result: _allocate(op, result) for result in op.outputs if result not in buffers}
@@ -101,7 +101,7 @@ def _buffer(value: SSAValue) -> BufferType:
 
 
 def _tile_kernel(
-    op: MapOp, problem: Problem, buffers: dict[SSAValue, SSAValue], ahead: list[tasks.Stretch]
+    op: MapOp, problem: Problem, buffers: dict[SSAValue, SSAValue], ahead: list[lookahead.Stretch]
 ) -> list[Operation]:
     """Returns the ops that it puts before the kernel."""
     builder, variants = Builder(draft := Block()), op.fields().get("schedule")

@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
-from qcc.core.expr import Expr, axis, ceildiv, minimum, product
+from qcc.core.expr import Expr, axis, ceildiv, maximum, minimum, product
 from qcc.core.indexing import flatten, recombine, unflatten
 from qcc.core.schedule import Options
 from qcc.dialects import kernel, tile
@@ -20,8 +20,8 @@ from qcc.dialects.types import TileType, memory_of
 from qcc.passes.scheduling import cpu_model, rules
 from qcc.passes.scheduling.problem import Problem
 from qcc.passes.tiling.invariants import invariants
+from qcc.passes.tiling.lookahead import Stretch
 from qcc.passes.tiling.reductions import Reductions
-from qcc.passes.tiling.tasks import Stretch
 from qcc.passes.tiling.window import D0, D1, Span, Window
 
 _MOST_PREFETCHED = 1024
@@ -47,6 +47,7 @@ class Nest:
         self._tiles = list(map(ceildiv, (problem.rows, self.columns), options.tile))
         self._shares = [a // b for a, b in zip(options.block, options.tile, strict=True)]
         self._blocks = list(map(ceildiv, self._tiles, self._shares))
+        self._next_rows: list[Stretch] = []
 
     def buffer(self, tensor: SSAValue) -> SSAValue:
         return self._buffers.get(tensor, tensor)
@@ -73,6 +74,9 @@ class Nest:
     def emit_stage(self, ahead: Sequence[Stretch]) -> None:
         """The blocks in turn, within a task. A ragged last one gets code of its own size."""
         counts = [self.problem.batch, *self._blocks]
+        let = self.builder.let
+        self._next_rows = [replace(s, start=let("next", s.start)) for s in ahead if s.pitch != 0]
+        ahead = [stretch for stretch in ahead if stretch.pitch == 0]
         sizes = zip(
             (self.problem.rows, self.columns), self.options.block, self.options.tile, strict=False
         )
@@ -100,6 +104,19 @@ class Nest:
             size = min(share * item, _MOST_PREFETCHED)
             at = stretch.start + step * share
             self.prefetch(self.buffer(stretch.tensor), [at], size, level=2)
+
+    def fetch_rows(self, number: Expr) -> None:
+        """One tile of rows' share of the next task's rows."""
+        tiles = maximum(self._tiles[0], 1)
+        for s in self._next_rows:
+            share = self.builder.let("share", (s.rows + tiles - 1) // tiles)
+
+            def fetch(row: Expr, _: object, s: Stretch = s, first: Expr = number * share) -> None:
+                self.prefetch(
+                    self.buffer(s.tensor), [s.start + (first + row) * s.pitch], s.bytes, 2
+                )
+
+            self.builder.loop("p", share, fetch)
 
     def _block(self, at: Sequence[Expr], row_blocks: Expr) -> None:
         let, (tiles, shares) = self.builder.let, (self._tiles, self._shares)
@@ -229,6 +246,7 @@ class PointwiseNest(Nest):
         uniform = self._hoisted(self.invariants(1, 2), window(0, 0), {})
 
         def row(i: Expr, _: object) -> None:
+            self.fetch_rows(rows.first + i)
             known = self._hoisted(self.invariants(2), window(i, 0), uniform)
 
             def column(j: Expr, _: object) -> None:
