@@ -13,6 +13,7 @@ import numpy as np
 
 import qcc
 from qcc import targets
+from qcc.ops import sem
 from tests.support import graphs, operators
 from tests.support.data import DTYPES, FLOATS, assert_same_bits, awkward, integers
 from tests.support.graphs import matmul
@@ -98,6 +99,10 @@ def _rounding(x):
     )
 
 
+def _attention(q, k, v):
+    return qcc.softmax(q @ k.mT) @ v
+
+
 def _reductions(x):
     return x.sum(0), x.sum(1), x.max(), x.min(1), x.mean(1), *qcc.quantize_rows(x)
 
@@ -146,6 +151,20 @@ def _checks(options, largest):
         program = qcc.compile(lambda x1: function(x1, **arrays, **others), x1, **options)
         operators.assert_matches(program(x1), expected, others)
 
+    def chain(function, shapes, dtype, tolerance):
+        random = np.random.default_rng(0)
+        arrays = [random.normal(size=shape).astype(dtype) for shape in shapes]
+        actual = qcc.compile(function, *arrays, **options)(*arrays)
+        expected = function(*(array.astype("f8") for array in arrays))
+        assert abs(actual - expected).max() <= tolerance * abs(expected).max()
+
+    count = min(largest, 700) - 7
+    for dtype, tolerance in (("f4", 2e-5), ("f2", 3e-3)):
+        case = _attention, [(2, count, 32)] * 3, dtype, tolerance
+        yield f"attention in {dtype}", lambda case=case: chain(*case)
+    for lx in (8, 5):
+        case = sem.cdtp, [(count // 16, *[lx] * 3)] * 4 + [(lx, lx)] * 3 + [(lx,) * 3], "f8", 1e-13
+        yield f"cdtp, lx = {lx}", lambda case=case: chain(*case)
     for case, seed in itertools.product(operators.CASES, range(4)):
         yield f"{case.__name__} {seed}", lambda case=case, seed=seed: operator(case, seed)
     for name, *case in exact_cases(largest):

@@ -230,3 +230,11 @@ def test_the_next_head_is_prefetched_unless_the_schedule_says_not():
     assert fetched(None) == {"q", "k", "v", "out"}
     off = {variant: {"lookahead": 0} for variant in ("small", "wide")}
     assert not fetched(qcc.Schedule({"*": off}))
+
+
+def test_most_shared_accesses_have_no_bank_conflict():
+    specs = (qcc.Spec(s, "f4") for s in (("m", 32), ("n", 32), ("n", 32), ("n",)))
+    program = compiled(attention, *specs, target="sm_90a")
+    program(np.ones((32, 32), "f4"), *np.ones((2, 128, 32), "f4"), np.ones(128, "f4"))
+    (counted,) = program._call.statistics.values()
+    assert counted.bank_conflicts < counted.shared_wavefronts / 2

@@ -75,7 +75,7 @@ class LoopsOp(Op):
 
 @irdl_op_definition
 class MapOp(LoopsOp):
-    """A kernel. Its points are independent, and its writes fill its results."""
+    """A kernel. Its points are independent, and its writes fill what is read of its results."""
 
     name = "qcc.map"
     label = prop_def(Text)

@@ -6,6 +6,7 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
+from qcc.core.dtypes import DType
 from qcc.core.expr import ONE, ZERO, Expr, ceildiv
 from qcc.core.functions import REDUCTIONS, identity
 from qcc.core.memory import Memory
@@ -18,10 +19,11 @@ from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, WriteOp, kernel
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.chaining.join import Buffers, new_task, passed_on
-from qcc.passes.chaining.sweeps import PIECE, ROWS, Plan, Sweep
+from qcc.passes.chaining.sweeps import PIECE, ROWS, SKEW, Plan, Sweep
 from qcc.passes.kernels import Indices
 
 Loops = list[tuple[str | None, Expr]]
+Element = Callable[[Indices], SSAValue]
 _PIECE: Loops = [("j", Expr.of(PIECE))]
 
 
@@ -100,8 +102,17 @@ class _Task(Cloner):
         own = [
             size for n, size in enumerate(memory_of(tensor).shape) if n not in self.shared[tensor]
         ]
-        shape = self.rows[0][1], *([Expr.of(PIECE)] if tensor in self.plan.axes else own)
+        shape = self.rows[0][1], *([Expr.of(PIECE + SKEW)] if tensor in self.plan.axes else own)
         return TensorType(Memory(dtype_of(tensor), shape, None, "UB"))
+
+    def _tile(self, label: str, loops: Loops, dtype: DType, element: Element) -> SSAValue:
+        *outer, last = (extent for _, extent in loops)
+        type_ = TensorType(Memory(dtype, (*outer, last + SKEW * bool(outer)), None, "UB"))
+
+        def body(at: Indices) -> None:
+            self.builder.make(WriteOp, [element(at)], output=0, at=at)
+
+        return kernels.make_map(self.builder, label, loops, [type_], body).outputs[0]
 
     def stage(self, op: MapOp, label: str) -> None:
         self.results = [tensor for tensor in op.outputs if tensor in self.shared]
@@ -155,12 +166,12 @@ class _Task(Cloner):
         ends = self.builder.loop("piece", ceildiv(self.plan.length, PIECE), piece, starts)
         self.folded |= dict(zip(sweep.folds, ends, strict=True))
 
-    def _carried(self, fold: FoldOp, role: str, element: Callable[[Indices], SSAValue]) -> SSAValue:
+    def _carried(self, fold: FoldOp, role: str, element: Element) -> SSAValue:
         """A reduction carries a partial result for each position in a piece, so that threads need
         to meet only after the sweep."""
         op = kernel_of(fold)
         loops = self.rows + _PIECE if isinstance(fold, ReduceOp) else self._loops(op)
-        made = kernels.make_tensor(self.builder, self._label(op, role), loops, element)
+        made = self._tile(self._label(op, role), loops, dtype_of(fold.result), element)
         return named(made, fold.result.name_hint)
 
     def _start(self, fold: FoldOp) -> SSAValue:
@@ -203,7 +214,7 @@ class _Task(Cloner):
             tile = self.value(source)
         else:
             loops = _PIECE + self._loops(op)[1:] if side else self.rows + _PIECE
-            tile = kernels.make_tensor(builder, self._label(op, kernels.PIECE), loops, element)
+            tile = self._tile(self._label(op, kernels.PIECE), loops, dtype_of(value), element)
 
         def masked(at: Indices, j: Expr) -> SSAValue:
             fields = {"at": (j, *at[1:]) if side else (at[0], j)}

@@ -24,6 +24,8 @@ from qcc.passes.chaining.places import Places, readers, written_axes
 from qcc.targets.target import Device
 
 ROWS, PIECE = 32, 64
+SKEW = 8
+"""Unused elements after each row of a tile, so that its rows start in different banks."""
 _MOST_RESULTS = 256
 """Of a short stage, for each row."""
 
@@ -143,13 +145,15 @@ def _bytes(made: Plan) -> int:
 
     def of_sweep(sweep: Sweep) -> int:
         long = (memory_of(t).dtype.itemsize for op in sweep.stages for t in op.outputs)
-        return ROWS * PIECE * sum(long) + sum(map(of_fold, sweep.folds))
+        return ROWS * (PIECE + SKEW) * sum(long) + sum(map(of_fold, sweep.folds))
 
     def of_fold(fold: FoldOp) -> int:
         width = results(kernel_of(fold)) if isinstance(fold, ContractOp) else 0
         computed = [not isinstance(value.owner, ReadOp) for value in fold.yielded]
-        sizes = ROWS * (width or PIECE), ROWS * PIECE * computed[0], PIECE * width * computed[-1]
-        return sum(sizes) * dtype_of(fold.result).itemsize
+        tiles = (ROWS, width or PIECE), (ROWS * computed[0], PIECE), (PIECE * computed[-1], width)
+        return (
+            sum(rows * (length + SKEW) for rows, length in tiles) * dtype_of(fold.result).itemsize
+        )
 
     short = (step for step in made.steps if isinstance(step, MapOp))
     kept = sum(

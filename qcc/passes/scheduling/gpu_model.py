@@ -111,6 +111,9 @@ def _pointwise(problem: Problem, options: Given) -> None:
         tile = threads // 2, 8 * lanes
     else:
         elements = threads * lanes * (2 if problem.work < 100 else 1)
+        if problem.threads:  # a task's small stage should not work mostly on padding
+            sizes = (power_of_two(estimate(size)) for size in (problem.rows, problem.columns))
+            elements = min(elements, threads * power_of_two(-(-math.prod(sizes) // threads)))
         unknown = elements if problem.rows == 1 else 32 * lanes
         columns = math.gcd(elements, power_of_two(estimate(problem.columns, unknown)))
         tile = elements // columns, columns
