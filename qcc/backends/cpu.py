@@ -1,8 +1,8 @@
 """Kernels for a CPU. Each is a function that runs one task, and a worker that claims tasks."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from time import CLOCK_MONOTONIC
-from typing import cast
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block
@@ -114,6 +114,10 @@ def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
     f.finish()
 
 
+def _count_prefetches(block: Block) -> int:
+    return sum(isinstance(op, vec.PrefetchOp) for op in block.ops)
+
+
 class _Kernel(Translator):
     def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
         super().__init__(f, target, sizes)
@@ -121,6 +125,7 @@ class _Kernel(Translator):
             scratch, "i8", op.offset.data[0]
         )
         self.handlers[vec.PrefetchOp] = self._prefetch
+        self._prefetches = cache(_count_prefetches)
         if any(atom.form == "tiles" for atom in target.atoms):
             self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
 
@@ -139,7 +144,7 @@ class _Kernel(Translator):
         read, locality, data = i32(0), i32(4 - op.level.data), i32(1)
         pointer = self.address(op, op.buffer, op.at.data[0])
         self.f.call("void", "llvm.prefetch.p0", pointer, read, locality, data)
-        if sum(isinstance(other, vec.PrefetchOp) for other in cast(Block, op.parent).ops) > _BURST:
+        if self._prefetches(op.parent) > _BURST:
             # This is no instruction. Without it, LLVM may gather the prefetches in one place.
             self.f.do('fence syncscope("singlethread") acq_rel')
 

@@ -288,7 +288,9 @@ def product(parts: Iterable[Expr]) -> Expr:
     return result
 
 
-def ceildiv(value: Expr | int, step: int) -> Expr:
+def ceildiv(value: Expr | int, step: Expr | int) -> Expr:
+    """A run-time step may be 0, when something is empty. It then counts as 1."""
+    step = maximum(step, 1) if isinstance(step, Expr) else step
     return (Expr.of(value) + (step - 1)) // step
 
 

@@ -252,6 +252,11 @@ class ReadOp(Op):
     SYNTAX: ClassVar = "% at plus? among? inside? fill? :"
 
     @property
+    def tensor(self) -> SSAValue:
+        """As a write or a store calls it."""
+        return self.source
+
+    @property
     def is_plain(self) -> bool:
         """Whether its subscripts say all about what it reads."""
         return not self.inside and not self.among
@@ -303,6 +308,9 @@ class StoreOp(Op):
     def check(self) -> None:
         check_subscripts(self.tensor, self.at)
         expect(self.value.type == SCALARS[dtype_of(self.tensor)], "wrong element type")
+
+
+Access = ReadOp | WriteOp | StoreOp
 
 
 def kernel_of(op: Operation) -> MapOp:

@@ -13,7 +13,7 @@ from qcc.core.indexing import divisions, unflatten
 from qcc.dialects import kernel
 from qcc.dialects.base import Op
 from qcc.dialects.cloner import Cloner
-from qcc.dialects.kernel import MapOp, ReadOp, StoreOp, WriteOp
+from qcc.dialects.kernel import Access, MapOp
 from qcc.dialects.types import memory_of
 from qcc.passes import kernels
 from qcc.passes.kernels import Indices
@@ -73,9 +73,8 @@ def _continues(outer: Var, inner: Var, positions: list[Expr]) -> bool:
     return all(a is not None and b is not None and a == b * extent for a, b in strides)
 
 
-def _position(op: ReadOp | WriteOp | StoreOp, at: Indices) -> Expr:
-    tensor = op.source if isinstance(op, ReadOp) else op.tensor
-    return memory_of(tensor).offset(at)
+def _position(op: Access, at: Indices) -> Expr:
+    return memory_of(op.tensor).offset(at)
 
 
 class _Flattening(Cloner):
@@ -83,7 +82,7 @@ class _Flattening(Cloner):
 
     def fields(self, op: Op) -> dict[str, Any]:
         fields = super().fields(op)
-        if isinstance(op, ReadOp | WriteOp | StoreOp):
+        if isinstance(op, Access):
             position = _position(op, fields["at"])
             if not fields["at"] or divisions(position) < divisions(*fields["at"]):
                 fields["at"] = (position,)

@@ -19,9 +19,14 @@ os.register_at_fork(
 
 
 @functools.cache
-def _jit() -> Any:
+def _initialize() -> None:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+
+
+@functools.cache
+def _jit() -> Any:
+    _initialize()
     return binding.create_lljit_compiler(suppress_errors=True)
 
 
@@ -39,7 +44,7 @@ def link(image: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> An
 
 
 def compile_text(text: str) -> bytes:
-    _jit()
+    _initialize()
     parsed = binding.parse_assembly(text, binding.create_context())
     parsed.verify()
     target = binding.Target.from_triple(binding.get_process_triple())

@@ -3,11 +3,11 @@
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from xdsl.ir import SSAValue
 
-from qcc.core.expr import ONE, Expr, ceildiv, maximum, minimum, product
+from qcc.core.expr import ONE, Expr, ceildiv, minimum, product
 from qcc.core.indexing import unflatten
 from qcc.dialects import kernel, tile
 from qcc.dialects.base import LoopValues, Op
@@ -16,7 +16,7 @@ from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import MapOp, ReadOp, WriteOp
 from qcc.dialects.types import BufferType, TensorType, memory_of
 from qcc.passes import kernels
-from qcc.passes.chaining.places import Places, batch_extents, readers, written_axes
+from qcc.passes.chaining.places import Places, batch_extents, passed_on, readers
 from qcc.passes.kernels import Indices
 
 Buffers = dict[SSAValue, SSAValue]
@@ -59,22 +59,12 @@ def new_task(
         kernels.erase(op)
 
 
-def passed_on(op: MapOp, stages: dict[MapOp, Places]) -> dict[SSAValue, Places]:
-    """The results that later stages read, with their shared axes."""
-    return {
-        write.tensor: cast(Places, written_axes(write, stages[op]))
-        for write in op.writes
-        if any(reader in stages for reader in readers(write.tensor))
-    }
-
-
 def join(chain: Chain) -> None:
     first, shared = next(iter(chain.stages.items()))
     size = ONE if shared.row is None else first.extents.data[shared.row]
     blocks = ceildiv(size, chain.block or 1)
-    # All blocks are as high, so the last may repeat a few rows, and store the same bits. With no
-    # rows there is no block, and the height must still not be negative: scratch is sized by it.
-    rows = (size + maximum(blocks, 1) - 1) // maximum(blocks, 1)
+    # All blocks are as high, so the last may repeat a few rows, and store the same bits.
+    rows = ceildiv(size, blocks)
     with new_task(chain.stages, blocks) as (builder, buffers, indices, block):
         top = builder.let("start", minimum(block * rows, size - rows))
         slicer = _Slicer(builder, indices, buffers, top, rows)

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc.core.expr import Expr, product
 from qcc.core.indexing import flatten
 from qcc.dialects import kernel
-from qcc.dialects.kernel import MapOp, ReadOp, StoreOp, WriteOp
+from qcc.dialects.kernel import Access, MapOp, ReadOp, StoreOp, WriteOp
 from qcc.dialects.types import memory_of
 
 
@@ -42,7 +42,16 @@ def written_axes(write: WriteOp | StoreOp, loops: Places) -> Places | None:
 
     batch = tuple(dict.fromkeys(axis for loop in loops.batch for axis in using(loop)))
     axes = Places(batch, None if loops.row is None else next(iter(using(loops.row)), None))
-    return axes if _coincide(write, write.tensor, loops, axes) else None
+    return axes if _coincide(write, loops, axes) else None
+
+
+def passed_on(op: MapOp, stages: dict[MapOp, Places]) -> dict[SSAValue, Places]:
+    """The results that later stages read, with their shared axes."""
+    return {
+        write.tensor: cast(Places, written_axes(write, stages[op]))
+        for write in op.writes
+        if any(reader in stages for reader in readers(write.tensor))
+    }
 
 
 def reading_loops(read: ReadOp, axes: Places) -> Places | None:
@@ -56,13 +65,11 @@ def reading_loops(read: ReadOp, axes: Places) -> Places | None:
 
     batch = tuple(dict.fromkeys(loop for axis in axes.batch for loop in used(axis)))
     loops = Places(batch, None if axes.row is None else next(iter(used(axes.row)), None))
-    return loops if _coincide(read, read.source, loops, axes) else None
+    return loops if _coincide(read, loops, axes) else None
 
 
-def _coincide(
-    access: ReadOp | WriteOp | StoreOp, tensor: SSAValue, loops: Places, axes: Places
-) -> bool:
-    op, at, shape = kernel.kernel_of(access), access.exprs("at"), memory_of(tensor).shape
+def _coincide(access: Access, loops: Places, axes: Places) -> bool:
+    op, at, shape = kernel.kernel_of(access), access.exprs("at"), memory_of(access.tensor).shape
 
     def are_one(numbers: tuple[int, ...], places: tuple[int, ...]) -> bool:
         extents, sizes = [op.extents.data[n] for n in numbers], [shape[p] for p in places]

@@ -55,7 +55,7 @@ def _seed(op: MapOp, target: Target) -> Places | None:
     """The loops over rows, if a chain can start here."""
     extents = op.extents.data
     loops = [n for n, extent in enumerate(extents) if extent != 1]
-    if not loops:
+    if not loops or (target.device and not op.contractions):
         return None
     if op.contractions:
         fits = _widens(op, extents[column := loops.pop()])
@@ -164,6 +164,6 @@ def _of_products(
 
 def _of_reductions(stages: dict[MapOp, Places], target: Target) -> Chain | None:
     size = _row_bytes(stages)
-    pays = not target.device and len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
+    pays = len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
     rows = max(1, min(target.caches.l1 // 3 // size, 32))
     return Chain(stages, rows) if pays and size <= target.caches.l2 else None

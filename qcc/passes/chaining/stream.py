@@ -18,7 +18,8 @@ from qcc.dialects.fields import Scalar
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, WriteOp, kernel_of
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes import kernels
-from qcc.passes.chaining.join import Buffers, new_task, passed_on
+from qcc.passes.chaining.join import Buffers, new_task
+from qcc.passes.chaining.places import passed_on
 from qcc.passes.chaining.sweeps import PIECE, ROWS, SKEW, Plan, Sweep
 from qcc.passes.kernels import Indices
 

@@ -20,7 +20,7 @@ from qcc.core.expr import Expr, product
 from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.types import dtype_of, memory_of
-from qcc.passes.chaining.places import Places, readers, written_axes
+from qcc.passes.chaining.places import Places, passed_on, readers, written_axes
 from qcc.targets.target import Device
 
 ROWS, PIECE = 32, 64
@@ -159,7 +159,6 @@ def _bytes(made: Plan) -> int:
     kept = sum(
         ROWS * results(op) * memory_of(tensor).dtype.itemsize
         for op in short
-        for tensor in op.outputs
-        if any(reader in made.stages for reader in readers(tensor))
+        for tensor in passed_on(op, made.stages)
     )
     return kept + max((of_sweep(s) for s in made.steps if isinstance(s, Sweep)), default=0)

@@ -242,13 +242,12 @@ class ContractionNest(Nest):
         prefetcher follows."""
         reads = [op for op in self.op.block.ops if isinstance(op, ReadOp) and op.is_plain]
         for access, row in product((*self.op.writes, *reads), range(piece[0])):
-            tensor = access.source if isinstance(access, ReadOp) else access.tensor
-            memory = memory_of(tensor)
+            memory = memory_of(access.tensor)
             down, along = map(memory.offset(access.exprs("at")).stride, self.op.loops[1:])
             if along == 1 and down != 0 and memory.location == GLOBAL:
                 indices = dict(zip(self.op.block.args, (batch, top + row, left), strict=True))
                 at, size = exprs_at(access, "at", indices), piece[1] * memory.dtype.itemsize
-                self.prefetch(self.buffer(tensor), at, size, level=2)
+                self.prefetch(self.buffer(access.tensor), at, size, level=2)
 
     def _epilogue(self, place: Panel, i: Expr) -> None:
         piece, top = cast(tuple[int, int], self.options.epilogue), place.rows.start(i)

@@ -11,14 +11,12 @@ from xdsl.ir import SSAValue
 from qcc.core.expr import ONE, ZERO, Expr, Var
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import index_expr
-from qcc.dialects.kernel import LoopsOp, MapOp, ReadOp, StoreOp, WriteOp, kernel_of
+from qcc.dialects.kernel import Access, LoopsOp, MapOp, kernel_of
 from qcc.dialects.tile import ParallelOp
 from qcc.dialects.types import memory_of
 from qcc.dialects.vec import LetOp
 from qcc.passes.scheduling import cpu_model
 from qcc.passes.scheduling.problem import Problem, estimate
-
-Access = ReadOp | WriteOp | StoreOp
 
 _SLICES_AHEAD = 2
 """What a task's last stage asks for would arrive too late for the next task's first."""
@@ -62,17 +60,16 @@ def shares(problems: Mapping[MapOp, Problem]) -> Shares:
     return found
 
 
-def _accesses(stages: Mapping[MapOp, Problem]) -> list[tuple[Access, SSAValue]]:
+def _accesses(stages: Mapping[MapOp, Problem]) -> list[Access]:
     every = (access for op in stages for access in (*op.reads, *op.writes))
-    pairs = ((op, op.source if isinstance(op, ReadOp) else op.tensor) for op in every)
-    return [(op, tensor) for op, tensor in pairs if memory_of(tensor).location == GLOBAL]
+    return [access for access in every if memory_of(access.tensor).location == GLOBAL]
 
 
 def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
     """Where tensors are cut into one slice for each task, all stages fetch at an even pace."""
     (number,), slices = task.loops, dict[Stretch, None]()
-    for access, tensor in _accesses(stages):
-        memory = memory_of(tensor)
+    for access in _accesses(stages):
+        memory = memory_of(tensor := access.tensor)
         step = memory.offset(access.exprs("at")).stride(number)
         if step is not None and (count := step.constant):
             if memory.elements == cast(Expr, number.extent) * count:
@@ -94,18 +91,17 @@ def _of_rows(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
         for op in task.block.ops
         if isinstance(op, LetOp)
     }
-    for access, tensor in _accesses(stages):
-        if (own := _rows(access, tensor)) and number in (
-            at := own.start.substitute(lets)
-        ).variables:
-            rows[replace(own, start=at.substitute({number: Expr.of(number) + 1}))] = None
+    for own in filter(None, map(_rows, _accesses(stages))):
+        start = own.start.substitute(lets)
+        if number in start.variables:
+            rows[replace(own, start=start.substitute({number: Expr.of(number) + 1}))] = None
     able = [op for op, problem in stages.items() if not problem.atom and problem.rows != 1]
     return {max(able, key=lambda op: stages[op].work): list(rows)} if able else {}
 
 
-def _rows(access: Access, tensor: SSAValue) -> Stretch | None:
+def _rows(access: Access) -> Stretch | None:
     """What a stage accesses, if that is short rows at an even pitch."""
-    offset = memory_of(tensor).offset(access.exprs("at"))
+    offset = memory_of(access.tensor).offset(access.exprs("at"))
     around = dict.fromkeys((*kernel_of(access).loops, *cast(LoopsOp, access.parent_op()).loops))
     loops = sorted(
         (v for v in around if v in offset.variables), key=lambda v: offset.stride(v) != 1
@@ -116,5 +112,5 @@ def _rows(access: Access, tensor: SSAValue) -> Stretch | None:
     if pitch is None or count.constant is None:
         return None
     start = offset.substitute(dict.fromkeys(loops, ZERO))
-    found = Stretch(tensor, start, count.constant, rows, pitch)
+    found = Stretch(access.tensor, start, count.constant, rows, pitch)
     return found if found.bytes <= _LONGEST_ROW else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
-from qcc.core.expr import Expr, axis, ceildiv, maximum, minimum, product
+from qcc.core.expr import Expr, axis, ceildiv, minimum, product
 from qcc.core.indexing import flatten, recombine, unflatten
 from qcc.core.schedule import Options
 from qcc.dialects import kernel, tile
@@ -107,9 +107,8 @@ class Nest:
 
     def fetch_rows(self, number: Expr) -> None:
         """One tile of rows' share of the next task's rows."""
-        tiles = maximum(self._tiles[0], 1)
         for s in self._next_rows:
-            share = self.builder.let("share", (s.rows + tiles - 1) // tiles)
+            share = self.builder.let("share", ceildiv(s.rows, self._tiles[0]))
 
             def fetch(row: Expr, _: object, s: Stretch = s, first: Expr = number * share) -> None:
                 self.prefetch(
