@@ -178,3 +178,11 @@ def test_refusals_name_the_argument(random):
 def test_the_poisson_problem_converges_exponentially():
     errors = [poisson.solve(lx)[0] for lx in (3, 5, 7)]
     assert errors[0] > 30 * errors[1] > 900 * errors[2]
+
+
+def test_a_hoisted_factor_is_computed_in_the_epilogue_before_it(random):
+    arrays = arguments(sem.cdtp, 6, random)
+    program = program_for(sem.cdtp, arrays, "avx2")
+    stages = program.ir("hoist-operands").split("qcc.map")[1:]
+    assert [stage.count("qcc.contract") for stage in stages] == [1, 2]
+    assert stages[0].count("qcc.write") == 2

@@ -24,6 +24,7 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.collapse import collapse_kernel
 from qcc.passes.kernels import Indices
+from qcc.passes.merging import merge_into_epilogue
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
@@ -112,7 +113,7 @@ def _hoist(
         tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element, "L0A")
         if task and not side and target.atom(contraction.fields()["atom"]).shape[2] == 1:
             # It needs no padding, and its rows may be too short for vectors.
-            tensor = collapse_kernel(cast(MapOp, tensor.owner)).outputs[0]
+            tensor = merge_into_epilogue(collapse_kernel(cast(MapOp, tensor.owner))).outputs[-1]
         hoisted[key] = named(tensor, role)
     outer = kernels.subscripts(op, loops)
     end = cast(Operation, contraction.block.last_op)

@@ -5,7 +5,8 @@ from typing import cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.core.expr import Expr, Var
+from qcc.core.expr import ZERO, Expr, Var, product
+from qcc.core.indexing import flatten
 from qcc.dialects import kernel
 from qcc.dialects.base import ancestor_in
 from qcc.dialects.cloner import Cloner
@@ -56,6 +57,20 @@ def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
     kernels.replace(first, merged.outputs[: len(first.outputs)])
     kernels.replace(second, merged.outputs[-len(second.outputs) :])
     return merged
+
+
+def merge_into_epilogue(op: MapOp) -> MapOp:
+    """Alone, a flat sweep waits for its loads. If the products just before it have as many results,
+    it joins them, and they hide the wait."""
+    host, count = op.prev_op, op.extents.data[-1]
+    if not (isinstance(host, MapOp) and host.contractions and is_movable(host)):
+        return op
+    extents = host.extents.data
+    fits = product(op.extents.data) == count == product(extents)
+    if not fits or any(read.source.owner is host for read in op.reads):
+        return op
+    op = kernels.rebuild(op, kernels.loops_of(host), lambda at: [ZERO, ZERO, flatten(at, extents)])
+    return _merge(host, op, op)
 
 
 def merge_siblings(ops: Iterable[MapOp], constant: set[Operation]) -> None:
