@@ -33,6 +33,28 @@ def chebyshev(function, low, high, terms):
     return [float(c) for c in reversed(coefficients)], float(error)
 
 
+def pieces(tail, stretch=0.375):
+    """Around each multiple of the stretch. Terms are rounded to float32 one by one, highest first,
+    so that the lower ones make up for it."""
+    rows, worst = [], 0
+    for n in range(15):
+        ends, terms = (max(n - 0.5, 0) * stretch, (n + 0.5) * stretch), {}
+        for degree in range(4, -1, -1):
+
+            def rest(x, terms=terms):
+                return -tail(x) - sum(c * x**k for k, c in terms.items())
+
+            fitted, error = minimax(rest, lambda x: x + 0.3, *ends, degree)
+            terms[degree] = float(str(np.float32(fitted[-1])))
+        rows.append(tuple(reversed(terms.values())))
+        worst = max(worst, error)
+    return rows, worst
+
+
+def tanh_tail(x):
+    return 1 / (1 + mp.exp(2 * mp.sqrt(2 / mp.pi) * (x + 0.044715 * x**3)))
+
+
 TABLES = {
     "EXP2_SHORT": relative(lambda x: 2**x, -0.5, 0.5, 4),
     "EXP2": relative(lambda x: 2**x, -0.5, 0.5, 5),
@@ -43,6 +65,8 @@ TABLES = {
         lambda x: mp.log(mp.ncdf(-x), 2), lambda x: mp.ncdf(-x) * (x + 0.3), 0, 6, 6
     ),
     "SCALED_ERFC": chebyshev(scaled_erfc, -1, 0.75, 23),
+    "GELU_PIECES": pieces(lambda x: mp.ncdf(-x)),
+    "GELU_TANH_PIECES": pieces(tanh_tail),
 }
 
 if __name__ == "__main__":

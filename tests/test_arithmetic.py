@@ -171,6 +171,14 @@ def test_functions_keep_their_bounds(name, dtype, target, random):
     assert np.all(abs(actual - exact) <= bound), (abs(actual - exact) / bound).max()
 
 
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_gelu_keeps_its_bound_where_pieces_meet(name, target):
+    joints = (np.arange(-17, 17, dtype=np.float32) + 0.5) * 0.375
+    x = np.concatenate([joints + steps * np.spacing(joints) for steps in range(-3, 4)])
+    actual, exact = compiled(EXACT[name][0], x, target=target)(x), exactly(name, x)
+    assert np.all(abs(actual - exact) <= 1e-6 * np.maximum(1, abs(exact)))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_functions_at_the_ends_of_their_domains(dtype, target):
     big, inf, nan = np.finfo(dtype).max, np.inf, np.nan

@@ -1,7 +1,7 @@
 """The primitive pointwise ops, shuffles and atoms, as LLVM instructions."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
@@ -24,10 +24,13 @@ _SCALAR_INTRINSICS = {
     "fast_exp2": "llvm.nvvm.ex2.approx.ftz.f32",
     "fast_reciprocal": "llvm.nvvm.rcp.approx.ftz.f",
 }
-_AVX512_INTRINSICS = {
-    "fraction": ("llvm.x86.avx512.mask.reduce.ps.512", [llvm.i32(9)]),  # round down, quietly
-    "scale": ("llvm.x86.avx512.mask.scalef.ps.512", []),
+_AVX512_INTRINSICS: dict[str, tuple[str, *tuple[Value, ...]]] = {
+    "fraction": ("llvm.x86.avx512.mask.reduce.ps.512", llvm.i32(9)),  # round down, quietly
+    "scale": ("llvm.x86.avx512.mask.scalef.ps.512",),
 }
+_WHOLE = llvm.vector(16, "float")
+_UNMASKED = Value(_WHOLE, "zeroinitializer"), Value("i16", "-1"), llvm.i32(4)
+"""What such an intrinsic takes last: no mask, and the usual rounding."""
 
 
 def element(dtype: DType) -> str:
@@ -41,12 +44,20 @@ def stored(dtype: DType) -> str:
 
 def literal(scalar: Scalar, lanes: int) -> Value:
     type_ = llvm.vector(lanes, element(scalar.dtype))
-    if scalar.bits == 0:
-        return Value(type_, "zeroinitializer")
+    return splat(type_, _spelled(scalar)) if scalar.bits else Value(type_, "zeroinitializer")
+
+
+def _spelled(scalar: Scalar) -> str:
     if scalar.dtype == F32:  # LLVM spells a float as the double of the same value
         (value,) = struct.unpack("f", struct.pack("I", scalar.bits))
-        return splat(type_, f"0x{struct.pack('>d', value).hex()}")
-    return splat(type_, f"0x{scalar.bits:016x}" if scalar.dtype == F64 else scalar.bits)
+        return f"0x{struct.pack('>d', value).hex()}"
+    return f"0x{scalar.bits:016x}" if scalar.dtype == F64 else str(scalar.bits)
+
+
+def lookup(f: Function, table: Sequence[Scalar], indices: Value) -> Value:
+    numbers = Value(_WHOLE, f"<{', '.join(f'float {_spelled(number)}' for number in table)}>")
+    name = "llvm.x86.avx512.permvar.sf.512"
+    return _on_whole_vectors(f, [indices], lambda parts: f.call(_WHOLE, name, numbers, *parts))
 
 
 def apply(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
@@ -68,7 +79,8 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
         scalars = f.elements(inputs[0])
         return f.vector([f.call("float", _SCALAR_INTRINSICS[name], x) for x in scalars])
     if name in _AVX512_INTRINSICS:
-        return _on_whole_vectors(f, inputs, *_AVX512_INTRINSICS[name])
+        intrinsic, *options = *_AVX512_INTRINSICS[name], *_UNMASKED
+        return _on_whole_vectors(f, inputs, lambda x: f.call(_WHOLE, intrinsic, *x, *options))
     if name == "neg":
         return f.emit(inputs[0].type, f"fneg {inputs[0]}")
     if name in ("eq", "ne", "lt", "le"):
@@ -76,15 +88,12 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
     return f.binary(f"f{name}", *inputs)
 
 
-def _on_whole_vectors(f: Function, inputs: Values, name: str, options: Values) -> Value:
-    """For an intrinsic that takes exactly 16 lanes, and then a mask and a rounding mode."""
-    lanes, whole = llvm.split(inputs[0].type)[0], llvm.vector(16, "float")
-    unmasked = Value(whole, "zeroinitializer"), Value("i16", "-1"), llvm.i32(4)
-    results: list[Value] = []
+def _on_whole_vectors(f: Function, inputs: Values, call: Callable[[Values], Value]) -> Value:
+    """For an intrinsic that takes exactly 16 lanes."""
+    lanes, results = llvm.split(inputs[0].type)[0], list[Value]()
     for start in range(0, lanes, 16):
         picks = [lane if lane < lanes else None for lane in range(start, start + 16)]
-        parts = [x if lanes == 16 else f.shuffle(x, None, picks) for x in inputs]
-        results.append(f.call(whole, name, *parts, *options, *unmasked))
+        results.append(call([x if lanes == 16 else f.shuffle(x, None, picks) for x in inputs]))
     return results[0] if lanes == 16 else shuffle(f, results, range(lanes))
 
 

@@ -30,6 +30,7 @@ class Translator:
             pointwise.CastOp: self._cast,
             pointwise.BitcastOp: self._bitcast,
             pointwise.LiteralOp: lambda op: arithmetic.literal(op.value.data, lanes_of(op.result)),
+            pointwise.LookupOp: self._lookup,
             vec.IndexOp: lambda op: self.indices(op).value(op.value.data[0]),
             vec.LetOp: self._let,
             vec.TestOp: lambda op: self.indices(op).holds(op.margins.data),
@@ -117,6 +118,10 @@ class Translator:
         name = op.FUNCTION.name
         expect(not op.FUNCTION.optional or name in self.target.native, f"the target has no {name}")
         return arithmetic.apply(self.f, name, dtype_of(op.inputs[-1]), self.inputs(op))
+
+    def _lookup(self, op: pointwise.LookupOp) -> Value:
+        expect("lookup" in self.target.native, "the target has no lookup")
+        return arithmetic.lookup(self.f, op.table.data, self.values[op.inputs[0]])
 
     def _cast(self, op: pointwise.CastOp) -> Value:
         source = op.inputs[0]

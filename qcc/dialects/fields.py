@@ -283,6 +283,18 @@ class Literal(Field[Scalar]):
 
 
 @irdl_attr_definition
+class Literals(Field[tuple[Scalar, ...]]):
+    name = "qcc.scalars"
+
+    @classmethod
+    def read(cls, reader: Reader) -> tuple[str, ...]:
+        return reader.list(lambda: _read_number(reader.parser))
+
+    def write(self, writer: Writer) -> None:
+        writer.text(f"[{', '.join(map(str, self.data))}]")
+
+
+@irdl_attr_definition
 class Elements(Field[Constant]):
     """A constant's elements in stored order, `[1.0, 2.0]`, or the name of their file."""
 
@@ -302,4 +314,7 @@ class Elements(Field[Constant]):
             writer.text(f"[{', '.join(str(Scalar(constant.dtype, b)) for b in bits)}]")
 
 
-FIELDS = [Exprs, Flag, Number, Numbers, Text, TypeField, Subscripts, Variants, Literal, Elements]
+FIELDS = [
+    Exprs, Flag, Number, Numbers, Text, TypeField, Subscripts, Variants, Literal, Literals,
+    Elements,
+]  # fmt: skip

@@ -15,10 +15,10 @@ from xdsl.parser import Parser
 from xdsl.traits import Pure
 
 from qcc.core import shapes
-from qcc.core.dtypes import BOOL
+from qcc.core.dtypes import BOOL, F32, I32
 from qcc.core.functions import FUNCTIONS, Function
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Literal, Scalar
+from qcc.dialects.fields import Literal, Literals, Scalar
 from qcc.dialects.types import (
     TensorType,
     TileType,
@@ -98,6 +98,24 @@ class LiteralOp(PointwiseOp):
         super().check()
 
 
+class LookupOp(PointwiseOp):
+    """One of 16 numbers, by each index's lowest four bits: `%y = vec.lookup %i [1.0, 2.0, ...]`"""
+
+    SIZE: ClassVar = 16
+    table = prop_def(Literals)
+    SYNTAX: ClassVar = "% table :"
+
+    @classmethod
+    def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
+        fields["table"] = tuple(Scalar.parse(text, F32) for text in fields["table"])
+
+    def check(self) -> None:
+        expect(len(self.table.data) == self.SIZE, f"the table holds {self.SIZE} numbers")
+        types = [dtype_of(value) for value in (*self.inputs, self.result)]
+        expect(types == [I32, F32], "it takes one i32, and gives f32")
+        super().check()
+
+
 def dialect_for(type_: Attribute) -> str | None:
     if isinstance(type_, TileType):
         return "tile"
@@ -114,19 +132,20 @@ class Family:
     cast: type[CastOp]
     bitcast: type[BitcastOp]
     literal: type[LiteralOp]
+    lookup: type[LookupOp] | None
+    """Only `expand-math` makes these, so graphs and kernels have none."""
 
     @property
     def ops(self) -> list[type[Op]]:
-        return [*self.apply.values(), self.cast, self.bitcast, self.literal]
+        others = self.cast, self.bitcast, self.literal, self.lookup
+        return [*self.apply.values(), *filter(None, others)]
 
     def counterpart(self, op: Op) -> type[Op]:
         """This dialect's op for the same function."""
         if isinstance(op, ApplyOp):
             expect(op.FUNCTION.name in self.apply, f"{op.name} must be expanded first")
             return self.apply[op.FUNCTION.name]
-        if isinstance(op, LiteralOp):
-            return self.literal
-        return self.cast if isinstance(op, CastOp) else self.bitcast
+        return next(own for own in reversed(self.ops) if own.__base__ is type(op).__base__)
 
 
 def _family(dialect: str, primitives_only: bool = False) -> Family:
@@ -142,7 +161,7 @@ def _family(dialect: str, primitives_only: bool = False) -> Family:
         if function.primitive or not primitives_only
     }
     others = define(CastOp, "cast"), define(BitcastOp, "bitcast"), define(LiteralOp, "literal")
-    return Family(apply, *others)
+    return Family(apply, *others, None if dialect == "qcc" else define(LookupOp, "lookup"))
 
 
 FAMILIES = {"qcc": _family("qcc"), "tile": _family("tile"), "vec": _family("vec", True)}

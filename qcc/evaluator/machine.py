@@ -134,6 +134,11 @@ def _apply(machine: Machine, op: pointwise.ApplyOp) -> Array:
     return np.asarray(op.FUNCTION.meaning(*(machine[value] for value in op.inputs)))
 
 
+def _lookup(machine: Machine, op: pointwise.LookupOp) -> Array:
+    table = np.array([number.array for number in op.table.data])
+    return np.asarray(table[machine[op.inputs[0]] % op.SIZE])
+
+
 def _loop(machine: Machine, op: scf.ForOp) -> list[Any]:
     carried = [machine[value] for value in op.iter_args]
     for step in range(machine[op.ub]):
@@ -155,6 +160,7 @@ _COMMON: Handlers = {
     pointwise.CastOp: lambda m, op: dtypes.cast(m[op.inputs[0]], dtype_of(op.result)),
     pointwise.BitcastOp: lambda m, op: m[op.inputs[0]].view(dtype_of(op.result)),
     pointwise.LiteralOp: lambda m, op: op.value.data.array,
+    pointwise.LookupOp: _lookup,
     scf.ForOp: _loop,
     scf.IfOp: _branch,
     scf.YieldOp: operands,

@@ -42,7 +42,7 @@ HWCAP = {"neon": (16, 1), "dotprod": (16, 20), "i8mm": (26, 13)}
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NATIVE = frozenset({"fma", "round", "f16"})
-_SCALING = _NATIVE | {"fraction", "scale"}
+_SCALING = _NATIVE | {"fraction", "scale", "lookup"}
 
 # Without a dot-product instruction, operands are widened to 16 bits.
 _PAIRS = dot_product("pairs.i16", 4, 2, I16, I16, cycles=1)

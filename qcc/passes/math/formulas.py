@@ -1,7 +1,7 @@
 """The functions that no target has, in float32 and float64 arithmetic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -44,14 +44,14 @@ def _scaled_exp2(x: Value, coefficients: tuple[float, ...]) -> Value:
     return x.apply("fraction").polynomial(moved.coef.tolist()).apply("scale", x)
 
 
-def _reduce(x: Value) -> tuple[Value, Value, Value]:
-    """The integer n, as a float and as it is, and the small p for which e^x is 2^n (1 + p)."""
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """The integer n and the small p for which e^x is 2^n (1 + p)."""
     magic, (high, low) = _rounder(x), _LN2[x.dtype.itemsize]
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
     r = n.fma(-low, n.fma(-high, x))
     taylor = [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)]
-    return n, rounded.bits - x.like(magic).bits, (r * r).fma(r.polynomial(taylor), r)
+    return rounded.bits - x.like(magic).bits, (r * r).fma(r.polynomial(taylor), r)
 
 
 def _power_of_two(n: Value, like: Value) -> Value:
@@ -59,11 +59,25 @@ def _power_of_two(n: Value, like: Value) -> Value:
     return ((n + bias) << fraction).view(like.dtype)
 
 
+def _has_tables(x: Value) -> bool:
+    return x.dtype == F32 and {"lookup", "scale"} <= x.native
+
+
+def _exp_by_table(x: Value) -> Value:
+    """With n in sixteenths, whose powers are looked up, little is left for the polynomial."""
+    magic, (high, low) = _rounder(x) / 16, _LN2[4]
+    rounded = x.fma(_LOG2_E, magic)
+    n = rounded - magic
+    rest = n.fma(-low, n.fma(-high, x)).polynomial([1, 1, 1 / 2, 1 / 6])
+    return (rounded.lookup([2 ** (step / 16) for step in range(16)]) * rest).apply("scale", n)
+
+
 def exp(x: Value) -> Value:
     limit = 110 if x.dtype == F32 else 760
-    whole, n, p = _reduce(x.at_least(-limit).at_most(limit))
-    if x.dtype == F32 and "scale" in x.native:
-        return (p + 1).apply("scale", whole)
+    x = x.at_least(-limit).at_most(limit)
+    if _has_tables(x):
+        return _exp_by_table(x)
+    n, p = _reduce(x)
     half = n >> 1  # in two steps, the scaling reaches both subnormal numbers and infinity
     return (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
@@ -104,8 +118,18 @@ def silu(x: Value) -> Value:
     return _logistic(x, x * -_LOG2_E, polynomials.EXP2) if x.dtype == F32 else x / (exp(-x) + 1)
 
 
+def _gelu_by_table(x: Value, pieces: Sequence[Sequence[float]]) -> Value:
+    """max(x, 0) plus |x| times a polynomial, one for each stretch of |x|. The last is zero."""
+    a = abs(x).at_most(len(pieces) * polynomials.STRETCH)
+    stretch = a.fma(1 / polynomials.STRETCH, _rounder(x))
+    terms = [stretch.lookup([*column, 0]) for column in zip(*pieces, strict=True)]
+    return a.polynomial([x.at_least(0), *terms])
+
+
 def gelu_tanh(x: Value) -> Value:
     """0.5 (1 + tanh u) is sigmoid(2 u), which neither cancels nor overflows to NaN."""
+    if _has_tables(x):
+        return _gelu_by_table(x, polynomials.GELU_TANH_PIECES)
     scale = -2 * math.sqrt(2 / math.pi) * (_LOG2_E if x.dtype == F32 else 1)
     u = x * (x * x).fma(0.044715 * scale, scale)
     return _logistic(x, u, polynomials.EXP2_SHORT) if x.dtype == F32 else x / (exp(u) + 1)
@@ -116,7 +140,7 @@ def tanh(x: Value) -> Value:
     if x.dtype == F32:
         large = 1 - _logistic(x.like(2), a * (2 * _LOG2_E), polynomials.EXP2)
         return where(a < 0.55, a * (a * a).polynomial(polynomials.TANH), large).with_sign_of(x)
-    _, n, p = _reduce(a + a)
+    n, p = _reduce(a + a)
     scale = _power_of_two(n, x)
     less_one = scale.fma(p, scale - 1)
     return (less_one / (less_one + 2)).with_sign_of(x)
@@ -149,10 +173,10 @@ def gelu(x: Value) -> Value:
     if x.dtype != F32:
         a = abs(x).at_most(40)
         return x.at_least(0) - a * 0.5 * _erfc(a * math.sqrt(0.5))
+    if _has_tables(x):
+        return _gelu_by_table(x, polynomials.GELU_PIECES)
     a = abs(x).at_most(6)
     tail, weight = a.polynomial(polynomials.LOG2_NORMAL_TAIL), where(a < 6, a, 0)
-    if "scale" in x.native:
-        return (-weight).fma(_scaled_exp2(tail, polynomials.EXP2_SHORT), x.at_least(0))
     mantissa, scale = _exp2(tail, polynomials.EXP2_SHORT)
     return (weight * -mantissa).fma(scale, x.at_least(0))
 

@@ -9,7 +9,8 @@ from xdsl.ir import SSAValue
 
 from qcc.core import dtypes
 from qcc.core.dtypes import DType
-from qcc.dialects.builder import Builder
+from qcc.dialects.builder import Builder, family
+from qcc.dialects.fields import Scalar
 from qcc.dialects.types import dtype_of, with_dtype
 
 
@@ -87,11 +88,18 @@ class Value:
         """For a value that is not negative."""
         return (self.bits | (other.bits & -(1 << 8 * self.dtype.itemsize - 1))).view(self.dtype)
 
-    def polynomial(self, coefficients: Sequence[float]) -> Value:
+    def polynomial(self, coefficients: Sequence[Value | float]) -> Value:
         result = self.like(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             result = result.fma(self, coefficient)
         return result
+
+    def lookup(self, table: Sequence[float]) -> Value:
+        """By the lowest four bits."""
+        cls, type_ = family(self.ssa.type).lookup, with_dtype(self.ssa, dtypes.F32)
+        assert cls is not None
+        numbers = tuple(Scalar.of(number, dtypes.F32) for number in table)
+        return self._new(self.builder.value(cls, [self.bits.ssa], type_, table=numbers))
 
 
 def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
