@@ -50,13 +50,22 @@ def test_the_main_loop(target, instruction, count, others):
     assert not [line for line in hottest if re.search(r"%rsp|\bsp\b|^call|^bl\b", line)]
 
 
-@pytest.mark.parametrize(("target", "register"), [("avx512-vnni", "zmm"), ("avx2", "ymm")])
-def test_gelu_is_inline_and_in_whole_vectors(target, register):
+@pytest.mark.parametrize(
+    ("target", "instruction", "register"),
+    [("avx512-vnni", "vpermps", "zmm"), ("avx2", "vdivps", "ymm")],
+)
+def test_gelu_is_inline_and_in_whole_vectors(target, instruction, register):
     assembly = layer(768, 3072, target).assembly
     wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", assembly, re.S)[1]
-    divisions = re.findall(r"vdiv\w+\s+%(\wmm)", wide)
-    assert divisions and set(divisions) == {register}
+    assert set(re.findall(rf"{instruction}\s.*%(\wmm)\d+$", wide, re.M)) == {register}
     assert "call" not in wide
+
+
+def test_an_epilogue_between_the_steps_spills_no_sums():
+    program = layer(384, 1536, "avx512-vnni")
+    assert "overlap = 32" in program.ir("schedule")
+    wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", program.assembly, re.S)[1]
+    assert not re.search(r"%zmm\d+, \S*\(%rsp\)", wide)
 
 
 def test_interior_tiles_have_no_masks():

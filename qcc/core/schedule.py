@@ -47,6 +47,9 @@ class Options:
     """Spill each finished tile and run the epilogue in pieces of this size, which divides the
     tile's. With None it runs on the registers, and a block must be a single tile wide and high."""
 
+    overlap: int = 0
+    """Run a tile's epilogue between the next tile's steps, so many columns of a row at a time."""
+
     edges: str = "mask"
     """"shrink" gives the last rows a tile of their own height; "mask" guards a whole tile."""
 
@@ -93,6 +96,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "stages": (_count(1, 16), "a count from 1 to 16"),
     "epilogue": (lambda value: value is None or _sizes(2)(value), "two positive sizes, or null"),
+    "overlap": (_count(0, 2**24), "a number of columns"),
     "edges": (lambda value: value in ("mask", "shrink"), '"mask" or "shrink"'),
     "prefetch": (_count(0, 2**20), "a distance from 0 to 2^20"),
     "lookahead": (_count(0, 64), "a count of cache lines from 0 to 64"),

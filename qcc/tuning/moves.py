@@ -28,7 +28,7 @@ def _tiles(options: Options, target: Target) -> Iterator[Change]:
     tiles = [_with(tile, a, size) for a in range(3) for size in (tile[a] // 2, tile[a] * 2)]
     tiles += [(rows * 2, columns // 2, depth), (rows // 2, columns * 2, depth)]
     tiles += [(rows + step, columns, depth), (rows - step, columns, depth)] * (not target.device)
-    dependent = dict.fromkeys(("block", "epilogue", "warps", "interleave", "stages"))
+    dependent = dict.fromkeys(("block", "epilogue", "overlap", "warps", "interleave", "stages"))
     yield from (dependent | {"tile": other} for other in tiles if min(other) > 0)
 
 
@@ -45,6 +45,8 @@ def _on_cpu(options: Options) -> Iterator[Change]:
     if piece := options.epilogue:
         for other in (piece[0] * 2, piece[1]), (piece[0] * 3, piece[1]), (piece[0], piece[1] // 2):
             yield {"tile": options.tile, "epilogue": other}
+        for columns in {0, piece[1] // 4, piece[1] // 2} - {options.overlap}:
+            yield {"tile": options.tile, "overlap": columns}
 
 
 def _on_gpu(options: Options) -> Iterator[Change]:

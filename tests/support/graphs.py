@@ -125,4 +125,6 @@ def schedule_options(random, atom):
     }
     if random.random() < 0.3:
         options |= {"epilogue": None, "edges": "mask", "block": [tile[0], *block[1:]]}
+    elif random.random() < 0.5:
+        options["overlap"] = piece[1]
     return options

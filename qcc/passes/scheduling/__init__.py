@@ -51,7 +51,8 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
 def _are_alike(small: Options, wide: Options) -> bool:
     """Whether a variant for few rows would only double the code."""
     block = wide.block[0], *small.block[1:]
-    return replace(small, block=block, max_rows=None, lookahead=wide.lookahead) == wide
+    same = {"lookahead": wide.lookahead, "overlap": wide.overlap}
+    return replace(small, block=block, max_rows=None, **same) == wide
 
 
 def _options(problem: Problem, variant: str, given: Given) -> Options:

@@ -24,6 +24,7 @@ _GROUPED_ROWS = 6
 _UNROLL = 2
 _LATENCY = 6
 """Independent sums that keep two multipliers busy, where the next tile overlaps a little."""
+_OVERLAPPED_STEPS = range(96, 512)
 _PREFETCH_BYTES = 2048
 _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
@@ -209,6 +210,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     height = 1 if small else math.gcd(tile[0], most // width)
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
+    if spills and not small and _hides_epilogue(problem, atom):
+        options.setdefault("overlap", math.gcd(tile[1], 2 * lanes))
     block = _cache_block(problem, atom, tile, small)
     if variant == "medium":
         options.setdefault("max_rows", block[0])
@@ -225,6 +228,15 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     lines = tile[1] * tile[2] * problem.weight_bytes / problem.target.caches.line
     options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))
     options.setdefault("block", block if spills else (tile[0], *block[1:]))
+
+
+def _hides_epilogue(problem: Problem, atom: Atom) -> bool:
+    """Whether a piece of it finds free registers between the steps, and is over before the next.
+    After a deep product, it is too small a part to matter."""
+    roomy = problem.target.registers >= 32 and atom.shape[0] == 1 and not atom.scratch_registers
+    steps = estimate(problem.depths[-1]) // atom.shape[2]
+    plain = problem.packed and not (problem.group or problem.widened or problem.threads)
+    return roomy and plain and atom.shape[2] > 1 and steps in _OVERLAPPED_STEPS
 
 
 def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ MAX_VECTORS = 512
 MAX_SCRATCH_BYTES = 2**26
 
 _POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
-_CPU_OPTIONS = {"epilogue", "edges", "prefetch", "lookahead"}
+_CPU_OPTIONS = {"epilogue", "overlap", "edges", "prefetch", "lookahead"}
 _GPU_OPTIONS = {"warps", "stages", "interleave"}
 
 
@@ -44,7 +44,7 @@ def check(problem: Problem, variant: str, options: Options) -> None:
         _check_contraction(problem, problem.atom, options)
     if device:
         _check_threads(problem, device, options)
-    piece = options.epilogue or tile[:2]
+    piece = max(options.epilogue or tile[:2], (1, options.overlap), key=math.prod)
     vectors = (
         math.prod(piece) // math.gcd(piece[1], problem.lanes) // threads(problem, options.warps)
     )
@@ -143,6 +143,11 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
         require(divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
     else:
         require(block[0] == tile[0], "with no epilogue size, a block has the rows of one tile")
+    if options.overlap:
+        require(
+            options.epilogue and not problem.group, "overlap needs an epilogue size, and no groups"
+        )
+        require(tile[1] % options.overlap == 0, f"overlap must divide the columns of tile {tile}")
     used, (limit, kind) = scratch_bytes(problem, atom, options), local_memory(problem.target)
     require(used <= limit, f"block {block} needs {used} bytes of {kind}, and the limit is {limit}")
 

@@ -6,31 +6,31 @@
             accumulate over the block's depth, in registers, and spill
             after the last block, run the epilogue over the spill, in small pieces
 
-The epilogue is a loop of its own so that its code exists once, whatever the tile's height. With no
+With `overlap`, a tile's epilogue waits, and runs between the steps of the next tile. With no
 epilogue size, the block is one tile high and the sums never leave the registers.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
-from qcc.core.expr import ONE, ZERO, Expr, at_most, ceildiv, maximum, minimum
+from qcc.core.expr import ZERO, Expr, ceildiv, maximum, minimum
 from qcc.core.layout import Storage
-from qcc.core.memory import GLOBAL, Memory, Tile
+from qcc.core.memory import Memory, Tile
 from qcc.core.shapes import static
 from qcc.dialects import tile, vec
 from qcc.dialects.builder import Values, named
-from qcc.dialects.kernel import ContractOp, ReadOp
-from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
+from qcc.dialects.kernel import ContractOp
+from qcc.dialects.types import BufferType, TileType, dtype_of
 from qcc.passes.pack import row_order
+from qcc.passes.tiling.epilogue import Epilogue, Interludes
 from qcc.passes.tiling.factors import Factor, Panel, Step, staged_factor
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.shared_factors import shared_factor
-from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
+from qcc.passes.tiling.window import D0, D1, Span, Window
 from qcc.targets import Atom
 
 
@@ -43,7 +43,8 @@ class ContractionNest(Nest):
         contractions = self.op.contractions
         self.factors = {c: [self._factor(c, side) for side in (0, 1)] for c in contractions}
         self.spills = {c: self._allocate_spill(c) for c in contractions if self.options.epilogue}
-        self.terms = {v: self._allocate_term(v) for v in self.invariants(1) if self.spills}
+        if self.spills:
+            self.epilogue = Epilogue(self)
 
         def in_registers(j: Expr, _: object) -> None:
             sums = {
@@ -75,19 +76,6 @@ class ContractionNest(Nest):
         storage = Storage(static(shape[:2]), order) if order else None
         memory = Memory(dtype_of(contraction.term), static(shape[:2]), storage, "L0C")
         return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
-
-    def _allocate_term(self, value: SSAValue) -> SSAValue:
-        memory = Memory(dtype_of(value), static([self.options.tile[1]]), None, "BT")
-        alloc = self.builder.make(tile.AllocOp, [], [BufferType(memory)])
-        return named(alloc.result, value.name_hint)
-
-    def _stage_terms(self, place: Panel) -> None:
-        """The parts of the epilogue that all rows share are computed once for a panel."""
-        window = self.window(place.batch, ZERO, place.column, (1, self.options.tile[1]))
-        window = replace(window, valid=(ONE, window.valid[1]))
-        tiles = self.compute(list(self.terms), window)
-        for value, buffer in zip(tiles, self.terms.values(), strict=True):
-            self.store(value, buffer, [D1])
 
     def _sum_type(self, like: SSAValue, height: int) -> TileType:
         return TileType(Tile(dtype_of(like), (height, self.options.tile[1]), "L0C"))
@@ -125,19 +113,23 @@ class ContractionNest(Nest):
         self, contraction: ContractOp, batch: Expr, rows: Span, columns: Span
     ) -> None:
         blocks, loop = self._depth_blocks(contraction), self.builder.loop
+        last = contraction is self.op.contractions[-1]
 
         def row_tile(place: Panel, block: Expr, i: Expr, _: object) -> None:
             valid = self.problem.rows - rows.start(i)
             self._at_height(valid, partial(self._spill, contraction, place, block, i))
-            if contraction is self.op.contractions[-1]:
-                self.builder.branch([block + 1 - blocks], lambda: self._epilogue(place, i))
+            if last:
+                self.builder.branch([block + 1 - blocks], lambda: self.epilogue.whole(place, i))
 
         def panel(block: Expr, j: Expr, _: object) -> None:
             place = Panel(batch, rows, columns, j)
             self._stage(contraction, place, block)
-            if contraction is self.op.contractions[-1]:
-                self._stage_terms(place)
-            loop("i", rows.count, partial(row_tile, place, block))
+            if last:
+                self.epilogue.prepare(place)
+            if last and self.options.overlap and rows.count != 1:
+                loop("i", rows.count + 1, partial(self._overlapped_tile, place, block))
+            else:
+                loop("i", rows.count, partial(row_tile, place, block))
 
         def depth_block(block: Expr, _: object) -> None:
             for side in self.factors[contraction]:
@@ -146,47 +138,85 @@ class ContractionNest(Nest):
 
         loop("kb", blocks, depth_block)
 
+    def _overlapped_tile(self, place: Panel, block: Expr, i: Expr, _: object) -> None:
+        """Tile i, and the epilogue of the one before. If tile i is not there, or is too short to
+        hide that, the epilogue runs first."""
+        contraction, branch = self.op.contractions[-1], self.builder.branch
+        (full, width), piece = self.options.tile[:2], self.options.overlap
+        valid, more = self.problem.rows - place.rows.start(i), place.rows.count - i
+        due, heights = [i - 1, block + 1 - self._depth_blocks(contraction)], self._heights()
+        short = heights[1] if heights[1:] else 0
+        alone = short - minimum(valid, more * full)
+        branch([*due, alone], lambda: self.epilogue.whole(place, i - 1))
+
+        def finish(row: Expr, number: Expr) -> None:
+            at, columns = (row, number * piece), self.problem.columns - place.column
+            inside = [] if columns.divisor % width == 0 else [columns - at[1] - 1]
+            branch([*due, *inside], lambda: self.epilogue.piece(place, i - 1, at, (1, piece), True))
+
+        def spill(height: int, valid: Expr) -> None:
+            between = Interludes(full, width // piece, finish) if height == full else None
+            self._spill(contraction, place, block, i, height, valid, between)
+
+        branch([more - 1], lambda: self._at_height(valid, spill))
+
+    def _heights(self) -> Sequence[int]:
+        """Those that a tile may have, tallest first."""
+        step, full, rows = self.atom.shape[0], self.options.tile[0], self.problem.rows.constant
+        if self.options.edges != "shrink":
+            return [full]
+        if rows is None:
+            return range(full, 0, -step)
+        last = -(-(rows % full or full) // step) * step
+        return [last] if rows <= full or last == full else [full, last]
+
     def _at_height(self, valid: Expr, build: Callable[[int, Expr], None]) -> None:
         """Call `build(height, valid rows)` for each height that a tile may have."""
-        step, full, rows = self.atom.shape[0], self.options.tile[0], self.problem.rows.constant
-        heights = range(full, 0, -step) if self.options.edges == "shrink" else [full]
-        if self.options.edges == "shrink" and rows is not None:
-            last = -(-(rows % full or full) // step) * step
-            heights = [last] if rows <= full or last == full else [full, last]
 
         def choose(left: Sequence[int]) -> None:
-            exact = self.options.edges == "shrink" and step == 1
+            exact = self.options.edges == "shrink" and self.atom.shape[0] == 1
             this = partial(build, left[0], Expr.of(left[0]) if exact else valid)
             taller = [valid - left[1] - 1] if left[1:] else []
             self.builder.branch(taller, this, lambda: choose(left[1:]))
 
-        choose(heights)
+        choose(self._heights())
 
-    def _spilled_at(self, contraction: ContractOp, place: Panel, i: Expr) -> tuple[Expr, Expr]:
+    def spilled_at(self, contraction: ContractOp, place: Panel, i: Expr) -> tuple[Expr, Expr]:
         if not self._keeps_block(contraction):
             return D0, D1
         return i * self.options.tile[0] + D0, place.number * self.options.tile[1] + D1
 
     def _spill(
-        self, contraction: ContractOp, place: Panel, block: Expr, i: Expr, height: int, valid: Expr
+        self,
+        contraction: ContractOp,
+        place: Panel,
+        block: Expr,
+        i: Expr,
+        height: int,
+        valid: Expr,
+        between: Interludes | None = None,
     ) -> None:
-        buffer, at = self.spills[contraction], self._spilled_at(contraction, place, i)
+        buffer, at = self.spills[contraction], self.spilled_at(contraction, place, i)
         sums = self.builder.branch(
             [block - 1],
             lambda: [self.load(buffer, at, self._sum_type(buffer, height))],
             lambda: self._start(contraction, height),
         )
-        (total,) = self._accumulate(contraction, Step(place, block, i, height, valid), sums)
+        (total,) = self._accumulate(
+            contraction, Step(place, block, i, height, valid), sums, between
+        )
         self.store(total, buffer, at)
 
-    def _accumulate(self, contraction: ContractOp, step: Step, totals: Values) -> Values:
+    def _accumulate(
+        self, contraction: ContractOp, step: Step, totals: Values, between: Interludes | None = None
+    ) -> Values:
         """Add one block of depth. Each group is summed from zero, and scaled before it is added."""
         lhs, rhs = self.factors[contraction]
         depth, length, size = lhs.block_depth(step.block), contraction.length, self.options.block[2]
         if (group := contraction.group) is None:
             zero_filled = all(side.copies and side.is_plain for side in (lhs, rhs))
             return self._multiply(
-                contraction, step, ZERO, Expr.of(size) if zero_filled else depth, totals
+                contraction, step, ZERO, Expr.of(size) if zero_filled else depth, totals, between
             )
         place, shape = step.panel, (step.height, self.options.tile[1])
         window = self.window(place.batch, place.rows.start(step.number), place.column, shape)
@@ -202,7 +232,13 @@ class ContractionNest(Nest):
         return self.builder.loop("g", depth // length, add_group, totals)
 
     def _multiply(
-        self, contraction: ContractOp, step: Step, first: Expr, depth: Expr, sums: Values
+        self,
+        contraction: ContractOp,
+        step: Step,
+        first: Expr,
+        depth: Expr,
+        sums: Values,
+        between: Interludes | None = None,
     ) -> Values:
         """Add a stretch of a block's depth: in whole tiles, then in single atoms for the rest."""
         unit, unrolled = self.atom.shape[2], self.options.tile[2]
@@ -222,8 +258,16 @@ class ContractionNest(Nest):
             op = self.builder.make(tile.ContractOp, [*operands, *sums], [sums[0].type], **fields)
             return [named(op.result, "acc")]
 
+        def steps(done: Expr, count: Expr, sums: Values) -> Values:
+            start = first + done * unrolled
+            return self.builder.loop("k", count, partial(add, start, unrolled), sums)
+
         def run(sums: Values) -> Values:
-            sums = self.builder.loop("k", whole, partial(add, first, unrolled), sums)
+            sums = (
+                between.spread(self.builder, whole, steps, sums)
+                if between
+                else steps(ZERO, whole, sums)
+            )
             return self.builder.loop("k", rest, partial(add, first + whole * unrolled, unit), sums)
 
         if not self.atom.base or depth == 0:
@@ -231,46 +275,3 @@ class ContractionNest(Nest):
         parts = run(self._zeros(contraction, step.height))
         folded = self.builder.make(tile.FoldOp, parts, [parts[0].type]).result
         return [self.builder.apply("add", sums[0], named(folded, "acc"))]
-
-    def _pieces(self, valid: Expr, size: int, piece: int) -> Expr:
-        if size == piece or at_most(size, valid) or valid.divisor % size == 0:
-            return Expr.of(size // piece)
-        return ceildiv(minimum(valid, size), piece)
-
-    def _prefetch_results(self, batch: Expr, top: Expr, left: Expr, piece: Sequence[int]) -> None:
-        """Results, and operands as large, are visited in narrow columns, which no hardware
-        prefetcher follows."""
-        reads = [op for op in self.op.block.ops if isinstance(op, ReadOp) and op.is_plain]
-        for access, row in product((*self.op.writes, *reads), range(piece[0])):
-            memory = memory_of(access.tensor)
-            down, along = map(memory.offset(access.exprs("at")).stride, self.op.loops[1:])
-            if along == 1 and down != 0 and memory.location == GLOBAL:
-                indices = dict(zip(self.op.block.args, (batch, top + row, left), strict=True))
-                at, size = exprs_at(access, "at", indices), piece[1] * memory.dtype.itemsize
-                self.prefetch(self.buffer(access.tensor), at, size, level=2)
-
-    def _epilogue(self, place: Panel, i: Expr) -> None:
-        piece, top = cast(tuple[int, int], self.options.epilogue), place.rows.start(i)
-        valid = self.problem.rows - top, self.problem.columns - place.column
-        down, across = map(self._pieces, valid, self.options.tile, piece)
-
-        def finish(r: Expr, c: Expr, _: object) -> None:
-            row, column = top + r * piece[0], place.column + c * piece[1]
-            window = self.window(place.batch, row, column, piece)
-            if self.options.lookahead:
-                below = place.batch, row + self.options.tile[0], column, piece
-                more = place.rows.count - i - 2
-                self.builder.branch([more], lambda: self._prefetch_results(*below))
-            sums = {
-                value: self.load(buffer, [c * piece[1] + D1], window.type(buffer))
-                for value, buffer in self.terms.items()
-            }
-            for contraction, buffer in self.spills.items():
-                corner = self._spilled_at(contraction, place, i)
-                at = corner[0] + r * piece[0], corner[1] + c * piece[1]
-                sums[contraction.term] = named(self.load(buffer, at, window.type(buffer)), "acc")
-            self.finish(window, sums)
-
-        self.builder.loop(
-            "r", down, lambda r, _: self.builder.loop("c", across, partial(finish, r))
-        )
