@@ -134,6 +134,8 @@ _TABLE = (
 
 REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 """Each reduction, and the function that it combines elements with."""
+EXTREMES = ("max", "min")
+"""The reductions that may take their elements in any order, and more than once."""
 
 
 def identity(reduction: str, dtype: DType) -> float:

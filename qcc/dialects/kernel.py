@@ -43,6 +43,7 @@ from xdsl.traits import (
 
 from qcc.core.dtypes import BF16, F16, F32, F64, I8, I16, I32, I64, U8
 from qcc.core.expr import Expr, Var
+from qcc.core.functions import EXTREMES
 from qcc.dialects.base import LoopValues, Op, expect, variable
 from qcc.dialects.fields import Exprs, Literal, Number, Text, Variants
 from qcc.dialects.graph import check_reduction
@@ -97,6 +98,11 @@ class MapOp(LoopsOp):
         return [op for op in self.block.ops if isinstance(op, WriteOp | StoreOp)]
 
     @property
+    def extremes(self) -> list["WriteOp | StoreOp"]:
+        """The writes that reduce."""
+        return [op for op in self.writes if op.reduce]
+
+    @property
     def stores(self) -> bool:
         return any(isinstance(op, StoreOp) for op in self.block.ops)
 
@@ -108,7 +114,7 @@ class MapOp(LoopsOp):
         """Whether the loops are simply the axes of the tensor that is written."""
         loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in self.loops)
         whole = isinstance(write, WriteOp) and memory_of(write.tensor).shape == self.extents.data
-        return whole and write.exprs("at") == loops
+        return whole and not write.reduce and write.exprs("at") == loops
 
     def check(self) -> None:
         _check_scalar_body(self, (ReadOp, ContractOp, ReduceOp, WriteOp, StoreOp))
@@ -270,23 +276,27 @@ class ReadOp(Op):
 
 @irdl_op_definition
 class WriteOp(Op):
-    """Sets one element of one of the kernel's results: `qcc.write %y to 0 [%i, %j]`"""
+    """Sets one element of one of the kernel's results: `qcc.write %y to 0 [%i, %j]`
+
+    With `[0] reduce "max"`, or "min", all points write together: the largest element of the result
+    is the largest of their values. A result of several elements has room for each task's own.
+    """
 
     name = "qcc.write"
     value = operand_def()
     variables = var_operand_def(INDEX)
     output = prop_def(Number)
     at = prop_def(Exprs)
+    reduce = opt_prop_def(Text)
     traits = traits_def(HasParent(MapOp))
-    SYNTAX: ClassVar = "% 'to' output at"
+    SYNTAX: ClassVar = "% 'to' output at reduce?"
 
     @property
     def tensor(self) -> SSAValue:
         return cast(MapOp, self.parent_op()).outputs[self.output.data]
 
     def check(self) -> None:
-        check_subscripts(self.tensor, self.at)
-        expect(self.value.type == SCALARS[dtype_of(self.tensor)], "wrong element type")
+        _check_write(self)
 
 
 @irdl_op_definition
@@ -294,6 +304,8 @@ class StoreOp(Op):
     """Sets one element of a buffer, unless a margin is negative.
 
     qcc.store %y to %out[64*%block + %i, %j] inside [m - 64*%block - %i - 1]
+
+    `reduce` is as for `qcc.write`, over the points of all tasks.
     """
 
     name = "qcc.store"
@@ -302,12 +314,24 @@ class StoreOp(Op):
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
     inside = opt_prop_def(Exprs)
+    reduce = opt_prop_def(Text)
     traits = traits_def(HasParent(MapOp), MemoryWriteEffect())
-    SYNTAX: ClassVar = "% 'to' % at inside?"
+    SYNTAX: ClassVar = "% 'to' % at inside? reduce?"
 
     def check(self) -> None:
-        check_subscripts(self.tensor, self.at)
-        expect(self.value.type == SCALARS[dtype_of(self.tensor)], "wrong element type")
+        _check_write(self)
+
+
+def _check_write(op: WriteOp | StoreOp) -> None:
+    check_subscripts(op.tensor, op.at)
+    expect(op.value.type == SCALARS[dtype_of(op.tensor)], "wrong element type")
+    if op.reduce:
+        expect(op.reduce.data in EXTREMES, 'a write can reduce by "max" or "min"')
+        check_reduction(op.reduce.data, dtype_of(op.tensor))
+        plain = op.at.data == (0,) and not op.exprs("inside")
+        expect(plain, "a write that reduces has the subscript [0], and no margins")
+        direct = isinstance(op, StoreOp) == kernel_of(op).is_stage
+        expect(direct, "a kernel reduces into its result, and a stage into a buffer")
 
 
 Access = ReadOp | WriteOp | StoreOp

@@ -88,10 +88,19 @@ def _reduce(machine: Machine, op: kernel.ReduceOp) -> Array:
     return np.expand_dims(functions.reduce(op.kind.data, values, axis), axis)
 
 
+def start_extremes(machine: Machine, unit: Operation) -> None:
+    """Before a kernel's points, or all of its tasks, write to them."""
+    for op in unit.walk():
+        if isinstance(op, kernel.WriteOp | kernel.StoreOp) and op.reduce:
+            machine[op.tensor][...] = functions.identity(op.reduce.data, dtype_of(op.tensor))
+
+
 def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
     extents = machine.indices(op, op.extents)
     for result in op.outputs:
         machine.values[result] = unspecified(shape_of(machine, result), dtype_of(result))
+    if not op.is_stage:
+        start_extremes(machine, op)
     if math.prod(extents):
         rank = _rank(op)
         machine.run(op.block, [_grid(extent, axis, rank) for axis, extent in enumerate(extents)])
@@ -161,7 +170,10 @@ def _read(machine: Machine, op: kernel.ReadOp) -> Array:
 
 def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
     shape, value = machine[op.tensor].shape, machine[op.value]
-    if kernel.kernel_of(op).is_direct(op):  # a view will do, and weights are large
+    if op.reduce:
+        values = np.append(machine[op.tensor].flat[:1], value)
+        machine[op.tensor][...] = functions.reduce(op.reduce.data, values, 0)
+    elif kernel.kernel_of(op).is_direct(op):  # a view will do, and weights are large
         kept = value.reshape(value.shape[: len(shape)] if value.ndim else ())
         machine.values[op.tensor] = np.broadcast_to(kept, shape)
     elif isinstance(op, kernel.WriteOp) and (window := _window(machine, op, op.tensor)) is not None:

@@ -21,6 +21,7 @@ from qcc.evaluator.machine import (
     scatter,
     unspecified,
 )
+from qcc.evaluator.tensors import start_extremes
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -86,6 +87,7 @@ def _alloc(machine: Machine, op: tile.AllocOp) -> Array:
 
 def _parallel(machine: Machine, op: tile.ParallelOp) -> None:
     machine.threads = op.thread_count
+    start_extremes(machine, op)
     for task in range(machine.indices(op, op.extents)[0]):
         machine.memories.pop("scratch", None)
         machine.run(op.block, [task])

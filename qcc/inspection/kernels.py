@@ -22,7 +22,8 @@ from qcc.dialects.verify import place
 from qcc.passes import kernels
 from qcc.pipeline import Pipeline, position, reached
 
-_SWEEPING = {
+_ROLES = {
+    kernels.FOLD: "it joins what each task of {} found",
     kernels.PIECE: "it does the work of {} on one piece of a long row",
     "start": "it starts what {} carries from piece to piece",
 }
@@ -161,10 +162,11 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
         o.kind.data if isinstance(o, kernel.ReduceOp) else o.name.removeprefix("qcc.")
         for o in named
     )
+    functions = (*functions, *(write.fields()["reduce"] for write in op.extremes))
     if label in reasons:
         stopped = reasons[label]
-    elif (role := kernels.role(label)) in _SWEEPING:
-        stopped = _SWEEPING[role].format(label.partition("_")[0])
+    elif (role := kernels.role(label)) in _ROLES:
+        stopped = _ROLES[role].format(label.partition("_")[0])
     elif "_" in label:
         stopped = f"it prepares a factor of {label.partition('_')[0]} once, for all of its tiles"
     else:

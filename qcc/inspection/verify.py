@@ -123,7 +123,8 @@ class Checker:
 
 
 def _makers(function: Operation) -> dict[SSAValue, Operation | None]:
-    """The kernel that completes each dense tensor. A padded one counts as part of its reader."""
+    """The kernel that completes each dense tensor. Padding and partial extremes count as part of
+    their readers."""
     block = function.regions[0].block
     writes = (op for op in function.walk() if isinstance(op, kernel.WriteOp | kernel.StoreOp))
     flags = {op.flag for op in block.ops if isinstance(op, graph.AssertOp)}
@@ -131,5 +132,5 @@ def _makers(function: Operation) -> dict[SSAValue, Operation | None]:
         op.tensor: ancestor_in(block, op)
         for op in writes
         if memory_of(op.tensor).location == GLOBAL and not memory_of(op.tensor).storage
-        if op.tensor not in flags
+        if op.tensor not in flags and not op.reduce
     }

@@ -18,7 +18,7 @@ from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_margins
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
-from qcc.passes import kernels
+from qcc.passes import extremes, kernels
 from qcc.passes.kernels import Indices
 from qcc.passes.requirements import add_requirements
 from qcc.passes.settings import Settings
@@ -34,7 +34,11 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     module.remove_unused(function.body.block)
     ops = list(function.walk())
     add_requirements(program, settings)
-    for op in ops:
+    for op in ops if not settings.target.device else ():
+        if isinstance(op, graph.ReduceAxisOp) and (source := extremes.swept(op)):
+            _locate(cast(Operation, (result := extremes.as_kernel(op, source)).owner), op)
+            kernels.replace(op, [result])
+    for op in (op for op in ops if op.parent):
         if isinstance(op, _COMPUTING):
             result = _as_kernel(op)
             _locate(cast(Operation, result.owner), op)

@@ -23,7 +23,7 @@ from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, memory_of
-from qcc.passes import agreement, kernels
+from qcc.passes import agreement, extremes, kernels
 from qcc.passes.agreement import kind_of, sides_of
 from qcc.passes.carries import separate_carries
 from qcc.passes.kernels import Indices
@@ -94,6 +94,7 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
             _inline(producer)
     separate_carries(program)
     constant = kernels.constants(program)
+    extremes.ride([op for op in kernels.maps(program) if op not in constant], constant)
     merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
     for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
         op.properties["label"] = Text(f"kernel{number}")
@@ -116,7 +117,9 @@ def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
 
 def _leads_on(read: ReadOp) -> bool:
     source = read.source.owner
-    reduces = isinstance(source, MapOp) and any(isinstance(op, ReduceOp) for op in source.block.ops)
+    reduces = isinstance(source, MapOp) and (
+        source.extremes or any(isinstance(op, ReduceOp) for op in source.block.ops)
+    )
     return not reduces or memory_of(read.source).elements != 1
 
 

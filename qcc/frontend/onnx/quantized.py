@@ -88,7 +88,7 @@ def _can_scale_rows(op: Operation) -> bool:
 
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(op: Operation) -> tuple[Node, ...]:
-    """Rows are reduced first, which threads can share, and which can ride on their producer."""
+    """Rows are reduced first, which a GPU's blocks can share."""
     x = op[0]
     per_token = op.model.per_token and len(x.shape) > 1 and _can_scale_rows(op)
     ends = [x, x]

@@ -119,4 +119,5 @@ class _Slicer(Cloner):
             number = self.results.index(op.tensor)
             self.builder.make(WriteOp, [value], output=number, at=self.local(op.tensor, at))
         if op.tensor in self.buffers:
-            self.builder.make(kernel.StoreOp, [value, self.buffers[op.tensor]], at=at)
+            values = [value, self.buffers[op.tensor]]
+            self.builder.make(kernel.StoreOp, values, at=at, reduce=fields.get("reduce"))

@@ -36,6 +36,8 @@ def batch_extents(op: MapOp, loops: Places) -> list[Expr]:
 def written_axes(write: WriteOp | StoreOp, loops: Places) -> Places | None:
     """The axes of a result that some of its kernel's loops are, if they are simply that."""
     op, at = kernel.kernel_of(write), write.exprs("at")
+    if write.reduce:
+        return None
 
     def using(loop: int) -> list[int]:
         return [axis for axis, index in enumerate(at) if op.loops[loop] in index.variables]

@@ -100,7 +100,7 @@ def _can_slice(op: MapOp, loops: Places) -> bool:
 
 
 def _can_pass_on(op: MapOp, loops: Places) -> bool:
-    return all(written_axes(write, loops) for write in op.writes)
+    return all(write.reduce or written_axes(write, loops) for write in op.writes)
 
 
 def _followers(
@@ -128,7 +128,8 @@ def _shared_loops(op: MapOp, stages: dict[MapOp, Places]) -> Places | None:
     for read in (read for read in op.reads if read.source.owner in stages):
         producer = cast(MapOp, read.source.owner)
         write = next(write for write in producer.writes if write.tensor is read.source)
-        found.add(reading_loops(read, cast(Places, written_axes(write, stages[producer]))))
+        axes = written_axes(write, stages[producer])
+        found.add(axes and reading_loops(read, axes))
     return found.pop() if len(found) == 1 else None
 
 

@@ -66,7 +66,7 @@ def _is_sliceable(op: MapOp) -> bool:
     ):
         return False
     first = Expr.of(op.loops[0])
-    for write in op.writes:
+    for write in (write for write in op.writes if not write.reduce):
         memory = memory_of(write.tensor)
         sliced = len(write.at.data) == len(memory.shape) and write.exprs("at")[0] == first
         if not sliced or memory.shape[0] != extents[0] or not kernels.is_static(memory.shape[1:]):

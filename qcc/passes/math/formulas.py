@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -122,8 +123,9 @@ def _gelu_by_table(x: Value, pieces: Sequence[Sequence[float]]) -> Value:
     """max(x, 0) plus |x| times a polynomial, one for each stretch of |x|. The last is zero."""
     a = abs(x).at_most(len(pieces) * polynomials.STRETCH)
     stretch = a.fma(1 / polynomials.STRETCH, _rounder(x))
-    terms = [stretch.lookup([*column, 0]) for column in zip(*pieces, strict=True)]
-    return a.polynomial([x.at_least(0), *terms])
+    # Each term is looked up only once it is needed, to spare registers.
+    terms = (stretch.lookup([*column, 0]) for column in [*zip(*pieces, strict=True)][::-1])
+    return reduce(lambda total, term: total.fma(a, term), terms).fma(a, x.at_least(0))
 
 
 def gelu_tanh(x: Value) -> Value:

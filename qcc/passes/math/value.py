@@ -88,7 +88,7 @@ class Value:
         """For a value that is not negative."""
         return (self.bits | (other.bits & -(1 << 8 * self.dtype.itemsize - 1))).view(self.dtype)
 
-    def polynomial(self, coefficients: Sequence[Value | float]) -> Value:
+    def polynomial(self, coefficients: Sequence[float]) -> Value:
         result = self.like(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             result = result.fma(self, coefficient)

@@ -1,14 +1,17 @@
 """Records a schedule on each kernel: the user's options, completed by the cost model."""
 
+import math
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.core.errors import InvalidValue
+from qcc.core.expr import Expr, ceildiv, product
 from qcc.core.schedule import EVERY_KERNEL, VARIANTS, Options
 from qcc.dialects import module, tile
 from qcc.dialects.fields import Number, Variants
-from qcc.passes import kernels
+from qcc.dialects.kernel import MapOp
+from qcc.passes import extremes, kernels
 from qcc.passes.scheduling import cpu_model, gpu_model, rules
 from qcc.passes.scheduling.problem import Given, Problem
 from qcc.passes.settings import Settings
@@ -16,16 +19,27 @@ from qcc.passes.settings import Settings
 
 def schedule(program: ModuleOp, settings: Settings) -> None:
     ops, constant = kernels.running(program), kernels.constants(program)
-    names = [op.label.data for op in ops]
-    for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
-        raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
     for task in (op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)):
         if settings.target.device:
             stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
             task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
-    for op in ops:
+    for op in ops:  # it grows
         problem = Problem.of(op, settings.target, constant)
-        op.properties["schedule"] = Variants(_variants(problem, settings))
+        op.properties["schedule"] = Variants(variants := _variants(problem, settings))
+        if op.extremes:
+            ops.append(extremes.split(op, *_partial_shape(op, problem, [o for _, o in variants])))
+    names = [op.label.data for op in ops]
+    for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
+        raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
+
+
+def _partial_shape(op: MapOp, problem: Problem, variants: list[Options]) -> tuple[Expr, int]:
+    """A row for each task, with a place for each element of a step."""
+    width = max(math.prod(rules.step(options)) for options in variants)
+    if task := tile.enclosing_kernel(op):
+        return product(task.extents.data), width
+    rows, columns = (min(options.block[axis] for options in variants) for axis in (0, 1))
+    return problem.batch * ceildiv(problem.rows, rows) * ceildiv(problem.columns, columns), width
 
 
 def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options], ...]:

@@ -25,6 +25,8 @@ _UNROLL = 2
 _LATENCY = 6
 """Independent sums that keep two multipliers busy, where the next tile overlaps a little."""
 _OVERLAPPED_STEPS = range(96, 512)
+_STEPS_PER_INSTRUCTION = 2.25
+"""Those of one vector of an epilogue wait for each other."""
 _PREFETCH_BYTES = 2048
 _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
@@ -211,7 +213,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
     if spills and not small and _hides_epilogue(problem, atom):
-        options.setdefault("overlap", math.gcd(tile[1], 2 * lanes))
+        options.setdefault("overlap", math.gcd(tile[1], lanes))
     block = _cache_block(problem, atom, tile, small)
     if variant == "medium":
         options.setdefault("max_rows", block[0])
@@ -236,7 +238,8 @@ def _hides_epilogue(problem: Problem, atom: Atom) -> bool:
     roomy = problem.target.registers >= 32 and atom.shape[0] == 1 and not atom.scratch_registers
     steps = estimate(problem.depths[-1]) // atom.shape[2]
     plain = problem.packed and not (problem.group or problem.widened or problem.threads)
-    return roomy and plain and atom.shape[2] > 1 and steps in _OVERLAPPED_STEPS
+    long = steps in _OVERLAPPED_STEPS and steps >= _STEPS_PER_INSTRUCTION * problem.work
+    return roomy and plain and atom.shape[2] > 1 and long
 
 
 def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:

@@ -44,11 +44,16 @@ def check(problem: Problem, variant: str, options: Options) -> None:
         _check_contraction(problem, problem.atom, options)
     if device:
         _check_threads(problem, device, options)
-    piece = max(options.epilogue or tile[:2], (1, options.overlap), key=math.prod)
+    piece = step(options)
     vectors = (
         math.prod(piece) // math.gcd(piece[1], problem.lanes) // threads(problem, options.warps)
     )
     require(vectors <= MAX_VECTORS, f"a step of {piece} takes more than {MAX_VECTORS} vectors")
+
+
+def step(options: Options) -> tuple[int, ...]:
+    """The largest shape of results that are computed at once."""
+    return max(options.epilogue or options.tile[:2], (1, options.overlap), key=math.prod)
 
 
 def threads(problem: Problem, warps: tuple[int, ...]) -> int:

@@ -245,7 +245,7 @@ class ContractionNest(Nest):
         if 2 * step.height <= self.options.tile[0]:  # half the rows leave room for twice the depth
             unrolled *= 2
         lhs, rhs = self.factors[contraction]
-        atoms = ceildiv(depth, unit)
+        atoms, prefetch = ceildiv(depth, unit), rhs.prefetcher(step, unrolled)
         whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
         fields: dict[str, Any] = {"atom": self.atom.name}
         if self.problem.target.device:
@@ -254,7 +254,7 @@ class ContractionNest(Nest):
         def add(start: Expr, size: int, k: Expr, sums: Values) -> Values:
             operands = [side.load(step, start + k * size, size) for side in (lhs, rhs)]
             if size == unrolled:
-                rhs.prefetch(step, start + k * size, size)
+                prefetch(start + k * size)
             op = self.builder.make(tile.ContractOp, [*operands, *sums], [sums[0].type], **fields)
             return [named(op.result, "acc")]
 

@@ -1,7 +1,7 @@
 """How a factor reaches the atom: straight from its tensor, or through a staging buffer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -130,32 +130,35 @@ class Factor:
         unit = self.atom.shape[2]
         return self.compute(step.panel.batch, start, (count, depth), valid, unit, known)
 
-    def prefetch(self, step: Step, k: Expr, depth: int) -> None:
-        """Ask for what later steps will load, if the factor is packed into one stream."""
-        if (
-            not (self.read and self.storage and self.storage.block)
-            or self.nest.problem.target.device
-        ):
-            return
-        memory, buffer = memory_of(self.read.source), self.nest.buffer(self.read.source)
-        options, let, item = self.options, self.nest.builder.let, memory.dtype.itemsize
+    def prefetcher(self, step: Step, depth: int) -> Callable[[Expr], None]:
+        """What asks, at each position in the block, for what later steps will load, if the factor
+        is packed into one stream."""
+        nest, options = self.nest, self.options
+        if not (self.read and self.storage and self.storage.block) or nest.problem.target.device:
+            return lambda k: None
+        memory, buffer = memory_of(self.read.source), nest.buffer(self.read.source)
+        let, item = nest.builder.let, memory.dtype.itemsize
         first = self.indices(step.panel.batch, step.panel.column, step.block * options.block[2])
         start = memory.offset([recombine(i) for i in exprs_at(self.read, "at", first)])
         width = options.tile[1] // (2 if self.nibble else 1)
-        if options.prefetch and self.name not in options.stage:
-            ahead = start + (k + options.prefetch) * width
-            self.nest.prefetch(buffer, [ahead], width * depth * item, level=1)
-        if options.lookahead and 2 * step.height > options.tile[0]:  # a short tile has no time
-            # The tiles of rows each fetch a share of the next block, so memory is never idle. With
-            # one tile, or at the stream's end, the pace is 0 and one line is asked for repeatedly.
-            count, whole = step.panel.rows.count, self.block_depth(step.block)
-            following = let("following", minimum(start + whole * width, memory.elements - 1))
-            more = minimum(count - 1, maximum(memory.elements - following - 16 * width, 0))
-            size = options.lookahead * self.nest.problem.target.caches.line
-            share = minimum((count + width * depth - 1) // count, size // item)
-            pace = let("pace", share * minimum(more, 1))
-            done = step.number * ceildiv(whole, depth) + k // depth
-            self.nest.prefetch(buffer, [following + done * pace], size, level=2)
+        # The tiles of rows each fetch a share of the next block, so memory is never idle. With one
+        # tile, or at the stream's end, the pace is 0 and one line is asked for repeatedly.
+        count, whole = step.panel.rows.count, self.block_depth(step.block)
+        following = let("following", minimum(start + whole * width, memory.elements - 1))
+        more = minimum(count - 1, maximum(memory.elements - following - 16 * width, 0))
+        size = options.lookahead * nest.problem.target.caches.line
+        share = minimum((count + width * depth - 1) // count, size // item)
+        pace = let("pace", share * minimum(more, 1))
+
+        def prefetch(k: Expr) -> None:
+            if options.prefetch and self.name not in options.stage:
+                ahead = start + (k + options.prefetch) * width
+                nest.prefetch(buffer, [ahead], width * depth * item, level=1)
+            if options.lookahead and 2 * step.height > options.tile[0]:  # a short tile has no time
+                done = step.number * ceildiv(whole, depth) + k // depth
+                nest.prefetch(buffer, [following + done * pace], size, level=2)
+
+        return prefetch
 
 
 class StagedFactor(Factor):

@@ -21,6 +21,7 @@ from qcc.passes.scheduling import cpu_model, rules
 from qcc.passes.scheduling.problem import Problem
 from qcc.passes.tiling.invariants import invariants
 from qcc.passes.tiling.lookahead import Stretch
+from qcc.passes.tiling.partials import Partials
 from qcc.passes.tiling.reductions import Reductions
 from qcc.passes.tiling.window import D0, D1, Span, Window
 
@@ -64,6 +65,7 @@ class Nest:
             return
         body, (task,) = loop_block([tasks], ["task"])
         with self.builder.inside(body, isolated=True):
+            self.partials = Partials(self, task, tasks)
             self._block(_block_order(task, problem.batch, blocks, options.group), blocks[0])
         if problem.target.device:
             fields = {"threads": rules.threads(problem, options.warps)}
@@ -74,7 +76,12 @@ class Nest:
     def emit_stage(self, ahead: Sequence[Stretch]) -> None:
         """The blocks in turn, within a task. A ragged last one gets code of its own size."""
         counts = [self.problem.batch, *self._blocks]
-        let = self.builder.let
+        let, task = self.builder.let, tile.enclosing_kernel(self.op)
+        if task and self.op.extremes:
+            tasks = task.extents.data
+            self.partials = Partials(
+                self, flatten(list(map(Expr.of, task.loops)), tasks), product(tasks)
+            )
         self._next_rows = [replace(s, start=let("next", s.start)) for s in ahead if s.pitch != 0]
         ahead = [stretch for stretch in ahead if stretch.pitch == 0]
         sizes = zip(
@@ -220,6 +227,9 @@ class Nest:
 
     def write(self, window: Window, values: Sequence[SSAValue]) -> None:
         for write, value in zip(self.op.writes, values, strict=True):
+            if write.reduce:
+                self.partials.add(write, value, window)
+                continue
             at = window.exprs(write, "at")
             if memory_of(write.tensor).storage:  # an axis of size 1 has no subscript, but padding
                 at = tuple(window.indices.values())

@@ -1,0 +1,112 @@
+"""The largest and least elements of whole tensors, which ride on the kernels that compute them."""
+
+import numpy as np
+import pytest
+
+import qcc
+from tests.support.data import assert_same_bits, integers, product
+from tests.support.graphs import pick, schedule_options
+from tests.support.machines import CPUS, EVERYWHERE, compiled, run
+
+
+def kernels_with(program, text):
+    return [part for part in program.ir("fuse").split('qcc.map "kernel')[1:] if text in part]
+
+
+@pytest.mark.seeds(18)
+def test_of_a_product_under_any_schedule(seed, random):
+    target, (k, n) = CPUS[seed % len(CPUS)], random.integers(1, 150, 2).tolist()
+    w = integers(random, (k, n), "int8")
+    # Padding would give 0, which is beyond the range at one end.
+    shift = np.float32(pick(random, [-(2**22), 2**22]))
+
+    def function(x):
+        y = (x @ w).astype("f4") + shift
+        return y - y.min() + y.T.max(axis=1).max()
+
+    spec = qcc.Spec(("m", k), "int8")
+    name = compiled(function, spec, target=target).ir("legalize").split('atom "')[1].split('"')[0]
+    atom = qcc.targets.find(target).atom(name)
+    variants = {name: schedule_options(random, atom) for name in ("small", "wide")}
+    schedule = qcc.Schedule({"*": variants} if seed % 3 else {})
+    program = compiled(function, spec, target=target, schedule=schedule, threads=1 + seed % 3)
+    (kernel,) = kernels_with(program, 'reduce "min"')
+    assert "qcc.contract" in kernel and 'reduce "max"' in kernel
+    for m in (1, int(random.integers(2, 30)), int(random.integers(30, 300))):
+        x = integers(random, (m, k), "int8")
+        y = product(x, w).astype("f4") + shift
+        assert np.array_equal(run(program, x), y - y.min() + y.max())
+
+
+@pytest.mark.seeds(12)
+def test_of_inputs_wherever_the_extreme_or_a_nan_is(seed, random):
+    shape = [[40_001], [37, 1111], [3, 700, 5], [1, 2, 1, 515]][seed % 4]
+    dtype = pick(random, ["float32", "float64", "int8", "uint16", "int64", "float16"])
+    spec = qcc.Spec([pick(random, [size, f"n{a}"]) for a, size in enumerate(shape)], dtype)
+    target = EVERYWHERE[seed % len(EVERYWHERE)]
+    program = compiled(lambda x: (x.max(), x.min(keepdims=True)), spec, target=target, threads=2)
+    for place in (0, -1, int(random.integers(np.prod(shape)))):
+        for value in (1, 100, *[np.nan, -np.nan] * ("float" in dtype)):
+            x = random.integers(2, 100, shape).astype(dtype)
+            x.flat[place] = value
+            for actual, wanted in zip(
+                run(program, x), (x.max(), x.min(keepdims=True)), strict=True
+            ):
+                np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+def test_a_products_extreme_needs_no_temporary(random):
+    w, x = integers(random, (64, 512), "int8"), integers(random, (4096, 64), "int8")
+    program = qcc.compile(lambda x: abs(x @ w).max(), x)
+    assert "[4096, 512]" not in program.ir("fuse")
+    assert run(program, x) == abs(product(x, w)).max()
+
+
+def test_two_extremes_of_an_input_share_a_sweep(random):
+    x = random.normal(size=(50, 70)).astype("f4")
+    program = qcc.compile(lambda x: x.max() - x.min(), x)
+    assert len(kernels_with(program, "qcc.read %x")) == 1
+    assert "it joins what each task of kernel0 found" in " ".join(program.explain().split())
+    assert run(program, x) == x.max() - x.min()
+
+
+@pytest.mark.parametrize("form", ["norm", "attention", "slices"])
+def test_of_the_last_stage_of_a_chain(form, random, tmp_path):
+    a = random.normal(size=(8, 8)).astype("f4")
+    function, shape, sizes = {
+        "norm": (lambda x: qcc.layer_norm(x), (3, 23, 384), ("b", "n", 384)),
+        "attention": (lambda x: qcc.softmax(x @ x.mT) @ x, (2, 141, 16), ("b", "n", 16)),
+        "slices": (lambda x: a @ qcc.tanh(x @ a), (31, 8, 8), ("e", 8, 8)),
+    }[form]
+
+    def with_extremes(x):
+        y = function(x)
+        return y, y.min(), abs(y).max()
+
+    x = random.normal(size=shape).astype("f4")
+    program = qcc.compile(with_extremes, qcc.Spec(sizes, "f4"), threads=2)
+    assert program.ir("chain").count("tile.parallel") == 1
+    y, least, largest = run(program, x)
+    assert_same_bits(y, qcc.compile(function, qcc.Spec(sizes, "f4"))(x))
+    assert (least, largest) == (y.min(), abs(y).max())
+    assert program.ir("chain").count("qcc.store") == 3
+    for stage in ("fuse", "chain", "schedule", "tile"):
+        (path := tmp_path / f"{stage}.mlir").write_text(program.ir(stage))
+        _, *ends = qcc.evaluate(path, x)
+        np.testing.assert_allclose(ends, (least, largest), rtol=1e-5)
+
+
+def test_an_empty_tensor_has_none():
+    program = qcc.compile(lambda x: (x * 2).max(), qcc.Spec(("m", 64), "f4"))
+    with pytest.raises(qcc.Error, match="m"):
+        program(np.zeros((0, 64), "f4"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"), [('[0] reduce "sum"', '"max" or "min"'), ('[1] reduce "max"', "subscript")]
+)
+def test_a_bad_reducing_write_is_refused(edit, cause, tmp_path):
+    text = qcc.compile(lambda x: x.max(), qcc.Spec(("m",), "f4")).ir("fuse")
+    (path := tmp_path / "edited.mlir").write_text(text.replace('[0] reduce "max"', edit))
+    with pytest.raises(qcc.Error, match=cause):
+        qcc.compile(path)
