@@ -134,6 +134,8 @@ def test_hand_written_ir(tmp_path):
         ("[2.0]", "[two]", r"f.mlir:2:.*two is not a value"),
         ("[2.0]", '"../secret.npy"', r"f.mlir:2:.*plain .npy file name"),
         ("[2.0]", '"gone.npy"', r"gone.npy: no such file"),
+        ("[2.0]", '"' + "x" * 200, r"f.mlir:2: a string does not end"),
+        ("[2.0]", '"' + "x" * 200 + r'\q"', r"f.mlir:2:.*bad escape"),
         ("f32[]", "i32[]", r"f.mlir:2:.*2.0 is not a value of type int32"),
         ("f32[]", "f64[]", r"f.mlir:3:.*one dtype"),
         ("%c : !qcc.tensor<f32[m, 4]>", "%c : !qcc.tensor<f32[m, 5]>", r"f.mlir:4:"),

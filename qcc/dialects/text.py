@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -75,8 +76,19 @@ class _LocatingParser(Parser):
         return f"{self.lexer.input.name}:{self._line}"
 
 
+_QUOTES = re.compile(r'//.*|"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"|"')
+
+
+def _check_strings(text: str, name: str) -> None:
+    """On a string that does not end, xDSL's lexer takes time that doubles with each character."""
+    for found in (found for found in _QUOTES.finditer(text) if found[0] == '"'):
+        line = text.count("\n", 0, found.start()) + 1
+        raise InvalidIR(f"{name}:{line}: a string does not end on its line, or has a bad escape")
+
+
 def parse(text: str, name: str = "<ir>") -> ModuleOp:
     """Parse, without verifying. Large constants are looked for beside the file `name`."""
+    _check_strings(text, name)
     parser = None
     try:
         parser = _LocatingParser(context(), text, name)
