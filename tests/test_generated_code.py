@@ -63,7 +63,7 @@ def test_gelu_is_inline_and_in_whole_vectors(target, instruction, register):
 
 def test_an_epilogue_between_the_steps_spills_no_sums():
     program = layer(384, 1536, "avx512-vnni")
-    assert "overlap = 32" in program.ir("schedule")
+    assert "overlap = 16" in program.ir("schedule")
     wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", program.assembly, re.S)[1]
     assert not re.search(r"%zmm\d+, \S*\(%rsp\)", wide)
 

@@ -291,6 +291,23 @@ class FoldOp(Op):
         expect((old.dtype, old.shape) == (new.dtype, new.shape), "only the layout may change")
 
 
+@irdl_op_definition
+class SliceOp(Op):
+    """Some neighbouring columns: `%upper = tile.slice %a from 8 : !tile.tile<1x8xf32, UB>`"""
+
+    name = "tile.slice"
+    value = operand_def(TileType)
+    start = prop_def(Number)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% 'from' start :"
+
+    def check(self) -> None:
+        old, new = tile_of(self.value), tile_of(self.result)
+        expect((old.dtype, old.shape[0]) == (new.dtype, new.shape[0]), "only the columns change")
+        expect(0 <= self.start.data <= old.shape[1] - new.shape[1], "the columns are not all there")
+
+
 def enclosing_kernel(op: Operation) -> ParallelOp | None:
     parent = op.parent_op()
     while parent is not None and not isinstance(parent, ParallelOp):
@@ -314,4 +331,5 @@ def overhang(
 OPS: list[type[Op]] = [
     ParallelOp, CallOp,
     AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp, FoldOp,
+    SliceOp,
 ]  # fmt: skip

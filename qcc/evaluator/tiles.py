@@ -75,6 +75,10 @@ def _mask(machine: Machine, op: tile.MaskOp) -> Array:
     return result
 
 
+def _slice(machine: Machine, op: tile.SliceOp) -> Array:
+    return _whole(machine, op.value)[:, op.start.data :][:, : tile_of(op.result).shape[1]]
+
+
 def _contract(machine: Machine, op: tile.ContractOp) -> Array:
     product = multiply(_whole(machine, op.lhs), _whole(machine, op.rhs), dtype_of(op.result))
     return machine[op.acc] + product
@@ -102,6 +106,7 @@ HANDLERS: Handlers = {
     tile.StoreOp: _store,
     tile.CopyOp: _copy,
     tile.MaskOp: _mask,
+    tile.SliceOp: _slice,
     tile.PrefetchOp: lambda m, op: None,
     tile.ContractOp: _contract,
     tile.FoldOp: lambda m, op: m[op.parts],

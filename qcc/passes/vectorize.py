@@ -92,6 +92,8 @@ class _Vectorizer(Cloner):
             self.define(op.results, self._contract(op))
         elif isinstance(op, tile.FoldOp):
             self.define(op.results, self._fold(op))
+        elif isinstance(op, tile.SliceOp):
+            self.define(op.results, self._slice(op))
         elif isinstance(op, tile.PrefetchOp):
             self._prefetch(op)
         elif isinstance(op, tile.GuardedOp):
@@ -335,6 +337,14 @@ class _Vectorizer(Cloner):
             values = [self.builder.apply("add", *pair) for pair in pairs]
         places = _register_grid(_layout(op.parts))[*layout.positions()]
         return [self._gather(values, row) for row in places.reshape(count(layout.register), -1)]
+
+    def _slice(self, op: tile.SliceOp) -> Values:
+        old, new = _layout(op.value), _layout(op.result)
+        expect(count(old.thread) == count(new.thread) == 1, "threads cannot share a sliced tile")
+        place, (rows, columns) = np.empty(tile_of(op.value).shape, int), new.positions()
+        place[*old.positions()] = np.arange(count(old.local))
+        picks = place[rows, columns + op.start.data].reshape(count(new.register), -1)
+        return [self._gather(self.registers[op.value], row) for row in picks]
 
     def _prefetch(self, op: tile.PrefetchOp) -> None:
         memory = memory_of(op.buffer)

@@ -10,7 +10,7 @@ With `overlap`, a tile's epilogue waits, and runs between the steps of the next 
 epilogue size, the block is one tile high and the sums never leave the registers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -26,8 +26,9 @@ from qcc.dialects.builder import Values, named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import BufferType, TileType, dtype_of
 from qcc.passes.pack import row_order
-from qcc.passes.tiling.epilogue import Epilogue, Interludes
+from qcc.passes.tiling.epilogue import Epilogue
 from qcc.passes.tiling.factors import Factor, Panel, Step, staged_factor
+from qcc.passes.tiling.interludes import Interludes
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.shared_factors import shared_factor
 from qcc.passes.tiling.window import D0, D1, Span, Window
@@ -77,16 +78,13 @@ class ContractionNest(Nest):
         memory = Memory(dtype_of(contraction.term), static(shape[:2]), storage, "L0C")
         return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, "sums")
 
-    def _sum_type(self, like: SSAValue, height: int) -> TileType:
-        return TileType(Tile(dtype_of(like), (height, self.options.tile[1]), "L0C"))
+    def _zeros(self, contraction: ContractOp, step: Step) -> list[SSAValue]:
+        return [named(self.builder.literal(0, _sum_type(contraction.result, step)), "acc")]
 
-    def _zeros(self, contraction: ContractOp, height: int) -> list[SSAValue]:
-        return [named(self.builder.literal(0, self._sum_type(contraction.result, height)), "acc")]
-
-    def _start(self, contraction: ContractOp, height: int) -> list[SSAValue]:
+    def _start(self, contraction: ContractOp, step: Step) -> list[SSAValue]:
         if not contraction.group:
-            return self._zeros(contraction, height)
-        window = Window({}, (height, self.options.tile[1]), (), "L0C")
+            return self._zeros(contraction, step)
+        window = Window({}, (step.height, step.width), (), "L0C")
         return [self.reductions.start(contraction.group, window)]
 
     def _stage(self, contraction: ContractOp, place: Panel, block: Expr) -> None:
@@ -99,15 +97,15 @@ class ContractionNest(Nest):
             side.await_block(block)
 
     def _in_registers(self, contraction: ContractOp, place: Panel) -> SSAValue:
-        height = self.options.tile[0]
+        height, width = self.options.tile[:2]
+        step = Step(place, ZERO, ZERO, height, self.problem.rows - place.rows.start(0), width)
 
         def depth_block(block: Expr, sums: Values) -> Values:
             self._stage(contraction, place, block)
-            valid = self.problem.rows - place.rows.start(0)
-            return self._accumulate(contraction, Step(place, block, ZERO, height, valid), sums)
+            return self._accumulate(contraction, replace(step, block=block), sums)
 
         blocks = self._depth_blocks(contraction)
-        return self.builder.loop("kb", blocks, depth_block, self._start(contraction, height))[0]
+        return self.builder.loop("kb", blocks, depth_block, self._start(contraction, step))[0]
 
     def _through_spill(
         self, contraction: ContractOp, batch: Expr, rows: Span, columns: Span
@@ -116,8 +114,7 @@ class ContractionNest(Nest):
         last = contraction is self.op.contractions[-1]
 
         def row_tile(place: Panel, block: Expr, i: Expr, _: object) -> None:
-            valid = self.problem.rows - rows.start(i)
-            self._at_height(valid, partial(self._spill, contraction, place, block, i))
+            self._row_tile(contraction, place, block, i, None)
             if last:
                 self.builder.branch([block + 1 - blocks], lambda: self.epilogue.whole(place, i))
 
@@ -152,13 +149,10 @@ class ContractionNest(Nest):
         def finish(row: Expr, number: Expr) -> None:
             at, columns = (row, number * piece), self.problem.columns - place.column
             inside = [] if columns.divisor % width == 0 else [columns - at[1] - 1]
-            branch([*due, *inside], lambda: self.epilogue.piece(place, i - 1, at, (1, piece), True))
+            branch([*due, *inside], lambda: self.epilogue.piece(place, i - 1, at, (1, piece), (0,)))
 
-        def spill(height: int, valid: Expr) -> None:
-            between = Interludes(full, width // piece, finish) if height == full else None
-            self._spill(contraction, place, block, i, height, valid, between)
-
-        branch([more - 1], lambda: self._at_height(valid, spill))
+        between = Interludes(full, width // piece, finish)
+        branch([more - 1], lambda: self._row_tile(contraction, place, block, i, between))
 
     def _heights(self) -> Sequence[int]:
         """Those that a tile may have, tallest first."""
@@ -170,60 +164,75 @@ class ContractionNest(Nest):
         last = -(-(rows % full or full) // step) * step
         return [last] if rows <= full or last == full else [full, last]
 
-    def _at_height(self, valid: Expr, build: Callable[[int, Expr], None]) -> None:
-        """Call `build(height, valid rows)` for each height that a tile may have."""
+    def _row_tile(
+        self,
+        contraction: ContractOp,
+        place: Panel,
+        block: Expr,
+        i: Expr,
+        between: Interludes | None,
+    ) -> None:
+        """There is code for each height that the tile may have."""
+        valid, (full, width) = self.problem.rows - place.rows.start(i), self.options.tile[:2]
+        exact = self.options.edges == "shrink" and self.atom.shape[0] == 1
 
-        def choose(left: Sequence[int]) -> None:
-            exact = self.options.edges == "shrink" and self.atom.shape[0] == 1
-            this = partial(build, left[0], Expr.of(left[0]) if exact else valid)
-            taller = [valid - left[1] - 1] if left[1:] else []
-            self.builder.branch(taller, this, lambda: choose(left[1:]))
+        def choose(height: int, *lower: int) -> None:
+            step = Step(place, block, i, height, Expr.of(height) if exact else valid, width)
+            step = replace(step, between=between if height == full else None)
+            taller = [valid - lower[0] - 1] if lower else []
+            self.builder.branch(
+                taller, lambda: self._spill(contraction, step), lambda: choose(*lower)
+            )
 
-        choose(self._heights())
+        choose(*self._heights())
 
     def spilled_at(self, contraction: ContractOp, place: Panel, i: Expr) -> tuple[Expr, Expr]:
         if not self._keeps_block(contraction):
             return D0, D1
         return i * self.options.tile[0] + D0, place.number * self.options.tile[1] + D1
 
-    def _spill(
-        self,
-        contraction: ContractOp,
-        place: Panel,
-        block: Expr,
-        i: Expr,
-        height: int,
-        valid: Expr,
-        between: Interludes | None = None,
-    ) -> None:
-        buffer, at = self.spills[contraction], self.spilled_at(contraction, place, i)
-        sums = self.builder.branch(
-            [block - 1],
-            lambda: [self.load(buffer, at, self._sum_type(buffer, height))],
-            lambda: self._start(contraction, height),
-        )
-        (total,) = self._accumulate(
-            contraction, Step(place, block, i, height, valid), sums, between
-        )
-        self.store(total, buffer, at)
+    def _spill(self, contraction: ContractOp, step: Step) -> None:
+        """If no more than half of the tile's columns exist, they are taken an atom at a time."""
+        (height, unit, _), half, branch = self.atom.shape, step.width // 2, self.builder.branch
+        valid = self.problem.columns - step.panel.column
 
-    def _accumulate(
-        self, contraction: ContractOp, step: Step, totals: Values, between: Interludes | None = None
-    ) -> Values:
+        def narrow(number: Expr, _: object) -> None:
+            part = replace(step, width=unit, left=number * unit)
+            branch([valid - part.left - 1], lambda: self._sum_and_spill(contraction, part))
+
+        simple = height == 1 < unit and not (contraction.group or step.between)
+        shrinks = simple and self.options.edges == "shrink" and self.narrows(half, unit)
+        branch(
+            [valid - half - 1] * shrinks,
+            lambda: self._sum_and_spill(contraction, step),
+            lambda: self.builder.loop("v", Expr.of(half // unit), narrow),
+        )
+
+    def _sum_and_spill(self, contraction: ContractOp, step: Step) -> None:
+        buffer, at = self.spills[contraction], self.spilled_at(contraction, step.panel, step.number)
+        at = at[0], at[1] + step.left
+        sums = self.builder.branch(
+            [step.block - 1],
+            lambda: [self.load(buffer, at, _sum_type(buffer, step))],
+            lambda: self._start(contraction, step),
+        )
+        self.store(self._accumulate(contraction, step, sums)[0], buffer, at)
+
+    def _accumulate(self, contraction: ContractOp, step: Step, totals: Values) -> Values:
         """Add one block of depth. Each group is summed from zero, and scaled before it is added."""
         lhs, rhs = self.factors[contraction]
         depth, length, size = lhs.block_depth(step.block), contraction.length, self.options.block[2]
         if (group := contraction.group) is None:
             zero_filled = all(side.copies and side.is_plain for side in (lhs, rhs))
             return self._multiply(
-                contraction, step, ZERO, Expr.of(size) if zero_filled else depth, totals, between
+                contraction, step, ZERO, Expr.of(size) if zero_filled else depth, totals
             )
         place, shape = step.panel, (step.height, self.options.tile[1])
         window = self.window(place.batch, place.rows.start(step.number), place.column, shape)
         window = replace(window, valid=(step.valid_rows, window.valid[1]), location="L0C")
 
         def add_group(g: Expr, totals: Values) -> Values:
-            zeros = self._zeros(contraction, step.height)
+            zeros = self._zeros(contraction, step)
             (sums,) = self._multiply(contraction, step, g * length, length, zeros)
             number = step.block * (size // length.at({})) + g
             value = self.reductions.element(group, window, number, {contraction.result: sums})
@@ -232,13 +241,7 @@ class ContractionNest(Nest):
         return self.builder.loop("g", depth // length, add_group, totals)
 
     def _multiply(
-        self,
-        contraction: ContractOp,
-        step: Step,
-        first: Expr,
-        depth: Expr,
-        sums: Values,
-        between: Interludes | None = None,
+        self, contraction: ContractOp, step: Step, first: Expr, depth: Expr, sums: Values
     ) -> Values:
         """Add a stretch of a block's depth: in whole tiles, then in single atoms for the rest."""
         unit, unrolled = self.atom.shape[2], self.options.tile[2]
@@ -264,14 +267,18 @@ class ContractionNest(Nest):
 
         def run(sums: Values) -> Values:
             sums = (
-                between.spread(self.builder, whole, steps, sums)
-                if between
+                step.between.spread(self.builder, whole, steps, sums)
+                if step.between
                 else steps(ZERO, whole, sums)
             )
             return self.builder.loop("k", rest, partial(add, first + whole * unrolled, unit), sums)
 
         if not self.atom.base or depth == 0:
             return run(sums)
-        parts = run(self._zeros(contraction, step.height))
+        parts = run(self._zeros(contraction, step))
         folded = self.builder.make(tile.FoldOp, parts, [parts[0].type]).result
         return [self.builder.apply("add", sums[0], named(folded, "acc"))]
+
+
+def _sum_type(like: SSAValue, step: Step) -> TileType:
+    return TileType(Tile(dtype_of(like), (step.height, step.width), "L0C"))

@@ -3,19 +3,19 @@ exists once, whatever the tile's height."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, cast
 
 from xdsl.ir import SSAValue
 
-from qcc.core.expr import ONE, ZERO, Expr, at_most, ceildiv, maximum, minimum
+from qcc.core.expr import ONE, ZERO, Expr, at_most, ceildiv, minimum
 from qcc.core.memory import GLOBAL, Memory
 from qcc.core.shapes import static
 from qcc.dialects import tile
-from qcc.dialects.builder import Builder, Values, named
+from qcc.dialects.builder import named
 from qcc.dialects.kernel import ReadOp
 from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.passes.tiling.factors import Panel
@@ -47,13 +47,22 @@ class Epilogue:
         """Of the panel's tile number i."""
         shape, problem = cast(tuple[int, int], self.nest.options.epilogue), self.nest.problem
         valid = problem.rows - place.rows.start(i), problem.columns - place.column
-        down, across = map(_pieces, valid, self.tile, shape)
 
-        def column(r: Expr, c: Expr, _: object) -> None:
-            self.piece(place, i, (r * shape[0], c * shape[1]), shape)
+        def pieces(shape: tuple[int, int], whole: tuple[int, ...]) -> None:
+            known = [Expr.of(self.tile[a]) if a in whole else valid[a] for a in (0, 1)]
+            down, across = map(_pieces, known, self.tile, shape)
 
-        loop = self.builder.loop
-        loop("r", down, lambda r, _: loop("c", across, partial(column, r)))
+            def column(r: Expr, c: Expr, _: object) -> None:
+                self.piece(place, i, (r * shape[0], c * shape[1]), shape, whole)
+
+            loop = self.builder.loop
+            loop("r", down, lambda r, _: loop("c", across, partial(column, r)))
+
+        if self.nest.narrows(shape[1], problem.lanes):
+            narrow = partial(pieces, (shape[0], problem.lanes), ())
+            self.builder.branch([valid[1] - self.tile[1]], partial(pieces, shape, (1,)), narrow)
+        else:
+            pieces(shape, ())
 
     def piece(
         self,
@@ -61,16 +70,14 @@ class Epilogue:
         i: Expr,
         at: tuple[Expr, Expr],
         shape: tuple[int, int],
-        whole: bool = False,
+        whole: tuple[int, ...],
     ) -> None:
-        """`at` is within the tile. `whole` promises that its rows all exist."""
+        """`at` is within the tile. Along the axes in `whole`, the tile does not overhang."""
         nest, row, column = self.nest, place.rows.start(i) + at[0], place.column + at[1]
-        window = nest.window(place.batch, row, column, shape)
-        if whole:
-            window = replace(window, valid=(Expr.of(shape[0]), window.valid[1]))
+        window = nest.window(place.batch, row, column, shape).reaching(*whole)
         if nest.options.lookahead:
             below = partial(self._prefetch, place.batch, row + self.tile[0], column, shape)
-            self.builder.branch([] if whole else [place.rows.count - i - 2], below)
+            self.builder.branch([] if 0 in whole else [place.rows.count - i - 2], below)
         known = {
             value: nest.load(buffer, [at[1] + D1], window.type(buffer))
             for value, buffer in self.terms.items()
@@ -93,38 +100,6 @@ class Epilogue:
                 indices = dict(zip(op.block.args, (batch, top + row, left), strict=True))
                 at, size = exprs_at(access, "at", indices), shape[1] * memory.dtype.itemsize
                 self.nest.prefetch(self.nest.buffer(access.tensor), at, size, level=2)
-
-
-@dataclass(frozen=True)
-class Interludes:
-    """The pieces of an epilogue, to be run between the steps of a product. Each is so short that
-    the CPU works on it and on the steps around it at once, in different units."""
-
-    down: int
-    across: int
-    run: Callable[[Expr, Expr], None]
-
-    def spread(
-        self,
-        builder: Builder,
-        count: Expr,
-        steps: Callable[[Expr, Expr, Values], Values],
-        sums: Values,
-    ) -> Values:
-        """Of `count` steps, `steps(first, number, sums)` builds a stretch."""
-        pieces = self.down * self.across
-        share = builder.let("share", ceildiv(count, pieces))
-
-        def piece(r: Expr, c: Expr, sums: Values) -> Values:
-            self.run(r, c)
-            done = (r * self.across + c) * share
-            even = count.divisor % pieces == 0
-            return steps(done, share if even else maximum(minimum(count - done, share), 0), sums)
-
-        def row(r: Expr, sums: Values) -> Values:
-            return builder.loop("c", Expr.of(self.across), partial(piece, r), sums)
-
-        return builder.loop("r", Expr.of(self.down), row, sums)
 
 
 def _pieces(valid: Expr, size: int, piece: int) -> Expr:

@@ -20,6 +20,7 @@ from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
 from qcc.passes import kernels
 from qcc.passes.pack import copy_depth, fragment_order, row_order
 from qcc.passes.scheduling.rules import stages_whole_block
+from qcc.passes.tiling.interludes import Interludes
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.window import D0, D1, Span, Window, exprs_at
 from qcc.targets import Atom
@@ -52,6 +53,10 @@ class Step:
     number: Expr
     height: int
     valid_rows: Expr
+    width: int
+    left: Expr = ZERO
+    """Where in the panel it starts, if it is narrower."""
+    between: Interludes | None = None
 
 
 class Factor:
@@ -120,11 +125,9 @@ class Factor:
 
     def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
         """The tile that starts `k` into the step's block of depth."""
-        outer = self.start(step.panel, step.number)
+        outer = self.start(step.panel, step.number) + step.left * self.side
         count, valid = (
-            (self.options.tile[1], self.left(outer))
-            if self.side
-            else (step.height, step.valid_rows)
+            (step.width, self.left(outer)) if self.side else (step.height, step.valid_rows)
         )
         start = outer, step.block * self.options.block[2] + k
         unit = self.atom.shape[2]
@@ -216,9 +219,9 @@ class StagedFactor(Factor):
             self.nest.store(value, self.buffer, self.subscripts(block, place, k))
 
     def load(self, step: Step, k: Expr, depth: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
-        count = self.options.tile[1] if self.side else step.height
+        count = step.width if self.side else step.height
         staged = Tile(dtype_of(self.buffer), self.oriented(count, depth), ("L0A", "L0B")[self.side])
-        at = self.subscripts(step.block, self.outer_start(step), k)
+        at = self.subscripts(step.block, self.outer_start(step) + step.left * self.side, k)
         value = named(self.nest.load(self.buffer, at, TileType(staged)), self.name)
         if self.copies and self.read and not self.is_plain:
             return super().load(step, k, depth, {self.read.result: value})

@@ -56,6 +56,13 @@ class Nest:
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         raise NotImplementedError
 
+    def narrows(self, width: int, unit: int) -> bool:
+        """Whether steps of this width leave a ragged end to steps of one unit. Masks that are known
+        only at run time would not spare the work of a step's empty vectors."""
+        ragged = self.columns.constant is None and self.columns.divisor % width != 0
+        plain = self.columns == self.problem.columns and not self.problem.target.device
+        return ragged and plain and width > unit and width % unit == 0
+
     def emit(self, label: str, max_rows: int | None = None) -> None:
         problem, options, blocks = self.problem, self.options, list(self._blocks)
         if max_rows is not None and max_rows <= options.block[0] and self._shares[0] > 1:
@@ -259,7 +266,10 @@ class PointwiseNest(Nest):
             known = self._hoisted(self.invariants(2), window(i, 0), uniform)
 
             def column(j: Expr, _: object) -> None:
-                self._tile(window(i, j), known)
+                if self.narrows(self.options.tile[1], self.problem.lanes):
+                    self._tile_or_vectors(batch, rows.start(i), columns.start(j), known)
+                else:
+                    self._tile(window(i, j), known)
 
             self.builder.loop("j", columns.count, column)
 
@@ -267,6 +277,19 @@ class PointwiseNest(Nest):
 
     def _hoisted(self, values: list[SSAValue], window: Window, known: Known) -> Known:
         return {**known, **dict(zip(values, self.compute(values, window, known), strict=True))}
+
+    def _tile_or_vectors(self, batch: Expr, row: Expr, column: Expr, known: Known) -> None:
+        (height, width), lanes, valid = self.options.tile, self.problem.lanes, self.columns - column
+        whole = self.window(batch, row, column, (height, width))
+
+        def vector(number: Expr, _: object) -> None:
+            self.finish(self.window(batch, row, column + number * lanes, (height, lanes)))
+
+        self.builder.branch(
+            [valid - width],
+            lambda: self.finish(whole.reaching(1), known),
+            lambda: self.builder.loop("v", ceildiv(valid, lanes), vector),
+        )
 
     def _tile(self, window: Window, known: Known) -> None:
         padding = self.columns - self.problem.columns

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from xdsl.ir import SSAValue
 
@@ -11,8 +11,9 @@ from qcc.core.expr import ONE, Expr, ceildiv
 from qcc.core.functions import REDUCTIONS, identity
 from qcc.dialects.base import expect
 from qcc.dialects.kernel import StoreOp, WriteOp
-from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.types import TileType, dtype_of, memory_of, tile_of
 from qcc.passes.scheduling import rules
+from qcc.passes.tiling.reductions import halved, neutral_beyond
 from qcc.passes.tiling.window import D0, D1, Window
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ class Partials:
         self.nest.store(value, self.nest.buffer(write.tensor), [row, D1])
 
     def add(self, write: WriteOp | StoreOp, value: SSAValue, window: Window) -> None:
-        buffer, at = self.nest.buffer(write.tensor), [self.task, D0 * window.shape[1] + D1]
-        old = self.nest.load(buffer, at, window.type(value))
-        new = self.builder.apply(REDUCTIONS[write.fields()["reduce"]], value, old)
-        self.nest.store(new, buffer, at, window.overhang)
+        """A row's vectors are combined first, so that only one goes through memory."""
+        nest, kind, buffer = self.nest, write.fields()["reduce"], self.nest.buffer(write.tensor)
+        value = neutral_beyond(self.builder, kind, value, window)
+        value = halved(self.builder, kind, value, nest.problem.lanes)
+        at = self.task, D0 * tile_of(value).shape[1] + D1
+        old = nest.load(buffer, at, cast(TileType, value.type))
+        nest.store(self.builder.apply(REDUCTIONS[kind], value, old), buffer, at)

@@ -1,6 +1,6 @@
 """Where a tile is, in terms of its kernel's loops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
@@ -30,6 +30,11 @@ class Window:
     @property
     def overhang(self) -> tuple[Expr, ...] | None:
         return tile.overhang(self.valid, self.shape)
+
+    def reaching(self, *axes: int) -> "Window":
+        """With the promise that all of it exists along these axes."""
+        valid = (Expr.of(self.shape[a]) if a in axes else self.valid[a] for a in (0, 1))
+        return replace(self, valid=tuple(valid))
 
     def exprs(self, op: Op, name: str) -> tuple[Expr, ...]:
         return exprs_at(op, name, self.indices)
