@@ -48,4 +48,10 @@ def compile_text(text: str) -> bytes:
     parsed = binding.parse_assembly(text, binding.create_context())
     parsed.verify()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(opt=1, reloc="pic", codemodel="small").emit_object(parsed)
+    machine = target.create_target_machine(opt=1, reloc="pic", codemodel="small")
+    passes = binding.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.run(
+        parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    )
+    return machine.emit_object(parsed)

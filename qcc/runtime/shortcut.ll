@@ -6,13 +6,13 @@
 ;   then for each array: its dtype, the flags that it needs, its bytes, its rank, its shape.
 ; `tail` holds the last three arguments: the workspace, its size and the pool.
 
-define internal i64 @word(ptr %base, i64 %number) nounwind {
+define internal i64 @word(ptr %base, i64 %number) alwaysinline nounwind {
   %at = getelementptr i64, ptr %base, i64 %number
   %value = load i64, ptr %at
   ret i64 %value
 }
 
-define internal i1 @matches(ptr %array, i64 %type, ptr %wanted) nounwind {
+define internal i1 @matches(ptr %array, i64 %type, ptr %wanted) alwaysinline nounwind {
 start:
   %type.at = getelementptr i8, ptr %array, i64 $TYPE
   %own.type = load i64, ptr %type.at
@@ -57,7 +57,7 @@ no:
 }
 
 ; Whether array `last` overlaps an earlier one, where either of the two is written.
-define internal i1 @overlaps(ptr %starts, ptr %ends, ptr %flags, i64 %last) nounwind {
+define internal i1 @overlaps(ptr %starts, ptr %ends, ptr %flags, i64 %last) alwaysinline nounwind {
 start:
   %first = call i64 @word(ptr %starts, i64 %last)
   %end = call i64 @word(ptr %ends, i64 %last)
