@@ -11,6 +11,7 @@ import numpy as np
 
 import qcc
 from benchmarks.timing import race, table
+from qcc import targets
 from qcc.inspection import limits
 from qcc.ops import sem
 
@@ -57,14 +58,29 @@ def contenders(operator, program, lx, count):
     return calls, out.nbytes + sum(a.nbytes for a in arrays if a.ndim == 4)
 
 
+def at_multiply_limit(operator, lx, points):
+    """A call that only multiplies, and the factor that takes its time to the operator's count."""
+    atoms = (a for a in targets.find("host").atoms if a.dtypes[2] == np.float64)
+    call, operations = limits.multiplier(next(atoms))
+    for_each_point = 3 * lx + 4 if operator is sem.cdtp else 6 * lx + 12
+    return call, for_each_point * points / (operations / 2)
+
+
 def report():
     rows = []
     for operator in (sem.cdtp, sem.ax_helm):
         for lx in SIZES:
             program, row = compiled(operator, lx), [operator.__name__, lx]
-            for points in POINTS.values():
-                calls, moved = contenders(operator, program, lx, points // lx**3)
-                seconds = race(calls | {"read": limits.reader(moved)}, rounds=8)
-                row.append(f"{min(seconds[0], seconds[1]) / seconds['qcc']:.2f}")
-            rows.append([*row, *(f"{1e-9 * moved / seconds[n]:.1f}" for n in ("qcc", "read"))])
-    yield table(["Operator", "lx", "In cache", "From memory", "GB/s", "Reading, GB/s"], rows)
+            for place, points in POINTS.items():
+                calls, moved = contenders(operator, program, lx, count := points // lx**3)
+                multiply, factor = at_multiply_limit(operator, lx, count * lx**3)
+                limit = multiply if place == "cache" else limits.reader(moved)
+                seconds = race(calls | {"limit": limit}, rounds=8)
+                loops_take = min(seconds[0], seconds[1])
+                row.append(f"{loops_take / seconds['qcc']:.2f}")
+                if place == "cache":
+                    ceiling = f"{loops_take / (factor * seconds['limit']):.2f}"
+            speeds = (f"{1e-9 * moved / seconds[name]:.1f}" for name in ("qcc", "limit"))
+            rows.append([*row, ceiling, *speeds])
+    headings = ["In cache", "From memory", "Multiply limit", "GB/s", "Reading, GB/s"]
+    yield table(["Operator", "lx", *headings], rows)
