@@ -78,15 +78,49 @@ def _kept(items: Sequence[Any], shared: Places, row: Any) -> list[Any]:
     return [row if n == shared.row else item for n, item in kept]
 
 
-class _Slicer(Cloner):
-    """Copies kernels, to work on one slice. What is needed outside the task goes to `buffers`."""
+class StageCloner(Cloner):
+    """Copies kernels into a task. What later stages read becomes local, and what is needed outside
+    the task goes to `buffers`."""
+
+    def __init__(self, builder: Builder, indices: LoopValues, buffers: Buffers):
+        super().__init__(builder, indices)
+        self.buffers = buffers
+        self.axes: dict[SSAValue, Places] = {}
+        """The local tensors, with the axes that the stages share."""
+        self.results: list[SSAValue] = []
+        """Those of the stage being made."""
+
+    def local(self, tensor: SSAValue, at: Indices) -> Indices:
+        raise NotImplementedError
+
+    def bounded(self, access: Op, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields of an access to global memory, if the task may overhang it."""
+        return fields
+
+    def copy(self, op: Op, fields: dict[str, Any]) -> None:
+        if isinstance(op, ReadOp) and op.source in self.axes:
+            fields["at"] = self.local(op.source, fields["at"])
+        elif isinstance(op, ReadOp):
+            fields = self.bounded(op, fields)
+        if not isinstance(op, WriteOp):
+            return super().copy(op, fields)
+        value = self.value(op.value)
+        if op.tensor in self.results:
+            number, at = self.results.index(op.tensor), self.local(op.tensor, fields["at"])
+            self.builder.make(WriteOp, [value], output=number, at=at)
+        if op.tensor in self.buffers:
+            values = [value, self.buffers[op.tensor]]
+            self.builder.make(kernel.StoreOp, values, [], None, **self.bounded(op, fields))
+
+
+class _Slicer(StageCloner):
+    """Its stages work on one slice, or one block of rows."""
 
     def __init__(
         self, builder: Builder, indices: LoopValues, buffers: Buffers, top: Expr, rows: Expr
     ):
-        super().__init__(builder, indices)
-        self.buffers, self.top, self.rows = buffers, top, rows
-        self.axes: dict[SSAValue, Places] = {}
+        super().__init__(builder, indices, buffers)
+        self.top, self.rows = top, rows
 
     def local(self, tensor: SSAValue, at: Indices) -> Indices:
         axes = self.axes[tensor]
@@ -108,16 +142,3 @@ class _Slicer(Cloner):
         self.define(
             results, kernels.make_map(self.builder, op.label.data, loops, types, body).outputs
         )
-
-    def copy(self, op: Op, fields: dict[str, Any]) -> None:
-        if isinstance(op, ReadOp) and op.source in self.values:
-            fields["at"] = self.local(op.source, fields["at"])
-        if not isinstance(op, WriteOp):
-            return super().copy(op, fields)
-        value, at = self.value(op.value), fields["at"]
-        if op.tensor in self.results:
-            number = self.results.index(op.tensor)
-            self.builder.make(WriteOp, [value], output=number, at=self.local(op.tensor, at))
-        if op.tensor in self.buffers:
-            values = [value, self.buffers[op.tensor]]
-            self.builder.make(kernel.StoreOp, values, at=at, reduce=fields.get("reduce"))

@@ -13,12 +13,12 @@ from qcc.core.memory import Memory
 from qcc.dialects import kernel
 from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.builder import Builder, Values, named
-from qcc.dialects.cloner import Cloner, with_margins
+from qcc.dialects.cloner import with_margins
 from qcc.dialects.fields import Scalar
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, WriteOp, kernel_of
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes import kernels
-from qcc.passes.chaining.join import Buffers, new_task
+from qcc.passes.chaining.join import Buffers, StageCloner, new_task
 from qcc.passes.chaining.places import passed_on
 from qcc.passes.chaining.sweeps import PIECE, ROWS, SKEW, Plan, Sweep
 from qcc.passes.kernels import Indices
@@ -41,7 +41,7 @@ def stream(plan: Plan) -> None:
                 task.stage(step, step.label.data)
 
 
-class _Task(Cloner):
+class _Task(StageCloner):
     """A local tensor is indexed by the row, and then by the place in the piece or its own axes."""
 
     def __init__(
@@ -53,8 +53,8 @@ class _Task(Cloner):
         top: Expr,
         height: int,
     ):
-        super().__init__(builder, batch)
-        self.plan, self.buffers, self.top = plan, buffers, top
+        super().__init__(builder, batch, buffers)
+        self.plan, self.top = plan, top
         self.rows: Loops = [("i", Expr.of(height))]
         self.left = ZERO
         """Where the piece starts."""
@@ -64,9 +64,7 @@ class _Task(Cloner):
         self.labels = Counter[str]()
         self.at: Indices = ()
         """The loops of the stage being made."""
-        self.results: list[SSAValue] = []
-        """Those of its tensors that later stages read."""
-        self.shared = {t: a for op in plan.stages for t, a in passed_on(op, plan.stages).items()}
+        self.axes = {t: a for op in plan.stages for t, a in passed_on(op, plan.stages).items()}
 
     def _label(self, op: MapOp, role: str) -> str:
         self.labels[name := f"{op.label.data}_{role}"] += 1
@@ -93,16 +91,14 @@ class _Task(Cloner):
             else:
                 self.indices[args[number]] = index
 
-    def _local(self, tensor: SSAValue, at: Indices) -> Indices:
-        shared, long = self.shared[tensor], self.plan.axes.get(tensor)
+    def local(self, tensor: SSAValue, at: Indices) -> Indices:
+        shared, long = self.axes[tensor], self.plan.axes.get(tensor)
         own = [index for n, index in enumerate(at) if n not in shared]
         row = ZERO if shared.row is None else at[shared.row] - self.top
         return row, *(own if long is None else [at[long] - self.left])
 
     def _type(self, tensor: SSAValue) -> TensorType:
-        own = [
-            size for n, size in enumerate(memory_of(tensor).shape) if n not in self.shared[tensor]
-        ]
+        own = [size for n, size in enumerate(memory_of(tensor).shape) if n not in self.axes[tensor]]
         shape = self.rows[0][1], *([Expr.of(PIECE + SKEW)] if tensor in self.plan.axes else own)
         return TensorType(Memory(dtype_of(tensor), shape, None, "UB"))
 
@@ -116,7 +112,7 @@ class _Task(Cloner):
         return kernels.make_map(self.builder, label, loops, [type_], body).outputs[0]
 
     def stage(self, op: MapOp, label: str) -> None:
-        self.results = [tensor for tensor in op.outputs if tensor in self.shared]
+        self.results = [tensor for tensor in op.outputs if tensor in self.axes]
 
         def body(at: Indices) -> None:
             self.at = at
@@ -140,21 +136,10 @@ class _Task(Cloner):
             result = kernels.read(self.builder, sums, self.at)
         self.define(op.results, [result])
 
-    def copy(self, op: Op, fields: dict[str, Any]) -> None:
-        margins = [self.margins[loop] for loop in op.index_operands if loop in self.margins]
-        if isinstance(op, ReadOp) and op.source in self.shared:
-            fields["at"] = self._local(op.source, fields["at"])
-        elif isinstance(op, ReadOp):
-            fields = with_margins(fields | {"fill": Scalar.of(0, dtype_of(op.result))}, margins)
-        if not isinstance(op, WriteOp):
-            return super().copy(op, fields)
-        value, at = self.value(op.value), fields["at"]
-        if op.tensor in self.results:
-            local = self._local(op.tensor, at)
-            self.builder.make(WriteOp, [value], output=self.results.index(op.tensor), at=local)
-        if op.tensor in self.buffers:
-            values = [value, self.buffers[op.tensor]]
-            self.builder.make(kernel.StoreOp, values, [], None, **with_margins({"at": at}, margins))
+    def bounded(self, access: Op, fields: dict[str, Any]) -> dict[str, Any]:
+        fill = {"fill": Scalar.of(0, dtype_of(access.result))} if isinstance(access, ReadOp) else {}
+        loops = (loop for loop in access.index_operands if loop in self.margins)
+        return with_margins(fields | fill, (self.margins[loop] for loop in loops))
 
     def sweep(self, sweep: Sweep) -> None:
         def piece(number: Expr, carried: Values) -> Values:
