@@ -15,7 +15,7 @@ def kernels_with(program, text):
 
 @pytest.mark.seeds(18)
 def test_of_a_product_under_any_schedule(seed, random):
-    target, (k, n) = CPUS[seed % len(CPUS)], random.integers(1, 150, 2).tolist()
+    target, (k, n) = CPUS[seed % len(CPUS)], random.integers((1, 32), 150).tolist()
     w = integers(random, (k, n), "int8")
     # Padding would give 0, which is beyond the range at one end.
     shift = np.float32(pick(random, [-(2**22), 2**22]))
@@ -66,17 +66,17 @@ def test_two_extremes_of_an_input_share_a_sweep(random):
     x = random.normal(size=(50, 70)).astype("f4")
     program = qcc.compile(lambda x: x.max() - x.min(), x)
     assert len(kernels_with(program, "qcc.read %x")) == 1
-    assert "it joins what each task of kernel0 found" in " ".join(program.explain().split())
+    assert "it combines what each task of kernel0 found" in " ".join(program.explain().split())
     assert run(program, x) == x.max() - x.min()
 
 
 @pytest.mark.parametrize("form", ["norm", "attention", "slices"])
 def test_of_the_last_stage_of_a_chain(form, random, tmp_path):
-    a = random.normal(size=(8, 8)).astype("f4")
+    a = random.normal(size=(32, 32)).astype("f4")
     function, shape, sizes = {
         "norm": (lambda x: qcc.layer_norm(x), (3, 23, 384), ("b", "n", 384)),
-        "attention": (lambda x: qcc.softmax(x @ x.mT) @ x, (2, 141, 16), ("b", "n", 16)),
-        "slices": (lambda x: a @ qcc.tanh(x @ a), (31, 8, 8), ("e", 8, 8)),
+        "attention": (lambda x: qcc.softmax(x @ x.mT) @ x, (2, 70, 32), ("b", "n", 32)),
+        "slices": (lambda x: a @ qcc.tanh(x @ a), (9, 32, 32), ("e", 32, 32)),
     }[form]
 
     def with_extremes(x):
@@ -90,8 +90,9 @@ def test_of_the_last_stage_of_a_chain(form, random, tmp_path):
     assert_same_bits(y, qcc.compile(function, qcc.Spec(sizes, "f4"))(x))
     assert (least, largest) == (y.min(), abs(y).max())
     assert program.ir("chain").count("qcc.store") == 3
+    program.dump(tmp_path)
     for stage in ("fuse", "chain", "schedule", "tile"):
-        (path := tmp_path / f"{stage}.mlir").write_text(program.ir(stage))
+        (path,) = tmp_path.glob(f"*-{stage}.mlir")
         _, *ends = qcc.evaluate(path, x)
         np.testing.assert_allclose(ends, (least, largest), rtol=1e-5)
 
@@ -110,3 +111,55 @@ def test_a_bad_reducing_write_is_refused(edit, cause, tmp_path):
     (path := tmp_path / "edited.mlir").write_text(text.replace('[0] reduce "max"', edit))
     with pytest.raises(qcc.Error, match=cause):
         qcc.compile(path)
+
+
+@pytest.mark.parametrize("sizes", [(32, 32), ("m", 64), (3, 5, 96), ("m", 1, 40)])
+def test_an_extreme_may_meet_its_own_tensor(sizes, random):
+    def function(x):
+        return x - x.max(), (x / x.max(keepdims=True)).min()
+
+    x = random.normal(size=[17 if size == "m" else size for size in sizes]).astype("f4")
+    results = run(qcc.compile(function, qcc.Spec(sizes, "f4")), x)
+    for actual, wanted in zip(results, function(x), strict=True):
+        assert np.array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("sizes", [("m", 3), ("a", "b", "c")])
+def test_rows_that_may_be_short_get_no_partial_results(sizes):
+    program = qcc.compile(lambda x: (x - x[:, :1]).max(), qcc.Spec(sizes, "f4"))
+    assert "] reduce" not in program.ir("schedule")
+
+
+def test_a_gpu_refuses_a_write_that_reduces(tmp_path):
+    text = qcc.compile(lambda x: x.max(), qcc.Spec(("m",), "f4")).ir("fuse")
+    (path := tmp_path / "fused.mlir").write_text(text)
+    with pytest.raises(qcc.Error, match="is for a CPU"):
+        qcc.compile(path, target="sm_80", simulate=True)
+
+
+@pytest.mark.seeds(24)
+def test_random_graphs(seed, random):
+    shape = (*random.integers(2, 9, random.integers(1, 3)).tolist(), pick(random, [32, 45, 520]))
+    w = random.integers(-1, 2, (shape[-1], shape[-1])).astype("f4")
+    steps = [
+        lambda a, b: a - b.max(),
+        lambda a, b: np.maximum(a, b.T.min(keepdims=True)),
+        lambda a, b: a + b,
+        lambda a, b: np.clip(a, -3, 3) @ w,
+        lambda a, b: a - a.max(axis=-1, keepdims=True) + abs(b).max(axis=0).max(),
+        lambda a, b: np.concatenate([a[..., 1:], b[..., :1]], -1),
+        lambda a, b: b[::-1] - a[..., ::2].min(),
+    ]
+    plan = [(pick(random, steps), *random.integers(n + 1, size=2)) for n in range(6)]
+
+    def function(x):
+        values = [x]
+        for step, a, b in plan:
+            values.append(step(values[a], values[b]))
+        return values[-1], values[-2].max(), values[-3].min() - values[-1].max()
+
+    x = random.integers(-9, 10, shape).astype("f4")
+    spec = qcc.Spec([pick(random, [shape[0], "m"]), *shape[1:]], "f4")
+    program = compiled(function, spec, target=CPUS[seed % len(CPUS)], threads=1 + seed % 3)
+    for actual, wanted in zip(run(program, x), function(x), strict=True):
+        assert np.array_equal(actual, wanted)

@@ -99,7 +99,7 @@ class LiteralOp(PointwiseOp):
 
 
 class LookupOp(PointwiseOp):
-    """One of 16 numbers, by each index's lowest four bits: `%y = vec.lookup %i [1.0, 2.0, ...]`"""
+    """One of 16 numbers, by each index's lowest four bits: `%y = tile.lookup %i [1.0, 2.0, ...]`"""
 
     SIZE: ClassVar = 16
     table = prop_def(Literals)
@@ -145,7 +145,11 @@ class Family:
         if isinstance(op, ApplyOp):
             expect(op.FUNCTION.name in self.apply, f"{op.name} must be expanded first")
             return self.apply[op.FUNCTION.name]
-        return next(own for own in reversed(self.ops) if own.__base__ is type(op).__base__)
+        if isinstance(op, LiteralOp):
+            return self.literal
+        if isinstance(op, LookupOp) and self.lookup:
+            return self.lookup
+        return self.cast if isinstance(op, CastOp) else self.bitcast
 
 
 def _family(dialect: str, primitives_only: bool = False) -> Family:

@@ -23,7 +23,7 @@ from qcc.passes import kernels
 from qcc.pipeline import Pipeline, position, reached
 
 _ROLES = {
-    kernels.FOLD: "it joins what each task of {} found",
+    kernels.COMBINE: "it combines what each task of {} found",
     kernels.PIECE: "it does the work of {} on one piece of a long row",
     "start": "it starts what {} carries from piece to piece",
 }

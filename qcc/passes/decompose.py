@@ -34,10 +34,8 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     module.remove_unused(function.body.block)
     ops = list(function.walk())
     add_requirements(program, settings)
-    for op in ops if not settings.target.device else ():
-        if isinstance(op, graph.ReduceAxisOp) and (source := extremes.swept(op)):
-            _locate(cast(Operation, (result := extremes.as_kernel(op, source)).owner), op)
-            kernels.replace(op, [result])
+    if not settings.target.device:
+        extremes.decompose(function)
     for op in (op for op in ops if op.parent):
         if isinstance(op, _COMPUTING):
             result = _as_kernel(op)

@@ -26,8 +26,8 @@ SUMS = ("row_sums", "column_sums")
 """The roles of the kernels that `legalize` adds."""
 PIECE = "piece"
 """The role of the stages that take a long row in pieces."""
-FOLD = "fold"
-"""The role of the kernels that fold the partial extremes of another's tasks."""
+COMBINE = "combine"
+"""The role of the kernels that combine the partial extremes of another's tasks."""
 MATRIX_LOOPS = ("batch", "row", "column")
 """After `collapse`, every kernel has these loops."""
 
@@ -267,7 +267,7 @@ def multiplies_for_user(label: str) -> bool:
 
 def role(label: str) -> str:
     """What a kernel does for the one that it is named after. Labels outlast dumps."""
-    known = (*SUMS, PIECE, FOLD, "start", "lhs", "rhs")
+    known = (*SUMS, PIECE, COMBINE, "start", "lhs", "rhs")
     return next((name for name in known if label.rstrip("0123456789").endswith(f"_{name}")), "")
 
 

@@ -11,6 +11,7 @@ from qcc.dialects import kernel
 from qcc.dialects.base import ancestor_in
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp, kernel_of
+from qcc.dialects.types import TensorType, memory_of
 from qcc.passes import kernels
 from qcc.passes.agreement import MAX_CONTRACTIONS, kind_of, sides_of
 from qcc.passes.kernels import Indices
@@ -41,21 +42,26 @@ def merge(first: MapOp, second: MapOp) -> MapOp | None:
 
 
 def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
+    """What the second reads of the first's results, the first must write at the same point."""
     builder = kernels.before(place)
 
     def body(at: Indices) -> None:
+        written: dict[SSAValue, SSAValue] = {}
         for op, skipped in ((first, 0), (second, len(first.outputs))):
             cloner = Cloner(builder, dict(zip(op.block.args, at, strict=True)))
-            cloner.run(inner for inner in op.block.ops if not isinstance(inner, kernel.WriteOp))
+            passed = {read: written[read.source] for read in op.reads if read.source in written}
+            cloner.values = {read.result: value for read, value in passed.items()}
+            cloner.run(inner for inner in op.block.ops if inner.results and inner not in passed)
             for write in op.writes:
                 fields = cloner.fields(write)
                 cloner.copy(write, fields | {"output": fields["output"] + skipped})
+                written[write.tensor] = cloner.value(write.value)
 
     types = (*first.result_types, *second.result_types)
     merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)
     merged.attributes.update({**first.attributes, **second.attributes})
-    kernels.replace(first, merged.outputs[: len(first.outputs)])
     kernels.replace(second, merged.outputs[-len(second.outputs) :])
+    kernels.replace(first, merged.outputs[: len(first.outputs)])
     return merged
 
 
@@ -71,6 +77,36 @@ def merge_into_epilogue(op: MapOp) -> MapOp:
         return op
     op = kernels.rebuild(op, kernels.loops_of(host), lambda at: [ZERO, ZERO, flatten(at, extents)])
     return _merge(host, op, op)
+
+
+def merge_into_producer(op: MapOp, constant: set[Operation]) -> MapOp | None:
+    """Of the kernels that it reads, the one that runs last, if it reads each element of that once.
+    A buffer's stores may come later, so it must read none."""
+    sources = {read.source.owner for read in op.reads} - constant
+    host = op.prev_op
+    while host is not None and host not in sources:
+        host = host.prev_op
+    tensors = all(isinstance(read.source.type, TensorType) for read in op.reads)
+    if not (isinstance(host, MapOp) and is_movable(host) and tensors):
+        return None
+    reads = [read for read in op.reads if read.source.owner is host]
+    writes = [write for write in host.writes if any(r.source is write.tensor for r in reads)]
+    place = writes[0].exprs("at")
+    alike = all(write.exprs("at") == place and not write.reduce for write in writes)
+    if not (alike and len(place) == len(op.loops) and all(map(_reads_own_element, reads))):
+        return None
+
+    def old_indices(at: Indices) -> Indices:
+        return [index.substitute(dict(zip(host.loops, at, strict=True))) for index in place]
+
+    return _merge(host, kernels.rebuild(op, kernels.loops_of(host), old_indices), host)
+
+
+def _reads_own_element(read: ReadOp) -> bool:
+    op = kernel_of(read)
+    loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in op.loops)
+    whole = memory_of(read.source).shape == op.extents.data and read.exprs("at") == loops
+    return whole and read.is_plain and read.parent is op.block
 
 
 def merge_siblings(ops: Iterable[MapOp], constant: set[Operation]) -> None:

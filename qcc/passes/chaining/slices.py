@@ -87,7 +87,7 @@ def _reads_own_slice(op: MapOp, read: ReadOp) -> bool:
     shape, at = memory_of(read.source).shape, read.exprs("at")
     return (
         not read.among
-        and len(at) == len(shape)
+        and len(at) == len(shape) > 0
         and at[0] == Expr.of(op.loops[0])
         and shape[0] == op.extents.data[0]
     )

@@ -1,14 +1,19 @@
-"""Records a schedule on each kernel: the user's options, completed by the cost model."""
+"""Records a schedule on each kernel: the user's options, completed by the cost model.
+
+Only then are the tasks known, so this is also where their partial extremes get room, and a kernel.
+"""
 
 import math
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from qcc.core.errors import InvalidValue
 from qcc.core.expr import Expr, ceildiv, product
 from qcc.core.schedule import EVERY_KERNEL, VARIANTS, Options
 from qcc.dialects import module, tile
+from qcc.dialects.base import expect
 from qcc.dialects.fields import Number, Variants
 from qcc.dialects.kernel import MapOp
 from qcc.passes import extremes, kernels
@@ -23,23 +28,31 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
         if settings.target.device:
             stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
             task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
-    for op in ops:  # it grows
-        problem = Problem.of(op, settings.target, constant)
-        op.properties["schedule"] = Variants(variants := _variants(problem, settings))
-        if op.extremes:
-            ops.append(extremes.split(op, *_partial_shape(op, problem, [o for _, o in variants])))
-    names = [op.label.data for op in ops]
+    _record(ops, constant, settings)
+    added = [extremes.split(op, *_partial_shape(op, settings)) for op in ops if op.extremes]
+    _record(added, constant, settings)
+    names = [op.label.data for op in ops + added]
     for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
         raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
 
 
-def _partial_shape(op: MapOp, problem: Problem, variants: list[Options]) -> tuple[Expr, int]:
-    """A row for each task, with a place for each element of a step."""
-    width = max(math.prod(rules.step(options)) for options in variants)
+def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> None:
+    for op in ops:
+        problem = Problem.of(op, settings.target, constant)
+        op.properties["schedule"] = Variants(_variants(problem, settings))
+
+
+def _partial_shape(op: MapOp, settings: Settings) -> tuple[Expr, int]:
+    """A row for each task, with a place for each element of a piece."""
+    cause = "is for a CPU, since it has a write that reduces; start from the graph instead"
+    expect(not settings.target.device, f"{op.label.data} {cause}")
+    variants: list[Options] = [options for _, options in op.fields()["schedule"]]
+    width = max(math.prod(rules.largest_piece(options)) for options in variants)
     if task := tile.enclosing_kernel(op):
         return product(task.extents.data), width
-    rows, columns = (min(options.block[axis] for options in variants) for axis in (0, 1))
-    return problem.batch * ceildiv(problem.rows, rows) * ceildiv(problem.columns, columns), width
+    batch, *sizes = op.extents.data
+    least = (min(options.block[axis] for options in variants) for axis in (0, 1))
+    return batch * product(map(ceildiv, sizes, least)), width
 
 
 def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options], ...]:

@@ -44,14 +44,14 @@ def check(problem: Problem, variant: str, options: Options) -> None:
         _check_contraction(problem, problem.atom, options)
     if device:
         _check_threads(problem, device, options)
-    piece = step(options)
+    piece = largest_piece(options)
     vectors = (
         math.prod(piece) // math.gcd(piece[1], problem.lanes) // threads(problem, options.warps)
     )
     require(vectors <= MAX_VECTORS, f"a step of {piece} takes more than {MAX_VECTORS} vectors")
 
 
-def step(options: Options) -> tuple[int, ...]:
+def largest_piece(options: Options) -> tuple[int, ...]:
     """The largest shape of results that are computed at once."""
     return max(options.epilogue or options.tile[:2], (1, options.overlap), key=math.prod)
 

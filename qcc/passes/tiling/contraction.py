@@ -31,11 +31,16 @@ from qcc.passes.tiling.factors import Factor, Panel, Step, staged_factor
 from qcc.passes.tiling.interludes import Interludes
 from qcc.passes.tiling.nest import Nest
 from qcc.passes.tiling.shared_factors import shared_factor
-from qcc.passes.tiling.window import D0, D1, Span, Window
+from qcc.passes.tiling.window import D0, D1, ROWS, Span, Window
 from qcc.targets import Atom
 
 
 class ContractionNest(Nest):
+    factors: dict[ContractOp, list[Factor]]
+    spills: dict[ContractOp, SSAValue]
+    epilogue: Epilogue
+    """Only if there are spills."""
+
     @property
     def atom(self) -> Atom:
         return cast(Atom, self.problem.atom)
@@ -116,7 +121,7 @@ class ContractionNest(Nest):
         def row_tile(place: Panel, block: Expr, i: Expr, _: object) -> None:
             self._row_tile(contraction, place, block, i, None)
             if last:
-                self.builder.branch([block + 1 - blocks], lambda: self.epilogue.whole(place, i))
+                self.builder.branch([block + 1 - blocks], lambda: self.epilogue.run(place, i))
 
         def panel(block: Expr, j: Expr, _: object) -> None:
             place = Panel(batch, rows, columns, j)
@@ -140,16 +145,18 @@ class ContractionNest(Nest):
         hide that, the epilogue runs first."""
         contraction, branch = self.op.contractions[-1], self.builder.branch
         (full, width), piece = self.options.tile[:2], self.options.overlap
-        valid, more = self.problem.rows - place.rows.start(i), place.rows.count - i
-        due, heights = [i - 1, block + 1 - self._depth_blocks(contraction)], self._heights()
-        short = heights[1] if heights[1:] else 0
-        alone = short - minimum(valid, more * full)
-        branch([*due, alone], lambda: self.epilogue.whole(place, i - 1))
+        due = [i - 1, block + 1 - self._depth_blocks(contraction)]
+        more = place.rows.count - i
+        rows_left = minimum(self.problem.rows - place.rows.start(i), more * full)  # in this task
+        next_height = [*self._heights(), 0][1]
+        branch([*due, next_height - rows_left], lambda: self.epilogue.run(place, i - 1))
 
         def finish(row: Expr, number: Expr) -> None:
             at, columns = (row, number * piece), self.problem.columns - place.column
             inside = [] if columns.divisor % width == 0 else [columns - at[1] - 1]
-            branch([*due, *inside], lambda: self.epilogue.piece(place, i - 1, at, (1, piece), (0,)))
+            branch(
+                [*due, *inside], lambda: self.epilogue.piece(place, i - 1, at, (1, piece), (ROWS,))
+            )
 
         between = Interludes(full, width // piece, finish)
         branch([more - 1], lambda: self._row_tile(contraction, place, block, i, between))
@@ -201,9 +208,10 @@ class ContractionNest(Nest):
             branch([valid - part.left - 1], lambda: self._sum_and_spill(contraction, part))
 
         simple = height == 1 < unit and not (contraction.group or step.between)
-        shrinks = simple and self.options.edges == "shrink" and self.narrows(half, unit)
+        if not (simple and self.options.edges == "shrink" and self.narrows(half, unit)):
+            return self._sum_and_spill(contraction, step)
         branch(
-            [valid - half - 1] * shrinks,
+            [valid - half - 1],
             lambda: self._sum_and_spill(contraction, step),
             lambda: self.builder.loop("v", Expr.of(half // unit), narrow),
         )

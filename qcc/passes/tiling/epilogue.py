@@ -19,7 +19,7 @@ from qcc.dialects.builder import named
 from qcc.dialects.kernel import ReadOp
 from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.passes.tiling.factors import Panel
-from qcc.passes.tiling.window import D1, exprs_at
+from qcc.passes.tiling.window import COLUMNS, D1, ROWS, exprs_at
 
 if TYPE_CHECKING:
     from qcc.passes.tiling.contraction import ContractionNest
@@ -43,24 +43,26 @@ class Epilogue:
         for value, buffer in zip(tiles, self.terms.values(), strict=True):
             self.nest.store(value, buffer, [D1])
 
-    def whole(self, place: Panel, i: Expr) -> None:
+    def run(self, place: Panel, i: Expr) -> None:
         """Of the panel's tile number i."""
         shape, problem = cast(tuple[int, int], self.nest.options.epilogue), self.nest.problem
         valid = problem.rows - place.rows.start(i), problem.columns - place.column
 
-        def pieces(shape: tuple[int, int], whole: tuple[int, ...]) -> None:
-            known = [Expr.of(self.tile[a]) if a in whole else valid[a] for a in (0, 1)]
+        def pieces(shape: tuple[int, int], full: tuple[int, ...]) -> None:
+            known = [Expr.of(self.tile[a]) if a in full else valid[a] for a in (0, 1)]
             down, across = map(_pieces, known, self.tile, shape)
 
             def column(r: Expr, c: Expr, _: object) -> None:
-                self.piece(place, i, (r * shape[0], c * shape[1]), shape, whole)
+                self.piece(place, i, (r * shape[0], c * shape[1]), shape, full)
 
             loop = self.builder.loop
             loop("r", down, lambda r, _: loop("c", across, partial(column, r)))
 
         if self.nest.narrows(shape[1], problem.lanes):
             narrow = partial(pieces, (shape[0], problem.lanes), ())
-            self.builder.branch([valid[1] - self.tile[1]], partial(pieces, shape, (1,)), narrow)
+            self.builder.branch(
+                [valid[1] - self.tile[1]], partial(pieces, shape, (COLUMNS,)), narrow
+            )
         else:
             pieces(shape, ())
 
@@ -70,14 +72,15 @@ class Epilogue:
         i: Expr,
         at: tuple[Expr, Expr],
         shape: tuple[int, int],
-        whole: tuple[int, ...],
+        full: tuple[int, ...],
     ) -> None:
-        """`at` is within the tile. Along the axes in `whole`, the tile does not overhang."""
+        """`at` is within the tile. Along the axes in `full`, the tile does not overhang."""
         nest, row, column = self.nest, place.rows.start(i) + at[0], place.column + at[1]
-        window = nest.window(place.batch, row, column, shape).reaching(*whole)
+        window = nest.window(place.batch, row, column, shape).reaching(*full)
         if nest.options.lookahead:
             below = partial(self._prefetch, place.batch, row + self.tile[0], column, shape)
-            self.builder.branch([] if 0 in whole else [place.rows.count - i - 2], below)
+            # A tile's rows are known to be full only when another tile follows it.
+            self.builder.branch([] if ROWS in full else [place.rows.count - i - 2], below)
         known = {
             value: nest.load(buffer, [at[1] + D1], window.type(buffer))
             for value, buffer in self.terms.items()

@@ -23,7 +23,7 @@ from qcc.passes.tiling.invariants import invariants
 from qcc.passes.tiling.lookahead import Stretch
 from qcc.passes.tiling.partials import Partials
 from qcc.passes.tiling.reductions import Reductions
-from qcc.passes.tiling.window import D0, D1, Span, Window
+from qcc.passes.tiling.window import COLUMNS, D0, D1, Span, Window
 
 _MOST_PREFETCHED = 1024
 
@@ -32,6 +32,10 @@ Known = Mapping[Any, SSAValue]
 
 
 class Nest:
+    reductions: Reductions
+    partials: Partials
+    """These two belong to the task that is being built."""
+
     def __init__(
         self,
         builder: Builder,
@@ -287,7 +291,7 @@ class PointwiseNest(Nest):
 
         self.builder.branch(
             [valid - width],
-            lambda: self.finish(whole.reaching(1), known),
+            lambda: self.finish(whole.reaching(COLUMNS), known),
             lambda: self.builder.loop("v", ceildiv(valid, lanes), vector),
         )
 

@@ -27,7 +27,7 @@ class Partials:
         for write in nest.op.extremes:
             shape = memory_of(write.tensor).shape
             roomy = len(shape) == 2 and (shape[1].constant or 0) >= math.prod(
-                rules.step(nest.options)
+                rules.largest_piece(nest.options)
             )
             expect(roomy and not nest.problem.target.device, "`schedule` makes room for extremes")
             rows = ONE if shape[0] == tasks else ceildiv(shape[0] - task, tasks)

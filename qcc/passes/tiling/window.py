@@ -10,7 +10,8 @@ from qcc.dialects import tile
 from qcc.dialects.base import LoopValues, Op, index_expr
 from qcc.dialects.types import TileType, dtype_of
 
-D0, D1 = Expr.of(axis(0)), Expr.of(axis(1))
+ROWS, COLUMNS = 0, 1
+D0, D1 = Expr.of(axis(ROWS)), Expr.of(axis(COLUMNS))
 
 
 def exprs_at(op: Op, name: str, indices: LoopValues) -> tuple[Expr, ...]:
