@@ -132,6 +132,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
     lanes = problem.lanes
     columns = estimate(problem.columns, unknown=2**30)
     step = lanes * _VECTORS_IN_FLIGHT
+    if problem.only_extremes and problem.work <= _VECTORS_IN_FLIGHT and columns >= 64 * step:
+        step *= 4  # each step waits for the partial results that the last one stored
     best = 1, 1 if problem.sweeps else min(step, power_of_two(columns))
     if problem.transposes and not problem.sweeps:  # a square that is transposed in registers
         best = min(16 // problem.widest, power_of_two(estimate(problem.rows))), min(lanes, best[1])

@@ -69,6 +69,9 @@ class Problem:
     sweeps: bool
     """Whether a reduction is best vectorized along its own axis, one result at a time."""
 
+    only_extremes: bool
+    """Whether all of its writes reduce."""
+
     work: int
     """Roughly how many instructions a vector of the epilogue takes."""
     threads: int | None
@@ -134,6 +137,7 @@ class Problem:
             narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
             transposes=any(_runs_down(op, read) for read in op.reads),
             sweeps=not atom and any(map(runs_along_itself, op.block.ops)),
+            only_extremes=op.extremes == op.writes,
             work=sum(map(_instructions, op.block.ops)),
             threads=task.thread_count if task else None,
             prologue=(loads, sum(map(_instructions, prologue)) - loads),
