@@ -180,9 +180,12 @@ def test_the_poisson_problem_converges_exponentially():
     assert errors[0] > 30 * errors[1] > 900 * errors[2]
 
 
-def test_a_hoisted_factor_is_computed_in_the_epilogue_before_it(random):
-    arrays = arguments(sem.cdtp, 6, random)
-    program = program_for(sem.cdtp, arrays, "avx2")
+@pytest.mark.parametrize(
+    "target, lx, results", [("avx2", 6, 3), ("avx2", 4, 2), ("avx512", 8, 2), ("avx512", 16, 3)]
+)
+def test_factors_are_computed_in_the_stage_before_them(target, lx, results, random):
+    """The right one only if one tile of whole vectors would not hold it."""
+    program = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), target)
     stages = program.ir("hoist-operands").split("qcc.map")[1:]
     assert [stage.count("qcc.contract") for stage in stages] == [1, 2]
-    assert stages[0].count("qcc.write") == 2
+    assert stages[0].count("qcc.write") == results

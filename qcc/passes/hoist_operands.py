@@ -5,7 +5,8 @@ a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A
 kernel is then folded. Of weights that are converted, only the narrow values are hoisted.
 
 A run-time right factor stays on a CPU, and `tile` stages it in blocks. On a GPU it stays if
-hoisting would widen it, and so do the factors in a stage of a task.
+hoisting would widen it, and so do the factors in a stage of a task. In a CPU's task, the stage
+before computes a hoisted factor if it can, and a tiny right factor moves only then.
 """
 
 from typing import cast
@@ -22,6 +23,7 @@ from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
+from qcc.passes.agreement import TINY
 from qcc.passes.collapse import collapse_kernel
 from qcc.passes.kernels import Indices
 from qcc.passes.merging import merge_into_epilogue
@@ -32,12 +34,14 @@ from qcc.targets import Target
 def hoist_operands(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     for op in kernels.running(program):
-        hoisted: dict[object, SSAValue] = {}
+        hoisted: dict[object, ReadOp] = {}
         for contraction in op.contractions:
             expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
             for side in (0, 1):
                 if value := _to_hoist(contraction, side, constant, settings.target):
                     _hoist(op, contraction, side, value, hoisted, settings.target)
+                elif side and _is_wasteful(op, contraction, settings.target):
+                    _move_to_stage_before(op, contraction)
             if contraction.group and not settings.target.device:
                 for inner in list(contraction.group.block.ops):
                     if isinstance(inner, ReadOp) and inner.source.owner in constant:
@@ -95,7 +99,7 @@ def _hoist(
     contraction: ContractOp,
     side: int,
     value: SSAValue,
-    hoisted: dict[object, SSAValue],
+    hoisted: dict[object, ReadOp],
     target: Target,
 ) -> None:
     role, own, loops = ("lhs", "rhs")[side], 1 + side, kernels.loops_needed(op, value)
@@ -108,23 +112,55 @@ def _hoist(
         return kernels.recompute(builder, value, {**indices, **contraction.at_position(at[2])})
 
     key = side, contraction.length, contraction.depth, _fingerprint(contraction, value)
-    if key not in hoisted:
+    if key in hoisted:  # through its read, since a merge replaces the tensor
+        tensor = hoisted[key].source
+    else:
         new_loops = [loops[0], loops[own], ("k", contraction.depth)]
         tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element, "L0A")
         if task and not side and target.atom(contraction.fields()["atom"]).shape[2] == 1:
             # It needs no padding, and its rows may be too short for vectors.
             tensor = merge_into_epilogue(collapse_kernel(cast(MapOp, tensor.owner))).outputs[-1]
-        hoisted[key] = named(tensor, role)
     outer = kernels.subscripts(op, loops)
     end = cast(Operation, contraction.block.last_op)
     cloner = Cloner(kernels.before(end))
-    cloner.values[value] = kernels.read(
-        cloner.builder, hoisted[key], (outer[0], outer[own], contraction.position)
-    )
+    at = outer[0], outer[own], contraction.position
+    cloner.values[value] = kernels.read(cloner.builder, named(tensor, role), at)
+    hoisted[key] = cast(ReadOp, cloner.values[value].owner)
     # The other factor may share ops with this one, so what follows the value is built anew.
     after = kernel.computing([contraction.factors[side]])
     cloner.run(inner for inner in after if inner is not value.owner)
     end.operands[side] = cloner.value(contraction.factors[side])
+
+
+def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
+    """Whether a tiny stage would compute its right factor in vectors that are part empty, or again
+    for each tile of rows."""
+    atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.extents.data
+    tiny = all((size.constant or TINY + 1) <= TINY for size in (rows, columns, contraction.depth))
+    if target.device or not (op.is_stage and tiny and atom.shape[2] == 1) or contraction.group:
+        return False
+    vectors, rest = divmod(columns.at({}), atom.shape[1])
+    one_tile = rows.at({}) * vectors * len(op.contractions) <= target.registers // 2
+    return not kernels.plain_read(contraction.factors[1]) and (rest > 0 or not one_tile)
+
+
+def _move_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
+    """The right factor keeps its order, [batch, depth, column]. A stage of its own would lose."""
+    factor, builder, (batch, _, column) = contraction.factors[1], kernels.before(op), op.block.args
+    needed = kernels.loops_needed(op, factor)
+
+    def element(at: Indices) -> SSAValue:
+        indices = {batch: at[0], **contraction.at_position(at[1]), column: at[2]}
+        return kernels.recompute(builder, factor, indices)
+
+    loops = [needed[0], ("k", contraction.depth), needed[2]]
+    tensor = kernels.make_tensor(builder, kernels.label(op, "rhs"), loops, element)
+    sweep = collapse_kernel(cast(MapOp, tensor.owner))
+    if (host := merge_into_epilogue(sweep)) is sweep:
+        return kernels.erase(sweep)
+    outer, end = kernels.subscripts(op, needed), cast(Operation, contraction.block.last_op)
+    at = outer[0], contraction.position, outer[2]
+    end.operands[1] = kernels.read(kernels.before(end), named(host.outputs[-1], "rhs"), at)
 
 
 def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:

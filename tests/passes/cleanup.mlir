@@ -46,3 +46,33 @@ builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
 // CHECK-NEXT: %c =
 // CHECK-NEXT: vec.store %c to %z[0]
 // CHECK-NEXT: %b =
+
+// -----
+
+// A result that needs no product is stored among the products, and shares their loads. One whose
+// buffer is also read stays behind.
+builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
+  func.func @f(%x: !tile.buffer<f32[24]>, %y: !tile.buffer<f32[8]>, %z: !tile.buffer<f32[8]>, %w: !tile.buffer<f32[8]>) attributes {qcc.inputs = ["x"]} {
+    tile.parallel "kernel0" (%task in 1) {
+      %a = vec.load %x[0] : vector<8xf32>
+      %b = vec.load %x[8] : vector<8xf32>
+      %old = vec.load %w[0] : vector<8xf32>
+      %first = vec.mma %a, %a, %a atom "fma.f32" : vector<8xf32>
+      %second = vec.mma %b, %b, %first atom "fma.f32" : vector<8xf32>
+      %third = vec.mma %old, %old, %second atom "fma.f32" : vector<8xf32>
+      %again = vec.load %x[8] : vector<8xf32>
+      %side = vec.neg %again : vector<8xf32>
+      vec.store %third to %y[0]
+      vec.store %side to %z[0]
+      vec.store %a to %w[0]
+    }
+    func.return
+  }
+}
+// CHECK:      %first =
+// CHECK-NEXT: %b =
+// CHECK-NEXT: %side = vec.neg %b
+// CHECK-NEXT: vec.store %side
+// CHECK-NEXT: %second =
+// CHECK:      %third =
+// CHECK:      vec.store %a to %w

@@ -1,4 +1,4 @@
-"""Removes dead code, and moves each load down to its first use.
+"""Removes dead code, and orders the rest: above all, each load moves down to its first use.
 
 Unrolling loads whole tiles before it computes on them, which would need far more registers than
 there are. The schedulers of LLVM and ptxas mostly keep the order that they are given.
@@ -9,14 +9,13 @@ from itertools import combinations, count, groupby, starmap
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation
 
-from qcc.core.expr import at_most
-from qcc.core.memory import GLOBAL
 from qcc.dialects import module, vec
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
-from qcc.dialects.types import memory_of
 from qcc.passes import kernels
+from qcc.passes.cleanup.overlap import may_overlap
+from qcc.passes.cleanup.side_results import weave
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
@@ -24,11 +23,12 @@ _LOADS = vec.LoadOp | vec.LoadMatricesOp
 
 
 def cleanup(program: ModuleOp, settings: Settings) -> None:
+    target = settings.target
     for function in module.bodies(program):
         module.remove_unused(function.body.block)
         for block in list(function.body.block.walk_blocks()):
             _interleave_stores(block)
-            _sink(block, settings.target.device is not None or _is_crowded(block, settings.target))
+            _sink(block, bool(target.device) or weave(block) or _is_crowded(block, target))
             _spread_prefetches(block)
 
 
@@ -44,21 +44,11 @@ def _interleave_stores(block: Block) -> None:
     for is_store, group in groupby(list(block.ops), lambda op: isinstance(op, vec.StoreOp)):
         stores = cast(list[vec.StoreOp], list(group)) if is_store else []
         buffers = {op.buffer: count() for op in stores}
-        if len(buffers) > 1 and not any(starmap(_may_overlap, combinations(buffers, 2))):
+        if len(buffers) > 1 and not any(starmap(may_overlap, combinations(buffers, 2))):
             following = stores[-1].next_op
             for op in sorted(stores, key=lambda op: next(buffers[op.buffer])):
                 op.detach()
                 block.insert_op_before(op, following) if following else block.add_op(op)
-
-
-def _may_overlap(first: SSAValue, second: SSAValue) -> bool:
-    """The global buffers of one kernel are all alive, and so apart, which its function promises."""
-    if first is second or GLOBAL in (memory_of(first).location, memory_of(second).location):
-        return first is second
-    if not isinstance(first.owner, vec.PlaceOp) or not isinstance(second.owner, vec.PlaceOp):
-        return True
-    a, b = first.owner.offset.data[0], second.owner.offset.data[0]
-    return not (at_most(a + memory_of(first).bytes, b) or at_most(b + memory_of(second).bytes, a))
 
 
 def _spread_prefetches(block: Block) -> None:
@@ -86,7 +76,7 @@ def _stops(effect: Operation, op: Operation) -> bool:
     """Whether `op` must stay before an op that has no result."""
     if not isinstance(effect, vec.StoreOp):
         return not isinstance(effect, vec.PrefetchOp)
-    return isinstance(op, _LOADS) and _may_overlap(effect.buffer, op.buffer)
+    return isinstance(op, _LOADS) and may_overlap(effect.buffer, op.buffer)
 
 
 def _sink(block: Block, arithmetic: bool) -> None:
