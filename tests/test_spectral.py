@@ -151,6 +151,28 @@ def test_tiny_products_along_rows_and_columns_share_a_kernel(seed, random):
     assert np.array_equal(run(program, u, a, b), (2 * u @ b) * u - a @ (u + 1))
 
 
+@pytest.mark.seeds(9)
+def test_factors_with_common_work_are_woven_into_the_stage_before(seed, random):
+    """Each axis has a size of its own, and the matrices need not be square."""
+    dtype, sizes = ["f4", "f8"][seed % 2], random.integers(2, 13, 3).tolist()
+    lengths = sizes if seed % 3 else random.integers(2, 13, 3).tolist()
+
+    def draw(*shape):
+        return random.integers(-4, 5, shape).astype(dtype)
+
+    def function(x, y, w, a, b, c, einsum=qcc.einsum):
+        v, (k, j, i) = x * w, map(slice, sizes)
+        total = einsum("li,ekjl->ekji", a, (v * y)[:, k, j])
+        total = total - einsum("lj,ekli->ekji", b, (v + y)[:, k, :, i])
+        return total + einsum("lk,elji->ekji", c, v[:, :, j, i])
+
+    depths = np.maximum(sizes, lengths).tolist()
+    arrays = [draw(3, *depths), draw(3, *depths), draw(*depths)]
+    arrays += [draw(depths[axis], sizes[axis]) for axis in (2, 1, 0)]
+    program = program_for(function, dict(enumerate(arrays)), CPUS[seed % len(CPUS)])
+    assert np.array_equal(run(program, *arrays), function(*arrays, einsum=np.einsum))
+
+
 def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), "avx512")
     assert program.ir("fuse").count('qcc.map "kernel') == 4
