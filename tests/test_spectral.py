@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -184,7 +183,16 @@ def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     assert "ppp" not in steps
     assert all("p" in loop for loop in steps.split("|") if "f" in loop)
     fetched = re.findall(r"tile.prefetch %(\w+)", program.ir("tile"))
-    assert Counter(fetched) == dict.fromkeys("u h1 g11 g22 g33 g12 g13 g23 out".split(), 4)
+    assert sorted(fetched) == sorted("u h1 g11 g22 g33 g12 g13 g23 out".split())
+
+
+@pytest.mark.parametrize("size", [300, 30000])
+def test_a_corner_of_a_large_slice_is_not_worth_many_prefetches(size, random):
+    a = random.normal(size=(4, 4))
+    spec = qcc.Spec(("e", size, size), "f8")
+    program = compiled(lambda x: a @ (x[:, :4, :4] @ a), spec, target="avx512")
+    assert "kernel0_chain" in program.assembly
+    assert program.assembly.count("prefetcht1") < 300
 
 
 def test_refusals_name_the_argument(random):

@@ -3,7 +3,7 @@ between which memory would be idle."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, zip_longest
 from typing import cast
 
 from xdsl.ir import SSAValue
@@ -20,6 +20,9 @@ from qcc.passes.scheduling.problem import Problem, estimate
 
 _SLICES_AHEAD = 2
 """What a task's last stage asks for would arrive too late for the next task's first."""
+_PIECE = 4096
+"""Bytes. A stage fetches a few such pieces, since a bit of every tensor would take more pointers
+than there are registers."""
 _LONGEST_ROW = 2048
 """Bytes. The hardware follows longer ones by itself."""
 
@@ -38,11 +41,12 @@ class Stretch:
     def bytes(self) -> int:
         return self.count * memory_of(self.tensor).dtype.itemsize
 
-    def part(self, start: float, end: float, line: int) -> "Stretch":
-        """Between two fractions of it, in whole cache lines."""
+    def pieces(self, line: int) -> list["Stretch"]:
+        """Equal ones, in whole cache lines."""
         step = line // memory_of(self.tensor).dtype.itemsize
-        first, last = (round(f * -(-self.count // step)) * step for f in (start, end))
-        return Stretch(self.tensor, self.start + first, last - first)
+        size = step * -(-self.count // (step * -(-self.bytes // _PIECE)))
+        starts = range(0, self.count, size)
+        return [Stretch(self.tensor, self.start + n, min(size, self.count - n)) for n in starts]
 
 
 Shares = dict[MapOp, list[Stretch]]
@@ -68,6 +72,7 @@ def _accesses(stages: Mapping[MapOp, Problem]) -> list[Access]:
 def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
     """Where tensors are cut into one slice for each task, all stages fetch at an even pace."""
     (number,), slices = task.loops, dict[Stretch, None]()
+    caches = next(iter(stages.values())).target.caches
     for access in _accesses(stages):
         memory = memory_of(tensor := access.tensor)
         step = memory.offset(access.exprs("at")).stride(number)
@@ -75,12 +80,11 @@ def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
             if memory.elements == cast(Expr, number.extent) * count:
                 slices[Stretch(tensor, (Expr.of(number) + _SLICES_AHEAD) * count, count)] = None
     ends = [0, *accumulate(estimate(cpu_model.work(problem)) for problem in stages.values())]
-    found: Shares = {}
-    for (op, problem), (start, end) in zip(stages.items(), pairwise(ends), strict=True):
-        line = problem.target.caches.line
-        if parts := [s.part(start / ends[-1], end / ends[-1], line) for s in slices]:
-            found[op] = [part for part in parts if part.count]
-    return found
+    rounds = zip_longest(*(s.pieces(caches.line) for s in slices if s.bytes <= caches.l2))
+    pieces = list(filter(None, chain(*rounds)))
+    cuts = pairwise(round(len(pieces) * end / ends[-1]) for end in ends)
+    shares = (pieces[first:last] for first, last in cuts)
+    return dict(zip(stages, shares, strict=True)) if pieces else {}
 
 
 def _of_rows(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:

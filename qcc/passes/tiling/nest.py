@@ -25,7 +25,8 @@ from qcc.passes.tiling.partials import Partials
 from qcc.passes.tiling.reductions import Reductions
 from qcc.passes.tiling.window import COLUMNS, D0, D1, Span, Window
 
-_MOST_PREFETCHED = 1024
+_MOST_PREFETCHED = 8192
+"""Bytes, in one step. Each cache line is an instruction."""
 
 Known = Mapping[Any, SSAValue]
 """The tiles of some of a kernel's scalars."""
@@ -117,11 +118,12 @@ class Nest:
 
     def _fetch(self, ahead: Sequence[Stretch], step: Expr, steps: int) -> None:
         """One step's share of each stretch."""
+        left = _MOST_PREFETCHED
         for stretch in ahead:
             share, item = -(-stretch.count // steps), memory_of(stretch.tensor).dtype.itemsize
-            size = min(share * item, _MOST_PREFETCHED)
             at = stretch.start + step * share
-            self.prefetch(self.buffer(stretch.tensor), [at], size, level=2)
+            if (left := left - max(share * item, self.problem.target.caches.line)) >= 0:
+                self.prefetch(self.buffer(stretch.tensor), [at], share * item, level=2)
 
     def fetch_rows(self, number: Expr) -> None:
         """One tile of rows' share of the next task's rows."""
