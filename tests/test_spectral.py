@@ -186,13 +186,23 @@ def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     assert sorted(fetched) == sorted("u h1 g11 g22 g33 g12 g13 g23 out".split())
 
 
-@pytest.mark.parametrize("size", [300, 30000])
-def test_a_corner_of_a_large_slice_is_not_worth_many_prefetches(size, random):
+def prefetched(function, size):
+    program = compiled(function, qcc.Spec(("e", size, size), "f8"), target="avx512")
+    return re.findall(r"tile.prefetch %(x|out)\b", program.ir("tile"))
+
+
+@pytest.mark.parametrize("size", [8, 100, 30000])
+def test_a_slice_is_not_fetched_for_the_sake_of_a_corner(size, random):
     a = random.normal(size=(4, 4))
-    spec = qcc.Spec(("e", size, size), "f8")
-    program = compiled(lambda x: a @ (x[:, :4, :4] @ a), spec, target="avx512")
-    assert "kernel0_chain" in program.assembly
-    assert program.assembly.count("prefetcht1") < 300
+    assert set(prefetched(lambda x: a @ (x[:, :4, :4] @ a), size)) == {"out"}
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_few_tensors_and_few_steps_still_share_the_fetching(size, random):
+    a = random.normal(size=(size, size))
+    names = prefetched(lambda x: a @ ((a @ (x @ a)) @ a), size)
+    assert set(names) == {"x", "out"}
+    assert len(names) >= 4
 
 
 def test_refusals_name_the_argument(random):

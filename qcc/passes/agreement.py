@@ -1,10 +1,12 @@
 """When contractions can share a kernel: they need one atom, and the same rows and columns."""
 
+from collections.abc import Iterable
 from itertools import takewhile
 
 from xdsl.ir import Operation
 
 from qcc.core.dtypes import I32
+from qcc.core.expr import Expr
 from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, MapOp, kernel_of
 from qcc.dialects.types import dtype_of
@@ -31,8 +33,11 @@ def is_tiny(op: MapOp, target: Target) -> bool:
     """Whether it is a batch of float products, each small enough for a CPU to unroll."""
     sizes = [*op.extents.data[1:], *(contraction.depth for contraction in op.contractions)]
     floats = any(dtype_of(contraction.result) != I32 for contraction in op.contractions)
-    small = all((size.constant or TINY + 1) <= TINY for size in sizes)
-    return floats and small and len(op.loops) > 2 and not target.device
+    return floats and are_tiny(sizes) and len(op.loops) > 2 and not target.device
+
+
+def are_tiny(sizes: Iterable[Expr]) -> bool:
+    return all(size.constant in range(1, TINY + 1) for size in sizes)
 
 
 def agree(op: MapOp, sides: list[Sides], tiny: bool) -> bool:

@@ -5,8 +5,10 @@ a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A
 kernel is then folded. Of weights that are converted, only the narrow values are hoisted.
 
 A run-time right factor stays on a CPU, and `tile` stages it in blocks. On a GPU it stays if
-hoisting would widen it, and so do the factors in a stage of a task. In a CPU's task, the stage
-before computes a hoisted factor if it can, and a tiny right factor moves only then.
+hoisting would widen it, and so do the factors in a stage of a task.
+
+In a CPU's task, a hoisted factor joins the products of the stage before, if it can. A tiny stage's
+right factor is hoisted only where it can.
 """
 
 from typing import cast
@@ -14,7 +16,7 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.core.expr import Expr
+from qcc.core.expr import Expr, product
 from qcc.dialects import kernel, module, tile
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
@@ -23,10 +25,10 @@ from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes import kernels
-from qcc.passes.agreement import TINY
+from qcc.passes.agreement import are_tiny
 from qcc.passes.collapse import collapse_kernel
 from qcc.passes.kernels import Indices
-from qcc.passes.merging import merge_into_epilogue
+from qcc.passes.merging import follows_products, merge_into_epilogue
 from qcc.passes.settings import Settings
 from qcc.targets import Target
 
@@ -41,7 +43,7 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                 if value := _to_hoist(contraction, side, constant, settings.target):
                     _hoist(op, contraction, side, value, hoisted, settings.target)
                 elif side and _is_wasteful(op, contraction, settings.target):
-                    _move_to_stage_before(op, contraction)
+                    _offer_to_stage_before(op, contraction)
             if contraction.group and not settings.target.device:
                 for inner in list(contraction.group.block.ops):
                     if isinstance(inner, ReadOp) and inner.source.owner in constant:
@@ -134,30 +136,34 @@ def _hoist(
 
 def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
     """Whether a tiny stage would compute its right factor in vectors that are part empty, or again
-    for each tile of rows."""
+    for each tile of rows. There is no schedule yet, so the sums get half of the registers."""
     atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.extents.data
-    tiny = all((size.constant or TINY + 1) <= TINY for size in (rows, columns, contraction.depth))
-    if target.device or not (op.is_stage and tiny and atom.shape[2] == 1) or contraction.group:
+    tiny = op.is_stage and are_tiny((rows, columns, contraction.depth)) and atom.shape[2] == 1
+    if target.device or not tiny or contraction.group:
         return False
     vectors, rest = divmod(columns.at({}), atom.shape[1])
     one_tile = rows.at({}) * vectors * len(op.contractions) <= target.registers // 2
     return not kernels.plain_read(contraction.factors[1]) and (rest > 0 or not one_tile)
 
 
-def _move_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
-    """The right factor keeps its order, [batch, depth, column]. A stage of its own would lose."""
+def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
+    """The right factor moves only if that stage takes it: in a stage of its own, the stores would
+    cost more than is saved. It keeps its order, [batch, depth, column]."""
     factor, builder, (batch, _, column) = contraction.factors[1], kernels.before(op), op.block.args
     needed = kernels.loops_needed(op, factor)
+    loops = [needed[0], ("k", contraction.depth), needed[2]]
+    if not follows_products(op, product(size for _, size in loops), kernel.reads_of(factor)):
+        return
 
     def element(at: Indices) -> SSAValue:
         indices = {batch: at[0], **contraction.at_position(at[1]), column: at[2]}
         return kernels.recompute(builder, factor, indices)
 
-    loops = [needed[0], ("k", contraction.depth), needed[2]]
     tensor = kernels.make_tensor(builder, kernels.label(op, "rhs"), loops, element)
     sweep = collapse_kernel(cast(MapOp, tensor.owner))
-    if (host := merge_into_epilogue(sweep)) is sweep:
-        return kernels.erase(sweep)
+    if (host := merge_into_epilogue(sweep)) is sweep:  # it is not flat
+        kernels.erase(sweep)
+        return
     outer, end = kernels.subscripts(op, needed), cast(Operation, contraction.block.last_op)
     at = outer[0], contraction.position, outer[2]
     end.operands[1] = kernels.read(kernels.before(end), named(host.outputs[-1], "rhs"), at)

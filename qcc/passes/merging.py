@@ -65,16 +65,22 @@ def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
     return merged
 
 
-def merge_into_epilogue(op: MapOp) -> MapOp:
-    """Alone, a flat sweep waits for its loads. If the products just before it have as many results,
-    it joins them, and they hide the wait."""
-    host, count = op.prev_op, op.extents.data[-1]
+def follows_products(op: MapOp, count: Expr, reads: Iterable[ReadOp]) -> bool:
+    """Whether the kernel just before it could also compute so many elements from these reads: it
+    has products with as many results, and makes nothing that is read."""
+    host = op.prev_op
     if not (isinstance(host, MapOp) and host.contractions and is_movable(host)):
+        return False
+    return product(host.extents.data) == count and all(r.source.owner is not host for r in reads)
+
+
+def merge_into_epilogue(op: MapOp) -> MapOp:
+    """Alone, a flat sweep waits for its loads. If it can, it joins the products just before it, and
+    they hide the wait."""
+    host, count = cast(MapOp, op.prev_op), op.extents.data[-1]
+    if product(op.extents.data) != count or not follows_products(op, count, op.reads):
         return op
     extents = host.extents.data
-    fits = product(op.extents.data) == count == product(extents)
-    if not fits or any(read.source.owner is host for read in op.reads):
-        return op
     op = kernels.rebuild(op, kernels.loops_of(host), lambda at: [ZERO, ZERO, flatten(at, extents)])
     return _merge(host, op, op)
 

@@ -28,7 +28,11 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
         module.remove_unused(function.body.block)
         for block in list(function.body.block.walk_blocks()):
             _interleave_stores(block)
-            _sink(block, bool(target.device) or weave(block) or _is_crowded(block, target))
+            if target.device:
+                _sink(block, arithmetic=True)
+            else:
+                woven = weave(block)  # what a woven result shares must follow it down
+                _sink(block, arithmetic=woven or _is_crowded(block, target))
             _spread_prefetches(block)
 
 

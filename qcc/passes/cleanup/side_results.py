@@ -2,6 +2,9 @@
 
 After the last product, their stores would come in one burst, with the multipliers idle. Among the
 products they are hidden, and what they have in common with a factor is computed once.
+
+It works on runs of straight code that end in stores. No store comes between a run's loads, so they
+may be shared and moved. A run defines no index either, so subscripts hold anywhere in it.
 """
 
 from collections.abc import Container, Iterator
@@ -11,11 +14,11 @@ from typing import cast
 from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.dialects import vec
-from qcc.dialects.pointwise import PointwiseOp
+from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.passes import kernels
 from qcc.passes.cleanup.overlap import may_overlap
 
-_PLAIN = vec.LoadOp | vec.ShuffleOp | vec.MaskOp | PointwiseOp
+_MOVABLE = vec.LoadOp | vec.ShuffleOp | vec.MaskOp | PointwiseOp
 
 
 def weave(block: Block) -> bool:
@@ -39,7 +42,7 @@ def _runs(block: Block) -> Iterator[tuple[list[Operation], list[vec.StoreOp]]]:
             continue
         ops = []
         for op in group:
-            if isinstance(op, _PLAIN | vec.MmaOp | vec.PrefetchOp):
+            if isinstance(op, _MOVABLE | vec.MmaOp | vec.PrefetchOp):
                 ops.append(op)
             else:
                 ops = []
@@ -59,18 +62,19 @@ def _side_stores(ops: list[Operation], stores: list[vec.StoreOp]) -> list[vec.St
 
 
 def _needs(op: Operation, known: Container[object] = ()) -> set[Operation]:
-    """The plain ops of its block that an op depends on, other than through `known` ones."""
+    """The movable ops of its block that an op depends on, other than through `known` ones."""
     found, pending = set[Operation](), [op]
     while pending:
         for source in (value.owner for value in pending.pop().operands):
-            plain = isinstance(source, _PLAIN) and source.parent is op.parent
-            if plain and source not in found and source not in known:
+            movable = isinstance(source, _MOVABLE) and source.parent is op.parent
+            if movable and source not in found and source not in known:
                 found.add(cast(Operation, source))
                 pending.append(cast(Operation, source))
     return found
 
 
 def _share_repeats(ops: list[Operation], among: set[Operation]) -> list[Operation]:
+    """Replaces those `among` the ops that repeat an earlier one, and returns what is left."""
     seen: dict[object, Operation] = {}
     for op in ops:
         key = op.name, *op.operands, *op.result_types, *op.properties.items()
@@ -88,7 +92,8 @@ def _places(products: list[vec.MmaOp], stores: list[vec.StoreOp]) -> dict[Operat
     reached: dict[SSAValue, int] = {}
     places: dict[Operation, Operation] = {}
     for number, store in enumerate(stores):
-        shared = (first_use[op] for op in _needs(store) if op in first_use and op.operands)
+        own = (op for op in _needs(store) if not isinstance(op, LiteralOp))
+        shared = (first_use[op] for op in own if op in first_use)
         wanted = max(shared, default=number * len(products) // len(stores))
         reached[store.buffer] = max(wanted, reached.get(store.buffer, 0))
         places[store] = products[reached[store.buffer]]
@@ -96,7 +101,8 @@ def _places(products: list[vec.MmaOp], stores: list[vec.StoreOp]) -> dict[Operat
 
 
 def _move_up(ops: list[Operation], places: dict[Operation, Operation]) -> None:
-    """Each store takes along whatever it needs that comes after its place."""
+    """Each store takes along whatever it needs that comes after its place. Places are taken in
+    order, so nothing moves twice."""
     order = {op: position for position, op in enumerate(ops)}
     for store, place in sorted(places.items(), key=lambda item: order[item[1]]):
         later = [op for op in _needs(store) if order.get(op, 0) > order[place]]

@@ -1,14 +1,16 @@
 """What a task fetches for a later one. It reads and writes its share of the tensors in bursts,
 between which memory would be idle."""
 
+import math
+from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, pairwise, zip_longest
+from itertools import accumulate, chain, zip_longest
 from typing import cast
 
 from xdsl.ir import SSAValue
 
-from qcc.core.expr import ONE, ZERO, Expr, Var
+from qcc.core.expr import ONE, ZERO, Expr, Var, product
 from qcc.core.memory import GLOBAL
 from qcc.dialects.base import index_expr
 from qcc.dialects.kernel import Access, LoopsOp, MapOp, kernel_of
@@ -41,10 +43,10 @@ class Stretch:
     def bytes(self) -> int:
         return self.count * memory_of(self.tensor).dtype.itemsize
 
-    def pieces(self, line: int) -> list["Stretch"]:
-        """Equal ones, in whole cache lines."""
+    def pieces(self, most: int, line: int) -> list["Stretch"]:
+        """As few as have about `most` bytes at most, in whole cache lines."""
         step = line // memory_of(self.tensor).dtype.itemsize
-        size = step * -(-self.count // (step * -(-self.bytes // _PIECE)))
+        size = step * math.ceil(self.count / math.ceil(self.bytes / most) / step)
         starts = range(0, self.count, size)
         return [Stretch(self.tensor, self.start + n, min(size, self.count - n)) for n in starts]
 
@@ -70,21 +72,38 @@ def _accesses(stages: Mapping[MapOp, Problem]) -> list[Access]:
 
 
 def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
-    """Where tensors are cut into one slice for each task, all stages fetch at an even pace."""
-    (number,), slices = task.loops, dict[Stretch, None]()
+    """Where tensors are cut into one slice for each task, the stages take pieces of a later task's,
+    in proportion to their work."""
     caches = next(iter(stages.values())).target.caches
-    for access in _accesses(stages):
-        memory = memory_of(tensor := access.tensor)
-        step = memory.offset(access.exprs("at")).stride(number)
-        if step is not None and (count := step.constant):
-            if memory.elements == cast(Expr, number.extent) * count:
-                slices[Stretch(tensor, (Expr.of(number) + _SLICES_AHEAD) * count, count)] = None
-    ends = [0, *accumulate(estimate(cpu_model.work(problem)) for problem in stages.values())]
-    rounds = zip_longest(*(s.pieces(caches.line) for s in slices if s.bytes <= caches.l2))
-    pieces = list(filter(None, chain(*rounds)))
-    cuts = pairwise(round(len(pieces) * end / ends[-1]) for end in ends)
-    shares = (pieces[first:last] for first, last in cuts)
-    return dict(zip(stages, shares, strict=True)) if pieces else {}
+    found = dict.fromkeys(_later_slice(task, access) for access in _accesses(stages))
+    slices = [s for s in found if s and _SLICES_AHEAD * s.bytes <= caches.l2]  # else it is evicted
+    total, done = sum(s.bytes for s in slices), 0
+    most = min(_PIECE, math.ceil(total / (2 * len(stages))))
+    ends = list(accumulate(estimate(cpu_model.work(problem)) for problem in stages.values()))
+    shares: Shares = {}
+    for piece in filter(None, chain(*zip_longest(*(s.pieces(most, caches.line) for s in slices)))):
+        number = bisect(ends, ends[-1] * (done + piece.bytes / 2) / total)
+        shares.setdefault(list(stages)[number], []).append(piece)
+        done += piece.bytes
+    return shares
+
+
+def _later_slice(task: ParallelOp, access: Access) -> Stretch | None:
+    """If the access touches at least half of each slice."""
+    (number,), memory = task.loops, memory_of(access.tensor)
+    offset = memory.offset(access.exprs("at"))
+    if (step := offset.stride(number)) is None or not (count := step.constant):
+        return None
+    touched = product(cast(Expr, var.extent) for var in _loops_moving(access, offset))
+    if memory.elements != cast(Expr, number.extent) * count or 2 * estimate(touched) < count:
+        return None
+    return Stretch(access.tensor, (Expr.of(number) + _SLICES_AHEAD) * count, count)
+
+
+def _loops_moving(access: Access, offset: Expr) -> list[Var]:
+    """Those of its stage."""
+    around = dict.fromkeys((*kernel_of(access).loops, *cast(LoopsOp, access.parent_op()).loops))
+    return [var for var in around if var in offset.variables]
 
 
 def _of_rows(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
@@ -106,10 +125,7 @@ def _of_rows(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
 def _rows(access: Access) -> Stretch | None:
     """What a stage accesses, if that is short rows at an even pitch."""
     offset = memory_of(access.tensor).offset(access.exprs("at"))
-    around = dict.fromkeys((*kernel_of(access).loops, *cast(LoopsOp, access.parent_op()).loops))
-    loops = sorted(
-        (v for v in around if v in offset.variables), key=lambda v: offset.stride(v) != 1
-    )
+    loops = sorted(_loops_moving(access, offset), key=lambda var: offset.stride(var) != 1)
     if len(loops) != 2 or offset.stride(loops[0]) != 1:
         return None
     (count, rows), pitch = (cast(Expr, v.extent) for v in loops), offset.stride(loops[1])

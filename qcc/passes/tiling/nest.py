@@ -1,5 +1,6 @@
 """What every kernel's loop nest has: tasks, and scalar code computed on tiles."""
 
+import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -117,13 +118,12 @@ class Nest:
         nest(())
 
     def _fetch(self, ahead: Sequence[Stretch], step: Expr, steps: int) -> None:
-        """One step's share of each stretch."""
-        left = _MOST_PREFETCHED
+        """One step's share of each stretch, or the start of it, if there are too few steps."""
         for stretch in ahead:
             share, item = -(-stretch.count // steps), memory_of(stretch.tensor).dtype.itemsize
+            size = min(share * item, math.ceil(_MOST_PREFETCHED / len(ahead)))
             at = stretch.start + step * share
-            if (left := left - max(share * item, self.problem.target.caches.line)) >= 0:
-                self.prefetch(self.buffer(stretch.tensor), [at], share * item, level=2)
+            self.prefetch(self.buffer(stretch.tensor), [at], size, level=2)
 
     def fetch_rows(self, number: Expr) -> None:
         """One tile of rows' share of the next task's rows."""
