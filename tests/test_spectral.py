@@ -186,6 +186,12 @@ def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     assert sorted(fetched) == sorted("u h1 g11 g22 g33 g12 g13 g23 out".split())
 
 
+@pytest.mark.parametrize("lx, ahead", [(4, 8), (8, 2)])
+def test_small_slices_are_fetched_from_further_ahead(lx, ahead, random):
+    text = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), "avx512").ir("tile")
+    assert int(re.search(r"tile.prefetch %x\[.* (\d+)\]", text)[1]) == ahead * lx**3
+
+
 def prefetched(function, size):
     program = compiled(function, qcc.Spec(("e", size, size), "f8"), target="avx512")
     return re.findall(r"tile.prefetch %(x|out)\b", program.ir("tile"))

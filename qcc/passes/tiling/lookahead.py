@@ -22,6 +22,8 @@ from qcc.passes.scheduling.problem import Problem, estimate
 
 _SLICES_AHEAD = 2
 """What a task's last stage asks for would arrive too late for the next task's first."""
+_BYTES_AHEAD = 4096
+"""Tasks on small slices are over sooner than memory answers."""
 _PIECE = 4096
 """Bytes. A stage fetches a few such pieces, since a bit of every tensor would take more pointers
 than there are registers."""
@@ -97,7 +99,8 @@ def _later_slice(task: ParallelOp, access: Access) -> Stretch | None:
     touched = product(cast(Expr, var.extent) for var in _loops_moving(access, offset))
     if memory.elements != cast(Expr, number.extent) * count or 2 * estimate(touched) < count:
         return None
-    return Stretch(access.tensor, (Expr.of(number) + _SLICES_AHEAD) * count, count)
+    ahead = max(_SLICES_AHEAD, math.ceil(_BYTES_AHEAD / (count * memory.dtype.itemsize)))
+    return Stretch(access.tensor, (Expr.of(number) + ahead) * count, count)
 
 
 def _loops_moving(access: Access, offset: Expr) -> list[Var]:
