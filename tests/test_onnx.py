@@ -1,6 +1,7 @@
 """Whole models, the quantized operators, and what is refused."""
 
 import re
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import qcc
+from qcc import driver
 from tests.support.data import assert_same_bits, integers
 from tests.support.machines import call_fenced, compiled, run
 from tests.support.transformer import Builder, transformer
@@ -300,3 +302,20 @@ def test_positions_are_counted_and_picked_at_any_size(anywhere, random):
         program(np.ones((2, 3), "i8"), np.array([[0, 3], [0, 0]]))
     with pytest.raises(qcc.Error, match="a cumulative sum has at most 16384 steps"):
         program(np.ones((1, 16385), "i8"), np.zeros((1, 2), "i8"))
+
+
+def test_folding_frees_its_steps_as_it_goes(random):
+    """The column sums are taken in int32, which has four times the weights' bytes."""
+    b, size, count = Builder(), 1024, 12
+    x = b.input("x", "float32", ["m", size])
+    for _ in range(count):
+        codes, _, zero = b.DynamicQuantizeLinear(x, outputs=3)
+        x = b.Cast(b.MatMulInteger(codes, integers(random, (size, size)), zero), to=1)
+    pipeline = driver.recipe(b.model(x), (), "avx512-vnni").pipeline
+    tracemalloc.start()
+    try:
+        pipeline.after("fold-constants")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * count * size**2

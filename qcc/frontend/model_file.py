@@ -5,6 +5,7 @@ import os
 import weakref
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from qcc.core import files
@@ -32,14 +33,18 @@ def wants_per_token(activation_scales: Any) -> bool:
     return activation_scales == "per_token"
 
 
-def translate(content: Any, path: Path | None, per_token: bool) -> Graph:
+def translate(proto: Any, path: Path | None, per_token: bool) -> Graph:
+    return _importer().translate(proto, path, per_token)
+
+
+def _importer() -> ModuleType:
     try:
         from qcc.frontend import onnx
     except ImportError as error:
         raise Unavailable(
             f"ONNX models need the `onnx` extra: pip install '.[onnx]' in qcc's checkout ({error})"
         ) from None
-    return onnx.translate(content, path, per_token)
+    return onnx
 
 
 class ModelFile:
@@ -60,11 +65,15 @@ class ModelFile:
 
     @cached_property
     def graph(self) -> Graph:
+        return translate(self._parsed(), self.path, self.per_token)
+
+    def _parsed(self) -> Any:
+        """The file's bytes are freed before its tensors are copied out."""
         with files.accessing(self.path):
             content = os.pread(self._descriptor, self._size, 0)
         if hashlib.sha256(content).digest() != self._digest:
             raise InvalidFile(f"{self.path}: it has changed since it was compiled")
-        return translate(content, self.path, self.per_token)
+        return _importer().parse(content, self.path)
 
     def digest(self) -> str:
         return f"{self._digest.hex()} {self.per_token}" if self._is_whole else digest(self.graph)

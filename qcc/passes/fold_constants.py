@@ -1,6 +1,7 @@
 """Computes the kernels that read only constants, in the layout that `pack` chose."""
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from qcc.core.constants import Constant
 from qcc.dialects import graph, module
@@ -19,5 +20,15 @@ def fold_constants(program: ModuleOp, settings: Settings) -> None:
             folded.append(
                 builder.make(graph.ConstantOp, [], [result.type], elements=elements).result
             )
+        sources = {read.source for read in op.reads}
         kernels.replace(op, folded)
+        _release(sources)
     module.remove_unused(module.entry(program).body.block)
+
+
+def _release(sources: set[SSAValue]) -> None:
+    """Steps on the way may be far larger than the weights, so each goes once it has been read."""
+    for source in sources:
+        if isinstance(op := source.owner, graph.ConstantOp) and not source.first_use:
+            kernels.erase(op)
+            op.properties.clear()  # the op is in a cycle, and would keep its data until collected

@@ -14,17 +14,18 @@ from qcc.core.errors import Error, InvalidFile, InvalidValue, SizesDiffer
 from qcc.core.expr import Expr, Var, size
 from qcc.frontend.graph import Graph, Node, recording
 from qcc.frontend.onnx import arithmetic, layout, patterns, positions, quantized, sizes
-from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of
+from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of, parse
 from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
 
-__all__ = ["arithmetic", "layout", "positions", "quantized", "translate"]  # these fill OPERATORS
+# Importing the modules fills OPERATORS.
+__all__ = ["arithmetic", "layout", "parse", "positions", "quantized", "translate"]
 
 FIRST_OPSET, LAST_OPSET = 11, 29
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)
 
 
-def translate(content: bytes | onnx.ModelProto, path: Path | None, per_token: bool) -> Graph:
-    model, equal = Model(content, path, per_token), dict[Var, Expr]()
+def translate(proto: onnx.ModelProto, path: Path | None, per_token: bool) -> Graph:
+    model, equal = Model(proto, path, per_token), dict[Var, Expr]()
     _check_support(model)
     while True:
         try:

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from qcc.core import dtypes, files, shapes
+from qcc.core.arrays import aligned
 from qcc.core.dtypes import Array, DType
 from qcc.core.errors import Error, InvalidFile, InvalidType
 from qcc.frontend.graph import Node
@@ -29,15 +30,17 @@ def dtype_of(code: int) -> DType:
         raise InvalidType(f"the element type {name} is not supported") from None
 
 
+def parse(content: bytes, path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(content)
+    except (DecodeError, ValueError) as error:
+        raise InvalidFile(f"{path}: not a readable ONNX model ({error})") from None
+
+
 class Model:
-    def __init__(self, content: bytes | onnx.ModelProto, path: Path | None, per_token: bool):
-        self.path, self.name, self.per_token = path, str(path or "the model"), per_token
-        try:
-            self.proto = (
-                onnx.ModelProto.FromString(content) if isinstance(content, bytes) else content
-            )
-        except (DecodeError, ValueError) as error:
-            raise InvalidFile(f"{self.name}: not a readable ONNX model ({error})") from None
+    def __init__(self, proto: onnx.ModelProto, path: Path | None, per_token: bool):
+        self.proto, self.path, self.per_token = proto, path, per_token
+        self.name = str(path or "the model")
         if not self.proto.HasField("graph") or not self.proto.opset_import:
             raise InvalidFile(f"{self.name}: not a whole ONNX model; it lacks a graph or an opset")
         versions = [o.version for o in self.proto.opset_import if o.domain in ("", "ai.onnx")]
@@ -75,7 +78,7 @@ class Model:
             array = (array.astype(np.int8) - 8).astype(dtypes.I4)
         else:
             dtype_of(tensor.data_type)
-        fields = {"array": array}
+        fields = {"array": aligned(array)}  # or loading would copy a table that is not packed
         node = Node(
             "constant", (), dtypes.as_dtype(array.dtype), shapes.static(array.shape), fields
         )
