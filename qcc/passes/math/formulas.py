@@ -185,12 +185,12 @@ def gelu(x: Value) -> Value:
 
 def maximum(a: Value, b: Value) -> Value:
     larger = where(a > b, a, b)  # `b`, if either is NaN, as x86's own instruction has it
-    return where(a.is_nan, a, larger) if a.dtype in FLOATS else larger
+    return where(a.apply("eq", a), larger, a) if a.dtype in FLOATS else larger
 
 
 def minimum(a: Value, b: Value) -> Value:
     smaller = where(a < b, a, b)
-    return where(a.is_nan, a, smaller) if a.dtype in FLOATS else smaller
+    return where(a.apply("eq", a), smaller, a) if a.dtype in FLOATS else smaller
 
 
 def hf32(x: Value) -> Value:
