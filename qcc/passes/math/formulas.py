@@ -185,6 +185,7 @@ def gelu(x: Value) -> Value:
 
 def maximum(a: Value, b: Value) -> Value:
     larger = where(a > b, a, b)  # `b`, if either is NaN, as x86's own instruction has it
+    # Testing for a number, and not for NaN, lets LLVM make the test that instruction's mask.
     return where(a.apply("eq", a), larger, a) if a.dtype in FLOATS else larger
 
 
