@@ -2,13 +2,16 @@
 
 import inspect
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import qcc
 from examples import poisson
+from qcc import targets
 from qcc.ops import sem
+from qcc.targets.target import Caches
 from tests.support.data import assert_same_bits
 from tests.support.gpu import assemble, opcodes
 from tests.support.machines import CPUS, EVERYWHERE, compiled, run
@@ -186,10 +189,17 @@ def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     assert sorted(fetched) == sorted("u h1 g11 g22 g33 g12 g13 g23 out".split())
 
 
-@pytest.mark.parametrize("lx, ahead", [(4, 8), (8, 2)])
-def test_small_slices_are_fetched_from_further_ahead(lx, ahead, random):
-    text = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), "avx512").ir("tile")
-    assert int(re.search(r"tile.prefetch %x\[.* (\d+)\]", text)[1]) == ahead * lx**3
+@pytest.mark.parametrize(
+    ("lx", "follows_streams", "ahead", "level"),
+    [(4, False, 2, 1), (6, False, 1, 1), (8, False, 1, 2), (4, True, 8, 1), (8, True, 2, 2)],
+)
+def test_how_far_ahead_and_into_which_cache_slices_are_fetched(
+    lx, follows_streams, ahead, level, random
+):
+    target = replace(targets.find("avx512"), caches=Caches(follows_streams=follows_streams))
+    text = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), target).ir("tile")
+    found = re.search(r"tile.prefetch %x\[.* (\d+)\] bytes \d+ level (\d)", text)
+    assert (int(found[1]), int(found[2])) == (ahead * lx**3, level)
 
 
 def prefetched(function, size):

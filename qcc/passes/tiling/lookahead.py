@@ -19,11 +19,11 @@ from qcc.dialects.types import memory_of
 from qcc.dialects.vec import LetOp
 from qcc.passes.scheduling import cpu_model
 from qcc.passes.scheduling.problem import Problem, estimate
+from qcc.targets.target import Caches
 
-_SLICES_AHEAD = 2
-"""What a task's last stage asks for would arrive too late for the next task's first."""
-_BYTES_AHEAD = 4096
-"""Tasks on small slices are over sooner than memory answers."""
+_NEAR, _FAR = (1, 1024), (2, 4096)
+"""How far ahead to fetch, in slices and in bytes at least: tasks on small slices are over sooner
+than memory answers. Hardware that follows streams has asked for what is near by itself."""
 _PIECE = 4096
 """Bytes. A stage fetches a few such pieces, since a bit of every tensor would take more pointers
 than there are registers."""
@@ -40,6 +40,8 @@ class Stretch:
     count: int
     rows: Expr = ONE
     pitch: Expr = ZERO
+    level: int = 2
+    """The cache that it is fetched into."""
 
     @property
     def bytes(self) -> int:
@@ -49,8 +51,10 @@ class Stretch:
         """As few as have about `most` bytes at most, in whole cache lines."""
         step = line // memory_of(self.tensor).dtype.itemsize
         size = step * math.ceil(self.count / math.ceil(self.bytes / most) / step)
-        starts = range(0, self.count, size)
-        return [Stretch(self.tensor, self.start + n, min(size, self.count - n)) for n in starts]
+        return [
+            replace(self, start=self.start + first, count=min(size, self.count - first))
+            for first in range(0, self.count, size)
+        ]
 
 
 Shares = dict[MapOp, list[Stretch]]
@@ -77,8 +81,7 @@ def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
     """Where tensors are cut into one slice for each task, the stages take pieces of a later task's,
     in proportion to their work."""
     caches = next(iter(stages.values())).target.caches
-    found = dict.fromkeys(_later_slice(task, access) for access in _accesses(stages))
-    slices = [s for s in found if s and _SLICES_AHEAD * s.bytes <= caches.l2]  # else it is evicted
+    slices = _later_slices(task, _accesses(stages), caches)
     total, done = sum(s.bytes for s in slices), 0
     most = min(_PIECE, math.ceil(total / (2 * len(stages))))
     ends = list(accumulate(estimate(cpu_model.work(problem)) for problem in stages.values()))
@@ -90,7 +93,17 @@ def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
     return shares
 
 
-def _later_slice(task: ParallelOp, access: Access) -> Stretch | None:
+def _later_slices(task: ParallelOp, accesses: list[Access], caches: Caches) -> list[Stretch]:
+    """They go to L1 if it has room for them, for the task's own slices and for as much scratch."""
+    slices, bytes_ = _FAR if caches.follows_streams else _NEAR
+    own = filter(None, dict.fromkeys(_slice(task, access) for access in accesses))
+    kept = [s for s in own if 2 * s.bytes <= caches.l2]  # else it is evicted
+    ahead = {s: max(slices, math.ceil(bytes_ / s.bytes)) for s in kept}
+    level = 1 if sum((n + 2) * s.bytes for s, n in ahead.items()) <= caches.l1 else 2
+    return [replace(s, start=s.start + n * s.count, level=level) for s, n in ahead.items()]
+
+
+def _slice(task: ParallelOp, access: Access) -> Stretch | None:
     """If the access touches at least half of each slice."""
     (number,), memory = task.loops, memory_of(access.tensor)
     offset = memory.offset(access.exprs("at"))
@@ -99,8 +112,7 @@ def _later_slice(task: ParallelOp, access: Access) -> Stretch | None:
     touched = product(cast(Expr, var.extent) for var in _loops_moving(access, offset))
     if memory.elements != cast(Expr, number.extent) * count or 2 * estimate(touched) < count:
         return None
-    ahead = max(_SLICES_AHEAD, math.ceil(_BYTES_AHEAD / (count * memory.dtype.itemsize)))
-    return Stretch(access.tensor, (Expr.of(number) + ahead) * count, count)
+    return Stretch(access.tensor, Expr.of(number) * count, count)
 
 
 def _loops_moving(access: Access, offset: Expr) -> list[Var]:

@@ -123,7 +123,7 @@ class Nest:
             share, item = -(-stretch.count // steps), memory_of(stretch.tensor).dtype.itemsize
             size = min(share * item, math.ceil(_MOST_PREFETCHED / len(ahead)))
             at = stretch.start + step * share
-            self.prefetch(self.buffer(stretch.tensor), [at], size, level=2)
+            self.prefetch(self.buffer(stretch.tensor), [at], size, stretch.level)
 
     def fetch_rows(self, number: Expr) -> None:
         """One tile of rows' share of the next task's rows."""
@@ -132,7 +132,7 @@ class Nest:
 
             def fetch(row: Expr, _: object, s: Stretch = s, first: Expr = number * share) -> None:
                 self.prefetch(
-                    self.buffer(s.tensor), [s.start + (first + row) * s.pitch], s.bytes, 2
+                    self.buffer(s.tensor), [s.start + (first + row) * s.pitch], s.bytes, s.level
                 )
 
             self.builder.loop("p", share, fetch)
