@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qcc
+from qcc.ops import sem
 
 
 def layer(k, n, target, weight=127):
@@ -47,7 +48,7 @@ def test_the_main_loop(target, instruction, count, others):
     hottest = max(found, key=lambda lines: sum(line.startswith(instruction) for line in lines))
     assert Counter(line.split()[0] for line in hottest)[instruction] == count
     assert len(hottest) - count <= others
-    assert not [line for line in hottest if re.search(r"%rsp|\bsp\b|^call|^bl\b", line)]
+    assert not [line for line in hottest if re.search(r"%r[sb]p|\b(sp|x29)\b|^call|^bl\b", line)]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,33 @@ def test_an_epilogue_between_the_steps_spills_no_sums():
     program = layer(384, 1536, "avx512-vnni")
     assert "overlap = 16" in program.ir("schedule")
     wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", program.assembly, re.S)[1]
-    assert not re.search(r"%zmm\d+, \S*\(%rsp\)", wide)
+    assert not re.search(r"%zmm\d+, \S*\(%r[sb]p\)", wide)
+
+
+def cdtp(lx, schedule=None):
+    field, matrix, weights = (qcc.Spec(s, "f8") for s in (("e", lx, lx, lx), (lx, lx), (lx,) * 3))
+    specs = *[field] * 4, *[matrix] * 3, weights
+    return qcc.compile(sem.cdtp, *specs, target="avx512", schedule=schedule)
+
+
+def spills(program):
+    return re.findall(r"(\w+)\s+%zmm\d+, \S*\(%r[sb]p\)", program.assembly)
+
+
+@pytest.mark.parametrize("lx", [8, 12, 14])
+def test_unrolled_products_among_prefetches_spill_nothing(lx):
+    assert not spills(cdtp(lx))
+
+
+def test_spills_are_aligned():
+    too_large = qcc.Schedule({"kernel1": {"wide": {"tile": (12, 16, 12)}}})
+    moves = spills(cdtp(12, too_large))
+    assert moves and all(move.startswith(("vmova", "vmovdqa")) for move in moves)
+
+
+def test_short_rows_take_short_vectors():
+    atoms = re.findall(r'contract .* atom "(.*?)"', cdtp(4).ir("legalize"))
+    assert atoms == ["fma.f64", "fma.f64.256", "fma.f64.256"]
 
 
 def test_interior_tiles_have_no_masks():

@@ -13,6 +13,7 @@ from qcc.backends.translator import Translator
 from qcc.dialects import vec
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.targets import Target
+from qcc.targets.cpu import X86
 
 # A launch's block of arguments, in 64-bit slots.
 TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
@@ -22,6 +23,11 @@ COUNTER_BYTES = 128
 _BURST = 8
 _CLAIMS = 64
 """A range of many tasks is claimed in about so many pieces."""
+_X86_WITHOUT_TIMINGS = "i586"
+"""Given a CPU's latencies, LLVM's scheduler hoists a tile's loads until they spill. It has none for
+this one, so it keeps the order that `cleanup` chose. The instruction set is not affected."""
+_X86_TUNING = ("macrofusion", "idivq-to-divl")
+"""What tuning for that CPU would lose."""
 
 
 def new_module(target: Target) -> Module:
@@ -29,13 +35,17 @@ def new_module(target: Target) -> Module:
 
 
 def attributes(target: Target) -> str:
-    # Without the vector width, LLVM splits 512-bit operations in two.
+    is_x86 = target.triple == X86
+    features = (*target.features, *_X86_TUNING * is_x86)
     values = {
         "target-cpu": target.cpu,
-        "target-features": ",".join(f"+{feature}" for feature in target.features),
-        "min-legal-vector-width": 8 * target.vector_bytes,
+        "target-features": ",".join(f"+{feature}" for feature in features),
+        "min-legal-vector-width": 8 * target.vector_bytes,  # or 512-bit operations are split
+        "frame-pointer": "all",  # or the stack is not aligned, and spills straddle cache lines
         "probe-stack": "inline-asm",
     }
+    if is_x86:
+        values["tune-cpu"] = _X86_WITHOUT_TIMINGS
     return " ".join(["nounwind", *(f'"{key}"="{value}"' for key, value in values.items())])
 
 

@@ -104,15 +104,17 @@ def _suits_matrix_registers(op: MapOp) -> bool:
     return large and estimate(op.extents.data[2]) >= 8
 
 
-def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[bool, bool, bool, float]:
-    """An atom made for the factors' type, then the one that is fastest with its padding. The rows
-    stay out of it, so that they change no bit."""
+def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
+    """An atom made for the factors' type, then the one that is fastest with its padding, and on a
+    CPU the narrowest, whose loads straddle fewer cache lines. The rows stay out of it, so that they
+    change no bit."""
     given = dtype_of(op.contractions[0].factors[0])
     copied = target.device is not None and not op.is_stage  # in blocks of whole vectors
     sizes = op.extents.data[2], op.contractions[0].depth
     counts = (-(-estimate(size) // step) for size, step in zip(sizes, atom.shape[1:], strict=True))
     cycles = atom.cycles / atom.shape[0] * math.prod(counts)
-    return atom.dtypes[0] != given, not atom.hf32, copied and atom.shape[2] == 1, cycles
+    width = 0 if target.device else math.prod(atom.shape)
+    return atom.dtypes[0] != given, not atom.hf32, copied and atom.shape[2] == 1, cycles, width
 
 
 def _magnitude(factor: SSAValue, known: set[Operation], settings: Settings) -> float:
