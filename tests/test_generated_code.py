@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import qcc
+from qcc import targets
 from qcc.ops import sem
 
 
@@ -62,8 +64,12 @@ def test_gelu_is_inline_and_in_whole_vectors(target, instruction, register):
     assert "call" not in wide
 
 
+def test_an_epilogue_waits_for_the_steps_where_they_need_every_unit():
+    assert "overlap" not in layer(384, 1536, "avx512-vnni").ir("schedule")
+
+
 def test_an_epilogue_between_the_steps_spills_no_sums():
-    program = layer(384, 1536, "avx512-vnni")
+    program = layer(384, 1536, replace(targets.find("avx512-vnni"), spare_units=True))
     assert "overlap = 16" in program.ir("schedule")
     wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", program.assembly, re.S)[1]
     assert not re.search(r"%zmm\d+, \S*\(%r[sb]p\)", wide)

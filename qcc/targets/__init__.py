@@ -1,7 +1,6 @@
 """The machines that qcc compiles for, as tables."""
 
 import difflib
-from dataclasses import replace
 from functools import cache
 
 from qcc.core.errors import InvalidType, InvalidValue
@@ -53,4 +52,4 @@ def _host() -> Target:
 def _runnable() -> list[Target]:
     able = [target for target in CPU_TARGETS if not host.missing(target)]
     caches = host.caches(able[-1].caches)
-    return [replace(t, caches=caches, atoms=tuple(map(host.timed, t.atoms))) for t in able]
+    return [host.fitted(target, caches) for target in able]

@@ -106,13 +106,23 @@ def caches(default: Caches) -> Caches:
     except (OSError, ValueError):
         return default
     l1, l2 = sizes.get("1") or default.l1, sizes.get("2") or default.l2
-    return Caches(l1, l2, follows_streams="sse4a" in features())  # only AMD has that feature
+    return Caches(l1, l2, follows_streams=_is_amd())
 
 
-def timed(atom: Atom) -> Atom:
-    """With this CPU's own timing. Zen 4 runs a 512-bit instruction as two halves, so a narrow one
-    is nearly twice as quick. Zen 5, which has one more feature, does not."""
-    in_halves = "sse4a" in features() and "avx512vp2intersect" not in features()
+def _is_amd() -> bool:
+    return "sse4a" in features()
+
+
+def fitted(target: Target, own: Caches) -> Target:
+    """With this CPU's caches, units and timing."""
+    atoms = tuple(map(_timed, target.atoms))
+    return replace(target, caches=own, atoms=atoms, spare_units=_is_amd())
+
+
+def _timed(atom: Atom) -> Atom:
+    """Zen 4 runs a 512-bit instruction as two halves, so a narrow one is nearly twice as quick.
+    Zen 5, which has one more feature, does not."""
+    in_halves = _is_amd() and "avx512vp2intersect" not in features()
     narrow = atom.name.startswith("fma") and atom.name.endswith(".256")
     return replace(atom, cycles=0.55 * atom.cycles) if in_halves and narrow else atom
 

@@ -60,6 +60,8 @@ class Target:
 
     smallest_masked: int | None = None
     """Bytes in the narrowest element that a load or store can mask, if it can."""
+    spare_units: bool = False
+    """Whether products leave some vector units idle, so that other work can hide behind them."""
     proven: bool = True
     """Whether its code has been seen to run on silicon. If not, `host` checks it first."""
 

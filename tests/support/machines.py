@@ -20,7 +20,7 @@ def imitating(name):
     other = targets.find(name)
     atoms = tuple(replace(atom, intrinsic=None, widening=None) for atom in other.atoms)
     shape = {"vector_bytes": other.vector_bytes, "registers": other.registers, "atoms": atoms}
-    return replace(targets.find("host"), name=f"like-{name}", **shape)
+    return replace(targets.find("host"), name=f"like-{name}", spare_units=True, **shape)
 
 
 CPUS = [*RUNNABLE, imitating("avx512-vnni"), imitating("neon-dot")]

@@ -235,13 +235,13 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
 
 
 def _hides_epilogue(problem: Problem, atom: Atom) -> bool:
-    """Whether a piece of it finds free registers between the steps, and is over before the next.
-    After a deep product, it is too small a part to matter."""
+    """Whether a piece of it finds free units and registers between the steps, and is over before
+    the next. After a deep product, it is too small a part to matter."""
     roomy = problem.target.registers >= 32 and atom.shape[0] == 1 and not atom.scratch_registers
     steps = estimate(problem.depths[-1]) // atom.shape[2]
     plain = problem.packed and not (problem.group or problem.widened or problem.threads)
     long = steps in _OVERLAPPED_STEPS and steps >= _STEPS_PER_INSTRUCTION * problem.work
-    return roomy and plain and atom.shape[2] > 1 and long
+    return problem.target.spare_units and roomy and plain and atom.shape[2] > 1 and long
 
 
 def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
