@@ -70,15 +70,17 @@ def _exp_by_table(x: Value) -> Value:
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
     rest = n.fma(-low, n.fma(-high, x)).polynomial([1, 1, 1 / 2, 1 / 6])
-    return (rounded.lookup([2 ** (step / 16) for step in range(16)]) * rest).apply("scale", n)
+    mantissa = rounded.lookup([2 ** (step / 16) for step in range(16)]) * rest
+    return where(x < -104, 0, mantissa).apply("scale", n)
 
 
 def exp(x: Value) -> Value:
-    limit = 110 if x.dtype == F32 else 760
-    x = x.at_least(-limit).at_most(limit)
+    """Far below zero, where softmax has its masked scores, a factor is exactly 0. A product that
+    underflows to 0 would take Intel's CPUs a microcode assist."""
+    x = x.at_most(110 if x.dtype == F32 else 760)
     if _has_tables(x):
         return _exp_by_table(x)
-    n, p = _reduce(x)
+    n, p = _reduce(x.at_least(-2 * _format(x)[1] * math.log(2)))  # there, both exponents are 0
     half = n >> 1  # in two steps, the scaling reaches both subnormal numbers and infinity
     return (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
