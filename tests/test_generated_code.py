@@ -90,6 +90,12 @@ def test_unrolled_products_among_prefetches_spill_nothing(lx):
     assert not spills(cdtp(lx))
 
 
+@pytest.mark.parametrize("lx", [6, 7, 8])
+def test_an_epilogue_of_several_results_spills_nothing(lx):
+    field, matrix = qcc.Spec(("e", lx, lx, lx), "f8"), qcc.Spec((lx, lx), "f8")
+    assert not spills(qcc.compile(sem.ax_helm, field, *[matrix] * 6, *[field] * 7, target="avx512"))
+
+
 def test_spills_are_aligned():
     too_large = qcc.Schedule({"kernel1": {"wide": {"tile": (12, 16, 12)}}})
     moves = spills(cdtp(12, too_large))

@@ -39,8 +39,9 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
 def _is_crowded(block: Block, target: Target) -> bool:
     """Whether it works on more vectors at once than would leave room for temporaries."""
     counts = Counter(op.buffer for op in block.ops if isinstance(op, vec.StoreOp))
-    needed = 4 * max(counts.values(), default=0)
-    return needed > target.registers or (needed == target.registers and len(counts) > 1)
+    most = max(counts.values(), default=0)
+    # A further result is held too, along with what it shares with the others.
+    return 4 * most + 2 * (counts.total() - most) > target.registers
 
 
 def _interleave_stores(block: Block) -> None:
