@@ -24,12 +24,16 @@ import numpy as np
 class Var:
     """A variable. `kind` is its namespace, and `extent`, if known, lies just above its values."""
 
-    __slots__ = ("_hash", "extent", "key", "kind", "order")
+    __slots__ = ("_hash", "_name", "extent", "key", "kind")
 
     def __init__(self, kind: str, key: Hashable, extent: Expr | None = None, name: str = ""):
-        self.kind, self.key, self.extent = kind, key, extent
-        self.order = f"{kind} {key if isinstance(key, str | int) else f'{name} {id(key)}'}"
+        self.kind, self.key, self.extent, self._name = kind, key, extent, name
         self._hash = hash((kind, key))
+
+    @property
+    def order(self) -> str:
+        key = self.key
+        return f"{self.kind} {key if isinstance(key, str | int) else f'{self._name} {id(key)}'}"
 
     def __hash__(self) -> int:
         return self._hash
@@ -82,7 +86,7 @@ class Expr:
     def of(value: Expr | Factor | int) -> Expr:
         if isinstance(value, Expr):
             return value
-        if isinstance(value, Var | Call):
+        if isinstance(value, Factor):
             return Expr({(value,): 1})
         return Expr({(): int(value)} if value else {})
 
@@ -98,7 +102,7 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: Expr | int) -> Expr:
-        return total((self, Expr.of(other)))
+        return Expr(_add(dict(self.terms), Expr.of(other).terms, 1))
 
     __radd__ = __add__
 
@@ -106,7 +110,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return self + -other
+        return Expr(_add(dict(self.terms), Expr.of(other).terms, -1))
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
@@ -116,11 +120,10 @@ class Expr:
             if other == 1:
                 return self
             return Expr({m: c * other for m, c in self.terms.items()} if other else {})
-        return total(
-            Expr({_join(m, n): c * d})
-            for m, c in self.terms.items()
-            for n, d in other.terms.items()
-        )
+        terms: dict[Monomial, int] = {}
+        for m, c in self.terms.items():
+            _add(terms, {_join(m, n): d for n, d in other.terms.items()}, c)
+        return Expr(terms)
 
     __rmul__ = __mul__
 
@@ -205,12 +208,12 @@ class Expr:
         def replace(factor: Factor) -> Expr:
             if isinstance(factor, Var):
                 return values[factor] if factor in values else Expr.of(factor)
-            if not any(var in values for var in factor.variables):
+            if values.keys().isdisjoint(factor.variables):
                 return Expr.of(factor)
             left, right = factor.left.substitute(values), factor.right.substitute(values)
             return OPERATIONS[factor.op](left, right)
 
-        return self.rebuild(replace) if any(var in values for var in self.variables) else self
+        return self if values.keys().isdisjoint(self.variables) else self.rebuild(replace)
 
     def rename(self, names: Mapping[Var, Var]) -> Expr:
         """Replace distinct variables by distinct variables, and change nothing else."""
@@ -220,10 +223,16 @@ class Expr:
                 return names.get(factor, factor)
             return Call(factor.op, factor.left.rename(names), factor.right.rename(names))
 
+        if names.keys().isdisjoint(self.variables):
+            return self
         return Expr({_join(tuple(map(replace, m)), ()): c for m, c in self.terms.items()})
 
     def rebuild(self, replace: Callable[[Factor], Expr]) -> Expr:
-        return total(product(map(replace, m)) * c for m, c in self.terms.items())
+        terms: dict[Monomial, int] = {}
+        for monomial, coefficient in self.terms.items():
+            value = replace(monomial[0]) if len(monomial) == 1 else product(map(replace, monomial))
+            _add(terms, value.terms, coefficient)
+        return Expr(terms)
 
     def evaluate(self, value_of: Callable[[Var], Any]) -> Any:
         """The value, for variables that are integers or integer arrays."""
@@ -273,11 +282,7 @@ def axis(number: int) -> Var:
 def total(parts: Iterable[Expr]) -> Expr:
     terms: dict[Monomial, int] = {}
     for part in parts:
-        for monomial, coefficient in part.terms.items():
-            if summed := terms.get(monomial, 0) + coefficient:
-                terms[monomial] = summed
-            else:
-                del terms[monomial]
+        _add(terms, part.terms, 1)
     return Expr(terms)
 
 
@@ -332,6 +337,16 @@ OPERATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "min": minimum,
     "max": maximum,
 }
+
+
+def _add(terms: dict[Monomial, int], more: dict[Monomial, int], scale: int) -> dict[Monomial, int]:
+    """In place. The scale is not 0."""
+    for monomial, coefficient in more.items():
+        if summed := terms.get(monomial, 0) + coefficient * scale:
+            terms[monomial] = summed
+        else:
+            del terms[monomial]
+    return terms
 
 
 def _join(left: Monomial, right: Monomial) -> Monomial:

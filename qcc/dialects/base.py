@@ -10,6 +10,7 @@ There, an index value is a variable that knows its extent, which is what proofs 
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
@@ -31,7 +32,13 @@ LoopValues = Mapping[Any, Expr]
 """What to put in place of each of some index values."""
 
 
-class Op(IRDLOperation):
+class _QuickChecks(ABCMeta):
+    """Passes mostly ask what class an op is. `ABCMeta` answers in Python, and much more slowly."""
+
+    __instancecheck__ = type.__instancecheck__  # pyright: ignore
+
+
+class Op(IRDLOperation, metaclass=_QuickChecks):
     SYNTAX: ClassVar[str] = ""
     """Words that stand for the parts of the op's text, in order:
 
@@ -42,13 +49,16 @@ class Op(IRDLOperation):
         :        the result types   :?       the same, if there are any   body   the region
     """
 
+    def __post_init__(self) -> None:
+        """xDSL would look for default properties, which none of these ops has."""
+
     @property
     def values(self) -> tuple[SSAValue, ...]:
-        return tuple(value for value in self.operands if not isinstance(value.type, IndexType))
+        return tuple([value for value in self._operands if type(value.type) is not IndexType])
 
     @property
     def index_operands(self) -> tuple[SSAValue, ...]:
-        return tuple(value for value in self.operands if isinstance(value.type, IndexType))
+        return tuple([value for value in self._operands if type(value.type) is IndexType])
 
     @property
     def block(self) -> Block:
@@ -67,10 +77,12 @@ class Op(IRDLOperation):
         field = self.properties.get(name)
         if not isinstance(field, Exprs):
             return ()
-        variables, meaning = self.index_operands, meaning or index_expr
         used = {var for value in field.data for var in value.variables if var.kind == "operand"}
+        if not used:
+            return field.data
+        variables, meaning = self.index_operands, meaning or index_expr
         values = {var: meaning(variables[cast(int, var.key)]) for var in used}
-        return tuple(value.substitute(values) if values else value for value in field.data)
+        return tuple([value.substitute(values) for value in field.data])
 
     def fields(self, meaning: Callable[[Any], Expr] | None = None) -> dict[str, Any]:
         """The properties, as `make` takes them."""
@@ -95,12 +107,12 @@ class Op(IRDLOperation):
                 continue
             if kind is Exprs:
                 data = [Expr.of(item) for item in data]
-                for var in (var for item in data for var in item.variables if var.kind == "value"):
+                for var in [var for item in data for var in item.variables if var.kind == "value"]:
                     names.setdefault(var, operand(len(names)))
-                data = tuple(item.rename(names) if names else item for item in data)
+                data = tuple([item.rename(names) for item in data] if names else data)
             properties[name] = kind(data)
         return cls.create(
-            operands=[*values, *(cast(SSAValue, var.key) for var in names)],
+            operands=[*values, *[cast(SSAValue, var.key) for var in names]],
             result_types=types,
             properties=properties,
             regions=[] if body is None else [Region(body)],

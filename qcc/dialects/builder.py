@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import ChainMap
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -30,7 +29,7 @@ Values = Sequence[SSAValue]
 def named(value: SSAValue, name: str | None) -> SSAValue:
     """Give a value a name in dumps, unless it has one."""
     if name and value.name_hint is None:
-        name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+        name = name if name.isascii() and name.isidentifier() else re.sub(r"(?a)\W", "_", name)
         value.name_hint = name if name[0].isalpha() else f"v{name}"
     return value
 
@@ -52,14 +51,14 @@ def family(type_: Attribute) -> Family:
 class Builder:
     def __init__(self, block: Block, before: Operation | None = None):
         self.block, self._before = block, before
-        self._known: ChainMap[Hashable, SSAValue] = ChainMap()
+        self._known: dict[Hashable, tuple[SSAValue, ...]] = {}
 
     @contextmanager
     def inside(self, block: Block, isolated: bool = False) -> Generator[None]:
         """Build in a nested block. An isolated one reuses no value from around it."""
         saved = self.block, self._before, self._known
         self.block, self._before = block, None
-        self._known = ChainMap() if isolated else self._known.new_child()
+        self._known = {} if isolated else self._known.copy()
         yield
         self.block, self._before, self._known = saved
 
@@ -83,9 +82,12 @@ class Builder:
 
     def value(self, cls: type[Op], values: Values, type_: Attribute, **fields: Any) -> SSAValue:
         """The result of an op that depends on nothing but its operands and fields."""
-        key = (cls, *values, type_, *(item for item in fields.items() if item[1] is not None))
-        if (result := self._known.get(key)) is None:
-            result = self._known[key] = self.make(cls, values, [type_], **fields).results[0]
+        key = (cls, *values, *[item for item in fields.items() if item[1] is not None])
+        for result in (alike := self._known.get(key, ())):  # types are slow to hash
+            if result.type == type_:
+                return result
+        (result,) = self.make(cls, values, [type_], **fields).results
+        self._known[key] = *alike, result
         return result
 
     def apply(self, name: str, *values: SSAValue) -> SSAValue:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TypeVar
 
 from xdsl.ir import SSAValue
@@ -26,6 +27,7 @@ _AXIS = re.compile(r"d[01]")
 _LARGEST_INTEGER = 2**62
 
 
+@cache
 def operand(number: int) -> Var:
     """Stands for one of an op's index operands, in the expressions that the op holds."""
     return Var("operand", number)
