@@ -5,12 +5,14 @@ from functools import cache
 from time import CLOCK_MONOTONIC
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from qcc.backends import arithmetic, llvm, matrix_registers
 from qcc.backends.llvm import Function, Module, Value, i32, i64
 from qcc.backends.translator import Translator
+from qcc.core.expr import Expr
 from qcc.dialects import vec
+from qcc.dialects.base import Op
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.targets import Target
 from qcc.targets.cpu import X86
@@ -21,6 +23,7 @@ TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
 COUNTER_BYTES = 128
 """Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
 _BURST = 8
+_MANY_TERMS = 3
 _CLAIMS = 64
 """A range of many tasks is claimed in about so many pieces."""
 _X86_WITHOUT_TIMINGS = "i586"
@@ -138,6 +141,19 @@ class _Kernel(Translator):
         self._prefetches = cache(_count_prefetches)
         if any(atom.form == "tiles" for atom in target.atoms):
             self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
+
+    def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
+        """Many terms from outer loops are frozen into one. LLVM's strength reduction would try
+        every way to regroup them, which can take longer than all of its other passes."""
+        f, item, pointer = self.f, arithmetic.stored(dtype_of(buffer)), self.values[buffer]
+        for number, term in enumerate(self.indices(op).terms(offset)):
+            if number >= _MANY_TERMS and term.depth > pointer.depth:
+                pointer = f.invariant("ptr", f"freeze {pointer}", pointer)
+            pointer = f.advance(pointer, term, item)
+        if not offset.offset:
+            return pointer
+        # Out of its loop, this would take a register, and not be a masked access's displacement.
+        return f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
 
     def _load_tile(self, op: vec.LoadOp) -> Value:
         type_ = llvm.vector(lanes_of(op.result), arithmetic.stored(dtype_of(op.result)))

@@ -17,14 +17,14 @@ class Indices:
         self.function, self._variable = function, variable
 
     def value(self, expr: Expr) -> Value:
-        terms = self._terms(expr)
+        terms = self.terms(expr)
         if expr.offset or not terms:
             terms.append(i64(expr.offset))
         return reduce(lambda total, term: self.binary("add", total, term), terms)
 
     def address(self, pointer: Value, element: str, offset: Expr) -> Value:
         # The constant goes last, where it can become an instruction's displacement.
-        for term in self._terms(offset) + [i64(offset.offset)] * bool(offset.offset):
+        for term in self.terms(offset) + [i64(offset.offset)] * bool(offset.offset):
             pointer = self.function.advance(pointer, term, element)
         return pointer
 
@@ -40,7 +40,8 @@ class Indices:
             instruction = f"{op} {left}, {right.text}"
         return self.function.invariant("i64", instruction, left, right)
 
-    def _terms(self, expr: Expr) -> list[Value]:
+    def terms(self, expr: Expr) -> list[Value]:
+        """All but the constant one, outermost first."""
         terms: list[Value] = []
         for monomial, coefficient in expr.terms.items():
             if monomial:
