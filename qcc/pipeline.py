@@ -1,6 +1,5 @@
 """Runs the passes on a module, from whatever stage it is at."""
 
-import gc
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc import evaluator, targets
-from qcc.core import progress
+from qcc.core import garbage, progress
 from qcc.core.errors import Error, InvalidIR, InvalidValue
 from qcc.core.schedule import Schedule
 from qcc.dialects import module
@@ -17,9 +16,6 @@ from qcc.passes import PASSES, Settings
 from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
-
-
-_COLLECT_AFTER = 100_001
 _NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
@@ -121,7 +117,7 @@ class Pipeline:
             raise InvalidValue(f"this program starts after `{module.stage(self.source)}`")
         names = STAGES[reached(self.source) + 1 : position(last) + 1]
         program = self.source
-        with _seldom_collecting(), progress.bar("qcc: compiling") as show:
+        with garbage.seldom_collected(), progress.bar("qcc: compiling") as show:
             for done, program in enumerate(self.stages(names, verifying), 1):
                 show(done / len(names), module.stage(program))
         return program
@@ -134,18 +130,6 @@ class Pipeline:
                 yield
         except RecursionError as error:
             raise InvalidValue(f"the graph's views are nested too deeply for the {step}") from error
-
-
-@contextmanager
-def _seldom_collecting() -> Generator[None]:
-    """IR is a great many small objects, which Python's collector would walk again and again."""
-    usual = gc.get_threshold()
-    gc.set_threshold(max(usual[0], _COLLECT_AFTER) * bool(usual[0]), *usual[1:])
-    try:
-        yield
-    finally:
-        if usual[0] != _COLLECT_AFTER:  # or another thread's compile has set it
-            gc.set_threshold(*usual)
 
 
 @contextmanager

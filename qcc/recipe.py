@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qcc import self_check, targets
-from qcc.core import cache
+from qcc.core import cache, garbage
 from qcc.core.container import Container
 from qcc.core.errors import InvalidType
 from qcc.core.executable import Executable
@@ -69,6 +69,7 @@ class Recipe:
 
         return MachineCode(self.pipeline)
 
+    @garbage.seldom_collected()
     def executable(self) -> Executable:
         if self.digest is None or not cache.capacity():
             return self.code.executable()
