@@ -175,8 +175,12 @@ def test_factors_with_common_work_are_woven_into_the_stage_before(seed, random):
     assert np.array_equal(run(program, *arrays), function(*arrays, einsum=np.einsum))
 
 
+def avx512(follows_streams):
+    return replace(targets.find("avx512"), caches=Caches(follows_streams=follows_streams))
+
+
 def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
-    program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), "avx512")
+    program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(True))
     assert program.ir("fuse").count('qcc.map "kernel') == 4
     body = program.assembly.split("kernel0_chain:")[1].split("Lfunc_end")[0]
     steps = "".join(
@@ -196,10 +200,18 @@ def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
 def test_how_far_ahead_and_into_which_cache_slices_are_fetched(
     lx, follows_streams, ahead, level, random
 ):
-    target = replace(targets.find("avx512"), caches=Caches(follows_streams=follows_streams))
+    target = avx512(follows_streams)
     text = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), target).ir("tile")
     found = re.search(r"tile.prefetch %x\[.* (\d+)\] bytes \d+ level (\d)", text)
     assert (int(found[1]), int(found[2])) == (ahead * lx**3, level)
+
+
+def test_a_stage_that_goes_through_a_slice_in_order_fetches_just_ahead(random):
+    text = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(False)).ir("tile")
+    found = re.findall(r"tile.prefetch %(\w+)\[.* (\d+)\] bytes \d+ level 1", text)
+    ahead = {name: int(elements) for name, elements in found}
+    assert ahead.pop("u") >= 8**3  # the first stage takes it across the planes
+    assert ahead == dict.fromkeys("h1 g11 g22 g33 g12 g13 g23 out".split(), 8**2)
 
 
 def prefetched(function, size):

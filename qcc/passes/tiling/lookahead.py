@@ -1,4 +1,4 @@
-"""What a task fetches for a later one. It reads and writes its share of the tensors in bursts,
+"""What a task fetches ahead of time. It reads and writes its share of the tensors in bursts,
 between which memory would be idle."""
 
 import math
@@ -24,6 +24,8 @@ from qcc.targets.target import Caches
 _NEAR, _FAR = (1, 1024), (2, 4096)
 """How far ahead to fetch, in slices and in bytes at least: tasks on small slices are over sooner
 than memory answers. Hardware that follows streams has asked for what is near by itself."""
+_JUST_AHEAD = 512
+"""Bytes. L1 has room for this much of every tensor, where whole slices would evict each other."""
 _PIECE = 4096
 """Bytes. A stage fetches a few such pieces, since a bit of every tensor would take more pointers
 than there are registers."""
@@ -79,18 +81,39 @@ def _accesses(stages: Mapping[MapOp, Problem]) -> list[Access]:
 
 def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
     """Where tensors are cut into one slice for each task, the stages take pieces of a later task's,
-    in proportion to their work."""
+    in proportion to their work. Slices that are fetched just ahead are left out of that."""
     caches = next(iter(stages.values())).target.caches
-    slices = _later_slices(task, _accesses(stages), caches)
+    shares = {} if caches.follows_streams else _just_ahead(task, stages)
+    served = {stretch.tensor for share in shares.values() for stretch in share}
+    slices = _later_slices(task, [a for a in _accesses(stages) if a.tensor not in served], caches)
     total, done = sum(s.bytes for s in slices), 0
     most = min(_PIECE, math.ceil(total / (2 * len(stages))))
     ends = list(accumulate(estimate(cpu_model.work(problem)) for problem in stages.values()))
-    shares: Shares = {}
     for piece in filter(None, chain(*zip_longest(*(s.pieces(most, caches.line) for s in slices)))):
         number = bisect(ends, ends[-1] * (done + piece.bytes / 2) / total)
         shares.setdefault(list(stages)[number], []).append(piece)
         done += piece.bytes
     return shares
+
+
+def _just_ahead(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
+    """If the first stage to touch a slice goes through it in order, it fetches for itself."""
+    shares, seen = Shares(), set[SSAValue]()
+    for op, problem in stages.items():
+        for access in _accesses({op: problem}):
+            own = None if access.tensor in seen else _slice(task, access)
+            seen.add(access.tensor)
+            if own and _is_in_order(op, access, own):
+                start = own.start + _JUST_AHEAD // memory_of(own.tensor).dtype.itemsize
+                shares.setdefault(op, []).append(replace(own, start=start, level=1))
+    return shares
+
+
+def _is_in_order(op: MapOp, access: Access, own: Stretch) -> bool:
+    """Whether each step of the stage's outermost loop takes the next part of the slice."""
+    batch = op.loops[0]
+    step = memory_of(access.tensor).offset(access.exprs("at")).stride(batch)
+    return step is not None and step * cast(Expr, batch.extent) == own.count
 
 
 def _later_slices(task: ParallelOp, accesses: list[Access], caches: Caches) -> list[Stretch]:
