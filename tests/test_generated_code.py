@@ -64,6 +64,13 @@ def test_gelu_is_inline_and_in_whole_vectors(target, instruction, register):
     assert "call" not in wide
 
 
+def test_short_tiles_are_unrolled_only_in_the_variant_for_few_rows():
+    small, wide = layer(768, 3072, "avx512-vnni").ir("tile").split('"kernel0_wide"')
+    shapes = [dict(re.findall(r"tile<(\d+)x(\d+)x\w+, L0A>", text)) for text in (small, wide)]
+    assert shapes[0] == {"6": "8", "5": "8", "4": "8", "3": "16", "2": "16", "1": "16"}
+    assert shapes[1] == {"6": "8"} | dict.fromkeys("54321", "4")
+
+
 def test_an_epilogue_waits_for_the_steps_where_they_need_every_unit():
     assert "overlap" not in layer(384, 1536, "avx512-vnni").ir("schedule")
 

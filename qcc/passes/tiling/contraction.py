@@ -248,13 +248,24 @@ class ContractionNest(Nest):
 
         return self.builder.loop("g", depth // length, add_group, totals)
 
+    def _unrolled_depth(self, step: Step) -> int:
+        full, _, depth = self.options.tile
+        if step.height < full and self._short_tiles_are_minor():
+            return self.atom.shape[2]
+        return depth * (2 if 2 * step.height <= full else 1)  # half the rows leave room for twice
+
+    def _short_tiles_are_minor(self) -> bool:
+        """With one for every count of rows, they are most of the code. They take little of the time
+        after a variant for few rows, and in a stage, whose factors are in cache."""
+        follows = self.options != self.op.fields()["schedule"][0][1]
+        every_height = self.problem.rows.constant is None and self.atom.shape[0] == 1
+        return every_height and (follows or self.op.is_stage)
+
     def _multiply(
         self, contraction: ContractOp, step: Step, first: Expr, depth: Expr, sums: Values
     ) -> Values:
         """Add a stretch of a block's depth: in whole tiles, then in single atoms for the rest."""
-        unit, unrolled = self.atom.shape[2], self.options.tile[2]
-        if 2 * step.height <= self.options.tile[0]:  # half the rows leave room for twice the depth
-            unrolled *= 2
+        unit, unrolled = self.atom.shape[2], self._unrolled_depth(step)
         lhs, rhs = self.factors[contraction]
         atoms, prefetch = ceildiv(depth, unit), rhs.prefetcher(step, unrolled)
         whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
