@@ -1,18 +1,33 @@
 """IR is a great many small objects, which Python's collector would walk again and again."""
 
 import gc
+import os
+import threading
 from collections.abc import Generator
 from contextlib import contextmanager
 
 _COLLECT_AFTER = 100_001
+"""Allocations. No program would choose this number, so a change that one makes meanwhile shows."""
+
+_LOCK = threading.RLock()
+_usual: list[int] = []
+"""The threshold to go back to, once for each compile that is running."""
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
 
 
 @contextmanager
 def seldom_collected() -> Generator[None]:
-    usual = gc.get_threshold()
-    gc.set_threshold(max(usual[0], _COLLECT_AFTER) * bool(usual[0]), *usual[1:])
+    with _LOCK:
+        now = gc.get_threshold()[0]
+        _usual.append(_usual[-1] if _usual and now == _COLLECT_AFTER else now)
+        if 0 < now < _COLLECT_AFTER:
+            gc.set_threshold(_COLLECT_AFTER)
     try:
         yield
     finally:
-        if usual[0] != _COLLECT_AFTER:  # or a caller, or another thread's compile, has set it
-            gc.set_threshold(*usual)
+        with _LOCK:
+            usual = _usual.pop(0)
+            if not _usual and gc.get_threshold()[0] == _COLLECT_AFTER:
+                gc.set_threshold(usual)
