@@ -108,6 +108,8 @@ class Recipe:
             "constants": [constant.name for constant in constants],
             "target": target.name,
             "caches": astuple(target.caches),
+            "spare_units": target.spare_units,
+            "cycles": {atom.name: atom.cycles for atom in target.atoms},
             "schedule": self.schedule.kernels,
         }
         return Container(table, [constant.array for constant in constants])
@@ -127,8 +129,16 @@ class Recipe:
             return source
 
         known = targets.TARGETS.get(table["target"])
-        target = replace(known, caches=Caches(*table["caches"])) if known else table["target"]
+        target = _as_fitted(known, table) if known else table["target"]
         return Recipe(module, target, Schedule(table["schedule"]), saved=saved)
+
+
+def _as_fitted(target: Target, table: dict[str, Any]) -> Target:
+    """With all that `host.fitted` took from the machine, so that the IR is the stored code's."""
+    cycles: dict[str, float] = table.get("cycles", {})
+    atoms = tuple(replace(atom, cycles=cycles.get(atom.name, atom.cycles)) for atom in target.atoms)
+    spare = table.get("spare_units", target.spare_units)
+    return replace(target, caches=Caches(*table["caches"]), atoms=atoms, spare_units=spare)
 
 
 def _emitted(graph: Graph) -> ModuleOp:

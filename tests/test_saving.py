@@ -17,6 +17,7 @@ from qcc.cli import main
 from qcc.core import cache, container, files
 from qcc.recipe import Recipe
 from qcc.targets import host
+from qcc.targets.target import Caches
 from tests.formats.make import W
 from tests.support.data import assert_same_bits, product
 from tests.support.machines import compiled
@@ -117,6 +118,20 @@ def test_a_file_for_another_machine_names_what_is_missing(monkeypatch):
             qcc.load("a.qcc")
 
 
+def test_a_saved_program_remembers_what_its_machine_was_like(monkeypatch):
+    with monkeypatch.context() as zen_4:
+        zen_4.setattr(host, "features", lambda: {"sse4a"})
+        target = host.fitted(qcc.targets.find("avx512-vnni"), Caches(follows_streams=True))
+    w = np.ones((384, 1536), np.int8)
+    program = qcc.compile(
+        lambda x: qcc.gelu((x @ w).astype("f4")), qcc.Spec(("m", 384), "i1"), target=target
+    )
+    loaded = pickle.loads(pickle.dumps(program))
+    assert "overlap" in loaded.ir("schedule")
+    assert loaded.assembly == program.assembly
+    assert loaded._recipe.target == target
+
+
 @pytest.fixture
 def misses(monkeypatch, here):
     """Turns the cache on, and lists the compiles that it does not save."""
@@ -138,9 +153,7 @@ def test_the_key_has_all_that_matters(misses, monkeypatch):
         return lambda x, shift: (x @ np.array(w, order=order))[:, start::2] * -0.0
 
     schedule = qcc.Schedule({"*": {"wide": {"group": 2}}})
-    tiny_caches = dataclasses.replace(
-        qcc.targets.find("host"), caches=qcc.targets.target.Caches(8192)
-    )
+    tiny_caches = dataclasses.replace(qcc.targets.find("host"), caches=Caches(8192))
     cases = [
         {}, {"schedule": schedule}, {"target": tiny_caches},
         *({"function": using(*a)} for a in [(W,), (-W,), (W, 1), (W, 0, "F"), (W.view("u1"),)]),
