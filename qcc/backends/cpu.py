@@ -152,7 +152,7 @@ class _Kernel(Translator):
             pointer = f.advance(pointer, term, item)
         if not offset.offset:
             return pointer
-        # Out of its loop, this would take a register, and not be a masked access's displacement.
+        # This stays by its access. Hoisted, it would hold a register if the access is masked.
         return f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
 
     def _load_tile(self, op: vec.LoadOp) -> Value:

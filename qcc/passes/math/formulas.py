@@ -71,6 +71,7 @@ def _exp_by_table(x: Value) -> Value:
     n = rounded - magic
     rest = n.fma(-low, n.fma(-high, x)).polynomial([1, 1, 1 / 2, 1 / 6])
     mantissa = rounded.lookup([2 ** (step / 16) for step in range(16)]) * rest
+    # Below this the result rounds to 0, and far below it the mantissa is not a number.
     return where(x < -104, 0, mantissa).apply("scale", n)
 
 

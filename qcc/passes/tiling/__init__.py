@@ -113,7 +113,7 @@ def _tile_kernel(
         check(problem, variant, options)
         label = f"{problem.name}_{variant}" if len(variants) > 1 else problem.name
         nest = (ContractionNest if problem.atom else PointwiseNest)(
-            builder, op, problem.using(options.atom), options, buffers
+            builder, op, problem.using(options.atom), options, buffers, number
         )
         if op.is_stage:
             return nest.emit_stage(ahead)

@@ -257,9 +257,8 @@ class ContractionNest(Nest):
     def _short_tiles_are_minor(self) -> bool:
         """With one for every count of rows, they are most of the code. They take little of the time
         after a variant for few rows, and in a stage, whose factors are in cache."""
-        follows = self.options != self.op.fields()["schedule"][0][1]
         every_height = self.problem.rows.constant is None and self.atom.shape[0] == 1
-        return every_height and (follows or self.op.is_stage)
+        return every_height and (self.variant > 0 or self.op.is_stage)
 
     def _multiply(
         self, contraction: ContractOp, step: Step, first: Expr, depth: Expr, sums: Values

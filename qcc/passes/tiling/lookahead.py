@@ -23,7 +23,7 @@ from qcc.targets.target import Caches
 
 _NEAR, _FAR = (1, 1024), (2, 4096)
 """How far ahead to fetch, in slices and in bytes at least: tasks on small slices are over sooner
-than memory answers. Hardware that follows streams has asked for what is near by itself."""
+than memory answers. The second is for hardware that follows streams, and so has what is near."""
 _JUST_AHEAD = 512
 """Bytes. L1 has room for this much of every tensor, where whole slices would evict each other."""
 _PIECE = 4096

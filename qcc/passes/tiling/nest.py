@@ -45,9 +45,11 @@ class Nest:
         problem: Problem,
         options: Options,
         buffers: Mapping[SSAValue, SSAValue],
+        variant: int,
     ):
+        """`variant` counts from the one for the fewest rows."""
         self.builder, self.op, self.problem, self.options = builder, op, problem, options
-        self._buffers = buffers
+        self._buffers, self.variant = buffers, variant
         # A kernel also writes the zeros that pad its result.
         padded = [memory_of(result) for result in op.outputs if memory_of(result).storage]
         self.columns = padded[0].padded[-1] if padded else problem.columns
