@@ -238,3 +238,20 @@ def test_most_shared_accesses_have_no_bank_conflict():
     program(np.ones((32, 32), "f4"), *np.ones((2, 128, 32), "f4"), np.ones(128, "f4"))
     (counted,) = program._call.statistics.values()
     assert counted.bank_conflicts < counted.shared_wavefronts / 2
+
+
+@pytest.mark.parametrize("target", ["host", "sm_80", "sm_90a"])
+def test_equal_layers_of_attention_share_their_code(target, random):
+    def layers(x, k, v, mask):
+        for _ in range(3):
+            x = attention(x, k, v, mask)
+        return x
+
+    shapes = ("m", 16), ("n", 16), ("n", 16), ("n",)
+    program = compiled(layers, *(qcc.Spec(s, "f4") for s in shapes), target=target)
+    assert program.ir("tile").count("tile.call") >= 2
+    x, k, v, mask = (random.normal(size=s).astype("f4") for s in ((5, 16), (70, 16), (70, 16), 70))
+    expected = x.astype("f8")
+    for _ in range(3):
+        expected = softmax(expected @ k.T + mask) @ v
+    np.testing.assert_allclose(run(program, x, k, v, mask), expected, atol=1e-4)

@@ -40,7 +40,8 @@ def tile(program: ModuleOp, settings: Settings) -> None:
     copies = {op for family in families for op in list(family.members)[1:]}
     unique = [op for op in ops if ancestor_in(block, op) not in copies]
     problems = {op: Problem.of(op, settings.target, constant) for op in unique}
-    loops = [op for op in function.walk() if isinstance(op, scf.ForOp)]
+    kept = (inner for op in block.ops if op not in copies for inner in op.walk())
+    loops = [op for op in kept if isinstance(op, scf.ForOp)]
     for loop in loops:
         _share_buffers(loop, buffers)
     for task in (op for op in block.ops if isinstance(op, ParallelOp) and op not in copies):
