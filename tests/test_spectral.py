@@ -179,16 +179,20 @@ def avx512(follows_streams):
     return replace(targets.find("avx512"), caches=Caches(follows_streams=follows_streams))
 
 
+def prefetches_and_products(program):
+    """A `p` or an `f` for each, and a `|` where a loop ends."""
+    body = program.assembly.split("kernel0_chain:")[1].split("Lfunc_end")[0]
+    words = re.findall(r"^\t(prefetcht|jne|vfmadd)", body, re.M)
+    return "".join({"prefetcht": "p", "jne": "|"}.get(word, "f") for word in words)
+
+
 def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(True))
     assert program.ir("fuse").count('qcc.map "kernel') == 4
-    body = program.assembly.split("kernel0_chain:")[1].split("Lfunc_end")[0]
-    steps = "".join(
-        {"prefetcht1": "p", "jne": "|"}.get(word, "f")
-        for word in re.findall(r"^\t(prefetcht1|jne|vfmadd)", body, re.M)
-    )
+    steps = prefetches_and_products(program)
     assert "ppp" not in steps
     assert all("p" in loop for loop in steps.split("|") if "f" in loop)
+    assert "prefetcht0" not in program.assembly
     fetched = re.findall(r"tile.prefetch %(\w+)", program.ir("tile"))
     assert sorted(fetched) == sorted("u h1 g11 g22 g33 g12 g13 g23 out".split())
 
@@ -207,7 +211,9 @@ def test_how_far_ahead_and_into_which_cache_slices_are_fetched(
 
 
 def test_a_stage_that_goes_through_a_slice_in_order_fetches_just_ahead(random):
-    text = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(False)).ir("tile")
+    program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(False))
+    assert "ppp" not in prefetches_and_products(program)
+    text = program.ir("tile")
     found = re.findall(r"tile.prefetch %(\w+)\[.* (\d+)\] bytes \d+ level 1", text)
     ahead = {name: int(elements) for name, elements in found}
     assert ahead.pop("u") >= 8**3  # the first stage takes it across the planes
