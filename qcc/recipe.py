@@ -64,12 +64,12 @@ class Recipe:
         return Pipeline.of(self.module(), self.target, self.schedule)
 
     @cached_property
+    @garbage.seldom_collected()
     def code(self) -> MachineCode:
         from qcc.code import MachineCode
 
         return MachineCode(self.pipeline)
 
-    @garbage.seldom_collected()
     def executable(self) -> Executable:
         if self.digest is None or not cache.capacity():
             return self.code.executable()

@@ -23,7 +23,6 @@ TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
 COUNTER_BYTES = 128
 """Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
 _BURST = 8
-_MANY_TERMS = 3
 _CLAIMS = 64
 """A range of many tasks is claimed in about so many pieces."""
 _X86_WITHOUT_TIMINGS = "i586"
@@ -143,17 +142,12 @@ class _Kernel(Translator):
             self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
 
     def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
-        """Many terms from outer loops are frozen into one. LLVM's strength reduction would try
-        every way to regroup them, which can take longer than all of its other passes."""
-        f, item, pointer = self.f, arithmetic.stored(dtype_of(buffer)), self.values[buffer]
-        for number, term in enumerate(self.indices(op).terms(offset)):
-            if number >= _MANY_TERMS and term.depth > pointer.depth:
-                pointer = f.invariant("ptr", f"freeze {pointer}", pointer)
-            pointer = f.advance(pointer, term, item)
+        item, varying = arithmetic.stored(dtype_of(buffer)), offset - offset.offset
+        pointer = self.indices(op).address(self.values[buffer], item, varying, freeze=True)
         if not offset.offset:
             return pointer
         # This stays by its access. Hoisted, it would hold a register if the access is masked.
-        return f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
+        return self.f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
 
     def _load_tile(self, op: vec.LoadOp) -> Value:
         type_ = llvm.vector(lanes_of(op.result), arithmetic.stored(dtype_of(op.result)))

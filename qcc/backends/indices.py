@@ -10,6 +10,7 @@ from qcc.backends.llvm import Function, Value, i64
 from qcc.core.expr import Expr, Factor, Var
 
 _ONE = i64(1)
+_MANY_TERMS = 3
 
 
 class Indices:
@@ -17,14 +18,19 @@ class Indices:
         self.function, self._variable = function, variable
 
     def value(self, expr: Expr) -> Value:
-        terms = self.terms(expr)
+        terms = self._terms(expr)
         if expr.offset or not terms:
             terms.append(i64(expr.offset))
         return reduce(lambda total, term: self.binary("add", total, term), terms)
 
-    def address(self, pointer: Value, element: str, offset: Expr) -> Value:
+    def address(self, pointer: Value, element: str, offset: Expr, freeze: bool = False) -> Value:
+        """`freeze` makes many terms from outer loops into one. LLVM's strength reduction would try
+        every way to regroup them, which can take longer than all of its other passes."""
         # The constant goes last, where it can become an instruction's displacement.
-        for term in self.terms(offset) + [i64(offset.offset)] * bool(offset.offset):
+        terms = self._terms(offset) + [i64(offset.offset)] * bool(offset.offset)
+        for number, term in enumerate(terms):
+            if freeze and number >= _MANY_TERMS and term.depth > pointer.depth:
+                pointer = self.function.invariant(pointer.type, f"freeze {pointer}", pointer)
             pointer = self.function.advance(pointer, term, element)
         return pointer
 
@@ -40,8 +46,7 @@ class Indices:
             instruction = f"{op} {left}, {right.text}"
         return self.function.invariant("i64", instruction, left, right)
 
-    def terms(self, expr: Expr) -> list[Value]:
-        """All but the constant one, outermost first."""
+    def _terms(self, expr: Expr) -> list[Value]:
         terms: list[Value] = []
         for monomial, coefficient in expr.terms.items():
             if monomial:

@@ -230,8 +230,7 @@ class Expr:
     def rebuild(self, replace: Callable[[Factor], Expr]) -> Expr:
         terms: dict[Monomial, int] = {}
         for monomial, coefficient in self.terms.items():
-            value = replace(monomial[0]) if len(monomial) == 1 else product(map(replace, monomial))
-            _add(terms, value.terms, coefficient)
+            _add(terms, product(map(replace, monomial)).terms, coefficient)
         return Expr(terms)
 
     def evaluate(self, value_of: Callable[[Var], Any]) -> Any:

@@ -109,7 +109,7 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
                 data = [Expr.of(item) for item in data]
                 for var in [var for item in data for var in item.variables if var.kind == "value"]:
                     names.setdefault(var, operand(len(names)))
-                data = tuple([item.rename(names) for item in data] if names else data)
+                data = tuple([item.rename(names) for item in data])
             properties[name] = kind(data)
         return cls.create(
             operands=[*values, *[cast(SSAValue, var.key) for var in names]],

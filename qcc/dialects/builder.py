@@ -24,12 +24,13 @@ from qcc.dialects.types import INDEX, dtype_of, with_dtype
 
 OpT = TypeVar("OpT", bound=Op)
 Values = Sequence[SSAValue]
+_NOT_PLAIN = re.compile(r"[^A-Za-z0-9_]")
 
 
 def named(value: SSAValue, name: str | None) -> SSAValue:
     """Give a value a name in dumps, unless it has one."""
     if name and value.name_hint is None:
-        name = name if name.isascii() and name.isidentifier() else re.sub(r"(?a)\W", "_", name)
+        name = _NOT_PLAIN.sub("_", name)
         value.name_hint = name if name[0].isalpha() else f"v{name}"
     return value
 
