@@ -4,11 +4,12 @@ What this module exports is public. So are `qcc.ops` and `qcc.tile`; the rest is
 """
 
 from qcc import ops, tile
-from qcc.core.errors import Error
-from qcc.core.schedule import Schedule
-from qcc.core.signature import Spec
-from qcc.driver import compile, evaluate, load
-from qcc.frontend.functions import (
+from qcc.api.driver import compile, evaluate, load
+from qcc.api.just_in_time import jit
+from qcc.api.pickles import alias_released_modules as _alias_released_modules
+from qcc.api.program import Program
+from qcc.api.tuning import tune
+from qcc.frontend.trace.functions import (
     abs,
     clip,
     concat,
@@ -41,10 +42,10 @@ from qcc.frontend.functions import (
     unpack_int4,
     where,
 )
-from qcc.frontend.tensor import Tensor
-from qcc.just_in_time import jit
-from qcc.program import Program
-from qcc.tuning import tune
+from qcc.frontend.trace.tensor import Tensor
+from qcc.runtime.signature import Spec
+from qcc.support.errors import Error
+from qcc.symbolic.schedule import Schedule
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,3 +55,5 @@ __all__ = [
     "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu", "softmax", "sqrt", "sum",
     "take", "tanh", "tile", "tune", "unpack_int4", "where",
 ]  # fmt: skip
+
+_alias_released_modules()

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from qcc.pipeline import Pipeline
+from qcc.compiler.pass_manager import Pipeline
 from tests.support.machines import CPUS, EVERYWHERE, name_of
 
 

@@ -4,9 +4,9 @@ import inspect
 import re
 from pathlib import Path
 
-from qcc.core.functions import FUNCTIONS
 from qcc.dialects.pointwise import ApplyOp
 from qcc.dialects.text import DIALECTS
+from qcc.symbolic.functions import FUNCTIONS
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
 INTRODUCTION = """# Op reference

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from qcc.core import files
-from qcc.core.constants import UNREADABLE, load_array
-from qcc.core.dtypes import Array, DType
-from qcc.core.errors import InvalidValue
-from qcc.core.signature import Signature
 from qcc.runtime import arguments
+from qcc.runtime.signature import Signature
+from qcc.support import files
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.constants import UNREADABLE, load_array
+from qcc.symbolic.dtypes import Array, DType
 
 
 def read(words: Sequence[str]) -> dict[str, Array]:

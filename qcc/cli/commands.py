@@ -9,22 +9,23 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
-from qcc import driver, pipeline, self_check
+from qcc.api import driver
+from qcc.api.tuning.search import search
 from qcc.cli import arrays, sources
-from qcc.core import cache as disk_cache
-from qcc.core import files
-from qcc.core.dtypes import Array
-from qcc.core.errors import InvalidValue
-from qcc.core.signature import Signature
+from qcc.compiler import pass_manager, self_check
+from qcc.compiler.pass_manager import Pipeline
 from qcc.dialects import module, text
 from qcc.inspection import bench as benchmark
 from qcc.inspection import drawings, highlight, page, timing
 from qcc.inspection import explain as explanation
 from qcc.inspection.verify import Checker
-from qcc.pipeline import Pipeline
 from qcc.runtime import arguments
+from qcc.runtime import cache as disk_cache
+from qcc.runtime.signature import Signature
+from qcc.support import files
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import Array
 from qcc.targets import DISTRUSTED, TARGETS, UNSPECIFIED, find, host
-from qcc.tuning.search import search
 
 
 def compile(options: Namespace) -> None:
@@ -68,7 +69,7 @@ def ir(options: Namespace) -> None:
 def opt(options: Namespace) -> None:
     names = [name.strip() for name in options.passes.split(",") if name.strip()]
     for name in names:
-        if pipeline.position(name) == 0:
+        if pass_manager.position(name) == 0:
             raise InvalidValue(f"{name!r} is a stage, not a pass")
     piped = options.source == "-"
     source = (

@@ -11,14 +11,14 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcc import driver
-from qcc.core import files
-from qcc.core.errors import Error, InvalidType, InvalidValue
-from qcc.core.signature import Spec
-from qcc.frontend.tracer import input_names
-from qcc.just_in_time import Jitted
-from qcc.program import Program
-from qcc.recipe import Recipe
+from qcc.api import driver
+from qcc.api.just_in_time import Jitted
+from qcc.api.program import Program
+from qcc.compiler.recipe import Recipe
+from qcc.frontend.trace.tracer import input_names
+from qcc.runtime.signature import Spec
+from qcc.support import files
+from qcc.support.errors import Error, InvalidType, InvalidValue
 from qcc.targets import UNSPECIFIED
 from qcc.tile import Kernel
 

@@ -22,11 +22,11 @@ from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
-from qcc.core.errors import Error, InvalidIR
-from qcc.core.expr import Expr, Var
 from qcc.dialects.fields import Exprs, Field, Flag, Scalar
 from qcc.dialects.syntax import Reader, Writer, operand
 from qcc.dialects.types import INDEX, dtype_of
+from qcc.support.errors import Error, InvalidIR
+from qcc.symbolic.expr import Expr, Var
 
 LoopValues = Mapping[Any, Expr]
 """What to put in place of each of some index values."""

@@ -11,16 +11,16 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import i1
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from qcc.core.dtypes import DType
-from qcc.core.errors import InvalidIR
-from qcc.core.expr import Expr, at_most
-from qcc.core.functions import FUNCTIONS
-from qcc.core.indexing import doubtful
 from qcc.dialects import vec
 from qcc.dialects.base import Op, variable
 from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES, Family, dialect_for
 from qcc.dialects.types import INDEX, dtype_of, with_dtype
+from qcc.support.errors import InvalidIR
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import Expr, at_most
+from qcc.symbolic.functions import FUNCTIONS
+from qcc.symbolic.indexing import unproven
 
 OpT = TypeVar("OpT", bound=Op)
 Values = Sequence[SSAValue]
@@ -153,17 +153,17 @@ class Builder:
 
     def branch(
         self,
-        margins: Sequence[Expr],
+        predicates: Sequence[Expr],
         then: Callable[[], Values | None],
         otherwise: Callable[[], Values | None] | None = None,
     ) -> Values:
         """Run `then` if no margin is negative."""
-        margins = doubtful(margins)
-        if not margins:
+        predicates = unproven(predicates)
+        if not predicates:
             return then() or ()
-        if any(at_most(margin, -1) for margin in margins):
+        if any(at_most(predicate, -1) for predicate in predicates):
             return (otherwise() or ()) if otherwise else ()
-        condition = named(self.value(vec.TestOp, [], i1, margins=margins), "holds")
+        condition = named(self.value(vec.TestOp, [], i1, predicates=predicates), "holds")
         regions, results = [Region(), Region()], ()
         for region, build in zip(regions, (then, otherwise), strict=True):
             if build:

@@ -11,19 +11,19 @@ from typing import Any, cast
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.core.expr import Expr
-from qcc.core.indexing import doubtful, recombine
 from qcc.dialects import kernel, tile, vec
 from qcc.dialects.base import LoopValues, Op, expect, index_expr
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.pointwise import PointwiseOp
+from qcc.symbolic.expr import Expr
+from qcc.symbolic.indexing import recombine, unproven
 
 _NUMBERED = (PointwiseOp, kernel.ReadOp)
 
 
-def with_margins(fields: dict[str, Any], margins: Iterable[Expr]) -> dict[str, Any]:
+def with_predicates(fields: dict[str, Any], predicates: Iterable[Expr]) -> dict[str, Any]:
     """The fields of an access that takes place only where no margin is negative."""
-    if inside := doubtful(margins):
+    if inside := unproven(predicates):
         return fields | {"inside": inside}
     return {name: value for name, value in fields.items() if name not in ("inside", "fill")}
 
@@ -51,7 +51,7 @@ class Cloner:
         fields = op.fields(self.index)
         if isinstance(op, kernel.ReadOp):  # a substitution may have split what it now rejoins
             fields["at"] = tuple(map(recombine, fields["at"]))
-        return with_margins(fields, fields.get("inside", ()))
+        return with_predicates(fields, fields.get("inside", ()))
 
     def rewrite(self, function: func.FuncOp) -> None:
         """Replace a function's body by its copy."""
@@ -133,7 +133,9 @@ class Cloner:
         self.define(op.results, self.builder.loop(step.name_hint, self.index(op.ub), body, start))
 
     def _branch(self, op: scf.IfOp) -> None:
-        margins = cast(Op, op.cond.owner).exprs("margins", self.index)
+        predicates = cast(Op, op.cond.owner).exprs("predicates", self.index)
         otherwise = (lambda: self.body(op.false_region.block)) if op.false_region.blocks else None
-        results = self.builder.branch(margins, lambda: self.body(op.true_region.block), otherwise)
+        results = self.builder.branch(
+            predicates, lambda: self.body(op.true_region.block), otherwise
+        )
         self.define(op.results, results)

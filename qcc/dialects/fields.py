@@ -12,14 +12,14 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
-from qcc.core import dtypes
-from qcc.core.constants import Constant
-from qcc.core.dtypes import Array, DType
-from qcc.core.errors import Error, InvalidIR
-from qcc.core.expr import Expr
-from qcc.core.schedule import VARIANTS, Options, checked_options
-from qcc.core.shapes import Slice, Subscript
 from qcc.dialects.syntax import Reader, Writer, quoted
+from qcc.support.errors import Error, InvalidIR
+from qcc.symbolic import dtypes
+from qcc.symbolic.constants import Constant
+from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.expr import Expr
+from qcc.symbolic.schedule import VARIANTS, Options, checked_options
+from qcc.symbolic.shapes import Slice, Subscript
 
 T = TypeVar("T")
 

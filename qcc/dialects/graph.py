@@ -18,16 +18,16 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.traits import Pure
 
-from qcc.core import dtypes, shapes
-from qcc.core.constants import Constant
-from qcc.core.dtypes import Array, DType
-from qcc.core.functions import FUNCTIONS, REDUCTIONS
-from qcc.core.memory import Memory
-from qcc.core.shapes import Shape
-from qcc.core.subscripts import Equation
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Elements, Exprs, Flag, Number, Numbers, Scalar, Subscripts, Text
 from qcc.dialects.types import MemoryType, TensorType, check_result, dtype_of, memory_of
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.constants import Constant
+from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
+from qcc.symbolic.memory import Memory
+from qcc.symbolic.shapes import Shape
+from qcc.symbolic.subscripts import Equation
 
 
 @irdl_op_definition

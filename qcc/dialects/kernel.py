@@ -41,9 +41,6 @@ from xdsl.traits import (
     RecursiveMemoryEffect,
 )
 
-from qcc.core.dtypes import BF16, F16, F32, F64, I8, I16, I32, I64, U8
-from qcc.core.expr import Expr, Var
-from qcc.core.functions import EXTREMES
 from qcc.dialects.base import LoopValues, Op, expect, variable
 from qcc.dialects.fields import Exprs, Literal, Number, Text, Variants
 from qcc.dialects.graph import check_reduction
@@ -58,8 +55,11 @@ from qcc.dialects.types import (
     is_scalar,
     memory_of,
 )
+from qcc.symbolic.dtypes import BF16, F16, F32, F64, I8, I16, I32, I64, U8
+from qcc.symbolic.expr import Expr, Var
+from qcc.symbolic.functions import EXTREMES
 
-_FACTORS = {I32: (I8, U8, I16), F32: (F16, BF16, F32), F64: (F64,)}
+_OPERAND_TYPES = {I32: (I8, U8, I16), F32: (F16, BF16, F32), F64: (F64,)}
 
 
 class LoopsOp(Op):
@@ -174,12 +174,12 @@ class ContractOp(FoldOp):
     SYNTAX: ClassVar = "loops atom? : body"
 
     @property
-    def factors(self) -> tuple[SSAValue, ...]:
+    def inputs(self) -> tuple[SSAValue, ...]:
         return self.yielded
 
     @property
     def is_hf32(self) -> bool:
-        return all(cast(Operation, factor.owner).name == "qcc.hf32" for factor in self.factors)
+        return all(cast(Operation, operand.owner).name == "qcc.hf32" for operand in self.inputs)
 
     @property
     def group(self) -> ReduceOp | None:
@@ -196,7 +196,7 @@ class ContractOp(FoldOp):
         return self.extents.data[0]
 
     @property
-    def depth(self) -> Expr:
+    def k_size(self) -> Expr:
         """The length of all groups together."""
         return self.length * (self.group.extents.data[0] if self.group else 1)
 
@@ -214,10 +214,10 @@ class ContractOp(FoldOp):
 
     def check(self) -> None:
         self.check_body(2, ())
-        allowed = _FACTORS.get(dtype_of(self.result), ())
-        for factor in self.factors:
+        allowed = _OPERAND_TYPES.get(dtype_of(self.result), ())
+        for operand in self.inputs:
             expect(
-                dtype_of(factor) in allowed, f"{factor.type} is not summed in {self.result.type}"
+                dtype_of(operand) in allowed, f"{operand.type} is not summed in {self.result.type}"
             )
         if group := self.group:
             alone = sum(isinstance(op, ContractOp) for op in group.walk()) == 1

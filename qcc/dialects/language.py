@@ -25,12 +25,12 @@ from xdsl.irdl import (
 )
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 
-from qcc.core import locations
-from qcc.core.expr import at_most
-from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Flag, Literal
 from qcc.dialects.types import INDEX, BufferType, MemoryType, TensorType, memory_of
+from qcc.symbolic import locations
+from qcc.symbolic.expr import at_most
+from qcc.symbolic.memory import GLOBAL
 
 
 def _check_window(op: Op, whole: SSAValue, part: SSAValue) -> None:

@@ -19,14 +19,14 @@ from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, S
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from qcc.core.arrays import ALIGNMENT
-from qcc.core.expr import ZERO, Expr, round_up
-from qcc.core.indexing import envelope
-from qcc.core.signature import Parameter, Requirement, Signature
 from qcc.dialects import graph, kernel, vec
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
+from qcc.runtime.signature import Parameter, Requirement, Signature
+from qcc.support.arrays import ALIGNMENT
+from qcc.symbolic.expr import ZERO, Expr, round_up
+from qcc.symbolic.indexing import envelope
 
 FORMAT = 1
 INPUT_STAGE = "input"

@@ -14,9 +14,6 @@ from xdsl.irdl import irdl_op_definition, prop_def, result_def, traits_def, var_
 from xdsl.parser import Parser
 from xdsl.traits import Pure
 
-from qcc.core import shapes
-from qcc.core.dtypes import BOOL, F32, I32
-from qcc.core.functions import FUNCTIONS, Function
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Literal, Literals, Scalar
 from qcc.dialects.types import (
@@ -29,6 +26,9 @@ from qcc.dialects.types import (
     memory_of,
     with_dtype,
 )
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BOOL, F32, I32
+from qcc.symbolic.functions import FUNCTIONS, Function
 
 T = TypeVar("T", bound="PointwiseOp")
 

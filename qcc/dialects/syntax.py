@@ -11,11 +11,11 @@ from xdsl.ir import SSAValue
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
-from qcc.core import dtypes
-from qcc.core.dtypes import DType
-from qcc.core.expr import OPERATIONS, Expr, Var, axis, size
-from qcc.core.layout import LEVELS, Digit, Digits, Layout
-from qcc.core.signature import SIZE_NAME
+from qcc.runtime.signature import SIZE_NAME
+from qcc.symbolic import dtypes
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import OPERATIONS, Expr, Var, axis, size
+from qcc.symbolic.layout import LEVELS, Digit, Digits, Layout
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from qcc.core import files
-from qcc.core.constants import Constant
-from qcc.core.errors import Error, InvalidIR
 from qcc.dialects import fields, graph, kernel, language, tile, types, vec
 from qcc.dialects.pointwise import FAMILIES
+from qcc.support import files
+from qcc.support.errors import Error, InvalidIR
+from qcc.symbolic.constants import Constant
 
 _QCC_OPS = [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
 DIALECTS = (

@@ -33,12 +33,12 @@ from xdsl.traits import (
     RecursiveMemoryEffect,
 )
 
-from qcc.core.expr import Expr, at_most
-from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Literal, Number, Numbers, Text, TypeField
 from qcc.dialects.kernel import LoopsOp, check_lookup, check_subscripts
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
+from qcc.symbolic.expr import Expr, at_most
+from qcc.symbolic.memory import GLOBAL
 
 
 @irdl_op_definition

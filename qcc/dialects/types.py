@@ -12,13 +12,13 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from qcc.core import dtypes, shapes
-from qcc.core.dtypes import DType
-from qcc.core.errors import InvalidIR, InvalidValue
-from qcc.core.expr import at_most
-from qcc.core.layout import Storage, Swizzle, covers, extent
-from qcc.core.memory import GLOBAL, LOCATIONS, Memory, Tile
 from qcc.dialects.syntax import DTYPE_NAMES, Reader, Writer
+from qcc.support.errors import InvalidIR, InvalidValue
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import at_most
+from qcc.symbolic.layout import Storage, Swizzle, covers, extent
+from qcc.symbolic.memory import GLOBAL, LOCATIONS, Memory, Tile
 
 INDEX = builtin.IndexType()
 MAX_TILE_ELEMENTS = 2**20

@@ -19,15 +19,15 @@ from xdsl.irdl import (
 )
 from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
-from qcc.core.arrays import ALIGNMENT
-from qcc.core.dtypes import I4, I8, I16, I32
-from qcc.core.layout import Swizzle
-from qcc.core.memory import GLOBAL
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Number, Numbers, Text
 from qcc.dialects.kernel import check_lookup
 from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
+from qcc.support.arrays import ALIGNMENT
+from qcc.symbolic.dtypes import I4, I8, I16, I32
+from qcc.symbolic.layout import Swizzle
+from qcc.symbolic.memory import GLOBAL
 
 
 def _single(*fields: Exprs | None) -> None:
@@ -71,10 +71,10 @@ class TestOp(Op):
 
     name = "vec.test"
     variables = var_operand_def(INDEX)
-    margins = prop_def(Exprs)
+    predicates = prop_def(Exprs)
     result = result_def(i1)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "margins :"
+    SYNTAX: ClassVar = "predicates :"
 
 
 @irdl_op_definition
@@ -221,29 +221,30 @@ class DescribeOp(Op):
 
 
 @irdl_op_definition
-class ArmOp(Op):
-    """Makes each element of a local buffer a signal, for all threads: `vec.arm %signals`"""
+class MbarrierInitOp(Op):
+    """Initializes each element of a local buffer as an mbarrier: `vec.mbarrier_init %mbarriers`"""
 
-    name = "vec.arm"
-    signals = operand_def(BufferType)
+    name = "vec.mbarrier_init"
+    mbarriers = operand_def(BufferType)
     SYNTAX: ClassVar = "%"
 
 
 @irdl_op_definition
 class BulkCopyOp(Op):
-    """One thread starts to copy a whole slot of a ring, which will then advance that slot's signal.
+    """One thread starts to fill a slot of a ring buffer, and tells the slot's mbarrier how many
+    bytes to expect.
 
-    vec.bulk_copy %w[32768*%k] to %ring[%k mod 4] signal %signals
+    vec.bulk_copy %w[32768*%k] to %ring[%k mod 4] expect_tx %mbarriers
     """
 
     name = "vec.bulk_copy"
     source = operand_def(BufferType)
     buffer = operand_def(BufferType)
-    signals = operand_def(BufferType)
+    mbarriers = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
     to = prop_def(Exprs)
-    SYNTAX: ClassVar = "% at 'to' % to 'signal' %"
+    SYNTAX: ClassVar = "% at 'to' % to 'expect_tx' %"
 
     @property
     def count(self) -> int:
@@ -256,18 +257,21 @@ class BulkCopyOp(Op):
 
 
 @irdl_op_definition
-class AwaitOp(Op):
-    """Waits for one of a slot's copies: `vec.await %signals[%k mod 4] round [%k floordiv 4]`"""
+class MbarrierWaitOp(Op):
+    """Waits until an mbarrier has completed a phase, which a bulk copy does when it has arrived.
 
-    name = "vec.await"
-    signals = operand_def(BufferType)
+    vec.mbarrier_wait %mbarriers[%k mod 4] phase [%k floordiv 4]
+    """
+
+    name = "vec.mbarrier_wait"
+    mbarriers = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
-    round = prop_def(Exprs)
-    SYNTAX: ClassVar = "% at 'round' round"
+    phase = prop_def(Exprs)
+    SYNTAX: ClassVar = "% at 'phase' phase"
 
     def check(self) -> None:
-        _single(self.at, self.round)
+        _single(self.at, self.phase)
 
 
 @irdl_op_definition
@@ -425,5 +429,5 @@ class LaunchOp(Op):
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
-    DescribeOp, ArmOp, BulkCopyOp, AwaitOp,
+    DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp,
 ]  # fmt: skip

@@ -11,10 +11,6 @@ from xdsl.dialects.builtin import FileLineColLoc, IntegerAttr, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from qcc.core.errors import Error, InvalidIR
-from qcc.core.expr import Expr, Var
-from qcc.core.layout import count
-from qcc.core.memory import GLOBAL
 from qcc.dialects import graph, kernel, language, module, tile, vec
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.fields import Exprs
@@ -30,6 +26,10 @@ from qcc.dialects.types import (
     memory_of,
     tile_of,
 )
+from qcc.support.errors import Error, InvalidIR
+from qcc.symbolic.expr import Expr, Var
+from qcc.symbolic.layout import count
+from qcc.symbolic.memory import GLOBAL
 from qcc.targets import Target
 
 
@@ -155,7 +155,7 @@ class _Verifier:
     def atom(self, op: Op) -> None:
         expect(self.target, "the module must name its target in qcc.target")
         atom = cast(Target, self.target).atom(op.fields()["atom"])
-        values = (*op.factors, op.result) if isinstance(op, kernel.ContractOp) else op.values
+        values = (*op.inputs, op.result) if isinstance(op, kernel.ContractOp) else op.values
         if atom.reads_in_place and isinstance(op, vec.MmaOp):
             expect(isinstance(op.rhs.owner, vec.DescribeOp), f"{atom.name} takes a vec.describe")
             fragments = [(lanes_of(v), dtype_of(v)) for v in values[::2]]

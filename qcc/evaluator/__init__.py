@@ -7,10 +7,10 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.core.dtypes import Array
 from qcc.dialects import module
 from qcc.evaluator import language, tensors, tiles, vectors
 from qcc.evaluator.machine import Machine, unspecified
+from qcc.symbolic.dtypes import Array
 from qcc.targets import Target
 
 _HANDLERS = language.HANDLERS | tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS

@@ -3,11 +3,11 @@
 import numpy as np
 from xdsl.ir import SSAValue
 
-from qcc.core.dtypes import Array
 from qcc.dialects import language
 from qcc.dialects.types import dtype_of
 from qcc.evaluator.machine import Handlers, Machine
 from qcc.evaluator.tensors import matmul, shape_of
+from qcc.symbolic.dtypes import Array
 
 
 def _overlap(

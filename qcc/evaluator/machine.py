@@ -10,15 +10,15 @@ import numpy as np
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.core import dtypes
-from qcc.core.dtypes import Array, DType
-from qcc.core.errors import InvalidIR
-from qcc.core.expr import Expr, Var
 from qcc.dialects import pointwise
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of
 from qcc.dialects.verify import place
+from qcc.support.errors import InvalidIR
+from qcc.symbolic import dtypes
+from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.expr import Expr, Var
 from qcc.targets import Atom, Target
 
 Handlers = dict[type, Callable[..., Any]]
@@ -95,8 +95,8 @@ def check_bounds(op: Operation, positions: Any, size: int) -> None:
 
 def inside(machine: Machine, op: Op, axes: Sequence[Any] = ()) -> Array:
     """Where an access takes place."""
-    margins = op.properties.get("inside")
-    values = machine.indices(op, margins, axes) if isinstance(margins, Exprs) else []
+    predicates = op.properties.get("inside")
+    values = machine.indices(op, predicates, axes) if isinstance(predicates, Exprs) else []
     return np.asarray(reduce(np.minimum, values, 0) >= 0)
 
 

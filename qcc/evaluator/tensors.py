@@ -6,12 +6,6 @@ from typing import Any, cast
 import numpy as np
 from xdsl.ir import Operation
 
-from qcc.core import functions
-from qcc.core.dtypes import I32, Array
-from qcc.core.errors import InvalidIndex
-from qcc.core.expr import Expr
-from qcc.core.indexing import flatten
-from qcc.core.shapes import Slice, numpy_key
 from qcc.dialects import graph, kernel
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
@@ -29,6 +23,12 @@ from qcc.evaluator.machine import (
     scatter,
     unspecified,
 )
+from qcc.support.errors import InvalidIndex
+from qcc.symbolic import functions
+from qcc.symbolic.dtypes import I32, Array
+from qcc.symbolic.expr import Expr
+from qcc.symbolic.indexing import flatten
+from qcc.symbolic.shapes import Slice, numpy_key
 
 
 def shape_of(machine: Machine, value: Any) -> tuple[int, ...]:
@@ -74,11 +74,13 @@ def _rank(op: kernel.MapOp) -> int:
 
 def _fold_body(machine: Machine, op: kernel.FoldOp) -> tuple[int, list[Array]]:
     """The axis of the fold's loop, and what its body yields, at full length along that."""
-    (depth,), owner = machine.indices(op, op.extents), kernel.kernel_of(op)
+    (k_size,), owner = machine.indices(op, op.extents), kernel.kernel_of(op)
     axis = len(owner.block.args) + _level(op) - 1
-    steps = _grid(depth, axis, _rank(owner))
+    steps = _grid(k_size, axis, _rank(owner))
     values = (
-        machine.run(op.block, [steps]) if depth else [np.zeros((), dtype_of(v)) for v in op.yielded]
+        machine.run(op.block, [steps])
+        if k_size
+        else [np.zeros((), dtype_of(v)) for v in op.yielded]
     )
     return axis, [np.broadcast_to(v, np.broadcast_shapes(v.shape, steps.shape)) for v in values]
 
@@ -108,14 +110,14 @@ def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
 
 
 def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
-    axis, factors = _fold_body(machine, op)
-    lhs, rhs = (np.moveaxis(factor, axis, -1) for factor in factors)
-    depth, rank, dtype = lhs.shape[-1], lhs.ndim, dtype_of(op.result)
-    if depth == 0:
+    axis, inputs = _fold_body(machine, op)
+    lhs, rhs = (np.moveaxis(operand, axis, -1) for operand in inputs)
+    k_size, rank, dtype = lhs.shape[-1], lhs.ndim, dtype_of(op.result)
+    if k_size == 0:
         return np.zeros((), dtype)
     for same, other in ((lhs, rhs), (rhs, lhs)):
         if (
-            dtype == I32 and same.size == depth and not same.strides[-1]
+            dtype == I32 and same.size == k_size and not same.strides[-1]
         ):  # a plain sum, which needs no floats
             return np.expand_dims(other.sum(-1, dtype) * dtype.type(same.flat[0]), axis)
     # Group the axes as (both, one side only, depth), to make it a batched matrix product.
@@ -125,7 +127,7 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     order = [a for a in range(rank - 1) if a not in rows + columns] + rows + columns
     m, n = (math.prod(sizes[a] for a in group) for group in (rows, columns))
     lhs, rhs = (side.transpose(*order, -1) for side in (lhs, rhs))
-    product = multiply(lhs.reshape(-1, m, depth), rhs.reshape(-1, n, depth).mT, dtype)
+    product = multiply(lhs.reshape(-1, m, k_size), rhs.reshape(-1, n, k_size).mT, dtype)
     arranged = product.reshape([sizes[a] for a in order]).transpose(np.argsort(order))
     return np.expand_dims(arranged, axis)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir import SSAValue
 
-from qcc.core.dtypes import U8, Array
 from qcc.dialects import tile
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
@@ -22,6 +21,7 @@ from qcc.evaluator.machine import (
     unspecified,
 )
 from qcc.evaluator.tensors import start_extremes
+from qcc.symbolic.dtypes import U8, Array
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:

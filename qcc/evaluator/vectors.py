@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from qcc.core import dtypes
-from qcc.core.dtypes import Array
-from qcc.core.expr import Expr, axis
 from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.evaluator.machine import Handlers, Machine, check_bounds, looked_up, multiply, unspecified
+from qcc.symbolic import dtypes
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.expr import Expr, axis
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -124,7 +124,7 @@ def _launch(machine: Machine, op: vec.LaunchOp) -> None:
 HANDLERS: Handlers = {
     vec.IndexOp: lambda m, op: m.indices(op, op.value),
     vec.LetOp: lambda m, op: m.indices(op, op.named),
-    vec.TestOp: lambda m, op: all(margin >= 0 for margin in m.indices(op, op.margins)),
+    vec.TestOp: lambda m, op: all(predicate >= 0 for predicate in m.indices(op, op.predicates)),
     vec.ThreadOp: lambda m, op: np.arange(m.threads)[:, None],
     vec.PlaceOp: _place,
     vec.LoadOp: _load,
@@ -132,7 +132,7 @@ HANDLERS: Handlers = {
     vec.CopyOp: _copy,
     vec.LoadMatricesOp: _load_matrices,
     **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), lambda m, op: None),
-    **dict.fromkeys((vec.DescribeOp, vec.ArmOp, vec.AwaitOp), lambda m, op: None),
+    **dict.fromkeys((vec.DescribeOp, vec.MbarrierInitOp, vec.MbarrierWaitOp), lambda m, op: None),
     vec.BulkCopyOp: _bulk_copy,
     vec.ShuffleOp: _shuffle,
     vec.UnpackOp: _unpack,

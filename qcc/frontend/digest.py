@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.arrays import as_bytes
-from qcc.core.expr import Call, Expr, Var
-from qcc.core.shapes import Slice
 from qcc.frontend.graph import Graph, Node
+from qcc.support.arrays import as_bytes
+from qcc.symbolic.expr import Call, Expr, Var
+from qcc.symbolic.shapes import Slice
 
 
 def digest(graph: Graph) -> str:

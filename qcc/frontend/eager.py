@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import dtypes, functions
-from qcc.core.dtypes import Array
-from qcc.core.errors import InvalidValue
-from qcc.core.shapes import numpy_key
-from qcc.core.subscripts import Equation
 from qcc.frontend.graph import Node, ancestry
+from qcc.support.errors import InvalidValue
+from qcc.symbolic import dtypes, functions
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.shapes import numpy_key
+from qcc.symbolic.subscripts import Equation
 
 
 def compute(node: Node) -> Array:

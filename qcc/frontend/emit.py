@@ -7,17 +7,17 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
-from qcc.core.constants import Constant
-from qcc.core.dtypes import Array
-from qcc.core.expr import Expr, Var
-from qcc.core.memory import Memory
-from qcc.core.shapes import static
 from qcc.dialects import graph, language, module, text, tile
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES
 from qcc.dialects.types import BufferType, TensorType
 from qcc.frontend.graph import Graph, Node, loop_variable
+from qcc.symbolic.constants import Constant
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.expr import Expr, Var
+from qcc.symbolic.memory import Memory
+from qcc.symbolic.shapes import static
 
 _OPS = {
     op.name.removeprefix("qcc."): op for op in (*graph.OPS, *language.OPS, *FAMILIES["qcc"].ops)

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import dtypes, shapes
-from qcc.core.arrays import is_masked
-from qcc.core.dtypes import Array, DType
-from qcc.core.errors import Error, InvalidType, OutOfMemory
-from qcc.core.expr import Expr, Var
-from qcc.core.memory import GLOBAL, Memory
-from qcc.core.shapes import Shape
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
+from qcc.support.arrays import is_masked
+from qcc.support.errors import Error, InvalidType, OutOfMemory
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.expr import Expr, Var
+from qcc.symbolic.memory import GLOBAL, Memory
+from qcc.symbolic.shapes import Shape
 
 _LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()

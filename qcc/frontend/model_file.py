@@ -8,10 +8,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from qcc.core import files
-from qcc.core.errors import InvalidFile, InvalidValue, Unavailable
 from qcc.frontend.digest import digest
 from qcc.frontend.graph import Graph
+from qcc.support import files
+from qcc.support.errors import InvalidFile, InvalidValue, Unavailable
 
 _CHUNK = 2**18
 _EXTERNAL = b"\x0a\x08location"

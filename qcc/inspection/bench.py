@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from qcc import loading
-from qcc.core.dtypes import F32, Array
-from qcc.core.errors import InvalidValue
+from qcc.compiler.recipe import Recipe
 from qcc.dialects import module
 from qcc.inspection import limits
 from qcc.inspection.explain import amount
 from qcc.inspection.kernels import Kernel, describe, variant_of
 from qcc.inspection.timing import race
-from qcc.recipe import Recipe
+from qcc.runtime import loading
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import F32, Array
 from qcc.targets import Target
 
 _SMALLEST_READ, _LARGEST_READ = 2**19, 2**28

@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from qcc.core.expr import Call, Expr, Factor, size
-from qcc.core.schedule import Options
+from qcc.compiler.pass_manager import Pipeline
 from qcc.dialects import module
 from qcc.inspection.kernels import Buffer, Kernel, Stage, describe
-from qcc.pipeline import Pipeline
+from qcc.symbolic.expr import Call, Expr, Factor, size
+from qcc.symbolic.schedule import Options
 
 _WIDTH = 100
 
@@ -37,8 +37,8 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(title: str, text: str, depth: int = 1) -> list[str]:
-    start = "  " * depth + f"{title:9}"
+def _row(title: str, text: str, k_size: int = 1) -> list[str]:
+    start = "  " * k_size + f"{title:9}"
     wrapper = textwrap.TextWrapper(
         _WIDTH, start, " " * len(start), break_long_words=False, break_on_hyphens=False
     )
@@ -106,18 +106,18 @@ class _Writer:
         if kernel.widens:
             yield from _row("note", _FLOAT64)
 
-    def stage(self, stage: Stage, depth: int) -> Iterator[str]:
+    def stage(self, stage: Stage, k_size: int) -> Iterator[str]:
         extents = [self.value(extent) for extent in stage.extents]
         shape = " x ".join(
             f"({e})" if " " in str(e) else str(e) for e in extents[extents[0] == 1 :]
         )
-        deep = "".join(f", {self.value(size)} deep" for size in stage.depths)
-        yield f"{'  ' * (depth - 1)}{stage.label}: {shape}{deep}"
-        yield from _row("fuses", ", ".join(stage.functions) or "a copy", depth)
-        yield from _row("from", _origins(stage.origins), depth)
-        yield from _row("ends as", stage.stopped, depth)
+        deep = "".join(f", {self.value(size)} deep" for size in stage.k_sizes)
+        yield f"{'  ' * (k_size - 1)}{stage.label}: {shape}{deep}"
+        yield from _row("fuses", ", ".join(stage.functions) or "a copy", k_size)
+        yield from _row("from", _origins(stage.origins), k_size)
+        yield from _row("ends as", stage.stopped, k_size)
         for name, options in stage.variants:
-            yield from _row(name if stage.variants[1:] else "schedule", _schedule(options), depth)
+            yield from _row(name if stage.variants[1:] else "schedule", _schedule(options), k_size)
 
 
 _FLOAT64 = (

@@ -8,19 +8,19 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from qcc.core.dtypes import F64
-from qcc.core.errors import InvalidValue
-from qcc.core.expr import Expr, product, total
-from qcc.core.memory import GLOBAL, Memory
-from qcc.core.schedule import VARIANTS, Options
+from qcc.compiler.pass_manager import Pipeline, position, reached
 from qcc.dialects import graph, kernel, module, tile
 from qcc.dialects.base import index_expr
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.pointwise import ApplyOp, CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
-from qcc.passes import kernels
-from qcc.pipeline import Pipeline, position, reached
+from qcc.passes.analysis import kernels
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import F64
+from qcc.symbolic.expr import Expr, product, total
+from qcc.symbolic.memory import GLOBAL, Memory
+from qcc.symbolic.schedule import VARIANTS, Options
 
 _ROLES = {
     kernels.COMBINE: "it combines what each task of {} found",
@@ -42,7 +42,7 @@ class Buffer:
 class Stage:
     label: str
     extents: tuple[Expr, ...]
-    depths: tuple[Expr, ...]
+    k_sizes: tuple[Expr, ...]
     functions: tuple[str, ...]
     origins: tuple[str, ...]
     stopped: str
@@ -175,7 +175,7 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
     return Stage(
         label,
         op.extents.data,
-        tuple(contraction.depth for contraction in op.contractions),
+        tuple(contraction.k_size for contraction in op.contractions),
         tuple(dict.fromkeys(functions)),
         tuple(dict.fromkeys(filter(None, (place(o).removesuffix(": ") for o in inner)))),
         stopped,

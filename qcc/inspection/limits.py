@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 
 from qcc import targets
-from qcc.backends import arithmetic, codegen, cpu, llvm, matrix_registers
-from qcc.backends.llvm import Function, Value, Values
-from qcc.core.arrays import address, aligned_empty
-from qcc.core.dtypes import U8
-from qcc.core.layout import count
-from qcc.runtime import loader
+from qcc.backends.cpu import kernels, matrix_registers
+from qcc.backends.llvm import arithmetic, codegen, ir
+from qcc.backends.llvm.ir import Function, Value, Values
+from qcc.runtime.cpu import loader
+from qcc.support.arrays import address, aligned_empty
+from qcc.symbolic.dtypes import U8
+from qcc.symbolic.layout import count
 from qcc.targets import Atom, Target
 
 _STEPS = 100_000
@@ -22,7 +23,7 @@ def _native(
 ) -> Callable[[], None]:
     """A call of `void run(ptr data, i64 steps)`, on so many bytes of data."""
     target, data = targets.find(target), aligned_empty([size], U8)
-    f = Function(module := cpu.new_module(target), "run", "void")
+    f = Function(module := kernels.new_module(target), "run", "void")
     pointer = f.parameter("ptr", "data")
     for value in build(f, pointer, f.parameter("i64", "steps")):
         f.do(f"store volatile {value}, {f.emit('ptr', f'alloca {value.type}')}")
@@ -47,14 +48,14 @@ def _accumulators(atom: Atom) -> int:
 
 def _atom_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
     lhs, rhs, acc = (
-        f.load(llvm.vector(count(layout.element), arithmetic.element(dtype)), data)
+        f.load(ir.vector(count(layout.element), arithmetic.element(dtype)), data)
         for layout, dtype in zip(atom.layouts, atom.dtypes, strict=True)
     )
 
     def body(_: Value, carried: Values) -> Values:
         left, *sums = carried
         for number, old in enumerate(sums):
-            sums[number] = arithmetic.mma(f, atom, left := _opaque(f, left), rhs, old)
+            sums[number] = kernels.mma(f, atom, left := _opaque(f, left), rhs, old)
         return [left, *sums]
 
     start = [lhs, *(_opaque(f, acc) for _ in range(_accumulators(atom)))]
@@ -62,7 +63,7 @@ def _atom_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
 
 
 def _read_loop(f: Function, data: Value, steps: Value) -> Values:
-    type_ = llvm.vector(32, "i64")
+    type_ = ir.vector(32, "i64")
 
     def body(step: Value, carried: Values) -> Values:
         return [f.binary("xor", carried[0], f.load(type_, f.advance(data, step, type_), 64))]

@@ -10,14 +10,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from qcc.code import MachineCode
-from qcc.core.errors import InvalidValue
+from qcc.compiler.machine_code import MachineCode
+from qcc.compiler.recipe import Recipe
 from qcc.dialects import module, text
 from qcc.inspection import drawings
 from qcc.inspection.highlight import TOKENS
 from qcc.inspection.kernels import describe
 from qcc.passes import PASSES
-from qcc.recipe import Recipe
+from qcc.support.errors import InvalidValue
 
 
 def purpose(name: str) -> str:

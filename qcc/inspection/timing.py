@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qcc.core import dtypes
-from qcc.core.dtypes import BOOL, FLOATS, Array
-from qcc.core.errors import InvalidType, OutOfMemory
-from qcc.core.signature import Signature
+from qcc.runtime.signature import Signature
+from qcc.support.errors import InvalidType, OutOfMemory
+from qcc.symbolic import dtypes
+from qcc.symbolic.dtypes import BOOL, FLOATS, Array
 
 K = TypeVar("K")
 DEFAULT_SIZE = 64

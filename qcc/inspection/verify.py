@@ -9,19 +9,20 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc import evaluator, loading
-from qcc.code import MachineCode
-from qcc.core.dtypes import F64, FLOATS, Array
-from qcc.core.errors import Mismatch
-from qcc.core.executable import Executable
-from qcc.core.memory import GLOBAL
-from qcc.core.schedule import Schedule
+from qcc import evaluator
+from qcc.compiler.machine_code import MachineCode
+from qcc.compiler.pass_manager import Pipeline, position, reached
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
-from qcc.pipeline import Pipeline, position, reached
+from qcc.runtime import loading
+from qcc.runtime.executable import Executable
+from qcc.support.errors import Mismatch
+from qcc.symbolic.dtypes import F64, FLOATS, Array
+from qcc.symbolic.memory import GLOBAL
+from qcc.symbolic.schedule import Schedule
 
 _LAST_ON_TENSORS = "fold-constants"
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import shapes
-from qcc.core.dtypes import BF16, F16, F32, F64, I4, I8, I16, I64, U8, U16, U64, Array, DType
-from qcc.core.errors import InvalidType, InvalidValue
-from qcc.core.signature import Spec
-from qcc.frontend import functions
 from qcc.frontend.graph import at_user_line
-from qcc.frontend.tensor import Tensor
+from qcc.frontend.trace import functions
+from qcc.frontend.trace.tensor import Tensor
 from qcc.ops.operator import expect_dtype
 from qcc.runtime import arguments
+from qcc.runtime.signature import Spec
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BF16, F16, F32, F64, I4, I8, I16, I64, U8, U16, U64, Array, DType
 
 _SCALE_BITS = 0xFFFFE000
 _SHIFT_MODE, _OFFSET_START, _MARKER = 36, 37, 46

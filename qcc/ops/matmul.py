@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import shapes
-from qcc.core.dtypes import BF16, F16, F32, I4, I8, I32, I64, U8, U64
-from qcc.core.errors import InvalidValue
-from qcc.core.expr import ONE, Expr
-from qcc.frontend import functions
-from qcc.frontend.quantization import checked_group_size
-from qcc.frontend.tensor import Tensor
+from qcc.frontend.builders.quantization import checked_group_size
+from qcc.frontend.trace import functions
+from qcc.frontend.trace.tensor import Tensor
 from qcc.ops import formats
 from qcc.ops.operator import expect_dtype, expect_shape, operator
+from qcc.support.errors import InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BF16, F16, F32, I4, I8, I32, I64, U8, U64
+from qcc.symbolic.expr import ONE, Expr
 
 _FLOATS = (F16, BF16, F32)
 _SCALES = (F32, BF16)

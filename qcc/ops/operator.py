@@ -7,13 +7,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from qcc.core import dtypes, shapes
-from qcc.core.dtypes import DType
-from qcc.core.errors import InvalidType, InvalidValue
+from qcc.api.just_in_time import jit
 from qcc.frontend.graph import at_user_line
-from qcc.frontend.tensor import Tensor, node
-from qcc.just_in_time import jit
+from qcc.frontend.trace.tensor import Tensor, node
 from qcc.runtime.gpu.frameworks import framework_of
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 

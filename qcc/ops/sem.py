@@ -11,12 +11,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.polynomial import legendre
 
-from qcc.core.dtypes import F32, F64, Array
-from qcc.core.errors import InvalidType, InvalidValue
-from qcc.frontend.functions import einsum
+from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.graph import at_user_line
-from qcc.frontend.sizes import as_integer
+from qcc.frontend.trace.functions import einsum
 from qcc.ops.operator import expect_dtype, expect_shape, operator
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic.dtypes import F32, F64, Array
 
 __all__ = ["ax_helm", "cdtp", "conv1", "dudxyz", "gll", "opgrad"]
 

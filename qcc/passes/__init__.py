@@ -4,26 +4,26 @@ from collections.abc import Callable
 
 from xdsl.dialects.builtin import ModuleOp
 
-from qcc.passes.assign_layouts import assign_layouts
-from qcc.passes.chaining import chain
-from qcc.passes.cleanup import cleanup
-from qcc.passes.collapse import collapse
-from qcc.passes.decompose import decompose
-from qcc.passes.fold_constants import fold_constants
-from qcc.passes.fuse import fuse
-from qcc.passes.hoist_operands import hoist_operands
-from qcc.passes.insert_barriers import insert_barriers
-from qcc.passes.legalize import legalize
-from qcc.passes.math import expand_math
-from qcc.passes.outline import outline
-from qcc.passes.pack import pack
-from qcc.passes.pipeline import pipeline
-from qcc.passes.place_buffers import place_buffers
-from qcc.passes.scheduling import schedule
+from qcc.passes.gpu.insert_barriers import insert_barriers
+from qcc.passes.gpu.pipeline import pipeline
+from qcc.passes.graph.decompose import decompose
+from qcc.passes.kernel.chaining import chain
+from qcc.passes.kernel.collapse import collapse
+from qcc.passes.kernel.fold_constants import fold_constants
+from qcc.passes.kernel.fuse import fuse
+from qcc.passes.kernel.hoist_operands import hoist_operands
+from qcc.passes.kernel.legalize import legalize
+from qcc.passes.kernel.pack import pack
+from qcc.passes.kernel.scheduling import schedule
 from qcc.passes.settings import Settings
-from qcc.passes.split_edges import split_edges
-from qcc.passes.tiling import tile
-from qcc.passes.vectorize import vectorize
+from qcc.passes.tile.assign_layouts import assign_layouts
+from qcc.passes.tile.math import expand_math
+from qcc.passes.tile.place_buffers import place_buffers
+from qcc.passes.tile.split_edges import split_edges
+from qcc.passes.tile.tiling import tile
+from qcc.passes.vector.cleanup import cleanup
+from qcc.passes.vector.outline import outline
+from qcc.passes.vector.vectorize import vectorize
 
 __all__ = ["PASSES", "Settings"]
 

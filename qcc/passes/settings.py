@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from qcc.core.dtypes import Array
-from qcc.core.schedule import Schedule
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.schedule import Schedule
 from qcc.targets import Target
 
 

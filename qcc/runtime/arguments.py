@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.arrays import address, is_masked
-from qcc.core.dtypes import BOOL, FLOATS, Array, DType, integer_range
-from qcc.core.errors import InvalidType, InvalidValue, OutOfMemory
-from qcc.core.signature import Parameter, Signature
 from qcc.runtime import dlpack
+from qcc.runtime.signature import Parameter, Signature
+from qcc.support.arrays import address, is_masked
+from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory
+from qcc.symbolic.dtypes import BOOL, FLOATS, Array, DType, integer_range
 
 _PLAIN = bool, int, float, list, tuple
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.dtypes import BF16, Array
+from qcc.symbolic.dtypes import BF16, Array
 
 _UNSIGNED, _BFLOAT = 1, 4
 

@@ -4,9 +4,9 @@ It is written from the PTX ISA and imports nothing from the compiler, so that th
 a mistake.
 """
 
-from .faults import Fault
-from .memory import Memory
-from .module import Module
-from .statistics import Statistics
+from qcc.simulator.faults import Fault
+from qcc.simulator.memory import Memory
+from qcc.simulator.module import Module
+from qcc.simulator.statistics import Statistics
 
 __all__ = ["Fault", "Memory", "Module", "Statistics"]

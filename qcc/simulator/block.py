@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .faults import forbid
-from .memory import Memory, PrivateMemory
-from .shared import SharedMemory
-from .statistics import Statistics
+from qcc.simulator.faults import forbid
+from qcc.simulator.memory import Memory, PrivateMemory
+from qcc.simulator.shared import SharedMemory
+from qcc.simulator.statistics import Statistics
 
 BITS = {1: np.dtype(bool)} | {bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
 

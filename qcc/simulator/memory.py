@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .faults import Fault, forbid
+from qcc.simulator.faults import Fault, forbid
 
 # Each allocation sits in the middle of its own 2**40 bytes, so no stray index reaches another.
 REGION = 40

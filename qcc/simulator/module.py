@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from . import shared
-from .block import BITS, Block, Spaces
-from .faults import Fault
-from .memory import Memory, PrivateMemory
-from .operands import SPECIAL
-from .parser import Kernel, Parser, Variable
-from .program import Program
-from .statistics import Statistics
+from qcc.simulator import shared
+from qcc.simulator.block import BITS, Block, Spaces
+from qcc.simulator.faults import Fault
+from qcc.simulator.memory import Memory, PrivateMemory
+from qcc.simulator.operands import SPECIAL
+from qcc.simulator.parser import Kernel, Parser, Variable
+from qcc.simulator.program import Program
+from qcc.simulator.statistics import Statistics
 
 STATIC_SHARED_LIMIT = 48 * 1024
 # The most shared memory that one block can opt in to, in KiB, by target.

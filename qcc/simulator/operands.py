@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from .block import BITS, Block, Register
-from .faults import Violation
-from .parser import Kernel, Scope, Statement, literal, width_of
+from qcc.simulator.block import BITS, Block, Register
+from qcc.simulator.faults import Violation
+from qcc.simulator.parser import Kernel, Scope, Statement, literal, width_of
 
 # Each takes the thread indices, the block's index and the grid's size.
 SPECIAL: dict[str, Callable[[np.ndarray, int, int], np.ndarray | int]] = {

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from .faults import Violation, fault_at
+from qcc.simulator.faults import Violation, fault_at
 
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 TOKEN = re.compile(

@@ -6,14 +6,24 @@ from itertools import pairwise
 
 import numpy as np
 
+from qcc.simulator.block import Block, Register, Step
+from qcc.simulator.faults import Fault, Violation, fault_at
+
 # Importing these fills the table of instructions.
-from . import bits, collectives, comparisons, conversions, floats, hopper, integers, transfers  # noqa: F401
-from .block import Block, Register, Step
-from .decoding import find, instruction
-from .faults import Fault, Violation, fault_at
-from .operands import Operands, Slots
-from .ordering import schedule
-from .parser import Kernel, Statement
+from qcc.simulator.instructions import (  # noqa: F401
+    bits,
+    collectives,
+    comparisons,
+    conversions,
+    floats,
+    hopper,
+    integers,
+    transfers,
+)
+from qcc.simulator.instructions.decoding import find, instruction
+from qcc.simulator.operands import Operands, Slots
+from qcc.simulator.ordering import schedule
+from qcc.simulator.parser import Kernel, Statement
 
 BRANCHES = ("bra", "bra.uni")
 EXITS = ("ret", "ret.uni", "exit")

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .faults import Violation, forbid
-from .memory import check_aligned
+from qcc.simulator.faults import Violation, forbid
+from qcc.simulator.memory import check_aligned
 
 START = 1024  # Nothing is mapped below, so that an offset with no base is caught.
 LANES = np.uint64(0xFFFFFFFF)

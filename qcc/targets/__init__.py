@@ -3,7 +3,7 @@
 import difflib
 from functools import cache
 
-from qcc.core.errors import InvalidType, InvalidValue
+from qcc.support.errors import InvalidType, InvalidValue
 from qcc.targets import host
 from qcc.targets.atom import Atom
 from qcc.targets.cpu import CPU_TARGETS

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from qcc.core.dtypes import F32, F64, FLOATS, I32, DType
-from qcc.core.layout import Digit, Layout, count, covers, significant
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I32, DType
+from qcc.symbolic.layout import Digit, Layout, count, covers, significant
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Atom:
 def dot_product(
     name: str,
     lanes: int,
-    depth: int,
+    k_size: int,
     lhs: DType,
     rhs: DType,
     intrinsic: str | None = None,
@@ -90,16 +90,16 @@ def dot_product(
 ) -> Atom:
     """The usual CPU instruction: each lane sums `depth` adjacent products."""
     layouts = (
-        Layout(significant(Digit(1, depth), Digit(None, lanes))),
-        Layout(significant(Digit(0, depth), Digit(1, lanes))),
+        Layout(significant(Digit(1, k_size), Digit(None, lanes))),
+        Layout(significant(Digit(0, k_size), Digit(1, lanes))),
         Layout(significant(Digit(1, lanes))),
     )
     scratch = 0 if intrinsic and "acc" in form else 1  # for the product, before it is added
     dtypes = lhs, rhs, lhs if lhs in FLOATS else I32
-    return Atom(name, (1, lanes, depth), dtypes, layouts, intrinsic, form, "i32", cycles, scratch)
+    return Atom(name, (1, lanes, k_size), dtypes, layouts, intrinsic, form, "i32", cycles, scratch)
 
 
-def along_depth(atom: Atom) -> Atom:
+def along_k(atom: Atom) -> Atom:
     """A `dot_product` for factors that are both contiguous in depth, and so need no packing."""
     _, lanes, step = atom.shape
     digits = Digit(1, lanes * step), Digit(0, lanes * step), Digit(None, lanes)

@@ -4,8 +4,8 @@ import platform
 import sys
 from dataclasses import replace
 
-from qcc.core.dtypes import BF16, I8, I16, I32, U8
-from qcc.targets.atom import along_depth, dot_product, matrix_product, multiply_adds
+from qcc.symbolic.dtypes import BF16, I8, I16, I32, U8
+from qcc.targets.atom import along_k, dot_product, matrix_product, multiply_adds
 from qcc.targets.target import Caches, Target
 
 _SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
@@ -104,7 +104,7 @@ _INTEGER_TARGETS = (
     Target(
         "avx-vnni", "x86-64 with the 256-bit int8 dot product",
         X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256, _SWAPPED_256), _NATIVE,
-        smallest_masked=4, proven=False,
+        smallest_masked=4,
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
@@ -115,7 +115,7 @@ _INTEGER_TARGETS = (
         "amx", "x86-64 with tile registers, for int8 and bfloat16",
         X86, "x86-64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8", "amx-bf16"), 64, 32,
         (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _SCALING, Caches(48 * 1024, 2048 * 1024),
-        smallest_masked=1, proven=False,
+        smallest_masked=1,
     ),
     Target(
         "neon", "AArch64; int8 is widened to 16 bits",
@@ -133,7 +133,7 @@ _INTEGER_TARGETS = (
 
 
 def _with_derived_atoms(target: Target) -> Target:
-    turned = (along_depth(a) for a in target.atoms if a.shape[0] == 1 and not a.largest_rhs)
+    turned = (along_k(a) for a in target.atoms if a.shape[0] == 1 and not a.largest_rhs)
     floats = multiply_adds(target.vector_bytes, "fma" in target.native)
     if target.vector_bytes == 64:  # for short rows
         floats += tuple(replace(atom, name=f"{atom.name}.256") for atom in multiply_adds(32))

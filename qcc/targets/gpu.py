@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from qcc.core.dtypes import BF16, F16, F32, F64, I8, I32, U8, DType
-from qcc.core.layout import Digit, Layout
+from qcc.symbolic.dtypes import BF16, F16, F32, F64, I8, I32, U8, DType
+from qcc.symbolic.layout import Digit, Layout
 from qcc.targets.atom import Atom
 from qcc.targets.target import Device, Target
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from qcc.core.pages import IS_X86_LINUX, CodePages
+from qcc.support.pages import IS_X86_LINUX, CodePages
 from qcc.targets.atom import Atom
 from qcc.targets.cpu import AMX_PERMISSION, CPUID, HOST_TRIPLE, OSXSAVE, X86_ROUTINES
 from qcc.targets.target import Caches, Target

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from qcc.core.errors import InvalidValue
+from qcc.support.errors import InvalidValue
 from qcc.targets.atom import Atom
 
 

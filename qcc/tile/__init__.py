@@ -1,7 +1,7 @@
 """The tile language, for authors who choose tiles and buffers themselves. Its names follow
 Ascend's asc2. docs/tile.md is its manual."""
 
-from qcc.frontend.functions import (
+from qcc.frontend.trace.functions import (
     abs,
     clip,
     dequantize,

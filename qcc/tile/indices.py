@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from qcc.core import expr
-from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
-from qcc.core.expr import Expr, at_most
-from qcc.frontend import functions
+from qcc.frontend.builders.sizes import Size, as_expr
 from qcc.frontend.graph import at_user_line, loop_variable
-from qcc.frontend.sizes import Size, as_expr
+from qcc.frontend.trace import functions
+from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
+from qcc.symbolic import expr
+from qcc.symbolic.expr import Expr, at_most
 from qcc.tile.trace import Scope, Trace
 
 _LARGEST = 2**48

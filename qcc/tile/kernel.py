@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from qcc import driver
-from qcc.core.dtypes import BOOL
-from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
-from qcc.core.expr import Expr, size
-from qcc.core.launches import MAX_BLOCKS
-from qcc.core.signature import Spec
-from qcc.frontend import tracer
+from qcc.api import driver
+from qcc.api.just_in_time import Jitted, check_options
+from qcc.api.program import Program
+from qcc.frontend.builders.sizes import Size, as_integer
 from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
-from qcc.frontend.sizes import Size, as_integer
-from qcc.just_in_time import Jitted, check_options
-from qcc.program import Program
+from qcc.frontend.trace import tracer
 from qcc.runtime.gpu.frameworks import framework_of
+from qcc.runtime.launches import MAX_BLOCKS
+from qcc.runtime.signature import Spec
+from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
+from qcc.symbolic.dtypes import BOOL
+from qcc.symbolic.expr import Expr, size
 from qcc.tile import indices
 from qcc.tile.operations import GlobalTensor
 from qcc.tile.trace import Trace

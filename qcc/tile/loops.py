@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from inspect import CO_GENERATOR
 from typing import Any, cast
 
-from qcc.core import shapes
-from qcc.core.dtypes import BOOL
-from qcc.core.errors import InvalidTile, InvalidValue
-from qcc.core.expr import Expr, at_most, maximum
 from qcc.frontend.graph import Node, at_user_line, loop_variable, user_line
+from qcc.support.errors import InvalidTile, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BOOL
+from qcc.symbolic.expr import Expr, at_most, maximum
 from qcc.tile import indices
 from qcc.tile.trace import Scope, Trace
 from qcc.tile.variables import Snapshot, snapshot

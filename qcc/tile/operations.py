@@ -8,15 +8,15 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from qcc.core import dtypes, locations, shapes
-from qcc.core.dtypes import DType
-from qcc.core.errors import InvalidTile, InvalidType, InvalidValue
-from qcc.core.expr import Expr, product
-from qcc.core.memory import GLOBAL, Memory
-from qcc.frontend import arithmetic
+from qcc.frontend.builders import arithmetic
+from qcc.frontend.builders.sizes import Size, as_integer
 from qcc.frontend.graph import Node, at_user_line, constant
-from qcc.frontend.sizes import Size, as_integer
-from qcc.frontend.tensor import Tensor
+from qcc.frontend.trace.tensor import Tensor
+from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
+from qcc.symbolic import dtypes, locations, shapes
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import Expr, product
+from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.tile import indices
 from qcc.tile.trace import Trace
 

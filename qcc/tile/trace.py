@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from qcc.core.errors import InvalidTile
-from qcc.core.expr import Expr
 from qcc.frontend.graph import RECORDER, Node
+from qcc.support.errors import InvalidTile
+from qcc.symbolic.expr import Expr
 
 
 @dataclass(eq=False)

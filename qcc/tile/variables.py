@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from qcc.frontend.sizes import Size
-from qcc.frontend.tensor import Tensor
+from qcc.frontend.builders.sizes import Size
+from qcc.frontend.trace.tensor import Tensor
 
 Snapshot = dict[str, Any]
 """Comparable values, by paths such as `state.sums[0]`."""

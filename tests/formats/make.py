@@ -1,12 +1,14 @@
 """Writes fixtures of the current formats: `python -m tests.formats.make`. Never replace one."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
 
 import qcc
 from qcc.cli import main
-from qcc.core.container import VERSION
+from qcc.runtime.container import VERSION
+from qcc.support.errors import InvalidValue
 
 W = (np.arange(120) % 251 - 60).astype(np.int8).reshape(12, 10)
 SOURCE = "def layer(x, shift): return qcc.relu(x @ W + shift[:, None])"
@@ -22,3 +24,10 @@ if __name__ == "__main__":
     qcc.Schedule({"kernel0": {"wide": {"group": 2}}}).save(
         path.with_name(f"{VERSION}-schedule.json")
     )
+    objects = {
+        "program": qcc.compile(names["layer"], *specs, target="generic"),
+        "specs": specs,
+        "schedule": qcc.Schedule({"kernel0": {"wide": {"group": 2}}}),
+        "error": InvalidValue("a refusal"),
+    }
+    path.with_name(f"{VERSION}-objects.pickle").write_bytes(pickle.dumps(objects))

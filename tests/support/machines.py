@@ -8,7 +8,7 @@ import numpy as np
 
 import qcc
 from qcc import targets
-from qcc.runtime.native import Workspace
+from qcc.runtime.cpu.native import Workspace
 from qcc.targets import host
 from qcc.targets.cpu import CPU_TARGETS
 

@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import onnx
 
-from qcc.core import shapes
-from qcc.core.errors import Error, InvalidFile, InvalidValue, SizesDiffer
-from qcc.core.expr import Expr, Var, size
 from qcc.frontend.graph import Graph, Node, recording
 from qcc.frontend.onnx import arithmetic, layout, patterns, positions, quantized, sizes
 from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of, parse
 from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
+from qcc.support.errors import Error, InvalidFile, InvalidValue, SizesDiffer
+from qcc.symbolic import shapes
+from qcc.symbolic.expr import Expr, Var, size
 
 # Importing the modules fills OPERATORS.
 __all__ = ["arithmetic", "layout", "parse", "positions", "quantized", "translate"]

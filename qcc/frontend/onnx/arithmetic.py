@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import shapes
-from qcc.core.dtypes import FLOATS, I4, I32
-from qcc.core.errors import InvalidType, InvalidValue
-from qcc.core.expr import product
-from qcc.frontend import arithmetic, contractions, layers, quantization, reductions, views
-from qcc.frontend.arithmetic import apply, call, cast
+from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions, views
+from qcc.frontend.builders.arithmetic import apply, call, cast
 from qcc.frontend.graph import Node
 from qcc.frontend.onnx import quantized
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import Operation, operator
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import FLOATS, I4, I32
+from qcc.symbolic.expr import product
 
 _UFUNCS: dict[str, np.ufunc] = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Neg": np.negative, "Abs": np.absolute,

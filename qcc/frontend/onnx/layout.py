@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core import shapes
-from qcc.core.errors import InvalidValue
-from qcc.core.expr import Expr, maximum, minimum, product
-from qcc.frontend import layers, views
+from qcc.frontend.builders import layers, views
+from qcc.frontend.builders.sizes import as_expr, shown
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.operation import Operation, Value, operator
 from qcc.frontend.onnx.sizes import settled
-from qcc.frontend.sizes import as_expr, shown
+from qcc.support.errors import InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.expr import Expr, maximum, minimum, product
 
 _ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "to the end"."""

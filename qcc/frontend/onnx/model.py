@@ -12,11 +12,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from qcc.core import dtypes, files, shapes
-from qcc.core.arrays import aligned
-from qcc.core.dtypes import Array, DType
-from qcc.core.errors import Error, InvalidFile, InvalidType
 from qcc.frontend.graph import Node
+from qcc.support import files
+from qcc.support.arrays import aligned
+from qcc.support.errors import Error, InvalidFile, InvalidType
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import Array, DType
 
 MAX_NODES = 200_000
 

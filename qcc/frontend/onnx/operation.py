@@ -7,15 +7,16 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from qcc.core import shapes
-from qcc.core.dtypes import I32, Array, DType
-from qcc.core.errors import InvalidFile, InvalidValue
-from qcc.core.expr import Expr, product
-from qcc.frontend import eager, layers, reductions, views
-from qcc.frontend.arithmetic import cast
+from qcc.frontend import eager
+from qcc.frontend.builders import layers, reductions, views
+from qcc.frontend.builders.arithmetic import cast
+from qcc.frontend.builders.sizes import shown
 from qcc.frontend.graph import Node
 from qcc.frontend.onnx.model import Model
-from qcc.frontend.sizes import shown
+from qcc.support.errors import InvalidFile, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import I32, Array, DType
+from qcc.symbolic.expr import Expr, product
 
 Value = Node | Array
 """An array holds `Expr`s: it is a shape, or part of one, with a run-time size in it."""

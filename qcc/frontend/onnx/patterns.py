@@ -13,12 +13,13 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from qcc.core.dtypes import FLOATS
-from qcc.frontend import eager, layers, views
-from qcc.frontend.arithmetic import apply, cast
+from qcc.frontend import eager
+from qcc.frontend.builders import layers, views
+from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.onnx.operation import Operation
+from qcc.symbolic.dtypes import FLOATS
 
 Bound = dict[str, str]
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcc.core import shapes
-from qcc.core.dtypes import I64, INTEGERS, Array
-from qcc.core.errors import InvalidType, InvalidValue
-from qcc.core.expr import ONE, ZERO, Expr, ceildiv, maximum, product
-from qcc.frontend import layers, reductions, views
-from qcc.frontend.arithmetic import apply, call, cast, where
+from qcc.frontend.builders import layers, reductions, views
+from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders.sizes import as_expr
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.operation import Operation, check_folded, operator
-from qcc.frontend.sizes import as_expr
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import I64, INTEGERS, Array
+from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, maximum, product
 
 _BASE = 4096
 _LONGEST_SCAN = 2**14

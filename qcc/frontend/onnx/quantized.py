@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcc.core import shapes
-from qcc.core.dtypes import F32, FLOATS, I4, I8, U8
-from qcc.core.errors import InvalidValue
-from qcc.core.expr import ONE, product
-from qcc.frontend import arithmetic, quantization, reductions, views
-from qcc.frontend.arithmetic import Operand, apply, call, cast
+from qcc.frontend.builders import arithmetic, quantization, reductions, views
+from qcc.frontend.builders.arithmetic import Operand, apply, call, cast
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import Operation, operator
+from qcc.support.errors import InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import F32, FLOATS, I4, I8, U8
+from qcc.symbolic.expr import ONE, product
 
 _DEEPEST = 2**31 // (383 * 383)
 """No zero points can make a sum of so many products overflow."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from qcc.core.dtypes import I32, I64, Array
-from qcc.core.errors import InvalidValue
-from qcc.core.expr import Expr, at_most, maximum, minimum
 from qcc.frontend import eager
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import OPERATORS, Narrow, Operation, Value, as_node
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import I32, I64, Array
+from qcc.symbolic.expr import Expr, at_most, maximum, minimum
 
 __all__ = ["as_node", "fold", "settled"]
 

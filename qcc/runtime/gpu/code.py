@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcc.core.dtypes import Array
-from qcc.core.errors import InvalidIndex
-from qcc.core.executable import Executable
-from qcc.core.launches import Step, steps
+from qcc.runtime.executable import Executable
+from qcc.runtime.launches import Step, steps
+from qcc.support.errors import InvalidIndex
+from qcc.symbolic.dtypes import Array
 
 Shapes = tuple[tuple[int, ...], ...]
 _MAX_PLANS = 1024

@@ -7,16 +7,16 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from qcc.core import arrays
-from qcc.core.dtypes import U8, Array
-from qcc.core.errors import Error, InvalidType, InvalidValue, Unavailable
-from qcc.core.launches import Step
-from qcc.core.signature import Parameter
 from qcc.runtime import arguments
 from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Code
 from qcc.runtime.gpu.driver import Driver, driver
 from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
+from qcc.runtime.launches import Step
+from qcc.runtime.signature import Parameter
+from qcc.support import arrays
+from qcc.support.errors import Error, InvalidType, InvalidValue, Unavailable
+from qcc.symbolic.dtypes import U8, Array
 
 _BURST = 8
 """Calls between two waits, so that the wait's own cost counts for little."""

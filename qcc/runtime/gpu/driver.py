@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from qcc.core.errors import OutOfMemory, Unavailable
+from qcc.support.errors import OutOfMemory, Unavailable
 
 _INSTEAD = "pass simulate=True to qcc.compile to run the PTX without a GPU"
 _OLD_DRIVER = f"the NVIDIA driver is too old; update it, or {_INSTEAD}"

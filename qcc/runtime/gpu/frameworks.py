@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qcc.core.dtypes import BF16, Array, DType
-from qcc.core.errors import InvalidType
-from qcc.core.launches import ARGUMENT_ALIGNMENT
 from qcc.runtime.arguments import overlaps_itself
+from qcc.runtime.launches import ARGUMENT_ALIGNMENT
+from qcc.support.errors import InvalidType
+from qcc.symbolic.dtypes import BF16, Array, DType
 
 _DLPACK_CPU = (1, 3)  # plain and pinned
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from qcc import simulator
-from qcc.core.dtypes import Array
-from qcc.core.errors import SimulatedFault
-from qcc.core.launches import Step
 from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Code
+from qcc.runtime.launches import Step
+from qcc.support.errors import SimulatedFault
+from qcc.symbolic.dtypes import Array
 
 
 class Simulated:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from qcc.core.arrays import as_bytes
-from qcc.core.dtypes import Array
-from qcc.core.launches import Step
 from qcc.runtime import arguments
 from qcc.runtime.gpu.code import Code, Plan
+from qcc.runtime.launches import Step
+from qcc.support.arrays import as_bytes
+from qcc.symbolic.dtypes import Array
 
 
 class Session(Protocol):

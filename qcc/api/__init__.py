@@ -1,0 +1,1 @@
+"""What users call: compiling, `jit`, programs, saving and tuning."""

@@ -1,0 +1,157 @@
+"""`qcc.compile`, `qcc.load` and `qcc.evaluate`: from what the user has to a program."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcc.api import saving
+from qcc.api.program import MAX_THREADS, Program
+from qcc.api.saving import Saved
+from qcc.compiler.recipe import Recipe
+from qcc.frontend import model_file
+from qcc.frontend.graph import Graph
+from qcc.frontend.trace.tracer import specs_of, trace
+from qcc.runtime import arguments
+from qcc.runtime.loading import lacking
+from qcc.support import files
+from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable
+from qcc.symbolic.schedule import Schedule
+from qcc.targets import UNSPECIFIED
+
+
+def compile(
+    source: Any,
+    *inputs: Any,
+    target: str = UNSPECIFIED,
+    threads: int | None = None,
+    schedule: Schedule | files.PathLike | None = None,
+    simulate: bool = False,
+    activation_scales: str | None = None,
+) -> Program:
+    """Compile a Python function, an ONNX model, the `.mlir` file of any stage, or a `.qcc` file.
+
+    A function needs one `qcc.Spec` or example array for each argument. The arrays that it closes
+    over are copied, as constants. `threads=None` means the cores that this process may use.
+    `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
+    `activation_scales="per_token"` gives a model's dynamic quantizers a scale for each row.
+    """
+    _check_options(threads, simulate)
+    return build(recipe(source, inputs, target, schedule, activation_scales), threads, simulate)
+
+
+def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
+    _check_options(threads, simulate)
+    return Program(Saved(made_from.executable(), made_from, threads and int(threads), simulate))
+
+
+def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = False) -> Program:
+    """Open what `Program.save` wrote. It holds machine code, so trust it as you would a library.
+
+    The options default to those that it was compiled with.
+    """
+    _check_options(threads, simulate)
+    saved = saving.read(files.as_path(path, "path"))
+    saved = replace(
+        saved, threads=int(threads or 0) or saved.threads, simulate=simulate or saved.simulate
+    )
+    if not saved.simulate and (problem := lacking(saved.executable)):
+        raise Unavailable(
+            f"{path}: {problem}; qcc.compile(path, target='host') compiles a .qcc again"
+        )
+    return Program(saved)
+
+
+def evaluate(source: Any, *arrays: Any) -> Any:
+    """Run what `compile` takes in NumPy. It is slow, and the reference."""
+    from qcc import evaluator
+    from qcc.dialects import module
+
+    prepared = recipe(source, arrays if callable(source) else ()).pipeline
+    signature = module.signature(prepared.source)
+    given = arguments.in_order(signature, arrays, {})
+    inputs = list(map(arguments.checked_input, signature.inputs, given))
+    updates = arguments.checked_updates(signature, given)
+    # At the graph level, `decompose` is what refuses a sum that could overflow.
+    checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
+    module.signature(checked).bind([array.shape for array in inputs])
+    try:
+        with prepared.blaming_edits("evaluator"):
+            results = evaluator.evaluate(prepared.source, prepared.target, inputs)
+            arguments.write_back(updates, inputs)
+    except MemoryError as error:
+        raise OutOfMemory(f"no memory to evaluate this: {error}") from None
+    return arguments.returned(results)
+
+
+def recipe(
+    source: Any,
+    inputs: Sequence[Any],
+    target: str = UNSPECIFIED,
+    schedule: Any = None,
+    scales: Any = None,
+) -> Recipe:
+    per_token = model_file.wants_per_token(scales)
+    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".onnx"
+    if scales is not None and not (is_file or model_file.is_model(source)):
+        raise InvalidValue("activation_scales goes only with an ONNX model")
+    if model_file.is_model(source):
+        if inputs:
+            raise InvalidValue("a model declares its own inputs, so none may be given")
+        return Recipe.of(
+            model_file.translate(source, None, per_token), target, as_schedule(schedule)
+        )
+    if isinstance(source, Program):
+        raise InvalidType(
+            "source is already a compiled Program; pass its function, a dump or its saved file"
+        )
+    if isinstance(source, Graph) or callable(source):
+        graph = source if isinstance(source, Graph) else trace(source, specs_of(inputs))
+        return Recipe.of(graph, target, as_schedule(schedule))
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidType(
+            f"source must be a function, a path or an ONNX model, got {type(source).__name__}"
+        )
+    if "\n" in str(source):
+        raise InvalidValue("source is the path of a .mlir file, not its text")
+    path = files.as_path(source, "source")
+    with files.accessing(path):
+        path.stat()
+    if path.suffix not in (".onnx", ".mlir", ".qcc"):
+        raise InvalidValue(f"{path}: expected a .onnx, .mlir or .qcc file")
+    if inputs:
+        raise InvalidValue(f"{path} declares its own inputs, so none may be given")
+    if path.suffix == ".onnx":
+        return Recipe.of_file(model_file.ModelFile(path, per_token), target, as_schedule(schedule))
+    if path.suffix == ".qcc":
+        return overridden(saving.read(path).recipe, target, schedule)
+    from qcc.dialects import text
+
+    return Recipe(text.load(path).clone, target, as_schedule(schedule))
+
+
+def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:
+    """A program's recipe, which keeps its own choices unless others are given."""
+    given = as_schedule(schedule) if schedule else None
+    return made.changed(None if target is UNSPECIFIED else target, given)
+
+
+def as_schedule(schedule: Any) -> Schedule:
+    if isinstance(schedule, Schedule | None):
+        return schedule or Schedule()
+    if not isinstance(schedule, str | os.PathLike):
+        kind = type(schedule).__name__
+        raise InvalidType(f"schedule must be a qcc.Schedule or a path, got {kind}")
+    return Schedule.load(schedule)
+
+
+def _check_options(threads: Any, simulate: Any) -> None:
+    if not isinstance(simulate, bool):
+        raise InvalidType(f"simulate must be True or False, got {simulate!r}")
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer | None):
+        raise InvalidType(f"threads must be an integer or None, got {threads!r}")
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise InvalidValue(f"threads must be from 1 to {MAX_THREADS}, got {threads}")

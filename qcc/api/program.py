@@ -1,0 +1,127 @@
+"""A compiled program: call it, look inside it, save it or export it.
+
+Calling needs no compiler, so the methods that do need one import it.
+"""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from qcc.api import saving
+from qcc.api.saving import Saved
+from qcc.runtime import abi, arguments, loading
+from qcc.support import files
+from qcc.targets import host
+
+MAX_THREADS = 1024
+
+
+class Program:
+    """What `qcc.compile` and `qcc.load` return. Any number of threads may call it at once."""
+
+    def __init__(self, content: Saved):
+        self._content, self._recipe, executable = content, content.recipe, content.executable
+        self.name, self.signature = executable.name, executable.signature
+        self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
+        self._count = len(self.signature.inputs)
+        self._call = loading.callable_for(executable, self.threads, content.simulate)
+
+    def __repr__(self) -> str:
+        return f"<qcc.Program {self.name}{self.signature} for {self.target}>"
+
+    def __deepcopy__(self, _: object) -> Program:
+        return self  # it never changes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle, (b"".join(self._content.pieces()),)
+
+    def __call__(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
+        """Run on NumPy arrays or DLPack tensors. `out` takes the arrays to write the results to."""
+        if named or len(arrays) != self._count:
+            return self._call(arguments.in_order(self.signature, arrays, named), out)
+        return self._call(arrays, out)
+
+    @property
+    def target(self) -> str:
+        return self._content.executable.target
+
+    @property
+    def passes(self) -> list[str]:
+        """The names of the passes that made this program, in order."""
+        return list(self._recipe.pipeline.passes)
+
+    def ir(self, after: str | None = None) -> str:
+        """The IR after one pass, or the input if none is named."""
+        if after is None and self._recipe.saved:
+            return self._recipe.saved.table["ir"]
+        from qcc.dialects import text
+
+        pipeline = self._recipe.pipeline
+        return text.show(
+            pipeline.source if after is None else pipeline.after(after, verifying=True)
+        )
+
+    @property
+    def llvm_ir(self) -> str:
+        """Constants are only declared in it. `export` fills them in."""
+        return self._recipe.code.llvm_ir
+
+    @property
+    def assembly(self) -> str:
+        """On a GPU target, PTX."""
+        return self._recipe.code.assembly
+
+    def workspace_size(self, /, **sizes: int) -> int:
+        """Bytes of scratch memory that one call uses, at these run-time sizes."""
+        values = self.signature.checked_sizes(sizes)
+        return self._content.executable.workspace.at(values | {str(abi.THREADS.key): self.threads})
+
+    def explain(self, /, **sizes: int) -> str:
+        """For each kernel: what was fused into it and why fusion stopped, its instruction, tiles
+        and buffers, and its work. That is in terms of the run-time sizes, unless they are given."""
+        from qcc.inspection.explain import explain
+
+        return explain(self._recipe.pipeline, sizes and self.signature.checked_sizes(sizes))
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        title, body = html.escape(repr(self)), html.escape(self.explain())
+        return f"<details open><summary><code>{title}</code></summary><pre>{body}</pre></details>"
+
+    def dump(self, folder: files.PathLike) -> None:
+        """Write the IR of every stage, then the LLVM IR and the assembly. Each `.mlir` file
+        compiles again, and finds its large constants in `constants/`."""
+        self._recipe.code.dump(files.as_path(folder, "folder"))
+
+    def save(self, path: files.PathLike) -> None:
+        """Write a `.qcc` file for `qcc.load`: the code, the packed weights and the graph."""
+        file = files.as_path(path, "path")
+        with files.replacing(file) as drafts, (drafts / file.name).open("wb") as draft:
+            draft.writelines(self._content.pieces())
+            draft.flush()
+            os.fsync(draft.fileno())
+
+    def export(
+        self,
+        path: files.PathLike,
+        name: str | None = None,
+        *,
+        fortran: bool = False,
+        targets: Sequence[str] = (),
+    ) -> None:
+        """Write `.o`, `.a` or `.so` with a C header beside it, or `.s` or `.ll`, weights included.
+        Its functions are `NAME_run` and `NAME_workspace_size`. For a GPU, write `.ptx` or `.cubin`,
+        with a header and a file of weights.
+
+        `fortran` adds a module. With `targets`, it holds a version for each of those instead, and
+        runs the best that the CPU allows.
+        """
+        self._recipe.export(files.as_path(path, "path"), name, fortran, targets)
+
+
+def unpickle(data: bytes) -> Program:
+    """Pickles name this function by its path; see `pickles.py` before moving it."""
+    return Program(saving.parse(data))

@@ -1,0 +1,34 @@
+"""`qcc.tune`: looks for a faster schedule by measuring."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qcc.api import driver
+from qcc.api.program import Program
+from qcc.support import files
+from qcc.symbolic.schedule import Schedule
+from qcc.targets import UNSPECIFIED
+
+
+def tune(
+    source: Any,
+    *inputs: Any,
+    sizes: Mapping[str, int] | None = None,
+    budget: float = 30.0,
+    target: str = UNSPECIFIED,
+    threads: int | None = None,
+    schedule: Schedule | files.PathLike | None = None,
+    activation_scales: str | None = None,
+) -> Schedule:
+    """The fastest schedule found in about `budget` seconds, at these run-time sizes.
+
+    `source` may be a program. The other arguments are those of `qcc.compile`, and `schedule` is
+    where the search starts. Only a candidate that gives the same bits as the start can win.
+    """
+    from qcc.api.tuning.search import search
+
+    if isinstance(source, Program) and not inputs and activation_scales is None:
+        recipe = driver.overridden(source._recipe, target, schedule)  # pyright: ignore[reportPrivateUsage]
+    else:
+        recipe = driver.recipe(source, inputs, target, schedule, activation_scales)
+    return search(recipe, sizes, budget, threads).schedule

@@ -1,0 +1,148 @@
+"""A hill climb. Each candidate is compiled, checked, and raced against the best so far."""
+
+import random
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qcc.api import driver
+from qcc.api.program import Program
+from qcc.api.tuning.moves import Change, moves
+from qcc.compiler.recipe import Recipe
+from qcc.inspection.kernels import Stage, describe
+from qcc.inspection.timing import generated, race, sizes_for
+from qcc.runtime.gpu.cuda import Cuda
+from qcc.support import progress
+from qcc.support.arrays import as_bytes
+from qcc.support.errors import Error, InvalidValue
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.schedule import Options, Schedule
+
+_MARGIN = 1.015
+"""A smaller gain is likely to be noise."""
+
+
+@dataclass
+class Outcome:
+    schedule: Schedule
+    speed_up: float = 1.0
+    tried: int = 0
+    wrong: list[Schedule] = field(default_factory=list[Schedule])
+
+
+def search(
+    recipe: Recipe,
+    sizes: Mapping[str, int] | None,
+    budget: float,
+    threads: int | None,
+    given: Sequence[Array] | None = None,
+) -> Outcome:
+    if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < np.inf:
+        raise InvalidValue(f"budget must be a positive number of seconds, got {budget!r}")
+    start, chance = time.monotonic(), random.Random(0)
+    first = best = driver.build(recipe, threads)
+    signature = first.signature
+    sizes = signature.bind([a.shape for a in given]) if given else sizes_for(signature, sizes)
+    # Two sets, so that nothing left in memory by one run can pass for the next one's work.
+    samples = [generated(signature, sizes, seed) for seed in (0, 1)]
+    if given:  # they may be indices, which must stay in range
+        samples = [given, [np.flip(array).copy() for array in given]]
+    expected = [_outputs(first, inputs) for inputs in samples]
+    outcome, seen = Outcome(recipe.schedule), {recipe.schedule}
+    pending = _neighbours(recipe, sizes, chance)
+    with progress.bar("qcc: tuning") as show:
+        while pending and (spent := time.monotonic() - start) < budget:
+            show(spent / budget, f"{outcome.tried} tried, {outcome.speed_up:.2f}x")
+            if (schedule := pending.pop()) in seen:
+                continue
+            seen.add(schedule)
+            changed = replace(recipe, schedule=schedule, digest=None, saved=None)  # and uncached
+            try:
+                candidate = driver.build(changed, threads)
+                outputs = [_outputs(candidate, inputs) for inputs in samples]
+            except Error:
+                continue
+            outcome.tried += 1
+            if outputs != expected:
+                outcome.wrong.append(schedule)
+            elif all((gain := _gain(best, candidate, samples[0], n)) > _MARGIN for n in (3, 12)):
+                best, outcome.schedule, outcome.speed_up = (
+                    candidate,
+                    schedule,
+                    outcome.speed_up * gain,
+                )
+                pending = _neighbours(changed, sizes, chance)
+    outcome.speed_up = 1.0 if best is first else _gain(first, best, samples[0], 12)
+    return (
+        outcome
+        if outcome.speed_up > 1
+        else replace(outcome, schedule=recipe.schedule, speed_up=1.0)
+    )
+
+
+def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
+    """Written over junk, so that a kernel which writes nothing is seen."""
+    signature, inputs = program.signature, [array.copy() for array in inputs]
+    sizes = signature.bind([array.shape for array in inputs])
+    out = tuple(np.empty(result.shape_at(sizes), result.dtype) for result in signature.results)
+    for array in out:
+        as_bytes(array)[:] = 0xA5
+    program(*inputs, out=out)
+    return [array.tobytes() for array in (*out, *inputs)]
+
+
+@contextmanager
+def _timed(program: Program, inputs: Sequence[Array]) -> Generator[Callable[[], object]]:
+    if isinstance(call := program._call, Cuda):  # pyright: ignore[reportPrivateUsage]
+        with call.resident(inputs) as run:
+            yield run
+    else:
+        inputs = [array.copy() for array in inputs] if program.signature.updated else inputs
+        yield partial(program, *inputs, out=program(*inputs))
+
+
+def _gain(old: Program, new: Program, inputs: Sequence[Array], rounds: int) -> float:
+    with _timed(old, inputs) as before, _timed(new, inputs) as after:
+        seconds = race({"old": before, "new": after}, rounds, seconds=0.005)
+    return seconds["old"] / seconds["new"]
+
+
+def _running(stage: Stage, sizes: Mapping[str, int]) -> tuple[str, Options]:
+    rows = stage.extents[1].at(sizes)
+    fitting = (v for v in stage.variants if v[1].max_rows is None or rows <= v[1].max_rows)
+    return next(fitting, stage.variants[-1])
+
+
+def _neighbours(recipe: Recipe, sizes: Mapping[str, int], chance: random.Random) -> list[Schedule]:
+    """Equal kernels change together, and so stay one piece of code."""
+    families: dict[object, list[Stage]] = {}
+    for stage in (s for kernel in describe(recipe.pipeline) for s in kernel.stages if s.k_sizes):
+        families.setdefault(replace(stage, label="", origins=(), stopped=""), []).append(stage)
+    found: list[Schedule] = []
+    for stages in families.values():
+        variant, options = _running(stages[0], sizes)
+        for change in moves(options, recipe.pipeline.target):
+            if schedule := _changed(recipe.schedule, [s.label for s in stages], variant, change):
+                found.append(schedule)
+    chance.shuffle(found)
+    return found
+
+
+def _changed(
+    schedule: Schedule, labels: list[str], variant: str, change: Change
+) -> Schedule | None:
+    kernels: dict[str, Any] = schedule.kernels
+    for label in labels:
+        options = kernels.setdefault(label, {}).get(variant, {}) | change
+        kernels[label][variant] = {
+            key: value for key, value in options.items() if value is not None
+        }
+    try:
+        return Schedule(kernels)
+    except Error:
+        return None

@@ -1,0 +1,1 @@
+"""The CPU back end: kernels, their workers, and a program's entry points."""

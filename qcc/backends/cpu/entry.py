@@ -1,0 +1,253 @@
+"""The two functions that a CPU program exports: `NAME_workspace_size` and `NAME_run`."""
+
+from collections.abc import Mapping
+from functools import reduce
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.backends.cpu import kernels
+from qcc.backends.llvm.ir import Function, Module, Value, i32, i64
+from qcc.backends.llvm.translator import Translator
+from qcc.dialects import graph, module, vec
+from qcc.dialects.base import expect
+from qcc.dialects.types import BufferType, memory_of
+from qcc.runtime import abi
+from qcc.runtime.abi import Workspace
+from qcc.runtime.executable import constant_symbol
+from qcc.support.arrays import ALIGNMENT
+from qcc.symbolic.constants import Constant
+from qcc.symbolic.expr import ZERO, Expr, Factor, Var, product, round_up
+from qcc.symbolic.indexing import envelope
+from qcc.symbolic.shapes import MAX_ELEMENTS
+from qcc.targets import Target
+
+_NULL = Value("ptr", "null")
+_POOL_THREADS, _POOL_CONTEXT, _POOL_FUNCTION = 1, 2, 3
+_POOL_BYTES = 32
+
+
+def workspace(program: ModuleOp) -> Workspace:
+    scratch = reduce(envelope, map(module.placed_bytes, module.kernels(program).values()), ZERO)
+    arena = module.placed_bytes(module.entry(program))
+    return Workspace(
+        round_up(arena, ALIGNMENT), round_up(scratch + kernels.COUNTER_BYTES, ALIGNMENT)
+    )
+
+
+def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
+    """The data of each constant, by its symbol."""
+    ops = (op for op in module.entry(program).walk() if isinstance(op, graph.ConstantOp))
+    return {constant_symbol(name, number): op.elements.data for number, op in enumerate(ops)}
+
+
+def translate(program: ModuleOp, target: Target, name: str, timer: str | None = None) -> Module:
+    """Constants are only declared: the loader or the exporter supplies their data.
+
+    `timer` names an array in which each kernel adds up its nanoseconds and its launches.
+    """
+    define(result := kernels.new_module(target), program, target, name, "", timer)
+    return result
+
+
+def define(
+    result: Module,
+    program: ModuleOp,
+    target: Target,
+    name: str,
+    linkage: str,
+    timer: str | None = None,
+) -> None:
+    sizes = module.signature(program).sizes
+    for symbol in constants(program, name):
+        result.parts[symbol] = f"@{symbol} = external constant i8, align {ALIGNMENT}"
+    for kernel, function in module.kernels(program).items():
+        kernels.define_kernel(result, f"{name}.{kernel}", function, target, sizes)
+    f = Function(result, f"{name}_workspace_size", f"{linkage}i64")
+    entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
+    pool = f.parameter("ptr", "pool")
+    entry.check_sizes(i64(0))
+    f.finish(entry.needed(entry.count_threads(pool)))
+    _define_launch(result, f"{name}.launch")
+    _define_run(Function(result, f"{name}_run", f"{linkage}i32"), program, target, name, timer)
+
+
+def _define_run(
+    f: Function, program: ModuleOp, target: Target, name: str, timer: str | None
+) -> None:
+    block, sizes = module.entry(program).body.block, module.signature(program).sizes
+    expect(all(isinstance(t, BufferType) for t in block.arg_types), "`tile` must run first")
+    buffers = [f.parameter("ptr", arg.name_hint) for arg in block.args]
+    entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
+    memory, available = f.parameter("ptr", "workspace"), f.parameter("i64", "workspace_bytes")
+    entry.pool = f.parameter("ptr", "pool")
+    widest = max((len(k.args) for k in module.kernels(program).values()), default=0)
+    slots = kernels.FIRST_ARGUMENT + len(sizes) + widest
+    entry.arguments = f.emit("ptr", f"alloca [{slots} x i64], align 8")
+    entry.check_sizes(i32(abi.INVALID_SIZE))
+    entry.check_pool()
+    entry.threads = entry.count_threads(entry.pool)
+    needed = entry.needed(entry.threads)
+    lengths = [entry.indices().value(memory_of(arg).elements) for arg in block.args]
+    for pointer, length in zip((*buffers, memory), (*lengths, needed), strict=True):
+        missing = f.compare("icmp eq", pointer, _NULL), f.compare("icmp ne", length, i64(0))
+        f.return_if(f.binary("and", *missing), i32(abi.NULL_POINTER))
+    f.return_if(f.compare("icmp ult", available, needed), i32(abi.INVALID_SIZE))
+    negated = f.binary("sub", i64(0), f.convert("ptrtoint", memory, "i64"))
+    entry.arena = f.advance(memory, f.binary("and", negated, i64(ALIGNMENT - 1)))
+    entry.fill_arguments()
+    entry.timer = timer
+    entry.run(block, buffers)
+    f.finish(i32(abi.SUCCESS))
+
+
+class _Entry(Translator):
+    pool = arguments = threads = arena = _NULL
+    timer: str | None = None
+
+    def __init__(
+        self, f: Function, target: Target, sizes: Mapping[str, Value], program: ModuleOp, name: str
+    ):
+        super().__init__(f, target, sizes)
+        self.program, self.name, self.workspace = program, name, workspace(program)
+        symbols = iter(constants(program, name))
+        self.handlers |= {
+            graph.ConstantOp: lambda op: Value("ptr", f"@{next(symbols)}"),
+            graph.RequireOp: lambda op: None,
+            graph.AssertOp: self._assert,
+            vec.PlaceOp: lambda op: self.indices().address(self.arena, "i8", op.offset.data[0]),
+            vec.LaunchOp: self._launch,
+        }
+
+    def check_sizes(self, status: Value) -> None:
+        f, block = self.f, module.entry(self.program).body.block
+        for size in self.sizes.values():
+            f.return_if(f.compare("icmp ugt", size, i64(MAX_ELEMENTS)), status)
+        buffers = (*block.args, *(op.result for op in block.ops if isinstance(op, vec.PlaceOp)))
+        for elements in dict.fromkeys(product(memory_of(b).shape) for b in buffers):
+            if elements.constant is None:
+                limit = Value("double", f"{MAX_ELEMENTS}.0")
+                f.return_if(f.compare("fcmp ogt", self._bound(elements), limit), status)
+        predicates = tuple(r.margin for r in module.signature(self.program).requirements)
+        f.return_if(f.binary("xor", self.indices().holds(predicates), Value("i1", "true")), status)
+
+    def _bound(self, value: Expr) -> Value:
+        """An upper bound, in floating point, where the integers themselves might wrap."""
+
+        def factor(item: Factor) -> Value:
+            if isinstance(item, Var):
+                return self.f.convert("uitofp", self.sizes[str(item.key)], "double")
+            left, right = self._bound(item.left), self._bound(item.right)
+            if item.op not in ("min", "max"):
+                return left
+            return self.f.select(
+                self.f.compare(f"fcmp o{'lg'[item.op == 'max']}t", left, right), left, right
+            )
+
+        total = Value("double", "0.0")
+        for monomial, coefficient in value.terms.items():
+            term = Value("double", f"{float(max(coefficient, 0)):.1f}")
+            term = reduce(lambda a, b: self.f.binary("fmul", a, b), map(factor, monomial), term)
+            total = self.f.binary("fadd", total, term)
+        return total
+
+    def check_pool(self) -> None:
+        f = self.f
+
+        def check() -> None:
+            size = f.load("i64", self.pool)
+            f.return_if(f.compare("icmp ult", size, i64(_POOL_BYTES)), i32(abi.INVALID_SIZE))
+            missing = f.compare(
+                "icmp eq", f.load("ptr", kernels.slot(f, self.pool, _POOL_FUNCTION)), _NULL
+            )
+            needed = f.compare("icmp sgt", self.count_threads(self.pool), i64(1))
+            f.return_if(f.binary("and", missing, needed), i32(abi.NULL_POINTER))
+
+        f.branch(f.compare("icmp ne", self.pool, _NULL), check, lambda: None)
+
+    def count_threads(self, pool: Value) -> Value:
+        f = self.f
+
+        def asked() -> list[Value]:
+            threads = f.convert(
+                "sext", f.load("i32", kernels.slot(f, pool, _POOL_THREADS), 4), "i64"
+            )
+            return [self.indices().binary("smax", threads, i64(1))]
+
+        return f.branch(f.compare("icmp eq", pool, _NULL), lambda: [i64(1)], asked)[0]
+
+    def needed(self, threads: Value) -> Value:
+        sizes = {**self.sizes, str(abi.THREADS.key): threads}
+        return Translator(self.f, self.target, sizes).indices().value(self.workspace.bytes)
+
+    def _assert(self, op: graph.AssertOp) -> None:
+        flag = self.f.load("i8", self.values[op.flag], 1)
+        self.f.return_if(
+            self.f.compare("icmp ne", flag, Value("i8", "0")), i32(abi.INDEX_OUT_OF_RANGE)
+        )
+
+    def _launch(self, op: vec.LaunchOp) -> None:
+        f, indices = self.f, self.indices()
+        expect(op.thread_count == 1, "a CPU runs each task on one thread")
+        tasks = indices.value(op.tasks.data[0])
+        worth = indices.value(op.workers.data[0]) if op.workers else tasks
+        for number, value in enumerate(self.inputs(op), kernels.FIRST_ARGUMENT + len(self.sizes)):
+            f.store(value, kernels.slot(f, self.arguments, number))
+        worker = Value("ptr", f"@{self.name}.{op.kernel.data}.worker")
+        started = kernels.now(f) if self.timer else None
+        f.call(
+            "void",
+            f"{self.name}.launch",
+            worker,
+            self.arguments,
+            tasks,
+            worth,
+            self.threads,
+            self.pool,
+        )
+        if self.timer and started:
+            kernels.count_time(
+                f, self.timer, list(module.kernels(self.program)).index(op.kernel.data), started
+            )
+
+    def fill_arguments(self) -> None:
+        """Those that every launch has in common."""
+        indices = self.indices()
+        shared = {
+            kernels.SCRATCH: indices.address(self.arena, "i8", self.workspace.arena),
+            kernels.SCRATCH_STRIDE: indices.value(self.workspace.scratch),
+        }
+        for number, value in (
+            *shared.items(),
+            *enumerate(self.sizes.values(), kernels.FIRST_ARGUMENT),
+        ):
+            self.f.store(value, kernels.slot(self.f, self.arguments, number))
+
+
+def _define_launch(result: Module, name: str) -> None:
+    """Runs a kernel's tasks on as many threads as they are worth."""
+    f = Function(result, name, "internal void")
+    worker, block = f.parameter("ptr", "worker"), f.parameter("ptr", "arguments")
+    tasks, worth, threads = (f.parameter("i64", hint) for hint in ("tasks", "worth", "threads"))
+    pool = f.parameter("ptr", "pool")
+    workers = f.call("i64", "llvm.smin.i64", f.call("i64", "llvm.smin.i64", tasks, worth), threads)
+    workers = f.call("i64", "llvm.smax.i64", workers, i64(1))
+    f.store(tasks, kernels.slot(f, block, kernels.TASKS))
+    f.store(workers, kernels.slot(f, block, kernels.WORKERS))
+    scratch = f.load("ptr", kernels.slot(f, block, kernels.SCRATCH))
+    stride = f.load("i64", kernels.slot(f, block, kernels.SCRATCH_STRIDE))
+
+    def reset_counter(number: Value, _: object) -> list[Value]:
+        f.store(i64(0), f.advance(scratch, f.binary("mul", number, stride)))
+        return []
+
+    def shared() -> None:
+        context, run = (
+            f.load("ptr", kernels.slot(f, pool, n)) for n in (_POOL_CONTEXT, _POOL_FUNCTION)
+        )
+        count = f.convert("trunc", workers, "i32")
+        f.do(f"call void {run.text}({context}, {worker}, {block}, {count})")
+
+    f.loop("worker", workers, [], reset_counter)
+    several = f.compare("icmp sgt", workers, i64(1))
+    f.branch(several, shared, lambda: f.do(f"call void {worker.text}({block}, i32 0)"))
+    f.finish()

@@ -1,0 +1,60 @@
+"""Code that asks the CPU and the operating system which features it may use."""
+
+from collections.abc import Sequence
+from functools import cache, reduce
+
+from qcc.backends.llvm.ir import Function, Module, Value, i32, i64, string
+from qcc.targets.cpu import AMX_PERMISSION, CPUID, HWCAP, OSXSAVE, X86_ROUTINES
+
+
+def define(module: Module, name: str, triple: str, features: Sequence[str]) -> None:
+    """Define `i64 NAME()`, whose bit n says whether `features[n]` is there."""
+    f = Function(module, name, "internal i64")
+    found = (_on_x86 if triple.startswith("x86") else _on_arm)(f, features) if features else []
+    bits = (f.select(present, i64(1 << n), i64(0)) for n, present in enumerate(found))
+    f.finish(reduce(lambda a, b: f.binary("or", a, b), bits, i64(0)))
+
+
+def has_all(f: Function, word: Value, mask: int) -> Value:
+    wanted = Value(word.type, str(mask))
+    return f.compare("icmp eq", f.binary("and", word, wanted), wanted)
+
+
+def _on_arm(f: Function, features: Sequence[str]) -> list[Value]:
+    places = (HWCAP[feature] for feature in features)
+    return [has_all(f, f.call("i64", "getauxval", i64(word)), 1 << bit) for word, bit in places]
+
+
+def _routine(f: Function, routine: str, *arguments: Value) -> Value:
+    name, code = f"{f.name}.{routine}", string(bytes.fromhex(X86_ROUTINES[routine]))
+    head = f"define internal i32 @{name}({', '.join(value.type for value in arguments)})"
+    f.module.parts[name] = f"{head} naked noinline nounwind prologue {code} {{ unreachable }}"
+    return f.call("i32", name, *arguments)
+
+
+def _on_x86(f: Function, features: Sequence[str]) -> list[Value]:
+    words = f.emit("ptr", "alloca [4 x i32]")
+
+    @cache
+    def cpuid(leaf: int, subleaf: int) -> list[Value]:
+        _routine(f, "cpuid", i32(leaf), i32(subleaf), words)
+        return f.elements(f.load("<4 x i32>", words, 4))
+
+    def if_so(condition: Value, routine: str, *arguments: Value) -> Value:
+        return f.branch(condition, lambda: [_routine(f, routine, *arguments)], lambda: [i32(0)])[0]
+
+    def has(feature: str) -> Value:
+        leaf, subleaf, register, bit, state = CPUID[feature]
+        present = f.binary(
+            "and",
+            f.compare("icmp uge", cpuid(0, 0)[0], i32(leaf)),
+            has_all(f, cpuid(leaf, subleaf)["abcd".index(register)], 1 << bit),
+        )
+        present = f.binary("and", present, has_all(f, saved, state))
+        if feature != "amx-tile":
+            return present
+        status = if_so(present, "arch_prctl", *map(i64, AMX_PERMISSION))
+        return f.binary("and", present, f.compare("icmp eq", status, i32(0)))
+
+    saved = if_so(has_all(f, cpuid(1, 0)[2], 1 << OSXSAVE), "xgetbv")
+    return list(map(has, features))

@@ -1,0 +1,213 @@
+"""Kernels for a CPU. Each is a function that runs one task, and a worker that claims tasks."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from time import CLOCK_MONOTONIC
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, SSAValue
+
+from qcc.backends.cpu import matrix_registers
+from qcc.backends.llvm import arithmetic, ir
+from qcc.backends.llvm.ir import Function, Module, Value, i32, i64
+from qcc.backends.llvm.translator import Translator
+from qcc.dialects import vec
+from qcc.dialects.base import Op
+from qcc.dialects.types import dtype_of, lanes_of
+from qcc.symbolic.expr import Expr
+from qcc.targets import Atom, Target
+from qcc.targets.cpu import X86
+
+# A launch's block of arguments, in 64-bit slots.
+TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
+
+COUNTER_BYTES = 128
+"""Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
+_BURST = 8
+_CLAIMS = 64
+"""A range of many tasks is claimed in about so many pieces."""
+_X86_WITHOUT_TIMINGS = "i586"
+"""Given a CPU's latencies, LLVM's scheduler hoists a tile's loads until they spill. It has none for
+this one, so it keeps the order that `cleanup` chose. The instruction set is not affected."""
+_X86_TUNING = ("macrofusion", "idivq-to-divl")
+"""What tuning for that CPU would lose."""
+
+
+def new_module(target: Target) -> Module:
+    return Module(target.triple, attributes(target))
+
+
+def attributes(target: Target) -> str:
+    is_x86 = target.triple == X86
+    features = (*target.features, *_X86_TUNING * is_x86)
+    values = {
+        "target-cpu": target.cpu,
+        "target-features": ",".join(f"+{feature}" for feature in features),
+        "min-legal-vector-width": 8 * target.vector_bytes,  # or 512-bit operations are split
+        "frame-pointer": "all",  # or the stack is not aligned, and spills straddle cache lines
+        "probe-stack": "inline-asm",
+    }
+    if is_x86:
+        values["tune-cpu"] = _X86_WITHOUT_TIMINGS
+    return " ".join(["nounwind", *(f'"{key}"="{value}"' for key, value in values.items())])
+
+
+def slot(f: Function, block: Value, number: int) -> Value:
+    return f.advance(block, i64(number), "i64")
+
+
+def now(f: Function) -> Value:
+    """In nanoseconds."""
+    if "now" not in f.module.parts:
+        clock = Function(f.module, "now", "internal i64")
+        time = clock.emit("ptr", "alloca [2 x i64]")
+        clock.call("i32", "clock_gettime", i32(CLOCK_MONOTONIC), time)
+        seconds, rest = (clock.load("i64", slot(clock, time, n)) for n in (0, 1))
+        clock.finish(clock.binary("add", clock.binary("mul", seconds, i64(10**9)), rest))
+    return f.call("i64", "now")
+
+
+def count_time(f: Function, symbol: str, kernel: int, started: Value) -> None:
+    f.module.parts[symbol] = f"@{symbol} = external global i64"
+    for number, amount in enumerate((f.binary("sub", now(f), started), i64(1)), 2 * kernel):
+        counter = slot(f, Value("ptr", f"@{symbol}"), number)
+        f.store(f.binary("add", f.load("i64", counter), amount), counter)
+
+
+def define_kernel(
+    module: Module, name: str, kernel: FuncOp, target: Target, sizes: Sequence[str]
+) -> None:
+    f, block = Function(module, name, "internal void"), kernel.body.block
+    task, scratch = f.parameter("i64", "task"), f.parameter("ptr", "scratch", "noalias align 64")
+    known = {size: f.parameter("i64", size) for size in sizes}
+    buffers = [f.parameter("ptr", arg.name_hint, "noalias") for arg in block.args[1:]]
+    _Kernel(f, target, known, scratch).run(block, [task, *buffers])
+    f.finish()
+    _define_worker(module, name, ["i64"] * len(sizes) + ["ptr"] * len(buffers))
+
+
+def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
+    """Each worker has a range of tasks, so it follows one stream of weights, call after call.
+    Then it helps with the others' ranges, so a slow or late thread delays nobody."""
+    f = Function(module, f"{kernel}.worker", "internal void")
+    block = f.parameter("ptr", "arguments")
+    worker = f.convert("zext", f.parameter("i32", "worker"), "i64")
+    tasks, workers, stride = (
+        f.load("i64", slot(f, block, n)) for n in (TASKS, WORKERS, SCRATCH_STRIDE)
+    )
+    base = f.load("ptr", slot(f, block, SCRATCH))
+    scratch = f.advance(f.advance(base, f.binary("mul", worker, stride)), i64(COUNTER_BYTES))
+    arguments = [f.load(type_, slot(f, block, FIRST_ARGUMENT + n)) for n, type_ in enumerate(types)]
+    # An atomic instruction waits for all earlier stores, which tiny tasks cannot afford each time.
+    claims = f.select(f.compare("icmp eq", workers, i64(1)), i64(1), i64(_CLAIMS))
+    share = f.binary("add", f.binary("udiv", tasks, f.binary("mul", claims, workers)), i64(1))
+
+    def run(task: Value) -> list[Value]:
+        f.call("void", kernel, task, scratch, *arguments)
+        return []
+
+    def drain(step: Value, _: object) -> list[Value]:
+        owner = f.binary("urem", f.binary("add", worker, step), workers)
+        first, end = (
+            f.binary("udiv", f.binary("mul", f.binary("add", owner, i64(n)), tasks), workers)
+            for n in (0, 1)
+        )
+        counter = f.advance(base, f.binary("mul", owner, stride))
+        f.enter("claim")
+        task = f.binary("add", first, f.emit("i64", f"atomicrmw add {counter}, {share} monotonic"))
+        f.do(f"br {f.compare('icmp slt', task, end)}, label %run, label %drained")
+        f.label("run")
+        count = f.call("i64", "llvm.smin.i64", share, f.binary("sub", end, task))
+        f.loop("task", count, [], lambda n, _: run(f.binary("add", task, n)))
+        f.do("br label %claim")
+        f.label("drained")
+        return []
+
+    f.loop("range", workers, [], drain)
+    f.finish()
+
+
+def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+    if atom.form == "tiles" and atom.intrinsic:
+        return matrix_registers.multiply(f, atom.intrinsic, lhs, rhs, acc)
+    return arithmetic.mma(f, atom, lhs, rhs, acc)
+
+
+def _count_prefetches(block: Block) -> int:
+    return sum(isinstance(op, vec.PrefetchOp) for op in block.ops)
+
+
+class _Kernel(Translator):
+    def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
+        super().__init__(f, target, sizes)
+        self.handlers[vec.PlaceOp] = lambda op: self.indices().address(
+            scratch, "i8", op.offset.data[0]
+        )
+        self.handlers[vec.PrefetchOp] = self._prefetch
+        self._prefetches = cache(_count_prefetches)
+        if any(atom.form == "tiles" for atom in target.atoms):
+            self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
+
+    def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
+        item, varying = arithmetic.stored(dtype_of(buffer)), offset - offset.offset
+        pointer = self.indices(op).address(self.values[buffer], item, varying, freeze=True)
+        if not offset.offset:
+            return pointer
+        # This stays by its access. Hoisted, it would hold a register if the access is masked.
+        return self.f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
+
+    def mma(self, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+        return mma(self.f, atom, lhs, rhs, acc)
+
+    def _load_tile(self, op: vec.LoadOp) -> Value:
+        type_ = ir.vector(lanes_of(op.result), arithmetic.stored(dtype_of(op.result)))
+        if op.first or op.among or not matrix_registers.fits(type_):
+            return self._load(op)
+        return matrix_registers.load(self.f, type_, self.address(op, op.buffer, op.at.data[0]))
+
+    def _store_tile(self, op: vec.StoreOp) -> None:
+        if op.first or not matrix_registers.fits((value := self.values[op.value]).type):
+            return self._store(op)
+        matrix_registers.store(self.f, value, self.address(op, op.buffer, op.at.data[0]))
+
+    def _prefetch(self, op: vec.PrefetchOp) -> None:
+        read, locality, data = i32(0), i32(4 - op.level.data), i32(1)
+        pointer = self.address(op, op.buffer, op.at.data[0])
+        self.f.call("void", "llvm.prefetch.p0", pointer, read, locality, data)
+        if self._prefetches(op.parent) > _BURST:
+            # This is no instruction. Without it, LLVM may gather the prefetches in one place.
+            self.f.do('fence syncscope("singlethread") acq_rel')
+
+    def _has_masks(self, type_: str) -> bool:
+        smallest = self.target.smallest_masked
+        return smallest is not None and ir.bits(ir.split(type_)[1]) >= 8 * smallest
+
+    def masks_part(self, type_: str, count: int) -> bool:
+        return self.target.smallest_masked == 1 and count.bit_count() > 1
+
+    def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
+        if self._has_masks(type_):
+            return super().load_first(type_, pointer, first, align)
+        name = f"load_first.{ir.suffix(type_)}"
+        return self._through_helper(
+            type_, name, lambda inner, *at: inner.load_first(type_, *at, align), pointer, first
+        )
+
+    def store_first(self, value: Value, pointer: Value, first: Value, align: int) -> None:
+        if self._has_masks(value.type):
+            return super().store_first(value, pointer, first, align)
+        name = f"store_first.{ir.suffix(value.type)}"
+        self._through_helper(
+            "void", name, lambda inner, *at: inner.store_first(*at, align), value, pointer, first
+        )
+
+    def _through_helper(
+        self, type_: str, name: str, body: Callable[..., Value | None], *arguments: Value
+    ) -> Value:
+        """Without a masked instruction LLVM branches on every lane, so keep one copy of that."""
+        name = f"{self.f.name.rpartition('.')[0]}.{name}"  # each target of an object has its own
+        if name not in self.f.module.parts:
+            helper = Function(self.f.module, name, f"internal {type_}", " noinline")
+            parameters = [helper.parameter(value.type, None) for value in arguments]
+            helper.finish(body(Translator(helper, self.target, {}), *parameters))
+        return self.f.call(type_, name, *arguments)

@@ -1,0 +1,255 @@
+"""The primitive pointwise ops, shuffles and atoms, as LLVM instructions."""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from qcc.backends.llvm import ir
+from qcc.backends.llvm.ir import Function, Value, Values, splat
+from qcc.dialects.base import expect
+from qcc.dialects.fields import Scalar
+from qcc.symbolic.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I4, I8, SIGNED, DType
+from qcc.symbolic.layout import count
+from qcc.targets import Atom
+
+_HALVES = {F16: "half", BF16: "bfloat"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs", "sqrt": "sqrt", "fma": "fma",
+    "round": "roundeven", "floor": "floor", "ceil": "ceil", "trunc": "trunc",
+}  # fmt: skip
+
+_SCALAR_INTRINSICS = {
+    "fast_exp2": "llvm.nvvm.ex2.approx.ftz.f32",
+    "fast_reciprocal": "llvm.nvvm.rcp.approx.ftz.f",
+}
+_AVX512_INTRINSICS: dict[str, tuple[str, *tuple[Value, ...]]] = {
+    "fraction": ("llvm.x86.avx512.mask.reduce.ps.512", ir.i32(9)),  # round down, quietly
+    "scale": ("llvm.x86.avx512.mask.scalef.ps.512",),
+}
+_WHOLE = ir.vector(16, "float")
+_UNMASKED = Value(_WHOLE, "zeroinitializer"), Value("i16", "-1"), ir.i32(4)
+"""What such an intrinsic takes last: no mask, and the usual rounding."""
+
+
+def element(dtype: DType) -> str:
+    """16-bit floats travel as integers, which every target can move."""
+    return {BOOL: "i1", F32: "float", F64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def stored(dtype: DType) -> str:
+    return "i8" if dtype == BOOL else element(dtype)
+
+
+def literal(scalar: Scalar, lanes: int) -> Value:
+    type_ = ir.vector(lanes, element(scalar.dtype))
+    return splat(type_, _spelled(scalar)) if scalar.bits else Value(type_, "zeroinitializer")
+
+
+def _spelled(scalar: Scalar) -> str:
+    if scalar.dtype == F32:  # LLVM spells a float as the double of the same value
+        (value,) = struct.unpack("f", struct.pack("I", scalar.bits))
+        return f"0x{struct.pack('>d', value).hex()}"
+    return f"0x{scalar.bits:016x}" if scalar.dtype == F64 else str(scalar.bits)
+
+
+def lookup(f: Function, table: Sequence[Scalar], indices: Value) -> Value:
+    numbers = Value(_WHOLE, f"<{', '.join(f'float {_spelled(number)}' for number in table)}>")
+    name = "llvm.x86.avx512.permvar.sf.512"
+    return _on_whole_vectors(f, [indices], lambda parts: f.call(_WHOLE, name, numbers, *parts))
+
+
+def apply(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
+    """`dtype` is that of the last operand."""
+    if name == "select":
+        return f.select(*inputs)
+    expect(dtype not in _HALVES, f"vec.{name} on {dtype}: `expand-math` must run first")
+    return _float(f, name, inputs) if dtype in FLOATS else _integer(f, name, dtype, inputs)
+
+
+def _intrinsic(f: Function, name: str, *inputs: Value) -> Value:
+    return f.call(inputs[0].type, f"llvm.{name}.{ir.suffix(inputs[0].type)}", *inputs)
+
+
+def _float(f: Function, name: str, inputs: Values) -> Value:
+    if name in _FLOAT_INTRINSICS:
+        return _intrinsic(f, _FLOAT_INTRINSICS[name], *inputs)
+    if name in _SCALAR_INTRINSICS:
+        scalars = f.elements(inputs[0])
+        return f.vector([f.call("float", _SCALAR_INTRINSICS[name], x) for x in scalars])
+    if name in _AVX512_INTRINSICS:
+        intrinsic, *options = *_AVX512_INTRINSICS[name], *_UNMASKED
+        return _on_whole_vectors(f, inputs, lambda x: f.call(_WHOLE, intrinsic, *x, *options))
+    if name == "neg":
+        return f.emit(inputs[0].type, f"fneg {inputs[0]}")
+    if name in ("eq", "ne", "lt", "le"):
+        return f.compare(f"fcmp {'u' if name == 'ne' else 'o'}{name}", *inputs)
+    return f.binary(f"f{name}", *inputs)
+
+
+def _on_whole_vectors(f: Function, inputs: Values, call: Callable[[Values], Value]) -> Value:
+    """For an intrinsic that takes exactly 16 lanes."""
+    lanes, results = ir.split(inputs[0].type)[0], list[Value]()
+    for start in range(0, lanes, 16):
+        picks = [lane if lane < lanes else None for lane in range(start, start + 16)]
+        results.append(call([x if lanes == 16 else f.shuffle(x, None, picks) for x in inputs]))
+    return results[0] if lanes == 16 else shuffle(f, results, range(lanes))
+
+
+def _integer(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
+    x, signed = inputs[0], dtype in SIGNED
+    if name in ("eq", "ne", "lt", "le"):
+        return f.compare(f"icmp {'us'[signed] * (name[0] == 'l')}{name}", *inputs)
+    if name == "neg":
+        return f.binary("sub", splat(x.type, 0), x)
+    if name == "abs":
+        return _intrinsic(f, "abs", x, Value("i1", "false")) if signed else x
+    if name in ("shl", "shr"):
+        return _shift(f, "shl" if name == "shl" else "ashr" if signed else "lshr", *inputs)
+    return _floordiv(f, signed, *inputs) if name == "floordiv" else f.binary(name, *inputs)
+
+
+def _shift(f: Function, op: str, x: Value, count: Value) -> Value:
+    """As in NumPy, a count beyond the width shifts everything out."""
+    most = splat(x.type, ir.bits(ir.split(x.type)[1]) - 1)
+    shifted = f.binary(op, x, _intrinsic(f, "umin", count, most))
+    if op == "ashr":
+        return shifted
+    return f.select(f.compare("icmp ule", count, most), shifted, splat(x.type, 0))
+
+
+def _floordiv(f: Function, signed: bool, a: Value, b: Value) -> Value:
+    """As in NumPy, x // 0 is 0 and the lowest number // -1 wraps. Neither reaches the divider."""
+    zero, one = splat(a.type, 0), splat(a.type, 1)
+    a, b = (f.emit(v.type, f"freeze {v}") for v in (a, b))
+    small = f.compare("icmp ule", f.binary("add", b, one), splat(a.type, 2))
+    trivial = small if signed else f.compare("icmp eq", b, zero)
+    divisor = f.select(trivial, one, b)
+    quotient = f.binary("sdiv" if signed else "udiv", a, divisor)
+    if signed:
+        inexact = f.compare("icmp ne", f.binary("mul", quotient, divisor), a)
+        negative = f.compare("icmp slt", f.binary("xor", a, b), zero)
+        down = f.convert("sext", f.binary("and", inexact, negative), a.type)
+        quotient = f.binary("add", quotient, down)
+    return f.select(trivial, f.binary("mul", a, b), quotient)
+
+
+def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
+    lanes = ir.split(x.type)[0]
+    type_ = ir.vector(lanes, element(new))
+    if old == new:
+        return x
+    expect(I4 not in (old, new), "int4 is widened by vec.unpack")
+    if old in _HALVES or new in _HALVES or (new == BOOL):
+        expect(F32 in (old, new) and new != BOOL, f"{old} to {new}: `expand-math` must run first")
+        half = ir.vector(lanes, _HALVES[new if old == F32 else old])
+        if old == F32:
+            return f.convert("bitcast", f.convert("fptrunc", x, half), type_)
+        return f.convert("fpext", f.convert("bitcast", x, half), type_)
+    grows = new.itemsize > old.itemsize or old == BOOL
+    if old in FLOATS and new in FLOATS:
+        return f.convert("fpext" if grows else "fptrunc", x, type_)
+    if old in FLOATS:
+        converted = f.convert("fptosi" if new in SIGNED else "fptoui", x, type_)
+        return f.emit(type_, f"freeze {converted}")
+    if new in FLOATS:
+        return f.convert("sitofp" if old in SIGNED else "uitofp", x, type_)
+    return f.convert(("sext" if old in SIGNED else "zext") if grows else "trunc", x, type_)
+
+
+def unpack(f: Function, x: Value, halves: Sequence[int], dtype: DType, in_words: bool) -> Value:
+    """`in_words` works on four bytes at a time, for a target that has no vectors of bytes."""
+    lanes = len(halves)
+
+    def extend(half: int) -> Value:
+        if in_words and dtype.itemsize == 1 and lanes % 4 == 0:
+            words = f.convert("bitcast", x, ir.vector(lanes // 4, "i32"))
+            shifted = f.binary("lshr", words, splat(words.type, 4 * half))
+            low, signs = (
+                f.binary("and", shifted, splat(words.type, m)) for m in (0x0F0F0F0F, 0x08080808)
+            )
+            spread = f.binary("mul", signs, splat(words.type, 0xF0 // 8))
+            return f.convert("bitcast", f.binary("add", low, spread), x.type)
+        wide, above = cast(f, x, I8, dtype), 0 if half else 8 * dtype.itemsize - 4
+        return f.binary(
+            "ashr", f.binary("shl", wide, splat(wide.type, above)), splat(wide.type, above or 4)
+        )
+
+    if len(set(halves)) == 1:
+        return extend(halves[0])
+    return shuffle(f, [extend(0), extend(1)], [half * lanes + n for n, half in enumerate(halves)])
+
+
+def shuffle(f: Function, sources: Values, picks: Sequence[int]) -> Value:
+    """Many sources are merged in a tree of pairs, whose steps are the usual interleavings."""
+    lanes = ir.split(sources[0].type)[0]
+    if len(sources) <= 2:
+        return _shuffle_pair(f, sources[0], sources[1] if sources[1:] else None, picks)
+    half = (len(sources) + 1) // 2
+    low = list(dict.fromkeys(pick for pick in picks if pick < half * lanes))
+    high = list(dict.fromkeys(pick for pick in picks if pick >= half * lanes))
+    width = max(len(low), len(high))
+    low, high = (
+        part + part[-1:] * (width - len(part)) for part in (low or [0], high or [half * lanes])
+    )
+    first = shuffle(f, sources[:half], low)
+    second = shuffle(f, sources[half:], [pick - half * lanes for pick in high])
+    return _shuffle_pair(f, first, second, [(low + high).index(pick) for pick in picks])
+
+
+def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequence[int]) -> Value:
+    """Where neighbours stay together, move them as one wider lane: LLVM then finds broadcasts."""
+    lanes, item = ir.split(first.type)
+    pairs = list(zip(picks[::2], picks[1::2], strict=False))
+    together = lanes % 2 == len(picks) % 2 == 0 and all(a % 2 == 0 and b == a + 1 for a, b in pairs)
+    if not together or item not in ("i8", "i16"):
+        return f.shuffle(first, second, picks)
+    wide = ir.vector(lanes // 2, f"i{2 * ir.bits(item)}")
+    other = second and f.convert("bitcast", second, wide)
+    result = _shuffle_pair(f, f.convert("bitcast", first, wide), other, [a // 2 for a, _ in pairs])
+    return f.convert("bitcast", result, ir.vector(len(picks), item))
+
+
+def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+    if atom.intrinsic is None:
+        return _spelled_out(f, atom, lhs, rhs, acc)
+    if atom.form == "words":
+        split = f.elements if atom.word == "double" else f.words
+        words = [f.convert("bitcast", w, atom.word) for side in (lhs, rhs) for w in split(side)]
+        return f.call_for_vector(atom.intrinsic, acc.type, *words, *f.elements(acc))
+    operands, names = {"lhs": lhs, "rhs": rhs, "acc": acc}, atom.form.split(", ")
+    pairs = ir.vector(2 * ir.split(acc.type)[0], "i16")
+    type_ = pairs if atom.widening else acc.type
+    result = f.call(type_, atom.intrinsic, *(operands[name] for name in names))
+    if atom.widening:
+        result = f.call(acc.type, atom.widening, result, splat(pairs, 1))
+    return result if "acc" in names else f.binary("add", acc, result)
+
+
+def _spelled_out(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+    """An atom that has no instruction, as the products and sums that its layouts describe. Every
+    thread must hold what its own sums need, in the same places as the first."""
+    m, n = (axis[0].reshape(-1, 1) for axis in atom.layouts[2].positions())
+    k, dtype = np.arange(atom.shape[2]).reshape(len(m) if atom.base else 1, -1), atom.dtypes[2]
+    k_size = k.shape[1]
+    factors: list[Value] = []
+    for side, (operand, wanted) in enumerate(((lhs, (m, k)), (rhs, (k, n)))):
+        layout, lane = atom.layouts[side], np.full(atom.operand_shapes[side], -1)
+        lane[tuple(axis[0] for axis in layout.positions())] = np.arange(count(layout.element))
+        expect(lane[wanted].min() >= 0, f"{atom.name} needs an intrinsic, since its threads share")
+        picked = shuffle(f, [operand], lane[wanted].ravel().tolist())
+        factors.append(cast(f, picked, atom.dtypes[side], dtype))
+
+    def steps(value: Value) -> list[Value]:
+        return [
+            f.shuffle(value, None, range(step, len(m) * k_size, k_size)) for step in range(k_size)
+        ]
+
+    if atom.form == "fused":
+        pairs = zip(*map(steps, factors), strict=True)
+        return reduce(lambda total, pair: apply(f, "fma", dtype, [*pair, total]), pairs, acc)
+    products = steps(apply(f, "mul", dtype, factors))
+    if dtype not in FLOATS:  # summed on their own first, x86 has an instruction for them
+        products = [reduce(lambda a, b: f.binary("add", a, b), products)]
+    return reduce(lambda total, step: apply(f, "add", dtype, [total, step]), products, acc)

@@ -1,0 +1,40 @@
+"""LLVM IR text to assembly or an object file. No middle-end pass runs: the IR is already final."""
+
+from functools import cache
+
+import llvmlite.binding as binding
+
+from qcc.support.errors import InvalidIR
+from qcc.targets import Target
+
+
+@cache
+def _initialize() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+
+
+def _prepare(text: str, target: Target) -> tuple[binding.TargetMachine, binding.ModuleRef]:
+    _initialize()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    machine = binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+    try:
+        parsed = binding.parse_assembly(text, binding.create_context())
+        parsed.verify()
+    except RuntimeError as error:
+        raise InvalidIR(f"LLVM refuses the generated code: {error}") from None
+    parsed.data_layout = str(machine.target_data)
+    return machine, parsed
+
+
+def assembly(text: str, target: Target) -> str:
+    machine, parsed = _prepare(text, target)
+    return machine.emit_assembly(parsed)
+
+
+def object_file(text: str, target: Target) -> bytes:
+    machine, parsed = _prepare(text, target)
+    return machine.emit_object(parsed)

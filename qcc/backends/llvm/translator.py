@@ -1,0 +1,226 @@
+"""Translates a function's ops to LLVM IR. What differs between machines is left to subclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from xdsl.dialects import func, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.backends.llvm import arithmetic, ir
+from qcc.backends.llvm.indices import Indices
+from qcc.backends.llvm.ir import Function, Value, Values, i64
+from qcc.dialects import pointwise, vec
+from qcc.dialects.base import Op, expect
+from qcc.dialects.types import dtype_of, lanes_of
+from qcc.dialects.verify import place
+from qcc.support.errors import InvalidIR
+from qcc.symbolic.dtypes import BOOL
+from qcc.symbolic.expr import Expr, Var
+from qcc.targets import Atom, Target
+
+
+class Translator:
+    def __init__(self, function: Function, target: Target, sizes: Mapping[str, Value]):
+        self.f, self.target, self.sizes = function, target, sizes
+        self.values: dict[SSAValue, Value] = {}
+        self.handlers: dict[type, Callable[[Any], Value | Values | None]] = {
+            pointwise.ApplyOp: self._apply,
+            pointwise.CastOp: self._cast,
+            pointwise.BitcastOp: self._bitcast,
+            pointwise.LiteralOp: lambda op: arithmetic.literal(op.value.data, lanes_of(op.result)),
+            pointwise.LookupOp: self._lookup,
+            vec.IndexOp: lambda op: self.indices(op).value(op.value.data[0]),
+            vec.LetOp: self._let,
+            vec.TestOp: lambda op: self.indices(op).holds(op.predicates.data),
+            vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
+            vec.UnpackOp: self._unpack,
+            vec.MaskOp: self._mask,
+            vec.LoadOp: self._load,
+            vec.StoreOp: self._store,
+            vec.MmaOp: lambda op: self.mma(target.atom(op.atom.data), *self.inputs(op)),
+            scf.ForOp: self._loop,
+            scf.IfOp: self._branch,
+            scf.YieldOp: self.inputs,
+            func.ReturnOp: lambda op: None,
+        }
+
+    def run(self, block: Block, arguments: Values = ()) -> Values:
+        """Translate a block, and return what it yields."""
+        self.values.update(zip(block.args, arguments, strict=True))
+        results: Values = ()
+        for op in block.ops:
+            handler = self.handlers.get(type(op)) or self.handlers.get(type(op).__base__ or Op)
+            if handler is None:
+                raise InvalidIR(f"{place(op)}{op.name} cannot be compiled here, at this stage")
+            produced = handler(op)
+            results = [produced] if isinstance(produced, Value) else produced or ()
+            self.values.update(zip(op.results, results, strict=False))
+        return results
+
+    def inputs(self, op: Operation) -> Values:
+        return [self.values[value] for value in op.operands]
+
+    def indices(self, op: Op | None = None) -> Indices:
+        operands = op.index_operands if op else ()
+
+        def variable(var: Var) -> Value:
+            if var.kind == "size":
+                return self.sizes[str(var.key)]
+            return self.values[operands[cast(int, var.key)]]
+
+        return Indices(self.f, variable)
+
+    def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
+        item = arithmetic.stored(dtype_of(buffer))
+        return self.indices(op).address(self.values[buffer], item, offset)
+
+    def mma(self, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+        return arithmetic.mma(self.f, atom, lhs, rhs, acc)
+
+    def alignment(self, buffer: SSAValue, offset: Expr, lanes: int) -> int:
+        return dtype_of(buffer).itemsize
+
+    def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
+        """Load the first lanes of a vector, and touch no memory beyond them."""
+        mask, name = self.below(type_, first), f"llvm.masked.load.{ir.suffix(type_)}"
+        zeros, item = Value(type_, "zeroinitializer"), ir.bits(ir.split(type_)[1]) // 8
+        return self.f.call(type_, f"{name}.{_space(pointer)}", pointer, ir.i32(item), mask, zeros)
+
+    def store_first(self, value: Value, pointer: Value, first: Value, align: int) -> None:
+        mask, name = self.below(value.type, first), f"llvm.masked.store.{ir.suffix(value.type)}"
+        item = ir.bits(ir.split(value.type)[1]) // 8
+        self.f.call("void", f"{name}.{_space(pointer)}", value, pointer, ir.i32(item), mask)
+
+    def masks_part(self, type_: str, count: int) -> bool:
+        """Whether so many lanes are best moved under a mask, and not in pieces."""
+        return False
+
+    def below(self, type_: str, limit: Value, positions: tuple[int, ...] | None = None) -> Value:
+        """For each lane of a vector type, whether its position is below the limit."""
+        lanes, item = ir.split(type_)
+        positions = positions or tuple(range(lanes))
+        # Comparing in the data's own width gives a mask that needs no repacking.
+        width = ir.bits(item) if max(positions) < 2 ** (ir.bits(item) - 1) - 1 else 32
+        indices = self.indices()
+        limit = indices.binary(
+            "smin", indices.binary("smax", limit, i64(0)), i64(max(positions) + 1)
+        )
+        limits = self.f.broadcast(self.f.convert("trunc", limit, f"i{width}"), lanes)
+        return self.f.compare("icmp slt", ir.numbers(f"i{width}", positions), limits)
+
+    def _let(self, op: vec.LetOp) -> Value:
+        """Frozen, or LLVM's strength reduction computes the whole expression again in loops."""
+        value = self.indices(op).value(op.named.data[0])
+        return self.f.invariant("i64", f"freeze {value}", value)
+
+    def _apply(self, op: pointwise.ApplyOp) -> Value:
+        name = op.FUNCTION.name
+        expect(not op.FUNCTION.optional or name in self.target.native, f"the target has no {name}")
+        return arithmetic.apply(self.f, name, dtype_of(op.inputs[-1]), self.inputs(op))
+
+    def _lookup(self, op: pointwise.LookupOp) -> Value:
+        expect("lookup" in self.target.native, "the target has no lookup")
+        return arithmetic.lookup(self.f, op.table.data, self.values[op.inputs[0]])
+
+    def _cast(self, op: pointwise.CastOp) -> Value:
+        source = op.inputs[0]
+        return arithmetic.cast(self.f, self.values[source], dtype_of(source), dtype_of(op.result))
+
+    def _bitcast(self, op: pointwise.BitcastOp) -> Value:
+        type_ = ir.vector(lanes_of(op.result), arithmetic.element(dtype_of(op.result)))
+        return self.f.convert("bitcast", self.values[op.inputs[0]], type_)
+
+    def _unpack(self, op: vec.UnpackOp) -> Value:
+        value, scalar = self.values[op.value], self.target.device is not None
+        return arithmetic.unpack(self.f, value, op.halves.data, dtype_of(op.result), scalar)
+
+    def _mask(self, op: vec.MaskOp) -> Value:
+        value, limit = self.values[op.value], self.indices(op).value(op.limit.data[0])
+        kept = self.below(value.type, limit, op.positions.data)
+        return self.f.select(kept, value, Value(value.type, "zeroinitializer"))
+
+    def _load(self, op: vec.LoadOp) -> Value:
+        dtype, lanes, (offset,) = dtype_of(op.buffer), lanes_of(op.result), op.at.data
+        type_ = ir.vector(lanes, arithmetic.stored(dtype))
+        pointer = self.address(op, op.buffer, offset)
+        align = self.alignment(op.buffer, offset, lanes)
+        if op.among:
+            pointer = self.f.advance(pointer, self._looked_up(op), arithmetic.stored(dtype))
+            align = min(align, self.alignment(op.buffer, op.among.data[1], lanes))
+        first = op.first.data[0] if op.first else Expr.of(lanes)
+        zeros = Value(type_, "zeroinitializer")
+        if first.constant is not None:
+            value = (
+                self._load_part(type_, pointer, first.constant, align)
+                if first.constant > 0
+                else zeros
+            )
+        elif first.divisor % lanes == 0:
+            some = self.indices(op).holds((first - 1,))
+            (value,) = self.f.branch(
+                some, lambda: [self.f.load(type_, pointer, align)], lambda: [zeros]
+            )
+        else:
+            value = self.load_first(type_, pointer, self.indices(op).value(first), align)
+        return self.f.compare("icmp ne", value, zeros) if dtype == BOOL else value
+
+    def _looked_up(self, op: vec.LoadOp) -> Value:
+        f, indices = self.f, self.indices(op)
+        count, stride = map(indices.value, op.among.data if op.among else ())
+        index = f.emit("i64", f"freeze {f.elements(self.values[op.values[1]])[0]}")
+        index = f.select(f.compare("icmp slt", index, i64(0)), f.binary("add", index, count), index)
+        index = indices.binary("smin", index, f.binary("sub", count, i64(1)))
+        return f.binary("mul", indices.binary("smax", index, i64(0)), stride)
+
+    def _load_part(self, type_: str, pointer: Value, count: int, align: int) -> Value:
+        lanes, item = ir.split(type_)
+        if count >= lanes:
+            size = lanes * ir.bits(item)
+            as_word = item in ("i8", "i16") and size in (16, 32, 64)
+            return self.f.convert(
+                "bitcast", self.f.load(f"i{size}" if as_word else type_, pointer, align), type_
+            )
+        if self.masks_part(type_, count):
+            return self.load_first(type_, pointer, i64(count), align)
+        part = self.f.load(ir.vector(count, item), pointer, ir.bits(item) // 8)
+        zeros = Value(part.type, "zeroinitializer")
+        return self.f.shuffle(part, zeros, [min(lane, count) for lane in range(lanes)])
+
+    def _store(self, op: vec.StoreOp) -> None:
+        value, lanes, (offset,) = self.values[op.value], lanes_of(op.value), op.at.data
+        value = self.f.convert(
+            "zext", value, ir.vector(lanes, arithmetic.stored(dtype_of(op.value)))
+        )
+        pointer = self.address(op, op.buffer, offset)
+        align = self.alignment(op.buffer, offset, lanes)
+        first = op.first.data[0] if op.first else Expr.of(lanes)
+        if 0 < (first.constant or 0) < lanes and self.masks_part(value.type, first.offset):
+            self.store_first(value, pointer, i64(first.offset), align)
+        elif first.constant is not None:
+            if 0 < first.constant < lanes:
+                value = self.f.shuffle(value, None, range(first.constant))
+            if first.constant > 0:
+                self.f.store(value, pointer, align)
+        elif first.divisor % lanes == 0:
+            some = self.indices(op).holds((first - 1,))
+            self.f.branch(some, lambda: self.f.store(value, pointer, align), lambda: None)
+        else:
+            self.store_first(value, pointer, self.indices(op).value(first), align)
+
+    def _loop(self, op: scf.ForOp) -> Values:
+        block, start = op.body.block, [self.values[value] for value in op.iter_args]
+        hint, count = block.args[0].name_hint, self.values[op.ub]
+        return self.f.loop(hint, count, start, lambda step, acc: self.run(block, [step, *acc]))
+
+    def _branch(self, op: scf.IfOp) -> Values:
+        then, otherwise = op.true_region.block, op.false_region.blocks.first
+        condition = self.values[op.cond]
+        return self.f.branch(
+            condition, lambda: self.run(then), lambda: otherwise and self.run(otherwise)
+        )
+
+
+def _space(pointer: Value) -> str:
+    return "p" + ("".join(filter(str.isdigit, pointer.type)) or "0")

@@ -1,0 +1,1 @@
+"""Takes a source and its options through the passes to machine code, and caches that."""

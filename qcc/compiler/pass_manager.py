@@ -1,0 +1,155 @@
+"""Runs the passes on a module, from whatever stage it is at."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc import evaluator, targets
+from qcc.dialects import module
+from qcc.dialects.verify import place, verify
+from qcc.passes import PASSES, Settings
+from qcc.support import garbage, progress
+from qcc.support.errors import Error, InvalidIR, InvalidValue
+from qcc.symbolic.schedule import Schedule
+from qcc.targets import UNSPECIFIED, Target
+
+STAGES = (module.INPUT_STAGE, *PASSES)
+_NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
+_FIRST_FOR_TARGET = STAGES.index("legalize")
+
+
+def position(stage: object, what: str = "pass") -> int:
+    if not isinstance(stage, str) or stage not in STAGES:
+        raise InvalidValue(f"unknown {what} {stage!r}; the passes are {', '.join(PASSES)}")
+    return STAGES.index(stage)
+
+
+def reached(program: ModuleOp) -> int:
+    try:
+        return position(module.stage(program), "qcc.stage")
+    except Error as error:
+        raise InvalidIR(f"{place(program)}{error}") from None
+
+
+def _check_order(program: ModuleOp, name: str) -> None:
+    """Passes may be skipped or repeated, but each works on one form of the IR."""
+    forms = [position(stage) for stage in _NEW_FORMS]
+    start = max([0, *(form for form in forms if form < position(name))])
+    end = min([len(STAGES), *(form for form in forms if form > start)])
+    if not start <= reached(program) < end:
+        wanted = (
+            f"after `{STAGES[start]}`" if reached(program) < start else f"before `{STAGES[end]}`"
+        )
+        raise InvalidIR(
+            f"{place(program)}`{name}` runs {wanted}, and this IR is at `{module.stage(program)}`"
+        )
+
+
+def choose_target(program: ModuleOp, asked: str | Target) -> Target:
+    """The target that was asked for. By default, IR that has made a choice keeps it."""
+    wanted = targets.find(asked)
+    recorded = module.noted(program, "target")
+    if recorded in (None, "host", wanted.name):
+        return wanted
+    if asked is UNSPECIFIED or (asked == "host" and reached(program) >= _FIRST_FOR_TARGET):
+        try:
+            return targets.find(recorded)
+        except Error as error:
+            raise InvalidIR(f"{place(program)}qcc.target: {error}") from None
+    if reached(program) >= _FIRST_FOR_TARGET:
+        raise InvalidValue(
+            f"{place(program)}this IR is already lowered for {recorded}, so it cannot be compiled "
+            f"for {wanted.name}; start from a stage before `legalize`"
+        )
+    return wanted
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A module, and everything that decides what it compiles to."""
+
+    source: ModuleOp
+    target: Target
+    schedule: Schedule
+
+    @staticmethod
+    def of(source: ModuleOp, asked: str | Target, schedule: Schedule) -> "Pipeline":
+        target = choose_target(source, asked)
+        with _form_errors(source, "verifier"):
+            verify(source, target)
+        if schedule.kernels and reached(source) >= position("schedule"):
+            raise InvalidValue(f"{place(source)}this IR already has its schedule; edit it there")
+        # IR that was made for "the host" stays portable until a pass has looked at the machine.
+        kept = asked is UNSPECIFIED and module.noted(source, "target") not in (None, "host")
+        portable = asked == "host" and not kept
+        early = reached(source) < _FIRST_FOR_TARGET
+        module.note(source, "target", "host" if portable and early else target.name)
+        return Pipeline(source, target, schedule)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return STAGES[reached(self.source) + 1 :]
+
+    @property
+    def is_lowered(self) -> bool:
+        return reached(self.source) > 0
+
+    def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
+        """Run passes on a copy of the source, and yield that same copy after each."""
+        program = self.source.clone()
+        settings = Settings(self.target, self.schedule, evaluator.fold)
+        for number, name in enumerate(names):
+            in_order = tuple(names[: number + 1]) == self.passes[: number + 1]
+            with self.blaming_edits(f"pass `{name}`", suspect=not in_order):
+                _check_order(program, name)
+                PASSES[name](program, settings)
+                module.note(program, "stage", STAGES[max(reached(program), position(name))])
+                if position(name) >= _FIRST_FOR_TARGET:
+                    module.note(program, "target", self.target.name)
+                if verifying or self.is_lowered:
+                    verify(program, self.target)
+            yield program
+
+    def after(self, last: str, verifying: bool = False) -> ModuleOp:
+        if position(last) < reached(self.source):
+            raise InvalidValue(f"this program starts after `{module.stage(self.source)}`")
+        names = STAGES[reached(self.source) + 1 : position(last) + 1]
+        program = self.source
+        with garbage.seldom_collected(), progress.bar("qcc: compiling") as show:
+            for done, program in enumerate(self.stages(names, verifying), 1):
+                show(done / len(names), module.stage(program))
+        return program
+
+    @contextmanager
+    def blaming_edits(self, step: str, suspect: bool = False) -> Generator[None]:
+        """Well-formed IR can still be unlike anything that a pass makes, if it was edited."""
+        try:
+            with _form_errors(self.source, step, suspect or self.is_lowered):
+                yield
+        except RecursionError as error:
+            raise InvalidValue(f"the graph's views are nested too deeply for the {step}") from error
+
+
+@contextmanager
+def _form_errors(source: ModuleOp, step: str, suspect: bool = True) -> Generator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (
+        LookupError,
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        TypeError,
+        ValueError,
+        StopIteration,
+    ) as error:
+        if not suspect:
+            raise
+        raise InvalidIR(
+            f"{place(source)}the {step} cannot work on this IR: {error!r}. If it was not edited, "
+            "this is a bug"
+        ) from error

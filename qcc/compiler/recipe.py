@@ -1,0 +1,149 @@
+"""What a program is compiled from. xDSL is imported only when its IR is needed, which running
+cached or saved code does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qcc import targets
+from qcc.compiler import self_check
+from qcc.frontend.digest import digest
+from qcc.frontend.graph import Graph
+from qcc.frontend.model_file import ModelFile
+from qcc.runtime import cache
+from qcc.runtime.container import Container
+from qcc.runtime.executable import Executable
+from qcc.support import garbage
+from qcc.support.errors import InvalidType
+from qcc.symbolic.schedule import Schedule
+from qcc.targets import Target
+from qcc.targets.target import Caches
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from qcc.compiler.machine_code import MachineCode
+    from qcc.compiler.pass_manager import Pipeline
+
+
+@dataclass(frozen=True)
+class Recipe:
+    module: Callable[[], ModuleOp]
+    """Makes the input IR anew."""
+    target: str | Target
+    schedule: Schedule
+    digest: Callable[[], str] | None = None
+    """Of the input, if it can be had without making the IR."""
+    saved: Container | None = None
+    """What `stored` gives, for a recipe that came from there."""
+
+    def __post_init__(self) -> None:
+        if self.target == "host":
+            self_check.settle_host()
+
+    @staticmethod
+    def of(graph: Graph, target: str | Target, schedule: Schedule) -> Recipe:
+        return Recipe(lambda: _emitted(graph), target, schedule, lambda: digest(graph))
+
+    @staticmethod
+    def of_file(file: ModelFile, target: str | Target, schedule: Schedule) -> Recipe:
+        return Recipe(lambda: _emitted(file.graph), target, schedule, file.digest)
+
+    def changed(self, target: str | Target | None, schedule: Schedule | None = None) -> Recipe:
+        if target is None and schedule is None:
+            return self
+        target = self.target if target is None else target
+        return replace(self, target=target, schedule=schedule or self.schedule, saved=None)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        from qcc.compiler.pass_manager import Pipeline
+
+        return Pipeline.of(self.module(), self.target, self.schedule)
+
+    @cached_property
+    @garbage.seldom_collected()
+    def code(self) -> MachineCode:
+        from qcc.compiler.machine_code import MachineCode
+
+        return MachineCode(self.pipeline)
+
+    def executable(self) -> Executable:
+        if self.digest is None or not cache.capacity():
+            return self.code.executable()
+        key = cache.key(self.digest(), targets.find(self.target).identity, self.schedule)
+        if found := cache.find(key):
+            return Executable.restored(found)
+        executable = self.code.executable()
+        cache.keep(key, executable.stored())
+        return executable
+
+    def export(self, file: Path, name: str | None, fortran: bool, names: Sequence[str]) -> None:
+        from qcc.backends import export
+
+        if not isinstance(names, str | list | tuple):
+            raise InvalidType(f"targets must be a list of names, got {names!r}")
+        if "host" in names:
+            self_check.settle_host()
+        chosen = {
+            t.name: t for t in map(targets.find, [names] if isinstance(names, str) else names)
+        }
+        recipes = [self.changed(target) for target in chosen.values()] or [self]
+        name = export.check(file, name, [recipe.pipeline.target for recipe in recipes], fortran)
+        export.write(file, name, [recipe.code for recipe in recipes], fortran)
+
+    def stored(self) -> Container:
+        """The input IR and its large constants, and the choices that were made for it."""
+        if self.saved:
+            return self.saved
+        from qcc.dialects import text
+
+        source, target = self.pipeline.source, self.pipeline.target
+        constants = text.large_constants(source)
+        table = {
+            "ir": text.show(source),
+            "origins": text.origins(source),
+            "constants": [constant.name for constant in constants],
+            "target": target.name,
+            "caches": astuple(target.caches),
+            "spare_units": target.spare_units,
+            "cycles": {atom.name: atom.cycles for atom in target.atoms},
+            "schedule": self.schedule.kernels,
+        }
+        return Container(table, [constant.array for constant in constants])
+
+    @staticmethod
+    def restored(saved: Container, name: str) -> Recipe:
+        table: dict[str, Any] = saved.table
+
+        def module() -> ModuleOp:
+            from qcc.dialects import text
+
+            source = text.parse(table["ir"], name)
+            data = dict(zip(table["constants"], saved.blobs, strict=True))
+            for constant in text.large_constants(source):
+                constant.supply(data[constant.name])
+            text.set_origins(source, table["origins"])
+            return source
+
+        known = targets.TARGETS.get(table["target"])
+        target = _as_fitted(known, table) if known else table["target"]
+        return Recipe(module, target, Schedule(table["schedule"]), saved=saved)
+
+
+def _as_fitted(target: Target, table: dict[str, Any]) -> Target:
+    """With all that `host.fitted` took from the machine, so that the IR is the stored code's."""
+    cycles: dict[str, float] = table.get("cycles", {})
+    atoms = tuple(replace(atom, cycles=cycles.get(atom.name, atom.cycles)) for atom in target.atoms)
+    spare = table.get("spare_units", target.spare_units)
+    return replace(target, caches=Caches(*table["caches"]), atoms=atoms, spare_units=spare)
+
+
+def _emitted(graph: Graph) -> ModuleOp:
+    from qcc.frontend.emit import emit
+
+    return emit(graph)

@@ -1,0 +1,1 @@
+"""Builds graph ops with NumPy's semantics. The tracer and the importers share these."""

@@ -1,0 +1,250 @@
+"""NumPy's promotion and ufuncs, in terms of the pointwise functions that the IR has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend.graph import Node, constant
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I4, I8, INTEGERS, DType
+from qcc.symbolic.expr import ONE, ZERO, minimum
+from qcc.symbolic.functions import FUNCTIONS
+
+Operand = Node | int | float
+"""A Python number is weak: it takes the type of the tensor beside it."""
+
+_MAX_EXPONENT = 64
+
+
+def apply(name: str, *operands: Node) -> Node:
+    function = FUNCTIONS[name]
+    dtype = function.result_dtype([node.dtype for node in operands])
+    operands = tuple(_first_slices(node, operands) for node in operands)
+    shape = shapes.broadcast(*(node.shape for node in operands))
+    if all(node.array is not None for node in operands):
+        with np.errstate(all="ignore"):
+            return constant(function.meaning(*(node.array for node in operands)))
+    return Node(name, operands, dtype, shape)
+
+
+def _first_slices(node: Node, beside: Sequence[Node]) -> Node:
+    """`x[:1]` has size min(1, m). To broadcast against m it must exist, which a window checks."""
+    shape = list(node.shape)
+    for other in beside:
+        for axis in range(-min(len(shape), len(other.shape)), 0):
+            if shape[axis].constant is None and other.shape[axis] != shape[axis] == minimum(
+                other.shape[axis], 1
+            ):
+                shape[axis] = ONE
+    if tuple(shape) == node.shape:
+        return node
+    return Node("window", (node,), node.dtype, tuple(shape), {"at": [ZERO] * len(shape)})
+
+
+def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:
+    """`lazily` leaves a constant as it is, for passes that never need the whole copy."""
+    if not isinstance(value, Node):
+        try:
+            with np.errstate(all="ignore"):
+                return constant(np.array(value, dtype))
+        except (OverflowError, ValueError, TypeError):
+            raise InvalidValue(f"the number {value} does not fit in {dtype}") from None
+    if value.dtype == dtype:
+        return value
+    if value.array is not None and not lazily:
+        return constant(dtypes.cast(value.array, dtype))
+    return Node("cast", (value,), dtype, value.shape)
+
+
+def strong(value: Operand) -> Node:
+    return value if isinstance(value, Node) else constant(value)
+
+
+def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
+    """The operands, cast to the types that NumPy would compute this ufunc in."""
+    if not any(isinstance(value, Node) for value in operands):
+        operands = [strong(value) for value in operands]
+    operands = [cast(v, I8) if isinstance(v, Node) and v.dtype == I4 else v for v in operands]
+    given = [value.dtype if isinstance(value, Node) else type(value) for value in operands]
+    try:
+        resolved = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
+    except TypeError:
+        names = " and ".join(getattr(item, "__name__", str(item)) for item in given)
+        raise InvalidType(f"{ufunc.__name__} does not take {names}") from None
+    return [cast(v, dtypes.as_dtype(t)) for v, t in zip(operands, resolved, strict=False)]
+
+
+def floating(name: str, value: Operand) -> Node:
+    """A function of floats. Integers are promoted as for `np.tanh`."""
+    return apply(name, *promote(np.tanh, [value]))
+
+
+def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
+    return apply("select", cast(strong(condition), BOOL), *promote(np.maximum, [chosen, otherwise]))
+
+
+def clip(value: Operand, low: Operand | None, high: Operand | None) -> Node:
+    result = strong(value)
+    limits = dtypes.integer_range(result.dtype) if result.dtype in INTEGERS else None
+    # As in NumPy, a Python integer beyond the type's range is no bound at all.
+    if low is not None and not (limits and isinstance(low, int) and low < limits[0]):
+        result = call(np.maximum, result, low)
+    if high is not None and not (limits and isinstance(high, int) and high > limits[1]):
+        result = call(np.minimum, result, high)
+    return result
+
+
+def round_to_even(value: Operand) -> Node:
+    node = strong(value)
+    return node if node.dtype in INTEGERS else call(np.rint, node)
+
+
+def call(ufunc: np.ufunc, *operands: Operand) -> Node:
+    name = ufunc.__name__
+    if name not in _UFUNCS:
+        raise InvalidType(f"numpy.{name} is not supported on traced tensors")
+    if name in _COMPARISONS:
+        operands = _comparable(*operands)
+    if name.startswith("logical_"):
+        operands = tuple(cast(strong(value), BOOL) for value in operands)
+    promoted = promote(ufunc, operands)
+    try:
+        return _UFUNCS[name](*promoted)
+    except InvalidType:
+        names = " and ".join(str(node.dtype) for node in promoted)
+        raise InvalidType(f"{name} of {names} is not supported; cast with astype first") from None
+
+
+def _comparable(*operands: Operand) -> tuple[Operand, ...]:
+    """NumPy compares an integer array with any Python integer, even one beyond its range."""
+    for node, number in (operands, operands[::-1]):
+        if isinstance(node, Node) and node.dtype in INTEGERS and isinstance(number, int):
+            low, high = dtypes.integer_range(node.dtype)
+            if not low <= number <= high:
+                beyond = np.inf if number > high else -np.inf
+                return tuple(v if v is node else beyond for v in operands)
+    return operands
+
+
+def _or_on_bool(name: str, logical: str) -> Callable[..., Node]:
+    return lambda a, b: apply(logical if a.dtype == BOOL else name, a, b)
+
+
+def _rounding(name: str) -> Callable[..., Node]:
+    return lambda x: apply(name, x) if x.dtype in FLOATS else x
+
+
+def _invert(x: Node) -> Node:
+    return apply("xor", x, constant(~np.zeros((), x.dtype)))
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    zero = cast(0, a.dtype)
+    rest = apply("sub", a, apply("mul", apply("floordiv", a, b), b))
+    return apply("select", apply("eq", b, zero), zero, rest)
+
+
+def _sign(x: Node) -> Node:
+    zero, one = cast(0, x.dtype), cast(1, x.dtype)
+    rest = apply("select", apply("lt", x, zero), apply("neg", one), apply("add", x, zero))
+    return apply("select", apply("lt", zero, x), one, rest)
+
+
+def power(base: Node, exponent: Node) -> Node:
+    """In the base's type. A small constant exponent takes only multiplications."""
+    value = None if exponent.array is None or exponent.shape else float(exponent.array)
+    if value == 0.5 and base.dtype in FLOATS:
+        return apply("sqrt", base)
+    if value is None or not value.is_integer() or abs(value) > _MAX_EXPONENT:
+        if base.dtype in INTEGERS and exponent.dtype in INTEGERS:
+            return _integer_power(base, exponent)
+        return cast(_float_power(cast(base, F64), cast(exponent, F64)), base.dtype)
+    if value < 0 and base.dtype not in FLOATS:
+        raise InvalidValue("an integer cannot be raised to a negative power")
+    if base.dtype in FLOATS and base.dtype.itemsize == 2:
+        return cast(power(cast(base, dtypes.F32), exponent), base.dtype)
+    one = cast(1, base.dtype)
+    if value == 0:
+        return Node("broadcast", (one,), base.dtype, base.shape)
+    result = base
+    for bit in f"{abs(int(value)):b}"[1:]:
+        result = apply("mul", result, result)
+        result = apply("mul", result, base) if bit == "1" else result
+    return result if value > 0 else apply("div", one, result)
+
+
+def _by_squaring(base: Node, exponent: Node, bits: int) -> Node:
+    result = cast(1, base.dtype)
+    for bit in range(bits):
+        is_set = call(np.not_equal, call(np.bitwise_and, call(np.right_shift, exponent, bit), 1), 0)
+        result, base = where(is_set, apply("mul", result, base), result), apply("mul", base, base)
+    return result
+
+
+def _integer_power(base: Node, exponent: Node) -> Node:
+    """It wraps. A negative power is truncated, so it is 0 unless the base is 1 or -1."""
+    result = _by_squaring(base, exponent, 8 * exponent.dtype.itemsize)
+    vanishes = apply("and", call(np.less, exponent, 0), call(np.not_equal, apply("abs", base), 1))
+    return where(vanishes, 0, result)
+
+
+def _float_power(x: Node, y: Node) -> Node:
+    """Small whole powers are multiplied out, so that those which can be exact are."""
+    size, count = apply("abs", x), apply("abs", y)
+    whole = apply("eq", apply("floor", y), y)
+    odd = apply("and", whole, apply("ne", apply("floor", half := call(np.divide, y, 2)), half))
+    product = _by_squaring(size, cast(count, dtypes.I64), 6)
+    product = where(call(np.less, y, 0), call(np.reciprocal, product), product)
+    general = apply("exp", apply("mul", y, apply("log", size)))
+    result = where(apply("and", whole, call(np.less, count, 64)), product, general)
+    result = where(call(np.equal, size, 1), where(call(np.isnan, y), x, 1.0), result)
+    result = where(call(np.equal, x, 1), 1.0, where(call(np.isnan, y), y, result))
+    negative = call(np.less, call(np.add, x, call(np.reciprocal, x)), 0)  # -0.0 too
+    undefined = apply(
+        "and", call(np.less, x, 0), apply("and", call(np.isfinite, x), _invert(whole))
+    )
+    return where(
+        undefined, np.nan, where(apply("and", negative, odd), apply("neg", result), result)
+    )
+
+
+_COMPARISONS: dict[str, Callable[..., Node]] = {
+    "equal": partial(apply, "eq"),
+    "not_equal": partial(apply, "ne"),
+    "less": partial(apply, "lt"),
+    "less_equal": partial(apply, "le"),
+    "greater": lambda a, b: apply("lt", b, a),
+    "greater_equal": lambda a, b: apply("le", b, a),
+}
+_RENAMED = {
+    "subtract": "sub", "divide": "div", "floor_divide": "floordiv", "negative": "neg",
+    "rint": "round", "fabs": "abs", "left_shift": "shl", "right_shift": "shr",
+    "sqrt": "sqrt", "exp": "exp", "log": "log", "tanh": "tanh", "erf": "erf", "expit": "sigmoid",
+    **{f"{kind}_{op}": op for kind in ("bitwise", "logical") for op in ("and", "or", "xor")},
+}  # fmt: skip
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **_COMPARISONS,
+    **{name: partial(apply, function) for name, function in _RENAMED.items()},
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
+    "add": _or_on_bool("add", "or"),
+    "multiply": _or_on_bool("mul", "and"),
+    "maximum": _or_on_bool("maximum", "or"),
+    "minimum": _or_on_bool("minimum", "and"),
+    "absolute": lambda x: x if x.dtype == BOOL else apply("abs", x),
+    "positive": lambda x: x,
+    "square": lambda x: apply("mul", x, x),
+    "reciprocal": lambda x: apply("div", cast(1, x.dtype), x),
+    "invert": _invert,
+    "logical_not": _invert,
+    "remainder": _remainder,
+    "sign": _sign,
+    "power": power,
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": lambda x: call(np.equal, call(np.absolute, x), np.inf),
+    "isfinite": lambda x: call(np.less, call(np.absolute, x), np.inf),
+}

@@ -1,0 +1,110 @@
+"""Softmax, the norms, lookups and concatenation."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import dropwhile
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend import eager
+from qcc.frontend.builders import arithmetic, reductions, views
+from qcc.frontend.builders.arithmetic import apply, cast
+from qcc.frontend.graph import Node, constant
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I64, INTEGERS, U64
+
+
+def _widened(x: Node, name: str) -> Node:
+    if x.dtype not in FLOATS:
+        raise InvalidType(f"{name} takes floats, got {x.dtype}")
+    return cast(x, F64 if x.dtype == F64 else F32)
+
+
+def reciprocal(x: Node) -> Node:
+    return apply("div", cast(1, x.dtype), x)
+
+
+def softmax(x: Node, axis: Any) -> Node:
+    wide = _widened(x, "softmax")
+    top = reductions.reduce("max", wide, axis, keepdims=True, empty=1)
+    weights = apply("exp", apply("sub", wide, top))
+    total = reductions.reduce("sum", weights, axis, keepdims=True)
+    # Only an empty row's total is below 1, and a product with such rows must give zeros.
+    scale = reciprocal(apply("maximum", total, cast(1, total.dtype)))
+    result = cast(apply("mul", weights, scale), x.dtype)
+    if scale.shape == (*x.shape[:-1], 1) and x.shape[1:] and not x.location:
+        result.row_scaled = cast(weights, x.dtype), scale
+    return result
+
+
+def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[Node, Node, Node]:
+    """In float32 at least: the result, the mean, and the reciprocal of the deviation.
+
+    The mean comes off before squaring, since the difference of two sums would cancel.
+    """
+    mean = wide = _widened(x, "a norm")
+    if centred:
+        wide = apply("sub", wide, mean := reductions.mean(wide, axes, keepdims=True))
+    variance = reductions.mean(apply("mul", wide, wide), axes, keepdims=True)
+    scale = reciprocal(apply("sqrt", apply("add", variance, cast(eps, wide.dtype))))
+    return apply("mul", wide, scale), mean, scale
+
+
+def norm(x: Node, weight: Node | None, bias: Node | None, eps: Any, centred: bool) -> Node:
+    """Over the last axis, or as many as the weight spans."""
+    if isinstance(eps, bool) or not isinstance(eps, Real) or not float(eps) >= 0:
+        raise InvalidValue(f"eps must be a number that is not negative, got {eps!r}")
+    spanned = list(dropwhile(lambda size: size == 1, weight.shape if weight else ()))
+    if spanned[1:] and spanned != list(x.shape[-len(spanned) :]):
+        given, whole = shapes.show(spanned), shapes.show(x.shape)
+        raise InvalidValue(f"a weight of shape {given} does not span the last axes of {whole}")
+    axes = list(range(-max(len(spanned), 1), 0))
+    result = normalized(x, axes, float(eps), centred)[0]
+    for function, operand in (("mul", weight), ("add", bias)):
+        if operand:
+            shapes.broadcast_to(operand.shape, x.shape)
+            result = apply(function, result, cast(operand, result.dtype))
+    return cast(result, x.dtype)
+
+
+def _whole(name: str, *nodes: Node) -> None:
+    if any(node.location for node in nodes):
+        raise InvalidType(f"{name} does not work on tiles; use tile.copy_in and tile.copy_out")
+
+
+def take(table: Node, indices: Node, axis: Any) -> Node:
+    _whole("take", table, indices)
+    if indices.dtype not in INTEGERS:
+        raise InvalidType(f"take: indices must be integers, got {indices.dtype}")
+    if axis is None:
+        table, axis = views.reshape(table, -1), 0
+    number = views.axis_number(axis, len(table.shape))
+    if indices.dtype == U64:  # so that none turns negative
+        indices = apply("minimum", indices, constant(np.uint64(2**62)))
+    if indices.array is not None and not indices.shape:
+        return views.index(table, (*[slice(None)] * number, int(indices.array)))
+    shape = shapes.take(table.shape, indices.shape, number)
+    return Node("take", (table, cast(indices, I64)), table.dtype, shape, {"axis": number})
+
+
+def concat(parts: Sequence[Node], axis: Any) -> Node:
+    _whole("concat", *parts)
+    if not parts:
+        raise InvalidValue("concat needs at least one tensor")
+    if axis is None:
+        parts, axis = [views.reshape(part, -1) for part in parts], 0
+    number, types = views.axis_number(axis, len(parts[0].shape)), {part.dtype for part in parts}
+    dtype = reduce(_common, sorted(types, key=dtypes.ALL.index))
+    shape = shapes.concat([part.shape for part in parts], number)
+    parts = [cast(part, dtype) for part in parts]
+    if all(eager.value_of(part) is not None for part in parts):
+        return constant(np.concatenate(list(map(eager.compute, parts)), number))
+    return Node("concat", tuple(parts), dtype, shape, {"axis": number})
+
+
+def _common(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType:
+    zeros = (constant(np.zeros((), dtypes.I8 if t == I4 else t)) for t in (first, second))
+    return arithmetic.promote(np.maximum, list(zeros))[0].dtype

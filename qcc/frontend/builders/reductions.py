@@ -1,0 +1,97 @@
+"""NumPy's reductions, in terms of the IR's, which takes one axis."""
+
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend.builders import views
+from qcc.frontend.builders.arithmetic import apply, cast
+from qcc.frontend.graph import Node, constant
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I4,
+    I8,
+    I64,
+    U8,
+    U64,
+    UNSIGNED,
+    DType,
+    as_dtype,
+)
+from qcc.symbolic.expr import ONE, Expr, product
+
+_LONGEST_FLOAT32_SUM = 2**14
+
+
+def _axes(node: Node, axis: Any) -> list[int]:
+    rank = len(node.shape)
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axes = sorted(views.axis_number(item, rank) for item in given)
+    if len(set(axes)) < len(axes):
+        raise InvalidValue(f"axes {axis} repeat")
+    return axes
+
+
+def reduce(
+    kind: str, node: Node, axis: Any, keepdims: bool = False, empty: int | None = None
+) -> Node:
+    """In the node's own dtype. The axes are gathered where the last of them is."""
+    axes = _axes(node, axis)
+    kept = [a for a in range(len(node.shape)) if a not in axes]
+    at = sum(a < max(axes, default=0) for a in kept)
+    before, after = ([node.shape[a] for a in part] for part in (kept[:at], kept[at:]))
+    gathered = views.transpose(node, [*kept[:at], *axes, *kept[at:]])
+    gathered = views.reshaped(gathered, [*before, product(node.shape[a] for a in axes), *after])
+    result = Node(
+        "reduce_axis",
+        (gathered,),
+        node.dtype,
+        (*before, *after),
+        {"kind": kind, "axis": at, "empty": empty},
+    )
+    shape = [ONE if a in axes else size for a, size in enumerate(node.shape)]
+    return views.reshaped(result, shape) if keepdims else result
+
+
+def _wide(dtype: DType) -> DType:
+    """What a reduction of this type is taken in."""
+    return {F16: F32, BF16: F32, I4: I8, BOOL: U8}.get(dtype, dtype)
+
+
+def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
+    """In a wider type. Along a long axis, float32 would lose digits to its running sums."""
+    count, dtype = product(node.shape[a] for a in _axes(node, axis)).constant, _wide(node.dtype)
+    long = dtype == F32 and (count is None or count > _LONGEST_FLOAT32_SUM)
+    return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
+
+
+def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+    usual = node.dtype if node.dtype in FLOATS else U64 if node.dtype in UNSIGNED else I64
+    dtype = usual if dtype is None else as_dtype(dtype)
+    return cast(_sum(cast(node, dtype), axis, keepdims), dtype)
+
+
+def size_value(size: Expr) -> Node:
+    """A run-time size is no value, but a count of ones is."""
+    if size.constant is not None:
+        return constant(np.int64(size.constant))
+    return reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
+
+
+def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
+    dtype = node.dtype if node.dtype in FLOATS else F64
+    count = size_value(product(node.shape[a] for a in _axes(node, axis)))
+    summed = _sum(cast(node, dtype), axis, keepdims)
+    return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
+
+
+def extreme(
+    kind: str, node: Node, axis: Any = None, *, keepdims: bool = False, empty: int | None = None
+) -> Node:
+    return cast(reduce(kind, cast(node, _wide(node.dtype)), axis, keepdims, empty), node.dtype)

@@ -1,0 +1,236 @@
+"""The functions of the graph language. On plain arrays they compute at once, in NumPy."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend import eager
+from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions
+from qcc.frontend.graph import RECORDER, Node, at_user_line
+from qcc.frontend.trace.tensor import Tensor, operand
+from qcc.support.errors import InvalidType, InvalidValue
+
+
+@at_user_line()
+def _trace(
+    build: Callable[..., Node | tuple[Node, ...]], *values: Any, lazily: bool = False
+) -> Any:
+    """`lazily` gives a tensor even for arrays, while a function is being traced."""
+    built = build(*map(operand, values))
+    traced = any(isinstance(value, Tensor) for value in values) or (lazily and RECORDER.get())
+    finish = Tensor if traced else eager.compute
+    return finish(built) if isinstance(built, Node) else tuple(map(finish, built))
+
+
+def _floating(name: str, x: Any) -> Any:
+    return _trace(lambda value: arithmetic.floating(name, value), x)
+
+
+def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
+    return _trace(lambda *operands: arithmetic.call(ufunc, *operands), *values)
+
+
+def matmul(
+    a: Any, b: Any, *, a_zero_point: Any = None, b_zero_point: Any = None, hf32: bool = False
+) -> Any:
+    """`(a - a_zero_point) @ (b - b_zero_point)` exactly, in int32, for int4, int8 or uint8.
+
+    A zero point is one number, or one for each row of `a` or column of `b`.
+
+    Floats are summed in, and give, float32 or float64. `hf32` first rounds float32 operands to ten
+    fraction bits.
+    """
+    points = (0 if point is None else point for point in (a_zero_point, b_zero_point))
+    return _trace(partial(quantization.matmul, hf32=hf32), a, b, *points)
+
+
+def einsum(subscripts: str, *operands: Any) -> Any:
+    """As `numpy.einsum`, in the order of contraction that needs the least work.
+
+    Types are those of `matmul`: 16-bit floats give float32, and 8-bit integers int32.
+    """
+    return _trace(
+        lambda *v: contractions.einsum(subscripts, list(map(arithmetic.strong, v))), *operands
+    )
+
+
+@at_user_line()
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """`x` times the normal distribution function: exactly, or in the "tanh" approximation."""
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise InvalidValue(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
+    return _floating("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def relu(x: Any) -> Any:
+    """`maximum(x, 0)`."""
+    return maximum(x, 0)
+
+
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    return _floating("silu", x)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return _floating("sigmoid", x)
+
+
+def tanh(x: Any) -> Any:
+    return _floating("tanh", x)
+
+
+def erf(x: Any) -> Any:
+    return _floating("erf", x)
+
+
+def exp(x: Any) -> Any:
+    return _floating("exp", x)
+
+
+def log(x: Any) -> Any:
+    return _floating("log", x)
+
+
+def sqrt(x: Any) -> Any:
+    return _floating("sqrt", x)
+
+
+def abs(x: Any) -> Any:
+    return _ufunc(np.absolute, x)
+
+
+def round(x: Any) -> Any:
+    """To the nearest integer, with ties to even. The dtype stays."""
+    return _trace(arithmetic.round_to_even, x)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """As in NumPy, NaN on either side gives NaN."""
+    return _ufunc(np.maximum, a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """As in NumPy, NaN on either side gives NaN."""
+    return _ufunc(np.minimum, a, b)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """`minimum(maximum(x, min), max)`. A bound may be None."""
+
+    def build(value: arithmetic.Operand, *bounds: arithmetic.Operand) -> Node:
+        given = iter(bounds)
+        return arithmetic.clip(value, *(None if b is None else next(given) for b in (min, max)))
+
+    return _trace(build, x, *(bound for bound in (min, max) if bound is not None))
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where the condition holds, and `b` elsewhere."""
+    return _trace(arithmetic.where, condition, a, b)
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """As in NumPy, integers are summed in 64 bits. Floats may be summed in any order."""
+    return _trace(lambda v: reductions.total(arithmetic.strong(v), axis, keepdims=keepdims), x)
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _trace(lambda v: reductions.mean(arithmetic.strong(v), axis, keepdims=keepdims), x)
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _trace(
+        lambda v: reductions.extreme("max", arithmetic.strong(v), axis, keepdims=keepdims), x
+    )
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _trace(
+        lambda v: reductions.extreme("min", arithmetic.strong(v), axis, keepdims=keepdims), x
+    )
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """`exp(x - max(x))`, divided by its sum along the axis."""
+    return _trace(lambda v: layers.softmax(arithmetic.strong(v), axis), x)
+
+
+def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
+    def build(*values: arithmetic.Operand) -> Node:
+        given = map(arithmetic.strong, values)
+        first, scale, shift = (
+            next(given),
+            *(v if v is None else next(given) for v in (weight, bias)),
+        )
+        return layers.norm(first, scale, shift, eps, centred)
+
+    return _trace(build, x, *(value for value in (weight, bias) if value is not None))
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis or the weight's."""
+    return _norm(x, weight, bias, eps, centred=True)
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis or the weight's."""
+    return _norm(x, weight, None, eps, centred=False)
+
+
+def take(table: Any, indices: Any, axis: Any = None) -> Any:
+    """As `numpy.take`. An index out of range is an error, when compiling or when called."""
+    return _trace(
+        lambda t, i: layers.take(arithmetic.strong(t), arithmetic.strong(i), axis), table, indices
+    )
+
+
+@at_user_line()
+def concat(tensors: Any, axis: Any = 0) -> Any:
+    """As `numpy.concatenate`."""
+    if not isinstance(tensors, tuple | list):
+        raise InvalidType(f"concat takes a list of tensors, got {type(tensors).__name__}")
+    return _trace(lambda *parts: layers.concat(list(map(arithmetic.strong, parts)), axis), *tensors)
+
+
+def quantize(
+    x: Any, scale: Any, zero_point: Any = 0, *, dtype: Any = "int8", axis: Any = None
+) -> Any:
+    """`saturate(round(x / scale) + zero_point)`, where NaN gives the zero point.
+
+    With `axis`, a vector of scales or zero points lies along it. Otherwise they broadcast.
+    """
+    return _trace(
+        lambda *v: quantization.quantize(v[0], v[1], v[2], dtype, axis), x, scale, zero_point
+    )
+
+
+def quantize_rows(x: Any) -> tuple[Any, Any]:
+    """int8 codes, and for each row the float32 scale `absmax(row) / 127`."""
+    return _trace(quantization.quantize_rows, x)
+
+
+def dequantize(
+    q: Any, scale: Any, zero_point: Any = 0, *, axis: Any = None, group_size: int | None = None
+) -> Any:
+    """`(q - zero_point) * scale`, in the scale's dtype.
+
+    With `group_size`, they have q's shape, but only one entry for each group along `axis`.
+
+    While tracing, even constants give a tensor, so that `x @ dequantize(w, ...)` keeps w narrow.
+    """
+    build = partial(quantization.dequantize, axis=axis, group_size=group_size)
+    return _trace(build, q, scale, zero_point, lazily=True)
+
+
+def pack_int4(values: Any) -> Any:
+    """Each eight values along the last axis as one int32 word, lowest four bits first."""
+    return _trace(quantization.pack_int4, values)
+
+
+def unpack_int4(words: Any) -> Any:
+    """The int4 values in int32 words. In a graph nothing is copied."""
+    return _trace(quantization.unpack_int4, words)

@@ -1,0 +1,343 @@
+"""The tensor that a traced function computes with."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
+
+import numpy as np
+
+from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions, views
+from qcc.frontend.builders.arithmetic import Operand
+from qcc.frontend.builders.sizes import Size, shown
+from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.support.errors import InvalidAttribute, InvalidType, InvalidValue
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import product
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def operand(value: Any) -> Operand:
+    if isinstance(value, Tensor):
+        return value.node
+    if isinstance(value, Size):
+        value.unknown()
+    return value if type(value) in (int, float) else constant(value)
+
+
+def node(value: Any) -> Node:
+    return arithmetic.strong(operand(value))
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Tensor:
+        return operands[0].__array_ufunc__(ufunc, "__call__", *operands[:: -1 if reflected else 1])
+
+    return method
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(ufunc), _operator(ufunc, reflected=True)
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    @at_user_line()
+    def method(self: Tensor, other: Any) -> Tensor:
+        if any(alias() is not None and alias() is not self for alias in self.aliases):
+            raise InvalidType(
+                "this tensor is an input, or shares its elements with a view that is still in use, "
+                "so it cannot be changed in place; write `y = y + x`, not `y += x`"
+            )
+        result = _operator(ufunc)(self, other).node
+        shapes.broadcast_to(result.shape, self.node.shape)
+        if self.dtype not in dtypes.FLOATS and not np.can_cast(
+            result.dtype, self.dtype, "same_kind"
+        ):
+            raise InvalidType(
+                f"a result of {result.dtype} cannot be stored in place in {self.dtype}"
+            )
+        self.node = arithmetic.cast(result, self.dtype)
+        return self
+
+    return method
+
+
+def _method(function: F) -> F:
+    """Refuses the arguments that NumPy's method has and this one lacks."""
+
+    @at_user_line()
+    @functools.wraps(function)
+    def checked(*arguments: Any, **named: Any) -> Any:
+        try:
+            inspect.signature(function).bind(*arguments, **named)
+        except TypeError as error:
+            raise InvalidType(f"{function.__name__} on a traced tensor: {error}") from None
+        return function(*arguments, **named)
+
+    return cast(F, checked)
+
+
+def _one_or_all(arguments: tuple[Any, ...]) -> Any:
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+class Tensor:
+    """Behaves like a NumPy array, but records what is done to it, and has no values."""
+
+    __array_priority__ = 1000
+
+    _of_tiles: ClassVar[type[Tensor] | None] = None
+
+    def __init_subclass__(cls) -> None:
+        Tensor._of_tiles = cls
+
+    def __new__(cls, node: Node, viewing: Tensor | None = None) -> Tensor:
+        """A node that has a location gives the tile language's subclass."""
+        return object.__new__((node.location and cls._of_tiles) or cls)
+
+    def __init__(self, node: Node, viewing: Tensor | None = None):
+        self.node = node
+        self.aliases: list[Callable[[], object]] = viewing.aliases if viewing is not None else []
+        """What would, in NumPy, see a change to this tensor."""
+        self.aliases.append(weakref.ref(self))
+
+    def __repr__(self) -> str:
+        return f"qcc.Tensor({shapes.show(self.node.shape)}, {self.dtype})"
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def shape(self) -> tuple[Size | int, ...]:
+        return tuple(map(shown, self.node.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def size(self) -> Size | int:
+        return shown(product(self.node.shape))
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        return self.swapaxes(-2, -1)
+
+    @_method
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        if dtypes.as_dtype(dtype) == self.dtype:
+            return self.copy() if copy else self
+        return Tensor(arithmetic.cast(self.node, dtypes.as_dtype(dtype)))
+
+    @_method
+    def view(self, dtype: Any) -> Tensor:
+        return Tensor(views.view(self.node, dtypes.as_dtype(dtype)), self)
+
+    @_method
+    def reshape(self, *shape: Any) -> Tensor:
+        return Tensor(views.reshape(self.node, _one_or_all(shape)), self)
+
+    @_method
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
+
+    @_method
+    def flatten(self) -> Tensor:
+        return self.ravel().copy()
+
+    @_method
+    def copy(self) -> Tensor:
+        return Tensor(self.node)
+
+    @_method
+    def transpose(self, *axes: Any) -> Tensor:
+        return Tensor(views.transpose(self.node, _one_or_all(axes) if axes else None), self)
+
+    @_method
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return Tensor(views.swap_axes(self.node, axis1, axis2), self)
+
+    @_method
+    def squeeze(self, axis: Any = None) -> Tensor:
+        return Tensor(views.squeeze(self.node, axis), self)
+
+    @_method
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        return Tensor(_clip(self.node, min, max))
+
+    @_method
+    def round(self, decimals: int = 0) -> Tensor:
+        return Tensor(_round(self.node, decimals))
+
+    @_method
+    def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.total(self.node, axis, dtype, keepdims=keepdims))
+
+    @_method
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.mean(self.node, axis, keepdims=keepdims))
+
+    @_method
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.extreme("max", self.node, axis, keepdims=keepdims))
+
+    @_method
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(reductions.extreme("min", self.node, axis, keepdims=keepdims))
+
+    @at_user_line()
+    def __getitem__(self, key: Any) -> Tensor:
+        return Tensor(views.index(self.node, key), self)
+
+    @at_user_line()
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise InvalidType("a tensor of rank 0 has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[row] for row in range(len(self))])
+
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__ = _operators(np.remainder)
+    __pow__, __rpow__ = _operators(np.power)
+    __matmul__, __rmatmul__ = _operators(np.matmul)
+    __and__, __rand__ = _operators(np.bitwise_and)
+    __or__, __ror__ = _operators(np.bitwise_or)
+    __xor__, __rxor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__ = _operators(np.right_shift)
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__, __imod__ = map(
+        _in_place, (np.divide, np.floor_divide, np.remainder)
+    )
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+    __ilshift__, __irshift__, __ipow__ = map(_in_place, (np.left_shift, np.right_shift, np.power))
+    __imatmul__ = _in_place(np.matmul)
+    __lt__, __gt__ = _operators(np.less)
+    __le__, __ge__ = _operators(np.less_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+
+    @at_user_line()
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tensor:
+        name = f"numpy.{ufunc.__name__}"
+        if method != "__call__":
+            raise InvalidType(f"{name}.{method} is not supported on traced tensors")
+        if options:
+            hint = "; write `a = a + x`, not `a += x`, for an array a" * ("out" in options)
+            raise InvalidType(f"{name} on a traced tensor takes no {', '.join(options)}{hint}")
+        if ufunc is np.matmul:
+            return Tensor(quantization.matmul(node(inputs[0]), node(inputs[1]), 0, 0))
+        return Tensor(arithmetic.call(ufunc, *map(operand, inputs)))
+
+    @at_user_line()
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if name in ("shape", "ndim"):
+            return getattr(self, name)
+        if name == "einsum" and not kwargs.keys() - {"optimize"}:
+            return Tensor(contractions.einsum(args[0], list(map(node, args[1:]))))
+        if name in ("concatenate", "concat") and not kwargs.keys() - {"axis"} and len(args) < 3:
+            axis = args[1] if args[1:] else kwargs.get("axis", 0)
+            return Tensor(layers.concat(list(map(node, args[0])), axis))
+        if name not in _FUNCTIONS:
+            raise InvalidType(f"numpy.{name} is not supported on traced tensors")
+        try:
+            result = _FUNCTIONS[name](node(args[0]), *args[1:], **kwargs)
+            return Tensor(result, args[0] if name in _VIEWS else None)
+        except InvalidType:
+            raise
+        except (TypeError, IndexError) as error:
+            if isinstance(error, InvalidValue):
+                raise
+            raise InvalidType(f"numpy.{name} on a traced tensor: unsupported arguments") from None
+
+    @at_user_line()
+    def __bool__(self) -> NoReturn:
+        raise InvalidType(
+            "a traced tensor has no value, so Python control flow (if, while, and, or, not, max) "
+            "cannot depend on it; use qcc.where, qcc.maximum, & or |"
+        )
+
+    @at_user_line()
+    def _no_value(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidType("a traced tensor has no value, so it cannot become a number or an array")
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    __round__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _no_value
+
+    @at_user_line()
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise InvalidType("a traced tensor cannot be changed in place; use qcc.where")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("node", "aliases"):
+            raise AttributeError(name)
+        with at_user_line():
+            raise InvalidAttribute(f"a traced tensor has no attribute {name!r}")
+
+
+def _clip(
+    x: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Node:
+    bounds = (min if a_min is None else a_min, max if a_max is None else a_max)
+    return arithmetic.clip(x, *(None if bound is None else operand(bound) for bound in bounds))
+
+
+def _round(x: Node, decimals: Any = 0) -> Node:
+    if decimals != 0:
+        raise InvalidValue(f"round takes only decimals=0, got {decimals!r}")
+    return arithmetic.round_to_even(x)
+
+
+def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
+    value = arithmetic.cast(operand(fill_value), dtypes.as_dtype(dtype or x.dtype))
+    return Node("broadcast", (value,), value.dtype, shapes.broadcast_to(value.shape, x.shape))
+
+
+_VIEWS: dict[str, Callable[..., Node]] = {
+    "reshape": views.reshape,
+    "ravel": lambda x: views.reshape(x, -1),
+    "transpose": views.transpose,
+    "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
+    "swapaxes": views.swap_axes,
+    "moveaxis": views.move_axis,
+    "flip": views.flip,
+    "broadcast_to": views.broadcast_to,
+    "expand_dims": views.expand_dims,
+    "squeeze": views.squeeze,
+}
+_FUNCTIONS: dict[str, Callable[..., Node]] = {
+    "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
+    "take": lambda table, indices, axis=None: layers.take(table, node(indices), axis),
+    "clip": _clip,
+    "round": _round,
+    "around": _round,
+    "astype": lambda x, dtype: arithmetic.cast(x, dtypes.as_dtype(dtype)),
+    "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
+    "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
+    "full_like": _full_like,
+    "sum": reductions.total,
+    "mean": reductions.mean,
+    **dict.fromkeys(("max", "amax"), functools.partial(reductions.extreme, "max")),
+    **dict.fromkeys(("min", "amin"), functools.partial(reductions.extreme, "min")),
+    **_VIEWS,
+}

@@ -1,0 +1,1 @@
+"""What passes ask about the IR, and helpers that build it. Nothing here is a pass."""

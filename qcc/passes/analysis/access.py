@@ -1,0 +1,222 @@
+"""Cuts one thread's share of a tile into runs that are contiguous in memory.
+
+Each digit of the layout becomes a variable in the element's address. The digit of stride 1, then
+the one whose stride is the length so far, and so on, make up a run. A digit of stride 0 is a
+broadcast. Every setting of the remaining digits is one more run.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import cast
+
+import numpy as np
+
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.expr import Expr, Var, at_most, axis, minimum, total
+from qcc.symbolic.layout import Digit, Layout, coordinates, count, primes
+
+
+@dataclass(frozen=True)
+class Run:
+    offset: Expr
+
+    first: Expr | None
+    """How many of its elements are inside the valid part, if not all."""
+
+
+@dataclass(frozen=True)
+class Access:
+    runs: list[Run]
+    length: int
+
+    where: Array
+    """For each [register, element], its position in the runs laid end to end."""
+
+
+def plan(
+    offset: Expr,
+    layout: Layout,
+    thread: Expr,
+    valid: Sequence[Expr | None],
+    longest: int,
+    across_registers: bool,
+    stores: bool,
+    predicates: Sequence[Expr] = (),
+    scattered: Sequence[int] = (),
+) -> Access:
+    """`offset` and the margins are in terms of d0 and d1. `valid` is None for an axis that does
+    not overhang. Along a `scattered` axis, the address moves in ways that `offset` lacks."""
+    if not stores:
+        valid = [v if axis(a) in offset.variables else None for a, v in enumerate(valid)]
+    digits = primes(layout.local)
+    variables = [Var("digit", n, Expr.of(digit.size)) for n, digit in enumerate(digits)]
+    origin = coordinates(layout.thread, thread)
+    anywhere = _at(origin, digits, list(map(Expr.of, variables)))
+    strides, *slopes = (
+        [symbolic.stride(var) for var in variables]
+        for symbolic in (value.substitute(anywhere) for value in (offset, *predicates))
+    )
+    strides = [None if d.axis in scattered else s for d, s in zip(digits, strides, strict=True)]
+    usable = len(digits) if across_registers else len(primes(layout.element))
+    run = _longest_run(digits[:usable], strides, valid, longest)
+    while not all(_is_a_prefix(run, strides, slope) for slope in slopes):
+        run.pop()
+    falling = [bool(run) and slope[run[0]] != 0 for slope in slopes]
+    others = [
+        n
+        for n, digit in enumerate(digits)
+        if n not in run
+        and digit.axis is not None
+        and (stores or any(s[n] != 0 for s in (strides, *slopes)))
+    ]
+    length, along = count([digits[n] for n in run]), digits[run[0]].axis if run else None
+    where, steps = _where(layout, digits, run + others), [strides[n] for n in others]
+    if not predicates and all(v is None for v in valid) and all(s is not None for s in steps):
+        moves = [(digits[n].size, cast(Expr, strides[n])) for n in others]
+        return Access(_evenly_spaced(offset.substitute(_at(origin, [], [])), moves), length, where)
+    runs: list[Run] = []
+    for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
+        start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
+        limits = _limit(start, valid, along, length, stores)
+        # Where a margin stays the same along the run, it lets in all of it or none.
+        for predicate, falls in zip(predicates, falling, strict=True):
+            limits.append((predicate.substitute(start) + 1) * (1 if falls else length))
+        limits = [limit for limit in limits if not at_most(length, limit)]
+        runs.append(Run(offset.substitute(start), reduce(minimum, limits) if limits else None))
+    return Access(runs, length, where)
+
+
+def _evenly_spaced(first: Expr, moves: Sequence[tuple[int, Expr]]) -> list[Run]:
+    """The usual case, which needs no substitution for each run."""
+    offsets = [first]
+    for size, stride in moves:
+        offsets += [start + stride * step for step in range(1, size) for start in offsets]
+    return [Run(offset, None) for offset in offsets]
+
+
+def _is_a_prefix(
+    run: Sequence[int], strides: Sequence[Expr | None], slope: Sequence[Expr | None]
+) -> bool:
+    """Whether the elements that a margin lets in are the run's first ones."""
+    return all(slope[n] == 0 for n in run) or all(slope[n] == -cast(Expr, strides[n]) for n in run)
+
+
+def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Access | None:
+    """As `vec.load_matrices`, if a thread holds words and four lanes hold 16 adjacent bytes."""
+    digits, lanes = primes(layout.local), primes(layout.lane)
+    inner = [n for n in range(len(digits)) if count(digits[: n + 1]) <= word]
+    row = [*(digits[n] for n in inner), *lanes[:2]]
+    if count(layout.lane) != 32 or count(row) != 4 * word or any(d.axis is None for d in digits):
+        return None
+    first = coordinates(layout.thread, thread)
+    starts = [offset.substitute(_at(first, [digit], [Expr.of(1)])) for digit in digits]
+    unmoved = offset.substitute(_at(first, [], []))  # as by the digit that picks half a byte
+    others = [n for n in range(len(digits)) if n not in inner and starts[n] != unmoved]
+    picked = [n for n in others if digits[n].size == 2][:2]
+    others = [n for n in others if n not in picked]
+    # Each lane names a row: the one that starts in lane 4 * (lane mod 8), of matrix lane / 8.
+    origin = coordinates((*lanes[2:], Digit(None, 4), *layout.warp), thread)
+    matrix = coordinates([digits[n] for n in picked], thread // 8)
+    origin = [a + b for a, b in zip(origin, matrix, strict=True)]
+    variables = [Var("digit", n, Expr.of(digit.size)) for n, digit in enumerate(row)]
+    runs: list[Run] = []
+    for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
+        moved = [*row, *(digits[n] for n in reversed(others))]
+        address = offset.substitute(_at(origin, moved, list(map(Expr.of, (*variables, *setting)))))
+        start = address - total(Expr.of(var) * count(row[:n]) for n, var in enumerate(variables))
+        if any(var in start.variables for var in variables) or start.divisor % (4 * word):
+            return None
+        runs.append(Run(start, None))
+    return Access(runs, word << len(picked), _where(layout, digits, inner + picked + others))
+
+
+def _at(origin: Sequence[Expr], digits: Sequence[Digit], values: Sequence[Expr]) -> dict[Var, Expr]:
+    steps = list(zip(digits, values, strict=True))
+    return {
+        axis(a): total([origin[a], *(value * d.stride for d, value in steps if d.axis == a)])
+        for a in (0, 1)
+    }
+
+
+def _longest_run(
+    digits: Sequence[Digit],
+    strides: Sequence[Expr | None],
+    valid: Sequence[Expr | None],
+    limit: int,
+) -> list[int]:
+    run: list[int] = []
+    length = 1
+    while (n := next((n for n in range(len(digits)) if strides[n] == length), None)) is not None:
+        axes = {digits[member].axis for member in (*run, n)}
+        # Along an axis that overhangs, the valid elements must be the run's first ones.
+        overhangs = any(a is not None and valid[a] is not None for a in axes)
+        if length * digits[n].size > limit or (
+            overhangs and (len(axes) > 1 or digits[n].stride != length)
+        ):
+            break
+        run.append(n)
+        length *= digits[n].size
+    return run
+
+
+def _limit(
+    start: dict[Var, Expr],
+    valid: Sequence[Expr | None],
+    along: int | None,
+    length: int,
+    stores: bool,
+) -> list[Expr]:
+    """Bounds on how much of a run is valid. It may also move the run's start."""
+    limits: list[Expr] = []
+    for a, limit in enumerate(valid):
+        position = start[axis(a)]
+        if limit is None:
+            continue
+        if a == along:
+            limits.append(limit - position)
+        elif stores:
+            limits.append((limit - position) * length)  # all of the run, or none of it
+        elif position != 0:
+            # Loading the last valid row again needs no branch.
+            start[axis(a)] = minimum(position, limit - 1)
+    return limits
+
+
+def _where(layout: Layout, digits: Sequence[Digit], order: Sequence[int]) -> Array:
+    number = np.arange(count(digits))
+    values = [number // count(digits[:n]) % digit.size for n, digit in enumerate(digits)]
+    position, weight = np.zeros_like(number), 1
+    for n in order:
+        position, weight = position + values[n] * weight, weight * digits[n].size
+    return position.reshape(count(layout.register), count(layout.element))
+
+
+def interleavings(access: Access) -> list[Array] | None:
+    """For a transposing load: the arrangements to pass through, each like `Access.where`.
+
+    Picking each register straight from the runs takes a shuffle for every run. Instead, each step
+    here interleaves pairs of vectors, which trades one bit of the lane for one bit of the vector.
+    """
+    where, (_, lanes) = access.where, access.where.shape
+    bits = [1 << n for n in range(where.size.bit_length() - 1)]
+    wanted = [int(where[0, bit]) for bit in bits if bit < lanes]
+    held = [bit for bit in bits if bit < access.length]
+    if where.size != sum(bits) + 1 or len(np.unique(where)) < where.size or len(held) > len(wanted):
+        return None
+    kept = next((n for n, bit in enumerate(held) if bit != wanted[n]), len(held))
+    if set(wanted[kept:]) & set(held) or not set(wanted) <= set(bits):
+        return None
+
+    def arranged(low: list[int]) -> Array:
+        order = [*low, *wanted[len(low) :]]
+        order += [bit for bit in bits if bit not in order]
+        numbers = np.arange(where.size)
+        return sum((numbers >> n & 1) * bit for n, bit in enumerate(order)).reshape(-1, lanes)  # pyright: ignore
+
+    steps = [arranged(held)]
+    for bit in reversed(wanted[kept : len(held)]):
+        held = [*held[:kept], bit, *held[kept:-1]]
+        steps.append(arranged(held))
+    return steps

@@ -1,0 +1,64 @@
+"""When contractions can share a kernel: they need one atom, and the same rows and columns."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from xdsl.ir import Operation
+
+from qcc.dialects import kernel
+from qcc.dialects.kernel import ContractOp, MapOp, kernel_of
+from qcc.dialects.types import dtype_of
+from qcc.symbolic.dtypes import I32
+from qcc.symbolic.expr import Expr
+from qcc.targets import Target
+
+TINY = 16
+MAX_CONTRACTIONS = 4
+
+Sides = tuple[frozenset[object], ...]
+"""The kernel's loops that the left and the right factor depend on."""
+
+
+def sides_of(op: ContractOp) -> Sides:
+    loops = set(kernel_of(op).block.args)
+    return tuple(frozenset(kernel.loops_used(operand) & loops) for operand in op.inputs)
+
+
+def kind_of(op: ContractOp) -> object:
+    """Contractions of one kind can share an atom."""
+    return op.result.type if dtype_of(op.result) == I32 else (op.inputs[0].type, op.is_hf32)
+
+
+def is_tiny(op: MapOp, target: Target) -> bool:
+    """Whether it is a batch of float products, each small enough for a CPU to unroll."""
+    sizes = [*op.extents.data[1:], *(contraction.k_size for contraction in op.contractions)]
+    floats = any(dtype_of(contraction.result) != I32 for contraction in op.contractions)
+    return floats and are_tiny(sizes) and len(op.loops) > 2 and not target.device
+
+
+def are_tiny(sizes: Iterable[Expr]) -> bool:
+    return all(size.constant in range(1, TINY + 1) for size in sizes)
+
+
+def agree(op: MapOp, sides: list[Sides], tiny: bool) -> bool:
+    """Tiny products need only share the last two loops as their row and column. The others become
+    the batch, which costs them no reuse that would fit in registers."""
+    if len(sides) > MAX_CONTRACTIONS or (len(set(sides)) > 1 and not tiny):
+        return False
+    loops = op.block.args
+    return len(set(sides)) == 1 or all(
+        loops[-2] in lhs - rhs and loops[-1] in rhs - lhs for lhs, rhs in sides
+    )
+
+
+def inlining_order(ops: list[MapOp], constant: set[Operation], target: Target) -> list[MapOp]:
+    """Last to first, so that each kernel sees its final consumers. But tiny products wait, and
+    those with the fewest columns choose first, since they would do worst on their own."""
+
+    def rank(op: MapOp) -> int:
+        if op in constant or not is_tiny(op, target):
+            return -1
+        lhs = sides_of(op.contractions[0])[0]
+        return len(list(takewhile(lambda loop: loop not in lhs, reversed(op.block.args))))
+
+    return sorted(reversed(ops), key=rank)

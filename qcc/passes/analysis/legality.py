@@ -1,0 +1,178 @@
+"""When a variant's options are legal. What passes these checks, the later passes can carry out."""
+
+import math
+
+from qcc.passes.analysis.problem import Problem
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.schedule import Options
+from qcc.targets import Atom, Target
+from qcc.targets.target import Device
+
+# A tile is unrolled in full, so these bound the time to compile it.
+MAX_ATOMS = 1024
+MAX_VECTORS = 512
+MAX_SCRATCH_BYTES = 2**26
+
+_POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
+_CPU_OPTIONS = {"epilogue", "overlap", "edges", "prefetch", "lookahead"}
+_GPU_OPTIONS = {"warps", "stages", "interleave"}
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidValue(message)
+
+
+def check_ranks(problem: Problem, *shapes: tuple[int, ...]) -> None:
+    rank = 3 if problem.atom else 2
+    for shape in shapes:
+        require(len(shape) == rank, f"a block or a tile has {rank} sizes here, got {shape}")
+
+
+def check(problem: Problem, variant: str, options: Options) -> None:
+    block, tile, problem = options.block, options.tile, problem.using(options.atom)
+    check_ranks(problem, block, tile)
+    require(divides(tile, block), f"block {block} must be a multiple of tile {tile}")
+    require(variant != "wide" or options.max_rows is None, "the wide variant has no max_rows")
+    given = options.as_dict().keys()
+    if not problem.atom and (extra := sorted(given - _POINTWISE_OPTIONS)):
+        raise InvalidValue(f"{extra[0]} needs a contraction, and this kernel has none")
+    device = problem.target.device
+    if extra := sorted(given & (_CPU_OPTIONS if device else _GPU_OPTIONS)):
+        raise InvalidValue(f"{extra[0]} is not an option on a {'GPU' if device else 'CPU'}")
+    if problem.atom:
+        _check_contraction(problem, problem.atom, options)
+    if device:
+        _check_threads(problem, device, options)
+    piece = largest_subtile(options)
+    vectors = (
+        math.prod(piece) // math.gcd(piece[1], problem.lanes) // threads(problem, options.warps)
+    )
+    require(vectors <= MAX_VECTORS, f"a step of {piece} takes more than {MAX_VECTORS} vectors")
+
+
+def largest_subtile(options: Options) -> tuple[int, ...]:
+    """The largest shape of results that are computed at once."""
+    return max(options.epilogue or options.tile[:2], (1, options.overlap), key=math.prod)
+
+
+def threads(problem: Problem, warps: tuple[int, ...]) -> int:
+    return problem.target.lanes * math.prod(warps)
+
+
+def adjacent_columns(atom: Atom) -> int:
+    """How many neighbouring columns of an atom's sums one thread holds."""
+    first = atom.layouts[2].element[:1]
+    return first[0].size if first and first[0].axis == 1 == first[0].stride else 1
+
+
+def accumulator_registers(problem: Problem, tile: tuple[int, ...], warps: tuple[int, ...]) -> int:
+    atom, tiles = problem.atom, len(problem.k_sizes) + bool(problem.group)
+    # Without a tensor core, the operands take as many registers again.
+    words = atom.dtypes[2].itemsize // 4 * (1 if atom.intrinsic else 2) if atom else 1
+    return words * tiles * tile[0] * tile[1] // threads(problem, warps)
+
+
+def free_registers(problem: Problem, warps: tuple[int, ...]) -> int:
+    """What a GPU thread has for sums, beside its operands and addresses."""
+    shared = problem.target.device.registers if problem.target.device else 0
+    return min(problem.target.registers, shared // threads(problem, warps)) * 5 // 8
+
+
+def _check_threads(problem: Problem, device: Device, options: Options) -> None:
+    tile, warps, count = options.tile, options.warps, threads(problem, options.warps)
+    require(count <= device.max_threads, f"warps {warps} exceed {device.max_threads} threads")
+    require(
+        problem.threads in (None, count), f"its task has {problem.threads} threads, not {count}"
+    )
+    if not (atom := problem.atom):
+        even = math.prod(tile) % count == 0 or tile == (1, 1)
+        return require(even, f"{count} threads cannot share tile {tile}")
+    if atom.reads_in_place:
+        _check_warpgroups(problem, atom, options)
+    share = atom.shape[0] * warps[0], atom.shape[1] * warps[1] * options.interleave
+    require(
+        divides(share, tile), f"with these warps and interleave, a tile is a multiple of {share}"
+    )
+    used, free = accumulator_registers(problem, tile, warps), free_registers(problem, warps)
+    require(
+        used <= free,
+        f"tile {tile} needs {used} registers a thread for its sums; {free} are free, so take "
+        "a smaller tile or atom",
+    )
+    require(options.stage or options.stages == 1, "stages needs an operand in stage")
+    copied = not problem.threads and not problem.converted
+    require(copied or options.stages == 1, "stages needs operands that are copied as they are")
+    for side, name in enumerate(("lhs", "rhs")):
+        block = *tile[:2], options.block[2]
+        even = name not in options.stage or shares_evenly(problem, side, block, math.prod(warps))
+        require(even, f"{count} threads cannot share a block of {name} in whole words")
+
+
+def _check_warpgroups(problem: Problem, atom: Atom, options: Options) -> None:
+    plain = not (problem.widened or problem.converted or problem.group or problem.threads)
+    require(plain, f"{atom.name} needs a graph's weights as they are stored, with no groups")
+    stacked = options.warps[0] % 4 == 0 and options.warps[1] == options.interleave == 1
+    require(stacked, f"{atom.name} needs warps such as (4, 1) or (8, 1), and no interleave")
+    whole = "rhs" in options.stage and options.block[2] == atom.shape[2]
+    require(whole, f"{atom.name} needs rhs in stage, and a block {atom.shape[2]} deep")
+
+
+def shares_evenly(problem: Problem, side: int, block: tuple[int, ...], warps: int) -> bool:
+    assert problem.atom is not None
+    item = problem.weight_bytes if side and problem.packed else problem.atom.dtypes[side].itemsize
+    return block[side] * block[2] * item % (max(4, item) * warps * problem.target.lanes) == 0
+
+
+def divides(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
+    return not any(b % a for a, b in zip(small, large, strict=False))
+
+
+def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
+    block, tile = options.block, options.tile
+    require(divides(atom.shape, tile), f"tile {tile} must be a multiple of the atom, {atom.shape}")
+    require(block[2] % (problem.group or 1) == 0, f"a block holds whole groups, of {problem.group}")
+    in_place = not (problem.packed or problem.group or options.stage)
+    require(in_place or not atom.base, f"{atom.name} takes no packed weights, groups or stage")
+    pairs = problem.nibbles and not problem.target.device
+    require(
+        not pairs or tile[1] % (2 * atom.shape[1]) == 0,
+        "with int4, a tile is an even number of atoms wide",
+    )
+    atoms = math.prod(tile) // math.prod(atom.shape) // math.prod(options.warps)
+    if options.edges == "shrink":
+        require(options.epilogue, 'edges "shrink" needs an epilogue size')
+        atoms = atoms * (tile[0] // atom.shape[0] + 1) // 2
+    require(atoms <= MAX_ATOMS, f"tile {tile} unrolls into more than {MAX_ATOMS} atoms")
+    if options.epilogue:
+        require(divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
+    else:
+        require(block[0] == tile[0], "with no epilogue size, a block has the rows of one tile")
+    if options.overlap:
+        require(
+            options.epilogue and not problem.group, "overlap needs an epilogue size, and no groups"
+        )
+        require(tile[1] % options.overlap == 0, f"overlap must divide the columns of tile {tile}")
+    used, (limit, kind) = scratch_bytes(problem, atom, options), local_memory(problem.target)
+    require(used <= limit, f"block {block} needs {used} bytes of {kind}, and the limit is {limit}")
+
+
+def local_memory(target: Target) -> tuple[int, str]:
+    """How many bytes a task may have, and what they are called."""
+    device = target.device
+    return (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
+
+
+def stages_whole_block(problem: Problem, options: Options) -> bool:
+    """Or else the right factor is staged a panel at a time, which suits a shallow block too."""
+    return problem.row_major and options.epilogue is not None and options.block[2] > 16
+
+
+def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
+    lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
+    rows, columns, k_size = options.block
+    columns = columns if stages_whole_block(problem, options) else options.tile[1]
+    rhs = min(rhs, problem.weight_bytes) if problem.target.device and problem.packed else rhs
+    staged = rows * lhs * ("lhs" in options.stage) + columns * rhs * ("rhs" in options.stage)
+    sums = rows * options.block[1] * acc if options.epilogue else 0
+    return len(problem.k_sizes) * math.ceil(staged * k_size * options.stages + sums)

@@ -1,0 +1,188 @@
+"""What scheduling needs to know about a kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import kernel, tile
+from qcc.dialects.base import expect
+from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
+from qcc.dialects.pointwise import ApplyOp, LiteralOp
+from qcc.dialects.types import dtype_of, is_scalar, memory_of
+from qcc.passes.analysis import kernels
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import I4
+from qcc.symbolic.expr import Expr
+from qcc.symbolic.memory import GLOBAL
+from qcc.targets import Atom, Target
+
+Given = dict[str, Any]
+"""A variant's options, while a cost model completes them."""
+
+_COSTLY_OPS = 16
+_SHORTEST_SWEEP = 16
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    target: Target
+    batch: Expr
+    rows: Expr
+    columns: Expr
+
+    atom: Atom | None
+    k_sizes: tuple[Expr, ...]
+    """One for each contraction."""
+
+    group: int | None
+    """A block's depth must be a multiple of this, to hold whole groups."""
+
+    packed: bool
+    """Whether every right factor is a constant, which `pack` will lay out for the atom."""
+
+    widened: bool
+    """Whether a right factor is stored narrower than the atom takes it."""
+
+    row_major: bool
+    """Whether a right factor that is not packed is contiguous along its columns."""
+
+    weight_bytes: float
+    """Of one element of the right factor, as stored."""
+
+    nibbles: bool
+    """Whether a right factor will be packed two to a byte."""
+
+    widest: int
+    """Bytes in the widest scalar outside the contractions."""
+
+    narrowest: int
+    """Bytes in an element of the narrowest result."""
+
+    transposes: bool
+    """Whether something is read that is contiguous along the rows, and not the columns."""
+
+    sweeps: bool
+    """Whether a reduction is best vectorized along its own axis, one result at a time."""
+
+    only_extremes: bool
+    """Whether all of its writes reduce."""
+
+    work: int
+    """Roughly how many instructions a vector of the epilogue takes."""
+    threads: int | None
+    """For a stage of a task: how many threads the task has."""
+    prologue: tuple[int, int]
+    """Loads, and other instructions, for one vector of the right factor."""
+    local: tuple[bool, bool]
+    """Whether the left and the right factors read only local memory."""
+    converted: bool
+    """Whether a right factor is computed from narrow run-time weights."""
+
+    @property
+    def lanes(self) -> int:
+        """Elements in a vector of the epilogue."""
+        return max(1, self.target.vector_bytes // self.widest)
+
+    def using(self, name: str | None) -> Problem:
+        """With the atom of one variant."""
+        if self.atom is None or name is None:
+            return self
+        if not (atom := self.target.atom(name)).can_replace(self.atom):
+            raise InvalidValue(
+                f"the kernel was legalized for {self.atom.name}, which {name} is unlike"
+            )
+        return replace(self, atom=atom)
+
+    @staticmethod
+    def of(op: MapOp, target: Target, constant: set[Operation]) -> Problem:
+        names = {contraction.fields().get("atom") for contraction in op.contractions}
+        expect(len(names) <= 1 and None not in names, f"{op.label.data} needs one atom")
+        atom = target.atom(names.pop() or "") if names else None
+        reads = [kernels.main_read(contraction, 1) for contraction in op.contractions]
+        packed = all(read and kernels.is_fixed(read, constant) for read in reads)
+        inputs = [[contraction.inputs[side] for contraction in op.contractions] for side in (0, 1)]
+        widened = any(
+            read and read.result is not f for read, f in zip(reads, inputs[1], strict=True)
+        )
+        prologue = kernel.computing(inputs[1][:1])
+        loads = sum(isinstance(inner, kernel.ReadOp) for inner in prologue)
+        task = tile.enclosing_kernel(op)
+        outside = [inner for inner in op.walk() if not isinstance(inner.parent_op(), ContractOp)]
+        scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
+        batch, rows, columns = op.extents.data
+        stored = [dtype_of(read.result) for read in reads if read]
+        lengths = [c.length.at({}) for c in op.contractions if c.group]
+        return Problem(
+            op.label.data,
+            target,
+            batch,
+            rows,
+            columns,
+            atom=atom,
+            k_sizes=tuple(contraction.k_size for contraction in op.contractions),
+            group=math.lcm(*lengths) if lengths else None,
+            packed=packed,
+            widened=widened,
+            row_major=not packed and any(_runs_across(op, c.inputs[1]) for c in op.contractions),
+            weight_bytes=min((0.5 if t == I4 else t.itemsize for t in stored), default=1),
+            nibbles=packed and I4 in stored,
+            widest=max(dtype_of(value).itemsize for value in scalars),
+            narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
+            transposes=any(_runs_down(op, read) for read in op.reads),
+            sweeps=not atom and any(map(runs_along_itself, op.block.ops)),
+            only_extremes=op.extremes == op.writes,
+            work=sum(map(_instructions, op.block.ops)),
+            threads=task.thread_count if task else None,
+            prologue=(loads, sum(map(_instructions, prologue)) - loads),
+            local=(all(map(_is_local, inputs[0])), all(map(_is_local, inputs[1]))),
+            converted=not packed and any(kernels.weights(operand) for operand in inputs[1]),
+        )
+
+
+def _is_local(operand: SSAValue) -> bool:
+    return all(memory_of(read.source).location != GLOBAL for read in kernel.reads_of(operand))
+
+
+def _runs_across(op: MapOp, operand: SSAValue) -> bool:
+    offsets = (memory_of(read.source).offset(read.exprs("at")) for read in kernel.reads_of(operand))
+    # A stride of None is a division, as when several columns share a word.
+    return any(offset.stride(op.loops[2]) in (1, None) for offset in offsets)
+
+
+def runs_along_itself(op: Operation) -> bool:
+    """Whether this is a reduction whose own axis is the one to put along vectors."""
+    if not isinstance(op, ReduceOp) or estimate(op.extents.data[0]) < _SHORTEST_SWEEP:
+        return False
+    if op.order:
+        return op.order.data == "lanes"
+    reads = [inner for inner in op.block.ops if isinstance(inner, kernel.ReadOp)]
+    offsets = [memory_of(read.source).offset(read.exprs("at")) for read in reads]
+    column = kernel_of(op).loops[2]
+    along = any(offset.stride(op.loops[0]) == 1 for offset in offsets)
+    return along or not any(offset.stride(column) == 1 for offset in offsets)
+
+
+def _runs_down(op: MapOp, read: kernel.ReadOp) -> bool:
+    offset = memory_of(read.source).offset(read.exprs("at"))
+    return offset.stride(op.loops[1]) == 1 and offset.stride(op.loops[2]) not in (0, 1)
+
+
+def estimate(size: Expr, unknown: int = 2048) -> int:
+    return max(1, unknown if size.constant is None else size.constant)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _instructions(op: Operation) -> int:
+    if isinstance(op, LiteralOp | ContractOp):
+        return 0
+    if isinstance(op, ReduceOp):
+        return estimate(op.extents.data[0]) * sum(map(_instructions, op.block.ops))
+    return _COSTLY_OPS if isinstance(op, ApplyOp) and op.FUNCTION.costly else 1

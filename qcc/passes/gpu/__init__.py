@@ -1,0 +1,1 @@
+"""What only a GPU needs: shared-memory staging, software pipelining and barriers."""

@@ -1,0 +1,1 @@
+"""Passes on graph ops, which work on whole tensors."""

@@ -1,0 +1,225 @@
+"""Turns each graph op into a kernel of its own, once `requirements` has checked it."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import graph, kernel, language, module, tile
+from qcc.dialects.base import Op
+from qcc.dialects.builder import Builder, named
+from qcc.dialects.cloner import with_predicates
+from qcc.dialects.pointwise import PointwiseOp
+from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.graph.requirements import add_requirements
+from qcc.passes.kernel import extremes
+from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import FLOATS, I4, I8
+from qcc.symbolic.expr import ZERO, Expr, product
+from qcc.symbolic.functions import identity
+from qcc.symbolic.indexing import flatten, in_bounds, unflatten
+from qcc.symbolic.shapes import Slice
+
+_COMPUTING = (
+    PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
+    language.MatmulOp, language.CopyInOp,
+)  # fmt: skip
+
+
+def decompose(program: ModuleOp, settings: Settings) -> None:
+    function = module.entry(program)
+    module.remove_unused(function.body.block)
+    ops = list(function.walk())
+    add_requirements(program, settings)
+    if not settings.target.device:
+        extremes.decompose(function)
+    for op in (op for op in ops if op.parent):
+        if isinstance(op, _COMPUTING):
+            result = _as_kernel(op)
+            _locate(cast(Operation, result.owner), op)
+            kernels.replace(op, [result])
+        elif isinstance(op, graph.ConcatOp):
+            kernels.replace(op, [_as_stores(op)])
+        elif isinstance(op, language.CopyOutOp):
+            _locate(_as_store(op), op)
+            kernels.erase(op)
+        elif isinstance(op, func.ReturnOp):
+            # With a copy for each result, no other kernel's place in memory is fixed.
+            results = zip(op.operands, module.signature(program).results, strict=True)
+            op.operands = [named(kernels.copy(op, value), result.name) for value, result in results]
+            for check in [
+                inner for inner in function.body.ops if isinstance(inner, graph.AssertOp)
+            ]:
+                check.detach()  # last of all, so that no later buffer takes its flag's place
+                kernels.before(op).add(check)
+        elif isinstance(op, scf.ForOp):
+            op.operands = [*op.operands[:3], *(kernels.copy(op, value) for value in op.iter_args)]
+        elif isinstance(op, scf.YieldOp):
+            op.operands = [kernels.copy(op, value) for value in op.operands]
+    module.remove_unused(function.body.block)
+
+
+def _locate(new: Operation, old: Operation) -> None:
+    for op in new.walk():
+        op.location = old.location
+
+
+def _as_kernel(op: Op) -> SSAValue:
+    builder, result = kernels.before(op), op.results[0]
+
+    def element(at: Indices) -> SSAValue:
+        if isinstance(op, graph.MatmulOp | language.MatmulOp):
+            return _matmul(builder, op, at)
+        if isinstance(op, graph.EinsumOp):
+            return _einsum(builder, op, at)
+        if isinstance(op, graph.ReduceAxisOp):
+            return _reduction(builder, op, at)
+        if isinstance(op, graph.ViewOp):
+            return kernels.read(builder, op.source, _viewed(op, at))
+        if isinstance(op, graph.TakeOp):
+            return _lookup(builder, op, at)
+        if isinstance(op, language.CopyInOp):
+            fields = _placed(op, op.source, at)
+            return builder.value(kernel.ReadOp, [op.source], SCALARS[dtype_of(result)], **fields)
+        inputs = [kernels.read(builder, value, _broadcast(value, at)) for value in op.operands]
+        return named(builder.value(type(op), inputs, SCALARS[dtype_of(result)]), result.name_hint)
+
+    label, location = op.name.partition(".")[2], memory_of(result).location
+    return kernels.make_tensor(builder, label, kernels.axes(result), element, location)
+
+
+def _placed(op: Op, whole: SSAValue, at: Indices) -> dict[str, object]:
+    """The fields of an access to the element of a tensor that lies under one of a tile."""
+    fields = op.fields()
+    within = [*[ZERO] * (len(fields["at"]) - len(at)), *at]
+    fields["at"] = tuple(a + b for a, b in zip(fields["at"], within, strict=True))
+    return with_predicates(fields, in_bounds(fields["at"], memory_of(whole).shape))
+
+
+def _as_store(op: language.CopyOutOp) -> Operation:
+    builder = kernels.before(op)
+
+    def body(at: Indices) -> None:
+        values = [kernels.read(builder, op.value, at), op.buffer]
+        builder.make(kernel.StoreOp, values, [], None, **_placed(op, op.buffer, at))
+
+    return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
+
+
+def _as_stores(op: graph.ConcatOp) -> SSAValue:
+    """Each part is written to its place in a buffer, so that what computes it fuses there."""
+    builder, axis, start = kernels.before(op), op.axis.data, ZERO
+    buffer = builder.make(tile.AllocOp, [], [BufferType(memory_of(op.result))]).result
+    for part in op.parts:
+
+        def body(at: Indices, part: SSAValue = part, start: Expr = start) -> None:
+            moved = [*at[:axis], at[axis] + start, *at[axis + 1 :]]
+            builder.make(kernel.StoreOp, [kernels.read(builder, part, at), buffer], at=moved)
+
+        _locate(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
+        start += memory_of(part).shape[axis]
+    return buffer
+
+
+def _lookup(builder: Builder, op: graph.TakeOp, at: Indices) -> SSAValue:
+    shape, axis = memory_of(op.table).shape, op.axis.data
+    end = axis + len(memory_of(op.indices).shape)
+    return builder.value(
+        kernel.ReadOp,
+        [op.table, kernels.read(builder, op.indices, at[axis:end])],
+        SCALARS[dtype_of(op.table)],
+        at=(*at[:axis], ZERO, *at[end:]),
+        among=(shape[axis], product(shape[axis + 1 :])),
+    )
+
+
+def _broadcast(tensor: SSAValue, at: Indices) -> Indices:
+    shape = memory_of(tensor).shape
+    pairs = zip(shape, at[len(at) - len(shape) :], strict=True)
+    return [ZERO if size == 1 else index for size, index in pairs]
+
+
+def _product(
+    builder: Builder, op: Op, k_size: Expr, subscripts: Callable[[Expr], Sequence[Indices]]
+) -> SSAValue:
+    if k_size == 0:
+        return builder.literal(0, SCALARS[dtype_of(op.results[0])])
+
+    def operand(tensor: SSAValue, at: Indices) -> SSAValue:
+        value = kernels.read(builder, tensor, at)
+        value = builder.cast(value, I8) if dtype_of(value) == I4 else value
+        return builder.apply("hf32", value) if "hf32" in op.properties else value
+
+    return kernels.make_contraction(
+        builder, k_size, lambda k: list(map(operand, op.operands, subscripts(k)))
+    )
+
+
+def _matmul(builder: Builder, op: Op, at: Indices) -> SSAValue:
+    (*batch, row, column), (lhs, rhs, *added) = at, op.operands
+
+    def subscripts(k: Expr) -> list[Indices]:
+        return [_broadcast(lhs, [*batch, row, k]), _broadcast(rhs, [*batch, k, column])]
+
+    result = _product(builder, op, memory_of(lhs).shape[-1], subscripts)
+    for tensor in added:
+        value = kernels.read(builder, tensor, _broadcast(tensor, at))
+        result = builder.apply("add", result, builder.cast(value, dtype_of(result)))
+    return result
+
+
+def _einsum(builder: Builder, op: graph.EinsumOp, at: Indices) -> SSAValue:
+    equation = op.equation
+    sizes = equation.sizes([memory_of(value).shape for value in op.inputs])
+    summed = [sizes[letter] for letter in equation.summed]
+
+    def subscripts(k: Expr) -> list[Indices]:
+        index = dict(
+            zip(equation.output + equation.summed, (*at, *unflatten(k, summed)), strict=True)
+        )
+        return [[index[letter] for letter in letters] for letters in equation.inputs]
+
+    if not summed:
+        return kernels.read(builder, op.inputs[0], subscripts(ZERO)[0])
+    return _product(builder, op, product(summed), subscripts)
+
+
+def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValue:
+    axis = op.axis.data
+    count = memory_of(op.source).shape[axis]
+
+    def element(step: Expr) -> SSAValue:
+        return kernels.read(builder, op.source, [*at[:axis], step, *at[axis:]])
+
+    kind, dtype = op.kind.data, dtype_of(op.result)
+    if count == 0:
+        return builder.literal(identity(kind, dtype), SCALARS[dtype])
+    if count == 1:
+        return element(ZERO)
+    order = "lanes" if axis == len(at) else "steps"
+    rounds = kind == "sum" and dtype in FLOATS
+    return kernels.make_reduction(builder, kind, order if rounds else None, count, element)
+
+
+def _viewed(op: graph.ViewOp, at: Indices) -> Indices:
+    """Where in the source an element of the view is."""
+    source = memory_of(op.source).shape
+    if isinstance(op, graph.TransposeOp):
+        return [at[op.order.data.index(axis)] for axis in range(len(source))]
+    if isinstance(op, graph.ReshapeOp):
+        return unflatten(flatten(at, memory_of(op.result).shape), source)
+    if isinstance(op, graph.WindowOp):
+        return [start + index for start, index in zip(op.at.data, at, strict=True)]
+    if isinstance(op, graph.SliceOp):
+        kept = iter(at)
+        return [
+            item.resolve(size)[0] + next(kept) * item.step
+            if isinstance(item, Slice)
+            else size * (item < 0) + item
+            for item, size in zip(op.subscripts.data, source, strict=True)
+        ]
+    return _broadcast(op.source, at)

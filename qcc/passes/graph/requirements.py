@@ -1,0 +1,205 @@
+"""What a graph needs of its sizes: indices in range, and integer sums that stay exact.
+
+A static size that falls short is refused now. A run-time one gets a `qcc.require`.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import cast
+
+import numpy as np
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from qcc.dialects import graph, language, module, tile
+from qcc.dialects.base import Op, index_expr
+from qcc.dialects.builder import named
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import SCALARS, dtype_of, memory_of
+from qcc.dialects.verify import place
+from qcc.passes.analysis import kernels
+from qcc.passes.settings import Settings
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import I32, I64, U8, integer_range
+from qcc.symbolic.expr import ZERO, Expr, maximum, minimum, product
+from qcc.symbolic.indexing import unflatten, unproven
+
+Range = tuple[int, int]
+_LOW, _HIGH = integer_range(I32)
+
+
+def add_requirements(program: ModuleOp, settings: Settings) -> None:
+    known = cache(lambda: kernels.constants(program))
+    for op in list(module.entry(program).walk()):
+        exact = any(dtype_of(result) == I32 for result in op.results if op.name in _PRODUCTS)
+        if isinstance(op, graph.MatmulOp) and exact:
+            _require_exact_matmul(program, op, settings)
+        elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
+            sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
+            _require_k(op, product(sizes[letter] for letter in op.equation.summed))
+        elif isinstance(op, language.MatmulOp) and exact:
+            _require_k(op, _accumulated(op.result, set()))
+        elif isinstance(op, graph.WindowOp):
+            _require_inside(op)
+        elif isinstance(op, graph.TakeOp):
+            _require_indices(op, known(), settings)
+        elif isinstance(op, graph.SliceOp):
+            _require_in_range(op)
+        elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
+            size = memory_of(op.source).shape[op.axis.data]
+            _require(op, size - 1, f"the {op.kind.data} of no elements has no value")
+
+
+_PRODUCTS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
+
+
+def _require(op: Op, margin: Expr, message: str) -> None:
+    if margin.constant is None:
+        builder = kernels.before(tile.enclosing_kernel(op) or op)
+        builder.make(graph.RequireOp, margin=[margin], message=message)
+    elif margin.constant < 0:
+        raise InvalidValue(f"{place(op)}{message}")
+
+
+def _require_in_range(op: graph.SliceOp) -> None:
+    for item, size in zip(op.subscripts.data, memory_of(op.source).shape, strict=True):
+        if isinstance(item, int):
+            _require_index(op, item, size)
+
+
+def _require_index(op: Op, index: int, size: Expr) -> None:
+    needed = index + 1 if index >= 0 else -index
+    _require(op, size - needed, f"index {index} needs an axis of size {needed} or more")
+
+
+def _require_inside(op: graph.WindowOp) -> None:
+    whole, part = memory_of(op.source).shape, memory_of(op.result).shape
+    given = op.fields().get("message")
+    for start, count, size in zip(op.at.data, part, whole, strict=True):
+        for margin in unproven([start, count, size - start - count]):
+            _require(
+                op,
+                margin,
+                given or f"the slice {start}:{start + count} must fit an axis of size {size}",
+            )
+
+
+def _require_indices(op: graph.TakeOp, known: set[Operation], settings: Settings) -> None:
+    size, count = memory_of(op.table).shape[op.axis.data], memory_of(op.indices).elements
+    if op.indices.owner in known:
+        values = settings.fold(cast(Operation, op.indices.owner))[0]
+        for index in {int(values.min()), int(values.max())} if values.size else ():
+            _require_index(op, index, size)
+    elif count != 0:
+        for margin in unproven([size - minimum(count, 1)]):
+            _require(op, margin, "nothing can be taken from an empty axis")
+        _assert_in_range(op, size, count)
+
+
+def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
+    """Lookups clamp their indices, so the check can wait until everything else has run."""
+    builder = kernels.before(cast(Operation, cast(Block, op.parent).last_op))
+    shape, wide = memory_of(op.indices).shape, SCALARS[I64]
+
+    def ones(_: object) -> SSAValue:  # a run-time size is no value, but a count is
+        return kernels.make_reduction(
+            builder, "sum", None, size, lambda _: builder.literal(1, wide)
+        )
+
+    counted = None if size.constant is not None else kernels.make_tensor(builder, "count", [], ones)
+
+    def is_stray(position: Expr) -> SSAValue:
+        index = kernels.read(builder, op.indices, unflatten(position, shape))
+        end = (
+            kernels.read(builder, counted, []) if counted else builder.literal(size.constant, wide)
+        )
+        below = builder.apply("lt", index, builder.apply("neg", end))
+        return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
+
+    def any_stray(_: object) -> SSAValue:
+        if count == 1:
+            return is_stray(ZERO)
+        return kernels.make_reduction(builder, "max", None, count, is_stray)
+
+    flag = named(kernels.make_tensor(builder, "check", [], any_stray), "stray")
+    for inner in cast(Operation, flag.owner).walk():
+        inner.location = op.location
+    message = f"an index{_origin(op.indices)} is out of range for an axis of size {size}"
+    builder.make(graph.AssertOp, [flag], message=message)
+
+
+def _origin(value: SSAValue) -> str:
+    while isinstance(op := value.owner, graph.ViewOp | CastOp):
+        value = op.operands[0]
+    if not isinstance(value, BlockArgument):
+        return ""
+    return f" in '{module.input_names(cast(FuncOp, value.block.parent_op()))[value.index]}'"
+
+
+def _ranges(op: Op) -> list[Range]:
+    """Of each factor, less its zero point."""
+    points = op.fields().get("zero_points", (0, 0, 0, 0))
+    pairs = zip(
+        map(integer_range, map(dtype_of, op.operands[:2])), (points[:2], points[2:]), strict=True
+    )
+    return [(min(low - zero[1], 0), max(high - zero[0], 0)) for (low, high), zero in pairs]
+
+
+def _largest_k(ranges: Sequence[Range]) -> int:
+    products = [a * b for a in ranges[0] for b in ranges[1]]
+    return min(_HIGH // max(*products, 1), _LOW // min(*products, -1))
+
+
+def _require_k(op: Op, k_size: Expr) -> None:
+    types = " by ".join(str(dtype_of(side)) for side in op.operands[:2])
+    types += " with these zero points" * any(op.fields().get("zero_points", ()))
+    limit = _largest_k(_ranges(op))
+    message = f"a matmul of {types} could overflow int32 unless its inner size ({k_size}) is"
+    _require(op, limit - k_size, f"{message} at most {limit}")
+
+
+def _require_exact_matmul(program: ModuleOp, op: graph.MatmulOp, settings: Settings) -> None:
+    """Where the types allow an overflow, a constant's values may still rule it out."""
+    k_size, ranges = memory_of(op.lhs).shape[-1], _ranges(op)
+    if k_size.constant is not None and k_size.constant > _largest_k(ranges):
+        known, points = kernels.constants(program), op.fields().get("zero_points", (0, 0, 0, 0))
+        for side, axis in ((1, -2), (0, -1)):
+            if (source := op.operands[side].owner) in known:
+                values = settings.fold(cast(Operation, source))[0].astype(I32)
+                up = np.maximum(values - points[2 * side], 0).sum(axis, I64)
+                down = np.minimum(values - points[2 * side + 1], 0).sum(axis, I64)
+                low, high = ranges[1 - side]
+                if np.all(up * high + down * low <= _HIGH) and np.all(
+                    up * low + down * high >= _LOW
+                ):
+                    return
+    _require_k(op, k_size)
+
+
+def _accumulated(value: SSAValue, inside: set[Operation]) -> Expr:
+    """At most how many products are in an accumulator. In the loops that are `inside`, only those
+    of one iteration count."""
+    op = value.owner
+    if isinstance(op, language.MatmulOp):
+        earlier = (_accumulated(added, inside) for added in op.inputs[2:])
+        return sum(earlier, memory_of(op.inputs[0]).shape[1])
+    loop = op.parent_op() if isinstance(op, Block) else op
+    if not isinstance(loop, scf.ForOp) or loop in inside:
+        return ZERO
+    carried = isinstance(value, BlockArgument)
+    number = value.index - 1 if carried else loop.results.index(value)
+    following = cast(Operation, loop.body.block.last_op).operands[number]
+    steps = _largest(index_expr(loop.ub)) - int(carried)
+    return _accumulated(loop.iter_args[number], inside) + steps * _accumulated(
+        following, inside | {loop}
+    )
+
+
+def _largest(count: Expr) -> Expr:
+    """A loop's count may depend on the loops around it. It is taken to be largest at their ends."""
+    while loops := [var for var in count.variables if var.kind == "value"]:
+        ends = ZERO, cast(Expr, loops[0].extent) - 1
+        count = maximum(*(count.substitute({loops[0]: end}) for end in ends))
+    return count

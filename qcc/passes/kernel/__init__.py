@@ -1,0 +1,1 @@
+"""Passes on kernels: parallel loops around a scalar body, still on tensors."""

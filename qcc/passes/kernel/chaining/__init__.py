@@ -1,0 +1,30 @@
+"""Joins kernels that could not be inlined, but share their outer loops, into one task each.
+
+    for e: t[e] = f(x[e])            for e:  t = f(x[e])
+    for e: y[e] = g(t[e])       ->           y[e] = g(t)
+
+The kernels become the stages of a `tile.parallel`, and what passes between them becomes local.
+`slices` and `rows` find the two kinds of chain that pay, and `join` builds either. On a GPU, long
+rows are planned by `sweeps` and built by `stream`.
+"""
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.dialects import module
+from qcc.passes.analysis import kernels
+from qcc.passes.kernel.chaining import rows, slices
+from qcc.passes.kernel.chaining.join import Chain, join
+from qcc.passes.kernel.chaining.stream import stream
+from qcc.passes.settings import Settings
+
+
+def chain(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    for find in (rows.find, slices.find):
+        ops = [op for op in kernels.maps(program) if op not in constant and not op.is_stage]
+        for found in find(ops, constant, settings.target):
+            if isinstance(found, Chain):
+                join(found)
+            else:
+                stream(found)
+    module.entry(program).update_function_type()  # a result may now be a buffer

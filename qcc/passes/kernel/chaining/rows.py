@@ -1,0 +1,170 @@
+"""Chains that work on a few whole rows at a time, whose length may be a run-time size.
+
+One kind is reductions with pointwise work between them, as in a normalization: its rows then stay
+in L1. The other is a shallow product whose long rows are the depth of a second one, as in
+attention: what lies between the two then never exists as a whole. Shared memory has a static size,
+so a GPU has only the second kind, and takes its rows in pieces, as `sweeps` plans.
+"""
+
+from typing import cast
+
+from xdsl.ir import Operation
+
+from qcc.dialects import kernel
+from qcc.dialects.kernel import MapOp, ReduceOp
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.analysis.problem import estimate
+from qcc.passes.kernel.chaining import sweeps
+from qcc.passes.kernel.chaining.join import Chain
+from qcc.passes.kernel.chaining.places import Places, readers, reading_loops, written_axes
+from qcc.passes.kernel.chaining.slices import MAX_K
+from qcc.passes.kernel.chaining.sweeps import Plan
+from qcc.symbolic.dtypes import FLOATS
+from qcc.symbolic.expr import Expr, product
+from qcc.targets import Target
+
+_PRODUCT_ROWS = 128
+"""Enough to repay staging the right factors again for each block."""
+_SHALLOW = 256
+_SHORTEST_ROW = 32
+
+
+def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain | Plan]:
+    if not ops or ops[0].parent is None:
+        return []
+    order = {op: position for position, op in enumerate(ops[0].parent.ops)}
+    chains, free = list[Chain | Plan](), set(ops)
+    for op in ops:
+        if op in free and (loops := _seed(op, target)):
+            stages = _followers(op, loops, order, free)
+            if op.contractions:
+                chain = _of_products(stages, constant, target)
+            else:
+                chain = _of_reductions(stages, target)
+            if chain:
+                chains.append(chain)
+                free -= chain.stages.keys()
+    return chains
+
+
+def _reductions(op: MapOp) -> list[ReduceOp]:
+    return [inner for inner in op.block.ops if isinstance(inner, ReduceOp)]
+
+
+def _seed(op: MapOp, target: Target) -> Places | None:
+    """The loops over rows, if a chain can start here."""
+    extents = op.extents.data
+    loops = [n for n, extent in enumerate(extents) if extent != 1]
+    if not loops or (target.device and not op.contractions):
+        return None
+    if op.contractions:
+        fits = _widens(op, extents[column := loops.pop()])
+        # A GPU sums a chain's rows in another order, so one row must be chained as several are.
+        lone = target.device is not None and column > 0 and extents[column - 1] == 1
+    else:
+        lengths = [reduction.extents.data[0] for reduction in _reductions(op)]
+        fits = bool(lengths) and min(map(estimate, lengths)) >= _SHORTEST_ROW and _sweeps_rows(op)
+        lone = False
+    choices = [Places(tuple(loops[:-1]), loops[-1])] if loops else []
+    choices += [Places(tuple(loops))] * lone
+    return next((c for c in choices if fits and _can_slice(op, c) and _can_pass_on(op, c)), None)
+
+
+def _widens(op: MapOp, length: Expr) -> bool:
+    """Whether a product's rows can be far longer than it is deep."""
+    k_size = max(estimate(contraction.k_size) for contraction in op.contractions)
+    if length.constant is None:
+        return True
+    return length.constant > MAX_K and (k_size <= _SHALLOW or 8 * k_size <= length.constant)
+
+
+def _sweeps_rows(op: MapOp) -> bool:
+    """As opposed to columns, which want many results side by side."""
+    return all(
+        any(
+            memory_of(read.source).offset(read.exprs("at")).stride(reduction.loops[0]) in (1, None)
+            for read in kernel.reads_of(reduction.yielded[0])
+        )
+        for reduction in _reductions(op)
+    )
+
+
+def _can_slice(op: MapOp, loops: Places) -> bool:
+    if op.stores or 0 in op.extents.data:
+        return False
+    for contraction in op.contractions:
+        lhs, rhs = map(kernel.loops_used, contraction.inputs)
+        if contraction.group or not (loops.row is None or op.block.args[loops.row] in lhs - rhs):
+            return False
+    return True
+
+
+def _can_pass_on(op: MapOp, loops: Places) -> bool:
+    return all(write.reduce or written_axes(write, loops) for write in op.writes)
+
+
+def _followers(
+    first: MapOp, loops: Places, order: dict[Operation, int], free: set[MapOp]
+) -> dict[MapOp, Places]:
+    """Takes in the earliest reader of the results so far, until one needs more than its rows."""
+    stages, waiting = {first: loops}, {r for tensor in first.outputs for r in readers(tensor)}
+    while waiting and all(reader in order for reader in waiting):
+        waiting.remove(op := cast(MapOp, min(waiting, key=order.__getitem__)))
+        if op not in free or (op.contractions and not first.contractions):
+            break
+        if not (own := _shared_loops(op, stages)) or not _can_slice(op, own):
+            break
+        if op.contractions:  # it is the last, so its results may have any shape
+            return stages | {op: own}
+        if not _can_pass_on(op, own):
+            break
+        stages[op] = own
+        waiting |= {reader for tensor in op.outputs for reader in readers(tensor)}
+    return stages
+
+
+def _shared_loops(op: MapOp, stages: dict[MapOp, Places]) -> Places | None:
+    found: set[Places | None] = set()
+    for read in (read for read in op.reads if read.source.owner in stages):
+        producer = cast(MapOp, read.source.owner)
+        write = next(write for write in producer.writes if write.tensor is read.source)
+        axes = written_axes(write, stages[producer])
+        found.add(axes and reading_loops(read, axes))
+    return found.pop() if len(found) == 1 else None
+
+
+def _row_bytes(stages: dict[MapOp, Places]) -> int:
+    """Of the longest row."""
+    return max(
+        estimate(product(s for n, s in enumerate(op.extents.data) if n not in loops))
+        * dtype_of(tensor).itemsize
+        for op, loops in stages.items()
+        for tensor in op.outputs
+    )
+
+
+def _of_products(
+    stages: dict[MapOp, Places], constant: set[Operation], target: Target
+) -> Chain | Plan | None:
+    """A product with weights, or on a GPU any product, is faster in a kernel of its own. Only
+    reductions, which would pass over the rows several more times, outweigh that."""
+    first, *others = stages
+    if not others or not others[-1].contractions:
+        return None
+    reduces, products = any(map(_reductions, others)), first.contractions + others[-1].contractions
+    for op in products:
+        weights = all(read.source.owner in constant for read in kernel.reads_of(op.inputs[1]))
+        if weights and not (reduces and dtype_of(op.result) in FLOATS):
+            return None
+    if target.device:
+        shallow = all(estimate(op.k_size) <= _SHALLOW for op in first.contractions)
+        return sweeps.plan(stages, target.device) if reduces and shallow else None
+    rows = min(_PRODUCT_ROWS, 4 * target.caches.l2 // _row_bytes(stages))
+    return Chain(stages, rows) if rows else None
+
+
+def _of_reductions(stages: dict[MapOp, Places], target: Target) -> Chain | None:
+    size = _row_bytes(stages)
+    pays = len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
+    rows = max(1, min(target.caches.l1 // 3 // size, 32))
+    return Chain(stages, rows) if pays and size <= target.caches.l2 else None

@@ -1,0 +1,122 @@
+"""Chains of small contractions that share their outermost loop.
+
+This pays when one slice of everything stays in cache or shared memory, and when no contraction
+loses the loop along which it would have reused a factor.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast
+
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import kernel
+from qcc.dialects.kernel import MapOp, ReadOp
+from qcc.dialects.types import memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.agreement import sides_of
+from qcc.passes.kernel.chaining.join import Chain
+from qcc.passes.kernel.chaining.places import Places, readers
+from qcc.symbolic.expr import Expr, product
+from qcc.targets import Target
+
+MAX_K = 64
+"""A deeper contraction has enough work of its own to pay for a trip through memory."""
+_SMALLEST_SLICE = 8
+
+
+@dataclass(eq=False)
+class Run:
+    stages: list[MapOp]
+    is_open: bool = True
+    """It closes once a kernel outside it needs its results."""
+
+
+def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain]:
+    budget = target.device.shared_bytes if target.device else target.caches.l2 // 2
+    return [chain for run in _runs(ops) for chain in _what_fits(run.stages, budget)]
+
+
+def _runs(ops: list[MapOp]) -> list[Run]:
+    chain_of: dict[object, Run] = {}
+    # The stages of earlier chains count too, as readers.
+    every = kernels.maps_in(cast(Operation, ops[0].parent_op())) if ops else ()
+    order, free = {op: position for position, op in enumerate(every)}, set(ops)
+    for op in order:
+        reads = [read for read in op.reads if read.source.owner in chain_of]
+        sliceable = op in free and _is_sliceable(op)
+        sources = dict.fromkeys(chain_of[read.source.owner] for read in reads)
+        for read in reads:
+            if not (sliceable and _reads_own_slice(op, read)):
+                chain_of[read.source.owner].is_open = False
+        if sliceable:
+            stages = [stage for source in sources if source.is_open for stage in source.stages]
+            joined = Run(sorted([*stages, op], key=order.__getitem__))
+            chain_of.update(dict.fromkeys(joined.stages, joined))
+    return list(dict.fromkeys(chain_of.values()))
+
+
+def _is_sliceable(op: MapOp) -> bool:
+    extents = op.extents.data
+    if (
+        op.stores
+        or len(extents) < 2
+        or extents[0] in (0, 1)
+        or not all(size.constant for size in extents[1:])
+    ):
+        return False
+    first = Expr.of(op.loops[0])
+    for write in (write for write in op.writes if not write.reduce):
+        memory = memory_of(write.tensor)
+        sliced = len(write.at.data) == len(memory.shape) and write.exprs("at")[0] == first
+        if not sliced or memory.shape[0] != extents[0] or not kernels.is_static(memory.shape[1:]):
+            return False
+        if _slice_size(write.tensor) < _SMALLEST_SLICE:
+            return False
+    return all(_keeps_reuse(op, contraction) for contraction in op.contractions)
+
+
+def _keeps_reuse(op: MapOp, contraction: kernel.ContractOp) -> bool:
+    inner = set(op.block.args[1:])
+    lhs, rhs = (kernel.loops_used(operand) & inner for operand in contraction.inputs)
+    shallow = (contraction.k_size.constant or MAX_K + 1) <= MAX_K
+    return shallow and not contraction.group and bool(lhs - rhs) and bool(rhs - lhs)
+
+
+def _reads_own_slice(op: MapOp, read: ReadOp) -> bool:
+    shape, at = memory_of(read.source).shape, read.exprs("at")
+    return (
+        not read.among
+        and len(at) == len(shape) > 0
+        and at[0] == Expr.of(op.loops[0])
+        and shape[0] == op.extents.data[0]
+    )
+
+
+def _slice_size(tensor: SSAValue) -> int:
+    return product(memory_of(tensor).shape[1:]).at({})
+
+
+def _peak_bytes(stages: list[MapOp]) -> int:
+    """Of local memory. It counts each buffer as the largest, since they share slots."""
+    lives: list[tuple[range, int]] = []
+    for number, op in enumerate(stages):
+        for tensor in op.outputs:
+            if ends := [stages.index(cast(MapOp, r)) for r in readers(tensor) if r in stages]:
+                size = _slice_size(tensor) * memory_of(tensor).dtype.itemsize
+                lives.append((range(number, max(ends) + 1), size))
+    most = max(sum(number in life for life, _ in lives) for number in range(len(stages)))
+    return most * (max((size for _, size in lives), default=0) + 64)
+
+
+def _what_fits(stages: list[MapOp], budget: int) -> Iterator[Chain]:
+    # A lone kernel gains only if its products differ in their sides. They were fused for being
+    # tiny, and only a stage unrolls them.
+    forms = {sides_of(contraction) for op in stages for contraction in op.contractions}
+    if not forms or (len(stages) == 1 and len(forms) == 1):
+        return
+    if _peak_bytes(stages) <= budget:
+        yield Chain(dict.fromkeys(stages, Places((0,))))
+    else:
+        for half in (stages[: len(stages) // 2], stages[len(stages) // 2 :]):
+            yield from _what_fits(half, budget)

@@ -1,0 +1,215 @@
+"""Makes one task of a plan of sweeps. Its tiles have fixed sizes, and may overhang the tensors."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import kernel
+from qcc.dialects.base import LoopValues, Op
+from qcc.dialects.builder import Builder, Values, named
+from qcc.dialects.cloner import with_predicates
+from qcc.dialects.fields import Scalar
+from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, WriteOp, kernel_of
+from qcc.dialects.types import TensorType, dtype_of, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.kernel.chaining.join import Buffers, StageCloner, new_task
+from qcc.passes.kernel.chaining.places import passed_on
+from qcc.passes.kernel.chaining.sweeps import PIECE, ROWS, SKEW, Plan, Sweep
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv
+from qcc.symbolic.functions import REDUCTIONS, identity
+from qcc.symbolic.memory import Memory
+
+Loops = list[tuple[str | None, Expr]]
+Element = Callable[[Indices], SSAValue]
+_PIECE: Loops = [("j", Expr.of(PIECE))]
+
+
+def stream(plan: Plan) -> None:
+    first, shared = next(iter(plan.stages.items()))
+    height = 1 if shared.row is None else ROWS
+    blocks = ONE if shared.row is None else ceildiv(first.extents.data[shared.row], ROWS)
+    with new_task(plan.stages, blocks) as (builder, buffers, indices, block):
+        task = _Task(builder, indices, plan, buffers, builder.let("block", block) * height, height)
+        for step in plan.steps:
+            if isinstance(step, Sweep):
+                task.sweep(step)
+            else:
+                task.stage(step, step.label.data)
+
+
+class _Task(StageCloner):
+    """A local tensor is indexed by the row, and then by the place in the piece or its own axes."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        batch: LoopValues,
+        plan: Plan,
+        buffers: Buffers,
+        top: Expr,
+        height: int,
+    ):
+        super().__init__(builder, batch, buffers)
+        self.plan, self.top = plan, top
+        self.rows: Loops = [("i", Expr.of(height))]
+        self.left = ZERO
+        """Where the piece starts."""
+        self.predicates: dict[SSAValue, Expr] = {}
+        """For the loops, of the kernel being copied, that may now run past their ends."""
+        self.folded: dict[Operation, SSAValue] = {}
+        self.labels = Counter[str]()
+        self.at: Indices = ()
+        """The loops of the stage being made."""
+        self.axes = {t: a for op in plan.stages for t, a in passed_on(op, plan.stages).items()}
+
+    def _label(self, op: MapOp, role: str) -> str:
+        self.labels[name := f"{op.label.data}_{role}"] += 1
+        return f"{name}{self.labels[name] - 1 or ''}"
+
+    def _loops(self, op: MapOp) -> Loops:
+        own = [kernels.loops_of(op)[n] for n in self.plan.own(op)]
+        return self.rows + (_PIECE if op.outputs[0] in self.plan.axes else own)
+
+    def _move(self, loop: SSAValue, start: Expr, index: Expr, size: Expr, step: int) -> None:
+        self.indices[loop] = start + index
+        if size.divisor % step:
+            self.predicates[loop] = size - 1 - start - index
+
+    def _enter(self, op: MapOp, row: Expr, own: Indices = ()) -> None:
+        """Give a kernel's loops their values."""
+        args, shared = op.block.args, self.plan.stages[op]
+        self.indices |= {arg: ZERO for n, arg in enumerate(args) if n not in shared}
+        if shared.row is not None:
+            self._move(args[shared.row], self.top, row, op.extents.data[shared.row], ROWS)
+        for number, index in zip(self.plan.own(op), own, strict=False):
+            if op.outputs[0] in self.plan.axes:
+                self._move(args[number], self.left, index, self.plan.length, PIECE)
+            else:
+                self.indices[args[number]] = index
+
+    def local(self, tensor: SSAValue, at: Indices) -> Indices:
+        shared, long = self.axes[tensor], self.plan.axes.get(tensor)
+        own = [index for n, index in enumerate(at) if n not in shared]
+        row = ZERO if shared.row is None else at[shared.row] - self.top
+        return row, *(own if long is None else [at[long] - self.left])
+
+    def _type(self, tensor: SSAValue) -> TensorType:
+        own = [size for n, size in enumerate(memory_of(tensor).shape) if n not in self.axes[tensor]]
+        shape = self.rows[0][1], *([Expr.of(PIECE + SKEW)] if tensor in self.plan.axes else own)
+        return TensorType(Memory(dtype_of(tensor), shape, None, "UB"))
+
+    def _tile(self, label: str, loops: Loops, dtype: DType, element: Element) -> SSAValue:
+        *outer, last = (extent for _, extent in loops)
+        type_ = TensorType(Memory(dtype, (*outer, last + SKEW * bool(outer)), None, "UB"))
+
+        def body(at: Indices) -> None:
+            self.builder.make(WriteOp, [element(at)], output=0, at=at)
+
+        return kernels.make_map(self.builder, label, loops, [type_], body).outputs[0]
+
+    def stage(self, op: MapOp, label: str) -> None:
+        self.results = [tensor for tensor in op.outputs if tensor in self.axes]
+
+        def body(at: Indices) -> None:
+            self.at = at
+            self._enter(op, at[0], at[1:])
+            self.run(op.block.ops)
+
+        types = list(map(self._type, self.results))
+        made = kernels.make_map(self.builder, label, self._loops(op), types, body)
+        self.define(self.results, made.outputs)
+
+    def visit(self, op: Operation) -> None:
+        if op not in self.folded:
+            return super().visit(op)
+        sums, (row, *_) = self.folded[op], self.at
+        if isinstance(op, ReduceOp):
+            result = kernels.make_reduction(
+                self.builder, op.kind.data, "steps", Expr.of(PIECE),
+                lambda j: kernels.read(self.builder, sums, [row, j]),
+            )  # fmt: skip
+        else:
+            result = kernels.read(self.builder, sums, self.at)
+        self.define(op.results, [result])
+
+    def bounded(self, access: Op, fields: dict[str, Any]) -> dict[str, Any]:
+        fill = {"fill": Scalar.of(0, dtype_of(access.result))} if isinstance(access, ReadOp) else {}
+        loops = (loop for loop in access.index_operands if loop in self.predicates)
+        return with_predicates(fields | fill, (self.predicates[loop] for loop in loops))
+
+    def sweep(self, sweep: Sweep) -> None:
+        def piece(number: Expr, carried: Values) -> Values:
+            self.left = number * PIECE
+            for op in sweep.stages:
+                self.stage(op, self._label(op, kernels.PIECE))
+            return list(map(self._advance, sweep.folds, carried))
+
+        starts = list(map(self._start, sweep.folds))
+        ends = self.builder.loop("piece", ceildiv(self.plan.length, PIECE), piece, starts)
+        self.folded |= dict(zip(sweep.folds, ends, strict=True))
+
+    def _carried(self, fold: FoldOp, role: str, element: Element) -> SSAValue:
+        """A reduction carries a partial result for each position in a piece, so that threads need
+        to meet only after the sweep."""
+        op = kernel_of(fold)
+        loops = self.rows + _PIECE if isinstance(fold, ReduceOp) else self._loops(op)
+        made = self._tile(self._label(op, role), loops, dtype_of(fold.result), element)
+        return named(made, fold.result.name_hint)
+
+    def _start(self, fold: FoldOp) -> SSAValue:
+        number, type_ = _identity(fold), fold.result.type
+        return self._carried(fold, "start", lambda _: self.builder.literal(number, type_))
+
+    def _advance(self, fold: FoldOp, old: SSAValue) -> SSAValue:
+        builder, operands = self.builder, [self._operand(fold, n) for n in range(len(fold.yielded))]
+
+        def element(at: Indices) -> SSAValue:
+            before = kernels.read(builder, old, at)
+            if isinstance(fold, ReduceOp):
+                return builder.apply(REDUCTIONS[fold.kind.data], before, operands[0](at[:1], at[1]))
+            sums = kernels.make_contraction(
+                builder, Expr.of(PIECE), lambda k: [read(at, k) for read in operands]
+            )
+            return builder.apply("add", before, sums)
+
+        return self._carried(fold, kernels.PIECE, element)
+
+    def _operand(self, fold: FoldOp, side: int) -> Callable[[Indices, Expr], SSAValue]:
+        """How to read what a fold takes in, with nothing from beyond the row's end. Only a read
+        can be masked, so what is computed goes through a tile first."""
+        op, value, builder = kernel_of(fold), fold.yielded[side], self.builder
+
+        def compute(at: Indices, j: Expr) -> SSAValue:
+            self._enter(op, at[0], at[1:])
+            self._move(fold.block.args[0], self.left, j, self.plan.length, PIECE)
+            self.run(kernel.computing([value]))
+            return self.value(value)
+
+        def element(at: Indices) -> SSAValue:
+            return compute([ZERO, *at[1:]], at[0]) if side else compute(at[:1], at[1])
+
+        source = value.owner.source if isinstance(value.owner, ReadOp) else None
+        has_predicate = side and source and fold.block.args[0] in kernel.loops_used(value)
+        if self.plan.length.divisor % PIECE == 0 or has_predicate:
+            return compute
+        if source and source in self.plan.axes:
+            tile = self.value(source)
+        else:
+            loops = _PIECE + self._loops(op)[1:] if side else self.rows + _PIECE
+            tile = self._tile(self._label(op, kernels.PIECE), loops, dtype_of(value), element)
+
+        def masked(at: Indices, j: Expr) -> SSAValue:
+            fields = {"at": (j, *at[1:]) if side else (at[0], j)}
+            fields |= {"fill": Scalar.of(_identity(fold), dtype_of(value))}
+            predicates = [self.plan.length - 1 - self.left - j]
+            return builder.value(ReadOp, [tile], value.type, **with_predicates(fields, predicates))
+
+        return masked
+
+
+def _identity(fold: FoldOp) -> float:
+    return identity(fold.kind.data if isinstance(fold, ReduceOp) else "sum", dtype_of(fold.result))

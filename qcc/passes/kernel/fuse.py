@@ -1,0 +1,314 @@
+"""Fuses kernels by inlining: a read of a tensor becomes the body of the kernel that wrote it.
+
+Kernels are visited last to first, so each sees its final consumers. There are no patterns: the
+only questions are whether inlining would repeat real work, and whether the contractions of the
+consumer would still agree on which loops are rows and which are columns. Constants are
+left to be folded, except for dequantized weights, which must stay narrow in memory.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import combinations
+from typing import cast
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import kernel, module
+from qcc.dialects.base import LoopValues
+from qcc.dialects.fields import Text
+from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
+from qcc.dialects.pointwise import ApplyOp, LiteralOp
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.analysis import agreement, kernels
+from qcc.passes.analysis.agreement import kind_of, sides_of
+from qcc.passes.analysis.carries import separate_carries
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.kernel import extremes
+from qcc.passes.kernel.merging import is_movable, merge, merge_siblings
+from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import I4, I32
+from qcc.symbolic.expr import Expr, Var, at_most, exact_quotient, product, total
+from qcc.symbolic.indexing import divisions
+from qcc.targets import Target
+
+MAX_STAGED_GROUP = 256  # whole groups must fit in shared memory
+MAX_COPIES = 4
+MAX_DIVISIONS = 8
+_REPEATED = "its elements are needed more than once, and would be computed each time"
+
+
+@dataclass(frozen=True)
+class Site:
+    """The reads of one element in one block, first one first."""
+
+    reads: list[ReadOp]
+    at: tuple[Expr, ...]
+
+    @property
+    def kernel(self) -> MapOp:
+        return kernel_of(self.reads[0])
+
+    @property
+    def in_operand(self) -> bool:
+        return isinstance(self.reads[0].parent_op(), ContractOp)
+
+    @property
+    def evaluations(self) -> Expr:
+        used = {var for index in self.at for var in index.variables}
+        # `hoist-operands` will take a factor out of the kernel's loops that it ignores.
+        loops = [var for var in self.kernel.loops if var in used or not self.in_operand]
+        loops += [fold.loops[0] for fold in self.folds]
+        return product(cast(Expr, var.extent) for var in loops)
+
+    @property
+    def folds(self) -> list[FoldOp]:
+        """Around the reads, innermost first."""
+        found, op = list[FoldOp](), self.reads[0].parent_op()
+        while isinstance(op, FoldOp):
+            found, op = [*found, op], op.parent_op()
+        return found
+
+
+def fuse(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    original = kernels.maps(program)
+    epilogues = _after_contractions(op for op in original if op not in constant)
+    expanding = _expanding(op for op in original if op in constant)
+    for producer in agreement.inlining_order(original, constant, settings.target):
+        if producer.parent is None or not _is_inlinable(producer):
+            continue
+        if _is_tangled(producer):
+            obstacle = "its readers' subscripts would have too many divisions"
+        elif _is_free(producer):
+            obstacle = None
+        elif producer in constant:
+            weights = producer in expanding and all(
+                _is_weight(s, constant) for s in _sites(producer)
+            )
+            obstacle = None if weights else "it is computed while compiling"
+        else:
+            obstacle = _obstacle(producer, epilogues, settings.target)
+        if obstacle:
+            producer.attributes[kernels.KEPT] = StringAttr(obstacle)
+        else:
+            _inline(producer)
+    separate_carries(program)
+    constant = kernels.constants(program)
+    extremes.fuse_with_producers(
+        [op for op in kernels.maps(program) if op not in constant], constant
+    )
+    merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
+    for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
+        op.properties["label"] = Text(f"kernel{number}")
+        while split := _split_loop(op, [index for read in op.reads for index in read.exprs("at")]):
+            op = split
+    module.remove_unused(module.entry(program).body.block)
+
+
+def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
+    """Copying one of these would lead to copying a contraction, or a lookup. A lone number that
+    comes of them, such as a scale, is stored in any case."""
+    found: set[Operation] = set()
+    for op in ops:
+        if op.contractions or any(
+            read.among or read.source.owner in found for read in op.reads if _leads_on(read)
+        ):
+            found.add(op)
+    return found
+
+
+def _leads_on(read: ReadOp) -> bool:
+    source = read.source.owner
+    reduces = isinstance(source, MapOp) and (
+        source.extremes or any(isinstance(op, ReduceOp) for op in source.block.ops)
+    )
+    return not reduces or memory_of(read.source).elements != 1
+
+
+def _expanding(constant: Iterable[MapOp]) -> set[Operation]:
+    """The pointwise kernels that make more bits of constants than they come from."""
+
+    def bits(value: SSAValue) -> int:
+        memory = memory_of(value)
+        return memory.elements.at({}) * (4 if memory.dtype == I4 else 8 * memory.dtype.itemsize)
+
+    origins: dict[SSAValue, int] = {}
+    found: set[Operation] = set()
+    for op in constant:
+        largest = max(
+            (origins.get(read.source) or bits(read.source) for read in op.reads), default=0
+        )
+        origins[op.outputs[0]] = min(largest, bits(op.outputs[0]))
+        plain = not _is_costly(op) and not any(isinstance(o, FoldOp) for o in op.block.ops)
+        if plain and dtype_of(op.outputs[0]) != I4 and bits(op.outputs[0]) > largest:
+            found.add(op)
+    return found
+
+
+def _is_weight(site: Site, constant: set[Operation]) -> bool:
+    """Whether it is read only for the right factor of a float product that will run."""
+    if not isinstance(op := site.reads[0].parent_op(), ContractOp) or site.kernel in constant:
+        return False
+    return dtype_of(op.result) != I32 and site.reads[0] not in kernel.reads_of(op.inputs[0])
+
+
+def _is_costly(op: MapOp) -> bool:
+    return any(
+        (isinstance(inner, ApplyOp) and inner.FUNCTION.costly) or "among" in inner.properties
+        for inner in op.block.ops
+    )
+
+
+def _is_inlinable(op: MapOp) -> bool:
+    """Whether it is still as `decompose` left it, and only kernels read it, within its bounds."""
+    readers, rank = kernels.users(op), len(op.block.args)
+    plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and r.is_plain for r in readers)
+    return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and plain and is_movable(op)
+
+
+def _is_free(op: MapOp) -> bool:
+    return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp) and not _is_costly(op)
+
+
+def _is_tangled(op: MapOp) -> bool:
+    """Each reshape that does not simplify doubles the divisions in a subscript."""
+    own = divisions(*(index for read in op.reads for index in read.at.data))
+    return own > 0 and any(divisions(*site.at) > MAX_DIVISIONS for site in _sites(op))
+
+
+def _sites(producer: MapOp) -> list[Site]:
+    reads = set(kernels.users(producer))
+    found: dict[object, Site] = {}
+    for block in dict.fromkeys(read.parent for read in kernels.users(producer)):
+        for read in (cast(ReadOp, op) for op in (block.ops if block else ()) if op in reads):
+            at = read.exprs("at")
+            found.setdefault((id(block), at), Site([], at)).reads.append(read)
+    return list(found.values())
+
+
+def _repeats(producer: MapOp, sites: list[Site]) -> bool:
+    wanted = total(site.evaluations for site in sites)
+    return not at_most(wanted, memory_of(producer.outputs[0]).elements)
+
+
+def _obstacle(producer: MapOp, epilogues: set[Operation], target: Target) -> str | None:
+    """Why inlining would not pay, in words for `explain`."""
+    sites = _sites(producer)
+    if any(site.kernel.parent is not producer.parent for site in sites):
+        return "a loop would repeat it"
+    reduces = any(isinstance(op, ReduceOp) for op in producer.block.ops)
+    if reduces and any(site.folds for site in sites):
+        return "its reduction would be inside another"
+    if producer not in epilogues:
+        if reduces and any(_follows_contraction(site.kernel, epilogues) for site in sites):
+            return "its reduction could not be vectorized in a product's epilogue"
+        costly = reduces or _is_costly(producer)
+        return (
+            _REPEATED
+            if (_repeats(producer, sites) if costly else len(sites) > MAX_COPIES)
+            else None
+        )
+    if any(site.in_operand for site in sites):
+        return "it follows a product or a lookup, and is a factor of another product"
+    while _repeats(producer, sites) and _merge_two(sites):
+        sites = _sites(producer)
+    if _repeats(producer, sites):
+        return _REPEATED
+    return _obstacle_to_product(producer, target) if producer.contractions else None
+
+
+def _obstacle_to_product(producer: MapOp, target: Target) -> str | None:
+    while any(_split_loop(site.kernel, site.at) for site in _sites(producer)):
+        pass
+    sites = _sites(producer)
+    grouped = [site for site in sites if site.folds]
+    shared = len({site.folds[0] for site in grouped}) < len(grouped)
+    if shared or not all(_makes_groups(producer, site, target) for site in grouped):
+        return "its product would be inside a reduction, other than over short integer groups"
+    if not _contractions_agree(producer, sites, target):
+        return "its reader has other rows and columns, other factors' types, or too many products"
+    return None
+
+
+def _follows_contraction(op: MapOp, epilogues: set[Operation]) -> bool:
+    return bool(op.contractions) or any(read.source.owner in epilogues for read in op.reads)
+
+
+def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
+    """Whether the reduction around a site runs over a batch of short products."""
+    contraction, fold = producer.contractions[0], site.folds[0]
+    lhs, rhs = sides_of(contraction)
+    pairs = zip(producer.block.args, site.at, strict=True)
+    moved = {loop for loop, index in pairs if fold.loops[0] in index.variables}
+    length = contraction.length.constant
+    fits = length is not None and (not target.device or length <= MAX_STAGED_GROUP)
+    alone = len(site.folds) == 1 and not any(isinstance(op, FoldOp) for op in fold.block.ops)
+    return fits and dtype_of(contraction.result) == I32 and alone and moved <= lhs & rhs
+
+
+def _inline(producer: MapOp) -> None:
+    for site in _sites(producer):
+        indices = dict(zip(producer.block.args, site.at, strict=True))
+        value = kernels.recompute(kernels.before(site.reads[0]), producer.writes[0].value, indices)
+        for read in site.reads:
+            kernels.replace(read, [value])
+    kernels.erase(producer)
+
+
+def _contractions_agree(producer: MapOp, sites: list[Site], target: Target) -> bool:
+    lhs, rhs = sides_of(producer.contractions[0])
+    if any(
+        len({kind_of(c) for c in producer.contractions + s.kernel.contractions}) > 1 for s in sites
+    ):
+        return False
+    taken = {site.kernel: list(map(sides_of, site.kernel.contractions)) for site in sites}
+    for site in sites:
+        at = dict(zip(producer.block.args, site.at, strict=True))
+
+        def loops(
+            old: frozenset[object], at: LoopValues = at, site: Site = site
+        ) -> frozenset[object]:
+            variables = (var for loop in old for var in at[loop].variables)
+            return frozenset(var.key for var in variables if var in site.kernel.loops)
+
+        # A loop that moved both factors would leave nothing to reuse.
+        if loops(lhs - rhs) & loops(rhs) or loops(rhs - lhs) & loops(lhs):
+            return False
+        taken[site.kernel].append((loops(lhs), loops(rhs)))
+    tiny = agreement.is_tiny(producer, target)
+    return all(
+        agreement.agree(op, sides, tiny and agreement.is_tiny(op, target))
+        for op, sides in taken.items()
+    )
+
+
+def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
+    """Turn `i floordiv 64` and `i mod 64`, which a reshape leaves, into two loops."""
+    for call in (call for index in subscripts for call in index.calls()):
+        var, divisor = call.left.factor, call.right
+        plain = all(other.kind == "size" for other in divisor.variables)
+        if call.op in ("floordiv", "mod") and plain and isinstance(var, Var) and var in op.loops:
+            axis, loops = op.loops.index(var), kernels.loops_of(op)
+            name, extent = loops[axis]
+            if (outer := exact_quotient(extent, divisor)) is not None:
+
+                def old(at: Indices, axis: int = axis, divisor: Expr = divisor) -> Indices:
+                    return [*at[:axis], at[axis] * divisor + at[axis + 1], *at[axis + 2 :]]
+
+                loops[axis : axis + 1] = (name, outer), (name, divisor)
+                return kernels.rebuild(op, loops, old)
+    return None
+
+
+def _merge_two(sites: list[Site]) -> bool:
+    """Join two kernels that want the same elements into one with the results of both."""
+    for early, late in combinations(sites, 2):
+        first, second = early.kernel, late.kernel
+        if first is second or first.extents != second.extents:
+            continue
+        renamed = dict(zip(first.loops, map(Expr.of, second.loops), strict=True))
+        same = tuple(index.substitute(renamed) for index in early.at) == late.at
+        if same and not (first.contractions and second.contractions) and merge(first, second):
+            return True
+    return False

@@ -1,0 +1,206 @@
+"""Moves the factors that an atom cannot take straight from memory into kernels of their own.
+
+Left in place, a prologue would run again for every tile of columns. Hoisted, it runs once, into
+a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A constant factor's
+kernel is then folded. Of weights that are converted, only the narrow values are hoisted.
+
+A run-time right factor stays on a CPU, and `tile` stages it in blocks. On a GPU it stays if
+hoisting would widen it, and so do the factors in a stage of a task.
+
+In a CPU's task, a hoisted factor joins the products of the stage before, if it can. A tiny stage's
+right factor is hoisted only where it can.
+"""
+
+from typing import cast
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import kernel, module, tile
+from qcc.dialects.base import expect
+from qcc.dialects.builder import named
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.agreement import are_tiny
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.kernel.collapse import collapse_kernel
+from qcc.passes.kernel.merging import follows_products, merge_into_epilogue
+from qcc.passes.settings import Settings
+from qcc.symbolic.expr import Expr, product
+from qcc.targets import Target
+
+
+def hoist_operands(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    for op in kernels.running(program):
+        hoisted: dict[object, ReadOp] = {}
+        for contraction in op.contractions:
+            expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
+            for side in (0, 1):
+                if value := _to_hoist(contraction, side, constant, settings.target):
+                    _hoist(op, contraction, side, value, hoisted, settings.target)
+                elif side and _is_wasteful(op, contraction, settings.target):
+                    _offer_to_stage_before(op, contraction)
+            if contraction.group and not settings.target.device:
+                for inner in list(contraction.group.block.ops):
+                    if isinstance(inner, ReadOp) and inner.source.owner in constant:
+                        _hoist_group_constant(op, contraction.group, inner)
+    module.remove_unused(module.entry(program).body.block)
+
+
+def _to_hoist(
+    contraction: ContractOp, side: int, known: set[Operation], target: Target
+) -> SSAValue | None:
+    op, operand = kernel.kernel_of(contraction), contraction.inputs[side]
+    if target.device and op.is_stage:
+        return None
+    narrow = kernels.weights(operand) if side else None
+    if side and _is_constant(op, contraction, value := narrow or _narrowest(operand), known):
+        return value
+    if target.device:  # its copies move aligned vectors, and convert nothing
+        step = target.vector_bytes // dtype_of(operand).itemsize
+        return None if narrow or _is_readable(contraction, operand, step, step) else operand
+    step = target.atom(contraction.fields()["atom"]).shape[2]
+    nearby = (
+        op.is_stage and step == 1 and isinstance(operand.owner, ReadOp) and operand.owner.is_plain
+    )
+    stays = (
+        side or nearby or not kernel.reads_of(operand) or _is_readable(contraction, operand, step)
+    )
+    return None if stays else operand
+
+
+def _is_readable(contraction: ContractOp, operand: SSAValue, step: int, alignment: int = 1) -> bool:
+    """Whether the factor is already in memory, in whole and contiguous steps of depth."""
+    read, k = operand.owner, contraction.loops[0]
+    if not isinstance(read, ReadOp) or not read.is_plain or contraction.length.divisor % step:
+        return False
+    offset = memory_of(read.source).offset(read.exprs("at"))
+    return offset.stride(k) == 1 and (offset - Expr.of(k)).divisor % alignment == 0
+
+
+def _is_constant(
+    op: MapOp, contraction: ContractOp, value: SSAValue, known: set[Operation]
+) -> bool:
+    sizes = [contraction.k_size, *(extent for _, extent in kernels.loops_needed(op, value))]
+    return kernels.is_static(sizes) and all(
+        kernels.is_fixed(r, known) for r in kernel.reads_of(value)
+    )
+
+
+def _narrowest(operand: SSAValue) -> SSAValue:
+    """Weights are streamed from far away, so they are widened only once they have arrived."""
+    op = operand.owner
+    source = op.inputs[0] if isinstance(op, CastOp) else operand
+    return source if dtype_of(source).itemsize < dtype_of(operand).itemsize else operand
+
+
+def _hoist(
+    op: MapOp,
+    contraction: ContractOp,
+    side: int,
+    value: SSAValue,
+    hoisted: dict[object, ReadOp],
+    target: Target,
+) -> None:
+    role, own, loops = ("lhs", "rhs")[side], 1 + side, kernels.loops_needed(op, value)
+    expect(loops[2 - side][1] == 1, f"{op.label.data}: a factor depends on both row and column")
+    task = tile.enclosing_kernel(op)
+    builder = kernels.before(task if task and side else op)  # a constant leaves its task
+
+    def element(at: Indices) -> SSAValue:
+        indices = {op.block.args[0]: at[0], op.block.args[own]: at[1]}
+        return kernels.recompute(builder, value, {**indices, **contraction.at_position(at[2])})
+
+    key = side, contraction.length, contraction.k_size, _fingerprint(contraction, value)
+    if key in hoisted:  # through its read, since a merge replaces the tensor
+        tensor = hoisted[key].source
+    else:
+        new_loops = [loops[0], loops[own], ("k", contraction.k_size)]
+        tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element, "L0A")
+        if task and not side and target.atom(contraction.fields()["atom"]).shape[2] == 1:
+            # It needs no padding, and its rows may be too short for vectors.
+            tensor = merge_into_epilogue(collapse_kernel(cast(MapOp, tensor.owner))).outputs[-1]
+    outer = kernels.subscripts(op, loops)
+    end = cast(Operation, contraction.block.last_op)
+    cloner = Cloner(kernels.before(end))
+    at = outer[0], outer[own], contraction.position
+    cloner.values[value] = kernels.read(cloner.builder, named(tensor, role), at)
+    hoisted[key] = cast(ReadOp, cloner.values[value].owner)
+    # The other factor may share ops with this one, so what follows the value is built anew.
+    after = kernel.computing([contraction.inputs[side]])
+    cloner.run(inner for inner in after if inner is not value.owner)
+    end.operands[side] = cloner.value(contraction.inputs[side])
+
+
+def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
+    """Whether a tiny stage would compute its right factor in vectors that are part empty, or again
+    for each tile of rows. There is no schedule yet, so the sums get half of the registers."""
+    atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.extents.data
+    tiny = op.is_stage and are_tiny((rows, columns, contraction.k_size)) and atom.shape[2] == 1
+    if target.device or not tiny or contraction.group:
+        return False
+    vectors, rest = divmod(columns.at({}), atom.shape[1])
+    one_tile = rows.at({}) * vectors * len(op.contractions) <= target.registers // 2
+    return not kernels.plain_read(contraction.inputs[1]) and (rest > 0 or not one_tile)
+
+
+def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
+    """The right factor moves only if that stage takes it: in a stage of its own, the stores would
+    cost more than is saved. It keeps its order, [batch, depth, column]."""
+    operand, builder, (batch, _, column) = contraction.inputs[1], kernels.before(op), op.block.args
+    needed = kernels.loops_needed(op, operand)
+    loops = [needed[0], ("k", contraction.k_size), needed[2]]
+    if not follows_products(op, product(size for _, size in loops), kernel.reads_of(operand)):
+        return
+
+    def element(at: Indices) -> SSAValue:
+        indices = {batch: at[0], **contraction.at_position(at[1]), column: at[2]}
+        return kernels.recompute(builder, operand, indices)
+
+    tensor = kernels.make_tensor(builder, kernels.label(op, "rhs"), loops, element)
+    sweep = collapse_kernel(cast(MapOp, tensor.owner))
+    if (host := merge_into_epilogue(sweep)) is sweep:  # it is not flat
+        kernels.erase(sweep)
+        return
+    outer, end = kernels.subscripts(op, needed), cast(Operation, contraction.block.last_op)
+    at = outer[0], contraction.position, outer[2]
+    end.operands[1] = kernels.read(kernels.before(end), named(host.outputs[-1], "rhs"), at)
+
+
+def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
+    """A group's scales are needed with its weights, so they too become [batch, column, group]."""
+    (batch, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
+    loops = [needed[0], needed[2], ("g", group.extents.data[0])]
+    static = kernels.is_static([*read.at.data, *(extent for _, extent in loops)])
+    if not (static and read.is_plain) or column not in read.variables or row in read.variables:
+        return
+    builder, old = kernels.before(op), (batch, column, group.block.args[0])
+
+    def element(at: Indices) -> SSAValue:
+        return kernels.recompute(builder, read.result, dict(zip(old, at, strict=True)))
+
+    tensor = kernels.make_tensor(builder, kernels.label(op, "groups"), loops, element)
+    outer, step = kernels.subscripts(op, needed), group.loops[0]
+    at = outer[0], outer[2], Expr.of(0 if step.extent == 1 else step)
+    named(tensor, read.source.name_hint)
+    kernels.replace(read, [kernels.read(kernels.before(read), tensor, at)])
+
+
+def _fingerprint(contraction: ContractOp, value: SSAValue) -> object:
+    """Equal for factors that two contractions compute in the same way."""
+    ops = kernel.computing([value])
+    numbers: dict[SSAValue, object] = {op.results[0]: n for n, op in enumerate(ops)}
+    numbers[contraction.block.args[0]] = "k"
+    return tuple(
+        (
+            op.name,
+            *op.result_types,
+            *op.properties.values(),
+            *(numbers.get(v, v) for v in op.operands),
+        )
+        for op in ops
+    )

@@ -1,0 +1,203 @@
+"""Picks an atom for each contraction, and converts the factors to the types that it takes.
+
+Widening is a cast. A change of sign adds or subtracts 128, which a rank-one term then undoes:
+
+    sum(a * b) = sum(a' * b') - t * sum(a') - s * sum(b)      where a' = a + s and b' = b + t
+
+The two sums are kernels of their own, so for constant weights one of them is computed now.
+"""
+
+import math
+from typing import cast
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from qcc.dialects import module
+from qcc.dialects.builder import Builder, named
+from qcc.dialects.graph import ConstantOp
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
+from qcc.dialects.pointwise import CastOp
+from qcc.dialects.types import SCALARS, TensorType, dtype_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.legality import divides
+from qcc.passes.analysis.problem import Given, estimate
+from qcc.passes.settings import Settings
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.constants import Constant
+from qcc.symbolic.dtypes import FLOATS, I4, I8, I32, U8, DType, integer_range
+from qcc.symbolic.expr import ONE, Expr, minimum, round_up
+from qcc.symbolic.memory import Memory
+from qcc.symbolic.schedule import VARIANTS
+from qcc.targets import Atom, Target
+
+
+def legalize(program: ModuleOp, settings: Settings) -> None:
+    # The kernels for the sums have contractions too.
+    while pending := [c for op in kernels.running(program) for c in op.contractions if not c.atom]:
+        known = kernels.constants(program)
+        for contraction in pending:
+            op = kernel_of(contraction)
+            _legalize(op, contraction, _atom(op, known, settings))
+    module.remove_unused(module.entry(program).body.block)
+
+
+def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
+    label = op.label.data
+    shared = kernels.multiplies_for_user(label)
+    options = [settings.schedule.options(label, variant, shared) for variant in VARIANTS]
+    asked = _asked(op, options, settings.target)
+    able = _able(op, asked, known, settings)
+    # A schedule that names no atom stays legal, whichever one the weights allow.
+    sizes = [given[key] for given in options for key in ("tile", "block") if key in given]
+    able = [atom for atom in able if all(divides(atom.shape, size) for size in sizes)] or able
+    if dtype_of(op.contractions[0].result) != I32:
+        return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
+    if not _suits_matrix_registers(op):
+        able = [atom for atom in able if not atom.registers] or able
+    return max(able, key=lambda atom: _integer_rank(op, atom, known))
+
+
+def _asked(op: MapOp, options: list[Given], target: Target) -> Atom | None:
+    """Of the variants' atoms, the operands are prepared for the largest."""
+    names = {target.atom(o["atom"]).base or o["atom"] for o in options if "atom" in o}
+    names = names or {c.atom.data for c in op.contractions if c.atom}
+    return max(map(target.atom, sorted(names)), key=lambda a: math.prod(a.shape), default=None)
+
+
+def _able(op: MapOp, asked: Atom | None, known: set[Operation], settings: Settings) -> list[Atom]:
+    left, right, result = map(dtype_of, (*op.contractions[0].inputs, op.contractions[0].result))
+    able = [
+        atom
+        for atom in ([asked] if asked else (a for a in settings.target.atoms if a.default))
+        if atom.dtypes[2] == result and (result == I32 or atom.dtypes[0] in (left, result))
+        if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
+    ]
+    if not able:
+        which = f"atom {asked.name}" if asked else f"target {settings.target.name}"
+        raise InvalidValue(f"{op.label.data}: {which} cannot multiply {left} by {right}")
+    if not any(atom.largest_rhs for atom in able):
+        return able
+    largest = max(_magnitude(c.inputs[1], known, settings) for c in op.contractions)
+    if not (safe := [atom for atom in able if largest <= (atom.largest_rhs or math.inf)]):
+        raise InvalidValue(
+            f"{op.label.data}: atom {able[0].name} could saturate; it needs int4 weights, or "
+            f"constant int8 ones within ±{able[0].largest_rhs}"
+        )
+    return safe
+
+
+def _integer_rank(op: MapOp, atom: Atom, known: set[Operation]) -> tuple[bool, bool, bool, float]:
+    """Shifting one factor needs the sums of the other, a second read of run-time weights."""
+    given = tuple(map(dtype_of, op.contractions[0].inputs))
+    reads = (read for c in op.contractions for read in reads_of(c.inputs[1]))
+    kept = int(all(read.source.owner in known for read in reads))
+    speed = math.prod(atom.shape) / atom.cycles
+    return bool(atom.largest_rhs), atom.dtypes[:2] == given, atom.dtypes[kept] == given[kept], speed
+
+
+def _suits_matrix_registers(op: MapOp) -> bool:
+    """Groups cannot be scaled in them, and a small product would be mostly padding."""
+    large = all(estimate(c.k_size) >= 32 and not c.group for c in op.contractions)
+    return large and estimate(op.extents.data[2]) >= 8
+
+
+def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
+    """An atom made for the factors' type, then the one that is fastest with its padding, and on a
+    CPU the narrowest, whose loads straddle fewer cache lines. The rows stay out of it, so that they
+    change no bit."""
+    given = dtype_of(op.contractions[0].inputs[0])
+    copied = target.device is not None and not op.is_stage  # in blocks of whole vectors
+    sizes = op.extents.data[2], op.contractions[0].k_size
+    counts = (-(-estimate(size) // step) for size, step in zip(sizes, atom.shape[1:], strict=True))
+    cycles = atom.cycles / atom.shape[0] * math.prod(counts)
+    width = 0 if target.device else math.prod(atom.shape)
+    return atom.dtypes[0] != given, not atom.hf32, copied and atom.shape[2] == 1, cycles, width
+
+
+def _magnitude(operand: SSAValue, known: set[Operation], settings: Settings) -> float:
+    """A bound on an int8 factor, from its type or from its values."""
+    op = operand.owner
+    if isinstance(op, CastOp) and dtype_of(op.inputs[0]) == I4 and dtype_of(operand) == I8:
+        return 8
+    if not isinstance(op, ReadOp) or op.source.owner not in known or dtype_of(operand) != I8:
+        return math.inf
+    values = settings.fold(cast(Operation, op.source.owner))[0]
+    return max(int(values.max(initial=0)), -int(values.min(initial=0)))
+
+
+def _shift(given: DType, wanted: DType) -> int:
+    """What must be added to bring a factor into the range of the atom's type."""
+    if given in FLOATS or given.itemsize < wanted.itemsize:
+        return 0
+    return integer_range(wanted)[0] - integer_range(given)[0]
+
+
+def _convert(builder: Builder, value: SSAValue, dtype: DType) -> SSAValue:
+    if not _shift(dtype_of(value), dtype):
+        op = value.owner
+        from_int4 = (
+            isinstance(op, CastOp) and dtype_of(op.inputs[0]) == I4 and dtype_of(value) == I8
+        )
+        return builder.cast(cast(CastOp, op).inputs[0] if from_int4 else value, dtype)
+    top_bit = builder.literal({I8: -128, U8: 128}[dtype_of(value)], value.type)
+    return named(builder.bitcast(builder.apply("xor", value, top_bit), dtype), "shifted")
+
+
+def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
+    builder, length = kernels.before(contraction), contraction.length
+    # Groups lie end to end, so each is filled up to whole atoms here, with zeros on the left.
+    padded = round_up(length, atom.shape[2]) if contraction.group else length
+    ones = None if padded == length else _leading_ones(op, length.at({}), padded.at({}), atom)
+
+    def inputs(k: Expr) -> list[SSAValue]:
+        at = {contraction.block.args[0]: k if ones is None else minimum(k, length - 1)}
+        pairs = zip(contraction.inputs, atom.dtypes, strict=False)
+        lhs, rhs = (_convert(builder, kernels.recompute(builder, f, at), t) for f, t in pairs)
+        return [
+            lhs if ones is None else builder.apply("mul", lhs, kernels.read(builder, ones, [k])),
+            rhs,
+        ]
+
+    result = kernels.make_contraction(builder, padded, inputs, atom.name)
+    cast(Operation, result.owner).location = contraction.location
+    for side, operand in enumerate(contraction.inputs):
+        if shift := _shift(dtype_of(operand), atom.dtypes[side]):
+            excess = _excess(builder, op, contraction, atom, 1 - side, shift)
+            result = builder.apply("sub", result, excess)
+    kernels.replace(contraction, [result])
+
+
+def _leading_ones(op: MapOp, count: int, size: int, atom: Atom) -> SSAValue:
+    elements = Constant.of((np.arange(size) < count).astype(atom.dtypes[0]))
+    type_ = TensorType(Memory(atom.dtypes[0], (Expr.of(size),)))
+    return named(kernels.before(op).make(ConstantOp, [], [type_], elements=elements).result, "ones")
+
+
+def _excess(
+    reader: Builder, op: MapOp, contraction: ContractOp, atom: Atom, side: int, shift: int
+) -> SSAValue:
+    """`shift` times the sum of one factor, as a read of a new kernel. Groups join its batch."""
+    builder, operand, group = kernels.before(op), contraction.inputs[side], contraction.group
+    loops, groups = kernels.loops_needed(op, operand), group.extents.data[0] if group else ONE
+    batch, *rest = kernels.subscripts(op, loops)
+    loops[0] = loops[0][0], loops[0][1] * groups
+
+    def element(at: Indices) -> SSAValue:
+        def inputs(k: Expr) -> list[SSAValue]:
+            indices = dict(zip(op.block.args, (at[0] // groups, *at[1:]), strict=True))
+            indices |= {group.block.args[0]: at[0] % groups} if group else {}
+            value = kernels.recompute(builder, operand, indices | {contraction.block.args[0]: k})
+            one = builder.literal(1, SCALARS[atom.dtypes[1 - side]])
+            return [one, value] if side else [_convert(builder, value, atom.dtypes[0]), one]
+
+        summed = kernels.make_contraction(builder, contraction.length, inputs)
+        return builder.apply("mul", summed, builder.literal(shift, SCALARS[I32]))
+
+    name = kernels.SUMS[side]
+    sums = named(kernels.make_tensor(builder, kernels.label(op, name), loops, element), name)
+    return kernels.read(
+        reader, sums, [batch * groups + Expr.of(group.loops[0] if group else 0), *rest]
+    )

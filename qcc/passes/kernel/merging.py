@@ -1,0 +1,148 @@
+"""Joins two kernels that have the same loops into one with the results of both."""
+
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.dialects import kernel
+from qcc.dialects.base import ancestor_in
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp, kernel_of
+from qcc.dialects.types import TensorType, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.agreement import MAX_CONTRACTIONS, kind_of, sides_of
+from qcc.passes.analysis.kernels import Indices
+from qcc.symbolic.expr import ZERO, Expr, Var, product
+from qcc.symbolic.indexing import flatten
+
+
+def _writers(tensor: SSAValue) -> Iterator[Operation]:
+    return (kernel_of(u.operation) for u in tensor.uses if isinstance(u.operation, kernel.StoreOp))
+
+
+def is_movable(op: MapOp) -> bool:
+    """Whether it can run later than it stands: it neither stores, nor reads what a task stores."""
+    return not op.stores and not (op.is_stage and any(any(_writers(r.source)) for r in op.reads))
+
+
+def merge(first: MapOp, second: MapOp) -> MapOp | None:
+    """At the place of one of them, if the other can move there."""
+    block = cast(Block, first.parent)
+    if not (is_movable(first) and is_movable(second)):
+        return None
+    order: dict[object, int] = {op: position for position, op in enumerate(block.ops)}
+    first, second = sorted((first, second), key=order.__getitem__)
+    needed_at = min(order[ancestor_in(block, user) or first] for user in kernels.users(first))
+    sources = [op for read in second.reads for op in (read.source.owner, *_writers(read.source))]
+    if needed_at > order[second]:
+        return _merge(first, second, second)
+    ready = all(order.get(op, -1) < order[first] for op in sources)
+    return _merge(first, second, first) if ready else None
+
+
+def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
+    """What the second reads of the first's results, the first must write at the same point."""
+    builder = kernels.before(place)
+
+    def body(at: Indices) -> None:
+        written: dict[SSAValue, SSAValue] = {}
+        for op, skipped in ((first, 0), (second, len(first.outputs))):
+            cloner = Cloner(builder, dict(zip(op.block.args, at, strict=True)))
+            passed = {read: written[read.source] for read in op.reads if read.source in written}
+            cloner.values = {read.result: value for read, value in passed.items()}
+            cloner.run(inner for inner in op.block.ops if inner.results and inner not in passed)
+            for write in op.writes:
+                fields = cloner.fields(write)
+                cloner.copy(write, fields | {"output": fields["output"] + skipped})
+                written[write.tensor] = cloner.value(write.value)
+
+    types = (*first.result_types, *second.result_types)
+    merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)
+    merged.attributes.update({**first.attributes, **second.attributes})
+    kernels.replace(second, merged.outputs[-len(second.outputs) :])
+    kernels.replace(first, merged.outputs[: len(first.outputs)])
+    return merged
+
+
+def follows_products(op: MapOp, count: Expr, reads: Iterable[ReadOp]) -> bool:
+    """Whether the kernel just before it could also compute so many elements from these reads: it
+    has products with as many results, and makes nothing that is read."""
+    host = op.prev_op
+    if not (isinstance(host, MapOp) and host.contractions and is_movable(host)):
+        return False
+    return product(host.extents.data) == count and all(r.source.owner is not host for r in reads)
+
+
+def merge_into_epilogue(op: MapOp) -> MapOp:
+    """Alone, a flat sweep waits for its loads. If it can, it joins the products just before it, and
+    they hide the wait."""
+    host, count = cast(MapOp, op.prev_op), op.extents.data[-1]
+    if product(op.extents.data) != count or not follows_products(op, count, op.reads):
+        return op
+    extents = host.extents.data
+    op = kernels.rebuild(op, kernels.loops_of(host), lambda at: [ZERO, ZERO, flatten(at, extents)])
+    return _merge(host, op, op)
+
+
+def merge_into_producer(op: MapOp, constant: set[Operation]) -> MapOp | None:
+    """Of the kernels that it reads, the one that runs last, if it reads each element of that once.
+    A buffer's stores may come later, so it must read none."""
+    sources = {read.source.owner for read in op.reads} - constant
+    host = op.prev_op
+    while host is not None and host not in sources:
+        host = host.prev_op
+    tensors = all(isinstance(read.source.type, TensorType) for read in op.reads)
+    if not (isinstance(host, MapOp) and is_movable(host) and tensors):
+        return None
+    reads = [read for read in op.reads if read.source.owner is host]
+    writes = [write for write in host.writes if any(r.source is write.tensor for r in reads)]
+    place = writes[0].exprs("at")
+    alike = all(write.exprs("at") == place and not write.reduce for write in writes)
+    if not (alike and len(place) == len(op.loops) and all(map(_reads_own_element, reads))):
+        return None
+
+    def old_indices(at: Indices) -> Indices:
+        return [index.substitute(dict(zip(host.loops, at, strict=True))) for index in place]
+
+    return _merge(host, kernels.rebuild(op, kernels.loops_of(host), old_indices), host)
+
+
+def _reads_own_element(read: ReadOp) -> bool:
+    op = kernel_of(read)
+    loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in op.loops)
+    whole = memory_of(read.source).shape == op.extents.data and read.exprs("at") == loops
+    return whole and read.is_plain and read.parent is op.block
+
+
+def merge_siblings(ops: Iterable[MapOp], constant: set[Operation]) -> None:
+    """Kernels that sweep the same data then read it while it is in cache: reductions of one tensor,
+    and products of one left factor with several constants."""
+    latest: dict[object, MapOp] = {}
+    for op in ops:
+        if not op.is_stage and (key := _sweep(op, constant)) is not None:
+            other = latest.get(key)
+            fits = other and len(other.contractions + op.contractions) <= MAX_CONTRACTIONS
+            latest[key] = (other and fits and merge(other, op)) or op
+
+
+def _sweep(op: MapOp, constant: set[Operation]) -> object:
+    """Equal for siblings."""
+    folds = [inner for inner in op.block.ops if isinstance(inner, kernel.FoldOp)]
+    if len(folds) != 1 or not op.outputs or (op.contractions and isinstance(folds[0], ReduceOp)):
+        return None
+    fold = folds[0]
+    names = {var: Expr.of(Var("loop", n)) for n, var in enumerate((*op.loops, *fold.loops))}
+
+    def accesses(reads: list[ReadOp]) -> object:
+        return tuple(
+            (r.source, *(index.substitute(names) for index in r.exprs("at"))) for r in reads
+        )
+
+    key = op.extents, fold.extents, accesses(kernel.reads_of(fold.yielded[0]))
+    if not isinstance(fold, ContractOp):
+        return key, fold.result.type
+    if not all(read.source.owner in constant for read in kernel.reads_of(fold.inputs[1])):
+        return None
+    sides = tuple(tuple(arg in side for arg in op.block.args) for side in sides_of(fold))
+    return key, sides, kind_of(fold), *(operand.type for operand in fold.inputs)

@@ -1,0 +1,162 @@
+"""Chooses how hoisted factors lie in memory, from the atom and the schedule.
+
+On a CPU, a constant right factor goes in panels one tile wide, each in the order in which the
+atom's fragments are loaded, so the inner loop reads one stream. Other factors keep their rows. All
+are padded with zeros, so no step of depth needs a mask.
+"""
+
+import math
+from dataclasses import replace
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
+
+from qcc.dialects.base import expect
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
+from qcc.dialects.types import TensorType, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import I4
+from qcc.symbolic.expr import Expr, round_up
+from qcc.symbolic.layout import Digit, Digits, Storage, Swizzle, merged, transposed
+from qcc.symbolic.memory import Memory
+from qcc.symbolic.schedule import Options
+from qcc.targets import Atom, Target
+
+_COPY_K = 16
+ALIASING_BYTES = 1024
+"""Rows whose distance is a multiple of this compete for the same few cache sets."""
+
+
+def pack(program: ModuleOp, settings: Settings) -> None:
+    constant = kernels.constants(program)
+    for op in kernels.running(program):
+        expect(op.schedule, f"{op.label.data} needs a schedule")
+        variants = [options for _, options in op.fields()["schedule"]]
+        for contraction in op.contractions:
+            *_, atom = atoms = [
+                settings.target.atom(v.atom or contraction.fields()["atom"]) for v in variants
+            ]
+            pairs = zip(atoms, variants, strict=True)
+            step = math.lcm(*(copy_k(a, v, settings.target) for a, v in pairs))
+            for side in (0, 1):
+                if (tensor := _hoisted(op, contraction, side, settings.target)) is None:
+                    continue
+                memory, weights = memory_of(tensor), side and tensor.owner in constant
+                if weights and not settings.target.device:
+                    storage = _panels(memory, atom, variants, step)
+                elif weights and atom.reads_in_place:
+                    storage = _slots(memory, variants[-1].tile, step)
+                else:
+                    storage = _rows(memory, step, settings.target)
+                if weights and memory.dtype == I4:
+                    storage = replace(storage, nibble=nibble(atom, settings.target))
+                _store(tensor, storage)
+            for read in contraction.group.block.ops if contraction.group else ():
+                if (
+                    isinstance(read, ReadOp)
+                    and read.source.owner in constant
+                    and _is_per_group(op, read)
+                ):
+                    _store(read.source, _group_panels(memory_of(read.source), variants))
+
+
+def nibble(atom: Atom, target: Target) -> Digit:
+    """Which int4 weights share a byte: two that one thread holds in different registers, so that
+    a shift takes a whole register's worth out at once."""
+    return Digit(1, 2, atom.shape[2] // 2) if target.device else Digit(0, 2, atom.shape[1])
+
+
+def fragment_order(atom: Atom, columns: int) -> Digits:
+    """One step of depth of a panel of the right factor, which is indexed [column, depth]."""
+    fragment = tuple(digit for digit in atom.layouts[1].digits if digit.axis is not None)
+    return merged(transposed((*fragment, Digit(1, columns // atom.shape[1], atom.shape[1]))))
+
+
+def row_order(atom: Atom, operand: int) -> Digits:
+    """One fragment of the left factor or of the sums, if that spans several rows."""
+    digits = tuple(d for d in atom.layouts[operand].digits if d.axis is not None)
+    return digits if atom.shape[0] > 1 else ()
+
+
+def copy_k(atom: Atom, options: Options, target: Target) -> int:
+    """How much depth one step of a staging copy moves."""
+    if target.device:
+        return options.block[2]
+    step = atom.shape[2]
+    return step * math.gcd(options.block[2] // step, max(1, _COPY_K // step))
+
+
+def _hoisted(op: MapOp, contraction: ContractOp, side: int, target: Target) -> SSAValue | None:
+    """The tensor of a factor, if it has the form that `hoist-operands` gives it."""
+    read = kernels.main_read(contraction, side)
+    producer = read.source.owner if read else None
+    if not read or not isinstance(producer, MapOp) or producer.contractions:
+        return None
+    shape = memory_of(read.source).shape
+    if len(producer.outputs) != 1 or len(shape) != 3 or not producer.is_direct(producer.writes[0]):
+        return None
+    if producer.stores or (producer.is_stage and (side or target.device)):
+        return None
+    users = kernels.users(producer)
+    in_operands = all(isinstance(u, ReadOp) and _reads_operand(u, op, side, shape) for u in users)
+    return read.source if in_operands else None
+
+
+def _reads_operand(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) -> bool:
+    contraction = read.parent_op()
+    if not isinstance(contraction, ContractOp) or kernel_of(contraction) is not op:
+        return False
+    loops = Expr.of(op.loops[0]), Expr.of(op.loops[1 + side]), contraction.position
+    extents = op.extents.data[0], op.extents.data[1 + side], contraction.k_size
+    at = read.exprs("at")
+    whole = len(at) == 3 and all(
+        (size == 1 and index == 0) or (index == loop and size == extent)
+        for index, loop, size, extent in zip(at, loops, shape, extents, strict=True)
+    )
+    only = read not in reads_of(contraction.inputs[1 - side])
+    return whole and only and kernels.main_read(contraction, side) is read and at[2] != 0
+
+
+def _rows(memory: Memory, step: int, target: Target) -> Storage:
+    batch, rows, k_size = memory.shape
+    line = target.caches.line // memory.dtype.itemsize
+    pitch = round_up(k_size, math.lcm(line, step))
+    aliases = pitch.divisor * memory.dtype.itemsize % ALIASING_BYTES == 0 and rows != 1
+    return Storage((batch, rows, pitch + line if aliases and not target.device else pitch))
+
+
+def _panels(memory: Memory, atom: Atom, variants: list[Options], step: int) -> Storage:
+    batch, columns, k_size = memory.shape
+    width = math.lcm(*(options.tile[1] for options in variants))
+    padded = batch, round_up(columns, width), round_up(k_size, step)
+    return Storage(padded, fragment_order(atom, variants[-1].tile[1] // (1 + (memory.dtype == I4))))
+
+
+def _slots(memory: Memory, tile: tuple[int, ...], step: int) -> Storage:
+    """Each block is just as shared memory will hold it, so that one bulk copy can fetch it."""
+    batch, columns, k_size = memory.shape
+    padded = batch, round_up(columns, tile[1]), round_up(k_size, step)
+    return Storage(padded, (Digit(1, tile[2]), Digit(0, tile[1])), Swizzle.of_lines(memory.dtype))
+
+
+def _is_per_group(op: MapOp, read: ReadOp) -> bool:
+    """Whether the read is the only one of a tensor indexed [batch, column, group]."""
+    at, producer = read.exprs("at"), read.source.owner
+    own = len(at) == 3 and at[1] == Expr.of(op.loops[2]) and isinstance(producer, MapOp)
+    return (
+        own and read.source.has_one_use() and memory_of(read.source).shape[1] == op.loops[2].extent
+    )
+
+
+def _group_panels(memory: Memory, variants: list[Options]) -> Storage:
+    batch, columns, groups = memory.shape
+    width = math.lcm(*(options.tile[1] for options in variants))
+    return Storage((batch, round_up(columns, width), groups), (Digit(0, variants[-1].tile[1]),))
+
+
+def _store(tensor: SSAValue, storage: Storage) -> None:
+    memory = memory_of(tensor)
+    if storage != Storage(memory.shape):
+        Rewriter.replace_value_with_new_type(tensor, TensorType(replace(memory, storage=storage)))

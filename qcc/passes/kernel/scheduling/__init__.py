@@ -1,0 +1,98 @@
+"""Records a schedule on each kernel: the user's options, completed by the cost model.
+
+Only then are the tasks known, so this is also where their partial extremes get room, and a kernel.
+"""
+
+import math
+from dataclasses import replace
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from qcc.dialects import module, tile
+from qcc.dialects.base import expect
+from qcc.dialects.fields import Number, Variants
+from qcc.dialects.kernel import MapOp
+from qcc.passes.analysis import kernels, legality
+from qcc.passes.analysis.problem import Given, Problem
+from qcc.passes.kernel import extremes
+from qcc.passes.kernel.scheduling import cpu_model, gpu_model
+from qcc.passes.settings import Settings
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.expr import Expr, ceildiv, product
+from qcc.symbolic.schedule import EVERY_KERNEL, VARIANTS, Options
+
+
+def schedule(program: ModuleOp, settings: Settings) -> None:
+    ops, constant = kernels.running(program), kernels.constants(program)
+    for task in (op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)):
+        if settings.target.device:
+            stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
+            task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
+    _record(ops, constant, settings)
+    added = [extremes.split(op, *_partial_shape(op, settings)) for op in ops if op.extremes]
+    _record(added, constant, settings)
+    names = [op.label.data for op in ops + added]
+    for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
+        raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
+
+
+def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> None:
+    for op in ops:
+        problem = Problem.of(op, settings.target, constant)
+        op.properties["schedule"] = Variants(_variants(problem, settings))
+
+
+def _partial_shape(op: MapOp, settings: Settings) -> tuple[Expr, int]:
+    """A row for each task, with a place for each element of a piece."""
+    cause = "is for a CPU, since it has a write that reduces; start from the graph instead"
+    expect(not settings.target.device, f"{op.label.data} {cause}")
+    variants: list[Options] = [options for _, options in op.fields()["schedule"]]
+    width = max(math.prod(legality.largest_subtile(options)) for options in variants)
+    if task := tile.enclosing_kernel(op):
+        return product(task.extents.data), width
+    batch, *sizes = op.extents.data
+    least = (min(options.block[axis] for options in variants) for axis in (0, 1))
+    return batch * product(map(ceildiv, sizes, least)), width
+
+
+def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options], ...]:
+    contracts, rows = problem.atom is not None, problem.rows.constant
+    shared = contracts and kernels.multiplies_for_user(problem.name)
+    given = {v: settings.schedule.options(problem.name, v, shared) for v in VARIANTS}
+    asked = [variant for variant in VARIANTS if given[variant]]
+    if not contracts and set(asked) - {"wide"}:
+        raise InvalidValue(f"schedule of {problem.name}: with no contraction, it is only `wide`")
+    usual = {"small", "medium"} if settings.target.device and rows is None else {"small"}
+    wanted = {"wide", *asked, *(usual if contracts and problem.columns != 1 else ())}
+    chosen = {v: _options(problem, v, given[v]) for v in VARIANTS if v in wanted}
+    if chosen.keys() == {"small", "wide"} and not asked and _are_alike(*chosen.values()):
+        del chosen["small"]
+    if rows is None:
+        return (("wide", chosen["wide"]),) if problem.threads else tuple(chosen.items())
+    # One variant will do. If the user spoke of only one, and set no limit, it is that one.
+    fitting = next(v for v, o in chosen.items() if o.max_rows is None or rows <= o.max_rows)
+    variant = asked[0] if len(asked) == 1 and "max_rows" not in given[asked[0]] else fitting
+    return ((variant, chosen[variant]),)
+
+
+def _are_alike(small: Options, wide: Options) -> bool:
+    """Whether a variant for few rows would only double the code."""
+    block = wide.block[0], *small.block[1:]
+    same = {"lookahead": wide.lookahead, "overlap": wide.overlap}
+    return replace(small, block=block, max_rows=None, **same) == wide
+
+
+def _options(problem: Problem, variant: str, given: Given) -> Options:
+    try:
+        legality.check_ranks(problem, *(given[key] for key in ("block", "tile") if key in given))
+        if device := problem.target.device:
+            gpu_model.complete(
+                problem.using(given.get("atom")), device, variant, given := dict(given)
+            )
+        else:
+            cpu_model.complete(problem, variant, given := dict(given))
+        legality.check(problem, variant, options := Options(**given))
+    except InvalidValue as error:
+        raise InvalidValue(f"schedule of {problem.name}, {variant}: {error}") from None
+    return options

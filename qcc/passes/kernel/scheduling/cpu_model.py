@@ -1,0 +1,308 @@
+"""Chooses the options that a schedule leaves out, from a CPU's registers and cache sizes.
+
+Each choice may depend on earlier ones, whether those came from the user or from here.
+"""
+
+import math
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+from qcc.passes.analysis.agreement import TINY
+from qcc.passes.analysis.problem import Given, Problem, estimate, power_of_two
+from qcc.symbolic.expr import Expr, total
+from qcc.targets import Atom
+
+_CYCLES_PER_WORKER = 12_000
+"""Handing work to another thread costs about a microsecond, so it must get several."""
+
+_VECTORS_IN_FLIGHT = 4
+"""Independent vectors in one step of pointwise code, to cover the latency of its long chains."""
+
+_MAX_TILE_ROWS = 8
+_GROUPED_ROWS = 6
+_UNROLL = 2
+_LATENCY = 6
+"""Independent sums that keep two multipliers busy, where the next tile overlaps a little."""
+_OVERLAPPED_STEPS = range(96, 512)
+_STEPS_PER_INSTRUCTION = 2.25
+"""Those of one vector of an epilogue wait for each other."""
+_PREFETCH_BYTES = 2048
+_TASK_ELEMENTS = 16384
+_TASK_WORK = 2**18
+_TASK_COLUMNS = 64
+_STAGED_COLUMNS = 512
+
+
+def complete(problem: Problem, variant: str, options: Given) -> None:
+    if problem.atom is None:
+        _pointwise(problem, options)
+    elif turned := _turned(problem, problem.atom, variant, options):
+        _dot_products(problem.using(turned.name), turned, variant, options)
+    elif _is_tiny(problem, problem.atom):
+        _tiny_contraction(problem, problem.atom, options)
+    else:
+        _variant(problem, problem.atom, variant, options)
+
+
+def _turned(problem: Problem, atom: Atom, variant: str, options: Given) -> Atom | None:
+    """Rearranging run-time weights takes longer than a few rows do, or than one column."""
+    turned = [a for a in problem.target.atoms if a.base and a.can_replace(atom)]
+    if options.keys() & {"atom", "tile", "block", "stage", "epilogue"}:
+        return next((a for a in turned if a.name == options.get("atom")), None)
+    plain = not (problem.packed or problem.group or problem.converted or problem.threads)
+    few = problem.columns == 1 or (variant == "small" and not problem.row_major)
+    if not (turned and plain and few):
+        return None
+    step, masks = turned[0].shape[2], problem.target.smallest_masked == 1
+    suits = all(
+        estimate(d) >= 2 * step and (masks or d.divisor % step == 0) for d in problem.k_sizes
+    )
+    return turned[0] if suits else None
+
+
+def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
+    """A few rows of each factor are read from end to end."""
+    k_size, across = max(map(estimate, problem.k_sizes)), min(4, estimate(problem.columns))
+    down = min(4, (problem.target.registers - 2 - atom.scratch_registers) // across - 1)
+    best = dividing((down, across, atom.shape[2]), atom.shape, options.get("block"))
+    tile = options.setdefault("tile", best)
+    options.setdefault("atom", atom.name)
+    spills = options.setdefault("epilogue", (1, tile[1])) is not None
+    options.setdefault("edges", "shrink" if spills and across > 1 else "mask")
+    if variant != "wide":  # each sum is folded, which deep ones repay over more rows
+        options.setdefault("max_rows", down * max(2, min(k_size // 512, 6)))
+    rows = multiple(24 * spills, tile[0])
+    columns = multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns))
+    options.setdefault("block", (rows, columns, multiple(2**24, tile[2], max(k_size, 8192))))
+
+
+def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
+    """With few rows, an atom of one row wastes less. It must keep to the other's packed panels."""
+    others = [
+        a for a in problem.target.atoms if a.default and a.shape[0] == 1 and a.can_replace(atom)
+    ]
+    if (
+        atom.shape[0] > 1
+        and others
+        and variant == "small"
+        and not options.keys() & {"atom", "tile", "block"}
+    ):
+        columns = _register_tile(problem, atom)[1]
+        rows = min(_MAX_TILE_ROWS // 2, atom.shape[0] - 1)
+        options |= {"atom": others[0].name, "tile": (rows, columns, atom.shape[2])}
+        options.setdefault("max_rows", rows)
+    problem = problem.using(options.get("atom"))
+    _contraction(problem, problem.atom or atom, variant, options)
+
+
+def workers(stages: Iterable[tuple[Problem, Expr]]) -> Expr:
+    """How many threads some kernels are worth, given how often each runs."""
+    return total(work(problem) * count for problem, count in stages) // (64 * _CYCLES_PER_WORKER)
+
+
+def work(problem: Problem) -> Expr:
+    """In 64ths of a cycle."""
+    lanes = problem.lanes
+    cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
+    rows = problem.rows
+    if atom := problem.atom:
+        cycles += total(problem.k_sizes) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
+        rows += 2  # fetching the right factor costs as much as a few rows do
+    return problem.batch * rows * problem.columns * cycles
+
+
+def multiple(wanted: float, step: int, limit: int | None = None) -> int:
+    """A positive multiple of `step`: not above `wanted`, nor more than is needed for `limit`."""
+    count = int(wanted // step)
+    return step * max(1, count if limit is None else min(count, -(-limit // step)))
+
+
+def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tuple[int, ...]:
+    """The largest tile, of whole steps and within `sizes`, that divides a block the user chose."""
+    if block is None:
+        return sizes
+    return tuple(
+        max((s for s in range(step, size + 1, step) if whole % s == 0), default=step)
+        for size, step, whole in zip(sizes, steps, block, strict=True)
+    )
+
+
+def _pointwise(problem: Problem, options: Given) -> None:
+    lanes = problem.lanes
+    columns = estimate(problem.columns, unknown=2**30)
+    step = lanes * _VECTORS_IN_FLIGHT
+    if problem.only_extremes and problem.work <= _VECTORS_IN_FLIGHT and columns >= 64 * step:
+        step *= 4  # each step waits for the partial results that the last one stored
+    best = 1, 1 if problem.sweeps else min(step, power_of_two(columns))
+    if problem.transposes and not problem.sweeps:  # a square that is transposed in registers
+        best = min(16 // problem.widest, power_of_two(estimate(problem.rows))), min(lanes, best[1])
+    elif problem.threads and not problem.sweeps and best[1] < step:  # short rows, several at once
+        best = min(step // max(best[1], lanes), power_of_two(estimate(problem.rows))), best[1]
+    elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
+    tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
+    width = multiple(elements, tile[1], columns + step)
+    height = multiple(elements // min(width, estimate(problem.columns)), tile[0])
+    if problem.transposes:  # a square uses whole cache lines in both directions
+        height, width = (multiple(problem.target.caches.line, size) for size in tile)
+    options.setdefault("block", (height, width))
+
+
+def _is_tiny(problem: Problem, atom: Atom) -> bool:
+    """Whether it is a stage whose whole depth can be unrolled, on factors read where they are."""
+    shallow = all(estimate(k_size) <= TINY for k_size in problem.k_sizes)
+    in_place = atom.shape[2] == 1 and (problem.packed or problem.row_major) and not problem.nibbles
+    static = None not in (problem.rows.constant, problem.columns.constant)
+    return problem.threads is not None and shallow and in_place and static
+
+
+def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
+    """The sums stay in registers. The tile is the one with the least work, ragged ends included."""
+    rows, vectors = estimate(problem.rows), -(-estimate(problem.columns) // atom.shape[1])
+    k_size, (loads, others) = max(map(estimate, problem.k_sizes)), problem.prologue
+
+    def step(down: int, across: int) -> float:
+        """Cycles, of whichever is slowest: the loads, the arithmetic, or one sum's latency."""
+        # The caller's arrays are seldom aligned, and a vector across two lines is two loads.
+        fetching = down + across * loads * (1 if problem.local[1] else 2)
+        computing = across * (down + others)
+        return max(fetching, computing, _LATENCY) / 2 + (fetching + computing) / 16
+
+    def cost(tile: tuple[int, int]) -> float:
+        heights, widths = (_pieces(*pair) for pair in zip((rows, vectors), tile, strict=True))
+        versions = len(set(heights)) * len(set(widths))  # each is code of its own
+        return sum(step(h, w) for h in heights for w in widths) * (1 + versions / 50)
+
+    free = problem.target.registers - 1 - atom.scratch_registers
+
+    def fits(down: int, across: int) -> bool:
+        """All the sums, and the temporaries of a step or of the epilogue."""
+        temporaries = max(across + 2 * others, min(problem.work, free) // 4)
+        return down * across * len(problem.k_sizes) + temporaries <= free or down == across == 1
+
+    tiles = product(range(1, min(rows, TINY) + 1), range(1, min(vectors, 4) + 1))
+    down, across = min((t for t in tiles if fits(*t)), key=cost)
+    best = dividing((down, across * atom.shape[1], k_size), atom.shape, options.get("block"))
+    tile = options.setdefault("tile", best)
+    options.setdefault("atom", atom.name)
+    options.setdefault("block", (*tile[:2], multiple(2**24, tile[2], k_size)))
+    options.setdefault("lookahead", 1)
+
+
+def _pieces(size: int, step: int) -> list[int]:
+    return [min(step, size - start) for start in range(0, size, step)]
+
+
+def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
+    small = variant == "small"
+    options.setdefault("atom", atom.name)
+    steps = atom.shape[0], atom.shape[1] * (1 + problem.nibbles), atom.shape[2]
+    tile = dividing(_register_tile(problem, atom), steps, options.get("block"))
+    tile = options.setdefault("tile", tile)
+    # Staging pays once enough rows share the converted block.
+    in_place = problem.packed or (small and problem.row_major and atom.shape[2] == 1)
+    converts = not in_place or (problem.widened and not small)
+    # A fragment of several rows is loaded in one piece, from a copy in its own order.
+    gathers = atom.shape[0] > 1
+    options.setdefault(
+        "stage",
+        ("lhs",) * gathers + ("rhs",) * bool(converts or (problem.widened and atom.registers)),
+    )
+    lanes = problem.lanes
+    most = lanes * _VECTORS_IN_FLIGHT
+    width = tile[1] if tile[1] <= most else math.gcd(tile[1], most)
+    height = 1 if small else math.gcd(tile[0], most // width)
+    spills = options.setdefault("epilogue", (height, width)) is not None
+    options.setdefault("edges", "shrink" if spills else "mask")
+    if spills and not small and _hides_epilogue(problem, atom):
+        options.setdefault("overlap", math.gcd(tile[1], lanes))
+    block = _cache_block(problem, atom, tile, small)
+    if variant == "medium":
+        options.setdefault("max_rows", block[0])
+    if small:
+        # Each tile of rows would convert the weights again, or fetch them from far apart.
+        lone = problem.row_major or (in_place and problem.prologue[1] > 1)
+        rows = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
+        block = multiple(block[0], tile[0], rows), *block[1:]
+        if problem.packed and not (options["stage"] or problem.target.caches.follows_streams):
+            options.setdefault(
+                "prefetch", max(1, int(_PREFETCH_BYTES / problem.weight_bytes / tile[1]))
+            )
+    # A step's share of the next block is largest when the block has the fewest tiles of rows.
+    lines = tile[1] * tile[2] * problem.weight_bytes / problem.target.caches.line
+    options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))
+    options.setdefault("block", block if spills else (tile[0], *block[1:]))
+
+
+def _hides_epilogue(problem: Problem, atom: Atom) -> bool:
+    """Whether a piece of it finds free units and registers between the steps, and is over before
+    the next. After a deep product, it is too small a part to matter."""
+    roomy = problem.target.registers >= 32 and atom.shape[0] == 1 and not atom.scratch_registers
+    steps = estimate(problem.k_sizes[-1]) // atom.shape[2]
+    plain = problem.packed and not (problem.group or problem.widened or problem.threads)
+    long = steps in _OVERLAPPED_STEPS and steps >= _STEPS_PER_INSTRUCTION * problem.work
+    return problem.target.spare_units and roomy and plain and atom.shape[2] > 1 and long
+
+
+def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
+    """The tile that fills the registers with the fewest loads for each atom."""
+    m, n, k = atom.shape
+    registers = atom.registers or problem.target.registers
+    free = registers - 1 - atom.scratch_registers  # one holds the left factor
+    fewest = 1 + problem.nibbles
+    needed = max(fewest, power_of_two(-(-estimate(problem.columns) // n)))
+    candidates = [
+        (min(free // across - 1, _MAX_TILE_ROWS), across)
+        for across in (1, 2, 4, 8)
+        if fewest <= across <= needed and free // across > 1
+    ]
+    if problem.group and not atom.scratch_registers and free >= 4 * _GROUPED_ROWS:
+        # The running totals need registers too.
+        return _GROUPED_ROWS * m, 2 * n, math.gcd(problem.group, 8 * k)
+    down, across = max(candidates, key=lambda c: c[0] * c[1] / (c[0] + c[1]), default=(1, fewest))
+    if problem.packed and m == 1 and problem.columns.constant:
+        down, across = _least_padded(
+            (down, across), free, -(-problem.columns.constant // n), fewest
+        )
+    # Unrolled, LLVM overlaps the steps, and has no register left for a second product.
+    return down * m, across * n, k * (1 if atom.scratch_registers or m > 1 else _UNROLL)
+
+
+def _least_padded(usual: tuple[int, int], free: int, vectors: int, step: int) -> tuple[int, int]:
+    """A narrower tile loads more for each atom, but may waste less in the last panel."""
+
+    def cost(tile: tuple[int, int]) -> float:
+        padded = -(-vectors // tile[1]) * tile[1]
+        return padded * (1 + (1 / tile[0] + 1 / tile[1]) / 4) * (1 if tile == usual else 1.02)
+
+    widths = range(step, usual[1], step)
+    return min([usual, *((min(free // a - 1, _MAX_TILE_ROWS), a) for a in widths)], key=cost)
+
+
+def _cache_block(
+    problem: Problem, atom: Atom, tile: tuple[int, ...], small: bool
+) -> tuple[int, int, int]:
+    """A block's rows of the left factor stay in L2 while panels of the right one pass by."""
+    caches, k_size = problem.target.caches, max(map(estimate, problem.k_sizes))
+    step, columns = math.lcm(tile[2], problem.group or 16), estimate(problem.columns)
+    rows = min(caches.l2 // 2 // (k_size * atom.dtypes[0].itemsize), 1024)
+    rows = multiple(max(rows, 16 * tile[0]), tile[0], estimate(problem.rows))
+    if problem.row_major:
+        # A deep panel would take one cache line from each of thousands of rows. Take long stretches
+        # of fewer rows, which the hardware prefetches: the more so if reading is all the cost.
+        item, step = atom.dtypes[1].itemsize, math.lcm(tile[2], problem.group or 8)
+        height = multiple(8 if small else 1024 // item, step, k_size)
+        width = 4096 if small else caches.l2 // 4096
+        rows = multiple(384, tile[0], estimate(problem.rows))
+        return rows, multiple(min(width, columns / (1 if problem.threads else 2)), tile[1]), height
+    panel = caches.l2 // 4 // (tile[1] * atom.dtypes[1].itemsize)
+    if problem.widened and atom.shape[2] == 1 and not small:
+        # Each block of rows converts the weights again, into a panel that should stay in L1.
+        rows = multiple(max(rows, 32 * tile[0]), tile[0], estimate(problem.rows))
+        panel = caches.l1 // (tile[1] * atom.dtypes[1].itemsize)
+    pieces = -(-k_size // max(panel, step))
+    # With depth in pieces, only a block of one panel reads packed weights in their order.
+    width = tile[1] if pieces > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
+    if atom.shape[0] > 1:  # its staged rows must serve many columns
+        width = multiple(min(_STAGED_COLUMNS, columns / 2), tile[1])
+    return rows, width, multiple(2**24, step, -(-k_size // pieces))

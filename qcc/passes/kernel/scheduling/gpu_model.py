@@ -1,0 +1,195 @@
+"""Chooses the options that a schedule leaves out, for a GPU. A block computes one tile."""
+
+import math
+from collections.abc import Sequence
+
+from qcc.passes.analysis import legality
+from qcc.passes.analysis.problem import Given, Problem, estimate, power_of_two
+from qcc.targets import Atom, Target
+from qcc.targets.target import Device
+
+_LARGE_ROWS = 4096
+_WARPS = 4
+_SHARED_ELEMENTS = 1024
+
+_LOAD_COST = 64
+"""Staging one row or column of a tile takes about as long as computing this many elements."""
+
+_TILES = (
+    ((8, 32), (2, 4)),
+    ((8, 16), (2, 2)),
+    ((4, 16), (2, 2)),
+    ((4, 8), (2, 2)),
+    ((2, 4), (2, 2)),
+)
+"""In atoms, with the warps that share each. A warp gets at most 4x8, or 128 registers of sums."""
+
+
+def complete(problem: Problem, device: Device, variant: str, options: Given) -> None:
+    if problem.atom is None:
+        _pointwise(problem, options)
+    elif problem.threads:
+        _stage(problem, problem.atom, problem.threads // device.lanes, options)
+    elif problem.atom.reads_in_place:
+        _warpgroups(problem, device, problem.atom, variant, options)
+    else:
+        _contraction(problem, device, problem.atom, variant, options)
+
+
+def _warpgroups(problem: Problem, device: Device, atom: Atom, variant: str, options: Given) -> None:
+    """Two take turns at the tensor cores, each while the other loads its left operand. With few
+    rows, single warps spread over more processors, if they give the same bits."""
+    finer = [a for a in problem.target.atoms if a.default and a.can_replace(atom)]
+    if finer and variant != "wide" and not options:
+        return _contraction(problem, device, finer[0], variant, options)
+    (m, n, k), count = atom.shape, 8 if variant == "wide" else 4
+    if variant != "wide":
+        options.setdefault("max_rows", 4 * m * (1 if variant == "small" else 4))
+    options.setdefault("atom", atom.name)
+    tile = options.setdefault("tile", options.get("block", (count * m, n, k)))
+    options.setdefault("block", tile)
+    options.setdefault("warps", (max(4, math.gcd(tile[0] // m, 8)), 1))
+    options.setdefault("stage", ("lhs", "rhs"))
+    slot = len(problem.k_sizes) * sum(tile[:2]) * k * atom.dtypes[0].itemsize
+    options.setdefault("stages", max(1, min(4, (device.shared_bytes - 2048) // slot)))
+    options.setdefault("group", 8)
+
+
+def task_threads(stages: Sequence[Problem], target: Target) -> int:
+    """One warp, unless there is enough to share among several."""
+    products = [stage for stage in stages if stage.atom]
+    if products:
+        largest = min(estimate(stage.rows * stage.columns) for stage in products)
+    else:
+        largest = max((estimate(s.batch * s.rows * s.columns) for s in stages), default=0)
+    return target.lanes * (_WARPS if largest >= _SHARED_ELEMENTS else 1)
+
+
+def _stage(problem: Problem, atom: Atom, count: int, options: Given) -> None:
+    """A task's threads take one modest tile at a time, which leaves its buffers their room."""
+    (m, n, k), sizes = atom.shape, (estimate(problem.rows), estimate(problem.columns))
+    options.setdefault("atom", atom.name)
+    needed = [-(-size // step) for size, step in zip(sizes, (m, n), strict=True)]
+    splits = [(down, count // down) for down in range(1, count + 1) if count % down == 0]
+    warps = options.setdefault(
+        "warps",
+        min(
+            splits, key=lambda w: (-(-needed[0] // w[0]) * -(-needed[1] // w[1]), abs(w[0] - w[1]))
+        ),
+    )
+    shares = [-(-atoms // ways) for atoms, ways in zip(needed, warps, strict=True)]
+    down, across = (
+        -(-share // -(-share // most)) for share, most in zip(shares, (2, 4), strict=True)
+    )
+    steps = -(-max(map(estimate, problem.k_sizes)) // k)
+    k_size = k * (steps if steps * k <= 16 else max(2, 16 // k))
+    tile = options.setdefault(
+        "tile", options.get("block", (down * warps[0] * m, across * warps[1] * n, k_size))
+    )
+    block = options.setdefault("block", tile)
+    # A lone warp would read back just what it staged.
+    options.setdefault("stage", _shareable(problem, block, count) if count > 1 else ())
+
+
+def _shareable(problem: Problem, block: tuple[int, ...], warps: int) -> tuple[str, ...]:
+    """The factors that are worth staging, and large enough for each thread to take a part."""
+    return tuple(
+        name
+        for side, name in enumerate(("lhs", "rhs"))
+        if not problem.local[side] and legality.shares_evenly(problem, side, block, warps)
+    )
+
+
+def _pointwise(problem: Problem, options: Given) -> None:
+    usual = 1 if problem.sweeps else _WARPS
+    count = problem.threads // problem.target.lanes if problem.threads else usual
+    warps = options.setdefault("warps", (1, count))
+    threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes
+    if problem.sweeps:
+        tile = 1, 1
+    elif problem.transposes:  # a thread takes a square, to move words in both directions
+        tile = threads // 2, 8 * lanes
+    else:
+        elements = threads * lanes * (2 if problem.work < 100 else 1)
+        if problem.threads:  # a task's small stage should not work mostly on padding
+            sizes = (power_of_two(estimate(size)) for size in (problem.rows, problem.columns))
+            elements = min(elements, threads * power_of_two(-(-math.prod(sizes) // threads)))
+        unknown = elements if problem.rows == 1 else 32 * lanes
+        columns = math.gcd(elements, power_of_two(estimate(problem.columns, unknown)))
+        tile = elements // columns, columns
+    options.setdefault("block", options.setdefault("tile", options.get("block", tile)))
+
+
+def _contraction(
+    problem: Problem, device: Device, atom: Atom, variant: str, options: Given
+) -> None:
+    (m, n, k), item = atom.shape, atom.dtypes[0].itemsize
+    options.setdefault("atom", atom.name)
+    # From this many rows on, the largest tiles keep most processors busy.
+    across = math.ceil(estimate(problem.columns) / (32 * n)) * estimate(problem.batch, 1)
+    filled = 8 * m * math.ceil(0.6 * device.processors / across)
+    if variant == "small":
+        options.setdefault("max_rows", 4 * m)
+        tile, warps = _narrow_tile(problem, device, atom)
+    else:
+        most = options.setdefault("max_rows", filled) if variant == "medium" else None
+        rows = estimate(
+            problem.rows, max(_LARGE_ROWS, filled) if most is None else min(most, 8 * m)
+        )
+        tile, warps = _square_tile(problem, device, atom, rows)
+    # Whole lines of depth make the fewest barriers. Few rows need more in flight still.
+    k_size = min(
+        (8 if variant == "small" else 4) * k,
+        max(k, power_of_two(max(map(estimate, problem.k_sizes)))),
+    )
+    stages = options.get("stages", 1 if problem.converted else 6 if variant == "small" else 4)
+    tile = (options.get("tile") or options.get("block") or tile)[:2]
+    while (
+        k_size > k
+        and len(problem.k_sizes) * stages * sum(tile) * k_size * item > device.shared_bytes
+    ):
+        k_size //= 2
+    tile = options.setdefault(
+        "tile", options.get("block") or (*tile, math.gcd(k_size, problem.group or 0))
+    )
+    whole = math.lcm(tile[2], problem.group or 1)
+    block = options.setdefault(
+        "block", (*tile[:2], whole * max(1, k_size // whole) if problem.group else whole)
+    )
+    warps = max(warps[0], tile[0] // (4 * m)), max(warps[1], tile[1] // (8 * n))
+    warps = options.setdefault("warps", tuple(map(math.gcd, warps, (tile[0] // m, tile[1] // n))))
+    options.setdefault("stage", _shareable(problem, block, math.prod(warps)))
+    fitting = device.shared_bytes // (len(problem.k_sizes) * sum(tile[:2]) * block[2] * item)
+    steps = max(math.ceil(estimate(size) / block[2]) for size in problem.k_sizes)
+    options.setdefault("stages", max(1, min(stages, fitting, steps + 1)) if options["stage"] else 1)
+    wanted = problem.target.vector_bytes // problem.narrowest // legality.adjacent_columns(atom)
+    options.setdefault("interleave", math.gcd(max(wanted, 1), tile[1] // n // warps[1]))
+    options.setdefault("group", 1 if variant == "small" else 8)
+
+
+def _narrow_tile(
+    problem: Problem, device: Device, atom: Atom
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """With few rows the weights are the cost, so every processor must stream a share of them."""
+    atoms = estimate(problem.batch, 1) * math.ceil(estimate(problem.columns, 4096) / atom.shape[1])
+    across = next((a for a in (8, 4, 2) if atoms / a >= 0.9 * device.processors), 1)
+    return (atom.shape[0], across * atom.shape[1]), (1, min(across, _WARPS))
+
+
+def _square_tile(
+    problem: Problem, device: Device, atom: Atom, rows: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def time(tile: tuple[int, ...]) -> int:
+        sizes = rows, estimate(problem.columns, 4096)
+        blocks = math.prod(math.ceil(size / step) for size, step in zip(sizes, tile, strict=True))
+        waves = math.ceil(estimate(problem.batch, 1) * blocks / device.processors)
+        return waves * (math.prod(tile) + _LOAD_COST * sum(tile))
+
+    tiles = [((a * atom.shape[0], b * atom.shape[1]), warps) for (a, b), warps in _TILES]
+    fitting = [
+        t
+        for t in tiles
+        if len(problem.k_sizes) * sum(t[0]) * (problem.group or 0) <= device.shared_bytes
+        and legality.accumulator_registers(problem, *t) <= legality.free_registers(problem, t[1])
+    ]
+    return min(fitting or tiles[-1:], key=lambda candidate: time(candidate[0]))

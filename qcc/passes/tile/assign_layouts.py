@@ -1,0 +1,195 @@
+"""Decides which register and lane holds each element of each tile.
+
+Tiles joined by pointwise ops or by control flow form a group with one layout, so nothing is ever
+converted. A contraction gives its operands the atom's layout, repeated. Any other group follows
+the order in memory of the buffer that it is stored to.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+from xdsl.utils.disjoint_set import DisjointSet
+
+from qcc.dialects import tile
+from qcc.dialects.base import expect
+from qcc.dialects.fields import TypeField
+from qcc.dialects.pointwise import LiteralOp, PointwiseOp
+from qcc.dialects.types import TileType, dtype_of, memory_of, tile_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.legality import adjacent_columns
+from qcc.passes.settings import Settings
+from qcc.symbolic.expr import axis
+from qcc.symbolic.layout import (
+    Digit,
+    Digits,
+    Layout,
+    count,
+    covers,
+    extent,
+    merged,
+    primes,
+    significant,
+    transposed,
+)
+from qcc.targets import Atom, Target
+
+
+def assign_layouts(program: ModuleOp, settings: Settings) -> None:
+    target = settings.target
+    for kernel in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
+        _unshare_zeros(kernel)
+        for group in _groups(kernel):
+            layout = _fixed_layout(group, target) or _group_layout(group, kernel, target)
+            for value in group:
+                type_ = TileType(replace(tile_of(value), layout=layout))
+                Rewriter.replace_value_with_new_type(value, type_)
+        for op in (op for op in kernel.walk() if isinstance(op, tile.CopyOp)):
+            moved = op.tile_type.data
+            digits = Digit(1, moved.shape[1]), Digit(0, moved.shape[0])
+            layout = _distributed(
+                digits, target.vector_bytes // moved.dtype.itemsize, kernel, target
+            )
+            op.properties["moved"] = TypeField(TileType(replace(moved, layout=layout)))
+
+
+def _unshare_zeros(kernel: tile.ParallelOp) -> None:
+    """A literal has no layout of its own, so it must not tie an accumulator to other tiles."""
+    for literal in [op for op in kernel.walk() if isinstance(op, LiteralOp)]:
+        for use in list(literal.result.uses):
+            if not isinstance(use.operation, PointwiseOp) and not literal.result.has_one_use():
+                copy = literal.clone()
+                kernels.before(literal).add(copy)
+                use.operation.operands[use.index] = copy.result
+
+
+def _ties(op: Operation) -> Iterator[Sequence[SSAValue]]:
+    """Lists of values that must share a layout."""
+    if isinstance(op, PointwiseOp | tile.MaskOp):
+        yield (*op.values, *op.results)
+    elif isinstance(op, tile.LoadOp):
+        yield (*op.values[1:], op.result)
+    elif isinstance(op, tile.ContractOp):
+        yield op.acc, op.result
+    elif isinstance(op, scf.YieldOp):
+        yield from zip(op.operands, cast(Operation, op.parent_op()).results, strict=True)
+    elif isinstance(op, scf.ForOp):
+        yield from zip(op.iter_args, op.body.block.args[1:], op.results, strict=True)
+
+
+def _groups(kernel: tile.ParallelOp) -> list[list[SSAValue]]:
+    ties = [tie for op in kernel.walk() for tie in (*_ties(op), *([r] for r in op.results))]
+    ties = [tie for tie in ties if isinstance(tie[0].type, TileType)]
+    values = list(dict.fromkeys(value for tie in ties for value in tie))
+    sets = DisjointSet(values)
+    for first, *others in ties:
+        for other in others:
+            sets.union(first, other)
+    groups: dict[SSAValue, list[SSAValue]] = {}
+    for value in values:
+        groups.setdefault(sets.find(value), []).append(value)
+    return list(groups.values())
+
+
+def _fixed_layout(group: list[SSAValue], target: Target) -> Layout | None:
+    layouts = {
+        _repeated(use.operation, target.atom(use.operation.atom.data), use.index)
+        for value in group
+        for use in value.uses
+        if isinstance(use.operation, tile.ContractOp)
+    }
+    expect(len(layouts) <= 1, "one tile is used by contractions that want different layouts")
+    return layouts.pop() if layouts else None
+
+
+def interleaved(atom: Atom, operand: int, ways: int) -> Layout:
+    """The layout of several atoms side by side, with their columns dealt out in turn.
+
+    Which column of the weights goes where in an atom is free, so long as the sums agree. Dealt like
+    this, a thread's sums are neighbours, and it can store them as one vector.
+    """
+    layout, low = atom.layouts[operand], adjacent_columns(atom)
+    if operand == 0 or ways == 1:
+        return layout
+
+    def spread(digits: Digits) -> Digits:
+        far = [
+            replace(d, stride=d.stride * ways) if d.axis == 1 and d.stride >= low else d
+            for d in primes(digits)
+        ]
+        return merged(far)
+
+    return Layout(spread(layout.element), (Digit(1, ways, low),), spread(layout.lane))
+
+
+def _repeated(op: tile.ContractOp, atom: Atom, operand: int) -> Layout:
+    """Each warp takes a rectangle of the sums, and repeats the atom over it."""
+    fields, shape = op.fields(), tile_of(op.operands[operand]).shape
+    base = interleaved(atom, operand, fields.get("interleave", 1))
+    down, across = fields.get("warps", (1, 1))
+    # The warps that differ only along an axis that this operand lacks all hold the same part.
+    split = 1 if operand == 1 else down, 1 if operand == 0 else across
+    sizes, share = [extent(base.digits, a) for a in (0, 1)], [shape[a] // split[a] for a in (0, 1)]
+    repeats = [Digit(a, share[a] // sizes[a], sizes[a]) for a in (1, 0)]
+    warps = [
+        Digit(a, n, share[a]) if split[a] > 1 else Digit(None, n)
+        for a, n in ((1, across), (0, down))
+    ]
+    layout = replace(base, register=merged([*base.register, *repeats]), warp=significant(*warps))
+    expect(covers(layout.digits, shape), f"the warps cannot share {op.operands[operand].type}")
+    return layout
+
+
+def _group_layout(group: list[SSAValue], kernel: tile.ParallelOp, target: Target) -> Layout:
+    lanes = target.vector_bytes // max(dtype_of(value).itemsize for value in group)
+    digits = primes(_memory_order(group))
+    if kernel.thread_count > 1 and any(_runs_down(value.owner) for value in group):
+        # A thread keeps a few rows and its neighbours take the next, so the loads are wide too.
+        rows, columns = ([d for d in digits if d.axis == a] for a in (0, 1))
+        kept = lanes.bit_length() - 1
+        digits = (*columns[:kept], *rows[2:], *columns[kept:], *rows[:2])
+    return _distributed(digits, lanes, kernel, target)
+
+
+def _runs_down(op: object) -> bool:
+    offset = memory_of(op.buffer).offset(op.at.data) if isinstance(op, tile.LoadOp) else None
+    return (
+        offset is not None and offset.stride(axis(0)) == 1 and offset.stride(axis(1)) not in (0, 1)
+    )
+
+
+def _distributed(digits: Digits, lanes: int, kernel: tile.ParallelOp, target: Target) -> Layout:
+    """Give the fastest digits to a vector, the next to the threads, and the rest to registers."""
+    rest, threads = list(primes(digits)), kernel.thread_count
+    if not rest:  # every thread holds a lone element
+        return Layout(lane=significant(Digit(None, threads)))
+    expect(count(rest) % threads == 0, f"{threads} threads cannot share {count(rest)} elements")
+    lanes, element = math.gcd(lanes, count(rest) // threads), list[Digit]()
+    while rest and lanes % count([*element, rest[0]]) == 0:
+        element.append(rest.pop(0))
+    levels: list[list[Digit]] = []
+    for size in (math.gcd(threads, target.lanes), threads // math.gcd(threads, target.lanes)):
+        levels.append([])
+        for digit in list(rest):
+            if size % count([*levels[-1], digit]) == 0:
+                levels[-1].append(digit)
+                rest.remove(digit)
+    return Layout(*map(merged, (element, rest, *levels)))
+
+
+def _memory_order(group: list[SSAValue]) -> Digits:
+    """The tile's digits, fastest first."""
+    shape, inner, axes = tile_of(group[0]).shape, (), (1, 0)
+    for store in (use.operation for value in group for use in value.uses):
+        if isinstance(store, tile.StoreOp) and (storage := memory_of(store.buffer).storage):
+            swapped = axis(0) in store.at.data[-1].variables
+            inner = transposed(storage.block) if swapped else storage.block
+    inner = [d for d in primes(inner) if d.axis is None or d.stride < shape[d.axis]]
+    sizes = [extent(inner, a) for a in (0, 1)]
+    digits = (*inner, *(Digit(a, math.ceil(shape[a] / sizes[a]), sizes[a]) for a in axes))
+    return digits if covers(digits, shape) else tuple(Digit(a, shape[a]) for a in axes)

@@ -1,0 +1,228 @@
+"""The functions that no target has, in float32 and float64 arithmetic."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from qcc.passes.tile.math import polynomials
+from qcc.passes.tile.math.value import Value, where
+from qcc.symbolic.dtypes import F32, FLOATS, I32
+
+_LOG2_E = math.log2(math.e)
+_TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
+
+# ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
+_LN2 = {4: (0.693359375, -2.12194440054690583e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+
+
+def _format(x: Value) -> tuple[int, int]:
+    """Bits of fraction, and the exponent's bias."""
+    info = np.finfo(x.dtype)
+    return int(info.nmant), int(info.maxexp) - 1
+
+
+def _rounder(x: Value) -> float:
+    """Adding this rounds to an integer, and leaves that integer in the sum's lowest bits."""
+    return 1.5 * 2.0 ** _format(x)[0]
+
+
+def _exp2(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
+    """2^x in float32 as two factors, for x in [-127, 128]. The ends give 0 and infinity."""
+    if "fast_exp2" in x.native:
+        return x.like(1), x.apply("fast_exp2")
+    magic = _rounder(x) + 127
+    rounded = x + magic
+    return (x - (rounded - magic)).polynomial(coefficients), (rounded.bits << 23).view(F32)
+
+
+def _scaled_exp2(x: Value, coefficients: tuple[float, ...]) -> Value:
+    """2^x for any x, where the target has "scale". The fraction is in [0, 1), so the polynomial
+    is moved there."""
+    moved = Polynomial(coefficients)(Polynomial([-0.5, 1])) * math.sqrt(2)
+    return x.apply("fraction").polynomial(moved.coef.tolist()).apply("scale", x)
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """The integer n and the small p for which e^x is 2^n (1 + p)."""
+    magic, (high, low) = _rounder(x), _LN2[x.dtype.itemsize]
+    rounded = x.fma(_LOG2_E, magic)
+    n = rounded - magic
+    r = n.fma(-low, n.fma(-high, x))
+    taylor = [1 / math.factorial(k) for k in range(2, 8 if x.dtype == F32 else 14)]
+    return rounded.bits - x.like(magic).bits, (r * r).fma(r.polynomial(taylor), r)
+
+
+def _power_of_two(n: Value, like: Value) -> Value:
+    fraction, bias = _format(like)
+    return ((n + bias) << fraction).view(like.dtype)
+
+
+def _has_tables(x: Value) -> bool:
+    return x.dtype == F32 and {"lookup", "scale"} <= x.native
+
+
+def _exp_by_table(x: Value) -> Value:
+    """With n in sixteenths, whose powers are looked up, little is left for the polynomial."""
+    magic, (high, low) = _rounder(x) / 16, _LN2[4]
+    rounded = x.fma(_LOG2_E, magic)
+    n = rounded - magic
+    rest = n.fma(-low, n.fma(-high, x)).polynomial([1, 1, 1 / 2, 1 / 6])
+    mantissa = rounded.lookup([2 ** (step / 16) for step in range(16)]) * rest
+    # Below this the result rounds to 0, and far below it the mantissa is not a number.
+    return where(x < -104, 0, mantissa).apply("scale", n)
+
+
+def exp(x: Value) -> Value:
+    """Far below zero, where softmax has its masked scores, a factor is exactly 0. A product that
+    underflows to 0 would take Intel's CPUs a microcode assist."""
+    x = x.at_most(110 if x.dtype == F32 else 760)
+    if _has_tables(x):
+        return _exp_by_table(x)
+    n, p = _reduce(x.at_least(-2 * _format(x)[1] * math.log(2)))  # there, both exponents are 0
+    half = n >> 1  # in two steps, the scaling reaches both subnormal numbers and infinity
+    return (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
+
+
+def log(x: Value) -> Value:
+    (fraction, bias), (high, low) = _format(x), _LN2[x.dtype.itemsize]
+    tiny = x < 2.0 ** (1 - bias)
+    normal = where(tiny, x * 2.0**fraction, x).bits
+    # x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
+    exponent = (normal - x.like(math.sqrt(0.5)).bits) >> fraction
+    f = (normal - (exponent << fraction)).view(x.dtype) - 1
+    n = exponent.to(I32).to(x.dtype) - where(tiny, x.like(fraction), 0)
+    # log(1 + f) = 2 atanh s = f - s (f - 2 s^2 / 3 - 2 s^4 / 5 - ...)
+    s = f / (f + 2)
+    series = (s * s).polynomial([2 / (2 * k + 3) for k in range(4 if x.dtype == F32 else 10)])
+    result = n.fma(high, f + n.fma(low, s * (s * s).fma(series, -f)))
+    special = where(x < 0, math.nan, where(x <= 0, -math.inf, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+def _logistic(top: Value, u: Value, coefficients: tuple[float, ...]) -> Value:
+    """`top / (1 + 2^u)` in float32. Where 2^u overflows, the quotient is rightly 0."""
+    if {"fast_exp2", "fast_reciprocal"} <= u.native:
+        return top * (u.apply("fast_exp2") + 1).apply("fast_reciprocal")
+    if "scale" in u.native:  # the bound keeps out subnormal numbers, which are slow
+        return top / (_scaled_exp2(u.at_least(-64), coefficients) + 1)
+    mantissa, scale = _exp2(u.at_least(-64).at_most(128), coefficients)
+    return top / mantissa.fma(scale, 1)
+
+
+def sigmoid(x: Value) -> Value:
+    if x.dtype == F32:
+        return _logistic(x.like(1), x * -_LOG2_E, polynomials.EXP2)
+    return 1 / (exp(-x) + 1)
+
+
+def silu(x: Value) -> Value:
+    return _logistic(x, x * -_LOG2_E, polynomials.EXP2) if x.dtype == F32 else x / (exp(-x) + 1)
+
+
+def _gelu_by_table(x: Value, pieces: Sequence[Sequence[float]]) -> Value:
+    """max(x, 0) plus |x| times a polynomial, one for each stretch of |x|. The last is zero."""
+    a = abs(x).at_most(len(pieces) * polynomials.STRETCH)
+    stretch = a.fma(1 / polynomials.STRETCH, _rounder(x))
+    # Each term is looked up only once it is needed, to spare registers.
+    terms = (stretch.lookup([*column, 0]) for column in [*zip(*pieces, strict=True)][::-1])
+    return reduce(lambda total, term: total.fma(a, term), terms).fma(a, x.at_least(0))
+
+
+def gelu_tanh(x: Value) -> Value:
+    """0.5 (1 + tanh u) is sigmoid(2 u), which neither cancels nor overflows to NaN."""
+    if _has_tables(x):
+        return _gelu_by_table(x, polynomials.GELU_TANH_PIECES)
+    scale = -2 * math.sqrt(2 / math.pi) * (_LOG2_E if x.dtype == F32 else 1)
+    u = x * (x * x).fma(0.044715 * scale, scale)
+    return _logistic(x, u, polynomials.EXP2_SHORT) if x.dtype == F32 else x / (exp(u) + 1)
+
+
+def tanh(x: Value) -> Value:
+    a = abs(x).at_most(20)
+    if x.dtype == F32:
+        large = 1 - _logistic(x.like(2), a * (2 * _LOG2_E), polynomials.EXP2)
+        return where(a < 0.55, a * (a * a).polynomial(polynomials.TANH), large).with_sign_of(x)
+    n, p = _reduce(a + a)
+    scale = _power_of_two(n, x)
+    less_one = scale.fma(p, scale - 1)
+    return (less_one / (less_one + 2)).with_sign_of(x)
+
+
+def _erfc(a: Value) -> Value:
+    """In float64, for an argument that is not negative."""
+    a = a.at_most(28)
+    scaled = ((a - 4) / (a + 4)).polynomial(polynomials.SCALED_ERFC) / a.fma(2, 1)
+    # The square of the upper half of the bits is exact, and the rest is a small correction.
+    high = (a.bits & -(1 << 32)).view(a.dtype)
+    return scaled * exp((high - a) * (high + a)) * exp(-(high * high))
+
+
+def erf(x: Value) -> Value:
+    if x.dtype == F32:
+        a, series = abs(x).at_most(4), polynomials.ERF
+        mantissa, scale = _exp2(a.polynomial(polynomials.LOG2_ERFC), polynomials.EXP2)
+        large = (-mantissa).fma(scale, 1)
+    else:
+        a, large = abs(x), 1 - _erfc(abs(x))
+        series = [
+            _TWO_OVER_ROOT_PI * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(19)
+        ]
+    return where(a < 1, a * (a * a).polynomial(series), large).with_sign_of(x)
+
+
+def gelu(x: Value) -> Value:
+    """x times the distribution function is max(x, 0) less |x| times the tail beyond |x|."""
+    if x.dtype != F32:
+        a = abs(x).at_most(40)
+        return x.at_least(0) - a * 0.5 * _erfc(a * math.sqrt(0.5))
+    if _has_tables(x):
+        return _gelu_by_table(x, polynomials.GELU_PIECES)
+    a = abs(x).at_most(6)
+    tail, weight = a.polynomial(polynomials.LOG2_NORMAL_TAIL), where(a < 6, a, 0)
+    mantissa, scale = _exp2(tail, polynomials.EXP2_SHORT)
+    return (weight * -mantissa).fma(scale, x.at_least(0))
+
+
+def maximum(a: Value, b: Value) -> Value:
+    larger = where(a > b, a, b)  # `b`, if either is NaN, as x86's own instruction has it
+    # Testing for a number, and not for NaN, lets LLVM make the test that instruction's mask.
+    return where(a.apply("eq", a), larger, a) if a.dtype in FLOATS else larger
+
+
+def minimum(a: Value, b: Value) -> Value:
+    smaller = where(a < b, a, b)
+    return where(a.apply("eq", a), smaller, a) if a.dtype in FLOATS else smaller
+
+
+def hf32(x: Value) -> Value:
+    rounded = (x.bits + 0xFFF + ((x.bits >> 13) & 1)) & -0x2000
+    return where(x.is_nan, math.nan, rounded.view(F32))
+
+
+def _nearest(x: Value) -> Value:
+    magic = 2.0 ** _format(x)[0]
+    return where(abs(x) < magic, (abs(x) + magic - magic).with_sign_of(x), x)
+
+
+def _floor(x: Value) -> Value:
+    nearest = _nearest(x)
+    return where(x < nearest, nearest - 1, nearest)
+
+
+Formula = Callable[..., Value]
+
+FORMULAS: dict[str, Formula] = {
+    formula.__name__: formula
+    for formula in (exp, log, sigmoid, silu, gelu_tanh, tanh, erf, gelu, maximum, minimum, hf32)
+}
+
+ROUNDINGS: dict[str, Formula] = {
+    "round": _nearest,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "trunc": lambda x: _floor(abs(x)).with_sign_of(x),
+}
+"""For targets that have no rounding instruction."""

@@ -1,0 +1,120 @@
+"""Gives each buffer its offset: global ones in the caller's arena, local ones in a task's scratch.
+
+Sizes may be run-time values, so the arena is a row of slots. A slot is as large as the largest of
+its buffers, and takes a new one once the last is dead.
+"""
+
+from dataclasses import dataclass
+from typing import cast
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+
+from qcc.dialects import module, tile, vec
+from qcc.dialects.base import ancestor_in
+from qcc.dialects.types import memory_of
+from qcc.dialects.verify import place
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.legality import local_memory
+from qcc.passes.kernel.pack import ALIASING_BYTES
+from qcc.passes.settings import Settings
+from qcc.support.arrays import ALIGNMENT
+from qcc.support.errors import InvalidTile
+from qcc.symbolic.expr import ZERO, Expr, round_up
+from qcc.symbolic.indexing import envelope
+from qcc.symbolic.layout import Swizzle
+from qcc.symbolic.shapes import show
+from qcc.targets import Target
+
+_SKEW = 5 * ALIGNMENT
+"""Between scratch buffers whose elements would otherwise fall in the same cache sets."""
+_SWIZZLE_PERIOD = 1024
+"""Hardware that undoes a swizzle goes by the address, so the pattern must start at a multiple."""
+
+
+@dataclass
+class Slot:
+    size: Expr
+    buffers: list[tile.AllocOp]
+    busy_until: int
+
+
+def place_buffers(program: ModuleOp, settings: Settings) -> None:
+    top = module.entry(program).body.block
+    _place(top, _slots(top, [op for op in top.ops if isinstance(op, tile.AllocOp)]))
+    for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
+        slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
+        _check_fit(task, slots, settings.target)
+        for slot in slots[:-1] if not settings.target.device else ():
+            slot.size += _SKEW * (slot.size.divisor % ALIASING_BYTES == 0)
+        _place(task.block, slots)
+
+
+def _is_swizzled_in_lines(slot: Slot) -> bool:
+    memories = (memory_of(op.result) for op in slot.buffers)
+    return any(m.storage and m.storage.swizzle == Swizzle.of_lines(m.dtype) for m in memories)
+
+
+def _place(block: Block, slots: list[Slot]) -> None:
+    offset = ZERO
+    for slot in sorted(slots, key=lambda slot: not _is_swizzled_in_lines(slot)):
+        if _is_swizzled_in_lines(slot):
+            offset = round_up(offset, _SWIZZLE_PERIOD)
+        for op in slot.buffers:
+            builder = kernels.before(cast(Operation, ancestor_in(block, op)))
+            placed = builder.make(vec.PlaceOp, [], op.result_types, offset=[offset])
+            kernels.replace(op, placed.results)
+        offset += slot.size
+
+
+def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
+    order = {op: position for position, op in enumerate(block.walk())} if allocs else {}
+
+    def life(op: tile.AllocOp) -> tuple[int, int]:
+        """A buffer that is used in a loop, or by a task, lives through all of it."""
+        users = [cast(Operation, ancestor_in(op.parent, user)) for user in kernels.users(op)] or [
+            op
+        ]
+        last = max(users, key=order.__getitem__)
+        return min(map(order.__getitem__, users)), order[
+            next(last.walk(reverse=True, region_first=True))
+        ]
+
+    slots: list[Slot] = []
+    for (start, end), op in sorted(((life(op), op) for op in allocs), key=lambda item: item[0]):
+        size = round_up(memory_of(op.result).bytes, ALIGNMENT)
+        # Sizes that depend on run-time sizes in different ways would add up, not overlap.
+        free = [
+            s for s in slots if s.busy_until < start and s.size.terms.keys() == size.terms.keys()
+        ]
+        fitting = [slot for slot in free if envelope(size, slot.size) == slot.size]
+        if not free:
+            slots.append(slot := Slot(size, [], 0))
+        else:
+            slot = (min if fitting else max)(
+                fitting or free, key=lambda s: sum(s.size.terms.values())
+            )
+        slot.size, slot.busy_until = envelope(slot.size, size), end
+        slot.buffers.append(op)
+    return slots
+
+
+def _check_fit(task: tile.ParallelOp, slots: list[Slot], target: Target) -> None:
+    used = sum(s.size.constant or 0 for s in slots)
+    limit, kind = local_memory(target)
+    if used <= limit:
+        return
+
+    def size(op: tile.AllocOp) -> int:
+        return memory_of(op.result).bytes.constant or 0
+
+    largest = sorted((max(slot.buffers, key=size) for slot in slots), key=size, reverse=True)
+    lines = [
+        f"\n  {place(op)}{memory.dtype}{show(memory.shape)} in {memory.location}, {size(op)} bytes"
+        for op in largest
+        for memory in [memory_of(op.result)]
+    ]
+    raise InvalidTile(
+        f"{place(largest[0]) or place(task)}{task.label.data} needs {used} bytes of {kind} "
+        f"at once, and {target.name} has {limit}; make these tiles smaller:{''.join(lines)}"
+    )

@@ -1,0 +1,147 @@
+"""Reductions on tiles.
+
+Usually each element of a tile has a reduction of its own, and they all step together. For a lone
+element, the reduction's own axis goes along a row of partial results instead. Those are folded in
+halves on a CPU, and on a GPU through a local buffer, where the threads meet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, cast
+
+from xdsl.ir import SSAValue
+
+from qcc.dialects import tile
+from qcc.dialects.builder import Builder, Values, named
+from qcc.dialects.kernel import ReduceOp
+from qcc.dialects.types import BufferType, TileType, dtype_of, tile_of, with_dtype
+from qcc.passes.analysis import legality
+from qcc.passes.analysis.problem import estimate, power_of_two, runs_along_itself
+from qcc.passes.tile.tiling.window import D1, Window
+from qcc.symbolic.dtypes import BOOL
+from qcc.symbolic.expr import ONE, ZERO, Expr, axis
+from qcc.symbolic.functions import REDUCTIONS, identity
+from qcc.symbolic.memory import Memory
+from qcc.symbolic.shapes import static
+
+if TYPE_CHECKING:
+    from qcc.passes.tile.tiling.nest import Nest
+
+_FAN_IN = 4
+
+
+class Reductions:
+    def __init__(self, nest: Nest):
+        self.nest, self.builder = nest, nest.builder
+        self.threads = legality.threads(nest.problem, nest.options.warps)
+        lone = nest.problem.sweeps and nest.options.tile == (1, 1)
+        self.swept = [op for op in nest.op.block.ops if lone and runs_along_itself(op)]
+        self.buffers = {
+            op: self._allocate(cast(ReduceOp, op)) for op in self.swept if self.threads > 1
+        }
+
+    def _width(self, op: ReduceOp) -> int:
+        vectors = power_of_two(
+            -(-estimate(op.extents.data[0]) // (self.threads * self.nest.problem.lanes))
+        )
+        return self.threads * self.nest.problem.lanes * min(vectors, _FAN_IN)
+
+    def _allocate(self, op: ReduceOp) -> SSAValue:
+        type_ = BufferType(Memory(dtype_of(op.result), static([self._width(op)]), None, "UB"))
+        return named(self.builder.make(tile.AllocOp, [], [type_]).result, "partials")
+
+    def start(self, op: ReduceOp, window: Window) -> SSAValue:
+        number = identity(op.kind.data, dtype_of(op.result))
+        return named(self.builder.literal(number, window.type(op.result)), op.kind.data)
+
+    def combine(self, op: ReduceOp, first: SSAValue, second: SSAValue) -> SSAValue:
+        return self.builder.apply(REDUCTIONS[op.kind.data], first, second)
+
+    def element(
+        self, op: ReduceOp, window: Window, step: Expr, known: Mapping[Any, SSAValue] = {}
+    ) -> SSAValue:
+        window = replace(window, indices={**window.indices, op.block.args[0]: step})
+        return self.nest.compute(op.yielded, window, known)[0]
+
+    def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
+        if op in self.swept:
+            return self._sweep(op, window)
+
+        def step(number: Expr, carried: Values) -> Values:
+            return [self.combine(op, carried[0], self.element(op, window, number))]
+
+        return self.builder.loop("r", op.extents.data[0], step, [self.start(op, window)])[0]
+
+    def _sweep(self, op: ReduceOp, window: Window) -> SSAValue:
+        """In steps of several vectors. One thread takes what is left a vector at a time."""
+        count, width = op.extents.data[0], self._width(op)
+        origin = {axis(0): ZERO, axis(1): ZERO}
+        indices = {loop: index.substitute(origin) for loop, index in window.indices.items()}
+        row = Window(indices, (1, width), static([1, width]))
+        partials = self._steps(op, row, ZERO, count // width, self.start(op, row))
+        if self.threads > 1:
+            return self._meet(op, self._ragged_step(op, row, partials), window)
+        lanes = self.nest.problem.lanes
+        row, partials = (
+            Window(indices, (1, lanes), static([1, lanes])),
+            halved(self.builder, op.kind.data, partials, lanes),
+        )
+        partials = self._steps(op, row, count // width * width, count % width // lanes, partials)
+        return halved(self.builder, op.kind.data, self._ragged_step(op, row, partials), 1)
+
+    def _steps(
+        self, op: ReduceOp, row: Window, first: Expr, count: Expr, start: SSAValue
+    ) -> SSAValue:
+        def step(number: Expr, carried: Values) -> Values:
+            value = self.element(op, row, first + number * row.shape[1] + D1)
+            return [self.combine(op, value, carried[0])]
+
+        return self.builder.loop("r", count, step, [start])[0]
+
+    def _ragged_step(self, op: ReduceOp, row: Window, partials: SSAValue) -> SSAValue:
+        count, width = op.extents.data[0], row.shape[1]
+
+        def step() -> Values:
+            part = replace(row, valid=(ONE, count % width))
+            value = self.element(op, part, count // width * width + D1)
+            return [
+                self.combine(op, neutral_beyond(self.builder, op.kind.data, value, part), partials)
+            ]
+
+        return self.builder.branch([count % width - 1], step, lambda: [partials])[0]
+
+    def _meet(self, op: ReduceOp, value: SSAValue, window: Window) -> SSAValue:
+        buffer, width = self.buffers[op], self._width(op)
+        while width > 1:
+            self.nest.store(value, buffer, [D1])
+            # What is left must still be shared by the threads, or be held by each.
+            smaller = width // _FAN_IN if width // _FAN_IN >= self.threads else 1
+            type_ = replace(window, shape=(1, smaller)).type(value)
+            parts = (
+                self.nest.load(buffer, [D1 + start], type_) for start in range(0, width, smaller)
+            )
+            value, width = reduce(partial(self.combine, op), parts), smaller
+        return value
+
+
+def neutral_beyond(builder: Builder, kind: str, value: SSAValue, window: Window) -> SSAValue:
+    """With a reduction's identity where the tile overhangs."""
+    if (valid := window.overhang) is None:
+        return value
+    every = builder.literal(True, with_dtype(value, BOOL))
+    inside = builder.make(tile.MaskOp, [every], [every.type], valid=valid).result
+    neutral = builder.literal(identity(kind, dtype_of(value)), value.type)
+    return builder.apply("select", inside, value, neutral)
+
+
+def halved(builder: Builder, kind: str, value: SSAValue, until: int) -> SSAValue:
+    """Combines the halves of each row, while they are wider than `until` and can be halved."""
+    old = tile_of(value)
+    if (width := old.shape[1]) <= until or width % 2:
+        return value
+    type_ = TileType(replace(old, shape=(old.shape[0], width // 2)))
+    halves = (builder.value(tile.SliceOp, [value], type_, start=n) for n in (0, width // 2))
+    return halved(builder, kind, builder.apply(REDUCTIONS[kind], *halves), until)

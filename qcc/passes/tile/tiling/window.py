@@ -1,0 +1,56 @@
+"""Where a tile is, in terms of its kernel's loops."""
+
+from dataclasses import dataclass, replace
+
+from xdsl.ir import SSAValue
+
+from qcc.dialects import tile
+from qcc.dialects.base import LoopValues, Op, index_expr
+from qcc.dialects.types import TileType, dtype_of
+from qcc.symbolic.expr import Expr, axis
+from qcc.symbolic.memory import Tile
+
+ROWS, COLUMNS = 0, 1
+D0, D1 = Expr.of(axis(ROWS)), Expr.of(axis(COLUMNS))
+
+
+def exprs_at(op: Op, name: str, indices: LoopValues) -> tuple[Expr, ...]:
+    """The loops of a task, around the kernel, stand for themselves."""
+    return op.exprs(name, lambda loop: indices[loop] if loop in indices else index_expr(loop))
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tile's place in a kernel's loops."""
+
+    indices: LoopValues
+    shape: tuple[int, int]
+    valid: tuple[Expr, ...]
+    location: str = "UB"
+
+    @property
+    def overhang(self) -> tuple[Expr, ...] | None:
+        return tile.overhang(self.valid, self.shape)
+
+    def reaching(self, *axes: int) -> "Window":
+        """With the promise that all of it exists along these axes."""
+        valid = (Expr.of(self.shape[a]) if a in axes else self.valid[a] for a in (0, 1))
+        return replace(self, valid=tuple(valid))
+
+    def exprs(self, op: Op, name: str) -> tuple[Expr, ...]:
+        return exprs_at(op, name, self.indices)
+
+    def type(self, like: SSAValue) -> TileType:
+        return TileType(Tile(dtype_of(like), self.shape, self.location))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tiles of one task along one axis."""
+
+    first: Expr
+    count: Expr
+    size: int
+
+    def start(self, number: Expr | int) -> Expr:
+        return (self.first + number) * self.size

@@ -1,0 +1,1 @@
+"""Passes on one thread's vectors."""

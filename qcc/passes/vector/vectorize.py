@@ -1,0 +1,364 @@
+"""Unrolls each tile into the vectors that one thread holds, as its layout says."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from qcc.dialects import module, tile, vec
+from qcc.dialects.base import Op, expect
+from qcc.dialects.builder import Builder, Values, named
+from qcc.dialects.cloner import Cloner
+from qcc.dialects.fields import Scalar
+from qcc.dialects.pointwise import FAMILIES, CastOp, PointwiseOp
+from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
+from qcc.passes.analysis import access
+from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import BOOL, I4, I8, I64, Array
+from qcc.symbolic.expr import ZERO, Expr, at_most, axis
+from qcc.symbolic.layout import Layout, coordinates, count
+from qcc.symbolic.memory import GLOBAL
+from qcc.targets import Target
+
+_TRANSPOSED_BYTES = 16
+"""Every CPU interleaves cheaply within this many bytes of a vector."""
+
+
+def vectorize(program: ModuleOp, settings: Settings) -> None:
+    for function in module.bodies(program):
+        _Vectorizer(Builder(function.body.block), settings.target).rewrite(function)
+
+
+def _layout(item: Attribute | SSAValue) -> Layout:
+    layout = tile_of(item).layout
+    expect(layout, "`assign-layouts` must run before `vectorize`")
+    return cast(Layout, layout)
+
+
+def _vector(value: SSAValue) -> Attribute:
+    return vector(dtype_of(value), count(_layout(value).element))
+
+
+class _Vectorizer(Cloner):
+    def __init__(self, builder: Builder, target: Target):
+        super().__init__(builder)
+        self.target, self.thread = target, ZERO
+        self.registers: dict[SSAValue, Values] = {}
+        self.packed: dict[SSAValue, tuple[SSAValue, tuple[int | None, ...]]] = {}
+
+    def define(self, old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
+        new = iter(new)
+        for value in old:
+            if isinstance(value.type, TileType):
+                registers = range(count(_layout(value).register))
+                self.registers[value] = [named(next(new), value.name_hint) for _ in registers]
+            else:
+                super().define([value], [next(new)])
+
+    def flat(self, old: Iterable[SSAValue]) -> Values:
+        return [new for value in old for new in self.registers.get(value) or [self.value(value)]]
+
+    def enter(self, op: Op) -> None:
+        if isinstance(op, tile.ParallelOp):
+            self.thread = self.builder.thread(op.thread_count)
+
+    def visit(self, op: Operation) -> None:
+        if (
+            isinstance(op, CastOp)
+            and op.inputs[0] in self.registers
+            and dtype_of(op.inputs[0]) == I4
+        ):
+            self.define(
+                op.results, [self._widen(v, _vector(op.result)) for v in self.flat(op.inputs)]
+            )
+        elif isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
+            self.define(op.results, self._pointwise(op))
+        elif isinstance(op, tile.LoadOp) and self._stays_in_place(op):
+            self.define(op.results, self._describe(op))
+        elif isinstance(op, tile.LoadOp) and op.among:
+            self.define(op.results, self._look_up(op))
+        elif isinstance(op, tile.LoadOp):
+            self.define(op.results, self._halves(op, self._load_matrices(op) or self._load(op)))
+        elif isinstance(op, tile.CopyOp):
+            self._copy(op)
+        elif isinstance(op, tile.StoreOp):
+            self._store(op)
+        elif isinstance(op, tile.MaskOp):
+            self.define(op.results, self._mask(op))
+        elif isinstance(op, tile.ContractOp):
+            self.define(op.results, self._contract(op))
+        elif isinstance(op, tile.FoldOp):
+            self.define(op.results, self._fold(op))
+        elif isinstance(op, tile.SliceOp):
+            self.define(op.results, self._slice(op))
+        elif isinstance(op, tile.PrefetchOp):
+            self._prefetch(op)
+        elif isinstance(op, tile.GuardedOp):
+            self.run(op.block.ops)
+        else:
+            super().visit(op)
+
+    def _pointwise(self, op: PointwiseOp) -> Values:
+        cls, type_, fields = FAMILIES["vec"].counterpart(op), _vector(op.result), op.fields()
+        return [
+            self.builder.value(cls, [self.registers[v][n] for v in op.inputs], type_, **fields)
+            for n in range(count(_layout(op.result).register))
+        ]
+
+    def _halves(self, op: tile.LoadOp, registers: Values) -> Values:
+        """Take each element of a packed tile out of its byte."""
+        storage, layout = memory_of(op.buffer).storage, _layout(op.result)
+        if not storage or not storage.nibble:
+            return registers
+        half = storage.half(op.exprs("at", self.index))
+        origin = coordinates(layout.thread, self.thread)
+        axes = [a for a in (0, 1) if axis(a) in half.variables]
+
+        @cache
+        def half_at(position: tuple[int, ...]) -> int | None:
+            return half.substitute(
+                {axis(a): origin[a] + p for a, p in zip(axes, position, strict=True)}
+            ).constant
+
+        results: list[SSAValue] = []
+        for number, value in enumerate(registers):
+            elements = range(number * (lanes := lanes_of(value)), (number + 1) * lanes)
+            positions = (coordinates(layout.local, element) for element in elements)
+            halves = tuple(half_at(tuple(position[a] for a in axes)) for position in positions)
+            expect(None not in halves, "a tile of packed int4 must start at a whole byte")
+            wide = self.builder.value(vec.UnpackOp, [value], vector(I8, lanes), halves=halves)
+            results.append(self.builder.bitcast(wide, I4))
+            self.packed[results[-1]] = value, halves
+        return results
+
+    def _widen(self, value: SSAValue, type_: Attribute) -> SSAValue:
+        """Straight from the bytes, if they were just loaded."""
+        source, halves = self.packed.get(value, (value, (0,) * lanes_of(value)))
+        return self.builder.value(vec.UnpackOp, [source], type_, halves=halves)
+
+    def _valid(self, op: tile.BoundedOp) -> list[Expr | None]:
+        shape, limits = op.tile_type.data.shape, op.exprs("valid", self.index)
+        pairs = zip(limits or shape, shape, strict=True)
+        return [None if at_most(size, limit) else Expr.of(limit) for limit, size in pairs]
+
+    def _plan(
+        self, op: tile.BoundedOp, buffer: SSAValue, field: str, valid: Sequence[Expr | None]
+    ) -> access.Access:
+        memory, layout = memory_of(buffer), _layout(op.tile_type)
+        longest = self.target.vector_bytes // memory.dtype.itemsize
+        # A GPU's vector is only a row of scalar registers, so any of them can share an access.
+        scalar = self.target.device is not None
+        return access.plan(
+            memory.offset(op.exprs(field, self.index)),
+            layout,
+            self.thread,
+            valid,
+            longest=longest if scalar else max(longest, count(layout.element)),
+            across_registers=scalar and not isinstance(op, tile.CopyOp),
+            stores=not isinstance(op, tile.LoadOp),
+            predicates=(*op.exprs("inside", self.index), *self._is_first_holder(op)),
+            scattered=cast(Any, op.properties["varying"]).data
+            if "varying" in op.properties
+            else (),
+        )
+
+    def _is_first_holder(self, op: tile.BoundedOp) -> list[Expr]:
+        """Of the threads that hold the same elements, one stores them."""
+        digits = _layout(op.tile_type).thread if isinstance(op, tile.StoreOp) else ()
+        shared = [(n, digit) for n, digit in enumerate(digits) if digit.axis is None]
+        return [-(self.thread // count(digits[:n]) % digit.size) for n, digit in shared]
+
+    def _load_matrices(self, op: tile.LoadOp) -> Values | None:
+        memory = memory_of(op.buffer)
+        if (
+            not self.target.device
+            or op.valid
+            or op.inside
+            or memory.location == GLOBAL
+            or memory.dtype.itemsize > 2
+        ):
+            return None
+        offset, word = memory.offset(op.exprs("at", self.index)), 4 // memory.dtype.itemsize
+        if (plan := access.plan_matrices(offset, _layout(op.result), self.thread, word)) is None:
+            return None
+        inputs, types = [self.value(op.buffer)], [vector(memory.dtype, plan.length)]
+        loads = (
+            self.builder.make(vec.LoadMatricesOp, inputs, types, at=[r.offset]) for r in plan.runs
+        )
+        sources = [named(load.result, op.result.name_hint) for load in loads]
+        return [self._gather(sources, positions) for positions in plan.where]
+
+    def _copy(self, op: tile.CopyOp) -> None:
+        source = self._plan(op, op.source, "at", self._valid(op))
+        target = self._plan(op, op.buffer, "to", [None, None])
+        same = source.length == target.length and np.array_equal(source.where, target.where)
+        expect(same, "a copy needs rows that are contiguous in both of its buffers")
+        for run, to in zip(source.runs, target.runs, strict=True):
+            fields = _fields(run) | {"to": [to.offset], "count": source.length}
+            self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
+
+    def _gather(self, sources: Values, positions: Array) -> SSAValue:
+        """A vector of the lanes at these positions in the sources, laid end to end."""
+        lanes = lanes_of(sources[0])
+        numbers = list(dict.fromkeys((positions // lanes).tolist()))
+        used = list(dict.fromkeys(sources[n] for n in numbers))
+        start = {n: used.index(sources[n]) * lanes for n in numbers}
+        picks = tuple(start[p // lanes] + p % lanes for p in positions.tolist())
+        if len(used) == 1 and picks == tuple(range(lanes)):
+            return used[0]
+        type_ = vector(dtype_of(used[0]), len(picks))
+        return self.builder.value(vec.ShuffleOp, used, type_, lanes=picks)
+
+    def _load(self, op: tile.LoadOp) -> Values:
+        plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
+        plan, steps = self._transposing(op, plan)
+        type_ = vector(dtype_of(buffer), plan.length)
+        loaded: dict[access.Run, SSAValue] = {}
+        for run in plan.runs:
+            if run.first is not None and at_most(run.first, 0):
+                loaded[run] = self.builder.literal(0, type_)
+            elif run not in loaded:
+                load = self.builder.make(vec.LoadOp, [buffer], [type_], **_fields(run))
+                loaded[run] = named(load.result, op.result.name_hint)
+        if op.fill:
+            loaded = {run: self._fill(value, run, op.fill.data) for run, value in loaded.items()}
+        sources, place = [loaded[run] for run in plan.runs], np.arange(len(plan.runs) * plan.length)
+        for where in steps:
+            sources = [self._gather(sources, place[positions]) for positions in where]
+            place = np.argsort(where.reshape(-1))
+        return [self._gather(sources, place[positions]) for positions in plan.where]
+
+    def _stays_in_place(self, op: tile.LoadOp) -> bool:
+        users = (use.operation for use in op.result.uses if use.index == 1)
+        products = (user for user in users if isinstance(user, tile.ContractOp))
+        return any(self.target.atom(user.atom.data).reads_in_place for user in products)
+
+    def _describe(self, op: tile.LoadOp) -> Values:
+        digits, values = _layout(op.result).register, list[SSAValue]()
+        for number in range(count(digits)):
+            corner = {
+                axis(a): Expr.of(start) for a, start in enumerate(coordinates(digits, number))
+            }
+            at = [index.substitute(corner) for index in op.exprs("at", self.index)]
+            values.append(
+                self.builder.make(
+                    vec.DescribeOp, self.flat(op.values), [vector(I64, 1)], at=at
+                ).result
+            )
+        return values
+
+    def _look_up(self, op: tile.LoadOp) -> Values:
+        """Each run takes its index from the first element that it serves."""
+        plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
+        types, sources = [vector(dtype_of(buffer), plan.length)], list[SSAValue]()
+        firsts = np.unique(plan.where // plan.length, return_index=True)[1]
+        for run, first in zip(plan.runs, firsts, strict=True):
+            index = self._gather(self.registers[op.values[1]], np.array([first]))
+            fields = _fields(run) | {"among": op.exprs("among")}
+            sources.append(
+                self.builder.make(vec.LoadOp, [buffer, index], types, None, **fields).result
+            )
+        return [self._gather(sources, positions) for positions in plan.where]
+
+    def _fill(self, value: SSAValue, run: access.Run, fill: Scalar) -> SSAValue:
+        if run.first is None:
+            return value
+        builder, lanes = self.builder, lanes_of(value)
+        fields = {"positions": tuple(range(lanes)), "limit": (run.first,)}
+        if fill.bits == 0:
+            return builder.value(vec.MaskOp, [value], value.type, **fields)
+        every = builder.literal(True, vector(BOOL, lanes))
+        inside = builder.value(vec.MaskOp, [every], every.type, **fields)
+        return builder.apply("select", inside, value, builder.literal(fill, value.type))
+
+    def _transposing(
+        self, op: tile.LoadOp, plan: access.Access
+    ) -> tuple[access.Access, list[Array]]:
+        """Where a register's elements are scattered, longer runs may cross the registers."""
+        memory, lanes = memory_of(op.buffer), plan.where.shape[1]
+        longest = min(_TRANSPOSED_BYTES // memory.dtype.itemsize, lanes)
+        if (
+            op.inside
+            or self.target.device
+            or plan.length >= longest
+            or len(np.unique(plan.where[0])) < lanes
+        ):
+            return plan, []
+        offset, layout = memory.offset(op.exprs("at", self.index)), _layout(op.result)
+        wider = access.plan(offset, layout, self.thread, self._valid(op), longest, True, False)
+        steps = access.interleavings(wider) if wider.length > plan.length else None
+        return (wider, steps) if steps else (plan, [])
+
+    def _store(self, op: tile.StoreOp) -> None:
+        plan = self._plan(op, op.buffer, "at", self._valid(op))
+        holders = np.empty(len(plan.runs) * plan.length, int)
+        holders[plan.where.reshape(-1)] = np.arange(plan.where.size)
+        for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
+            if run.first is None or not at_most(run.first, 0):
+                value = self._gather(self.registers[op.value], positions)
+                self.builder.make(vec.StoreOp, [value, self.value(op.buffer)], **_fields(run))
+
+    def _mask(self, op: tile.MaskOp) -> Values:
+        layout, values = _layout(op.value), list(self.registers[op.value])
+        origin = coordinates(layout.thread, self.thread)
+        lanes = coordinates(layout.element, np.arange(count(layout.element)))
+        for a, valid in enumerate(self._valid(op)):
+            for n, value in enumerate(values if valid is not None else ()):
+                limit = cast(Expr, valid) - origin[a] - coordinates(layout.register, n)[a]
+                if at_most(limit, 0):
+                    values[n] = self.builder.literal(0, value.type)
+                elif not at_most(int(lanes[a].max()) + 1, limit):
+                    fields = {"positions": tuple(lanes[a].tolist()), "limit": (limit,)}
+                    values[n] = self.builder.value(vec.MaskOp, [value], value.type, **fields)
+        return values
+
+    def _contract(self, op: tile.ContractOp) -> Values:
+        lhs, rhs, acc = (_register_grid(_layout(value)) for value in op.values)
+        expect(acc.shape == (len(lhs), rhs.shape[1]) and len(rhs) == lhs.shape[1], "layouts differ")
+        sums = list(self.registers[op.acc])
+        for k in range(len(rhs)):
+            for m, n in np.ndindex(acc.shape):
+                values = self.registers[op.lhs][lhs[m, k]], self.registers[op.rhs][rhs[k, n]]
+                old = sums[acc[m, n]]
+                mma = self.builder.make(vec.MmaOp, [*values, old], [old.type], atom=op.atom.data)
+                sums[acc[m, n]] = named(mma.result, op.result.name_hint)
+        return sums
+
+    def _fold(self, op: tile.FoldOp) -> Values:
+        """Each round adds neighbouring lanes, of all the registers laid end to end."""
+        values, layout = self.registers[op.parts], _layout(op.result)
+        lanes = lanes_of(values[0])
+        for left in [len(values) * lanes >> n for n in range(1, lanes.bit_length())]:
+            rows = 2 * np.arange(left + -left % lanes).clip(max=left - 1).reshape(-1, lanes)
+            pairs = [[self._gather(values, row + n) for n in (0, 1)] for row in rows]
+            values = [self.builder.apply("add", *pair) for pair in pairs]
+        places = _register_grid(_layout(op.parts))[*layout.positions()]
+        return [self._gather(values, row) for row in places.reshape(count(layout.register), -1)]
+
+    def _slice(self, op: tile.SliceOp) -> Values:
+        old, new = _layout(op.value), _layout(op.result)
+        expect(count(old.thread) == count(new.thread) == 1, "threads cannot share a sliced tile")
+        place, (rows, columns) = np.empty(tile_of(op.value).shape, int), new.positions()
+        place[*old.positions()] = np.arange(count(old.local))
+        picks = place[rows, columns + op.start.data].reshape(count(new.register), -1)
+        return [self._gather(self.registers[op.value], row) for row in picks]
+
+    def _prefetch(self, op: tile.PrefetchOp) -> None:
+        memory = memory_of(op.buffer)
+        start = memory.offset(op.exprs("at", self.index))
+        for byte in range(0, op.bytes.data, self.target.caches.line):
+            at = [start + byte // memory.dtype.itemsize]
+            self.builder.make(vec.PrefetchOp, [self.value(op.buffer)], at=at, level=op.level.data)
+
+
+def _fields(run: access.Run) -> dict[str, Any]:
+    return {"at": [run.offset], "first": None if run.first is None else [run.first]}
+
+
+def _register_grid(layout: Layout) -> Array:
+    """The registers' numbers, arranged as their atoms are in the tile."""
+    rows, columns = coordinates(layout.register, np.arange(count(layout.register)))
+    return np.lexsort((columns, rows)).reshape(len(np.unique(rows)), -1)

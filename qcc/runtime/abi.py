@@ -1,0 +1,25 @@
+"""What compiled code and its callers agree on."""
+
+from dataclasses import dataclass
+
+from qcc.support.arrays import ALIGNMENT
+from qcc.symbolic.expr import Expr, Var
+
+SUCCESS, NULL_POINTER, INVALID_SIZE = 0, 161001, 161002
+UNSUPPORTED_CPU, INDEX_OUT_OF_RANGE, DRIVER_ERROR = 161003, 161004, 161005
+
+THREADS = Var("size", "#threads")
+"""Stands for the number of threads among the run-time sizes. No real size has such a name."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """An arena for the tensors between kernels, then a scratch area for each thread."""
+
+    arena: Expr
+    scratch: Expr
+
+    @property
+    def bytes(self) -> Expr:
+        slack = ALIGNMENT - 1  # the caller need not align it
+        return self.arena + Expr.of(THREADS) * self.scratch + slack

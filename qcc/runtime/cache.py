@@ -1,0 +1,105 @@
+"""Compiled code on disk. Whatever goes wrong here only makes a miss.
+
+Entries hold machine code, so one is used only if this user owns it, nobody else can write to it,
+and it names its own key. They appear whole, by renaming, so processes need no lock.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import numpy as np
+
+from qcc.runtime.container import Container
+from qcc.support import files
+from qcc.support.errors import Error, InvalidValue
+
+_DEFAULT_MEGABYTES = 2048
+_ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
+_ABANDONED_SECONDS = 3600
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("QCC_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qcc")
+
+
+def capacity() -> int:
+    """In bytes. 0 turns the cache off."""
+    text = os.environ.get("QCC_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not re.fullmatch(r"[0-9]{1,12}", text):
+        raise InvalidValue(f"QCC_CACHE_MB must be a whole number of megabytes, got {text!r}")
+    return int(text) * 2**20
+
+
+def key(*parts: object) -> str:
+    """For what this compiler makes of these parts, which must have a lasting `repr`."""
+    return hashlib.sha256(repr((_compiler(), parts)).encode()).hexdigest()
+
+
+@cache
+def _compiler() -> str:
+    """The source itself, so that an edit in a checkout counts as a new version. llvmlite's version
+    fixes LLVM's, and NumPy folds the constants."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {np.__version__}".encode())
+    for parent, folders, names in os.walk(Path(__file__).parent.parent):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".ll"))):
+            with suppress(OSError), open(os.path.join(parent, name), "rb") as file:
+                digest.update(name.encode() + file.read())
+    return digest.hexdigest()
+
+
+def find(key: str) -> Container | None:
+    if not capacity():
+        return None
+    path = folder() / f"{key}.entry"
+    with suppress(OSError, Error, MemoryError), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
+            if (found := Container.read(file)).table.get("key") == key:
+                with suppress(OSError):
+                    os.utime(path)
+                return found
+    return None
+
+
+def keep(key: str, content: Container) -> None:
+    if sum(blob.nbytes for blob in content.blobs) >= (limit := capacity()):
+        return
+    path = folder() / f"{key}.entry"
+    with suppress(OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # or the new entry would take its permissions
+        with files.replacing(path) as drafts:
+            (draft := drafts / path.name).touch(0o600)
+            files.fill(draft, Container(content.table | {"key": key}, content.blobs).pieces())
+        trim(limit)
+
+
+def entries() -> list[tuple[Path, int]]:
+    """With their sizes, most recently used first."""
+    found: list[tuple[float, Path, int]] = []
+    with suppress(OSError), os.scandir(folder()) as listing:
+        for item in (item for item in listing if _ENTRY.fullmatch(item.name)):
+            with suppress(OSError):  # another process may have just removed it
+                found.append((item.stat().st_mtime, Path(item.path), item.stat().st_size))
+    return [(path, size) for _, path, size in sorted(found, reverse=True)]
+
+
+def trim(limit: int) -> None:
+    """Drop the least recently used entries, and the drafts of processes that were killed."""
+    for path, size in entries():
+        if (limit := limit - size) < 0:
+            path.unlink(missing_ok=True)
+    for path in folder().glob(f"{files.DRAFTS}*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(path)

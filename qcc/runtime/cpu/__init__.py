@@ -1,0 +1,1 @@
+"""Links CPU objects into this process, and calls them on a thread pool."""

@@ -1,0 +1,170 @@
+"""Calls a program that was compiled for this CPU: one native call, with the GIL released."""
+
+import ctypes
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qcc.runtime import abi, arguments
+from qcc.runtime.cpu import loader, pool, shortcut
+from qcc.runtime.executable import Executable, constant_symbol
+from qcc.support import arrays
+from qcc.support.arrays import pointer
+from qcc.support.errors import InvalidIndex, InvalidValue, OutOfMemory
+from qcc.symbolic.dtypes import U8, Array
+from qcc.symbolic.expr import Expr
+
+Shapes = tuple[tuple[int, ...], ...]
+
+_ALIGNED_RESULT_BYTES = 2**14
+"""Aligning a result takes a microsecond, which whole-line stores repay from about this size."""
+
+_MAX_PLANS = 1024
+_MAX_ARGUMENTS = 1000  # ctypes passes 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What follows from the shapes of the inputs."""
+
+    sizes: tuple[ctypes.c_int64, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    allocations: tuple[tuple[Any, ...], ...]
+    workspace: int
+    words: Any
+    """All of it, for the shortcut."""
+
+
+class Workspace:
+    """Memory for one call at a time, and the last three arguments of that call."""
+
+    def __init__(self, memory: Array, threads: pool.Pool | None):
+        self.memory, self.size = memory, memory.size
+        values = arrays.address(memory), memory.size, ctypes.addressof(threads) if threads else 0
+        self.words, self.arguments = shortcut.words(values), tuple(map(ctypes.c_int64, values))
+
+
+class Native:
+    def __init__(self, executable: Executable, threads: int):
+        name, signature = executable.name, executable.signature
+        if (
+            count := sum(map(len, (signature.inputs, signature.results, signature.sizes)))
+        ) > _MAX_ARGUMENTS:
+            raise InvalidValue(
+                f"at most {_MAX_ARGUMENTS} arrays and sizes can be passed, got {count}"
+            )
+        self._signature, self._checks = signature, executable.checks
+        self._workspace = executable.workspace.substitute({abi.THREADS: Expr.of(threads)})
+        self._constants = list(map(arrays.aligned, executable.constants))
+        imports = {
+            constant_symbol(name, number): arrays.address(array)
+            for number, array in enumerate(self._constants)
+        }
+        self._library = loader.link(executable.image, imports, [f"{name}_run"])
+        self._address = self._library[f"{name}_run"]
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)
+        self._shortcut = shortcut.function() if count + 3 <= shortcut.MAX_ARGUMENTS else None
+        self._pool = pool.pool(threads)
+        self._plans: dict[Shapes, Plan] = {}
+        self._last: Plan | None = None
+        self._idle: list[Workspace] = []
+        """Those that no call is using."""
+
+    def __call__(self, given: Sequence[Any], out: Any) -> Any:
+        """Most calls are like the last. The shortcut checks that, and runs them."""
+        if (plan := self._last) is None or self._shortcut is None:
+            return self._call_checked(given, out)
+        if out is None:
+            outputs = self._allocate(plan)
+        elif len(outputs := out if type(out) is tuple else (out,)) != len(plan.shapes):
+            return self._call_checked(given, out)
+        workspace = self._take_workspace(plan)
+        status = self._shortcut((*given, *outputs), plan.words, workspace.words)
+        self._idle.append(workspace)
+        if status:
+            del outputs
+            return self._call_checked(given, out)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    def _call_checked(self, given: Sequence[Any], out: Any) -> Any:
+        signature = self._signature
+        inputs = [
+            value
+            if type(value) is np.ndarray and value.dtype is p.dtype and _is_dense(value)
+            else arguments.checked_input(p, value)
+            for p, value in zip(signature.inputs, given, strict=True)
+        ]
+        shapes = tuple([array.shape for array in inputs])
+        plan = self._plans.get(shapes) or self._plan(shapes)
+        updates = arguments.checked_updates(signature, given)
+        if out is None:
+            results = outputs = self._allocate(plan)
+        else:
+            outputs = arguments.checked_outputs(signature, out, plan.shapes, given)
+            results = [o if _is_dense(o) else np.empty(o.shape, o.dtype) for o in outputs]
+        self._launch(plan, (*inputs, *results))
+        arguments.write_back(updates, inputs)
+        for output, result in zip(outputs, results, strict=True):
+            if output is not result:
+                output[...] = result
+        self._last = plan if all(map(operator.is_, inputs, given)) else None
+        return arguments.returned(outputs if out is None else out)
+
+    def _plan(self, given: Shapes) -> Plan:
+        signature = self._signature
+        sizes = signature.bind(given)
+        shapes = tuple(result.shape_at(sizes) for result in signature.results)
+        allocations: list[tuple[Any, ...]] = []
+        for shape, result in zip(shapes, signature.results, strict=True):
+            large = math.prod(shape) * result.dtype.itemsize >= _ALIGNED_RESULT_BYTES
+            allocations.append((arrays.aligned_empty if large else np.empty, shape, result.dtype))
+        every = enumerate(
+            zip((*given, *shapes), (*signature.inputs, *signature.results), strict=True)
+        )
+        forms = [(s, p.dtype, n >= len(given) or n in signature.updated) for n, (s, p) in every]
+        values = [sizes[name] for name in signature.sizes]
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        plan = self._plans[given] = Plan(
+            tuple(map(ctypes.c_int64, values)),
+            shapes,
+            tuple(allocations),
+            self._workspace.at(sizes),
+            shortcut.plan(self._address, values, forms),
+        )
+        return plan
+
+    def _allocate(self, plan: Plan) -> list[Array]:
+        try:
+            return [make(shape, dtype) for make, shape, dtype in plan.allocations]
+        except MemoryError as error:
+            raise OutOfMemory(f"no memory for the result: {error}") from None
+
+    def _take_workspace(self, plan: Plan) -> Workspace:
+        try:
+            if (workspace := self._idle.pop()).size >= plan.workspace:
+                return workspace
+        except IndexError:
+            pass
+        return Workspace(arguments.empty((plan.workspace,), U8), self._pool)
+
+    def _launch(self, plan: Plan, every: Sequence[Array]) -> None:
+        workspace = self._take_workspace(plan)
+        status = self._run(*map(pointer, every), *plan.sizes, *workspace.arguments)
+        try:
+            if status == abi.INDEX_OUT_OF_RANGE:
+                arena = workspace.memory[-arrays.address(workspace.memory) % arrays.ALIGNMENT :]
+                sizes = dict(zip(self._signature.sizes, (s.value for s in plan.sizes), strict=True))
+                raise InvalidIndex(next(text for at, text in self._checks if arena[at.at(sizes)]))
+            if status:
+                raise InvalidValue(f"the program refused these sizes, with status {status}")
+        finally:
+            self._idle.append(workspace)
+
+
+def _is_dense(array: Array) -> bool:
+    return not ~array.flags.num & shortcut.DENSE

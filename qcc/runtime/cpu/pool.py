@@ -1,0 +1,66 @@
+"""The native thread pool, which every program in the process shares. Its code is `pool.ll`."""
+
+import ctypes
+import os
+import platform
+import threading
+
+import numpy as np
+
+from qcc.runtime.cpu import loader
+from qcc.support import arrays
+
+_STATE_BYTES, _MUTEX, _CONDITION = 448, 192, 320
+_SPINS = 4096
+"""About 100 microseconds: longer than the gap between a model's layers, even in Python."""
+
+_PAUSES = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
+    "arm64": "call void @llvm.aarch64.isb(i32 15)",
+}
+
+
+class Pool(ctypes.Structure):
+    """C's `qcc_pool`."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_size_t),
+        ("threads", ctypes.c_int32),
+        ("context", ctypes.c_void_p),
+        ("parallel_for", ctypes.c_void_p),
+    )
+
+
+class _Shared:
+    def __init__(self) -> None:
+        blanks = {"PAUSE": _PAUSES.get(platform.machine(), ""), "SPINS": _SPINS}
+        self.library = loader.link_source("pool.ll", blanks, "qcc_parallel_for")
+        self.state = arrays.aligned_empty([_STATE_BYTES], np.dtype(np.uint8))
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+        # Helpers run this code and read this state until the process ends, so neither is freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self.library.detach()
+
+    def reset(self) -> None:
+        """A forked child has none of the helpers. It starts new ones when it needs them."""
+        self.state[:] = 0
+        system = ctypes.CDLL(None)
+        system.pthread_mutex_init(ctypes.c_void_p(arrays.address(self.state) + _MUTEX), None)
+        system.pthread_cond_init(ctypes.c_void_p(arrays.address(self.state) + _CONDITION), None)
+
+
+_LOCK = threading.Lock()
+_shared: _Shared | None = None
+
+
+def pool(threads: int) -> Pool | None:
+    """What the `pool` argument of a compiled function points to."""
+    global _shared
+    if threads == 1:
+        return None
+    with _LOCK:
+        _shared = _shared or _Shared()
+    context, function = arrays.address(_shared.state), _shared.library["qcc_parallel_for"]
+    return Pool(ctypes.sizeof(Pool), threads, context, function)

@@ -1,0 +1,134 @@
+"""All that running a compiled program needs, as plain data that can be stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qcc.runtime.container import Container
+from qcc.runtime.launches import Launch
+from qcc.runtime.signature import Parameter, Requirement, Signature
+from qcc.support.errors import InvalidFile
+from qcc.symbolic.dtypes import U8, Array, as_dtype
+from qcc.symbolic.expr import OPERATIONS, Expr, Factor, Var, product, size, total
+
+
+@dataclass(frozen=True)
+class Executable:
+    name: str
+    target: str
+    triple: str
+    features: tuple[str, ...]
+    signature: Signature
+    image: bytes
+    """An object file that imports `constant_symbol`s, or PTX."""
+    constants: Sequence[Array]
+    workspace: Expr
+    """Bytes, in terms of the run-time sizes and `abi.THREADS`."""
+    launches: Sequence[Launch] = ()
+    checks: Sequence[tuple[Expr, str]] = ()
+    """Flags in the arena that a call sets if an index is out of range, and what each means."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
+
+    def stored(self) -> Container:
+        """The image is the first blob, and the constants follow it."""
+        signature = self.signature
+        table = {
+            "name": self.name,
+            "target": self.target,
+            "triple": self.triple,
+            "features": self.features,
+            "inputs": list(map(_store_parameter, signature.inputs)),
+            "results": list(map(_store_parameter, signature.results)),
+            "requirements": [[store_expr(r.margin), r.message] for r in signature.requirements],
+            "updated": signature.updated,
+            "constants": len(self.constants),
+            "workspace": store_expr(self.workspace),
+            "launches": list(map(_store_launch, self.launches)),
+            "checks": [[store_expr(offset), message] for offset, message in self.checks],
+        }
+        return Container(table, [np.frombuffer(self.image, U8), *self.constants])
+
+    @staticmethod
+    def restored(container: Container) -> Executable:
+        table, blobs = container.table, container.blobs
+        try:
+            signature = Signature(
+                tuple(map(_parameter, table["inputs"])),
+                tuple(map(_parameter, table["results"])),
+                tuple(Requirement(_expr(margin), text) for margin, text in table["requirements"]),
+                tuple(table["updated"]),
+            )
+            return Executable(
+                *(table[key] for key in ("name", "target", "triple")),
+                features=tuple(table["features"]),
+                signature=signature,
+                image=blobs[0].tobytes(),
+                constants=blobs[1 : 1 + table["constants"]],
+                workspace=_expr(table["workspace"]),
+                launches=list(map(_launch, table["launches"])),
+                checks=[(_expr(offset), message) for offset, message in table["checks"]],
+            )
+        except (LookupError, TypeError, ValueError) as error:
+            raise InvalidFile(f"its table describes no program: {error!r}") from None
+
+
+def constant_symbol(name: str, number: int) -> str:
+    return f"{name}.constant{number}"
+
+
+def store_expr(value: Expr) -> list[Any]:
+    """A sum of terms, each a coefficient and then its factors."""
+    return [[c, *map(_store_factor, monomial)] for monomial, c in value.terms.items()]
+
+
+def _store_factor(factor: Factor) -> Any:
+    if isinstance(factor, Var):
+        return factor.key
+    return [factor.op, store_expr(factor.left), store_expr(factor.right)]
+
+
+def _expr(terms: Any) -> Expr:
+    return total(product(map(_factor, factors)) * int(c) for c, *factors in terms)
+
+
+def _factor(item: Any) -> Expr:
+    return size(item) if isinstance(item, str) else OPERATIONS[item[0]](*map(_expr, item[1:]))
+
+
+def _store_parameter(parameter: Parameter) -> list[Any]:
+    return [parameter.name, parameter.dtype_name, list(map(store_expr, parameter.shape))]
+
+
+def _parameter(item: Any) -> Parameter:
+    name, dtype, shape = item
+    return Parameter(name, as_dtype(dtype), tuple(map(_expr, shape)))
+
+
+def _store_launch(launch: Launch) -> list[Any]:
+    return [
+        launch.kernel,
+        store_expr(launch.blocks),
+        launch.threads,
+        launch.shared_bytes,
+        [[base, store_expr(offset)] for base, offset in launch.buffers],
+        [[list(map(store_expr, predicates)), holds] for predicates, holds in launch.conditions],
+    ]
+
+
+def _launch(item: Any) -> Launch:
+    kernel, blocks, threads, shared_bytes, buffers, conditions = item
+    return Launch(
+        kernel,
+        _expr(blocks),
+        threads,
+        shared_bytes,
+        tuple((base, _expr(offset)) for base, offset in buffers),
+        tuple((tuple(map(_expr, predicates)), holds) for predicates, holds in conditions),
+    )

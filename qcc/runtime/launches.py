@@ -1,0 +1,54 @@
+"""A GPU program, as data: its PTX, and the launches that one call makes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.expr import Expr
+
+ARGUMENT_ALIGNMENT = 16
+"""Bytes. Kernels move vectors of this size, so every array must start at a multiple of it."""
+
+MAX_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    blocks: Expr
+    threads: int
+    shared_bytes: int
+
+    buffers: tuple[tuple[int, Expr], ...]
+    """Each is an offset from a base: an input, a result, a constant or the arena, in that order."""
+
+    conditions: tuple[tuple[tuple[Expr, ...], bool], ...] = ()
+    """Margins, and whether they must all hold or must not."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launch, at known sizes."""
+
+    launch: Launch
+    blocks: int
+    sizes: tuple[int, ...]
+    offsets: tuple[tuple[int, int], ...]
+
+    def arguments(self, bases: Sequence[int]) -> list[int]:
+        return [*self.sizes, *[bases[number] + offset for number, offset in self.offsets]]
+
+
+def steps(launches: Sequence[Launch], names: Sequence[str], sizes: Mapping[str, int]) -> list[Step]:
+    chosen: list[Step] = []
+    for launch in launches:
+        tests = ((all(m.at(sizes) >= 0 for m in ms), wanted) for ms, wanted in launch.conditions)
+        if all(a == b for a, b in tests) and (blocks := launch.blocks.at(sizes)) > 0:
+            if blocks > MAX_BLOCKS:
+                raise InvalidValue(
+                    f"{launch.kernel} would need {blocks} blocks at these sizes, and CUDA allows "
+                    f"{MAX_BLOCKS}; give it a larger block in a schedule"
+                )
+            offsets = tuple((number, offset.at(sizes)) for number, offset in launch.buffers)
+            chosen.append(Step(launch, blocks, tuple(sizes[name] for name in names), offsets))
+    return chosen

@@ -1,0 +1,1 @@
+"""What each PTX instruction does. Importing a module adds its instructions to the table."""

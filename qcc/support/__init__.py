@@ -1,0 +1,1 @@
+"""Errors, files, aligned memory and progress: what is not particular to a compiler."""

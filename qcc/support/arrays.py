@@ -1,0 +1,75 @@
+"""Addresses and alignment of NumPy arrays."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+ALIGNMENT = 64
+"""Bytes. Constants and scratch buffers start at a multiple of this."""
+
+
+def _pointer_reader() -> Callable[[Array], ctypes.c_void_p]:
+    """`array.ctypes.data` takes microseconds. In NumPy's C API the data pointer is the first
+    field after the object's header, so read it from there, once that is seen to work."""
+    at, header = ctypes.c_void_p.from_address, object.__basicsize__
+    probe = np.empty(4)[1:]
+    if at(id(probe) + header).value == probe.ctypes.data:
+        return lambda array: at(id(array) + header)
+    return lambda array: ctypes.c_void_p(array.ctypes.data)
+
+
+pointer = _pointer_reader()
+"""An array's data pointer. It is valid only while the array object itself is alive."""
+
+
+def address(array: Array) -> int:
+    return pointer(array).value or 0
+
+
+def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT)
+
+
+def aligned(array: Array) -> Array:
+    if array.flags.c_contiguous and address(array) % ALIGNMENT == 0:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def as_bytes(array: Array) -> Array:
+    """Flat, and a view if the array is dense."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def laid_out(parts: Sequence[Array]) -> tuple[list[int], list[bytes | memoryview]]:
+    """Aligned offsets for arrays laid end to end, and the bytes. Equal arrays share theirs."""
+    offsets: list[int] = []
+    pieces: list[bytes | memoryview] = []
+    seen: dict[tuple[int, bytes], list[tuple[Array, int]]] = {}
+    end = 0
+    for data in map(as_bytes, parts):
+        similar = seen.setdefault((data.size, data[:: data.size // 61 + 1].tobytes()), [])
+        offset = next((at for other, at in similar if np.array_equal(other, data)), None)
+        if offset is None:
+            similar.append((data, offset := end))
+            pieces += [data.data, bytes(-data.size % ALIGNMENT)]
+            end += data.size + -data.size % ALIGNMENT
+        offsets.append(offset)
+    return offsets, pieces
+
+
+def is_masked(value: object) -> bool:
+    """Without importing `numpy.ma`, which takes 10 ms."""
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)

@@ -1,0 +1,78 @@
+"""Reading and writing users' files, with errors that name the file."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+from pathlib import Path
+
+from qcc.support.errors import Error, FileProblem, InvalidType, InvalidValue, MissingFile
+
+PathLike = str | os.PathLike[str]
+Bytes = bytes | bytearray | memoryview
+Content = str | Bytes | Iterable[Bytes]
+DRAFTS = ".qcc-"
+
+
+def as_path(value: object, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidType(f"{what} must be a path, got {type(value).__name__}")
+    path = Path(value)  # pyright: ignore[reportUnknownArgumentType]
+    if "\0" in str(path):
+        raise InvalidValue(f"{what} holds a null character: {str(path)!r}")
+    return path
+
+
+@contextmanager
+def accessing(path: Path) -> Generator[None]:
+    """Report the system's errors as qcc's."""
+    try:
+        yield
+    except Error:
+        raise
+    except FileNotFoundError:
+        raise MissingFile(f"{path}: no such file or folder") from None
+    except OSError as error:
+        raise FileProblem(f"{path}: {error.strerror or error}") from None
+
+
+def read_text(path: Path) -> str:
+    with accessing(path):
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise InvalidValue(f"{path}: not UTF-8 text") from None
+
+
+def write(path: Path, content: Content) -> None:
+    """Replace the file as a whole, or leave it as it was."""
+    with replacing(path) as folder:
+        fill(folder / path.name, content)
+
+
+def fill(path: Path, content: Content) -> None:
+    with path.open("wb") as file:
+        for part in [content] if isinstance(content, str | Bytes) else content:
+            file.write(part.encode() if isinstance(part, str) else part)
+
+
+@contextmanager
+def replacing(path: Path) -> Generator[Path]:
+    """A folder for drafts of a file and its companions. If all goes well they take their places
+    beside `path`, and `path` itself last."""
+    if path.name in ("", ".."):
+        raise FileProblem(f"{path}: is a folder")
+    with accessing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFTS) as folder:
+            yield Path(folder)
+            drafts = sorted(Path(folder).iterdir(), key=lambda draft: draft.name == path.name)
+            for place in (path.with_name(draft.name) for draft in drafts):
+                if place.is_dir():
+                    raise FileProblem(f"{place}: is a folder")
+            for draft in drafts:
+                place = (path.parent / draft.name).resolve()  # a link stays a link
+                if place.exists():
+                    shutil.copymode(place, draft)
+                shutil.move(draft, place)

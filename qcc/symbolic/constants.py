@@ -1,0 +1,89 @@
+"""The data of constants: in memory, or in `.npy` files beside the IR that names them."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import re
+import tokenize
+from pathlib import Path
+
+import numpy as np
+
+from qcc.support import files
+from qcc.support.arrays import as_bytes
+from qcc.support.errors import InvalidIR, MissingFile
+from qcc.symbolic.dtypes import Array, DType
+
+FOLDER = "constants"
+UNREADABLE = (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError)
+"""What NumPy raises on a damaged file."""
+
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy")
+
+
+class Constant:
+    """A constant's elements, flat and in stored order. A file is read when first needed."""
+
+    def __init__(self, dtype: DType, size: int, source: Array | Path):
+        self.dtype, self.size, self._source = dtype, size, source
+        self._name = source.name if isinstance(source, Path) else None
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        """Wrap an array that nobody will change."""
+        return Constant(array.dtype, array.size, array.reshape(-1))
+
+    @staticmethod
+    def beside(folder: Path, name: str, dtype: DType, size: int) -> Constant:
+        if not _FILE_NAME.fullmatch(name):
+            raise InvalidIR(f"a constant's file must be a plain .npy file name, got {name!r}")
+        return Constant(dtype, size, folder / FOLDER / name)
+
+    @property
+    def array(self) -> Array:
+        if isinstance(self._source, Path):
+            self._source = self._load(self._source)
+        return self._source
+
+    @property
+    def name(self) -> str:
+        """A file name made from the content, so that stages and programs can share a folder."""
+        if self._name is None:
+            digest = hashlib.sha256(self.dtype.name.encode())
+            digest.update(as_bytes(self.array).data)
+            self._name = f"{digest.hexdigest()[:16]}.npy"
+        return self._name
+
+    def supply(self, data: Array) -> None:
+        """Take these bytes in place of the file's."""
+        self._source = data.view(self.dtype)
+
+    def save(self, folder: Path) -> None:
+        content = io.BytesIO()
+        np.save(content, self.array)
+        files.write(folder / FOLDER / self.name, content.getbuffer())
+
+    def _load(self, path: Path) -> Array:
+        if not path.is_file():
+            raise MissingFile(
+                f"{path}: no such file. IR finds its large constants in the folder '{FOLDER}' "
+                "beside it, which Program.dump and `qcc ir -o` write"
+            )
+        array = load_array(path)
+        if array.dtype.kind == self.dtype.kind == "V" and array.itemsize == self.dtype.itemsize:
+            array = array.view(self.dtype)  # NumPy saves bfloat16 and int4 as void
+        if array.dtype != self.dtype or array.size != self.size:
+            raise InvalidIR(
+                f"{path}: expected {self.size} elements of {self.dtype}, "
+                f"got {array.size} of {array.dtype}"
+            )
+        return array.reshape(-1)
+
+
+def load_array(path: Path) -> Array:
+    with files.accessing(path), path.open("rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except UNREADABLE as error:
+            raise InvalidIR(f"{path}: not a readable .npy file ({error})") from None

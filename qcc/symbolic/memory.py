@@ -1,0 +1,52 @@
+"""The contents of the IR's types: a tensor in memory, and a tile in registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import Expr, product
+from qcc.symbolic.indexing import flatten
+from qcc.symbolic.layout import Layout, Storage
+from qcc.symbolic.shapes import Shape
+
+GLOBAL = "GM"
+
+LOCATIONS = (GLOBAL, "L1", "L0A", "L0B", "L0C", "BT", "UB")
+"""Roles, not hardware: global memory, staged operands, the left and right operands and the
+accumulator of a contraction, its bias, and everything else. A buffer that is not global belongs
+to one task, in a CPU's scratch or a GPU's shared memory. A tile is in registers."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    dtype: DType
+    shape: Shape
+    storage: Storage | None = None
+    location: str = GLOBAL
+
+    @property
+    def padded(self) -> Shape:
+        return self.storage.padded if self.storage else self.shape
+
+    @property
+    def elements(self) -> Expr:
+        """As stored. Two that share a byte count as one."""
+        return product(self.storage.stored if self.storage else self.shape)
+
+    @property
+    def bytes(self) -> Expr:
+        return self.elements * self.dtype.itemsize
+
+    def offset(self, subscripts: Sequence[Expr]) -> Expr:
+        """Where an element is stored. A lone subscript is that position already."""
+        if len(subscripts) == 1:
+            return subscripts[0]
+        return self.storage.offset(subscripts) if self.storage else flatten(subscripts, self.shape)
+
+
+@dataclass(frozen=True)
+class Tile:
+    dtype: DType
+    shape: tuple[int, int]
+    location: str = "UB"
+    layout: Layout | None = None

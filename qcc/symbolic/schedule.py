@@ -1,0 +1,195 @@
+"""Schedules: how each kernel is tiled, as frozen data. Passes only carry a schedule out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+from qcc.support import files
+from qcc.support.errors import InvalidType, InvalidValue
+
+VERSION = 1
+VARIANTS = ("small", "medium", "wide")
+EVERY_KERNEL = "*"
+
+
+@dataclass(frozen=True)
+class Options:
+    """One variant of one kernel. Sizes are (rows, columns, depth); depth is the summed axis."""
+
+    block: tuple[int, ...]
+    """What one task or GPU block computes. Each size is a multiple of the tile's."""
+
+    tile: tuple[int, ...]
+    """What one step computes in registers. Each size is a multiple of the atom's."""
+
+    atom: str | None = None
+    """The matrix instruction of a contraction. Only integer variants may differ in it."""
+
+    max_rows: int | None = None
+    """The first variant whose limit the kernel's rows do not exceed runs. `wide` has none."""
+
+    warps: tuple[int, ...] = (1, 1)
+    """How many warps share the tile's rows and columns. A CPU has one."""
+
+    interleave: int = 1
+    """How many atoms interleave their columns, so that a thread's sums lie side by side."""
+
+    stage: tuple[str, ...] = ()
+    """Which of "lhs" and "rhs" are copied, a block at a time, into local memory."""
+
+    stages: int = 1
+    """How many blocks of staged operands are in flight. Above 1 needs asynchronous copies."""
+
+    epilogue: tuple[int, ...] | None = None
+    """Spill each finished tile and run the epilogue in pieces of this size, which divides the
+    tile's. With None it runs on the registers, and a block must be a single tile wide and high."""
+
+    overlap: int = 0
+    """Run a tile's epilogue between the next tile's steps, so many columns of a row at a time."""
+
+    edges: str = "mask"
+    """"shrink" gives the last rows a tile of their own height; "mask" guards a whole tile."""
+
+    prefetch: int = 0
+    """Prefetch the right operand this many steps of depth ahead."""
+
+    lookahead: int = 0
+    """Cache lines of the right operand's next block that each step fetches. If it is not 0, the
+    epilogue also fetches the lines that the next tile will write."""
+
+    group: int = 1
+    """Blocks run down this many block rows before moving right, to share the right operand."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as JSON holds them."""
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        return {
+            f.name: _thawed(values[f.name]) for f in fields(self) if values[f.name] != f.default
+        }
+
+
+def _count(low: int, high: int) -> Callable[[Any], bool]:
+    return lambda value: type(value) is int and low <= value <= high
+
+
+def _sizes(*lengths: int) -> Callable[[Any], bool]:
+    def check(value: Any) -> bool:
+        items = cast(tuple[Any, ...], value) if isinstance(value, tuple) else ()
+        return len(items) in lengths and all(map(_count(1, 2**24), items))
+
+    return check
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "block": (_sizes(2, 3), "two or three sizes from 1 to 2^24"),
+    "tile": (_sizes(2, 3), "two or three sizes from 1 to 2^24"),
+    "atom": (lambda value: isinstance(value, str), "an atom's name"),
+    "max_rows": (_count(0, 2**24), "a number of rows"),
+    "warps": (_sizes(2), "two positive counts"),
+    "interleave": (_count(1, 64), "a count from 1 to 64"),
+    "stage": (
+        lambda value: value in ((), ("lhs",), ("rhs",), ("lhs", "rhs"), ("rhs", "lhs")),
+        'a list of "lhs" and "rhs"',
+    ),
+    "stages": (_count(1, 16), "a count from 1 to 16"),
+    "epilogue": (lambda value: value is None or _sizes(2)(value), "two positive sizes, or null"),
+    "overlap": (_count(0, 2**24), "a number of columns"),
+    "edges": (lambda value: value in ("mask", "shrink"), '"mask" or "shrink"'),
+    "prefetch": (_count(0, 2**20), "a distance from 0 to 2^20"),
+    "lookahead": (_count(0, 64), "a count of cache lines from 0 to 64"),
+    "group": (_count(1, 2**16), "a count from 1 to 2^16"),
+}
+
+
+def checked_options(given: Any, place: str) -> dict[str, Any]:
+    """Some or all of the options of one variant, each of the right form."""
+    options: dict[str, Any] = {}
+    for key, value in _table(given, place).items():
+        if key not in _RULES:
+            raise InvalidValue(f"{place}: unknown option {key!r}; options are {', '.join(_RULES)}")
+        options[key] = tuple(cast(list[Any], value)) if isinstance(value, list) else value
+        accepts, expected = _RULES[key]
+        if not accepts(options[key]):
+            raise InvalidValue(f"{place}: {key} must be {expected}, got {value!r}")
+    return options
+
+
+@dataclass(frozen=True, init=False)
+class Schedule:
+    """Maps kernels and their variants to options. What it leaves out, the compiler chooses.
+
+    >>> Schedule({"kernel0": {"wide": {"tile": (4, 16, 8)}}})
+
+    The kernel name "*" stands for every kernel that has a contraction.
+    """
+
+    _text: str  # canonical JSON, which makes the schedule immutable and hashable
+
+    def __init__(self, kernels: Mapping[str, Mapping[str, Mapping[str, Any]]] | None = None):
+        checked: dict[str, dict[str, Any]] = {}
+        for kernel, variants in _table({} if kernels is None else kernels, "schedule").items():
+            checked[kernel] = {}
+            for variant, options in _table(variants, f"schedule of {kernel}").items():
+                if variant not in VARIANTS:
+                    raise InvalidValue(
+                        f"schedule of {kernel}: unknown variant {variant!r}; "
+                        f"variants are {', '.join(VARIANTS)}"
+                    )
+                place = f"schedule of {kernel}, {variant}"
+                checked[kernel][variant] = checked_options(options, place)
+        object.__setattr__(self, "_text", json.dumps(checked, sort_keys=True))
+
+    def __repr__(self) -> str:
+        return f"Schedule({self.kernels})"
+
+    @property
+    def kernels(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """A copy of the content, to change and pass to `Schedule` again."""
+        return json.loads(self._text)
+
+    def options(self, kernel: str, variant: str, starred: bool) -> dict[str, Any]:
+        """What the schedule says of one variant. `starred` is whether "*" stands for the kernel."""
+        kernels = self.kernels
+        shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if starred else {}
+        return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
+
+    def save(self, path: files.PathLike) -> None:
+        files.write(files.as_path(path, "path"), self.text())
+
+    def text(self) -> str:
+        """As its file holds it."""
+        entries = [
+            f"    {json.dumps(kernel)}: {{\n"
+            + ",\n".join(f'      "{name}": {json.dumps(o)}' for name, o in variants.items())
+            + "\n    }"
+            for kernel, variants in self.kernels.items()
+        ]
+        body = ",\n".join(entries)
+        return f'{{\n  "version": {VERSION},\n  "kernels": {{\n{body}\n  }}\n}}\n'
+
+    @staticmethod
+    def load(path: files.PathLike) -> Schedule:
+        text = files.read_text(files.as_path(path, "schedule"))
+        try:
+            content = _table(json.loads(text), "the file")
+            if unknown := content.keys() - {"version", "kernels"}:
+                raise InvalidValue(f"unknown key {min(unknown)!r}; keys are version, kernels")
+            if content.get("version") != VERSION:
+                raise InvalidValue(f"expected version {VERSION}, got {content.get('version')!r}")
+            return Schedule(content.get("kernels"))
+        except (ValueError, InvalidType, RecursionError) as error:
+            raise InvalidValue(f"{path}: not a valid schedule: {error}") from None
+
+
+def _table(value: Any, place: str) -> dict[str, Any]:
+    items = dict(cast(Mapping[Any, Any], value)) if isinstance(value, Mapping) else None
+    if items is None or not all(isinstance(key, str) for key in items):
+        raise InvalidType(f"{place}: expected a mapping with names as keys, got {value!r}")
+    return items
+
+
+def _thawed(value: Any) -> Any:
+    return list(cast(tuple[Any, ...], value)) if isinstance(value, tuple) else value

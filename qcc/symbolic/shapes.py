@@ -1,0 +1,169 @@
+"""Shape rules. The tracer infers with them, and the verifier checks with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue, SizesDiffer
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
+from qcc.symbolic.expr import ONE, Expr, ceildiv, maximum, minimum, product, total
+
+Shape = tuple[Expr, ...]
+
+MAX_RANK = 32
+# Far beyond any memory, and low enough that no address computation leaves 64 bits.
+MAX_ELEMENTS = 2**48
+
+
+def static(shape: Sequence[int]) -> Shape:
+    return tuple(map(Expr.of, shape))
+
+
+def show(shape: Sequence[object]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def check(shape: Shape) -> Shape:
+    if len(shape) > MAX_RANK:
+        raise InvalidValue(f"a tensor has at most {MAX_RANK} axes, got {len(shape)}")
+    if any(size.constant is not None and size.constant < 0 for size in shape):
+        raise InvalidValue(f"a size cannot be negative, got shape {show(shape)}")
+    known = product(size for size in shape if size.constant).at({})
+    if known > MAX_ELEMENTS:
+        raise InvalidValue(f"shape {show(shape)} has more than 2^48 elements")
+    return shape
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result: list[Expr] = []
+    for sizes in zip(*((ONE,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        distinct = list(dict.fromkeys(size for size in sizes if size != 1))
+        if len(distinct) > 1:
+            listed = " and ".join(map(show, shapes))
+            problem = f"shapes {listed} do not broadcast: {distinct[0]} meets {distinct[1]}"
+            raise differ(problem, *distinct[:2])
+        result.append(distinct[0] if distinct else ONE)
+    return tuple(result)
+
+
+def broadcast_to(shape: Shape, target: Shape) -> Shape:
+    if broadcast(shape, target) != target:
+        raise InvalidValue(f"shape {show(shape)} does not broadcast to {show(target)}")
+    return target
+
+
+def matmul(left: Shape, right: Shape) -> Shape:
+    """For operands of rank 2 or more."""
+    if len(left) < 2 or len(right) < 2:
+        raise InvalidValue(f"matmul needs matrices, got shapes {show(left)} and {show(right)}")
+    what = f"matmul of shapes {show(left)} and {show(right)}"
+    if left[-1] != right[-2]:
+        raise differ(
+            f"{what}: the inner sizes {left[-1]} and {right[-2]} differ", left[-1], right[-2]
+        )
+    try:
+        return (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
+    except SizesDiffer as error:
+        error.args = (f"{what}: the batch {error}",)
+        raise
+
+
+def matmul_dtype(left: DType, right: DType) -> DType:
+    if left in (I4, I8, U8) and right in (I4, I8, U8):
+        return I32
+    if left in FLOATS and left == right:
+        return F64 if left == F64 else F32
+    mixed = (left in FLOATS) != (right in FLOATS)
+    hint = "; use qcc.dequantize on the integers, or qcc.quantize_rows on the floats" * mixed
+    raise InvalidType(f"matmul takes int4, int8 and uint8, or floats; got {left} and {right}{hint}")
+
+
+def reshape(shape: Shape, target: Shape) -> Shape:
+    if product(shape) != product(target):
+        raise InvalidValue(f"cannot reshape {show(shape)} into {show(target)}")
+    return target
+
+
+def transpose(shape: Shape, order: Sequence[int]) -> Shape:
+    if sorted(order) != list(range(len(shape))):
+        raise InvalidValue(f"axes {show(order)} are no permutation of those of {show(shape)}")
+    return tuple(shape[axis] for axis in order)
+
+
+def take(table: Shape, indices: Shape, axis: int) -> Shape:
+    if not 0 <= axis < len(table):
+        raise InvalidIndex(f"axis {axis} is out of range for shape {show(table)}")
+    return table[:axis] + indices + table[axis + 1 :]
+
+
+def concat(parts: Sequence[Shape], axis: int) -> Shape:
+    first, *others = (take(part, (ONE,), axis) for part in parts)
+    for other in (other for other in others if other != first):
+        listed = " and ".join(map(show, parts))
+        pair = next(((a, b) for a, b in zip(first, other, strict=False) if a != b), ())
+        raise differ(f"concat of shapes {listed}: they may differ only along axis {axis}", *pair)
+    return take(parts[0], (total(part[axis] for part in parts),), axis)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Python's `slice`, hashable."""
+
+    start: int | None = None
+    stop: int | None = None
+    step: int = 1
+
+    def __str__(self) -> str:
+        ends = ":".join("" if end is None else str(end) for end in (self.start, self.stop))
+        return ends if self.step == 1 else f"{ends}:{self.step}"
+
+    def resolve(self, size: Expr) -> tuple[Expr, Expr]:
+        """The first index, and how many there are."""
+        if self.step == 0:
+            raise InvalidValue("a slice's step cannot be zero")
+        forward = self.step > 0
+        # A backward slice is a forward one of the reversed axis.
+        start, stop = (
+            end if forward or end is None else -1 - end for end in (self.start, self.stop)
+        )
+        first = Expr.of(0) if start is None else _unwrap(start, size)
+        if start is not None and start < 0:
+            first = maximum(first, 0)
+        last = size if stop is None else minimum(_unwrap(stop, size), size)
+        length = ceildiv(maximum(last - first, 0), abs(self.step))
+        return first if forward else size - 1 - first, length
+
+
+Subscript = Slice | int
+
+
+def numpy_key(subscripts: Sequence[Subscript]) -> tuple[Any, ...]:
+    """With the ellipsis, a result of rank 0 is still an array."""
+    items = (slice(s.start, s.stop, s.step) if isinstance(s, Slice) else s for s in subscripts)
+    return *items, ...
+
+
+def subscript(shape: Shape, subscripts: Sequence[Subscript]) -> Shape:
+    """The shape after slicing or indexing every axis. An integer removes its axis."""
+    if len(subscripts) != len(shape):
+        raise InvalidIndex(f"{len(subscripts)} subscripts for shape {show(shape)}")
+    result: list[Expr] = []
+    for axis, (size, item) in enumerate(zip(shape, subscripts, strict=True)):
+        if isinstance(item, Slice):
+            result.append(item.resolve(size)[1])
+        elif size.constant is not None and not -size.constant <= item < size.constant:
+            raise InvalidIndex(f"index {item} is out of range for axis {axis} of {show(shape)}")
+    return tuple(result)
+
+
+def _unwrap(index: int, size: Expr) -> Expr:
+    return size + index if index < 0 else Expr.of(index)
+
+
+def differ(problem: str, *sizes: Expr) -> SizesDiffer:
+    if any(size.constant is None for size in sizes):
+        problem += " (a run-time size only matches one that is spelled the same)"
+    error = SizesDiffer(problem)
+    error.sizes = sizes
+    return error

@@ -1,0 +1,160 @@
+"""Every CPU target: natively where it can run, else under QEMU or against a model."""
+
+import ctypes
+import platform
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qcc
+from qcc import targets
+from qcc.compiler import self_check
+from qcc.targets import host
+from tests.support.data import BF16, assert_same_bits, integers, product
+from tests.support.machines import call_fenced
+from tests.support.tools import need, shell
+
+pytestmark = pytest.mark.usefixtures("here")
+
+K, N = 150, 45
+W = integers(np.random.default_rng(1), (K, N))
+W[:, :2] = 127, -128  # with a row of 255 or 127, these saturate 16-bit sums
+SPECS = qcc.Spec(("m", K), "int8"), qcc.Spec((K, N), "int8")
+
+
+def operators(x, w):
+    """Each kind of product. All are exact but the last."""
+    nibbles, scales = (W >> 4).astype("int4"), np.full((5, N), 0.5, np.float32)
+    ones = x[:, 0].astype("float32") * 0 + 1
+    return (
+        x @ W,
+        x.view("uint8") @ w,
+        x @ nibbles,
+        qcc.ops.grouped_quant_matmul(x, nibbles, ones, scales, group_size=32),
+        x.astype(BF16) @ W.astype(BF16),
+        qcc.gelu(x.astype("float32") @ (W / 4096).astype("float32")).astype("float16"),
+    )
+
+
+def inputs(m):
+    x = integers(np.random.default_rng(m), (m, K))
+    x[:2] = np.array([[-1], [127]])[:m]
+    return x, W
+
+
+def check(results, x):
+    exact = product(x, W), product(x.view("uint8"), W), product(x, W >> 4)
+    exact += (exact[2] / 2).astype("float32"), exact[0].astype("float32")
+    for result, expected in zip(results, exact, strict=False):
+        assert_same_bits(result, expected)
+    np.testing.assert_allclose(results[-1], qcc.gelu(exact[0] / 4096), rtol=1e-3, atol=1e-6)
+
+
+MAIN = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include "ops.h"
+int main(int count, char **words) {
+  enum { K = 150, N = 45 };
+  int m = atoi(words[1]);
+  int8_t *x = malloc((m + N) * K), *out = malloc(22 * m * N);
+  size_t n = 4 * m * N, size = ops_workspace_size(m, NULL);
+  if (!fread(x, (m + N) * K, 1, fopen("in", "rb"))) return 1;
+  int status = ops_run(x, x + m * K, (void *)out, (void *)(out + n), (void *)(out + 2 * n),
+                       (void *)(out + 3 * n), (void *)(out + 4 * n), (void *)(out + 5 * n), m,
+                       malloc(size), size, NULL);
+  printf("%d %s", status, status ? ops_missing_feature() : ops_target());
+  return !fwrite(out, 22 * m * N, 1, fopen("out", "wb"));
+}
+"""
+
+
+def build(architecture, names):
+    compiler = f"{architecture}-linux-gnu-gcc"
+    if "x86" in architecture and platform.machine() != architecture:
+        pytest.skip("needs an x86 machine, whose `generic` and C library these are")
+    need(compiler, f"qemu-{architecture}")
+    qcc.compile(operators, *SPECS, target=names[0]).export("ops.a", targets=names[1:] and names)
+    Path("main.c").write_text(MAIN)
+    shell(compiler, "-static", "main.c", "ops.a")
+
+
+def emulated(architecture, cpu, m):
+    """What the program printed. If it ran, its results are checked."""
+    x, w = inputs(m)
+    Path("in").write_bytes(x.tobytes() + w.tobytes())
+    printed = shell(f"qemu-{architecture}", "-cpu", cpu, "./a.out", m)
+    if printed.startswith("0 "):
+        data, types = Path("out").read_bytes(), ["i4", "i4", "i4", "f4", "f4", "f2"]
+        parts = (np.frombuffer(data, t, m * N, 4 * m * N * n) for n, t in enumerate(types))
+        check([part.reshape(m, N) for part in parts], x)
+    return printed
+
+
+@pytest.mark.parametrize(
+    ("architecture", "names", "chosen"),
+    [
+        ("x86_64", ["generic", "avx2"], {"Nehalem": "0 generic", "Haswell": "0 avx2"}),
+        ("x86_64", ["avx512"], {"Nehalem": "161003 avx", "Haswell": "161003 avx512f"}),
+        (
+            "aarch64",
+            ["neon", "neon-i8mm", "neon-dot"],
+            {"cortex-a72": "0 neon", "neoverse-n1": "0 neon-dot", "max": "0 neon-i8mm"},
+        ),
+        ("aarch64", ["neon-dot"], {"cortex-a72": "161003 dotprod"}),
+    ],
+    ids=["x86", "x86-lacking", "arm", "arm-lacking"],
+)
+@pytest.mark.slow
+def test_an_object_runs_the_best_target_or_names_what_is_missing(architecture, names, chosen):
+    build(architecture, names)
+    for cpu, printed in chosen.items():
+        assert [emulated(architecture, cpu, m) for m in (1, 7, 75)] == [printed] * 3
+
+
+@pytest.fixture
+def amx(monkeypatch, here):
+    if host.missing(targets.find("avx512-vnni")):
+        pytest.skip("the model of AMX needs AVX-512 VNNI for the other instructions")
+    if not host.missing(targets.find("amx")):
+        yield
+        return
+    shell(
+        "cc", "-O2", "-shared", "-fPIC", Path(__file__).parents[1] / "support/amx.c", "-o", "amx.so"
+    )
+    model, found = ctypes.CDLL(str(here / "amx.so")), host.features()
+    monkeypatch.setattr(host, "features", lambda: found | {"amx-tile", "amx-int8", "amx-bf16"})
+    model.install()
+    yield
+    model.uninstall()
+    assert ctypes.c_long.in_dll(model, "products").value
+
+
+def test_amx(amx):
+    program = qcc.compile(operators, *SPECS, target="amx", threads=2)
+    for m in (1, 4, 5, 16, 17, 33, 140):
+        check(call_fenced(program, *inputs(m)), inputs(m)[0])
+    assert self_check._agrees(targets.find("amx"))
+
+
+@pytest.mark.seeds(4)
+def test_amx_on_random_shapes(amx, seed, random):
+    k, n = int(random.integers(32, 9000 >> 2 * (seed % 4))), int(random.integers(8, 200))
+    w, x = integers(random, (n, k)), integers(random, (70, k), ["int8", "uint8"][seed % 2])
+    spec = qcc.Spec(("m", k), x.dtype)
+    program = qcc.compile(lambda x, v: x @ (v if seed % 3 else w).T, spec, w, target="amx")
+    for m in (2, 9, 70):
+        assert_same_bits(call_fenced(program, x[:m], w), product(x[:m], w.T))
+
+
+def test_host_drops_a_target_that_fails_its_self_check(monkeypatch):
+    good = replace(targets.find("generic"), name="untried", proven=False)
+    broken = replace(good, name="broken")
+    run = self_check._run
+    monkeypatch.setattr(self_check, "_run", lambda g, t, x: run(g, t, x + (t is broken)))
+    monkeypatch.setattr(targets, "_runnable", lambda: [good, broken])
+    monkeypatch.setattr(targets, "DISTRUSTED", set())
+    with pytest.warns(RuntimeWarning, match="broken is wrong on this CPU"):
+        assert qcc.compile(lambda x: x, W).target == "untried"
