@@ -34,7 +34,7 @@ from xdsl.traits import (
 )
 
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Exprs, Literal, Number, Numbers, Text, TypeField
+from qcc.dialects.fields import Exprs, Flag, Literal, Number, Numbers, Text, TypeField
 from qcc.dialects.kernel import LoopsOp, check_lookup, check_subscripts
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
 from qcc.symbolic.expr import Expr, at_most
@@ -143,8 +143,10 @@ class LoadOp(BoundedOp):
     among = opt_prop_def(Exprs)
     varying = opt_prop_def(Numbers)
     """As in `qcc.read`, with a tile of indices, and the axes along which those may differ."""
+    streaming = opt_prop_def(Flag)
+    """A hint that the data will not be loaded again soon, and so should not displace any in L1."""
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at plus? among? varying? valid? inside? fill? :"
+    SYNTAX: ClassVar = "% at plus? among? varying? valid? inside? fill? streaming? :"
 
     def check(self) -> None:
         super().check()

@@ -20,7 +20,7 @@ from xdsl.irdl import (
 from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, Pure
 
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Exprs, Number, Numbers, Text
+from qcc.dialects.fields import Exprs, Flag, Number, Numbers, Text
 from qcc.dialects.kernel import check_lookup
 from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
@@ -122,9 +122,11 @@ class LoadOp(Op):
     """As in `qcc.read`, with the index in the first lane of a vector."""
     at = prop_def(Exprs)
     first = opt_prop_def(Exprs)
+    streaming = opt_prop_def(Flag)
+    """As in `tile.load`. Only loads of matrix registers have an instruction for it."""
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at plus? among? first? :"
+    SYNTAX: ClassVar = "% at plus? among? first? streaming? :"
 
     def check(self) -> None:
         check_lookup(self)

@@ -36,14 +36,23 @@ def _native(
 
 def _opaque(f: Function, value: Value) -> Value:
     """The same value, which LLVM must treat as new. It costs no instruction."""
-    if matrix_registers.fits(value.type):
-        return value
     register = "v" if "x86" in f.module.parts["triple"] else "w"
     return f.emit(value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})')
 
 
 def _accumulators(atom: Atom) -> int:
     return 4 if atom.registers else 12
+
+
+def _tile_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
+    lhs, rhs = (matrix_registers.load(f, data) for _ in range(2))
+
+    def body(_: Value, carried: Values) -> Values:
+        return [matrix_registers.multiply(f, atom.intrinsic or "", lhs, rhs, a) for a in carried]
+
+    start = [matrix_registers.zeros(f) for _ in range(_accumulators(atom))]
+    type_ = ir.vector(256, "i32")
+    return [matrix_registers.as_vector(f, a, type_) for a in f.loop("step", steps, start, body)]
 
 
 def _atom_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
@@ -53,10 +62,10 @@ def _atom_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
     )
 
     def body(_: Value, carried: Values) -> Values:
-        left, *sums = carried
-        for number, old in enumerate(sums):
-            sums[number] = kernels.mma(f, atom, left := _opaque(f, left), rhs, old)
-        return [left, *sums]
+        left, *accumulators = carried
+        for number, old in enumerate(accumulators):
+            accumulators[number] = arithmetic.mma(f, atom, left := _opaque(f, left), rhs, old)
+        return [left, *accumulators]
 
     start = [lhs, *(_opaque(f, acc) for _ in range(_accumulators(atom)))]
     return f.loop("step", steps, start, body)
@@ -73,7 +82,9 @@ def _read_loop(f: Function, data: Value, steps: Value) -> Values:
 
 def multiplier(atom: Atom, target: str | Target = "host") -> tuple[Callable[[], None], int]:
     """A call that only repeats the atom, and its operations. A multiply-add counts as two."""
-    call = _native(partial(_atom_loop, atom), target, 1024, _STEPS)
+    call = _native(
+        partial(_tile_loop if atom.registers else _atom_loop, atom), target, 1024, _STEPS
+    )
     return call, 2 * math.prod(atom.shape) * _accumulators(atom) * _STEPS
 
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from qcc.support.arrays import ALIGNMENT, aligned_empty, laid_out
+from qcc.support.arrays import ALIGNMENT, laid_out, long_lived_empty
 from qcc.support.errors import InvalidFile
 from qcc.support.files import Bytes
 from qcc.symbolic.dtypes import U8, Array
@@ -51,7 +51,7 @@ class Container:
     @staticmethod
     def read(file: Any) -> "Container":
         """Into memory, where nothing that later happens to the file matters."""
-        data = aligned_empty([os.fstat(file.fileno()).st_size], U8)
+        data = long_lived_empty([os.fstat(file.fileno()).st_size], U8)
         return Container.of(data[: file.readinto(data)])
 
     @staticmethod

@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import mmap
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ DType = np.dtype[Any]
 
 ALIGNMENT = 64
 """Bytes. Constants and scratch buffers start at a multiple of this."""
+_HUGE_PAGE = 2**21
 
 
 def _pointer_reader() -> Callable[[Array], ctypes.c_void_p]:
@@ -40,10 +43,26 @@ def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT)
 
 
+def long_lived_empty(shape: Sequence[int], dtype: DType) -> Array:
+    """Allocates packed weights or a workspace: in huge pages, if it is large and the system allows
+    them, since a kernel that streams through small pages misses the TLB every 4 KiB."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return aligned_empty(shape, dtype)
+    try:
+        pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"{size} bytes: {error}") from None
+    start = -address(np.frombuffer(pages, np.uint8)) % _HUGE_PAGE
+    with suppress(OSError):  # the kernel was built without them
+        pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return np.ndarray(shape, dtype, pages, start)
+
+
 def aligned(array: Array) -> Array:
     if array.flags.c_contiguous and address(array) % ALIGNMENT == 0:
         return array
-    copy = aligned_empty(array.shape, array.dtype)
+    copy = long_lived_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

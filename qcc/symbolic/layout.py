@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from qcc.support.arrays import aligned_empty
+from qcc.support.arrays import long_lived_empty
 from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import ZERO, Expr, Var, total
 from qcc.symbolic.indexing import flatten
@@ -271,7 +271,7 @@ def _number(digits: Digits, position: Sequence[Expr]) -> Expr:
 
 def _reorder(view: Array) -> Array:
     """`view.ravel()`. NumPy pays for each innermost loop, so a short last axis is unrolled."""
-    result = aligned_empty(view.shape, view.dtype)
+    result = long_lived_empty(view.shape, view.dtype)
     if view.shape[-1] > 4:
         result[...] = view
     else:

@@ -13,6 +13,7 @@ from qcc.support.errors import InvalidType, InvalidValue
 VERSION = 1
 VARIANTS = ("small", "medium", "wide")
 EVERY_KERNEL = "*"
+OPERANDS = ("lhs", "rhs")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Options:
     tile's. With None it runs on the registers, and a block must be a single tile wide and high."""
 
     overlap: int = 0
-    """Run a tile's epilogue between the next tile's steps, so many columns of a row at a time."""
+    """Run a tile's epilogue between the next tile's K steps, so many elements at a time: a part
+    of a row, or several whole rows."""
 
     edges: str = "mask"
     """"shrink" gives the last rows a tile of their own height; "mask" guards a whole tile."""
@@ -62,6 +64,16 @@ class Options:
 
     group: int = 1
     """Blocks run down this many block rows before moving right, to share the right operand."""
+
+    stationary: str = "rhs"
+    """The operand whose tile stays in L1 while the inner loop walks the other's tiles."""
+
+    stream: tuple[str, ...] = ()
+    """Which of "lhs" and "rhs" are loaded with a hint not to displace what is in L1."""
+
+    @property
+    def overlapped_subtile(self) -> tuple[int, int]:
+        return max(1, self.overlap // self.tile[1]), min(self.overlap, self.tile[1])
 
     def as_dict(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON holds them."""
@@ -83,6 +95,10 @@ def _sizes(*lengths: int) -> Callable[[Any], bool]:
     return check
 
 
+_SOME_OPERANDS: tuple[Callable[[Any], bool], str] = (
+    lambda value: value in ((), ("lhs",), ("rhs",), ("lhs", "rhs"), ("rhs", "lhs")),
+    'a list of "lhs" and "rhs"',
+)
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "block": (_sizes(2, 3), "two or three sizes from 1 to 2^24"),
     "tile": (_sizes(2, 3), "two or three sizes from 1 to 2^24"),
@@ -90,17 +106,16 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_rows": (_count(0, 2**24), "a number of rows"),
     "warps": (_sizes(2), "two positive counts"),
     "interleave": (_count(1, 64), "a count from 1 to 64"),
-    "stage": (
-        lambda value: value in ((), ("lhs",), ("rhs",), ("lhs", "rhs"), ("rhs", "lhs")),
-        'a list of "lhs" and "rhs"',
-    ),
+    "stage": _SOME_OPERANDS,
     "stages": (_count(1, 16), "a count from 1 to 16"),
     "epilogue": (lambda value: value is None or _sizes(2)(value), "two positive sizes, or null"),
-    "overlap": (_count(0, 2**24), "a number of columns"),
+    "overlap": (_count(0, 2**24), "a number of elements"),
     "edges": (lambda value: value in ("mask", "shrink"), '"mask" or "shrink"'),
     "prefetch": (_count(0, 2**20), "a distance from 0 to 2^20"),
     "lookahead": (_count(0, 64), "a count of cache lines from 0 to 64"),
     "group": (_count(1, 2**16), "a count from 1 to 2^16"),
+    "stationary": (lambda value: value in OPERANDS, '"lhs" or "rhs"'),
+    "stream": _SOME_OPERANDS,
 }
 
 

@@ -74,14 +74,14 @@ _MMLA = tuple(
     matrix_product(name, (2, 2, 8), 8, lhs, rhs, f"llvm.aarch64.neon.{name}.v4i32.v16i8")
     for name, lhs, rhs in (("smmla", I8, I8), ("usmmla", U8, I8), ("ummla", U8, U8))
 )
-# Only the signs that VNNI has too, so that it can take over when there are few rows.
 _AMX = tuple(
     replace(
         matrix_product(name, (16, 16, 16 * word), word, lhs, rhs, f"llvm.x86.{name}.internal"),
         form="tiles", cycles=16, registers=8,
     )
     for name, word, lhs, rhs in (
-        ("tdpbusd", 4, U8, I8), ("tdpbsud", 4, I8, U8), ("tdpbf16ps", 2, BF16, BF16)
+        ("tdpbusd", 4, U8, I8), ("tdpbsud", 4, I8, U8), ("tdpbssd", 4, I8, I8),
+        ("tdpbf16ps", 2, BF16, BF16),
     )
 )  # fmt: skip
 
@@ -114,8 +114,8 @@ _INTEGER_TARGETS = (
     Target(
         "amx", "x86-64 with tile registers, for int8 and bfloat16",
         X86, "x86-64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8", "amx-bf16"), 64, 32,
-        (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _SCALING, Caches(48 * 1024, 2048 * 1024),
-        smallest_masked=1,
+        (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _SCALING,
+        Caches(48 * 1024, 2048 * 1024), smallest_masked=1,
     ),
     Target(
         "neon", "AArch64; int8 is widened to 16 bits",

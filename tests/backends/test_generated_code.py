@@ -41,7 +41,6 @@ def loops(assembly, kernel):
         ("neon-dot", "sdot", 48, 35),
         ("neon-i8mm", "smmla", 24, 14),
         ("neon", "smlal", 24, 19),
-        ("amx", "tdpbusd", 4, 17),
     ],
 )
 def test_the_main_loop(target, instruction, count, others):
@@ -51,6 +50,32 @@ def test_the_main_loop(target, instruction, count, others):
     assert Counter(line.split()[0] for line in hottest)[instruction] == count
     assert len(hottest) - count <= others
     assert not [line for line in hottest if re.search(r"%r[sb]p|\b(sp|x29)\b|^call|^bl\b", line)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "instruction", "streamed"),
+    [("int8", 768, "tdpbssd", "rhs"), ("int8", 4096, "tdpbssd", "lhs"), ("bfloat16", 512, "tdpbf16ps", "rhs")],
+)  # fmt: skip
+def test_the_main_loop_on_matrix_registers(dtype, k, instruction, streamed):
+    w = np.ones((k, 3072), dtype)
+    program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
+    counts = (Counter(line.split()[0] for line in ls) for ls in loops(program.assembly, "kernel0"))
+    hottest = max(counts, key=lambda count: count[instruction])
+    assert [hottest[name] for name in (instruction, "tileloadd", "tileloaddt1")] == [4, 2, 2]
+    assert not hottest["tilestored"] and hottest.total() - hottest["prefetcht1"] <= 20
+    assert f'stream = ["{streamed}"]' in (schedule := program.ir("schedule"))
+    assert "overlap" in schedule and "xor" not in schedule
+
+
+@pytest.mark.parametrize(("group", "instruction"), [(32, "vpdpb"), (64, "tdpb"), (128, "tdpb")])
+def test_long_groups_take_the_matrix_registers(group, instruction):
+    w, scales = np.ones((256, 64), "int4"), np.ones((256 // group, 64), "f4")
+
+    def grouped(x, scale):
+        return qcc.ops.grouped_quant_matmul(x, w, scale, scales, group_size=group)
+
+    program = qcc.compile(grouped, qcc.Spec((64, 256), "int8"), qcc.Spec(64, "f4"), target="amx")
+    assert set(re.findall(r"\t(tdpb|vpdpb)", program.assembly)) == {instruction}
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,9 @@ def schedule_options(random, atom):
     }
     if random.random() < 0.3:
         options |= {"epilogue": None, "edges": "mask", "block": [tile[0], *block[1:]]}
-    elif random.random() < 0.5:
-        options["overlap"] = piece[1]
+        return options
+    if random.random() < 0.5:
+        options["overlap"] = piece[1] if piece[1] < tile[1] else piece[0] * piece[1]
+    options["stationary"] = pick(random, ["lhs", "rhs"])
+    options["stream"] = pick(random, [[], ["lhs"], ["rhs"]])
     return options

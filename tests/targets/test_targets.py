@@ -12,6 +12,7 @@ import qcc
 from qcc import targets
 from qcc.compiler import self_check
 from qcc.targets import host
+from tests.support import graphs
 from tests.support.data import BF16, assert_same_bits, integers, product
 from tests.support.machines import call_fenced
 from tests.support.tools import need, shell
@@ -147,6 +148,47 @@ def test_amx_on_random_shapes(amx, seed, random):
     program = qcc.compile(lambda x, v: x @ (v if seed % 3 else w).T, spec, w, target="amx")
     for m in (2, 9, 70):
         assert_same_bits(call_fenced(program, x[:m], w), product(x[:m], w.T))
+
+
+@pytest.mark.seeds(12)
+def test_amx_on_random_schedules(amx, seed, random):
+    dtype = [np.dtype("int8"), BF16][seed % 3 == 2]
+    atom = targets.find("amx").atom("tdpbssd" if dtype == "int8" else "tdpbf16ps")
+    k, n = int(random.integers(32, 500)), int(random.integers(8, 150))
+    w, x = (random.integers(-128, 128, shape).astype(dtype) for shape in ((k, n), (110, k)))
+    options = graphs.schedule_options(random, atom) | {"atom": atom.name}
+    schedule = qcc.Schedule({"kernel0": {"small": options | {"max_rows": 0}, "wide": options}})
+    program = qcc.compile(
+        lambda x, v: x @ (v if seed % 4 == 3 else w) + 1,
+        qcc.Spec(("m", k), dtype), w, target="amx", schedule=schedule, threads=2,
+    )  # fmt: skip
+    for m in (1, 17, 64, 110):
+        expected = x[:m].astype("f8") @ w.astype("f8") + 1
+        assert np.array_equal(call_fenced(program, x[:m], w), expected)
+
+
+@pytest.mark.seeds(6)
+def test_groups_on_amx_have_the_bits_of_vector_code(amx, seed, random):
+    size, n = [64, 128, 96, 256, 70, 128][seed % 6], int(random.integers(8, 100))
+    k = size * int(random.integers(1, 12)) + [0, 0, 65][seed % 3]
+    w, x = random.integers(-8, 8, (k, n), np.int8), integers(random, (70, k))
+    scales = random.uniform(0.5, 1, (-(-k // size), n)).astype("f4")
+    zeros = random.integers(-8, 8, scales.shape, np.int8) * np.int8(seed % 2)
+
+    def grouped(x, scale):
+        codes = w.astype("int4" if seed % 4 < 3 else "int8")
+        return qcc.ops.grouped_quant_matmul(
+            x, codes, scale, scales, group_size=size, x2_zero_point=zeros
+        )
+
+    specs = qcc.Spec(("m", k), "int8"), qcc.Spec("m", "f4")
+    tiles, vectors = (qcc.compile(grouped, *specs, target=t) for t in ("amx", "avx512-vnni"))
+    assert "tdpb" in tiles.assembly
+    exact = x @ ((w - zeros.repeat(size, 0)[:k].astype("f8")) * scales.repeat(size, 0)[:k])
+    for m in (1, 5, 16, 33, 70):
+        result = call_fenced(tiles, x[:m], np.ones(m, "f4"))
+        assert_same_bits(result, vectors(x[:m], np.ones(m, "f4")))
+        np.testing.assert_allclose(result, exact[:m], atol=1e-6 * np.abs(exact).max())
 
 
 def test_host_drops_a_target_that_fails_its_self_check(monkeypatch):

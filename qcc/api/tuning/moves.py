@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from qcc.symbolic.schedule import Options
+from qcc.symbolic.schedule import OPERANDS, Options
 from qcc.targets import Target
 
 Change = dict[str, Any]
@@ -40,8 +40,12 @@ def _on_cpu(options: Options) -> Iterator[Change]:
             yield {"tile": options.tile, "block": _with(options.block, axis, count * step)}
     yield from ({"prefetch": n} for n in {0, 16, 32, 64, 128} - {options.prefetch})
     yield from ({"lookahead": n} for n in {0, 1, 2, 4} - {options.lookahead})
-    for side in ("lhs", "rhs"):
+    for side in OPERANDS:
         yield {"stage": sorted(set(options.stage) ^ {side})}
+    other = OPERANDS[options.stationary == "lhs"]
+    yield {"stationary": other, "stream": None, "block": None}
+    if options.stream:
+        yield {"stream": ()}
     if piece := options.epilogue:
         for other in (piece[0] * 2, piece[1]), (piece[0] * 3, piece[1]), (piece[0], piece[1] // 2):
             yield {"tile": options.tile, "epilogue": other}

@@ -4,15 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from time import CLOCK_MONOTONIC
 
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import VectorType
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.backends.cpu import matrix_registers
 from qcc.backends.llvm import arithmetic, ir
-from qcc.backends.llvm.ir import Function, Module, Value, i32, i64
+from qcc.backends.llvm.ir import Function, Module, Value, Values, i32, i64
 from qcc.backends.llvm.translator import Translator
 from qcc.dialects import vec
 from qcc.dialects.base import Op
+from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.symbolic.expr import Expr
 from qcc.targets import Atom, Target
@@ -81,7 +84,8 @@ def define_kernel(
     task, scratch = f.parameter("i64", "task"), f.parameter("ptr", "scratch", "noalias align 64")
     known = {size: f.parameter("i64", size) for size in sizes}
     buffers = [f.parameter("ptr", arg.name_hint, "noalias") for arg in block.args[1:]]
-    _Kernel(f, target, known, scratch).run(block, [task, *buffers])
+    kind = _TileKernel if any(atom.registers for atom in target.atoms) else _Kernel
+    kind(f, target, known, scratch).run(block, [task, *buffers])
     f.finish()
     _define_worker(module, name, ["i64"] * len(sizes) + ["ptr"] * len(buffers))
 
@@ -127,12 +131,6 @@ def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
     f.finish()
 
 
-def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
-    if atom.form == "tiles" and atom.intrinsic:
-        return matrix_registers.multiply(f, atom.intrinsic, lhs, rhs, acc)
-    return arithmetic.mma(f, atom, lhs, rhs, acc)
-
-
 def _count_prefetches(block: Block) -> int:
     return sum(isinstance(op, vec.PrefetchOp) for op in block.ops)
 
@@ -145,8 +143,6 @@ class _Kernel(Translator):
         )
         self.handlers[vec.PrefetchOp] = self._prefetch
         self._prefetches = cache(_count_prefetches)
-        if any(atom.form == "tiles" for atom in target.atoms):
-            self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
 
     def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
         item, varying = arithmetic.stored(dtype_of(buffer)), offset - offset.offset
@@ -155,20 +151,6 @@ class _Kernel(Translator):
             return pointer
         # This stays by its access. Hoisted, it would hold a register if the access is masked.
         return self.f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
-
-    def mma(self, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
-        return mma(self.f, atom, lhs, rhs, acc)
-
-    def _load_tile(self, op: vec.LoadOp) -> Value:
-        type_ = ir.vector(lanes_of(op.result), arithmetic.stored(dtype_of(op.result)))
-        if op.first or op.among or not matrix_registers.fits(type_):
-            return self._load(op)
-        return matrix_registers.load(self.f, type_, self.address(op, op.buffer, op.at.data[0]))
-
-    def _store_tile(self, op: vec.StoreOp) -> None:
-        if op.first or not matrix_registers.fits((value := self.values[op.value]).type):
-            return self._store(op)
-        matrix_registers.store(self.f, value, self.address(op, op.buffer, op.at.data[0]))
 
     def _prefetch(self, op: vec.PrefetchOp) -> None:
         read, locality, data = i32(0), i32(4 - op.level.data), i32(1)
@@ -211,3 +193,61 @@ class _Kernel(Translator):
             parameters = [helper.parameter(value.type, None) for value in arguments]
             helper.finish(body(Translator(helper, self.target, {}), *parameters))
         return self.f.call(type_, name, *arguments)
+
+
+def _vector_type(value: SSAValue) -> str:
+    return ir.vector(lanes_of(value), arithmetic.element(dtype_of(value)))
+
+
+def _is_tile(value: SSAValue) -> bool:
+    return isinstance(value.type, VectorType) and matrix_registers.fits(_vector_type(value))
+
+
+class _TileKernel(_Kernel):
+    """For a CPU with matrix registers. Vectors of their size are loaded into them, and stay there
+    through multiplies, loops and branches until they are stored."""
+
+    def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
+        super().__init__(f, target, sizes, scratch)
+        self.handlers |= {vec.LoadOp: self._load_tile, vec.StoreOp: self._store_tile}
+
+    def _takes_tiles(self, op: Operation) -> bool:
+        if isinstance(op, vec.MmaOp):
+            return self.target.atom(op.atom.data).form == "tiles"
+        return isinstance(op, scf.ForOp | scf.YieldOp) or (
+            isinstance(op, vec.StoreOp) and not op.first
+        )
+
+    def _stays_a_tile(self, value: SSAValue) -> bool:
+        return all(self._takes_tiles(use.operation) for use in value.uses)
+
+    def define(self, value: SSAValue, result: Value) -> None:
+        if result.type == matrix_registers.TILE and not self._stays_a_tile(value):
+            result = matrix_registers.as_vector(self.f, result, _vector_type(value))
+        super().define(value, result)
+
+    def inputs(self, op: Operation) -> Values:
+        if not self._takes_tiles(op):
+            return super().inputs(op)
+        return [self._tile(v) if _is_tile(v) else self.values[v] for v in op.operands]
+
+    def _tile(self, value: SSAValue) -> Value:
+        if isinstance(op := value.owner, LiteralOp) and op.value.data.bits == 0:
+            return matrix_registers.zeros(self.f)
+        return matrix_registers.as_tile(self.f, self.values[value])
+
+    def mma(self, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+        if atom.form == "tiles" and atom.intrinsic:
+            return matrix_registers.multiply(self.f, atom.intrinsic, lhs, rhs, acc)
+        return super().mma(atom, lhs, rhs, acc)
+
+    def _load_tile(self, op: vec.LoadOp) -> Value:
+        if op.first or op.among or not (_is_tile(op.result) and self._stays_a_tile(op.result)):
+            return self._load(op)
+        pointer = self.address(op, op.buffer, op.at.data[0])
+        return matrix_registers.load(self.f, pointer, op.streaming is not None)
+
+    def _store_tile(self, op: vec.StoreOp) -> None:
+        if (value := self.values[op.value]).type != matrix_registers.TILE:
+            return self._store(op)
+        matrix_registers.store(self.f, value, self.address(op, op.buffer, op.at.data[0]))

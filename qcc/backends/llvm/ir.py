@@ -122,6 +122,12 @@ class Function:
         self.do(f"{result.text} = {instruction}", result.depth)
         return result
 
+    def stack(self, type_: str) -> Value:
+        """Returns a stack slot. It is allocated in the entry block, so that the frame is static."""
+        slot = Value("ptr", f"%{self.fresh('slot')}")
+        self._regions[0].lines.insert(0, f"  {slot.text} = alloca {type_}, align 64")
+        return slot
+
     def invariant(self, type_: str, instruction: str, *operands: Value) -> Value:
         """An instruction that is safe anywhere: made once, and outside its loop if it can be."""
         for region in self._regions:

@@ -48,7 +48,8 @@ class Translator:
 
     def run(self, block: Block, arguments: Values = ()) -> Values:
         """Translate a block, and return what it yields."""
-        self.values.update(zip(block.args, arguments, strict=True))
+        for value, argument in zip(block.args, arguments, strict=True):
+            self.define(value, argument)
         results: Values = ()
         for op in block.ops:
             handler = self.handlers.get(type(op)) or self.handlers.get(type(op).__base__ or Op)
@@ -56,8 +57,12 @@ class Translator:
                 raise InvalidIR(f"{place(op)}{op.name} cannot be compiled here, at this stage")
             produced = handler(op)
             results = [produced] if isinstance(produced, Value) else produced or ()
-            self.values.update(zip(op.results, results, strict=False))
+            for value, result in zip(op.results, results, strict=False):
+                self.define(value, result)
         return results
+
+    def define(self, value: SSAValue, result: Value) -> None:
+        self.values[value] = result
 
     def inputs(self, op: Operation) -> Values:
         return [self.values[value] for value in op.operands]
@@ -210,7 +215,7 @@ class Translator:
             self.store_first(value, pointer, self.indices(op).value(first), align)
 
     def _loop(self, op: scf.ForOp) -> Values:
-        block, start = op.body.block, [self.values[value] for value in op.iter_args]
+        block, start = op.body.block, self.inputs(op)[3:]  # after the bounds and the step
         hint, count = block.args[0].name_hint, self.values[op.ub]
         return self.f.loop(hint, count, start, lambda step, acc: self.run(block, [step, *acc]))
 

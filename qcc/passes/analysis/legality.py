@@ -4,7 +4,7 @@ import math
 
 from qcc.passes.analysis.problem import Problem
 from qcc.support.errors import InvalidValue
-from qcc.symbolic.schedule import Options
+from qcc.symbolic.schedule import OPERANDS, Options
 from qcc.targets import Atom, Target
 from qcc.targets.target import Device
 
@@ -14,7 +14,7 @@ MAX_VECTORS = 512
 MAX_SCRATCH_BYTES = 2**26
 
 _POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
-_CPU_OPTIONS = {"epilogue", "overlap", "edges", "prefetch", "lookahead"}
+_CPU_OPTIONS = {"epilogue", "overlap", "edges", "prefetch", "lookahead", "stationary", "stream"}
 _GPU_OPTIONS = {"warps", "stages", "interleave"}
 
 
@@ -53,7 +53,7 @@ def check(problem: Problem, variant: str, options: Options) -> None:
 
 def largest_subtile(options: Options) -> tuple[int, ...]:
     """The largest shape of results that are computed at once."""
-    return max(options.epilogue or options.tile[:2], (1, options.overlap), key=math.prod)
+    return max(options.epilogue or options.tile[:2], options.overlapped_subtile, key=math.prod)
 
 
 def threads(problem: Problem, warps: tuple[int, ...]) -> int:
@@ -103,7 +103,7 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     require(options.stage or options.stages == 1, "stages needs an operand in stage")
     copied = not problem.threads and not problem.converted
     require(copied or options.stages == 1, "stages needs operands that are copied as they are")
-    for side, name in enumerate(("lhs", "rhs")):
+    for side, name in enumerate(OPERANDS):
         block = *tile[:2], options.block[2]
         even = name not in options.stage or shares_evenly(problem, side, block, math.prod(warps))
         require(even, f"{count} threads cannot share a block of {name} in whole words")
@@ -148,11 +148,16 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
         require(divides(options.epilogue, tile), f"epilogue must divide tile {tile}")
     else:
         require(block[0] == tile[0], "with no epilogue size, a block has the rows of one tile")
+        require(options.stationary == "rhs", 'stationary "lhs" needs an epilogue size')
     if options.overlap:
         require(
             options.epilogue and not problem.group, "overlap needs an epilogue size, and no groups"
         )
-        require(tile[1] % options.overlap == 0, f"overlap must divide the columns of tile {tile}")
+        subtile = options.overlapped_subtile
+        require(
+            divides(subtile, tile) and math.prod(subtile) == options.overlap,
+            f"overlap must divide the columns of tile {tile}, or be whole rows that divide it",
+        )
     used, (limit, kind) = scratch_bytes(problem, atom, options), local_memory(problem.target)
     require(used <= limit, f"block {block} needs {used} bytes of {kind}, and the limit is {limit}")
 
@@ -163,16 +168,24 @@ def local_memory(target: Target) -> tuple[int, str]:
     return (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
 
 
-def stages_whole_block(problem: Problem, options: Options) -> bool:
-    """Or else the right factor is staged a panel at a time, which suits a shallow block too."""
-    return problem.row_major and options.epilogue is not None and options.block[2] > 16
+def stages_whole_block(problem: Problem, options: Options, side: int) -> bool:
+    """Whether a staged operand is copied for the whole block at once, and not a tile at a time.
+    The moving operand must be. A row-major right operand is too, so that it is read in long runs,
+    unless the block of K is shallow."""
+    if options.epilogue is None:
+        return False
+    long_rows = side == 1 and problem.row_major and options.block[2] > 16
+    return OPERANDS[side] != options.stationary or long_rows
 
 
 def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
     lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
-    rows, columns, k_size = options.block
-    columns = columns if stages_whole_block(problem, options) else options.tile[1]
     rhs = min(rhs, problem.weight_bytes) if problem.target.device and problem.packed else rhs
-    staged = rows * lhs * ("lhs" in options.stage) + columns * rhs * ("rhs" in options.stage)
-    sums = rows * options.block[1] * acc if options.epilogue else 0
-    return len(problem.k_sizes) * math.ceil(staged * k_size * options.stages + sums)
+    staged = sum(
+        item * (options.block if stages_whole_block(problem, options, side) else options.tile)[side]
+        for side, item in enumerate((lhs, rhs))
+        if OPERANDS[side] in options.stage
+    )
+    rows, columns, k_size = options.block
+    spilled = rows * columns * acc if options.epilogue else 0
+    return len(problem.k_sizes) * math.ceil(staged * k_size * options.stages + spilled)

@@ -14,6 +14,7 @@ from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
 from qcc.passes.analysis import kernels
+from qcc.passes.analysis.packable import packable
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I4
 from qcc.symbolic.expr import Expr
@@ -22,6 +23,9 @@ from qcc.targets import Atom, Target
 
 Given = dict[str, Any]
 """A variant's options, while a cost model completes them."""
+
+FEW_ROWS = 4
+"""Up to this many rows, an atom of one row can beat a matrix atom."""
 
 _COSTLY_OPS = 16
 _SHORTEST_SWEEP = 16
@@ -44,6 +48,9 @@ class Problem:
 
     packed: bool
     """Whether every right factor is a constant, which `pack` will lay out for the atom."""
+
+    lhs_packed: bool
+    """Whether `pack` will lay every left operand out in the fragments of a matrix register."""
 
     widened: bool
     """Whether a right factor is stored narrower than the atom takes it."""
@@ -127,6 +134,8 @@ class Problem:
             k_sizes=tuple(contraction.k_size for contraction in op.contractions),
             group=math.lcm(*lengths) if lengths else None,
             packed=packed,
+            lhs_packed=bool(atom and atom.registers)
+            and all(packable(op, c, 0, target) for c in op.contractions),
             widened=widened,
             row_major=not packed and any(_runs_across(op, c.inputs[1]) for c in op.contractions),
             weight_bytes=min((0.5 if t == I4 else t.itemsize for t in stored), default=1),
@@ -174,6 +183,12 @@ def _runs_down(op: MapOp, read: kernel.ReadOp) -> bool:
 
 def estimate(size: Expr, unknown: int = 2048) -> int:
     return max(1, unknown if size.constant is None else size.constant)
+
+
+def multiple(wanted: float, step: int, limit: int | None = None) -> int:
+    """A positive multiple of `step`: not above `wanted`, nor more than is needed for `limit`."""
+    count = int(wanted // step)
+    return step * max(1, count if limit is None else min(count, -(-limit // step)))
 
 
 def power_of_two(size: int) -> int:

@@ -26,6 +26,7 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import are_tiny
 from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.packable import packable
 from qcc.passes.kernel.collapse import collapse_kernel
 from qcc.passes.kernel.merging import follows_products, merge_into_epilogue
 from qcc.passes.settings import Settings
@@ -63,7 +64,11 @@ def _to_hoist(
     if target.device:  # its copies move aligned vectors, and convert nothing
         step = target.vector_bytes // dtype_of(operand).itemsize
         return None if narrow or _is_readable(contraction, operand, step, step) else operand
-    step = target.atom(contraction.fields()["atom"]).shape[2]
+    atom = target.atom(contraction.fields()["atom"])
+    if atom.registers and not side and kernel.reads_of(operand):  # to be packed in fragments
+        laid_out = isinstance(operand.owner, ReadOp) and packable(op, contraction, side, target)
+        return None if laid_out else operand
+    step = atom.shape[2]
     nearby = (
         op.is_stage and step == 1 and isinstance(operand.owner, ReadOp) and operand.owner.is_plain
     )

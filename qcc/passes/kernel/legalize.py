@@ -23,7 +23,7 @@ from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.legality import divides
-from qcc.passes.analysis.problem import Given, estimate
+from qcc.passes.analysis.problem import FEW_ROWS, Given, estimate
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.constants import Constant
@@ -32,6 +32,8 @@ from qcc.symbolic.expr import ONE, Expr, minimum, round_up
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.schedule import VARIANTS
 from qcc.targets import Atom, Target
+
+_SHORTEST_MATRIX_K, _SHORTEST_MATRIX_GROUP = 32, 64
 
 
 def legalize(program: ModuleOp, settings: Settings) -> None:
@@ -57,6 +59,9 @@ def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
         return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
     if not _suits_matrix_registers(op):
         able = [atom for atom in able if not atom.registers] or able
+    elif _needs_one_row_atom(op, known):
+        rows = [atom for atom in settings.target.atoms if atom.shape[0] == 1]
+        able = [atom for atom in able if any(row.can_replace(atom) for row in rows)] or able
     return max(able, key=lambda atom: _integer_rank(op, atom, known))
 
 
@@ -99,9 +104,26 @@ def _integer_rank(op: MapOp, atom: Atom, known: set[Operation]) -> tuple[bool, b
 
 
 def _suits_matrix_registers(op: MapOp) -> bool:
-    """Groups cannot be scaled in them, and a small product would be mostly padding."""
-    large = all(estimate(c.k_size) >= 32 and not c.group for c in op.contractions)
-    return large and estimate(op.extents.data[2]) >= 8
+    """A small product would be mostly padding, and so would a short group."""
+
+    def is_long(contraction: ContractOp) -> bool:
+        length = estimate(contraction.length)
+        return length >= (_SHORTEST_MATRIX_GROUP if contraction.group else _SHORTEST_MATRIX_K)
+
+    return all(map(is_long, op.contractions)) and estimate(op.extents.data[2]) >= 8
+
+
+def _needs_one_row_atom(op: MapOp, known: set[Operation]) -> bool:
+    """Whether there may be so few rows that converting the weights for matrix registers would take
+    longer than the product. The operands must then have signs that a vector instruction takes."""
+
+    def is_plain_constant(contraction: ContractOp) -> bool:
+        weights = contraction.inputs[1]
+        constant = all(read.source.owner in known for read in reads_of(weights))
+        return constant and not (contraction.group or kernels.weights(weights))
+
+    few = estimate(op.extents.data[1], unknown=1) <= FEW_ROWS
+    return few and not all(map(is_plain_constant, op.contractions))
 
 
 def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:

@@ -1,8 +1,9 @@
 """Chooses how hoisted factors lie in memory, from the atom and the schedule.
 
 On a CPU, a constant right factor goes in panels one tile wide, each in the order in which the
-atom's fragments are loaded, so the inner loop reads one stream. Other factors keep their rows. All
-are padded with zeros, so no step of depth needs a mask.
+atom's fragments are loaded, so the inner loop reads one stream. For matrix registers, the left
+operand goes in whole fragments too. Others keep their rows. All are padded with zeros along K, so
+no step needs a mask.
 """
 
 import math
@@ -13,9 +14,10 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from qcc.dialects.base import expect
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
+from qcc.dialects.kernel import MapOp, ReadOp
 from qcc.dialects.types import TensorType, memory_of
 from qcc.passes.analysis import kernels
+from qcc.passes.analysis.packable import packable
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import I4
 from qcc.symbolic.expr import Expr, round_up
@@ -41,13 +43,15 @@ def pack(program: ModuleOp, settings: Settings) -> None:
             pairs = zip(atoms, variants, strict=True)
             step = math.lcm(*(copy_k(a, v, settings.target) for a, v in pairs))
             for side in (0, 1):
-                if (tensor := _hoisted(op, contraction, side, settings.target)) is None:
+                if (tensor := packable(op, contraction, side, settings.target)) is None:
                     continue
                 memory, weights = memory_of(tensor), side and tensor.owner in constant
                 if weights and not settings.target.device:
                     storage = _panels(memory, atom, variants, step)
                 elif weights and atom.reads_in_place:
                     storage = _slots(memory, variants[-1].tile, step)
+                elif atom.registers and not side:
+                    storage = _fragments(memory, atom, variants, step)
                 else:
                     storage = _rows(memory, step, settings.target)
                 if weights and memory.dtype == I4:
@@ -88,43 +92,18 @@ def copy_k(atom: Atom, options: Options, target: Target) -> int:
     return step * math.gcd(options.block[2] // step, max(1, _COPY_K // step))
 
 
-def _hoisted(op: MapOp, contraction: ContractOp, side: int, target: Target) -> SSAValue | None:
-    """The tensor of a factor, if it has the form that `hoist-operands` gives it."""
-    read = kernels.main_read(contraction, side)
-    producer = read.source.owner if read else None
-    if not read or not isinstance(producer, MapOp) or producer.contractions:
-        return None
-    shape = memory_of(read.source).shape
-    if len(producer.outputs) != 1 or len(shape) != 3 or not producer.is_direct(producer.writes[0]):
-        return None
-    if producer.stores or (producer.is_stage and (side or target.device)):
-        return None
-    users = kernels.users(producer)
-    in_operands = all(isinstance(u, ReadOp) and _reads_operand(u, op, side, shape) for u in users)
-    return read.source if in_operands else None
-
-
-def _reads_operand(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) -> bool:
-    contraction = read.parent_op()
-    if not isinstance(contraction, ContractOp) or kernel_of(contraction) is not op:
-        return False
-    loops = Expr.of(op.loops[0]), Expr.of(op.loops[1 + side]), contraction.position
-    extents = op.extents.data[0], op.extents.data[1 + side], contraction.k_size
-    at = read.exprs("at")
-    whole = len(at) == 3 and all(
-        (size == 1 and index == 0) or (index == loop and size == extent)
-        for index, loop, size, extent in zip(at, loops, shape, extents, strict=True)
-    )
-    only = read not in reads_of(contraction.inputs[1 - side])
-    return whole and only and kernels.main_read(contraction, side) is read and at[2] != 0
-
-
 def _rows(memory: Memory, step: int, target: Target) -> Storage:
     batch, rows, k_size = memory.shape
     line = target.caches.line // memory.dtype.itemsize
     pitch = round_up(k_size, math.lcm(line, step))
     aliases = pitch.divisor * memory.dtype.itemsize % ALIASING_BYTES == 0 and rows != 1
     return Storage((batch, rows, pitch + line if aliases and not target.device else pitch))
+
+
+def _fragments(memory: Memory, atom: Atom, variants: list[Options], step: int) -> Storage:
+    batch, rows, k_size = memory.shape
+    height = math.lcm(atom.shape[0], *(options.tile[0] for options in variants))
+    return Storage((batch, round_up(rows, height), round_up(k_size, step)), row_order(atom, 0))
 
 
 def _panels(memory: Memory, atom: Atom, variants: list[Options], step: int) -> Storage:

@@ -221,7 +221,8 @@ class _Vectorizer(Cloner):
             if run.first is not None and at_most(run.first, 0):
                 loaded[run] = self.builder.literal(0, type_)
             elif run not in loaded:
-                load = self.builder.make(vec.LoadOp, [buffer], [type_], **_fields(run))
+                fields = _fields(run) | {"streaming": op.streaming and True}
+                load = self.builder.make(vec.LoadOp, [buffer], [type_], **fields)
                 loaded[run] = named(load.result, op.result.name_hint)
         if op.fill:
             loaded = {run: self._fill(value, run, op.fill.data) for run, value in loaded.items()}

@@ -150,7 +150,10 @@ class Native:
                 return workspace
         except IndexError:
             pass
-        return Workspace(arguments.empty((plan.workspace,), U8), self._pool)
+        try:
+            return Workspace(arrays.long_lived_empty((plan.workspace,), U8), self._pool)
+        except (MemoryError, ValueError):
+            raise OutOfMemory(f"no memory for a workspace of {plan.workspace} bytes") from None
 
     def _launch(self, plan: Plan, every: Sequence[Array]) -> None:
         workspace = self._take_workspace(plan)

@@ -9,7 +9,8 @@ from itertools import product
 from typing import Any
 
 from qcc.passes.analysis.agreement import TINY
-from qcc.passes.analysis.problem import Given, Problem, estimate, power_of_two
+from qcc.passes.analysis.problem import FEW_ROWS, Given, Problem, estimate, multiple, power_of_two
+from qcc.passes.kernel.scheduling import matrix_model
 from qcc.symbolic.expr import Expr, total
 from qcc.targets import Atom
 
@@ -86,10 +87,11 @@ def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None
         atom.shape[0] > 1
         and others
         and variant == "small"
+        and not matrix_model.suits_few_rows(problem, atom)
         and not options.keys() & {"atom", "tile", "block"}
     ):
         columns = _register_tile(problem, atom)[1]
-        rows = min(_MAX_TILE_ROWS // 2, atom.shape[0] - 1)
+        rows = min(FEW_ROWS, atom.shape[0] - 1)
         options |= {"atom": others[0].name, "tile": (rows, columns, atom.shape[2])}
         options.setdefault("max_rows", rows)
     problem = problem.using(options.get("atom"))
@@ -110,12 +112,6 @@ def work(problem: Problem) -> Expr:
         cycles += total(problem.k_sizes) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
         rows += 2  # fetching the right factor costs as much as a few rows do
     return problem.batch * rows * problem.columns * cycles
-
-
-def multiple(wanted: float, step: int, limit: int | None = None) -> int:
-    """A positive multiple of `step`: not above `wanted`, nor more than is needed for `limit`."""
-    count = int(wanted // step)
-    return step * max(1, count if limit is None else min(count, -(-limit // step)))
 
 
 def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tuple[int, ...]:
@@ -194,7 +190,7 @@ def _pieces(size: int, step: int) -> list[int]:
 
 
 def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
-    small = variant == "small"
+    small = variant == "small" and not matrix_model.suits_few_rows(problem, atom)
     options.setdefault("atom", atom.name)
     steps = atom.shape[0], atom.shape[1] * (1 + problem.nibbles), atom.shape[2]
     tile = dividing(_register_tile(problem, atom), steps, options.get("block"))
@@ -203,7 +199,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     in_place = problem.packed or (small and problem.row_major and atom.shape[2] == 1)
     converts = not in_place or (problem.widened and not small)
     # A fragment of several rows is loaded in one piece, from a copy in its own order.
-    gathers = atom.shape[0] > 1
+    gathers = atom.shape[0] > 1 and not problem.lhs_packed
     options.setdefault(
         "stage",
         ("lhs",) * gathers + ("rhs",) * bool(converts or (problem.widened and atom.registers)),
@@ -216,9 +212,11 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     options.setdefault("edges", "shrink" if spills else "mask")
     if spills and not small and _hides_epilogue(problem, atom):
         options.setdefault("overlap", math.gcd(tile[1], lanes))
+    if spills and not small and atom.registers and not problem.row_major:
+        matrix_model.complete(problem, atom, tile, options)
     block = _cache_block(problem, atom, tile, small)
-    if variant == "medium":
-        options.setdefault("max_rows", block[0])
+    if variant != "wide" and not small:
+        options.setdefault("max_rows", block[0] if variant == "medium" else atom.shape[0])
     if small:
         # Each tile of rows would convert the weights again, or fetch them from far apart.
         lone = problem.row_major or (in_place and problem.prologue[1] > 1)

@@ -1,94 +1,97 @@
-"""The epilogue of a tile whose sums were spilled. It is a loop over small pieces, so that its code
-exists once, whatever the tile's height."""
-
-from __future__ import annotations
+"""The epilogue of a tile whose accumulators were spilled. It is a loop over subtiles, so that its
+code exists once, whatever the tile's height."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from xdsl.ir import SSAValue
 
-from qcc.dialects import tile
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import ReadOp
-from qcc.dialects.types import BufferType, dtype_of, memory_of
-from qcc.passes.tile.tiling.operands import Panel
-from qcc.passes.tile.tiling.window import COLUMNS, D1, ROWS, exprs_at
+from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.tile.tiling.accumulate import Accumulation
+from qcc.passes.tile.tiling.nest import Nest
+from qcc.passes.tile.tiling.window import COLUMNS, D1, ROWS, Place, exprs_at
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, ceildiv, minimum
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import static
 
-if TYPE_CHECKING:
-    from qcc.passes.tile.tiling.contraction import ContractionNest
-
 
 class Epilogue:
-    def __init__(self, nest: ContractionNest):
+    def __init__(self, nest: Nest, products: Sequence[Accumulation]):
         self.nest, self.builder, self.tile = nest, nest.builder, nest.options.tile
-        self.terms = {value: self._allocate(value) for value in nest.invariants(1)}
+        self._products = products
+        self._inner = COLUMNS if nest.options.stationary == "lhs" else ROWS
+        self._row_invariants = {value: self._allocate(value) for value in nest.invariants(1)}
 
     def _allocate(self, value: SSAValue) -> SSAValue:
-        memory = Memory(dtype_of(value), static([self.tile[1]]), None, "BT")
-        alloc = self.builder.make(tile.AllocOp, [], [BufferType(memory)])
-        return named(alloc.result, value.name_hint)
+        width = (self.nest.options.block if self._inner == COLUMNS else self.tile)[1]
+        memory = Memory(dtype_of(value), static([width]), None, "BT")
+        return self.nest.allocate(memory, value.name_hint)
 
-    def prepare(self, place: Panel) -> None:
-        """The parts that all rows share are computed once for a panel."""
-        window = self.nest.window(place.batch, ZERO, place.column, (1, self.tile[1]))
+    def _invariant_at(self, place: Place) -> Expr:
+        return D1 + (place.numbers[COLUMNS] * self.tile[1] if self._inner == COLUMNS else 0)
+
+    def prepare_panel(self, place: Place) -> None:
+        """Computes the terms that all rows share, for one tile of columns."""
+        window = self.nest.window(place.batch, ZERO, place.start(COLUMNS), (1, self.tile[1]))
         window = replace(window, valid=(ONE, window.valid[1]))
-        tiles = self.nest.compute(list(self.terms), window)
-        for value, buffer in zip(tiles, self.terms.values(), strict=True):
-            self.nest.store(value, buffer, [D1])
+        tiles = self.nest.compute(list(self._row_invariants), window)
+        for value, buffer in zip(tiles, self._row_invariants.values(), strict=True):
+            self.nest.store(value, buffer, [self._invariant_at(place)])
 
-    def run(self, place: Panel, i: Expr) -> None:
-        """Of the panel's tile number i."""
+    def prepare_block(self, corner: Place) -> None:
+        if self._row_invariants:
+            count = corner.spans[COLUMNS].count
+            self.builder.loop("j", count, lambda j, _: self.prepare_panel(corner.at(COLUMNS, j)))
+
+    def run(self, place: Place) -> None:
         shape, problem = cast(tuple[int, int], self.nest.options.epilogue), self.nest.problem
-        valid = problem.rows - place.rows.start(i), problem.columns - place.column
+        valid = problem.rows - place.start(ROWS), problem.columns - place.start(COLUMNS)
 
-        def pieces(shape: tuple[int, int], full: tuple[int, ...]) -> None:
-            known = [Expr.of(self.tile[a]) if a in full else valid[a] for a in (0, 1)]
-            down, across = map(_pieces, known, self.tile, shape)
+        def subtiles(shape: tuple[int, int], whole: tuple[int, ...]) -> None:
+            known = [Expr.of(self.tile[a]) if a in whole else valid[a] for a in (0, 1)]
+            down, across = map(_subtile_count, known, self.tile, shape)
 
-            def column(r: Expr, c: Expr, _: object) -> None:
-                self.piece(place, i, (r * shape[0], c * shape[1]), shape, full)
+            def row(r: Expr, _: object) -> None:
+                def column(c: Expr, _: object) -> None:
+                    self.subtile(place, (r * shape[0], c * shape[1]), shape, whole)
 
-            loop = self.builder.loop
-            loop("r", down, lambda r, _: loop("c", across, partial(column, r)))
+                self.builder.loop("c", across, column)
+
+            self.builder.loop("r", down, row)
 
         if self.nest.narrows(shape[1], problem.lanes):
-            narrow = partial(pieces, (shape[0], problem.lanes), ())
             self.builder.branch(
-                [valid[1] - self.tile[1]], partial(pieces, shape, (COLUMNS,)), narrow
+                [valid[1] - self.tile[1]],
+                lambda: subtiles(shape, (COLUMNS,)),
+                lambda: subtiles((shape[0], problem.lanes), ()),
             )
         else:
-            pieces(shape, ())
+            subtiles(shape, ())
 
-    def piece(
-        self,
-        place: Panel,
-        i: Expr,
-        at: tuple[Expr, Expr],
-        shape: tuple[int, int],
-        full: tuple[int, ...],
+    def subtile(
+        self, place: Place, at: tuple[Expr, Expr], shape: tuple[int, int], whole: tuple[int, ...]
     ) -> None:
-        """`at` is within the tile. Along the axes in `full`, the tile does not overhang."""
-        nest, row, column = self.nest, place.rows.start(i) + at[0], place.column + at[1]
-        window = nest.window(place.batch, row, column, shape).reaching(*full)
-        if nest.options.lookahead:
-            below = partial(self._prefetch, place.batch, row + self.tile[0], column, shape)
-            # A tile's rows are known to be full only when another tile follows it.
-            self.builder.branch([] if ROWS in full else [place.rows.count - i - 2], below)
+        """`at` is within the tile. Along the axes in `whole`, the subtile does not overhang."""
+        nest, row, column = self.nest, place.start(ROWS) + at[0], place.start(COLUMNS) + at[1]
+        window = nest.window(place.batch, row, column, shape).reaching(*whole)
+        if nest.options.lookahead and self._inner == ROWS:
+            # A tile's rows are known to be whole only when another tile follows it.
+            follows = [] if ROWS in whole else [place.spans[ROWS].count - place.numbers[ROWS] - 2]
+            below = row + self.tile[0]
+            self.builder.branch(follows, lambda: self._prefetch(place.batch, below, column, shape))
         known = {
-            value: nest.load(buffer, [at[1] + D1], window.type(buffer))
-            for value, buffer in self.terms.items()
+            value: nest.load(buffer, [at[1] + self._invariant_at(place)], window.type(buffer))
+            for value, buffer in self._row_invariants.items()
         }
-        for contraction, buffer in nest.spills.items():
-            corner = nest.spilled_at(contraction, place, i)
-            sums = nest.load(buffer, (corner[0] + at[0], corner[1] + at[1]), window.type(buffer))
-            known[contraction.term] = named(sums, "acc")
+        for item in self._products:
+            corner = item.spilled_at(place)
+            subscripts = corner[0] + at[0], corner[1] + at[1]
+            acc = nest.load(item.spill, subscripts, window.type(item.spill))
+            known[item.contraction.term] = named(acc, "acc")
         nest.finish(window, known)
 
     def _prefetch(self, batch: Expr, top: Expr, left: Expr, shape: Sequence[int]) -> None:
@@ -105,7 +108,7 @@ class Epilogue:
                 self.nest.prefetch(self.nest.buffer(access.tensor), at, size, level=2)
 
 
-def _pieces(valid: Expr, size: int, piece: int) -> Expr:
-    if size == piece or at_most(size, valid) or valid.divisor % size == 0:
-        return Expr.of(size // piece)
-    return ceildiv(minimum(valid, size), piece)
+def _subtile_count(valid: Expr, size: int, subtile: int) -> Expr:
+    if size == subtile or at_most(size, valid) or valid.divisor % size == 0:
+        return Expr.of(size // subtile)
+    return ceildiv(minimum(valid, size), subtile)

@@ -14,7 +14,7 @@ from qcc.dialects.builder import Builder, family, loop_block, named
 from qcc.dialects.cloner import with_predicates
 from qcc.dialects.kernel import MapOp, ReadOp, ReduceOp
 from qcc.dialects.pointwise import LiteralOp
-from qcc.dialects.types import TileType, memory_of
+from qcc.dialects.types import BufferType, TileType, memory_of
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.invariants import invariants
 from qcc.passes.analysis.problem import Problem
@@ -25,6 +25,7 @@ from qcc.passes.tile.tiling.reductions import Reductions
 from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, Span, Window
 from qcc.symbolic.expr import Expr, axis, ceildiv, minimum, product
 from qcc.symbolic.indexing import flatten, recombine, unflatten
+from qcc.symbolic.memory import Memory
 from qcc.symbolic.schedule import Options
 
 _MOST_PREFETCHED = 8192
@@ -61,6 +62,9 @@ class Nest:
 
     def buffer(self, tensor: SSAValue) -> SSAValue:
         return self._buffers.get(tensor, tensor)
+
+    def allocate(self, memory: Memory, name: str | None) -> SSAValue:
+        return named(self.builder.make(tile.AllocOp, [], [BufferType(memory)]).result, name)
 
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         raise NotImplementedError
@@ -199,7 +203,8 @@ class Nest:
             padded = storage and storage.block  # to whole tiles, on both axes
             valid = None if padded else window.overhang
             picks = [tiles[value] for value in op.values[1:]]
-            return self.load(self.buffer(op.source), at, type_, valid, picks, **_bounds(op, window))
+            fields = _bounds(op, window) | {"streaming": window.streaming or None}
+            return self.load(self.buffer(op.source), at, type_, valid, picks, **fields)
         if isinstance(op, ReduceOp):
             return self.reductions.reduce(op, window)
         if isinstance(op, LiteralOp):

@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 from qcc.dialects import tile
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.kernel import ReduceOp
-from qcc.dialects.types import BufferType, TileType, dtype_of, tile_of, with_dtype
+from qcc.dialects.types import TileType, dtype_of, tile_of, with_dtype
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.problem import estimate, power_of_two, runs_along_itself
 from qcc.passes.tile.tiling.window import D1, Window
@@ -50,8 +50,8 @@ class Reductions:
         return self.threads * self.nest.problem.lanes * min(vectors, _FAN_IN)
 
     def _allocate(self, op: ReduceOp) -> SSAValue:
-        type_ = BufferType(Memory(dtype_of(op.result), static([self._width(op)]), None, "UB"))
-        return named(self.builder.make(tile.AllocOp, [], [type_]).result, "partials")
+        memory = Memory(dtype_of(op.result), static([self._width(op)]), None, "UB")
+        return self.nest.allocate(memory, "partials")
 
     def start(self, op: ReduceOp, window: Window) -> SSAValue:
         number = identity(op.kind.data, dtype_of(op.result))

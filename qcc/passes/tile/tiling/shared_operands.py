@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from qcc.dialects import tile, vec
-from qcc.dialects.builder import named
 from qcc.dialects.kernel import ContractOp
-from qcc.dialects.types import BufferType, TileType, dtype_of, memory_of
+from qcc.dialects.types import TileType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import power_of_two
 from qcc.passes.tile.assign_layouts import interleaved
 from qcc.passes.tile.tiling.nest import Nest
-from qcc.passes.tile.tiling.operands import Panel, StagedOperand
-from qcc.passes.tile.tiling.window import D0, D1, exprs_at
+from qcc.passes.tile.tiling.staging import StagedOperand
+from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, Place, exprs_at
 from qcc.support.errors import InvalidIR
 from qcc.symbolic import layout
 from qcc.symbolic.dtypes import I64
@@ -61,9 +60,9 @@ class CopiedOperand(SharedOperand):
     def subscripts(self, block: Expr, outer: Expr, k: Expr) -> tuple[Expr, ...]:
         return block % self.options.stages, *super().subscripts(block, outer, k)
 
-    def stage(self, panel: Panel, block: Expr) -> None:
+    def copy_tile(self, place: Place, block: Expr) -> None:
         assert self.read is not None
-        outer, k = self.start(panel, 0), block * self.options.block[2]
+        outer, k = place.start(self.side), block * self.options.block[2]
         k_size, step = self.options.block[2], D1
         left = (self.storage.padded[-1] if self.storage else self.contraction.k_size) - k
         if nibble := self.nibble:  # name each byte by its low half
@@ -73,8 +72,8 @@ class CopiedOperand(SharedOperand):
             )
         shape = self.options.tile[self.side], k_size
         # A task's rows and columns are never empty, though its depth may be.
-        valid = (tile.overhang((self.left(outer),), shape) or static(shape))[0], left
-        indices = self.indices(panel.batch, outer + D0, k + step)
+        valid = (tile.overhang((self.remaining(outer),), shape) or static(shape))[0], left
+        indices = self.indices(place.batch, outer + D0, k + step)
         self.nest.builder.make(
             tile.CopyOp,
             [self.nest.buffer(self.read.source), self.buffer],
@@ -90,8 +89,8 @@ class BulkOperand(CopiedOperand):
 
     def __init__(self, nest: Nest, contraction: ContractOp, side: int):
         super().__init__(nest, contraction, side)
-        type_ = BufferType(Memory(I64, static([self.options.stages]), None, "UB"))
-        self.mbarriers = named(nest.builder.make(tile.AllocOp, [], [type_]).result, "mbarriers")
+        memory = Memory(I64, static([self.options.stages]), None, "UB")
+        self.mbarriers = nest.allocate(memory, "mbarriers")
         nest.builder.make(vec.MbarrierInitOp, [self.mbarriers])
 
     @staticmethod
@@ -103,9 +102,9 @@ class BulkOperand(CopiedOperand):
         same = storage and storage.block == (layout.Digit(1, k_size), layout.Digit(0, columns))
         return bool(once and same and nest.problem.atom and nest.problem.atom.reads_in_place)
 
-    def stage(self, panel: Panel, block: Expr) -> None:
+    def copy_tile(self, place: Place, block: Expr) -> None:
         assert self.read is not None
-        corner = self.indices(panel.batch, panel.column, block * self.options.block[2])
+        corner = self.indices(place.batch, place.start(COLUMNS), block * self.options.block[2])
         start = memory_of(self.read.source).offset(exprs_at(self.read, "at", corner))
         values = [self.nest.buffer(self.read.source), self.buffer, self.mbarriers]
         self.nest.builder.make(vec.BulkCopyOp, values, at=[start], to=[block % self.options.stages])

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from qcc.dialects import tile
 from qcc.dialects.base import LoopValues, Op, index_expr
 from qcc.dialects.types import TileType, dtype_of
-from qcc.symbolic.expr import Expr, axis
+from qcc.symbolic.expr import ZERO, Expr, axis
 from qcc.symbolic.memory import Tile
 
 ROWS, COLUMNS = 0, 1
@@ -27,6 +27,8 @@ class Window:
     shape: tuple[int, int]
     valid: tuple[Expr, ...]
     location: str = "UB"
+    streaming: bool = False
+    """Whether its loads should not displace what is in L1."""
 
     @property
     def overhang(self) -> tuple[Expr, ...] | None:
@@ -54,3 +56,21 @@ class Span:
 
     def start(self, number: Expr | int) -> Expr:
         return (self.first + number) * self.size
+
+
+@dataclass(frozen=True)
+class Place:
+    """One register tile of a task's block of results."""
+
+    batch: Expr
+    spans: tuple[Span, Span]
+    numbers: tuple[Expr, Expr] = (ZERO, ZERO)
+    """Which tile of the block it is, down and across."""
+
+    def start(self, axis: int) -> Expr:
+        return self.spans[axis].start(self.numbers[axis])
+
+    def at(self, axis: int, number: Expr) -> "Place":
+        """Returns another tile of the same row or column of tiles."""
+        i, j = self.numbers
+        return replace(self, numbers=(i, number) if axis == COLUMNS else (number, j))

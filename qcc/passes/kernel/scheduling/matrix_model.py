@@ -1,0 +1,60 @@
+"""Chooses the loop order and the blocks for an atom that has matrix registers, such as AMX's.
+
+A 2 x 2 tile of such atoms loads as many bytes in each cycle as only L1 can deliver. So one
+operand's tile stays in L1, and the other streams past it from L2, with a hint not to displace it.
+"""
+
+import math
+
+from qcc.passes.analysis.problem import Given, Problem, estimate, multiple
+from qcc.targets import Atom
+
+_STATIONARY_SHARE = 3 / 4
+"""Of L1. The rest holds the spilled accumulators, the results and the lines that stream by."""
+_MOVING_SHARE = 1 / 2
+"""Of L2, for the rows of the left operand that every panel of weights meets."""
+_BLOCK = 256
+"""Rows and columns. A block then prefetches the next one's weights at 4 bytes a cycle, which
+memory can sustain, and loads the stationary operand from L2 for only one tile in eight."""
+_MANY_ROWS = 512
+_LOOKAHEAD = 8
+_OVERLAPPED_STEPS = 4
+"""With fewer K steps, there is too little to hide an epilogue behind."""
+
+
+def suits_few_rows(problem: Problem, atom: Atom) -> bool:
+    """Whether one row needs no variant of its own. Loading packed weights straight into matrix
+    registers is as fast as L2 delivers them, however many of the atom's rows are padding."""
+    return bool(atom.registers) and problem.packed and not (problem.widened or problem.group)
+
+
+def complete(problem: Problem, atom: Atom, tile: tuple[int, ...], options: Given) -> None:
+    """For a variant with many rows, once its tile, staging and epilogue are chosen."""
+    caches, item = problem.target.caches, atom.dtypes[0].itemsize
+    k_size, step = max(map(estimate, problem.k_sizes)), math.lcm(tile[2], problem.group or 1)
+    fitting = multiple(caches.l1 * _STATIONARY_SHARE / (max(tile[:2]) * item), step)
+    k_blocks = -(-k_size // fitting)
+    block_k = multiple(2**24, step, -(-k_size // k_blocks))
+    stationary = options.setdefault("stationary", _stationary(problem, k_blocks, options))
+    options.setdefault("stream", ("lhs" if stationary == "rhs" else "rhs",))
+    options.setdefault("lookahead", _LOOKAHEAD)
+    if not problem.group and k_size >= _OVERLAPPED_STEPS * atom.shape[2]:
+        options.setdefault("overlap", tile[1] * math.gcd(tile[0], 2))
+    rows, columns = estimate(problem.rows), estimate(problem.columns)
+    if stationary == "lhs":
+        height, width = _BLOCK, min(_BLOCK, columns if problem.threads else columns / 2)
+    else:
+        height = min(max(caches.l2 * _MOVING_SHARE / (k_size * item), _BLOCK / 2), _MANY_ROWS)
+        # With K in blocks, only a block of one panel reads packed weights in their order.
+        width = tile[1] * (1 if k_blocks > 1 else 2)
+    block = multiple(height, tile[0], rows), multiple(width, tile[1], columns), block_k
+    options.setdefault("block", block)
+
+
+def _stationary(problem: Problem, k_blocks: int, options: Given) -> str:
+    """Rows of the left operand stay put if they can: results are then written in order, and the
+    inner loop is long however few rows there are. A panel of weights stays put if it is converted
+    on arrival, if K is in blocks, or if there are known to be many rows."""
+    many = (problem.rows.constant or 0) >= _MANY_ROWS
+    narrow = estimate(problem.columns) < estimate(problem.rows, unknown=_BLOCK // 2)
+    return "rhs" if "rhs" in options["stage"] or k_blocks > 1 or many or narrow else "lhs"
