@@ -1,1 +1,1 @@
-"""Errors, files, aligned memory and progress: what is not particular to a compiler."""
+"""Utilities that are not particular to a compiler: errors, files, aligned memory, progress."""

@@ -56,7 +56,7 @@ class OutOfMemory(Error, MemoryError):
 
 
 class SimulatedFault(Error, RuntimeError):
-    """The PTX did something that a GPU may punish."""
+    """The simulator found invalid PTX, or behaviour that is undefined on a GPU."""
 
 
 class Mismatch(Error, ArithmeticError):

@@ -59,8 +59,8 @@ def fill(path: Path, content: Content) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Generator[Path]:
-    """A folder for drafts of a file and its companions. If all goes well they take their places
-    beside `path`, and `path` itself last."""
+    """Yields a temporary folder in which to write a file and its companions. On success they are
+    moved beside `path`, and `path` itself last."""
     if path.name in ("", ".."):
         raise FileProblem(f"{path}: is a folder")
     with accessing(path):

@@ -1,4 +1,5 @@
-"""IR is a great many small objects, which Python's collector would walk again and again."""
+"""Makes garbage collection rarer while compiling. IR is a great many small objects, which Python's
+collector would walk again and again."""
 
 import gc
 import os
@@ -7,7 +8,8 @@ from collections.abc import Generator
 from contextlib import contextmanager
 
 _COLLECT_AFTER = 100_001
-"""Allocations. No program would choose this number, so a change that one makes meanwhile shows."""
+"""This threshold counts allocations. It is an unlikely number, so that a change which the user's
+program makes meanwhile can be detected."""
 
 _LOCK = threading.RLock()
 _usual: list[int] = []

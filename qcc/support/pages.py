@@ -13,10 +13,10 @@ IS_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 
 
 class CodePages:
-    """They are never writable and executable at once, and are freed when this is dropped."""
+    """Pages of machine code, never writable and executable at once, and freed when dropped."""
 
     def __init__(self, size: int, content: Callable[[int], bytes | bytearray]):
-        """`content` is given the address."""
+        """Fills the pages with `content(address)`, so that code can be linked for its address."""
         self._memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._memory[:size] = content(self.address)

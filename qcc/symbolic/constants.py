@@ -17,7 +17,7 @@ from qcc.symbolic.dtypes import Array, DType
 
 FOLDER = "constants"
 UNREADABLE = (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError)
-"""What NumPy raises on a damaged file."""
+"""NumPy raises these errors on a damaged file."""
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy")
 

@@ -38,7 +38,7 @@ _CANONICAL = {dtype: dtype for dtype in ALL}
 
 
 def as_dtype(value: Any) -> DType:
-    """The supported dtype that a name, type or dtype stands for, in native byte order."""
+    """Returns the supported dtype, in native byte order, for a name, a type or a dtype."""
     try:
         dtype = None if value is None else np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
@@ -52,7 +52,7 @@ def as_dtype(value: Any) -> DType:
 
 
 def unsigned_like(dtype: DType) -> DType:
-    """The unsigned integer type that holds the bits of `dtype`."""
+    """Returns the unsigned integer type of the same size as `dtype`."""
     return UNSIGNED[dtype.itemsize.bit_length() - 1]
 
 
@@ -66,7 +66,7 @@ def integer_range(dtype: DType) -> tuple[int, int]:
 
 
 def cast(values: Array, dtype: DType) -> Array:
-    """`astype`, defined everywhere: a float saturates into an integer, and NaN gives 0."""
+    """Casts like `astype`, but always defined: floats saturate into integers, and NaN gives 0."""
     if I4 in (values.dtype, dtype) and values.dtype != dtype:
         saturates = values.dtype in FLOATS
         wide = cast(values, I8) if saturates else values.astype(I8)

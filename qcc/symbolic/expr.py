@@ -22,7 +22,7 @@ import numpy as np
 
 
 class Var:
-    """A variable. `kind` is its namespace, and `extent`, if known, lies just above its values."""
+    """A variable. `kind` is its namespace, and `extent`, if known, its exclusive upper bound."""
 
     __slots__ = ("_hash", "_name", "extent", "key", "kind")
 
@@ -190,7 +190,7 @@ class Expr:
                     yield from factor.right.calls()
 
     def stride(self, var: Var) -> Expr | None:
-        """How much the value grows with each step of `var`, or None if that is not uniform."""
+        """Returns how much the value grows with each step of `var`, or None if that varies."""
         terms: dict[Monomial, int] = {}
         for monomial, coefficient in self.terms.items():
             if any(isinstance(f, Call) and var in f.variables for f in monomial):
@@ -234,7 +234,7 @@ class Expr:
         return Expr(terms)
 
     def evaluate(self, value_of: Callable[[Var], Any]) -> Any:
-        """The value, for variables that are integers or integer arrays."""
+        """Returns the value, for variables that are integers or integer arrays."""
         result: Any = 0
         for monomial, coefficient in self.terms.items():
             term: Any = coefficient
@@ -248,7 +248,7 @@ class Expr:
         return result
 
     def at(self, sizes: Mapping[str, int]) -> int:
-        """The value of an expression of run-time sizes."""
+        """Evaluates an expression of run-time sizes."""
         return int(self.evaluate(lambda var: sizes[str(var.key)]))
 
     def format(self, name: Callable[[Var], str]) -> str:
@@ -269,12 +269,12 @@ ZERO, ONE = Expr.of(0), Expr.of(1)
 
 
 def size(name: str) -> Expr:
-    """A run-time size."""
+    """Returns the run-time size of this name."""
     return Expr.of(Var("size", name))
 
 
 def axis(number: int) -> Var:
-    """An element's position along one axis of a tile. It prints as `d0`, `d1`, ..."""
+    """Returns the variable for an element's index along a tile's axis. It prints as `d0`, `d1`."""
     return Var("axis", number)
 
 
@@ -293,7 +293,7 @@ def product(parts: Iterable[Expr]) -> Expr:
 
 
 def ceildiv(value: Expr | int, step: Expr | int) -> Expr:
-    """A run-time step may be 0, when something is empty. It then counts as 1."""
+    """Divides, rounding up. A run-time step of 0, from an empty tensor, counts as 1."""
     step = maximum(step, 1) if isinstance(step, Expr) else step
     return (Expr.of(value) + (step - 1)) // step
 
@@ -322,7 +322,7 @@ def at_most(left: Expr | int, right: Expr | int) -> bool:
 
 
 def exact_quotient(value: Expr, divisor: Expr) -> Expr | None:
-    """`value / divisor`, if that is known to leave no remainder."""
+    """Returns `value / divisor` if that is known to leave no remainder, and otherwise None."""
     if divisor == 0:
         return None
     quotient, rest = _split(value, divisor)
@@ -339,7 +339,7 @@ OPERATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 def _add(terms: dict[Monomial, int], more: dict[Monomial, int], scale: int) -> dict[Monomial, int]:
-    """In place. The scale is not 0."""
+    """Adds `scale * more` to `terms` in place, and returns them. `scale` must not be 0."""
     for monomial, coefficient in more.items():
         if summed := terms.get(monomial, 0) + coefficient * scale:
             terms[monomial] = summed
@@ -391,7 +391,7 @@ def _is_atomic(value: Expr) -> bool:
 
 
 def _split(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """`value` as `quotient * divisor + rest`, taking the terms that `divisor` plainly divides."""
+    """Splits `value` into `quotient * divisor + rest`, by the terms that `divisor` divides."""
     if len(divisor.terms) != 1:
         return (ONE, ZERO) if value == divisor else (ZERO, value)
     ((factors, scale),) = divisor.terms.items()
@@ -412,7 +412,7 @@ def _split(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """The quotient and the remainder."""
+    """Returns the simplified quotient and remainder."""
     step = divisor.constant
     if step is not None and step <= 1:
         return value, ZERO
@@ -478,7 +478,7 @@ def _may_be_negative(factor: Factor) -> bool:
 
 
 def _bounds(factor: Factor, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], list[Expr]]:
-    """Bounds on a factor, and whether a proof must hold for `any` or for `all` of them."""
+    """Returns whether a proof must hold for `any` or `all` of a factor's bounds, and those."""
     if isinstance(factor, Var):
         return any, [] if factor.extent is None else [factor.extent - 1]
     if factor.op in ("min", "max"):
@@ -498,7 +498,7 @@ def _bounds(factor: Factor, upper: bool) -> tuple[Callable[[Iterable[bool]], boo
 
 
 def _largest(value: Expr) -> int | None:
-    """A constant upper bound of a sum of bounded factors."""
+    """Returns a constant upper bound of a sum of bounded factors, or None."""
     result = value.offset
     for monomial, coefficient in value.terms.items():
         if monomial and (coefficient > 0 or any(map(_may_be_negative, monomial))):

@@ -58,7 +58,7 @@ class Function:
 
 
 def _exact(name: str, formula: Callable[[Array], Any]) -> Function:
-    """A function whose meaning is its formula in float64, rounded at the end."""
+    """Returns a function whose meaning is its formula in float64, rounded at the end."""
 
     def meaning(x: Array) -> Array:
         return np.asarray(formula(x.astype(F64))).astype(x.dtype)
@@ -143,19 +143,19 @@ _TABLE = (
 )
 
 REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
-"""Each reduction, and the function that it combines elements with."""
+"""This maps each reduction to the function that it combines elements with."""
 EXTREMES = ("max", "min")
-"""The reductions that may take their elements in any order, and more than once."""
+"""These reductions may take their elements in any order, and more than once."""
 
 
 def identity(reduction: str, dtype: DType) -> float:
-    """What a reduction starts from."""
+    """Returns the identity element of a reduction."""
     low, high = (-math.inf, math.inf) if dtype in FLOATS else integer_range(dtype)
     return {"sum": 0, "max": low, "min": high}[reduction]
 
 
 def reduce(reduction: str, values: Array, axis: int) -> Array:
-    """Floats are summed in float64, so that the order does not matter."""
+    """Reduces along an axis. Floats are summed in float64, so that the order does not matter."""
     dtype, combine = values.dtype, cast(np.ufunc, FUNCTIONS[REDUCTIONS[reduction]].meaning)
     wide = values.astype(F64) if dtype in FLOATS else values
     result = combine.reduce(wide, axis, wide.dtype, initial=identity(reduction, dtype))

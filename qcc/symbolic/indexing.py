@@ -1,4 +1,4 @@
-"""Between an element's indices and its position in C order."""
+"""Converts between an element's indices and its linear index, and simplifies bounds checks."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,18 +21,20 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 def unproven(predicates: Iterable[Expr]) -> tuple[Expr, ...]:
-    """The margins that may be negative."""
+    """Returns the predicates that cannot be proved to be >= 0."""
     return tuple(dict.fromkeys(predicate for predicate in predicates if not at_most(0, predicate)))
 
 
 def in_bounds(indices: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
-    """What must not be negative for an element to exist, as far as that is in doubt."""
+    """Returns the predicates that must be >= 0 for the indices to be in bounds, leaving out those
+    that can be proved."""
     pairs = zip(indices, shape, strict=True)
     return unproven(predicate for index, size in pairs for predicate in (index, size - 1 - index))
 
 
 def envelope(first: Expr, second: Expr) -> Expr:
-    """No less than either. Unlike their `maximum`, it does not nest deeper as more are taken in."""
+    """Returns an upper bound of both expressions. Unlike `maximum`, it does not nest deeper as more
+    expressions are folded in."""
     monomials = dict.fromkeys((*first.terms, *second.terms))
     if not all(at_most(0, Expr({monomial: 1})) for monomial in monomials):
         return maximum(first, second)

@@ -1,4 +1,4 @@
-"""Where the elements of a tensor are: in registers (`Layout`) or in memory (`Storage`).
+"""Layouts say where a tensor's elements are: in registers (`Layout`) or in memory (`Storage`).
 
 Both are written in digits. A number, such as a lane's or an address, is read in a mixed radix,
 lowest digit first, and each digit steps along one axis of the tensor. The digit `d1:4*16` takes
@@ -14,6 +14,11 @@ accumulator, held by 32 lanes with 4 elements each, is
     element[d1:2, d0:2*8] lane[d1:4*2, d0:8]
 
 Weights indexed [n, k] and stored as [n/64][k/4][64][4] are in blocks of `[d1:4, d0:64]`.
+
+A digit is a `size:stride` mode of a flattened CuTe layout whose stride is along one axis of the
+tensor, so a `Layout` plays the part of CuTe's thread-value layout. With sizes that are powers of
+two, it is also one of Triton's linear layouts: each bit of a digit is a basis vector. Digits may
+have other sizes, such as 6, but they only add, so an XOR needs a separate `Swizzle`.
 """
 
 from __future__ import annotations
@@ -51,7 +56,7 @@ def count(digits: Sequence[Digit]) -> int:
 
 
 def extent(digits: Sequence[Digit], axis: int) -> int:
-    """How many positions along `axis` the digits reach."""
+    """Returns how many positions along `axis` the digits reach."""
     return count([digit for digit in digits if digit.axis == axis])
 
 
@@ -60,7 +65,7 @@ def significant(*digits: Digit) -> Digits:
 
 
 def primes(digits: Sequence[Digit]) -> Digits:
-    """The same digits, each split into prime sizes."""
+    """Returns the same mapping, with each digit split into digits of prime size."""
     result: list[Digit] = []
     for digit in digits:
         left, stride, factor = digit.size, digit.stride, 2
@@ -74,7 +79,7 @@ def primes(digits: Sequence[Digit]) -> Digits:
 
 
 def merged(digits: Sequence[Digit]) -> Digits:
-    """The same digits, with neighbours that continue each other joined."""
+    """Returns the same mapping with contiguous neighbours joined, like CuTe's `coalesce`."""
     result: list[Digit] = []
     for digit in significant(*digits):
         last = result[-1] if result else None
@@ -90,7 +95,7 @@ def transposed(digits: Sequence[Digit]) -> Digits:
 
 
 def coordinates(digits: Sequence[Digit], number: Any, rank: int = 2) -> list[Any]:
-    """The position that `number` (an integer, an array or an `Expr`) stands for."""
+    """Returns the position that `number` (an integer, an array or an `Expr`) stands for."""
     position = [number * 0] * rank
     for digit in digits:
         if digit.axis is not None:
@@ -129,7 +134,7 @@ class Layout:
 
     @property
     def local(self) -> Digits:
-        """The digits of what one thread holds."""
+        """The digits that index the elements which one thread holds."""
         return self.element + self.register
 
     @property
@@ -141,7 +146,7 @@ class Layout:
         return self.local + self.thread
 
     def positions(self) -> list[Array]:
-        """For each axis, the coordinates held, as an array indexed [thread, local element]."""
+        """Returns each axis's coordinates, as an array indexed [thread, local element]."""
         numbers = np.arange(count(self.digits)).reshape(count(self.thread), count(self.local))
         return coordinates(self.digits, numbers)
 
@@ -159,12 +164,12 @@ class Swizzle:
 
     @staticmethod
     def of_lines(dtype: DType) -> Swizzle:
-        """What hardware expects of rows of 128 bytes."""
+        """Returns the hardware's 128-byte swizzle, as wgmma expects it."""
         return Swizzle(16 // dtype.itemsize, (Digit(0, 8),))
 
     def column(self, row: Expr, column: Expr) -> Expr:
-        turn = _number(self.rows, [row])
-        return (column // self.chunk ^ turn) * self.chunk + column % self.chunk
+        phase = _number(self.rows, [row])
+        return (column // self.chunk ^ phase) * self.chunk + column % self.chunk
 
 
 @dataclass(frozen=True)
@@ -180,7 +185,7 @@ class Storage:
     swizzle: Swizzle | None = None
 
     nibble: Digit | None = None
-    """For int4: the digit that picks the half of a byte. Blocks and swizzles then count bytes."""
+    """For int4, this digit picks the half of a byte. Blocks and swizzles then count bytes."""
 
     @property
     def stored(self) -> tuple[Expr, ...]:
@@ -189,7 +194,7 @@ class Storage:
         return tuple(size // 2 if a == halved else size for a, size in enumerate(self.padded))
 
     def half(self, indices: Sequence[Expr]) -> Expr:
-        """0 for an element in the low half of its byte, and 1 for the high half."""
+        """Returns 0 for an element in the low half of its byte, and 1 for the high half."""
         return _number((self.nibble,), indices[-2:]) if self.nibble else ZERO
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
@@ -206,7 +211,7 @@ class Storage:
         return block * (rows * columns) + _number(self.block, [row, column])
 
     def pack(self, array: Array) -> Array:
-        """The elements of a tensor, in the order in which they are stored."""
+        """Returns a tensor's elements in the order in which they are stored."""
         shape, dtype = tuple(size.at({}) for size in self.padded), array.dtype
         array = array.view(f"u{dtype.itemsize}")
         if array.shape != shape:
@@ -231,22 +236,22 @@ class Storage:
         )
 
     def _swizzled(self, array: Array) -> Array:
-        """Doing it again undoes it."""
+        """Applies the swizzle, which is its own inverse."""
         if not self.swizzle:
             return array
         *batch, rows, columns = array.shape
         chunks = array.reshape(*batch, rows, columns // self.swizzle.chunk, self.swizzle.chunk)
-        row, turn = np.arange(rows)[:, None], _number(self.swizzle.rows, [Expr.of(Var("axis", 0))])
-        picks = np.arange(chunks.shape[-2]) ^ turn.evaluate(lambda _: row)
+        row, phase = np.arange(rows)[:, None], _number(self.swizzle.rows, [Expr.of(Var("axis", 0))])
+        picks = np.arange(chunks.shape[-2]) ^ phase.evaluate(lambda _: row)
         return chunks[..., row, picks, :].reshape(array.shape)
 
     def _half_run(self, shape: Sequence[int]) -> int:
-        """How many elements in a row, in C order, lie in the same half of their bytes."""
+        """Returns how many consecutive elements, in C order, use the same half of their bytes."""
         assert self.nibble is not None
         return self.nibble.stride * (1 if self.nibble.axis else max(shape[-1], 1))
 
     def _split(self, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-        """A shape with an axis for each digit, and the order in which those axes are stored."""
+        """Returns a shape with an axis for each digit, and the order that stores those axes."""
         split, outer = [math.prod(shape[:-2])], [0]
         place: dict[Digit, int] = {}
         for axis, size in enumerate(shape[-2:]):
@@ -260,7 +265,7 @@ class Storage:
 
 
 def _number(digits: Digits, position: Sequence[Expr]) -> Expr:
-    """The inverse of `coordinates`."""
+    """Returns the number that the digits map to `position`: the inverse of `coordinates`."""
     parts, weight = [ZERO], 1
     for digit in digits:
         if digit.axis is not None:
@@ -270,7 +275,7 @@ def _number(digits: Digits, position: Sequence[Expr]) -> Expr:
 
 
 def _reorder(view: Array) -> Array:
-    """`view.ravel()`. NumPy pays for each innermost loop, so a short last axis is unrolled."""
+    """Returns `view.ravel()`. NumPy pays for each inner loop, so a short last axis is unrolled."""
     result = aligned_empty(view.shape, view.dtype)
     if view.shape[-1] > 4:
         result[...] = view

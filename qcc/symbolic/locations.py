@@ -11,8 +11,8 @@ MOVES = {
     "L0C": (GLOBAL, "L1", "UB"),
     "UB": (GLOBAL, "L1"),
 }
-SUMS = {F16: F32, BF16: F32, F32: F32, F64: F64, I8: I32, U8: I32}
-"""What the products of each type are summed in."""
+ACCUMULATORS = {F16: F32, BF16: F32, F32: F32, F64: F64, I8: I32, U8: I32}
+"""This maps each operand type to its accumulator's type."""
 BIASES = {F32: (F16, BF16, F32), F64: (F64,), I32: (I32,)}
 
 
@@ -37,9 +37,9 @@ def product(lhs: Memory, rhs: Memory, hf32: bool) -> Memory:
     _expect("the left operand", lhs, "L0A", 2)
     _expect("the right operand", rhs, "L0B", 2)
     same = lhs.dtype == rhs.dtype or {lhs.dtype, rhs.dtype} == {I8, U8}
-    if not same or lhs.dtype not in SUMS:
+    if not same or lhs.dtype not in ACCUMULATORS:
         raise InvalidTile(
-            f"the operands must have one dtype, among {', '.join(map(str, SUMS))}; "
+            f"the operands must have one dtype, among {', '.join(map(str, ACCUMULATORS))}; "
             f"got {lhs.dtype} and {rhs.dtype}"
         )
     if lhs.shape[1] != rhs.shape[0]:
@@ -49,7 +49,7 @@ def product(lhs: Memory, rhs: Memory, hf32: bool) -> Memory:
         )
     if hf32 and lhs.dtype != F32:
         raise InvalidTile(f"hf32 goes only with float32 operands, got {lhs.dtype}")
-    return Memory(SUMS[lhs.dtype], (lhs.shape[0], rhs.shape[1]), None, "L0C")
+    return Memory(ACCUMULATORS[lhs.dtype], (lhs.shape[0], rhs.shape[1]), None, "L0C")
 
 
 def check_bias(bias: Memory, result: Memory) -> None:
@@ -61,7 +61,7 @@ def check_bias(bias: Memory, result: Memory) -> None:
         )
     if bias.dtype not in (allowed := BIASES[result.dtype]):
         raise InvalidTile(
-            f"the bias of {result.dtype} sums must be {' or '.join(map(str, allowed))}, "
+            f"the bias of {result.dtype} accumulators must be {' or '.join(map(str, allowed))}, "
             f"got {bias.dtype}"
         )
 

@@ -12,9 +12,9 @@ from qcc.symbolic.shapes import Shape
 GLOBAL = "GM"
 
 LOCATIONS = (GLOBAL, "L1", "L0A", "L0B", "L0C", "BT", "UB")
-"""Roles, not hardware: global memory, staged operands, the left and right operands and the
-accumulator of a contraction, its bias, and everything else. A buffer that is not global belongs
-to one task, in a CPU's scratch or a GPU's shared memory. A tile is in registers."""
+"""Locations are roles, not hardware: global memory, staged operands, the left and right operands
+and the accumulator of a contraction, its bias, and everything else. A buffer that is not global
+belongs to one task, in a CPU's scratch or a GPU's shared memory. A tile is in registers."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Memory:
 
     @property
     def elements(self) -> Expr:
-        """As stored. Two that share a byte count as one."""
+        """The number of stored elements. Two int4 elements that share a byte count as one."""
         return product(self.storage.stored if self.storage else self.shape)
 
     @property
@@ -38,7 +38,7 @@ class Memory:
         return self.elements * self.dtype.itemsize
 
     def offset(self, subscripts: Sequence[Expr]) -> Expr:
-        """Where an element is stored. A lone subscript is that position already."""
+        """Returns an element's offset in storage. A single subscript is that offset already."""
         if len(subscripts) == 1:
             return subscripts[0]
         return self.storage.offset(subscripts) if self.storage else flatten(subscripts, self.shape)

@@ -54,7 +54,7 @@ def broadcast_to(shape: Shape, target: Shape) -> Shape:
 
 
 def matmul(left: Shape, right: Shape) -> Shape:
-    """For operands of rank 2 or more."""
+    """Returns the shape of a matmul's result, for operands of rank 2 or more."""
     if len(left) < 2 or len(right) < 2:
         raise InvalidValue(f"matmul needs matrices, got shapes {show(left)} and {show(right)}")
     what = f"matmul of shapes {show(left)} and {show(right)}"
@@ -108,7 +108,7 @@ def concat(parts: Sequence[Shape], axis: int) -> Shape:
 
 @dataclass(frozen=True)
 class Slice:
-    """Python's `slice`, hashable."""
+    """A hashable equivalent of Python's `slice`."""
 
     start: int | None = None
     stop: int | None = None
@@ -119,7 +119,7 @@ class Slice:
         return ends if self.step == 1 else f"{ends}:{self.step}"
 
     def resolve(self, size: Expr) -> tuple[Expr, Expr]:
-        """The first index, and how many there are."""
+        """Returns the slice's first index and its length, on an axis of this size."""
         if self.step == 0:
             raise InvalidValue("a slice's step cannot be zero")
         forward = self.step > 0
@@ -139,13 +139,13 @@ Subscript = Slice | int
 
 
 def numpy_key(subscripts: Sequence[Subscript]) -> tuple[Any, ...]:
-    """With the ellipsis, a result of rank 0 is still an array."""
+    """Returns a NumPy index. It ends with an ellipsis, so a rank-0 result is still an array."""
     items = (slice(s.start, s.stop, s.step) if isinstance(s, Slice) else s for s in subscripts)
     return *items, ...
 
 
 def subscript(shape: Shape, subscripts: Sequence[Subscript]) -> Shape:
-    """The shape after slicing or indexing every axis. An integer removes its axis."""
+    """Returns the shape after slicing or indexing every axis. An integer removes its axis."""
     if len(subscripts) != len(shape):
         raise InvalidIndex(f"{len(subscripts)} subscripts for shape {show(shape)}")
     result: list[Expr] = []

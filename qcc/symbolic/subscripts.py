@@ -57,7 +57,7 @@ class Equation:
         return tuple(map(self.sizes(shapes).__getitem__, self.output))
 
     def compute(self, arrays: Sequence[Array], dtype: DType) -> Array:
-        """Sums are taken in 64 bits."""
+        """Evaluates the einsum in NumPy, accumulating in 64 bits."""
         if len(arrays) == 1:
             bits = arrays[0].view(f"u{dtype.itemsize}")
             return np.asarray(np.einsum(str(self), bits)).view(dtype)
