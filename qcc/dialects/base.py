@@ -1,4 +1,4 @@
-"""What all of qcc's ops share: index expressions inside the op, and a one-line syntax.
+"""The base class of qcc's ops, which hold index expressions and have a declarative syntax.
 
 An op's operands are its values, then the index values that its expressions use:
 
@@ -29,18 +29,19 @@ from qcc.support.errors import Error, InvalidIR
 from qcc.symbolic.expr import Expr, Var
 
 LoopValues = Mapping[Any, Expr]
-"""What to put in place of each of some index values."""
+"""A substitution maps index values to the expressions that replace them."""
 
 
 class _QuickChecks(ABCMeta):
-    """Passes mostly ask what class an op is. `ABCMeta` answers in Python, and much more slowly."""
+    """A metaclass with a fast `isinstance`. Passes mostly ask what class an op is, which `ABCMeta`
+    answers in Python, much more slowly."""
 
     __instancecheck__ = type.__instancecheck__  # pyright: ignore
 
 
 class Op(IRDLOperation, metaclass=_QuickChecks):
     SYNTAX: ClassVar[str] = ""
-    """Words that stand for the parts of the op's text, in order:
+    """The op's assembly format, as words that stand for the parts of its text, in order:
 
         %        one value          %*       any number of values     'to'   that word
         at       a property         valid?   an optional property, after its name
@@ -50,7 +51,7 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
     """
 
     def __post_init__(self) -> None:
-        """xDSL would look for default properties, which none of these ops has."""
+        """Skips xDSL's search for default properties, which none of these ops has."""
 
     @property
     def values(self) -> tuple[SSAValue, ...]:
@@ -65,7 +66,8 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
         return self.regions[0].block
 
     def walk(self, *, reverse: bool = False, region_first: bool = False) -> Iterator[Operation]:
-        """As xDSL's, whose nested generators take a microsecond for each level of each op."""
+        """Walks in the same order as xDSL, but without its nested generators, which take a
+        microsecond for each level of each op."""
         if reverse or region_first:
             return super().walk(reverse=reverse, region_first=region_first)
         found: list[Operation] = []
@@ -73,7 +75,7 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
         return iter(found)
 
     def exprs(self, name: str, meaning: Callable[[Any], Expr] | None = None) -> tuple[Expr, ...]:
-        """A property's expressions, with `meaning(value)` in place of each index value."""
+        """Returns a property's expressions, with `meaning(value)` for each index value."""
         field = self.properties.get(name)
         if not isinstance(field, Exprs):
             return ()
@@ -85,7 +87,7 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
         return tuple([value.substitute(values) for value in field.data])
 
     def fields(self, meaning: Callable[[Any], Expr] | None = None) -> dict[str, Any]:
-        """The properties, as `make` takes them."""
+        """Returns the properties as plain Python values, in the form that `make` takes."""
         return {
             name: self.exprs(name, meaning) if isinstance(field, Exprs) else cast(Any, field).data
             for name, field in self.properties.items()
@@ -237,7 +239,7 @@ def _field_types(cls: type[Op]) -> dict[str, type[Field[Any]]]:
 
 
 def ancestor_in(block: Block | None, op: Operation) -> Operation | None:
-    """The op of this block that `op` is, or is in."""
+    """Returns the op directly in `block` that is `op` or contains it, or None."""
     found: Operation | None = op
     while found is not None and found.parent is not block:
         found = found.parent_op()
@@ -249,7 +251,7 @@ def variable(value: SSAValue, extent: Expr | None = None) -> Expr:
 
 
 def index_expr(value: SSAValue) -> Expr:
-    """What an index value stands for."""
+    """Returns the expression that an index value stands for."""
     if isinstance(value, BlockArgument):
         loop = value.block.parent_op()
         if isinstance(loop, scf.ForOp):

@@ -1,4 +1,4 @@
-"""Builds IR. Equal pure ops are made once, and loops and branches that fold are not made."""
+"""Builds IR, reusing equal pure ops and folding trivial loops and branches as it goes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ def named(value: SSAValue, name: str | None) -> SSAValue:
 
 
 def loop_block(extents: Sequence[Expr], names: Sequence[str | None]) -> tuple[Block, list[Expr]]:
-    """A body for these loops, and their variables. One of extent 1 is the constant 0."""
+    """Returns a body for these loops, and their variables. A loop of extent 1 gets the constant 0
+    as its variable."""
     block = Block(arg_types=[INDEX] * len(extents))
     loops = zip(block.args, extents, names, strict=True)
     variables = [variable(named(arg, name), extent) for arg, extent, name in loops]
@@ -82,7 +83,7 @@ class Builder:
         return op
 
     def value(self, cls: type[Op], values: Values, type_: Attribute, **fields: Any) -> SSAValue:
-        """The result of an op that depends on nothing but its operands and fields."""
+        """Returns the result of a pure op, reusing an equal op if one is in scope."""
         key = (cls, *values, *[item for item in fields.items() if item[1] is not None])
         for result in (alike := self._known.get(key, ())):  # types are slow to hash
             if result.type == type_:
@@ -116,7 +117,7 @@ class Builder:
         return named(self.value(vec.IndexOp, [], INDEX, value=(value,)), name)
 
     def let(self, name: str | None, value: Expr) -> Expr:
-        """A variable for a value that is not negative, unless the value is simple already."""
+        """Binds a non-negative expression to a variable. A plain polynomial is returned as is."""
         if not any(value.calls()):
             return value
         return variable(named(self.value(vec.LetOp, [], INDEX, named=(value,)), name))
@@ -134,7 +135,8 @@ class Builder:
         body: Callable[[Expr, Values], Values | None],
         carried: Values = (),
     ) -> Values:
-        """Run `body(step, carried)` for each step below `count`. It returns what is carried on."""
+        """Builds a loop from 0 to `count`. `body(step, carried)` builds one iteration, and returns
+        the next loop-carried values."""
         if at_most(count, 0):
             return carried
         if count == 1:
@@ -157,7 +159,7 @@ class Builder:
         then: Callable[[], Values | None],
         otherwise: Callable[[], Values | None] | None = None,
     ) -> Values:
-        """Run `then` if no margin is negative."""
+        """Builds a branch that runs `then` if every predicate is >= 0, and else `otherwise`."""
         predicates = unproven(predicates)
         if not predicates:
             return then() or ()

@@ -18,11 +18,11 @@ from qcc.dialects.pointwise import PointwiseOp
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import recombine, unproven
 
-_NUMBERED = (PointwiseOp, kernel.ReadOp)
+_VALUE_NUMBERED = (PointwiseOp, kernel.ReadOp)
 
 
 def with_predicates(fields: dict[str, Any], predicates: Iterable[Expr]) -> dict[str, Any]:
-    """The fields of an access that takes place only where no margin is negative."""
+    """Returns an access's fields, guarded by those predicates that are not provably >= 0."""
     if inside := unproven(predicates):
         return fields | {"inside": inside}
     return {name: value for name, value in fields.items() if name not in ("inside", "fill")}
@@ -35,7 +35,7 @@ class Cloner:
         self.indices: dict[SSAValue, Expr] = dict(indices or {})
 
     def value(self, old: SSAValue) -> SSAValue:
-        """A value's copy. One from outside the copied code stands for itself."""
+        """Returns a value's copy. A value from outside the copied code maps to itself."""
         return self.values.get(old, old)
 
     def index(self, old: SSAValue) -> Expr:
@@ -93,7 +93,7 @@ class Cloner:
 
     def copy(self, op: Op, fields: dict[str, Any]) -> None:
         values = self.flat(op.values)
-        if isinstance(op, _NUMBERED):
+        if isinstance(op, _VALUE_NUMBERED):
             result = self.builder.value(type(op), values, op.result.type, **fields)
             cast(Operation, result.owner).location = op.location
             return self.define(op.results, [result])
@@ -118,7 +118,7 @@ class Cloner:
         return block
 
     def enter(self, op: Op) -> None:
-        """Called at the start of the copy of an op's region."""
+        """Subclasses override this hook to add ops at the start of a copied region."""
 
     def _loop(self, op: scf.ForOp) -> None:
         step, *carried = op.body.block.args

@@ -46,7 +46,7 @@ class Field(Data[T], Generic[T]):
 
 @irdl_attr_definition
 class Exprs(Field[tuple[Expr, ...]]):
-    """`[6*%i + d0, min(m, 4)]`. Index values become operands of the op."""
+    """A list of index expressions: `[6*%i + d0, min(m, 4)]`. Index values become op operands."""
 
     name = "qcc.exprs"
 
@@ -60,7 +60,7 @@ class Exprs(Field[tuple[Expr, ...]]):
 
 @irdl_attr_definition
 class Flag(Field[bool]):
-    """Only its name is written."""
+    """A unit attribute, of which only the name is printed."""
 
     name = "qcc.flag"
 
@@ -86,29 +86,29 @@ class Number(Field[int]):
 
 @irdl_attr_definition
 class Numbers(Field[tuple[int, ...]]):
-    """`[0, 4, 1]`. A stretch of consecutive numbers is `0:16`, which leaves out 16."""
+    """A list of integers: `[0, 4, 1]`. Consecutive ones print as a half-open range, `0:16`."""
 
     name = "qcc.numbers"
 
     @classmethod
     def read(cls, reader: Reader) -> tuple[int, ...]:
-        def stretch() -> range:
+        def read_range() -> range:
             first = reader.integer()
             stop = reader.integer() if reader.parser.parse_optional_punctuation(":") else first + 1
             if not 0 < stop - first <= 2**12:
-                reader.parser.raise_error("a stretch holds from 1 to 4096 numbers")
+                reader.parser.raise_error("a range holds from 1 to 4096 numbers")
             return range(first, stop)
 
-        return tuple(number for numbers in reader.list(stretch) for number in numbers)
+        return tuple(number for numbers in reader.list(read_range) for number in numbers)
 
     def write(self, writer: Writer) -> None:
-        stretches: list[list[int]] = []
+        ranges: list[list[int]] = []
         for number in self.data:
-            if stretches and stretches[-1][-1] + 1 == number:
-                stretches[-1].append(number)
+            if ranges and ranges[-1][-1] + 1 == number:
+                ranges[-1].append(number)
             else:
-                stretches.append([number])
-        parts = (f"{s[0]}:{s[-1] + 1}" if len(s) > 3 else str(s)[1:-1] for s in stretches)
+                ranges.append([number])
+        parts = (f"{s[0]}:{s[-1] + 1}" if len(s) > 3 else str(s)[1:-1] for s in ranges)
         writer.text(f"[{', '.join(parts)}]")
 
 
@@ -144,7 +144,7 @@ class TypeField(Field[Attribute]):
 
 @irdl_attr_definition
 class Subscripts(Field[tuple[Subscript, ...]]):
-    """As in Python: `[3, :, 1:-1:2]`."""
+    """A list of indices and slices, as in Python: `[3, :, 1:-1:2]`."""
 
     name = "qcc.subscripts"
 
@@ -258,7 +258,7 @@ class Scalar:
 
 
 def _read_number(parser: AttrParser) -> str:
-    """A number's text. What it means depends on the type, which comes after it."""
+    """Returns a number's text, whose meaning depends on the type that is parsed after it."""
     sign = "-" if parser.parse_optional_punctuation("-") else ""
     token = parser._current_token  # pyright: ignore[reportPrivateUsage]
     kinds = (MLIRTokenKind.INTEGER_LIT, MLIRTokenKind.FLOAT_LIT, MLIRTokenKind.BARE_IDENT)
@@ -270,7 +270,7 @@ def _read_number(parser: AttrParser) -> str:
 
 @irdl_attr_definition
 class Literal(Field[Scalar]):
-    """`0.5`, `-3`, `true`. Infinities and NaN are written as their bits: `0x7F800000`."""
+    """One number: `0.5`, `-3`, `true`. Infinities and NaN are written as bits: `0x7F800000`."""
 
     name = "qcc.scalar"
 

@@ -99,7 +99,7 @@ class MapOp(LoopsOp):
 
     @property
     def extremes(self) -> list["WriteOp | StoreOp"]:
-        """The writes that reduce."""
+        """The writes that reduce to a minimum or a maximum."""
         return [op for op in self.writes if op.reduce]
 
     @property
@@ -183,12 +183,12 @@ class ContractOp(FoldOp):
 
     @property
     def group(self) -> ReduceOp | None:
-        """The reduction over groups, if this is the sum within one."""
+        """The reduction over groups, if this contraction sums within one group."""
         return parent if isinstance(parent := self.parent_op(), ReduceOp) else None
 
     @property
     def term(self) -> SSAValue:
-        """What the kernel's epilogue sees."""
+        """The value that the kernel's epilogue uses: the group reduction's result, if any."""
         return (self.group or self).result
 
     @property
@@ -197,12 +197,12 @@ class ContractOp(FoldOp):
 
     @property
     def k_size(self) -> Expr:
-        """The length of all groups together."""
+        """The K extent, over all groups together."""
         return self.length * (self.group.extents.data[0] if self.group else 1)
 
     @property
     def position(self) -> Expr:
-        """How far along the depth the loops are."""
+        """The current index along K, counting across groups."""
         start = Expr.of(self.group.loops[0]) * self.length if self.group else 0
         return Expr.of(self.loops[0]) + start
 
@@ -238,11 +238,11 @@ class YieldOp(Op):
 
 @irdl_op_definition
 class ReadOp(Op):
-    """One element. A lone subscript is a position in C order, whatever the rank.
+    """Reads one element. A single subscript is a linear index in C order, whatever the rank.
 
-    With `inside [m - %i - 1] fill 0.0`, it gives 0.0 and reads nothing where a margin is negative.
+    With `inside [m - %i - 1] fill 0.0`, it reads only if each predicate is >= 0, else gives 0.0.
 
-    `%table[0, %j] plus %id among [30522, 384]` looks an element up: %id picks one of 30522 places
+    `%table[0, %j] plus %id among [30522, 384]` is a gather: %id picks one of 30522 places
     that lie 384 elements apart. It counts from the end if it is negative, and is clamped.
     """
 
@@ -259,12 +259,12 @@ class ReadOp(Op):
 
     @property
     def tensor(self) -> SSAValue:
-        """As a write or a store calls it."""
+        """The source, under the name that writes and stores use for their destination."""
         return self.source
 
     @property
     def is_plain(self) -> bool:
-        """Whether its subscripts say all about what it reads."""
+        """Whether its subscripts alone say what it reads: it has no predicates and no gather."""
         return not self.inside and not self.among
 
     def check(self) -> None:
@@ -301,7 +301,7 @@ class WriteOp(Op):
 
 @irdl_op_definition
 class StoreOp(Op):
-    """Sets one element of a buffer, unless a margin is negative.
+    """Sets one element of a buffer, if every predicate in `inside` is >= 0.
 
     qcc.store %y to %out[64*%block + %i, %j] inside [m - 64*%block - %i - 1]
 
@@ -329,7 +329,7 @@ def _check_write(op: WriteOp | StoreOp) -> None:
         expect(op.reduce.data in EXTREMES, 'a write can reduce by "max" or "min"')
         check_reduction(op.reduce.data, dtype_of(op.tensor))
         plain = op.at.data == (0,) and not op.exprs("inside")
-        expect(plain, "a write that reduces has the subscript [0], and no margins")
+        expect(plain, "a write that reduces has the subscript [0], and no predicates")
         direct = isinstance(op, StoreOp) == kernel_of(op).is_stage
         expect(direct, "a kernel reduces into its result, and a stage into a buffer")
 
@@ -338,7 +338,7 @@ Access = ReadOp | WriteOp | StoreOp
 
 
 def kernel_of(op: Operation) -> MapOp:
-    """The kernel that an op is, or is in."""
+    """Returns the kernel that is `op` or contains it."""
     return op if isinstance(op, MapOp) else kernel_of(cast(Operation, op.parent_op()))
 
 
@@ -364,7 +364,7 @@ def _check_scalar_body(parent: LoopsOp, others: tuple[type[Op], ...]) -> None:
 
 
 def computing(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[Op]:
-    """The ops that these scalars depend on, in their order. A fold counts as one op."""
+    """Returns the backward slice of these scalars, in block order. A fold counts as one op."""
     pending = [cast(Op, value.owner) for value in values]
     block = pending[0].parent if pending else None
     needed: set[Operation] = set()
@@ -380,7 +380,7 @@ def reads_of(value: SSAValue) -> list[ReadOp]:
 
 
 def loops_used(value: SSAValue) -> set[SSAValue]:
-    """The loop variables that one factor of a contraction depends on."""
+    """Returns the loop variables that one operand of a contraction depends on."""
     return {index for read in reads_of(value) for index in read.index_operands}
 
 

@@ -1,4 +1,4 @@
-"""The `tile` dialect's ops for whole local tensors: what a kernel in the tile language becomes.
+"""The `tile` dialect's ops on whole local tensors, which the tile language is traced to.
 
     tile.parallel "gemm" (%block in 4) {
       %a = tile.copy_in %x[64*%block, 0] fill 0.0 : !qcc.tensor<f16[64, 128], L0A>
@@ -44,8 +44,8 @@ def _check_window(op: Op, whole: SSAValue, part: SSAValue) -> None:
 
 @irdl_op_definition
 class CopyInOp(Op):
-    """The part of a buffer or a tile that starts at these offsets, with `fill` where it overhangs.
-    A result of lower rank lacks the leading axes."""
+    """Copies the part of a buffer or a tile that starts at these offsets, with `fill` where that is
+    out of bounds. A result of lower rank lacks the leading axes."""
 
     name = "tile.copy_in"
     source = operand_def(MemoryType)
@@ -65,7 +65,7 @@ class CopyInOp(Op):
 
 @irdl_op_definition
 class CopyOutOp(Op):
-    """Writes a tile at these offsets, except for the part that overhangs."""
+    """Writes a tile at these offsets, except for the part that is out of bounds."""
 
     name = "tile.copy_out"
     value = operand_def(TensorType)
@@ -82,7 +82,7 @@ class CopyOutOp(Op):
 
 @irdl_op_definition
 class MatmulOp(Op):
-    """L0A times L0B. A third operand is added: a bias in BT, or an accumulator in L0C."""
+    """Multiplies L0A by L0B. A third operand is added: a bias in BT, or an accumulator in L0C."""
 
     name = "tile.matmul"
     inputs = var_operand_def(TensorType)

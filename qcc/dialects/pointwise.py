@@ -52,7 +52,7 @@ class PointwiseOp(Op):
 
 
 class ApplyOp(PointwiseOp):
-    """One of the functions in `core.functions`."""
+    """Applies one of the functions in `qcc.symbolic.functions`."""
 
     FUNCTION: ClassVar[Function]
 
@@ -71,7 +71,7 @@ class CastOp(PointwiseOp):
 
 
 class BitcastOp(PointwiseOp):
-    """Keeps each element's bits: `%y = qcc.bitcast %x : i32`."""
+    """Reinterprets each element's bits: `%y = qcc.bitcast %x : i32`."""
 
     def check(self) -> None:
         expect(len(self.inputs) == 1, "a bitcast has one operand")
@@ -82,7 +82,7 @@ class BitcastOp(PointwiseOp):
 
 
 class LiteralOp(PointwiseOp):
-    """The same number in every element: `%half = qcc.literal 0.5 : f32`."""
+    """Gives the same number in every element: `%half = qcc.literal 0.5 : f32`."""
 
     value = prop_def(Literal)
     SYNTAX: ClassVar = "value :"
@@ -99,7 +99,7 @@ class LiteralOp(PointwiseOp):
 
 
 class LookupOp(PointwiseOp):
-    """One of 16 numbers, by each index's lowest four bits: `%y = tile.lookup %i [1.0, 2.0, ...]`"""
+    """Picks one of 16 numbers by an index's low 4 bits: `%y = tile.lookup %i [1.0, 2.0, ...]`"""
 
     SIZE: ClassVar = 16
     table = prop_def(Literals)
@@ -133,7 +133,7 @@ class Family:
     bitcast: type[BitcastOp]
     literal: type[LiteralOp]
     lookup: type[LookupOp] | None
-    """Only `expand-math` makes these, so graphs and kernels have none."""
+    """Only `expand-math` makes lookups, so the `qcc` dialect has none."""
 
     @property
     def ops(self) -> list[type[Op]]:
@@ -141,7 +141,7 @@ class Family:
         return [*self.apply.values(), *filter(None, others)]
 
     def counterpart(self, op: Op) -> type[Op]:
-        """This dialect's op for the same function."""
+        """Returns this dialect's op for the same function."""
         if isinstance(op, ApplyOp):
             expect(op.FUNCTION.name in self.apply, f"{op.name} must be expanded first")
             return self.apply[op.FUNCTION.name]

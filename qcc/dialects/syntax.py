@@ -1,4 +1,4 @@
-"""The text of what xDSL has no syntax for: index expressions, digits and element types."""
+"""Prints and parses what xDSL has no syntax for: index expressions, digits and element types."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _LARGEST_INTEGER = 2**62
 
 @cache
 def operand(number: int) -> Var:
-    """Stands for one of an op's index operands, in the expressions that the op holds."""
+    """Returns the variable that stands for an op's index operand in the op's expressions."""
     return Var("operand", number)
 
 

@@ -1,4 +1,4 @@
-"""IR to text and back."""
+"""Prints and parses whole modules."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def location(file: str, line: int) -> FileLineColLoc:
 
 
 def origins(module: ModuleOp) -> list[tuple[str, int] | None]:
-    """Where each op came from, which its text leaves out."""
+    """Returns each op's source location, which the printed IR leaves out."""
     return [
         (at.filename.data, at.line.data) if isinstance(at := op.location, FileLineColLoc) else None
         for op in module.walk()
@@ -80,7 +80,7 @@ _QUOTES = re.compile(r'//.*|"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"|"')
 
 
 def _check_strings(text: str, name: str) -> None:
-    """On a string that does not end, xDSL's lexer takes time that doubles with each character."""
+    """Refuses an unterminated string, on which xDSL's lexer would take exponential time."""
     for found in (found for found in _QUOTES.finditer(text) if found[0] == '"'):
         line = text.count("\n", 0, found.start()) + 1
         raise InvalidIR(f"{name}:{line}: a string does not end on its line, or has a bad escape")
@@ -117,7 +117,7 @@ def show(op: Operation) -> str:
 
 
 def large_constants(module: ModuleOp) -> list[Constant]:
-    """The constants that the module's text only names."""
+    """Returns the constants that the module's text refers to by file name."""
     constants = (op.elements.data for op in module.walk() if isinstance(op, graph.ConstantOp))
     return [constant for constant in constants if constant.size > fields.INLINE_ELEMENTS]
 

@@ -150,7 +150,7 @@ class TileType(Data[Tile], TypeAttribute):
 
 
 def check_result(value: SSAValue, dtype: DType, shape: shapes.Shape) -> None:
-    """A dense tensor, in any location."""
+    """Checks that a result is a dense tensor of this dtype and shape, in any location."""
     wanted = TensorType(Memory(dtype, shape, None, memory_of(value).location))
     if value.type != wanted:
         raise InvalidIR(f"the result must be {wanted}, not {value.type}")

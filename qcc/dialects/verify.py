@@ -34,7 +34,7 @@ from qcc.targets import Target
 
 
 def place(op: Operation) -> str:
-    """`file:line: `, for an op that knows where it came from. A model's nodes have no line."""
+    """Returns the `file:line: ` prefix for an op that has a location. ONNX nodes have no line."""
     location = op.location
     if not isinstance(location, FileLineColLoc):
         return ""
@@ -42,7 +42,7 @@ def place(op: Operation) -> str:
 
 
 def verify(program: ModuleOp, target: Target | None) -> None:
-    """`target` is None only for IR that names no atom."""
+    """Raises `InvalidIR` on malformed IR. `target` may be None only if the IR names no atom."""
     version: Any = program.attributes.get("qcc.format", IntegerAttr(module.FORMAT, 64))
     known = isinstance(version, IntegerAttr) and cast(Any, version).value.data == module.FORMAT
     expect(known, f"{place(program)}this qcc reads IR of format {module.FORMAT}, not {version}")
@@ -87,7 +87,7 @@ class _Verifier:
             self.function(op)
         elif isinstance(op, Op):
             op.check()
-            self.context(op)
+            self.check_context(op)
         else:
             _check_control_flow(op)
         if self.graph_level and not isinstance(op, func.FuncOp | func.ReturnOp):
@@ -118,8 +118,8 @@ class _Verifier:
             memory = memory_of(value)
             expect(not memory.storage and memory.location == GLOBAL, f"{value.type} is not dense")
 
-    def context(self, op: Op) -> None:
-        """Rules about where an op stands, and what it names."""
+    def check_context(self, op: Op) -> None:
+        """Checks where an op is nested, and the buffers, functions and atoms that it refers to."""
         function = op.parent_op()
         while not isinstance(function, func.FuncOp):
             function = cast(Operation, function).parent_op()
@@ -212,7 +212,8 @@ def _check_control_flow(op: Operation) -> None:
 
 
 def _check_graph_op(op: Operation) -> None:
-    """At the graph level, well-formed IR is safe to run, because no subscript goes unchecked."""
+    """Checks that an op is allowed at the graph level. Well-formed IR at that level is safe to run,
+    because no subscript goes unchecked."""
     if isinstance(op, tile.ParallelOp):
         return expect(not op.properties.keys() - {"label", "extents"}, "the compiler picks threads")
     if tile.enclosing_kernel(op) and isinstance(op, scf.ForOp | scf.YieldOp | vec.IndexOp):
