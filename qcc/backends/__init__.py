@@ -1,1 +1,1 @@
-"""From the `vec` dialect to LLVM IR, and from that to machine code."""
+"""The back ends lower the `vec` dialect to LLVM IR, and that to machine code."""

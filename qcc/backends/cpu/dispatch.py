@@ -1,4 +1,5 @@
-"""An exported object: a version of the program for each target, behind functions that choose."""
+"""Builds an exported object: a version of the program for each target, and entry points that
+dispatch on the CPU's features."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,12 +18,13 @@ _NULL = Value("ptr", "null")
 
 
 def baseline(target: Target) -> Target:
-    """What every CPU of its architecture runs."""
+    """Returns the target without optional features, which every CPU of its architecture runs."""
     return replace(target, features=(), vector_bytes=16)
 
 
 def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str, Constant]]:
-    """The versions come best first. The constants are only declared."""
+    """Returns the LLVM module and the data of its constants, which the module only declares.
+    `versions` must be ordered best first."""
     targets = [target for _, target in versions]
     result, constants = kernels.new_module(targets[0]), dict[str, Constant]()
     prefixes = [f"{name}.{module.identifier(target.name)}" for target in targets]
@@ -43,7 +45,7 @@ def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str,
 
 
 def _define_choice(result: Module, name: str, targets: Sequence[Target]) -> None:
-    """`NAME.choice` gives the number of the first version that can run."""
+    """Defines `NAME.choice`, which returns the index of the first version that can run."""
     names = list(dict.fromkeys(item for target in reversed(targets) for item in target.features))
     features.define(result, f"{name}.features", targets[0].triple, names)
 

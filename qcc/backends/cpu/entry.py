@@ -35,13 +35,14 @@ def workspace(program: ModuleOp) -> Workspace:
 
 
 def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
-    """The data of each constant, by its symbol."""
+    """Returns the data of each constant, by its symbol."""
     ops = (op for op in module.entry(program).walk() if isinstance(op, graph.ConstantOp))
     return {constant_symbol(name, number): op.elements.data for number, op in enumerate(ops)}
 
 
 def translate(program: ModuleOp, target: Target, name: str, timer: str | None = None) -> Module:
-    """Constants are only declared: the loader or the exporter supplies their data.
+    """Returns the program as an LLVM module. It only declares the constants: the loader or the
+    exporter supplies their data.
 
     `timer` names an array in which each kernel adds up its nanoseconds and its launches.
     """
@@ -66,7 +67,7 @@ def define(
     entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
     pool = f.parameter("ptr", "pool")
     entry.check_sizes(i64(0))
-    f.finish(entry.needed(entry.count_threads(pool)))
+    f.finish(entry.workspace_bytes(entry.count_threads(pool)))
     _define_launch(result, f"{name}.launch")
     _define_run(Function(result, f"{name}_run", f"{linkage}i32"), program, target, name, timer)
 
@@ -86,7 +87,7 @@ def _define_run(
     entry.check_sizes(i32(abi.INVALID_SIZE))
     entry.check_pool()
     entry.threads = entry.count_threads(entry.pool)
-    needed = entry.needed(entry.threads)
+    needed = entry.workspace_bytes(entry.threads)
     lengths = [entry.indices().value(memory_of(arg).elements) for arg in block.args]
     for pointer, length in zip((*buffers, memory), (*lengths, needed), strict=True):
         missing = f.compare("icmp eq", pointer, _NULL), f.compare("icmp ne", length, i64(0))
@@ -94,7 +95,7 @@ def _define_run(
     f.return_if(f.compare("icmp ult", available, needed), i32(abi.INVALID_SIZE))
     negated = f.binary("sub", i64(0), f.convert("ptrtoint", memory, "i64"))
     entry.arena = f.advance(memory, f.binary("and", negated, i64(ALIGNMENT - 1)))
-    entry.fill_arguments()
+    entry.store_common_arguments()
     entry.timer = timer
     entry.run(block, buffers)
     f.finish(i32(abi.SUCCESS))
@@ -126,17 +127,17 @@ class _Entry(Translator):
         for elements in dict.fromkeys(product(memory_of(b).shape) for b in buffers):
             if elements.constant is None:
                 limit = Value("double", f"{MAX_ELEMENTS}.0")
-                f.return_if(f.compare("fcmp ogt", self._bound(elements), limit), status)
+                f.return_if(f.compare("fcmp ogt", self._upper_bound(elements), limit), status)
         predicates = tuple(r.margin for r in module.signature(self.program).requirements)
         f.return_if(f.binary("xor", self.indices().holds(predicates), Value("i1", "true")), status)
 
-    def _bound(self, value: Expr) -> Value:
-        """An upper bound, in floating point, where the integers themselves might wrap."""
+    def _upper_bound(self, value: Expr) -> Value:
+        """Returns an upper bound of `value` in floating point, since integers might overflow."""
 
         def factor(item: Factor) -> Value:
             if isinstance(item, Var):
                 return self.f.convert("uitofp", self.sizes[str(item.key)], "double")
-            left, right = self._bound(item.left), self._bound(item.right)
+            left, right = self._upper_bound(item.left), self._upper_bound(item.right)
             if item.op not in ("min", "max"):
                 return left
             return self.f.select(
@@ -167,15 +168,15 @@ class _Entry(Translator):
     def count_threads(self, pool: Value) -> Value:
         f = self.f
 
-        def asked() -> list[Value]:
+        def pool_threads() -> list[Value]:
             threads = f.convert(
                 "sext", f.load("i32", kernels.slot(f, pool, _POOL_THREADS), 4), "i64"
             )
             return [self.indices().binary("smax", threads, i64(1))]
 
-        return f.branch(f.compare("icmp eq", pool, _NULL), lambda: [i64(1)], asked)[0]
+        return f.branch(f.compare("icmp eq", pool, _NULL), lambda: [i64(1)], pool_threads)[0]
 
-    def needed(self, threads: Value) -> Value:
+    def workspace_bytes(self, threads: Value) -> Value:
         sizes = {**self.sizes, str(abi.THREADS.key): threads}
         return Translator(self.f, self.target, sizes).indices().value(self.workspace.bytes)
 
@@ -209,8 +210,8 @@ class _Entry(Translator):
                 f, self.timer, list(module.kernels(self.program)).index(op.kernel.data), started
             )
 
-    def fill_arguments(self) -> None:
-        """Those that every launch has in common."""
+    def store_common_arguments(self) -> None:
+        """Stores the kernel arguments that all launches share: the scratch area and the sizes."""
         indices = self.indices()
         shared = {
             kernels.SCRATCH: indices.address(self.arena, "i8", self.workspace.arena),
@@ -224,7 +225,8 @@ class _Entry(Translator):
 
 
 def _define_launch(result: Module, name: str) -> None:
-    """Runs a kernel's tasks on as many threads as they are worth."""
+    """Defines the function that runs a kernel's tasks on the pool. It uses no more threads than
+    there are tasks, or than the kernel's work justifies."""
     f = Function(result, name, "internal void")
     worker, block = f.parameter("ptr", "worker"), f.parameter("ptr", "arguments")
     tasks, worth, threads = (f.parameter("i64", hint) for hint in ("tasks", "worth", "threads"))
@@ -240,7 +242,7 @@ def _define_launch(result: Module, name: str) -> None:
         f.store(i64(0), f.advance(scratch, f.binary("mul", number, stride)))
         return []
 
-    def shared() -> None:
+    def run_on_pool() -> None:
         context, run = (
             f.load("ptr", kernels.slot(f, pool, n)) for n in (_POOL_CONTEXT, _POOL_FUNCTION)
         )
@@ -249,5 +251,5 @@ def _define_launch(result: Module, name: str) -> None:
 
     f.loop("worker", workers, [], reset_counter)
     several = f.compare("icmp sgt", workers, i64(1))
-    f.branch(several, shared, lambda: f.do(f"call void {worker.text}({block}, i32 0)"))
+    f.branch(several, run_on_pool, lambda: f.do(f"call void {worker.text}({block}, i32 0)"))
     f.finish()

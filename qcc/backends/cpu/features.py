@@ -1,4 +1,4 @@
-"""Code that asks the CPU and the operating system which features it may use."""
+"""Generates code that asks the CPU and the operating system which features it may use."""
 
 from collections.abc import Sequence
 from functools import cache, reduce
@@ -40,7 +40,7 @@ def _on_x86(f: Function, features: Sequence[str]) -> list[Value]:
         _routine(f, "cpuid", i32(leaf), i32(subleaf), words)
         return f.elements(f.load("<4 x i32>", words, 4))
 
-    def if_so(condition: Value, routine: str, *arguments: Value) -> Value:
+    def call_if(condition: Value, routine: str, *arguments: Value) -> Value:
         return f.branch(condition, lambda: [_routine(f, routine, *arguments)], lambda: [i32(0)])[0]
 
     def has(feature: str) -> Value:
@@ -53,8 +53,8 @@ def _on_x86(f: Function, features: Sequence[str]) -> list[Value]:
         present = f.binary("and", present, has_all(f, saved, state))
         if feature != "amx-tile":
             return present
-        status = if_so(present, "arch_prctl", *map(i64, AMX_PERMISSION))
+        status = call_if(present, "arch_prctl", *map(i64, AMX_PERMISSION))
         return f.binary("and", present, f.compare("icmp eq", status, i32(0)))
 
-    saved = if_so(has_all(f, cpuid(1, 0)[2], 1 << OSXSAVE), "xgetbv")
+    saved = call_if(has_all(f, cpuid(1, 0)[2], 1 << OSXSAVE), "xgetbv")
     return list(map(has, features))

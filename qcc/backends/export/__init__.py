@@ -33,7 +33,7 @@ class Version(Protocol):
 
 
 def check(file: Path, name: str | None, targets: Sequence[Target], fortran: bool) -> str:
-    """Refuse what can be refused before compiling, and return the name to use."""
+    """Checks an export's options before anything is compiled, and returns the symbol prefix."""
     first = targets[0]
     if file.suffix not in (formats := _GPU_FORMATS if first.device else _CPU_FORMATS):
         endings = ", ".join(formats)
@@ -54,7 +54,8 @@ def check(file: Path, name: str | None, targets: Sequence[Target], fortran: bool
 
 
 def _check_companions(file: Path, fortran: bool) -> None:
-    """The user did not name these, so one of their own is not replaced."""
+    """Refuses to overwrite a header or Fortran module that qcc did not generate, since the user
+    named only the main file."""
     for ending in [".h"] * (file.suffix not in (".s", ".ll")) + [".f90"] * fortran:
         with files.accessing(path := file.with_suffix(ending)):
             if (
@@ -66,7 +67,7 @@ def _check_companions(file: Path, fortran: bool) -> None:
 
 
 def write(file: Path, name: str, versions: Sequence[Version], fortran: bool) -> None:
-    """All of the files, or none."""
+    """Writes the exported file and its companions. If anything fails, none of them is written."""
     _check_companions(file, fortran)
     with files.replacing(file) as drafts:
         draft = drafts / file.name
@@ -90,11 +91,11 @@ def _write_for_cpu(file: Path, name: str, versions: Sequence[Version]) -> None:
                 extensions = "".join(f"+{f}" for f in versions[0].target.features if f != "neon")
                 text = f"\t.arch armv8.2-a{extensions}\n{text}"
         return files.fill(file, text)
-    pieces = objects.object_file(code, name, constants, target)
+    chunks = objects.object_file(code, name, constants, target)
     if file.suffix == ".so":
-        tools.link(file, pieces, target)
+        tools.link(file, chunks, target)
     else:
-        files.fill(file, objects.archive(name, pieces) if file.suffix == ".a" else pieces)
+        files.fill(file, objects.archive(name, chunks) if file.suffix == ".a" else chunks)
     signature, targets = module.signature(versions[0].lowered), [v.target for v in versions]
     files.fill(file.with_suffix(".h"), c_header.text(name, signature, targets))
 

@@ -114,7 +114,7 @@ extern "C" {{
 
 
 def parameters(signature: Signature) -> tuple[list[str], list[str]]:
-    """The declarations of the arrays, and of the run-time sizes."""
+    """Returns the C declarations of the arrays, and those of the run-time sizes."""
     arrays, names = (*signature.inputs, *signature.results), c_names(signature)
     pointers = [
         f"{'const ' * signature.is_read_only(number)}{_c_type(array.dtype)} *{names[number]}"
@@ -154,5 +154,5 @@ def c_names(signature: Signature) -> list[str]:
 
 
 def _comment(text: str) -> str:
-    """Text that can neither end a comment nor splice its lines."""
+    """Returns the text without characters that could end a C comment or splice its lines."""
     return re.sub(r"[^\w ,.()+<>=-]", " ", text, flags=re.ASCII)

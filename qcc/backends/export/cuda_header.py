@@ -20,9 +20,14 @@ static inline int64_t qcc_mod(int64_t a, int64_t b) { return a % qcc_max(b, 1); 
 
 
 def text(executable: Executable, offsets: Sequence[int], weight_bytes: int) -> str:
-    """`offsets` are those of the constants in the file of weights."""
+    """Returns the header. `offsets` gives each constant's position in the file of weights."""
     writer = _Writer(executable, offsets)
-    parts = _HELPERS, writer.loading(weight_bytes), writer.sizing(), writer.running()
+    parts = (
+        _HELPERS,
+        writer.load_functions(weight_bytes),
+        writer.workspace_size_function(),
+        writer.run_function(),
+    )
     return c_header.framed(executable.name, executable.target, "\n\n".join(parts), ["cuda.h"])
 
 
@@ -54,9 +59,9 @@ class _Writer:
         return " + ".join(terms) or "0"
 
     def holds(self, predicates: Sequence[Expr]) -> str:
-        return " && ".join(f"{self.value(margin)} >= 0" for margin in predicates) or "1"
+        return " && ".join(f"{self.value(predicate)} >= 0" for predicate in predicates) or "1"
 
-    def loading(self, weight_bytes: int) -> str:
+    def load_functions(self, weight_bytes: int) -> str:
         name = self.name
         steps = "".join(
             f"""
@@ -98,7 +103,7 @@ static inline CUresult {name}_load({name}_module *module, const void *image, con
   return status;
 }}"""
 
-    def sizing(self) -> str:
+    def workspace_size_function(self) -> str:
         signature, sizes = self.signature, c_header.parameters(self.signature)[1]
         tests = [f"(uint64_t){size} <= {MAX_ELEMENTS}u" for size in self.sizes.values()]
         for array in (*signature.inputs, *signature.results):
@@ -114,7 +119,7 @@ static inline size_t {self.name}_workspace_size({", ".join(sizes) or "void"}) {{
   return (size_t)({self.value(self.executable.workspace + 256)});
 }}"""
 
-    def running(self) -> str:
+    def run_function(self) -> str:
         name, signature = self.name, self.signature
         pointers, sizes = c_header.parameters(signature)
         tail = ["void *workspace", "size_t workspace_bytes", f"const {name}_module *module"]
@@ -137,11 +142,12 @@ static inline int32_t {name}_run({", ".join([*pointers, *sizes, *tail, "CUstream
   (void)stream;
   if (!module || !module->code || !workspace) return QCC_NULL_POINTER;
   if (!qcc_needed || workspace_bytes < qcc_needed) return QCC_INVALID_SIZE;{checks}
-{"".join(map(self.launch, self.executable.launches))}{self.checking()}  return QCC_SUCCESS;
+{"".join(map(self.launch, self.executable.launches))}{self.index_checks()}  return QCC_SUCCESS;
 }}"""
 
-    def checking(self) -> str:
-        """Only a program that looks indices up waits for the GPU."""
+    def index_checks(self) -> str:
+        """Returns the C code that reads the out-of-range flags. It synchronizes the stream, so only
+        a program that gathers by run-time indices waits for the GPU."""
         return "".join(
             f"""\
   {{

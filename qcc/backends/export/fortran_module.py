@@ -57,13 +57,14 @@ def _function(name: str, kind: str, arguments: Sequence[str], lines: Sequence[st
 
 
 def _type(dtype: DType) -> str:
-    """Unsigned integers and 16-bit floats travel as their bits."""
+    """Returns a dtype's Fortran type. Unsigned integers and 16-bit floats are passed as bits."""
     floats = {F32: "real(c_float)", F64: "real(c_double)"}
     return floats.get(dtype) or f"integer(c_int{8 * dtype.itemsize}_t)"
 
 
 def _names(prefix: str, signature: Signature) -> list[str]:
-    """Fortran ignores case, and iso_c_binding takes the names that start with c_."""
+    """Returns unique Fortran names for the parameters. Fortran ignores case, and iso_c_binding
+    reserves the names that start with c_."""
     taken = {*_TAIL, "iso_c_binding", f"{prefix}_run".lower(), f"{prefix}_workspace_size".lower()}
     names: list[str] = []
     for name in signature.names:

@@ -1,5 +1,5 @@
-"""Object files and archives that hold their weights. LLVM is slow on large data, and would copy it
-several times, so it makes only a stub of their section, and the real bytes are appended."""
+"""Writes object files and archives that contain their weights. LLVM is slow on large data, and
+would copy it several times, so it emits only a stub section, and the real bytes are appended."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ def _move_stub(image: bytearray, offset: int, size: int) -> None:
 
 
 def archive(name: str, member: Sequence[Bytes]) -> list[Bytes]:
-    """A System V `ar` file of one object, with the index that linkers want."""
+    """Returns a System V `ar` file of one object, with the symbol index that linkers need."""
 
     def head(title: str, size: int) -> bytes:
         return f"{title:16}{0:<12}{0:<6}{0:<6}{644:<8}{size:<10}`\n".encode()

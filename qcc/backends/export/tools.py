@@ -1,4 +1,4 @@
-"""The two outside programs that some formats need: a linker, and NVIDIA's assembler."""
+"""Runs the two external tools that some formats need: a linker, and NVIDIA's assembler."""
 
 import shutil
 import subprocess
@@ -13,7 +13,7 @@ from qcc.targets import Target
 from qcc.targets.cpu import HOST_TRIPLE
 
 
-def link(file: Path, pieces: Sequence[files.Bytes], target: Target) -> None:
+def link(file: Path, chunks: Sequence[files.Bytes], target: Target) -> None:
     prefix = "" if target.triple == HOST_TRIPLE else f"{target.triple.split('-')[0]}-linux-gnu-"
     names = [f"{prefix}ld", "ld.lld", f"{prefix}gcc" if prefix else "cc"]
     if not (linker := next(filter(None, map(shutil.which, names)), None)):
@@ -21,7 +21,7 @@ def link(file: Path, pieces: Sequence[files.Bytes], target: Target) -> None:
             f"a .so needs the system's linker, and none of {', '.join(names)} is on the PATH; "
             "install binutils, or export a .o or a .a, which need no tool"
         )
-    _run([linker, "-shared"], pieces, ".o", file)
+    _run([linker, "-shared"], chunks, ".o", file)
 
 
 def assemble(file: Path, ptx: str, target: Target) -> None:
@@ -39,7 +39,8 @@ def _packaged(distribution: str, name: str) -> str | None:
 
 
 def _run(command: list[str], content: files.Content, suffix: str, output: Path) -> None:
-    """In the folder of drafts, on names of our own, so that no user's name reads as an option."""
+    """Runs a tool in the output's temporary folder. It uses fixed file names, so that a name from
+    the user is never read as an option."""
     source, result = output.with_name(f"input{suffix}"), output.with_name("output")
     files.fill(source, content)
     command = [str(Path(command[0]).absolute()), *command[1:], source.name, "-o", result.name]

@@ -1,4 +1,4 @@
-"""The primitive pointwise ops, shuffles and atoms, as LLVM instructions."""
+"""Lowers the primitive pointwise ops, shuffles and atoms to LLVM instructions."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from qcc.symbolic.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I4, I8, SIGNE
 from qcc.symbolic.layout import count
 from qcc.targets import Atom
 
-_HALVES = {F16: "half", BF16: "bfloat"}
+_HALF_TYPES = {F16: "half", BF16: "bfloat"}
 _FLOAT_INTRINSICS = {
     "abs": "fabs", "sqrt": "sqrt", "fma": "fma",
     "round": "roundeven", "floor": "floor", "ceil": "ceil", "trunc": "trunc",
@@ -28,13 +28,13 @@ _AVX512_INTRINSICS: dict[str, tuple[str, *tuple[Value, ...]]] = {
     "fraction": ("llvm.x86.avx512.mask.reduce.ps.512", ir.i32(9)),  # round down, quietly
     "scale": ("llvm.x86.avx512.mask.scalef.ps.512",),
 }
-_WHOLE = ir.vector(16, "float")
-_UNMASKED = Value(_WHOLE, "zeroinitializer"), Value("i16", "-1"), ir.i32(4)
-"""What such an intrinsic takes last: no mask, and the usual rounding."""
+_V16F32 = ir.vector(16, "float")
+_UNMASKED = Value(_V16F32, "zeroinitializer"), Value("i16", "-1"), ir.i32(4)
+"""The last arguments of an AVX-512 intrinsic ask for no mask and the current rounding mode."""
 
 
 def element(dtype: DType) -> str:
-    """16-bit floats travel as integers, which every target can move."""
+    """Returns a dtype's LLVM type. 16-bit floats are held as integers, which all targets move."""
     return {BOOL: "i1", F32: "float", F64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
@@ -44,10 +44,10 @@ def stored(dtype: DType) -> str:
 
 def literal(scalar: Scalar, lanes: int) -> Value:
     type_ = ir.vector(lanes, element(scalar.dtype))
-    return splat(type_, _spelled(scalar)) if scalar.bits else Value(type_, "zeroinitializer")
+    return splat(type_, _literal_text(scalar)) if scalar.bits else Value(type_, "zeroinitializer")
 
 
-def _spelled(scalar: Scalar) -> str:
+def _literal_text(scalar: Scalar) -> str:
     if scalar.dtype == F32:  # LLVM spells a float as the double of the same value
         (value,) = struct.unpack("f", struct.pack("I", scalar.bits))
         return f"0x{struct.pack('>d', value).hex()}"
@@ -55,16 +55,16 @@ def _spelled(scalar: Scalar) -> str:
 
 
 def lookup(f: Function, table: Sequence[Scalar], indices: Value) -> Value:
-    numbers = Value(_WHOLE, f"<{', '.join(f'float {_spelled(number)}' for number in table)}>")
+    numbers = Value(_V16F32, f"<{', '.join(f'float {_literal_text(number)}' for number in table)}>")
     name = "llvm.x86.avx512.permvar.sf.512"
-    return _on_whole_vectors(f, [indices], lambda parts: f.call(_WHOLE, name, numbers, *parts))
+    return _in_16_lanes(f, [indices], lambda parts: f.call(_V16F32, name, numbers, *parts))
 
 
 def apply(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
-    """`dtype` is that of the last operand."""
+    """Emits the primitive function `name`. `dtype` is the type of its last operand."""
     if name == "select":
         return f.select(*inputs)
-    expect(dtype not in _HALVES, f"vec.{name} on {dtype}: `expand-math` must run first")
+    expect(dtype not in _HALF_TYPES, f"vec.{name} on {dtype}: `expand-math` must run first")
     return _float(f, name, inputs) if dtype in FLOATS else _integer(f, name, dtype, inputs)
 
 
@@ -80,7 +80,7 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
         return f.vector([f.call("float", _SCALAR_INTRINSICS[name], x) for x in scalars])
     if name in _AVX512_INTRINSICS:
         intrinsic, *options = *_AVX512_INTRINSICS[name], *_UNMASKED
-        return _on_whole_vectors(f, inputs, lambda x: f.call(_WHOLE, intrinsic, *x, *options))
+        return _in_16_lanes(f, inputs, lambda x: f.call(_V16F32, intrinsic, *x, *options))
     if name == "neg":
         return f.emit(inputs[0].type, f"fneg {inputs[0]}")
     if name in ("eq", "ne", "lt", "le"):
@@ -88,8 +88,8 @@ def _float(f: Function, name: str, inputs: Values) -> Value:
     return f.binary(f"f{name}", *inputs)
 
 
-def _on_whole_vectors(f: Function, inputs: Values, call: Callable[[Values], Value]) -> Value:
-    """For an intrinsic that takes exactly 16 lanes."""
+def _in_16_lanes(f: Function, inputs: Values, call: Callable[[Values], Value]) -> Value:
+    """Applies an intrinsic that takes exactly 16 lanes to vectors of any length."""
     lanes, results = ir.split(inputs[0].type)[0], list[Value]()
     for start in range(0, lanes, 16):
         picks = [lane if lane < lanes else None for lane in range(start, start + 16)]
@@ -111,7 +111,7 @@ def _integer(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
 
 
 def _shift(f: Function, op: str, x: Value, count: Value) -> Value:
-    """As in NumPy, a count beyond the width shifts everything out."""
+    """Emits a shift in which, as in NumPy, a count beyond the width shifts everything out."""
     most = splat(x.type, ir.bits(ir.split(x.type)[1]) - 1)
     shifted = f.binary(op, x, _intrinsic(f, "umin", count, most))
     if op == "ashr":
@@ -120,7 +120,8 @@ def _shift(f: Function, op: str, x: Value, count: Value) -> Value:
 
 
 def _floordiv(f: Function, signed: bool, a: Value, b: Value) -> Value:
-    """As in NumPy, x // 0 is 0 and the lowest number // -1 wraps. Neither reaches the divider."""
+    """Emits a floor division. As in NumPy, x // 0 is 0 and the lowest number // -1 wraps. Neither
+    case reaches the divide instruction, which could trap."""
     zero, one = splat(a.type, 0), splat(a.type, 1)
     a, b = (f.emit(v.type, f"freeze {v}") for v in (a, b))
     small = f.compare("icmp ule", f.binary("add", b, one), splat(a.type, 2))
@@ -141,9 +142,9 @@ def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
     if old == new:
         return x
     expect(I4 not in (old, new), "int4 is widened by vec.unpack")
-    if old in _HALVES or new in _HALVES or (new == BOOL):
+    if old in _HALF_TYPES or new in _HALF_TYPES or (new == BOOL):
         expect(F32 in (old, new) and new != BOOL, f"{old} to {new}: `expand-math` must run first")
-        half = ir.vector(lanes, _HALVES[new if old == F32 else old])
+        half = ir.vector(lanes, _HALF_TYPES[new if old == F32 else old])
         if old == F32:
             return f.convert("bitcast", f.convert("fptrunc", x, half), type_)
         return f.convert("fpext", f.convert("bitcast", x, half), type_)
@@ -159,7 +160,8 @@ def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
 
 
 def unpack(f: Function, x: Value, halves: Sequence[int], dtype: DType, in_words: bool) -> Value:
-    """`in_words` works on four bytes at a time, for a target that has no vectors of bytes."""
+    """Sign-extends one nibble of each byte to `dtype`; `halves` says which. `in_words` works on
+    four bytes at a time, for a target that has no vectors of bytes."""
     lanes = len(halves)
 
     def extend(half: int) -> Value:
@@ -182,7 +184,8 @@ def unpack(f: Function, x: Value, halves: Sequence[int], dtype: DType, in_words:
 
 
 def shuffle(f: Function, sources: Values, picks: Sequence[int]) -> Value:
-    """Many sources are merged in a tree of pairs, whose steps are the usual interleavings."""
+    """Picks lanes from the concatenated sources. More than two sources are merged by a tree of
+    two-input shuffles, whose steps are the usual interleavings."""
     lanes = ir.split(sources[0].type)[0]
     if len(sources) <= 2:
         return _shuffle_pair(f, sources[0], sources[1] if sources[1:] else None, picks)
@@ -199,7 +202,8 @@ def shuffle(f: Function, sources: Values, picks: Sequence[int]) -> Value:
 
 
 def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequence[int]) -> Value:
-    """Where neighbours stay together, move them as one wider lane: LLVM then finds broadcasts."""
+    """Emits a two-input shuffle. Adjacent narrow lanes that stay together move as one wider lane,
+    which lets LLVM recognize broadcasts."""
     lanes, item = ir.split(first.type)
     pairs = list(zip(picks[::2], picks[1::2], strict=False))
     together = lanes % 2 == len(picks) % 2 == 0 and all(a % 2 == 0 and b == a + 1 for a, b in pairs)
@@ -213,7 +217,7 @@ def _shuffle_pair(f: Function, first: Value, second: Value | None, picks: Sequen
 
 def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
     if atom.intrinsic is None:
-        return _spelled_out(f, atom, lhs, rhs, acc)
+        return _emulated_mma(f, atom, lhs, rhs, acc)
     if atom.form == "words":
         split = f.elements if atom.word == "double" else f.words
         words = [f.convert("bitcast", w, atom.word) for side in (lhs, rhs) for w in split(side)]
@@ -227,19 +231,20 @@ def mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
     return result if "acc" in names else f.binary("add", acc, result)
 
 
-def _spelled_out(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
-    """An atom that has no instruction, as the products and sums that its layouts describe. Every
-    thread must hold what its own sums need, in the same places as the first."""
+def _emulated_mma(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) -> Value:
+    """Emulates an atom that has no intrinsic, by the multiplies and adds that its layouts describe.
+    Every thread must hold the operand elements that its own accumulators need, in the same lanes as
+    thread 0."""
     m, n = (axis[0].reshape(-1, 1) for axis in atom.layouts[2].positions())
     k, dtype = np.arange(atom.shape[2]).reshape(len(m) if atom.base else 1, -1), atom.dtypes[2]
     k_size = k.shape[1]
-    factors: list[Value] = []
+    operands: list[Value] = []
     for side, (operand, wanted) in enumerate(((lhs, (m, k)), (rhs, (k, n)))):
         layout, lane = atom.layouts[side], np.full(atom.operand_shapes[side], -1)
         lane[tuple(axis[0] for axis in layout.positions())] = np.arange(count(layout.element))
         expect(lane[wanted].min() >= 0, f"{atom.name} needs an intrinsic, since its threads share")
         picked = shuffle(f, [operand], lane[wanted].ravel().tolist())
-        factors.append(cast(f, picked, atom.dtypes[side], dtype))
+        operands.append(cast(f, picked, atom.dtypes[side], dtype))
 
     def steps(value: Value) -> list[Value]:
         return [
@@ -247,9 +252,9 @@ def _spelled_out(f: Function, atom: Atom, lhs: Value, rhs: Value, acc: Value) ->
         ]
 
     if atom.form == "fused":
-        pairs = zip(*map(steps, factors), strict=True)
+        pairs = zip(*map(steps, operands), strict=True)
         return reduce(lambda total, pair: apply(f, "fma", dtype, [*pair, total]), pairs, acc)
-    products = steps(apply(f, "mul", dtype, factors))
-    if dtype not in FLOATS:  # summed on their own first, x86 has an instruction for them
+    products = steps(apply(f, "mul", dtype, operands))
+    if dtype not in FLOATS:  # x86 has an instruction for the products summed on their own
         products = [reduce(lambda a, b: f.binary("add", a, b), products)]
     return reduce(lambda total, step: apply(f, "add", dtype, [total, step]), products, acc)

@@ -1,4 +1,4 @@
-"""LLVM IR text to assembly or an object file. No middle-end pass runs: the IR is already final."""
+"""Compiles LLVM IR to assembly or an object file. The IR is final, so no middle-end pass runs."""
 
 from functools import cache
 

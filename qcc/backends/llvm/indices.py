@@ -1,4 +1,4 @@
-"""Index expressions as 64-bit arithmetic.
+"""Lowers index expressions to 64-bit arithmetic.
 
 Terms are added outermost first, so that the part a loop does not change is computed before it.
 """
@@ -24,8 +24,9 @@ class Indices:
         return reduce(lambda total, term: self.binary("add", total, term), terms)
 
     def address(self, pointer: Value, element: str, offset: Expr, freeze: bool = False) -> Value:
-        """`freeze` makes many terms from outer loops into one. LLVM's strength reduction would try
-        every way to regroup them, which can take longer than all of its other passes."""
+        """Emits the address `pointer + offset`. `freeze` collapses many terms from outer loops into
+        one opaque value. Otherwise LLVM's strength reduction tries every way to regroup them, which
+        can take longer than all of its other passes."""
         # The constant goes last, where it can become an instruction's displacement.
         terms = self._terms(offset) + [i64(offset.offset)] * bool(offset.offset)
         for number, term in enumerate(terms):
@@ -35,7 +36,7 @@ class Indices:
         return pointer
 
     def holds(self, predicates: tuple[Expr, ...]) -> Value:
-        """Whether no margin is negative."""
+        """Emits an i1 that is true if every predicate is >= 0."""
         signs = reduce(lambda a, b: self.binary("or", a, b), map(self.value, predicates), i64(0))
         return self.function.compare("icmp sge", signs, i64(0))
 

@@ -16,7 +16,7 @@ class Value:
     text: str
 
     depth: int = 0
-    """How many regions deep it is defined."""
+    """The nesting depth of the region that defines the value."""
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
@@ -35,7 +35,7 @@ def vector(lanes: int, element: str) -> str:
 
 
 def split(type_: str) -> tuple[int, str]:
-    """A vector type's length and element."""
+    """Returns a vector type's length and element type."""
     lanes, element = type_[1:-1].split(" x ")
     return int(lanes), element
 
@@ -45,7 +45,7 @@ def bits(element: str) -> int:
 
 
 def suffix(type_: str) -> str:
-    """A type as it appears in an intrinsic's name."""
+    """Returns a type as it is mangled in an intrinsic's name."""
     if type_.startswith("<"):
         return f"v{split(type_)[0]}{suffix(split(type_)[1])}"
     return {"float": "f32", "double": "f64"}.get(type_, type_)
@@ -68,9 +68,9 @@ def string(data: bytes) -> Value:
 class Module:
     def __init__(self, triple: str, attributes: str):
         self.attributes = attributes
-        """Of the functions that are defined from now on."""
+        """The attributes that functions get if they are defined from now on."""
         self.parts: dict[str, str] = {"triple": f'target triple = "{triple}"'}
-        """Globals, declarations and functions, by name."""
+        """The text of the globals, declarations and functions, by name."""
 
     def __str__(self) -> str:
         return "\n\n".join(self.parts.values()) + "\n"
@@ -87,8 +87,8 @@ Values = Sequence[Value]
 
 
 class Function:
-    """A region's text joins its parent's only once it is complete. So code can still be added to
-    an enclosing region, where it comes before the loop or branch being built."""
+    """Builds one LLVM function. A region's text joins its parent's only once it is complete, so
+    code can still be hoisted into an enclosing region, before the loop or branch being built."""
 
     def __init__(self, module: Module, name: str, prefix: str, suffix: str = ""):
         self.module, self.name, self._prefix, self._suffix = module, name, prefix, suffix
@@ -123,7 +123,8 @@ class Function:
         return result
 
     def invariant(self, type_: str, instruction: str, *operands: Value) -> Value:
-        """An instruction that is safe anywhere: made once, and outside its loop if it can be."""
+        """Emits an instruction that is safe to speculate. An equal earlier one is reused, and a new
+        one is hoisted out of the innermost loop if its operands allow."""
         for region in self._regions:
             if instruction in region.known:
                 return region.known[instruction]
@@ -185,7 +186,7 @@ class Function:
         )
 
     def call_for_vector(self, name: str, wanted: str, *arguments: Value) -> Value:
-        """Call a warp-wide intrinsic that gives a struct of scalars, as a vector."""
+        """Calls a warp-wide intrinsic whose result is a struct, and returns that as a vector."""
         count, item = split(wanted)
         type_ = f"{{{', '.join([item] * count)}}}" if count > 1 else item
         result = self.call(type_, name, *arguments, attributes="convergent")
@@ -193,7 +194,7 @@ class Function:
         return self.vector(list(fields) if count > 1 else [result])
 
     def declare(self, type_: str, name: str, arguments: Values, attributes: str = "") -> str:
-        """Declare a function, and return the text of a call of it."""
+        """Declares a function, and returns the text of a call of it."""
         types = ", ".join(value.type for value in arguments)
         self.module.parts.setdefault(name, f"declare {type_} @{name}({types}) {attributes}".strip())
         return f"call {type_} @{name}({', '.join(map(str, arguments))})"

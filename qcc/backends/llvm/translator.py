@@ -94,11 +94,11 @@ class Translator:
         self.f.call("void", f"{name}.{_space(pointer)}", value, pointer, ir.i32(item), mask)
 
     def masks_part(self, type_: str, count: int) -> bool:
-        """Whether so many lanes are best moved under a mask, and not in pieces."""
+        """Whether `count` lanes are better moved by a masked access than by a narrower one."""
         return False
 
     def below(self, type_: str, limit: Value, positions: tuple[int, ...] | None = None) -> Value:
-        """For each lane of a vector type, whether its position is below the limit."""
+        """Emits a mask of the lanes of a vector type whose position is below the limit."""
         lanes, item = ir.split(type_)
         positions = positions or tuple(range(lanes))
         # Comparing in the data's own width gives a mask that needs no repacking.
@@ -111,7 +111,8 @@ class Translator:
         return self.f.compare("icmp slt", ir.numbers(f"i{width}", positions), limits)
 
     def _let(self, op: vec.LetOp) -> Value:
-        """Frozen, or LLVM's strength reduction computes the whole expression again in loops."""
+        """Emits a named index. It is frozen, or LLVM's strength reduction would recompute the whole
+        expression inside loops."""
         value = self.indices(op).value(op.named.data[0])
         return self.f.invariant("i64", f"freeze {value}", value)
 
@@ -147,7 +148,7 @@ class Translator:
         pointer = self.address(op, op.buffer, offset)
         align = self.alignment(op.buffer, offset, lanes)
         if op.among:
-            pointer = self.f.advance(pointer, self._looked_up(op), arithmetic.stored(dtype))
+            pointer = self.f.advance(pointer, self._gather_offset(op), arithmetic.stored(dtype))
             align = min(align, self.alignment(op.buffer, op.among.data[1], lanes))
         first = op.first.data[0] if op.first else Expr.of(lanes)
         zeros = Value(type_, "zeroinitializer")
@@ -158,15 +159,15 @@ class Translator:
                 else zeros
             )
         elif first.divisor % lanes == 0:
-            some = self.indices(op).holds((first - 1,))
+            any_lane = self.indices(op).holds((first - 1,))
             (value,) = self.f.branch(
-                some, lambda: [self.f.load(type_, pointer, align)], lambda: [zeros]
+                any_lane, lambda: [self.f.load(type_, pointer, align)], lambda: [zeros]
             )
         else:
             value = self.load_first(type_, pointer, self.indices(op).value(first), align)
         return self.f.compare("icmp ne", value, zeros) if dtype == BOOL else value
 
-    def _looked_up(self, op: vec.LoadOp) -> Value:
+    def _gather_offset(self, op: vec.LoadOp) -> Value:
         f, indices = self.f, self.indices(op)
         count, stride = map(indices.value, op.among.data if op.among else ())
         index = f.emit("i64", f"freeze {f.elements(self.values[op.values[1]])[0]}")
@@ -204,15 +205,19 @@ class Translator:
             if first.constant > 0:
                 self.f.store(value, pointer, align)
         elif first.divisor % lanes == 0:
-            some = self.indices(op).holds((first - 1,))
-            self.f.branch(some, lambda: self.f.store(value, pointer, align), lambda: None)
+            any_lane = self.indices(op).holds((first - 1,))
+            self.f.branch(any_lane, lambda: self.f.store(value, pointer, align), lambda: None)
         else:
             self.store_first(value, pointer, self.indices(op).value(first), align)
 
     def _loop(self, op: scf.ForOp) -> Values:
         block, start = op.body.block, [self.values[value] for value in op.iter_args]
         hint, count = block.args[0].name_hint, self.values[op.ub]
-        return self.f.loop(hint, count, start, lambda step, acc: self.run(block, [step, *acc]))
+
+        def body(step: Value, carried: Values) -> Values:
+            return self.run(block, [step, *carried])
+
+        return self.f.loop(hint, count, start, body)
 
     def _branch(self, op: scf.IfOp) -> Values:
         then, otherwise = op.true_region.block, op.false_region.blocks.first

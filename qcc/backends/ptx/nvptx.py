@@ -1,4 +1,4 @@
-"""Kernels for an NVIDIA GPU, where a task is a block, and the launches that run them."""
+"""Translates kernels for an NVIDIA GPU, where a task is a thread block, and plans launches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -92,13 +92,13 @@ def _define_kernel(
     ]
     asynchronous = any(isinstance(op, vec.DescribeOp) for op in kernel.walk())
     _Kernel(f, target, known, asynchronous).run(
-        block, [_special(f, "ctaid.x", MAX_BLOCKS), *buffers]
+        block, [_special_register(f, "ctaid.x", MAX_BLOCKS), *buffers]
     )
     f.finish()
 
 
-def _special(f: Function, register: str, limit: int) -> Value:
-    """With the range known, LLVM does most index arithmetic in 32 bits."""
+def _special_register(f: Function, register: str, limit: int) -> Value:
+    """Reads a special register. Its range lets LLVM do most index arithmetic in 32 bits."""
     call = f.declare("i32", f"llvm.nvvm.read.ptx.sreg.{register}", ())
     value = f.emit("i32", call.replace("call", f"call range(i32 0, {limit})", 1))
     return f.convert("zext", value, "i64")
@@ -111,7 +111,7 @@ class _Kernel(Translator):
         shared = Value(_SHARED, "@qcc_shared")
         self.handlers |= {
             vec.PlaceOp: lambda op: self.indices().address(shared, "i8", op.offset.data[0]),
-            vec.ThreadOp: lambda op: _special(f, "tid.x", op.count.data),
+            vec.ThreadOp: lambda op: _special_register(f, "tid.x", op.count.data),
             vec.BarrierOp: lambda op: self._barrier(),
             vec.CommitOp: lambda op: self._nvvm("cp.async.commit.group"),
             vec.WaitOp: lambda op: self._nvvm("cp.async.wait.group", i32(op.pending.data)),
@@ -121,9 +121,9 @@ class _Kernel(Translator):
         if any(atom.reads_in_place for atom in target.atoms):
             self.handlers |= {
                 vec.DescribeOp: self._describe,
-                vec.MbarrierInitOp: self._arm,
+                vec.MbarrierInitOp: self._init_mbarriers,
                 vec.BulkCopyOp: self._bulk_copy,
-                vec.MbarrierWaitOp: self._await,
+                vec.MbarrierWaitOp: self._wait_mbarrier,
             }
 
     def _barrier(self) -> None:
@@ -133,14 +133,16 @@ class _Kernel(Translator):
 
     def _in_first_thread(self, build: Callable[[], None]) -> None:
         self.f.branch(
-            self.f.compare("icmp eq", _special(self.f, "tid.x", 1024), i64(0)), build, lambda: None
+            self.f.compare("icmp eq", _special_register(self.f, "tid.x", 1024), i64(0)),
+            build,
+            lambda: None,
         )
 
     def _describe(self, op: vec.DescribeOp) -> Value:
-        corner = flatten(op.at.data, memory_of(op.buffer).shape)
-        return hopper.describe(self.f, self.address(op, op.buffer, corner))
+        origin = flatten(op.at.data, memory_of(op.buffer).shape)
+        return hopper.describe(self.f, self.address(op, op.buffer, origin))
 
-    def _arm(self, op: vec.MbarrierInitOp) -> None:
+    def _init_mbarriers(self, op: vec.MbarrierInitOp) -> None:
         def initialize() -> None:
             for slot in range(memory_of(op.mbarriers).elements.at({})):
                 hopper.init_mbarrier(self.f, self.address(op, op.mbarriers, Expr.of(slot)))
@@ -155,7 +157,7 @@ class _Kernel(Translator):
         mbarrier = self.address(op, op.mbarriers, slot)
         self._in_first_thread(lambda: hopper.copy(self.f, source, target, size, mbarrier))
 
-    def _await(self, op: vec.MbarrierWaitOp) -> None:
+    def _wait_mbarrier(self, op: vec.MbarrierWaitOp) -> None:
         number = self.indices(op).value(op.phase.data[0])
         hopper.wait(self.f, self.address(op, op.mbarriers, op.at.data[0]), number)
 
@@ -168,7 +170,8 @@ class _Kernel(Translator):
         return super().mma(atom, lhs, rhs, acc)
 
     def alignment(self, buffer: SSAValue, offset: Expr, lanes: int) -> int:
-        """Never more than the access's size: LLVM would take that as leave to read on past it."""
+        """Returns an access's alignment. It never exceeds the access's size, because LLVM would
+        take that as permission to read past the end."""
         elements = math.gcd(offset.divisor, lanes)
         return math.gcd(ARGUMENT_ALIGNMENT, elements * dtype_of(buffer).itemsize)
 
@@ -200,13 +203,10 @@ class _Kernel(Translator):
 
     def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
         f, (lanes, item) = self.f, ir.split(type_)
-        result, zero = Value(type_, "zeroinitializer"), Value(item, "zeroinitializer")
+        result = Value(type_, "zeroinitializer")
         for lane in range(lanes):
             at = f.advance(pointer, i64(lane), item)
-            inside = f.compare("icmp sgt", first, i64(lane))
-            (value,) = f.branch(
-                inside, lambda at=at: [f.load(item, at, ir.bits(item) // 8)], lambda: [zero]
-            )
+            value = _load_if(f, f.compare("icmp sgt", first, i64(lane)), item, at)
             result = f.emit(type_, f"insertelement {result}, {value}, i32 {lane}")
         return result
 
@@ -214,7 +214,14 @@ class _Kernel(Translator):
         f, (_, item) = self.f, ir.split(value.type)
         for lane, element in enumerate(f.elements(value)):
             at = f.advance(pointer, i64(lane), item)
-            inside = f.compare("icmp sgt", first, i64(lane))
-            f.branch(
-                inside, lambda e=element, at=at: f.store(e, at, ir.bits(item) // 8), lambda: None
-            )
+            _store_if(f, f.compare("icmp sgt", first, i64(lane)), element, at)
+
+
+def _load_if(f: Function, condition: Value, type_: str, pointer: Value) -> Value:
+    """Emits a predicated scalar load, which gives zero if the condition is false."""
+    align, zero = ir.bits(type_) // 8, Value(type_, "zeroinitializer")
+    return f.branch(condition, lambda: [f.load(type_, pointer, align)], lambda: [zero])[0]
+
+
+def _store_if(f: Function, condition: Value, value: Value, pointer: Value) -> None:
+    f.branch(condition, lambda: f.store(value, pointer, ir.bits(value.type) // 8), lambda: None)
