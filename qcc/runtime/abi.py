@@ -1,4 +1,4 @@
-"""What compiled code and its callers agree on."""
+"""The ABI between compiled code and its callers: status codes and the workspace's layout."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ SUCCESS, NULL_POINTER, INVALID_SIZE = 0, 161001, 161002
 UNSUPPORTED_CPU, INDEX_OUT_OF_RANGE, DRIVER_ERROR = 161003, 161004, 161005
 
 THREADS = Var("size", "#threads")
-"""Stands for the number of threads among the run-time sizes. No real size has such a name."""
+"""This variable is the thread count among the run-time sizes. No real size has such a name."""
 
 
 @dataclass(frozen=True)

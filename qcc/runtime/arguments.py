@@ -29,7 +29,7 @@ def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any
 
 
 def as_array(value: Any, what: str) -> Array:
-    """A view of anything that NumPy can see without a conversion."""
+    """Returns a NumPy view of an array or a DLPack tensor, with no conversion."""
     if is_masked(value):
         raise InvalidType(f"{what}: a masked array would lose its mask; fill it first")
     if isinstance(value, np.ndarray | np.generic):
@@ -59,7 +59,7 @@ def checked_input(parameter: Parameter, value: Any) -> Array:
 
 
 def _from_python(parameter: Parameter, value: Any, what: str) -> Array:
-    """Numbers take the parameter's type, as they would beside an array in NumPy."""
+    """Converts Python numbers to the parameter's dtype, as NumPy would beside an array."""
     dtype = parameter.dtype
     try:
         given = np.array(value)
@@ -89,14 +89,14 @@ def listed(out: Any, count: int) -> list[Any]:
 
 
 def returned(results: Any) -> Any:
-    """One array, a tuple of several, or None."""
+    """Returns results as a call does: one array, a tuple of several, or None."""
     if not isinstance(results, tuple | list):
         return results
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
 def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Array]:
-    """The arguments that the program writes in place, by their position."""
+    """Checks and returns the arguments that the program writes in place, by their position."""
     updates: dict[int, Array] = {}
     for number in signature.updated:
         parameter, value = signature.inputs[number], given[number]
@@ -104,14 +104,14 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
         updates[number] = array = _checked_output(value, parameter, None, what)
         for other, (name, array_like) in enumerate(zip(signature.inputs, given, strict=True)):
             if other != number and type(array_like) not in _PLAIN:
-                _check_apart(
+                _check_no_overlap(
                     array, what, as_array(array_like, name.name), f"argument '{name.name}'"
                 )
     return updates
 
 
 def write_back(updates: Mapping[int, Array], inputs: Sequence[Array]) -> None:
-    """An argument that was not dense was updated in a copy."""
+    """Copies updates back to the arguments that were not dense, and so were passed as copies."""
     for number, array in updates.items():
         if address(array) != address(inputs[number]):
             array[...] = inputs[number]
@@ -137,12 +137,12 @@ def checked_outputs(
         what = "out" if len(given) == 1 else f"out[{number}]"
         array = given[number] = _checked_output(given[number], result, shape, what)
         for name, other in others:
-            _check_apart(array, what, other, name)
+            _check_no_overlap(array, what, other, name)
         others.append((what, array))
     return given
 
 
-def _check_apart(array: Array, what: str, other: Array, name: str) -> None:
+def _check_no_overlap(array: Array, what: str, other: Array, name: str) -> None:
     if np.may_share_memory(array, other) and _overlaps(array, other):
         raise InvalidValue(f"{what} overlaps {name}; pass a separate array")
 

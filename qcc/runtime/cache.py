@@ -1,4 +1,4 @@
-"""Compiled code on disk. Whatever goes wrong here only makes a miss.
+"""The on-disk cache of compiled code. Any failure here is only a cache miss.
 
 Entries hold machine code, so one is used only if this user owns it, nobody else can write to it,
 and it names its own key. They appear whole, by renaming, so processes need no lock.
@@ -32,7 +32,7 @@ def folder() -> Path:
 
 
 def capacity() -> int:
-    """In bytes. 0 turns the cache off."""
+    """Returns the cache's size limit in bytes. 0 turns the cache off."""
     text = os.environ.get("QCC_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     if not re.fullmatch(r"[0-9]{1,12}", text):
         raise InvalidValue(f"QCC_CACHE_MB must be a whole number of megabytes, got {text!r}")
@@ -40,14 +40,14 @@ def capacity() -> int:
 
 
 def key(*parts: object) -> str:
-    """For what this compiler makes of these parts, which must have a lasting `repr`."""
+    """Returns the cache key for these parts and this compiler. Each needs a stable `repr`."""
     return hashlib.sha256(repr((_compiler(), parts)).encode()).hexdigest()
 
 
 @cache
 def _compiler() -> str:
-    """The source itself, so that an edit in a checkout counts as a new version. llvmlite's version
-    fixes LLVM's, and NumPy folds the constants."""
+    """Returns a digest of qcc's source, so that an edit in a checkout counts as a new version. It
+    covers llvmlite's version, which fixes LLVM's, and NumPy's, which folds the constants."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {np.__version__}".encode())
     for parent, folders, names in os.walk(Path(__file__).parent.parent):
         folders[:] = sorted(set(folders) - {"__pycache__"})
@@ -85,7 +85,7 @@ def keep(key: str, content: Container) -> None:
 
 
 def entries() -> list[tuple[Path, int]]:
-    """With their sizes, most recently used first."""
+    """Returns each entry's path and size, most recently used first."""
     found: list[tuple[float, Path, int]] = []
     with suppress(OSError), os.scandir(folder()) as listing:
         for item in (item for item in listing if _ENTRY.fullmatch(item.name)):
@@ -95,7 +95,7 @@ def entries() -> list[tuple[Path, int]]:
 
 
 def trim(limit: int) -> None:
-    """Drop the least recently used entries, and the drafts of processes that were killed."""
+    """Drop the least recently used entries, and the temporary folders of killed processes."""
     for path, size in entries():
         if (limit := limit - size) < 0:
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The frame of a `.qcc` file: a checksum around a JSON table and some aligned blobs.
+"""The container format of a `.qcc` file: a checksummed JSON table and some aligned blobs.
 
 docs/deploying.md gives the format.
 """
@@ -32,7 +32,7 @@ class Container:
     blobs: Sequence[Array]
 
     def pieces(self) -> list[Bytes]:
-        """The file's bytes, with no copy of a blob."""
+        """Returns the file's bytes as a list of buffers, so that no blob is copied."""
         offsets, data = laid_out(self.blobs)
         places = [[at, blob.nbytes] for at, blob in zip(offsets, self.blobs, strict=True)]
         text = json.dumps(self.table | {"blobs": places}).encode()
@@ -42,28 +42,30 @@ class Container:
 
     @staticmethod
     def mapped(file: BinaryIO) -> "Container":
-        """The checksum is taken from reads, so that blobs which nobody uses take no memory."""
+        """Maps a file. The checksum is taken by reading it, so unused blobs take no memory."""
         wanted = _check_start(file.read(_TABLE), os.fstat(file.fileno()).st_size)
         file.seek(_HEAD.size)
-        _check_sum(wanted, iter(lambda: file.read(2**18), b""))
+        _verify_checksum(wanted, iter(lambda: file.read(2**18), b""))
         return _parse(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), U8))
 
     @staticmethod
     def read(file: Any) -> "Container":
-        """Into memory, where nothing that later happens to the file matters."""
+        """Reads a file into memory, so that later changes to the file do not matter."""
         data = aligned_empty([os.fstat(file.fileno()).st_size], U8)
         return Container.of(data[: file.readinto(data)])
 
     @staticmethod
     def of(data: Array) -> "Container":
-        _check_sum(_check_start(data[:_TABLE].tobytes(), data.size), [data[_HEAD.size :].data])
+        _verify_checksum(
+            _check_start(data[:_TABLE].tobytes(), data.size), [data[_HEAD.size :].data]
+        )
         return _parse(data)
 
 
-def _checksum(pieces: Iterable[Bytes]) -> int:
+def _checksum(chunks: Iterable[Bytes]) -> int:
     value = 0
-    for piece in pieces:
-        value = zlib.crc32(piece, value)
+    for chunk in chunks:
+        value = zlib.crc32(chunk, value)
     return value
 
 
@@ -83,8 +85,8 @@ def _check_start(start: bytes, size: int) -> int:
     return checksum
 
 
-def _check_sum(wanted: int, pieces: Iterable[Bytes]) -> None:
-    if _checksum(pieces) != wanted:
+def _verify_checksum(wanted: int, chunks: Iterable[Bytes]) -> None:
+    if _checksum(chunks) != wanted:
         raise InvalidFile("damaged or altered: its checksum does not match")
 
 

@@ -1,4 +1,4 @@
-"""Other libraries' tensors as NumPy arrays. NumPy reads DLPack itself, except for bfloat16."""
+"""Views other libraries' tensors as NumPy arrays. NumPy reads DLPack, except for bfloat16."""
 
 import ctypes
 from typing import Any
@@ -11,7 +11,7 @@ _UNSIGNED, _BFLOAT = 1, 4
 
 
 class Tensor(ctypes.Structure):
-    """`DLTensor`."""
+    """Mirrors DLPack's `DLTensor`."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -33,14 +33,14 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def described(capsule: Any) -> Tensor:
-    """In a versioned capsule, four words come first."""
+    """Returns the `DLTensor` in a capsule. In a versioned capsule, four words precede it."""
     versioned = "dltensor_versioned" in repr(capsule)
     name = b"dltensor_versioned" if versioned else b"dltensor"
     return Tensor.from_address(_capsule_pointer(capsule, name) + 32 * versioned)
 
 
 def _capsule(value: Any) -> Any:
-    """Only a versioned one can say that its memory may be written."""
+    """Exports a capsule, versioned if possible: only those can mark their memory writable."""
     try:
         return value.__dlpack__(max_version=(1, 0))
     except TypeError:

@@ -1,4 +1,4 @@
-"""All that running a compiled program needs, as plain data that can be stored."""
+"""An executable holds all that running a compiled program needs, as data that can be stored."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ class Executable:
     features: tuple[str, ...]
     signature: Signature
     image: bytes
-    """An object file that imports `constant_symbol`s, or PTX."""
+    """The code: an object file that imports `constant_symbol`s, or PTX."""
     constants: Sequence[Array]
     workspace: Expr
-    """Bytes, in terms of the run-time sizes and `abi.THREADS`."""
+    """The workspace's size in bytes, in terms of the run-time sizes and `abi.THREADS`."""
     launches: Sequence[Launch] = ()
     checks: Sequence[tuple[Expr, str]] = ()
-    """Flags in the arena that a call sets if an index is out of range, and what each means."""
+    """The arena offset and message of each flag that a call sets if an index is out of range."""
 
     @property
     def on_gpu(self) -> bool:
         return self.triple.startswith("nvptx")
 
     def stored(self) -> Container:
-        """The image is the first blob, and the constants follow it."""
+        """Serializes the executable. The image is the first blob, and the constants follow it."""
         signature = self.signature
         table = {
             "name": self.name,
@@ -62,7 +62,7 @@ class Executable:
             signature = Signature(
                 tuple(map(_parameter, table["inputs"])),
                 tuple(map(_parameter, table["results"])),
-                tuple(Requirement(_expr(margin), text) for margin, text in table["requirements"]),
+                tuple(Requirement(_expr(terms), text) for terms, text in table["requirements"]),
                 tuple(table["updated"]),
             )
             return Executable(
@@ -84,7 +84,7 @@ def constant_symbol(name: str, number: int) -> str:
 
 
 def store_expr(value: Expr) -> list[Any]:
-    """A sum of terms, each a coefficient and then its factors."""
+    """Serializes an expression as a list of terms, each a coefficient and then its factors."""
     return [[c, *map(_store_factor, monomial)] for monomial, c in value.terms.items()]
 
 

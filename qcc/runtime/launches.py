@@ -7,7 +7,7 @@ from qcc.support.errors import InvalidValue
 from qcc.symbolic.expr import Expr
 
 ARGUMENT_ALIGNMENT = 16
-"""Bytes. Kernels move vectors of this size, so every array must start at a multiple of it."""
+"""Kernels move vectors of this many bytes, so every array must start at a multiple of it."""
 
 MAX_BLOCKS = 2**31 - 1
 
@@ -20,10 +20,12 @@ class Launch:
     shared_bytes: int
 
     buffers: tuple[tuple[int, Expr], ...]
-    """Each is an offset from a base: an input, a result, a constant or the arena, in that order."""
+    """Each buffer is the index of a base and an offset from it. The bases are the inputs, the
+    results, the constants and the arena, in that order."""
 
     conditions: tuple[tuple[tuple[Expr, ...], bool], ...] = ()
-    """Margins, and whether they must all hold or must not."""
+    """The branches around the launch: each has predicates, and whether they must all be >= 0 (the
+    `then` side) or must not (the `else` side)."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,10 @@ class Step:
 def steps(launches: Sequence[Launch], names: Sequence[str], sizes: Mapping[str, int]) -> list[Step]:
     chosen: list[Step] = []
     for launch in launches:
-        tests = ((all(m.at(sizes) >= 0 for m in ms), wanted) for ms, wanted in launch.conditions)
+        tests = (
+            (all(p.at(sizes) >= 0 for p in predicates), wanted)
+            for predicates, wanted in launch.conditions
+        )
         if all(a == b for a, b in tests) and (blocks := launch.blocks.at(sizes)) > 0:
             if blocks > MAX_BLOCKS:
                 raise InvalidValue(

@@ -10,7 +10,7 @@ from qcc.targets import host
 
 
 def lacking(executable: Executable) -> str | None:
-    """Why this machine cannot run it, if it cannot."""
+    """Returns the reason why this machine cannot run the executable, or None if it can."""
     if executable.on_gpu:
         absent = host.missing(targets.find(executable.target))
     else:
@@ -20,7 +20,7 @@ def lacking(executable: Executable) -> str | None:
 
 
 def callable_for(executable: Executable, threads: int, simulate: bool) -> Callable[[Any, Any], Any]:
-    """It takes the inputs in order, and `out`."""
+    """Returns a function that runs the executable. It takes the inputs in order, and `out`."""
     if executable.on_gpu:
         from qcc.runtime.gpu import code, cuda
 

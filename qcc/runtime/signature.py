@@ -1,4 +1,4 @@
-"""What a program takes and gives."""
+"""A program's signature: its inputs, its results, and the conditions on its run-time sizes."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Parameter:
 
     @cached_property
     def dtype_name(self) -> str:
-        """NumPy works `dtype.name` out anew each time, which takes microseconds."""
+        """The dtype's name. It is cached because NumPy takes microseconds to compute it."""
         return self.dtype.name
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -79,7 +79,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Requirement:
-    """A condition on run-time sizes: `margin` must not be negative."""
+    """A condition on run-time sizes: the predicate `margin` must be >= 0."""
 
     margin: Expr
     message: str
@@ -91,7 +91,7 @@ class Signature:
     results: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...] = ()
     updated: tuple[int, ...] = ()
-    """The inputs that a tile kernel writes, in place."""
+    """The positions of the inputs that a tile kernel writes in place."""
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.results))})"
@@ -104,14 +104,14 @@ class Signature:
 
     @property
     def names(self) -> list[str]:
-        """Of the compiled function's arrays and sizes, in order."""
+        """The names of the compiled function's arrays and sizes, in order."""
         return [*(array.name for array in (*self.inputs, *self.results)), *self.sizes]
 
     def is_read_only(self, number: int) -> bool:
         return number < len(self.inputs) and number not in self.updated
 
     def bind(self, given: Sequence[tuple[int, ...]]) -> dict[str, int]:
-        """The run-time sizes that these input shapes imply."""
+        """Returns the run-time sizes that these input shapes imply."""
         sizes: dict[str, int] = {}
         origins: dict[str, str] = {}
         for parameter, shape in zip(self.inputs, given, strict=True):

@@ -17,7 +17,7 @@ _PC32, _PLT32, _GOTPCREL = 2, 4, (9, 41, 42)
 
 _STUB = struct.Struct("<8sQ")
 _JUMP = bytes.fromhex("ff2502000000 cccc")
-"""`jmp [rip + 2]`. With an address after it, it is a symbol's entry in the PLT and the GOT."""
+"""This is `jmp [rip + 2]`. With an address after it, it is a symbol's PLT and GOT entry."""
 
 
 class Unsupported(Exception):
@@ -61,7 +61,7 @@ class Library:
 
 
 class _Object:
-    """In memory, a stub for each symbol comes first, and then the sections."""
+    """A parsed ELF object. Once loaded, it has a stub for each symbol and then the sections."""
 
     def __init__(self, image: bytes):
         kind, machine, table, count = _HEADER.unpack_from(image)
@@ -113,7 +113,7 @@ class _Object:
         return memory
 
     def _target(self, kind: int, number: int) -> int:
-        """What a relocation refers to. All that are supported are relative."""
+        """Returns the offset that a relocation refers to. Only PC-relative ones are supported."""
         symbol, stub = self.symbols[number], number * _STUB.size
         if kind in _GOTPCREL:
             return stub + len(_JUMP)

@@ -17,7 +17,7 @@ from qcc.support import pages
 
 
 def link(image: bytes, imports: Mapping[str, int], exports: Sequence[str]) -> Any:
-    """The library, which maps each export to its address and is unloaded when dropped."""
+    """Returns a loaded library, which maps exports to addresses and is unloaded when dropped."""
     if pages.IS_X86_LINUX:
         with suppress(elf.Unsupported):
             return elf.Library(image, imports, exports)

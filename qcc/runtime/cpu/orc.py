@@ -1,4 +1,4 @@
-"""What the runtime needs of LLVM: its ORC linker, and compiling the runtime's own IR."""
+"""The runtime's two uses of LLVM: linking with ORC, and compiling the runtime's own IR."""
 
 import functools
 import itertools

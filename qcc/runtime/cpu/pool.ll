@@ -86,7 +86,7 @@ awake:
 }
 
 ; Starts helpers until there are enough, or the system refuses.
-define internal void @hire(ptr %state, i32 %wanted) nounwind {
+define internal void @start_helpers(ptr %state, i32 %wanted) nounwind {
   %thread = alloca i64
   %helpers = getelementptr i8, ptr %state, i64 132
   br label %count
@@ -125,9 +125,9 @@ lock:
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %signal
 signal:
-  %roused = phi i32 [%awake, %lock], [%next, %signal]
+  %woken = phi i32 [%awake, %lock], [%next, %signal]
   call i32 @pthread_cond_signal(ptr %condition)
-  %next = add i32 %roused, 1
+  %next = add i32 %woken, 1
   %short = icmp slt i32 %next, %wanted
   br i1 %short, label %signal, label %done
 done:
@@ -149,7 +149,7 @@ alone:
   br i1 %more, label %alone, label %done
 post:
   %others = sub i32 %workers, 1
-  call void @hire(ptr %state, i32 %others)
+  call void @start_helpers(ptr %state, i32 %others)
   %task.at = getelementptr i8, ptr %state, i64 8
   %args.at = getelementptr i8, ptr %state, i64 16
   %finished = getelementptr i8, ptr %state, i64 64

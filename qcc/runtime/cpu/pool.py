@@ -12,7 +12,8 @@ from qcc.support import arrays
 
 _STATE_BYTES, _MUTEX, _CONDITION = 448, 192, 320
 _SPINS = 4096
-"""About 100 microseconds: longer than the gap between a model's layers, even in Python."""
+"""A helper spins this often before it sleeps. That takes about 100 microseconds, which is longer
+than the gap between a model's layers, even in Python."""
 
 _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
@@ -22,7 +23,7 @@ _PAUSES = {
 
 
 class Pool(ctypes.Structure):
-    """C's `qcc_pool`."""
+    """Mirrors the C struct `qcc_pool`."""
 
     _fields_ = (
         ("struct_size", ctypes.c_size_t),
@@ -44,7 +45,7 @@ class _Shared:
         self.library.detach()
 
     def reset(self) -> None:
-        """A forked child has none of the helpers. It starts new ones when it needs them."""
+        """Clears the pool's state. A forked child has no helpers, and starts its own on demand."""
         self.state[:] = 0
         system = ctypes.CDLL(None)
         system.pthread_mutex_init(ctypes.c_void_p(arrays.address(self.state) + _MUTEX), None)
@@ -56,7 +57,7 @@ _shared: _Shared | None = None
 
 
 def pool(threads: int) -> Pool | None:
-    """What the `pool` argument of a compiled function points to."""
+    """Returns the struct for a compiled function's `pool` argument, or None for one thread."""
     global _shared
     if threads == 1:
         return None

@@ -86,7 +86,7 @@ no:
   ret i1 false
 }
 
-; The program's status, or -1 if the arrays do not match.
+; Returns the program's status, or -1 if the arrays do not match.
 define i32 @qcc_shortcut(ptr %tuple, ptr %plan, ptr %tail) nounwind {
 start:
   %arguments = alloca [$COUNT x i64]

@@ -1,4 +1,4 @@
-"""The quick way to repeat a call on plain NumPy arrays. Its code is `shortcut.ll`."""
+"""The fast path for repeating a call on plain NumPy arrays. Its code is `shortcut.ll`."""
 
 import ctypes
 import math
@@ -37,8 +37,9 @@ def _offsets_hold() -> bool:
 
 @cache
 def function() -> Callable[..., int] | None:
-    """It takes a tuple of the arrays, a `plan`, and the last three arguments as words. It is None
-    in an interpreter whose objects are laid out otherwise."""
+    """Returns the native fast path, which takes a tuple of the arrays, a `plan`, and the program's
+    last three arguments as words. Returns None if the interpreter's objects are laid out
+    otherwise."""
     if not _offsets_hold():
         return None
     numbers = range(MAX_ARGUMENTS)
@@ -60,7 +61,8 @@ def words(values: Sequence[int]) -> Any:
 def plan(
     program: int, sizes: Sequence[int], forms: Sequence[tuple[tuple[int, ...], DType, bool]]
 ) -> Any:
-    """Each form is an array's shape and dtype, and whether it is written."""
+    """Encodes what the fast path expects of a call. Each form is an array's shape and dtype, and
+    whether it is written."""
     values = [program, id(np.ndarray), len(forms), len(sizes), *sizes]
     for shape, dtype, written in forms:
         values += [id(dtype), DENSE | WRITABLE * written, math.prod(shape) * dtype.itemsize]

@@ -1,4 +1,4 @@
-"""A compiled GPU program, and what follows from the shapes of a call's inputs."""
+"""A compiled GPU program, and the launch plans that it caches for each set of input shapes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Plan:
     flags: Sequence[tuple[int, str]]
 
     def check(self, read: Callable[[int, Array], None], arena: int) -> None:
-        """After the steps have run."""
+        """Raises if an out-of-range flag is set. Call it after the steps have run."""
         for offset, message in self.flags:
             read(arena + offset, flag := np.zeros(1, np.uint8))
             if flag[0]:

@@ -19,10 +19,10 @@ from qcc.support.errors import Error, InvalidType, InvalidValue, Unavailable
 from qcc.symbolic.dtypes import U8, Array
 
 _BURST = 8
-"""Calls between two waits, so that the wait's own cost counts for little."""
-_ABANDONED: list[tuple[Driver, Any, ExitStack]] = []
-"""What dropped programs held. Freeing it must wait for the GPU, which would break a CUDA graph
-that is being captured, so it is put off until a call that waits anyway."""
+"""Timing makes this many calls between two waits, so that a wait's cost counts for little."""
+_PENDING_FREES: list[tuple[Driver, Any, ExitStack]] = []
+"""These are the GPU resources of dropped programs. Freeing them must wait for the GPU, which would
+break a CUDA graph that is being captured, so it is put off until a call that waits anyway."""
 
 
 class _Memory:
@@ -46,11 +46,11 @@ class _Memory:
 
 
 class _Loaded:
-    """The kernels and the constants, in one context."""
+    """A program's kernels and constants, loaded into one CUDA context."""
 
     def __init__(self, cuda: Driver, context: Any, code: Code):
         self.cuda, cleanup = cuda, ExitStack()
-        weakref.finalize(self, _ABANDONED.append, (cuda, context, cleanup)).atexit = False
+        weakref.finalize(self, _PENDING_FREES.append, (cuda, context, cleanup)).atexit = False
         module = cuda.call("cuModuleLoadData", code.ptx.encode() + b"\0")
         cleanup.callback(cuda.call, "cuModuleUnload", module)
         limit = cuda.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -79,17 +79,17 @@ class _Loaded:
         )
 
 
-def _free_abandoned() -> None:
-    while _ABANDONED:
+def _free_pending() -> None:
+    while _PENDING_FREES:
         with suppress(Error, IndexError):  # the context may be gone, and all of this with it
-            cuda, context, cleanup = _ABANDONED.pop()
+            cuda, context, cleanup = _PENDING_FREES.pop()
             with cuda.pushed(context):
                 cuda.call("cuCtxSynchronize")
                 cleanup.close()
 
 
 class _Session(_Memory):
-    """For NumPy arrays. Its copies and launches are ordered by the default stream."""
+    """Runs one call on NumPy arrays. The default stream orders its copies and launches."""
 
     def __init__(self, loaded: _Loaded, cleanup: ExitStack):
         super().__init__(loaded.cuda, cleanup)
@@ -136,13 +136,14 @@ class Cuda:
                     raise InvalidValue(f"{self._names[number]} is {here}, but {other}")
             results = self._call_on_device(library, given, outputs)
             return arguments.returned(results if out is None else out)
-        _free_abandoned()
+        _free_pending()
         with driver().context(None) as context, ExitStack() as cleanup:
             return staged.call(self._code, _Session(self._load(context), cleanup), given, out)
 
     @contextmanager
     def resident(self, inputs: Sequence[Array]) -> Generator[Callable[[], None]]:
-        """For timing: a call on data that is already on the GPU, which waits for it to end."""
+        """Uploads the inputs, and yields a function for timing that runs the program `_BURST` times
+        and waits for the GPU."""
         with driver().context(None) as context, ExitStack() as cleanup:
             session = _Session(self._load(context), cleanup)
             plan = self._code.plan(tuple(array.shape for array in inputs))
@@ -170,7 +171,7 @@ class Cuda:
                         f"this program is for {self._code.target}, and the GPU has compute "
                         f"capability {capability[0]}.{capability[1]}; {advice}, or simulate=True"
                     )
-                _free_abandoned()
+                _free_pending()
                 self._loaded[key] = _Loaded(cuda, context, self._code)
             return self._loaded[key]
 

@@ -43,7 +43,7 @@ class Driver:
         raise Unavailable(f"{name} failed with {status.name}" + f": {advice}" * bool(advice))
 
     def capability(self) -> tuple[int, int]:
-        """Of the current context's GPU."""
+        """Returns the compute capability of the current context's GPU."""
         device, attributes = self.call("cuCtxGetDevice"), self.bindings.CUdevice_attribute
         major = attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         minor = attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
@@ -53,8 +53,8 @@ class Driver:
 
     @contextmanager
     def context(self, ordinal: int | None) -> Generator[Any]:
-        """The caller's context, if it is on this GPU. Otherwise the GPU's primary context, which
-        is the one that PyTorch and CuPy use."""
+        """Yields the caller's context, if it is on this GPU. Otherwise it enters the GPU's primary
+        context, which is the one that PyTorch and CuPy use."""
         current = self.call("cuCtxGetCurrent")
         if int(current) and (ordinal is None or int(self.call("cuCtxGetDevice")) == ordinal):
             yield current

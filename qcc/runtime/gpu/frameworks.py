@@ -22,7 +22,7 @@ class Described:
     device: int
     contiguous: bool
     span: int
-    """Its bytes."""
+    """The tensor's size in bytes."""
 
     overlaps_itself: bool
 
@@ -55,7 +55,7 @@ class Torch:
         return self.empty((), value.dtype, device).fill_(value.item())
 
     def changed(self, tensor: Any) -> None:
-        """So that autograd notices."""
+        """Marks a tensor as modified in place, so that autograd notices."""
         if not tensor.is_inference():
             self.torch.autograd.graph.increment_version(tensor)
 
@@ -102,7 +102,7 @@ Framework = Torch | CuPy
 
 
 def framework_of(value: Any, what: str) -> type[Framework] | None:
-    """None for what is in CPU memory."""
+    """Returns the framework that owns a GPU tensor, or None for a value in CPU memory."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(value, torch.Tensor) and value.is_cuda:
         return Torch

@@ -18,7 +18,7 @@ class Simulated:
         with _faults():
             self._module = simulator.Module(code.ptx)
         self.statistics: dict[str, simulator.Statistics] = {}
-        """Of each kernel that the last call ran."""
+        """The statistics of each kernel that the last call ran."""
 
     def __call__(self, given: Sequence[Any], out: Any) -> Any:
         session = _Session(self._code, self._module)

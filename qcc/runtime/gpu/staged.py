@@ -1,4 +1,4 @@
-"""A call on NumPy arrays: copy them to a device, launch, and copy the results back."""
+"""Runs a call on NumPy arrays: copies them to a device, launches, and copies results back."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from qcc.symbolic.dtypes import Array
 
 
 class Session(Protocol):
-    """A device, for the length of one call."""
+    """The interface to a GPU or the simulator, for the duration of one call."""
 
     def constants(self) -> Sequence[int]: ...
     def allocate(self, size: int) -> int: ...
@@ -28,7 +28,7 @@ def upload(session: Session, array: Array) -> int:
 
 
 def place(code: Code, plan: Plan, session: Session, inputs: Sequence[Array]) -> list[int]:
-    """The bases of a call's launches."""
+    """Uploads the inputs and allocates the rest. Returns the launches' base addresses."""
     pairs = zip(plan.shapes, code.signature.results, strict=True)
     return [
         *(upload(session, array) for array in inputs),
