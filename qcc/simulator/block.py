@@ -34,7 +34,7 @@ class Spaces:
 
 
 def all_bits(where: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Every bit set in the elements where `where` is true."""
+    """Returns a mask with every bit set in the elements where `where` is true."""
     return where if dtype.kind == "b" else -where.astype(dtype)
 
 
@@ -60,14 +60,14 @@ class Block:
         self.inactive: dict[int, np.ndarray] = {}
 
     def undefined(self, register: Register) -> np.ndarray | None:
-        """The register's undefined bits, if an active thread has any."""
+        """Returns the register's undefined bits, if an active thread has any."""
         unknown = self.unknown[register.slot]
         if unknown is None or unknown is self.inactive.get(register.bits):
             return None
         return unknown if np.count_nonzero(unknown[self.threads]) else None
 
     def require(self, register: Register, use: str, bits: int = 64) -> np.ndarray:
-        """The register in all threads, after checking its low `bits` in the active ones."""
+        """Returns the register in all threads, if its low `bits` are defined in the active ones."""
         if (unknown := self.undefined(register)) is not None:
             cause = f"{use} depends on an uninitialized register or undefined value"
             wrong = unknown[self.threads].astype(BITS[bits])
@@ -75,7 +75,7 @@ class Block:
         return self.values[register.slot]
 
     def read(self, register: Register, use: str, bits: int = 64) -> np.ndarray:
-        """The register in the active threads only."""
+        """Returns the register in the active threads only."""
         value = self.require(register, use, bits)
         return value if self.full else value[self.threads]
 

@@ -8,7 +8,7 @@ class Fault(Exception):
 
 
 class Violation(Exception):
-    """A cause. Whoever knows the line and the block catches it and raises a Fault."""
+    """The cause of a fault. A caller that knows the line and the block turns it into a Fault."""
 
     def __init__(self, cause: str, thread: int | None = None):
         super().__init__(cause)
@@ -22,7 +22,7 @@ def fault_at(line: int, text: str, cause: object) -> Fault:
 def forbid(
     wrong: np.ndarray, threads: np.ndarray, cause: str, addresses: np.ndarray | None = None
 ) -> None:
-    """Blames the first thread that has anything set in its row of `wrong`."""
+    """Raises a Violation for the first thread that has anything set in its row of `wrong`."""
     if np.count_nonzero(wrong):
         row = np.nonzero(wrong)[0][0]
         place = "" if addresses is None else f" (address {int(addresses[row]):#x})"

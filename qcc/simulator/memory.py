@@ -16,7 +16,8 @@ def check_aligned(threads: np.ndarray, addresses: np.ndarray, size: int, space: 
 
 
 def ordered(base: int) -> int:
-    """In place of a writer's id, once a barrier has put its block's other threads after it."""
+    """Returns the id that replaces a writer's, once a barrier has ordered its store before the
+    block's other threads."""
     return SEVERAL - 1 - base % (2**31 - 2)
 
 
@@ -112,7 +113,8 @@ class Memory:
         return allocation, slice(address - allocation.base, address - allocation.base + nbytes)
 
     def order_block(self, base: int | None) -> None:
-        """At a barrier of the block whose threads count from `base`; with None, at its end."""
+        """Orders recent stores at a barrier of the block whose first thread is `base`. With None,
+        at the end of a block, it only forgets which stores are recent."""
         for allocation in self._allocations.values():
             while allocation.recent:
                 rows, size = allocation.recent.pop()
@@ -120,14 +122,14 @@ class Memory:
                     allocation.writers.reshape(-1, size)[rows] = ordered(base)
 
     def forget_writers(self) -> None:
-        """A launch is ordered after all earlier ones."""
+        """Clears the race detector, since a launch is ordered after all earlier ones."""
         for allocation in self._allocations.values():
             allocation.writers = None
 
     def load(
         self, threads: np.ndarray, addresses: np.ndarray, size: int, used: np.ndarray | None = None
     ) -> np.ndarray:
-        """A row of `size` bytes for each thread. Those past its `used` are zero, and not read."""
+        """Returns `size` bytes for each thread. Those past its `used` are zero, and not read."""
         data = np.empty((len(threads), size), np.uint8)
         for allocation, part in self._split(threads, addresses, size):
             part_used = None if used is None else used[part]
@@ -137,7 +139,7 @@ class Memory:
     def store(
         self, threads: np.ndarray, addresses: np.ndarray, data: np.ndarray, base: int
     ) -> None:
-        """`base` is the index in the grid of the block's first thread."""
+        """Stores a row for each thread. `base` is the grid index of the block's first thread."""
         for allocation, part in self._split(threads, addresses, data.shape[1]):
             allocation.store(threads[part], addresses[part], data[part], base)
 

@@ -78,7 +78,7 @@ class Operands:
         return self.slots.get((value, bits), bits, text, value)
 
     def address(self, text: str) -> Address:
-        """A function that gives the active threads' addresses."""
+        """Returns a function that gives the active threads' addresses."""
         match = ADDRESS.fullmatch(text)
         if not match:
             raise Violation(f"{text} is not an address")
@@ -90,7 +90,7 @@ class Operands:
 
 
 def elements(text: str, *counts: int) -> list[str]:
-    """The parts of `{a,b}`. A bare operand is a vector of one."""
+    """Returns the parts of `{a,b}`. A bare operand is a vector of one."""
     parts = text.strip("{}").split(",")
     if len(parts) not in counts:
         raise Violation(f"expected {' or '.join(map(str, counts))} elements in {text}")
@@ -105,7 +105,7 @@ def constant(text: str) -> int:
 
 
 def immediate(text: str, kind: str) -> int:
-    """The bits of a constant. A float written in another precision is converted."""
+    """Returns the bits of a constant. A float written in another precision is converted."""
     if kind not in ("f32", "f64"):
         return constant(text)
     own = np.dtype(f"f{width_of(kind) // 8}")

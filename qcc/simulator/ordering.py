@@ -11,7 +11,7 @@ Graph = Mapping[int, Sequence[int]]
 
 
 def postorder(graph: Graph, start: int, seen: set[int]) -> list[int]:
-    """The nodes reachable from `start` that are not yet in `seen`, which it adds them to."""
+    """Returns the nodes reachable from `start` that are not in `seen`, and adds them to it."""
     if start in seen:
         return []
     seen.add(start)
@@ -29,7 +29,8 @@ def postorder(graph: Graph, start: int, seen: set[int]) -> list[int]:
 
 
 def components(graph: Graph, start: int) -> list[list[int]]:
-    """Strongly connected components in topological order. Each ends with the node entered first."""
+    """Returns the strongly connected components in topological order. Each ends with the node that
+    is entered first."""
     nodes = postorder(graph, start, set())[::-1]
     predecessors: dict[int, list[int]] = {node: [] for node in nodes}
     for node in nodes:
@@ -40,7 +41,7 @@ def components(graph: Graph, start: int) -> list[list[int]]:
 
 
 def schedule(graph: Graph, start: int) -> list[int]:
-    """The reachable nodes. A loop's header appears twice, the second time as its rendezvous."""
+    """Orders the reachable nodes. A loop's header appears again, as its rendezvous."""
     order = []
     for component in components(graph, start):
         header = component[-1]

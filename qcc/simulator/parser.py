@@ -33,14 +33,14 @@ FLOAT_BITS = re.compile(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}")
 
 
 def width_of(kind: str) -> int:
-    """The bits in a PTX type."""
+    """Returns the number of bits in a PTX type."""
     if kind == "pred":
         return 1
     return 32 if kind.endswith("x2") else int(kind.lstrip("bfstu"))
 
 
 def literal(text: str) -> int | None:
-    """An integer's value or a hexadecimal float's bits. None for anything else."""
+    """Returns an integer's value or a hexadecimal float's bits, and None for anything else."""
     if match := INTEGER.fullmatch(text):
         sign, digits = match.groups()
         return int(sign + digits, 8 if digits[0] == "0" and digits.isdigit() else 0)

@@ -1,4 +1,4 @@
-"""Decodes a kernel into straight runs of steps, and takes a block's threads through them."""
+"""Decodes a kernel into basic blocks, and takes a thread block's threads through them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -62,8 +62,8 @@ class Guard:
 
 
 @dataclass
-class Run:
-    """A basic block. Threads that pass `guard` go on to `taken`, and the rest to `following`."""
+class BasicBlock:
+    """Straight-line code, then a branch to `taken` if `guard` passes and else to `following`."""
 
     statements: list[Statement]
     taken: int
@@ -79,41 +79,47 @@ class Program:
         statements = kernel.statements
         ends = (i + 1 for i, s in enumerate(statements) if s.mnemonic in BRANCHES + EXITS)
         cuts = sorted({0, len(statements), *kernel.labels.values(), *ends})
-        self.runs = {start: self.decode_run(start, end) for start, end in pairwise(cuts)}
+        self.basic_blocks = {
+            start: self.decode_basic_block(start, end) for start, end in pairwise(cuts)
+        }
         graph = {
-            start: [s for s in (run.taken, run.following) if s != DONE]
-            for start, run in self.runs.items()
+            start: [s for s in (basic_block.taken, basic_block.following) if s != DONE]
+            for start, basic_block in self.basic_blocks.items()
         }
         self.order = schedule(graph, 0) if graph else []
         self.last_rank = {start: rank for rank, start in enumerate(self.order)}
         self.first_rank = {start: rank for rank, start in reversed(list(enumerate(self.order)))}
-        self.leaving = {DONE}  # the runs from which a thread can only exit
+        self.leaving = {DONE}  # the basic blocks from which a thread can only exit
         for start in reversed(self.order):
-            run = self.runs[start]
-            if not run.steps and {run.taken, run.following} <= self.leaving:
+            basic_block = self.basic_blocks[start]
+            if not basic_block.steps and {basic_block.taken, basic_block.following} <= self.leaving:
                 self.leaving.add(start)
 
-    def decode_run(self, start: int, end: int) -> Run:
+    def decode_basic_block(self, start: int, end: int) -> BasicBlock:
         following = end if end < len(self.kernel.statements) else DONE
-        run = Run(self.kernel.statements[start:end], following, following)
-        for statement in run.statements:
+        basic_block = BasicBlock(self.kernel.statements[start:end], following, following)
+        for statement in basic_block.statements:
             try:
-                self.decode(statement, run)
+                self.decode(statement, basic_block)
             except Violation as violation:
                 raise fault_at(statement.line, statement.text, violation) from None
-        return run
+        return basic_block
 
-    def decode(self, statement: Statement, run: Run) -> None:
+    def decode(self, statement: Statement, basic_block: BasicBlock) -> None:
         operands, guard = Operands(statement, self.slots), None
         if text := statement.guard:
             guard = Guard(operands.target(text.removeprefix("!"), "pred"), text.startswith("!"))
         if statement.mnemonic in BRANCHES + EXITS:
-            run.taken = DONE if statement.mnemonic in EXITS else self.label(operands.expect(1)[0])
-            run.guard, run.following = guard, run.following if guard else run.taken
+            basic_block.taken = (
+                DONE if statement.mnemonic in EXITS else self.label(operands.expect(1)[0])
+            )
+            basic_block.guard = guard
+            if not guard:
+                basic_block.following = basic_block.taken
         else:
             decoder, groups = find(statement.mnemonic)
             step = decoder(operands, *groups)
-            run.steps.append((guard.around(step) if guard else step, statement))
+            basic_block.steps.append((guard.around(step) if guard else step, statement))
 
     def label(self, name: str) -> int:
         if name not in self.kernel.labels:
@@ -127,17 +133,17 @@ class Program:
         while waiting:
             rank = min(waiting)
             start = self.order[rank] if rank >= 0 else ~rank
-            run, rank_here = self.runs[start], self.first_rank[start]
+            basic_block, rank_here = self.basic_blocks[start], self.first_rank[start]
             block.activate(waiting.pop(rank))
             issued[start] += int(np.count_nonzero(np.bincount(block.threads >> 5)))
-            limit -= len(run.statements)
-            for successor, threads in self.advance(block, run, limit < 0):
+            limit -= len(basic_block.statements)
+            for successor, threads in self.advance(block, basic_block, limit < 0):
                 if successor == DONE:
                     block.live = block.live & ~threads
                 else:
                     self.enqueue(waiting, rank_here, successor, threads)
         for start, warps in issued.items():
-            for statement in self.runs[start].statements:
+            for statement in self.basic_blocks[start].statements:
                 block.statistics.instructions[statement.mnemonic] += warps
 
     def enqueue(
@@ -153,25 +159,27 @@ class Program:
             rank = self.last_rank[start]
         waiting[rank] = waiting[rank] | threads if rank in waiting else threads
 
-    def advance(self, block: Block, run: Run, runaway: bool) -> list[tuple[int, np.ndarray]]:
-        """Executes a run, and returns where the active threads go next."""
-        statement = run.statements[0]
+    def advance(
+        self, block: Block, basic_block: BasicBlock, runaway: bool
+    ) -> list[tuple[int, np.ndarray]]:
+        """Executes a basic block, and returns where the active threads go next."""
+        statement = basic_block.statements[0]
         try:
             if runaway:
                 raise Violation("runaway loop: the block has passed the module's step_limit")
-            for step, statement in run.steps:  # noqa: B007 (the handler names the statement)
+            for step, statement in basic_block.steps:  # noqa: B007 (the handler names the statement)
                 step(block)
-            statement = run.statements[-1]
-            return branch(block, run)
+            statement = basic_block.statements[-1]
+            return branch(block, basic_block)
         except Violation as violation:
             raise blame(block, statement, violation) from None
 
 
-def branch(block: Block, run: Run) -> list[tuple[int, np.ndarray]]:
-    if not run.guard:
-        return [(run.taken, block.active)]
-    passing = run.guard.passing(block)
-    sides = (run.taken, passing), (run.following, block.active & ~passing)
+def branch(block: Block, basic_block: BasicBlock) -> list[tuple[int, np.ndarray]]:
+    if not basic_block.guard:
+        return [(basic_block.taken, block.active)]
+    passing = basic_block.guard.passing(block)
+    sides = (basic_block.taken, passing), (basic_block.following, block.active & ~passing)
     return [(start, threads) for start, threads in sides if np.count_nonzero(threads)]
 
 

@@ -52,15 +52,16 @@ class SharedMemory:
         self.copies: list[Copy] = []
         self.barriers: dict[int, Any] = {}
         self.unfenced = np.zeros(padded, bool)
-        """Stored by a thread, and not yet sure to be seen by the asynchronous units."""
-        self.borrowed: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]
-        """What each group of wgmmas may still be reading. The last is not yet committed."""
+        """Marks the bytes that a thread has stored, which the async proxy may not see yet."""
+        self.wgmma_reads: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]
+        """The rows that each group of wgmmas may still be reading. The last is uncommitted."""
         self.registers_fenced = False
 
     def load(
         self, threads: np.ndarray, addresses: np.ndarray, size: int, by_warp: bool = False
     ) -> np.ndarray:
-        """With `by_warp` the data goes to other lanes than the one that gave its address."""
+        """Returns `size` bytes for each thread. With `by_warp`, as in ldmatrix, the data goes to
+        other lanes than the one that gave its address."""
         rows = self.rows(threads, addresses, size)
         state = gather(self.state, rows, size)
         if np.count_nonzero(state):
@@ -76,18 +77,18 @@ class SharedMemory:
         self.land(threads, self.claim(threads, addresses, data.shape[1]), data)
         self.unfenced.reshape(-1, data.shape[1])[addresses // data.shape[1]] = True
 
-    def borrow(self, group: np.ndarray, addresses: np.ndarray) -> np.ndarray:
-        """A warpgroup's read of some 16-byte rows, which lasts until it is waited for."""
+    def start_wgmma_read(self, group: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+        """Starts a warpgroup's read of some 16-byte rows, which lasts until it is waited for."""
         threads = np.full(len(addresses), group[0])
         data, rows = self.load(threads, addresses, 16, by_warp=True), addresses // 16
         cause = "wgmma reads what was stored with no fence.proxy.async since"
         forbid(gather(self.unfenced, rows, 16), threads, cause, addresses)
-        self.borrowed[-1].append((group, rows))
+        self.wgmma_reads[-1].append((group, rows))
         return data
 
-    def give_back(self, pending: int) -> None:
-        while len(self.borrowed) > pending + 1:
-            for group, rows in self.borrowed.pop(0):
+    def wait_wgmma(self, pending: int) -> None:
+        while len(self.wgmma_reads) > pending + 1:
+            for group, rows in self.wgmma_reads.pop(0):
                 self.readers.reshape(-1, 16)[rows] |= np.bitwise_or.reduce(OWN_BITS[group])
 
     def start_copy(self, threads: np.ndarray, addresses: np.ndarray, data: np.ndarray) -> None:
@@ -128,7 +129,7 @@ class SharedMemory:
         return addresses // size
 
     def union(self, rows: np.ndarray, own: np.ndarray) -> np.ndarray:
-        """For each thread, the set of those that access its row in this instruction."""
+        """Returns, for each thread, the set of threads that access its row in this instruction."""
         self.scratch[rows] = 0
         np.bitwise_or.at(self.scratch, rows, own)
         return self.scratch[rows]
@@ -138,9 +139,9 @@ class SharedMemory:
         rows = self.rows(threads, addresses, size)
         in_flight = gather(self.state, rows, size) == IN_FLIGHT
         forbid(in_flight, threads, "shared race: write over a cp.async copy in flight", addresses)
-        for _, lent in (item for reads in self.borrowed for item in reads):
+        for _, being_read in (item for reads in self.wgmma_reads for item in reads):
             cause = "shared race: write over what a wgmma may still read"
-            forbid(np.isin(addresses // 16, lent), threads, cause, addresses)
+            forbid(np.isin(addresses // 16, being_read), threads, cause, addresses)
         own = OWN_BITS[threads]
         writers = gather(self.writers, rows, size) | self.union(rows, own)[:, None]
         check_race(writers, own, threads, addresses, "write after a write")

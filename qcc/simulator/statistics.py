@@ -1,4 +1,4 @@
-"""What a launch did, counted as a profiler would."""
+"""Counts what a launch did, as a profiler would."""
 
 from collections import Counter
 from dataclasses import dataclass, field, fields

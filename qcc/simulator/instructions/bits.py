@@ -71,13 +71,13 @@ def select(operands: Operands, kind: str) -> Step:
 
 @instruction(f"(and|or).{LOGICAL}")
 def and_or(operands: Operands, name: str, kind: str) -> Step:
-    def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+    def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
         # A defined 0 settles an `and`, and a defined 1 an `or`.
         a, b = values if name == "and" else (~values[0], ~values[1])
         return (masks[0] | masks[1]) & (a | masks[0]) & (b | masks[1])
 
     compute = np.bitwise_and if name == "and" else np.bitwise_or
-    return lanewise(operands, [kind] * 3, compute, spread)
+    return lanewise(operands, [kind] * 3, compute, propagate)
 
 
 @instruction(f"xor.{LOGICAL}")
@@ -101,7 +101,7 @@ def lop3(operands: Operands) -> Step:
                 result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
-    def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+    def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
         # A bit is defined if no choice of the undefined inputs changes it.
         trials = [
             compute(*(v ^ masks[i] if row >> i & 1 else v for i, v in enumerate(values)))
@@ -109,7 +109,7 @@ def lop3(operands: Operands) -> Step:
         ]
         return np.bitwise_or.reduce([trial ^ trials[0] for trial in trials])
 
-    return lanewise(operands, ["b32"] * 5, compute, spread)
+    return lanewise(operands, ["b32"] * 5, compute, propagate)
 
 
 @instruction("(shl).(b(?:16|32|64))", "(shr).([bsu](?:16|32|64))")
@@ -183,7 +183,7 @@ def permute_bytes(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndar
 
 @functools.cache
 def fixed_permutation(selector: int) -> Compute:
-    """permute_bytes for a constant selector, which is the usual case and can be much quicker."""
+    """Specializes `permute_bytes` for a constant selector, the usual case, which is faster."""
     nibbles = [selector >> shift & 15 for shift in (0, 4, 8, 12)]
 
     def compute(a: np.ndarray, b: np.ndarray, _: np.ndarray) -> np.ndarray:

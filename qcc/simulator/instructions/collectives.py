@@ -19,7 +19,7 @@ def require_whole_warps(block: Block) -> None:
 
 
 def lanes_of(block: Block, chosen: np.ndarray) -> np.ndarray:
-    """For each active thread, the `chosen` lanes of its warp as a mask."""
+    """Returns, for each active thread, the `chosen` lanes of its warp as a mask."""
     padded = np.zeros((block.size + 31) // 32 * 32, bool)
     padded[: block.size] = chosen
     return np.packbits(padded, bitorder="little").view(np.uint32)[block.threads >> 5]
@@ -66,7 +66,7 @@ def warp_barrier(operands: Operands) -> Step:
 
 
 def shuffle_lanes(mode: str, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lane that each thread reads, and whether the one it asked for was in range."""
+    """Returns the lane that each thread reads, and whether the one it asked for was in range."""
     lane = np.arange(len(b)) & 31
     b, segment = b & 31, c >> 8 & 31
     first = lane & segment
@@ -138,7 +138,7 @@ class Fragments:
         self.c = [operands.source(text, total) for text in elements(c, m // 4)]
 
     def read(self, block: Block) -> list[np.ndarray]:
-        """The bits of A, B and C, each with a row for each register."""
+        """Returns the bits of A, B and C, each with a row for each register."""
         require_whole_warps(block)
         groups = self.a, self.b, self.c
         return [np.array([block.read(r, "the mma operand") for r in group]) for group in groups]
@@ -152,7 +152,7 @@ class Fragments:
         return strips.transpose(1, 0, 3, 2).reshape(-1, self.k, 8)
 
     def registers(self, matrix: np.ndarray) -> np.ndarray:
-        """An m x 8 matrix in the layout of C and D."""
+        """Returns an m x 8 matrix in the fragment layout of C and D."""
         strips = matrix.reshape(-1, self.m // 8, 32, 2)
         return strips.transpose(1, 3, 0, 2).reshape(self.m // 4, -1)
 
@@ -206,8 +206,8 @@ def mma_double(operands: Operands) -> Step:
         a, b, c = (bits.view(np.float64) for bits in fragments.read(block))
         left, right, total = fragments.matrix_a(a), fragments.matrix_b(b), c.ravel()
         for k in range(4):
-            factors = np.broadcast_arrays(left[:, :, k, None], right[:, None, k])
-            x, y = (fragments.registers(factor).ravel() for factor in factors)
+            pair = np.broadcast_arrays(left[:, :, k, None], right[:, None, k])
+            x, y = (fragments.registers(matrix).ravel() for matrix in pair)
             total = fma64(x, y, total)
         fragments.write(block, total.reshape(c.shape).view(np.uint64))
 

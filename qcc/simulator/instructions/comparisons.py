@@ -58,7 +58,7 @@ def relation_for(name: str, ftz: str | None, kind: str) -> Compute:
 def joined(
     operands: Operands, join: str | None, kind: str, test: Compute
 ) -> tuple[list[Register], Compute]:
-    """The sources, and `test` combined with the optional predicate among them."""
+    """Returns the sources, and `test` combined with the optional predicate among them."""
     _, a, b, *extra = operands.expect(4 if join else 3)
     sources = [operands.source(a, kind), operands.source(b, kind)]
     if not join:
@@ -76,12 +76,12 @@ def set_predicate(
     targets = [operands.target(text, "pred") for text in operands.expect(3, 4)[0].split("|", 1)]
 
     def half(index: int) -> Step:
-        def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+        def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
             unknown = bitwise(values, masks[:2]).view(np.uint16)[index::2] != 0
             return bitwise(values, [unknown, *masks[2:]])
 
         sources, test = joined(operands, join, kind, lambda a, b: relation(a, b)[index::2].copy())
-        return assign(targets[index], sources, test, spread)
+        return assign(targets[index], sources, test, propagate)
 
     def whole(index: int) -> Step:
         test = (lambda a, b: ~relation(a, b)) if index else relation

@@ -31,7 +31,8 @@ SINGLE = FORMATS["f32"]
 
 
 def convert(operands: Operands, to: str, kind: str, function: Compute, exact: bool = False) -> Step:
-    """Either register may be wider than its type: a source is cut, and a result is extended."""
+    """Returns a cvt step. Either register may be wider than its type: a source is truncated, and a
+    result is extended."""
     first, second = operands.expect(2)
     target = operands.target(first, to, wider=to != "bf16")
     source = operands.source(second, kind, wider=kind != "bf16")
@@ -40,10 +41,10 @@ def convert(operands: Operands, to: str, kind: str, function: Compute, exact: bo
     def compute(a: np.ndarray) -> np.ndarray:
         return function(a.astype(narrow, copy=False)).astype(wide, copy=False)
 
-    def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+    def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
         return any_bit([masks[0].astype(narrow)], wide)
 
-    return assign(target, [source], compute, moved(compute, 1) if exact else spread)
+    return assign(target, [source], compute, moved(compute, 1) if exact else propagate)
 
 
 @instruction(f"cvt(.sat)?.{INTEGER}.{INTEGER}")
@@ -59,7 +60,8 @@ def integer_to_integer(operands: Operands, sat: str | None, to: str, kind: str) 
 
 
 def long_to_float(x: np.ndarray, to: str, mode: str) -> np.ndarray:
-    """A 64-bit integer need not fit in float64, so it is rounded as the sum of its halves."""
+    """Converts a 64-bit integer. It need not fit in float64, so it is rounded as the sum of its
+    halves."""
     high, low = (x >> 32) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64)
     if to != "f64":
         return odd_sum(high, low)
@@ -134,10 +136,12 @@ def narrow_single(operands: Operands, mode: str, clamps: str, to: str) -> Step:
     if not to.endswith("x2"):
         return lanewise(operands, [to, "f32"], narrow)
 
-    def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+    def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
         return pair(*(any_bit([mask], BITS[16]) for mask in masks))
 
-    return lanewise(operands, [to, "f32", "f32"], lambda a, b: pair(narrow(a), narrow(b)), spread)
+    return lanewise(
+        operands, [to, "f32", "f32"], lambda a, b: pair(narrow(a), narrow(b)), propagate
+    )
 
 
 def pair(high: np.ndarray, low: np.ndarray) -> np.ndarray:
@@ -156,8 +160,8 @@ def pack_saturated(operands: Operands, sign: str, width: str) -> Step:
     def clamp(x: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(x.view(np.int32), low), low + field).view(np.uint32)
 
-    def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+    def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
         return join(any_bit(masks[:1], BITS[32]), any_bit(masks[1:2], BITS[32]), *masks[2:])
 
     kinds = ["b32"] * (3 if bits == 16 else 4)
-    return lanewise(operands, kinds, lambda a, b, *c: join(clamp(a), clamp(b), *c), spread)
+    return lanewise(operands, kinds, lambda a, b, *c: join(clamp(a), clamp(b), *c), propagate)

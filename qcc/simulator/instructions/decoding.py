@@ -1,4 +1,4 @@
-"""The table of instructions, and the step that all thread-by-thread ones share."""
+"""The table of instructions, and the step that all lanewise instructions share."""
 
 import functools
 import re
@@ -12,8 +12,8 @@ from qcc.simulator.operands import Operands
 
 Decoder = Callable[..., Step]
 Compute = Callable[..., np.ndarray]
-# From the sources' values and undefined bits to the result's undefined bits.
-Spread = Callable[[list[np.ndarray], list[np.ndarray]], np.ndarray]
+# Maps the sources' values and undefined bits to the result's undefined bits.
+Propagation = Callable[[list[np.ndarray], list[np.ndarray]], np.ndarray]
 
 PATTERNS: list[tuple[str, Decoder]] = []
 
@@ -41,18 +41,22 @@ def find(mnemonic: str) -> tuple[Decoder, tuple[str | None, ...]]:
 
 
 def lanewise(
-    operands: Operands, kinds: Sequence[str], compute: Compute, spread: Spread | None = None
+    operands: Operands, kinds: Sequence[str], compute: Compute, propagate: Propagation | None = None
 ) -> Step:
-    """A step for operands of the given types, the first of which is the result."""
+    """Returns a step for operands of the given types, the first of which is the result."""
     first, *rest = operands.expect(len(kinds))
     sources = [operands.source(text, kind) for text, kind in zip(rest, kinds[1:], strict=True)]
-    return assign(operands.target(first, kinds[0]), sources, compute, spread)
+    return assign(operands.target(first, kinds[0]), sources, compute, propagate)
 
 
 def assign(
-    target: Register, sources: list[Register], compute: Compute, spread: Spread | None = None
+    target: Register,
+    sources: list[Register],
+    compute: Compute,
+    propagate: Propagation | None = None,
 ) -> Step:
-    """Without `spread`, one undefined bit in a source makes the whole result undefined."""
+    """Returns a step that sets `target` to `compute(*sources)`. `propagate` gives the result's
+    undefined bits. Without it, one undefined bit in a source makes the whole result undefined."""
     slots = [source.slot for source in sources]
     dtype = BITS[target.bits]
 
@@ -62,7 +66,9 @@ def assign(
         for source in sources:
             if block.unknown[source.slot] is not None and block.undefined(source) is not None:
                 masks = [mask_of(block, slot) for slot in slots]
-                unknown = spread(values, masks).view(dtype) if spread else any_bit(masks, dtype)
+                unknown = (
+                    propagate(values, masks).view(dtype) if propagate else any_bit(masks, dtype)
+                )
                 break
         result = compute(*values)
         block.write(target, result if result.dtype is dtype else result.view(dtype), unknown)
@@ -95,14 +101,15 @@ def any_bit(masks: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
     return all_bits(np.any([mask != 0 for mask in masks], axis=0), dtype)
 
 
-def moved(compute: Compute, data: int) -> Spread:
-    """For an instruction that moves the bits of its first `data` sources as the others direct."""
+def moved(compute: Compute, data: int) -> Propagation:
+    """Propagates undefined bits through an instruction that moves the bits of its first `data`
+    sources as the others direct."""
 
-    def spread(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
+    def propagate(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
         unknown = compute(*masks[:data], *values[data:])
         return unknown | any_bit(masks[data:], unknown.dtype) if masks[data:] else unknown
 
-    return spread
+    return propagate
 
 
 def bitwise(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
@@ -110,7 +117,7 @@ def bitwise(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
 
 
 def carried(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
-    """Sums and products carry an undefined bit upwards only."""
+    """Propagates undefined bits through a sum or a product, which carries them upwards only."""
     unknown = bitwise(values, masks)
     return unknown | -unknown
 
@@ -121,6 +128,6 @@ def halfwise(values: list[np.ndarray], masks: list[np.ndarray]) -> np.ndarray:
 
 @functools.cache
 def integer_type(kind: str) -> np.dtype:
-    """The NumPy type of a PTX integer type, or of each half of a pair."""
+    """Returns the NumPy type of a PTX integer type, or of each half of a pair."""
     bits = int(kind[1:].removesuffix("x2"))
     return np.dtype(f"{'i' if kind[0] == 's' else 'u'}{bits // 8}")

@@ -20,7 +20,7 @@ def float_step(
     ftz: str | None = None,
     clamp: str | None = None,
 ) -> Step:
-    """`function` takes `count` float64 arrays, and its result is rounded to `kind`."""
+    """Returns a step that applies `function` to `count` float64 arrays, and rounds to `kind`."""
     form = format_of(kind)
 
     def compute(*sources: np.ndarray) -> np.ndarray:
@@ -30,8 +30,8 @@ def float_step(
         bits = form.encode(result, mode)
         return form.flush(bits) if ftz else bits
 
-    spread = halfwise if kind.endswith("x2") else None
-    return lanewise(operands, [kind] * (count + 1), compute, spread)
+    propagate = halfwise if kind.endswith("x2") else None
+    return lanewise(operands, [kind] * (count + 1), compute, propagate)
 
 
 @instruction(

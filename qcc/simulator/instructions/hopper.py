@@ -1,4 +1,4 @@
-"""Hopper's asynchronous units: wgmma, bulk copies, and the mbarriers that those signal."""
+"""Hopper's asynchronous instructions: wgmma, bulk copies, and mbarriers with expect-tx."""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ SWIZZLE_BYTES = {0: 16, 1: 128, 2: 64, 3: 32}
 
 
 @dataclass
-class Barrier:
+class Mbarrier:
     expected: int
     arrived: int = 0
     awaited_bytes: int = 0
@@ -24,14 +24,14 @@ class Barrier:
     copies: list[tuple[int, np.ndarray]] = field(default_factory=list)
 
 
-def barrier_at(block: Block, addresses: np.ndarray) -> Barrier:
+def barrier_at(block: Block, addresses: np.ndarray) -> Mbarrier:
     forbid(addresses != addresses[0], block.threads, "threads that name different mbarriers")
     if (found := block.spaces.shared.barriers.get(int(addresses[0]))) is None:
         raise Violation("the mbarrier is not initialized")
     return found
 
 
-def alone(block: Block) -> None:
+def require_one_thread(block: Block) -> None:
     if len(block.threads) != 1:
         raise Violation("this is supported only from one thread at a time")
 
@@ -45,10 +45,10 @@ def initialize(operands: Operands) -> Step:
     address, expected = operands.address(place), operands.source(count, "b32")
 
     def step(block: Block) -> None:
-        alone(block)
+        require_one_thread(block)
         shared, at = block.spaces.shared, address(block)
         shared.store(block.threads, at, np.zeros((1, 8), np.uint8))
-        shared.barriers[int(at[0])] = Barrier(int(block.read(expected, "the count")[0]))
+        shared.barriers[int(at[0])] = Mbarrier(int(block.read(expected, "the count")[0]))
 
     return step
 
@@ -59,7 +59,7 @@ def arrive(operands: Operands) -> Step:
     address, size = operands.address(place), operands.source(count, "b32")
 
     def step(block: Block) -> None:
-        alone(block)
+        require_one_thread(block)
         barrier = barrier_at(block, address(block))
         barrier.arrived += 1
         barrier.awaited_bytes += int(block.read(size, "the byte count")[0])
@@ -71,12 +71,12 @@ def arrive(operands: Operands) -> Step:
 
 @instruction("cp.async.bulk.shared::(?:cluster|cta).global.mbarrier::complete_tx::bytes")
 def copy_in_bulk(operands: Operands) -> Step:
-    to, origin, count, signal = operands.expect(4)
-    target, source, barrier = map(operands.address, (to, origin, signal))
+    to, origin, count, mbarrier = operands.expect(4)
+    target, source, barrier = map(operands.address, (to, origin, mbarrier))
     size = operands.source(count, "b32")
 
     def step(block: Block) -> None:
-        alone(block)
+        require_one_thread(block)
         shared, length = block.spaces.shared, int(block.read(size, "the size")[0])
         if length % 16:
             raise Violation("a bulk copy moves a multiple of 16 bytes")
@@ -108,7 +108,7 @@ def wait_for_phase(operands: Operands) -> Step:
                 span = slice(start, start + len(data))
                 shared.data[span], shared.state[span], shared.writers[span] = data, READY, 0
                 shared.unfenced[span] = False
-            shared.barriers[int(at[0])] = Barrier(barrier.expected, phase=barrier.phase + 1)
+            shared.barriers[int(at[0])] = Mbarrier(barrier.expected, phase=barrier.phase + 1)
         block.write(done, np.ones(block.size, bool))
 
     return step
@@ -127,7 +127,7 @@ def require_whole_groups(block: Block) -> None:
 
 
 @instruction("wgmma.(fence|commit_group|wait_group).sync.aligned")
-def order_products(operands: Operands, kind: str) -> Step:
+def synchronize_wgmma(operands: Operands, kind: str) -> Step:
     pending = [constant(text) for text in operands.expect(int(kind == "wait_group"))]
 
     def step(block: Block) -> None:
@@ -135,15 +135,15 @@ def order_products(operands: Operands, kind: str) -> Step:
         shared = block.spaces.shared
         shared.registers_fenced |= kind == "fence"
         if kind == "commit_group":
-            shared.borrowed.append([])
+            shared.wgmma_reads.append([])
         for count in pending:
-            shared.give_back(count)
+            shared.wait_wgmma(count)
 
     return step
 
 
 def matrix_in_shared(block: Block, descriptors: np.ndarray, rows: int) -> np.ndarray:
-    """For each warpgroup, the rows of 32 bytes that its descriptor names."""
+    """Returns, for each warpgroup, the rows of 32 bytes that its descriptor names."""
     matrices = []
     for threads, words in zip(
         block.threads.reshape(-1, GROUP), descriptors.reshape(-1, GROUP), strict=True
@@ -156,7 +156,7 @@ def matrix_in_shared(block: Block, descriptors: np.ndarray, rows: int) -> np.nda
         width, (row, half) = SWIZZLE_BYTES[word >> 62], np.indices((rows, 2))
         at = start + row // 8 * stride + row % 8 * width + half * (leading if width == 16 else 16)
         at ^= (at >> 7) % (width // 16) << 4
-        matrices.append(block.spaces.shared.borrow(threads, at.ravel()).reshape(rows, 32))
+        matrices.append(block.spaces.shared.start_wgmma_read(threads, at.ravel()).reshape(rows, 32))
     return np.stack(matrices)
 
 
@@ -165,12 +165,12 @@ def matrix_in_shared(block: Block, descriptors: np.ndarray, rows: int) -> np.nda
     r"wgmma.mma_async.sync.aligned.m64n(\d+)k16.(f32).(b?f16).(b?f16)",
 )
 def multiply(operands: Operands, columns: str, total: str, *kinds: str) -> Step:
-    """Each warp has 16 rows, whose registers are those of an mma, with more columns."""
+    """Decodes a wgmma. Each warp has 16 rows, laid out as in an mma but with more columns."""
     in_registers, n = operands.texts[1].startswith("{"), int(columns)
     d, a, b, keep, *flags = operands.expect(4 if total == "s32" else 8 - in_registers)
     if list(map(constant, flags)) != [1, 1, 0, 0][: len(flags)]:
         raise Violation("negated and transposed operands are not supported")
-    sums = [operands.target(text, total) for text in elements(d, n // 2)]
+    accumulators = [operands.target(text, total) for text in elements(d, n // 2)]
     left = [operands.source(text, "b32" if in_registers else "b64") for text in elements(a, 1, 4)]
     right, keeps = operands.source(b, "b64"), operands.source(keep, "pred")
 
@@ -190,7 +190,7 @@ def multiply(operands: Operands, columns: str, total: str, *kinds: str) -> Step:
         require_whole_groups(block)
         if not block.spaces.shared.registers_fenced:
             raise Violation("wgmma.fence must come before the first wgmma")
-        if in_registers:  # [half of the depth, half of the rows, group, warp, row, word]
+        if in_registers:  # [half of K, half of the rows, group, warp, row, word]
             words = read(block, left).reshape(2, 2, -1, 4, 8, 4).transpose(2, 3, 1, 4, 0, 5)
             lhs = words.reshape(-1, 64, 8)
         else:
@@ -200,14 +200,14 @@ def multiply(operands: Operands, columns: str, total: str, *kinds: str) -> Step:
         pairs = product.reshape(-1, 2, 8, n // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4)
         result = pairs.reshape(n // 2, -1)
         if read(block, [keeps]).any():
-            old = read(block, sums)
+            old = read(block, accumulators)
             result = result + (old.view(np.int32) if total == "s32" else FORMATS["f32"].decode(old))
         bits = (
             result.astype(np.int64).astype(np.uint32)
             if total == "s32"
             else FORMATS["f32"].encode(result)
         )
-        for target, row in zip(sums, np.ascontiguousarray(bits), strict=True):
+        for target, row in zip(accumulators, np.ascontiguousarray(bits), strict=True):
             block.scatter(target, row)
 
     return step

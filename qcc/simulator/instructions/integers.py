@@ -44,9 +44,9 @@ def saturating(operands: Operands, name: str) -> Step:
 def typed(operands: Operands, name: str, kind: str) -> Step:
     combine = {"add": np.add, "min": np.minimum, "max": np.maximum}[name]
     dtype = integer_type(kind)
-    spread = halfwise if kind.endswith("x2") else None
+    propagate = halfwise if kind.endswith("x2") else None
     return lanewise(
-        operands, [kind] * 3, lambda a, b: combine(a.view(dtype), b.view(dtype)), spread
+        operands, [kind] * 3, lambda a, b: combine(a.view(dtype), b.view(dtype)), propagate
     )
 
 
@@ -70,7 +70,7 @@ def sign(operands: Operands, name: str, kind: str) -> Step:
 
 
 def product(kind: str, part: str) -> Compute:
-    """The whole ("wide") or the upper half ("hi") of a product, as unsigned bits."""
+    """Returns a function for the whole ("wide") or upper half ("hi") of a product, as bits."""
     bits, dtype = width_of(kind), integer_type(kind)
     wide = object if bits == 64 else integer_type(f"{kind[0]}{2 * bits}")
 

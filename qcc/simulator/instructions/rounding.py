@@ -26,7 +26,7 @@ class Format:
         return math.ldexp(2 - 2.0 ** (1 - self.precision), self.max_exponent)
 
     def view(self, bits: np.ndarray) -> np.ndarray:
-        """The numbers in a register, in the narrowest NumPy type. A pair gives two elements."""
+        """Returns a register's numbers in the narrowest NumPy type. A pair gives two elements."""
         if self.name == "bf16":
             return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self.name == "tf32":
@@ -37,7 +37,8 @@ class Format:
         return self.view(bits).astype(np.float64, copy=False)
 
     def encode(self, x: np.ndarray, mode: str = "rn") -> np.ndarray:
-        """Rounds once. Below float64, the GPU has a single NaN: all ones but the sign."""
+        """Rounds once, and returns the bits. Below float64, the GPU has a single NaN: all ones but
+        the sign."""
         if self.name == "f64":
             return x.view(np.uint64)
         if mode != "rn" or self.name in ("bf16", "tf32"):
@@ -57,7 +58,7 @@ class Format:
         return np.where(np.abs(rounded) > self.largest, beyond, rounded)
 
     def flush(self, bits: np.ndarray) -> np.ndarray:
-        """Subnormal numbers become zeros of the same sign."""
+        """Flushes subnormal numbers to zeros of the same sign."""
         width = 16 if self.name.endswith("16") else 8 * bits.itemsize
         parts = bits.view(f"u{width // 8}")
         sign = 1 << width - 1
@@ -88,14 +89,15 @@ def rectify(x: np.ndarray) -> np.ndarray:
 
 
 def two_sum(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rounded sum and its exact error."""
+    """Returns the rounded sum and its exact error."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def odd_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The sum with its last bit set if inexact, so that a second, coarser rounding is correct."""
+    """Returns the sum rounded to odd (last bit set if inexact), so that a second, coarser rounding
+    is correct."""
     total, error = two_sum(a, b)
     inexact = np.abs(error) > 0
     if not np.count_nonzero(inexact):
@@ -105,7 +107,7 @@ def odd_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def narrow_sum(a: np.ndarray, b: np.ndarray, mode: str) -> np.ndarray:
-    """A sum that is ready to be rounded to float32 or less."""
+    """Returns a sum that is safe to round again, to float32 or less."""
     if mode == "rm":  # Terms that cancel give -0 in this mode alone.
         return -odd_sum(-a, -b)
     total = a + b
@@ -114,14 +116,14 @@ def narrow_sum(a: np.ndarray, b: np.ndarray, mode: str) -> np.ndarray:
 
 
 def split(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two halves of 26 bits, whose products are exact."""
+    """Splits a float64 into two halves of 26 bits, whose products are exact."""
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high
 
 
 def fma64(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """a * b + c for flat float64 arrays, rounded once, to nearest."""
+    """Returns a * b + c for flat float64 arrays, rounded once, to nearest."""
     product = a * b
     (a_high, a_low), (b_high, b_low) = split(a), split(b)
     error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low

@@ -57,7 +57,7 @@ def store_to(
 
 
 def resolve(addresses: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Sorts generic addresses by space: its name, which they are, and their addresses in it."""
+    """Yields each state space's name, a mask of the generic addresses in it, and their offsets."""
     rest = np.ones(len(addresses), bool)
     for space, start in WINDOWS.items():
         part = addresses >> 32 == start >> 32
