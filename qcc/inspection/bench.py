@@ -18,12 +18,12 @@ from qcc.symbolic.dtypes import F32, Array
 from qcc.targets import Target
 
 _SMALLEST_READ, _LARGEST_READ = 2**19, 2**28
-"""Below this, a call's own cost would hide the caches' speed."""
+"""These bound the bandwidth test. In a smaller one, call overhead would hide the caches' speed."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """A kernel's function, over all of its launches in one call."""
+    """The measurements of one kernel function, over all of its launches in one call."""
 
     kernel: str
     launches: int
@@ -42,8 +42,9 @@ class Report:
     sizes: Mapping[str, int]
     seconds: float
     operations_per_second: Mapping[str, float]
-    """The limit of each instruction, and then of reading the program's data, on one core."""
+    """One core's peak rate for each instruction."""
     bytes_per_second: float
+    """One core's bandwidth when it reads as much data as the program has."""
     kernels: list[Row]
 
 
@@ -86,7 +87,8 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
 
 
 def _instruction(kernel: Kernel, variant: str, target: Target) -> str:
-    """Work without a product is held against float32's multiply-add."""
+    """Returns the atom whose peak a kernel is compared with. A kernel that has no contraction is
+    compared with float32's multiply-add."""
     names = (o.atom for s in kernel.stages for v, o in s.variants if variant in ("", v))
     floats = (atom.name for atom in target.atoms if atom.dtypes[0] == F32)
     return next(filter(None, names), None) or next(floats)

@@ -1,4 +1,4 @@
-"""Pictures, as SVG: the roofline, and the graph of kernels."""
+"""Draws the roofline and the graph of kernels, as SVG."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ def _line(points: Sequence[tuple[float, float]], colour: str) -> str:
 
 
 def roofline(report: Report) -> str:
-    """Both axes are logarithmic. A dot's area is its share of the time."""
+    """Draws the roofline on logarithmic axes. A dot's area is its kernel's share of the time."""
     rows = [row for row in report.kernels if row.operations and row.bytes and row.seconds]
     peaks = {name: 1e-9 * n * report.threads for name, n in report.operations_per_second.items()}
     slope = 1e-9 * report.bytes_per_second * report.threads
@@ -74,7 +74,7 @@ def roofline(report: Report) -> str:
 
 
 def _edge(source: tuple[int, int], reader: tuple[int, int]) -> str:
-    """One that skips a level goes round the right of the boxes, the wider the longer it is."""
+    """Draws an edge. One that skips levels curves right of the boxes, wider if it is longer."""
     (start, above), (end, level) = source, reader
     top, bottom = 52 + 66 * above, 10 + 66 * level
     path = f"M{start},{top} C{start},{top + 12} {end},{bottom - 12} {end},{bottom}"
@@ -86,7 +86,7 @@ def _edge(source: tuple[int, int], reader: tuple[int, int]) -> str:
 
 
 def kernel_graph(kernels: Sequence[Kernel]) -> str:
-    """Each kernel lies below all that it reads from. Those with products are blue."""
+    """Draws each kernel below all that it reads from. Kernels with contractions are blue."""
     places: dict[Buffer, tuple[int, int]] = {}
     taken, edges, boxes = Counter[int](), list[str](), list[str]()
 

@@ -1,4 +1,4 @@
-"""A program's kernels, in words."""
+"""Writes the text of `explain`: a description of each of a program's kernels."""
 
 import os
 import re
@@ -37,8 +37,8 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _row(title: str, text: str, k_size: int = 1) -> list[str]:
-    start = "  " * k_size + f"{title:9}"
+def _row(title: str, text: str, indent: int = 1) -> list[str]:
+    start = "  " * indent + f"{title:9}"
     wrapper = textwrap.TextWrapper(
         _WIDTH, start, " " * len(start), break_long_words=False, break_on_hyphens=False
     )
@@ -46,7 +46,8 @@ def _row(title: str, text: str, k_size: int = 1) -> list[str]:
 
 
 def _origins(places: Sequence[str]) -> str:
-    """A model's file is the same for all of its nodes, and a folder says little."""
+    """Lists source locations briefly: ONNX nodes without their file, which is the same for all, and
+    other files without their folder."""
     short = (re.sub(r".*: node (.*)", r"\1", place) for place in places)
     return ", ".join(dict.fromkeys(p if p.endswith("'") else os.path.basename(p) for p in short))
 
@@ -61,7 +62,7 @@ def amount(number: float, unit: str) -> str:
 
 
 def _readable(factor: Factor) -> Expr:
-    """A chain shares its rows out evenly, by a formula that says little."""
+    """Shows a chain's rows per task as `task_rows`, since the formula for it says little."""
     shared = isinstance(factor, Call) and factor.op == "floordiv" and factor.right.constant is None
     return size("task_rows") if shared else Expr.of(factor)
 
@@ -95,29 +96,31 @@ class _Writer:
         local = [(variant, buffer) for variant, some in kernel.local.items() for buffer in some]
         for number, (variant, buffer) in enumerate(local):
             text = self.buffer(buffer) + f", in {variant}" * bool(variant)
-            yield from _row("holds" * (not number), text)
-        work = [f"{self.amount(kernel.products, 'ops')} in products"] * (kernel.products != 0)
+            yield from _row("local" * (not number), text)
+        work = [f"{self.amount(kernel.products, 'ops')} in contractions"] * (kernel.products != 0)
         work += [
-            f"{self.amount(kernel.others, 'ops')} besides"
+            f"{self.amount(kernel.others, 'ops')} elsewhere"
             if work
             else self.amount(kernel.others, "ops")
         ]
-        yield from _row("work", ", ".join([*work, f"{self.amount(kernel.moved, 'B')} of memory"]))
+        yield from _row(
+            "work", ", ".join([*work, f"{self.amount(kernel.moved, 'B')} of memory traffic"])
+        )
         if kernel.widens:
             yield from _row("note", _FLOAT64)
 
-    def stage(self, stage: Stage, k_size: int) -> Iterator[str]:
+    def stage(self, stage: Stage, indent: int) -> Iterator[str]:
         extents = [self.value(extent) for extent in stage.extents]
         shape = " x ".join(
             f"({e})" if " " in str(e) else str(e) for e in extents[extents[0] == 1 :]
         )
-        deep = "".join(f", {self.value(size)} deep" for size in stage.k_sizes)
-        yield f"{'  ' * (k_size - 1)}{stage.label}: {shape}{deep}"
-        yield from _row("fuses", ", ".join(stage.functions) or "a copy", k_size)
-        yield from _row("from", _origins(stage.origins), k_size)
-        yield from _row("ends as", stage.stopped, k_size)
+        k_sizes = "".join(f", K = {self.value(size)}" for size in stage.k_sizes)
+        yield f"{'  ' * (indent - 1)}{stage.label}: {shape}{k_sizes}"
+        yield from _row("fuses", ", ".join(stage.functions) or "a copy", indent)
+        yield from _row("from", _origins(stage.origins), indent)
+        yield from _row("boundary", stage.stopped, indent)
         for name, options in stage.variants:
-            yield from _row(name if stage.variants[1:] else "schedule", _schedule(options), k_size)
+            yield from _row(name if stage.variants[1:] else "schedule", _schedule(options), indent)
 
 
 _FLOAT64 = (

@@ -9,7 +9,7 @@ TOKENS = {
     "op": (r"\b(?:qcc|tile|vec|scf|func|builtin|llvm)\.[\w.]+|^\t[a-z][\w.]*", 35),
     "number": (r"\b\d[\w.]*", 34),
 }
-"""Each with its colour in a terminal."""
+"""Each kind of token has a pattern and an ANSI colour."""
 _ANY = re.compile("|".join(f"({pattern})" for pattern, _ in TOKENS.values()), re.M)
 
 

@@ -1,4 +1,4 @@
-"""Facts about each kernel of a program, gathered from its IR on the way down."""
+"""Gathers facts about each kernel of a program from the IR of several stages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,9 +23,9 @@ from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.schedule import VARIANTS, Options
 
 _ROLES = {
-    kernels.COMBINE: "it combines what each task of {} found",
-    kernels.PIECE: "it does the work of {} on one piece of a long row",
-    "start": "it starts what {} carries from piece to piece",
+    kernels.COMBINE: "it combines the partial results of the tasks of {}",
+    kernels.PIECE: "it does the work of {} on one subtile of a long row",
+    "start": "it initializes the values that {} carries from subtile to subtile",
 }
 _NO_REASON = "it is read in a way that cannot be inlined, or has several results"
 
@@ -34,7 +34,7 @@ _NO_REASON = "it is read in a way that cannot be inlined, or has several results
 class Buffer:
     name: str
     home: str
-    """"input", "result", "constant", "arena", or a task's "scratch" or "shared memory"."""
+    """The buffer's kind: "input", "result", "constant", "arena", "scratch" or "shared memory"."""
     memory: Memory
 
 
@@ -51,25 +51,25 @@ class Stage:
 
 @dataclass
 class Kernel:
-    """What one launch runs."""
+    """Describes what one launch runs."""
 
     label: str
     stages: list[Stage]
     reads: list[Buffer]
     writes: list[Buffer]
     products: Expr
-    """Multiplications and additions in contractions."""
+    """The number of multiplications and additions in contractions."""
     others: Expr
     moved: Expr
-    """Bytes of global memory, counting each element once."""
+    """The bytes of global memory accessed, counting each element once."""
     widens: bool
-    """Whether it computes in float64, though no input of it is that."""
+    """Whether the kernel computes in float64, though none of its inputs has that type."""
     local: dict[str, list[Buffer]] = field(default_factory=dict[str, list[Buffer]])
-    """For each variant."""
+    """The task-local buffers of each variant."""
 
 
 def variant_of(task: str, known: Iterable[str]) -> tuple[str, str]:
-    """A task's or function's name, as its kernel's and its variant's."""
+    """Splits a task's or function's name into its kernel's label and its variant."""
     label, _, variant = task.rpartition("_")
     return (label, variant) if variant in VARIANTS and task not in known else (task, "")
 
@@ -113,14 +113,15 @@ def _home(value: SSAValue) -> str:
     return "result" if any(isinstance(u.operation, func.ReturnOp) for u in value.uses) else "arena"
 
 
-def _runs(op: Operation) -> Expr:
-    """How often an op is executed. A count that varies from task to task is taken at its start."""
+def _execution_count(op: Operation) -> Expr:
+    """Returns how often an op is executed. A trip count that depends on outer loops is taken at
+    their first iteration."""
     if (parent := op.parent_op()) is None or isinstance(parent, func.FuncOp):
         return Expr.of(1)
     looping = isinstance(parent, scf.ForOp)
     count = index_expr(parent.ub) if looping else product(cast(kernel.LoopsOp, parent).extents.data)
     loops = {var: Expr.of(0) for var in count.variables if var.kind != "size"}
-    return _runs(parent) * count.substitute(loops)
+    return _execution_count(parent) * count.substitute(loops)
 
 
 def _kernel(
@@ -134,9 +135,10 @@ def _kernel(
     for value in (*reads, *writes):
         buffers.setdefault(value, Buffer(_name(value), _home(value), memory_of(value)))
     inner = [op for stage in maps for op in stage.walk()]
-    # Of a table, only what is looked up moves.
+    # A gather moves only the elements that it picks, not its whole table.
     moved = [
-        _runs(r) * dtype_of(v).itemsize if r.among else memory_of(v).bytes for v, r in reads.items()
+        _execution_count(r) * dtype_of(v).itemsize if r.among else memory_of(v).bytes
+        for v, r in reads.items()
     ]
     wide = any(isinstance(op, CastOp) and dtype_of(op.result) == F64 for op in inner)
     return Kernel(
@@ -144,14 +146,18 @@ def _kernel(
         [_stage(op, reasons) for op in maps],
         [buffers[value] for value in reads],
         [buffers[value] for value in writes],
-        products=total(2 * _runs(c) * c.length for op in maps for c in op.contractions),
-        others=total(_runs(op) for op in inner if isinstance(op, ApplyOp) or _adds_up(op)),
+        products=total(2 * _execution_count(c) * c.length for op in maps for c in op.contractions),
+        others=total(
+            _execution_count(op)
+            for op in inner
+            if isinstance(op, ApplyOp) or _is_reduction_step(op)
+        ),
         moved=total([*moved, *(memory_of(value).bytes for value in writes)]),
         widens=wide and not any(dtype_of(v) == F64 and _home(v) != "constant" for v in reads),
     )
 
 
-def _adds_up(op: Operation) -> bool:
+def _is_reduction_step(op: Operation) -> bool:
     return isinstance(op, kernel.YieldOp) and isinstance(op.parent_op(), kernel.ReduceOp)
 
 
@@ -168,7 +174,7 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
     elif (role := kernels.role(label)) in _ROLES:
         stopped = _ROLES[role].format(label.partition("_")[0])
     elif "_" in label:
-        stopped = f"it prepares a factor of {label.partition('_')[0]} once, for all of its tiles"
+        stopped = f"it prepares an operand of {label.partition('_')[0]} once, for all of its tiles"
     else:
         final = any(_home(write.tensor) in ("input", "result") for write in op.writes)
         stopped = "it writes a result" if final else _NO_REASON

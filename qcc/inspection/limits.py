@@ -1,4 +1,4 @@
-"""What one core can do at best: an atom in a loop of its own, and a streaming read."""
+"""Microbenchmarks of one core's peaks: an atom in a bare loop, and a streaming read."""
 
 import ctypes
 import math
@@ -21,7 +21,7 @@ _STEPS = 100_000
 def _native(
     build: Callable[[Function, Value, Value], Values], target: str | Target, size: int, steps: int
 ) -> Callable[[], None]:
-    """A call of `void run(ptr data, i64 steps)`, on so many bytes of data."""
+    """Compiles `void run(ptr data, i64 steps)`, and returns a call of it on `size` bytes."""
     target, data = targets.find(target), aligned_empty([size], U8)
     f = Function(module := kernels.new_module(target), "run", "void")
     pointer = f.parameter("ptr", "data")
@@ -35,14 +35,14 @@ def _native(
 
 
 def _opaque(f: Function, value: Value) -> Value:
-    """The same value, which LLVM must treat as new. It costs no instruction."""
+    """Returns the value behind an empty asm, so LLVM treats it as new. It costs no instruction."""
     if matrix_registers.fits(value.type):
         return value
     register = "v" if "x86" in f.module.parts["triple"] else "w"
     return f.emit(value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})')
 
 
-def _accumulators(atom: Atom) -> int:
+def _accumulator_count(atom: Atom) -> int:
     return 4 if atom.registers else 12
 
 
@@ -53,12 +53,12 @@ def _atom_loop(atom: Atom, f: Function, data: Value, steps: Value) -> Values:
     )
 
     def body(_: Value, carried: Values) -> Values:
-        left, *sums = carried
-        for number, old in enumerate(sums):
-            sums[number] = kernels.mma(f, atom, left := _opaque(f, left), rhs, old)
-        return [left, *sums]
+        left, *accumulators = carried
+        for number, old in enumerate(accumulators):
+            accumulators[number] = kernels.mma(f, atom, left := _opaque(f, left), rhs, old)
+        return [left, *accumulators]
 
-    start = [lhs, *(_opaque(f, acc) for _ in range(_accumulators(atom)))]
+    start = [lhs, *(_opaque(f, acc) for _ in range(_accumulator_count(atom)))]
     return f.loop("step", steps, start, body)
 
 
@@ -72,11 +72,12 @@ def _read_loop(f: Function, data: Value, steps: Value) -> Values:
 
 
 def multiplier(atom: Atom, target: str | Target = "host") -> tuple[Callable[[], None], int]:
-    """A call that only repeats the atom, and its operations. A multiply-add counts as two."""
+    """Returns a call that only repeats the atom, and its count of operations. A multiply-add counts
+    as two."""
     call = _native(partial(_atom_loop, atom), target, 1024, _STEPS)
-    return call, 2 * math.prod(atom.shape) * _accumulators(atom) * _STEPS
+    return call, 2 * math.prod(atom.shape) * _accumulator_count(atom) * _STEPS
 
 
 def reader(size: int, target: str | Target = "host") -> Callable[[], None]:
-    """A call that reads so many bytes, from wherever that much data stays."""
+    """Returns a call that reads `size` bytes, from whichever level of memory holds that much."""
     return _native(_read_loop, target, size, size // 256)

@@ -1,4 +1,4 @@
-"""One self-contained page that steps through the passes. Its frame and script are `page.html`."""
+"""Builds a self-contained page that steps through the passes, from the template `page.html`."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def page(recipe: Recipe) -> str:
     pipeline, lines, stages = recipe.pipeline, dict[str, int](), list[dict[str, Any]]()
 
     def add(name: str, summary: str, seconds: float | None, content: str) -> None:
-        """Most lines outlive several passes, so each is stored once."""
+        """Records a stage. Most lines outlive several passes, so each is stored once."""
         numbers = [lines.setdefault(line, len(lines)) for line in content.splitlines()]
         stages.append({"name": name, "purpose": summary, "seconds": seconds, "lines": numbers})
 

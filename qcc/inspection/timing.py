@@ -1,4 +1,4 @@
-"""Inputs to measure with, and a fair race. Machines are noisy, so contenders take turns."""
+"""Generates inputs and times calls. Machines are noisy, so the calls are interleaved."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str
 
 
 def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> list[Array]:
-    """Wide integers are 0 or 1, since they may be indices or masks."""
+    """Returns random inputs. Wide integers are 0 or 1, since they may be indices or masks."""
     random, inputs = np.random.default_rng(seed), list[Array]()
     for parameter in signature.inputs:
         shape, dtype = parameter.shape_at(sizes), parameter.dtype
@@ -46,8 +46,8 @@ def race(
     rest: float = 0.0,
     seconds: float = 0.02,
 ) -> dict[K, float]:
-    """The best time for one call of each, from rounds of about so many seconds. `rest` lets a
-    contender's spinning threads go to sleep."""
+    """Returns each contender's best time for one call, over interleaved rounds of about `seconds`
+    each. `rest` is a pause that lets a contender's spinning threads go to sleep."""
     repeats = {name: max(1, int(seconds / _time(call, 1))) for name, call in contenders.items()}
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
@@ -58,7 +58,7 @@ def race(
 
 
 def _time(call: Callable[[], object], repeats: int) -> float:
-    call()  # which brings its data back into the caches that the others took over
+    call()  # warms the caches, from which the other contenders evicted its data
     start = time.perf_counter()
     for _ in range(repeats):
         call()

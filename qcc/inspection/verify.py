@@ -28,8 +28,8 @@ _LAST_ON_TENSORS = "fold-constants"
 
 
 def _difference(actual: Array, expected: Array, rounds: bool) -> str | None:
-    """None if they are as close as two right answers can be. `rounds` allows a few integers that
-    come from floats to fall on the other side of a tie."""
+    """Describes how two arrays differ, or returns None if they agree within rounding error.
+    `rounds` allows a few integers that come from floats to fall on the other side of a tie."""
     if actual.tobytes() == expected.tobytes():
         return None
     with np.errstate(all="ignore"):
@@ -63,7 +63,7 @@ class Checker:
     simulate: bool
 
     def check(self, executable: Executable) -> str:
-        """Raises `Mismatch`, or says what was found."""
+        """Returns a summary if the executable is right, and raises `Mismatch` otherwise."""
         actual, expected = self._run(executable), self._evaluate(self.pipeline.source)
         if not (problem := self._first_difference(actual, expected)):
             return "the results agree with the evaluator's"
@@ -106,13 +106,13 @@ class Checker:
         on the compiled code's operands, so that no difference is passed on."""
         program = self.pipeline.after(_LAST_ON_TENSORS).clone()
         function = module.entry(program)
-        returned, makers = cast(Operation, function.body.block.last_op), _makers(function)
-        returned.operands = tensors = list(dict.fromkeys([*returned.operands, *makers]))
+        returned, producers = cast(Operation, function.body.block.last_op), _producers(function)
+        returned.operands = tensors = list(dict.fromkeys([*returned.operands, *producers]))
         function.update_function_type()
         code = MachineCode(Pipeline(program, self.pipeline.target, Schedule()))
         actual = dict(zip(tensors, self._run(code.executable()), strict=True))
         for op, values in evaluator.steps(program, self.pipeline.target, self.inputs):
-            for tensor in (tensor for tensor, maker in makers.items() if maker is op):
+            for tensor in (tensor for tensor, producer in producers.items() if producer is op):
                 expected = np.reshape(values[tensor], actual[tensor].shape)
                 if problem := _difference(actual[tensor], expected, _has_floats(op)):
                     origin = next(filter(None, map(place, op.walk())), "")
@@ -120,12 +120,12 @@ class Checker:
                         f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}"
                     )
                 values[tensor] = actual[tensor].reshape(np.shape(values[tensor]))
-        return len(set(makers.values())), list(actual.values())
+        return len(set(producers.values())), list(actual.values())
 
 
-def _makers(function: Operation) -> dict[SSAValue, Operation | None]:
-    """The kernel that completes each dense tensor. Padding and partial extremes count as part of
-    their readers."""
+def _producers(function: Operation) -> dict[SSAValue, Operation | None]:
+    """Returns the kernel that last writes each dense tensor. Padded tensors and partial minima and
+    maxima are left out, and so are checked as part of the kernels that read them."""
     block = function.regions[0].block
     writes = (op for op in function.walk() if isinstance(op, kernel.WriteOp | kernel.StoreOp))
     flags = {op.flag for op in block.ops if isinstance(op, graph.AssertOp)}

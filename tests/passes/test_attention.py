@@ -201,8 +201,8 @@ def test_a_schedule_for_every_product_leaves_the_pieces_alone():
     schedule = qcc.Schedule({"*": {"wide": {"stages": 3, "warps": (4, 2)}}})
     program = qcc.compile(attention, *specs, target="sm_80", schedule=schedule)
     assert launches(program) == 1
-    assert "on one piece of a long row" in program.explain()
-    assert "prepares a factor" not in program.explain()
+    assert "on one subtile of a long row" in program.explain()
+    assert "prepares an operand" not in program.explain()
 
 
 def test_no_rows_take_no_scratch_away_from_other_kernels(random):

@@ -66,7 +66,7 @@ def test_two_extremes_of_an_input_share_a_sweep(random):
     x = random.normal(size=(50, 70)).astype("f4")
     program = qcc.compile(lambda x: x.max() - x.min(), x)
     assert len(kernels_with(program, "qcc.read %x")) == 1
-    assert "it combines what each task of kernel0 found" in " ".join(program.explain().split())
+    assert "partial results of the tasks of kernel0" in " ".join(program.explain().split())
     assert run(program, x) == x.max() - x.min()
 
 
