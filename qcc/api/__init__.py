@@ -1,1 +1,1 @@
-"""What users call: compiling, `jit`, programs, saving and tuning."""
+"""The functions and classes that users call: compiling, `jit`, programs, saving and tuning."""

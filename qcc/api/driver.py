@@ -1,4 +1,4 @@
-"""`qcc.compile`, `qcc.load` and `qcc.evaluate`: from what the user has to a program."""
+"""`qcc.compile`, `qcc.load` and `qcc.evaluate`, which turn a user's source into a program."""
 
 import os
 from collections.abc import Sequence
@@ -49,7 +49,8 @@ def build(made_from: Recipe, threads: int | None = None, simulate: bool = False)
 
 
 def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = False) -> Program:
-    """Open what `Program.save` wrote. It holds machine code, so trust it as you would a library.
+    """Load a program that `Program.save` wrote. It holds machine code, so trust it as you would a
+    library.
 
     The options default to those that it was compiled with.
     """
@@ -66,7 +67,7 @@ def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = F
 
 
 def evaluate(source: Any, *arrays: Any) -> Any:
-    """Run what `compile` takes in NumPy. It is slow, and the reference."""
+    """Run any source that `compile` accepts in the NumPy evaluator, which is the slow reference."""
     from qcc import evaluator
     from qcc.dialects import module
 
@@ -134,7 +135,7 @@ def recipe(
 
 
 def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:
-    """A program's recipe, which keeps its own choices unless others are given."""
+    """Returns the recipe with its target and schedule replaced by whichever of them are given."""
     given = as_schedule(schedule) if schedule else None
     return made.changed(None if target is UNSPECIFIED else target, given)
 

@@ -1,4 +1,4 @@
-"""`qcc.jit`: compile on the first call, and make a size that changes a run-time size."""
+"""`qcc.jit` compiles on the first call, and turns a size that changes into a run-time size."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def check_options(function: Any, options: dict[str, Any]) -> None:
 
 
 class Jitted:
-    """Arrays are the program's inputs. Any other argument is a constant of the program."""
+    """A function that compiles when it is called. Array arguments are the program's inputs, and any
+    other argument is a constant of the program."""
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Jitted:
 
     @property
     def programs(self) -> list[Program]:
-        """What has been compiled so far."""
+        """The programs that have been compiled so far."""
         return [program for family in self._compiled.values() for _, program in family]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -86,14 +87,17 @@ class Jitted:
         exact = [spec_of(value, f"argument {n}") for n, value in enumerate(arrays)]
         others = tuple(None if _is_array(value) else _summary(value) for value in values)
         key = tuple(names), others, tuple((spec.dtype, len(spec.shape)) for spec in exact)
-        family, function = self._compiled.setdefault(key, []), self._bound(values, names)
+        family, function = self._compiled.setdefault(key, []), self._bind_constants(values, names)
         for specs, program in family:
             if _accepts(specs, exact):
                 return program
         # A size of 1 may have been broadcast, or the function may need a size's value. So try the
         # most general form first, and end with the exact shapes, whose error is the user's.
         earlier = [specs for specs, _ in family]
-        attempts = [_general([*earlier, exact]), *(_general([e, exact]) for e in earlier[-2:])]
+        attempts = [
+            _generalized([*earlier, exact]),
+            *(_generalized([e, exact]) for e in earlier[-2:]),
+        ]
         for specs in dict.fromkeys(map(tuple, attempts)):
             if list(specs) != exact:
                 try:
@@ -107,8 +111,8 @@ class Jitted:
     def _compile(self, function: Callable[..., Any], specs: Sequence[Spec]) -> Program:
         return driver.compile(self._trace(function, specs), **self.options)
 
-    def _bound(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:
-        """The function of the arrays alone."""
+    def _bind_constants(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:
+        """Returns a function that takes only the arrays, with the other arguments bound."""
         positional = len(values) - len(names)
         try:
             self._signature.bind(*values[:positional], **dict.fromkeys(names))
@@ -157,8 +161,8 @@ def _accepts(specs: Sequence[Spec], exact: Sequence[Spec]) -> bool:
     )
 
 
-def _general(calls: Sequence[Sequence[Spec]]) -> list[Spec]:
-    """Specs that take all of these. Sizes that have always been equal share one name."""
+def _generalized(calls: Sequence[Sequence[Spec]]) -> list[Spec]:
+    """Returns specs that accept all of these calls. Sizes that were always equal share a name."""
     names: dict[tuple[int | str, ...], str] = {}
 
     def size(history: tuple[int | str, ...]) -> int | str:

@@ -20,7 +20,8 @@ MAX_THREADS = 1024
 
 
 class Program:
-    """What `qcc.compile` and `qcc.load` return. Any number of threads may call it at once."""
+    """A compiled program, as `qcc.compile` and `qcc.load` return it. Any number of threads may call
+    it at once."""
 
     def __init__(self, content: Saved):
         self._content, self._recipe, executable = content, content.recipe, content.executable
@@ -54,7 +55,7 @@ class Program:
         return list(self._recipe.pipeline.passes)
 
     def ir(self, after: str | None = None) -> str:
-        """The IR after one pass, or the input if none is named."""
+        """Returns the IR after the named pass, or the input IR if none is named."""
         if after is None and self._recipe.saved:
             return self._recipe.saved.table["ir"]
         from qcc.dialects import text
@@ -66,28 +67,29 @@ class Program:
 
     @property
     def llvm_ir(self) -> str:
-        """Constants are only declared in it. `export` fills them in."""
+        """The program's LLVM IR. It only declares the constants, which `export` fills in."""
         return self._recipe.code.llvm_ir
 
     @property
     def assembly(self) -> str:
-        """On a GPU target, PTX."""
+        """The program's assembly, which is PTX on a GPU target."""
         return self._recipe.code.assembly
 
     def workspace_size(self, /, **sizes: int) -> int:
-        """Bytes of scratch memory that one call uses, at these run-time sizes."""
+        """Returns the bytes of workspace that one call uses at these run-time sizes."""
         values = self.signature.checked_sizes(sizes)
         return self._content.executable.workspace.at(values | {str(abi.THREADS.key): self.threads})
 
     def explain(self, /, **sizes: int) -> str:
-        """For each kernel: what was fused into it and why fusion stopped, its instruction, tiles
-        and buffers, and its work. That is in terms of the run-time sizes, unless they are given."""
+        """Returns a report on each kernel: what was fused into it and why fusion stopped, its
+        instruction, tiles and buffers, and its work. Amounts are in terms of the run-time sizes,
+        unless those are given."""
         from qcc.inspection.explain import explain
 
         return explain(self._recipe.pipeline, sizes and self.signature.checked_sizes(sizes))
 
     def _repr_html_(self) -> str:
-        """For a notebook."""
+        """Returns the report of `explain` as HTML, for a notebook to display."""
         title, body = html.escape(repr(self)), html.escape(self.explain())
         return f"<details open><summary><code>{title}</code></summary><pre>{body}</pre></details>"
 

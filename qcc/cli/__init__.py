@@ -1,4 +1,4 @@
-"""The `qcc` command. Exit status: 0, 1 for a refusal, 2 for a wrong call."""
+"""The `qcc` command. It exits with 0 on success, 1 on a `qcc.Error`, and 2 on a usage error."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Arrays in `.npy` and `.npz` files."""
+"""Reads and writes the command's arrays, as `.npy` and `.npz` files."""
 
 import io
 import zipfile
@@ -17,7 +17,7 @@ from qcc.symbolic.dtypes import Array, DType
 
 
 def read(words: Sequence[str]) -> dict[str, Array]:
-    """Each argument is NAME=FILE, or a `.npz` file whose arrays have the inputs' names."""
+    """Loads the inputs. Each argument is NAME=FILE, or a `.npz` file of arrays named as inputs."""
     arrays: dict[str, Array] = {}
     for argument in words:
         name, equals, file = argument.partition("=")
@@ -62,7 +62,7 @@ def in_order(signature: Signature, given: Mapping[str, Array]) -> list[Array]:
 
 
 def _declared(array: Array, dtype: DType | None) -> Array:
-    """NumPy saves the types of ml_dtypes as void."""
+    """Restores an array's declared dtype, since NumPy saves the types of ml_dtypes as void."""
     raw = dtype is not None and array.dtype.type is np.void and not array.dtype.names
     return array.view(dtype) if raw and dtype and dtype.itemsize == array.itemsize else array
 

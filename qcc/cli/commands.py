@@ -1,4 +1,4 @@
-"""One function for each command."""
+"""Implements the subcommands, each as the function of its name."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What the command's SOURCE and `--input` name."""
+"""Resolves the command's SOURCE and `--input` options to a recipe or a program."""
 
 import argparse
 import inspect
@@ -26,7 +26,7 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
 
 
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
-    """A saved program is run as it is, unless the options change it."""
+    """Returns the program to run. A saved one is not recompiled unless the options change it."""
     if options.source.endswith(".qcc") and not (
         options.target or options.schedule or options.input
     ):
@@ -35,7 +35,7 @@ def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = No
 
 
 def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Recipe:
-    """`examples` stand in for `--input`, if there is none."""
+    """Returns the recipe for SOURCE. If there is no `--input`, `examples` give the specs."""
     file, _, name = options.source.rpartition(":")
     specs, target = _specs(options.input), options.target or UNSPECIFIED
     if not file.endswith(".py"):
@@ -70,7 +70,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
 
 @contextmanager
 def _users_code(path: Path) -> Generator[None]:
-    """Its prints must not mix with the IR, and its exceptions are refusals."""
+    """Guards the user's Python file: its prints go to stderr, so that they do not mix with the IR,
+    and its exceptions become `qcc.Error`s."""
     try:
         with redirect_stdout(sys.stderr):
             yield

@@ -1,4 +1,4 @@
-"""The last stage of the IR, as LLVM IR, as assembly and as an executable."""
+"""Turns the last stage of the IR into LLVM IR, assembly and an executable."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -45,7 +45,8 @@ class MachineCode:
         files.write(folder / f"{len(STAGES) + 1}-assembly.{ending}", self.assembly)
 
     def timed(self) -> tuple[Executable, dict[str, Array]]:
-        """For a CPU. Each kernel function adds up its nanoseconds and its launches."""
+        """Returns an instrumented executable for a CPU, and the counters in which each kernel
+        function adds up its nanoseconds and its launches."""
         plain, names = self.executable(), module.kernels(self.lowered)
         counters = aligned(np.zeros((len(names), 2), np.int64))
         symbol = constant_symbol(self.name, len(plain.constants))

@@ -17,7 +17,7 @@ from qcc.targets import Target, host
 
 
 def settle_host() -> None:
-    while not (target := targets.find("host")).proven and not _passes(target):
+    while not (target := targets.find("host")).proven and not _passes_self_check(target):
         targets.DISTRUSTED.add(target.name)
         fallback = targets.find("host").name
         problem = f"qcc's code for {target.name} is wrong on this CPU, so `host` is {fallback}"
@@ -25,7 +25,7 @@ def settle_host() -> None:
 
 
 @once
-def _passes(target: Target) -> bool:
+def _passes_self_check(target: Target) -> bool:
     key = cache.key("self-check", target.identity, sorted(host.features()))
     if cache.find(key):
         return True
@@ -35,7 +35,8 @@ def _passes(target: Target) -> bool:
 
 
 def _agrees(target: Target) -> bool:
-    """On ragged sizes and full-range bytes. The floats are integers, so their sums are exact."""
+    """Whether the target matches `generic` on ragged sizes and full-range bytes. The floats hold
+    integers, so their sums are exact."""
     random = np.random.default_rng(0)
     w = random.integers(-128, 128, (70, 35), np.int8)
     x = random.integers(-128, 128, (50, 70), np.int8)

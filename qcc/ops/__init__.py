@@ -1,4 +1,4 @@
-"""Ready operators, each a few lines of the graph language.
+"""Ready-made operators, each a few lines of the graph language.
 
 They work inside a traced function, and directly on arrays. A direct call compiles once and reuses
 the code as m changes, but it has no constants, so it packs its weights again on every call.

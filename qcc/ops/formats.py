@@ -34,7 +34,7 @@ def _numbers(value: Any, name: str) -> Array:
 
 @at_user_line()
 def pack_scale(scale: Any, offset: Any = None) -> Array:
-    """The uint64 words that `quant_matmul` takes: a scale's top 19 bits, and a 9-bit offset."""
+    """Packs the uint64 words that `quant_matmul` takes: a scale's top 19 bits, a 9-bit offset."""
     scales, offsets = _numbers(scale, "scale"), _numbers(0 if offset is None else offset, "offset")
     if 1 not in (scales.size, offsets.size) and scales.shape != offsets.shape:
         raise InvalidValue(f"offset: the shape must be (1,) or {scales.shape}, got {offsets.shape}")
@@ -59,8 +59,8 @@ def refuse_shift_mode(words: Any) -> None:
 
 
 def unpack_scale(words: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and the offset, in float32. A word in shift mode that only arrives at run time
-    cannot be refused, so its scale is NaN."""
+    """Returns the scale and the offset, in float32. A word in shift mode that only arrives at run
+    time cannot be refused, so its scale is NaN."""
     bits = words.view(I64)
     scale = (bits & _SCALE_BITS).astype("uint32").view(F32)
     offset = (bits << (64 - _MARKER) >> (64 - _MARKER + _OFFSET_START)).astype("int32").astype(F32)
@@ -79,7 +79,7 @@ def _nz_shape(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
 
 @at_user_line()
 def to_nz(matrix: Any) -> Array:
-    """An (R, C) array as blocks of (ceil(C / C0), ceil(R / 16), 16, C0), padded with zeros."""
+    """Returns an (R, C) array as zero-padded blocks: (ceil(C / C0), ceil(R / 16), 16, C0)."""
     if isinstance(matrix, Tensor):
         raise InvalidType("to_nz prepares an array; it cannot take a traced tensor")
     matrix = arguments.as_array(matrix, "matrix")
@@ -93,7 +93,7 @@ def to_nz(matrix: Any) -> Array:
 
 @at_user_line()
 def from_nz(blocks: Any, shape: Any) -> Any:
-    """The matrix of this shape that the blocks hold. In a graph it is a view."""
+    """Returns the matrix of this shape that the blocks hold. In a graph it is a view."""
     blocks = blocks if isinstance(blocks, Tensor) else arguments.as_array(blocks, "blocks")
     sizes: list[Any] = list(Spec(shape, blocks.dtype).shape)
     if not all(isinstance(size, int) for size in sizes):

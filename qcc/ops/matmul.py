@@ -28,7 +28,8 @@ def _check_values(arrays: dict[str, Any]) -> None:
 
 
 def _narrow_zero_points(arrays: dict[str, Any]) -> None:
-    """In a direct call they become run-time values, whose dtype must bound them."""
+    """Narrows the zero points to 8 bits. In a direct call they become run-time values, which only
+    their dtype bounds."""
     zero = arrays.get("x2_zero_point")
     if isinstance(zero, np.ndarray) and zero.dtype.kind in "iu" and zero.itemsize > 1:
         fitting = [narrow for t in (I8, U8) if np.array_equal(narrow := zero.astype(t), zero)]
@@ -100,19 +101,19 @@ def grouped_quant_matmul(
     if x2_zero_point is not None:
         expect_dtype("x2_zero_point", x2_zero_point.dtype, (I4, I8, U8))
 
-    def stretch(first: int, count: int, length: int) -> Tensor:
-        """The sum over `count` groups of one length."""
+    def sum_groups(first: int, count: int, length: int) -> Tensor:
+        """Returns the scaled sum over `count` consecutive groups of one length."""
         span = slice(first * size, first * size + count * length)
         chosen = slice(first, first + count)
         lhs = x1[..., span].reshape(*x1.shape[:-1], count, length).swapaxes(-3, -2)
         rhs = x2[..., span, :].reshape(*x2.shape[:-2], count, length, n)
         zero = None if x2_zero_point is None else x2_zero_point[..., chosen, None, :]
-        sums = functions.matmul(lhs, rhs, b_zero_point=zero).astype(F32)
-        return functions.sum(sums * x2_scale[..., chosen, None, :].astype(F32), axis=-3)
+        acc = functions.matmul(lhs, rhs, b_zero_point=zero).astype(F32)
+        return functions.sum(acc * x2_scale[..., chosen, None, :].astype(F32), axis=-3)
 
     whole, rest = divmod(k, size)
-    y = stretch(0, whole, size) if whole or not rest else stretch(0, 1, rest)
-    y = y + stretch(whole, 1, rest) if whole and rest else y
+    y = sum_groups(0, whole, size) if whole or not rest else sum_groups(0, 1, rest)
+    y = y + sum_groups(whole, 1, rest) if whole and rest else y
     if bias is not None:
         expect_dtype("bias", bias.dtype, _FLOATS)
         _check_bias_shape(bias, y)
@@ -152,7 +153,7 @@ def _check_bias_shape(bias: Tensor, result: Tensor) -> None:
 
 
 def _with_bias(acc: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """An int32 bias is added now. A float one is handed back, for after the scaling."""
+    """Adds an int32 bias to the accumulator. A float bias is returned, to add after scaling."""
     if bias is None:
         return acc, None
     _check_bias_shape(bias, acc)

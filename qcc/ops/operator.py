@@ -21,8 +21,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 def operator(
     *arrays: str, check: Callable[[dict[str, Any]], None] | None = None
 ) -> Callable[[F], F]:
-    """The function gets the arguments that `arrays` names as tensors, or None. `check` sees them
-    first, while they may still have values, and may replace them."""
+    """Makes a function an operator, which works in a trace and directly on arrays. The function
+    gets the arguments that `arrays` names as tensors, or None. `check` sees them first, while they
+    may still have values, and may replace them."""
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)

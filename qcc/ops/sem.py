@@ -27,8 +27,8 @@ _MAX_NODES = 256
 
 @at_user_line()
 def gll(lx: int) -> tuple[Array, Array, Array]:
-    """The Gauss-Lobatto-Legendre nodes and weights on [-1, 1], and the matrix D whose [i, l] is
-    the derivative of basis function l at node i. `dx` is `D.T`, and `dxt` is `D`."""
+    """Returns the Gauss-Lobatto-Legendre nodes and weights on [-1, 1], and the matrix D whose [i,
+    l] is the derivative of basis function l at node i. `dx` is `D.T`, and `dxt` is `D`."""
     if not 2 <= (count := as_integer(lx, "lx")) <= _MAX_NODES:
         raise InvalidValue(f"lx must be from 2 to {_MAX_NODES}, got {lx}")
     top = legendre.Legendre.basis(count - 1)
@@ -44,7 +44,7 @@ def gll(lx: int) -> tuple[Array, Array, Array]:
 
 
 def _spectral(function: F) -> F:
-    """An operator whose first argument is a field, which the others must match."""
+    """Makes an operator whose first argument is a field, which the others must match."""
     signature = inspect.signature(function)
 
     @wraps(function)
@@ -78,7 +78,7 @@ def _t(matrix: Any, field: Any) -> Any:
 
 
 def _gradient(u: Any, dx: Any, dy: Any, dz: Any, *metrics: Any) -> list[Any]:
-    """For each three metric fields, the derivative along their direction."""
+    """Returns, for each triple of metric fields, the derivative of u along their direction."""
     ur, us, ut = _r(dx, u), _s(dy, u), _t(dz, u)
     triples = zip(metrics[::3], metrics[1::3], metrics[2::3], strict=True)
     return [dr * ur + ds * us + dt * ut for dr, ds, dt in triples]
@@ -86,13 +86,13 @@ def _gradient(u: Any, dx: Any, dy: Any, dz: Any, *metrics: Any) -> list[Any]:
 
 @_spectral
 def cdtp(x: Any, dr: Any, ds: Any, dt: Any, dxt: Any, dyt: Any, dzt: Any, w3: Any) -> Any:
-    """The transpose of a derivative, applied to the weighted field."""
+    """Applies the transpose of a derivative to the weighted field."""
     return _r(dxt, x * w3 * dr) + _s(dyt, x * w3 * ds) + _t(dzt, x * w3 * dt)
 
 
 @_spectral
 def dudxyz(u: Any, dr: Any, ds: Any, dt: Any, dx: Any, dy: Any, dz: Any, jacinv: Any) -> Any:
-    """The derivative along one direction."""
+    """Returns the derivative of u along one direction."""
     return _gradient(u, dx, dy, dz, dr, ds, dt)[0] * jacinv
 
 
@@ -101,7 +101,7 @@ def opgrad(
     u: Any, dx: Any, dy: Any, dz: Any, drdx: Any, dsdx: Any, dtdx: Any, drdy: Any, dsdy: Any,
     dtdy: Any, drdz: Any, dsdz: Any, dtdz: Any, w3: Any,
 ) -> tuple[Any, Any, Any]:  # fmt: skip
-    """The weighted gradient."""
+    """Returns the weighted gradient of u."""
     gx, gy, gz = _gradient(u, dx, dy, dz, drdx, dsdx, dtdx, drdy, dsdy, dtdy, drdz, dsdz, dtdz)
     return w3 * gx, w3 * gy, w3 * gz
 
@@ -111,7 +111,7 @@ def conv1(
     u: Any, vx: Any, vy: Any, vz: Any, dx: Any, dy: Any, dz: Any, drdx: Any, dsdx: Any, dtdx: Any,
     drdy: Any, dsdy: Any, dtdy: Any, drdz: Any, dsdz: Any, dtdz: Any, jacinv: Any,
 ) -> Any:  # fmt: skip
-    """The convection of u by the velocity (vx, vy, vz)."""
+    """Returns the convection of u by the velocity (vx, vy, vz)."""
     gx, gy, gz = _gradient(u, dx, dy, dz, drdx, dsdx, dtdx, drdy, dsdy, dtdy, drdz, dsdz, dtdz)
     return jacinv * (vx * gx + vy * gy + vz * gz)
 
@@ -121,6 +121,6 @@ def ax_helm(
     u: Any, dx: Any, dy: Any, dz: Any, dxt: Any, dyt: Any, dzt: Any, h1: Any,
     g11: Any, g22: Any, g33: Any, g12: Any, g13: Any, g23: Any,
 ) -> Any:  # fmt: skip
-    """The stiffness matrix of each element, applied to u."""
+    """Applies each element's stiffness matrix to u."""
     wr, ws, wt = _gradient(u, dx, dy, dz, g11, g12, g13, g12, g22, g23, g13, g23, g33)
     return _r(dxt, h1 * wr) + _s(dyt, h1 * ws) + _t(dzt, h1 * wt)

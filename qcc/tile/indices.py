@@ -15,7 +15,7 @@ from qcc.symbolic.expr import Expr, at_most
 from qcc.tile.trace import Scope, Trace
 
 _LARGEST = 2**48
-"""Beyond any tensor, and low enough that addresses stay within 64 bits."""
+"""This limit is beyond any tensor's size, and low enough that addresses fit in 64 bits."""
 
 
 def _divide(left: Expr, right: Expr, operation: Callable[[Expr, Expr], Expr]) -> Expr:
@@ -32,12 +32,12 @@ def _operators(operation: Callable[[Expr, Expr], Expr]) -> tuple[Callable[..., A
 
 
 class Index(Size):
-    """It takes `+ - * // %`, and can be an offset or a loop's bound."""
+    """A run-time integer. It supports `+ - * // %`, and can be an offset or a loop's bound."""
 
     def __init__(self, value: Expr, scopes: frozenset[Scope] = frozenset()):
         super().__init__(value)
         self.scopes = scopes
-        """The loops that it depends on."""
+        """The loops that the index depends on."""
 
     def __repr__(self) -> str:
         names = ("block", "step")
@@ -94,20 +94,20 @@ def checked(value: Any, what: str, trace: Trace) -> Expr:
 
 @at_user_line()
 def block_idx() -> Any:
-    """This block's number, from 0."""
+    """Returns this block's number, from 0."""
     kernel = Trace.current("block_idx").scopes[0]
     return Index(Expr.of(loop_variable(0, kernel.count)), frozenset([kernel]))
 
 
 @at_user_line()
 def block_num() -> Any:
-    """How many blocks there are."""
+    """Returns the number of blocks."""
     return shown(Trace.current("block_num").scopes[0].count)
 
 
 @at_user_line()
 def ceildiv(value: Any, step: Any) -> Any:
-    """The quotient, rounded up."""
+    """Returns the quotient, rounded up."""
     if isinstance(value, Size) or isinstance(step, Size):
         return maximum(value + step - 1, 0) // step
     if _expr(step, "step").at({}) <= 0:
@@ -116,12 +116,12 @@ def ceildiv(value: Any, step: Any) -> Any:
 
 
 def minimum(a: Any, b: Any) -> Any:
-    """Of two indices, or pointwise of tiles."""
+    """Returns the smaller of two indices, or the pointwise minimum of tiles."""
     return _apply(expr.minimum, a, b) if _are_indices(a, b) else functions.minimum(a, b)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    """Of two indices, or pointwise of tiles."""
+    """Returns the larger of two indices, or the pointwise maximum of tiles."""
     return _apply(expr.maximum, a, b) if _are_indices(a, b) else functions.maximum(a, b)
 
 

@@ -36,7 +36,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 class Kernel:
-    """`kernel[blocks](*arrays)` runs it. Arguments that are not arrays are constants."""
+    """A tile kernel. `kernel[blocks](*arrays)` runs it. Non-array arguments are constants."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
         functools.update_wrapper(self, function)
@@ -47,7 +47,9 @@ class Kernel:
         count = _count(blocks)
 
         def launch(*given: Any, **named: Any) -> None:
-            self._launcher.run(given, named | {_BLOCKS: _carrier(count, (*given, *named.values()))})
+            self._launcher.run(
+                given, named | {_BLOCKS: _block_count_array(count, (*given, *named.values()))}
+            )
 
         return launch
 
@@ -62,11 +64,11 @@ class Kernel:
 
     @property
     def programs(self) -> list[Program]:
-        """What launches have compiled so far."""
+        """The programs that launches have compiled so far."""
         return self._launcher.programs
 
     def compile(self, *inputs: Any, blocks: Any = 1, **options: Any) -> Program:
-        """A program with the kernel's parameters. It updates those that the kernel writes.
+        """Compile to a program with the kernel's parameters, which updates those that it writes.
 
         `blocks` is a number, or a function of some run-time sizes by their names, such as
         `lambda m: tile.ceildiv(m, 64)`.
@@ -80,8 +82,8 @@ class Kernel:
 
     @cached_property
     def _launcher(self) -> Jitted:
-        """The number of blocks travels as the length of an empty array, so that it becomes a
-        run-time size once it changes, as any size does."""
+        """The jitted function behind launches. The number of blocks is passed as the length of an
+        empty array, so that it becomes a run-time size once it changes, as any size does."""
 
         @functools.wraps(self._function)
         def function(*given: Any, **named: Any) -> Any:
@@ -102,8 +104,8 @@ def _count(blocks: Any) -> int:
     return count
 
 
-def _carrier(count: int, values: Sequence[Any]) -> Any:
-    """In the same memory as the other arguments."""
+def _block_count_array(count: int, values: Sequence[Any]) -> Any:
+    """Returns an empty array of length `count`, on the same device as the other arguments."""
     for value in values:
         if kind := framework_of(value, "an argument"):
             return kind().empty((count, 0), BOOL, kind().describe(value).device)

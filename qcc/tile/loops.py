@@ -1,6 +1,6 @@
 """`tile.range`: a Python loop that becomes one loop in the kernel.
 
-Its body is traced twice, and the two traces must be twins. Where the first used a value from before
+Its body is traced twice, and the two traces must match. Where the first used a value from before
 the loop and the second used one that the first made, the loop carries that value. Any other
 difference, in the traces or in the variables that they leave, means that the iterations are not
 alike, and is refused.
@@ -29,7 +29,7 @@ _NESTED = ("body", "carried", "following")
 
 @at_user_line()
 def range(start: Any, stop: Any = None, step: Any = 1) -> Iterable[Any]:
-    """As Python's, with bounds that may be run-time values. The body is compiled once."""
+    """Loops like Python's `range`, but takes run-time bounds. The body is compiled once."""
     trace, given = Trace.current("range"), (0, start, step) if stop is None else (start, stop, step)
     first, end, stride = (indices.checked(value, "a bound of tile.range", trace) for value in given)
     sign = 1 if at_most(0, stride) else -1
@@ -50,7 +50,7 @@ class _Range:
     given: tuple[Any, ...]
 
     def __iter__(self) -> Iterator[Any]:
-        """Anything but a `for` would see two steps, and take them for all."""
+        """Refuses any consumer but a `for`, which would take the two traced steps for all."""
         frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
         code = frame.f_code
         if dis.opname[code.co_code[frame.f_lasti]] != "GET_ITER" or code.co_flags & CO_GENERATOR:
@@ -86,16 +86,16 @@ def _loop(
         trace.check_loops()
         if trace.scopes.pop() is not scope:
             raise InvalidTile("tile.range loops must nest; they cannot advance side by side")
-        _close(trace, count, _Twins(*bodies), states)
+        _emit_loop(trace, count, _IterationPair(*bodies), states)
 
 
-class _Twins:
+class _IterationPair:
     """Pairs the nodes of two iterations, and makes the second the loop's body."""
 
     def __init__(self, first: list[Node], second: list[Node]):
         self.body, self.of = second, dict[Node, Node]()
         self.carried: dict[tuple[Node, Node], Node] = {}
-        """By the value that it starts from, and the one that the first iteration gave it."""
+        """The loop-carried values, keyed by initial value and value after the first iteration."""
         self._pair(first, second)
 
     def _pair(self, first: Sequence[Node], second: Sequence[Node]) -> None:
@@ -110,9 +110,8 @@ class _Twins:
 
     def carry(self) -> None:
         for a, b in self.of.items():
-            b.operands = tuple(
-                map(lambda x, y, b=b: self._operand(x, y, b), a.operands, b.operands)
-            )
+            pairs = zip(a.operands, b.operands, strict=True)
+            b.operands = tuple(self._operand(first, second, b) for first, second in pairs)
 
     def _operand(self, first: Node, second: Node, user: Node) -> Node:
         if self.of.get(first, first) is second or _is_same_constant(first, second):
@@ -152,27 +151,31 @@ def _differs(node: Node) -> InvalidTile:
     )
 
 
-def _close(trace: Trace, count: Expr, twins: _Twins, states: list[Snapshot]) -> None:
-    _check_variables(twins, states[1], states[2])
-    twins.carry()
-    starts = [start for start, _ in twins.carried]
-    following = [twins.of[made] for _, made in twins.carried]
-    lasting = set(following) & trace.usable
-    made = {*twins.of, *twins.of.values()}
+def _emit_loop(
+    trace: Trace, count: Expr, iterations: _IterationPair, states: list[Snapshot]
+) -> None:
+    _check_variables(iterations, states[1], states[2])
+    iterations.carry()
+    starts = [start for start, _ in iterations.carried]
+    following = [iterations.of[made] for _, made in iterations.carried]
+    live_out = set(following) & trace.usable
+    made = {*iterations.of, *iterations.of.values()}
     if not at_most(1, count):
-        changes = _changes(states[0], states[2], made - lasting, trace)
-        lasting -= _wrong_without_iterations(starts, following, changes)
-    fields = {"count": count, "depth": len(trace.scopes), "body": twins.body}
-    fields |= {"carried": list(twins.carried.values()), "following": following}
+        changes = _changes(states[0], states[2], made - live_out, trace)
+        live_out -= _wrong_without_iterations(starts, following, changes)
+    fields = {"count": count, "depth": len(trace.scopes), "body": iterations.body}
+    fields |= {"carried": list(iterations.carried.values()), "following": following}
     Node("loop", tuple(starts), BOOL, (), fields, location="UB")
-    trace.usable -= made - lasting
+    trace.usable -= made - live_out
 
 
-def _check_variables(twins: _Twins, first: Snapshot, second: Snapshot) -> None:
+def _check_variables(iterations: _IterationPair, first: Snapshot, second: Snapshot) -> None:
     for name in dict.fromkeys([*first, *second]):
         a, b = first.get(name), second.get(name)
         # What the first iteration made is refused if it is ever used again.
-        made = isinstance(b, Node) and (b in twins.of or (a in twins.of and twins.of[a] is b))
+        made = isinstance(b, Node) and (
+            b in iterations.of or (a in iterations.of and iterations.of[a] is b)
+        )
         if not made and a != b:
             raise InvalidTile(
                 f"`{name}` changes from one iteration of this tile.range loop to the next, in a "
@@ -183,7 +186,7 @@ def _check_variables(twins: _Twins, first: Snapshot, second: Snapshot) -> None:
 def _changes(
     before: Snapshot, after: Snapshot, ending: set[Node], trace: Trace
 ) -> dict[str, tuple[Any, Any]]:
-    """The variables that the loop has set, but for those that will be refused if they are used."""
+    """Returns the variables that the loop has set, except those whose use will be refused."""
 
     def is_usable(value: Any) -> bool:
         if isinstance(value, Node):
@@ -198,7 +201,8 @@ def _changes(
 def _wrong_without_iterations(
     starts: list[Node], following: list[Node], changes: dict[str, tuple[Any, Any]]
 ) -> set[Node]:
-    """If the loop may not run at all, every variable must then be as it was."""
+    """Returns the carried values that would be wrong if the loop ran zero times, when every
+    variable must keep the value that it had before."""
     wrong = {node for node in following if following.count(node) > 1}
     for name, (old, new) in changes.items():
         if new not in following:

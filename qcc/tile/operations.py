@@ -25,17 +25,17 @@ class TensorLocation(StrEnum):
     """Roles, which each target maps to its own storage."""
 
     UB = "UB"
-    """Pointwise work and reductions."""
+    """UB holds tiles for pointwise work and reductions."""
     L1 = "L1"
-    """Operands on their way to a matmul."""
+    """L1 stages operands on their way to a matmul."""
     L0A = "L0A"
-    """A matmul's left operand."""
+    """L0A holds a matmul's left operand."""
     L0B = "L0B"
-    """Its right operand."""
+    """L0B holds a matmul's right operand."""
     L0C = "L0C"
-    """Its sums."""
+    """L0C holds a matmul's accumulator."""
     BT = "BT"
-    """Its bias."""
+    """BT holds a matmul's bias."""
 
 
 class GlobalTensor:
@@ -74,7 +74,7 @@ class LocalTensor(Tensor):
         return TensorLocation(self.node.location or "UB")
 
     def to(self, dtype: Any) -> Any:
-        """Cast. The tile stays in its location."""
+        """Casts the tile, which stays in its location."""
         return self.astype(dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tensor:
@@ -89,7 +89,7 @@ def _tile(value: Any, name: str) -> Node:
     return value.node
 
 
-def _made(op: str, operands: Sequence[Node], memory: Memory, **fields: Any) -> LocalTensor:
+def _make_tile(op: str, operands: Sequence[Node], memory: Memory, **fields: Any) -> LocalTensor:
     node = Node(op, tuple(operands), memory.dtype, memory.shape, fields, location=memory.location)
     return cast(LocalTensor, Tensor(node))
 
@@ -137,9 +137,9 @@ def _number(value: Any, dtype: DType, name: str) -> Node:
 def copy_in(
     tensor: Any, offsets: Any, shape: Any, location: Any = TensorLocation.UB, *, pad_value: Any = 0
 ) -> LocalTensor:
-    """The tile of a global tensor, or of a constant array, that starts at these offsets.
+    """Reads the tile of a global tensor, or of a constant array, that starts at these offsets.
 
-    The part that overhangs reads as `pad_value`. A tile of lower rank lacks the leading axes.
+    An out-of-bounds part reads as `pad_value`. A tile of lower rank lacks the leading axes.
     """
     trace = Trace.current("copy_in")
     if not isinstance(tensor, GlobalTensor | np.ndarray):
@@ -150,7 +150,7 @@ def copy_in(
     locations.check_move(GLOBAL, memory.location)
     fill = np.asarray(_number(pad_value, source.dtype, "pad_value").array)
     bits = int(fill.view(dtypes.unsigned_like(fill.dtype)))
-    return _made(
+    return _make_tile(
         "tile.copy_in",
         [source],
         memory,
@@ -161,9 +161,9 @@ def copy_in(
 
 @at_user_line()
 def copy(src: Any, offsets: Any = None, shape: Any = None, location: Any = None) -> LocalTensor:
-    """A tile, or a part of it, in another location. With none, it stays where it is.
+    """Copies a tile, or a part of it, to another location. With no location, it stays put.
 
-    The part that overhangs `src` reads as 0.
+    The part that lies outside `src` reads as 0.
     """
     trace, source = Trace.current("copy"), _tile(src, "src")
     if location is not None:
@@ -171,12 +171,12 @@ def copy(src: Any, offsets: Any = None, shape: Any = None, location: Any = None)
     sizes = source.shape if shape is None else _shape(shape)
     at = _offsets([0] * len(source.shape) if offsets is None else offsets, source, sizes, trace)
     memory = Memory(source.dtype, sizes, None, _location(location or source.location))
-    return _made("tile.copy_in", [source], memory, at=at, fill=0)
+    return _make_tile("tile.copy_in", [source], memory, at=at, fill=0)
 
 
 @at_user_line()
 def copy_out(src: Any, tensor: Any, offsets: Any) -> None:
-    """Write a tile to a global tensor of its dtype. The part that overhangs is not written."""
+    """Writes a tile to a global tensor of its dtype, except for the part that is out of bounds."""
     trace, source = Trace.current("copy_out"), _tile(src, "src")
     if not isinstance(tensor, GlobalTensor):
         raise InvalidType(f"copy_out writes to a global tensor, got {type(tensor).__name__}")
@@ -187,19 +187,19 @@ def copy_out(src: Any, tensor: Any, offsets: Any) -> None:
             f"convert it with .to('{tensor.dtype}')"
         )
     at = _offsets(offsets, tensor.node, source.shape, trace)
-    _made("tile.copy_out", [source, tensor.node], source.memory, at=at)
+    _make_tile("tile.copy_out", [source, tensor.node], source.memory, at=at)
 
 
 @at_user_line()
 def matmul(input: Any, other: Any, bias: Any = None, *, hf32: bool = False) -> LocalTensor:
-    """L0A times L0B, plus a bias in BT, in L0C. Floats are summed in float32 or float64, and
-    8-bit integers in int32. `hf32` first rounds float32 operands to ten fraction bits."""
+    """Returns L0A times L0B, plus a bias in BT, in L0C. Floats accumulate in float32 or float64,
+    and 8-bit integers in int32. `hf32` first rounds float32 operands to ten fraction bits."""
     operands = [_tile(input, "input"), _tile(other, "other")]
     operands += [] if bias is None else [_tile(bias, "bias")]
     result = locations.product(operands[0].memory, operands[1].memory, hf32)
     if operands[2:]:
         locations.check_bias(operands[2].memory, result)
-    return _made("tile.matmul", operands, result, hf32=bool(hf32) or None)
+    return _make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None)
 
 
 @at_user_line()
@@ -208,13 +208,13 @@ def matmul_acc(acc: Any, a: Any, b: Any, *, hf32: bool = False) -> Any:
     operands = _tile(a, "a"), _tile(b, "b"), _tile(acc, "acc")
     result = locations.product(operands[0].memory, operands[1].memory, hf32)
     locations.check_accumulator(operands[2].memory, result)
-    acc.node = _made("tile.matmul", operands, result, hf32=bool(hf32) or None).node
+    acc.node = _make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None).node
     return acc
 
 
 @at_user_line()
 def zeros_acc(shape: Any, dtype: Any, *, bias: Any = None) -> LocalTensor:
-    """An accumulator in L0C. With a bias in BT, each row starts as that."""
+    """Returns a zero accumulator in L0C. With a bias in BT, each row starts as that instead."""
     Trace.current("zeros_acc")
     memory = Memory(dtypes.as_dtype(dtype), _shape(shape), None, "L0C")
     if len(memory.shape) != 2 or memory.dtype not in locations.BIASES:
@@ -224,17 +224,17 @@ def zeros_acc(shape: Any, dtype: Any, *, bias: Any = None) -> LocalTensor:
         )
     if bias is not None:
         locations.check_bias(_tile(bias, "bias").memory, memory)
-    return _made(
+    return _make_tile(
         "broadcast", [arithmetic.cast(0 if bias is None else bias.node, memory.dtype)], memory
     )
 
 
 @at_user_line()
 def full(shape: Any, value: Any, dtype: Any) -> LocalTensor:
-    """A tile in UB, with one value everywhere."""
+    """Returns a tile in UB, with one value everywhere."""
     Trace.current("full")
     memory = Memory(dtypes.as_dtype(dtype), _shape(shape), None, "UB")
-    return _made("broadcast", [_number(value, memory.dtype, "value")], memory)
+    return _make_tile("broadcast", [_number(value, memory.dtype, "value")], memory)
 
 
 def zeros(shape: Any, dtype: Any) -> LocalTensor:

@@ -1,4 +1,4 @@
-"""What a kernel has done so far, while it is being traced."""
+"""Records a tile kernel's nodes and open loops while it is being traced."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Trace:
         self.usable: set[Node] = set()
         """The tiles that still have a value."""
         self.abandoned: tuple[str, int] | None = None
-        """A loop whose body was left early."""
+        """The file and line of a loop whose body was left early, if there is one."""
 
     @staticmethod
     def current(what: str) -> Trace:

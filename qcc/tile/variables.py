@@ -1,4 +1,4 @@
-"""The values of a Python frame's variables, to see which of them a loop's body changes."""
+"""Takes snapshots of a Python frame's variables, to see which of them a loop's body changes."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -12,14 +12,14 @@ from qcc.frontend.builders.sizes import Size
 from qcc.frontend.trace.tensor import Tensor
 
 Snapshot = dict[str, Any]
-"""Comparable values, by paths such as `state.sums[0]`."""
+"""A snapshot holds comparable values, by paths such as `state.totals[0]`."""
 
 _TRACER = "qcc.tile.kernel", "_trace"
 _DEPTH, _ITEMS, _ELEMENTS = 4, 256, 4096
 
 
 def snapshot(frame: FrameType | None) -> Snapshot:
-    """Of this frame and its callers, up to the kernel's own."""
+    """Returns the variables of this frame and its callers, up to the kernel's own."""
     found: Snapshot = {}
     while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _TRACER:
         if not str(frame.f_globals.get("__name__")).startswith("qcc."):

@@ -20,7 +20,7 @@ def tune(
     schedule: Schedule | files.PathLike | None = None,
     activation_scales: str | None = None,
 ) -> Schedule:
-    """The fastest schedule found in about `budget` seconds, at these run-time sizes.
+    """Returns the fastest schedule found in about `budget` seconds, at these run-time sizes.
 
     `source` may be a program. The other arguments are those of `qcc.compile`, and `schedule` is
     where the search starts. Only a candidate that gives the same bits as the start can win.

@@ -1,4 +1,4 @@
-"""A hill climb. Each candidate is compiled, checked, and raced against the best so far."""
+"""Tunes by hill climbing: each candidate is compiled, checked and timed against the best."""
 
 import random
 import time
@@ -23,8 +23,8 @@ from qcc.support.errors import Error, InvalidValue
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.schedule import Options, Schedule
 
-_MARGIN = 1.015
-"""A smaller gain is likely to be noise."""
+_MIN_SPEED_UP = 1.015
+"""A candidate must be this much faster to win, since a smaller gain is likely to be noise."""
 
 
 @dataclass
@@ -44,17 +44,17 @@ def search(
 ) -> Outcome:
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < np.inf:
         raise InvalidValue(f"budget must be a positive number of seconds, got {budget!r}")
-    start, chance = time.monotonic(), random.Random(0)
+    start, rng = time.monotonic(), random.Random(0)
     first = best = driver.build(recipe, threads)
     signature = first.signature
     sizes = signature.bind([a.shape for a in given]) if given else sizes_for(signature, sizes)
-    # Two sets, so that nothing left in memory by one run can pass for the next one's work.
+    # Use two sets of inputs, so that stale data from one run cannot pass for the next's result.
     samples = [generated(signature, sizes, seed) for seed in (0, 1)]
     if given:  # they may be indices, which must stay in range
         samples = [given, [np.flip(array).copy() for array in given]]
     expected = [_outputs(first, inputs) for inputs in samples]
     outcome, seen = Outcome(recipe.schedule), {recipe.schedule}
-    pending = _neighbours(recipe, sizes, chance)
+    pending = _neighbours(recipe, sizes, rng)
     with progress.bar("qcc: tuning") as show:
         while pending and (spent := time.monotonic() - start) < budget:
             show(spent / budget, f"{outcome.tried} tried, {outcome.speed_up:.2f}x")
@@ -70,13 +70,15 @@ def search(
             outcome.tried += 1
             if outputs != expected:
                 outcome.wrong.append(schedule)
-            elif all((gain := _gain(best, candidate, samples[0], n)) > _MARGIN for n in (3, 12)):
+            elif all(
+                (gain := _gain(best, candidate, samples[0], n)) > _MIN_SPEED_UP for n in (3, 12)
+            ):
                 best, outcome.schedule, outcome.speed_up = (
                     candidate,
                     schedule,
                     outcome.speed_up * gain,
                 )
-                pending = _neighbours(changed, sizes, chance)
+                pending = _neighbours(changed, sizes, rng)
     outcome.speed_up = 1.0 if best is first else _gain(first, best, samples[0], 12)
     return (
         outcome
@@ -86,7 +88,8 @@ def search(
 
 
 def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
-    """Written over junk, so that a kernel which writes nothing is seen."""
+    """Returns the bytes of the results and inputs after one run. The results are poisoned first, so
+    that a kernel which writes nothing is caught."""
     signature, inputs = program.signature, [array.copy() for array in inputs]
     sizes = signature.bind([array.shape for array in inputs])
     out = tuple(np.empty(result.shape_at(sizes), result.dtype) for result in signature.results)
@@ -112,24 +115,25 @@ def _gain(old: Program, new: Program, inputs: Sequence[Array], rounds: int) -> f
     return seconds["old"] / seconds["new"]
 
 
-def _running(stage: Stage, sizes: Mapping[str, int]) -> tuple[str, Options]:
+def _active_variant(stage: Stage, sizes: Mapping[str, int]) -> tuple[str, Options]:
     rows = stage.extents[1].at(sizes)
     fitting = (v for v in stage.variants if v[1].max_rows is None or rows <= v[1].max_rows)
     return next(fitting, stage.variants[-1])
 
 
-def _neighbours(recipe: Recipe, sizes: Mapping[str, int], chance: random.Random) -> list[Schedule]:
-    """Equal kernels change together, and so stay one piece of code."""
+def _neighbours(recipe: Recipe, sizes: Mapping[str, int], rng: random.Random) -> list[Schedule]:
+    """Returns the schedules one change away, in random order. Structurally equal kernels change
+    together, so that they still share their code."""
     families: dict[object, list[Stage]] = {}
     for stage in (s for kernel in describe(recipe.pipeline) for s in kernel.stages if s.k_sizes):
         families.setdefault(replace(stage, label="", origins=(), stopped=""), []).append(stage)
     found: list[Schedule] = []
     for stages in families.values():
-        variant, options = _running(stages[0], sizes)
+        variant, options = _active_variant(stages[0], sizes)
         for change in moves(options, recipe.pipeline.target):
             if schedule := _changed(recipe.schedule, [s.label for s in stages], variant, change):
                 found.append(schedule)
-    chance.shuffle(found)
+    rng.shuffle(found)
     return found
 
 
