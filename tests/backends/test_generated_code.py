@@ -54,8 +54,12 @@ def test_the_main_loop(target, instruction, count, others):
 
 @pytest.mark.parametrize(
     ("dtype", "k", "instruction", "streamed"),
-    [("int8", 768, "tdpbssd", "rhs"), ("int8", 4096, "tdpbssd", "lhs"), ("bfloat16", 512, "tdpbf16ps", "rhs")],
-)  # fmt: skip
+    [
+        ("int8", 768, "tdpbssd", "rhs"),
+        ("int8", 4096, "tdpbssd", "lhs"),
+        ("bfloat16", 512, "tdpbf16ps", "rhs"),
+    ],
+)
 def test_the_main_loop_on_matrix_registers(dtype, k, instruction, streamed):
     w = np.ones((k, 3072), dtype)
     program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
