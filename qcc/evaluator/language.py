@@ -5,9 +5,10 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import language
 from qcc.dialects.types import dtype_of
-from qcc.evaluator.machine import Handlers, Machine
-from qcc.evaluator.tensors import matmul, shape_of
+from qcc.evaluator.machine import Handlers, Machine, operands
+from qcc.evaluator.tensors import shape_of
 from qcc.symbolic.dtypes import Array
+from qcc.symbolic.semantics import matmul
 
 
 def _overlap(
@@ -37,8 +38,9 @@ def _copy_out(machine: Machine, op: language.CopyOutOp) -> None:
 
 
 def _matmul(machine: Machine, op: language.MatmulOp) -> Array:
-    added = (machine[value].astype(dtype_of(op.result)) for value in op.inputs[2:])
-    return sum(added, matmul(machine, op))
+    (lhs, rhs, *addends), dtype = operands(machine, op), dtype_of(op.result)
+    product = matmul(lhs, rhs, dtype, "hf32" in op.properties)
+    return sum((addend.astype(dtype) for addend in addends), product)
 
 
 HANDLERS: Handlers = {

@@ -124,10 +124,8 @@ def scatter(op: Op, memory: Array, positions: Any, where: Array, values: Array) 
     memory.reshape(-1)[positions[where]] = values[where]
 
 
-def multiply(lhs: Array, rhs: Array, dtype: DType) -> Array:
-    """A matrix product. float64 holds every integer sum that qcc allows, and is fast."""
-    product = lhs.astype(dtypes.F64) @ rhs.astype(dtypes.F64)
-    return (product if dtype in dtypes.FLOATS else product.astype(dtypes.I64)).astype(dtype)
+def no_effect(machine: Machine, op: Operation) -> None:
+    """Handles an op that changes no value, such as a prefetch or a barrier."""
 
 
 def _apply(machine: Machine, op: pointwise.ApplyOp) -> Array:

@@ -18,17 +18,17 @@ from qcc.evaluator.machine import (
     gather,
     inside,
     looked_up,
-    multiply,
+    no_effect,
     operands,
     scatter,
     unspecified,
 )
 from qcc.support.errors import InvalidIndex
-from qcc.symbolic import functions
+from qcc.symbolic import functions, semantics
 from qcc.symbolic.dtypes import I32, Array
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import flatten
-from qcc.symbolic.shapes import Slice, numpy_key
+from qcc.symbolic.shapes import Slice
 
 
 def shape_of(machine: Machine, value: Any) -> tuple[int, ...]:
@@ -39,17 +39,19 @@ def _constant(machine: Machine, op: graph.ConstantOp) -> Array:
     return op.elements.data.array if isinstance(op.result.type, BufferType) else op.array
 
 
+def _graph_op(machine: Machine, op: Op) -> Array:
+    result = memory_of(op.results[0])
+    instance = semantics.Instance(
+        operands(machine, op), op.fields(), result.dtype, result.shape, machine.sizes
+    )
+    return semantics.compute(op.name.removeprefix("qcc."), instance)
+
+
 def _slice(machine: Machine, op: graph.SliceOp) -> Array:
-    array = machine[op.source]
-    for item, size in zip(op.subscripts.data, array.shape, strict=True):
+    for item, size in zip(op.subscripts.data, machine[op.source].shape, strict=True):
         in_range = isinstance(item, Slice) or -size <= item < size
         expect(in_range, f"index {item} is out of range for an axis of size {size}")
-    return array[numpy_key(op.subscripts.data)]
-
-
-def _window_view(machine: Machine, op: graph.WindowOp) -> Array:
-    pairs = zip(machine.indices(op, op.at), shape_of(machine, op.result), strict=True)
-    return machine[op.source][*(slice(start, start + size) for start, size in pairs), ...]
+    return _graph_op(machine, op)
 
 
 def _assert(machine: Machine, op: graph.AssertOp) -> None:
@@ -127,7 +129,7 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     order = [a for a in range(rank - 1) if a not in rows + columns] + rows + columns
     m, n = (math.prod(sizes[a] for a in group) for group in (rows, columns))
     lhs, rhs = (side.transpose(*order, -1) for side in (lhs, rhs))
-    product = multiply(lhs.reshape(-1, m, k_size), rhs.reshape(-1, n, k_size).mT, dtype)
+    product = semantics.matmul(lhs.reshape(-1, m, k_size), rhs.reshape(-1, n, k_size).mT, dtype)
     arranged = product.reshape([sizes[a] for a in order]).transpose(np.argsort(order))
     return np.expand_dims(arranged, axis)
 
@@ -185,26 +187,12 @@ def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
         scatter(op, machine[op.tensor], positions, inside(machine, op), value)
 
 
-def matmul(machine: Machine, op: Op) -> Array:
-    rounded = functions.FUNCTIONS["hf32"].meaning if "hf32" in op.properties else np.asarray
-    lhs, rhs = (rounded(machine[value]) for value in op.operands[:2])
-    return multiply(lhs, rhs, dtype_of(op.results[0]))
-
-
 HANDLERS: Handlers = {
-    graph.ConstantOp: _constant,
-    graph.RequireOp: lambda m, op: None,  # the signature has checked it
-    graph.MatmulOp: matmul,
-    graph.EinsumOp: lambda m, op: op.equation.compute(operands(m, op), dtype_of(op.result)),
-    graph.TransposeOp: lambda m, op: m[op.source].transpose(op.order.data),
-    graph.ReshapeOp: lambda m, op: m[op.source].reshape(shape_of(m, op.result)),
-    graph.BroadcastOp: lambda m, op: np.broadcast_to(m[op.source], shape_of(m, op.result)),
+    **{op: _graph_op for op in graph.OPS if op.name.removeprefix("qcc.") in semantics.MEANINGS},
     graph.SliceOp: _slice,
-    graph.WindowOp: _window_view,
-    graph.TakeOp: lambda m, op: functions.take(m[op.table], m[op.indices], op.axis.data),
-    graph.ConcatOp: lambda m, op: np.concatenate(operands(m, op), op.axis.data),
+    graph.ConstantOp: _constant,
+    graph.RequireOp: no_effect,  # the signature has checked it
     graph.AssertOp: _assert,
-    graph.ReduceAxisOp: lambda m, op: functions.reduce(op.kind.data, m[op.source], op.axis.data),
     kernel.ReduceOp: _reduce,
     kernel.MapOp: _map,
     kernel.ContractOp: _contract,

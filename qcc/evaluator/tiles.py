@@ -15,13 +15,14 @@ from qcc.evaluator.machine import (
     gather,
     inside,
     looked_up,
-    multiply,
+    no_effect,
     operands,
     scatter,
     unspecified,
 )
 from qcc.evaluator.tensors import start_extremes
 from qcc.symbolic.dtypes import U8, Array
+from qcc.symbolic.semantics import matmul
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -80,7 +81,7 @@ def _slice(machine: Machine, op: tile.SliceOp) -> Array:
 
 
 def _contract(machine: Machine, op: tile.ContractOp) -> Array:
-    product = multiply(_whole(machine, op.lhs), _whole(machine, op.rhs), dtype_of(op.result))
+    product = matmul(_whole(machine, op.lhs), _whole(machine, op.rhs), dtype_of(op.result))
     return machine[op.acc] + product
 
 
@@ -107,7 +108,7 @@ HANDLERS: Handlers = {
     tile.CopyOp: _copy,
     tile.MaskOp: _mask,
     tile.SliceOp: _slice,
-    tile.PrefetchOp: lambda m, op: None,
+    tile.PrefetchOp: no_effect,
     tile.ContractOp: _contract,
     tile.FoldOp: lambda m, op: m[op.parts],
 }

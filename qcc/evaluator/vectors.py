@@ -9,10 +9,11 @@ from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
-from qcc.evaluator.machine import Handlers, Machine, check_bounds, looked_up, multiply, unspecified
+from qcc.evaluator.machine import Handlers, Machine, check_bounds, looked_up, no_effect, unspecified
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.expr import Expr, axis
+from qcc.symbolic.semantics import matmul
 
 
 def _whole(machine: Machine, value: SSAValue) -> Array:
@@ -108,8 +109,8 @@ def _mma(machine: Machine, op: vec.MmaOp) -> Array:
         matrices[-1][:, *layout.positions()] = fragments
     if atom.base:  # each lane takes its own stretch of the depth
         lhs, rhs = (matrix.reshape(lanes_of(op.result), 1, -1) for matrix in matrices)
-        return machine[op.acc] + multiply(lhs, rhs.mT, dtype_of(op.result)).reshape(1, -1)
-    product = multiply(matrices[0], matrices[1], dtype_of(op.result))
+        return machine[op.acc] + matmul(lhs, rhs.mT, dtype_of(op.result)).reshape(1, -1)
+    product = matmul(matrices[0], matrices[1], dtype_of(op.result))
     return machine[op.acc] + product[:, *atom.layouts[2].positions()].reshape(machine.threads, -1)
 
 
@@ -131,8 +132,8 @@ HANDLERS: Handlers = {
     vec.StoreOp: _store,
     vec.CopyOp: _copy,
     vec.LoadMatricesOp: _load_matrices,
-    **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), lambda m, op: None),
-    **dict.fromkeys((vec.DescribeOp, vec.MbarrierInitOp, vec.MbarrierWaitOp), lambda m, op: None),
+    **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), no_effect),
+    **dict.fromkeys((vec.DescribeOp, vec.MbarrierInitOp, vec.MbarrierWaitOp), no_effect),
     vec.BulkCopyOp: _bulk_copy,
     vec.ShuffleOp: _shuffle,
     vec.UnpackOp: _unpack,

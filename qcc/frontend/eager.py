@@ -1,86 +1,61 @@
 """Computes nodes that depend only on constants, for graph functions that get plain arrays."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from qcc.frontend.graph import Node, ancestry
 from qcc.support.errors import InvalidValue
-from qcc.symbolic import dtypes, functions
-from qcc.symbolic.dtypes import Array
-from qcc.symbolic.shapes import numpy_key
+from qcc.symbolic import semantics
+from qcc.symbolic.dtypes import F64, I32, Array
 from qcc.symbolic.subscripts import Equation
 
 
 def compute(node: Node) -> Array:
     values: dict[Node, Array] = {}
     for item in ancestry([node]):
+        if item.array is not None:
+            values[item] = item.array
+            continue
+        arrays = [values[operand] for operand in item.operands]
         with np.errstate(all="ignore"):
-            known = item.array
-            arrays = map(values.__getitem__, item.operands)
-            values[item] = np.asarray(_step(item, *arrays)) if known is None else known
+            _check_requirements(item, arrays)
+            instance = semantics.Instance(arrays, item.fields, item.dtype, item.shape)
+            values[item] = semantics.compute(item.op, instance)
     return values[node]
 
 
-def _step(node: Node, *arrays: Array) -> Any:
-    array, fields, shape = arrays[0], node.fields, [size.at({}) for size in node.shape]
-    match node.op:
-        case "cast":
-            return dtypes.cast(array, node.dtype)
-        case "bitcast":
-            return array.view(node.dtype)
-        case "matmul" if node.dtype in dtypes.FLOATS:
-            a, b = map(functions.FUNCTIONS["hf32"].meaning, arrays) if fields["hf32"] else arrays
-            return (a.astype(dtypes.F64) @ b.astype(dtypes.F64)).astype(node.dtype)
-        case "einsum":
-            equation = Equation.parse(fields["letters"])
-            if node.dtype == dtypes.I32 and equation.summed:
-                _check_exact(
-                    equation.compute([abs(a.astype(dtypes.F64)) for a in arrays], dtypes.F64)
-                )
-            return equation.compute(arrays, node.dtype)
-        case "reshape":
-            return array.reshape(shape)
-        case "broadcast":
-            return np.broadcast_to(array, shape)
-        case "transpose":
-            return array.transpose(fields["order"])
-        case "slice":
-            return array[numpy_key(fields["subscripts"])]
-        case "take":
-            return functions.take(array, arrays[1], fields["axis"])
-        case "concat":
-            return np.concatenate(arrays, fields["axis"])
-        case "reduce_axis":
-            if fields["kind"] != "sum" and not array.shape[fields["axis"]] and not fields["empty"]:
-                raise InvalidValue(f"the {fields['kind']} of no elements has no value")
-            return functions.reduce(fields["kind"], array, fields["axis"])
-        case "matmul":
-            return _product(array, arrays[1], fields["zero_points"])
-        case _:
-            return functions.FUNCTIONS[node.op].meaning(*arrays)
-
-
-def _product(a: Array, b: Array, zero_points: tuple[int, ...] | None) -> Array:
-    """With zero points it may wrap: other nodes take their share off again."""
-    a, b = a.astype(dtypes.F64), b.astype(dtypes.F64)
-    largest = abs(exact := a @ b)
-    if points := zero_points:
-        sides = (a, points[:2]), (b, points[2:])
-        far = [np.maximum(abs(x - low), abs(x - high)) for x, (low, high) in sides]
-        largest = far[0] @ far[1]
-    _check_exact(largest)
-    return exact.astype(dtypes.I64).astype(dtypes.I32)
-
-
-def _check_exact(largest: Array) -> None:
-    if np.any(largest >= 2**31):
-        raise InvalidValue("the sum could overflow int32")
-
-
 def value_of(node: Node) -> Array | None:
-    """The array that a view of a constant holds, or None."""
+    """Returns the array that a constant or a view of one holds, and None for any other node."""
     source = node
     while source.op in ("reshape", "transpose", "slice"):
         source = source.operands[0]
     return None if source.array is None else compute(node)
+
+
+def _check_requirements(node: Node, arrays: Sequence[Array]) -> None:
+    """Refuses what the compiler would, but goes by the operands' values instead of their types."""
+    fields = node.fields
+    if node.op == "reduce_axis" and fields["kind"] != "sum" and not fields["empty"]:
+        if not arrays[0].shape[fields["axis"]]:
+            raise InvalidValue(f"the {fields['kind']} of no elements has no value")
+    elif node.op in ("matmul", "einsum") and node.dtype == I32:
+        if np.any(_accumulator_bound(node, [array.astype(F64) for array in arrays]) >= 2**31):
+            raise InvalidValue("the sum could overflow int32")
+
+
+def _accumulator_bound(node: Node, arrays: Sequence[Array]) -> Array:
+    """Returns a bound on the magnitude of each sum of an integer contraction.
+
+    With zero points the matmul itself may wrap, since other nodes subtract their terms from it.
+    The bound is then on the final sum.
+    """
+    if node.op == "einsum":
+        equation = Equation.parse(node.fields["letters"])
+        return equation.compute(list(map(np.abs, arrays)), F64) if equation.summed else np.zeros(())
+    lhs, rhs = arrays
+    if not (points := node.fields["zero_points"]):
+        return abs(lhs @ rhs)
+    sides = (lhs, points[:2]), (rhs, points[2:])
+    lhs, rhs = (np.maximum(abs(x - low), abs(x - high)) for x, (low, high) in sides)
+    return lhs @ rhs

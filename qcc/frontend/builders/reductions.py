@@ -25,11 +25,12 @@ from qcc.symbolic.dtypes import (
     as_dtype,
 )
 from qcc.symbolic.expr import ONE, Expr, product
+from qcc.symbolic.semantics import adjacent_order
 
 _LONGEST_FLOAT32_SUM = 2**14
 
 
-def _axes(node: Node, axis: Any) -> list[int]:
+def sorted_axes(node: Node, axis: Any) -> list[int]:
     rank = len(node.shape)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
     axes = sorted(views.axis_number(item, rank) for item in given)
@@ -41,20 +42,14 @@ def _axes(node: Node, axis: Any) -> list[int]:
 def reduce(
     kind: str, node: Node, axis: Any, keepdims: bool = False, empty: int | None = None
 ) -> Node:
-    """In the node's own dtype. The axes are gathered where the last of them is."""
-    axes = _axes(node, axis)
-    kept = [a for a in range(len(node.shape)) if a not in axes]
-    at = sum(a < max(axes, default=0) for a in kept)
-    before, after = ([node.shape[a] for a in part] for part in (kept[:at], kept[at:]))
-    gathered = views.transpose(node, [*kept[:at], *axes, *kept[at:]])
-    gathered = views.reshaped(gathered, [*before, product(node.shape[a] for a in axes), *after])
-    result = Node(
-        "reduce_axis",
-        (gathered,),
-        node.dtype,
-        (*before, *after),
-        {"kind": kind, "axis": at, "empty": empty},
-    )
+    """Reduces in the node's own dtype. Several axes are first merged where the last of them is."""
+    axes = sorted_axes(node, axis)
+    order, first = adjacent_order(len(node.shape), axes)
+    moved, end = views.transpose(node, order), first + len(axes)
+    before, after = moved.shape[:first], moved.shape[end:]
+    merged = views.reshaped(moved, [*before, product(moved.shape[first:end]), *after])
+    fields = {"kind": kind, "axis": first, "empty": empty}
+    result = Node("reduce_axis", (merged,), node.dtype, (*before, *after), fields)
     shape = [ONE if a in axes else size for a, size in enumerate(node.shape)]
     return views.reshaped(result, shape) if keepdims else result
 
@@ -66,7 +61,10 @@ def _wide(dtype: DType) -> DType:
 
 def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
     """In a wider type. Along a long axis, float32 would lose digits to its running sums."""
-    count, dtype = product(node.shape[a] for a in _axes(node, axis)).constant, _wide(node.dtype)
+    count, dtype = (
+        product(node.shape[a] for a in sorted_axes(node, axis)).constant,
+        _wide(node.dtype),
+    )
     long = dtype == F32 and (count is None or count > _LONGEST_FLOAT32_SUM)
     return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
 
@@ -86,7 +84,7 @@ def size_value(size: Expr) -> Node:
 
 def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
     dtype = node.dtype if node.dtype in FLOATS else F64
-    count = size_value(product(node.shape[a] for a in _axes(node, axis)))
+    count = size_value(product(node.shape[a] for a in sorted_axes(node, axis)))
     summed = _sum(cast(node, dtype), axis, keepdims)
     return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
 

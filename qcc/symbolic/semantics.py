@@ -1,0 +1,103 @@
+"""What each graph op computes, in NumPy.
+
+The evaluator runs IR with this table, and the frontend uses it on plain arrays, where no IR is
+built. It assumes valid operands: its callers refuse what `qcc.require` would.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qcc.symbolic import dtypes, functions
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I64, Array, DType
+from qcc.symbolic.functions import FUNCTIONS
+from qcc.symbolic.shapes import Shape, numpy_key
+from qcc.symbolic.subscripts import Equation
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One execution of an op: its operands' values, its fields, and the type of its result."""
+
+    arrays: Sequence[Array]
+    fields: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    sizes: Mapping[str, int] = field(default_factory=dict[str, int])
+    """The values of the run-time sizes that the shape and the fields name."""
+
+    @property
+    def source(self) -> Array:
+        return self.arrays[0]
+
+    @property
+    def extents(self) -> list[int]:
+        return [size.at(self.sizes) for size in self.shape]
+
+
+def compute(name: str, op: Instance) -> Array:
+    """Returns the result of the graph op with this name, which is given without "qcc."."""
+    if name in FUNCTIONS:
+        return np.asarray(FUNCTIONS[name].meaning(*op.arrays))
+    return np.asarray(MEANINGS[name](op))
+
+
+def matmul(lhs: Array, rhs: Array, dtype: DType, hf32: bool = False) -> Array:
+    """Multiplies matrices in float64, which is fast and holds every integer sum that qcc allows."""
+    if hf32:
+        lhs, rhs = map(FUNCTIONS["hf32"].meaning, (lhs, rhs))
+    product = lhs.astype(F64) @ rhs.astype(F64)
+    return (product if dtype in FLOATS else product.astype(I64)).astype(dtype)
+
+
+def _matmul(op: Instance) -> Array:
+    return matmul(op.arrays[0], op.arrays[1], op.dtype, bool(op.fields.get("hf32")))
+
+
+def _window(op: Instance) -> Array:
+    starts = [start.at(op.sizes) for start in op.fields["at"]]
+    pairs = zip(starts, op.extents, strict=True)
+    return op.source[*(slice(start, start + extent) for start, extent in pairs), ...]
+
+
+def adjacent_order(rank: int, axes: Sequence[int]) -> tuple[list[int], int]:
+    """Returns the transposition that moves sorted axes next to the last of them, and where the
+    first one lands. A reshape then merges them into the one axis that a reduction takes."""
+    kept = [axis for axis in range(rank) if axis not in axes]
+    first = sum(axis < max(axes, default=0) for axis in kept)
+    return [*kept[:first], *axes, *kept[first:]], first
+
+
+def _reduce_axes(kind: str, array: Array, axes: Sequence[int]) -> Array:
+    """Reduces several axes as one, and keeps each with size 1."""
+    order, first = adjacent_order(array.ndim, axes)
+    moved, end = array.transpose(order), first + len(axes)
+    count = int(np.prod(moved.shape[first:end]))
+    merged = moved.reshape(*moved.shape[:first], count, *moved.shape[end:])
+    return np.expand_dims(functions.reduce(kind, merged, first), tuple(axes))
+
+
+def _softmax(op: Instance) -> Array:
+    x, axes = dtypes.cast(op.source, F64 if op.dtype == F64 else F32), op.fields["axes"]
+    weights = np.asarray(FUNCTIONS["exp"].meaning(x - _reduce_axes("max", x, axes)))
+    return dtypes.cast(np.asarray(weights * (1 / _reduce_axes("sum", weights, axes))), op.dtype)
+
+
+MEANINGS: dict[str, Callable[[Instance], Array]] = {
+    "cast": lambda op: dtypes.cast(op.source, op.dtype),
+    "bitcast": lambda op: op.source.view(op.dtype),
+    "matmul": _matmul,
+    "einsum": lambda op: Equation.parse(op.fields["letters"]).compute(op.arrays, op.dtype),
+    "reduce_axis": lambda op: functions.reduce(op.fields["kind"], op.source, op.fields["axis"]),
+    "softmax": _softmax,
+    "transpose": lambda op: op.source.transpose(op.fields["order"]),
+    "reshape": lambda op: op.source.reshape(op.extents),
+    "broadcast": lambda op: np.broadcast_to(op.source, op.extents),
+    "slice": lambda op: op.source[numpy_key(op.fields["subscripts"])],
+    "window": _window,
+    "take": lambda op: functions.take(op.source, op.arrays[1], op.fields["axis"]),
+    "concat": lambda op: np.concatenate(op.arrays, op.fields["axis"]),
+}
+"""The graph ops that compute a tensor from others, apart from those in `FUNCTIONS`."""
