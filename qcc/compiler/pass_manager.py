@@ -17,6 +17,7 @@ from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
 _NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
+_FIRST_LOWERED = STAGES.index("decompose")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
 
@@ -77,6 +78,9 @@ class Pipeline:
     @staticmethod
     def of(source: ModuleOp, asked: str | Target, schedule: Schedule) -> "Pipeline":
         target = choose_target(source, asked)
+        if reached(source) < _FIRST_LOWERED:
+            # Canonical IR is a graph like any other, so it gets the input's stricter checks.
+            module.note(source, "stage", module.INPUT_STAGE)
         with _form_errors(source, "verifier"):
             verify(source, target)
         if schedule.kernels and reached(source) >= position("schedule"):
@@ -94,7 +98,8 @@ class Pipeline:
 
     @property
     def is_lowered(self) -> bool:
-        return reached(self.source) > 0
+        """Whether the source is past the graph level."""
+        return reached(self.source) >= _FIRST_LOWERED
 
     def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
         """Run passes on a copy of the source, and yield that same copy after each."""

@@ -214,6 +214,31 @@ class ReduceAxisOp(Op):
         check_result(self.result, source.dtype, source.shape[:axis] + source.shape[axis + 1 :])
 
 
+@irdl_op_definition
+class SoftmaxOp(Op):
+    """Computes `exp(x - max(x))` divided by its sum, over the given axes together.
+
+    %p = qcc.softmax %scores axes [2] : !qcc.tensor<f32[12, m, n]>
+
+    It works in float32 at least, and is held to an error bound rather than to an order of steps.
+    """
+
+    name = "qcc.softmax"
+    source = operand_def(TensorType)
+    axes = prop_def(Numbers)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% 'axes' axes :"
+
+    def check(self) -> None:
+        source, axes = memory_of(self.source), self.axes.data
+        expect(source.dtype in dtypes.FLOATS, f"softmax takes floats, got {source.dtype}")
+        for axis in axes:
+            expect(0 <= axis < len(source.shape), f"there is no axis {axis}")
+        expect(list(axes) == sorted(set(axes)), "the axes must be in increasing order")
+        check_result(self.result, source.dtype, source.shape)
+
+
 def check_reduction(kind: str, dtype: DType) -> None:
     expect(kind in REDUCTIONS, f"a reduction is one of {', '.join(REDUCTIONS)}")
     FUNCTIONS[REDUCTIONS[kind]].result_dtype([dtype, dtype])
@@ -300,6 +325,6 @@ class WindowOp(ViewOp):
 
 
 OPS: list[type[Op]] = [
-    ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp,
+    ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
 ]  # fmt: skip

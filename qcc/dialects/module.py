@@ -30,6 +30,9 @@ from qcc.symbolic.indexing import envelope
 
 FORMAT = 1
 INPUT_STAGE = "input"
+RECOGNIZE_OPERATORS = "qcc.recognize_operators"
+"""A unit attribute of the public function. It lets `canonicalize` rewrite the operators that are
+spelled out in it, which changes last bits."""
 
 
 def create(name: str, body: Block, inputs: Sequence[str]) -> ModuleOp:

@@ -19,7 +19,8 @@ def digest(graph: Graph) -> str:
         (n.op, n.operands, n.dtype, n.shape, n.fields, n.location, graph.names.get(n))
         for n in nodes
     ]
-    whole = graph.name, graph.inputs, graph.results, graph.task, graph.outputs, parts
+    interface = graph.name, graph.inputs, graph.results, graph.outputs
+    whole = interface, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, SSAValue
 
 from qcc.dialects import graph, language, module, text, tile
@@ -40,6 +40,8 @@ def emit(traced: Graph) -> ModuleOp:
         emitter.task(traced.task, module.identifier(traced.name))
     emitter.builder.add(func.ReturnOp(*(emitter.values[node] for node in traced.results)))
     program = module.create(traced.name, block, list(traced.inputs))
+    if traced.recognize_operators:
+        module.entry(program).attributes[module.RECOGNIZE_OPERATORS] = UnitAttr()
     if traced.outputs:
         module.set_names(module.entry(program), traced.outputs, "outputs")
     if traced.task:

@@ -78,9 +78,6 @@ class Node:
     location: str | None = None
     """For a tile in the tile language. Unless it is given, it follows from the operands'."""
 
-    row_scaled: tuple[Node, Node] | None = None
-    """For a softmax of rows: its weights, and their scales, which a product may apply last."""
-
     def __post_init__(self) -> None:
         shapes.check(self.shape)
         if (record := RECORDER.get()) is None:
@@ -142,6 +139,9 @@ class Graph:
     """A kernel in the tile language has no results, but a "loop" node over its blocks."""
     outputs: tuple[str, ...] = ()
     """The results' names, if they have any."""
+    recognize_operators: bool = False
+    """Whether `canonicalize` may rewrite spelled-out GELUs, norms and attention, which changes last
+    bits. Importers set it, and a traced function is computed as it is written."""
 
     def nodes(self) -> list[Node]:
         """What the results depend on, operands first."""

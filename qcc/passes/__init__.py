@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from qcc.passes.gpu.insert_barriers import insert_barriers
 from qcc.passes.gpu.pipeline import pipeline
+from qcc.passes.graph.canonicalize import canonicalize
 from qcc.passes.graph.decompose import decompose
 from qcc.passes.kernel.chaining import chain
 from qcc.passes.kernel.collapse import collapse
@@ -29,6 +30,7 @@ __all__ = ["PASSES", "Settings"]
 
 PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     # Tensors
+    "canonicalize": canonicalize,
     "decompose": decompose,
     "fuse": fuse,
     "chain": chain,

@@ -46,8 +46,9 @@ def test_few_rows_keep_mma_sync_on_the_same_weights(random, tmp_path):
         ]
         assert any("wgmma" in name for name in ran) == (m == 80)
     program.dump(tmp_path)
-    for stage in ("10-tile", "19-outline"):
-        assert_same_bits(qcc.evaluate(tmp_path / f"{stage}.mlir", x), product(x, W) + 1)
+    for stage in ("tile", "outline"):
+        (dump,) = tmp_path.glob(f"[0-9][0-9]-{stage}.mlir")
+        assert_same_bits(qcc.evaluate(dump, x), product(x, W) + 1)
     assert "wgmma" not in simulated(layer, x).assembly
 
 

@@ -40,7 +40,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_text_formats_hold_the_weights(folder):
     assert main(["compile", "model.py:program", "-o", "a-b.ll", "--dump", "stages"]) == 0
-    assert main(["compile", "stages/10-tile.mlir", "-o", "b.s", "--name", "named"]) == 0
+    (tiled,) = (folder / "stages").glob("[0-9][0-9]-tile.mlir")
+    assert main(["compile", str(tiled), "-o", "b.s", "--name", "named"]) == 0
     assert "@a_b_run(" in (folder / "a-b.ll").read_text()
     assert "external constant" not in (folder / "a-b.ll").read_text()
     assert ".constant0:" in (folder / "b.s").read_text()

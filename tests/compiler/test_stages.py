@@ -62,10 +62,13 @@ def test_every_dump_evaluates(dumps):
         assert_within_bound(qcc.evaluate(path, X), expected())
 
 
-@pytest.mark.parametrize("stage", [0, 2, 9, 13, -1])
+@pytest.mark.parametrize(
+    "stage", ["input", "canonicalize", "fuse", "fold-constants", "expand-math", "outline"]
+)
 def test_an_edited_number_changes_the_result(dumps, stage):
-    edited = dumps[stage].with_name("edited.mlir")
-    edited.write_text(dumps[stage].read_text().replace("0.375", "-1.25"))
+    (dump,) = (path for path in dumps if path.stem[3:] == stage)
+    edited = dump.with_name("edited.mlir")
+    edited.write_text(dump.read_text().replace("0.375", "-1.25"))
     assert_within_bound(qcc.compile(edited)(X), expected(-1.25))
 
 
@@ -101,7 +104,8 @@ def test_awkward_names_and_numbers_survive_printing(tmp_path):
     program = qcc.compile(función, *specs)
     program.dump(tmp_path)
     a, b = np.full((2, 3, 6), -0.0, np.float32), np.arange(5, dtype=np.float16)
-    for path in tmp_path.glob("0[09]*.mlir"):
+    for stage in ("input", "fold-constants"):
+        (path,) = tmp_path.glob(f"*-{stage}.mlir")
         for actual, wanted in zip(qcc.compile(path)(größe=a, rest0=b), función(a, b), strict=True):
             assert_same_bits(actual, wanted)
 

@@ -148,7 +148,7 @@ def test_only_a_true_gelu_is_recognized(root, expected):
     x = np.ones(1, np.float32)
     _, program = one(lambda b, x: b.Mul(b.Mul(0.5, x), b.Add(1.0, b.Erf(b.Div(x, root)))), x)
     assert program(x).item() == pytest.approx(expected, abs=5e-6)
-    assert ("qcc.gelu" in program.ir()) == (root != 1.5)
+    assert ("qcc.gelu" in program.ir("canonicalize")) == (root != 1.5)
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(11, 0.25), (13, 0.5)])

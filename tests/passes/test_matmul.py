@@ -128,7 +128,8 @@ def test_a_turned_atom_by_schedule_at_every_level(tile, random, tmp_path):
     program = qcc.compile(lambda a, b: a @ b.T, a, b, target="generic", schedule=schedule)
     program.dump(tmp_path)
     assert_same_bits(call_fenced(program, a, b), product(a, b.T))
-    for stage in ("10-tile", "19-outline"):
-        assert_same_bits(qcc.evaluate(tmp_path / f"{stage}.mlir", a, b), product(a, b.T))
+    for stage in ("tile", "outline"):
+        (dump,) = tmp_path.glob(f"[0-9][0-9]-{stage}.mlir")
+        assert_same_bits(qcc.evaluate(dump, a, b), product(a, b.T))
     with pytest.raises(qcc.Error, match="no packed weights"):
         qcc.compile(lambda a: a @ b.T, a, target="generic", schedule=schedule)

@@ -19,7 +19,8 @@ def test_pass(name, tmp_path):
     case, output = tmp_path / "case.mlir", tmp_path / "output.mlir"
     for text in next(FOLDER.glob(f"*/{name}.mlir")).read_text().split("// -----"):
         case.write_text(text)
-        first = "decompose," if "qcc.stage" not in text and name != "decompose" else ""
+        on_graphs = name in ("canonicalize", "decompose")
+        first = "" if on_graphs or "qcc.stage" in text else "decompose,"
         assert main(["opt", str(case), "-p", first + name, "-o", str(output)]) == 0
         options = parse_argv_options(["filecheck", str(case), "--input-file", str(output)])
         assert Matcher.from_opts(options).run() == 0, output.read_text()

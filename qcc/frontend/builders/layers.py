@@ -17,27 +17,14 @@ from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I64, INTEGERS, U64
 
 
-def _widened(x: Node, name: str) -> Node:
+def _check_floats(x: Node, name: str) -> None:
     if x.dtype not in FLOATS:
         raise InvalidType(f"{name} takes floats, got {x.dtype}")
-    return cast(x, F64 if x.dtype == F64 else F32)
-
-
-def reciprocal(x: Node) -> Node:
-    return apply("div", cast(1, x.dtype), x)
 
 
 def softmax(x: Node, axis: Any) -> Node:
-    wide = _widened(x, "softmax")
-    top = reductions.reduce("max", wide, axis, keepdims=True, empty=1)
-    weights = apply("exp", apply("sub", wide, top))
-    total = reductions.reduce("sum", weights, axis, keepdims=True)
-    # Only an empty row's total is below 1, and a product with such rows must give zeros.
-    scale = reciprocal(apply("maximum", total, cast(1, total.dtype)))
-    result = cast(apply("mul", weights, scale), x.dtype)
-    if scale.shape == (*x.shape[:-1], 1) and x.shape[1:] and not x.location:
-        result.row_scaled = cast(weights, x.dtype), scale
-    return result
+    _check_floats(x, "softmax")
+    return Node("softmax", (x,), x.dtype, x.shape, {"axes": tuple(reductions.sorted_axes(x, axis))})
 
 
 def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[Node, Node, Node]:
@@ -45,11 +32,13 @@ def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[N
 
     The mean comes off before squaring, since the difference of two sums would cancel.
     """
-    mean = wide = _widened(x, "a norm")
+    _check_floats(x, "a norm")
+    mean = wide = cast(x, F64 if x.dtype == F64 else F32)
     if centred:
         wide = apply("sub", wide, mean := reductions.mean(wide, axes, keepdims=True))
     variance = reductions.mean(apply("mul", wide, wide), axes, keepdims=True)
-    scale = reciprocal(apply("sqrt", apply("add", variance, cast(eps, wide.dtype))))
+    deviation = apply("sqrt", apply("add", variance, cast(eps, wide.dtype)))
+    scale = apply("div", cast(1, wide.dtype), deviation)
     return apply("mul", wide, scale), mean, scale
 
 

@@ -178,9 +178,6 @@ def matmul(
 ) -> Node:
     """Zero points are rank-one terms: (a - x)(b - y) = ab - x sum(b) - y sum(a - x)."""
     a, b = arithmetic.strong(a), arithmetic.strong(b)
-    if a.row_scaled and len(b.shape) > 1 and (b.dtype != F64 or a.dtype == F64):
-        sums = matmul(a.row_scaled[0], b, a_zero_point, b_zero_point, hf32)
-        return apply("mul", sums, a.row_scaled[1])
     if floats := a.dtype in FLOATS and b.dtype in FLOATS:
         wide = dtypes.as_dtype(np.add.resolve_dtypes((a.dtype, b.dtype, None))[2])
         a, b = cast(a, wide), cast(b, wide, lazily=True)

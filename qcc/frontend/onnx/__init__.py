@@ -10,7 +10,7 @@ from typing import Any, cast
 import onnx
 
 from qcc.frontend.graph import Graph, Node, recording
-from qcc.frontend.onnx import arithmetic, layout, patterns, positions, quantized, sizes
+from qcc.frontend.onnx import arithmetic, layout, positions, quantized, sizes
 from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of, parse
 from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
 from qcc.support.errors import Error, InvalidFile, InvalidValue, SizesDiffer
@@ -62,7 +62,8 @@ def _graph(model: Model, equal: Mapping[Var, Expr]) -> Graph:
         for name, value in model.values.items()
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }
-    return Graph("model", inputs, results, names, outputs=tuple(o.name for o in graph.output))
+    outputs = tuple(item.name for item in graph.output)
+    return Graph("model", inputs, results, names, outputs=outputs, recognize_operators=True)
 
 
 def _key(node: onnx.NodeProto) -> str:
@@ -152,7 +153,7 @@ def _translate_node(model: Model, node: onnx.NodeProto) -> None:
             op = Operation(model, node)
             made: Any = sizes.fold(op) if op.has_sizes else None
             if made is None:
-                made = patterns.recognize(op) or OPERATORS[_key(node)](op)
+                made = OPERATORS[_key(node)](op)
             op.check_attributes()
         results: tuple[Value, ...] = made if isinstance(made, tuple) else (made,)
         if len(results) < len(node.output):

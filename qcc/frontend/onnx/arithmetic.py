@@ -13,7 +13,7 @@ from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import Operation, operator
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import FLOATS, I4, I32
+from qcc.symbolic.dtypes import F64, FLOATS, I4, I32
 from qcc.symbolic.expr import product
 
 _UFUNCS: dict[str, np.ufunc] = {
@@ -79,6 +79,12 @@ def divide(op: Operation) -> Node:
 def power(op: Operation) -> Node:
     """NumPy's `** 0.5` is a square root, which differs from C's `pow` at minus infinity."""
     x, y = op.nodes
+    if y.array is None or y.shape:  # `arithmetic.power` multiplies out only for a plain scalar
+        single = y in op.model.constants and product(y.shape) == 1
+        if single and x.dtype in FLOATS and (exponent := float(op.known(1).flat[0])) in (2, 3):
+            # These are the general formula's bits, in a form that `canonicalize` can recognize.
+            result = cast(arithmetic.power(cast(x, F64), cast(exponent, F64)), x.dtype)
+            return views.reshaped(result, shapes.broadcast(x.shape, y.shape))
     result = arithmetic.power(x, y)
     if result.op == "sqrt":
         return arithmetic.where(call(np.equal, x, -np.inf), np.inf, result)

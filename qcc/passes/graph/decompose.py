@@ -16,6 +16,7 @@ from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.graph.requirements import add_requirements
+from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import FLOATS, I4, I8
@@ -32,6 +33,7 @@ _COMPUTING = (
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
     function = module.entry(program)
+    expand_softmaxes(function)  # in case `canonicalize` was skipped
     module.remove_unused(function.body.block)
     ops = list(function.walk())
     add_requirements(program, settings)

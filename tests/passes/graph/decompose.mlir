@@ -15,7 +15,7 @@ func.func @f(%x: !qcc.tensor<f32[m, 4]>, %row: !qcc.tensor<f32[4]>) -> !qcc.tens
 
 // -----
 
-// A run-time depth gets a bound.
+// A run-time K gets a bound.
 func.func @f(%a: !qcc.tensor<i8[2, k]>, %b: !qcc.tensor<i8[k, 3]>) -> !qcc.tensor<i32[2, 3]> {
   %c = qcc.matmul %a, %b : !qcc.tensor<i32[2, 3]>
   func.return %c : !qcc.tensor<i32[2, 3]>
@@ -24,3 +24,16 @@ func.func @f(%a: !qcc.tensor<i8[2, k]>, %b: !qcc.tensor<i8[k, 3]>) -> !qcc.tenso
 // CHECK:      qcc.contract (%k in k) : i32 {
 // CHECK-NEXT:   qcc.read %a[%i, %k]
 // CHECK-NEXT:   qcc.read %b[%k, %j]
+
+// -----
+
+// A softmax lowers even if `canonicalize` was skipped.
+func.func @f(%x: !qcc.tensor<f32[m, 4]>) -> !qcc.tensor<f32[m, 4]> {
+  %p = qcc.softmax %x axes [1] : !qcc.tensor<f32[m, 4]>
+  func.return %p : !qcc.tensor<f32[m, 4]>
+}
+// CHECK-NOT:  qcc.softmax
+// CHECK:      qcc.reduce "max"
+// CHECK:      qcc.map "exp"
+// CHECK:      qcc.reduce "sum"
+// CHECK:      qcc.map "mul"

@@ -1,0 +1,23 @@
+"""Rewrites graph ops into the forms that later passes compile best.
+
+In every graph, `qcc.softmax` is expanded, and its normalization moves past a matmul that reads it
+(see `softmax`). A function with the attribute `qcc.recognize_operators`, which importers set, also
+has its spelled-out GELUs, norms and attention scores rewritten (see `patterns`). Those rewrites
+change last bits, so a function without the attribute is computed as it is written.
+"""
+
+from xdsl.dialects.builtin import ModuleOp
+
+from qcc.dialects import module
+from qcc.passes.graph.patterns import recognize_operators
+from qcc.passes.graph.softmax import expand_softmaxes
+from qcc.passes.settings import Settings
+
+
+def canonicalize(program: ModuleOp, settings: Settings) -> None:
+    function = module.entry(program)
+    # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
+    if function.attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
+        recognize_operators(function)
+    expand_softmaxes(function)
+    module.remove_unused(function.body.block)
