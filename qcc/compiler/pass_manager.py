@@ -35,7 +35,7 @@ def reached(program: ModuleOp) -> int:
 
 
 def _check_order(program: ModuleOp, name: str) -> None:
-    """Passes may be skipped or repeated, but each works on one form of the IR."""
+    """Refuses a pass on the wrong form of IR. Within a form, passes may be skipped or repeated."""
     forms = [position(stage) for stage in _NEW_FORMS]
     start = max([0, *(form for form in forms if form < position(name))])
     end = min([len(STAGES), *(form for form in forms if form > start)])
@@ -49,7 +49,7 @@ def _check_order(program: ModuleOp, name: str) -> None:
 
 
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
-    """The target that was asked for. By default, IR that has made a choice keeps it."""
+    """Returns the target to compile for. By default, IR that records a target keeps it."""
     wanted = targets.find(asked)
     recorded = module.noted(program, "target")
     if recorded in (None, "host", wanted.name):
@@ -69,7 +69,7 @@ def choose_target(program: ModuleOp, asked: str | Target) -> Target:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A module, and everything that decides what it compiles to."""
+    """A pipeline holds a module, and everything that decides what it compiles to."""
 
     source: ModuleOp
     target: Target
@@ -102,7 +102,7 @@ class Pipeline:
         return reached(self.source) >= _FIRST_LOWERED
 
     def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
-        """Run passes on a copy of the source, and yield that same copy after each."""
+        """Runs passes on a copy of the source, and yields that same copy after each."""
         program = self.source.clone()
         settings = Settings(self.target, self.schedule, evaluator.fold)
         for number, name in enumerate(names):
@@ -129,7 +129,8 @@ class Pipeline:
 
     @contextmanager
     def blaming_edits(self, step: str, suspect: bool = False) -> Generator[None]:
-        """Well-formed IR can still be unlike anything that a pass makes, if it was edited."""
+        """Reports a step's internal error as invalid IR, if that IR may have been edited: it can be
+        well formed and still unlike anything that a pass makes."""
         try:
             with _form_errors(self.source, step, suspect or self.is_lowered):
                 yield

@@ -32,7 +32,7 @@ from qcc.symbolic.subscripts import Equation
 
 @irdl_op_definition
 class ConstantOp(Op):
-    """Data known when compiling. It stays this op at every level.
+    """Holds data that is known when compiling. A constant stays this op at every level.
 
     %bias = qcc.constant [0.5, 1.0] : !qcc.tensor<f32[2]>
     %w = qcc.constant "9f2c41d07a5be3c8.npy" : !qcc.tensor<i8[768, 3072]>
@@ -60,7 +60,7 @@ class ConstantOp(Op):
 
     @property
     def array(self) -> Array:
-        """The tensor, without its packing."""
+        """The tensor's elements in its logical shape, with any packing undone."""
         memory, stored = memory_of(self.result), self.elements.data.array
         shape = [size.at({}) for size in memory.shape]
         return memory.storage.unpack(stored, shape) if memory.storage else stored.reshape(shape)
@@ -68,18 +68,18 @@ class ConstantOp(Op):
 
 @irdl_op_definition
 class RequireOp(Op):
-    """Refuses a call whose run-time sizes make the margin negative.
+    """Refuses a call whose run-time sizes make the predicate, an index expression, negative.
 
     qcc.require [131071 - k] "the sum could overflow int32"
     """
 
     name = "qcc.require"
-    margin = prop_def(Exprs)
+    predicate = prop_def(Exprs)
     message = prop_def(Text)
-    SYNTAX: ClassVar = "margin message"
+    SYNTAX: ClassVar = "predicate message"
 
     def check(self) -> None:
-        expect(len(self.margin.data) == 1, "a requirement has one margin")
+        expect(len(self.predicate.data) == 1, "a requirement has one predicate")
 
 
 @irdl_op_definition
@@ -100,7 +100,7 @@ class AssertOp(Op):
 
 @irdl_op_definition
 class TakeOp(Op):
-    """The slices that some indices pick along one axis. Negative ones count from the end.
+    """Gathers the slices that the indices pick along one axis. Negative indices count from the end.
 
     %rows = qcc.take %table, %ids axis 0 : !qcc.tensor<f32[m, 384]>
     """
@@ -123,7 +123,10 @@ class TakeOp(Op):
 
 @irdl_op_definition
 class ConcatOp(Op):
-    """`%both = qcc.concat %a, %b axis 1 : !qcc.tensor<f32[m, 96]>`"""
+    """Joins tensors along one axis.
+
+    %both = qcc.concat %a, %b axis 1 : !qcc.tensor<f32[m, 96]>
+    """
 
     name = "qcc.concat"
     parts = var_operand_def(TensorType)
@@ -140,12 +143,12 @@ class ConcatOp(Op):
 
 @irdl_op_definition
 class MatmulOp(Op):
-    """Multiplies the last two axes; the others broadcast.
+    """Multiplies the matrices in the last two axes; the batch axes broadcast.
 
     %acc = qcc.matmul %x, %w : !qcc.tensor<i32[m, 3072]>
 
-    `zero_points [0, 0, -3, 5]` gives the lowest and highest zero point of each side. Other ops
-    subtract their share, so this only tells `decompose` how large the final sum can be.
+    `zero_points [0, 0, -3, 5]` gives the lowest and highest zero point of each operand. Other ops
+    subtract their terms, so this only tells `decompose` how large the final sum can be.
     """
 
     name = "qcc.matmul"
@@ -167,7 +170,7 @@ class MatmulOp(Op):
 
 @irdl_op_definition
 class EinsumOp(Op):
-    """The sum of products of two operands, or with one operand a view such as its diagonal.
+    """Contracts two operands, or gives a view of one operand, such as its diagonal.
 
     %ur = qcc.einsum "ekjl,li->ekji" %u, %dx : !qcc.tensor<f64[n, 8, 8, 8]>
     """
@@ -191,11 +194,11 @@ class EinsumOp(Op):
 
 @irdl_op_definition
 class ReduceAxisOp(Op):
-    """The "sum", "max" or "min" along one axis, which goes. A sum may be taken in any order.
+    """Takes the "sum", "max" or "min" along one axis, and removes it. A sum may be in any order.
 
     %largest = qcc.reduce_axis "max" %x axis 1 : !qcc.tensor<f32[m]>
 
-    A "max" or "min" of no elements is refused, unless `empty 1` lets it be the type's far end.
+    A "max" or "min" of no elements is refused, unless `empty 1` makes it the reduction's identity.
     """
 
     name = "qcc.reduce_axis"
@@ -245,7 +248,7 @@ def check_reduction(kind: str, dtype: DType) -> None:
 
 
 class ViewOp(Op):
-    """The same elements, in another arrangement."""
+    """A view gives its source's elements in another arrangement."""
 
     source = operand_def(TensorType)
     result = result_def(TensorType)
@@ -263,7 +266,10 @@ class ViewOp(Op):
 
 @irdl_op_definition
 class TransposeOp(ViewOp):
-    """`%t = qcc.transpose %x [1, 0] : !qcc.tensor<i8[768, m]>`"""
+    """Permutes the axes.
+
+    %t = qcc.transpose %x [1, 0] : !qcc.tensor<i8[768, m]>
+    """
 
     name = "qcc.transpose"
     order = prop_def(Numbers)
@@ -275,7 +281,10 @@ class TransposeOp(ViewOp):
 
 @irdl_op_definition
 class ReshapeOp(ViewOp):
-    """`%column = qcc.reshape %scale : !qcc.tensor<f32[m, 1]>`"""
+    """Gives the same elements, in row-major order, another shape.
+
+    %column = qcc.reshape %scale : !qcc.tensor<f32[m, 1]>
+    """
 
     name = "qcc.reshape"
 
@@ -285,7 +294,10 @@ class ReshapeOp(ViewOp):
 
 @irdl_op_definition
 class BroadcastOp(ViewOp):
-    """`%rows = qcc.broadcast %bias : !qcc.tensor<f32[m, 64]>`"""
+    """Repeats a tensor along new leading axes and along those of size 1, as NumPy does.
+
+    %rows = qcc.broadcast %bias : !qcc.tensor<f32[m, 64]>
+    """
 
     name = "qcc.broadcast"
 
@@ -295,7 +307,10 @@ class BroadcastOp(ViewOp):
 
 @irdl_op_definition
 class SliceOp(ViewOp):
-    """`%gate = qcc.slice %y[:, 0:64] : !qcc.tensor<f32[m, 64]>`"""
+    """Slices or indexes every axis with constant subscripts, as NumPy does.
+
+    %gate = qcc.slice %y[:, 0:64] : !qcc.tensor<f32[m, 64]>
+    """
 
     name = "qcc.slice"
     subscripts = prop_def(Subscripts)
@@ -307,11 +322,11 @@ class SliceOp(ViewOp):
 
 @irdl_op_definition
 class WindowOp(ViewOp):
-    """A slice whose start or shape has run-time sizes. A call in which it overhangs is refused.
+    """Takes a slice whose start or shape has run-time sizes. A call that is out of bounds fails.
 
     %positions = qcc.window %table[0, 0] : !qcc.tensor<f32[length, 384]>
 
-    `message "text"` words that refusal.
+    `message "text"` gives that error's text.
     """
 
     name = "qcc.window"

@@ -45,7 +45,7 @@ def create(name: str, body: Block, inputs: Sequence[str]) -> ModuleOp:
 
 
 def identifier(name: str) -> str:
-    """A name that is plain in IR, in LLVM and in C."""
+    """Returns the name as an identifier that is valid in IR, in LLVM and in C."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
     return name if name[:1].isalpha() else f"graph{name}"
 
@@ -58,7 +58,7 @@ def fresh_name(module: ModuleOp, wanted: str) -> str:
 
 
 def private_function(name: str, block: Block, buffers: Sequence[SSAValue]) -> FuncOp:
-    """The buffers that the block uses from outside become its last arguments."""
+    """Makes the block a function. The buffers that it uses from outside become last arguments."""
     arguments = {b: named(block.insert_arg(b.type, len(block.args)), b.name_hint) for b in buffers}
     for inner in block.walk():
         for position, value in enumerate(inner.operands):
@@ -79,7 +79,7 @@ def noted(module: ModuleOp, key: str) -> str | None:
 
 
 def stage(module: ModuleOp) -> str:
-    """The last pass that ran."""
+    """Returns the name of the last pass that ran."""
     return noted(module, "stage") or INPUT_STAGE
 
 
@@ -87,9 +87,9 @@ def functions(module: ModuleOp) -> list[FuncOp]:
     return [op for op in module.ops if isinstance(op, FuncOp)]
 
 
-def _private(module: ModuleOp, of_tasks: bool) -> dict[str, FuncOp]:
+def _private(module: ModuleOp, launched: bool) -> dict[str, FuncOp]:
     private = (f for f in functions(module) if f.sym_visibility == StringAttr("private"))
-    return {f.sym_name.data: f for f in private if is_kernel(f) == of_tasks}
+    return {f.sym_name.data: f for f in private if is_kernel(f) == launched}
 
 
 def is_kernel(function: FuncOp) -> bool:
@@ -97,17 +97,17 @@ def is_kernel(function: FuncOp) -> bool:
 
 
 def kernels(module: ModuleOp) -> dict[str, FuncOp]:
-    """What `vec.launch` names. Each takes its task's number first."""
-    return _private(module, of_tasks=True)
+    """Returns the functions that `vec.launch` can name. Each takes its task's number first."""
+    return _private(module, launched=True)
 
 
 def routines(module: ModuleOp) -> dict[str, FuncOp]:
-    """What `tile.call` names."""
-    return _private(module, of_tasks=False)
+    """Returns the functions that `tile.call` can name."""
+    return _private(module, launched=False)
 
 
 def bodies(module: ModuleOp) -> list[FuncOp]:
-    """The functions that hold tasks, between `tile` and `outline`."""
+    """Returns the functions that hold tasks, between `tile` and `outline`."""
     return [entry(module), *routines(module).values()]
 
 
@@ -157,7 +157,7 @@ def signature(module: ModuleOp) -> Signature:
     return Signature(
         _parameters(names, function.body.block.args),
         _parameters(labels, outputs),
-        tuple(Requirement(op.margin.data[0], op.message.data) for op in requirements),
+        tuple(Requirement(op.predicate.data[0], op.message.data) for op in requirements),
         updated(function),
     )
 
@@ -168,7 +168,7 @@ def _parameters(names: Iterable[str], values: Iterable[SSAValue]) -> tuple[Param
 
 
 def placed_bytes(function: FuncOp) -> Expr:
-    """How much of the arena the public function uses, or of its scratch a kernel."""
+    """Returns the bytes of the arena that the public function uses, or a kernel of its scratch."""
     end = ZERO
     for op in function.body.block.ops:
         if isinstance(op, vec.PlaceOp):
@@ -182,8 +182,8 @@ def _has_effect(op: Operation) -> bool:
 
 
 def remove_unused(block: Block) -> None:
-    """Erase the ops whose results nobody uses. An op with results has an effect only if it holds
-    one that has none, and that one neither ends a region nor sets a result."""
+    """Erases dead ops. An op with results has a side effect only if its regions hold an op
+    without results, other than a terminator or a write to one of the op's own results."""
     for op in reversed(list(block.ops)):
         if op.results and not any(r.first_use for r in op.results) and not _has_effect(op):
             block.erase_op(op, safe_erase=False)
@@ -194,7 +194,7 @@ def remove_unused(block: Block) -> None:
 
 
 def checks(module: ModuleOp) -> tuple[tuple[Expr, str], ...]:
-    """Where in the arena each flag of a `qcc.assert` is, and its message."""
+    """Returns each `qcc.assert`'s flag, as an offset in the arena, and its message."""
     asserts = [op for op in entry(module).body.block.ops if isinstance(op, graph.AssertOp)]
     expect(all(isinstance(op.flag.owner, vec.PlaceOp) for op in asserts), "a flag is in the arena")
     return tuple(

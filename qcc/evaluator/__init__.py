@@ -34,7 +34,7 @@ def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) 
 def steps(
     program: ModuleOp, target: Target, inputs: Sequence[Array]
 ) -> Iterator[tuple[Operation, dict[SSAValue, Array]]]:
-    """For IR on tensors: each op in turn, with the values so far, which the caller may replace."""
+    """Runs IR on tensors, and yields each op with the values so far. The caller may change them."""
     sizes = module.signature(program).bind([array.shape for array in inputs])
     machine, block = Machine(_HANDLERS, sizes, target, {}), module.entry(program).body.block
     machine.values.update(zip(block.args, inputs, strict=True))
@@ -45,7 +45,7 @@ def steps(
 
 
 def fold(op: Operation) -> list[Array]:
-    """The results of a tensor op that depends only on constants."""
+    """Returns the results of a tensor op that depends only on constants."""
     needed, pending = {op}, [op]
     while pending:
         sources = {v.owner for inner in pending.pop().walk() for v in inner.operands}

@@ -1,4 +1,4 @@
-"""The tile language's ops. A local tensor is an array, and a buffer is flat."""
+"""Evaluates the tile language's ops. A local tensor is an array, and a buffer is flat."""
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -14,7 +14,7 @@ from qcc.symbolic.semantics import matmul
 def _overlap(
     machine: Machine, op: language.CopyInOp | language.CopyOutOp, whole: SSAValue, tile: Array
 ) -> tuple[Array, Array]:
-    """Views of the elements that a tile and the tensor under it have in common."""
+    """Returns views of the elements that a tile and the tensor under it have in common."""
     array = machine[whole].reshape(shape_of(machine, whole))
     tile = tile[(None,) * (array.ndim - tile.ndim)]
     for axis, offset in enumerate(machine.indices(op, op.at)):

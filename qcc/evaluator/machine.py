@@ -26,7 +26,7 @@ Handlers = dict[type, Callable[..., Any]]
 
 
 def unspecified(shape: Sequence[int], dtype: DType) -> Array:
-    """Junk, so that IR which relies on unspecified values gives a wrong answer."""
+    """Returns junk, so that IR which relies on unspecified values gives a wrong answer."""
     if dtype == dtypes.BOOL:
         return np.ones(shape, dtype)
     bits = int.from_bytes(b"\x7b" * dtype.itemsize)
@@ -51,7 +51,7 @@ class Machine:
         return self.values[value]
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
-        """Run a block, and return what its last op yields."""
+        """Runs a block, and returns what its last op yields."""
         self.values.update(zip(block.args, arguments, strict=True))
         return self.run_ops(block.ops)
 
@@ -73,7 +73,7 @@ class Machine:
         return value.at(self.sizes)
 
     def indices(self, op: Op, field: Exprs, axes: Sequence[Any] = ()) -> list[Any]:
-        """The values of an op's expressions: integers, or arrays where a variable is one."""
+        """Evaluates an op's index expressions. A result is an array if one of its variables is."""
         operands = op.index_operands
 
         def value_of(var: Var) -> Any:
@@ -93,15 +93,15 @@ def check_bounds(op: Operation, positions: Any, size: int) -> None:
         raise InvalidIR(f"{place(op)}{op.name} goes out of bounds")
 
 
-def inside(machine: Machine, op: Op, axes: Sequence[Any] = ()) -> Array:
-    """Where an access takes place."""
+def predicate_mask(machine: Machine, op: Op, axes: Sequence[Any] = ()) -> Array:
+    """Returns the mask of the elements for which an access's predicates hold."""
     predicates = op.properties.get("inside")
     values = machine.indices(op, predicates, axes) if isinstance(predicates, Exprs) else []
     return np.asarray(reduce(np.minimum, values, 0) >= 0)
 
 
-def looked_up(machine: Machine, op: Op, picks: Callable[[Array], Any] = np.asarray) -> Any:
-    """How far an access with `among` moves."""
+def indirect_offset(machine: Machine, op: Op, picks: Callable[[Array], Any] = np.asarray) -> Any:
+    """Returns the offset that an indirect access, one with `among`, adds to its address."""
     if not isinstance(among := op.properties.get("among"), Exprs):
         return 0
     (count, stride), index = machine.indices(op, among), picks(machine[op.operands[1]])

@@ -1,4 +1,4 @@
-"""The `qcc` dialect. A kernel's body runs once, with each loop along an axis of its own."""
+"""Evaluates the `qcc` dialect. A kernel's body runs once, with each loop along its own axis."""
 
 import math
 from typing import Any, cast
@@ -16,10 +16,10 @@ from qcc.evaluator.machine import (
     Machine,
     check_bounds,
     gather,
-    inside,
-    looked_up,
+    indirect_offset,
     no_effect,
     operands,
+    predicate_mask,
     scatter,
     unspecified,
 )
@@ -64,18 +64,18 @@ def _grid(extent: int, axis: int, rank: int) -> Array:
 
 
 def _level(op: Operation) -> int:
-    """How many folds the op is in, itself included."""
+    """Returns how many reduction loops the op is in, itself included."""
     return 0 if isinstance(op, kernel.MapOp) else 1 + _level(cast(Operation, op.parent_op()))
 
 
 def _rank(op: kernel.MapOp) -> int:
-    """A kernel's loops take the first axes, and each level of folds one more."""
+    """Returns the rank of a kernel's values: an axis for each loop and level of reduction loops."""
     levels = (_level(inner) for inner in op.walk() if isinstance(inner, kernel.FoldOp))
     return len(op.block.args) + max(levels, default=0)
 
 
 def _fold_body(machine: Machine, op: kernel.FoldOp) -> tuple[int, list[Array]]:
-    """The axis of the fold's loop, and what its body yields, at full length along that."""
+    """Returns the axis of a reduction loop, and what its body yields, broadcast along that axis."""
     (k_size,), owner = machine.indices(op, op.extents), kernel.kernel_of(op)
     axis = len(owner.block.args) + _level(op) - 1
     steps = _grid(k_size, axis, _rank(owner))
@@ -92,8 +92,8 @@ def _reduce(machine: Machine, op: kernel.ReduceOp) -> Array:
     return np.expand_dims(functions.reduce(op.kind.data, values, axis), axis)
 
 
-def start_extremes(machine: Machine, unit: Operation) -> None:
-    """Before a kernel's points, or all of its tasks, write to them."""
+def initialize_reductions(machine: Machine, unit: Operation) -> None:
+    """Fills the tensors that a kernel, or all of its tasks, reduce into with the identity."""
     for op in unit.walk():
         if isinstance(op, kernel.WriteOp | kernel.StoreOp) and op.reduce:
             machine[op.tensor][...] = functions.identity(op.reduce.data, dtype_of(op.tensor))
@@ -104,7 +104,7 @@ def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
     for result in op.outputs:
         machine.values[result] = unspecified(shape_of(machine, result), dtype_of(result))
     if not op.is_stage:
-        start_extremes(machine, op)
+        initialize_reductions(machine, op)
     if math.prod(extents):
         rank = _rank(op)
         machine.run(op.block, [_grid(extent, axis, rank) for axis, extent in enumerate(extents)])
@@ -122,7 +122,7 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
             dtype == I32 and same.size == k_size and not same.strides[-1]
         ):  # a plain sum, which needs no floats
             return np.expand_dims(other.sum(-1, dtype) * dtype.type(same.flat[0]), axis)
-    # Group the axes as (both, one side only, depth), to make it a batched matrix product.
+    # Group the axes as (batch, M or N, K), to make it a batched matrix product.
     sizes = [max(pair) for pair in zip(lhs.shape[:-1], rhs.shape[:-1], strict=True)]
     rows = [a for a in range(rank - 1) if rhs.shape[a] == 1]
     columns = [a for a in range(rank - 1) if lhs.shape[a] == 1 and a not in rows]
@@ -142,8 +142,8 @@ def _position(op: Access, tensor: Any) -> Exprs:
     return Exprs((at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape),))
 
 
-def _window(machine: Machine, op: Access, tensor: Any) -> Array | None:
-    """The accessed elements as a strided view, which is far faster than a gather."""
+def _strided_view(machine: Machine, op: Access, tensor: Any) -> Array | None:
+    """Returns the accessed elements as a strided view, which is far faster than a gather."""
     (position,), array = _position(op, tensor).data, np.ascontiguousarray(machine[tensor])
     indices = {operand(n): machine[value] for n, value in enumerate(op.index_operands)}
     fixed = {var: Expr.of(int(index)) for var, index in indices.items() if not np.ndim(index)}
@@ -166,10 +166,15 @@ def _window(machine: Machine, op: Access, tensor: Any) -> Array | None:
 
 
 def _read(machine: Machine, op: kernel.ReadOp) -> Array:
-    if op.is_plain and (window := _window(machine, op, op.source)) is not None:
-        return window.copy() if isinstance(op.source.type, BufferType) else window
+    if op.is_plain and (view := _strided_view(machine, op, op.source)) is not None:
+        return view.copy() if isinstance(op.source.type, BufferType) else view
     (positions,) = machine.indices(op, _position(op, op.source))
-    return gather(op, machine[op.source], positions + looked_up(machine, op), inside(machine, op))
+    return gather(
+        op,
+        machine[op.source],
+        positions + indirect_offset(machine, op),
+        predicate_mask(machine, op),
+    )
 
 
 def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
@@ -180,11 +185,14 @@ def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
     elif kernel.kernel_of(op).is_direct(op):  # a view will do, and weights are large
         kept = value.reshape(value.shape[: len(shape)] if value.ndim else ())
         machine.values[op.tensor] = np.broadcast_to(kept, shape)
-    elif isinstance(op, kernel.WriteOp) and (window := _window(machine, op, op.tensor)) is not None:
-        window[...] = value
+    elif (
+        isinstance(op, kernel.WriteOp)
+        and (view := _strided_view(machine, op, op.tensor)) is not None
+    ):
+        view[...] = value
     else:
         (positions,) = machine.indices(op, _position(op, op.tensor))
-        scatter(op, machine[op.tensor], positions, inside(machine, op), value)
+        scatter(op, machine[op.tensor], positions, predicate_mask(machine, op), value)
 
 
 HANDLERS: Handlers = {

@@ -1,4 +1,4 @@
-"""The `tile` dialect. A tile is a matrix, or a scalar that fills it; a buffer is flat."""
+"""Evaluates the `tile` dialect. A tile is a matrix, or a scalar that fills it; a buffer is flat."""
 
 from collections.abc import Sequence
 
@@ -13,19 +13,19 @@ from qcc.evaluator.machine import (
     Handlers,
     Machine,
     gather,
-    inside,
-    looked_up,
+    indirect_offset,
     no_effect,
     operands,
+    predicate_mask,
     scatter,
     unspecified,
 )
-from qcc.evaluator.tensors import start_extremes
+from qcc.evaluator.tensors import initialize_reductions
 from qcc.symbolic.dtypes import U8, Array
 from qcc.symbolic.semantics import matmul
 
 
-def _whole(machine: Machine, value: SSAValue) -> Array:
+def _broadcast_value(machine: Machine, value: SSAValue) -> Array:
     return np.broadcast_to(machine[value], tile_of(value).shape)
 
 
@@ -39,12 +39,12 @@ def _valid(machine: Machine, op: tile.BoundedOp) -> tuple[slice, ...]:
 def _access(
     machine: Machine, op: Op, buffer: SSAValue, at: Exprs, part: Sequence[slice]
 ) -> tuple[Op, Array, Array, Array]:
-    """What `gather` and `scatter` take."""
+    """Returns the arguments of `gather` or `scatter` for an access to part of a tile."""
     shape = [axis.stop for axis in part]
     offset, axes = Exprs((memory_of(buffer).offset(at.data),)), np.indices(shape, sparse=True)
     positions = np.broadcast_to(machine.indices(op, offset, axes)[0], shape)
-    moved = looked_up(machine, op, lambda _: _whole(machine, op.operands[1])[*part])
-    return op, machine[buffer], positions + moved, inside(machine, op, axes)
+    moved = indirect_offset(machine, op, lambda _: _broadcast_value(machine, op.operands[1])[*part])
+    return op, machine[buffer], positions + moved, predicate_mask(machine, op, axes)
 
 
 def _load(machine: Machine, op: tile.LoadOp) -> Array:
@@ -59,11 +59,13 @@ def _load(machine: Machine, op: tile.LoadOp) -> Array:
 
 def _store(machine: Machine, op: tile.StoreOp) -> None:
     part = _valid(machine, op)
-    scatter(*_access(machine, op, op.buffer, op.at, part), _whole(machine, op.value)[part])
+    scatter(
+        *_access(machine, op, op.buffer, op.at, part), _broadcast_value(machine, op.value)[part]
+    )
 
 
 def _copy(machine: Machine, op: tile.CopyOp) -> None:
-    """It completes at once. Only the PTX simulator checks waits and barriers."""
+    """Completes an asynchronous copy at once. Only the PTX simulator checks waits and barriers."""
     part, moved = _valid(machine, op), np.zeros(op.tile_type.data.shape, dtype_of(op.source))
     moved[part] = gather(*_access(machine, op, op.source, op.at, part))
     whole = [slice(size) for size in moved.shape]
@@ -72,16 +74,18 @@ def _copy(machine: Machine, op: tile.CopyOp) -> None:
 
 def _mask(machine: Machine, op: tile.MaskOp) -> Array:
     part, result = _valid(machine, op), np.zeros(tile_of(op.result).shape, dtype_of(op.result))
-    result[part] = _whole(machine, op.value)[part]
+    result[part] = _broadcast_value(machine, op.value)[part]
     return result
 
 
 def _slice(machine: Machine, op: tile.SliceOp) -> Array:
-    return _whole(machine, op.value)[:, op.start.data :][:, : tile_of(op.result).shape[1]]
+    return _broadcast_value(machine, op.value)[:, op.start.data :][:, : tile_of(op.result).shape[1]]
 
 
 def _contract(machine: Machine, op: tile.ContractOp) -> Array:
-    product = matmul(_whole(machine, op.lhs), _whole(machine, op.rhs), dtype_of(op.result))
+    product = matmul(
+        _broadcast_value(machine, op.lhs), _broadcast_value(machine, op.rhs), dtype_of(op.result)
+    )
     return machine[op.acc] + product
 
 
@@ -92,7 +96,7 @@ def _alloc(machine: Machine, op: tile.AllocOp) -> Array:
 
 def _parallel(machine: Machine, op: tile.ParallelOp) -> None:
     machine.threads = op.thread_count
-    start_extremes(machine, op)
+    initialize_reductions(machine, op)
     for task in range(machine.indices(op, op.extents)[0]):
         machine.memories.pop("scratch", None)
         machine.run(op.block, [task])

@@ -1,4 +1,4 @@
-"""The `vec` dialect. A task's threads run in lockstep, so a vector is indexed [thread, lane]."""
+"""Evaluates the `vec` dialect. Threads run in lockstep, so a vector is indexed [thread, lane]."""
 
 from typing import Any
 
@@ -9,19 +9,26 @@ from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
-from qcc.evaluator.machine import Handlers, Machine, check_bounds, looked_up, no_effect, unspecified
+from qcc.evaluator.machine import (
+    Handlers,
+    Machine,
+    check_bounds,
+    indirect_offset,
+    no_effect,
+    unspecified,
+)
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.expr import Expr, axis
 from qcc.symbolic.semantics import matmul
 
 
-def _whole(machine: Machine, value: SSAValue) -> Array:
+def _broadcast_value(machine: Machine, value: SSAValue) -> Array:
     return np.broadcast_to(machine[value], (machine.threads, lanes_of(value)))
 
 
 def _place(machine: Machine, op: vec.PlaceOp) -> Array:
-    """Buffers really share their bytes, so a wrong placement shows."""
+    """Returns a view of the arena or scratch. Buffers share bytes, so a wrong placement shows."""
     name = "scratch" if op.local else "arena"
     if name not in machine.memories:
         places = (other for other in op.parent_block().ops if isinstance(other, vec.PlaceOp))  # pyright: ignore[reportOptionalMemberAccess]
@@ -34,10 +41,10 @@ def _place(machine: Machine, op: vec.PlaceOp) -> Array:
 def _access(
     machine: Machine, op: Op, buffer: SSAValue, at: Exprs, first: Exprs | None, lanes: int
 ) -> tuple[Array, Array]:
-    """Which lanes take part, and their positions."""
+    """Returns the mask of the active lanes, and their positions in the buffer."""
     lane = np.broadcast_to(np.arange(lanes), (machine.threads, lanes))
     active = lane < (machine.indices(op, first)[0] if first else lanes)
-    moved = looked_up(machine, op, lambda _: _whole(machine, op.operands[1])[:, :1])
+    moved = indirect_offset(machine, op, lambda _: _broadcast_value(machine, op.operands[1])[:, :1])
     positions = (machine.indices(op, at)[0] + moved + lane)[active]
     check_bounds(op, positions, machine[buffer].size)
     return active, positions
@@ -52,7 +59,7 @@ def _load(machine: Machine, op: vec.LoadOp) -> Array:
 
 def _store(machine: Machine, op: vec.StoreOp) -> None:
     active, positions = _access(machine, op, op.buffer, op.at, op.first, lanes_of(op.value))
-    machine[op.buffer][positions] = _whole(machine, op.value)[active]
+    machine[op.buffer][positions] = _broadcast_value(machine, op.value)[active]
 
 
 def _copy(machine: Machine, op: vec.CopyOp) -> None:
@@ -72,7 +79,7 @@ def _load_matrices(machine: Machine, op: vec.LoadMatricesOp) -> Array:
 
 
 def _shuffle(machine: Machine, op: vec.ShuffleOp) -> Array:
-    return np.hstack([_whole(machine, value) for value in op.sources])[:, op.lanes.data]
+    return np.hstack([_broadcast_value(machine, value) for value in op.sources])[:, op.lanes.data]
 
 
 def _unpack(machine: Machine, op: vec.UnpackOp) -> Array:
@@ -86,8 +93,8 @@ def _mask(machine: Machine, op: vec.MaskOp) -> Array:
 
 
 def _described(machine: Machine, op: vec.DescribeOp, shape: tuple[int, int]) -> Array:
-    *slot, row, depth = op.at.data
-    offset = memory_of(op.buffer).offset([*slot, row + Expr.of(axis(1)), depth + Expr.of(axis(0))])
+    *slot, row, k = op.at.data
+    offset = memory_of(op.buffer).offset([*slot, row + Expr.of(axis(1)), k + Expr.of(axis(0))])
     return machine[op.buffer][machine.indices(op, Exprs((offset,)), list(np.indices(shape)))[0]]
 
 
@@ -98,16 +105,16 @@ def _bulk_copy(machine: Machine, op: vec.BulkCopyOp) -> None:
 
 
 def _mma(machine: Machine, op: vec.MmaOp) -> Array:
-    """An atom means what its layouts say: gather the matrices, multiply, and deal the result."""
+    """Gathers fragments into matrices by the atom's layouts, and distributes their product."""
     atom, matrices = machine.atom(op.atom.data), list[Array]()
     for value, layout, shape in zip(op.values[:2], atom.layouts, atom.operand_shapes, strict=False):
         if isinstance(value.owner, vec.DescribeOp):
             matrices.append(_described(machine, value.owner, shape))
             continue
-        fragments = _whole(machine, value).reshape(-1, atom.threads, lanes_of(value))
+        fragments = _broadcast_value(machine, value).reshape(-1, atom.threads, lanes_of(value))
         matrices.append(np.empty((len(fragments), *shape), fragments.dtype))
         matrices[-1][:, *layout.positions()] = fragments
-    if atom.base:  # each lane takes its own stretch of the depth
+    if atom.base:  # each lane takes its own range of K
         lhs, rhs = (matrix.reshape(lanes_of(op.result), 1, -1) for matrix in matrices)
         return machine[op.acc] + matmul(lhs, rhs.mT, dtype_of(op.result)).reshape(1, -1)
     product = matmul(matrices[0], matrices[1], dtype_of(op.result))

@@ -1,4 +1,4 @@
-"""A digest of all that a traced graph's code depends on. Source lines are no part of that."""
+"""Hashes all that a traced graph's code depends on, which does not include source lines."""
 
 import hashlib
 from collections.abc import Mapping
@@ -44,7 +44,9 @@ def _plain(value: Any, numbers: Mapping[Node, int]) -> Any:
         case Call():
             return value.op, each(value.left, value.right)
         case np.ndarray():
-            turned = value.flags.f_contiguous and not value.flags.c_contiguous
-            return turned, hashlib.sha256(as_bytes(value.T if turned else value).data).hexdigest()
+            transposed = value.flags.f_contiguous and not value.flags.c_contiguous
+            return transposed, hashlib.sha256(
+                as_bytes(value.T if transposed else value).data
+            ).hexdigest()
         case _:
             raise TypeError(f"a node cannot hold a {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""A traced graph as `qcc` IR."""
+"""Converts a traced graph to `qcc` IR."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -91,7 +91,7 @@ class _Emitter:
         carried, following = node.fields["carried"], node.fields["following"]
 
         def as_carried(nodes: Sequence[Node]) -> Values:
-            """A loop may start from a number, or from a tile in another location."""
+            """Converts to the carried types: a loop may start from a number or another location."""
             values = [self.values[item] for item in nodes]
             types = [TensorType(item.memory) for item in carried]
             return [

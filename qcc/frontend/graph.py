@@ -24,7 +24,7 @@ from qcc.symbolic.shapes import Shape
 
 _LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()
-_KEEPING = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
+_KEEPS_LOCATION = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
 """The ops that leave a tile in its location."""
 
 RECORDER: ContextVar[Callable[[Node], None] | None] = ContextVar("recorder", default=None)
@@ -41,7 +41,7 @@ def recording(record: Callable[[Node], None]) -> Generator[None]:
 
 
 def user_line() -> tuple[str, int] | None:
-    """The innermost line being run that is neither qcc's nor NumPy's."""
+    """Returns the innermost line being run that is neither qcc's nor NumPy's."""
     frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
     while frame is not None:
         package, _, _ = str(frame.f_globals.get("__name__")).partition(".")
@@ -53,7 +53,7 @@ def user_line() -> tuple[str, int] | None:
 
 @contextmanager
 def at_user_line() -> Generator[None]:
-    """Put the user's `file:line` in front of a refusal. It is also a decorator."""
+    """Puts the user's `file:line` in front of a refusal. It is also a decorator."""
     try:
         yield
     except Error as error:
@@ -66,7 +66,7 @@ def at_user_line() -> Generator[None]:
 @dataclass(eq=False)
 class Node:
     op: str
-    """"input", "constant", "loop", "carried", or the name of an op, less any "qcc."."""
+    """This is "input", "constant", "loop", "carried", or an op's name without any "qcc."."""
 
     operands: tuple[Node, ...]
     dtype: DType
@@ -76,7 +76,7 @@ class Node:
     serial: int = field(default_factory=_SERIAL.__next__)
 
     location: str | None = None
-    """For a tile in the tile language. Unless it is given, it follows from the operands'."""
+    """The memory location of a tile in the tile language. By default the operands determine it."""
 
     def __post_init__(self) -> None:
         shapes.check(self.shape)
@@ -84,7 +84,7 @@ class Node:
             return
         located = [operand.location for operand in self.operands if operand.location]
         if located and self.location is None:
-            self.location = located[0] if self.op in _KEEPING else "UB"
+            self.location = located[0] if self.op in _KEEPS_LOCATION else "UB"
         record(self)
 
     @property
@@ -93,8 +93,8 @@ class Node:
 
     @property
     def body(self) -> list[Node]:
-        """Of a "loop", in order. Its operands start the nodes in its field "carried", which take
-        the values of those in "following" after each iteration."""
+        """The nodes in a "loop", in order. The loop's operands initialize the nodes in its field
+        "carried", which take the values of those in "following" after each iteration."""
         return self.fields.get("body", [])
 
     @property
@@ -103,12 +103,12 @@ class Node:
 
 
 def loop_variable(depth: int, count: Expr | None = None) -> Var:
-    """Of a loop in the tile language. The one over blocks has depth 0."""
+    """Returns the induction variable of a tile-language loop. The loop over blocks has depth 0."""
     return Var("loop", depth, count)
 
 
 def constant(value: Any) -> Node:
-    """A copy of an array, so that later changes to it do not reach the program."""
+    """Copies an array into a node, so that later changes do not reach the program."""
     if is_masked(value):
         raise InvalidType("a masked array cannot be a constant; fill it first")
     if library := framework_of(value, "a constant"):
@@ -134,7 +134,7 @@ class Graph:
     inputs: dict[str, Node]
     results: tuple[Node, ...]
     names: dict[Node, str]
-    """What the user's function called some of the constants."""
+    """The names that the user's function has for some of the constants."""
     task: Node | None = None
     """A kernel in the tile language has no results, but a "loop" node over its blocks."""
     outputs: tuple[str, ...] = ()
@@ -144,11 +144,12 @@ class Graph:
     bits. Importers set it, and a traced function is computed as it is written."""
 
     def nodes(self) -> list[Node]:
-        """What the results depend on, operands first."""
+        """Returns the nodes that the results depend on, in topological order."""
         return ancestry([*self.results, *([self.task] if self.task else [])])
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    """Returns these nodes and all that they depend on, in the order in which they were made."""
     found, pending = set[Node](), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:

@@ -48,7 +48,7 @@ def _importer() -> ModuleType:
 
 
 class ModelFile:
-    """It stays open, so that the program can show its IR even after the file is gone."""
+    """Keeps a model's file open, so that the program can show its IR after the file is gone."""
 
     def __init__(self, path: Path, per_token: bool):
         self.path, self.per_token = path, per_token
@@ -56,10 +56,10 @@ class ModelFile:
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
             self._size, hashed, tail = os.fstat(self._descriptor).st_size, hashlib.sha256(), b""
-            self._is_whole = True
+            self._is_self_contained = True
             for start in range(0, self._size, _CHUNK):
                 hashed.update(chunk := os.pread(self._descriptor, _CHUNK, start))
-                self._is_whole &= _EXTERNAL not in tail + chunk
+                self._is_self_contained &= _EXTERNAL not in tail + chunk
                 tail = chunk[-len(_EXTERNAL) :]
         self._digest = hashed.digest()
 
@@ -68,7 +68,7 @@ class ModelFile:
         return translate(self._parsed(), self.path, self.per_token)
 
     def _parsed(self) -> Any:
-        """The file's bytes are freed before its tensors are copied out."""
+        """Parses the file in a call of its own, to free its bytes before the tensors are copied."""
         with files.accessing(self.path):
             content = os.pread(self._descriptor, self._size, 0)
         if hashlib.sha256(content).digest() != self._digest:
@@ -76,4 +76,8 @@ class ModelFile:
         return _importer().parse(content, self.path)
 
     def digest(self) -> str:
-        return f"{self._digest.hex()} {self.per_token}" if self._is_whole else digest(self.graph)
+        return (
+            f"{self._digest.hex()} {self.per_token}"
+            if self._is_self_contained
+            else digest(self.graph)
+        )

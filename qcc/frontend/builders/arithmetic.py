@@ -1,4 +1,4 @@
-"""NumPy's promotion and ufuncs, in terms of the pointwise functions that the IR has."""
+"""Builds NumPy's promotion and ufuncs from the pointwise functions that the IR has."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ def _first_slices(node: Node, beside: Sequence[Node]) -> Node:
 
 
 def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:
-    """`lazily` leaves a constant as it is, for passes that never need the whole copy."""
+    """Converts a value. A constant is folded, unless `lazily` leaves that to the passes, which
+    may never need the whole converted copy."""
     if not isinstance(value, Node):
         try:
             with np.errstate(all="ignore"):
@@ -62,11 +63,12 @@ def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:
 
 
 def strong(value: Operand) -> Node:
+    """Returns the value as a node, so that a Python number gets a dtype of its own."""
     return value if isinstance(value, Node) else constant(value)
 
 
 def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
-    """The operands, cast to the types that NumPy would compute this ufunc in."""
+    """Returns the operands, cast to the types that NumPy would compute this ufunc in."""
     if not any(isinstance(value, Node) for value in operands):
         operands = [strong(value) for value in operands]
     operands = [cast(v, I8) if isinstance(v, Node) and v.dtype == I4 else v for v in operands]
@@ -80,7 +82,7 @@ def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
 
 
 def floating(name: str, value: Operand) -> Node:
-    """A function of floats. Integers are promoted as for `np.tanh`."""
+    """Applies a function of floats. Integers are promoted as for `np.tanh`."""
     return apply(name, *promote(np.tanh, [value]))
 
 
@@ -121,7 +123,8 @@ def call(ufunc: np.ufunc, *operands: Operand) -> Node:
 
 
 def _comparable(*operands: Operand) -> tuple[Operand, ...]:
-    """NumPy compares an integer array with any Python integer, even one beyond its range."""
+    """Replaces a Python integer beyond the other operand's range by an infinity, since NumPy
+    compares an integer array with any Python integer."""
     for node, number in (operands, operands[::-1]):
         if isinstance(node, Node) and node.dtype in INTEGERS and isinstance(number, int):
             low, high = dtypes.integer_range(node.dtype)
@@ -156,7 +159,7 @@ def _sign(x: Node) -> Node:
 
 
 def power(base: Node, exponent: Node) -> Node:
-    """In the base's type. A small constant exponent takes only multiplications."""
+    """Raises to a power, in the base's dtype. A small constant exponent is multiplied out."""
     value = None if exponent.array is None or exponent.shape else float(exponent.array)
     if value == 0.5 and base.dtype in FLOATS:
         return apply("sqrt", base)
@@ -187,14 +190,14 @@ def _by_squaring(base: Node, exponent: Node, bits: int) -> Node:
 
 
 def _integer_power(base: Node, exponent: Node) -> Node:
-    """It wraps. A negative power is truncated, so it is 0 unless the base is 1 or -1."""
+    """Computes a power that wraps. A negative one truncates to 0, unless the base is 1 or -1."""
     result = _by_squaring(base, exponent, 8 * exponent.dtype.itemsize)
     vanishes = apply("and", call(np.less, exponent, 0), call(np.not_equal, apply("abs", base), 1))
     return where(vanishes, 0, result)
 
 
 def _float_power(x: Node, y: Node) -> Node:
-    """Small whole powers are multiplied out, so that those which can be exact are."""
+    """Computes C's `pow`. Small whole powers are multiplied out, to be exact where they can be."""
     size, count = apply("abs", x), apply("abs", y)
     whole = apply("eq", apply("floor", y), y)
     odd = apply("and", whole, apply("ne", apply("floor", half := call(np.divide, y, 2)), half))

@@ -1,4 +1,4 @@
-"""`einsum`, as sums over single operands and products of pairs."""
+"""Builds `einsum` from reductions of single operands and contractions of pairs."""
 
 import math
 import re
@@ -34,7 +34,7 @@ class Term:
         return self.node.shape[self.letters.index(letter)]
 
     def arranged(self, letters: str) -> Node:
-        """With an axis for each of these letters. Those that it lacks have size 1."""
+        """Returns the operand with an axis for each letter. Those that it lacks have size 1."""
         own = [letter for letter in letters if letter in self.letters]
         node = views.transpose(self.node, [self.letters.index(letter) for letter in own])
         return views.expand_dims(node, [n for n, c in enumerate(letters) if c not in own])
@@ -58,7 +58,7 @@ def einsum(subscripts: Any, operands: Sequence[Node]) -> Node:
 
 
 def _parse(subscripts: Any, operands: Sequence[Node]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with spare ones in place of the ellipsis."""
+    """Returns each operand's letters and the result's, with unused letters for the ellipsis."""
     if not isinstance(subscripts, str):
         raise InvalidType(f"einsum: subscripts must be a string, got {type(subscripts).__name__}")
 
@@ -98,7 +98,7 @@ def _parse(subscripts: Any, operands: Sequence[Node]) -> tuple[list[str], str]:
 
 
 def _sizes(subscripts: str, inputs: Sequence[str], operands: Sequence[Node]) -> dict[str, Expr]:
-    """As in NumPy, a size of 1 broadcasts, but only against another operand."""
+    """Returns each letter's size. As in NumPy, 1 broadcasts, but only against another operand."""
     found: dict[str, tuple[Expr, int]] = {}
     for number, (letters, node) in enumerate(zip(inputs, operands, strict=True)):
         own: dict[str, Expr] = {}
@@ -122,7 +122,7 @@ def _sizes(subscripts: str, inputs: Sequence[str], operands: Sequence[Node]) -> 
 
 
 def _promoted(operands: Sequence[Node]) -> tuple[list[Node], DType]:
-    """The operands in types that can be multiplied, and the type of the sums."""
+    """Returns the operands in dtypes that can be multiplied, and the accumulator's dtype."""
     types = [node.dtype for node in operands]
     if all(dtype in _NARROW for dtype in types):
         return list(operands), I32
@@ -132,12 +132,12 @@ def _promoted(operands: Sequence[Node]) -> tuple[list[Node], DType]:
         lambda a, b: dtypes.as_dtype(np.maximum.resolve_dtypes((a, b, None))[2]),
         (I8 if dtype == I4 else dtype for dtype in types),
     )
-    summed = I64 if common == BOOL else F32 if common in FLOATS and common != F64 else common
-    return [cast(node, common, lazily=True) for node in operands], summed
+    accumulator = I64 if common == BOOL else F32 if common in FLOATS and common != F64 else common
+    return [cast(node, common, lazily=True) for node in operands], accumulator
 
 
 def _simplified(term: Term, sizes: dict[str, Expr]) -> Term:
-    """Its diagonal where a letter repeats, and without the axes that broadcast."""
+    """Takes an operand's diagonal where a letter repeats, and drops the axes that broadcast."""
     node, letters = term.node, "".join(dict.fromkeys(term.letters))
     if letters != term.letters:
         fields = {"letters": f"{term.letters}->{letters}"}
@@ -147,7 +147,8 @@ def _simplified(term: Term, sizes: dict[str, Expr]) -> Term:
 
 
 def _check_exact(terms: Sequence[Term], output: str, sizes: dict[str, Expr]) -> None:
-    """A lone product of two is left to the compiler, which can also check run-time sizes."""
+    """Refuses an einsum that could overflow int32. A single contraction of two operands is left
+    to `decompose`, which can also check run-time sizes."""
     summed = [letter for letter in sizes if letter not in output]
     if len(terms) == 2 and _is_matmul(terms[0], terms[1], output):
         if all(letter in term.letters for letter in summed for term in terms):
@@ -175,7 +176,7 @@ def _order(terms: Sequence[Term], output: str, sizes: dict[str, Expr]) -> list[t
 
 
 def _combined(terms: Sequence[Term], needed: str, dtype: DType) -> Term:
-    """The product, summed over every letter that is not needed, in the order of those that are."""
+    """Multiplies the terms and sums over the letters not in `needed`, which orders the rest."""
     first, *others = terms
     if not others:
         return _summed(Term(first.letters, cast(first.node, dtype)), needed, dtype)
@@ -191,7 +192,7 @@ def _combined(terms: Sequence[Term], needed: str, dtype: DType) -> Term:
         sides = (cast(term.arranged(letters), dtype) for term in (a, b))
         return _summed(Term(letters, apply("mul", *sides)), needed, dtype)
     kept = "".join(letter for letter in letters if letter in needed)
-    if kept[-1] not in b.letters:  # the right factor is the one that lies along vectors
+    if kept[-1] not in b.letters:  # the right operand is the one that is vectorized
         a, b = b, a
     if a.node.dtype != b.node.dtype and dtype != I32:
         a, b = (Term(term.letters, cast(term.node, dtype, lazily=True)) for term in (a, b))
@@ -201,7 +202,7 @@ def _combined(terms: Sequence[Term], needed: str, dtype: DType) -> Term:
 
 
 def _is_matmul(a: Term, b: Term, needed: str) -> bool:
-    """Whether the matrix instructions apply, and there is something for them to reuse."""
+    """Returns whether matrix instructions apply, and have an operand to reuse."""
     left, right, types = set(a.letters), set(b.letters), (a.node.dtype, b.node.dtype)
     multipliable = all(t in FLOATS for t in types) or all(t in _NARROW for t in types)
     return (

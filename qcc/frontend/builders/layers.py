@@ -1,4 +1,4 @@
-"""Softmax, the norms, lookups and concatenation."""
+"""Builds softmax, the norms, lookups and concatenation."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -28,9 +28,9 @@ def softmax(x: Node, axis: Any) -> Node:
 
 
 def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[Node, Node, Node]:
-    """In float32 at least: the result, the mean, and the reciprocal of the deviation.
+    """Returns the normalized tensor, the mean and the reciprocal deviation, in float32 at least.
 
-    The mean comes off before squaring, since the difference of two sums would cancel.
+    The mean is subtracted before squaring, since the difference of two sums would cancel.
     """
     _check_floats(x, "a norm")
     mean = wide = cast(x, F64 if x.dtype == F64 else F32)
@@ -43,7 +43,7 @@ def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[N
 
 
 def norm(x: Node, weight: Node | None, bias: Node | None, eps: Any, centred: bool) -> Node:
-    """Over the last axis, or as many as the weight spans."""
+    """Builds a layer or RMS norm over the last axis, or over as many as the weight spans."""
     if isinstance(eps, bool) or not isinstance(eps, Real) or not float(eps) >= 0:
         raise InvalidValue(f"eps must be a number that is not negative, got {eps!r}")
     spanned = list(dropwhile(lambda size: size == 1, weight.shape if weight else ()))
@@ -59,13 +59,13 @@ def norm(x: Node, weight: Node | None, bias: Node | None, eps: Any, centred: boo
     return cast(result, x.dtype)
 
 
-def _whole(name: str, *nodes: Node) -> None:
+def _refuse_tiles(name: str, *nodes: Node) -> None:
     if any(node.location for node in nodes):
         raise InvalidType(f"{name} does not work on tiles; use tile.copy_in and tile.copy_out")
 
 
 def take(table: Node, indices: Node, axis: Any) -> Node:
-    _whole("take", table, indices)
+    _refuse_tiles("take", table, indices)
     if indices.dtype not in INTEGERS:
         raise InvalidType(f"take: indices must be integers, got {indices.dtype}")
     if axis is None:
@@ -80,13 +80,13 @@ def take(table: Node, indices: Node, axis: Any) -> Node:
 
 
 def concat(parts: Sequence[Node], axis: Any) -> Node:
-    _whole("concat", *parts)
+    _refuse_tiles("concat", *parts)
     if not parts:
         raise InvalidValue("concat needs at least one tensor")
     if axis is None:
         parts, axis = [views.reshape(part, -1) for part in parts], 0
     number, types = views.axis_number(axis, len(parts[0].shape)), {part.dtype for part in parts}
-    dtype = reduce(_common, sorted(types, key=dtypes.ALL.index))
+    dtype = reduce(_common_dtype, sorted(types, key=dtypes.ALL.index))
     shape = shapes.concat([part.shape for part in parts], number)
     parts = [cast(part, dtype) for part in parts]
     if all(eager.value_of(part) is not None for part in parts):
@@ -94,6 +94,6 @@ def concat(parts: Sequence[Node], axis: Any) -> Node:
     return Node("concat", tuple(parts), dtype, shape, {"axis": number})
 
 
-def _common(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType:
+def _common_dtype(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType:
     zeros = (constant(np.zeros((), dtypes.I8 if t == I4 else t)) for t in (first, second))
     return arithmetic.promote(np.maximum, list(zeros))[0].dtype

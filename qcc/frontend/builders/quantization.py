@@ -1,4 +1,4 @@
-"""Quantizing, dequantizing, zero points and int4 words, in terms of the other graph ops."""
+"""Builds quantization, matmul with zero points, and int4 packing from the other graph ops."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def _is_zero(node: Node) -> bool:
 
 
 def _along(node: Node, name: str, shape: shapes.Shape, axis: Any) -> Node:
-    """A parameter that broadcasts to `shape`. With an axis, a vector lies along that axis."""
+    """Returns a parameter that broadcasts to `shape`. With an axis, a vector lies along it."""
     trailing = 0 if axis is None else len(shape) - 1 - views.axis_number(axis, len(shape))
     if len(node.shape) == 1:
         node = views.reshaped(node, (*node.shape, *[ONE] * trailing))
@@ -66,7 +66,7 @@ def quantize(x: Operand, scale: Operand, zero_point: Operand, dtype: Any, axis: 
 
 
 def to_codes(quotient: Node, zero_point: Operand, dtype: dtypes.DType) -> Node:
-    """`saturate(round(quotient) + zero_point)`"""
+    """Returns `saturate(round(quotient) + zero_point)`."""
     wide, zero = F64 if quotient.dtype == F64 else F32, _integers(zero_point, "zero_point")
     steps = apply("round", cast(quotient, wide))
     if eager.value_of(zero) is not None:
@@ -121,7 +121,7 @@ def checked_group_size(value: Any) -> int:
 
 
 def repeated(node: Node, name: str, shape: shapes.Shape, axis: int, size: int) -> Node:
-    """One value for each group, as one for each element."""
+    """Expands one value for each group into one for each element."""
     if (length := shape[axis].constant) is None:
         raise InvalidValue(f"the grouped axis must have a static size, got {shape[axis]}")
     before, groups, after = shape[:axis], Expr.of(-(-length // size)), shape[axis + 1 :]
@@ -176,7 +176,10 @@ def pack_int4(values: Operand) -> Node:
 def matmul(
     a: Operand, b: Operand, a_zero_point: Operand, b_zero_point: Operand, hf32: bool = False
 ) -> Node:
-    """Zero points are rank-one terms: (a - x)(b - y) = ab - x sum(b) - y sum(a - x)."""
+    """Builds a matmul, whose zero points become rank-one terms:
+
+    (a - x)(b - y) = ab - x sum(b) - y sum(a - x)
+    """
     a, b = arithmetic.strong(a), arithmetic.strong(b)
     if floats := a.dtype in FLOATS and b.dtype in FLOATS:
         wide = dtypes.as_dtype(np.add.resolve_dtypes((a.dtype, b.dtype, None))[2])
@@ -199,8 +202,8 @@ def matmul(
     result = Node("matmul", (a, b), dtype, shape, fields)
     wide_a, x, y = cast(a, I32, lazily=True), cast(x, I32), cast(y, I32)
     if not _is_zero(x):
-        sums = reductions.reduce("sum", cast(b, I32, lazily=True), -2, keepdims=True)
-        result, wide_a = apply("sub", result, apply("mul", x, sums)), apply("sub", wide_a, x)
+        column_sums = reductions.reduce("sum", cast(b, I32, lazily=True), -2, keepdims=True)
+        result, wide_a = apply("sub", result, apply("mul", x, column_sums)), apply("sub", wide_a, x)
     if not _is_zero(y):
         result = apply(
             "sub", result, apply("mul", y, reductions.reduce("sum", wide_a, -1, keepdims=True))
@@ -208,14 +211,14 @@ def matmul(
     return views.squeeze(result, [-2] * row + [-1] * column)
 
 
-def _zero_point(value: Operand, name: str, matrix: Node, summed: int) -> Node:
-    """One for the whole matrix, or one for each row or column."""
+def _zero_point(value: Operand, name: str, matrix: Node, k_axis: int) -> Node:
+    """Returns a zero point that broadcasts: one for the matrix, or for each row or column."""
     shape = list(matrix.shape)
-    shape[summed] = ONE
+    shape[k_axis] = ONE
     node = _integers(value, name)
-    if summed == -1 and len(shape) > 2 and node.shape == matrix.shape[:-1]:
+    if k_axis == -1 and len(shape) > 2 and node.shape == matrix.shape[:-1]:
         node = views.expand_dims(node, -1)
-    return _along(node, name, tuple(shape), -3 - summed)
+    return _along(node, name, tuple(shape), -3 - k_axis)
 
 
 def _range(node: Node, name: str, allowed: tuple[int, int] = (-128, 255)) -> tuple[int, int]:

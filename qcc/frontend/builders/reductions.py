@@ -1,4 +1,4 @@
-"""NumPy's reductions, in terms of the IR's, which takes one axis."""
+"""Builds NumPy's reductions from the IR's, which takes one axis."""
 
 from typing import Any
 
@@ -54,16 +54,16 @@ def reduce(
     return views.reshaped(result, shape) if keepdims else result
 
 
-def _wide(dtype: DType) -> DType:
-    """What a reduction of this type is taken in."""
+def _accumulator_dtype(dtype: DType) -> DType:
+    """Returns the dtype in which elements of this dtype are reduced."""
     return {F16: F32, BF16: F32, I4: I8, BOOL: U8}.get(dtype, dtype)
 
 
 def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
-    """In a wider type. Along a long axis, float32 would lose digits to its running sums."""
+    """Sums in a wider dtype. Along a long axis, a float32 accumulator would lose digits."""
     count, dtype = (
         product(node.shape[a] for a in sorted_axes(node, axis)).constant,
-        _wide(node.dtype),
+        _accumulator_dtype(node.dtype),
     )
     long = dtype == F32 and (count is None or count > _LONGEST_FLOAT32_SUM)
     return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
@@ -76,7 +76,7 @@ def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = F
 
 
 def size_value(size: Expr) -> Node:
-    """A run-time size is no value, but a count of ones is."""
+    """Returns a size as an int64 scalar. A run-time size is computed as a sum of ones."""
     if size.constant is not None:
         return constant(np.int64(size.constant))
     return reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
@@ -92,4 +92,6 @@ def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
 def extreme(
     kind: str, node: Node, axis: Any = None, *, keepdims: bool = False, empty: int | None = None
 ) -> Node:
-    return cast(reduce(kind, cast(node, _wide(node.dtype)), axis, keepdims, empty), node.dtype)
+    return cast(
+        reduce(kind, cast(node, _accumulator_dtype(node.dtype)), axis, keepdims, empty), node.dtype
+    )

@@ -1,4 +1,4 @@
-"""NumPy's views, in terms of the IR's ops."""
+"""Builds NumPy's views from the IR's ops."""
 
 from __future__ import annotations
 
@@ -168,7 +168,7 @@ def _subscript(item: Any) -> Subscript:
 
 
 def view(node: Node, dtype: DType) -> Node:
-    """The same bytes as another type. The last axis grows or shrinks if the sizes differ."""
+    """Reinterprets bytes as another dtype. The last axis grows or shrinks if the sizes differ."""
     if node.dtype == dtype:
         return node
     if dtypes.I4 in (node.dtype, dtype):

@@ -93,7 +93,8 @@ def _check_support(model: Model) -> None:
 
 
 def _is_current(kind: str, opset: int) -> bool:
-    """An earlier opset will do for an operator that has not changed since."""
+    """Returns whether qcc reads an operator at this opset. One before `FIRST_OPSET` will do if the
+    operator has not changed since."""
     if opset >= FIRST_OPSET:
         return opset <= LAST_OPSET
     return (
@@ -103,7 +104,7 @@ def _is_current(kind: str, opset: int) -> bool:
 
 
 def _inputs(model: Model, equal: Mapping[Var, Expr]) -> dict[str, Node]:
-    """Sizes of one name are one size, and each unnamed one is a size of its own."""
+    """Returns the input nodes. Dimensions of one name share a size; unnamed ones each get one."""
     names: dict[object, str] = {}
 
     def extent(dimension: Any, owner: str, axis: int) -> Expr:

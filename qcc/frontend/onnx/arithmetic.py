@@ -1,4 +1,4 @@
-"""The pointwise operators, reductions, products and norms."""
+"""Translates the pointwise operators, reductions, contractions and norms."""
 
 from functools import reduce
 from typing import Any
@@ -27,8 +27,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 _FOLDS: dict[str, np.ufunc] = {"Min": np.minimum, "Max": np.maximum, "Sum": np.add}
 
 
-def _alike(nodes: list[Node]) -> list[Node]:
-    """ONNX has no promotion."""
+def _same_dtype(nodes: list[Node]) -> list[Node]:
+    """Refuses inputs of different dtypes, since ONNX has no promotion."""
     if len({node.dtype for node in nodes}) > 1:
         raise InvalidType(f"its inputs differ in type: {', '.join(str(n.dtype) for n in nodes)}")
     return nodes
@@ -36,12 +36,12 @@ def _alike(nodes: list[Node]) -> list[Node]:
 
 @operator(*_UFUNCS)
 def pointwise(op: Operation) -> Node:
-    return call(_UFUNCS[op.proto.op_type], *_alike(op.nodes))
+    return call(_UFUNCS[op.proto.op_type], *_same_dtype(op.nodes))
 
 
 @operator(*_FOLDS)
 def variadic(op: Operation) -> Node:
-    return reduce(lambda a, b: call(_FOLDS[op.proto.op_type], a, b), _alike(op.nodes))
+    return reduce(lambda a, b: call(_FOLDS[op.proto.op_type], a, b), _same_dtype(op.nodes))
 
 
 @operator("Erf", "Sigmoid")
@@ -66,8 +66,8 @@ def clip(op: Operation) -> Node:
 
 @operator("Div")
 def divide(op: Operation) -> Node:
-    """Integers are truncated."""
-    a, b = _alike(op.nodes)
+    """Divides. A quotient of integers is truncated toward zero."""
+    a, b = _same_dtype(op.nodes)
     if a.dtype in FLOATS:
         return apply("div", a, b)
     floor = apply("floordiv", a, b)
@@ -77,7 +77,7 @@ def divide(op: Operation) -> Node:
 
 @operator("Pow")
 def power(op: Operation) -> Node:
-    """NumPy's `** 0.5` is a square root, which differs from C's `pow` at minus infinity."""
+    """Follows C's `pow`, which differs at minus infinity from NumPy's `** 0.5`, a square root."""
     x, y = op.nodes
     if y.array is None or y.shape:  # `arithmetic.power` multiplies out only for a plain scalar
         single = y in op.model.constants and product(y.shape) == 1
@@ -116,11 +116,11 @@ def reduction(op: Operation) -> Node:
     return cast(function(x, axes, keepdims=keepdims), x.dtype)
 
 
-def _product(op: Operation, turned: tuple[bool, bool] = (False, False)) -> Node:
-    """In the type of its sums."""
-    if integer := quantized.integer_product(op, turned):
+def _accumulator(op: Operation, transposed: tuple[bool, bool] = (False, False)) -> Node:
+    """Returns the matmul of the first two inputs, in the accumulator's dtype."""
+    if integer := quantized.integer_matmul(op, transposed):
         return integer
-    pairs = zip(_alike([op[0], op[1]]), turned, strict=True)
+    pairs = zip(_same_dtype([op[0], op[1]]), transposed, strict=True)
     a, b = (
         views.swap_axes(node, -2, -1) if flag and node.shape[1:] else node for node, flag in pairs
     )
@@ -133,7 +133,7 @@ def _product(op: Operation, turned: tuple[bool, bool] = (False, False)) -> Node:
 
 @operator("MatMul")
 def matmul(op: Operation) -> Node:
-    return cast(_product(op), op[0].dtype)
+    return cast(_accumulator(op), op[0].dtype)
 
 
 @operator("Gemm")
@@ -141,10 +141,10 @@ def gemm(op: Operation) -> Node:
     if len(op[1].shape) != 2:
         raise InvalidValue("B must be a matrix")
 
-    def scaled(x: Node, factor: float) -> Node:
-        return x if factor == 1 else call(np.multiply, x, factor)
+    def scaled(x: Node, coefficient: float) -> Node:
+        return x if coefficient == 1 else call(np.multiply, x, coefficient)
 
-    result = _product(op, (op.attribute("transA", 0), op.attribute("transB", 0)))
+    result = _accumulator(op, (op.attribute("transA", 0), op.attribute("transB", 0)))
     result, beta = scaled(result, op.attribute("alpha", 1)), op.attribute("beta", 1)
     if op.has(2) and beta:
         shapes.broadcast_to(op[2].shape, result.shape)
@@ -154,7 +154,7 @@ def gemm(op: Operation) -> Node:
 
 @operator("Einsum")
 def einsum(op: Operation) -> Node:
-    operands = _alike([op[number] for number in range(len(op.values))])
+    operands = _same_dtype([op[number] for number in range(len(op.values))])
     return cast(contractions.einsum(op.attribute("equation"), operands), op[0].dtype)
 
 
@@ -165,7 +165,7 @@ def _axes_from(op: Operation, default: int) -> list[int]:
 
 @operator("Softmax")
 def softmax(op: Operation) -> Node:
-    """Before opset 13 it spans all axes from `axis` on."""
+    """Normalizes along `axis`, or before opset 13 along all axes from `axis` on."""
     axes: Any = op.attribute("axis", -1) if op.opset >= 13 else _axes_from(op, 1)
     return layers.softmax(op[0], axes)
 

@@ -1,4 +1,4 @@
-"""The operators that make or move elements."""
+"""Translates the operators that make or move elements."""
 
 from itertools import accumulate, pairwise
 from typing import Any
@@ -126,8 +126,8 @@ def split(op: Operation) -> tuple[Node, ...]:
         ends = [*(step * n for n in range(len(op.proto.output))), length]
     if ends[-1] != length:
         raise InvalidValue(f"the parts add up to {ends[-1]}, and the axis has size {length}")
-    pieces = (slice(shown(start), shown(stop)) for start, stop in pairwise(ends))
-    return tuple(views.index(x, _along(axis, piece)) for piece in pieces)
+    parts = (slice(shown(start), shown(stop)) for start, stop in pairwise(ends))
+    return tuple(views.index(x, _along(axis, part)) for part in parts)
 
 
 @operator("Concat")

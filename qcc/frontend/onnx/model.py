@@ -52,7 +52,7 @@ class Model:
         self.constants: set[Node] = set()
         """The nodes that depend on no input."""
         self.users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        """Of each value. A node with no operator stands for the graph's outputs."""
+        """The nodes that read each value. One with no operator stands for the graph's outputs."""
         end = onnx.NodeProto(input=[item.name for item in self.proto.graph.output])
         for node in (*self.proto.graph.node, end):
             for name in node.input:

@@ -19,7 +19,7 @@ from qcc.symbolic.dtypes import I32, Array, DType
 from qcc.symbolic.expr import Expr, product
 
 Value = Node | Array
-"""An array holds `Expr`s: it is a shape, or part of one, with a run-time size in it."""
+"""A value that is an array holds `Expr`s: a shape, or part of one, with a run-time size in it."""
 F = TypeVar("F", bound=Callable[["Operation"], Any])
 OPERATORS: dict[str, Callable[["Operation"], Any]] = {}
 MAX_FOLDED_BYTES = 2**31
@@ -82,14 +82,14 @@ class Operation:
 
     @property
     def nodes(self) -> list[Node]:
-        """All inputs. If they are constants, what they broadcast to is about to be computed."""
+        """All inputs. If they are constants they will be folded, so their size is checked."""
         nodes = [self[number] for number in range(len(self.values))]
         if all(node in self.model.constants for node in nodes):
             check_folded(shapes.broadcast(*(node.shape for node in nodes)), nodes[-1].dtype)
         return nodes
 
     def known(self, number: int) -> Array:
-        """An input that must not depend on the values of the model's inputs."""
+        """Returns an input that must not depend on the values of the model's inputs."""
         if isinstance(value := self._value(number), np.ndarray):
             return value
         if value not in self.model.constants:
@@ -100,13 +100,13 @@ class Operation:
         return eager.compute(value)
 
     def sizes(self, number: int) -> list[Any]:
-        """Integers and run-time sizes."""
+        """Returns an input as a list of integers and run-time sizes."""
         if (values := self.known(number)).size > _MAX_LIST:
             raise InvalidValue(f"input {number} is too long for a list of sizes: {values.size}")
         return [shown(v) if isinstance(v, Expr) else int(v) for v in values.flat]
 
     def axes(self, number: int, name: str = "axes") -> list[Any] | None:
-        """An attribute in early opsets, and an input in later ones."""
+        """Returns a list that is an attribute in early opsets, and an input in later ones."""
         return self.sizes(number) if self.has(number) else self.attribute(name, None)
 
     def attribute(self, name: str, *default: Any) -> Any:
@@ -122,6 +122,6 @@ class Operation:
         self._unread -= set(names)
 
     def check_attributes(self) -> None:
-        """One that nothing has read might have changed the result."""
+        """Refuses an attribute that nothing has read, since it might have changed the result."""
         if self._unread:
             raise InvalidValue(f"the attribute {min(self._unread)!r} is not supported")

@@ -1,4 +1,4 @@
-"""The operators that quantize, dequantize and multiply integers."""
+"""Translates the operators that quantize, dequantize and multiply integers."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,12 @@ from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, FLOATS, I4, I8, U8
 from qcc.symbolic.expr import ONE, product
 
-_DEEPEST = 2**31 // (383 * 383)
-"""No zero points can make a sum of so many products overflow."""
+_LARGEST_EXACT_K = 2**31 // (383 * 383)
+"""Up to this K, no zero points can make an int32 accumulator overflow."""
 
 
-def _spread(op: Operation, number: int) -> Node | None:
-    """A scale or a zero point, in a shape that broadcasts against the first input."""
+def _parameter(op: Operation, number: int) -> Node | None:
+    """Returns a scale or a zero point, in a shape that broadcasts against the first input."""
     axis, block, shape = op.attribute("axis", 1), op.attribute("block_size", 0), op[0].shape
     if (node := op.optional(number)) is None or (product(node.shape) == 1 and len(node.shape) < 2):
         return node and views.reshape(node, ())
@@ -35,17 +35,17 @@ def _zero_point(op: Operation) -> Operand:
     unsigned = [op.model.is_unsigned_int4(name) for name in op.proto.input if name]
     if op.has(2) and unsigned[0] != unsigned[2]:
         raise InvalidValue("the codes and the zero point differ in type")
-    return _spread(op, 2) or (-8 if unsigned[0] else 0)
+    return _parameter(op, 2) or (-8 if unsigned[0] else 0)
 
 
 @operator("QuantizeLinear")
 def quantize(op: Operation) -> Node:
     op.ignore("saturate")  # it is for 8-bit floats
-    scale, wanted, precision = _spread(op, 1) or op[1], *(op.attribute(n, 0) for n in _TYPES)
+    scale, wanted, precision = _parameter(op, 1) or op[1], *(op.attribute(n, 0) for n in _TYPES)
     dtype = op[2].dtype if op.has(2) else dtype_of(wanted) if wanted else U8
     working = dtype_of(precision) if precision else scale.dtype if scale.dtype in FLOATS else F32
     quotient = apply("div", cast(op[0], working), cast(scale, working))
-    return quantization.to_codes(quotient, _spread(op, 2) or 0, dtype)
+    return quantization.to_codes(quotient, _parameter(op, 2) or 0, dtype)
 
 
 _TYPES = "output_dtype", "precision"
@@ -53,32 +53,36 @@ _TYPES = "output_dtype", "precision"
 
 @operator("DequantizeLinear")
 def dequantize(op: Operation) -> Node:
-    scale, wanted = _spread(op, 1) or op[1], op.attribute("output_dtype", 0)
+    scale, wanted = _parameter(op, 1) or op[1], op.attribute("output_dtype", 0)
     scale = cast(scale, dtype_of(wanted)) if wanted else scale
     return quantization.dequantize(op[0], scale, _zero_point(op), None, None)
 
 
 def _can_scale_rows(op: Operation) -> bool:
-    """Only a left factor has tokens. A column of scales must then meet the product's rows."""
+    """Returns whether the codes are a matmul's left operand, since only that has tokens. Refuses
+    the model if a column of scales would then not line up with the rows of the matmul's result."""
     model, (codes, scale, zero) = op.model, [*op.proto.output, "", ""][:3]
-    products = model.users[codes]
-    if not any(node.op_type == "MatMulInteger" and node.input[0] == codes for node in products):
+    matmuls = model.users[codes]
+    if not any(node.op_type == "MatMulInteger" and node.input[0] == codes for node in matmuls):
         return False
     plain = all(
         node.op_type == "MatMulInteger" and node.input[0] == codes and zero not in node.input[1::2]
-        for node in (*products, *(model.users[zero] if zero else ()))
+        for node in (*matmuls, *(model.users[zero] if zero else ()))
     )
-    sums = [node.output[0] for node in products] if plain else []
-    for name in sums:  # it grows
-        sums += [node.output[0] for node in model.users[name] if node.op_type in ("Cast", "Mul")]
+    accumulators = [node.output[0] for node in matmuls] if plain else []
+    for name in accumulators:  # the list grows during the loop
+        accumulators += [
+            node.output[0] for node in model.users[name] if node.op_type in ("Cast", "Mul")
+        ]
 
-    def meets(name: str) -> bool:
+    def scales_accumulator(name: str) -> bool:
         return all(
-            node.op_type == "Mul" and (any(n in sums for n in node.input) or meets(node.output[0]))
+            node.op_type == "Mul"
+            and (any(n in accumulators for n in node.input) or scales_accumulator(node.output[0]))
             for node in model.users[name]
         )
 
-    if not plain or (scale and not meets(scale)):
+    if not plain or (scale and not scales_accumulator(scale)):
         raise InvalidValue(
             "per-token scales need codes that go only into products, and a scale "
             "that multiplies those before anything else is done to them"
@@ -88,7 +92,7 @@ def _can_scale_rows(op: Operation) -> bool:
 
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(op: Operation) -> tuple[Node, ...]:
-    """Rows are reduced first, which a GPU's blocks can share."""
+    """Quantizes to uint8. The range is reduced by rows first, so that a GPU's blocks share that."""
     x = op[0]
     per_token = op.model.per_token and len(x.shape) > 1 and _can_scale_rows(op)
     ends = [x, x]
@@ -103,7 +107,7 @@ def quantize_dynamically(op: Operation) -> tuple[Node, ...]:
     return quantization.to_codes(apply("div", x, scale), zero, U8), scale, zero
 
 
-def _point(op: Operation, number: int) -> Operand:
+def _optional_parameter(op: Operation, number: int) -> Operand:
     node = op.optional(number)
     return 0 if node is None else views.reshape(node, ()) if node.shape == (ONE,) else node
 
@@ -114,19 +118,25 @@ def matmul_integer(op: Operation) -> Node:
     by_rows = op.model.per_token and source and source.op_type == "DynamicQuantizeLinear"
     if by_rows and len(op[1].shape) < 2 <= len(op[0].shape):
         raise InvalidValue("per-token scales need a matrix here, not a vector")
-    return quantization.matmul(op[0], op[1], _point(op, 2), _point(op, 3))
+    return quantization.matmul(op[0], op[1], _optional_parameter(op, 2), _optional_parameter(op, 3))
 
 
 @operator("QLinearMatMul")
 def matmul_requantized(op: Operation) -> Node:
-    sums = quantization.matmul(op[0], op[3], _point(op, 2), _point(op, 5))
-    left, right, result = (arithmetic.strong(_point(op, number)) for number in (1, 4, 6))
+    accumulator = quantization.matmul(
+        op[0], op[3], _optional_parameter(op, 2), _optional_parameter(op, 5)
+    )
+    left, right, result = (
+        arithmetic.strong(_optional_parameter(op, number)) for number in (1, 4, 6)
+    )
     left = views.expand_dims(left, 1) if len(left.shape) == 1 else left  # one for each row
     if product(result.shape) != 1:
         raise InvalidValue("its result must have one scale")
     scale = cast(apply("div", apply("mul", left, right), result), F32)
-    shapes.broadcast_to(scale.shape, sums.shape)
-    return quantization.to_codes(apply("mul", cast(sums, F32), scale), _point(op, 7), op[7].dtype)
+    shapes.broadcast_to(scale.shape, accumulator.shape)
+    return quantization.to_codes(
+        apply("mul", cast(accumulator, F32), scale), _optional_parameter(op, 7), op[7].dtype
+    )
 
 
 @dataclass(frozen=True)
@@ -136,36 +146,45 @@ class _Codes:
     zero: Operand
 
 
-def _codes(op: Operation, side: int, turned: bool) -> _Codes | None:
-    """A factor that is dequantized with parameters that stay the same along the summed axis."""
+def _codes(op: Operation, side: int, transposed: bool) -> _Codes | None:
+    """Returns an operand's codes, if it is dequantized with parameters constant along K."""
     producer = op.model.producers.get(op.proto.input[side])
     if producer is None or producer.op_type != "DequantizeLinear":
         return None
     source = Operation(op.model, producer)
     if source.attribute("block_size", 0) or source[0].dtype not in (I4, I8, U8):
         return None
-    rank, parts = len(source[0].shape), [source[0], _spread(source, 1), _zero_point(source)]
+    rank, parts = len(source[0].shape), [source[0], _parameter(source, 1), _zero_point(source)]
     for number, part in enumerate(parts):
         if isinstance(part, Node) and part.shape:
             part = views.expand_dims(part, list(range(rank - len(part.shape))))
-            parts[number] = part = views.swap_axes(part, -2, -1) if turned and rank > 1 else part
+            parts[number] = part = (
+                views.swap_axes(part, -2, -1) if transposed and rank > 1 else part
+            )
             if rank < 2 or (number and part.shape[-1 - side] != 1):
                 return None
     values, scale, zero = parts
     return _Codes(arithmetic.strong(values or 0), arithmetic.strong(scale or 0), zero or 0)
 
 
-def integer_product(op: Operation, turned: tuple[bool, bool]) -> Node | None:
-    """The product of two dequantized tensors, as that of their codes."""
-    a, b = (_codes(op, side, flag) for side, flag in enumerate(turned))
-    if not a or not b or not a.values.shape or (a.values.shape[-1].constant or 0) > _DEEPEST:
+def integer_matmul(op: Operation, transposed: tuple[bool, bool]) -> Node | None:
+    """Returns the matmul of two dequantized tensors as a scaled matmul of their codes, or None."""
+    a, b = (_codes(op, side, flag) for side, flag in enumerate(transposed))
+    if (
+        not a
+        or not b
+        or not a.values.shape
+        or (a.values.shape[-1].constant or 0) > _LARGEST_EXACT_K
+    ):
         return None
-    sums = quantization.matmul(a.values, b.values, a.zero, b.zero)
-    return apply("mul", cast(sums, F32), apply("mul", cast(a.scale, F32), cast(b.scale, F32)))
+    accumulator = quantization.matmul(a.values, b.values, a.zero, b.zero)
+    return apply(
+        "mul", cast(accumulator, F32), apply("mul", cast(a.scale, F32), cast(b.scale, F32))
+    )
 
 
 def _unpacked(words: np.ndarray, rows: int, bits: int) -> np.ndarray:
-    """Signed: each unsigned code less half of the range."""
+    """Unpacks unsigned codes, and makes them signed by subtracting half of their range."""
     words = words.reshape(rows, -1)
     if bits == 8:
         return (words ^ 128).view(I8)

@@ -17,7 +17,10 @@ from qcc.support.errors import InvalidType, InvalidValue
 def _trace(
     build: Callable[..., Node | tuple[Node, ...]], *values: Any, lazily: bool = False
 ) -> Any:
-    """`lazily` gives a tensor even for arrays, while a function is being traced."""
+    """Builds nodes, and returns them as tensors, or computes them if all values are arrays.
+
+    `lazily` gives a tensor even for arrays, while a function is being traced.
+    """
     built = build(*map(operand, values))
     traced = any(isinstance(value, Tensor) for value in values) or (lazily and RECORDER.get())
     finish = Tensor if traced else eager.compute
@@ -35,7 +38,7 @@ def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
 def matmul(
     a: Any, b: Any, *, a_zero_point: Any = None, b_zero_point: Any = None, hf32: bool = False
 ) -> Any:
-    """`(a - a_zero_point) @ (b - b_zero_point)` exactly, in int32, for int4, int8 or uint8.
+    """Returns `(a - a_zero_point) @ (b - b_zero_point)`, exact in int32 for int4, int8 or uint8.
 
     A zero point is one number, or one for each row of `a` or column of `b`.
 
@@ -47,7 +50,7 @@ def matmul(
 
 
 def einsum(subscripts: str, *operands: Any) -> Any:
-    """As `numpy.einsum`, in the order of contraction that needs the least work.
+    """Computes `numpy.einsum`, in the order of contraction that needs the least work.
 
     Types are those of `matmul`: 16-bit floats give float32, and 8-bit integers int32.
     """
@@ -58,24 +61,24 @@ def einsum(subscripts: str, *operands: Any) -> Any:
 
 @at_user_line()
 def gelu(x: Any, approximate: str = "none") -> Any:
-    """`x` times the normal distribution function: exactly, or in the "tanh" approximation."""
+    """Returns `x` times the normal distribution function, or its "tanh" approximation."""
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise InvalidValue(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
     return _floating("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
 def relu(x: Any) -> Any:
-    """`maximum(x, 0)`."""
+    """Returns `maximum(x, 0)`."""
     return maximum(x, 0)
 
 
 def silu(x: Any) -> Any:
-    """`x * sigmoid(x)`."""
+    """Returns `x * sigmoid(x)`."""
     return _floating("silu", x)
 
 
 def sigmoid(x: Any) -> Any:
-    """`1 / (1 + exp(-x))`."""
+    """Returns `1 / (1 + exp(-x))`."""
     return _floating("sigmoid", x)
 
 
@@ -104,22 +107,22 @@ def abs(x: Any) -> Any:
 
 
 def round(x: Any) -> Any:
-    """To the nearest integer, with ties to even. The dtype stays."""
+    """Rounds to the nearest integer, with ties to even. The dtype stays."""
     return _trace(arithmetic.round_to_even, x)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    """As in NumPy, NaN on either side gives NaN."""
+    """Returns the larger of each pair. As in NumPy, NaN on either side gives NaN."""
     return _ufunc(np.maximum, a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
-    """As in NumPy, NaN on either side gives NaN."""
+    """Returns the smaller of each pair. As in NumPy, NaN on either side gives NaN."""
     return _ufunc(np.minimum, a, b)
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    """`minimum(maximum(x, min), max)`. A bound may be None."""
+    """Returns `minimum(maximum(x, min), max)`. A bound may be None."""
 
     def build(value: arithmetic.Operand, *bounds: arithmetic.Operand) -> Node:
         given = iter(bounds)
@@ -129,12 +132,12 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
-    """`a` where the condition holds, and `b` elsewhere."""
+    """Returns `a` where the condition holds, and `b` elsewhere."""
     return _trace(arithmetic.where, condition, a, b)
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    """As in NumPy, integers are summed in 64 bits. Floats may be summed in any order."""
+    """Sums along axes: integers in 64 bits, as in NumPy, and floats in any order."""
     return _trace(lambda v: reductions.total(arithmetic.strong(v), axis, keepdims=keepdims), x)
 
 
@@ -155,7 +158,7 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:
-    """`exp(x - max(x))`, divided by its sum along the axis."""
+    """Returns `exp(x - max(x))`, divided by its sum along the axis."""
     return _trace(lambda v: layers.softmax(arithmetic.strong(v), axis), x)
 
 
@@ -172,17 +175,20 @@ def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis or the weight's."""
+    """Returns `(x - mean) / sqrt(variance + eps) * weight + bias`.
+
+    It normalizes the last axis, or as many as the weight spans.
+    """
     return _norm(x, weight, bias, eps, centred=True)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
-    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis or the weight's."""
+    """Returns `x / sqrt(mean(x * x) + eps) * weight`, over the last axis or the weight's."""
     return _norm(x, weight, None, eps, centred=False)
 
 
 def take(table: Any, indices: Any, axis: Any = None) -> Any:
-    """As `numpy.take`. An index out of range is an error, when compiling or when called."""
+    """Computes `numpy.take`. An index out of range is an error, when compiling or when called."""
     return _trace(
         lambda t, i: layers.take(arithmetic.strong(t), arithmetic.strong(i), axis), table, indices
     )
@@ -190,7 +196,7 @@ def take(table: Any, indices: Any, axis: Any = None) -> Any:
 
 @at_user_line()
 def concat(tensors: Any, axis: Any = 0) -> Any:
-    """As `numpy.concatenate`."""
+    """Computes `numpy.concatenate`."""
     if not isinstance(tensors, tuple | list):
         raise InvalidType(f"concat takes a list of tensors, got {type(tensors).__name__}")
     return _trace(lambda *parts: layers.concat(list(map(arithmetic.strong, parts)), axis), *tensors)
@@ -199,7 +205,7 @@ def concat(tensors: Any, axis: Any = 0) -> Any:
 def quantize(
     x: Any, scale: Any, zero_point: Any = 0, *, dtype: Any = "int8", axis: Any = None
 ) -> Any:
-    """`saturate(round(x / scale) + zero_point)`, where NaN gives the zero point.
+    """Returns `saturate(round(x / scale) + zero_point)`, where NaN gives the zero point.
 
     With `axis`, a vector of scales or zero points lies along it. Otherwise they broadcast.
     """
@@ -209,16 +215,17 @@ def quantize(
 
 
 def quantize_rows(x: Any) -> tuple[Any, Any]:
-    """int8 codes, and for each row the float32 scale `absmax(row) / 127`."""
+    """Returns int8 codes, and for each row the float32 scale `absmax(row) / 127`."""
     return _trace(quantization.quantize_rows, x)
 
 
 def dequantize(
     q: Any, scale: Any, zero_point: Any = 0, *, axis: Any = None, group_size: int | None = None
 ) -> Any:
-    """`(q - zero_point) * scale`, in the scale's dtype.
+    """Returns `(q - zero_point) * scale`, in the scale's dtype.
 
-    With `group_size`, they have q's shape, but only one entry for each group along `axis`.
+    With `group_size`, the scale and zero point have q's shape, but only one entry for each group
+    along `axis`.
 
     While tracing, even constants give a tensor, so that `x @ dequantize(w, ...)` keeps w narrow.
     """
@@ -227,10 +234,10 @@ def dequantize(
 
 
 def pack_int4(values: Any) -> Any:
-    """Each eight values along the last axis as one int32 word, lowest four bits first."""
+    """Packs each eight values along the last axis into one int32 word, lowest four bits first."""
     return _trace(quantization.pack_int4, values)
 
 
 def unpack_int4(words: Any) -> Any:
-    """The int4 values in int32 words. In a graph nothing is copied."""
+    """Returns the int4 values in int32 words. In a graph nothing is copied."""
     return _trace(quantization.unpack_int4, words)

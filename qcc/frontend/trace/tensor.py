@@ -91,19 +91,19 @@ class Tensor:
 
     __array_priority__ = 1000
 
-    _of_tiles: ClassVar[type[Tensor] | None] = None
+    _tile_class: ClassVar[type[Tensor] | None] = None
 
     def __init_subclass__(cls) -> None:
-        Tensor._of_tiles = cls
+        Tensor._tile_class = cls
 
     def __new__(cls, node: Node, viewing: Tensor | None = None) -> Tensor:
-        """A node that has a location gives the tile language's subclass."""
-        return object.__new__((node.location and cls._of_tiles) or cls)
+        """Makes the tile language's subclass if the node has a memory location."""
+        return object.__new__((node.location and cls._tile_class) or cls)
 
     def __init__(self, node: Node, viewing: Tensor | None = None):
         self.node = node
         self.aliases: list[Callable[[], object]] = viewing.aliases if viewing is not None else []
-        """What would, in NumPy, see a change to this tensor."""
+        """Weak references to the tensors that would, in NumPy, see a change to this one."""
         self.aliases.append(weakref.ref(self))
 
     def __repr__(self) -> str:

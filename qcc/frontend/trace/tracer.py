@@ -1,4 +1,4 @@
-"""Runs a user's function on tensors that record."""
+"""Runs a user's function on tensors that record what is done to them."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -94,7 +94,7 @@ def input_names(function: Callable[..., Any], count: int, partial: bool = False)
 
 
 def _constant_names(function: Callable[..., Any], graph: Graph) -> dict[Node, str]:
-    """Match constants with the arrays that the function names, to make dumps readable."""
+    """Matches constants with the arrays that the function names, to make dumps readable."""
     try:
         found = inspect.getclosurevars(function)
     except (TypeError, ValueError):

@@ -42,12 +42,12 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     for op in (op for op in ops if op.parent):
         if isinstance(op, _COMPUTING):
             result = _as_kernel(op)
-            _locate(cast(Operation, result.owner), op)
+            _copy_location(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
         elif isinstance(op, graph.ConcatOp):
             kernels.replace(op, [_as_stores(op)])
         elif isinstance(op, language.CopyOutOp):
-            _locate(_as_store(op), op)
+            _copy_location(_as_store(op), op)
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
             # With a copy for each result, no other kernel's place in memory is fixed.
@@ -65,7 +65,7 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     module.remove_unused(function.body.block)
 
 
-def _locate(new: Operation, old: Operation) -> None:
+def _copy_location(new: Operation, old: Operation) -> None:
     for op in new.walk():
         op.location = old.location
 
@@ -81,21 +81,23 @@ def _as_kernel(op: Op) -> SSAValue:
         if isinstance(op, graph.ReduceAxisOp):
             return _reduction(builder, op, at)
         if isinstance(op, graph.ViewOp):
-            return kernels.read(builder, op.source, _viewed(op, at))
+            return kernels.read(builder, op.source, _source_indices(op, at))
         if isinstance(op, graph.TakeOp):
             return _lookup(builder, op, at)
         if isinstance(op, language.CopyInOp):
-            fields = _placed(op, op.source, at)
+            fields = _tile_access(op, op.source, at)
             return builder.value(kernel.ReadOp, [op.source], SCALARS[dtype_of(result)], **fields)
-        inputs = [kernels.read(builder, value, _broadcast(value, at)) for value in op.operands]
+        inputs = [
+            kernels.read(builder, value, _broadcast_indices(value, at)) for value in op.operands
+        ]
         return named(builder.value(type(op), inputs, SCALARS[dtype_of(result)]), result.name_hint)
 
     label, location = op.name.partition(".")[2], memory_of(result).location
     return kernels.make_tensor(builder, label, kernels.axes(result), element, location)
 
 
-def _placed(op: Op, whole: SSAValue, at: Indices) -> dict[str, object]:
-    """The fields of an access to the element of a tensor that lies under one of a tile."""
+def _tile_access(op: Op, whole: SSAValue, at: Indices) -> dict[str, object]:
+    """Returns the fields of a predicated access to the tensor element under a tile's element."""
     fields = op.fields()
     within = [*[ZERO] * (len(fields["at"]) - len(at)), *at]
     fields["at"] = tuple(a + b for a, b in zip(fields["at"], within, strict=True))
@@ -107,13 +109,13 @@ def _as_store(op: language.CopyOutOp) -> Operation:
 
     def body(at: Indices) -> None:
         values = [kernels.read(builder, op.value, at), op.buffer]
-        builder.make(kernel.StoreOp, values, [], None, **_placed(op, op.buffer, at))
+        builder.make(kernel.StoreOp, values, [], None, **_tile_access(op, op.buffer, at))
 
     return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
 
 
 def _as_stores(op: graph.ConcatOp) -> SSAValue:
-    """Each part is written to its place in a buffer, so that what computes it fuses there."""
+    """Stores each part to its place in one buffer, so that its producer can fuse with the store."""
     builder, axis, start = kernels.before(op), op.axis.data, ZERO
     buffer = builder.make(tile.AllocOp, [], [BufferType(memory_of(op.result))]).result
     for part in op.parts:
@@ -122,7 +124,7 @@ def _as_stores(op: graph.ConcatOp) -> SSAValue:
             moved = [*at[:axis], at[axis] + start, *at[axis + 1 :]]
             builder.make(kernel.StoreOp, [kernels.read(builder, part, at), buffer], at=moved)
 
-        _locate(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
+        _copy_location(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
         start += memory_of(part).shape[axis]
     return buffer
 
@@ -139,13 +141,13 @@ def _lookup(builder: Builder, op: graph.TakeOp, at: Indices) -> SSAValue:
     )
 
 
-def _broadcast(tensor: SSAValue, at: Indices) -> Indices:
+def _broadcast_indices(tensor: SSAValue, at: Indices) -> Indices:
     shape = memory_of(tensor).shape
     pairs = zip(shape, at[len(at) - len(shape) :], strict=True)
     return [ZERO if size == 1 else index for size, index in pairs]
 
 
-def _product(
+def _contraction(
     builder: Builder, op: Op, k_size: Expr, subscripts: Callable[[Expr], Sequence[Indices]]
 ) -> SSAValue:
     if k_size == 0:
@@ -156,20 +158,24 @@ def _product(
         value = builder.cast(value, I8) if dtype_of(value) == I4 else value
         return builder.apply("hf32", value) if "hf32" in op.properties else value
 
-    return kernels.make_contraction(
-        builder, k_size, lambda k: list(map(operand, op.operands, subscripts(k)))
-    )
+    def operands(k: Expr) -> list[SSAValue]:
+        return list(map(operand, op.operands, subscripts(k)))
+
+    return kernels.make_contraction(builder, k_size, operands)
 
 
 def _matmul(builder: Builder, op: Op, at: Indices) -> SSAValue:
-    (*batch, row, column), (lhs, rhs, *added) = at, op.operands
+    (*batch, row, column), (lhs, rhs, *addends) = at, op.operands
 
     def subscripts(k: Expr) -> list[Indices]:
-        return [_broadcast(lhs, [*batch, row, k]), _broadcast(rhs, [*batch, k, column])]
+        return [
+            _broadcast_indices(lhs, [*batch, row, k]),
+            _broadcast_indices(rhs, [*batch, k, column]),
+        ]
 
-    result = _product(builder, op, memory_of(lhs).shape[-1], subscripts)
-    for tensor in added:
-        value = kernels.read(builder, tensor, _broadcast(tensor, at))
+    result = _contraction(builder, op, memory_of(lhs).shape[-1], subscripts)
+    for tensor in addends:
+        value = kernels.read(builder, tensor, _broadcast_indices(tensor, at))
         result = builder.apply("add", result, builder.cast(value, dtype_of(result)))
     return result
 
@@ -187,7 +193,7 @@ def _einsum(builder: Builder, op: graph.EinsumOp, at: Indices) -> SSAValue:
 
     if not summed:
         return kernels.read(builder, op.inputs[0], subscripts(ZERO)[0])
-    return _product(builder, op, product(summed), subscripts)
+    return _contraction(builder, op, product(summed), subscripts)
 
 
 def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValue:
@@ -207,8 +213,8 @@ def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValu
     return kernels.make_reduction(builder, kind, order if rounds else None, count, element)
 
 
-def _viewed(op: graph.ViewOp, at: Indices) -> Indices:
-    """Where in the source an element of the view is."""
+def _source_indices(op: graph.ViewOp, at: Indices) -> Indices:
+    """Returns the indices in a view's source of the view's element at `at`."""
     source = memory_of(op.source).shape
     if isinstance(op, graph.TransposeOp):
         return [at[op.order.data.index(axis)] for axis in range(len(source))]
@@ -224,4 +230,4 @@ def _viewed(op: graph.ViewOp, at: Indices) -> Indices:
             else size * (item < 0) + item
             for item, size in zip(op.subscripts.data, source, strict=True)
         ]
-    return _broadcast(op.source, at)
+    return _broadcast_indices(op.source, at)

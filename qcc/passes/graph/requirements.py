@@ -1,6 +1,6 @@
-"""What a graph needs of its sizes: indices in range, and integer sums that stay exact.
+"""Checks that a graph's sizes keep its indices in range and its integer accumulators exact.
 
-A static size that falls short is refused now. A run-time one gets a `qcc.require`.
+A static size that fails a check is refused now. A run-time size gets a `qcc.require`.
 """
 
 from collections.abc import Sequence
@@ -33,14 +33,14 @@ _LOW, _HIGH = integer_range(I32)
 def add_requirements(program: ModuleOp, settings: Settings) -> None:
     known = cache(lambda: kernels.constants(program))
     for op in list(module.entry(program).walk()):
-        exact = any(dtype_of(result) == I32 for result in op.results if op.name in _PRODUCTS)
+        exact = any(dtype_of(result) == I32 for result in op.results if op.name in _CONTRACTIONS)
         if isinstance(op, graph.MatmulOp) and exact:
             _require_exact_matmul(program, op, settings)
         elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
             sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
             _require_k(op, product(sizes[letter] for letter in op.equation.summed))
         elif isinstance(op, language.MatmulOp) and exact:
-            _require_k(op, _accumulated(op.result, set()))
+            _require_k(op, _accumulated_k(op.result, set()))
         elif isinstance(op, graph.WindowOp):
             _require_inside(op)
         elif isinstance(op, graph.TakeOp):
@@ -52,14 +52,15 @@ def add_requirements(program: ModuleOp, settings: Settings) -> None:
             _require(op, size - 1, f"the {op.kind.data} of no elements has no value")
 
 
-_PRODUCTS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
+_CONTRACTIONS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
 
 
-def _require(op: Op, margin: Expr, message: str) -> None:
-    if margin.constant is None:
+def _require(op: Op, predicate: Expr, message: str) -> None:
+    """Requires that `predicate >= 0`: now if it is static, and otherwise at each call."""
+    if predicate.constant is None:
         builder = kernels.before(tile.enclosing_kernel(op) or op)
-        builder.make(graph.RequireOp, margin=[margin], message=message)
-    elif margin.constant < 0:
+        builder.make(graph.RequireOp, predicate=[predicate], message=message)
+    elif predicate.constant < 0:
         raise InvalidValue(f"{place(op)}{message}")
 
 
@@ -78,10 +79,10 @@ def _require_inside(op: graph.WindowOp) -> None:
     whole, part = memory_of(op.source).shape, memory_of(op.result).shape
     given = op.fields().get("message")
     for start, count, size in zip(op.at.data, part, whole, strict=True):
-        for margin in unproven([start, count, size - start - count]):
+        for predicate in unproven([start, count, size - start - count]):
             _require(
                 op,
-                margin,
+                predicate,
                 given or f"the slice {start}:{start + count} must fit an axis of size {size}",
             )
 
@@ -93,13 +94,13 @@ def _require_indices(op: graph.TakeOp, known: set[Operation], settings: Settings
         for index in {int(values.min()), int(values.max())} if values.size else ():
             _require_index(op, index, size)
     elif count != 0:
-        for margin in unproven([size - minimum(count, 1)]):
-            _require(op, margin, "nothing can be taken from an empty axis")
+        for predicate in unproven([size - minimum(count, 1)]):
+            _require(op, predicate, "nothing can be taken from an empty axis")
         _assert_in_range(op, size, count)
 
 
 def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
-    """Lookups clamp their indices, so the check can wait until everything else has run."""
+    """Adds a kernel that checks the indices. Lookups clamp them, so it can run last."""
     builder = kernels.before(cast(Operation, cast(Block, op.parent).last_op))
     shape, wide = memory_of(op.indices).shape, SCALARS[I64]
 
@@ -110,7 +111,7 @@ def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
 
     counted = None if size.constant is not None else kernels.make_tensor(builder, "count", [], ones)
 
-    def is_stray(position: Expr) -> SSAValue:
+    def is_out_of_range(position: Expr) -> SSAValue:
         index = kernels.read(builder, op.indices, unflatten(position, shape))
         end = (
             kernels.read(builder, counted, []) if counted else builder.literal(size.constant, wide)
@@ -118,19 +119,20 @@ def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
         below = builder.apply("lt", index, builder.apply("neg", end))
         return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
 
-    def any_stray(_: object) -> SSAValue:
+    def any_out_of_range(_: object) -> SSAValue:
         if count == 1:
-            return is_stray(ZERO)
-        return kernels.make_reduction(builder, "max", None, count, is_stray)
+            return is_out_of_range(ZERO)
+        return kernels.make_reduction(builder, "max", None, count, is_out_of_range)
 
-    flag = named(kernels.make_tensor(builder, "check", [], any_stray), "stray")
+    flag = named(kernels.make_tensor(builder, "check", [], any_out_of_range), "stray")
     for inner in cast(Operation, flag.owner).walk():
         inner.location = op.location
-    message = f"an index{_origin(op.indices)} is out of range for an axis of size {size}"
+    message = f"an index{_input_name_clause(op.indices)} is out of range for an axis of size {size}"
     builder.make(graph.AssertOp, [flag], message=message)
 
 
-def _origin(value: SSAValue) -> str:
+def _input_name_clause(value: SSAValue) -> str:
+    """Returns " in 'ids'" for a view or cast of the input `ids`, and nothing for other values."""
     while isinstance(op := value.owner, graph.ViewOp | CastOp):
         value = op.operands[0]
     if not isinstance(value, BlockArgument):
@@ -138,8 +140,8 @@ def _origin(value: SSAValue) -> str:
     return f" in '{module.input_names(cast(FuncOp, value.block.parent_op()))[value.index]}'"
 
 
-def _ranges(op: Op) -> list[Range]:
-    """Of each factor, less its zero point."""
+def _operand_ranges(op: Op) -> list[Range]:
+    """Returns the range of each operand after its zero point is subtracted."""
     points = op.fields().get("zero_points", (0, 0, 0, 0))
     pairs = zip(
         map(integer_range, map(dtype_of, op.operands[:2])), (points[:2], points[2:]), strict=True
@@ -148,6 +150,7 @@ def _ranges(op: Op) -> list[Range]:
 
 
 def _largest_k(ranges: Sequence[Range]) -> int:
+    """Returns the largest K at which operands in these ranges cannot overflow int32."""
     products = [a * b for a in ranges[0] for b in ranges[1]]
     return min(_HIGH // max(*products, 1), _LOW // min(*products, -1))
 
@@ -155,14 +158,14 @@ def _largest_k(ranges: Sequence[Range]) -> int:
 def _require_k(op: Op, k_size: Expr) -> None:
     types = " by ".join(str(dtype_of(side)) for side in op.operands[:2])
     types += " with these zero points" * any(op.fields().get("zero_points", ()))
-    limit = _largest_k(_ranges(op))
+    limit = _largest_k(_operand_ranges(op))
     message = f"a matmul of {types} could overflow int32 unless its inner size ({k_size}) is"
     _require(op, limit - k_size, f"{message} at most {limit}")
 
 
 def _require_exact_matmul(program: ModuleOp, op: graph.MatmulOp, settings: Settings) -> None:
-    """Where the types allow an overflow, a constant's values may still rule it out."""
-    k_size, ranges = memory_of(op.lhs).shape[-1], _ranges(op)
+    """Bounds K, unless the values of a constant operand rule out an overflow that types allow."""
+    k_size, ranges = memory_of(op.lhs).shape[-1], _operand_ranges(op)
     if k_size.constant is not None and k_size.constant > _largest_k(ranges):
         known, points = kernels.constants(program), op.fields().get("zero_points", (0, 0, 0, 0))
         for side, axis in ((1, -2), (0, -1)):
@@ -178,12 +181,12 @@ def _require_exact_matmul(program: ModuleOp, op: graph.MatmulOp, settings: Setti
     _require_k(op, k_size)
 
 
-def _accumulated(value: SSAValue, inside: set[Operation]) -> Expr:
-    """At most how many products are in an accumulator. In the loops that are `inside`, only those
-    of one iteration count."""
+def _accumulated_k(value: SSAValue, inside: set[Operation]) -> Expr:
+    """Returns a bound on the total K that has been added into an accumulator. Of the loops in
+    `inside`, only one iteration counts."""
     op = value.owner
     if isinstance(op, language.MatmulOp):
-        earlier = (_accumulated(added, inside) for added in op.inputs[2:])
+        earlier = (_accumulated_k(added, inside) for added in op.inputs[2:])
         return sum(earlier, memory_of(op.inputs[0]).shape[1])
     loop = op.parent_op() if isinstance(op, Block) else op
     if not isinstance(loop, scf.ForOp) or loop in inside:
@@ -191,14 +194,15 @@ def _accumulated(value: SSAValue, inside: set[Operation]) -> Expr:
     carried = isinstance(value, BlockArgument)
     number = value.index - 1 if carried else loop.results.index(value)
     following = cast(Operation, loop.body.block.last_op).operands[number]
-    steps = _largest(index_expr(loop.ub)) - int(carried)
-    return _accumulated(loop.iter_args[number], inside) + steps * _accumulated(
+    steps = _largest_trip_count(index_expr(loop.ub)) - int(carried)
+    return _accumulated_k(loop.iter_args[number], inside) + steps * _accumulated_k(
         following, inside | {loop}
     )
 
 
-def _largest(count: Expr) -> Expr:
-    """A loop's count may depend on the loops around it. It is taken to be largest at their ends."""
+def _largest_trip_count(count: Expr) -> Expr:
+    """Returns the largest value of a trip count that depends on enclosing loops. That is taken to
+    be at their first or last iteration."""
     while loops := [var for var in count.variables if var.kind == "value"]:
         ends = ZERO, cast(Expr, loops[0].extent) - 1
         count = maximum(*(count.substitute({loops[0]: end}) for end in ends))
