@@ -236,7 +236,7 @@ def test_a_damaged_model_is_translated_or_refused(seed, random, here):
             content[at] = random.integers(128)
         Path("m.onnx").write_bytes(content)
         try:
-            qcc.driver.recipe("m.onnx", ()).pipeline  # noqa: B018
+            driver.recipe("m.onnx", ()).pipeline  # noqa: B018
         except qcc.Error as refusal:
             assert "m.onnx" in str(refusal)
 
