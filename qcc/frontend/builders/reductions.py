@@ -1,4 +1,4 @@
-"""NumPy's reductions, in terms of the IR's, which takes one axis."""
+"""Builds NumPy's reductions from the IR's, which takes one axis."""
 
 from typing import Any
 
@@ -25,11 +25,12 @@ from qcc.symbolic.dtypes import (
     as_dtype,
 )
 from qcc.symbolic.expr import ONE, Expr, product
+from qcc.symbolic.semantics import adjacent_order
 
 _LONGEST_FLOAT32_SUM = 2**14
 
 
-def _axes(node: Node, axis: Any) -> list[int]:
+def sorted_axes(node: Node, axis: Any) -> list[int]:
     rank = len(node.shape)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
     axes = sorted(views.axis_number(item, rank) for item in given)
@@ -41,32 +42,29 @@ def _axes(node: Node, axis: Any) -> list[int]:
 def reduce(
     kind: str, node: Node, axis: Any, keepdims: bool = False, empty: int | None = None
 ) -> Node:
-    """In the node's own dtype. The axes are gathered where the last of them is."""
-    axes = _axes(node, axis)
-    kept = [a for a in range(len(node.shape)) if a not in axes]
-    at = sum(a < max(axes, default=0) for a in kept)
-    before, after = ([node.shape[a] for a in part] for part in (kept[:at], kept[at:]))
-    gathered = views.transpose(node, [*kept[:at], *axes, *kept[at:]])
-    gathered = views.reshaped(gathered, [*before, product(node.shape[a] for a in axes), *after])
-    result = Node(
-        "reduce_axis",
-        (gathered,),
-        node.dtype,
-        (*before, *after),
-        {"kind": kind, "axis": at, "empty": empty},
-    )
+    """Reduces in the node's own dtype. Several axes are first merged where the last of them is."""
+    axes = sorted_axes(node, axis)
+    order, first = adjacent_order(len(node.shape), axes)
+    moved, end = views.transpose(node, order), first + len(axes)
+    before, after = moved.shape[:first], moved.shape[end:]
+    merged = views.reshaped(moved, [*before, product(moved.shape[first:end]), *after])
+    fields = {"kind": kind, "axis": first, "empty": empty}
+    result = Node("reduce_axis", (merged,), node.dtype, (*before, *after), fields)
     shape = [ONE if a in axes else size for a, size in enumerate(node.shape)]
     return views.reshaped(result, shape) if keepdims else result
 
 
-def _wide(dtype: DType) -> DType:
-    """What a reduction of this type is taken in."""
+def _accumulator_dtype(dtype: DType) -> DType:
+    """Returns the dtype in which elements of this dtype are reduced."""
     return {F16: F32, BF16: F32, I4: I8, BOOL: U8}.get(dtype, dtype)
 
 
 def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
-    """In a wider type. Along a long axis, float32 would lose digits to its running sums."""
-    count, dtype = product(node.shape[a] for a in _axes(node, axis)).constant, _wide(node.dtype)
+    """Sums in a wider dtype. Along a long axis, a float32 accumulator would lose digits."""
+    count, dtype = (
+        product(node.shape[a] for a in sorted_axes(node, axis)).constant,
+        _accumulator_dtype(node.dtype),
+    )
     long = dtype == F32 and (count is None or count > _LONGEST_FLOAT32_SUM)
     return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
 
@@ -78,7 +76,7 @@ def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = F
 
 
 def size_value(size: Expr) -> Node:
-    """A run-time size is no value, but a count of ones is."""
+    """Returns a size as an int64 scalar. A run-time size is computed as a sum of ones."""
     if size.constant is not None:
         return constant(np.int64(size.constant))
     return reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
@@ -86,7 +84,7 @@ def size_value(size: Expr) -> Node:
 
 def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
     dtype = node.dtype if node.dtype in FLOATS else F64
-    count = size_value(product(node.shape[a] for a in _axes(node, axis)))
+    count = size_value(product(node.shape[a] for a in sorted_axes(node, axis)))
     summed = _sum(cast(node, dtype), axis, keepdims)
     return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
 
@@ -94,4 +92,6 @@ def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
 def extreme(
     kind: str, node: Node, axis: Any = None, *, keepdims: bool = False, empty: int | None = None
 ) -> Node:
-    return cast(reduce(kind, cast(node, _wide(node.dtype)), axis, keepdims, empty), node.dtype)
+    return cast(
+        reduce(kind, cast(node, _accumulator_dtype(node.dtype)), axis, keepdims, empty), node.dtype
+    )

@@ -10,7 +10,7 @@ from typing import Any, cast
 import onnx
 
 from qcc.frontend.graph import Graph, Node, recording
-from qcc.frontend.onnx import arithmetic, layout, patterns, positions, quantized, sizes
+from qcc.frontend.onnx import arithmetic, layout, positions, quantized, sizes
 from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of, parse
 from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
 from qcc.support.errors import Error, InvalidFile, InvalidValue, SizesDiffer
@@ -62,7 +62,8 @@ def _graph(model: Model, equal: Mapping[Var, Expr]) -> Graph:
         for name, value in model.values.items()
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }
-    return Graph("model", inputs, results, names, outputs=tuple(o.name for o in graph.output))
+    outputs = tuple(item.name for item in graph.output)
+    return Graph("model", inputs, results, names, outputs=outputs, recognize_operators=True)
 
 
 def _key(node: onnx.NodeProto) -> str:
@@ -92,7 +93,8 @@ def _check_support(model: Model) -> None:
 
 
 def _is_current(kind: str, opset: int) -> bool:
-    """An earlier opset will do for an operator that has not changed since."""
+    """Returns whether qcc reads an operator at this opset. One before `FIRST_OPSET` will do if the
+    operator has not changed since."""
     if opset >= FIRST_OPSET:
         return opset <= LAST_OPSET
     return (
@@ -102,7 +104,7 @@ def _is_current(kind: str, opset: int) -> bool:
 
 
 def _inputs(model: Model, equal: Mapping[Var, Expr]) -> dict[str, Node]:
-    """Sizes of one name are one size, and each unnamed one is a size of its own."""
+    """Returns the input nodes. Dimensions of one name share a size; unnamed ones each get one."""
     names: dict[object, str] = {}
 
     def extent(dimension: Any, owner: str, axis: int) -> Expr:
@@ -152,7 +154,7 @@ def _translate_node(model: Model, node: onnx.NodeProto) -> None:
             op = Operation(model, node)
             made: Any = sizes.fold(op) if op.has_sizes else None
             if made is None:
-                made = patterns.recognize(op) or OPERATORS[_key(node)](op)
+                made = OPERATORS[_key(node)](op)
             op.check_attributes()
         results: tuple[Value, ...] = made if isinstance(made, tuple) else (made,)
         if len(results) < len(node.output):
