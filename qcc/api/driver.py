@@ -81,7 +81,7 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     module.signature(checked).bind([array.shape for array in inputs])
     try:
         with prepared.blaming_edits("evaluator"):
-            results = evaluator.evaluate(prepared.source, prepared.target, inputs)
+            results = evaluator.evaluate(prepared.reference(), prepared.target, inputs)
             arguments.write_back(updates, inputs)
     except MemoryError as error:
         raise OutOfMemory(f"no memory to evaluate this: {error}") from None

@@ -101,6 +101,11 @@ class Pipeline:
         """Whether the source is past the graph level."""
         return reached(self.source) >= _FIRST_LOWERED
 
+    def reference(self) -> ModuleOp:
+        """Returns the IR whose evaluation the compiled code must agree with. That is a graph's
+        canonical form, since `canonicalize` may change last bits."""
+        return self.source if self.is_lowered else self.after("canonicalize")
+
     def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
         """Runs passes on a copy of the source, and yields that same copy after each."""
         program = self.source.clone()

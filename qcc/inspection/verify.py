@@ -64,7 +64,7 @@ class Checker:
 
     def check(self, executable: Executable) -> str:
         """Returns a summary if the executable is right, and raises `Mismatch` otherwise."""
-        actual, expected = self._run(executable), self._evaluate(self.pipeline.source)
+        actual, expected = self._run(executable), self._evaluate(self.pipeline.reference())
         if not (problem := self._first_difference(actual, expected)):
             return "the results agree with the evaluator's"
         if reached(self.pipeline.source) >= position("tile") or executable.signature.updated:

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import qcc
 from qcc.api import driver
+from qcc.cli import main
 from qcc.dialects import text
 from qcc.frontend.digest import digest
 from qcc.frontend.trace.tracer import trace
@@ -101,3 +103,13 @@ def test_canonical_ir_is_verified_as_a_graph(op, dtype, message, tmp_path):
     )
     with pytest.raises(qcc.Error, match=message):
         qcc.compile(tmp_path / "f.mlir")
+
+
+def test_a_recognized_operator_is_verified_and_evaluated_whole(random, here):
+    b, half = Builder(), np.float16
+    x = b.input("x", "float16", [999])
+    gate = b.Add(half(1), b.Erf(b.Div(x, half(2**0.5))))
+    onnx.save(b.model(b.Mul(b.Mul(half(0.5), x), gate)), "m.onnx")
+    np.save("x.npy", given := random.normal(size=999).astype(half))
+    assert main(["verify", "m.onnx", "x=x.npy"]) == 0
+    assert_same_bits(qcc.evaluate("m.onnx", given), qcc.gelu(given))
