@@ -11,7 +11,7 @@ from qcc.targets import Atom
 
 _STATIONARY_SHARE = 3 / 4
 """Of L1. The rest holds the spilled accumulators, the results and the lines that stream by."""
-_MOVING_SHARE = 1 / 2
+_MOVING_SHARE = 3 / 8
 """Of L2, for the rows of the left operand that every panel of weights meets."""
 _BLOCK = 256
 """Rows and columns. A block then prefetches the next one's weights at 4 bytes a cycle, which
@@ -37,7 +37,6 @@ def complete(problem: Problem, atom: Atom, tile: tuple[int, ...], options: Given
     block_k = multiple(2**24, step, -(-k_size // k_blocks))
     stationary = options.setdefault("stationary", _stationary(problem, k_blocks, options))
     options.setdefault("stream", ("lhs" if stationary == "rhs" else "rhs",))
-    options.setdefault("lookahead", _LOOKAHEAD)
     if not problem.group and k_size >= _OVERLAPPED_STEPS * atom.shape[2]:
         options.setdefault("overlap", tile[1] * math.gcd(tile[0], 2))
     rows, columns = estimate(problem.rows), estimate(problem.columns)
@@ -48,7 +47,15 @@ def complete(problem: Problem, atom: Atom, tile: tuple[int, ...], options: Given
         # With K in blocks, only a block of one panel reads packed weights in their order.
         width = tile[1] * (1 if k_blocks > 1 else 2)
     block = multiple(height, tile[0], rows), multiple(width, tile[1], columns), block_k
-    options.setdefault("block", block)
+    row_tiles = options.setdefault("block", block)[0] // tile[0]
+    # The tiles of rows share the fetching of the next weights, with room to spare for fewer rows.
+    lines = tile[1] * tile[2] * problem.weight_bytes / caches.line
+    options.setdefault(
+        "lookahead",
+        _LOOKAHEAD
+        if stationary == "lhs"
+        else min(math.ceil(2 * lines / max(row_tiles, 1)), _LOOKAHEAD),
+    )
 
 
 def _stationary(problem: Problem, k_blocks: int, options: Given) -> str:
