@@ -16,7 +16,12 @@ from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
-_NEW_FORMS = ("decompose", "tile", "vectorize", "outline")
+_NEW_FORMS = ("decompose", "bufferize", "tile", "vectorize", "outline")
+_IMPLIED = {
+    "tile": ("bufferize", "deduplicate", "prefetch"),
+    "pipeline": ("stage-shared", "stage-operands"),
+}
+"""A list of passes may leave these out. They then run before that pass, or before any later one."""
 _FIRST_LOWERED = STAGES.index("decompose")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
@@ -46,6 +51,19 @@ def _check_order(program: ModuleOp, name: str) -> None:
         raise InvalidIR(
             f"{place(program)}`{name}` runs {wanted}, and this IR is at `{module.stage(program)}`"
         )
+
+
+def _with_implied(names: Sequence[str], start: int) -> list[str]:
+    """Returns the passes to run for a list of them, on IR that has reached stage `start`."""
+    passes: list[str] = []
+    for name in names:
+        for first, implied in _IMPLIED.items():
+            due = position(name) >= position(first) and start < position(implied[-1])
+            if due and (name == first or start >= position("tile")):
+                passes += [other for other in implied if position(other) > start]
+        passes.append(name)
+        start = max(start, position(name))
+    return passes
 
 
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
@@ -110,6 +128,7 @@ class Pipeline:
         """Runs passes on a copy of the source, and yields that same copy after each."""
         program = self.source.clone()
         settings = Settings(self.target, self.schedule, evaluator.fold)
+        names = _with_implied(names, reached(program))
         for number, name in enumerate(names):
             in_order = tuple(names[: number + 1]) == self.passes[: number + 1]
             with self.blaming_edits(f"pass `{name}`", suspect=not in_order):

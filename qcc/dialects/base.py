@@ -44,7 +44,7 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
     """The op's assembly format, as words that stand for the parts of its text, in order:
 
         %        one value          %*       any number of values     'to'   that word
-        at       a property         valid?   an optional property, after its name
+        at       a property         fill?    an optional property, after its name
         plus?    an optional last value, after that word
         loops    (%i in m, ...): the body's arguments, and the property `extents`
         :        the result types   :?       the same, if there are any   body   the region

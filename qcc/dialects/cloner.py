@@ -15,6 +15,7 @@ from qcc.dialects import kernel, tile, vec
 from qcc.dialects.base import LoopValues, Op, expect, index_expr
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.pointwise import PointwiseOp
+from qcc.symbolic import masks
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import recombine, unproven
 
@@ -51,7 +52,10 @@ class Cloner:
         fields = op.fields(self.index)
         if isinstance(op, kernel.ReadOp):  # a substitution may have split what it now rejoins
             fields["at"] = tuple(map(recombine, fields["at"]))
-        return with_predicates(fields, fields.get("inside", ()))
+        mask = fields.get("inside", ())
+        if mask and isinstance(op, tile.MaskedOp):
+            mask = masks.unproven(mask, op.tile_type.data.shape)
+        return with_predicates(fields, mask)
 
     def rewrite(self, function: func.FuncOp) -> None:
         """Replace a function's body by its copy."""
@@ -97,13 +101,8 @@ class Cloner:
             result = self.builder.value(type(op), values, op.result.type, **fields)
             cast(Operation, result.owner).location = op.location
             return self.define(op.results, [result])
-        if isinstance(op, tile.BoundedOp) and "valid" in fields:
-            fields["valid"] = tile.overhang(
-                fields["valid"], op.tile_type.data.shape, op.may_be_empty
-            )
-            if isinstance(op, tile.MaskOp) and fields["valid"] is None:
-                self.define(op.results, values)
-                return
+        if isinstance(op, tile.MaskOp) and "inside" not in fields:
+            return self.define(op.results, values)
         body = self._region(op, fields.get("extents", ())) if op.regions else None
         copy = self.builder.make(type(op), values, op.result_types, body, **fields)
         copy.location = op.location

@@ -61,6 +61,18 @@ from qcc.symbolic.functions import EXTREMES
 
 _OPERAND_TYPES = {I32: (I8, U8, I16), F32: (F16, BF16, F32), F64: (F64,)}
 
+ROLES = {
+    "lhs": "it prepares an operand of {} once, for all of its tiles",
+    "rhs": "it prepares an operand of {} once, for all of its tiles",
+    "groups": "it arranges the scales of the groups of {}",
+    "row_sums": "it sums an operand of {}, to undo a shift of the other's sign",
+    "column_sums": "it sums an operand of {}, to undo a shift of the other's sign",
+    "combine": "it combines the partial results of the tasks of {}",
+    "piece": "it does the work of {} on one subtile of a long row",
+    "start": "it initializes the values that {} carries from subtile to subtile",
+}
+"""What a kernel can do for another. Each role is also a suffix of labels, which schedules name."""
+
 
 class LoopsOp(Op):
     """An op whose body runs once for each point of its loops."""
@@ -74,16 +86,30 @@ class LoopsOp(Op):
         return tuple(cast(Var, variable(*pair).factor) for pair in pairs)
 
 
+class ScalarBodyOp(LoopsOp):
+    """An op whose body computes on scalars."""
+
+    def check_scalar_body(self, others: tuple[type[Op], ...]) -> None:
+        for op in self.block.ops:
+            scalar = isinstance(op, PointwiseOp) and is_scalar(op.result)
+            expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {self.name}")
+
+
 @irdl_op_definition
-class MapOp(LoopsOp):
-    """A kernel. Its points are independent, and its writes fill what is read of its results."""
+class MapOp(ScalarBodyOp):
+    """A kernel. Its points are independent, and its writes fill what is read of its results.
+
+    A kernel that the compiler adds for another says so: `role "lhs" serves "kernel0"`.
+    """
 
     name = "qcc.map"
     label = prop_def(Text)
+    role = opt_prop_def(Text)
+    serves = opt_prop_def(Text)
     schedule = opt_prop_def(Variants)
     outputs = var_result_def(TensorType)
     traits = traits_def(RecursiveMemoryEffect(), NoTerminator())
-    SYNTAX: ClassVar = "label loops schedule? :? body"
+    SYNTAX: ClassVar = "label role? serves? loops schedule? :? body"
 
     @property
     def contractions(self) -> list["ContractOp"]:
@@ -110,6 +136,12 @@ class MapOp(LoopsOp):
     def is_stage(self) -> bool:
         return not isinstance(self.parent_op(), FuncOp)
 
+    @property
+    def has_user_contraction(self) -> bool:
+        """Whether "*" in a schedule stands for it: it has a contraction of the user's own shape."""
+        added = self.role is not None and self.role.data in ("row_sums", "column_sums", "piece")
+        return bool(self.contractions) and not added
+
     def is_direct(self, write: "WriteOp | StoreOp") -> bool:
         """Whether the loops are simply the axes of the tensor that is written."""
         loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in self.loops)
@@ -117,12 +149,14 @@ class MapOp(LoopsOp):
         return whole and not write.reduce and write.exprs("at") == loops
 
     def check(self) -> None:
-        _check_scalar_body(self, (ReadOp, ContractOp, ReduceOp, WriteOp, StoreOp))
+        self.check_scalar_body((ReadOp, ContractOp, ReduceOp, WriteOp, StoreOp))
+        expect((self.role is None) == (self.serves is None), "role and serves go together")
+        expect(not self.role or self.role.data in ROLES, f"a role is one of {', '.join(ROLES)}")
         written = sorted(op.output.data for op in self.writes if isinstance(op, WriteOp))
         expect(written == list(range(len(self.outputs))), "each result is written exactly once")
 
 
-class FoldOp(LoopsOp):
+class FoldOp(ScalarBodyOp):
     """Folds what its body yields, over one loop, into one scalar."""
 
     result = result_def()
@@ -135,7 +169,7 @@ class FoldOp(LoopsOp):
         ends = isinstance(self.block.last_op, YieldOp) and len(self.yielded) == count
         expect(len(self.block.args) == 1, "it has one loop")
         expect(ends, f"its body ends with a qcc.yield of {count} values")
-        _check_scalar_body(self, (ReadOp, YieldOp, *others))
+        self.check_scalar_body((ReadOp, YieldOp, *others))
         inside = all(v.owner.parent is self.block for op in self.block.ops for v in _scalars(op))
         expect(inside, "its body uses no scalar from outside it")
 
@@ -232,7 +266,7 @@ class YieldOp(Op):
 
     name = "qcc.yield"
     inputs = var_operand_def()
-    traits = traits_def(IsTerminator(), HasParent(ContractOp, ReduceOp))
+    traits = traits_def(IsTerminator(), HasParent(ScalarBodyOp))
     SYNTAX: ClassVar = "%*"
 
 
@@ -254,7 +288,7 @@ class ReadOp(Op):
     variables = var_operand_def()
     at = prop_def(Exprs)
     result = result_def()
-    traits = traits_def(Pure(), HasParent(MapOp, ContractOp, ReduceOp))
+    traits = traits_def(Pure(), HasParent(ScalarBodyOp))
     SYNTAX: ClassVar = "% at plus? among? inside? fill? :"
 
     @property
@@ -330,8 +364,8 @@ def _check_write(op: WriteOp | StoreOp) -> None:
         check_reduction(op.reduce.data, dtype_of(op.tensor))
         plain = op.at.data == (0,) and not op.exprs("inside")
         expect(plain, "a write that reduces has the subscript [0], and no predicates")
-        direct = isinstance(op, StoreOp) == kernel_of(op).is_stage
-        expect(direct, "a kernel reduces into its result, and a stage into a buffer")
+        local = isinstance(op, WriteOp) and kernel_of(op).is_stage
+        expect(not local, "a stage reduces into a buffer")
 
 
 Access = ReadOp | WriteOp | StoreOp
@@ -355,12 +389,6 @@ def check_lookup(op: Op) -> None:
 
 def _scalars(op: Operation) -> Iterator[SSAValue]:
     return (value for value in op.operands if is_scalar(value))
-
-
-def _check_scalar_body(parent: LoopsOp, others: tuple[type[Op], ...]) -> None:
-    for op in parent.block.ops:
-        scalar = isinstance(op, PointwiseOp) and is_scalar(op.result)
-        expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {parent.name}")
 
 
 def computing(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[Op]:

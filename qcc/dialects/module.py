@@ -17,7 +17,7 @@ from typing import Any, cast
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 
 from qcc.dialects import graph, kernel, vec
 from qcc.dialects.base import expect
@@ -66,6 +66,18 @@ def private_function(name: str, block: Block, buffers: Sequence[SSAValue]) -> Fu
                 inner.operands[position] = arguments[value]
     block.add_op(ReturnOp())
     return FuncOp(name, (block.arg_types, ()), Region(block), "private")
+
+
+def mark_constant_arguments(function: FuncOp, numbers: Sequence[int]) -> None:
+    function.attributes["qcc.constants"] = ArrayAttr([IntegerAttr(n, 64) for n in numbers])
+
+
+def is_constant_argument(value: SSAValue) -> bool:
+    """Whether a value is an argument of a routine for which every call passes a constant."""
+    if not isinstance(value, BlockArgument) or (function := value.owner.parent_op()) is None:
+        return False
+    marked: Any = function.attributes.get("qcc.constants")
+    return isinstance(marked, ArrayAttr) and IntegerAttr(value.index, 64) in cast(Any, marked).data
 
 
 def note(module: ModuleOp, key: str, text: str) -> None:

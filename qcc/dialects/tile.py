@@ -3,11 +3,9 @@
 In a subscript, `d0` and `d1` are an element's row and column within the tile. A subscript that
 lacks one of them broadcasts along it.
 
-`valid [rows, columns]` says how much of the tile lies inside its buffer. Each is at least 1, and
-may exceed the tile. Outside that part nothing is stored, and what is loaded is unspecified.
-
-`inside [margins]` is the general form: where a margin is negative, nothing is stored, and what is
-loaded is the `fill`.
+`inside [m - 6*%i - d0 - 1]` is a mask: where one of its predicates is negative, nothing is stored,
+and what is loaded is the `fill`. A load with no `fill` gives unspecified values there, and its
+first element must pass.
 """
 
 from typing import ClassVar, cast
@@ -34,11 +32,20 @@ from xdsl.traits import (
 )
 
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Exprs, Flag, Literal, Number, Numbers, Text, TypeField
-from qcc.dialects.kernel import LoopsOp, check_lookup, check_subscripts
+from qcc.dialects.fields import Exprs, Flag, Literal, Number, Numbers, Text, TypeField, Variants
+from qcc.dialects.kernel import (
+    LoopsOp,
+    MapOp,
+    ReadOp,
+    ScalarBodyOp,
+    YieldOp,
+    check_lookup,
+    check_subscripts,
+)
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
-from qcc.symbolic.expr import Expr, at_most
+from qcc.symbolic import masks
 from qcc.symbolic.memory import GLOBAL
+from qcc.symbolic.schedule import OPERANDS
 
 
 @irdl_op_definition
@@ -48,15 +55,16 @@ class ParallelOp(LoopsOp):
     tile.parallel "kernel0" (%task in 48) workers [m] { ... }
 
     `workers` is how many CPU threads the work is worth. `threads` is how many GPU threads
-    cooperate on one task.
+    cooperate on one task. `schedule` records the tile with which `chain` swept long rows.
     """
 
     name = "tile.parallel"
     label = prop_def(Text)
     workers = opt_prop_def(Exprs)
     threads = opt_prop_def(Number)
+    schedule = opt_prop_def(Variants)
     traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
-    SYNTAX: ClassVar = "label loops workers? threads? body"
+    SYNTAX: ClassVar = "label loops schedule? workers? threads? body"
 
     @property
     def thread_count(self) -> int:
@@ -102,43 +110,38 @@ class AllocOp(Op):
 class GuardedOp(Op):
     """Marks code that `split-edges` gives a second version, for tiles that do not overhang.
 
-    tile.guarded { ... }
+    tile.guarded nonempty { ... }
+
+    `nonempty` promises that the first element of each tile passes its mask.
     """
 
     name = "tile.guarded"
     body = region_def("single_block")
+    nonempty = opt_prop_def(Flag)
     traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
-    SYNTAX: ClassVar = "body"
+    SYNTAX: ClassVar = "nonempty? body"
 
 
-class BoundedOp(Op):
-    """An op on a tile that may overhang."""
+class MaskedOp(Op):
+    """An op on a tile that may have a mask."""
 
-    valid = opt_prop_def(Exprs)
-
-    @property
-    def may_be_empty(self) -> bool:
-        return isinstance(self, MaskOp | CopyOp)
+    inside = opt_prop_def(Exprs)
 
     @property
     def tile_type(self) -> TileType:
         types = (*self.result_types, *self.operand_types)
         return next(type_ for type_ in types if isinstance(type_, TileType))
 
-    def check(self) -> None:
-        expect(not self.valid or len(self.valid.data) == 2, "valid gives rows and columns")
-
 
 @irdl_op_definition
-class LoadOp(BoundedOp):
-    """`%a = tile.load %x[6*%i + d0, d1] valid [m - 6*%i, 4] : !tile.tile<6x4xi8, L0A>`"""
+class LoadOp(MaskedOp):
+    """`%a = tile.load %x[6*%i + d0, d1] inside [m - 6*%i - d0 - 1] : !tile.tile<6x4xi8, L0A>`"""
 
     name = "tile.load"
     buffer = operand_def(BufferType)
     variables = var_operand_def()
     at = prop_def(Exprs)
     result = result_def(TileType)
-    inside = opt_prop_def(Exprs)
     fill = opt_prop_def(Literal)
     among = opt_prop_def(Exprs)
     varying = opt_prop_def(Numbers)
@@ -146,42 +149,39 @@ class LoadOp(BoundedOp):
     streaming = opt_prop_def(Flag)
     """A hint that the data will not be loaded again soon, and so should not displace any in L1."""
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at plus? among? varying? valid? inside? fill? streaming? :"
+    SYNTAX: ClassVar = "% at plus? among? varying? inside? fill? streaming? :"
 
     def check(self) -> None:
-        super().check()
         check_lookup(self)
-        expect((self.inside is None) == (self.fill is None), "inside and fill go together")
+        expect(self.inside or not self.fill, "a fill goes with a mask")
         check_subscripts(self.buffer, self.at)
         expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
 
 
 @irdl_op_definition
-class StoreOp(BoundedOp):
-    """`tile.store %y to %out[%i + d0, 64*%j + d1] valid [1, 1001 - 64*%j]`"""
+class StoreOp(MaskedOp):
+    """`tile.store %y to %out[%i + d0, 64*%j + d1] inside [1000 - 64*%j - d1]`"""
 
     name = "tile.store"
     value = operand_def(TileType)
     buffer = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
-    inside = opt_prop_def(Exprs)
     traits = traits_def(MemoryWriteEffect())
-    SYNTAX: ClassVar = "% 'to' % at valid? inside?"
+    SYNTAX: ClassVar = "% 'to' % at inside?"
 
     def check(self) -> None:
-        super().check()
         check_subscripts(self.buffer, self.at)
         expect(dtype_of(self.value) == dtype_of(self.buffer), "wrong element type")
 
 
 @irdl_op_definition
-class CopyOp(BoundedOp):
-    """Starts to copy a tile from global to local memory, with zeros beyond the valid part, which
-    may be empty. It is complete after a `vec.commit` and a `vec.wait`. It moves whole bytes.
+class CopyOp(MaskedOp):
+    """Starts to copy a tile from global to local memory, with zeros where it is masked.
+    It is complete after a `vec.commit` and a `vec.wait`. It moves whole bytes.
 
-    tile.copy %x[128*%i + d0, 64*%k + d1] to %block[%k mod 4, d0, d1] valid [m - 128*%i, 64]
-        as !tile.tile<128x64xi8, L1>
+    tile.copy %x[128*%i + d0, 64*%k + d1] to %block[%k mod 4, d0, d1]
+        inside [m - 128*%i - d0 - 1] as !tile.tile<128x64xi8, L1>
     """
 
     name = "tile.copy"
@@ -192,14 +192,13 @@ class CopyOp(BoundedOp):
     to = prop_def(Exprs)
     moved = prop_def(TypeField)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
-    SYNTAX: ClassVar = "% at 'to' % to valid? 'as' moved"
+    SYNTAX: ClassVar = "% at 'to' % to inside? 'as' moved"
 
     @property
     def tile_type(self) -> TileType:
         return cast(TileType, self.moved.data)
 
     def check(self) -> None:
-        super().check()
         check_subscripts(self.source, self.at)
         check_subscripts(self.buffer, self.to)
         check_copy(self.source, self.buffer)
@@ -213,18 +212,17 @@ def check_copy(source: SSAValue, buffer: SSAValue) -> None:
 
 
 @irdl_op_definition
-class MaskOp(BoundedOp):
-    """Zeros outside the valid part, which may be empty: `%z = tile.mask %a valid [6, 3] : ...`"""
+class MaskOp(MaskedOp):
+    """Zeroes the masked elements: `%z = tile.mask %a inside [2 - d1] : !tile.tile<6x4xi8, L0A>`"""
 
     name = "tile.mask"
     value = operand_def(TileType)
     variables = var_operand_def(INDEX)
     result = result_def(TileType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "% valid? :"
+    SYNTAX: ClassVar = "% inside? :"
 
     def check(self) -> None:
-        super().check()
         expect(self.value.type == self.result.type, "the result has the operand's type")
 
 
@@ -246,6 +244,84 @@ class PrefetchOp(Op):
     def check(self) -> None:
         check_subscripts(self.buffer, self.at)
         expect(1 <= self.bytes.data <= 2**16, "a prefetch covers from 1 to 65536 bytes")
+
+
+@irdl_op_definition
+class PrefetchAheadOp(Op):
+    """Asks the stage that follows to prefetch some elements while it runs. They need not exist.
+
+    tile.prefetch_ahead %x[512*%slice + 512] count 512 level 2
+
+    With `rows [count, pitch]`, there are several such runs of elements, a pitch apart.
+    """
+
+    name = "tile.prefetch_ahead"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    count = prop_def(Number)
+    rows = opt_prop_def(Exprs)
+    level = prop_def(Number)
+    SYNTAX: ClassVar = "% at 'count' count rows? 'level' level"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == 1 and self.count.data > 0, "it takes a position and a count")
+        expect(not self.rows or len(self.rows.data) == 2, "rows are a count and a pitch")
+        expect(1 <= self.level.data <= 3, "a cache's level is 1, 2 or 3")
+        expect(isinstance(self.next_op, PrefetchAheadOp | MapOp), "a stage must follow it")
+
+
+@irdl_op_definition
+class StageOp(ScalarBodyOp):
+    """Fills a local buffer, indexed [row or column, K], with a block of a contraction's operand.
+
+    tile.stage "rhs" to %block (%n in 64, %k in 256) inside [999 - 64*%j - d0] atom "sdot" step 64 {
+      %w = qcc.read %weights[256*%kb + %k, 64*%j + %n] : i8
+      qcc.yield %w
+    }
+
+    `d0` and `d1` stand for the two loops. Zeros follow the end of K, up to a whole atom. The buffer
+    will be loaded for that atom, `step` rows or columns at a time. With `phase [%kb]` it is a ring,
+    whose slot is the phase modulo the count of slots, and the copy may be asynchronous.
+    `lookahead` allows a prefetch of the columns that follow.
+    """
+
+    name = "tile.stage"
+    buffer = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    operand = prop_def(Text)
+    inside = opt_prop_def(Exprs)
+    phase = opt_prop_def(Exprs)
+    atom = prop_def(Text)
+    step = prop_def(Number)
+    interleave = opt_prop_def(Number)
+    lookahead = opt_prop_def(Flag)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+    SYNTAX: ClassVar = (
+        "operand 'to' % loops inside? phase? 'atom' atom 'step' step interleave? lookahead? body"
+    )
+
+    @property
+    def side(self) -> int:
+        return OPERANDS.index(self.operand.data)
+
+    @property
+    def value(self) -> SSAValue:
+        return cast(Operation, self.block.last_op).operands[0]
+
+    def check(self) -> None:
+        memory, last = memory_of(self.buffer), self.block.last_op
+        expect(self.operand.data in OPERANDS, 'it stages "lhs" or "rhs"')
+        self.check_scalar_body((ReadOp, YieldOp))
+        yields = isinstance(last, YieldOp) and len(last.operands) == 1
+        expect(yields and dtype_of(self.value) == memory.dtype, "it yields one element")
+        rank = 2 + len(self.phase.data if self.phase else ())
+        static = all(size.constant for size in memory.shape) and memory.location != GLOBAL
+        expect(len(self.block.args) == 2 and len(memory.shape) == rank <= 3, "it has two loops")
+        expect(static and isinstance(self.buffer.owner, AllocOp), "it fills a static local buffer")
+        expect(self.step.data > 0 and memory.shape[-2].at({}) % self.step.data == 0, "a bad step")
+        expect(not self.interleave or self.interleave.data > 0, "interleave is a count")
+        expect(not masks.limits(self.exprs("inside"))[1], "its mask is a limit for each loop")
 
 
 @irdl_op_definition
@@ -317,21 +393,8 @@ def enclosing_kernel(op: Operation) -> ParallelOp | None:
     return cast(ParallelOp | None, parent)
 
 
-def overhang(
-    valid: tuple[Expr, ...], shape: tuple[int, ...], may_be_empty: bool = False
-) -> tuple[Expr, ...] | None:
-    """`valid`, with the tile's own size wherever it is provably reached. None if on both axes."""
-
-    def reached(limit: Expr, size: int) -> bool:
-        # A positive multiple of the size is at least the size.
-        return at_most(size, limit) or (not may_be_empty and limit.divisor % size == 0)
-
-    limits = [Expr.of(s) if reached(v, s) else v for v, s in zip(valid, shape, strict=False)]
-    return None if all(v == s for v, s in zip(limits, shape, strict=False)) else tuple(limits)
-
-
 OPS: list[type[Op]] = [
     ParallelOp, CallOp,
     AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp, FoldOp,
-    SliceOp,
+    SliceOp, PrefetchAheadOp, StageOp,
 ]  # fmt: skip

@@ -82,7 +82,8 @@ class _Verifier:
                 dtype_of(value), lanes_of(value)  # pyright: ignore[reportUnusedExpression]
         for var in (var for value in _expressions(op) for var in value.variables):
             expect(var.kind != "size" or var in self.sizes, f"no input has the size {var.key}")
-            expect(var.kind != "axis" or isinstance(op, tile.BoundedOp), "d0 and d1 need a tile")
+            on_tile = isinstance(op, tile.MaskedOp | tile.StageOp)
+            expect(var.kind != "axis" or on_tile, "d0 and d1 need a tile")
         if isinstance(op, func.FuncOp):
             self.function(op)
         elif isinstance(op, Op):
@@ -125,7 +126,8 @@ class _Verifier:
             function = cast(Operation, function).parent_op()
         in_kernel = module.is_kernel(function) or tile.enclosing_kernel(op) is not None
         if isinstance(op, language.CopyOutOp | kernel.StoreOp):
-            buffer, inputs = op.operands[1], function.body.block.args
+            count = len(module.input_names(function)) if function is self.entry else 0
+            buffer, inputs = op.operands[1], function.body.block.args[:count]
             updated = buffer in inputs and inputs.index(buffer) in module.updated(function)
             expect(
                 buffer not in inputs or (updated and in_kernel),
@@ -155,6 +157,8 @@ class _Verifier:
     def atom(self, op: Op) -> None:
         expect(self.target, "the module must name its target in qcc.target")
         atom = cast(Target, self.target).atom(op.fields()["atom"])
+        if isinstance(op, tile.StageOp):
+            return
         values = (*op.inputs, op.result) if isinstance(op, kernel.ContractOp) else op.values
         if atom.reads_in_place and isinstance(op, vec.MmaOp):
             expect(isinstance(op.rhs.owner, vec.DescribeOp), f"{atom.name} takes a vec.describe")

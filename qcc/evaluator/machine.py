@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from qcc.dialects import pointwise
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
-from qcc.dialects.types import dtype_of
+from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.support.errors import InvalidIR
 from qcc.symbolic import dtypes
@@ -111,11 +111,25 @@ def indirect_offset(machine: Machine, op: Op, picks: Callable[[Array], Any] = np
 def gather(op: Op, memory: Array, positions: Any, where: Array) -> Array:
     positions, where = np.broadcast_arrays(positions, where)
     check_bounds(op, positions[where], memory.size)
-    if (fill := op.fields().get("fill")) is None:
+    if where.all():
         return np.asarray(memory.reshape(-1)[positions])
-    result = np.full(positions.shape, fill.array)
+    fill = op.fields().get("fill")
+    result = (
+        np.full(positions.shape, fill.array) if fill else unspecified(where.shape, memory.dtype)
+    )
     result[where] = memory.reshape(-1)[positions[where]]
     return result
+
+
+def unpacked(
+    machine: Machine, op: Op, buffer: SSAValue, stored: Array, axes: Sequence[Any] = ()
+) -> Array:
+    """Takes each element that an access has gathered out of its half of a byte, if it has one."""
+    if not (storage := memory_of(buffer).storage) or not storage.nibble:
+        return stored
+    half = Exprs((storage.half(cast(Exprs, op.properties["at"]).data),))
+    shifts = 4 * np.asarray(machine.indices(op, half, axes)[0], dtypes.U8)
+    return np.asarray(stored.view(dtypes.U8) >> shifts & 15).view(stored.dtype)
 
 
 def scatter(op: Op, memory: Array, positions: Any, where: Array, values: Array) -> None:

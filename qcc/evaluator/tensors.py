@@ -21,6 +21,7 @@ from qcc.evaluator.machine import (
     operands,
     predicate_mask,
     scatter,
+    unpacked,
     unspecified,
 )
 from qcc.support.errors import InvalidIndex
@@ -103,6 +104,9 @@ def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
     extents = machine.indices(op, op.extents)
     for result in op.outputs:
         machine.values[result] = unspecified(shape_of(machine, result), dtype_of(result))
+    for write in op.writes:
+        if isinstance(write, kernel.StoreOp) and memory_of(write.tensor).storage:
+            machine[write.tensor][...] = 0  # a kernel also writes its result's padding
     if not op.is_stage:
         initialize_reductions(machine, op)
     if math.prod(extents):
@@ -138,7 +142,10 @@ Access = kernel.ReadOp | kernel.WriteOp | kernel.StoreOp
 
 
 def _position(op: Access, tensor: Any) -> Exprs:
+    """A tensor is held as an array of its own shape, and a buffer as it lies in memory."""
     at = op.at.data
+    if isinstance(tensor.type, BufferType):
+        return Exprs((memory_of(tensor).offset(at),))
     return Exprs((at[0] if len(at) == 1 else flatten(at, memory_of(tensor).shape),))
 
 
@@ -166,15 +173,13 @@ def _strided_view(machine: Machine, op: Access, tensor: Any) -> Array | None:
 
 
 def _read(machine: Machine, op: kernel.ReadOp) -> Array:
-    if op.is_plain and (view := _strided_view(machine, op, op.source)) is not None:
+    laid_out = isinstance(op.source.type, BufferType) and memory_of(op.source).storage
+    if op.is_plain and not laid_out and (view := _strided_view(machine, op, op.source)) is not None:
         return view.copy() if isinstance(op.source.type, BufferType) else view
     (positions,) = machine.indices(op, _position(op, op.source))
-    return gather(
-        op,
-        machine[op.source],
-        positions + indirect_offset(machine, op),
-        predicate_mask(machine, op),
-    )
+    positions = positions + indirect_offset(machine, op)
+    stored = gather(op, machine[op.source], positions, predicate_mask(machine, op))
+    return unpacked(machine, op, op.source, stored) if laid_out else stored
 
 
 def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:

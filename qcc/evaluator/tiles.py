@@ -6,7 +6,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from qcc.dialects import tile
-from qcc.dialects.base import Op, expect
+from qcc.dialects.base import expect
 from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, memory_of, tile_of
 from qcc.evaluator.machine import (
@@ -18,10 +18,12 @@ from qcc.evaluator.machine import (
     operands,
     predicate_mask,
     scatter,
+    unpacked,
     unspecified,
 )
 from qcc.evaluator.tensors import initialize_reductions
-from qcc.symbolic.dtypes import U8, Array
+from qcc.symbolic.dtypes import Array
+from qcc.symbolic.expr import Expr, axis
 from qcc.symbolic.semantics import matmul
 
 
@@ -29,53 +31,59 @@ def _broadcast_value(machine: Machine, value: SSAValue) -> Array:
     return np.broadcast_to(machine[value], tile_of(value).shape)
 
 
-def _valid(machine: Machine, op: tile.BoundedOp) -> tuple[slice, ...]:
-    shape = op.tile_type.data.shape
-    limits = machine.indices(op, op.valid) if op.valid else shape
-    expect(op.may_be_empty or min(limits) >= 1, f"{op.name} has no valid part")
-    return tuple(slice(max(0, min(*pair))) for pair in zip(limits, shape, strict=True))
+def _axes(op: tile.MaskedOp) -> Sequence[Array]:
+    return np.indices(op.tile_type.data.shape, sparse=True)
 
 
-def _access(
-    machine: Machine, op: Op, buffer: SSAValue, at: Exprs, part: Sequence[slice]
-) -> tuple[Op, Array, Array, Array]:
-    """Returns the arguments of `gather` or `scatter` for an access to part of a tile."""
-    shape = [axis.stop for axis in part]
-    offset, axes = Exprs((memory_of(buffer).offset(at.data),)), np.indices(shape, sparse=True)
-    positions = np.broadcast_to(machine.indices(op, offset, axes)[0], shape)
-    moved = indirect_offset(machine, op, lambda _: _broadcast_value(machine, op.operands[1])[*part])
-    return op, machine[buffer], positions + moved, predicate_mask(machine, op, axes)
+def _mask_of(machine: Machine, op: tile.MaskedOp) -> Array:
+    return np.broadcast_to(predicate_mask(machine, op, _axes(op)), op.tile_type.data.shape)
+
+
+def _positions(machine: Machine, op: tile.MaskedOp, buffer: SSAValue, at: Exprs) -> Array:
+    (offset,) = machine.indices(op, Exprs((memory_of(buffer).offset(at.data),)), _axes(op))
+    return np.broadcast_to(offset + indirect_offset(machine, op), op.tile_type.data.shape)
 
 
 def _load(machine: Machine, op: tile.LoadOp) -> Array:
-    part, result = _valid(machine, op), unspecified(tile_of(op.result).shape, dtype_of(op.result))
-    result[part] = gather(*_access(machine, op, op.buffer, op.at, part))
-    if (storage := memory_of(op.buffer).storage) and storage.nibble:
-        half = Exprs((storage.half(op.at.data),))
-        (halves,) = machine.indices(op, half, np.indices(result.shape, sparse=True))
-        return (result.view(U8) >> 4 * np.asarray(halves, U8) & 15).view(result.dtype)
-    return result
+    mask = _mask_of(machine, op)
+    expect(op.fill or mask[0, 0], "tile.load has no fill, and masks its first element")
+    stored = gather(op, machine[op.buffer], _positions(machine, op, op.buffer, op.at), mask)
+    return unpacked(machine, op, op.buffer, stored, _axes(op))
 
 
 def _store(machine: Machine, op: tile.StoreOp) -> None:
-    part = _valid(machine, op)
-    scatter(
-        *_access(machine, op, op.buffer, op.at, part), _broadcast_value(machine, op.value)[part]
-    )
+    positions, value = _positions(machine, op, op.buffer, op.at), machine[op.value]
+    scatter(op, machine[op.buffer], positions, _mask_of(machine, op), value)
 
 
 def _copy(machine: Machine, op: tile.CopyOp) -> None:
     """Completes an asynchronous copy at once. Only the PTX simulator checks waits and barriers."""
-    part, moved = _valid(machine, op), np.zeros(op.tile_type.data.shape, dtype_of(op.source))
-    moved[part] = gather(*_access(machine, op, op.source, op.at, part))
-    whole = [slice(size) for size in moved.shape]
-    scatter(*_access(machine, op, op.buffer, op.to, whole), moved)
+    mask = _mask_of(machine, op)
+    moved = gather(op, machine[op.source], _positions(machine, op, op.source, op.at), mask)
+    positions = _positions(machine, op, op.buffer, op.to)
+    scatter(op, machine[op.buffer], positions, np.asarray(True), _zeroed(moved, mask))
 
 
-def _mask(machine: Machine, op: tile.MaskOp) -> Array:
-    part, result = _valid(machine, op), np.zeros(tile_of(op.result).shape, dtype_of(op.result))
-    result[part] = _broadcast_value(machine, op.value)[part]
+def _zeroed(values: Array, mask: Array) -> Array:
+    result = np.zeros(mask.shape, values.dtype)
+    result[mask] = np.broadcast_to(values, mask.shape)[mask]
     return result
+
+
+def _stage(machine: Machine, op: tile.StageOp) -> None:
+    memory, extents = memory_of(op.buffer), machine.indices(op, op.extents)
+    grid = np.indices([extents[0], memory.shape[-1].at({})], sparse=True)
+    mask = np.broadcast_to(
+        predicate_mask(machine, op, grid) & (grid[1] < extents[1]), np.broadcast(*grid).shape
+    )
+    block = np.zeros(mask.shape, memory.dtype)
+    if mask.any():
+        rows, columns = mask[:, 0].sum(), mask[0].sum()
+        (block[:rows, :columns],) = machine.run(op.block, [grid[0][:rows], grid[1][:, :columns]])
+    slot = [phase % memory.shape[0] for phase in (op.phase.data if op.phase else ())]
+    offset = memory.offset([*slot, Expr.of(axis(0)), Expr.of(axis(1))])
+    (positions,) = machine.indices(op, Exprs((offset,)), grid)
+    scatter(op, machine[op.buffer], positions, np.asarray(True), block)
 
 
 def _slice(machine: Machine, op: tile.SliceOp) -> Array:
@@ -110,7 +118,9 @@ HANDLERS: Handlers = {
     tile.LoadOp: _load,
     tile.StoreOp: _store,
     tile.CopyOp: _copy,
-    tile.MaskOp: _mask,
+    tile.MaskOp: lambda m, op: _zeroed(m[op.value], _mask_of(m, op)),
+    tile.StageOp: _stage,
+    tile.PrefetchAheadOp: no_effect,
     tile.SliceOp: _slice,
     tile.PrefetchOp: no_effect,
     tile.ContractOp: _contract,

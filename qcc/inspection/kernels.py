@@ -22,11 +22,8 @@ from qcc.symbolic.expr import Expr, product, total
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.schedule import VARIANTS, Options
 
-_ROLES = {
-    kernels.COMBINE: "it combines the partial results of the tasks of {}",
-    kernels.PIECE: "it does the work of {} on one subtile of a long row",
-    "start": "it initializes the values that {} carries from subtile to subtile",
-}
+_STAGED = "stage-operands"
+"""After this pass, a task has all of its local buffers."""
 _NO_REASON = "it is read in a way that cannot be inlined, or has several results"
 
 
@@ -81,8 +78,8 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
             f"this IR is at `{stage}`; its kernels are known only from an earlier stage"
         )
     reasons, found = dict[str, str](), dict[str, Kernel]()
-    home = "shared memory" if pipeline.target.device else "scratch"
-    for program in pipeline.stages(pipeline.passes[: pipeline.passes.index("tile") + 1], False):
+    home = pipeline.target.local_memory.name
+    for program in pipeline.stages(pipeline.passes[: pipeline.passes.index(_STAGED) + 1], False):
         stage, function = module.stage(program), module.entry(program)
         if stage == "fuse":
             notes = (
@@ -93,7 +90,7 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
             buffers: dict[SSAValue, Buffer] = {}
             units = (op for op in function.body.ops if isinstance(op, MapOp | tile.ParallelOp))
             found = {op.label.data: _kernel(op, reasons, buffers) for op in units}
-        elif stage == "tile":
+        elif stage == _STAGED:
             for task in (op for op in program.walk() if isinstance(op, tile.ParallelOp)):
                 label, variant = variant_of(task.label.data, found)
                 allocs = (op.result for op in task.walk() if isinstance(op, tile.AllocOp))
@@ -171,10 +168,8 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
     functions = (*functions, *(write.fields()["reduce"] for write in op.extremes))
     if label in reasons:
         stopped = reasons[label]
-    elif (role := kernels.role(label)) in _ROLES:
-        stopped = _ROLES[role].format(label.partition("_")[0])
-    elif "_" in label:
-        stopped = f"it prepares an operand of {label.partition('_')[0]} once, for all of its tiles"
+    elif op.role and op.serves:
+        stopped = kernel.ROLES[op.role.data].format(op.serves.data)
     else:
         final = any(_home(write.tensor) in ("input", "result") for write in op.writes)
         stopped = "it writes a result" if final else _NO_REASON

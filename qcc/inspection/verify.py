@@ -67,7 +67,10 @@ class Checker:
         actual, expected = self._run(executable), self._evaluate(self.pipeline.reference())
         if not (problem := self._first_difference(actual, expected)):
             return "the results agree with the evaluator's"
-        if reached(self.pipeline.source) >= position("tile") or executable.signature.updated:
+        if (
+            reached(self.pipeline.source) > position(_LAST_ON_TENSORS)
+            or executable.signature.updated
+        ):
             raise Mismatch(f"the results diverge: {problem}")
         self._check_passes(expected)
         count, again = self._check_kernels()

@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from qcc.passes.gpu.insert_barriers import insert_barriers
 from qcc.passes.gpu.pipeline import pipeline
+from qcc.passes.gpu.stage_shared import stage_shared
 from qcc.passes.graph.canonicalize import canonicalize
 from qcc.passes.graph.decompose import decompose
 from qcc.passes.kernel.chaining import chain
@@ -18,9 +19,13 @@ from qcc.passes.kernel.pack import pack
 from qcc.passes.kernel.scheduling import schedule
 from qcc.passes.settings import Settings
 from qcc.passes.tile.assign_layouts import assign_layouts
+from qcc.passes.tile.bufferize import bufferize
+from qcc.passes.tile.deduplicate import deduplicate
 from qcc.passes.tile.math import expand_math
 from qcc.passes.tile.place_buffers import place_buffers
+from qcc.passes.tile.prefetch import prefetch
 from qcc.passes.tile.split_edges import split_edges
+from qcc.passes.tile.stage_operands import stage_operands
 from qcc.passes.tile.tiling import tile
 from qcc.passes.vector.cleanup import cleanup
 from qcc.passes.vector.outline import outline
@@ -41,7 +46,12 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     "pack": pack,
     "fold-constants": fold_constants,
     # Tiles
+    "bufferize": bufferize,
+    "deduplicate": deduplicate,
+    "prefetch": prefetch,
     "tile": tile,
+    "stage-shared": stage_shared,
+    "stage-operands": stage_operands,
     "pipeline": pipeline,
     "split-edges": split_edges,
     "expand-math": expand_math,

@@ -100,19 +100,27 @@ _WGMMA = tuple(
     )
 )
 
-_TRIPLE = "nvptx64-nvidia-cuda"
-_NATIVE = frozenset({"fma", "round", "f16", "bf16", "fast_exp2", "fast_reciprocal"})
+_NATIVE = frozenset(
+    {"fma", "round", "f16", "bf16", "fast_exp2", "fast_reciprocal", "load_matrices"}
+)
+
+
+def _gpu(name: str, description: str, ptx: str, atoms: tuple[Atom, ...], device: Device) -> Target:
+    return Target(
+        name, description, "nvptx64-nvidia-cuda", name, (ptx,), 16, 255, atoms, _NATIVE,
+        device=device, async_copies=True, scalar_registers=True, optimizing_assembler=True,
+        software_prefetch=False,
+    )  # fmt: skip
+
 
 GPU_TARGETS = (
     # Its shared memory is that of the smallest later GPU, so that the code runs on all of them.
-    Target(
-        "sm_80", "NVIDIA Ampere, and every later GPU",
-        _TRIPLE, "sm_80", ("ptx70",), 16, 255, _ATOMS, _NATIVE,
-        device=Device(shared_bytes=99 * 1024, processors=108, capability=(8, 0)),
+    _gpu(
+        "sm_80", "NVIDIA Ampere, and every later GPU", "ptx70", _ATOMS,
+        Device(shared_bytes=99 * 1024, processors=108, capability=(8, 0)),
     ),
-    Target(
-        "sm_90a", "NVIDIA Hopper only",
-        _TRIPLE, "sm_90a", ("ptx80",), 16, 255, _ATOMS + _WGMMA, _NATIVE,
-        device=Device(shared_bytes=227 * 1024, processors=132, capability=(9, 0), exact=True),
+    _gpu(
+        "sm_90a", "NVIDIA Hopper only", "ptx80", _ATOMS + _WGMMA,
+        Device(shared_bytes=227 * 1024, processors=132, capability=(9, 0), exact=True),
     ),
 )  # fmt: skip

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from qcc.support.errors import InvalidValue
 from qcc.targets.atom import Atom
 
+MAX_SCRATCH_BYTES = 2**26
+
 
 @dataclass(frozen=True)
 class Caches:
@@ -37,6 +39,19 @@ class Device:
 
 
 @dataclass(frozen=True)
+class LocalMemory:
+    """Where a task's own buffers are."""
+
+    name: str
+    limit: int
+    fast_bytes: int
+    """How much of it a task can use without slowing down."""
+    cached: bool
+    """Whether it is ordinary memory behind the caches. Its size can then be a run-time size, and
+    buffers that lie a power of two apart compete for cache sets."""
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     description: str
@@ -52,8 +67,8 @@ class Target:
 
     native: frozenset[str] = frozenset()
     """Which of these are single instructions: "fma", "round" (in all four directions), "f16" and
-    "bf16" (casts from and to float32), and the optional functions. `expand-math` does
-    without the others."""
+    "bf16" (casts from and to float32), the optional functions, and "load_matrices" (a warp loads
+    fragments from local memory). The passes do without the others."""
 
     caches: Caches = Caches()
     device: Device | None = None
@@ -62,12 +77,28 @@ class Target:
     """Bytes in the narrowest element that a load or store can mask, if it can."""
     spare_units: bool = False
     """Whether products leave some vector units idle, so that other work can hide behind them."""
+    async_copies: bool = False
+    """Whether operands reach local memory by asynchronous copies, which move aligned vectors of a
+    row and convert nothing. Otherwise they are packed in the order in which the atom loads them."""
+    scalar_registers: bool = False
+    """Whether a thread's vector is only a row of scalar registers, so shuffles are free."""
+    optimizing_assembler: bool = False
+    """Whether the assembler hoists loop invariants and schedules instructions by itself."""
+    software_prefetch: bool = True
     proven: bool = True
     """Whether its code has been seen to run on silicon. If not, `host` checks it first."""
 
     @property
     def lanes(self) -> int:
         return self.device.lanes if self.device else 1
+
+    @property
+    def local_memory(self) -> LocalMemory:
+        if self.device:
+            return LocalMemory(
+                "shared memory", self.device.shared_bytes, self.device.shared_bytes, cached=False
+            )
+        return LocalMemory("scratch", MAX_SCRATCH_BYTES, self.caches.l2 // 2, cached=True)
 
     @property
     def identity(self) -> str:

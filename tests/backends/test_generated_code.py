@@ -146,8 +146,8 @@ def test_short_rows_take_short_vectors():
 def test_interior_tiles_have_no_masks():
     assert " first " not in layer(768, 3072, "avx512-vnni").ir("outline")
     ragged = layer(771, 1001, "avx512-vnni").ir("split-edges")
-    assert "valid [1, 41]" in ragged
-    assert not re.search(r"valid.*L0[AB]", ragged)
+    assert "inside [40 - d1]" in ragged
+    assert not re.search(r"inside.*L0[AB]", ragged)
 
 
 def test_code_does_not_grow_with_the_sizes():

@@ -1,20 +1,19 @@
 """Building and inspecting `qcc.map`, for the passes that work on tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from qcc.dialects import graph, kernel, module, tile
 from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
-from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of, memory_of
-from qcc.symbolic.dtypes import FLOATS, I4, I32
+from qcc.symbolic.dtypes import FLOATS, I32
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import matmul_dtype
@@ -22,14 +21,16 @@ from qcc.symbolic.shapes import matmul_dtype
 Indices = Sequence[Expr]
 KEPT = "qcc.kept"
 """An attribute, never printed, in which `fuse` says why it did not inline a kernel."""
-SUMS = ("row_sums", "column_sums")
-"""The roles of the kernels that `legalize` adds."""
-PIECE = "piece"
-"""The role of the stages that take a long row in pieces."""
-COMBINE = "combine"
-"""The role of the kernels that combine the partial extremes of another's tasks."""
 MATRIX_LOOPS = ("batch", "row", "column")
 """After `collapse`, every kernel has these loops."""
+
+
+class Name(NamedTuple):
+    """A kernel's label and, if the compiler added it for another, its role and that one's label."""
+
+    label: str
+    role: str | None = None
+    serves: str | None = None
 
 
 def maps(program: ModuleOp) -> list[MapOp]:
@@ -99,34 +100,36 @@ def replace(old: Operation, values: Values) -> None:
 
 def make_map(
     builder: Builder,
-    label: str,
+    name: Name | str,
     loops: Sequence[tuple[str | None, Expr]],
     types: Sequence[Attribute],
     body: Callable[[Indices], None],
 ) -> MapOp:
     extents = [extent for _, extent in loops]
-    block, indices = loop_block(extents, [name for name, _ in loops])
+    block, indices = loop_block(extents, [hint for hint, _ in loops])
     with builder.inside(block, isolated=True):
         body(indices)
-    return builder.make(MapOp, [], types, block, label=label, extents=extents)
+    fields = (Name(name) if isinstance(name, str) else name)._asdict()
+    return builder.make(MapOp, [], types, block, extents=extents, **fields)
 
 
 def make_tensor(
     builder: Builder,
-    label: str,
+    name: Name | str,
     loops: Sequence[tuple[str | None, Expr]],
     element: Callable[[Indices], SSAValue],
     location: str = "UB",
 ) -> SSAValue:
     """A kernel whose one result has the shape of its loops. `location` is for inside a task."""
     shape = tuple(extent for _, extent in loops)
-    block, indices = loop_block(shape, [name for name, _ in loops])
+    block, indices = loop_block(shape, [hint for hint, _ in loops])
     with builder.inside(block, isolated=True):
         value = element(indices)
         builder.make(kernel.WriteOp, [value], output=0, at=indices)
     local = not isinstance(builder.block.parent_op(), func.FuncOp)
     type_ = TensorType(Memory(dtype_of(value), shape, None, location if local else GLOBAL))
-    return builder.make(MapOp, [], [type_], block, label=label, extents=shape).outputs[0]
+    fields = (Name(name) if isinstance(name, str) else name)._asdict()
+    return builder.make(MapOp, [], [type_], block, extents=shape, **fields).outputs[0]
 
 
 def make_contraction(
@@ -193,7 +196,7 @@ def rebuild(
         mapping = dict(zip(op.block.args, old_indices(indices), strict=True))
         cloner(builder, mapping).run(op.block.ops)
 
-    new = make_map(builder, op.label.data, loops, op.result_types, body)
+    new = make_map(builder, name_of(op), loops, op.result_types, body)
     new.attributes.update(op.attributes)
     replace(op, new.outputs)
     return new
@@ -216,63 +219,13 @@ def subscripts(op: MapOp, loops: Sequence[tuple[str | None, Expr]]) -> list[Expr
     return [Expr.of(0 if extent == 1 else var) for var, (_, extent) in pairs]
 
 
-def plain_read(operand: SSAValue) -> ReadOp | None:
-    """The read that a factor is, perhaps converted."""
-    op = operand.owner
-    op = op.inputs[0].owner if isinstance(op, CastOp) else op
-    return op if isinstance(op, ReadOp) and op.is_plain else None
+def helper_name(op: MapOp, role: str) -> Name:
+    """Returns an unused name for a kernel that serves `op`. Its other helpers are what it reads."""
+    sources = (read.source.owner for read in op.reads)
+    taken = {other.label.data for other in sources if isinstance(other, MapOp)}
+    labels = (f"{op.label.data}_{role}{number or ''}" for number in range(len(taken) + 1))
+    return Name(next(label for label in labels if label not in taken), role, op.label.data)
 
 
-def main_read(contraction: ContractOp, side: int) -> ReadOp | None:
-    """The read that streams a factor in: all there is to it, or else the one that is indexed
-    [batch, column, depth], as `hoist-operands` leaves weights that are converted on arrival."""
-    operand, column = contraction.inputs[side], kernel.kernel_of(contraction).loops[2]
-    if (read := plain_read(operand)) or not side:
-        return read
-    wanted = Expr.of(0 if column.extent == 1 else column), contraction.position
-    reads = (read for read in kernel.reads_of(operand) if read.is_plain)
-    return next((read for read in reads if read.exprs("at")[1:] == wanted), None)
-
-
-def is_fixed(read: ReadOp, known: set[Operation]) -> bool:
-    """Whether it reads a constant, in the same way in every task and at every size."""
-    op = kernel.kernel_of(read)
-    own = all(op.is_ancestor(cast(Block, index.owner)) for index in read.index_operands)
-    return own and read.source.owner in known and read.is_plain and is_static(read.at.data)
-
-
-def weights(operand: SSAValue) -> SSAValue | None:
-    """The narrow values that a factor is converted from, if it is: int4, or under a float factor
-    any narrower type. Of several, such as codes and their zero points, the most numerous."""
-    ops, dtype = kernel.computing([operand]), dtype_of(operand)
-    sources = [op.inputs[0] for op in ops if isinstance(op, CastOp)]
-    narrow = [
-        value
-        for value in sources
-        if dtype_of(value) == I4 or (dtype in FLOATS and dtype_of(value).itemsize < dtype.itemsize)
-    ]
-
-    def count(value: SSAValue) -> int:
-        sizes = (memory_of(read.source).elements for read in kernel.reads_of(value))
-        return max((size.evaluate(lambda _: 2048) for size in sizes), default=0)
-
-    largest = max(narrow, key=count, default=None)
-    return largest if largest is not None and 0 < count(operand) <= 8 * count(largest) else None
-
-
-def multiplies_for_user(label: str) -> bool:
-    """Of a kernel with contractions: whether "*" in a schedule stands for it."""
-    return role(label) not in (*SUMS, PIECE)
-
-
-def role(label: str) -> str:
-    """What a kernel does for the one that it is named after. Labels outlast dumps."""
-    known = (*SUMS, PIECE, COMBINE, "start", "lhs", "rhs")
-    return next((name for name in known if label.rstrip("0123456789").endswith(f"_{name}")), "")
-
-
-def label(op: MapOp, role: str) -> str:
-    """A new name for a kernel that serves another."""
-    taken = {other.label.data for other in maps_in(cast(Operation, op.get_toplevel_object()))}
-    names = (f"{op.label.data}_{role}{number or ''}" for number in range(len(taken) + 1))
-    return next(name for name in names if name not in taken)
+def name_of(op: MapOp) -> Name:
+    return Name(op.label.data, op.role and op.role.data, op.serves and op.serves.data)

@@ -5,13 +5,15 @@ import math
 from qcc.passes.analysis.problem import Problem
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.schedule import OPERANDS, Options
-from qcc.targets import Atom, Target
+from qcc.targets import Atom
 from qcc.targets.target import Device
 
 # A tile is unrolled in full, so these bound the time to compile it.
 MAX_ATOMS = 1024
 MAX_VECTORS = 512
-MAX_SCRATCH_BYTES = 2**26
+
+SHALLOW_BLOCK = 16
+"""Up to this much of K, a block's rows are few enough to be staged a panel at a time."""
 
 _POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
 _CPU_OPTIONS = {"epilogue", "overlap", "edges", "prefetch", "lookahead", "stationary", "stream"}
@@ -134,7 +136,7 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
     require(block[2] % (problem.group or 1) == 0, f"a block holds whole groups, of {problem.group}")
     in_place = not (problem.packed or problem.group or options.stage)
     require(in_place or not atom.base, f"{atom.name} takes no packed weights, groups or stage")
-    pairs = problem.nibbles and not problem.target.device
+    pairs = problem.nibbles and not problem.target.scalar_registers
     require(
         not pairs or tile[1] % (2 * atom.shape[1]) == 0,
         "with int4, a tile is an even number of atoms wide",
@@ -158,14 +160,9 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
             divides(subtile, tile) and math.prod(subtile) == options.overlap,
             f"overlap must divide the columns of tile {tile}, or be whole rows that divide it",
         )
-    used, (limit, kind) = scratch_bytes(problem, atom, options), local_memory(problem.target)
-    require(used <= limit, f"block {block} needs {used} bytes of {kind}, and the limit is {limit}")
-
-
-def local_memory(target: Target) -> tuple[int, str]:
-    """How many bytes a task may have, and what they are called."""
-    device = target.device
-    return (device.shared_bytes, "shared memory") if device else (MAX_SCRATCH_BYTES, "scratch")
+    used, local = scratch_bytes(problem, atom, options), problem.target.local_memory
+    need = f"block {block} needs {used} bytes of {local.name}"
+    require(used <= local.limit, f"{need}, and the limit is {local.limit}")
 
 
 def stages_whole_block(problem: Problem, options: Options, side: int) -> bool:
@@ -174,13 +171,13 @@ def stages_whole_block(problem: Problem, options: Options, side: int) -> bool:
     unless the block of K is shallow."""
     if options.epilogue is None:
         return False
-    long_rows = side == 1 and problem.row_major and options.block[2] > 16
+    long_rows = side == 1 and problem.row_major and options.block[2] > SHALLOW_BLOCK
     return OPERANDS[side] != options.stationary or long_rows
 
 
 def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
     lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
-    rhs = min(rhs, problem.weight_bytes) if problem.target.device and problem.packed else rhs
+    rhs = min(rhs, problem.weight_bytes) if problem.target.async_copies and problem.packed else rhs
     staged = sum(
         item * (options.block if stages_whole_block(problem, options, side) else options.tile)[side]
         for side, item in enumerate((lhs, rhs))

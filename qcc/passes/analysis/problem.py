@@ -13,8 +13,7 @@ from qcc.dialects.base import expect
 from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
-from qcc.passes.analysis import kernels
-from qcc.passes.analysis.packable import packable
+from qcc.passes.analysis.operands import is_fixed, main_read, narrow_weights, packable, runs_along
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I4
 from qcc.symbolic.expr import Expr
@@ -34,6 +33,9 @@ _SHORTEST_SWEEP = 16
 @dataclass(frozen=True)
 class Problem:
     name: str
+    starred: bool
+    """Whether "*" in a schedule stands for it."""
+
     target: Target
     batch: Expr
     rows: Expr
@@ -110,8 +112,8 @@ class Problem:
         names = {contraction.fields().get("atom") for contraction in op.contractions}
         expect(len(names) <= 1 and None not in names, f"{op.label.data} needs one atom")
         atom = target.atom(names.pop() or "") if names else None
-        reads = [kernels.main_read(contraction, 1) for contraction in op.contractions]
-        packed = all(read and kernels.is_fixed(read, constant) for read in reads)
+        reads = [main_read(contraction, 1) for contraction in op.contractions]
+        packed = all(read and is_fixed(read, constant) for read in reads)
         inputs = [[contraction.inputs[side] for contraction in op.contractions] for side in (0, 1)]
         widened = any(
             read and read.result is not f for read, f in zip(reads, inputs[1], strict=True)
@@ -126,6 +128,7 @@ class Problem:
         lengths = [c.length.at({}) for c in op.contractions if c.group]
         return Problem(
             op.label.data,
+            op.has_user_contraction,
             target,
             batch,
             rows,
@@ -137,7 +140,8 @@ class Problem:
             lhs_packed=bool(atom and atom.registers)
             and all(packable(op, c, 0, target) for c in op.contractions),
             widened=widened,
-            row_major=not packed and any(_runs_across(op, c.inputs[1]) for c in op.contractions),
+            row_major=not packed
+            and any(runs_along(c.inputs[1], op.loops[2]) for c in op.contractions),
             weight_bytes=min((0.5 if t == I4 else t.itemsize for t in stored), default=1),
             nibbles=packed and I4 in stored,
             widest=max(dtype_of(value).itemsize for value in scalars),
@@ -149,18 +153,12 @@ class Problem:
             threads=task.thread_count if task else None,
             prologue=(loads, sum(map(_instructions, prologue)) - loads),
             local=(all(map(_is_local, inputs[0])), all(map(_is_local, inputs[1]))),
-            converted=not packed and any(kernels.weights(operand) for operand in inputs[1]),
+            converted=not packed and any(narrow_weights(operand) for operand in inputs[1]),
         )
 
 
 def _is_local(operand: SSAValue) -> bool:
     return all(memory_of(read.source).location != GLOBAL for read in kernel.reads_of(operand))
-
-
-def _runs_across(op: MapOp, operand: SSAValue) -> bool:
-    offsets = (memory_of(read.source).offset(read.exprs("at")) for read in kernel.reads_of(operand))
-    # A stride of None is a division, as when several columns share a word.
-    return any(offset.stride(op.loops[2]) in (1, None) for offset in offsets)
 
 
 def runs_along_itself(op: Operation) -> bool:

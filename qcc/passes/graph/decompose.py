@@ -37,7 +37,7 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     module.remove_unused(function.body.block)
     ops = list(function.walk())
     add_requirements(program, settings)
-    if not settings.target.device:
+    if settings.target.lanes == 1:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
         if isinstance(op, _COMPUTING):

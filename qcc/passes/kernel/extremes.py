@@ -101,7 +101,7 @@ def split(op: MapOp, rows: Expr, width: int) -> MapOp:
             )  # fmt: skip
             builder.make(WriteOp, [value], output=number, at=[ZERO])
 
-    made = kernels.make_map(builder, kernels.label(op, kernels.COMBINE), [], types, body)
+    made = kernels.make_map(builder, kernels.helper_name(op, "combine"), [], types, body)
     for write, uses, result in zip(writes, readers, made.outputs, strict=True):
         for use in uses:
             use.operation.operands[use.index] = named(result, write.tensor.name_hint)

@@ -242,7 +242,7 @@ def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
     pairs = zip(producer.block.args, site.at, strict=True)
     moved = {loop for loop, index in pairs if fold.loops[0] in index.variables}
     length = contraction.length.constant
-    fits = length is not None and (not target.device or length <= MAX_STAGED_GROUP)
+    fits = length is not None and (target.local_memory.cached or length <= MAX_STAGED_GROUP)
     alone = len(site.folds) == 1 and not any(isinstance(op, FoldOp) for op in fold.block.ops)
     return fits and dtype_of(contraction.result) == I32 and alone and moved <= lhs & rhs
 

@@ -11,6 +11,7 @@ In a CPU's task, a hoisted factor joins the products of the stage before, if it 
 right factor is hoisted only where it can.
 """
 
+from collections.abc import Hashable
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -25,8 +26,9 @@ from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import are_tiny
+from qcc.passes.analysis.equality import fingerprint
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.analysis.packable import packable
+from qcc.passes.analysis.operands import is_fixed, narrow_weights, packable, plain_read
 from qcc.passes.kernel.collapse import collapse_kernel
 from qcc.passes.kernel.merging import follows_products, merge_into_epilogue
 from qcc.passes.settings import Settings
@@ -45,7 +47,7 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                     _hoist(op, contraction, side, value, hoisted, settings.target)
                 elif side and _is_wasteful(op, contraction, settings.target):
                     _offer_to_stage_before(op, contraction)
-            if contraction.group and not settings.target.device:
+            if contraction.group and not settings.target.async_copies:
                 for inner in list(contraction.group.block.ops):
                     if isinstance(inner, ReadOp) and inner.source.owner in constant:
                         _hoist_group_constant(op, contraction.group, inner)
@@ -56,12 +58,12 @@ def _to_hoist(
     contraction: ContractOp, side: int, known: set[Operation], target: Target
 ) -> SSAValue | None:
     op, operand = kernel.kernel_of(contraction), contraction.inputs[side]
-    if target.device and op.is_stage:
+    if target.async_copies and op.is_stage:
         return None
-    narrow = kernels.weights(operand) if side else None
+    narrow = narrow_weights(operand) if side else None
     if side and _is_constant(op, contraction, value := narrow or _narrowest(operand), known):
         return value
-    if target.device:  # its copies move aligned vectors, and convert nothing
+    if target.async_copies:  # which move aligned vectors, and convert nothing
         step = target.vector_bytes // dtype_of(operand).itemsize
         return None if narrow or _is_readable(contraction, operand, step, step) else operand
     atom = target.atom(contraction.fields()["atom"])
@@ -91,9 +93,7 @@ def _is_constant(
     op: MapOp, contraction: ContractOp, value: SSAValue, known: set[Operation]
 ) -> bool:
     sizes = [contraction.k_size, *(extent for _, extent in kernels.loops_needed(op, value))]
-    return kernels.is_static(sizes) and all(
-        kernels.is_fixed(r, known) for r in kernel.reads_of(value)
-    )
+    return kernels.is_static(sizes) and all(is_fixed(r, known) for r in kernel.reads_of(value))
 
 
 def _narrowest(operand: SSAValue) -> SSAValue:
@@ -125,7 +125,9 @@ def _hoist(
         tensor = hoisted[key].source
     else:
         new_loops = [loops[0], loops[own], ("k", contraction.k_size)]
-        tensor = kernels.make_tensor(builder, kernels.label(op, role), new_loops, element, "L0A")
+        tensor = kernels.make_tensor(
+            builder, kernels.helper_name(op, role), new_loops, element, "L0A"
+        )
         if task and not side and target.atom(contraction.fields()["atom"]).shape[2] == 1:
             # It needs no padding, and its rows may be too short for vectors.
             tensor = merge_into_epilogue(collapse_kernel(cast(MapOp, tensor.owner))).outputs[-1]
@@ -146,11 +148,11 @@ def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
     for each tile of rows. There is no schedule yet, so the sums get half of the registers."""
     atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.extents.data
     tiny = op.is_stage and are_tiny((rows, columns, contraction.k_size)) and atom.shape[2] == 1
-    if target.device or not tiny or contraction.group:
+    if target.lanes > 1 or not tiny or contraction.group:
         return False
     vectors, rest = divmod(columns.at({}), atom.shape[1])
     one_tile = rows.at({}) * vectors * len(op.contractions) <= target.registers // 2
-    return not kernels.plain_read(contraction.inputs[1]) and (rest > 0 or not one_tile)
+    return not plain_read(contraction.inputs[1]) and (rest > 0 or not one_tile)
 
 
 def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
@@ -166,7 +168,7 @@ def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
         indices = {batch: at[0], **contraction.at_position(at[1]), column: at[2]}
         return kernels.recompute(builder, operand, indices)
 
-    tensor = kernels.make_tensor(builder, kernels.label(op, "rhs"), loops, element)
+    tensor = kernels.make_tensor(builder, kernels.helper_name(op, "rhs"), loops, element)
     sweep = collapse_kernel(cast(MapOp, tensor.owner))
     if (host := merge_into_epilogue(sweep)) is sweep:  # it is not flat
         kernels.erase(sweep)
@@ -188,24 +190,14 @@ def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
     def element(at: Indices) -> SSAValue:
         return kernels.recompute(builder, read.result, dict(zip(old, at, strict=True)))
 
-    tensor = kernels.make_tensor(builder, kernels.label(op, "groups"), loops, element)
+    tensor = kernels.make_tensor(builder, kernels.helper_name(op, "groups"), loops, element)
     outer, step = kernels.subscripts(op, needed), group.loops[0]
     at = outer[0], outer[2], Expr.of(0 if step.extent == 1 else step)
     named(tensor, read.source.name_hint)
     kernels.replace(read, [kernels.read(kernels.before(read), tensor, at)])
 
 
-def _fingerprint(contraction: ContractOp, value: SSAValue) -> object:
-    """Equal for factors that two contractions compute in the same way."""
-    ops = kernel.computing([value])
-    numbers: dict[SSAValue, object] = {op.results[0]: n for n, op in enumerate(ops)}
-    numbers[contraction.block.args[0]] = "k"
-    return tuple(
-        (
-            op.name,
-            *op.result_types,
-            *op.properties.values(),
-            *(numbers.get(v, v) for v in op.operands),
-        )
-        for op in ops
-    )
+def _fingerprint(contraction: ContractOp, value: SSAValue) -> Hashable:
+    """Returns a key that is equal for operands that two contractions compute in the same way."""
+    k = contraction.block.args[0]
+    return fingerprint(kernel.computing([value]), lambda free: "k" if free is k else free)

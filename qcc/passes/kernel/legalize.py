@@ -23,6 +23,7 @@ from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.legality import divides
+from qcc.passes.analysis.operands import narrow_weights
 from qcc.passes.analysis.problem import FEW_ROWS, Given, estimate
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidValue
@@ -47,8 +48,7 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 
 
 def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
-    label = op.label.data
-    shared = kernels.multiplies_for_user(label)
+    label, shared = op.label.data, op.has_user_contraction
     options = [settings.schedule.options(label, variant, shared) for variant in VARIANTS]
     asked = _asked(op, options, settings.target)
     able = _able(op, asked, known, settings)
@@ -120,7 +120,7 @@ def _needs_one_row_atom(op: MapOp, known: set[Operation]) -> bool:
     def is_plain_constant(contraction: ContractOp) -> bool:
         weights = contraction.inputs[1]
         constant = all(read.source.owner in known for read in reads_of(weights))
-        return constant and not (contraction.group or kernels.weights(weights))
+        return constant and not (contraction.group or narrow_weights(weights))
 
     few = estimate(op.extents.data[1], unknown=1) <= FEW_ROWS
     return few and not all(map(is_plain_constant, op.contractions))
@@ -131,11 +131,11 @@ def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
     CPU the narrowest, whose loads straddle fewer cache lines. The rows stay out of it, so that they
     change no bit."""
     given = dtype_of(op.contractions[0].inputs[0])
-    copied = target.device is not None and not op.is_stage  # in blocks of whole vectors
+    copied = target.async_copies and not op.is_stage  # in blocks of whole vectors
     sizes = op.extents.data[2], op.contractions[0].k_size
     counts = (-(-estimate(size) // step) for size, step in zip(sizes, atom.shape[1:], strict=True))
     cycles = atom.cycles / atom.shape[0] * math.prod(counts)
-    width = 0 if target.device else math.prod(atom.shape)
+    width = 0 if target.scalar_registers else math.prod(atom.shape)
     return atom.dtypes[0] != given, not atom.hf32, copied and atom.shape[2] == 1, cycles, width
 
 
@@ -218,8 +218,8 @@ def _excess(
         summed = kernels.make_contraction(builder, contraction.length, inputs)
         return builder.apply("mul", summed, builder.literal(shift, SCALARS[I32]))
 
-    name = kernels.SUMS[side]
-    sums = named(kernels.make_tensor(builder, kernels.label(op, name), loops, element), name)
+    name = ("row_sums", "column_sums")[side]
+    sums = named(kernels.make_tensor(builder, kernels.helper_name(op, name), loops, element), name)
     return kernels.read(
         reader, sums, [batch * groups + Expr.of(group.loops[0] if group else 0), *rest]
     )

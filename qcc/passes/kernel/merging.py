@@ -58,7 +58,7 @@ def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
                 written[write.tensor] = cloner.value(write.value)
 
     types = (*first.result_types, *second.result_types)
-    merged = kernels.make_map(builder, first.label.data, kernels.loops_of(first), types, body)
+    merged = kernels.make_map(builder, kernels.name_of(first), kernels.loops_of(first), types, body)
     merged.attributes.update({**first.attributes, **second.attributes})
     kernels.replace(second, merged.outputs[-len(second.outputs) :])
     kernels.replace(first, merged.outputs[: len(first.outputs)])

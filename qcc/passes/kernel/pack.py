@@ -17,7 +17,7 @@ from qcc.dialects.base import expect
 from qcc.dialects.kernel import MapOp, ReadOp
 from qcc.dialects.types import TensorType, memory_of
 from qcc.passes.analysis import kernels
-from qcc.passes.analysis.packable import packable
+from qcc.passes.analysis.operands import packable
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import I4
 from qcc.symbolic.expr import Expr, round_up
@@ -41,12 +41,12 @@ def pack(program: ModuleOp, settings: Settings) -> None:
                 settings.target.atom(v.atom or contraction.fields()["atom"]) for v in variants
             ]
             pairs = zip(atoms, variants, strict=True)
-            step = math.lcm(*(copy_k(a, v, settings.target) for a, v in pairs))
+            step = math.lcm(*(copy_k(a, v.block[2], settings.target) for a, v in pairs))
             for side in (0, 1):
                 if (tensor := packable(op, contraction, side, settings.target)) is None:
                     continue
                 memory, weights = memory_of(tensor), side and tensor.owner in constant
-                if weights and not settings.target.device:
+                if weights and not settings.target.async_copies:
                     storage = _panels(memory, atom, variants, step)
                 elif weights and atom.reads_in_place:
                     storage = _slots(memory, variants[-1].tile, step)
@@ -69,7 +69,9 @@ def pack(program: ModuleOp, settings: Settings) -> None:
 def nibble(atom: Atom, target: Target) -> Digit:
     """Which int4 weights share a byte: two that one thread holds in different registers, so that
     a shift takes a whole register's worth out at once."""
-    return Digit(1, 2, atom.shape[2] // 2) if target.device else Digit(0, 2, atom.shape[1])
+    return (
+        Digit(1, 2, atom.shape[2] // 2) if target.scalar_registers else Digit(0, 2, atom.shape[1])
+    )
 
 
 def fragment_order(atom: Atom, columns: int) -> Digits:
@@ -84,12 +86,12 @@ def row_order(atom: Atom, operand: int) -> Digits:
     return digits if atom.shape[0] > 1 else ()
 
 
-def copy_k(atom: Atom, options: Options, target: Target) -> int:
+def copy_k(atom: Atom, block_k: int, target: Target) -> int:
     """How much depth one step of a staging copy moves."""
-    if target.device:
-        return options.block[2]
+    if target.async_copies:
+        return block_k
     step = atom.shape[2]
-    return step * math.gcd(options.block[2] // step, max(1, _COPY_K // step))
+    return step * math.gcd(block_k // step, max(1, _COPY_K // step))
 
 
 def _rows(memory: Memory, step: int, target: Target) -> Storage:
@@ -97,7 +99,7 @@ def _rows(memory: Memory, step: int, target: Target) -> Storage:
     line = target.caches.line // memory.dtype.itemsize
     pitch = round_up(k_size, math.lcm(line, step))
     aliases = pitch.divisor * memory.dtype.itemsize % ALIASING_BYTES == 0 and rows != 1
-    return Storage((batch, rows, pitch + line if aliases and not target.device else pitch))
+    return Storage((batch, rows, pitch + line if aliases and not target.async_copies else pitch))
 
 
 def _fragments(memory: Memory, atom: Atom, variants: list[Options], step: int) -> Storage:

@@ -15,7 +15,6 @@ from qcc.dialects.base import ancestor_in
 from qcc.dialects.types import memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
-from qcc.passes.analysis.legality import local_memory
 from qcc.passes.kernel.pack import ALIASING_BYTES
 from qcc.passes.settings import Settings
 from qcc.support.arrays import ALIGNMENT
@@ -45,7 +44,7 @@ def place_buffers(program: ModuleOp, settings: Settings) -> None:
     for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
         _check_fit(task, slots, settings.target)
-        for slot in slots[:-1] if not settings.target.device else ():
+        for slot in slots[:-1] if settings.target.local_memory.cached else ():
             slot.size += _SKEW * (slot.size.divisor % ALIASING_BYTES == 0)
         _place(task.block, slots)
 
@@ -101,7 +100,7 @@ def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
 
 def _check_fit(task: tile.ParallelOp, slots: list[Slot], target: Target) -> None:
     used = sum(s.size.constant or 0 for s in slots)
-    limit, kind = local_memory(target)
+    limit, kind = target.local_memory.limit, target.local_memory.name
     if used <= limit:
         return
 

@@ -1,6 +1,6 @@
 """Gives each `tile.guarded` two versions: one without masks, and one for tiles that overhang."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -11,10 +11,11 @@ from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder
 from qcc.dialects.cloner import Cloner, with_predicates
 from qcc.passes.settings import Settings
-from qcc.symbolic.expr import ZERO, Expr, axis
+from qcc.symbolic import masks
+from qcc.symbolic.expr import Expr
 
-Limit = tuple[Expr, int]
-"""How much of a tile is valid along an axis, and the tile's size there."""
+Masked = tuple[Expr, tuple[int, int]]
+"""A predicate, and the shape of the tile that it masks."""
 
 
 def split_edges(program: ModuleOp, settings: Settings) -> None:
@@ -24,76 +25,54 @@ def split_edges(program: ModuleOp, settings: Settings) -> None:
 
 
 class _Splitter(Cloner):
-    known: Mapping[Limit, Expr] = {}
-    met: tuple[Expr, ...] = ()
+    replaced: Mapping[Masked, Expr] = {}
+    """The simpler predicates that hold in the version being built."""
 
     def visit(self, op: Operation) -> None:
         if not isinstance(op, tile.GuardedOp):
             return super().visit(op)
-        limits, predicates = self._limits(op), self._predicates(op)
-        # Past a lone limit, the valid part is whatever whole tiles leave over.
-        edge = {
-            (valid, size): Expr.of(valid.offset % size)
-            for valid, size in limits
-            if len(limits) == 1
-            and not predicates
-            and (valid - valid.offset).divisor % size == 0
-            and valid.offset % size
-        }
+        tests = dict(self._interior_tests(op))
+        lone = op.nonempty and len(set(tests.values())) == 1
+        edge = {masked: known for masked in tests if lone and (known := _remainder(*masked))}
         self.builder.branch(
-            [*(valid - size for valid, size in limits), *predicates],
-            lambda: self._version(op, {limit: Expr.of(limit[1]) for limit in limits}, predicates),
-            lambda: self._version(op, edge, []),
+            list(tests.values()),
+            lambda: self._version(op, dict.fromkeys(tests, Expr.of(0))),
+            lambda: self._version(op, edge),
         )
 
-    def _limits(self, region: tile.GuardedOp) -> list[Limit]:
-        """The limits that can be tested before the region starts."""
-        found: dict[Limit, None] = {}
-        for op in (op for op in region.walk() if isinstance(op, tile.BoundedOp)):
+    def _interior_tests(self, region: tile.GuardedOp) -> Iterator[tuple[Masked, Expr]]:
+        """Yields the predicates that can be tested before the region, each at its worst corner."""
+        for op in (op for op in region.walk() if isinstance(op, tile.MaskedOp)):
             shape = op.tile_type.data.shape
-            for valid, size in zip(op.exprs("valid", self.index), shape, strict=False):
-                if valid != size and _is_known_before(region, valid):
-                    found[valid, size] = None
-        return list(found)
+            for predicate in op.exprs("inside", self.index):
+                worst = masks.least(predicate, shape)
+                if worst is not None and _is_known_before(region, worst):
+                    yield (predicate, shape), worst
 
-    def _predicates(self, region: tile.GuardedOp) -> list[Expr]:
-        """The same for `inside`: each margin at its least."""
-        ops = (op for op in region.walk() if isinstance(op, tile.BoundedOp))
-        least = (
-            _least(predicate, op) for op in ops for predicate in op.exprs("inside", self.index)
-        )
-        return [m for m in dict.fromkeys(least) if m is not None and _is_known_before(region, m)]
-
-    def _version(self, op: tile.GuardedOp, known: Mapping[Limit, Expr], met: list[Expr]) -> None:
-        outer = self.known, self.met
-        self.known, self.met = {**self.known, **known}, (*self.met, *met)
+    def _version(self, op: tile.GuardedOp, replaced: Mapping[Masked, Expr]) -> None:
+        outer = self.replaced
+        self.replaced = {**outer, **replaced}
         self.run(op.block.ops)
-        self.known, self.met = outer
+        self.replaced = outer
 
     def fields(self, op: Op) -> dict[str, Any]:
         fields = super().fields(op)
-        if isinstance(op, tile.BoundedOp) and op.valid:
-            limits = zip(fields["valid"], op.tile_type.data.shape, strict=True)
-            fields["valid"] = tuple(self.known.get(limit, limit[0]) for limit in limits)
-        if isinstance(op, tile.BoundedOp) and "inside" in fields:
-            return with_predicates(
-                fields, (m for m in fields["inside"] if _least(m, op) not in self.met)
-            )
-        return fields
+        if not isinstance(op, tile.MaskedOp) or "inside" not in fields:
+            return fields
+        shape = op.tile_type.data.shape
+        return with_predicates(fields, (self.replaced.get((p, shape), p) for p in fields["inside"]))
+
+
+def _remainder(predicate: Expr, shape: tuple[int, int]) -> Expr | None:
+    """Returns a limit's constant form in the one tile that it cuts, such as 41 columns for
+    `1001 - 64*j` of them."""
+    for number, count in enumerate(masks.limits([predicate])[0]):
+        size = shape[number]
+        if count is not None and (count - count.offset).divisor % size == 0 and count.offset % size:
+            return masks.limit(number, Expr.of(count.offset % size))
+    return None
 
 
 def _is_known_before(region: tile.GuardedOp, value: Expr) -> bool:
     indices = (cast(SSAValue, var.key) for var in value.variables if var.kind == "value")
     return not any(region.is_ancestor(index.owner) for index in indices)
-
-
-def _least(predicate: Expr, op: tile.BoundedOp) -> Expr | None:
-    """A margin's value at the tile's worst corner, if it is linear across the tile."""
-    for number, size in enumerate(op.tile_type.data.shape):
-        stride = ZERO if size == 1 else predicate.stride(axis(number))
-        if stride is None or stride.constant is None:
-            return None
-        predicate = predicate.substitute(
-            {axis(number): Expr.of(size - 1 if stride.constant < 0 else 0)}
-        )
-    return predicate

@@ -1,6 +1,6 @@
 """Unrolls each tile into the vectors that one thread holds, as its layout says."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from qcc.dialects.pointwise import FAMILIES, CastOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes.analysis import access
 from qcc.passes.settings import Settings
+from qcc.symbolic import masks
 from qcc.symbolic.dtypes import BOOL, I4, I8, I64, Array
 from qcc.symbolic.expr import ZERO, Expr, at_most, axis
 from qcc.symbolic.layout import Layout, coordinates, count
@@ -139,18 +140,18 @@ class _Vectorizer(Cloner):
         source, halves = self.packed.get(value, (value, (0,) * lanes_of(value)))
         return self.builder.value(vec.UnpackOp, [source], type_, halves=halves)
 
-    def _valid(self, op: tile.BoundedOp) -> list[Expr | None]:
-        shape, limits = op.tile_type.data.shape, op.exprs("valid", self.index)
-        pairs = zip(limits or shape, shape, strict=True)
-        return [None if at_most(size, limit) else Expr.of(limit) for limit, size in pairs]
+    def _split_mask(self, op: tile.MaskedOp) -> tuple[masks.Limits, tuple[Expr, ...]]:
+        """Returns the limits along each axis, and the other predicates. Past a limit a load may
+        give anything, so with a fill every predicate is of the second kind."""
+        predicates = masks.unproven(op.exprs("inside", self.index), op.tile_type.data.shape)
+        return ([None, None], predicates) if "fill" in op.properties else masks.limits(predicates)
 
-    def _plan(
-        self, op: tile.BoundedOp, buffer: SSAValue, field: str, valid: Sequence[Expr | None]
-    ) -> access.Access:
+    def _plan(self, op: tile.MaskedOp, buffer: SSAValue, field: str) -> access.Access:
         memory, layout = memory_of(buffer), _layout(op.tile_type)
+        valid, predicates = self._split_mask(op) if field == "at" else ([None, None], ())
         longest = self.target.vector_bytes // memory.dtype.itemsize
         # A GPU's vector is only a row of scalar registers, so any of them can share an access.
-        scalar = self.target.device is not None
+        scalar = self.target.scalar_registers
         return access.plan(
             memory.offset(op.exprs(field, self.index)),
             layout,
@@ -159,13 +160,13 @@ class _Vectorizer(Cloner):
             longest=longest if scalar else max(longest, count(layout.element)),
             across_registers=scalar and not isinstance(op, tile.CopyOp),
             stores=not isinstance(op, tile.LoadOp),
-            predicates=(*op.exprs("inside", self.index), *self._is_first_holder(op)),
+            predicates=(*predicates, *self._is_first_holder(op)),
             scattered=cast(Any, op.properties["varying"]).data
             if "varying" in op.properties
             else (),
         )
 
-    def _is_first_holder(self, op: tile.BoundedOp) -> list[Expr]:
+    def _is_first_holder(self, op: tile.MaskedOp) -> list[Expr]:
         """Of the threads that hold the same elements, one stores them."""
         digits = _layout(op.tile_type).thread if isinstance(op, tile.StoreOp) else ()
         shared = [(n, digit) for n, digit in enumerate(digits) if digit.axis is None]
@@ -174,8 +175,7 @@ class _Vectorizer(Cloner):
     def _load_matrices(self, op: tile.LoadOp) -> Values | None:
         memory = memory_of(op.buffer)
         if (
-            not self.target.device
-            or op.valid
+            "load_matrices" not in self.target.native
             or op.inside
             or memory.location == GLOBAL
             or memory.dtype.itemsize > 2
@@ -192,8 +192,8 @@ class _Vectorizer(Cloner):
         return [self._gather(sources, positions) for positions in plan.where]
 
     def _copy(self, op: tile.CopyOp) -> None:
-        source = self._plan(op, op.source, "at", self._valid(op))
-        target = self._plan(op, op.buffer, "to", [None, None])
+        source = self._plan(op, op.source, "at")
+        target = self._plan(op, op.buffer, "to")
         same = source.length == target.length and np.array_equal(source.where, target.where)
         expect(same, "a copy needs rows that are contiguous in both of its buffers")
         for run, to in zip(source.runs, target.runs, strict=True):
@@ -213,7 +213,7 @@ class _Vectorizer(Cloner):
         return self.builder.value(vec.ShuffleOp, used, type_, lanes=picks)
 
     def _load(self, op: tile.LoadOp) -> Values:
-        plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
+        plan, buffer = self._plan(op, op.buffer, "at"), self.value(op.buffer)
         plan, steps = self._transposing(op, plan)
         type_ = vector(dtype_of(buffer), plan.length)
         loaded: dict[access.Run, SSAValue] = {}
@@ -222,7 +222,7 @@ class _Vectorizer(Cloner):
                 loaded[run] = self.builder.literal(0, type_)
             elif run not in loaded:
                 fields = _fields(run) | {"streaming": op.streaming and True}
-                load = self.builder.make(vec.LoadOp, [buffer], [type_], **fields)
+                load = self.builder.make(vec.LoadOp, [buffer], [type_], None, **fields)
                 loaded[run] = named(load.result, op.result.name_hint)
         if op.fill:
             loaded = {run: self._fill(value, run, op.fill.data) for run, value in loaded.items()}
@@ -253,7 +253,7 @@ class _Vectorizer(Cloner):
 
     def _look_up(self, op: tile.LoadOp) -> Values:
         """Each run takes its index from the first element that it serves."""
-        plan, buffer = self._plan(op, op.buffer, "at", self._valid(op)), self.value(op.buffer)
+        plan, buffer = self._plan(op, op.buffer, "at"), self.value(op.buffer)
         types, sources = [vector(dtype_of(buffer), plan.length)], list[SSAValue]()
         firsts = np.unique(plan.where // plan.length, return_index=True)[1]
         for run, first in zip(plan.runs, firsts, strict=True):
@@ -281,20 +281,21 @@ class _Vectorizer(Cloner):
         """Where a register's elements are scattered, longer runs may cross the registers."""
         memory, lanes = memory_of(op.buffer), plan.where.shape[1]
         longest = min(_TRANSPOSED_BYTES // memory.dtype.itemsize, lanes)
+        valid, predicates = self._split_mask(op)
         if (
-            op.inside
-            or self.target.device
+            predicates
+            or self.target.scalar_registers
             or plan.length >= longest
             or len(np.unique(plan.where[0])) < lanes
         ):
             return plan, []
         offset, layout = memory.offset(op.exprs("at", self.index)), _layout(op.result)
-        wider = access.plan(offset, layout, self.thread, self._valid(op), longest, True, False)
+        wider = access.plan(offset, layout, self.thread, valid, longest, True, False)
         steps = access.interleavings(wider) if wider.length > plan.length else None
         return (wider, steps) if steps else (plan, [])
 
     def _store(self, op: tile.StoreOp) -> None:
-        plan = self._plan(op, op.buffer, "at", self._valid(op))
+        plan = self._plan(op, op.buffer, "at")
         holders = np.empty(len(plan.runs) * plan.length, int)
         holders[plan.where.reshape(-1)] = np.arange(plan.where.size)
         for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
@@ -306,7 +307,9 @@ class _Vectorizer(Cloner):
         layout, values = _layout(op.value), list(self.registers[op.value])
         origin = coordinates(layout.thread, self.thread)
         lanes = coordinates(layout.element, np.arange(count(layout.element)))
-        for a, valid in enumerate(self._valid(op)):
+        limits, others = self._split_mask(op)
+        expect(not others, "tile.mask takes a limit for each axis")
+        for a, valid in enumerate(limits):
             for n, value in enumerate(values if valid is not None else ()):
                 limit = cast(Expr, valid) - origin[a] - coordinates(layout.register, n)[a]
                 if at_most(limit, 0):

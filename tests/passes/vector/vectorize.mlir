@@ -2,8 +2,8 @@
 builtin.module attributes {qcc.stage = "place-buffers", qcc.target = "avx2"} {
   func.func @f(%x: !tile.buffer<f32[m]>, %out: !tile.buffer<f32[m, 6]>) attributes {qcc.inputs = ["x"]} {
     tile.parallel "kernel0" (%task in 1) {
-      %v = tile.load %x[d0] valid [m, 8] : !tile.tile<2x8xf32, UB, element[d1:8] register[d0:2]>
-      tile.store %v to %out[d0, d1] valid [m, 6]
+      %v = tile.load %x[d0] inside [m - d0 - 1] : !tile.tile<2x8xf32, UB, element[d1:8] register[d0:2]>
+      tile.store %v to %out[d0, d1] inside [m - d0 - 1, 5 - d1]
     }
     func.return
   }

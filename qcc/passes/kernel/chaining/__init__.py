@@ -22,7 +22,7 @@ def chain(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     for find in (rows.find, slices.find):
         ops = [op for op in kernels.maps(program) if op not in constant and not op.is_stage]
-        for found in find(ops, constant, settings.target):
+        for found in find(ops, constant, settings):
             if isinstance(found, Chain):
                 join(found)
             else:

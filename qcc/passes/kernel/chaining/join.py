@@ -31,9 +31,13 @@ class Chain:
     """At most how many rows a task takes, if the stages share a row loop."""
 
 
+def task_label(first: MapOp) -> str:
+    return f"{first.label.data}_chain"
+
+
 @contextmanager
 def new_task(
-    stages: dict[MapOp, Places], blocks: Expr
+    stages: dict[MapOp, Places], blocks: Expr, **fields: Any
 ) -> Generator[tuple[Builder, Buffers, dict[SSAValue, Expr], Expr]]:
     """Replaces the stages by what is built inside. It gives the values of their batch loops, and
     the number of the task's block of rows."""
@@ -52,7 +56,7 @@ def new_task(
             pairs = zip(loops.batch, batch, strict=True)
             indices |= {op.block.args[n]: builder.let("start", start) for n, start in pairs}
         yield builder, buffers, indices, task if count == blocks else task % blocks
-    builder.make(tile.ParallelOp, [], [], body, label=f"{first.label.data}_chain", extents=[count])
+    builder.make(tile.ParallelOp, [], [], body, label=task_label(first), extents=[count], **fields)
     for tensor, buffer in buffers.items():
         tensor.replace_all_uses_with(buffer)
     for op in reversed(stages):

@@ -19,6 +19,7 @@ from qcc.passes.kernel.chaining.join import Chain
 from qcc.passes.kernel.chaining.places import Places, readers, reading_loops, written_axes
 from qcc.passes.kernel.chaining.slices import MAX_K
 from qcc.passes.kernel.chaining.sweeps import Plan
+from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import FLOATS
 from qcc.symbolic.expr import Expr, product
 from qcc.targets import Target
@@ -29,7 +30,8 @@ _SHALLOW = 256
 _SHORTEST_ROW = 32
 
 
-def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain | Plan]:
+def find(ops: list[MapOp], constant: set[Operation], settings: Settings) -> list[Chain | Plan]:
+    target = settings.target
     if not ops or ops[0].parent is None:
         return []
     order = {op: position for position, op in enumerate(ops[0].parent.ops)}
@@ -38,7 +40,7 @@ def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Cha
         if op in free and (loops := _seed(op, target)):
             stages = _followers(op, loops, order, free)
             if op.contractions:
-                chain = _of_products(stages, constant, target)
+                chain = _of_products(stages, constant, settings)
             else:
                 chain = _of_reductions(stages, target)
             if chain:
@@ -55,12 +57,12 @@ def _seed(op: MapOp, target: Target) -> Places | None:
     """The loops over rows, if a chain can start here."""
     extents = op.extents.data
     loops = [n for n, extent in enumerate(extents) if extent != 1]
-    if not loops or (target.device and not op.contractions):
+    if not loops or (not target.local_memory.cached and not op.contractions):
         return None
     if op.contractions:
         fits = _widens(op, extents[column := loops.pop()])
         # A GPU sums a chain's rows in another order, so one row must be chained as several are.
-        lone = target.device is not None and column > 0 and extents[column - 1] == 1
+        lone = not target.local_memory.cached and column > 0 and extents[column - 1] == 1
     else:
         lengths = [reduction.extents.data[0] for reduction in _reductions(op)]
         fits = bool(lengths) and min(map(estimate, lengths)) >= _SHORTEST_ROW and _sweeps_rows(op)
@@ -144,7 +146,7 @@ def _row_bytes(stages: dict[MapOp, Places]) -> int:
 
 
 def _of_products(
-    stages: dict[MapOp, Places], constant: set[Operation], target: Target
+    stages: dict[MapOp, Places], constant: set[Operation], settings: Settings
 ) -> Chain | Plan | None:
     """A product with weights, or on a GPU any product, is faster in a kernel of its own. Only
     reductions, which would pass over the rows several more times, outweigh that."""
@@ -156,10 +158,10 @@ def _of_products(
         weights = all(read.source.owner in constant for read in kernel.reads_of(op.inputs[1]))
         if weights and not (reduces and dtype_of(op.result) in FLOATS):
             return None
-    if target.device:
+    if not settings.target.local_memory.cached:
         shallow = all(estimate(op.k_size) <= _SHALLOW for op in first.contractions)
-        return sweeps.plan(stages, target.device) if reduces and shallow else None
-    rows = min(_PRODUCT_ROWS, 4 * target.caches.l2 // _row_bytes(stages))
+        return sweeps.plan(stages, settings) if reduces and shallow else None
+    rows = min(_PRODUCT_ROWS, 4 * settings.target.caches.l2 // _row_bytes(stages))
     return Chain(stages, rows) if rows else None
 
 

@@ -17,8 +17,8 @@ from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import sides_of
 from qcc.passes.kernel.chaining.join import Chain
 from qcc.passes.kernel.chaining.places import Places, readers
+from qcc.passes.settings import Settings
 from qcc.symbolic.expr import Expr, product
-from qcc.targets import Target
 
 MAX_K = 64
 """A deeper contraction has enough work of its own to pay for a trip through memory."""
@@ -32,8 +32,8 @@ class Run:
     """It closes once a kernel outside it needs its results."""
 
 
-def find(ops: list[MapOp], constant: set[Operation], target: Target) -> list[Chain]:
-    budget = target.device.shared_bytes if target.device else target.caches.l2 // 2
+def find(ops: list[MapOp], constant: set[Operation], settings: Settings) -> list[Chain]:
+    budget = settings.target.local_memory.fast_bytes
     return [chain for run in _runs(ops) for chain in _what_fits(run.stages, budget)]
 
 

@@ -14,25 +14,26 @@ from qcc.dialects.fields import Scalar
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, WriteOp, kernel_of
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
-from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.kernels import Indices, Name
 from qcc.passes.kernel.chaining.join import Buffers, StageCloner, new_task
 from qcc.passes.kernel.chaining.places import passed_on
-from qcc.passes.kernel.chaining.sweeps import PIECE, ROWS, SKEW, Plan, Sweep
+from qcc.passes.kernel.chaining.sweeps import SKEW, Plan, Sweep
 from qcc.symbolic.dtypes import DType
 from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv
 from qcc.symbolic.functions import REDUCTIONS, identity
 from qcc.symbolic.memory import Memory
+from qcc.symbolic.schedule import Options
 
 Loops = list[tuple[str | None, Expr]]
 Element = Callable[[Indices], SSAValue]
-_PIECE: Loops = [("j", Expr.of(PIECE))]
 
 
 def stream(plan: Plan) -> None:
     first, shared = next(iter(plan.stages.items()))
-    height = 1 if shared.row is None else ROWS
-    blocks = ONE if shared.row is None else ceildiv(first.extents.data[shared.row], ROWS)
-    with new_task(plan.stages, blocks) as (builder, buffers, indices, block):
+    height = 1 if shared.row is None else plan.tile[0]
+    blocks = ONE if shared.row is None else ceildiv(first.extents.data[shared.row], height)
+    schedule = (("wide", Options(plan.tile, plan.tile)),)
+    with new_task(plan.stages, blocks, schedule=schedule) as (builder, buffers, indices, block):
         task = _Task(builder, indices, plan, buffers, builder.let("block", block) * height, height)
         for step in plan.steps:
             if isinstance(step, Sweep):
@@ -56,6 +57,8 @@ class _Task(StageCloner):
         super().__init__(builder, batch, buffers)
         self.plan, self.top = plan, top
         self.rows: Loops = [("i", Expr.of(height))]
+        self.width = plan.tile[1]
+        self.columns: Loops = [("j", Expr.of(self.width))]
         self.left = ZERO
         """Where the piece starts."""
         self.predicates: dict[SSAValue, Expr] = {}
@@ -66,13 +69,13 @@ class _Task(StageCloner):
         """The loops of the stage being made."""
         self.axes = {t: a for op in plan.stages for t, a in passed_on(op, plan.stages).items()}
 
-    def _label(self, op: MapOp, role: str) -> str:
-        self.labels[name := f"{op.label.data}_{role}"] += 1
-        return f"{name}{self.labels[name] - 1 or ''}"
+    def _label(self, op: MapOp, role: str) -> Name:
+        self.labels[label := f"{op.label.data}_{role}"] += 1
+        return Name(f"{label}{self.labels[label] - 1 or ''}", role, op.label.data)
 
     def _loops(self, op: MapOp) -> Loops:
         own = [kernels.loops_of(op)[n] for n in self.plan.own(op)]
-        return self.rows + (_PIECE if op.outputs[0] in self.plan.axes else own)
+        return self.rows + (self.columns if op.outputs[0] in self.plan.axes else own)
 
     def _move(self, loop: SSAValue, start: Expr, index: Expr, size: Expr, step: int) -> None:
         self.indices[loop] = start + index
@@ -84,10 +87,12 @@ class _Task(StageCloner):
         args, shared = op.block.args, self.plan.stages[op]
         self.indices |= {arg: ZERO for n, arg in enumerate(args) if n not in shared}
         if shared.row is not None:
-            self._move(args[shared.row], self.top, row, op.extents.data[shared.row], ROWS)
+            self._move(
+                args[shared.row], self.top, row, op.extents.data[shared.row], self.plan.tile[0]
+            )
         for number, index in zip(self.plan.own(op), own, strict=False):
             if op.outputs[0] in self.plan.axes:
-                self._move(args[number], self.left, index, self.plan.length, PIECE)
+                self._move(args[number], self.left, index, self.plan.length, self.width)
             else:
                 self.indices[args[number]] = index
 
@@ -99,10 +104,13 @@ class _Task(StageCloner):
 
     def _type(self, tensor: SSAValue) -> TensorType:
         own = [size for n, size in enumerate(memory_of(tensor).shape) if n not in self.axes[tensor]]
-        shape = self.rows[0][1], *([Expr.of(PIECE + SKEW)] if tensor in self.plan.axes else own)
+        shape = (
+            self.rows[0][1],
+            *([Expr.of(self.width + SKEW)] if tensor in self.plan.axes else own),
+        )
         return TensorType(Memory(dtype_of(tensor), shape, None, "UB"))
 
-    def _tile(self, label: str, loops: Loops, dtype: DType, element: Element) -> SSAValue:
+    def _tile(self, label: Name, loops: Loops, dtype: DType, element: Element) -> SSAValue:
         *outer, last = (extent for _, extent in loops)
         type_ = TensorType(Memory(dtype, (*outer, last + SKEW * bool(outer)), None, "UB"))
 
@@ -111,7 +119,7 @@ class _Task(StageCloner):
 
         return kernels.make_map(self.builder, label, loops, [type_], body).outputs[0]
 
-    def stage(self, op: MapOp, label: str) -> None:
+    def stage(self, op: MapOp, label: Name | str) -> None:
         self.results = [tensor for tensor in op.outputs if tensor in self.axes]
 
         def body(at: Indices) -> None:
@@ -129,7 +137,7 @@ class _Task(StageCloner):
         sums, (row, *_) = self.folded[op], self.at
         if isinstance(op, ReduceOp):
             result = kernels.make_reduction(
-                self.builder, op.kind.data, "steps", Expr.of(PIECE),
+                self.builder, op.kind.data, "steps", Expr.of(self.width),
                 lambda j: kernels.read(self.builder, sums, [row, j]),
             )  # fmt: skip
         else:
@@ -143,20 +151,20 @@ class _Task(StageCloner):
 
     def sweep(self, sweep: Sweep) -> None:
         def piece(number: Expr, carried: Values) -> Values:
-            self.left = number * PIECE
+            self.left = number * self.width
             for op in sweep.stages:
-                self.stage(op, self._label(op, kernels.PIECE))
+                self.stage(op, self._label(op, "piece"))
             return list(map(self._advance, sweep.folds, carried))
 
         starts = list(map(self._start, sweep.folds))
-        ends = self.builder.loop("piece", ceildiv(self.plan.length, PIECE), piece, starts)
+        ends = self.builder.loop("piece", ceildiv(self.plan.length, self.width), piece, starts)
         self.folded |= dict(zip(sweep.folds, ends, strict=True))
 
     def _carried(self, fold: FoldOp, role: str, element: Element) -> SSAValue:
         """A reduction carries a partial result for each position in a piece, so that threads need
         to meet only after the sweep."""
         op = kernel_of(fold)
-        loops = self.rows + _PIECE if isinstance(fold, ReduceOp) else self._loops(op)
+        loops = self.rows + self.columns if isinstance(fold, ReduceOp) else self._loops(op)
         made = self._tile(self._label(op, role), loops, dtype_of(fold.result), element)
         return named(made, fold.result.name_hint)
 
@@ -172,11 +180,11 @@ class _Task(StageCloner):
             if isinstance(fold, ReduceOp):
                 return builder.apply(REDUCTIONS[fold.kind.data], before, operands[0](at[:1], at[1]))
             sums = kernels.make_contraction(
-                builder, Expr.of(PIECE), lambda k: [read(at, k) for read in operands]
+                builder, Expr.of(self.width), lambda k: [read(at, k) for read in operands]
             )
             return builder.apply("add", before, sums)
 
-        return self._carried(fold, kernels.PIECE, element)
+        return self._carried(fold, "piece", element)
 
     def _operand(self, fold: FoldOp, side: int) -> Callable[[Indices, Expr], SSAValue]:
         """How to read what a fold takes in, with nothing from beyond the row's end. Only a read
@@ -185,7 +193,7 @@ class _Task(StageCloner):
 
         def compute(at: Indices, j: Expr) -> SSAValue:
             self._enter(op, at[0], at[1:])
-            self._move(fold.block.args[0], self.left, j, self.plan.length, PIECE)
+            self._move(fold.block.args[0], self.left, j, self.plan.length, self.width)
             self.run(kernel.computing([value]))
             return self.value(value)
 
@@ -194,13 +202,13 @@ class _Task(StageCloner):
 
         source = value.owner.source if isinstance(value.owner, ReadOp) else None
         has_predicate = side and source and fold.block.args[0] in kernel.loops_used(value)
-        if self.plan.length.divisor % PIECE == 0 or has_predicate:
+        if self.plan.length.divisor % self.width == 0 or has_predicate:
             return compute
         if source and source in self.plan.axes:
             tile = self.value(source)
         else:
-            loops = _PIECE + self._loops(op)[1:] if side else self.rows + _PIECE
-            tile = self._tile(self._label(op, kernels.PIECE), loops, dtype_of(value), element)
+            loops = self.columns + self._loops(op)[1:] if side else self.rows + self.columns
+            tile = self._tile(self._label(op, "piece"), loops, dtype_of(value), element)
 
         def masked(at: Indices, j: Expr) -> SSAValue:
             fields = {"at": (j, *at[1:]) if side else (at[0], j)}

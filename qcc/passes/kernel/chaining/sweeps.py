@@ -19,11 +19,15 @@ from xdsl.ir import SSAValue
 from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.kernel.chaining.join import task_label
 from qcc.passes.kernel.chaining.places import Places, passed_on, readers, written_axes
+from qcc.passes.settings import Settings
+from qcc.support.errors import InvalidValue
 from qcc.symbolic.expr import Expr, product
-from qcc.targets.target import Device
+from qcc.symbolic.schedule import Schedule
 
-ROWS, PIECE = 32, 64
+_DEFAULT_TILE = 32, 64
+_TILE_STEP = 16
 SKEW = 8
 """Unused elements after each row of a tile, so that its rows start in different banks."""
 _MOST_RESULTS = 256
@@ -39,6 +43,8 @@ class Sweep:
 @dataclass(frozen=True)
 class Plan:
     stages: dict[MapOp, Places]
+    tile: tuple[int, ...]
+    """A task's rows, and how much of each row one step of a sweep takes."""
     length: Expr
     axes: dict[SSAValue, int]
     """Which axis lies along the row, in each result of a long stage."""
@@ -50,7 +56,7 @@ class Plan:
         return _own(op, self.stages[op])
 
 
-def plan(stages: dict[MapOp, Places], device: Device) -> Plan | None:
+def plan(stages: dict[MapOp, Places], settings: Settings) -> Plan | None:
     first = next(iter(stages))
     length = first.extents.data[_own(first, stages[first])[-1]]
     axes, folds = dict[SSAValue, int](), dict[MapOp, list[FoldOp]]()
@@ -73,9 +79,25 @@ def plan(stages: dict[MapOp, Places], device: Device) -> Plan | None:
                 axes[write.tensor] = cast(int, found.row)
         else:
             return None
-    made = Plan(stages, length, axes, _steps(list(stages), folds))
-    # The rest is for staged factors, and for buffers that share a slot with larger ones.
-    return made if _bytes(made) <= device.shared_bytes * 3 // 4 else None
+    asked = _scheduled_tile(label := task_label(first), settings.schedule)
+    made = Plan(stages, asked or _DEFAULT_TILE, length, axes, _steps(list(stages), folds))
+    # The rest is for staged operands, and for buffers that share a slot with larger ones.
+    used, limit = _bytes(made), settings.target.local_memory.limit * 3 // 4
+    if asked and used > limit:
+        problem = f"tile {asked} needs {used} bytes of shared memory, and {limit} are free"
+        raise InvalidValue(f"schedule of {label}, wide: {problem}")
+    return made if used <= limit else None
+
+
+def _scheduled_tile(label: str, schedule: Schedule) -> tuple[int, ...] | None:
+    given = schedule.options(label, "wide", starred=False)
+    tile = given.get("tile") or given.get("block")
+    if schedule.kernels.get(label, {}).keys() - {"wide"} or any(v != tile for v in given.values()):
+        raise InvalidValue(f"schedule of {label}: a sweep takes only a `wide` tile")
+    if tile and (len(tile) != 2 or any(size % _TILE_STEP for size in tile)):
+        problem = f"a sweep's tile is two multiples of {_TILE_STEP}, got {tile}"
+        raise InvalidValue(f"schedule of {label}, wide: {problem}")
+    return tile
 
 
 def _own(op: MapOp, shared: Places) -> list[int]:
@@ -138,26 +160,27 @@ def _steps(stages: list[MapOp], folds: dict[MapOp, list[FoldOp]]) -> list[Sweep 
 
 
 def _bytes(made: Plan) -> int:
-    """Of local memory, at most."""
+    """Returns an upper bound on the local memory that a plan needs."""
+    height, step = made.tile
 
     def results(op: MapOp) -> int:
         return product(op.extents.data[n] for n in made.own(op)).at({})
 
     def of_sweep(sweep: Sweep) -> int:
         long = (memory_of(t).dtype.itemsize for op in sweep.stages for t in op.outputs)
-        return ROWS * (PIECE + SKEW) * sum(long) + sum(map(of_fold, sweep.folds))
+        return height * (step + SKEW) * sum(long) + sum(map(of_fold, sweep.folds))
 
     def of_fold(fold: FoldOp) -> int:
         width = results(kernel_of(fold)) if isinstance(fold, ContractOp) else 0
         computed = [not isinstance(value.owner, ReadOp) for value in fold.yielded]
-        tiles = (ROWS, width or PIECE), (ROWS * computed[0], PIECE), (PIECE * computed[-1], width)
+        tiles = (height, width or step), (height * computed[0], step), (step * computed[-1], width)
         return (
             sum(rows * (length + SKEW) for rows, length in tiles) * dtype_of(fold.result).itemsize
         )
 
-    short = (step for step in made.steps if isinstance(step, MapOp))
+    short = (op for op in made.steps if isinstance(op, MapOp))
     kept = sum(
-        ROWS * results(op) * memory_of(tensor).dtype.itemsize
+        height * results(op) * memory_of(tensor).dtype.itemsize
         for op in short
         for tensor in passed_on(op, made.stages)
     )

@@ -4,6 +4,7 @@ Only then are the tasks known, so this is also where their partial extremes get 
 """
 
 import math
+import re
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +13,7 @@ from xdsl.ir import Operation
 from qcc.dialects import module, tile
 from qcc.dialects.base import expect
 from qcc.dialects.fields import Number, Variants
-from qcc.dialects.kernel import MapOp
+from qcc.dialects.kernel import ROLES, MapOp
 from qcc.passes.analysis import kernels, legality
 from qcc.passes.analysis.problem import Given, Problem
 from qcc.passes.kernel import extremes
@@ -20,21 +21,31 @@ from qcc.passes.kernel.scheduling import cpu_model, gpu_model
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.expr import Expr, ceildiv, product
-from qcc.symbolic.schedule import EVERY_KERNEL, VARIANTS, Options
+from qcc.symbolic.schedule import EVERY_KERNEL, VARIANTS, Options, Schedule
 
 
 def schedule(program: ModuleOp, settings: Settings) -> None:
     ops, constant = kernels.running(program), kernels.constants(program)
-    for task in (op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)):
+    tasks = [op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)]
+    for task in tasks:
         if settings.target.device:
             stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
             task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
     _record(ops, constant, settings)
     added = [extremes.split(op, *_partial_shape(op, settings)) for op in ops if op.extremes]
     _record(added, constant, settings)
-    names = [op.label.data for op in ops + added]
-    for name in settings.schedule.kernels.keys() - {EVERY_KERNEL, *names}:
-        raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {', '.join(names)}")
+    swept = [task for task in tasks if task.schedule]
+    _check_names([op.label.data for op in (*ops, *added, *swept)], settings.schedule)
+
+
+def _check_names(names: list[str], given: Schedule) -> None:
+    """Which helpers a kernel needs depends on the target and on the release, so a stored schedule
+    may name one that is not there."""
+    helper = re.compile(rf"(_({'|'.join(ROLES)})\d*)+$")
+    for name in given.kernels.keys() - {EVERY_KERNEL, *names}:
+        if helper.sub("", name) not in names:
+            listed = ", ".join(names)
+            raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {listed}")
 
 
 def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> None:
@@ -58,8 +69,7 @@ def _partial_shape(op: MapOp, settings: Settings) -> tuple[Expr, int]:
 
 def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options], ...]:
     contracts, rows = problem.atom is not None, problem.rows.constant
-    shared = contracts and kernels.multiplies_for_user(problem.name)
-    given = {v: settings.schedule.options(problem.name, v, shared) for v in VARIANTS}
+    given = {v: settings.schedule.options(problem.name, v, problem.starred) for v in VARIANTS}
     asked = [variant for variant in VARIANTS if given[variant]]
     if not contracts and set(asked) - {"wide"}:
         raise InvalidValue(f"schedule of {problem.name}: with no contraction, it is only `wide`")

@@ -50,6 +50,10 @@ class Accumulation:
         (i, j), (height, width, _) = place.numbers, self.options.tile
         return i * height + D0, j * width + D1
 
+    def stage_tiles(self, place: Place, block: Expr) -> None:
+        for operand in self.operands:
+            operand.stage_tile(place, block)
+
     def _zeros(self, step: Step) -> list[SSAValue]:
         return [named(self.builder.literal(0, _tile_type(self.contraction.result, step)), "acc")]
 
@@ -96,7 +100,9 @@ class Accumulation:
         place, shape = step.place, (height, self.options.tile[1])
         row, column = place.start(ROWS) + first_row, place.start(COLUMNS)
         window = self.nest.window(place.batch, row, column, shape)
-        return replace(window, valid=(step.valid_rows - first_row, window.valid[1]), location="L0C")
+        return replace(
+            window, extent=(step.valid_rows - first_row, window.extent[1]), location="L0C"
+        )
 
     def _add_scaled(
         self, group: ReduceOp, step: Step, g: Expr, window: Window, product: SSAValue, acc: SSAValue
@@ -183,7 +189,7 @@ class Accumulation:
 
     def _contract(self, *operands: SSAValue) -> SSAValue:
         fields: dict[str, Any] = {"atom": self.atom.name}
-        if self.nest.problem.target.device:
+        if self.nest.problem.target.lanes > 1:
             fields |= {"warps": self.options.warps, "interleave": self.options.interleave}
         op = self.builder.make(tile.ContractOp, operands, [operands[-1].type], **fields)
         return named(op.result, "acc")

@@ -15,10 +15,10 @@ size, the block is one tile high and the accumulators never leave the registers.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from xdsl.ir import SSAValue
 
-from qcc.dialects import vec
 from qcc.dialects.builder import Values
 from qcc.dialects.kernel import ContractOp
 from qcc.passes.tile.tiling.accumulate import Accumulation
@@ -26,8 +26,7 @@ from qcc.passes.tile.tiling.epilogue import Epilogue
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.operands import Operand, Step
 from qcc.passes.tile.tiling.overlap import OverlappedEpilogue
-from qcc.passes.tile.tiling.shared_operands import shared_operand
-from qcc.passes.tile.tiling.staging import staged_operand
+from qcc.passes.tile.tiling.staging import StagedOperand
 from qcc.passes.tile.tiling.window import COLUMNS, ROWS, Place, Span
 from qcc.symbolic.expr import ZERO, Expr, minimum
 from qcc.symbolic.schedule import OPERANDS
@@ -47,8 +46,7 @@ class ContractionNest(Nest):
             )
 
     def _operand(self, contraction: ContractOp, side: int) -> Operand:
-        staged = shared_operand if self.problem.target.device else staged_operand
-        kind = staged if OPERANDS[side] in self.options.stage else Operand
+        kind = StagedOperand if OPERANDS[side] in self.options.stage else Operand
         return kind(self, contraction, side)
 
     def _in_registers(self, products: Sequence[Accumulation], corner: Place) -> None:
@@ -66,20 +64,10 @@ class ContractionNest(Nest):
         step = Step(place, ZERO, height, self.problem.rows - place.start(ROWS), width)
 
         def k_block(block: Expr, acc: Values) -> Values:
-            _stage_tiles(self, product, place, block)
+            product.stage_tiles(place, block)
             return product.accumulate(replace(step, block=block), acc)
 
         return self.builder.loop("kb", product.k_blocks, k_block, product.start(step))[0]
-
-
-def _stage_tiles(nest: Nest, product: Accumulation, place: Place, block: Expr) -> None:
-    for operand in product.operands:
-        operand.stage_tile(place, block)
-    if any(operand.copies for operand in product.operands):
-        nest.builder.make(vec.CommitOp)
-        nest.builder.make(vec.WaitOp, pending=0)
-    for operand in product.operands:
-        operand.await_block(block)
 
 
 class _SpillingLoops:
@@ -106,14 +94,14 @@ class _SpillingLoops:
 
     def _inner_loop(self, first: Place, block: Expr) -> None:
         epilogue, count = self.epilogue, first.spans[self.inner].count
-        _stage_tiles(self.nest, self.product, first, block)
+        self.product.stage_tiles(first, block)
         if epilogue and self.outer == COLUMNS:
             epilogue.prepare_panel(first)
 
         def plain(number: Expr, _: object) -> None:
             self._tile(place := first.at(self.inner, number), block, None)
             if epilogue:
-                self.builder.branch([self._is_last(block)], lambda: epilogue.run(place))
+                self.builder.branch([self._is_last(block)], partial(epilogue.run, place))
 
         def overlapped(number: Expr, _: object) -> None:
             assert epilogue is not None

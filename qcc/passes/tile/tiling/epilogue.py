@@ -37,7 +37,7 @@ class Epilogue:
     def prepare_panel(self, place: Place) -> None:
         """Computes the terms that all rows share, for one tile of columns."""
         window = self.nest.window(place.batch, ZERO, place.start(COLUMNS), (1, self.tile[1]))
-        window = replace(window, valid=(ONE, window.valid[1]))
+        window = replace(window, extent=(ONE, window.extent[1]))
         tiles = self.nest.compute(list(self._row_invariants), window)
         for value, buffer in zip(tiles, self._row_invariants.values(), strict=True):
             self.nest.store(value, buffer, [self._invariant_at(place)])
@@ -105,7 +105,7 @@ class Epilogue:
             if along == 1 and down != 0 and memory.location == GLOBAL:
                 indices = dict(zip(op.block.args, (batch, top + row, left), strict=True))
                 at, size = exprs_at(access, "at", indices), shape[1] * memory.dtype.itemsize
-                self.nest.prefetch(self.nest.buffer(access.tensor), at, size, level=2)
+                self.nest.prefetch(access.tensor, at, size, level=2)
 
 
 def _subtile_count(valid: Expr, size: int, subtile: int) -> Expr:

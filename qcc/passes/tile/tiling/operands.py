@@ -1,8 +1,8 @@
 """How a contraction's operand reaches the atom when it is read in place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from xdsl.ir import SSAValue
 
@@ -10,7 +10,8 @@ from qcc.dialects.base import LoopValues
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import memory_of
-from qcc.passes.analysis import kernels
+from qcc.passes.analysis.operands import main_read, plain_read
+from qcc.passes.tile.tiling.lowering import NOTHING, Known
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.overlap import OverlappedEpilogue
 from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Window, exprs_at
@@ -47,8 +48,8 @@ class Operand:
         self.nest, self.contraction, self.side = nest, contraction, side
         self.value, self.options = contraction.inputs[side], nest.options
         self.atom, self.name = cast(Atom, nest.problem.atom), OPERANDS[side]
-        self.read = kernels.main_read(contraction, side)
-        self.is_plain = kernels.plain_read(self.value) is not None
+        self.read = main_read(contraction, side)
+        self.is_plain = plain_read(self.value) is not None
         self.storage = memory_of(self.read.source).storage if self.read else None
         self.nibble = self.storage.nibble if self.storage else None
         self.streaming = self.name in self.options.stream
@@ -70,53 +71,39 @@ class Operand:
     def remaining(self, outer: Expr) -> Expr:
         return self.nest.op.extents.data[1 + self.side] - outer
 
-    def compute(
-        self,
-        batch: Expr,
-        start: tuple[Expr, Expr],
-        shape: tuple[int, int],
-        valid: Expr,
-        unit: int,
-        known: Mapping[Any, SSAValue] = {},
-        streaming: bool = False,
-    ) -> SSAValue:
-        """Computes a tile, given as (outer, K), with zeros beyond the end of K. The loops reach no
-        further than the next multiple of `unit`."""
-        (outer, k), (along, across) = start, self.oriented(D0, D1)
-        whole = (self.storage and self.is_plain) or self.contraction.k_size.divisor % unit == 0
-        limits = valid, Expr.of(shape[1]) if whole else self.contraction.k_size - k
-        indices = self.indices(batch, outer + along, k + across)
-        location = ("L0A", "L0B")[self.side]
-        window = Window(indices, self.oriented(*shape), self.oriented(*limits), location, streaming)
-        (value,) = self.nest.compute([self.value], window, known)
-        return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
-
     def stage_block(self, corner: Place, block: Expr) -> None:
         """Called once for each block of K, before the loops over the task's tiles."""
 
     def stage_tile(self, place: Place, block: Expr) -> None:
         """Called for each tile of the stationary operand, within a block of K."""
 
-    def await_block(self, block: Expr) -> None:
-        """Waits for the copies that `vec.wait` does not cover."""
-
-    def load(self, step: Step, k: Expr, size: int, known: Mapping[Any, SSAValue] = {}) -> SSAValue:
-        """Loads the tile that starts `k` into the step's block of K."""
+    def load(self, step: Step, k: Expr, size: int, known: Known = NOTHING) -> SSAValue:
+        """Loads the tile that starts `k` into the step's block of K, with zeros beyond K's end."""
         outer = step.place.start(self.side) + step.left * self.side
-        count, valid = (
-            (step.width, self.remaining(outer)) if self.side else (step.height, step.valid_rows)
+        k, k_size = step.block * self.options.block[2] + k, self.contraction.k_size
+        count = step.width if self.side else step.height
+        # Packing pads K with zeros, and the loops reach no further than the next whole atom.
+        whole = (self.storage and self.is_plain) or k_size.divisor % self.atom.shape[2] == 0
+        extent = self.oriented(
+            self.remaining(outer) if self.side else step.valid_rows,
+            Expr.of(size) if whole else k_size - k,
         )
-        start, unit = (outer, step.block * self.options.block[2] + k), self.atom.shape[2]
-        batch = step.place.batch
-        return self.compute(batch, start, (count, size), valid, unit, known, self.streaming)
+        (along, across), location = self.oriented(D0, D1), ("L0A", "L0B")[self.side]
+        indices = self.indices(step.place.batch, outer + along, k + across)
+        window = Window(indices, self.oriented(count, size), extent, location, self.streaming)
+        (value,) = self.nest.compute([self.value], window, known)
+        return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
 
     def prefetcher(self, step: Step, size: int) -> Callable[[Expr], None]:
         """Returns a function that, at a position in the block of K, prefetches what later steps
         will load. It does nothing unless the operand is packed into one stream."""
         nest, options, place = self.nest, self.options, step.place
-        if not (self.read and self.storage and self.storage.block) or nest.problem.target.device:
+        if (
+            not (self.read and self.storage and self.storage.block)
+            or not nest.problem.target.software_prefetch
+        ):
             return lambda k: None
-        memory, buffer = memory_of(self.read.source), nest.buffer(self.read.source)
+        memory, buffer = memory_of(self.read.source), self.read.source
         let, item = nest.builder.let, memory.dtype.itemsize
         start = self._packed_offset(place.batch, place.start(COLUMNS), step.block)
         width = options.tile[1] // (2 if self.nibble else 1)

@@ -5,53 +5,48 @@ element, the reduction's own axis goes along a row of partial results instead. T
 halves on a CPU, and on a GPU through a local buffer, where the threads meet.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
 from qcc.dialects import tile
 from qcc.dialects.builder import Builder, Values, named
-from qcc.dialects.kernel import ReduceOp
+from qcc.dialects.kernel import MapOp, ReduceOp
 from qcc.dialects.types import TileType, dtype_of, tile_of, with_dtype
 from qcc.passes.analysis import legality
-from qcc.passes.analysis.problem import estimate, power_of_two, runs_along_itself
+from qcc.passes.analysis.problem import Problem, estimate, power_of_two, runs_along_itself
+from qcc.passes.tile.tiling.lowering import TileLowering
 from qcc.passes.tile.tiling.window import D1, Window
 from qcc.symbolic.dtypes import BOOL
 from qcc.symbolic.expr import ONE, ZERO, Expr, axis
 from qcc.symbolic.functions import REDUCTIONS, identity
 from qcc.symbolic.memory import Memory
+from qcc.symbolic.schedule import Options
 from qcc.symbolic.shapes import static
-
-if TYPE_CHECKING:
-    from qcc.passes.tile.tiling.nest import Nest
 
 _FAN_IN = 4
 
 
 class Reductions:
-    def __init__(self, nest: Nest):
-        self.nest, self.builder = nest, nest.builder
-        self.threads = legality.threads(nest.problem, nest.options.warps)
-        lone = nest.problem.sweeps and nest.options.tile == (1, 1)
-        self.swept = [op for op in nest.op.block.ops if lone and runs_along_itself(op)]
+    def __init__(self, lowering: TileLowering, kernel: MapOp, problem: Problem, options: Options):
+        self.lowering, self.builder, self.lanes = lowering, lowering.builder, problem.lanes
+        self.threads = legality.threads(problem, options.warps)
+        lone = problem.sweeps and options.tile == (1, 1)
+        self.swept = [op for op in kernel.block.ops if lone and runs_along_itself(op)]
         self.buffers = {
             op: self._allocate(cast(ReduceOp, op)) for op in self.swept if self.threads > 1
         }
 
     def _width(self, op: ReduceOp) -> int:
-        vectors = power_of_two(
-            -(-estimate(op.extents.data[0]) // (self.threads * self.nest.problem.lanes))
-        )
-        return self.threads * self.nest.problem.lanes * min(vectors, _FAN_IN)
+        vectors = power_of_two(-(-estimate(op.extents.data[0]) // (self.threads * self.lanes)))
+        return self.threads * self.lanes * min(vectors, _FAN_IN)
 
     def _allocate(self, op: ReduceOp) -> SSAValue:
         memory = Memory(dtype_of(op.result), static([self._width(op)]), None, "UB")
-        return self.nest.allocate(memory, "partials")
+        return self.lowering.allocate(memory, "partials")
 
     def start(self, op: ReduceOp, window: Window) -> SSAValue:
         number = identity(op.kind.data, dtype_of(op.result))
@@ -64,7 +59,7 @@ class Reductions:
         self, op: ReduceOp, window: Window, step: Expr, known: Mapping[Any, SSAValue] = {}
     ) -> SSAValue:
         window = replace(window, indices={**window.indices, op.block.args[0]: step})
-        return self.nest.compute(op.yielded, window, known)[0]
+        return self.lowering.compute(op.yielded, window, known)[0]
 
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
         if op in self.swept:
@@ -84,7 +79,7 @@ class Reductions:
         partials = self._steps(op, row, ZERO, count // width, self.start(op, row))
         if self.threads > 1:
             return self._meet(op, self._ragged_step(op, row, partials), window)
-        lanes = self.nest.problem.lanes
+        lanes = self.lanes
         row, partials = (
             Window(indices, (1, lanes), static([1, lanes])),
             halved(self.builder, op.kind.data, partials, lanes),
@@ -105,7 +100,7 @@ class Reductions:
         count, width = op.extents.data[0], row.shape[1]
 
         def step() -> Values:
-            part = replace(row, valid=(ONE, count % width))
+            part = replace(row, extent=(ONE, count % width))
             value = self.element(op, part, count // width * width + D1)
             return [
                 self.combine(op, neutral_beyond(self.builder, op.kind.data, value, part), partials)
@@ -116,12 +111,13 @@ class Reductions:
     def _meet(self, op: ReduceOp, value: SSAValue, window: Window) -> SSAValue:
         buffer, width = self.buffers[op], self._width(op)
         while width > 1:
-            self.nest.store(value, buffer, [D1])
+            self.lowering.store(value, buffer, [D1])
             # What is left must still be shared by the threads, or be held by each.
             smaller = width // _FAN_IN if width // _FAN_IN >= self.threads else 1
             type_ = replace(window, shape=(1, smaller)).type(value)
             parts = (
-                self.nest.load(buffer, [D1 + start], type_) for start in range(0, width, smaller)
+                self.lowering.load(buffer, [D1 + start], type_)
+                for start in range(0, width, smaller)
             )
             value, width = reduce(partial(self.combine, op), parts), smaller
         return value
@@ -129,10 +125,10 @@ class Reductions:
 
 def neutral_beyond(builder: Builder, kind: str, value: SSAValue, window: Window) -> SSAValue:
     """With a reduction's identity where the tile overhangs."""
-    if (valid := window.overhang) is None:
+    if not (mask := window.mask):
         return value
     every = builder.literal(True, with_dtype(value, BOOL))
-    inside = builder.make(tile.MaskOp, [every], [every.type], valid=valid).result
+    inside = builder.make(tile.MaskOp, [every], [every.type], inside=mask).result
     neutral = builder.literal(identity(kind, dtype_of(value)), value.type)
     return builder.apply("select", inside, value, neutral)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from qcc.dialects import tile
 from qcc.dialects.base import LoopValues, Op, index_expr
 from qcc.dialects.types import TileType, dtype_of
+from qcc.symbolic import masks
 from qcc.symbolic.expr import ZERO, Expr, axis
 from qcc.symbolic.memory import Tile
 
@@ -25,19 +25,20 @@ class Window:
 
     indices: LoopValues
     shape: tuple[int, int]
-    valid: tuple[Expr, ...]
+    extent: tuple[Expr, ...]
+    """How many of its rows and columns exist. Each is at least 1, and may exceed the tile."""
     location: str = "UB"
     streaming: bool = False
     """Whether its loads should not displace what is in L1."""
 
     @property
-    def overhang(self) -> tuple[Expr, ...] | None:
-        return tile.overhang(self.valid, self.shape)
+    def mask(self) -> tuple[Expr, ...]:
+        return masks.of_extent(self.extent, self.shape)
 
     def reaching(self, *axes: int) -> "Window":
         """With the promise that all of it exists along these axes."""
-        valid = (Expr.of(self.shape[a]) if a in axes else self.valid[a] for a in (0, 1))
-        return replace(self, valid=tuple(valid))
+        extent = (Expr.of(self.shape[a]) if a in axes else self.extent[a] for a in (0, 1))
+        return replace(self, extent=tuple(extent))
 
     def exprs(self, op: Op, name: str) -> tuple[Expr, ...]:
         return exprs_at(op, name, self.indices)

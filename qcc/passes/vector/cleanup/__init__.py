@@ -28,7 +28,7 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
         module.remove_unused(function.body.block)
         for block in list(function.body.block.walk_blocks()):
             _interleave_stores(block)
-            if target.device:
+            if target.optimizing_assembler:
                 _sink(block, arithmetic=True)
             else:
                 woven = weave(block)  # what a woven result shares must follow it down

@@ -1,0 +1,102 @@
+"""Gives every tensor a buffer: kernels store to buffers, and results become arguments.
+
+    %y = qcc.map ... {                          %y = tile.alloc : !tile.buffer<f32[m]>
+      qcc.write %v to 0 [%i]           ->       qcc.map ... {
+    } : !qcc.tensor<f32[m]>                       qcc.store %v to %y[%i] }
+
+A tensor that a loop carries gets one buffer, which each iteration overwrites.
+"""
+
+from typing import cast
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from qcc.dialects import graph, module
+from qcc.dialects.base import expect
+from qcc.dialects.builder import named
+from qcc.dialects.kernel import MapOp, StoreOp, WriteOp
+from qcc.dialects.tile import AllocOp
+from qcc.dialects.types import BufferType, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.carries import carries
+from qcc.passes.settings import Settings
+
+Buffers = dict[SSAValue, SSAValue]
+
+
+def bufferize(program: ModuleOp, settings: Settings) -> None:
+    function, ops = module.entry(program), kernels.maps(program)
+    block = function.body.block
+    expect(ops == kernels.running(program), "`fold-constants` must run before `bufferize`")
+    module.set_names(function, module.input_names(function))  # before results join them
+    constants = [op.result for op in block.ops if isinstance(op, graph.ConstantOp)]
+    for value in (*block.args, *constants):
+        Rewriter.replace_value_with_new_type(value, _buffer_type(value))
+    buffers = _result_buffers(block)
+    loops = [op for op in function.walk() if isinstance(op, scf.ForOp)]
+    for loop in loops:
+        buffers |= _carried_buffers(loop)
+    for op in ops:
+        buffers |= {result: _allocate(result) for result in op.outputs if result not in buffers}
+        _store_results(op, buffers)
+    for tensor, buffer in buffers.items():
+        tensor.replace_all_uses_with(buffer)
+    for op in ops:
+        kernels.erase(op)
+    for loop in reversed(loops):
+        _drop_carries(loop)
+    module.remove_unused(block)
+    function.update_function_type()
+
+
+def _buffer_type(value: SSAValue) -> BufferType:
+    return BufferType(memory_of(value))
+
+
+def _result_buffers(block: Block) -> Buffers:
+    results = list((returned := cast(Operation, block.last_op)).operands)
+    written = all(isinstance(value.owner, MapOp | AllocOp) for value in results)
+    expect(written and len(set(results)) == len(results), "each result needs its own kernel")
+    kernels.erase(returned)
+    block.add_op(func.ReturnOp())
+    return {v: named(block.insert_arg(_buffer_type(v), len(block.args)), "out") for v in results}
+
+
+def _allocate(tensor: SSAValue) -> SSAValue:
+    op = cast(MapOp, tensor.owner)
+    alloc = kernels.before(op).make(AllocOp, [], [_buffer_type(tensor)])
+    write = next(write for write in op.writes if write.tensor is tensor)
+    alloc.location = cast(Operation, write.value.owner).location
+    return named(alloc.result, tensor.name_hint)
+
+
+def _carried_buffers(loop: scf.ForOp) -> Buffers:
+    buffers: Buffers = {}
+    for values in carries(loop):
+        own = all(isinstance(v.owner, MapOp) and v.has_one_use() for v in values[::2])
+        expect(own, "what a loop carries needs kernels of its own")
+        buffers |= dict.fromkeys(values, _allocate(values[0]))
+    return buffers
+
+
+def _store_results(op: MapOp, buffers: Buffers) -> None:
+    """Moves the kernel's body into a new one, just before it, that has no results."""
+    for write in [write for write in op.writes if isinstance(write, WriteOp)]:
+        values = write.value, buffers[write.tensor]
+        kernels.before(write).make(StoreOp, values, **write.fields()).location = write.location
+        kernels.erase(write)
+    body = op.body.detach_block(0)
+    kernels.before(op).make(MapOp, [], [], body, **op.fields()).location = op.location
+
+
+def _drop_carries(loop: scf.ForOp) -> None:
+    block = loop.body.detach_block(0)
+    kernels.erase(cast(Operation, block.last_op))
+    block.add_op(scf.YieldOp())
+    for argument in block.args[:0:-1]:
+        block.erase_arg(argument, safe_erase=False)
+    kernels.before(loop).add(scf.ForOp(loop.lb, loop.ub, loop.step, [], block))
+    kernels.erase(loop)
