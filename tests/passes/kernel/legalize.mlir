@@ -12,7 +12,7 @@ builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx512-vnni"} {
     func.return %y : !qcc.tensor<i32[m, 64]>
   }
 }
-// CHECK: %row_sums = qcc.map "kernel0_row_sums" (%batch in 1, %row in m, %column in 1)
+// CHECK: %row_sums = qcc.map "kernel0_row_sums" role "row_sums" serves "kernel0" (%batch in 1, %row in m, %column in 1)
 // CHECK:   qcc.literal 128 : i32
 // CHECK: qcc.map "kernel0"
 // CHECK:   atom "vpdpbusd.512.swapped"
