@@ -9,6 +9,7 @@ from qcc.api.just_in_time import jit
 from qcc.api.pickles import alias_released_modules as _alias_released_modules
 from qcc.api.program import Program
 from qcc.api.tuning import tune
+from qcc.frontend.trace.creation import arange, asarray, full, ones, zeros
 from qcc.frontend.trace.functions import (
     abs,
     clip,
@@ -42,6 +43,7 @@ from qcc.frontend.trace.functions import (
     unpack_int4,
     where,
 )
+from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error
@@ -49,11 +51,11 @@ from qcc.symbolic.schedule import Schedule
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "Program", "Schedule", "Spec", "Tensor", "abs", "clip", "compile", "concat",
-    "dequantize", "einsum", "erf", "evaluate", "exp", "gelu", "jit", "layer_norm", "load", "log",
-    "matmul", "max", "maximum", "mean", "min", "minimum", "ops", "pack_int4", "quantize",
-    "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu", "softmax", "sqrt", "sum",
-    "take", "tanh", "tile", "tune", "unpack_int4", "where",
+    "Error", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "arange", "asarray", "clip",
+    "compile", "concat", "dequantize", "einsum", "erf", "evaluate", "exp", "full", "gelu", "jit",
+    "layer_norm", "load", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "ones",
+    "ops", "pack_int4", "quantize", "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu",
+    "softmax", "sqrt", "sum", "take", "tanh", "tile", "tune", "unpack_int4", "where", "zeros",
 ]  # fmt: skip
 
 _alias_released_modules()

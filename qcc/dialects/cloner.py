@@ -19,7 +19,7 @@ from qcc.symbolic import masks
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import recombine, unproven
 
-_VALUE_NUMBERED = (PointwiseOp, kernel.ReadOp)
+_VALUE_NUMBERED = (PointwiseOp, kernel.ReadOp, kernel.IndexOp)
 
 
 def with_predicates(fields: dict[str, Any], predicates: Iterable[Expr]) -> dict[str, Any]:
@@ -50,7 +50,9 @@ class Cloner:
 
     def fields(self, op: Op) -> dict[str, Any]:
         fields = op.fields(self.index)
-        if isinstance(op, kernel.ReadOp):  # a substitution may have split what it now rejoins
+        if isinstance(
+            op, kernel.ReadOp | kernel.IndexOp
+        ):  # a substitution may have split what it now rejoins
             fields["at"] = tuple(map(recombine, fields["at"]))
         mask = fields.get("inside", ())
         if mask and isinstance(op, tile.MaskedOp):

@@ -24,6 +24,7 @@ from qcc.dialects.types import MemoryType, TensorType, check_result, dtype_of, m
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.expr import ONE, Expr
 from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import Shape
@@ -322,24 +323,68 @@ class SliceOp(ViewOp):
 
 @irdl_op_definition
 class WindowOp(ViewOp):
-    """Takes a slice whose start or shape has run-time sizes. A call that is out of bounds fails.
+    """A slice that has run-time sizes in it. A call in which it overhangs is refused.
 
     %positions = qcc.window %table[0, 0] : !qcc.tensor<f32[length, 384]>
+    %reversed = qcc.window %x[n - 1] steps [-1] : !qcc.tensor<f32[n]>
 
-    `message "text"` gives that error's text.
+    `message "text"` words that refusal. A step of 0 repeats an element.
     """
 
     name = "qcc.window"
     at = prop_def(Exprs)
+    steps = opt_prop_def(Exprs)
     message = opt_prop_def(Text)
-    SYNTAX: ClassVar = "% at message? :"
+    SYNTAX: ClassVar = "% at steps? message? :"
+
+    @property
+    def strides(self) -> Sequence[Expr]:
+        return self.steps.data if self.steps else [ONE] * len(self.at.data)
 
     def shape(self, source: Shape, declared: Shape) -> Shape:
-        expect(len(source) == len(declared) == len(self.at.data), "each axis needs one start")
+        ranks = {len(source), len(declared), len(self.at.data), len(self.strides)}
+        expect(len(ranks) == 1, "each axis needs one start and one step")
         return declared
+
+
+@irdl_op_definition
+class DimOp(Op):
+    """An expression of run-time sizes as a value, of any sign.
+
+    %before = qcc.dim [1 - n] : !qcc.tensor<i64[]>
+    """
+
+    name = "qcc.dim"
+    at = prop_def(Exprs)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "at :"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == 1, "it takes one expression")
+        check_result(self.result, dtypes.I64, ())
+
+
+@irdl_op_definition
+class IotaOp(Op):
+    """Counts from a start, by a step: `%down = qcc.iota [n - 1, -1] : !qcc.tensor<i64[n]>`"""
+
+    name = "qcc.iota"
+    at = prop_def(Exprs)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "at :"
+
+    def check(self) -> None:
+        shape = memory_of(self.result).shape
+        expect(
+            len(self.at.data) == 2 and len(shape) == 1, "it takes a start and a step, for a vector"
+        )
+        check_result(self.result, dtypes.I64, shape)
 
 
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
+    DimOp, IotaOp,
 ]  # fmt: skip

@@ -91,7 +91,7 @@ class ScalarBodyOp(LoopsOp):
 
     def check_scalar_body(self, others: tuple[type[Op], ...]) -> None:
         for op in self.block.ops:
-            scalar = isinstance(op, PointwiseOp) and is_scalar(op.result)
+            scalar = isinstance(op, PointwiseOp | IndexOp) and is_scalar(op.result)
             expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {self.name}")
 
 
@@ -309,6 +309,22 @@ class ReadOp(Op):
 
 
 @irdl_op_definition
+class IndexOp(Op):
+    """An expression of loops and sizes as a scalar: `%position = qcc.index [past + %i] : i64`"""
+
+    name = "qcc.index"
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def()
+    traits = traits_def(Pure(), HasParent(ScalarBodyOp))
+    SYNTAX: ClassVar = "at :"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == 1, "it takes one expression")
+        expect(self.result.type == SCALARS[I64], "it gives an i64")
+
+
+@irdl_op_definition
 class WriteOp(Op):
     """Sets one element of one of the kernel's results: `qcc.write %y to 0 [%i, %j]`
 
@@ -409,7 +425,8 @@ def reads_of(value: SSAValue) -> list[ReadOp]:
 
 def loops_used(value: SSAValue) -> set[SSAValue]:
     """Returns the loop variables that one operand of a contraction depends on."""
-    return {index for read in reads_of(value) for index in read.index_operands}
+    ops = (inner for op in computing([value]) for inner in op.walk())
+    return {index for op in ops if isinstance(op, ReadOp | IndexOp) for index in op.index_operands}
 
 
-OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, WriteOp, StoreOp]
+OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, IndexOp, WriteOp, StoreOp]

@@ -23,10 +23,11 @@ from qcc.dialects import graph, kernel, vec
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
-from qcc.runtime.signature import Parameter, Requirement, Signature
+from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument
 from qcc.support.arrays import ALIGNMENT
 from qcc.symbolic.expr import ZERO, Expr, round_up
 from qcc.symbolic.indexing import envelope
+from qcc.symbolic.solver import Requirement
 
 FORMAT = 1
 INPUT_STAGE = "input"
@@ -153,6 +154,24 @@ def set_names(function: FuncOp, names: Sequence[str], key: str = "inputs") -> No
     function.attributes[f"qcc.{key}"] = ArrayAttr([StringAttr(name) for name in names])
 
 
+def set_size_arguments(function: FuncOp, arguments: Sequence[SizeArgument]) -> None:
+    if arguments:
+        set_names(function, [f"{a.position} {a.name} {a.size}" for a in arguments], "sizes")
+
+
+def size_arguments(function: FuncOp) -> tuple[SizeArgument, ...]:
+    """Reads `qcc.sizes = ["5 past n"]`: argument 5 is called past, and is the run-time size n."""
+    found: list[SizeArgument] = []
+    for text in _strings(function, "qcc.sizes"):
+        parts = re.fullmatch(rf"([0-9]{{1,6}}) (\S+) ({SIZE_NAME.pattern})", text)
+        expect(parts, f"qcc.sizes lists a position, an argument and a size, got {text!r}")
+        position, name, size = cast(re.Match[str], parts).groups()
+        expect(not found or found[-1].position < int(position), "qcc.sizes must be in order")
+        expect(int(position) <= len(input_names(function)) + len(found), "qcc.sizes leaves a gap")
+        found.append(SizeArgument(int(position), name, size))
+    return tuple(found)
+
+
 def results(function: FuncOp) -> Sequence[SSAValue]:
     returned = cast(Operation, function.body.block.last_op).operands
     return returned or function.body.block.args[len(input_names(function)) :]
@@ -171,6 +190,7 @@ def signature(module: ModuleOp) -> Signature:
         _parameters(labels, outputs),
         tuple(Requirement(op.predicate.data[0], op.message.data) for op in requirements),
         updated(function),
+        size_arguments(function),
     )
 
 

@@ -44,6 +44,7 @@ from qcc.dialects.kernel import (
 )
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, memory_of, tile_of
 from qcc.symbolic import masks
+from qcc.symbolic.dtypes import I64
 from qcc.symbolic.memory import GLOBAL
 from qcc.symbolic.schedule import OPERANDS
 
@@ -227,6 +228,22 @@ class MaskOp(MaskedOp):
 
 
 @irdl_op_definition
+class IotaOp(MaskedOp):
+    """An expression at each element: `%j = tile.iota [16*%t + d1] : !tile.tile<1x16xi64, UB>`"""
+
+    name = "tile.iota"
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "at :"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == 1 and not self.inside, "it takes one expression")
+        expect(dtype_of(self.result) == I64, "it gives i64")
+
+
+@irdl_op_definition
 class PrefetchOp(Op):
     """Asks for some bytes in a level of cache. They need not exist.
 
@@ -396,5 +413,5 @@ def enclosing_kernel(op: Operation) -> ParallelOp | None:
 OPS: list[type[Op]] = [
     ParallelOp, CallOp,
     AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp, FoldOp,
-    SliceOp, PrefetchAheadOp, StageOp,
+    SliceOp, PrefetchAheadOp, StageOp, IotaOp,
 ]  # fmt: skip

@@ -25,7 +25,7 @@ from qcc.dialects.kernel import check_lookup
 from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
 from qcc.support.arrays import ALIGNMENT
-from qcc.symbolic.dtypes import I4, I8, I16, I32
+from qcc.symbolic.dtypes import I4, I8, I16, I32, I64
 from qcc.symbolic.layout import Swizzle
 from qcc.symbolic.memory import GLOBAL
 
@@ -319,6 +319,22 @@ class PrefetchOp(Op):
 
 
 @irdl_op_definition
+class IotaOp(Op):
+    """An expression for each lane: `%j = vec.iota [2*%t, 2*%t + 1] : vector<2xi64>`"""
+
+    name = "vec.iota"
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "at :"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == lanes_of(self.result), "each lane has one expression")
+        expect(dtype_of(self.result) == I64, "it gives i64")
+
+
+@irdl_op_definition
 class ShuffleOp(Op):
     """Picks lanes of its operands laid end to end.
 
@@ -431,5 +447,5 @@ class LaunchOp(Op):
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
-    DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp,
+    IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp,
 ]  # fmt: skip

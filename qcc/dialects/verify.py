@@ -182,7 +182,8 @@ def _bound_sizes(function: func.FuncOp) -> set[Var]:
     for size in sizes:
         plain = size.constant is not None or isinstance(size.factor, Var)
         expect(plain, f"an input's size is a number or a name, not {size}")
-    return {var for size in sizes for var in size.variables}
+    passed = {Var("size", argument.size) for argument in module.size_arguments(function)}
+    return passed | {var for size in sizes for var in size.variables}
 
 
 def _expressions(op: Operation) -> Iterator[Expr]:
@@ -227,7 +228,9 @@ def _check_graph_op(op: Operation) -> None:
     expect(allowed, "this is not a graph op on dense tensors; lower IR must name its qcc.stage")
     buffers = type(op) in language.OPS or all(isinstance(t, TensorType) for t in op.operand_types)
     expect(buffers, "a buffer is read by tile.copy_in")
-    whole = isinstance(op, graph.TakeOp | graph.ConcatOp | graph.WindowOp)
+    whole = isinstance(
+        op, graph.TakeOp | graph.ConcatOp | graph.WindowOp | graph.DimOp | graph.IotaOp
+    )
     expect(not whole or not tile.enclosing_kernel(op), "it does not work on tiles")
     expect(not isinstance(op, graph.AssertOp), "only `decompose` makes it")
     products = isinstance(op, graph.MatmulOp | graph.EinsumOp)

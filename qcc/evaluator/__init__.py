@@ -16,9 +16,12 @@ from qcc.targets import Target
 _HANDLERS = language.HANDLERS | tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS
 
 
-def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) -> list[Array]:
+def evaluate(
+    program: ModuleOp, target: Target | None, inputs: Sequence[Array], values: Sequence[int] = ()
+) -> list[Array]:
+    """`values` are those of the program's size arguments."""
     signature, function = module.signature(program), module.entry(program)
-    sizes = signature.bind([array.shape for array in inputs])
+    sizes = signature.bind([array.shape for array in inputs], values)
     machine = Machine(_HANDLERS, sizes, target, module.kernels(program) | module.routines(program))
     block = function.body.block
     with np.errstate(all="ignore"):
@@ -32,10 +35,10 @@ def evaluate(program: ModuleOp, target: Target | None, inputs: Sequence[Array]) 
 
 
 def steps(
-    program: ModuleOp, target: Target, inputs: Sequence[Array]
+    program: ModuleOp, target: Target, inputs: Sequence[Array], values: Sequence[int] = ()
 ) -> Iterator[tuple[Operation, dict[SSAValue, Array]]]:
     """Runs IR on tensors, and yields each op with the values so far. The caller may change them."""
-    sizes = module.signature(program).bind([array.shape for array in inputs])
+    sizes = module.signature(program).bind([array.shape for array in inputs], values)
     machine, block = Machine(_HANDLERS, sizes, target, {}), module.entry(program).body.block
     machine.values.update(zip(block.args, inputs, strict=True))
     for op in block.ops:

@@ -26,7 +26,7 @@ from qcc.evaluator.machine import (
 )
 from qcc.support.errors import InvalidIndex
 from qcc.symbolic import functions, semantics
-from qcc.symbolic.dtypes import I32, Array
+from qcc.symbolic.dtypes import I32, I64, Array
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import flatten
 from qcc.symbolic.shapes import Slice
@@ -211,6 +211,7 @@ HANDLERS: Handlers = {
     kernel.ContractOp: _contract,
     kernel.YieldOp: operands,
     kernel.ReadOp: _read,
+    kernel.IndexOp: lambda m, op: np.asarray(m.indices(op, op.at)[0], I64),
     kernel.WriteOp: _write,
     kernel.StoreOp: _write,
 }

@@ -122,6 +122,7 @@ HANDLERS: Handlers = {
     tile.StageOp: _stage,
     tile.PrefetchAheadOp: no_effect,
     tile.SliceOp: _slice,
+    tile.IotaOp: lambda m, op: np.asarray(m.indices(op, op.at, _axes(op))[0], np.int64),
     tile.PrefetchOp: no_effect,
     tile.ContractOp: _contract,
     tile.FoldOp: lambda m, op: m[op.parts],

@@ -27,6 +27,11 @@ def _broadcast_value(machine: Machine, value: SSAValue) -> Array:
     return np.broadcast_to(machine[value], (machine.threads, lanes_of(value)))
 
 
+def _iota(machine: Machine, op: vec.IotaOp) -> Array:
+    lanes = (np.broadcast_to(lane, (machine.threads, 1)) for lane in machine.indices(op, op.at))
+    return np.concatenate(list(lanes), axis=1, dtype=np.int64)
+
+
 def _place(machine: Machine, op: vec.PlaceOp) -> Array:
     """Returns a view of the arena or scratch. Buffers share bytes, so a wrong placement shows."""
     name = "scratch" if op.local else "arena"
@@ -135,6 +140,7 @@ HANDLERS: Handlers = {
     vec.TestOp: lambda m, op: all(predicate >= 0 for predicate in m.indices(op, op.predicates)),
     vec.ThreadOp: lambda m, op: np.arange(m.threads)[:, None],
     vec.PlaceOp: _place,
+    vec.IotaOp: _iota,
     vec.LoadOp: _load,
     vec.StoreOp: _store,
     vec.CopyOp: _copy,

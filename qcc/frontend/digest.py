@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.graph import Graph, Node
+from qcc.runtime.signature import SizeArgument
 from qcc.support.arrays import as_bytes
 from qcc.symbolic.expr import Call, Expr, Var
 from qcc.symbolic.shapes import Slice
+from qcc.symbolic.solver import Requirement
 
 
 def digest(graph: Graph) -> str:
@@ -19,8 +21,8 @@ def digest(graph: Graph) -> str:
         (n.op, n.operands, n.dtype, n.shape, n.fields, n.location, graph.names.get(n))
         for n in nodes
     ]
-    interface = graph.name, graph.inputs, graph.results, graph.outputs
-    whole = interface, graph.task, graph.recognize_operators, parts
+    interface = graph.name, graph.inputs, graph.results, graph.outputs, graph.size_arguments
+    whole = interface, graph.conditions, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 
 
@@ -37,6 +39,8 @@ def _plain(value: Any, numbers: Mapping[Node, int]) -> Any:
             return each(*value)
         case dict():
             return each(*value.items())
+        case Requirement() | SizeArgument():
+            return each(*vars(value).values())
         case Expr():
             return "sum", each(*value.terms.items())
         case Var():

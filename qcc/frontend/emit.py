@@ -30,6 +30,10 @@ def emit(traced: Graph) -> ModuleOp:
     emitter, nodes = _Emitter(Builder(block)), traced.nodes()
     for (name, node), argument in zip(traced.inputs.items(), block.args, strict=True):
         emitter.values[node] = named(argument, name)
+    for condition in traced.conditions:
+        emitter.builder.make(
+            graph.RequireOp, predicate=[condition.margin], message=condition.message
+        )
     for node in nodes:
         if node.array is not None:
             name = traced.names.get(node, "const")
@@ -42,6 +46,7 @@ def emit(traced: Graph) -> ModuleOp:
     program = module.create(traced.name, block, list(traced.inputs))
     if traced.recognize_operators:
         module.entry(program).attributes[module.RECOGNIZE_OPERATORS] = UnitAttr()
+    module.set_size_arguments(module.entry(program), traced.size_arguments)
     if traced.outputs:
         module.set_names(module.entry(program), traced.outputs, "outputs")
     if traced.task:

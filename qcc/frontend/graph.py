@@ -14,6 +14,7 @@ import numpy as np
 
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
+from qcc.runtime.signature import SizeArgument
 from qcc.support.arrays import is_masked
 from qcc.support.errors import Error, InvalidType, OutOfMemory
 from qcc.symbolic import dtypes, shapes
@@ -21,6 +22,7 @@ from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import Shape
+from qcc.symbolic.solver import Requirement, Solver
 
 _LIBRARIES = ("qcc", "numpy", "contextlib")
 _SERIAL = itertools.count()
@@ -29,6 +31,24 @@ _KEEPS_LOCATION = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcas
 
 RECORDER: ContextVar[Callable[[Node], None] | None] = ContextVar("recorder", default=None)
 """While a function is being traced, this is told of each new node."""
+
+
+_SOLVER: ContextVar[Solver | None] = ContextVar("solver", default=None)
+
+
+def solver() -> Solver:
+    """Returns the solver of the graph that is being built. Arrays, whose sizes are all static,
+    get one that is then dropped."""
+    return _SOLVER.get() or Solver()
+
+
+@contextmanager
+def solving() -> Generator[Solver]:
+    token = _SOLVER.set(made := Solver())
+    try:
+        yield made
+    finally:
+        _SOLVER.reset(token)
 
 
 @contextmanager
@@ -92,6 +112,12 @@ class Node:
         return self.fields.get("array")
 
     @property
+    def is_static(self) -> bool:
+        """Whether no run-time size enters into its shape or its fields."""
+        positions = (*self.fields.get("at", ()), *(self.fields.get("steps") or ()))
+        return not any(item.variables for item in (*self.shape, *positions))
+
+    @property
     def body(self) -> list[Node]:
         """The nodes in a "loop", in order. The loop's operands initialize the nodes in its field
         "carried", which take the values of those in "following" after each iteration."""
@@ -122,6 +148,10 @@ def constant(value: Any) -> Node:
     if array is None or array.dtype == object:
         raise InvalidType(f"expected a tensor, an array or a number, got {type(value).__name__}")
     dtype, shape = dtypes.as_dtype(array.dtype), shapes.check(shapes.static(array.shape))
+    # A broadcast view may be far larger than memory, so only what it repeats is copied.
+    distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    if array.size > 1 and distinct.size < array.size:
+        return Node("broadcast", (constant(distinct),), dtype, shape)
     try:
         return Node("constant", (), dtype, shape, {"array": array.astype(dtype, order="K")})
     except MemoryError:
@@ -142,6 +172,9 @@ class Graph:
     recognize_operators: bool = False
     """Whether `canonicalize` may rewrite spelled-out GELUs, norms and attention, which changes last
     bits. Importers set it, and a traced function is computed as it is written."""
+    conditions: tuple[Requirement, ...] = ()
+    """What each call must check about its sizes."""
+    size_arguments: tuple[SizeArgument, ...] = ()
 
     def nodes(self) -> list[Node]:
         """Returns the nodes that the results depend on, in topological order."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend.builders import conform
 from qcc.frontend.builders.quantization import checked_group_size
 from qcc.frontend.trace import functions
 from qcc.frontend.trace.tensor import Tensor
@@ -131,10 +132,11 @@ def _operands(x1: Tensor, x2: Tensor, *transposed: Any) -> tuple[Tensor, Tensor]
         x = functions.unpack_int4(x) if x.dtype == I32 else x
         matrices.append(x.mT if swapped else x)
     try:
-        shapes.matmul(matrices[0].node.shape, matrices[1].node.shape)
+        lhs, rhs = conform.for_matmul(matrices[0].node, matrices[1].node)
+        shapes.matmul(lhs.shape, rhs.shape)
     except InvalidValue as error:
         raise InvalidValue(f"x1 must be (..., m, k) and x2 (..., k, n): {error}") from None
-    return matrices[0], matrices[1]
+    return Tensor(lhs), Tensor(rhs)
 
 
 def _per_column(name: str, tensor: Tensor, result: Tensor) -> None:

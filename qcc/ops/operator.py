@@ -8,12 +8,14 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from qcc.api.just_in_time import jit
+from qcc.frontend.builders import conform
 from qcc.frontend.graph import at_user_line
 from qcc.frontend.trace.tensor import Tensor, node
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import DType
+from qcc.symbolic.expr import ONE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -78,11 +80,22 @@ def expect_dtype(name: str, dtype: Any, allowed: Sequence[DType]) -> DType:
 
 
 def expect_shape(name: str, tensor: Tensor, *allowed: shapes.Shape) -> None:
-    if tensor.node.shape not in allowed:
-        wanted = _either([shapes.show(shape) for shape in dict.fromkeys(allowed)])
-        raise InvalidValue(
-            f"{name}: the shape must be {wanted}, got {shapes.show(tensor.node.shape)}"
-        )
+    """Refuses a shape that cannot be one of those allowed. A run-time size that must equal another
+    becomes a condition of the call."""
+    given = tensor.node.shape
+    if given in allowed:
+        return
+    wanted = _either([shapes.show(shape) for shape in dict.fromkeys(allowed)])
+    why = f"{name}: the shape must be {wanted}, got {shapes.show(given)}"
+    possible = [
+        shape
+        for shape in allowed
+        if len(shape) == len(given)
+        and all(a == b or a.variables or b.variables for a, b in zip(shape, given, strict=True))
+    ]
+    if not possible:
+        raise InvalidValue(why)
+    conform.to_shape(tensor.node, min(possible, key=lambda shape: shape.count(ONE)), why)
 
 
 def _either(items: Sequence[object]) -> str:

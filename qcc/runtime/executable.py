@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
 from qcc.runtime.container import Container
 from qcc.runtime.launches import Launch
-from qcc.runtime.signature import Parameter, Requirement, Signature
+from qcc.runtime.signature import Parameter, Signature, SizeArgument
 from qcc.support.errors import InvalidFile
 from qcc.symbolic.dtypes import U8, Array, as_dtype
 from qcc.symbolic.expr import OPERATIONS, Expr, Factor, Var, product, size, total
+from qcc.symbolic.solver import Requirement
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Executable:
             "results": list(map(_store_parameter, signature.results)),
             "requirements": [[store_expr(r.margin), r.message] for r in signature.requirements],
             "updated": signature.updated,
+            "size_arguments": list(map(astuple, signature.size_arguments)),
             "constants": len(self.constants),
             "workspace": store_expr(self.workspace),
             "launches": list(map(_store_launch, self.launches)),
@@ -64,6 +66,7 @@ class Executable:
                 tuple(map(_parameter, table["results"])),
                 tuple(Requirement(_expr(terms), text) for terms, text in table["requirements"]),
                 tuple(table["updated"]),
+                tuple(SizeArgument(*item) for item in table.get("size_arguments", ())),
             )
             return Executable(
                 *(table[key] for key in ("name", "target", "triple")),

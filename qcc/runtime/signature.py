@@ -17,7 +17,9 @@ from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import DType, as_dtype
 from qcc.symbolic.expr import Expr, Var, size
 from qcc.symbolic.shapes import Shape
+from qcc.symbolic.solver import Requirement
 
+_NO_BROADCAST = " (a size of 1 broadcasts only if it is fixed when compiling, by sizes= or a Spec)"
 SIZE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -49,11 +51,17 @@ class Spec:
         return tuple(size(item) if isinstance(item, str) else Expr.of(item) for item in self.shape)
 
 
+def checked_size_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise InvalidType(f"a run-time size's name is a string such as 'm', got {name!r}")
+    if not SIZE_NAME.fullmatch(name):
+        raise InvalidValue(f"a run-time size's name must be an identifier, got {name!r}")
+    return name
+
+
 def _checked_size(item: Any) -> int | str:
     if isinstance(item, str):
-        if not SIZE_NAME.fullmatch(item):
-            raise InvalidValue(f"a run-time size's name must be an identifier, got {item!r}")
-        return item
+        return checked_size_name(item)
     if isinstance(item, bool) or not isinstance(item, Integral):
         raise InvalidType(f"a size is an integer, or a name such as 'm'; got {item!r}")
     return operator.index(item)
@@ -78,11 +86,27 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Requirement:
-    """A condition on run-time sizes: the predicate `margin` must be >= 0."""
+class SizeArgument:
+    """An argument that is a run-time size: an `int` in Python, and one of the sizes in C."""
 
-    margin: Expr
-    message: str
+    position: int
+    """Its place among all of the arguments."""
+    name: str
+    size: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: Size({self.size!r})"
+
+    def checked(self, value: Any) -> int:
+        return _checked_value(f"argument '{self.name}'", value)
+
+
+def _checked_value(what: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InvalidType(f"{what} must be an integer, got {value!r:.60}")
+    if not 0 <= int(value) <= shapes.MAX_ELEMENTS:
+        raise InvalidValue(f"{what} must be from 0 to 2^48, got {value}")
+    return int(value)
 
 
 @dataclass(frozen=True)
@@ -92,15 +116,39 @@ class Signature:
     requirements: tuple[Requirement, ...] = ()
     updated: tuple[int, ...] = ()
     """The positions of the inputs that a tile kernel writes in place."""
+    size_arguments: tuple[SizeArgument, ...] = ()
 
     def __str__(self) -> str:
-        return f"({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.results))})"
+        return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"
+
+    @cached_property
+    def arguments(self) -> tuple[Parameter | SizeArgument, ...]:
+        """What a call from Python takes, in order: the input arrays, and any sizes among them."""
+        every: list[Parameter | SizeArgument] = list(self.inputs)
+        for argument in self.size_arguments:
+            every.insert(argument.position, argument)
+        return tuple(every)
 
     @cached_property
     def sizes(self) -> tuple[str, ...]:
         """The run-time sizes, in order of first use."""
-        names = (str(v.key) for p in self.inputs for item in p.shape for v in item.variables)
+        names: list[str] = []
+        for argument in self.arguments:
+            if isinstance(argument, SizeArgument):
+                names.append(argument.size)
+            else:
+                names += [str(var.key) for item in argument.shape for var in item.variables]
         return tuple(dict.fromkeys(names))
+
+    def split(self, given: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...]]:
+        """Splits a call's arguments into its arrays and its checked sizes."""
+        pairs = zip(self.arguments, given, strict=True)
+        arrays = [value for argument, value in pairs if isinstance(argument, Parameter)]
+        return arrays, tuple(a.checked(given[a.position]) for a in self.size_arguments)
+
+    def size_values(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """Returns what to pass for the size arguments, at these run-time sizes."""
+        return tuple(sizes[argument.size] for argument in self.size_arguments)
 
     @property
     def names(self) -> list[str]:
@@ -110,10 +158,15 @@ class Signature:
     def is_read_only(self, number: int) -> bool:
         return number < len(self.inputs) and number not in self.updated
 
-    def bind(self, given: Sequence[tuple[int, ...]]) -> dict[str, int]:
-        """Returns the run-time sizes that these input shapes imply."""
+    def bind(self, given: Sequence[tuple[int, ...]], values: Sequence[int] = ()) -> dict[str, int]:
+        """Returns the run-time sizes that these input shapes and size arguments imply."""
         sizes: dict[str, int] = {}
         origins: dict[str, str] = {}
+        for argument, value in zip(self.size_arguments, values, strict=True):
+            origins.setdefault(argument.size, f"argument '{argument.name}'")
+            if (known := sizes.setdefault(argument.size, value)) != value:
+                origin = f"{argument.size} is {known}, from {origins[argument.size]}"
+                raise InvalidValue(f"argument '{argument.name}' is {value}, and {origin}")
         for parameter, shape in zip(self.inputs, given, strict=True):
             problem = (
                 f"argument '{parameter.name}': expected shape {shapes.show(parameter.shape)}, "
@@ -126,11 +179,11 @@ class Signature:
                     name = str(var.key)
                     origins.setdefault(name, f"axis {axis} of '{parameter.name}'")
                     if sizes.setdefault(name, actual) != actual:
-                        raise InvalidValue(
-                            f"{problem}: {name} is {sizes[name]}, from {origins[name]}"
-                        )
+                        hint = _NO_BROADCAST * (1 in (actual, sizes[name]))
+                        origin = f"{name} is {sizes[name]}, from {origins[name]}"
+                        raise InvalidValue(f"{problem}: {origin}{hint}")
                 elif wanted != actual:
-                    raise InvalidValue(problem)
+                    raise InvalidValue(problem + _NO_BROADCAST * (actual == 1))
         self.check(sizes)
         return sizes
 
@@ -142,15 +195,12 @@ class Signature:
                 raise InvalidValue(
                     f"the program's run-time sizes are ({listed}); {name!r} {problem}"
                 )
-        for name, value in given.items():
-            if isinstance(value, bool) or not isinstance(value, Integral):
-                raise InvalidType(f"size {name} must be an integer, got {value!r}")
-            if not 0 <= int(value) <= shapes.MAX_ELEMENTS:
-                raise InvalidValue(f"size {name} must be from 0 to 2^48, got {value}")
-        self.check(values := {name: int(value) for name, value in given.items()})
+        self.check(values := {n: _checked_value(f"size {n}", value) for n, value in given.items()})
         return values
 
     def _origin(self, name: str) -> str:
+        for argument in (a for a in self.size_arguments if a.size == name):
+            return f" (argument '{argument.name}')"
         owner = next(parameter for parameter in self.inputs if size(name) in parameter.shape)
         return f" (axis {owner.shape.index(size(name))} of '{owner.name}')"
 

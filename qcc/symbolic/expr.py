@@ -325,8 +325,22 @@ def exact_quotient(value: Expr, divisor: Expr) -> Expr | None:
     """Returns `value / divisor` if that is known to leave no remainder, and otherwise None."""
     if divisor == 0:
         return None
-    quotient, rest = _split(value, divisor)
-    return quotient if rest == 0 else None
+    if len(divisor.terms) == 1:
+        quotient, rest = _split(value, divisor)
+        return quotient if rest == 0 else None
+    # Long division, by the leading terms in an order that multiplication preserves.
+    quotient, leading = ZERO, _leading_term(divisor)
+    while value != 0:
+        part, rest = _split(_leading_term(value), leading)
+        if rest != 0:
+            return None
+        quotient, value = quotient + part, value - part * divisor
+    return quotient
+
+
+def _leading_term(value: Expr) -> Expr:
+    monomial = max(value.terms, key=lambda m: (len(m), [factor.order for factor in m[::-1]]))
+    return Expr({monomial: value.terms[monomial]})
 
 
 OPERATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {

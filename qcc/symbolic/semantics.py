@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from qcc.symbolic import dtypes, functions
-from qcc.symbolic.dtypes import F32, F64, FLOATS, I64, Array, DType
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I64, U64, Array, DType
+from qcc.symbolic.expr import ONE, Expr
 from qcc.symbolic.functions import FUNCTIONS
 from qcc.symbolic.shapes import Shape, numpy_key
 from qcc.symbolic.subscripts import Equation
@@ -57,9 +58,15 @@ def _matmul(op: Instance) -> Array:
 
 
 def _window(op: Instance) -> Array:
-    starts = [start.at(op.sizes) for start in op.fields["at"]]
-    pairs = zip(starts, op.extents, strict=True)
-    return op.source[*(slice(start, start + extent) for start, extent in pairs), ...]
+    steps = op.fields.get("steps") or [ONE] * len(op.shape)
+    positions = zip(op.fields["at"], steps, op.extents, strict=True)
+    return op.source[np.ix_(*(_counted(op, *position) for position in positions))]
+
+
+def _counted(op: Instance, start: Expr, step: Expr, count: int) -> Array:
+    """Returns `count` integers from `start` on. Like the compiled code's, they wrap at 64 bits."""
+    first, stride = (np.array(item.at(op.sizes) % 2**64, U64).view(I64) for item in (start, step))
+    return first + np.arange(count) * stride
 
 
 def adjacent_order(rank: int, axes: Sequence[int]) -> tuple[list[int], int]:
@@ -97,6 +104,8 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "broadcast": lambda op: np.broadcast_to(op.source, op.extents),
     "slice": lambda op: op.source[numpy_key(op.fields["subscripts"])],
     "window": _window,
+    "dim": lambda op: _counted(op, op.fields["at"][0], ONE, 1).reshape(()),
+    "iota": lambda op: _counted(op, *op.fields["at"], *op.extents),
     "take": lambda op: functions.take(op.source, op.arrays[1], op.fields["axis"]),
     "concat": lambda op: np.concatenate(op.arrays, op.fields["axis"]),
 }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue, SizesDiffer
+from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
 from qcc.symbolic.expr import ONE, Expr, ceildiv, maximum, minimum, product, total
 
@@ -42,7 +42,7 @@ def broadcast(*shapes: Shape) -> Shape:
         if len(distinct) > 1:
             listed = " and ".join(map(show, shapes))
             problem = f"shapes {listed} do not broadcast: {distinct[0]} meets {distinct[1]}"
-            raise differ(problem, *distinct[:2])
+            raise InvalidValue(problem)
         result.append(distinct[0] if distinct else ONE)
     return tuple(result)
 
@@ -59,14 +59,11 @@ def matmul(left: Shape, right: Shape) -> Shape:
         raise InvalidValue(f"matmul needs matrices, got shapes {show(left)} and {show(right)}")
     what = f"matmul of shapes {show(left)} and {show(right)}"
     if left[-1] != right[-2]:
-        raise differ(
-            f"{what}: the inner sizes {left[-1]} and {right[-2]} differ", left[-1], right[-2]
-        )
+        raise InvalidValue(f"{what}: the inner sizes {left[-1]} and {right[-2]} differ")
     try:
         return (*broadcast(left[:-2], right[:-2]), left[-2], right[-1])
-    except SizesDiffer as error:
-        error.args = (f"{what}: the batch {error}",)
-        raise
+    except InvalidValue as error:
+        raise InvalidValue(f"{what}: the batch {error}") from None
 
 
 def matmul_dtype(left: DType, right: DType) -> DType:
@@ -99,10 +96,9 @@ def take(table: Shape, indices: Shape, axis: int) -> Shape:
 
 def concat(parts: Sequence[Shape], axis: int) -> Shape:
     first, *others = (take(part, (ONE,), axis) for part in parts)
-    for other in (other for other in others if other != first):
+    if any(other != first for other in others):
         listed = " and ".join(map(show, parts))
-        pair = next(((a, b) for a, b in zip(first, other, strict=False) if a != b), ())
-        raise differ(f"concat of shapes {listed}: they may differ only along axis {axis}", *pair)
+        raise InvalidValue(f"concat of shapes {listed}: they may differ only along axis {axis}")
     return take(parts[0], (total(part[axis] for part in parts),), axis)
 
 
@@ -122,6 +118,8 @@ class Slice:
         """Returns the slice's first index and its length, on an axis of this size."""
         if self.step == 0:
             raise InvalidValue("a slice's step cannot be zero")
+        if self == Slice():
+            return Expr.of(0), size
         forward = self.step > 0
         # A backward slice is a forward one of the reversed axis.
         start, stop = (
@@ -159,11 +157,3 @@ def subscript(shape: Shape, subscripts: Sequence[Subscript]) -> Shape:
 
 def _unwrap(index: int, size: Expr) -> Expr:
     return size + index if index < 0 else Expr.of(index)
-
-
-def differ(problem: str, *sizes: Expr) -> SizesDiffer:
-    if any(size.constant is None for size in sizes):
-        problem += " (a run-time size only matches one that is spelled the same)"
-    error = SizesDiffer(problem)
-    error.sizes = sizes
-    return error

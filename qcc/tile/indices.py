@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from qcc.frontend.builders.sizes import Size, as_expr
+from qcc.frontend.builders.sizes import Symbolic, as_expr
 from qcc.frontend.graph import at_user_line, loop_variable
 from qcc.frontend.trace import functions
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
@@ -31,7 +31,7 @@ def _operators(operation: Callable[[Expr, Expr], Expr]) -> tuple[Callable[..., A
     return lambda a, b: _apply(operation, a, b), lambda a, b: _apply(operation, b, a)
 
 
-class Index(Size):
+class Index(Symbolic):
     """A run-time integer. It supports `+ - * // %`, and can be an offset or a loop's bound."""
 
     def __init__(self, value: Expr, scopes: frozenset[Scope] = frozenset()):
@@ -49,7 +49,12 @@ class Index(Size):
     __floordiv__, __rfloordiv__ = _operators(lambda a, b: _divide(a, b, operator.floordiv))
     __mod__, __rmod__ = _operators(lambda a, b: _divide(a, b, operator.mod))
 
-    def __neg__(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    __array_ufunc__ = None  # so that NumPy's integers leave their operators to this class
+
+    def __eq__(self, other: object) -> bool:
+        return (isinstance(other, Symbolic) and self.expr == other.expr) or self.unknown()
+
+    def __neg__(self) -> Any:
         return self * -1
 
     @at_user_line()
@@ -108,7 +113,7 @@ def block_num() -> Any:
 @at_user_line()
 def ceildiv(value: Any, step: Any) -> Any:
     """Returns the quotient, rounded up."""
-    if isinstance(value, Size) or isinstance(step, Size):
+    if isinstance(value, Symbolic) or isinstance(step, Symbolic):
         return maximum(value + step - 1, 0) // step
     if _expr(step, "step").at({}) <= 0:
         raise InvalidValue(f"ceildiv: the step must be positive, got {step}")
@@ -126,4 +131,4 @@ def maximum(a: Any, b: Any) -> Any:
 
 
 def _are_indices(*values: Any) -> bool:
-    return all(isinstance(value, Size | int) for value in values)
+    return all(isinstance(value, Symbolic | int) for value in values)

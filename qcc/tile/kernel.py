@@ -13,7 +13,7 @@ import numpy as np
 from qcc.api import driver
 from qcc.api.just_in_time import Jitted, check_options
 from qcc.api.program import Program
-from qcc.frontend.builders.sizes import Size, as_integer
+from qcc.frontend.builders.sizes import Symbolic, as_integer
 from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
 from qcc.frontend.trace import tracer
 from qcc.runtime.gpu.frameworks import framework_of
@@ -121,7 +121,9 @@ def _blocks(blocks: Any, specs: Sequence[Spec]) -> Expr:
             raise InvalidValue(f"blocks: {name!r} is not a run-time size; the inputs have {known}")
         values = [indices.Index(size(name)) for name in names]
         blocks = blocks(*values) if callable(blocks) else values[0]
-    return indices.maximum(blocks, 0).expr if isinstance(blocks, Size) else Expr.of(_count(blocks))
+    return (
+        indices.maximum(blocks, 0).expr if isinstance(blocks, Symbolic) else Expr.of(_count(blocks))
+    )
 
 
 def _trace(function: Callable[..., Any], specs: Sequence[Spec], blocks: Expr) -> Graph:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from qcc.frontend.builders import arithmetic
-from qcc.frontend.builders.sizes import Size, as_integer
+from qcc.frontend.builders.sizes import Symbolic, as_integer
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.trace.tensor import Tensor
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
@@ -107,7 +107,7 @@ def _items(value: Any, name: str) -> Sequence[Any]:
 
 
 def _shape(value: Any) -> shapes.Shape:
-    if any(isinstance(size, Size) for size in _items(value, "shape")):
+    if any(isinstance(size, Symbolic) for size in _items(value, "shape")):
         raise InvalidTile(f"a tile's shape is static, got {shapes.show(value)}")
     sizes = [as_integer(size, "a tile's size") for size in value]
     if min(sizes, default=1) < 1:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from qcc.frontend.builders.sizes import Size
+from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.trace.tensor import Tensor
 
 Snapshot = dict[str, Any]
@@ -36,7 +36,7 @@ def snapshot(frame: FrameType | None) -> Snapshot:
 def _visit(found: Snapshot, path: str, value: Any, depth: int) -> None:
     if isinstance(value, Tensor):
         found[path] = value.node
-    elif isinstance(value, Size):
+    elif isinstance(value, Symbolic):
         found[path] = value.expr
     elif isinstance(value, int | float | str | bytes | Enum | np.generic | np.dtype | None):
         found[path] = repr(value)

@@ -37,6 +37,7 @@ class Translator:
             vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
             vec.UnpackOp: self._unpack,
             vec.MaskOp: self._mask,
+            vec.IotaOp: self._iota,
             vec.LoadOp: self._load,
             vec.StoreOp: self._store,
             vec.MmaOp: lambda op: self.mma(target.atom(op.atom.data), *self.inputs(op)),
@@ -141,6 +142,15 @@ class Translator:
     def _unpack(self, op: vec.UnpackOp) -> Value:
         value, scalar = self.values[op.value], self.target.device is not None
         return arithmetic.unpack(self.f, value, op.halves.data, dtype_of(op.result), scalar)
+
+    def _iota(self, op: vec.IotaOp) -> Value:
+        """Lanes that differ by constants, as most do, are one broadcast and one addition."""
+        indices, lanes = self.indices(op), op.at.data
+        steps = [(lane - lanes[0]).constant for lane in lanes]
+        if None in steps:
+            return self.f.vector(list(map(indices.value, lanes)))
+        first = self.f.broadcast(indices.value(lanes[0]), len(lanes))
+        return self.f.binary("add", first, ir.numbers("i64", steps))
 
     def _mask(self, op: vec.MaskOp) -> Value:
         value, limit = self.values[op.value], self.indices(op).value(op.limit.data[0])

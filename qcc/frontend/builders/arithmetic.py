@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend.builders import conform
+from qcc.frontend.builders.powers import corrected_power
+from qcc.frontend.builders.sizes import Weak
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
-from qcc.symbolic import dtypes, shapes
+from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I4, I8, INTEGERS, DType
-from qcc.symbolic.expr import ONE, ZERO, minimum
+from qcc.symbolic.expr import maximum, minimum
 from qcc.symbolic.functions import FUNCTIONS
 
-Operand = Node | int | float
+Operand = Node | Weak | int | float
 """A Python number is weak: it takes the type of the tensor beside it."""
 
 _MAX_EXPONENT = 64
@@ -24,31 +27,20 @@ _MAX_EXPONENT = 64
 def apply(name: str, *operands: Node) -> Node:
     function = FUNCTIONS[name]
     dtype = function.result_dtype([node.dtype for node in operands])
-    operands = tuple(_first_slices(node, operands) for node in operands)
-    shape = shapes.broadcast(*(node.shape for node in operands))
+    nodes, shape = conform.broadcast(operands)
+    operands = tuple(nodes)
     if all(node.array is not None for node in operands):
         with np.errstate(all="ignore"):
             return constant(function.meaning(*(node.array for node in operands)))
     return Node(name, operands, dtype, shape)
 
 
-def _first_slices(node: Node, beside: Sequence[Node]) -> Node:
-    """`x[:1]` has size min(1, m). To broadcast against m it must exist, which a window checks."""
-    shape = list(node.shape)
-    for other in beside:
-        for axis in range(-min(len(shape), len(other.shape)), 0):
-            if shape[axis].constant is None and other.shape[axis] != shape[axis] == minimum(
-                other.shape[axis], 1
-            ):
-                shape[axis] = ONE
-    if tuple(shape) == node.shape:
-        return node
-    return Node("window", (node,), node.dtype, tuple(shape), {"at": [ZERO] * len(shape)})
-
-
 def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:
     """Converts a value. A constant is folded, unless `lazily` leaves that to the passes, which
     may never need the whole converted copy."""
+    if isinstance(value, Weak):
+        value.check_fits(dtype)
+        value = value.node
     if not isinstance(value, Node):
         try:
             with np.errstate(all="ignore"):
@@ -64,7 +56,9 @@ def cast(value: Operand, dtype: DType, lazily: bool = False) -> Node:
 
 def strong(value: Operand) -> Node:
     """Returns the value as a node, so that a Python number gets a dtype of its own."""
-    return value if isinstance(value, Node) else constant(value)
+    if isinstance(value, Node | Weak):
+        return value.node if isinstance(value, Weak) else value
+    return constant(value)
 
 
 def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
@@ -72,13 +66,19 @@ def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
     if not any(isinstance(value, Node) for value in operands):
         operands = [strong(value) for value in operands]
     operands = [cast(v, I8) if isinstance(v, Node) and v.dtype == I4 else v for v in operands]
-    given = [value.dtype if isinstance(value, Node) else type(value) for value in operands]
+    given = list(map(_promotes_as, operands))
     try:
         resolved = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
     except TypeError:
         names = " and ".join(getattr(item, "__name__", str(item)) for item in given)
         raise InvalidType(f"{ufunc.__name__} does not take {names}") from None
     return [cast(v, dtypes.as_dtype(t)) for v, t in zip(operands, resolved, strict=False)]
+
+
+def _promotes_as(value: Operand) -> Any:
+    if isinstance(value, Node | Weak):
+        return value.kind if isinstance(value, Weak) else value.dtype
+    return type(value)
 
 
 def floating(name: str, value: Operand) -> Node:
@@ -94,6 +94,10 @@ def clip(value: Operand, low: Operand | None, high: Operand | None) -> Node:
     result = strong(value)
     limits = dtypes.integer_range(result.dtype) if result.dtype in INTEGERS else None
     # As in NumPy, a Python integer beyond the type's range is no bound at all.
+    if limits and isinstance(low, Weak) and low.size is not None:
+        low = Weak.of(maximum(low.size, limits[0]))
+    if limits and isinstance(high, Weak) and high.size is not None:
+        high = Weak.of(minimum(high.size, min(limits[1], 2**62)))
     if low is not None and not (limits and isinstance(low, int) and low < limits[0]):
         result = call(np.maximum, result, low)
     if high is not None and not (limits and isinstance(high, int) and high > limits[1]):
@@ -125,6 +129,8 @@ def call(ufunc: np.ufunc, *operands: Operand) -> Node:
 def _comparable(*operands: Operand) -> tuple[Operand, ...]:
     """Replaces a Python integer beyond the other operand's range by an infinity, since NumPy
     compares an integer array with any Python integer."""
+    if any(isinstance(v, Node) and v.dtype in INTEGERS for v in operands):
+        operands = tuple(v.node if isinstance(v, Weak) and v.kind is int else v for v in operands)
     for node, number in (operands, operands[::-1]):
         if isinstance(node, Node) and node.dtype in INTEGERS and isinstance(number, int):
             low, high = dtypes.integer_range(node.dtype)
@@ -163,10 +169,13 @@ def power(base: Node, exponent: Node) -> Node:
     value = None if exponent.array is None or exponent.shape else float(exponent.array)
     if value == 0.5 and base.dtype in FLOATS:
         return apply("sqrt", base)
-    if value is None or not value.is_integer() or abs(value) > _MAX_EXPONENT:
+    # The reciprocal of a product would be 0 where that overflows, though the power may not be.
+    reciprocal = base.dtype in FLOATS and value is not None and value < -1
+    if value is None or not value.is_integer() or abs(value) > _MAX_EXPONENT or reciprocal:
         if base.dtype in INTEGERS and exponent.dtype in INTEGERS:
             return _integer_power(base, exponent)
-        return cast(_float_power(cast(base, F64), cast(exponent, F64)), base.dtype)
+        precise = base.dtype == F64 or base.dtype in INTEGERS
+        return cast(_float_power(cast(base, F64), cast(exponent, F64), precise), base.dtype)
     if value < 0 and base.dtype not in FLOATS:
         raise InvalidValue("an integer cannot be raised to a negative power")
     if base.dtype in FLOATS and base.dtype.itemsize == 2:
@@ -196,17 +205,17 @@ def _integer_power(base: Node, exponent: Node) -> Node:
     return where(vanishes, 0, result)
 
 
-def _float_power(x: Node, y: Node) -> Node:
-    """Computes C's `pow`. Small whole powers are multiplied out, to be exact where they can be."""
-    size, count = apply("abs", x), apply("abs", y)
-    whole = apply("eq", apply("floor", y), y)
+def _float_power(x: Node, y: Node, precise: bool) -> Node:
+    """Computes C's `pow` in float64. Unless it is `precise`, the result is good only for rounding
+    to a narrower float."""
+    size, whole = apply("abs", x), apply("eq", apply("floor", y), y)
     odd = apply("and", whole, apply("ne", apply("floor", half := call(np.divide, y, 2)), half))
-    product = _by_squaring(size, cast(count, dtypes.I64), 6)
-    product = where(call(np.less, y, 0), call(np.reciprocal, product), product)
-    general = apply("exp", apply("mul", y, apply("log", size)))
-    result = where(apply("and", whole, call(np.less, count, 64)), product, general)
+    result = apply("exp", apply("mul", y, apply("log", size)))
+    if precise:
+        result = corrected_power(apply, size, y, result)
     result = where(call(np.equal, size, 1), where(call(np.isnan, y), x, 1.0), result)
-    result = where(call(np.equal, x, 1), 1.0, where(call(np.isnan, y), y, result))
+    is_one = apply("or", call(np.equal, x, 1), call(np.equal, y, 0))
+    result = where(is_one, 1.0, where(call(np.isnan, y), y, result))
     negative = call(np.less, call(np.add, x, call(np.reciprocal, x)), 0)  # -0.0 too
     undefined = apply(
         "and", call(np.less, x, 0), apply("and", call(np.isfinite, x), _invert(whole))

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import reductions, views
+from qcc.frontend.builders import conform, reductions, views
 from qcc.frontend.builders.arithmetic import apply, cast
-from qcc.frontend.graph import Node
+from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, I4, I8, I32, I64, U8, DType
-from qcc.symbolic.expr import Expr
+from qcc.symbolic.expr import Expr, product
 from qcc.symbolic.subscripts import Equation
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
@@ -42,7 +42,7 @@ class Term:
 
 def einsum(subscripts: Any, operands: Sequence[Node]) -> Node:
     inputs, output = _parse(subscripts, operands)
-    sizes = _sizes(subscripts, inputs, operands)
+    sizes, operands = _sizes(subscripts, inputs, operands)
     operands, dtype = _promoted(operands)
     terms = [_simplified(Term(*pair), sizes) for pair in zip(inputs, operands, strict=True)]
     if dtype == I32 and all(node.dtype in _NARROW for node in operands):
@@ -97,28 +97,33 @@ def _parse(subscripts: Any, operands: Sequence[Node]) -> tuple[list[str], str]:
     return terms, output.replace("...", spare)
 
 
-def _sizes(subscripts: str, inputs: Sequence[str], operands: Sequence[Node]) -> dict[str, Expr]:
-    """Returns each letter's size. As in NumPy, 1 broadcasts, but only against another operand."""
+def _sizes(
+    subscripts: str, inputs: Sequence[str], operands: Sequence[Node]
+) -> tuple[dict[str, Expr], list[Node]]:
+    """Returns each letter's size, and operands that have those sizes. As in NumPy, 1 broadcasts,
+    but only against another operand."""
     found: dict[str, tuple[Expr, int]] = {}
+    conformed: list[Node] = []
     for number, (letters, node) in enumerate(zip(inputs, operands, strict=True)):
         own: dict[str, Expr] = {}
         for letter, size in zip(letters, node.shape, strict=True):
-            repeated = own.setdefault(letter, size) != size
             known, origin = (
-                (own[letter], number) if repeated else found.setdefault(letter, (size, number))
+                (own[letter], number) if letter in own else found.get(letter, (size, number))
             )
-            if repeated or (known != size and 1 not in (known, size)):
+            if known != size and (letter in own or 1 not in (known, size)):
                 name = f"the letter {letter!r}" if letter in subscripts else "an axis of '...'"
-                raise shapes.differ(
+                why = (
                     f"einsum {subscripts!r}: {name} has size {known} in operand {origin}, of shape "
                     f"{shapes.show(operands[origin].shape)}, but {size} in operand {number}, of "
-                    f"shape {shapes.show(node.shape)}",
-                    known,
-                    size,
+                    f"shape {shapes.show(node.shape)}"
                 )
-            if known == 1:
+                if (size := conform.equated(known, size, why)) != known:
+                    raise InvalidValue(why)
+            own[letter] = size
+            if letter not in found or found[letter][0] == 1:
                 found[letter] = size, number
-    return {letter: size for letter, (size, _) in found.items()}
+        conformed.append(conform.respelled(node, tuple(own[letter] for letter in letters)))
+    return {letter: size for letter, (size, _) in found.items()}, conformed
 
 
 def _promoted(operands: Sequence[Node]) -> tuple[list[Node], DType]:
@@ -155,11 +160,8 @@ def _check_exact(terms: Sequence[Term], output: str, sizes: dict[str, Expr]) -> 
             return
     ranges = (dtypes.integer_range(term.node.dtype) for term in terms)
     largest = math.prod(max(-low, high) for low, high in ranges)
-    counts = [sizes[letter].constant for letter in summed]
-    if None in counts or largest * math.prod(count or 0 for count in counts) >= 2**31:
-        raise InvalidValue(
-            "this einsum of 8-bit integers could overflow int32; cast an operand to int64 first"
-        )
+    why = "this einsum of 8-bit integers could overflow int32; cast an operand to int64 first"
+    solver().require((2**31 - 1) // largest - product(sizes[letter] for letter in summed), why)
 
 
 def _order(terms: Sequence[Term], output: str, sizes: dict[str, Expr]) -> list[tuple[int, ...]]:

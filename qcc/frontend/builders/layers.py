@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.builders import arithmetic, reductions, views
+from qcc.frontend.builders import arithmetic, conform, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
@@ -47,14 +47,16 @@ def norm(x: Node, weight: Node | None, bias: Node | None, eps: Any, centred: boo
     if isinstance(eps, bool) or not isinstance(eps, Real) or not float(eps) >= 0:
         raise InvalidValue(f"eps must be a number that is not negative, got {eps!r}")
     spanned = list(dropwhile(lambda size: size == 1, weight.shape if weight else ()))
-    if spanned[1:] and spanned != list(x.shape[-len(spanned) :]):
-        given, whole = shapes.show(spanned), shapes.show(x.shape)
-        raise InvalidValue(f"a weight of shape {given} does not span the last axes of {whole}")
+    if weight and spanned[1:]:
+        given, whole, last = shapes.show(spanned), shapes.show(x.shape), x.shape[-len(spanned) :]
+        why = f"a weight of shape {given} does not span the last axes of {whole}"
+        if (weight := conform.to_shape(weight, last, why)).shape[-len(spanned) :] != last:
+            raise InvalidValue(why)
     axes = list(range(-max(len(spanned), 1), 0))
     result = normalized(x, axes, float(eps), centred)[0]
     for function, operand in (("mul", weight), ("add", bias)):
         if operand:
-            shapes.broadcast_to(operand.shape, x.shape)
+            operand = conform.broadcastable(operand, x.shape)
             result = apply(function, result, cast(operand, result.dtype))
     return cast(result, x.dtype)
 
@@ -74,7 +76,9 @@ def take(table: Node, indices: Node, axis: Any) -> Node:
     if indices.dtype == U64:  # so that none turns negative
         indices = apply("minimum", indices, constant(np.uint64(2**62)))
     if indices.array is not None and not indices.shape:
-        return views.index(table, (*[slice(None)] * number, int(indices.array)))
+        return slicing.index(table, (*[slice(None)] * number, int(indices.array)))
+    if indices.op == "dim":
+        return slicing.index(table, (*[slice(None)] * number, indices.fields["at"][0]))
     shape = shapes.take(table.shape, indices.shape, number)
     return Node("take", (table, cast(indices, I64)), table.dtype, shape, {"axis": number})
 
@@ -87,6 +91,14 @@ def concat(parts: Sequence[Node], axis: Any) -> Node:
         parts, axis = [views.reshape(part, -1) for part in parts], 0
     number, types = views.axis_number(axis, len(parts[0].shape)), {part.dtype for part in parts}
     dtype = reduce(_common_dtype, sorted(types, key=dtypes.ALL.index))
+    listed, first = " and ".join(shapes.show(part.shape) for part in parts), parts[0].shape
+    why = f"concat of shapes {listed}: they may differ only along axis {number}"
+    parts = [
+        conform.to_shape(part, shapes.take(first, part.shape[number : number + 1], number), why)
+        if len(part.shape) == len(first)
+        else part
+        for part in parts
+    ]
     shape = shapes.concat([part.shape for part in parts], number)
     parts = [cast(part, dtype) for part in parts]
     if all(eager.value_of(part) is not None for part in parts):

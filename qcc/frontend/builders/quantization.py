@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.builders import arithmetic, reductions, views
+from qcc.frontend.builders import arithmetic, conform, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import Operand, apply, cast
 from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I8, I16, I32, I64, INTEGERS, U8, U16, U32
-from qcc.symbolic.expr import ONE, Expr, exact_quotient
+from qcc.symbolic.expr import ONE, Expr
 
 _CODES = (I4, I8, U8, I16, U16)
 
@@ -44,11 +44,10 @@ def _along(node: Node, name: str, shape: shapes.Shape, axis: Any) -> Node:
     if len(node.shape) == 1:
         node = views.reshaped(node, (*node.shape, *[ONE] * trailing))
     try:
-        shapes.broadcast_to(node.shape, shape)
+        return conform.broadcastable(node, shape)
     except InvalidValue:
         got, wanted = shapes.show(node.shape), shapes.show(shape)
         raise InvalidValue(f"{name}: shape {got} does not broadcast to {wanted}") from None
-    return node
 
 
 def quantize(x: Operand, scale: Operand, zero_point: Operand, dtype: Any, axis: Any) -> Node:
@@ -138,7 +137,7 @@ def repeated(node: Node, name: str, shape: shapes.Shape, axis: int, size: int) -
         (*before, groups, Expr.of(size), *after),
     )
     joined = views.reshaped(spread, (*before, groups * size, *after))
-    return views.index(joined, (*[slice(None)] * axis, slice(length)))
+    return slicing.index(joined, (*[slice(None)] * axis, slice(length)))
 
 
 def unpack_int4(words: Operand) -> Node:
@@ -159,15 +158,10 @@ def pack_int4(values: Operand) -> Node:
     if values.array is not None and values.dtype != I4 and values.array.size:
         if (low := int(values.array.min())) < -8 or (low := int(values.array.max())) > 7:
             raise InvalidValue(f"int4 holds -8 to 7, got {low}")
-    if not values.shape or (count := exact_quotient(values.shape[-1], Expr.of(8))) is None:
-        raise InvalidValue(
-            f"the last axis must be a multiple of 8, got shape {shapes.show(values.shape)}"
-        )
-    nibbles = apply(
-        "and",
-        cast(views.reshaped(values, (*values.shape[:-1], count, Expr.of(8))), I32),
-        cast(15, I32),
-    )
+    why = f"the last axis must be a multiple of 8, got shape {shapes.show(values.shape)}"
+    if not values.shape:
+        raise InvalidValue(why)
+    nibbles = apply("and", cast(views.grouped(values, 8, why), I32), cast(15, I32))
     return reductions.reduce(
         "sum", apply("shl", nibbles, constant(np.arange(0, 32, 4, dtype=I32))), -1
     )
@@ -192,6 +186,7 @@ def matmul(
     # As in NumPy, a vector is a row on the left and a column on the right.
     row, column = len(a.shape) == 1, len(b.shape) == 1
     a, b = views.expand_dims(a, 0) if row else a, views.expand_dims(b, 1) if column else b
+    a, b = conform.for_matmul(a, b)
     shape = shapes.matmul(a.shape, b.shape)
     x = _zero_point(a_zero_point, "a_zero_point", a, -1)
     y = _zero_point(b_zero_point, "b_zero_point", b, -2)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import apply, cast
-from qcc.frontend.graph import Node, constant
+from qcc.frontend.builders.sizes import dim
+from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import (
     BF16,
@@ -24,7 +23,7 @@ from qcc.symbolic.dtypes import (
     DType,
     as_dtype,
 )
-from qcc.symbolic.expr import ONE, Expr, product
+from qcc.symbolic.expr import ONE, product
 from qcc.symbolic.semantics import adjacent_order
 
 _LONGEST_FLOAT32_SUM = 2**14
@@ -75,16 +74,9 @@ def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = F
     return cast(_sum(cast(node, dtype), axis, keepdims), dtype)
 
 
-def size_value(size: Expr) -> Node:
-    """Returns a size as an int64 scalar. A run-time size is computed as a sum of ones."""
-    if size.constant is not None:
-        return constant(np.int64(size.constant))
-    return reduce("sum", Node("broadcast", (constant(np.int64(1)),), I64, (size,)), 0)
-
-
 def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
     dtype = node.dtype if node.dtype in FLOATS else F64
-    count = size_value(product(node.shape[a] for a in sorted_axes(node, axis)))
+    count = dim(product(node.shape[a] for a in sorted_axes(node, axis)))
     summed = _sum(cast(node, dtype), axis, keepdims)
     return cast(apply("div", summed, cast(count, summed.dtype)), dtype)
 

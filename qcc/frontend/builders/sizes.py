@@ -1,17 +1,27 @@
-"""Run-time sizes, as a traced function sees them in `x.shape`."""
+"""Run-time sizes as integers and as values: `dim` and `iota`."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
 
-from qcc.frontend.graph import at_user_line
+import numpy as np
+
+from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidType, InvalidValue
-from qcc.symbolic.expr import Expr, at_most
+from qcc.symbolic import dtypes
+from qcc.symbolic.dtypes import I64, INTEGERS, DType
+from qcc.symbolic.expr import ZERO, Expr
+
+_LARGEST_FOLDED_RANGE = 2**20
+"""A static range up to this long is a constant, so that what follows from it is computed once."""
+_LARGEST_DYADIC = 2**10
 
 
-class Size:
-    """It can go into shapes, through `+ - * //`. Its value is not known while tracing."""
+class Symbolic:
+    """An integer that user code holds while it is traced, and whose value is not yet known."""
 
     def __init__(self, expr: Expr):
         self.expr = expr
@@ -19,46 +29,29 @@ class Size:
     def __repr__(self) -> str:
         return str(self.expr)
 
-    def __hash__(self) -> int:
-        self.unknown()  # or `size in {1, 2}` would quietly be false
 
-    def __eq__(self, other: object) -> bool:
-        return (isinstance(other, Size) and self.expr == other.expr) or self.unknown()
+@dataclass(frozen=True)
+class Weak:
+    """A run-time scalar that promotes as a Python number does: it takes its neighbour's dtype."""
 
-    def __add__(self, other: Any) -> Size | int:
-        return shown(self.expr + as_expr(other)) if _is_size(other) else self.unknown()
+    node: Node
+    size: Expr | None = None
+    """The integer that it is, if it is one."""
 
-    def __sub__(self, other: Any) -> Size | int:
-        return shown(self.expr - as_expr(other)) if _is_size(other) else self.unknown()
+    @staticmethod
+    def of(size: Expr) -> Weak:
+        return Weak(dim(size), size)
 
-    def __mul__(self, other: Any) -> Size | int:
-        return shown(self.expr * as_expr(other)) if _is_size(other) else self.unknown()
+    @property
+    def kind(self) -> type:
+        return float if self.size is None else int
 
-    def __floordiv__(self, other: Any) -> Size | int:
-        if not _is_size(other) or not at_most(0, self.expr) or at_most(as_expr(other), 0):
-            self.unknown()
-        return shown(self.expr // as_expr(other))
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    @at_user_line()
-    def unknown(self, *_: object, **__: object) -> NoReturn:
-        raise InvalidType(
-            f"the size {self} is only known at run time, so it can be used in shapes and nowhere "
-            "else; give that axis a fixed size in its qcc.Spec"
-        )
-
-    __bool__ = __index__ = __int__ = __float__ = __array__ = __neg__ = unknown
-    __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __pow__ = unknown
-    __truediv__ = __rtruediv__ = __rsub__ = __rfloordiv__ = unknown
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, Size | int) or getattr(value, "dtype", None) == "int64"
-
-
-def shown(size: Expr) -> Size | int:
-    return Size(size) if size.constant is None else size.constant
+    def check_fits(self, dtype: DType) -> None:
+        """NumPy refuses a Python integer that does not fit beside an array."""
+        if self.size is not None and dtype in INTEGERS and dtype != I64:
+            low, high = dtypes.integer_range(dtype)
+            for predicate in (self.size - low, min(high, 2**62) - self.size):
+                solver().require(predicate, f"the size {self.size} must fit in {dtype}")
 
 
 def as_integer(value: Any, what: str) -> int:
@@ -73,12 +66,48 @@ def as_integer(value: Any, what: str) -> int:
     return max(-(2**60), min(number, 2**60))
 
 
-def as_expr(size: Any) -> Expr:
-    return size.expr if isinstance(size, Size) else Expr.of(as_integer(size, "a size"))
+def as_expr(size: Any, what: str = "a size") -> Expr:
+    if isinstance(size, Symbolic | Expr):
+        return size.expr if isinstance(size, Symbolic) else size
+    return Expr.of(as_integer(size, what))
 
 
 def checked_shape(sizes: tuple[Expr, ...]) -> tuple[Expr, ...]:
     for size in sizes:
-        if not at_most(0, size):
-            raise InvalidValue(f"a size cannot be negative, got {size}")
-    return sizes
+        solver().require(size, f"a size cannot be negative, and one is {size}")
+    return tuple(map(solver().simplify, sizes))
+
+
+def dim(size: Expr) -> Node:
+    """Returns a size, of any sign, as an int64 scalar."""
+    if size.constant is None:
+        return Node("dim", (), I64, (), {"at": [size]})
+    if not -(2**63) <= size.constant < 2**63:
+        raise InvalidValue(f"the number {size} does not fit in int64")
+    return constant(np.int64(size.constant))
+
+
+def iota(count: Expr, start: Expr = ZERO, step: Expr | int = 1) -> Node:
+    """Returns `count` integers, from `start` on."""
+    step = Expr.of(step)
+    if not any(e.variables for e in (count, start, step)) and count.at({}) <= _LARGEST_FOLDED_RANGE:
+        return constant(start.at({}) + np.arange(count.at({}), dtype=I64) * step.at({}))
+    return Node("iota", (), I64, (count,), {"at": [start, step]})
+
+
+def range_length(start: Expr, stop: Expr, step: Expr) -> Expr:
+    """Returns `len(range(start, stop, step))`."""
+    known = solver()
+    known.require(known.absolute(step) - 1, f"a step cannot be zero, and one is {step}")
+    distance = known.maximum((stop - start) * known.sign(step), ZERO)
+    return known.ceil_divide(distance, known.absolute(step))
+
+
+def dyadic(number: float) -> Fraction | None:
+    """Returns a float such as 0.25 or 3.0 as a fraction, if it has so few bits that its product
+    with a size is exact."""
+    if not np.isfinite(number):
+        return None
+    fraction = Fraction(float(number))
+    short = max(abs(fraction.numerator), fraction.denominator) <= _LARGEST_DYADIC
+    return fraction if short or fraction.denominator == 1 else None

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend.builders import conform
 from qcc.frontend.builders.arithmetic import apply, cast
-from qcc.frontend.builders.sizes import Size, as_expr, as_integer, checked_shape
-from qcc.frontend.graph import Node, constant
+from qcc.frontend.builders.sizes import as_expr, as_integer, checked_shape
+from qcc.frontend.builders.slicing import index
+from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import BOOL, DType
-from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, exact_quotient, maximum, minimum, product
-from qcc.symbolic.shapes import Shape, Slice, Subscript
+from qcc.symbolic.expr import ONE, Expr, product
 
 
 def _items(value: Any) -> list[Any]:
@@ -35,15 +36,20 @@ def reshaped(node: Node, shape: Sequence[Expr]) -> Node:
 
 
 def reshape(node: Node, shape: Any) -> Node:
-    sizes = [as_expr(size) for size in _items(shape)]
+    sizes, count = [as_expr(size) for size in _items(shape)], product(node.shape)
+    why = f"cannot reshape {shapes.show(node.shape)} into {shapes.show(sizes)}"
     if sum(size == -1 for size in sizes) == 1:
         others = product(checked_shape(tuple(size for size in sizes if size != -1)))
-        if (rest := exact_quotient(product(node.shape), others)) is None:
-            raise InvalidValue(
-                f"cannot reshape {shapes.show(node.shape)} into {shapes.show(sizes)}"
-            )
+        if others == 0:
+            raise InvalidValue(why)
+        rest = solver().floor_divide(count, others)
         sizes = [rest if size == -1 else size for size in sizes]
-    return reshaped(node, checked_shape(tuple(sizes)))
+    target = checked_shape(tuple(sizes))
+    if product(target) != count:
+        node = conform.to_shape(reshaped(node, [count]), [product(target)], why)
+    if product(target) != product(node.shape):
+        raise InvalidValue(why)
+    return reshaped(node, target)
 
 
 def transpose(node: Node, axes: Any = None) -> Node:
@@ -76,8 +82,8 @@ def flip(node: Node, axis: Any = None) -> Node:
 
 
 def broadcast_to(node: Node, shape: Any) -> Node:
-    target = shapes.broadcast_to(node.shape, checked_shape(tuple(map(as_expr, _items(shape)))))
-    return Node("broadcast", (node,), node.dtype, target)
+    target = checked_shape(tuple(map(as_expr, _items(shape))))
+    return Node("broadcast", (conform.broadcastable(node, target),), node.dtype, target)
 
 
 def expand_dims(node: Node, axis: Any) -> Node:
@@ -95,76 +101,19 @@ def squeeze(node: Node, axis: Any = None) -> Node:
     chosen = ones if axis is None else {axis_number(a, len(node.shape)) for a in _items(axis)}
     for wide in chosen - ones:
         problem = f"axis {wide} of shape {shapes.show(node.shape)} does not have size 1"
-        raise shapes.differ(problem, ONE, node.shape[wide])
+        node = conform.to_shape(node, (ONE, *node.shape[wide + 1 :]), problem)
+        if node.shape[wide] != 1:
+            raise InvalidValue(problem)
     return reshaped(node, [size for number, size in enumerate(node.shape) if number not in chosen])
 
 
-def index(node: Node, key: Any) -> Node:
-    items = _spell_out(list(key) if isinstance(key, tuple) else [key], node.shape)
-    node, items = _without_sizes(node, items)
-    subscripts = tuple(_subscript(item) for item in items if item is not None)
-    shape = shapes.subscript(node.shape, subscripts)
-    if any(item != Slice() for item in subscripts):
-        node = Node("slice", (node,), node.dtype, shape, {"subscripts": subscripts})
-    kept = iter(shape)
-    axes = [item for item in items if item is None or isinstance(item, slice)]
-    return reshaped(node, [ONE if item is None else next(kept) for item in axes])
-
-
-def window(node: Node, axis: int, start: Expr, stop: Expr) -> Node:
-    at = [start if a == axis else ZERO for a in range(len(node.shape))]
-    shape = shapes.take(node.shape, (maximum(stop - start, 0),), axis)
-    if shape == node.shape and start == 0:
-        return node
-    return Node("window", (node,), node.dtype, shape, {"at": at})
-
-
-def _from_start(end: Expr, size: Expr) -> Expr:
-    """A negative end of a slice counts back, but minus zero is the start."""
-    if at_most(0, end):
-        return end
-    if not at_most(end, 0):
-        raise InvalidValue(f"a slice cannot have {end} for an end, since its sign is unknown")
-    return maximum(size + end, 0) * minimum(-end, 1)
-
-
-def _without_sizes(node: Node, items: list[Any]) -> tuple[Node, list[Any]]:
-    """Carry out the slices that have a run-time size for an end."""
-    items = list(items)
-    for axis, place in enumerate(n for n, item in enumerate(items) if item is not None):
-        item = items[place]
-        if isinstance(item, slice) and Size in (type(item.start), type(item.stop)):
-            size = node.shape[axis]
-            start, stop = (
-                default if end is None else _from_start(as_expr(end), size)
-                for end, default in ((item.start, ZERO), (item.stop, size))
-            )
-            if item.step not in (None, 1):
-                raise InvalidValue("a slice with a run-time size has step 1")
-            node, items[place] = window(node, axis, start, stop), slice(None)
-    return node, items
-
-
-def _spell_out(items: list[Any], shape: Shape) -> list[Any]:
-    """Replace the ellipsis, written or implied, by whole slices."""
-    dots = [position for position, item in enumerate(items) if item is Ellipsis]
-    given = sum(item is not None and item is not Ellipsis for item in items)
-    if len(dots) > 1 or given > len(shape):
-        raise InvalidIndex(f"too many subscripts for shape {shapes.show(shape)}")
-    at = dots[0] if dots else len(items)
-    return items[:at] + [slice(None)] * (len(shape) - given) + items[at + 1 :]
-
-
-def _subscript(item: Any) -> Subscript:
-    if not isinstance(item, slice):
-        if isinstance(item, list) or getattr(item, "ndim", 0):
-            raise InvalidType(
-                "a subscript is an integer, a slice, None or ..., not an array; see qcc.take"
-            )
-        return as_integer(item, "a subscript")
-    ends = (item.start, item.stop, item.step)
-    start, stop, step = (None if end is None else as_integer(end, "a slice's end") for end in ends)
-    return Slice(start, stop, 1 if step is None else step)
+def grouped(node: Node, count: int, why: str) -> Node:
+    """Splits the last axis into groups of `count` elements."""
+    *outer, size = node.shape
+    node = conform.to_shape(node, [size // count * count], why)
+    if node.shape[-1] != size // count * count:
+        raise InvalidValue(why)
+    return reshaped(node, (*outer, size // count, Expr.of(count)))
 
 
 def view(node: Node, dtype: DType) -> Node:
@@ -196,9 +145,8 @@ def _split(words: Node, part: DType) -> Node:
 
 def _join(parts: Node, word: DType) -> Node:
     count = word.itemsize // parts.dtype.itemsize
-    if (length := exact_quotient(parts.shape[-1], Expr.of(count))) is None:
-        raise InvalidValue(f"this view needs a last axis that is a multiple of {count}")
-    groups = cast(reshaped(parts, (*parts.shape[:-1], length, Expr.of(count))), word)
+    why = f"this view needs a last axis that is a multiple of {count}"
+    groups = cast(grouped(parts, count, why), word)
     result = index(groups, (..., 0))
     for number in range(1, count):
         shift = cast(8 * parts.dtype.itemsize * number, word)

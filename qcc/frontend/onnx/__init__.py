@@ -3,19 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import permutations
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import onnx
 
-from qcc.frontend.graph import Graph, Node, recording
+from qcc.frontend.graph import Graph, Node, recording, solver, solving
 from qcc.frontend.onnx import arithmetic, layout, positions, quantized, sizes
 from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of, parse
-from qcc.frontend.onnx.operation import OPERATORS, Operation, Value, check_folded
-from qcc.support.errors import Error, InvalidFile, InvalidValue, SizesDiffer
+from qcc.frontend.onnx.operation import OPERATORS, Operation, check_folded
+from qcc.frontend.onnx.values import Value, as_node
+from qcc.frontend.solving import solved
+from qcc.support.errors import Error, InvalidFile, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.expr import Expr, Var, size
+from qcc.symbolic.expr import Expr, size
 
 # Importing the modules fills OPERATORS.
 __all__ = ["arithmetic", "layout", "parse", "positions", "quantized", "translate"]
@@ -24,37 +25,25 @@ FIRST_OPSET, LAST_OPSET = 11, 29
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)
 
 
-def translate(proto: onnx.ModelProto, path: Path | None, per_token: bool) -> Graph:
-    model, equal = Model(proto, path, per_token), dict[Var, Expr]()
+def translate(
+    proto: onnx.ModelProto, path: Path | None, per_token: bool, fixed: Mapping[str, int] = {}
+) -> Graph:
+    """`fixed` gives some of the model's dimensions a static size."""
+    model = Model(proto, path, per_token)
     _check_support(model)
-    while True:
-        try:
-            return _graph(model, equal)
-        except SizesDiffer as error:
-            # Exporters leave sizes unnamed. One that must equal another is checked when called.
-            if not _equate(cast(tuple[Expr, ...], error.sizes), equal):
-                raise
-            model.forget()
+    with solving() as known:
+        return solved(_graph(model, fixed), known, merge_aliases=True)
 
 
-def _equate(pair: tuple[Expr, ...], equal: dict[Var, Expr]) -> bool:
-    for kept, dropped in permutations(pair):
-        plain = kept.constant is not None or isinstance(kept.factor, Var)
-        if plain and isinstance(var := dropped.factor, Var):
-            equal |= {old: new.substitute({var: kept}) for old, new in equal.items()} | {var: kept}
-            return True
-    return False
-
-
-def _graph(model: Model, equal: Mapping[Var, Expr]) -> Graph:
-    graph, inputs = model.proto.graph, _inputs(model, equal)
+def _graph(model: Model, fixed: Mapping[str, int]) -> Graph:
+    graph, inputs = model.proto.graph, _inputs(model, fixed)
     model.values.update(inputs)
     for node in graph.node:
         _translate_node(model, node)
     if not graph.output:
         raise InvalidFile(f"{model.name}: the graph has no output")
     try:
-        results = tuple(sizes.as_node(model.value(item.name)) for item in graph.output)
+        results = tuple(as_node(model.value(item.name)) for item in graph.output)
     except Error as error:
         raise type(error)(f"{model.name}: {error}") from None
     names = {
@@ -103,7 +92,7 @@ def _is_current(kind: str, opset: int) -> bool:
     )
 
 
-def _inputs(model: Model, equal: Mapping[Var, Expr]) -> dict[str, Node]:
+def _inputs(model: Model, fixed: Mapping[str, int]) -> dict[str, Node]:
     """Returns the input nodes. Dimensions of one name share a size; unnamed ones each get one."""
     names: dict[object, str] = {}
 
@@ -119,7 +108,8 @@ def _inputs(model: Model, equal: Mapping[Var, Expr]) -> dict[str, Node]:
             while name in names.values():
                 name += "_"
             names[key] = name
-        return size(names[key]).substitute(equal)
+        given = fixed.get(names[key], fixed.get(dimension.dim_param))
+        return size(names[key]) if given is None else Expr.of(given)
 
     inputs: dict[str, Node] = {}
     for item in (item for item in model.proto.graph.input if item.name not in model.initializers):
@@ -135,6 +125,11 @@ def _inputs(model: Model, equal: Mapping[Var, Expr]) -> dict[str, Node]:
             inputs[item.name] = Node("input", (), dtype_of(tensor.elem_type), shapes.check(shape))
         except (Error, TypeError) as error:
             raise InvalidValue(f"{model.name}: input {item.name!r}: {error}") from None
+    for name in fixed.keys() - names.keys() - set(names.values()):
+        listed = ", ".join(names.values()) or "none"
+        raise InvalidValue(
+            f"{model.name}: it has no size {name!r}; its run-time sizes are {listed}"
+        )
     return inputs
 
 
@@ -144,11 +139,12 @@ def _translate_node(model: Model, node: onnx.NodeProto) -> None:
     def record(made: Node) -> None:
         made.line = place, 0
         if made.op != "input" and all(operand in model.constants for operand in made.operands):
-            if None not in (item.constant for item in made.shape):
+            if made.is_static and made.op != "iota":
                 model.constants.add(made)
                 if made.op == "broadcast":
                     check_folded(made.shape, made.dtype)
 
+    solver().context = f"node {_label(node)} ({node.op_type}): "
     try:
         with recording(record):
             op = Operation(model, node)

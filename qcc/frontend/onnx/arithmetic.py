@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions, views
+from qcc.frontend.builders import (
+    arithmetic,
+    conform,
+    contractions,
+    layers,
+    quantization,
+    reductions,
+    views,
+)
 from qcc.frontend.builders.arithmetic import apply, call, cast
 from qcc.frontend.graph import Node
 from qcc.frontend.onnx import quantized
@@ -75,6 +83,17 @@ def divide(op: Operation) -> Node:
     return apply("add", floor, cast(inexact, a.dtype))
 
 
+@operator("Mod")
+def remainder(op: Operation) -> Node:
+    """The remainder of integers has the divisor's sign, or with `fmod` the dividend's."""
+    a, b = _same_dtype(op.nodes)
+    if a.dtype in FLOATS:
+        raise InvalidType(f"it takes integers, got {a.dtype}")
+    if op.attribute("fmod", 0):
+        return apply("sub", a, apply("mul", divide(op), b))
+    return call(np.remainder, a, b)
+
+
 @operator("Pow")
 def power(op: Operation) -> Node:
     """Follows C's `pow`, which differs at minus infinity from NumPy's `** 0.5`, a square root."""
@@ -82,7 +101,7 @@ def power(op: Operation) -> Node:
     if y.array is None or y.shape:  # `arithmetic.power` multiplies out only for a plain scalar
         single = y in op.model.constants and product(y.shape) == 1
         if single and x.dtype in FLOATS and (exponent := float(op.known(1).flat[0])) in (2, 3):
-            # These are the general formula's bits, in a form that `canonicalize` can recognize.
+            # Multiplied out, it is in a form that `canonicalize` can recognize.
             result = cast(arithmetic.power(cast(x, F64), cast(exponent, F64)), x.dtype)
             return views.reshaped(result, shapes.broadcast(x.shape, y.shape))
     result = arithmetic.power(x, y)
@@ -147,8 +166,8 @@ def gemm(op: Operation) -> Node:
     result = _accumulator(op, (op.attribute("transA", 0), op.attribute("transB", 0)))
     result, beta = scaled(result, op.attribute("alpha", 1)), op.attribute("beta", 1)
     if op.has(2) and beta:
-        shapes.broadcast_to(op[2].shape, result.shape)
-        result = call(np.add, result, scaled(cast(op[2], result.dtype), beta))
+        bias = conform.broadcastable(op[2], result.shape)
+        result = call(np.add, result, scaled(cast(bias, result.dtype), beta))
     return cast(result, op[0].dtype)
 
 
@@ -178,5 +197,5 @@ def normalization(op: Operation) -> tuple[Node, ...]:
     result = apply("mul", result, cast(op[1], result.dtype))
     if op.has(2):
         result = apply("add", result, cast(op[2], result.dtype))
-    shapes.broadcast_to(result.shape, op[0].shape)
+    result = conform.broadcastable(result, op[0].shape)
     return cast(result, op[1].dtype), cast(mean, stash), cast(scale, stash)

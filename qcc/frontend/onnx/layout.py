@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import layers, views
-from qcc.frontend.builders.sizes import as_expr, shown
-from qcc.frontend.graph import Node, constant
-from qcc.frontend.onnx.operation import Operation, Value, operator
-from qcc.frontend.onnx.sizes import settled
+from qcc.frontend.builders import conform, layers, slicing, views
+from qcc.frontend.builders.sizes import as_expr, checked_shape
+from qcc.frontend.graph import Node, constant, solver
+from qcc.frontend.onnx.operation import Operation, operator
+from qcc.frontend.onnx.values import Value, settled
 from qcc.support.errors import InvalidValue
-from qcc.symbolic import shapes
-from qcc.symbolic.expr import Expr, maximum, minimum, product
+from qcc.symbolic.expr import ZERO, Expr, product, total
 
 _ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "to the end"."""
@@ -57,9 +56,8 @@ def size(op: Operation) -> Value:
 @operator("Reshape")
 def reshape(op: Operation) -> Node:
     x, copies = op[0], not op.attribute("allowzero", 0)
-    sizes = enumerate(op.sizes(1))
     return views.reshape(
-        x, [shown(x.shape[a]) if copies and as_expr(s) == 0 else s for a, s in sizes]
+        x, [x.shape[a] if copies and s == 0 else s for a, s in enumerate(op.sizes(1))]
     )
 
 
@@ -86,16 +84,14 @@ def unsqueeze(op: Operation) -> Node:
 
 @operator("Expand")
 def expand(op: Operation) -> Node:
-    target = shapes.broadcast(op[0].shape, tuple(map(as_expr, op.sizes(1))))
-    return views.broadcast_to(op[0], list(map(shown, target)))
+    given = checked_shape(tuple(map(as_expr, op.sizes(1))))
+    return views.broadcast_to(op[0], conform.common_shape(op[0].shape, given))
 
 
-def _reversed_from(x: Node, axis: int, start: int, stop: int | None) -> Node:
-    """ONNX moves a start that lies before the first element onto it."""
-    length = x.shape[axis]
-    first = minimum(-start - 1, maximum(length - 1, 0))
-    end = length if stop is None else -stop - 1 if stop < 0 else maximum(length - 1 - stop, 0)
-    return views.window(views.flip(x, axis), axis, first, minimum(end, length))
+def _slice_end(end: Any, length: Expr, open_side: int) -> Expr | None:
+    """Returns None for an end that lies beyond any axis, on the side where the slice is open."""
+    endless = isinstance(end, int) and end * open_side >= max(_ENDLESS, (length.constant or 0) + 1)
+    return None if endless else as_expr(end)
 
 
 @operator("Slice")
@@ -104,13 +100,13 @@ def slice_(op: Operation) -> Node:
     axes = op.sizes(3) if op.has(3) else range(len(starts))
     steps = op.sizes(4) if op.has(4) else [1] * len(starts)
     for start, stop, axis, step in zip(starts, op.sizes(2), axes, steps, strict=True):
-        axis = views.axis_number(axis, len(x.shape))
-        length = x.shape[axis].constant
-        if length is None and isinstance(stop, int) and stop * step >= _ENDLESS:
-            stop = None
-        if step < 0 and isinstance(start, int) and start < -1:  # Python might give nothing
-            x, start, stop, step = _reversed_from(x, axis, start, stop), None, None, -step
-        x = views.index(x, _along(axis, slice(start, stop, step)))
+        axis, step = views.axis_number(axis, len(x.shape)), as_expr(step)
+        length, way = x.shape[axis], solver().sign(step).constant or 0
+        first, last = _slice_end(start, length, -way), _slice_end(stop, length, way)
+        if way == 1:
+            x = slicing.index(x, _along(axis, slice(first, last, step)))
+        else:
+            x = slicing.sliced(x, axis, first, last, step, onnx=True)
     return x
 
 
@@ -120,14 +116,18 @@ def split(op: Operation) -> tuple[Node, ...]:
     axis = views.axis_number(op.attribute("axis", 0), len(x.shape))
     length = x.shape[axis]
     if sizes := op.axes(1, "split"):
-        ends = [Expr.of(0), *accumulate(map(as_expr, sizes))]
-    else:
-        step = (length + (count - 1)) // count
-        ends = [*(step * n for n in range(len(op.proto.output))), length]
-    if ends[-1] != length:
-        raise InvalidValue(f"the parts add up to {ends[-1]}, and the axis has size {length}")
-    parts = (slice(shown(start), shown(stop)) for start, stop in pairwise(ends))
-    return tuple(views.index(x, _along(axis, part)) for part in parts)
+        parts = list(checked_shape(tuple(map(as_expr, sizes))))
+    elif op.opset < 18:
+        parts = [length // count] * count
+    else:  # the last part may be shorter
+        parts = [(length + count - 1) // count] * (count - 1)
+        parts = list(checked_shape((*parts, length - total(parts))))
+    why = f"the parts add up to {total(parts)}, and the axis has size {length}"
+    solver().equate(length, total(parts), why)
+    ends = pairwise([ZERO, *accumulate(parts)])
+    if not any(size.variables for size in (length, *parts)):
+        return tuple(slicing.index(x, _along(axis, slice(*pair))) for pair in ends)
+    return tuple(slicing.window(x, axis, start, stop - start) for start, stop in ends)
 
 
 @operator("Concat")

@@ -58,10 +58,6 @@ class Model:
             for name in node.input:
                 self.users[name].append(node)
 
-    def forget(self) -> None:
-        for made in (self.values, self.producers, self.constants):
-            made.clear()
-
     def used_by(self, name: str) -> list[str]:
         return [node.op_type for node in self.users[name]]
 

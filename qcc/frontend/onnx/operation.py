@@ -1,25 +1,20 @@
 """One node, as an operator's function sees it. Adding an operator is writing one such function."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-import numpy as np
 import onnx
 from onnx import helper
 
 from qcc.frontend import eager
-from qcc.frontend.builders import layers, reductions, views
-from qcc.frontend.builders.arithmetic import cast
-from qcc.frontend.builders.sizes import shown
-from qcc.frontend.graph import Node
+from qcc.frontend.graph import Node, solver
 from qcc.frontend.onnx.model import Model
+from qcc.frontend.onnx.values import Sizes, Value, as_node
 from qcc.support.errors import InvalidFile, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import I32, Array, DType
+from qcc.symbolic.dtypes import I32, I64, Array, DType
 from qcc.symbolic.expr import Expr, product
 
-Value = Node | Array
-"""A value that is an array holds `Expr`s: a shape, or part of one, with a run-time size in it."""
 F = TypeVar("F", bound=Callable[["Operation"], Any])
 OPERATORS: dict[str, Callable[["Operation"], Any]] = {}
 MAX_FOLDED_BYTES = 2**31
@@ -42,18 +37,6 @@ def check_folded(shape: shapes.Shape, dtype: DType) -> None:
         )
 
 
-class Narrow(np.ndarray):
-    """Sizes that the model has cast to int32."""
-
-
-def as_node(value: Value) -> Node:
-    if isinstance(value, Node):
-        return value
-    parts = [views.reshape(reductions.size_value(size), 1) for size in value.flat]
-    sizes = views.reshape(layers.concat(parts, 0), value.shape)
-    return cast(sizes, I32) if isinstance(value, Narrow) else sizes
-
-
 class Operation:
     def __init__(self, model: Model, proto: onnx.NodeProto):
         self.model, self.proto, self.opset = model, proto, model.opset
@@ -63,7 +46,7 @@ class Operation:
 
     @property
     def has_sizes(self) -> bool:
-        return any(isinstance(value, np.ndarray) for value in self.values)
+        return any(isinstance(value, Sizes) for value in self.values)
 
     def has(self, number: int) -> bool:
         return number < len(self.values) and self.values[number] is not None
@@ -89,10 +72,8 @@ class Operation:
         return nodes
 
     def known(self, number: int) -> Array:
-        """Returns an input that must not depend on the values of the model's inputs."""
-        if isinstance(value := self._value(number), np.ndarray):
-            return value
-        if value not in self.model.constants:
+        """Returns an input that must be a constant."""
+        if not isinstance(value := self._value(number), Node) or value not in self.model.constants:
             name = self.proto.input[number]
             raise InvalidValue(
                 f"{name!r} must be a constant, or come from shapes in int32 or int64"
@@ -100,10 +81,15 @@ class Operation:
         return eager.compute(value)
 
     def sizes(self, number: int) -> list[Any]:
-        """Returns an input as a list of integers and run-time sizes."""
-        if (values := self.known(number)).size > _MAX_LIST:
+        """Returns an input as a list of integers, and of expressions in run-time sizes."""
+        value = self._value(number)
+        symbolic = isinstance(value, Sizes) and value.dtype in (I32, I64)
+        if (
+            values := cast(Sizes, value).items if symbolic else self.known(number)
+        ).size > _MAX_LIST:
             raise InvalidValue(f"input {number} is too long for a list of sizes: {values.size}")
-        return [shown(v) if isinstance(v, Expr) else int(v) for v in values.flat]
+        sizes = (solver().simplify(Expr.of(item)) for item in values.flat)
+        return [size if size.constant is None else size.constant for size in sizes]
 
     def axes(self, number: int, name: str = "axes") -> list[Any] | None:
         """Returns a list that is an attribute in early opsets, and an input in later ones."""

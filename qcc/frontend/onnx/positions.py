@@ -4,60 +4,58 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcc.frontend.builders import layers, reductions, views
+from qcc.frontend.builders import layers, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
-from qcc.frontend.builders.sizes import as_expr
-from qcc.frontend.graph import Node, constant
+from qcc.frontend.builders.sizes import as_expr, dim, iota, range_length
+from qcc.frontend.graph import Node, constant, solver
+from qcc.frontend.onnx import sizes
 from qcc.frontend.onnx.operation import Operation, check_folded, operator
+from qcc.frontend.onnx.values import Sizes
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import I64, INTEGERS, Array
-from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, maximum, product
+from qcc.symbolic.dtypes import I64, INTEGERS
+from qcc.symbolic.expr import ONE, ZERO, Expr, product
 
-_BASE = 4096
 _LONGEST_SCAN = 2**14
-
-
-def _first(table: Array, count: Expr, refusal: str) -> Node:
-    if (count.constant or 0) > len(table):
-        raise InvalidValue(refusal)
-    return Node("window", (constant(table),), I64, (count,), {"at": [ZERO], "message": refusal})
-
-
-def _counting(count: Expr) -> Node:
-    """0, 1, 2 and so on. A position is no value, so it is put together from two short tables."""
-    if count.constant is not None:
-        check_folded((count,), I64)
-        return constant(np.arange(count.constant))
-    digits, rows = np.arange(_BASE), ceildiv(count, _BASE)
-    high = _first(digits * _BASE, rows, f"a range has at most {_BASE**2} elements")
-    table = apply("add", views.expand_dims(high, 1), constant(digits))
-    return views.window(views.reshape(table, -1), 0, ZERO, count)
+"""A cumulative sum takes time in the square of its length."""
 
 
 @operator("Range")
 def arange(op: Operation) -> Node:
     op.ignore("stash_type")
+    if op[0].dtype in INTEGERS:
+        start, stop, step = (as_expr(size) for number in range(3) for size in op.sizes(number))
+        return cast(iota(range_length(start, stop, step), start, step), op[0].dtype)
     if op.has_sizes:
-        (start,), (stop,), (step,) = map(op.sizes, range(3))
-        if not isinstance(step, int) or step <= 0:
-            raise InvalidValue("a range of run-time length needs a constant, positive step")
-        count = ceildiv(maximum(as_expr(stop) - as_expr(start), 0), step)
-        return apply("add", call(np.multiply, cast(_counting(count), op[0].dtype), step), op[0])
+        steps = cast(iota(_float_range_length(op)), op[0].dtype)
+        return apply("add", op[0], apply("mul", steps, op[2]))
     start, stop, step = (op.known(number)[()] for number in range(3))
     count = max(int(np.ceil((float(stop) - float(start)) / float(step))), 0)
     check_folded(shapes.static([count]), np.dtype("int64"))
     return constant((start + np.arange(count) * step).astype(op[0].dtype))
 
 
+def _float_range_length(op: Operation) -> Expr:
+    start, stop, step = (sizes.ratio(op, number) for number in range(3))
+    distance = stop.plus(start.negated())
+    if (count := distance and distance.over(step)) is None:
+        raise InvalidValue("the length of this range of floats depends on rounding; use integers")
+    return solver().maximum(count.negated().floor().negated().truncated(), ZERO)
+
+
 @operator("Gather")
 def gather(op: Operation) -> Node:
-    return layers.take(op[0], op[1], op.attribute("axis", 0))
+    indices, axis = op.values[1], op.attribute("axis", 0)
+    if isinstance(indices, Sizes) and indices.items.size == 1 and indices.dtype in INTEGERS:
+        axis = views.axis_number(axis, len(op[0].shape))
+        picked = layers.take(op[0], dim(*indices.items.flat), axis)  # checked before any write
+        return views.expand_dims(picked, list(range(axis, axis + indices.items.ndim)))
+    return layers.take(op[0], op[1], axis)
 
 
 def _positions(shape: Sequence[Expr], axis: int) -> Node:
     """Each element's place along one axis, in a shape that broadcasts."""
-    return views.reshaped(_counting(shape[axis]), [shape[axis], *[ONE] * len(shape[axis:][1:])])
+    return views.reshaped(iota(shape[axis]), [shape[axis], *[ONE] * len(shape[axis:][1:])])
 
 
 def _pick(data: Node, indices: Sequence[Node]) -> Node:
@@ -66,14 +64,14 @@ def _pick(data: Node, indices: Sequence[Node]) -> Node:
     for index, size in zip(indices, data.shape, strict=False):
         if index.dtype not in INTEGERS:
             raise InvalidType(f"indices must be integers, got {index.dtype}")
-        index, length = cast(index, I64), reductions.size_value(size)
+        index, length = cast(index, I64), dim(size)
         index = where(call(np.less, index, 0), apply("add", index, length), index)
         inside = apply("and", call(np.greater_equal, index, 0), apply("lt", index, length))
         position = apply("add", apply("mul", position, length), index)
         valid = apply("and", valid, inside)
     count = product(data.shape[: len(indices)])
     table = views.reshaped(data, [count, *data.shape[len(indices) :]])
-    return layers.take(table, where(valid, position, reductions.size_value(count)), 0)
+    return layers.take(table, where(valid, position, dim(count)), 0)
 
 
 @operator("GatherElements")
@@ -95,7 +93,7 @@ def gather_nd(op: Operation) -> Node:
             f"indices of shape {shapes.show(op[1].shape)} do not fit data of shape "
             f"{shapes.show(op[0].shape)}, with batch_dims {batch}"
         )
-    given = (views.index(op[1], (..., number)) for number in range(last.at({})))
+    given = (slicing.index(op[1], (..., number)) for number in range(last.at({})))
     return _pick(op[0], [*(_positions(outer, axis) for axis in range(batch)), *given])
 
 
@@ -113,7 +111,8 @@ def cumulative_sum(op: Operation) -> Node:
     x, (axis,) = op[0], op.sizes(1)
     axis = views.axis_number(axis, len(x.shape))
     refusal = f"a cumulative sum has at most {_LONGEST_SCAN} steps"
-    steps = _first(np.arange(_LONGEST_SCAN), x.shape[axis], refusal)
+    solver().require(_LONGEST_SCAN - x.shape[axis], refusal)
+    steps = iota(x.shape[axis])
     pair = steps, views.expand_dims(steps, 1)
     compare = np.less if op.attribute("exclusive", 0) else np.less_equal
     kept = call(compare, *(pair[::-1] if op.attribute("reverse", 0) else pair))

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic, quantization, reductions, views
+from qcc.frontend.builders import arithmetic, conform, quantization, reductions, views
 from qcc.frontend.builders.arithmetic import Operand, apply, call, cast
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import Operation, operator
 from qcc.support.errors import InvalidValue
-from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, FLOATS, I4, I8, U8
 from qcc.symbolic.expr import ONE, product
 
@@ -133,7 +132,7 @@ def matmul_requantized(op: Operation) -> Node:
     if product(result.shape) != 1:
         raise InvalidValue("its result must have one scale")
     scale = cast(apply("div", apply("mul", left, right), result), F32)
-    shapes.broadcast_to(scale.shape, accumulator.shape)
+    scale = conform.broadcastable(scale, accumulator.shape)
     return quantization.to_codes(
         apply("mul", cast(accumulator, F32), scale), _optional_parameter(op, 7), op[7].dtype
     )

@@ -1,83 +1,201 @@
-"""Arithmetic on shapes that have run-time sizes, which is done while importing."""
+"""Computes on shapes while importing, so that a run-time size stays an expression.
+
+An operator whose inputs are all sizes or constants gives `Sizes` again, if it can: integers
+exactly, and floats as fractions, for as long as the model's float arithmetic is exact too.
+Anything else takes the sizes as values, through `dim`.
+"""
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.graph import Node, constant
+from qcc.frontend.builders.sizes import dyadic
+from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx.model import dtype_of
-from qcc.frontend.onnx.operation import OPERATORS, Narrow, Operation, Value, as_node
+from qcc.frontend.onnx.operation import OPERATORS, Operation
+from qcc.frontend.onnx.values import Ratio, Sizes, Value, settled
 from qcc.support.errors import InvalidValue
-from qcc.symbolic.dtypes import I32, I64, Array
-from qcc.symbolic.expr import Expr, at_most, maximum, minimum
+from qcc.symbolic.dtypes import BOOL, F32, F64, I32, I64, Array
+from qcc.symbolic.expr import ONE, ZERO, Expr
 
-__all__ = ["as_node", "fold", "settled"]
+_MOVING = (
+    "Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Split", "Concat", "Flatten",
+    "Transpose", "Expand",
+)  # fmt: skip
+_LONGEST = 2**16
+"""A constant with more elements than this is data, and no list of sizes."""
+_MANTISSA = {F32: 2**24, F64: 2**53}
 
-_MOVING = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Split", "Concat")
+
+def _less(a: Expr, b: Expr) -> Expr:
+    return solver().less(a, b)
 
 
-def _is_decided(a: Expr, b: Expr) -> bool:
-    return a == b or at_most(a + 1, b) or at_most(b + 1, a)
+def _nonzero(a: Expr) -> Expr:
+    return _less(a, ZERO) + _less(ZERO, a)
 
 
-def _quotient(a: Expr, b: Expr) -> Expr:
-    if not at_most(0, a) or at_most(b, 0) or not at_most(0, b):
-        raise InvalidValue(f"cannot divide the size {a} by {b}")
-    return a // b
+def _remainder(a: Expr, b: Expr, fmod: int = 0) -> Expr:
+    return a - b * (solver().truncate_divide if fmod else solver().floor_divide)(a, b)
 
 
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _quotient,
-    "Neg": lambda a: -a, "Min": minimum, "Max": maximum, "Equal": lambda a, b: Expr.of(a == b),
-    "Where": lambda c, a, b: b if c == 0 else a,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg,
+    "Div": lambda a, b: solver().truncate_divide(a, b),
+    "Abs": lambda a: solver().absolute(a),
+    "Sign": lambda a: solver().sign(a),
+    "Min": lambda *sizes: reduce(solver().minimum, sizes),
+    "Max": lambda *sizes: reduce(solver().maximum, sizes),
+    "Sum": lambda *sizes: reduce(operator.add, sizes),
+    "Relu": lambda a: solver().maximum(a, ZERO),
+    "Where": lambda chosen, a, b: b + chosen * (a - b),
 }  # fmt: skip
-
-
-def settled(sizes: Any, narrow: bool = False) -> Value:
-    """A constant, if no run-time size is left."""
-    array = np.asarray(sizes, object)
-    numbers = [size.constant for size in array.flat]
-    if None in numbers:
-        return array.view(Narrow) if narrow else array
-    return constant(np.array(numbers, I64).astype(I32 if narrow else I64).reshape(array.shape))
-
-
-def _exprs(op: Operation, number: int) -> Array:
-    return np.asarray(np.frompyfunc(Expr.of, 1, 1)(op.known(number)), object)
+_LOGIC: dict[str, Callable[..., Expr]] = {
+    "Less": _less, "Greater": lambda a, b: _less(b, a), "Equal": lambda a, b: 1 - _nonzero(a - b),
+    "LessOrEqual": lambda a, b: 1 - _less(b, a), "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
+    "Not": lambda a: 1 - a, "And": lambda a, b: solver().minimum(a, b),
+    "Or": lambda a, b: solver().maximum(a, b),
+}  # fmt: skip
+"""A boolean is 0 or 1."""
+_REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
 
 
 def fold(op: Operation) -> Any:
-    """None if the operator must take the sizes as numbers, or takes them as they are."""
-    kind = op.proto.op_type
-    data = range(len(op.values) if kind == "Concat" else 1)
+    """Returns an operator's results as sizes, or None if it must take its inputs as values."""
     if any(isinstance(v, Node) and v not in op.model.constants for v in op.values):
         return None
-    if kind == "Cast" and dtype_of(op.attribute("to")) in (I32, I64):
-        op.ignore("saturate")
-        return settled(op.values[0], dtype_of(op.attribute("to")) == I32)
-    typed = [op.values[number] for number in data] if kind in _MOVING else op.values
-    narrow = any(isinstance(value, Narrow) for value in typed)
-    if kind in _ARITHMETIC and (len(op.values) == 2 or kind in ("Neg", "Where")):
-        operands = [_exprs(op, number) for number in range(len(op.values))]
-        if kind == "Equal" and not all(
-            map(_is_decided, *(o.flat for o in np.broadcast_arrays(*operands)))
-        ):
-            return None
-        result = settled(np.frompyfunc(_ARITHMETIC[kind], len(operands), 1)(*operands), narrow)
-        return constant(eager.compute(as_node(result)) != 0) if kind == "Equal" else result
-    if kind not in _MOVING or not any(isinstance(op.values[n], np.ndarray) for n in data):
+    kind = op.proto.op_type
+    if kind in _MOVING:
+        return _moved(op)
+    if kind in ("Cast", "CastLike"):
+        return _cast(op) if isinstance(op.values[0], Sizes) else None
+    if kind in _REDUCTIONS:
+        return _reduced(op, _ARITHMETIC[_REDUCTIONS[kind]])
+    operands = [_items(value) for value in op.values if value is not None]
+    dtypes = {value.dtype for value in op.values[kind == "Where" :] if value is not None}
+    if len(dtypes) != 1 or any(items is None for items in operands):
         return None
-    # The operator moves the sizes' positions in a list, in place of the sizes.
-    pool: list[Expr] = []
-    for number in data:
-        sizes = _exprs(op, number)
-        op.values[number] = constant(len(pool) + np.arange(sizes.size).reshape(sizes.shape))
-        pool += sizes.flat
-    moved = OPERATORS[kind](op)
-    results = moved if isinstance(moved, tuple) else (moved,)
-    return tuple(
-        settled(np.array(pool, object)[eager.compute(result)], narrow) for result in results
-    )
+    if (dtype := dtypes.pop()) in _MANTISSA:
+        return _on_floats(op, operands, dtype)
+    if kind == "Mod":
+        fmod = op.attribute("fmod", 0)
+        return settled(_each(lambda a, b: _remainder(a, b, fmod), *operands), dtype)
+    if function := _ARITHMETIC.get(kind) or _LOGIC.get(kind):
+        return settled(_each(function, *operands), BOOL if kind in _LOGIC else dtype)
+    return None
+
+
+def _each(function: Callable[..., Any], *operands: Any) -> Array:
+    return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), object)
+
+
+def _items(value: Value) -> Array | None:
+    """Returns the elements of sizes or of a constant, each an `Expr`, or for floats a `Ratio`."""
+    if isinstance(value, Sizes):
+        return value.items
+    if value.dtype not in (BOOL, I32, I64, *_MANTISSA) or value.memory.elements.at({}) > _LONGEST:
+        return None
+    array = eager.compute(value)
+    if value.dtype not in _MANTISSA:
+        return _each(Expr.of, array)
+    fractions = _each(dyadic, array)
+    if None in fractions.ravel().tolist():
+        return None
+    return _each(lambda f: Ratio(Expr.of(f.numerator), Expr.of(f.denominator)), fractions)
+
+
+def ratio(op: Operation, number: int) -> Ratio:
+    """Returns a float input of one element, which must be a constant or come from sizes."""
+    value = op.values[number]
+    known = value is not None and (isinstance(value, Sizes) or value in op.model.constants)
+    if value is None or not known or (items := _items(value)) is None:
+        name = op.proto.input[number]
+        raise InvalidValue(
+            f"{name!r} must be a short binary fraction, or be made of sizes and those"
+        )
+    return items.item()
+
+
+def _moved(op: Operation) -> Any:
+    """Runs the operator on the sizes' positions in a list, in place of the sizes."""
+    count = len(op.values) if op.proto.op_type == "Concat" else 1
+    data = [value for value in op.values[:count] if value is not None]
+    parts = [items for items in map(_items, data) if items is not None]
+    if len(parts) < count or len({value.dtype for value in data}) > 1:
+        return None
+    if any(isinstance(value, Sizes) for value in op.values[count:]):
+        return None
+    on_positions, pool = Operation(op.model, op.proto), list[Any]()
+    for number, items in enumerate(parts):
+        on_positions.values[number] = constant(
+            len(pool) + np.arange(items.size).reshape(items.shape)
+        )
+        pool += items.flat
+    moved, dtype = _results(on_positions), data[0].dtype
+    if any(node.memory.elements.at({}) > _LONGEST for node in moved):
+        return None
+    on_positions.check_attributes()
+    op.ignore(*(attribute.name for attribute in op.proto.attribute))
+    picked = [np.asarray(np.array(pool, object)[eager.compute(node)], object) for node in moved]
+    if dtype in _MANTISSA:
+        return tuple(
+            Sizes(items, dtype, node) for items, node in zip(picked, _results(op), strict=True)
+        )
+    return tuple(settled(items, dtype) for items in picked)
+
+
+def _results(op: Operation) -> tuple[Node, ...]:
+    made = OPERATORS[op.proto.op_type](op)
+    return made if isinstance(made, tuple) else (made,)
+
+
+def _reduced(op: Operation, combine: Callable[..., Expr]) -> Value | None:
+    sizes = op.values[0]
+    if not isinstance(sizes, Sizes) or sizes.dtype not in (I32, I64):
+        return None
+    axes, keepdims = op.axes(1) or None, bool(op.attribute("keepdims", 1))
+    if op.attribute("noop_with_empty_axes", 0) and axes is None:
+        return sizes
+    items = sizes.items
+    for axis in range(items.ndim) if axes is None else axes:
+        items = np.frompyfunc(combine, 2, 1).reduce(items, axis, keepdims=True)
+    return settled(items if keepdims else items.squeeze(axes and tuple(axes)), sizes.dtype)
+
+
+def _cast(op: Operation) -> Value | None:
+    sizes, like = op.values[0], op.values[1] if op.has(1) else None
+    assert isinstance(sizes, Sizes)
+    op.ignore("saturate", "round_mode")
+    dtype, items = like.dtype if like else dtype_of(op.attribute("to")), sizes.items
+    if sizes.dtype in _MANTISSA:
+        if dtype in _MANTISSA and all(ratio.exact for ratio in items.flat):
+            return Sizes(
+                _each(lambda r: r.rounded_to(_MANTISSA[dtype]), items), dtype, *_results(op)
+            )
+        return settled(_each(Ratio.truncated, items), dtype) if dtype in (I32, I64) else None
+    if dtype in _MANTISSA:
+        ratios = _each(lambda size: Ratio(size, ONE).rounded_to(_MANTISSA[dtype]), items)
+        return Sizes(ratios, dtype, *_results(op))
+    if dtype == BOOL:
+        return settled(_each(_nonzero, items), BOOL)
+    return settled(items, dtype) if dtype in (I32, I64) else None
+
+
+_ON_RATIOS: dict[str, Callable[..., Ratio | None]] = {
+    "Add": Ratio.plus, "Sub": lambda a, b: a.plus(b.negated()), "Mul": Ratio.times,
+    "Div": Ratio.over, "Neg": Ratio.negated, "Floor": Ratio.floor,
+    "Ceil": lambda a: a.negated().floor().negated(),
+}  # fmt: skip
+
+
+def _on_floats(op: Operation, operands: list[Any], dtype: np.dtype[Any]) -> Sizes | None:
+    if not (function := _ON_RATIOS.get(op.proto.op_type)):
+        return None
+    items = _each(function, *operands)
+    if any(ratio is None for ratio in items.flat):
+        return None
+    return Sizes(_each(lambda r: r.rounded_to(_MANTISSA[dtype]), items), dtype, *_results(op))

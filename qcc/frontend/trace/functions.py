@@ -9,6 +9,8 @@ import numpy as np
 from qcc.frontend import eager
 from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions
 from qcc.frontend.graph import RECORDER, Node, at_user_line
+from qcc.frontend.trace import scalars
+from qcc.frontend.trace.scalars import Scalar
 from qcc.frontend.trace.tensor import Tensor, operand
 from qcc.support.errors import InvalidType, InvalidValue
 
@@ -22,7 +24,9 @@ def _trace(
     `lazily` gives a tensor even for arrays, while a function is being traced.
     """
     built = build(*map(operand, values))
-    traced = any(isinstance(value, Tensor) for value in values) or (lazily and RECORDER.get())
+    traced = any(isinstance(value, Tensor | Scalar) for value in values) or (
+        lazily and RECORDER.get()
+    )
     finish = Tensor if traced else eager.compute
     return finish(built) if isinstance(built, Node) else tuple(map(finish, built))
 
@@ -32,6 +36,8 @@ def _floating(name: str, x: Any) -> Any:
 
 
 def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
+    if scalars.is_size_arithmetic(ufunc, values):
+        return scalars.compute(ufunc, values)
     return _trace(lambda *operands: arithmetic.call(ufunc, *operands), *values)
 
 

@@ -10,10 +10,20 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions, views
+from qcc.frontend.builders import (
+    arithmetic,
+    conform,
+    contractions,
+    layers,
+    quantization,
+    reductions,
+    slicing,
+    views,
+)
 from qcc.frontend.builders.arithmetic import Operand
-from qcc.frontend.builders.sizes import Size, shown
+from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.frontend.trace.scalars import Scalar, Size, shown
 from qcc.support.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import DType
@@ -25,8 +35,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 def operand(value: Any) -> Operand:
     if isinstance(value, Tensor):
         return value.node
-    if isinstance(value, Size):
-        value.unknown()
+    if isinstance(value, Scalar):
+        return value.operand
+    if isinstance(value, Symbolic):
+        int(cast(Any, value))  # an index of the tile language, which says that it is no value
     return value if type(value) in (int, float) else constant(value)
 
 
@@ -54,7 +66,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
                 "so it cannot be changed in place; write `y = y + x`, not `y += x`"
             )
         result = _operator(ufunc)(self, other).node
-        shapes.broadcast_to(result.shape, self.node.shape)
+        result = conform.broadcastable(result, self.node.shape)
         if self.dtype not in dtypes.FLOATS and not np.can_cast(
             result.dtype, self.dtype, "same_kind"
         ):
@@ -197,7 +209,7 @@ class Tensor:
 
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:
-        return Tensor(views.index(self.node, key), self)
+        return Tensor(slicing.index(self.node, key), self)
 
     @at_user_line()
     def __len__(self) -> int:
@@ -277,7 +289,10 @@ class Tensor:
 
     @at_user_line()
     def _no_value(self, *_: object, **__: object) -> NoReturn:
-        raise InvalidType("a traced tensor has no value, so it cannot become a number or an array")
+        raise InvalidType(
+            "a traced tensor has no value, so it cannot become a number or an array; to look it up "
+            "in a NumPy array, write qcc.take(table, ids, axis=0), not table[ids]"
+        )
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
@@ -295,6 +310,9 @@ class Tensor:
             raise InvalidAttribute(f"a traced tensor has no attribute {name!r}")
 
 
+Scalar.on_tensors = functools.partial(Tensor.__array_ufunc__, cast(Any, None))
+
+
 def _clip(
     x: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Node:
@@ -310,7 +328,7 @@ def _round(x: Node, decimals: Any = 0) -> Node:
 
 def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
     value = arithmetic.cast(operand(fill_value), dtypes.as_dtype(dtype or x.dtype))
-    return Node("broadcast", (value,), value.dtype, shapes.broadcast_to(value.shape, x.shape))
+    return views.broadcast_to(value, x.shape)
 
 
 _VIEWS: dict[str, Callable[..., Node]] = {

@@ -6,32 +6,53 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.graph import Graph, Node, recording
+from qcc.frontend.graph import Graph, Node, recording, solving
+from qcc.frontend.solving import solved
+from qcc.frontend.trace.scalars import Scalar, Size
 from qcc.frontend.trace.tensor import Tensor, node
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
-from qcc.runtime.signature import Spec
+from qcc.runtime.signature import SizeArgument, Spec
 from qcc.support.errors import Error, InvalidType, InvalidValue
+from qcc.symbolic.expr import Var
 
 
-def trace(function: Callable[..., Any], specs: Sequence[Spec]) -> Graph:
-    inputs = input_nodes(function, specs)
+def trace(function: Callable[..., Any], specs: Sequence[Spec | Size]) -> Graph:
+    declared = dict(zip(input_names(function, len(specs)), specs, strict=True))
+    inputs = {n: _input_node(spec) for n, spec in declared.items() if isinstance(spec, Spec)}
     # These stand for the caller's arrays, and keep the function from changing them in place.
-    callers = [Tensor(item) for item in inputs.values()]
-    with recording(lambda _: None):
-        returned = function(*(Tensor(tensor.node, viewing=tensor) for tensor in callers))
+    callers = {name: Tensor(item) for name, item in inputs.items()}
+    given = declared | {name: Tensor(item.node, viewing=item) for name, item in callers.items()}
+    with recording(lambda _: None), solving() as solver:
+        results = _results(function, function(*given.values()))
+    sizes = tuple(
+        SizeArgument(position, name, str(spec.expr))
+        for position, (name, spec) in enumerate(declared.items())
+        if isinstance(spec, Size)
+    )
+    graph = Graph(name_of(function), inputs, results, {}, size_arguments=sizes)
+    return solved(finished(function, graph), solver)
+
+
+def _results(function: Callable[..., Any], returned: Any) -> tuple[Node, ...]:
     results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
-    if not results or not all(isinstance(r, Tensor | np.ndarray | np.generic) for r in results):
+    if not results or not all(
+        isinstance(r, Tensor | Scalar | np.ndarray | np.generic) for r in results
+    ):
         got = ", ".join(type(result).__name__ for result in results) or "nothing"
         raise InvalidType(
             f"{describe(function)} must return a tensor or a tuple of them, got {got}"
         )
-    return finished(function, Graph(name_of(function), inputs, tuple(map(node, results)), {}))
+    return tuple(map(node, results))
+
+
+def _input_node(spec: Spec) -> Node:
+    return Node("input", (), spec.dtype, spec.sizes)
 
 
 def input_nodes(function: Callable[..., Any], specs: Sequence[Spec]) -> dict[str, Node]:
     names = input_names(function, len(specs))
-    return {n: Node("input", (), s.dtype, s.sizes) for n, s in zip(names, specs, strict=True)}
+    return {n: _input_node(s) for n, s in zip(names, specs, strict=True)}
 
 
 def finished(function: Callable[..., Any], graph: Graph) -> Graph:
@@ -42,8 +63,11 @@ def finished(function: Callable[..., Any], graph: Graph) -> Graph:
     return graph
 
 
-def specs_of(inputs: Sequence[Any]) -> list[Spec]:
-    return [spec_of(value, f"input {number}") for number, value in enumerate(inputs)]
+def specs_of(inputs: Sequence[Any]) -> list[Spec | Size]:
+    for value in inputs:
+        if isinstance(value, Size) and not isinstance(value.expr.factor, Var):
+            raise InvalidValue(f"an argument's qcc.Size is one name, got {value}")
+    return [v if isinstance(v, Size) else spec_of(v, f"input {n}") for n, v in enumerate(inputs)]
 
 
 def spec_of(value: Any, what: str) -> Spec:
@@ -51,7 +75,8 @@ def spec_of(value: Any, what: str) -> Spec:
         return value
     if type(value) in (bool, int, float):
         raise InvalidType(
-            f"{what}: a Python number has no dtype; pass one such as np.float32({value})"
+            f"{what}: a Python number has no dtype; pass one such as np.float32({value}), or "
+            "for a run-time size qcc.Size(name)"
         )
     if isinstance(value, tuple | list | str):
         raise InvalidType(

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from xdsl.ir import SSAValue
 
-from qcc.dialects.kernel import MapOp, ReadOp
+from qcc.dialects.kernel import IndexOp, MapOp, ReadOp
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.dialects.types import is_scalar
 
@@ -17,7 +17,7 @@ def invariants(op: MapOp, loops: Collection[SSAValue]) -> list[SSAValue]:
     """The last scalars that are computed without these loops."""
     steady: dict[SSAValue, None] = {}
     for inner in op.block.ops:
-        if isinstance(inner, PointwiseOp | ReadOp) and all(
+        if isinstance(inner, PointwiseOp | ReadOp | IndexOp) and all(
             value in steady if is_scalar(value) else value not in loops for value in inner.operands
         ):
             steady[inner.results[0]] = None

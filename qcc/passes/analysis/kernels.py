@@ -58,12 +58,13 @@ def constants(program: ModuleOp) -> set[Operation]:
     for op in module.entry(program).body.block.ops:
         if not op.results or any(isinstance(user, func.ReturnOp) for user in users(op)):
             continue
-        if isinstance(op, tile.AllocOp | graph.ConcatOp):
+        if isinstance(op, tile.AllocOp | graph.ConcatOp | graph.IotaOp):
             continue
         sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
         sizes = [size for value in op.results for size in memory_of(value).shape]
         sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
-        if is_static(sizes) and all(value.owner in found for value in sources):
+        counts = any(isinstance(inner, kernel.IndexOp) for inner in op.walk())  # it may be huge
+        if is_static(sizes) and not counts and all(value.owner in found for value in sources):
             found.add(op)
     return found
 
@@ -74,7 +75,7 @@ def is_static(values: Sequence[Expr]) -> bool:
 
 
 def _expressions(op: Op) -> Iterator[Expr]:
-    for name in ("at", "extents"):
+    for name in ("at", "steps", "extents"):
         yield from cast(Any, op.properties[name]).data if name in op.properties else ()
 
 

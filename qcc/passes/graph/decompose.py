@@ -19,15 +19,15 @@ from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
 from qcc.passes.settings import Settings
-from qcc.symbolic.dtypes import FLOATS, I4, I8
-from qcc.symbolic.expr import ZERO, Expr, product
+from qcc.symbolic.dtypes import FLOATS, I4, I8, I64
+from qcc.symbolic.expr import ZERO, Expr, product, total
 from qcc.symbolic.functions import identity
 from qcc.symbolic.indexing import flatten, in_bounds, unflatten
 from qcc.symbolic.shapes import Slice
 
 _COMPUTING = (
     PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
-    language.MatmulOp, language.CopyInOp,
+    graph.DimOp, graph.IotaOp, language.MatmulOp, language.CopyInOp,
 )  # fmt: skip
 
 
@@ -82,6 +82,10 @@ def _as_kernel(op: Op) -> SSAValue:
             return _reduction(builder, op, at)
         if isinstance(op, graph.ViewOp):
             return kernels.read(builder, op.source, _source_indices(op, at))
+        if isinstance(op, graph.DimOp | graph.IotaOp):
+            start, *step = op.at.data
+            value = start + total(a * b for a, b in zip(step, at, strict=True))
+            return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
         if isinstance(op, graph.TakeOp):
             return _lookup(builder, op, at)
         if isinstance(op, language.CopyInOp):
@@ -221,7 +225,7 @@ def _source_indices(op: graph.ViewOp, at: Indices) -> Indices:
     if isinstance(op, graph.ReshapeOp):
         return unflatten(flatten(at, memory_of(op.result).shape), source)
     if isinstance(op, graph.WindowOp):
-        return [start + index for start, index in zip(op.at.data, at, strict=True)]
+        return [first + i * step for first, i, step in zip(op.at.data, at, op.strides, strict=True)]
     if isinstance(op, graph.SliceOp):
         kept = iter(at)
         return [

@@ -112,7 +112,7 @@ class _Mean(Pattern):
         "cast",
         Apply("div", optional("reshape", Apply("reduce_axis", "terms", where=_is_sum)), "count"),
     )
-    RUN_TIME_COUNT = Apply("cast", Apply("reduce_axis", Apply("broadcast", 1), where=_is_sum))
+    RUN_TIME_COUNT = Apply("cast", Apply("dim"))
 
     def __init__(self, operand: Term):
         widened = optional("cast", operand, where=_widens)
@@ -125,8 +125,10 @@ class _Mean(Pattern):
         if size.constant is not None:
             is_mean = matcher.number(count) == size.constant
         else:
-            counts_ones = matcher.first(self.RUN_TIME_COUNT, count) is not None
-            is_mean = counts_ones and _reduced_size(count) == size
+            is_size = matcher.first(self.RUN_TIME_COUNT, count) is not None
+            is_mean = is_size and cast(Op, cast(Op, count.owner).operands[0].owner).exprs("at") == (
+                size,
+            )
         if is_mean:
             yield from matcher.match(self.terms, parts["terms"], bound)
 

@@ -1,9 +1,10 @@
 """Checks that a graph's sizes keep its indices in range and its integer accumulators exact.
 
-A static size that fails a check is refused now. A run-time size gets a `qcc.require`.
+What the solver cannot prove from the graph's own `qcc.require`s becomes another one. This is what
+makes a graph safe to run, whoever wrote it: no loop or address depends on an unchecked size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import cast
 
@@ -13,89 +14,123 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from qcc.dialects import graph, language, module, tile
+from qcc.dialects import graph, kernel, language, module
 from qcc.dialects.base import Op, index_expr
 from qcc.dialects.builder import named
+from qcc.dialects.fields import Exprs
 from qcc.dialects.pointwise import CastOp
-from qcc.dialects.types import SCALARS, dtype_of, memory_of
+from qcc.dialects.types import SCALARS, MemoryType, dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I32, I64, U8, integer_range
-from qcc.symbolic.expr import ZERO, Expr, maximum, minimum, product
-from qcc.symbolic.indexing import unflatten, unproven
+from qcc.symbolic.expr import ONE, ZERO, Expr, maximum, minimum, product
+from qcc.symbolic.indexing import unflatten
+from qcc.symbolic.solver import Requirement, Solver
 
 Range = tuple[int, int]
+Constants = Callable[[], set[Operation]]
 _LOW, _HIGH = integer_range(I32)
 
 
 def add_requirements(program: ModuleOp, settings: Settings) -> None:
-    known = cache(lambda: kernels.constants(program))
-    for op in list(module.entry(program).walk()):
-        exact = any(dtype_of(result) == I32 for result in op.results if op.name in _CONTRACTIONS)
-        if isinstance(op, graph.MatmulOp) and exact:
-            _require_exact_matmul(program, op, settings)
-        elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
-            sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
-            _require_k(op, product(sizes[letter] for letter in op.equation.summed))
-        elif isinstance(op, language.MatmulOp) and exact:
-            _require_k(op, _accumulated_k(op.result, set()))
-        elif isinstance(op, graph.WindowOp):
-            _require_inside(op)
-        elif isinstance(op, graph.TakeOp):
-            _require_indices(op, known(), settings)
-        elif isinstance(op, graph.SliceOp):
-            _require_in_range(op)
-        elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
-            size = memory_of(op.source).shape[op.axis.data]
-            _require(op, size - 1, f"the {op.kind.data} of no elements has no value")
+    function, known = module.entry(program), Solver()
+    constants, stated = cache(lambda: kernels.constants(program)), set[Requirement]()
+    for op in list(function.walk()):
+        try:
+            _require_well_defined(known, op)
+            _check(known, op, constants, settings)
+        except InvalidValue as error:
+            raise InvalidValue(f"{place(op)}{error}") from None
+        if isinstance(op, graph.RequireOp):
+            stated.add(Requirement(op.predicate.data[0], op.message.data))
+    _add_conditions(function, [item for item in known.conditions if item not in stated])
+
+
+def _check(known: Solver, op: Operation, constants: Constants, settings: Settings) -> None:
+    if isinstance(op, graph.RequireOp):
+        return known.require(op.predicate.data[0], op.message.data)
+    exact = any(dtype_of(result) == I32 for result in op.results if op.name in _CONTRACTIONS)
+    if isinstance(op, graph.MatmulOp) and exact:
+        _require_exact_matmul(known, constants, op, settings)
+    elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
+        sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
+        _require_k(known, op, product(sizes[letter] for letter in op.equation.summed))
+    elif isinstance(op, language.MatmulOp) and exact:
+        _require_k(known, op, _accumulated_k(op.result, set()))
+    elif isinstance(op, graph.WindowOp):
+        _require_inside(known, op)
+    elif isinstance(op, graph.TakeOp):
+        _require_indices(known, op, constants, settings)
+    elif isinstance(op, graph.SliceOp):
+        _require_in_range(known, op)
+    elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
+        size = memory_of(op.source).shape[op.axis.data]
+        known.require(size - 1, f"the {op.kind.data} of no elements has no value")
 
 
 _CONTRACTIONS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
 
 
-def _require(op: Op, predicate: Expr, message: str) -> None:
-    """Requires that `predicate >= 0`: now if it is static, and otherwise at each call."""
-    if predicate.constant is None:
-        builder = kernels.before(tile.enclosing_kernel(op) or op)
-        builder.make(graph.RequireOp, predicate=[predicate], message=message)
-    elif predicate.constant < 0:
-        raise InvalidValue(f"{place(op)}{message}")
+def _add_conditions(function: FuncOp, conditions: Sequence[Requirement]) -> None:
+    """Puts them after the graph's own, which they may assume."""
+    others = (op for op in function.body.ops if not isinstance(op, graph.RequireOp))
+    last = [op for op in function.body.ops if isinstance(op, graph.RequireOp)][-1:]
+    builder = kernels.before(cast(Operation, last[0].next_op) if last else next(others))
+    for condition in conditions:
+        builder.make(graph.RequireOp, predicate=[condition.margin], message=condition.message)
 
 
-def _require_in_range(op: graph.SliceOp) -> None:
+def _require_well_defined(known: Solver, op: Operation) -> None:
+    """Requires that no size is negative, and that each division is one that `Expr` defines."""
+    tensors = (memory_of(value) for value in op.results if isinstance(value.type, MemoryType))
+    sizes = [size for memory in tensors for size in memory.shape if size.variables]
+    fields = (field for field in op.properties.values() if isinstance(field, Exprs))
+    for value in (*sizes, *(item for field in fields for item in field.data)):
+        for call in reversed(list(value.calls())):
+            if call.op not in ("min", "max") and all(v.kind == "size" for v in call.variables):
+                for side in (call.left, call.right):
+                    known.require(side, f"{side} must not be negative in {Expr.of(call)}")
+    for size in sizes:
+        known.require(size, f"a size cannot be negative, and one is {size}")
+
+
+def _require_in_range(known: Solver, op: graph.SliceOp) -> None:
     for item, size in zip(op.subscripts.data, memory_of(op.source).shape, strict=True):
         if isinstance(item, int):
-            _require_index(op, item, size)
+            _require_index(known, item, size)
 
 
-def _require_index(op: Op, index: int, size: Expr) -> None:
+def _require_index(known: Solver, index: int, size: Expr) -> None:
     needed = index + 1 if index >= 0 else -index
-    _require(op, size - needed, f"index {index} needs an axis of size {needed} or more")
+    known.require(size - needed, f"index {index} needs an axis of size {needed} or more")
 
 
-def _require_inside(op: graph.WindowOp) -> None:
+def _require_inside(known: Solver, op: graph.WindowOp) -> None:
     whole, part = memory_of(op.source).shape, memory_of(op.result).shape
-    given = op.fields().get("message")
-    for start, count, size in zip(op.at.data, part, whole, strict=True):
-        for predicate in unproven([start, count, size - start - count]):
-            _require(
-                op,
-                predicate,
-                given or f"the slice {start}:{start + count} must fit an axis of size {size}",
-            )
+    for start, step, count, size in zip(op.at.data, op.strides, part, whole, strict=True):
+        why = op.fields().get("message")
+        why = why or f"the slice of {count} elements from {start} must fit an axis of size {size}"
+        if step == 1:
+            predicates = [start, size - start - count]
+        else:  # its first and last elements must exist, if it has any
+            ends, any_ = (start, start + (count - 1) * step), known.minimum(count, ONE)
+            predicates = [any_ * margin for end in ends for margin in (end, size - 1 - end)]
+        for predicate in predicates:
+            known.require(predicate, why)
 
 
-def _require_indices(op: graph.TakeOp, known: set[Operation], settings: Settings) -> None:
+def _require_indices(
+    known: Solver, op: graph.TakeOp, constants: Constants, settings: Settings
+) -> None:
     size, count = memory_of(op.table).shape[op.axis.data], memory_of(op.indices).elements
-    if op.indices.owner in known:
+    if op.indices.owner in constants():
         values = settings.fold(cast(Operation, op.indices.owner))[0]
         for index in {int(values.min()), int(values.max())} if values.size else ():
-            _require_index(op, index, size)
+            _require_index(known, index, size)
     elif count != 0:
-        for predicate in unproven([size - minimum(count, 1)]):
-            _require(op, predicate, "nothing can be taken from an empty axis")
+        known.require(size - minimum(count, 1), "nothing can be taken from an empty axis")
         _assert_in_range(op, size, count)
 
 
@@ -104,18 +139,9 @@ def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
     builder = kernels.before(cast(Operation, cast(Block, op.parent).last_op))
     shape, wide = memory_of(op.indices).shape, SCALARS[I64]
 
-    def ones(_: object) -> SSAValue:  # a run-time size is no value, but a count is
-        return kernels.make_reduction(
-            builder, "sum", None, size, lambda _: builder.literal(1, wide)
-        )
-
-    counted = None if size.constant is not None else kernels.make_tensor(builder, "count", [], ones)
-
     def is_out_of_range(position: Expr) -> SSAValue:
         index = kernels.read(builder, op.indices, unflatten(position, shape))
-        end = (
-            kernels.read(builder, counted, []) if counted else builder.literal(size.constant, wide)
-        )
+        end = builder.value(kernel.IndexOp, [], wide, at=(size,))
         below = builder.apply("lt", index, builder.apply("neg", end))
         return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
 
@@ -155,21 +181,23 @@ def _largest_k(ranges: Sequence[Range]) -> int:
     return min(_HIGH // max(*products, 1), _LOW // min(*products, -1))
 
 
-def _require_k(op: Op, k_size: Expr) -> None:
+def _require_k(known: Solver, op: Op, k_size: Expr) -> None:
     types = " by ".join(str(dtype_of(side)) for side in op.operands[:2])
     types += " with these zero points" * any(op.fields().get("zero_points", ()))
     limit = _largest_k(_operand_ranges(op))
     message = f"a matmul of {types} could overflow int32 unless its inner size ({k_size}) is"
-    _require(op, limit - k_size, f"{message} at most {limit}")
+    known.require(limit - k_size, f"{message} at most {limit}")
 
 
-def _require_exact_matmul(program: ModuleOp, op: graph.MatmulOp, settings: Settings) -> None:
+def _require_exact_matmul(
+    known: Solver, constants: Constants, op: graph.MatmulOp, settings: Settings
+) -> None:
     """Bounds K, unless the values of a constant operand rule out an overflow that types allow."""
     k_size, ranges = memory_of(op.lhs).shape[-1], _operand_ranges(op)
     if k_size.constant is not None and k_size.constant > _largest_k(ranges):
-        known, points = kernels.constants(program), op.fields().get("zero_points", (0, 0, 0, 0))
+        points = op.fields().get("zero_points", (0, 0, 0, 0))
         for side, axis in ((1, -2), (0, -1)):
-            if (source := op.operands[side].owner) in known:
+            if (source := op.operands[side].owner) in constants():
                 values = settings.fold(cast(Operation, source))[0].astype(I32)
                 up = np.maximum(values - points[2 * side], 0).sum(axis, I64)
                 down = np.minimum(values - points[2 * side + 1], 0).sum(axis, I64)
@@ -178,7 +206,7 @@ def _require_exact_matmul(program: ModuleOp, op: graph.MatmulOp, settings: Setti
                     up * low + down * high >= _LOW
                 ):
                     return
-    _require_k(op, k_size)
+    _require_k(known, op, k_size)
 
 
 def _accumulated_k(value: SSAValue, inside: set[Operation]) -> Expr:

@@ -168,7 +168,9 @@ def _is_inlinable(op: MapOp) -> bool:
 
 
 def _is_free(op: MapOp) -> bool:
-    return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp) and not _is_costly(op)
+    return isinstance(
+        op.writes[0].value.owner, ReadOp | LiteralOp | kernel.IndexOp
+    ) and not _is_costly(op)
 
 
 def _is_tangled(op: MapOp) -> bool:

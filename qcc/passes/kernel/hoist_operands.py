@@ -93,7 +93,12 @@ def _is_constant(
     op: MapOp, contraction: ContractOp, value: SSAValue, known: set[Operation]
 ) -> bool:
     sizes = [contraction.k_size, *(extent for _, extent in kernels.loops_needed(op, value))]
-    return kernels.is_static(sizes) and all(is_fixed(r, known) for r in kernel.reads_of(value))
+    counts = any(isinstance(inner, kernel.IndexOp) for inner in kernel.computing([value]))
+    return (
+        not counts
+        and kernels.is_static(sizes)
+        and all(is_fixed(r, known) for r in kernel.reads_of(value))
+    )
 
 
 def _narrowest(operand: SSAValue) -> SSAValue:

@@ -87,6 +87,8 @@ class _Vectorizer(Cloner):
             self._copy(op)
         elif isinstance(op, tile.StoreOp):
             self._store(op)
+        elif isinstance(op, tile.IotaOp):
+            self.define(op.results, self._iota(op))
         elif isinstance(op, tile.MaskOp):
             self.define(op.results, self._mask(op))
         elif isinstance(op, tile.ContractOp):
@@ -302,6 +304,20 @@ class _Vectorizer(Cloner):
             if run.first is None or not at_most(run.first, 0):
                 value = self._gather(self.registers[op.value], positions)
                 self.builder.make(vec.StoreOp, [value, self.value(op.buffer)], **_fields(run))
+
+    def _iota(self, op: tile.IotaOp) -> Values:
+        layout, (value,) = _layout(op.result), op.exprs("at", self.index)
+        origin, lanes = coordinates(layout.thread, self.thread), count(layout.element)
+
+        def element(number: int) -> Expr:
+            position = coordinates(layout.local, number)
+            return value.substitute({axis(a): origin[a] + position[a] for a in (0, 1)})
+
+        registers = (range(n, n + lanes) for n in range(0, count(layout.local), lanes))
+        type_ = _vector(op.result)
+        return [
+            self.builder.value(vec.IotaOp, [], type_, at=tuple(map(element, r))) for r in registers
+        ]
 
     def _mask(self, op: tile.MaskOp) -> Values:
         layout, values = _layout(op.value), list(self.registers[op.value])

@@ -59,6 +59,9 @@ class TileLowering:
             return self._read(op, window, [tiles[value] for value in op.values[1:]])
         if isinstance(op, ReduceOp):
             return self.reduce(op, window)
+        if isinstance(op, kernel.IndexOp):
+            at = tuple(map(recombine, window.exprs(op, "at")))
+            return self.builder.value(tile.IotaOp, [], type_, at=at)
         if isinstance(op, LiteralOp):
             return self.builder.literal(op.value.data, type_)
         inputs = [tiles[value] for value in op.operands]
