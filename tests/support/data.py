@@ -73,5 +73,10 @@ def gelu_tanh(x):
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
 def assert_within_bound(actual, exact):
     assert np.all(np.abs(actual - exact) <= 1e-6 * np.maximum(1, np.abs(exact)))

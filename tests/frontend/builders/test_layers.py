@@ -4,14 +4,9 @@ import numpy as np
 import pytest
 
 import qcc
-from tests.support.data import assert_same_bits, integers
+from tests.support.data import assert_same_bits, integers, softmax
 from tests.support.graphs import pick
 from tests.support.machines import compiled, run
-
-
-def softmax(x, axis=-1):
-    weights = np.exp(x - x.max(axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
 
 
 @pytest.mark.parametrize("axis", [0, -1])

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import qcc
-from tests.frontend.test_layers import softmax
-from tests.support.data import assert_same_bits
+from tests.support.data import assert_same_bits, softmax
 from tests.support.gpu import assemble
 from tests.support.graphs import pick
 from tests.support.machines import call_fenced, compiled, run

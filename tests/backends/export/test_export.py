@@ -16,7 +16,7 @@ from tests.support.tools import need, shell
 
 pytestmark = pytest.mark.usefixtures("here")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 W = (np.arange(800) % 251 - 125).astype(np.int8).reshape(40, 20)
 X, SHIFT = (np.arange(120) - 60).astype(np.int8).reshape(3, 40), np.arange(3, dtype=np.int32)
 SPECS = qcc.Spec(("m", 40), "int8"), qcc.Spec(("m",), "int32")

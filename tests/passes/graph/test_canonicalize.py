@@ -1,4 +1,4 @@
-"""`canonicalize` on what the frontends emit. Its FileCheck cases are in graph/canonicalize.mlir."""
+"""`canonicalize` on what the frontends emit. Its FileCheck cases are in canonicalize.mlir."""
 
 from dataclasses import replace
 
