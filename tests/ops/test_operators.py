@@ -36,7 +36,7 @@ def test_the_whole_table(case, seed, random):
         operators.assert_matches(operator(**arrays, **options), expected, options)
 
 
-def of_one_sum(acc, scale, **options):
+def of_one_accumulator(acc, scale, **options):
     """`quant_matmul` of operands whose product is `acc`."""
     x1, x2 = np.int8([[100, 1]]), np.int8([[acc // 100], [acc % 100]])
     return ops.quant_matmul(x1, x2, scale, **options).item()
@@ -44,8 +44,8 @@ def of_one_sum(acc, scale, **options):
 
 def test_an_integer_bias_comes_before_the_scale_and_a_float_one_after():
     scale = np.float32([0.5])
-    assert of_one_sum(10, scale, bias=np.int32([2]), out_dtype="float32") == 6
-    assert of_one_sum(10, scale, bias=np.float32([2]), out_dtype="float32") == 7
+    assert of_one_accumulator(10, scale, bias=np.int32([2]), out_dtype="float32") == 6
+    assert of_one_accumulator(10, scale, bias=np.float32([2]), out_dtype="float32") == 7
 
 
 @pytest.mark.parametrize(
@@ -67,9 +67,12 @@ def test_packed_words(scale, offset, word):
 )
 def test_packed_and_float_scales_round_differently(acc, scale, offset, packed, plain):
     scale, offset = np.float32([scale]), np.float32([offset])
-    assert of_one_sum(acc, ops.pack_scale(scale, offset), out_dtype="int8") == packed
-    assert of_one_sum(acc, ops.pack_scale(scale, 77), offset=offset, out_dtype="int8") == packed
-    assert of_one_sum(acc, scale, offset=offset, out_dtype="int8") == plain
+    assert of_one_accumulator(acc, ops.pack_scale(scale, offset), out_dtype="int8") == packed
+    assert (
+        of_one_accumulator(acc, ops.pack_scale(scale, 77), offset=offset, out_dtype="int8")
+        == packed
+    )
+    assert of_one_accumulator(acc, scale, offset=offset, out_dtype="int8") == plain
 
 
 @pytest.mark.parametrize(

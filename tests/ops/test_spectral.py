@@ -154,7 +154,7 @@ def test_tiny_products_along_rows_and_columns_share_a_kernel(seed, random):
 
 
 @pytest.mark.seeds(9)
-def test_factors_with_common_work_are_woven_into_the_stage_before(seed, random):
+def test_operands_with_common_work_are_hoisted_into_the_stage_before(seed, random):
     """Each axis has a size of its own, and the matrices need not be square."""
     dtype, sizes = ["f4", "f8"][seed % 2], random.integers(2, 13, 3).tolist()
     lengths = sizes if seed % 3 else random.integers(2, 13, 3).tolist()
@@ -168,9 +168,9 @@ def test_factors_with_common_work_are_woven_into_the_stage_before(seed, random):
         total = total - einsum("lj,ekli->ekji", b, (v + y)[:, k, :, i])
         return total + einsum("lk,elji->ekji", c, v[:, :, j, i])
 
-    depths = np.maximum(sizes, lengths).tolist()
-    arrays = [draw(3, *depths), draw(3, *depths), draw(*depths)]
-    arrays += [draw(depths[axis], sizes[axis]) for axis in (2, 1, 0)]
+    ks = np.maximum(sizes, lengths).tolist()
+    arrays = [draw(3, *ks), draw(3, *ks), draw(*ks)]
+    arrays += [draw(ks[axis], sizes[axis]) for axis in (2, 1, 0)]
     program = program_for(function, dict(enumerate(arrays)), CPUS[seed % len(CPUS)])
     assert np.array_equal(run(program, *arrays), function(*arrays, einsum=np.einsum))
 
@@ -257,7 +257,7 @@ def test_the_poisson_problem_converges_exponentially():
 @pytest.mark.parametrize(
     "target, lx, results", [("avx2", 6, 3), ("avx2", 4, 2), ("avx512", 8, 2), ("avx512", 16, 3)]
 )
-def test_factors_are_computed_in_the_stage_before_them(target, lx, results, random):
+def test_operands_are_computed_in_the_stage_before_them(target, lx, results, random):
     """The right one only if one tile of whole vectors would not hold it."""
     program = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), target)
     stages = program.ir("hoist-operands").split("qcc.map")[1:]

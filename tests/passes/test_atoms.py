@@ -22,9 +22,9 @@ INVENTED = [
             Layout((Digit(0, 2), Digit(1, 3))),
         ),
     ),
-    # Depth split in two digits, and a left operand that is held twice.
+    # K split in two digits, and a left operand that is held twice.
     Atom(
-        "woven", (2, 4, 4), (I16, I8, I32),
+        "interleaved", (2, 4, 4), (I16, I8, I32),
         (
             Layout((Digit(1, 2, 2), Digit(None, 2), Digit(0, 2), Digit(1, 2))),
             Layout((Digit(1, 2), Digit(0, 4), Digit(1, 2, 2))),

@@ -32,7 +32,7 @@ def test_gelu_does_not_overflow_to_nan(cpu):
     assert np.all(result[expected == 0] == 0)
 
 
-def test_sums_are_not_held_in_floats(cpu):
+def test_accumulators_are_not_held_in_floats(cpu):
     for result in both_ways(
         np.full((2, 1041), 127, np.int8), np.full((1041, 3), 127, np.int8), cpu
     ):
@@ -46,7 +46,7 @@ def test_strides_are_honoured():
 
 
 @pytest.mark.parametrize("target", CPUS, ids=name_of)
-def test_one_row_and_an_awkward_depth(target):
+def test_one_row_and_an_awkward_k(target):
     k, n = np.ogrid[:67, :3]
     for result in both_ways(
         (k.T - 33).astype(np.int8), ((7 * k + 13 * n) % 255 - 127).astype(np.int8), target
@@ -70,7 +70,7 @@ def test_a_gelu_that_is_spelled_differently_is_computed_as_written():
 
 
 @pytest.mark.parametrize("weight", [64, -64, 65, -65])
-def test_sums_at_the_edge_of_saturation(cpu, weight):
+def test_partial_sums_at_the_edge_of_saturation(cpu, weight):
     w = np.full((64, 3), weight, np.int8)
     for x in (np.full((2, 64), 255, np.uint8), np.full((2, 64), 127, np.int8)):
         assert np.all(qcc.compile(lambda x: x @ w, x, target=cpu)(x) == 64 * weight * int(x[0, 0]))

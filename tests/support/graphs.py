@@ -38,7 +38,7 @@ def prologue(random, k):
 
 
 def epilogue(random, n):
-    """From int32 sums, a column and a full matrix of float32, to any type."""
+    """From an int32 accumulator, a column and a full matrix of float32, to any type."""
     row, bias = random.normal(size=n).astype(np.float32), integers(random, n, "int32")
     steps = [
         lambda y, column, full: y * row,
@@ -112,11 +112,11 @@ def schedule_options(random, atom):
     counts = random.integers(1, 4, 3)
     tile = [int(size * count) for size, count in zip(atom.shape, counts, strict=True)]
     block = [int(size * random.integers(1, 5)) for size in tile]
-    piece = [pick(random, [d for d in range(1, size + 1) if size % d == 0]) for size in tile[:2]]
+    subtile = [pick(random, [d for d in range(1, size + 1) if size % d == 0]) for size in tile[:2]]
     options = {
         "tile": tile,
         "block": block,
-        "epilogue": piece,
+        "epilogue": subtile,
         "edges": pick(random, ["mask", "shrink"]),
         "stage": pick(random, [[], ["lhs"], ["rhs"], ["lhs", "rhs"]]),
         "prefetch": pick(random, [0, 8]),
@@ -127,7 +127,7 @@ def schedule_options(random, atom):
         options |= {"epilogue": None, "edges": "mask", "block": [tile[0], *block[1:]]}
         return options
     if random.random() < 0.5:
-        options["overlap"] = piece[1] if piece[1] < tile[1] else piece[0] * piece[1]
+        options["overlap"] = subtile[1] if subtile[1] < tile[1] else subtile[0] * subtile[1]
     options["stationary"] = pick(random, ["lhs", "rhs"])
     options["stream"] = pick(random, [[], ["lhs"], ["rhs"]])
     return options

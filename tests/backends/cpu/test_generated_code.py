@@ -104,7 +104,7 @@ def test_an_epilogue_waits_for_the_steps_where_they_need_every_unit():
     assert "overlap" not in layer(384, 1536, "avx512-vnni").ir("schedule")
 
 
-def test_an_epilogue_between_the_steps_spills_no_sums():
+def test_an_epilogue_between_the_steps_spills_no_accumulator():
     program = layer(384, 1536, replace(targets.find("avx512-vnni"), spare_units=True))
     assert "overlap = 16" in program.ir("schedule")
     wide = re.search(r"kernel0_wide:\n(.*?)Lfunc_end", program.assembly, re.S)[1]

@@ -172,7 +172,7 @@ def test_functions_keep_their_bounds(name, dtype, target, random):
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
-def test_gelu_keeps_its_bound_where_pieces_meet(name, target):
+def test_gelu_keeps_its_bound_where_polynomial_intervals_meet(name, target):
     joints = (np.arange(-17, 17, dtype=np.float32) + 0.5) * 0.375
     x = np.concatenate([joints + steps * np.spacing(joints) for steps in range(-3, 4)])
     actual, exact = compiled(EXACT[name][0], x, target=target)(x), exactly(name, x)

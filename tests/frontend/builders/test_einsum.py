@@ -86,7 +86,7 @@ def test_refusals(subscripts, shapes, message):
     assert isinstance(caught.value, qcc.Error)
 
 
-def test_integer_sums_cannot_overflow():
+def test_integer_accumulators_cannot_overflow():
     deep = qcc.Spec((2, 400, 400), "i1")
     for subscripts, count in (("ajk,bjk", 2), ("ajk,ajk", 2), ("ajk,bjk,cjk", 3)):
         with pytest.raises(qcc.Error, match="overflow int32"):

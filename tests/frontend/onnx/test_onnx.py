@@ -104,14 +104,16 @@ def test_a_dynamically_quantized_product_is_exact(x, random):
     assert_same_bits(program(x), reference(model, x=x))
 
 
-@pytest.mark.parametrize(("axis", "turned", "integer"), [(1, 0, True), (0, 1, True), (0, 0, False)])
-def test_a_qdq_product(axis, turned, integer, random):
+@pytest.mark.parametrize(
+    ("axis", "transposed", "integer"), [(1, 0, True), (0, 1, True), (0, 0, False)]
+)
+def test_a_qdq_product(axis, transposed, integer, random):
     x, w = integers(random, (7, 12), "uint8"), integers(random, (12, 12))
     scale, zero = random.uniform(0.1, 1, 12).astype("f4"), integers(random, 12)
 
     def build(b, x):
         left = b.DequantizeLinear(x, 0.5, np.uint8(99))
-        return b.Gemm(left, b.DequantizeLinear(w, scale, zero, axis=axis), transB=turned)
+        return b.Gemm(left, b.DequantizeLinear(w, scale, zero, axis=axis), transB=transposed)
 
     model, program = one(build, x)
     assert error(program(x), reference(model, x=x)) < 1e-6
@@ -271,8 +273,8 @@ def test_a_backward_slice_starts_inside_its_axis():
 def test_per_token_scales_must_meet_the_rows_of_their_product(random):
     def build(b, x):
         codes, scale, point = b.DynamicQuantizeLinear(x, outputs=3)
-        sums = b.Cast(b.MatMulInteger(codes, integers(random, (4, 4)), point), to=1)
-        return b.Mul(b.Transpose(sums), scale)
+        acc = b.Cast(b.MatMulInteger(codes, integers(random, (4, 4)), point), to=1)
+        return b.Mul(b.Transpose(acc), scale)
 
     with pytest.raises(qcc.Error, match=r"DynamicQuantizeLinear.: per-token scales need"):
         one(build, np.ones((4, 4), np.float32), activation_scales="per_token")

@@ -1,4 +1,4 @@
-"""Attention, and other products whose long rows are the depth of a second product."""
+"""Attention, and other products whose long rows are the K axis of a second product."""
 
 import re
 
@@ -23,8 +23,8 @@ def test_a_fully_masked_row_is_the_mean():
 
 @pytest.mark.seeds(4)
 def test_attention_is_one_task_without_the_scores(seed, random):
-    depth, heads = int(random.integers(1, 70)), pick(random, [1, 3, "h"])
-    shapes = (heads, "m", depth), (heads, "n", depth), (heads, "n", 20), ("m", "n")
+    k_size, heads = int(random.integers(1, 70)), pick(random, [1, 3, "h"])
+    shapes = (heads, "m", k_size), (heads, "n", k_size), (heads, "n", 20), ("m", "n")
     program = qcc.compile(attention, *(qcc.Spec(s, "f4") for s in shapes), threads=1 + seed % 3)
     assert program.ir("outline").count("vec.launch") == 1
     named = {"h": 2} if heads == "h" else {}
@@ -57,12 +57,12 @@ def test_no_keys_give_zeros_and_infinite_masks_hide_keys(target, random):
 
 
 @pytest.mark.seeds(3)
-def test_a_gpu_takes_long_rows_in_pieces(seed, random, tmp_path):
+def test_a_gpu_takes_long_rows_in_subtiles(seed, random, tmp_path):
     dtype, bound = [("f4", 3e-5), ("f2", 3e-3), ("f8", 1e-12)][seed % 3]
-    depth, width = pick(random, [5, 16, 32, 64]), pick(random, [2, 20, 32, 64])
+    k_size, width = pick(random, [5, 16, 32, 64]), pick(random, [2, 20, 32, 64])
     sizes = {"h": 2, "m": pick(random, [2, 32, 45]), "n": pick(random, [65, 128, 150])}
     h, m, n = (pick(random, [name, size]) for name, size in sizes.items())
-    shapes = (h, m, depth), (h, n, depth), (h, n, width), (n,)
+    shapes = (h, m, k_size), (h, n, k_size), (h, n, width), (n,)
 
     def function(q, k, v, mask):
         return qcc.softmax(q @ k.mT + mask).astype(dtype) @ v
@@ -80,7 +80,7 @@ def test_a_gpu_takes_long_rows_in_pieces(seed, random, tmp_path):
 @pytest.mark.parametrize("target", ["host", "sm_80"])
 @pytest.mark.parametrize("dtype", ["f4", pytest.param("i1", marks=pytest.mark.slow)])
 def test_any_graph_of_that_form_is_one_task(target, dtype, random):
-    """Small whole numbers keep every sum exact. Neither factor is 0 where its operands are."""
+    """Small whole numbers keep every sum exact. Neither operand is 0 where its inputs are."""
 
     def function(q, k, v):
         s = q @ k.T if isinstance(q, qcc.Tensor) else q.astype("f4") @ k.T
@@ -195,7 +195,7 @@ def test_a_gpu_looks_up_a_bias_within_the_task(random):
     np.testing.assert_allclose(program(q, k, picks), expected, atol=3e-5)
 
 
-def test_a_schedule_for_every_product_leaves_the_pieces_alone():
+def test_a_schedule_for_every_product_leaves_the_subtiles_alone():
     specs = (qcc.Spec(s, "f4") for s in (("m", 8), ("n", 8), ("n", 8), ("n",)))
     schedule = qcc.Schedule({"*": {"wide": {"stages": 3, "warps": (4, 2)}}})
     program = qcc.compile(attention, *specs, target="sm_80", schedule=schedule)

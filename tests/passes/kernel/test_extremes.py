@@ -1,4 +1,4 @@
-"""The largest and least elements of whole tensors, which ride on the kernels that compute them."""
+"""The largest and least elements of whole tensors, reduced in the kernels that compute them."""
 
 import numpy as np
 import pytest

@@ -46,7 +46,7 @@ def test_a_rows_bits_and_its_infinities_are_its_own(anywhere, random):
     assert_same_bits(run(program, x[7:8]), result[7:8])
 
 
-def test_halves_are_summed_in_float32_and_mixed_types_promoted(anywhere):
+def test_halves_are_accumulated_in_float32_and_mixed_types_promoted(anywhere):
     x, ones = np.full((2, 32), 3000, np.float16), np.ones((32, 3), np.float16)
     program = compiled(lambda x: (x @ ones, x @ ones.astype(BF16)), x, target=anywhere)
     for result in program(x):
@@ -128,7 +128,7 @@ def test_half_weights_stay_half_beside_float32(anywhere, random):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("k", [3, pytest.param(8, marks=pytest.mark.slow)])
-def test_factors_too_small_for_a_block_to_share(dtype, k, random):
+def test_operands_too_small_for_a_block_to_share(dtype, k, random):
     small, long = (random.integers(-9, 9, (k, n)).astype(dtype) for n in (k, 70))
     specs = small, qcc.Spec((k, "m"), dtype)
     program = compiled(lambda a, b: (a @ b, b.T @ a), *specs, target="sm_80")

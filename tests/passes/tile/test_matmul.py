@@ -86,13 +86,13 @@ def test_bits_do_not_depend_on_threads_rows_or_edges(threads, random):
         assert_same_bits(program(np.tile(row, (m, 1))), np.full((m, 1001), alone))
 
 
-def test_blocks_of_depth_and_rows_in_the_default_schedule(random):
+def test_blocks_of_k_and_rows_in_the_default_schedule(random):
     a, b = integers(random, (230, 9001)), integers(random, (9001, 70))
     program = qcc.compile(lambda x: x @ b, qcc.Spec(("m", 9001), "int8"))
     assert_same_bits(call_fenced(program, a), product(a, b))
 
 
-def test_the_longest_exact_sum_is_taken_and_the_next_refused():
+def test_the_longest_exact_k_is_taken_and_the_next_refused():
     program = qcc.compile(qcc.matmul, qcc.Spec((1, "k"), "int8"), qcc.Spec(("k", 1), "int8"))
     a = np.full((1, 131072), -128, np.int8)
     assert program(a[:, 1:], a.T[1:]).item() == 131071 * 128 * 128
@@ -102,7 +102,7 @@ def test_the_longest_exact_sum_is_taken_and_the_next_refused():
         qcc.compile(lambda x: x @ a.T, a)
 
 
-def test_small_constant_weights_allow_a_longer_sum(cpu):
+def test_small_constant_weights_allow_a_longer_k(cpu):
     a, w = np.full((2, 200_000), -128, np.int8), np.full((3, 200_000), -80, np.int8)
     result = qcc.compile(lambda x: x @ w.T, a, target=cpu)(a)
     assert result.tolist() == [[200_000 * 128 * 80] * 3] * 2
@@ -121,7 +121,7 @@ def test_few_rows_read_transposed_weights_in_place(seed, random):
 
 
 @pytest.mark.parametrize("tile", [(1, 1, 8), (3, 5, 16)])
-def test_a_turned_atom_by_schedule_at_every_level(tile, random, tmp_path):
+def test_an_atom_along_k_by_schedule_at_every_level(tile, random, tmp_path):
     a, b = integers(random, (4, 37)), integers(random, (7, 37))
     options = {"atom": targets.find("generic").atoms[-1].name, "tile": tile}
     schedule = qcc.Schedule({"*": {"wide": options}})
