@@ -86,6 +86,17 @@ def test_bits_do_not_depend_on_threads_rows_or_edges(threads, random):
         assert_same_bits(program(np.tile(row, (m, 1))), np.full((m, 1001), alone))
 
 
+@pytest.mark.parametrize("m", [1, 3])
+def test_an_overlapped_epilogue_runs_when_every_tile_is_short(m, random):
+    a, b = integers(random, (m, 16)), integers(random, (16, 32))
+    options = {"tile": (4, 8, 2), "block": (4, 32, 16), "epilogue": (1, 8), "overlap": 8}
+    schedule = qcc.Schedule(
+        {"kernel0": {"wide": options | {"edges": "shrink", "stationary": "lhs"}}}
+    )
+    program = qcc.compile(lambda x: x @ b + 1, a, target="generic", schedule=schedule)
+    assert_same_bits(call_fenced(program, a), product(a, b) + 1)
+
+
 def test_blocks_of_k_and_rows_in_the_default_schedule(random):
     a, b = integers(random, (230, 9001)), integers(random, (9001, 70))
     program = qcc.compile(lambda x: x @ b, qcc.Spec(("m", 9001), "int8"))

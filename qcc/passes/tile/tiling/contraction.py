@@ -135,7 +135,7 @@ class _SpillingLoops:
         previous, pending = place.at(self.inner, number - 1), [number - 1, self._is_last(block)]
         tiles_left = place.spans[self.inner].count - number
         rows_left = minimum(problem.rows - place.start(ROWS), tiles_left * full)
-        next_height = [*self._heights(), 0][1]
+        next_height = max((height for height in self._heights() if height < full), default=0)
         branch([*pending, next_height - rows_left], lambda: epilogue.run(previous))
 
         def finish_subtile(row: Expr, column: Expr) -> None:
