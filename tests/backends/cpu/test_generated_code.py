@@ -56,8 +56,8 @@ def test_the_main_loop(target, instruction, count, others):
     ("dtype", "k", "instruction", "streamed"),
     [
         ("int8", 768, "tdpbssd", "rhs"),
-        ("int8", 4096, "tdpbssd", "lhs"),
-        ("bfloat16", 512, "tdpbf16ps", "rhs"),
+        ("int8", 4608, "tdpbssd", "lhs"),
+        ("bfloat16", 384, "tdpbf16ps", "rhs"),
     ],
 )
 def test_the_main_loop_on_matrix_registers(dtype, k, instruction, streamed):
@@ -69,6 +69,16 @@ def test_the_main_loop_on_matrix_registers(dtype, k, instruction, streamed):
     assert not hottest["tilestored"] and hottest.total() - hottest["prefetcht1"] <= 20
     assert f'stream = ["{streamed}"]' in (schedule := program.ir("schedule"))
     assert "overlap" in schedule and "xor" not in schedule
+
+
+@pytest.mark.parametrize(("dtype", "k"), [("int8", 4096), ("bfloat16", 512)])
+def test_a_k_step_between_two_subtiles_loads_each_matrix_register_once(dtype, k):
+    """With as many K steps as the overlapped epilogue has subtiles, the two share one loop."""
+    w = np.ones((k, 3072), dtype)
+    program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
+    blocks = re.split(r"^\.?LBB", program.assembly, flags=re.M)
+    steps = [Counter(re.findall(r"^\t(tdpb|tileload\w+|tilestored)", b, re.M)) for b in blocks]
+    assert {"tdpb": 4, "tileloadd": 2, "tileloaddt1": 2} in steps
 
 
 @pytest.mark.parametrize(("group", "instruction"), [(32, "vpdpb"), (64, "tdpb"), (128, "tdpb")])
