@@ -1,6 +1,9 @@
 # Each target makes .venv, and installs the extra that it needs, the first time.
 PYTHON ?= python3
 BIN := .venv/bin
+# With worksteal a file's tests mostly stay in one worker, where they share compiled programs.
+# Without bytecode, every process that a test starts would compile qcc's source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 .PHONY: demo example test test-slow lint bench bench-gpu
 
@@ -16,10 +19,10 @@ example: .venv/examples.installed
 	$(BIN)/python examples/dask_cluster.py
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

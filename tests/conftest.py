@@ -1,26 +1,65 @@
+"""Which tests are quick. `make test` runs a sample of each sweep over seeds or targets, and
+`make test-slow` runs the rest."""
+
+import gc
 import os
+import zlib
+from collections import defaultdict
+
+# Before NumPy loads. Idle BLAS threads would spin on the other workers' cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
 import pytest
 
 from qcc.compiler.pass_manager import Pipeline
-from tests.support.machines import CPUS, EVERYWHERE, name_of
+from tests.support.machines import ANYWHERE, CPUS, name_of
 
-
-def pytest_generate_tests(metafunc):
-    """A test that takes `seed` runs on a few seeds, of which the first third are quick tests.
-    QCC_TEST_SEEDS=100 makes that a long search."""
-    if "seed" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("seeds")
-        count = int(os.environ.get("QCC_TEST_SEEDS") or (marker.args[0] if marker else 8))
-        marks = ([pytest.mark.slow] * (3 * seed >= count) for seed in range(count))
-        metafunc.parametrize("seed", [pytest.param(n, marks=m) for n, m in enumerate(marks)])
+TARGET_PARAMETERS = {"target", "cpu", "anywhere"}
 
 
 def pytest_configure(config):
     os.environ["QCC_CACHE_MB"] = "0"  # so that every test compiles, and none touches the user's
-    config.addinivalue_line("markers", "slow: left to `make test-slow`")
-    config.addinivalue_line("markers", "seeds(count): how many seeds a property test runs on")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `seed` runs on a few seeds, of which the first is a quick test.
+    QCC_TEST_SEEDS=100 makes that a long search, all of it in `make test`."""
+    if "seed" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("seeds")
+        search = int(os.environ.get("QCC_TEST_SEEDS") or 0)
+        count, quick = search or (marker.args[0] if marker else 8), search or 1
+        seeds = [pytest.param(n, marks=[pytest.mark.slow] * (n >= quick)) for n in range(count)]
+        metafunc.parametrize("seed", seeds)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Of a test's cases that differ only in their target, or in parameters that a `sweep` marker
+    names, one is quick. Which one rotates from case to case and from test to test, so that the
+    quick run as a whole meets every target."""
+    tests = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        marker = item.get_closest_marker("sweep")
+        swept = TARGET_PARAMETERS.union(marker.args if marker else ())
+        if swept & parameters.keys() and not item.get_closest_marker("slow"):
+            others = repr([value for name, value in parameters.items() if name not in swept])
+            tests[item.function][others].append(item)
+    for function, sweeps in tests.items():
+        for turn, sweep in enumerate(sweeps.values(), zlib.crc32(function.__name__.encode())):
+            marker = sweep[0].get_closest_marker("sweep")
+            count = marker.kwargs.get("quick", 1) if marker else 1
+            quick = {(turn + n * len(sweep) // count) % len(sweep) for n in range(count)}
+            for number, item in enumerate(sweep):
+                if number not in quick:
+                    item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """IR is a great many small objects, which Python's collector would walk again and again."""
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 @pytest.fixture
@@ -31,11 +70,13 @@ def random(request):
 
 @pytest.fixture(params=CPUS, ids=name_of)
 def cpu(request):
+    """Every CPU target that can run. It is for checks of a target's own instructions."""
     return request.param
 
 
-@pytest.fixture(params=EVERYWHERE[-3:], ids=name_of)
+@pytest.fixture(params=ANYWHERE, ids=name_of)
 def anywhere(request):
+    """This CPU, a GPU and another CPU's shape: three targets on any machine."""
     return request.param
 
 

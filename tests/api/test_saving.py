@@ -162,8 +162,8 @@ def misses(monkeypatch, here):
     return seen
 
 
-def check(function=layer, **options):
-    program = qcc.compile(function, *SPECS, threads=1, **options)
+def check(function=layer, target="generic", **options):
+    program = qcc.compile(function, *SPECS, target=target, threads=1, **options)
     assert_same_bits(program(X, SHIFT), qcc.evaluate(function, X, SHIFT))
 
 
@@ -172,7 +172,7 @@ def test_the_key_has_all_that_matters(misses, monkeypatch):
         return lambda x, shift: (x @ np.array(w, order=order))[:, start::2] * -0.0
 
     schedule = qcc.Schedule({"*": {"wide": {"group": 2}}})
-    tiny_caches = dataclasses.replace(qcc.targets.find("host"), caches=Caches(8192))
+    tiny_caches = dataclasses.replace(qcc.targets.find("generic"), caches=Caches(8192))
     cases = [
         {}, {"schedule": schedule}, {"target": tiny_caches},
         *({"function": using(*a)} for a in [(W,), (-W,), (W, 1), (W, 0, "F"), (W.view("u1"),)]),
@@ -203,6 +203,7 @@ def test_bad_entries_are_misses(misses):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+@pytest.mark.sweep("number")
 def test_a_cache_that_cannot_be_written_is_no_error(number, misses, monkeypatch):
     def fail(path, content):
         raise OSError(number, os.strerror(number))

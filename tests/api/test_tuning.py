@@ -52,6 +52,7 @@ def test_a_candidate_that_writes_nothing_never_wins(monkeypatch):
     assert not outcome.schedule.kernels and len(outcome.wrong) == 1
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_schedule(here):
     qcc.compile(layer, SPEC).save("layer.qcc")
     assert main(["tune", "layer.qcc", "--size", "m=3", "--budget", "2", "-o", "s.json"]) == 0

@@ -22,9 +22,14 @@ def expected(offset=0.375):
     return gelu_tanh(product(X, W).astype(np.float32) * SCALE + np.float32(offset))
 
 
+@pytest.fixture(scope="module", params=["generic", pytest.param("host", marks=pytest.mark.slow)])
+def machine(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def program():
-    return qcc.compile(layer, qcc.Spec(("m", 21), "int8"))
+def program(machine):
+    return qcc.compile(layer, qcc.Spec(("m", 21), "int8"), target=machine)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +70,7 @@ def test_every_dump_evaluates(dumps):
 @pytest.mark.parametrize(
     "stage", ["input", "canonicalize", "fuse", "fold-constants", "expand-math", "outline"]
 )
+@pytest.mark.sweep("stage", quick=2)
 def test_an_edited_number_changes_the_result(dumps, stage):
     (dump,) = (path for path in dumps if path.stem[3:] == stage)
     edited = dump.with_name("edited.mlir")
@@ -110,8 +116,9 @@ def test_awkward_names_and_numbers_survive_printing(tmp_path):
             assert_same_bits(actual, wanted)
 
 
-def test_compiling_twice_gives_the_same_text(program):
-    assert qcc.compile(layer, qcc.Spec(("m", 21), "int8")).llvm_ir == program.llvm_ir
+def test_compiling_twice_gives_the_same_text(program, machine):
+    again = qcc.compile(layer, qcc.Spec(("m", 21), "int8"), target=machine)
+    assert again.llvm_ir == program.llvm_ir
 
 
 GRAPH = """\

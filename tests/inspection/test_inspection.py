@@ -88,6 +88,7 @@ def plant(monkeypatch, name, number):
         ("collapse", 0.75, "the pass `collapse` diverges"),
     ],
 )
+@pytest.mark.sweep("name", "number", "message")
 def test_verify_names_a_planted_fault(name, number, message, monkeypatch, capsys):
     assert printed(capsys, "verify", *SOURCE).startswith("ok")
     plant(monkeypatch, name, number)

@@ -17,6 +17,7 @@ from tests.support.machines import EVERYWHERE, compiled, run
 
 @pytest.mark.seeds(12)
 @pytest.mark.parametrize("case", operators.CASES, ids=lambda case: case.__name__)
+@pytest.mark.sweep("case")
 def test_the_whole_table(case, seed, random):
     arrays, options, expected = case(random)
     operator = getattr(ops, case.__name__)
@@ -128,7 +129,7 @@ def test_groups_are_scaled_inside_the_loop_and_rows_keep_their_bits(anywhere, ra
         q, scale = qcc.quantize_rows(x)
         return ops.grouped_quant_matmul(q, w, scale, scales, group_size=32)
 
-    program = compiled(layer, qcc.Spec(("m", 300), "float32"), target=anywhere)
+    program = compiled(layer, qcc.Spec(("m", 300), "float32"), target=anywhere, threads=2)
     assert (
         len(re.findall(r"qcc.map.*\[.*40\]>", program.ir("fuse"))) <= 1 + 2
     )  # and the scales' two slices

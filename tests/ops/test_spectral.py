@@ -14,6 +14,7 @@ from qcc.ops import sem
 from qcc.targets.target import Caches
 from tests.support.data import assert_same_bits
 from tests.support.gpu import assemble, opcodes
+from tests.support.lowering import Lowering, final_ir, launches
 from tests.support.machines import CPUS, EVERYWHERE, compiled, run
 
 
@@ -55,9 +56,16 @@ def arguments(operator, lx, random, dtype="f8", count=3):
     }
 
 
+def specs_for(arrays):
+    return [qcc.Spec(("e", *a.shape[1:]), a.dtype) if a.ndim == 4 else a for a in arrays.values()]
+
+
 def program_for(operator, arrays, target="host", **options):
-    specs = [qcc.Spec(("e", *a.shape[1:]), a.dtype) if a.ndim == 4 else a for a in arrays.values()]
-    return compiled(operator, *specs, target=target, **options)
+    return compiled(operator, *specs_for(arrays), target=target, **options)
+
+
+def lowering(operator, lx, random, target):
+    return Lowering(operator, *specs_for(arguments(operator, lx, random)), target=target)
 
 
 @pytest.mark.seeds(15)
@@ -73,9 +81,10 @@ def test_every_size_against_numpy(seed, random):
 
 
 @pytest.mark.parametrize("operator", REFERENCES)
+@pytest.mark.sweep("operator")
 def test_one_kernel_whose_scratch_does_not_grow(operator, random):
     program = program_for(operator, arguments(operator, 8, random), threads=1)
-    assert program.ir("outline").count("vec.launch") == 1
+    assert launches(program) == 1
     assert program.workspace_size(e=1) == program.workspace_size(e=10**6) < 32768
 
 
@@ -108,14 +117,13 @@ def test_an_element_depends_on_no_other(anywhere, random):
 
 
 @pytest.mark.parametrize(("lx", "opcode"), [(8, "DMMA"), (7, "DMMA"), (2, "DFMA")])
+@pytest.mark.sweep("lx", "opcode")
 def test_tensor_cores_unless_padding_wastes_them(lx, opcode, random, tmp_path):
     program = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), "sm_90a")
     (kernel,) = assemble(program, tmp_path).values()
     assert {op[:4] for op in opcodes(kernel.sass)} & {"DMMA", "DFMA"} == {opcode}
     assert not kernel.spills
-    assert (
-        max(map(int, re.findall(r"vec.place \[(\d+)", program.ir("outline")))) + 8 * lx**3 <= 17920
-    )
+    assert max(map(int, re.findall(r"vec.place \[(\d+)", final_ir(program)))) + 8 * lx**3 <= 17920
 
 
 def test_any_graph_of_that_form_is_chained(anywhere, random):
@@ -187,7 +195,7 @@ def prefetches_and_products(program):
 
 
 def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
-    program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(True))
+    program = lowering(sem.ax_helm, 8, random, avx512(True))
     assert program.ir("fuse").count('qcc.map "kernel') == 4
     steps = prefetches_and_products(program)
     assert "ppp" not in steps
@@ -205,13 +213,13 @@ def test_how_far_ahead_and_into_which_cache_slices_are_fetched(
     lx, follows_streams, ahead, level, random
 ):
     target = avx512(follows_streams)
-    text = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), target).ir("tile")
+    text = lowering(sem.cdtp, lx, random, target).ir("tile")
     found = re.search(r"tile.prefetch %x\[.* (\d+)\] bytes \d+ level (\d)", text)
     assert (int(found[1]), int(found[2])) == (ahead * lx**3, level)
 
 
 def test_a_stage_that_goes_through_a_slice_in_order_fetches_just_ahead(random):
-    program = program_for(sem.ax_helm, arguments(sem.ax_helm, 8, random), avx512(False))
+    program = lowering(sem.ax_helm, 8, random, avx512(False))
     assert "ppp" not in prefetches_and_products(program)
     text = program.ir("tile")
     found = re.findall(r"tile.prefetch %(\w+)\[.* (\d+)\] bytes \d+ level 1", text)
@@ -221,7 +229,7 @@ def test_a_stage_that_goes_through_a_slice_in_order_fetches_just_ahead(random):
 
 
 def prefetched(function, size):
-    program = compiled(function, qcc.Spec(("e", size, size), "f8"), target="avx512")
+    program = Lowering(function, qcc.Spec(("e", size, size), "f8"), target="avx512")
     return re.findall(r"tile.prefetch %(x|out)\b", program.ir("tile"))
 
 
@@ -259,7 +267,7 @@ def test_the_poisson_problem_converges_exponentially():
 )
 def test_operands_are_computed_in_the_stage_before_them(target, lx, results, random):
     """The right one only if one tile of whole vectors would not hold it."""
-    program = program_for(sem.cdtp, arguments(sem.cdtp, lx, random), target)
+    program = lowering(sem.cdtp, lx, random, target)
     stages = program.ir("hoist-operands").split("qcc.map")[1:]
     assert [stage.count("qcc.contract") for stage in stages] == [1, 2]
     assert stages[0].count("qcc.write") == results

@@ -11,6 +11,7 @@ from qcc.symbolic.dtypes import I8, I16, I32, U8
 from qcc.symbolic.layout import Digit, Layout
 from qcc.targets import Atom
 from tests.support.data import assert_same_bits, integers, product
+from tests.support.lowering import final_ir
 
 INVENTED = [
     # Odd sizes, a column-major accumulator, and unsigned weights.
@@ -36,6 +37,7 @@ INVENTED = [
 
 @pytest.mark.parametrize("constant", [True, False])
 @pytest.mark.parametrize("atom", INVENTED, ids=lambda atom: atom.name)
+@pytest.mark.sweep("atom", "constant")
 def test_an_invented_atom(atom, constant, random):
     target = replace(targets.find("generic"), name="invented", atoms=(atom,))
     a, b = integers(random, (19, 23)), integers(random, (23, 14))
@@ -47,7 +49,7 @@ def test_an_invented_atom(atom, constant, random):
     for program in pipeline.stages(pipeline.passes, verifying=True):
         assert_same_bits(evaluator.evaluate(program, target, [a, b])[0], product(a, b) + 7)
     compiled = qcc.compile(function, a, b, target=target)
-    assert f'atom "{atom.name}"' in compiled.ir("outline")
+    assert f'atom "{atom.name}"' in final_ir(compiled)
     assert_same_bits(compiled(a, b), product(a, b) + 7)
 
 

@@ -12,7 +12,8 @@ from qcc.runtime.cpu.native import Workspace
 from qcc.targets import host
 from qcc.targets.cpu import CPU_TARGETS
 
-RUNNABLE = [target.name for target in CPU_TARGETS if not host.missing(target)]
+RUNNABLE = [target.name for target in reversed(CPU_TARGETS) if not host.missing(target)]
+"""The best first, so that the first seed of a property test runs on it."""
 
 
 def imitating(name):
@@ -24,7 +25,8 @@ def imitating(name):
 
 
 CPUS = [*RUNNABLE, imitating("avx512-vnni"), imitating("neon-dot")]
-EVERYWHERE = [*RUNNABLE, "sm_80", imitating("avx-vnni")]
+ANYWHERE = [RUNNABLE[0], "sm_80", imitating("avx-vnni")]
+EVERYWHERE = [*ANYWHERE, *RUNNABLE[1:]]
 
 
 def compiled(function, *inputs, target, **options):

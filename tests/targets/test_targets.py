@@ -183,7 +183,7 @@ def test_groups_on_amx_have_the_bits_of_vector_code(amx, seed, random):
 
     specs = qcc.Spec(("m", k), "int8"), qcc.Spec("m", "f4")
     tiles, vectors = (qcc.compile(grouped, *specs, target=t) for t in ("amx", "avx512-vnni"))
-    assert "tdpb" in tiles.assembly
+    assert "tdpb" in tiles.llvm_ir
     exact = x @ ((w - zeros.repeat(size, 0)[:k].astype("f8")) * scales.repeat(size, 0)[:k])
     for m in (1, 5, 16, 33, 70):
         result = call_fenced(tiles, x[:m], np.ones(m, "f4"))
@@ -191,11 +191,18 @@ def test_groups_on_amx_have_the_bits_of_vector_code(amx, seed, random):
         np.testing.assert_allclose(result, exact[:m], atol=1e-6 * np.abs(exact).max())
 
 
+@pytest.mark.slow
 def test_host_drops_a_target_that_fails_its_self_check(monkeypatch):
     good = replace(targets.find("generic"), name="untried", proven=False)
     broken = replace(good, name="broken")
-    run = self_check._run
-    monkeypatch.setattr(self_check, "_run", lambda g, t, x: run(g, t, x + (t is broken)))
+    run, results = self_check._run, {}
+
+    def run_or_fail(graph, target, x):
+        if target.name not in results:
+            results[target.name] = run(graph, target, x + (target is broken))
+        return results[target.name]
+
+    monkeypatch.setattr(self_check, "_run", run_or_fail)
     monkeypatch.setattr(targets, "_runnable", lambda: [good, broken])
     monkeypatch.setattr(targets, "DISTRUSTED", set())
     with pytest.warns(RuntimeWarning, match="broken is wrong on this CPU"):

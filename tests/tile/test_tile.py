@@ -35,6 +35,7 @@ def gemm(a_gm, b_gm, bias_gm, c_gm):
 
 
 @pytest.mark.parametrize("dtype", ["f2", BF16, "f4", "f8", "i1"])
+@pytest.mark.sweep("dtype")
 def test_matmul_with_a_bias(anywhere, dtype, random):
     sums = {"f8": "f8", "i1": "i4"}.get(dtype, "f4")
     a, b = (random.integers(-8, 8, shape).astype(dtype) for shape in ((70, 128), (128, 256)))
@@ -364,6 +365,7 @@ def test_buffers_share_space_by_liveness():
     assert len(set(re.findall(r"vec.place \[(\d+)", placed))) < 5 < placed.count("vec.place")
 
 
+@pytest.mark.slow
 def test_the_examples_and_the_command(tmp_path, monkeypatch):
     tile_matmul.main()
     tile_gemm.main()

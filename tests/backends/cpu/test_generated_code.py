@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,15 +11,17 @@ import pytest
 import qcc
 from qcc import targets
 from qcc.ops import sem
+from tests.support.lowering import Lowering, final_ir
 
 
+@cache
 def layer(k, n, target, weight=127):
     w, scale = np.full((k, n), weight, np.int8), np.ones(n, np.float32)
 
     def function(x):
         return qcc.gelu((x @ w).astype("float32") * scale, approximate="tanh")
 
-    return qcc.compile(function, qcc.Spec(("m", k), "int8"), target=target)
+    return Lowering(function, qcc.Spec(("m", k), "int8"), target=target)
 
 
 def loops(assembly, kernel):
@@ -62,7 +65,7 @@ def test_the_main_loop(target, instruction, count, others):
 )
 def test_the_main_loop_on_matrix_registers(dtype, k, instruction, streamed):
     w = np.ones((k, 3072), dtype)
-    program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
+    program = Lowering(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
     counts = (Counter(line.split()[0] for line in ls) for ls in loops(program.assembly, "kernel0"))
     hottest = max(counts, key=lambda count: count[instruction])
     assert [hottest[name] for name in (instruction, "tileloadd", "tileloaddt1")] == [4, 2, 2]
@@ -75,7 +78,7 @@ def test_the_main_loop_on_matrix_registers(dtype, k, instruction, streamed):
 def test_a_k_step_between_two_subtiles_loads_each_matrix_register_once(dtype, k):
     """With as many K steps as the overlapped epilogue has subtiles, the two share one loop."""
     w = np.ones((k, 3072), dtype)
-    program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
+    program = Lowering(lambda x: x @ w, qcc.Spec(("m", k), dtype), target="amx")
     blocks = re.split(r"^\.?LBB", program.assembly, flags=re.M)
     steps = [Counter(re.findall(r"^\t(tdpb|tileload\w+|tilestored)", b, re.M)) for b in blocks]
     assert {"tdpb": 4, "tileloadd": 2, "tileloaddt1": 2} in steps
@@ -88,7 +91,7 @@ def test_long_groups_take_the_matrix_registers(group, instruction):
     def grouped(x, scale):
         return qcc.ops.grouped_quant_matmul(x, w, scale, scales, group_size=group)
 
-    program = qcc.compile(grouped, qcc.Spec((64, 256), "int8"), qcc.Spec(64, "f4"), target="amx")
+    program = Lowering(grouped, qcc.Spec((64, 256), "int8"), qcc.Spec(64, "f4"), target="amx")
     assert set(re.findall(r"\t(tdpb|vpdpb)", program.assembly)) == {instruction}
 
 
@@ -124,7 +127,7 @@ def test_an_epilogue_between_the_steps_spills_no_accumulator():
 def cdtp(lx, schedule=None):
     field, matrix, weights = (qcc.Spec(s, "f8") for s in (("e", lx, lx, lx), (lx, lx), (lx,) * 3))
     specs = *[field] * 4, *[matrix] * 3, weights
-    return qcc.compile(sem.cdtp, *specs, target="avx512", schedule=schedule)
+    return Lowering(sem.cdtp, *specs, target="avx512", schedule=schedule)
 
 
 def spills(program):
@@ -132,14 +135,16 @@ def spills(program):
 
 
 @pytest.mark.parametrize("lx", [8, 12, 14])
+@pytest.mark.sweep("lx")
 def test_unrolled_products_among_prefetches_spill_nothing(lx):
     assert not spills(cdtp(lx))
 
 
 @pytest.mark.parametrize("lx", [6, 7, 8])
+@pytest.mark.sweep("lx")
 def test_an_epilogue_of_several_results_spills_nothing(lx):
     field, matrix = qcc.Spec(("e", lx, lx, lx), "f8"), qcc.Spec((lx, lx), "f8")
-    assert not spills(qcc.compile(sem.ax_helm, field, *[matrix] * 6, *[field] * 7, target="avx512"))
+    assert not spills(Lowering(sem.ax_helm, field, *[matrix] * 6, *[field] * 7, target="avx512"))
 
 
 def test_spills_are_aligned():
@@ -154,14 +159,14 @@ def test_short_rows_take_short_vectors():
 
 
 def test_interior_tiles_have_no_masks():
-    assert " first " not in layer(768, 3072, "avx512-vnni").ir("outline")
+    assert " first " not in final_ir(layer(768, 3072, "avx512-vnni"))
     ragged = layer(771, 1001, "avx512-vnni").ir("split-edges")
     assert "valid [1, 41]" in ragged
     assert not re.search(r"valid.*L0[AB]", ragged)
 
 
 def test_code_does_not_grow_with_the_sizes():
-    small, large = (layer(k, n, "avx512-vnni").ir("outline") for k, n in ((256, 256), (2048, 4096)))
+    small, large = (final_ir(layer(k, n, "avx512-vnni")) for k, n in ((256, 256), (2048, 4096)))
     assert large.count("\n") <= 1.1 * small.count("\n") < 2000
 
 

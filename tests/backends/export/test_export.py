@@ -72,6 +72,7 @@ def program():
     ("compiler", "flag", "ending"),
     [("cc", "-std=c99", "o"), ("c++", "-xc++", "a"), ("cc", "-fopenmp", "so")],
 )
+@pytest.mark.sweep("compiler", "flag", "ending")
 def test_two_objects_link_into_one_program(compiler, flag, ending, program):
     need(compiler)
     program.export(f"one.{ending}")
@@ -92,6 +93,7 @@ def test_an_object_exports_only_its_own_names_and_has_no_state():
 
 
 @pytest.mark.parametrize("example", ["c", "fortran"])
+@pytest.mark.sweep("example")
 def test_the_examples(example, here):
     need("make", "cc", "gfortran")
     folder = ROOT / "examples" / example
@@ -174,6 +176,7 @@ int call(char *ptx, char *weights, size_t n, void *x, void *shift, void *out, in
 
 
 @pytest.mark.parametrize("m", [3, 70])
+@pytest.mark.sweep("m")
 def test_the_cuda_header_launches_the_kernels(m, random):
     """Against NVIDIA's header, and a driver whose GPU is the simulator."""
     program = qcc.compile(layer, *SPECS, target="sm_80")

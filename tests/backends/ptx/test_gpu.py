@@ -11,6 +11,7 @@ from tests.support import graphs
 from tests.support.data import assert_same_bits, assert_within_bound, gelu_tanh, integers, product
 from tests.support.gpu import GPUS, assemble, main_loop, opcodes, simulated
 from tests.support.graphs import matmul, pick
+from tests.support.lowering import dumped, final_ir
 
 
 def gelu_layer(w, dtype="float32"):
@@ -147,10 +148,10 @@ def test_every_dump_evaluates_and_compiles_to_the_same_ptx(tmp_path, random):
         (r"count 16 first \[.*\]", "count 16"),
     ],
 )
+@pytest.mark.sweep("old", "new")
 def test_the_simulator_catches_a_fault_planted_in_the_ir(old, new, tmp_path, random):
     w, x = integers(random, (1024, 64)), integers(random, (40, 1024))
-    simulated(lambda x: x @ w, x).dump(tmp_path)
-    (last,) = tmp_path.glob("*-outline.mlir")
+    last = dumped(simulated(lambda x: x @ w, x), tmp_path, "outline")["outline"]
     last.write_text(re.sub(old, new, last.read_text()))
     with pytest.raises(qcc.Error, match="simulator found a fault"):
         qcc.compile(last, simulate=True)(x)
@@ -192,7 +193,7 @@ def test_the_sass_of_a_large_layer(target, tmp_path):
     moves = {op for op in opcodes(wide) if op.startswith(("STG", "LDGSTS"))}
     assert all(".128" in op for op in moves), moves
     assert "CALL" not in wide
-    blocks = re.search(r'"kernel0_small".* tasks \[(\d+)\*', program.ir("outline"))
+    blocks = re.search(r'"kernel0_small".* tasks \[(\d+)\*', final_ir(program))
     assert int(blocks[1]) >= 100
 
 

@@ -8,6 +8,7 @@ from qcc import simulator
 from tests.support.data import assert_same_bits, integers, product
 from tests.support.gpu import assemble, opcodes, simulated
 from tests.support.graphs import pick
+from tests.support.lowering import dumped
 
 
 def using(atom, **options):
@@ -45,9 +46,7 @@ def test_few_rows_keep_mma_sync_on_the_same_weights(random, tmp_path):
             name for counted in program._call.statistics.values() for name in counted.instructions
         ]
         assert any("wgmma" in name for name in ran) == (m == 80)
-    program.dump(tmp_path)
-    for stage in ("tile", "outline"):
-        (dump,) = tmp_path.glob(f"[0-9][0-9]-{stage}.mlir")
+    for dump in dumped(program, tmp_path, "tile", "outline").values():
         assert_same_bits(qcc.evaluate(dump, x), product(x, W) + 1)
     assert "wgmma" not in simulated(layer, x).assembly
 

@@ -1,6 +1,7 @@
 """Pointwise ops give NumPy's types and bits, and the other functions keep their bounds."""
 
 import math
+from functools import cache
 
 import mpmath
 import numpy as np
@@ -10,7 +11,7 @@ import qcc
 from tests.support.data import BF16, DTYPES, FLOATS, INTEGERS, assert_same_bits, awkward
 from tests.support.machines import RUNNABLE, compiled
 
-TARGETS = list(dict.fromkeys([RUNNABLE[0], RUNNABLE[-1], "sm_80"]))
+TARGETS = list(dict.fromkeys([RUNNABLE[0], "generic", "sm_80"]))
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 
@@ -25,6 +26,7 @@ UFUNCS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep("dtype", quick=4)
 def test_ufuncs(dtype, target):
     kind = "f" if dtype in FLOATS else "i" if dtype in INTEGERS else "b"
     ufuncs = [getattr(np, name) for name in UFUNCS[kind].split()]
@@ -59,6 +61,7 @@ def nearest_bfloat16(x):
 
 
 @pytest.mark.parametrize("source", DTYPES, ids=str)
+@pytest.mark.sweep("source", quick=4)
 def test_casts(source, target):
     x = awkward(source, 900)
     results = compiled(lambda x: [x.astype(t) for t in DTYPES], x, target=target)(x)
@@ -145,9 +148,14 @@ EXACT = {
 }
 
 
-def exactly(name, x):
+@cache
+def exactly_at(name, value):
     with mpmath.workprec(80):
-        return np.array([float(EXACT[name][1](mpmath.mpf(float(v)))) for v in x])
+        return float(EXACT[name][1](mpmath.mpf(value)))
+
+
+def exactly(name, x):
+    return np.array([exactly_at(name, value) for value in x.tolist()])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -8,6 +8,7 @@ import pytest
 import qcc
 from tests.support.data import I4, assert_same_bits, codes, integers, product
 from tests.support.graphs import pick
+from tests.support.lowering import dumped
 from tests.support.machines import EVERYWHERE, compiled, run
 
 A, B = np.uint8([[0, 255, 7], [200, 3, 128]]), np.int8([[-128, 5], [127, -6], [1, 9]])
@@ -68,9 +69,8 @@ def test_constant_int4_stays_four_bits_wide(anywhere, random, tmp_path):
     program = compiled(
         lambda x: x @ qcc.unpack_int4(words), qcc.Spec(("m", 256), "int8"), target=anywhere
     )
-    program.dump(tmp_path)
-    (last,) = tmp_path.glob("*-outline.mlir")
-    names = re.findall(r'"(\w+\.npy)"', last.read_text())
+    dumps = dumped(program, tmp_path, "pack", "fold-constants", "tile", "outline")
+    names = re.findall(r'"(\w+\.npy)"', dumps["outline"].read_text())
     assert (
         w.size / 2
         <= sum(np.load(tmp_path / "constants" / name).nbytes for name in names)
@@ -79,10 +79,8 @@ def test_constant_int4_stays_four_bits_wide(anywhere, random, tmp_path):
     for rows in (x[:1], x):
         assert_same_bits(run(program, rows), product(rows, w))
     if isinstance(anywhere, str):
-        for stage in ("pack", "fold-constants", "tile", "outline"):
-            assert_same_bits(
-                qcc.evaluate(next(tmp_path.glob(f"*-{stage}.mlir")), x[:2]), product(x[:2], w)
-            )
+        for path in dumps.values():
+            assert_same_bits(qcc.evaluate(path, x[:2]), product(x[:2], w))
 
 
 def test_int4_words(anywhere):

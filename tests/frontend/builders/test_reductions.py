@@ -63,6 +63,7 @@ def test_nan_infinity_and_empty_axes(anywhere):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, None])
+@pytest.mark.sweep("axis")
 def test_reductions_of_a_product(axis, anywhere, random):
     a, b = integers(random, (3, 9, 20)), integers(random, (3, 20, 18))
     program = compiled(

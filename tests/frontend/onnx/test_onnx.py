@@ -54,7 +54,7 @@ def test_one_compile_serves_every_size(random):
     assert program.ir("tile").count("tile.call") >= 10
 
 
-@pytest.mark.parametrize("target", ["host", pytest.param("sm_80", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["host", "sm_80"])
 def test_a_quantized_model(target, random):
     """One flipped rounding moves a token by about a hundredth."""
     model, inputs = transformer(random, layers=1), tokens(random, 2, 9)
@@ -75,6 +75,7 @@ def test_per_token_scales_make_a_sentence_independent_of_its_neighbours(per_toke
     assert error(shorter, alone[:, :11]) < 0.02
 
 
+@pytest.mark.slow
 def test_bad_inputs_are_named(per_token, random):
     with pytest.raises(qcc.Error, match=r"size 200; got length = 201"):
         per_token(**tokens(random, 1, 201))
@@ -306,6 +307,7 @@ def test_positions_are_counted_and_picked_at_any_size(anywhere, random):
         program(np.ones((1, 16385), "i8"), np.zeros((1, 2), "i8"))
 
 
+@pytest.mark.slow
 def test_folding_frees_its_steps_as_it_goes(random):
     """The column sums are taken in int32, which has four times the weights' bytes."""
     b, size, count = Builder(), 1024, 12

@@ -9,6 +9,7 @@ import qcc
 from tests.support.data import assert_same_bits, softmax
 from tests.support.gpu import assemble
 from tests.support.graphs import pick
+from tests.support.lowering import Lowering, launches
 from tests.support.machines import call_fenced, compiled, run
 
 
@@ -26,7 +27,7 @@ def test_attention_is_one_task_without_the_scores(seed, random):
     k_size, heads = int(random.integers(1, 70)), pick(random, [1, 3, "h"])
     shapes = (heads, "m", k_size), (heads, "n", k_size), (heads, "n", 20), ("m", "n")
     program = qcc.compile(attention, *(qcc.Spec(s, "f4") for s in shapes), threads=1 + seed % 3)
-    assert program.ir("outline").count("vec.launch") == 1
+    assert launches(program) == 1
     named = {"h": 2} if heads == "h" else {}
     assert program.workspace_size(m=4096, n=4096, **named) < 4096 * 4096
     for m, n in [(1, 1), (97, 5), (7, 300), (200, 131)]:
@@ -37,10 +38,6 @@ def test_attention_is_one_task_without_the_scores(seed, random):
         actual = call_fenced(program, q, k, v, mask)
         np.testing.assert_allclose(actual, softmax(q.astype("f8") @ k.mT + mask) @ v, atol=3e-5)
         assert_same_bits(program(q[:, :1], k, v, mask[:1]), actual[:, :1])
-
-
-def launches(program):
-    return program.ir("outline").count("vec.launch")
 
 
 @pytest.mark.parametrize("target", ["host", "sm_80"])
@@ -78,7 +75,8 @@ def test_a_gpu_takes_long_rows_in_subtiles(seed, random, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["host", "sm_80"])
-@pytest.mark.parametrize("dtype", ["f4", pytest.param("i1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["f4", "i1"])
+@pytest.mark.sweep("dtype")
 def test_any_graph_of_that_form_is_one_task(target, dtype, random):
     """Small whole numbers keep every sum exact. Neither operand is 0 where its inputs are."""
 
@@ -98,6 +96,7 @@ def test_any_graph_of_that_form_is_one_task(target, dtype, random):
 
 @pytest.mark.parametrize("target", ["host", "sm_80"])
 @pytest.mark.parametrize("heads", [(), (2,)])
+@pytest.mark.sweep("heads")
 def test_constant_keys(target, heads, random):
     q, k, v = (random.normal(size=(*heads, *s)).astype("f4") for s in ((9, 16), (90, 16), (90, 7)))
     spec = qcc.Spec((*heads, "m", 16), "f4")
@@ -162,10 +161,11 @@ def with_heads_in_the_batch(soft, q, k, v):
     return merged((soft(scores.reshape(4 * b, m, n)) @ v).reshape(b, 4, m, 8))
 
 
-@pytest.mark.parametrize("target", ["host", pytest.param("sm_80", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["host", "sm_80"])
 @pytest.mark.parametrize(
     "form", [with_merged_heads, with_repeated_keys, with_grouped_queries, with_heads_in_the_batch]
 )
+@pytest.mark.sweep("form")
 def test_heads_may_be_split_grouped_and_merged(form, target, random):
     specs = (qcc.Spec(("b", length, 32), "f4") for length in "mnn")
     program = compiled(lambda q, k, v: form(qcc.softmax, q, k, v), *specs, target=target)
@@ -175,7 +175,8 @@ def test_heads_may_be_split_grouped_and_merged(form, target, random):
     np.testing.assert_allclose(run(program, q, k, v), expected, atol=3e-5)
 
 
-@pytest.mark.parametrize("batch", [(), pytest.param((2,), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.sweep("batch")
 def test_one_static_query_has_the_bits_that_it_has_among_others(batch, anywhere, random):
     q, k, v = (random.normal(size=(*batch, n, 16)).astype("f4") for n in (5, 150, 150))
     arrays = [(rows, k, v, np.ones(150, "f4")) for rows in (q[..., :1, :].copy(), q)]
@@ -200,8 +201,8 @@ def test_a_schedule_for_every_product_leaves_the_subtiles_alone():
     schedule = qcc.Schedule({"*": {"wide": {"stages": 3, "warps": (4, 2)}}})
     program = qcc.compile(attention, *specs, target="sm_80", schedule=schedule)
     assert launches(program) == 1
-    assert "on one subtile of a long row" in program.explain()
-    assert "prepares an operand" not in program.explain()
+    assert "on one subtile of a long row" in (report := program.explain())
+    assert "prepares an operand" not in report
 
 
 def test_no_rows_take_no_scratch_away_from_other_kernels(random):
@@ -221,8 +222,11 @@ def test_no_rows_take_no_scratch_away_from_other_kernels(random):
 def test_the_next_head_is_prefetched_unless_the_schedule_says_not():
     def fetched(schedule):
         specs = (qcc.Spec(("b", length, 32), "f4") for length in "mnn")
-        program = qcc.compile(
-            lambda q, k, v: with_merged_heads(qcc.softmax, q, k, v), *specs, schedule=schedule
+        program = Lowering(
+            lambda q, k, v: with_merged_heads(qcc.softmax, q, k, v),
+            *specs,
+            target="avx512",
+            schedule=schedule,
         )
         return set(re.findall(r"tile.prefetch %(\w+)\[[^]]*%next", program.ir("tile")))
 

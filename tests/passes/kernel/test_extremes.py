@@ -6,6 +6,7 @@ import pytest
 import qcc
 from tests.support.data import assert_same_bits, integers, product
 from tests.support.graphs import pick, schedule_options
+from tests.support.lowering import Lowering, dumped
 from tests.support.machines import CPUS, EVERYWHERE, compiled, run
 
 
@@ -25,7 +26,7 @@ def test_of_a_product_under_any_schedule(seed, random):
         return y - y.min() + y.T.max(axis=1).max()
 
     spec = qcc.Spec(("m", k), "int8")
-    name = compiled(function, spec, target=target).ir("legalize").split('atom "')[1].split('"')[0]
+    name = Lowering(function, spec, target=target).ir("legalize").split('atom "')[1].split('"')[0]
     atom = qcc.targets.find(target).atom(name)
     variants = {name: schedule_options(random, atom) for name in ("small", "wide")}
     schedule = qcc.Schedule({"*": variants} if seed % 3 else {})
@@ -71,6 +72,7 @@ def test_two_extremes_of_an_input_share_a_sweep(random):
 
 
 @pytest.mark.parametrize("form", ["norm", "attention", "slices"])
+@pytest.mark.sweep("form")
 def test_of_the_last_stage_of_a_chain(form, random, tmp_path):
     a = random.normal(size=(32, 32)).astype("f4")
     function, shape, sizes = {
@@ -85,14 +87,14 @@ def test_of_the_last_stage_of_a_chain(form, random, tmp_path):
 
     x = random.normal(size=shape).astype("f4")
     program = qcc.compile(with_extremes, qcc.Spec(sizes, "f4"), threads=2)
-    assert program.ir("chain").count("tile.parallel") == 1
+    dumps = dumped(program, tmp_path, "fuse", "chain", "schedule", "tile")
+    chained = dumps["chain"].read_text()
+    assert chained.count("tile.parallel") == 1
     y, least, largest = run(program, x)
     assert_same_bits(y, qcc.compile(function, qcc.Spec(sizes, "f4"))(x))
     assert (least, largest) == (y.min(), abs(y).max())
-    assert program.ir("chain").count("qcc.store") == 3
-    program.dump(tmp_path)
-    for stage in ("fuse", "chain", "schedule", "tile"):
-        (path,) = tmp_path.glob(f"*-{stage}.mlir")
+    assert chained.count("qcc.store") == 3
+    for path in dumps.values():
         _, *ends = qcc.evaluate(path, x)
         np.testing.assert_allclose(ends, (least, largest), rtol=1e-5)
 
@@ -107,7 +109,7 @@ def test_an_empty_tensor_has_none():
     ("edit", "cause"), [('[0] reduce "sum"', '"max" or "min"'), ('[1] reduce "max"', "subscript")]
 )
 def test_a_bad_reducing_write_is_refused(edit, cause, tmp_path):
-    text = qcc.compile(lambda x: x.max(), qcc.Spec(("m",), "f4")).ir("fuse")
+    text = Lowering(lambda x: x.max(), qcc.Spec(("m",), "f4")).ir("fuse")
     (path := tmp_path / "edited.mlir").write_text(text.replace('[0] reduce "max"', edit))
     with pytest.raises(qcc.Error, match=cause):
         qcc.compile(path)
@@ -126,12 +128,12 @@ def test_an_extreme_may_meet_its_own_tensor(sizes, random):
 
 @pytest.mark.parametrize("sizes", [("m", 3), ("a", "b", "c")])
 def test_rows_that_may_be_short_get_no_partial_results(sizes):
-    program = qcc.compile(lambda x: (x - x[:, :1]).max(), qcc.Spec(sizes, "f4"))
+    program = Lowering(lambda x: (x - x[:, :1]).max(), qcc.Spec(sizes, "f4"))
     assert "] reduce" not in program.ir("schedule")
 
 
 def test_a_gpu_refuses_a_write_that_reduces(tmp_path):
-    text = qcc.compile(lambda x: x.max(), qcc.Spec(("m",), "f4")).ir("fuse")
+    text = Lowering(lambda x: x.max(), qcc.Spec(("m",), "f4")).ir("fuse")
     (path := tmp_path / "fused.mlir").write_text(text)
     with pytest.raises(qcc.Error, match="is for a CPU"):
         qcc.compile(path, target="sm_80", simulate=True)

@@ -7,6 +7,7 @@ import qcc
 from tests.support import graphs
 from tests.support.data import assert_same_bits, integers
 from tests.support.graphs import matmul
+from tests.support.lowering import final_ir
 from tests.support.machines import CPUS, call_fenced
 
 
@@ -102,6 +103,7 @@ def residual(x):
         (lambda x: (x, W, x), 3),
     ],
 )
+@pytest.mark.sweep("function", "count", quick=4)
 def test_what_fuses_into_how_many_kernels(function, count, random):
     program = qcc.compile(function, qcc.Spec(("b", "s", 40), "int8"))
     assert kernels(program) == count
@@ -113,7 +115,7 @@ def test_a_wide_layer_needs_no_scratch_for_its_width(random):
     def scratch(n):
         w = integers(random, (64, n))
         program = qcc.compile(
-            lambda x: qcc.gelu((x @ w).astype("float32")), qcc.Spec(("m", 64), "int8")
+            lambda x: qcc.gelu((x @ w).astype("float32")), qcc.Spec(("m", 64), "int8"), threads=2
         )
         return program.workspace_size(m=1000)
 
@@ -140,11 +142,12 @@ def test_equal_layers_share_their_code(random):
 
     x = integers(random, (50, 32))
     program = qcc.compile(layers, x)
-    assert program.ir("outline").count("func.func private") <= 2
+    assert final_ir(program).count("func.func private") <= 2
     check(layers, program, x)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+@pytest.mark.sweep("dtype")
 def test_a_transposition_in_registers(dtype, cpu, random):
     x = integers(random, (37, 83)).astype(dtype)
     check(np.transpose, qcc.compile(lambda x: x.T, qcc.Spec(("m", 83), dtype), target=cpu), x)

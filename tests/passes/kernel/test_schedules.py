@@ -23,9 +23,8 @@ def test_a_schedule_survives_its_file(tmp_path):
     schedule.save(tmp_path / "s.json")
     assert qcc.Schedule.load(tmp_path / "s.json") == schedule
     spec = qcc.Spec(("m", 64), "int8")
-    assert "max_rows = 3" in qcc.compile(lambda x: x @ W, spec, schedule=tmp_path / "s.json").ir(
-        "pack"
-    )
+    program = qcc.compile(lambda x: x @ W, spec, target="avx2", schedule=tmp_path / "s.json")
+    assert "max_rows = 3" in program.ir("pack")
 
 
 @pytest.mark.parametrize(

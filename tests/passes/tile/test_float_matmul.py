@@ -78,6 +78,7 @@ def test_integer_and_float_products_meet(anywhere, random):
 @pytest.mark.parametrize(
     ("dtype", "opcode"), [("f2", "HMMA"), (BF16, "HMMA"), ("f4", "FFMA"), ("f8", "DMMA")]
 )
+@pytest.mark.sweep("dtype", "opcode")
 def test_the_gpus_instructions(dtype, opcode, tmp_path):
     w = np.ones((1024, 2048), dtype)
     program = qcc.compile(lambda x: x @ w, qcc.Spec((2048, 1024), dtype), target="sm_80")
@@ -127,7 +128,8 @@ def test_half_weights_stay_half_beside_float32(anywhere, random):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("k", [3, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("k", [3, 8])
+@pytest.mark.sweep("k")
 def test_operands_too_small_for_a_block_to_share(dtype, k, random):
     small, long = (random.integers(-9, 9, (k, n)).astype(dtype) for n in (k, 70))
     specs = small, qcc.Spec((k, "m"), dtype)

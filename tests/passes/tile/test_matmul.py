@@ -8,6 +8,7 @@ from qcc import targets
 from tests.support import graphs
 from tests.support.data import assert_same_bits, integers, product
 from tests.support.graphs import pick
+from tests.support.lowering import dumped
 from tests.support.machines import CPUS, call_fenced
 
 
@@ -65,6 +66,7 @@ def test_random_shapes_types_and_schedules(seed, random):
         ((1, 1), (1, 1)),
     ],
 )
+@pytest.mark.sweep("left", "right", quick=3)
 def test_batches_vectors_and_empty_axes(left, right, random):
     a, b = integers(random, left), integers(random, right)
     assert_same_bits(call_fenced(qcc.compile(lambda x: x @ b + 1, a), a), product(a, b) + 1)
@@ -73,6 +75,7 @@ def test_batches_vectors_and_empty_axes(left, right, random):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.sweep("threads")
 def test_bits_do_not_depend_on_threads_rows_or_edges(threads, random):
     w, scale = np.tile(integers(random, (300, 1)), 1001), np.float32(1e-5)
     row = integers(random, (1, 300))
@@ -119,7 +122,7 @@ def test_small_constant_weights_allow_a_longer_k(cpu):
     assert result.tolist() == [[200_000 * 128 * 80] * 3] * 2
 
 
-@pytest.mark.seeds(len(CPUS))
+@pytest.mark.seeds(8)
 def test_few_rows_read_transposed_weights_in_place(seed, random):
     target, kinds = CPUS[seed % len(CPUS)], [pick(random, ["int8", "uint8"]) for _ in "ab"]
     k = pick(random, [128, 1152, 8448])
@@ -137,10 +140,8 @@ def test_an_atom_along_k_by_schedule_at_every_level(tile, random, tmp_path):
     options = {"atom": targets.find("generic").atoms[-1].name, "tile": tile}
     schedule = qcc.Schedule({"*": {"wide": options}})
     program = qcc.compile(lambda a, b: a @ b.T, a, b, target="generic", schedule=schedule)
-    program.dump(tmp_path)
     assert_same_bits(call_fenced(program, a, b), product(a, b.T))
-    for stage in ("tile", "outline"):
-        (dump,) = tmp_path.glob(f"[0-9][0-9]-{stage}.mlir")
+    for dump in dumped(program, tmp_path, "tile", "outline").values():
         assert_same_bits(qcc.evaluate(dump, a, b), product(a, b.T))
     with pytest.raises(qcc.Error, match="no packed weights"):
         qcc.compile(lambda a: a @ b.T, a, target="generic", schedule=schedule)
