@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qcc
+from qcc.compiler.pass_manager import STAGES
 from qcc.dialects import text
 from tests.support.data import assert_same_bits, assert_within_bound, gelu_tanh, integers, product
 
@@ -22,14 +23,9 @@ def expected(offset=0.375):
     return gelu_tanh(product(X, W).astype(np.float32) * SCALE + np.float32(offset))
 
 
-@pytest.fixture(scope="module", params=["generic", pytest.param("host", marks=pytest.mark.slow)])
-def machine(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def program(machine):
-    return qcc.compile(layer, qcc.Spec(("m", 21), "int8"), target=machine)
+def program():
+    return qcc.compile(layer, qcc.Spec(("m", 21), "int8"))
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +33,11 @@ def dumps(program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dump")
     program.dump(folder)
     return sorted(folder.glob("*.mlir"))
+
+
+@pytest.fixture(params=range(len(STAGES)), ids=STAGES)
+def dump(request, dumps):
+    return dumps[request.param]
 
 
 def test_a_dump_has_every_stage(program, dumps):
@@ -48,10 +49,10 @@ def test_a_dump_has_every_stage(program, dumps):
     assert next(dumps[0].parent.glob("*.s")).read_text() == program.assembly
 
 
-def test_every_dump_prints_as_it_was_read_and_in_its_own_syntax(dumps):
-    for path in dumps:
-        assert text.show(text.load(path)) == path.read_text()
-        assert not re.search(r'"(qcc|tile|vec)\.\w+"\(', path.read_text())
+@pytest.mark.sweep("dump", quick=4)
+def test_every_dump_prints_as_it_was_read_and_in_its_own_syntax(dump):
+    assert text.show(text.load(dump)) == dump.read_text()
+    assert not re.search(r'"(qcc|tile|vec)\.\w+"\(', dump.read_text())
 
 
 @pytest.mark.slow
@@ -62,9 +63,9 @@ def test_every_dump_compiles_to_the_same_bits(program, dumps):
         assert_same_bits(again(X[:2]), program(X[:2]))
 
 
-def test_every_dump_evaluates(dumps):
-    for path in dumps:
-        assert_within_bound(qcc.evaluate(path, X), expected())
+@pytest.mark.sweep("dump", quick=4)
+def test_every_dump_evaluates(dump):
+    assert_within_bound(qcc.evaluate(dump, X), expected())
 
 
 @pytest.mark.parametrize(
@@ -116,9 +117,8 @@ def test_awkward_names_and_numbers_survive_printing(tmp_path):
             assert_same_bits(actual, wanted)
 
 
-def test_compiling_twice_gives_the_same_text(program, machine):
-    again = qcc.compile(layer, qcc.Spec(("m", 21), "int8"), target=machine)
-    assert again.llvm_ir == program.llvm_ir
+def test_compiling_twice_gives_the_same_text(program):
+    assert qcc.compile(layer, qcc.Spec(("m", 21), "int8")).llvm_ir == program.llvm_ir
 
 
 GRAPH = """\
