@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qcc
+from qcc.compiler.pass_manager import STAGES
 from qcc.dialects import text
 from tests.support.data import assert_same_bits, assert_within_bound, gelu_tanh, integers, product
 
@@ -34,6 +35,11 @@ def dumps(program, tmp_path_factory):
     return sorted(folder.glob("*.mlir"))
 
 
+@pytest.fixture(params=range(len(STAGES)), ids=STAGES)
+def dump(request, dumps):
+    return dumps[request.param]
+
+
 def test_a_dump_has_every_stage(program, dumps):
     names = [f"{n:02}-{name}.mlir" for n, name in enumerate(["input", *program.passes])]
     assert [path.name for path in dumps] == names
@@ -43,10 +49,10 @@ def test_a_dump_has_every_stage(program, dumps):
     assert next(dumps[0].parent.glob("*.s")).read_text() == program.assembly
 
 
-def test_every_dump_prints_as_it_was_read_and_in_its_own_syntax(dumps):
-    for path in dumps:
-        assert text.show(text.load(path)) == path.read_text()
-        assert not re.search(r'"(qcc|tile|vec)\.\w+"\(', path.read_text())
+@pytest.mark.sweep("dump", quick=4)
+def test_every_dump_prints_as_it_was_read_and_in_its_own_syntax(dump):
+    assert text.show(text.load(dump)) == dump.read_text()
+    assert not re.search(r'"(qcc|tile|vec)\.\w+"\(', dump.read_text())
 
 
 @pytest.mark.slow
@@ -57,14 +63,15 @@ def test_every_dump_compiles_to_the_same_bits(program, dumps):
         assert_same_bits(again(X[:2]), program(X[:2]))
 
 
-def test_every_dump_evaluates(dumps):
-    for path in dumps:
-        assert_within_bound(qcc.evaluate(path, X), expected())
+@pytest.mark.sweep("dump", quick=4)
+def test_every_dump_evaluates(dump):
+    assert_within_bound(qcc.evaluate(dump, X), expected())
 
 
 @pytest.mark.parametrize(
     "stage", ["input", "canonicalize", "fuse", "fold-constants", "expand-math", "outline"]
 )
+@pytest.mark.sweep("stage", quick=2)
 def test_an_edited_number_changes_the_result(dumps, stage):
     (dump,) = (path for path in dumps if path.stem[3:] == stage)
     edited = dump.with_name("edited.mlir")

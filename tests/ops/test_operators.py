@@ -17,6 +17,7 @@ from tests.support.machines import EVERYWHERE, compiled, run
 
 @pytest.mark.seeds(12)
 @pytest.mark.parametrize("case", operators.CASES, ids=lambda case: case.__name__)
+@pytest.mark.sweep("case")
 def test_the_whole_table(case, seed, random):
     arrays, options, expected = case(random)
     operator = getattr(ops, case.__name__)
@@ -36,7 +37,7 @@ def test_the_whole_table(case, seed, random):
         operators.assert_matches(operator(**arrays, **options), expected, options)
 
 
-def of_one_sum(acc, scale, **options):
+def of_one_accumulator(acc, scale, **options):
     """`quant_matmul` of operands whose product is `acc`."""
     x1, x2 = np.int8([[100, 1]]), np.int8([[acc // 100], [acc % 100]])
     return ops.quant_matmul(x1, x2, scale, **options).item()
@@ -44,8 +45,8 @@ def of_one_sum(acc, scale, **options):
 
 def test_an_integer_bias_comes_before_the_scale_and_a_float_one_after():
     scale = np.float32([0.5])
-    assert of_one_sum(10, scale, bias=np.int32([2]), out_dtype="float32") == 6
-    assert of_one_sum(10, scale, bias=np.float32([2]), out_dtype="float32") == 7
+    assert of_one_accumulator(10, scale, bias=np.int32([2]), out_dtype="float32") == 6
+    assert of_one_accumulator(10, scale, bias=np.float32([2]), out_dtype="float32") == 7
 
 
 @pytest.mark.parametrize(
@@ -67,9 +68,12 @@ def test_packed_words(scale, offset, word):
 )
 def test_packed_and_float_scales_round_differently(acc, scale, offset, packed, plain):
     scale, offset = np.float32([scale]), np.float32([offset])
-    assert of_one_sum(acc, ops.pack_scale(scale, offset), out_dtype="int8") == packed
-    assert of_one_sum(acc, ops.pack_scale(scale, 77), offset=offset, out_dtype="int8") == packed
-    assert of_one_sum(acc, scale, offset=offset, out_dtype="int8") == plain
+    assert of_one_accumulator(acc, ops.pack_scale(scale, offset), out_dtype="int8") == packed
+    assert (
+        of_one_accumulator(acc, ops.pack_scale(scale, 77), offset=offset, out_dtype="int8")
+        == packed
+    )
+    assert of_one_accumulator(acc, scale, offset=offset, out_dtype="int8") == plain
 
 
 @pytest.mark.parametrize(
@@ -125,7 +129,7 @@ def test_groups_are_scaled_inside_the_loop_and_rows_keep_their_bits(anywhere, ra
         q, scale = qcc.quantize_rows(x)
         return ops.grouped_quant_matmul(q, w, scale, scales, group_size=32)
 
-    program = compiled(layer, qcc.Spec(("m", 300), "float32"), target=anywhere)
+    program = compiled(layer, qcc.Spec(("m", 300), "float32"), target=anywhere, threads=2)
     assert (
         len(re.findall(r"qcc.map.*\[.*40\]>", program.ir("fuse"))) <= 1 + 2
     )  # and the scales' two slices

@@ -8,6 +8,7 @@ from qcc import targets
 from tests.support import graphs
 from tests.support.data import assert_same_bits, integers, product
 from tests.support.graphs import pick
+from tests.support.lowering import dumped
 from tests.support.machines import CPUS, call_fenced
 
 
@@ -65,6 +66,7 @@ def test_random_shapes_types_and_schedules(seed, random):
         ((1, 1), (1, 1)),
     ],
 )
+@pytest.mark.sweep("left", "right", quick=3)
 def test_batches_vectors_and_empty_axes(left, right, random):
     a, b = integers(random, left), integers(random, right)
     assert_same_bits(call_fenced(qcc.compile(lambda x: x @ b + 1, a), a), product(a, b) + 1)
@@ -73,6 +75,7 @@ def test_batches_vectors_and_empty_axes(left, right, random):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.sweep("threads")
 def test_bits_do_not_depend_on_threads_rows_or_edges(threads, random):
     w, scale = np.tile(integers(random, (300, 1)), 1001), np.float32(1e-5)
     row = integers(random, (1, 300))
@@ -86,13 +89,24 @@ def test_bits_do_not_depend_on_threads_rows_or_edges(threads, random):
         assert_same_bits(program(np.tile(row, (m, 1))), np.full((m, 1001), alone))
 
 
-def test_blocks_of_depth_and_rows_in_the_default_schedule(random):
+@pytest.mark.parametrize("m", [1, 3])
+def test_an_overlapped_epilogue_runs_when_every_tile_is_short(m, random):
+    a, b = integers(random, (m, 16)), integers(random, (16, 32))
+    options = {"tile": (4, 8, 2), "block": (4, 32, 16), "epilogue": (1, 8), "overlap": 8}
+    schedule = qcc.Schedule(
+        {"kernel0": {"wide": options | {"edges": "shrink", "stationary": "lhs"}}}
+    )
+    program = qcc.compile(lambda x: x @ b + 1, a, target="generic", schedule=schedule)
+    assert_same_bits(call_fenced(program, a), product(a, b) + 1)
+
+
+def test_blocks_of_k_and_rows_in_the_default_schedule(random):
     a, b = integers(random, (230, 9001)), integers(random, (9001, 70))
     program = qcc.compile(lambda x: x @ b, qcc.Spec(("m", 9001), "int8"))
     assert_same_bits(call_fenced(program, a), product(a, b))
 
 
-def test_the_longest_exact_sum_is_taken_and_the_next_refused():
+def test_the_longest_exact_k_is_taken_and_the_next_refused():
     program = qcc.compile(qcc.matmul, qcc.Spec((1, "k"), "int8"), qcc.Spec(("k", 1), "int8"))
     a = np.full((1, 131072), -128, np.int8)
     assert program(a[:, 1:], a.T[1:]).item() == 131071 * 128 * 128
@@ -102,13 +116,13 @@ def test_the_longest_exact_sum_is_taken_and_the_next_refused():
         qcc.compile(lambda x: x @ a.T, a)
 
 
-def test_small_constant_weights_allow_a_longer_sum(cpu):
+def test_small_constant_weights_allow_a_longer_k(cpu):
     a, w = np.full((2, 200_000), -128, np.int8), np.full((3, 200_000), -80, np.int8)
     result = qcc.compile(lambda x: x @ w.T, a, target=cpu)(a)
     assert result.tolist() == [[200_000 * 128 * 80] * 3] * 2
 
 
-@pytest.mark.seeds(len(CPUS))
+@pytest.mark.seeds(8)
 def test_few_rows_read_transposed_weights_in_place(seed, random):
     target, kinds = CPUS[seed % len(CPUS)], [pick(random, ["int8", "uint8"]) for _ in "ab"]
     k = pick(random, [128, 1152, 8448])
@@ -121,15 +135,13 @@ def test_few_rows_read_transposed_weights_in_place(seed, random):
 
 
 @pytest.mark.parametrize("tile", [(1, 1, 8), (3, 5, 16)])
-def test_a_turned_atom_by_schedule_at_every_level(tile, random, tmp_path):
+def test_an_atom_along_k_by_schedule_at_every_level(tile, random, tmp_path):
     a, b = integers(random, (4, 37)), integers(random, (7, 37))
     options = {"atom": targets.find("generic").atoms[-1].name, "tile": tile}
     schedule = qcc.Schedule({"*": {"wide": options}})
     program = qcc.compile(lambda a, b: a @ b.T, a, b, target="generic", schedule=schedule)
-    program.dump(tmp_path)
     assert_same_bits(call_fenced(program, a, b), product(a, b.T))
-    for stage in ("tile", "outline"):
-        (dump,) = tmp_path.glob(f"[0-9][0-9]-{stage}.mlir")
+    for dump in dumped(program, tmp_path, "tile", "outline").values():
         assert_same_bits(qcc.evaluate(dump, a, b), product(a, b.T))
     with pytest.raises(qcc.Error, match="no packed weights"):
         qcc.compile(lambda a: a @ b.T, a, target="generic", schedule=schedule)
