@@ -392,15 +392,29 @@ def _scalars(op: Operation) -> Iterator[SSAValue]:
 
 
 def computing(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[Op]:
-    """Returns the backward slice of these scalars, in block order. A fold counts as one op."""
+    """Returns the backward slice of these scalars, in block order. A fold counts as one op.
+
+    The order comes from a walk outwards from the first value, which stops once it has met the whole
+    slice. A small slice of a large block is therefore cheap.
+    """
     pending = [cast(Op, value.owner) for value in values]
-    block = pending[0].parent if pending else None
+    if not pending:
+        return []
+    earlier, later, block = pending[0], pending[0].next_op, pending[0].parent
     needed: set[Operation] = set()
     while pending:
         if (op := pending.pop()) not in needed and op.results[0] not in known:
             needed.add(op)
             pending += [cast(Op, value.owner) for value in _scalars(op)]
-    return [cast(Op, op) for op in block.ops if op in needed] if block else []
+    count = sum(op.parent is block for op in needed)
+    before, after = list[Op](), list[Op]()
+    while len(before) + len(after) < count:
+        if earlier in needed:
+            before.append(cast(Op, earlier))
+        if later in needed:
+            after.append(cast(Op, later))
+        earlier, later = earlier and earlier.prev_op, later and later.next_op
+    return before[::-1] + after
 
 
 def reads_of(value: SSAValue) -> list[ReadOp]:

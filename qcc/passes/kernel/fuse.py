@@ -178,12 +178,16 @@ def _is_tangled(op: MapOp) -> bool:
 
 
 def _sites(producer: MapOp) -> list[Site]:
-    reads = set(kernels.users(producer))
+    """Returns the places where a kernel's result is read. Its reads must be plain."""
+    by_block: dict[object, list[SSAValue]] = {}
+    for user in kernels.users(producer):
+        by_block.setdefault(user.parent, []).append(user.results[0])
     found: dict[object, Site] = {}
-    for block in dict.fromkeys(read.parent for read in kernels.users(producer)):
-        for read in (cast(ReadOp, op) for op in (block.ops if block else ()) if op in reads):
+    for block, values in by_block.items():
+        # A plain read is its own backward slice, so this only puts the reads in block order.
+        for read in cast(list[ReadOp], kernel.computing(values)):
             at = read.exprs("at")
-            found.setdefault((id(block), at), Site([], at)).reads.append(read)
+            found.setdefault((block, at), Site([], at)).reads.append(read)
     return list(found.values())
 
 
