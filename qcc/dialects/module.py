@@ -50,8 +50,9 @@ def identifier(name: str) -> str:
     return name if name[:1].isalpha() else f"graph{name}"
 
 
-def fresh_name(module: ModuleOp, wanted: str) -> str:
-    taken, name = {function.sym_name.data for function in functions(module)}, identifier(wanted)
+def fresh_name(taken: set[str], wanted: str) -> str:
+    """Returns an identifier like `wanted` that is not among the `taken` names."""
+    name = identifier(wanted)
     while name in taken:
         name += "_"
     return name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, cast
 
 from qcc.support import files
@@ -167,7 +168,7 @@ class Schedule:
 
     def options(self, kernel: str, variant: str, starred: bool) -> dict[str, Any]:
         """What the schedule says of one variant. `starred` is whether "*" stands for the kernel."""
-        kernels = self.kernels
+        kernels = _parsed(self._text)
         shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if starred else {}
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
 
@@ -197,6 +198,13 @@ class Schedule:
             return Schedule(content.get("kernels"))
         except (ValueError, InvalidType, RecursionError) as error:
             raise InvalidValue(f"{path}: not a valid schedule: {error}") from None
+
+
+@lru_cache(maxsize=8)
+def _parsed(text: str) -> dict[str, dict[str, dict[str, Any]]]:
+    """Parses a schedule once, for all of the kernels that consult it. The result is shared, and
+    must not be changed."""
+    return json.loads(text)
 
 
 def _table(value: Any, place: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import kernel
 from qcc.dialects.base import ancestor_in
@@ -27,18 +27,28 @@ def is_movable(op: MapOp) -> bool:
 
 
 def merge(first: MapOp, second: MapOp) -> MapOp | None:
-    """At the place of one of them, if the other can move there."""
-    block = cast(Block, first.parent)
-    if not (is_movable(first) and is_movable(second)):
+    """Merges two kernels at the position of one of them, if the other can legally move there."""
+    if not (is_movable(first) and is_movable(second)) or first.parent is not second.parent:
         return None
-    order: dict[object, int] = {op: position for position, op in enumerate(block.ops)}
-    first, second = sorted((first, second), key=order.__getitem__)
-    needed_at = min(order[ancestor_in(block, user) or first] for user in kernels.users(first))
-    sources = [op for read in second.reads for op in (read.source.owner, *_writers(read.source))]
-    if needed_at > order[second]:
+    block, between = first.parent, _ops_between(first, second)
+    first, second, span = cast(MapOp, between[0]), cast(MapOp, between[-1]), set(between)
+    if not any((ancestor_in(block, user) or first) in span for user in kernels.users(first)):
         return _merge(first, second, second)
-    ready = all(order.get(op, -1) < order[first] for op in sources)
+    sources = [read.source for read in second.reads]
+    writers = (op for source in sources for op in _writers(source) if op.parent is block)
+    defined = not any(source.owner in span for source in sources)
+    ready = defined and all(op.is_before_in_block(first) for op in writers)
     return _merge(first, second, first) if ready else None
+
+
+def _ops_between(one: Operation, other: Operation) -> list[Operation]:
+    """Returns two ops of a block and those between them, in order. It searches in both directions
+    at once, so that its cost depends on their distance and not on the size of the block."""
+    forward, backward = [one], [one]
+    while other not in (forward[-1], backward[-1]):
+        forward += filter(None, [forward[-1].next_op])
+        backward += filter(None, [backward[-1].prev_op])
+    return forward if forward[-1] is other else backward[::-1]
 
 
 def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
@@ -89,7 +99,7 @@ def merge_into_producer(op: MapOp, constant: set[Operation]) -> MapOp | None:
     """Of the kernels that it reads, the one that runs last, if it reads each element of that once.
     A buffer's stores may come later, so it must read none."""
     sources = {read.source.owner for read in op.reads} - constant
-    host = op.prev_op
+    host = op.prev_op if any(isinstance(source, MapOp) for source in sources) else None
     while host is not None and host not in sources:
         host = host.prev_op
     tensors = all(isinstance(read.source.type, TensorType) for read in op.reads)

@@ -26,9 +26,12 @@ def deduplicate(program: ModuleOp, settings: Settings) -> None:
         if isinstance(op, Unit):
             key, buffers = _key_and_buffers(op)
             groups.setdefault(key, {})[op] = buffers
+    taken = {function.sym_name.data for function in module.functions(program)}
     for group in groups.values():
         if len(group) > 1:
-            _call_one_routine(program, group)
+            name = module.fresh_name(taken, f"{next(iter(group)).label.data}_routine")
+            taken.add(name)
+            _call_one_routine(program, group, name)
 
 
 def _is_constant(buffer: SSAValue) -> bool:
@@ -44,9 +47,8 @@ def _key_and_buffers(unit: Unit) -> tuple[Hashable, list[SSAValue]]:
     return fingerprint([unit], describe), list(buffers)
 
 
-def _call_one_routine(program: ModuleOp, group: Group) -> None:
+def _call_one_routine(program: ModuleOp, group: Group, name: str) -> None:
     first, *copies = group
-    name = module.fresh_name(program, f"{first.label.data}_routine")
     for op, buffers in group.items():
         kernels.before(op).make(tile.CallOp, buffers, routine=name)
     for op in copies:

@@ -19,12 +19,14 @@ from qcc.passes.settings import Settings
 
 def outline(program: ModuleOp, settings: Settings) -> None:
     entry, names = module.entry(program), dict[Hashable, str]()
+    taken = {function.sym_name.data for function in module.functions(program)}
     for op in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         buffers, fields = _captured(op), op.fields()
-        name = module.fresh_name(program, fields["label"])
+        name = module.fresh_name(taken, fields["label"])
         function = module.private_function(name, op.body.detach_block(0), buffers)
         first = names.setdefault(fingerprint([function], id), name)
         if first == name:
+            taken.add(name)
             program.body.block.add_op(function)
         else:
             function.erase(safe_erase=False)

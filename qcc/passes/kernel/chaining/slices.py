@@ -6,6 +6,7 @@ loses the loop along which it would have reused a factor.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import cast
 
 from xdsl.ir import Operation, SSAValue
@@ -50,10 +51,16 @@ def _runs(ops: list[MapOp]) -> list[Run]:
             if not (sliceable and _reads_own_slice(op, read)):
                 chain_of[read.source.owner].is_open = False
         if sliceable:
-            stages = [stage for source in sources if source.is_open for stage in source.stages]
-            joined = Run(sorted([*stages, op], key=order.__getitem__))
-            chain_of.update(dict.fromkeys(joined.stages, joined))
-    return list(dict.fromkeys(chain_of.values()))
+            runs = [source for source in sources if source.is_open]
+            # The longest run absorbs the others, so that a long chain is not copied at each step.
+            joined = max(runs, key=lambda run: len(run.stages), default=Run([]))
+            added = [*(stage for run in runs if run is not joined for stage in run.stages), op]
+            joined.stages += added
+            chain_of.update(dict.fromkeys(added, joined))
+    found = list(dict.fromkeys(chain_of.values()))
+    for run in found:
+        run.stages.sort(key=order.__getitem__)
+    return found
 
 
 def _is_sliceable(op: MapOp) -> bool:
@@ -99,14 +106,15 @@ def _slice_size(tensor: SSAValue) -> int:
 
 def _peak_bytes(stages: list[MapOp]) -> int:
     """Of local memory. It counts each buffer as the largest, since they share slots."""
-    lives: list[tuple[range, int]] = []
+    position: dict[Operation, int] = {op: number for number, op in enumerate(stages)}
+    changes, largest = [0] * (len(stages) + 1), 0  # in the count of live buffers, at each stage
     for number, op in enumerate(stages):
         for tensor in op.outputs:
-            if ends := [stages.index(cast(MapOp, r)) for r in readers(tensor) if r in stages]:
-                size = _slice_size(tensor) * memory_of(tensor).dtype.itemsize
-                lives.append((range(number, max(ends) + 1), size))
-    most = max(sum(number in life for life, _ in lives) for number in range(len(stages)))
-    return most * (max((size for _, size in lives), default=0) + 64)
+            if ends := [position[reader] for reader in readers(tensor) if reader in position]:
+                changes[number] += 1
+                changes[max(ends) + 1] -= 1
+                largest = max(largest, _slice_size(tensor) * memory_of(tensor).dtype.itemsize)
+    return max(accumulate(changes)) * (largest + 64)
 
 
 def _what_fits(stages: list[MapOp], budget: int) -> Iterator[Chain]:
