@@ -19,13 +19,15 @@ OPERANDS = ("lhs", "rhs")
 
 @dataclass(frozen=True)
 class Options:
-    """One variant of one kernel. Sizes are (rows, columns, depth); depth is the summed axis."""
+    """The options of one variant of one kernel. Sizes are (M, N, K): rows, columns and the
+    contracted axis."""
 
     block: tuple[int, ...]
-    """What one task or GPU block computes. Each size is a multiple of the tile's."""
+    """The block that one task or GPU thread block computes. Each size is a multiple of the
+    tile's."""
 
     tile: tuple[int, ...]
-    """What one step computes in registers. Each size is a multiple of the atom's."""
+    """The register tile, which one step computes. Each size is a multiple of the atom's."""
 
     atom: str | None = None
     """The matrix instruction of a contraction. Only integer variants may differ in it."""
@@ -37,7 +39,7 @@ class Options:
     """How many warps share the tile's rows and columns. A CPU has one."""
 
     interleave: int = 1
-    """How many atoms interleave their columns, so that a thread's sums lie side by side."""
+    """How many atoms interleave their columns, so that a thread's accumulators are adjacent."""
 
     stage: tuple[str, ...] = ()
     """Which of "lhs" and "rhs" are copied, a block at a time, into local memory."""
@@ -46,22 +48,22 @@ class Options:
     """How many blocks of staged operands are in flight. Above 1 needs asynchronous copies."""
 
     epilogue: tuple[int, ...] | None = None
-    """Spill each finished tile and run the epilogue in pieces of this size, which divides the
-    tile's. With None it runs on the registers, and a block must be a single tile wide and high."""
+    """Each finished tile is spilled, and the epilogue runs on subtiles of this size, which divides
+    the tile's. With None it runs on the registers, and a block must be one tile high."""
 
     overlap: int = 0
-    """Run a tile's epilogue between the next tile's K steps, so many elements at a time: a part
-    of a row, or several whole rows."""
+    """A tile's epilogue runs between the next tile's K steps, this many elements at a time: a part
+    of a row, or several whole rows. With 0 it runs straight after its own tile."""
 
     edges: str = "mask"
     """"shrink" gives the last rows a tile of their own height; "mask" guards a whole tile."""
 
     prefetch: int = 0
-    """Prefetch the right operand this many steps of depth ahead."""
+    """The right operand is prefetched into L1 this far ahead along K."""
 
     lookahead: int = 0
-    """Cache lines of the right operand's next block that each step fetches. If it is not 0, the
-    epilogue also fetches the lines that the next tile will write."""
+    """How many cache lines of the right operand's next block each step prefetches. If it is not 0,
+    the epilogue also prefetches the lines that the next tile will write."""
 
     group: int = 1
     """Blocks run down this many block rows before moving right, to share the right operand."""
@@ -77,7 +79,7 @@ class Options:
         return max(1, self.overlap // self.tile[1]), min(self.overlap, self.tile[1])
 
     def as_dict(self) -> dict[str, Any]:
-        """The options that differ from their defaults, as JSON holds them."""
+        """Returns the options that differ from their defaults, as JSON holds them."""
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         return {
             f.name: _thawed(values[f.name]) for f in fields(self) if values[f.name] != f.default
@@ -121,7 +123,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def checked_options(given: Any, place: str) -> dict[str, Any]:
-    """Some or all of the options of one variant, each of the right form."""
+    """Returns some or all of one variant's options, after checking the form of each."""
     options: dict[str, Any] = {}
     for key, value in _table(given, place).items():
         if key not in _RULES:
@@ -167,7 +169,8 @@ class Schedule:
         return json.loads(self._text)
 
     def options(self, kernel: str, variant: str, starred: bool) -> dict[str, Any]:
-        """What the schedule says of one variant. `starred` is whether "*" stands for the kernel."""
+        """Returns the options given for one variant. `starred` is whether "*" applies to the
+        kernel."""
         kernels = _parsed(self._text)
         shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if starred else {}
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
@@ -176,7 +179,7 @@ class Schedule:
         files.write(files.as_path(path, "path"), self.text())
 
     def text(self) -> str:
-        """As its file holds it."""
+        """Returns the schedule as the JSON text of its file."""
         entries = [
             f"    {json.dumps(kernel)}: {{\n"
             + ",\n".join(f'      "{name}": {json.dumps(o)}' for name, o in variants.items())

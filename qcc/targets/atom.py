@@ -8,7 +8,12 @@ from qcc.symbolic.layout import Digit, Layout, count, covers, significant
 
 @dataclass(frozen=True)
 class Atom:
-    """Computes `acc[m, n] += lhs[m, k] @ rhs[k, n]`. The layouts are its whole meaning."""
+    """An atom computes `acc[m, n] += lhs[m, k] @ rhs[k, n]`, as an MMA atom does in CuTe.
+
+    Its shape, types and layouts say which elements it multiplies, and where they are. Packing,
+    tiling and the evaluator follow from those. The other fields give its limits (`hf32`,
+    `largest_rhs`), its cost, and how a back end calls it (`form`).
+    """
 
     name: str
     shape: tuple[int, int, int]  # m, n, k
@@ -29,25 +34,26 @@ class Atom:
     """LLVM's type for such a word."""
 
     cycles: float = 0.5
-    """How often one core can start the atom."""
+    """The reciprocal throughput on one core."""
 
     scratch_registers: int = 0
     widening: str | None = None
-    """An intrinsic that adds neighbouring 16-bit sums, given those and a vector of ones."""
+    """An intrinsic that adds adjacent 16-bit partial sums, given those and a vector of ones."""
     hf32: bool = False
-    """Whether it reads only ten fraction bits of each factor."""
+    """Whether it reads only ten fraction bits of each operand."""
     largest_rhs: int | None = None
-    """If the atom can saturate: it does not while the right factor's magnitude is at most this."""
+    """For an atom that can saturate: the largest magnitude of the right operand for which it
+    cannot."""
 
     registers: int | None = None
-    """If its operands have registers of their own: how many."""
+    """The count of matrix registers, if its operands have a register file of their own."""
 
     default: bool = True
-    """Or else only a schedule picks it."""
+    """Whether the compiler may choose it. Otherwise only a schedule can."""
 
     base: str | None = None
-    """If it is another atom, turned so that its lanes lie along the depth: that one's name. Each
-    lane then holds a part of the one sum, until `tile.fold` adds them up."""
+    """The name of the atom whose instruction this one uses with its lanes along K, if any. Each
+    lane then holds a partial sum of one result, until `tile.fold` adds them up."""
 
     def __post_init__(self) -> None:
         for layout, shape in zip(self.layouts, self.operand_shapes, strict=True):
@@ -62,11 +68,12 @@ class Atom:
 
     @property
     def reads_in_place(self) -> bool:
-        """Whether its right operand stays in local memory, in swizzled rows as deep as the atom."""
+        """Whether its right operand stays in shared memory, in swizzled rows of the atom's K."""
         return self.form == "warpgroup"
 
     def can_replace(self, other: "Atom") -> bool:
-        """On operands that were prepared for the other, and with the same bits."""
+        """Whether this atom gives the same bits as `other`, on operands that were prepared for
+        that."""
         finer = not any(b % a for a, b in zip(self.shape, other.shape, strict=True))
         finer = finer or self.base is not None
         exact = self.dtypes[2] == I32 and self.largest_rhs in (None, other.largest_rhs)
@@ -88,7 +95,7 @@ def dot_product(
     form: str = "acc, lhs, rhs",
     cycles: float = 0.5,
 ) -> Atom:
-    """The usual CPU instruction: each lane sums `depth` adjacent products."""
+    """Returns the usual CPU instruction, in which each lane sums `k_size` adjacent products."""
     layouts = (
         Layout(significant(Digit(1, k_size), Digit(None, lanes))),
         Layout(significant(Digit(0, k_size), Digit(1, lanes))),
@@ -100,18 +107,20 @@ def dot_product(
 
 
 def along_k(atom: Atom) -> Atom:
-    """A `dot_product` for factors that are both contiguous in depth, and so need no packing."""
+    """Returns a `dot_product` with its lanes along K, for operands that are both contiguous in K
+    and so need no packing."""
     _, lanes, step = atom.shape
     digits = Digit(1, lanes * step), Digit(0, lanes * step), Digit(None, lanes)
     lhs, rhs, acc = (Layout((digit,)) for digit in digits)
-    turned = {"shape": (1, 1, lanes * step), "layouts": (lhs, rhs, acc), "base": atom.name}
-    return replace(atom, name=f"{atom.name}.dot", default=False, **turned)
+    changes = {"shape": (1, 1, lanes * step), "layouts": (lhs, rhs, acc), "base": atom.name}
+    return replace(atom, name=f"{atom.name}.dot", default=False, **changes)
 
 
 def matrix_product(
     name: str, shape: tuple[int, int, int], word: int, lhs: DType, rhs: DType, intrinsic: str
 ) -> Atom:
-    """One thread's small matrices, in row order. The right one is in words of depth."""
+    """Returns an instruction on one thread's small row-major matrices. The right one is interleaved
+    in words of `word` elements of K."""
     m, n, k = shape
     layouts = (
         Layout((Digit(1, k), Digit(0, m))),
@@ -122,7 +131,7 @@ def matrix_product(
 
 
 def multiply_adds(vector_bytes: int, fused: bool = True) -> tuple[Atom, ...]:
-    """For float32 and float64."""
+    """Returns the multiply-add atoms for float32 and float64."""
     atoms: list[Atom] = []
     for dtype, name in ((F32, "f32"), (F64, "f64")):
         lanes = vector_bytes // dtype.itemsize

@@ -133,11 +133,11 @@ _INTEGER_TARGETS = (
 
 
 def _with_derived_atoms(target: Target) -> Target:
-    turned = (along_k(a) for a in target.atoms if a.shape[0] == 1 and not a.largest_rhs)
+    dots = (along_k(a) for a in target.atoms if a.shape[0] == 1 and not a.largest_rhs)
     floats = multiply_adds(target.vector_bytes, "fma" in target.native)
     if target.vector_bytes == 64:  # for short rows
         floats += tuple(replace(atom, name=f"{atom.name}.256") for atom in multiply_adds(32))
-    return replace(target, atoms=(*target.atoms, *floats, *turned))
+    return replace(target, atoms=(*target.atoms, *floats, *dots))
 
 
 CPU_TARGETS = tuple(map(_with_derived_atoms, _INTEGER_TARGETS))

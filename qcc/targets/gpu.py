@@ -13,30 +13,30 @@ _M16N8K32 = (
     Layout((Digit(0, 4), Digit(0, 2, 16)), lane=(Digit(0, 4, 4), Digit(1, 8))),
     Layout((Digit(1, 2), Digit(0, 2, 8)), lane=(Digit(1, 4, 2), Digit(0, 8))),
 )
-_SUMS = _M16N8K32[2]
+_ACC = _M16N8K32[2]
 _M16N8K16 = (
     Layout((Digit(1, 2), Digit(0, 2, 8), Digit(1, 2, 8)), lane=(Digit(1, 4, 2), Digit(0, 8))),
     Layout((Digit(0, 2), Digit(0, 2, 8)), lane=(Digit(0, 4, 2), Digit(1, 8))),
-    _SUMS,
+    _ACC,
 )
-# With no tensor core, each lane holds the whole rows and columns that its own sums need.
-_OWN_SUMS = (
+# With no tensor core, each lane holds the whole rows and columns that its accumulators need.
+_FMA_LAYOUTS = (
     Layout((Digit(1, 4), Digit(0, 2, 8)), lane=(Digit(None, 4), Digit(0, 8))),
     Layout((Digit(0, 4), Digit(1, 2)), lane=(Digit(1, 4, 2), Digit(None, 8))),
-    _SUMS,
+    _ACC,
 )
 _M16N8K8 = (
     Layout((Digit(0, 2, 8), Digit(1, 2, 4)), lane=(Digit(1, 4), Digit(0, 8))),
     Layout((Digit(0, 2, 4),), lane=(Digit(0, 4), Digit(1, 8))),
-    _SUMS,
+    _ACC,
 )
 _M8N8K4 = (
     Layout(lane=(Digit(1, 4), Digit(0, 8))),
     Layout(lane=(Digit(0, 4), Digit(1, 8))),
     Layout((Digit(1, 2),), lane=(Digit(1, 4, 2), Digit(0, 8))),
 )
-# One sum for each lane, which pads a small matrix the least.
-_ONE_SUM = (
+# One accumulator for each lane, which pads a small matrix the least.
+_SMALL_FMA_LAYOUTS = (
     Layout(lane=(Digit(None, 4), Digit(0, 8))),
     Layout(lane=(Digit(1, 4), Digit(None, 8))),
     Layout(lane=(Digit(1, 4), Digit(0, 8))),
@@ -59,11 +59,11 @@ _FLOAT_ATOMS = (
         "mma.m8n8k4.f64", (8, 8, 4), (F64, F64, F64), _M8N8K4,
         "llvm.nvvm.mma.m8n8k4.row.col.f64", "words", "double", cycles=16,
     ),
-    Atom("fma.f32", (16, 8, 4), (F32, F32, F32), _OWN_SUMS, form="fused", cycles=32),
-    Atom("fma.f64", (16, 8, 4), (F64, F64, F64), _OWN_SUMS, form="fused", cycles=64),
+    Atom("fma.f32", (16, 8, 4), (F32, F32, F32), _FMA_LAYOUTS, form="fused", cycles=32),
+    Atom("fma.f64", (16, 8, 4), (F64, F64, F64), _FMA_LAYOUTS, form="fused", cycles=64),
     # It loads more for each product, so it counts as a little slower.
-    Atom("fma.f32.small", (8, 4, 1), (F32, F32, F32), _ONE_SUM, form="fused", cycles=2.4),
-    Atom("fma.f64.small", (8, 4, 1), (F64, F64, F64), _ONE_SUM, form="fused", cycles=4.4),
+    Atom("fma.f32.small", (8, 4, 1), (F32, F32, F32), _SMALL_FMA_LAYOUTS, form="fused", cycles=2.4),
+    Atom("fma.f64.small", (8, 4, 1), (F64, F64, F64), _SMALL_FMA_LAYOUTS, form="fused", cycles=4.4),
 )  # fmt: skip
 _ATOMS = tuple(
     Atom(
@@ -75,12 +75,12 @@ _ATOMS = tuple(
 
 
 def _wgmma(columns: int, dtype: DType, types: str, left: Layout) -> Atom:
-    """One warp's share of four wgmmas in a row, which together are 128 bytes deep."""
+    """Returns one warp's share of four consecutive wgmmas, which together cover 128 bytes of K."""
     step = 32 // dtype.itemsize
     layouts = (
         replace(left, element=(*left.element, Digit(1, 4, step))),
         Layout((Digit(0, 4 * step), Digit(1, columns)), lane=(Digit(None, 32),)),
-        replace(_SUMS, element=(*_SUMS.element, Digit(1, columns // 8, 8))),
+        replace(_ACC, element=(*_ACC.element, Digit(1, columns // 8, 8))),
     )
     return Atom(
         f"wgmma.n{columns}.{types.rpartition('.')[2]}", (16, columns, 4 * step),

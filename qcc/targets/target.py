@@ -40,7 +40,7 @@ class Device:
 
 @dataclass(frozen=True)
 class LocalMemory:
-    """Where a task's own buffers are."""
+    """The memory that holds a task's own buffers."""
 
     name: str
     limit: int
@@ -74,9 +74,9 @@ class Target:
     device: Device | None = None
 
     smallest_masked: int | None = None
-    """Bytes in the narrowest element that a load or store can mask, if it can."""
+    """The size in bytes of the narrowest element that a load or store can mask, if any."""
     spare_units: bool = False
-    """Whether products leave some vector units idle, so that other work can hide behind them."""
+    """Whether dot products leave some vector units idle, so that an epilogue can overlap them."""
     async_copies: bool = False
     """Whether operands reach local memory by asynchronous copies, which move aligned vectors of a
     row and convert nothing. Otherwise they are packed in the order in which the atom loads them."""
@@ -102,7 +102,8 @@ class Target:
 
     @property
     def identity(self) -> str:
-        """The same in every process, which the order of a set is not."""
+        """A text that identifies the target. Unlike its repr, which has a set, it is the same in
+        every process."""
         return repr((replace(self, native=frozenset()), sorted(self.native)))
 
     def atom(self, name: str) -> Atom:

@@ -28,12 +28,12 @@ COUNTER_BYTES = 128
 """Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
 _BURST = 8
 _CLAIMS = 64
-"""A range of many tasks is claimed in about so many pieces."""
+"""A range of many tasks is claimed in about this many chunks."""
 _X86_WITHOUT_TIMINGS = "i586"
 """Given a CPU's latencies, LLVM's scheduler hoists a tile's loads until they spill. It has none for
 this one, so it keeps the order that `cleanup` chose. The instruction set is not affected."""
 _X86_TUNING = ("macrofusion", "idivq-to-divl")
-"""What tuning for that CPU would lose."""
+"""The features that tuning for that CPU would otherwise lose."""
 
 
 def new_module(target: Target) -> Module:
@@ -60,7 +60,7 @@ def slot(f: Function, block: Value, number: int) -> Value:
 
 
 def now(f: Function) -> Value:
-    """In nanoseconds."""
+    """Emits a read of the monotonic clock, in nanoseconds."""
     if "now" not in f.module.parts:
         clock = Function(f.module, "now", "internal i64")
         time = clock.emit("ptr", "alloca [2 x i64]")
@@ -91,8 +91,9 @@ def define_kernel(
 
 
 def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
-    """Each worker has a range of tasks, so it follows one stream of weights, call after call.
-    Then it helps with the others' ranges, so a slow or late thread delays nobody."""
+    """Defines the function that each thread runs. A worker first takes its own range of tasks, so
+    it follows one stream of weights, call after call. Then it steals from the others' ranges, so a
+    slow or late thread delays nobody."""
     f = Function(module, f"{kernel}.worker", "internal void")
     block = f.parameter("ptr", "arguments")
     worker = f.convert("zext", f.parameter("i32", "worker"), "i64")
@@ -186,7 +187,8 @@ class _Kernel(Translator):
     def _through_helper(
         self, type_: str, name: str, body: Callable[..., Value | None], *arguments: Value
     ) -> Value:
-        """Without a masked instruction LLVM branches on every lane, so keep one copy of that."""
+        """Calls a masked access through a helper function. Without a masked instruction LLVM
+        branches on every lane, so only one copy of that code is kept."""
         name = f"{self.f.name.rpartition('.')[0]}.{name}"  # each target of an object has its own
         if name not in self.f.module.parts:
             helper = Function(self.f.module, name, f"internal {type_}", " noinline")
@@ -204,8 +206,8 @@ def _is_tile(value: SSAValue) -> bool:
 
 
 class _TileKernel(_Kernel):
-    """For a CPU with matrix registers. Vectors of their size are loaded into them, and stay there
-    through multiplies, loops and branches until they are stored."""
+    """Translates a kernel for a CPU with matrix registers. Vectors of their size are loaded into
+    them, and stay there through multiplies, loops and branches until they are stored."""
 
     def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
         super().__init__(f, target, sizes, scratch)
