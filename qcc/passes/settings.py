@@ -16,4 +16,4 @@ class Settings:
     schedule: Schedule
 
     fold: Callable[[Operation], list[Array]]
-    """Computes an op that depends only on constants."""
+    """Evaluates an op that depends only on constants, and returns its results."""

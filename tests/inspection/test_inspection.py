@@ -46,7 +46,7 @@ def printed(capsys, *words):
 def test_explain_says_what_was_fused_and_why_not_more(capsys):
     text = printed(capsys, "explain", *SOURCE, "--target", "avx512-vnni", "--size", "m=100")
     product = next(p for p in text.split("\n\n") if p.startswith("kernel1: 100 x 48, K = 40"))
-    for wanted in ("gelu", "model.py:5", "model.py:6", "is a factor of another product",
+    for wanted in ("gelu", "model.py:5", "model.py:6", "an operand of another contraction",
                    "instruction vpdpbusd.512", "tile 8x48x8", "constant, packed",
                    "arena, 18.75 KiB", "scratch", "384 Kops in contractions"):  # fmt: skip
         assert wanted in product

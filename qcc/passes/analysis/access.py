@@ -1,4 +1,4 @@
-"""Cuts one thread's share of a tile into runs that are contiguous in memory.
+"""Splits one thread's share of a tile into runs that are contiguous in memory.
 
 Each digit of the layout becomes a variable in the element's address. The digit of stride 1, then
 the one whose stride is the length so far, and so on, make up a run. A digit of stride 0 is a
@@ -23,7 +23,7 @@ class Run:
     offset: Expr
 
     first: Expr | None
-    """How many of its elements are inside the valid part, if not all."""
+    """How many of the run's leading elements are in bounds, or None if all of them are."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Access:
     length: int
 
     where: Array
-    """For each [register, element], its position in the runs laid end to end."""
+    """The position of each [register, element] in the concatenation of the runs."""
 
 
 def plan(
@@ -46,8 +46,11 @@ def plan(
     predicates: Sequence[Expr] = (),
     scattered: Sequence[int] = (),
 ) -> Access:
-    """`offset` and the margins are in terms of d0 and d1. `valid` is None for an axis that does
-    not overhang. Along a `scattered` axis, the address moves in ways that `offset` lacks."""
+    """Returns the runs in which a thread loads or stores its share of a tile.
+
+    `offset` and the predicates are in terms of d0 and d1. `valid` is None for an axis that stays in
+    bounds. Along a `scattered` axis, the address also has a term that `offset` does not show.
+    """
     if not stores:
         valid = [v if axis(a) in offset.variables else None for a, v in enumerate(valid)]
     digits = primes(layout.local)
@@ -80,7 +83,7 @@ def plan(
     for setting in itertools.product(*(range(digits[n].size) for n in reversed(others))):
         start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
         limits = _limit(start, valid, along, length, stores)
-        # Where a margin stays the same along the run, it lets in all of it or none.
+        # A predicate that is constant along the run admits all of it or none.
         for predicate, falls in zip(predicates, falling, strict=True):
             limits.append((predicate.substitute(start) + 1) * (1 if falls else length))
         limits = [limit for limit in limits if not at_most(length, limit)]
@@ -89,7 +92,8 @@ def plan(
 
 
 def _evenly_spaced(first: Expr, moves: Sequence[tuple[int, Expr]]) -> list[Run]:
-    """The usual case, which needs no substitution for each run."""
+    """Returns unmasked runs at constant strides. This usual case needs no substitution for each
+    run."""
     offsets = [first]
     for size, stride in moves:
         offsets += [start + stride * step for step in range(1, size) for start in offsets]
@@ -99,12 +103,13 @@ def _evenly_spaced(first: Expr, moves: Sequence[tuple[int, Expr]]) -> list[Run]:
 def _is_a_prefix(
     run: Sequence[int], strides: Sequence[Expr | None], slope: Sequence[Expr | None]
 ) -> bool:
-    """Whether the elements that a margin lets in are the run's first ones."""
+    """Whether the elements that satisfy a predicate are a prefix of the run."""
     return all(slope[n] == 0 for n in run) or all(slope[n] == -cast(Expr, strides[n]) for n in run)
 
 
 def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Access | None:
-    """As `vec.load_matrices`, if a thread holds words and four lanes hold 16 adjacent bytes."""
+    """Returns a plan for `vec.load_matrices` (PTX's ldmatrix), if each thread holds whole words and
+    every four lanes hold 16 adjacent bytes."""
     digits, lanes = primes(layout.local), primes(layout.lane)
     inner = [n for n in range(len(digits)) if count(digits[: n + 1]) <= word]
     row = [*(digits[n] for n in inner), *lanes[:2]]
@@ -112,7 +117,7 @@ def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Acce
         return None
     first = coordinates(layout.thread, thread)
     starts = [offset.substitute(_at(first, [digit], [Expr.of(1)])) for digit in digits]
-    unmoved = offset.substitute(_at(first, [], []))  # as by the digit that picks half a byte
+    unmoved = offset.substitute(_at(first, [], []))  # a nibble's digit leaves the address here
     others = [n for n in range(len(digits)) if n not in inner and starts[n] != unmoved]
     picked = [n for n in others if digits[n].size == 2][:2]
     others = [n for n in others if n not in picked]
@@ -168,7 +173,8 @@ def _limit(
     length: int,
     stores: bool,
 ) -> list[Expr]:
-    """Bounds on how much of a run is valid. It may also move the run's start."""
+    """Returns upper bounds on a run's count of valid elements. It may also clamp `start`, in
+    place."""
     limits: list[Expr] = []
     for a, limit in enumerate(valid):
         position = start[axis(a)]
@@ -194,7 +200,8 @@ def _where(layout: Layout, digits: Sequence[Digit], order: Sequence[int]) -> Arr
 
 
 def interleavings(access: Access) -> list[Array] | None:
-    """For a transposing load: the arrangements to pass through, each like `Access.where`.
+    """Returns the intermediate arrangements of a transposing load, each in the form of
+    `Access.where`, or None if the load is not one.
 
     Picking each register straight from the runs takes a shuffle for every run. Instead, each step
     here interleaves pairs of vectors, which trades one bit of the lane for one bit of the vector.

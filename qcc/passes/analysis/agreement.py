@@ -1,4 +1,5 @@
-"""When contractions can share a kernel: they need one atom, and the same rows and columns."""
+"""Decides when contractions can share a kernel: they need one atom, and the same rows and
+columns."""
 
 from collections.abc import Iterable
 from itertools import takewhile
@@ -16,7 +17,7 @@ TINY = 16
 MAX_CONTRACTIONS = 4
 
 Sides = tuple[frozenset[object], ...]
-"""The kernel's loops that the left and the right factor depend on."""
+"""The kernel's loops that the left and the right operand depend on."""
 
 
 def sides_of(op: ContractOp) -> Sides:
@@ -25,12 +26,12 @@ def sides_of(op: ContractOp) -> Sides:
 
 
 def kind_of(op: ContractOp) -> object:
-    """Contractions of one kind can share an atom."""
+    """Returns a key that is equal for contractions that can use the same atom."""
     return op.result.type if dtype_of(op.result) == I32 else (op.inputs[0].type, op.is_hf32)
 
 
 def is_tiny(op: MapOp, target: Target) -> bool:
-    """Whether it is a batch of float products, each small enough for a CPU to unroll."""
+    """Whether a kernel is a batch of float matmuls, each small enough for a CPU to unroll."""
     sizes = [*op.extents.data[1:], *(contraction.k_size for contraction in op.contractions)]
     floats = any(dtype_of(contraction.result) != I32 for contraction in op.contractions)
     return floats and are_tiny(sizes) and len(op.loops) > 2 and target.lanes == 1
@@ -41,8 +42,9 @@ def are_tiny(sizes: Iterable[Expr]) -> bool:
 
 
 def agree(op: MapOp, sides: list[Sides], tiny: bool) -> bool:
-    """Tiny products need only share the last two loops as their row and column. The others become
-    the batch, which costs them no reuse that would fit in registers."""
+    """Whether contractions whose operands use these loops can share a kernel. Tiny ones need only
+    share the last two loops as their row and column. The other loops become the batch, which costs
+    them no reuse that would fit in registers."""
     if len(sides) > MAX_CONTRACTIONS or (len(set(sides)) > 1 and not tiny):
         return False
     loops = op.block.args
@@ -52,8 +54,9 @@ def agree(op: MapOp, sides: list[Sides], tiny: bool) -> bool:
 
 
 def inlining_order(ops: list[MapOp], constant: set[Operation], target: Target) -> list[MapOp]:
-    """Last to first, so that each kernel sees its final consumers. But tiny products wait, and
-    those with the fewest columns choose first, since they would do worst on their own."""
+    """Returns the order in which `fuse` tries to inline kernels: last to first, so that each sees
+    its final consumers. Tiny matmuls come after the rest. Among them, those with the fewest columns
+    go first, since they would be the slowest as kernels of their own."""
 
     def rank(op: MapOp) -> int:
         if op in constant or not is_tiny(op, target):

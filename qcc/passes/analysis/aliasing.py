@@ -1,4 +1,4 @@
-"""Which buffers may share memory, once they are placed."""
+"""Alias analysis of buffers, after `place-buffers` has given them offsets."""
 
 from xdsl.ir import SSAValue
 
@@ -9,7 +9,8 @@ from qcc.symbolic.memory import GLOBAL
 
 
 def may_overlap(first: SSAValue, second: SSAValue) -> bool:
-    """The global buffers of one kernel are all alive, and so apart, which its function promises."""
+    """Whether two buffers may share bytes. A kernel's global buffers never do: all are live at
+    once, and its function declares them `noalias`."""
     if first is second or GLOBAL in (memory_of(first).location, memory_of(second).location):
         return first is second
     if not isinstance(first.owner, vec.PlaceOp) or not isinstance(second.owner, vec.PlaceOp):

@@ -1,4 +1,4 @@
-"""Tensors that a loop carries. Each gets one buffer, which every iteration overwrites."""
+"""Loop-carried tensors. Each gets one buffer, which every iteration overwrites."""
 
 from collections.abc import Iterator
 from typing import cast
@@ -15,7 +15,7 @@ from qcc.passes.analysis import kernels
 
 
 def carries(loop: scf.ForOp) -> Iterator[tuple[SSAValue, SSAValue, SSAValue, SSAValue]]:
-    """For each tensor: its value at the start, in the body, after an iteration and at the end."""
+    """Yields each loop-carried tensor's initial value, block argument, yielded value and result."""
     block = loop.body.block
     following = cast(Operation, block.last_op).operands
     for values in zip(loop.iter_args, block.args[1:], following, loop.results, strict=True):
@@ -24,7 +24,8 @@ def carries(loop: scf.ForOp) -> Iterator[tuple[SSAValue, SSAValue, SSAValue, SSA
 
 
 def separate_carries(program: ModuleOp) -> None:
-    """Where a new value would overwrite an old one that is still needed, it is copied in last."""
+    """Inserts a copy at the end of a loop's body wherever writing a carried tensor in place would
+    overwrite an old value that is still needed."""
     for loop in [op for op in module.entry(program).walk() if isinstance(op, scf.ForOp)]:
         end = cast(Operation, loop.body.block.last_op)
         for number, (_, old, new, _) in enumerate(list(carries(loop))):

@@ -1,4 +1,4 @@
-"""Finds the arithmetic of a kernel that some of its loops would only repeat.
+"""Finds the loop-invariant arithmetic in a kernel's body.
 
 Fusion inlines cheap kernels even where they are broadcast, such as a scale times a row of scales.
 LLVM would leave that in the innermost loop, since a store there might change what it loads.
@@ -14,16 +14,20 @@ from qcc.dialects.types import is_scalar
 
 
 def invariants(op: MapOp, loops: Collection[SSAValue]) -> list[SSAValue]:
-    """The last scalars that are computed without these loops."""
-    steady: dict[SSAValue, None] = {}
+    """Returns the computed scalars that are invariant in these loops and have a user that is
+    not."""
+    invariant: dict[SSAValue, None] = {}
     for inner in op.block.ops:
         if isinstance(inner, PointwiseOp | ReadOp) and all(
-            value in steady if is_scalar(value) else value not in loops for value in inner.operands
+            value in invariant if is_scalar(value) else value not in loops
+            for value in inner.operands
         ):
-            steady[inner.results[0]] = None
+            invariant[inner.results[0]] = None
 
-    def is_last(value: SSAValue) -> bool:
+    def has_varying_user(value: SSAValue) -> bool:
         users = (use.operation for use in value.uses)
-        return any(not user.results or user.results[0] not in steady for user in users)
+        return any(not user.results or user.results[0] not in invariant for user in users)
 
-    return [v for v in steady if not isinstance(v.owner, ReadOp | LiteralOp) and is_last(v)]
+    return [
+        v for v in invariant if not isinstance(v.owner, ReadOp | LiteralOp) and has_varying_user(v)
+    ]

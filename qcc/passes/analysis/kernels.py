@@ -38,13 +38,13 @@ def maps(program: ModuleOp) -> list[MapOp]:
 
 
 def maps_in(parent: Operation) -> Iterator[MapOp]:
-    """In order, the stages of tasks included."""
+    """Yields the kernels under an op in program order, including the stages of tasks."""
     for op in (op for region in parent.regions for block in region.blocks for op in block.ops):
         yield from [op] if isinstance(op, MapOp) else maps_in(op)
 
 
 def running(program: ModuleOp) -> list[MapOp]:
-    """The kernels that will run, as opposed to those that `fold-constants` will compute."""
+    """Returns the kernels that run at run time, and not those that `fold-constants` computes."""
     constant = constants(program)
     found = [op for op in maps(program) if op not in constant]
     for op in found:
@@ -53,7 +53,8 @@ def running(program: ModuleOp) -> list[MapOp]:
 
 
 def constants(program: ModuleOp) -> set[Operation]:
-    """The ops whose tensors can be computed now. A result is always written by a kernel."""
+    """Returns the ops whose results can be computed at compile time. One that the function returns
+    is left out, since a kernel must write every result."""
     found: set[Operation] = set()
     for op in module.entry(program).body.block.ops:
         if not op.results or any(isinstance(user, func.ReturnOp) for user in users(op)):
@@ -69,7 +70,7 @@ def constants(program: ModuleOp) -> set[Operation]:
 
 
 def is_static(values: Sequence[Expr]) -> bool:
-    """Whether no run-time size enters into them."""
+    """Whether the expressions are free of run-time sizes."""
     return all(var.kind != "size" for value in values for var in value.variables)
 
 
@@ -120,7 +121,8 @@ def make_tensor(
     element: Callable[[Indices], SSAValue],
     location: str = "UB",
 ) -> SSAValue:
-    """A kernel whose one result has the shape of its loops. `location` is for inside a task."""
+    """Builds a kernel whose one result has the shape of its loops, and returns that result.
+    `location` applies only inside a task."""
     shape = tuple(extent for _, extent in loops)
     block, indices = loop_block(shape, [hint for hint, _ in loops])
     with builder.inside(block, isolated=True):
@@ -172,12 +174,12 @@ def copy(before_op: Operation, value: SSAValue) -> SSAValue:
 
 
 def axes(value: SSAValue) -> list[tuple[str, Expr]]:
-    """A loop for each axis."""
+    """Returns a named loop for each axis of a tensor."""
     return list(zip("ijlnopqrstuvwxyzabcdefghIJLNOPQR", memory_of(value).shape, strict=False))
 
 
 def recompute(builder: Builder, value: SSAValue, indices: LoopValues) -> SSAValue:
-    """Compute a kernel's scalar again, at other values of its loops."""
+    """Clones the computation of a kernel's scalar, with other values for the kernel's loops."""
     cloner = Cloner(builder, indices)
     cloner.run(kernel.computing([value]))
     return cloner.value(value)
@@ -189,7 +191,7 @@ def rebuild(
     old_indices: Callable[[Indices], Indices],
     cloner: Callable[[Builder, LoopValues], Cloner] = Cloner,
 ) -> MapOp:
-    """Replace a kernel by one with other loops. `old_indices` gives the old ones from the new."""
+    """Replaces a kernel by one with other loops. `old_indices` maps the new loops to the old."""
     builder = before(op)
 
     def body(indices: Indices) -> None:
@@ -207,20 +209,21 @@ def loops_of(op: MapOp) -> list[tuple[str | None, Expr]]:
 
 
 def loops_needed(op: MapOp, operand: SSAValue) -> list[tuple[str | None, Expr]]:
-    """A kernel's loops, with extent 1 for those that one factor does not depend on."""
+    """Returns a kernel's loops, with extent 1 for those that an operand does not depend on."""
     used = kernel.loops_used(operand)
     pairs = zip(op.block.args, loops_of(op), strict=True)
     return [(name, extent if arg in used else Expr.of(1)) for arg, (name, extent) in pairs]
 
 
 def subscripts(op: MapOp, loops: Sequence[tuple[str | None, Expr]]) -> list[Expr]:
-    """The kernel's loop variables, as subscripts of a tensor over `loops_needed`."""
+    """Returns the kernel's loop variables, as subscripts of a tensor shaped by `loops_needed`."""
     pairs = zip(op.loops, loops, strict=True)
     return [Expr.of(0 if extent == 1 else var) for var, (_, extent) in pairs]
 
 
 def helper_name(op: MapOp, role: str) -> Name:
-    """Returns an unused name for a kernel that serves `op`. Its other helpers are what it reads."""
+    """Returns an unused name for a helper kernel of `op`. Only the producers of `op` can clash,
+    since it reads all of its helpers."""
     sources = (read.source.owner for read in op.reads)
     taken = {other.label.data for other in sources if isinstance(other, MapOp)}
     labels = (f"{op.label.data}_{role}{number or ''}" for number in range(len(taken) + 1))

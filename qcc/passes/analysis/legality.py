@@ -1,4 +1,4 @@
-"""When a variant's options are legal. What passes these checks, the later passes can carry out."""
+"""Checks that a variant's options are legal. Later passes can carry out any that pass here."""
 
 import math
 
@@ -13,7 +13,7 @@ MAX_ATOMS = 1024
 MAX_VECTORS = 512
 
 SHALLOW_BLOCK = 16
-"""Up to this much of K, a block's rows are few enough to be staged a panel at a time."""
+"""A block with at most this much of K has few enough rows to be staged one panel at a time."""
 
 _POINTWISE_OPTIONS = {"block", "tile", "warps", "group"}
 _CPU_OPTIONS = {"epilogue", "overlap", "edges", "prefetch", "lookahead", "stationary", "stream"}
@@ -46,15 +46,15 @@ def check(problem: Problem, variant: str, options: Options) -> None:
         _check_contraction(problem, problem.atom, options)
     if device:
         _check_threads(problem, device, options)
-    piece = largest_subtile(options)
+    subtile = largest_subtile(options)
     vectors = (
-        math.prod(piece) // math.gcd(piece[1], problem.lanes) // threads(problem, options.warps)
+        math.prod(subtile) // math.gcd(subtile[1], problem.lanes) // threads(problem, options.warps)
     )
-    require(vectors <= MAX_VECTORS, f"a step of {piece} takes more than {MAX_VECTORS} vectors")
+    require(vectors <= MAX_VECTORS, f"a step of {subtile} takes more than {MAX_VECTORS} vectors")
 
 
 def largest_subtile(options: Options) -> tuple[int, ...]:
-    """The largest shape of results that are computed at once."""
+    """Returns the shape of the largest subtile that the epilogue computes at once."""
     return max(options.epilogue or options.tile[:2], options.overlapped_subtile, key=math.prod)
 
 
@@ -63,7 +63,7 @@ def threads(problem: Problem, warps: tuple[int, ...]) -> int:
 
 
 def adjacent_columns(atom: Atom) -> int:
-    """How many neighbouring columns of an atom's sums one thread holds."""
+    """Returns how many adjacent columns of an atom's accumulator one thread holds."""
     first = atom.layouts[2].element[:1]
     return first[0].size if first and first[0].axis == 1 == first[0].stride else 1
 
@@ -76,7 +76,8 @@ def accumulator_registers(problem: Problem, tile: tuple[int, ...], warps: tuple[
 
 
 def free_registers(problem: Problem, warps: tuple[int, ...]) -> int:
-    """What a GPU thread has for sums, beside its operands and addresses."""
+    """Returns the registers that a GPU thread has for accumulators, beside operands and
+    addresses."""
     shared = problem.target.device.registers if problem.target.device else 0
     return min(problem.target.registers, shared // threads(problem, warps)) * 5 // 8
 
@@ -99,8 +100,8 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
     used, free = accumulator_registers(problem, tile, warps), free_registers(problem, warps)
     require(
         used <= free,
-        f"tile {tile} needs {used} registers a thread for its sums; {free} are free, so take "
-        "a smaller tile or atom",
+        f"tile {tile} needs {used} registers a thread for its accumulators; {free} are free, "
+        "so take a smaller tile or atom",
     )
     require(options.stage or options.stages == 1, "stages needs an operand in stage")
     copied = not problem.threads and not problem.converted
@@ -117,7 +118,7 @@ def _check_warpgroups(problem: Problem, atom: Atom, options: Options) -> None:
     stacked = options.warps[0] % 4 == 0 and options.warps[1] == options.interleave == 1
     require(stacked, f"{atom.name} needs warps such as (4, 1) or (8, 1), and no interleave")
     whole = "rhs" in options.stage and options.block[2] == atom.shape[2]
-    require(whole, f"{atom.name} needs rhs in stage, and a block {atom.shape[2]} deep")
+    require(whole, f"{atom.name} needs rhs in stage, and a block whose K is {atom.shape[2]}")
 
 
 def shares_evenly(problem: Problem, side: int, block: tuple[int, ...], warps: int) -> bool:
@@ -168,7 +169,7 @@ def _check_contraction(problem: Problem, atom: Atom, options: Options) -> None:
 def stages_whole_block(problem: Problem, options: Options, side: int) -> bool:
     """Whether a staged operand is copied for the whole block at once, and not a tile at a time.
     The moving operand must be. A row-major right operand is too, so that it is read in long runs,
-    unless the block of K is shallow."""
+    unless the block's K is short."""
     if options.epilogue is None:
         return False
     long_rows = side == 1 and problem.row_major and options.block[2] > SHALLOW_BLOCK

@@ -1,4 +1,4 @@
-"""What a contraction's operands are made from, and whose memory layout `pack` may choose."""
+"""Analyses how a contraction's operands are computed, and which of them `pack` may lay out."""
 
 from typing import cast
 

@@ -1,4 +1,4 @@
-"""What scheduling needs to know about a kernel."""
+"""Summarizes a kernel for the cost models and the legality checks."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ FEW_ROWS = 4
 """Up to this many rows, an atom of one row can beat a matrix atom."""
 
 _COSTLY_OPS = 16
-_SHORTEST_SWEEP = 16
+_SHORTEST_VECTOR_REDUCTION = 16
 
 
 @dataclass(frozen=True)
 class Problem:
     name: str
     starred: bool
-    """Whether "*" in a schedule stands for it."""
+    """Whether a schedule's "*" entry applies to the kernel."""
 
     target: Target
     batch: Expr
@@ -43,62 +43,62 @@ class Problem:
 
     atom: Atom | None
     k_sizes: tuple[Expr, ...]
-    """One for each contraction."""
+    """The K of each contraction."""
 
     group: int | None
-    """A block's depth must be a multiple of this, to hold whole groups."""
+    """A block's K must be a multiple of this, so that it holds whole groups."""
 
     packed: bool
-    """Whether every right factor is a constant, which `pack` will lay out for the atom."""
+    """Whether every right operand is a constant, which `pack` will lay out for the atom."""
 
     lhs_packed: bool
     """Whether `pack` will lay every left operand out in the fragments of a matrix register."""
 
     widened: bool
-    """Whether a right factor is stored narrower than the atom takes it."""
+    """Whether a right operand is stored narrower than the atom takes it."""
 
     row_major: bool
-    """Whether a right factor that is not packed is contiguous along its columns."""
+    """Whether a right operand that is not packed is contiguous along its columns."""
 
     weight_bytes: float
-    """Of one element of the right factor, as stored."""
+    """The stored size of one element of the right operand, in bytes."""
 
     nibbles: bool
-    """Whether a right factor will be packed two to a byte."""
+    """Whether a right operand will be packed two to a byte."""
 
     widest: int
-    """Bytes in the widest scalar outside the contractions."""
+    """The size in bytes of the widest scalar outside the contractions."""
 
     narrowest: int
-    """Bytes in an element of the narrowest result."""
+    """The size in bytes of an element of the narrowest result."""
 
     transposes: bool
-    """Whether something is read that is contiguous along the rows, and not the columns."""
+    """Whether some read is contiguous along the row loop, and not along the column loop."""
 
-    sweeps: bool
+    reduces_in_vectors: bool
     """Whether a reduction is best vectorized along its own axis, one result at a time."""
 
     only_extremes: bool
-    """Whether all of its writes reduce."""
+    """Whether every write of the kernel is a whole-tensor minimum or maximum."""
 
     work: int
     """Roughly how many instructions a vector of the epilogue takes."""
     threads: int | None
-    """For a stage of a task: how many threads the task has."""
+    """The task's count of threads, if the kernel is a stage of a task."""
     prologue: tuple[int, int]
-    """Loads, and other instructions, for one vector of the right factor."""
+    """The counts of loads and of other instructions that make one vector of the right operand."""
     local: tuple[bool, bool]
-    """Whether the left and the right factors read only local memory."""
+    """Whether the left and the right operands read only local memory."""
     converted: bool
-    """Whether a right factor is computed from narrow run-time weights."""
+    """Whether a right operand is computed from narrow run-time weights."""
 
     @property
     def lanes(self) -> int:
-        """Elements in a vector of the epilogue."""
+        """The count of elements in one vector of the epilogue."""
         return max(1, self.target.vector_bytes // self.widest)
 
     def using(self, name: str | None) -> Problem:
-        """With the atom of one variant."""
+        """Returns the same problem with the atom that one variant names."""
         if self.atom is None or name is None:
             return self
         if not (atom := self.target.atom(name)).can_replace(self.atom):
@@ -146,8 +146,8 @@ class Problem:
             nibbles=packed and I4 in stored,
             widest=max(dtype_of(value).itemsize for value in scalars),
             narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
-            transposes=any(_runs_down(op, read) for read in op.reads),
-            sweeps=not atom and any(map(runs_along_itself, op.block.ops)),
+            transposes=any(_is_transposed(op, read) for read in op.reads),
+            reduces_in_vectors=not atom and any(map(is_vector_reduction, op.block.ops)),
             only_extremes=op.extremes == op.writes,
             work=sum(map(_instructions, op.block.ops)),
             threads=task.thread_count if task else None,
@@ -161,9 +161,9 @@ def _is_local(operand: SSAValue) -> bool:
     return all(memory_of(read.source).location != GLOBAL for read in kernel.reads_of(operand))
 
 
-def runs_along_itself(op: Operation) -> bool:
-    """Whether this is a reduction whose own axis is the one to put along vectors."""
-    if not isinstance(op, ReduceOp) or estimate(op.extents.data[0]) < _SHORTEST_SWEEP:
+def is_vector_reduction(op: Operation) -> bool:
+    """Whether an op is a reduction that is best vectorized along its own axis."""
+    if not isinstance(op, ReduceOp) or estimate(op.extents.data[0]) < _SHORTEST_VECTOR_REDUCTION:
         return False
     if op.order:
         return op.order.data == "lanes"
@@ -174,7 +174,7 @@ def runs_along_itself(op: Operation) -> bool:
     return along or not any(offset.stride(column) == 1 for offset in offsets)
 
 
-def _runs_down(op: MapOp, read: kernel.ReadOp) -> bool:
+def _is_transposed(op: MapOp, read: kernel.ReadOp) -> bool:
     offset = memory_of(read.source).offset(read.exprs("at"))
     return offset.stride(op.loops[1]) == 1 and offset.stride(op.loops[2]) not in (0, 1)
 
@@ -184,7 +184,8 @@ def estimate(size: Expr, unknown: int = 2048) -> int:
 
 
 def multiple(wanted: float, step: int, limit: int | None = None) -> int:
-    """A positive multiple of `step`: not above `wanted`, nor more than is needed for `limit`."""
+    """Rounds `wanted` down to a positive multiple of `step`, no larger than is needed to cover
+    `limit`."""
     count = int(wanted // step)
     return step * max(1, count if limit is None else min(count, -(-limit // step)))
 

@@ -1,9 +1,9 @@
-"""Puts a barrier wherever one thread of a task may touch local memory that another just has.
+"""Inserts a barrier wherever two threads of a task could race on local memory.
 
-It runs after placement, so buffers that share bytes are seen to. Any two accesses of overlapping
-buffers conflict if one writes, unless they are provably in different slots of a ring. A copy writes
-at some time between its start and the wait for it, so it counts at both. An input that the
-kernel updates in place counts too.
+The pass runs after placement, so it sees which buffers share bytes. Any two accesses of overlapping
+buffers conflict if one writes, unless they are provably in different slots of a ring buffer. An
+asynchronous copy writes at some time between its start and the wait for it, so it counts at both.
+An input that the kernel updates in place counts too.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ from qcc.symbolic.memory import GLOBAL, Tile
 
 
 @dataclass(frozen=True)
-class Touch:
+class MemoryAccess:
     buffer: SSAValue
     writes: bool
     slot: Expr | None = None
@@ -35,7 +35,7 @@ class Touch:
         start = cast(vec.PlaceOp, self.buffer.owner).offset.data[0].at({})
         return range(start, start + memory_of(self.buffer).bytes.at({}))
 
-    def conflicts(self, other: "Touch") -> bool:
+    def conflicts(self, other: "MemoryAccess") -> bool:
         if GLOBAL in (memory_of(self.buffer).location, memory_of(other.buffer).location):
             return self.buffer is other.buffer and (self.writes or other.writes)
         if self.buffer is other.buffer and self.stored and self.stored == other.stored:
@@ -49,11 +49,11 @@ class Touch:
 
 @dataclass(frozen=True)
 class State:
-    recent: frozenset[Touch] = frozenset()
-    """What has been touched since the last barrier."""
+    recent: frozenset[MemoryAccess] = frozenset()
+    """The accesses since the last barrier."""
 
     copied: frozenset[SSAValue] = frozenset()
-    """The buffers that copies have been started into."""
+    """The buffers into which asynchronous copies have been started."""
 
     def __or__(self, other: "State") -> "State":
         return State(self.recent | other.recent, self.copied | other.copied)
@@ -66,19 +66,24 @@ def insert_barriers(program: ModuleOp, settings: Settings) -> None:
 
 
 def _is_updated(buffer: SSAValue) -> bool:
-    """Only a kernel in the tile language can touch an element of global memory twice."""
+    """Whether a buffer is an input that is updated in place. Only a kernel in the tile language has
+    those, and no other can write and then access the same element of global memory."""
     function = buffer.owner.parent_op()
     updates = module.updated(function) if isinstance(function, FuncOp) else ()
     return isinstance(buffer, BlockArgument) and buffer.index in updates
 
 
-def _touch(op: Operation) -> Touch | None:
+def _access_of(op: Operation) -> MemoryAccess | None:
     if not isinstance(op, tile.LoadOp | tile.StoreOp | tile.CopyOp | vec.BulkCopyOp):
         return None
     place, memory = op.buffer.owner, memory_of(op.buffer)
     expect(not isinstance(place, tile.AllocOp), "`place-buffers` must run before `insert-barriers`")
     if memory.location == GLOBAL:
-        return Touch(op.buffer, isinstance(op, tile.StoreOp)) if _is_updated(op.buffer) else None
+        return (
+            MemoryAccess(op.buffer, isinstance(op, tile.StoreOp))
+            if _is_updated(op.buffer)
+            else None
+        )
     at = op.exprs("to") or op.exprs("at")
     slot = (
         at[0]
@@ -91,7 +96,7 @@ def _touch(op: Operation) -> Touch | None:
     if isinstance(call, Call) and call.op == "mod" and call.right == memory.shape[0]:
         slot = call.left
     stored = op.tile_type.data if isinstance(op, tile.StoreOp) else None
-    return Touch(op.buffer, not isinstance(op, tile.LoadOp), slot, stored)
+    return MemoryAccess(op.buffer, not isinstance(op, tile.LoadOp), slot, stored)
 
 
 def _scan(block: Block, state: State) -> State:
@@ -99,24 +104,25 @@ def _scan(block: Block, state: State) -> State:
         if isinstance(op, vec.BarrierOp):
             state = State(copied=state.copied)
         elif isinstance(op, vec.WaitOp):
-            state |= State(frozenset(Touch(buffer, writes=True) for buffer in state.copied))
+            state |= State(frozenset(MemoryAccess(buffer, writes=True) for buffer in state.copied))
         elif isinstance(op, scf.ForOp):
             state = _scan_loop(op.body.block, state)
         elif op.regions:
             ends = [_scan(inner, state) for region in op.regions for inner in region.blocks]
             state = ends[0] | (ends[1] if ends[1:] else state)
-        elif touch := _touch(op):
-            if any(touch.conflicts(other) for other in state.recent):
+        elif access := _access_of(op):
+            if any(access.conflicts(other) for other in state.recent):
                 kernels.before(op).make(vec.BarrierOp)
                 state = State(copied=state.copied)
-            started = frozenset([touch.buffer] if isinstance(op, tile.CopyOp) else [])
-            state |= State(frozenset([touch]), started)
+            started = frozenset([access.buffer] if isinstance(op, tile.CopyOp) else [])
+            state |= State(frozenset([access]), started)
     return state
 
 
 def _scan_loop(body: Block, state: State) -> State:
-    """The second scan sees what the iteration before left, in slots that have since moved."""
+    """Scans a loop's body twice. The second scan sees the previous iteration's accesses, whose
+    slots count as unknown since the index has moved."""
     end = _scan(body, state)
-    state |= State(frozenset(replace(touch, slot=None) for touch in end.recent), end.copied)
+    state |= State(frozenset(replace(access, slot=None) for access in end.recent), end.copied)
     _scan(body, state)
     return state

@@ -1,4 +1,4 @@
-"""Starts each loop's copies some iterations early, so that they fly while earlier ones are used.
+"""Software-pipelines loops: asynchronous copies start some iterations before their use.
 
     for i in n:                 for i in s - 1: copy(i); commit
         copy(i); commit         for i in n - (s - 1): wait s - 2; use(i); copy(i + s - 1); commit
@@ -33,7 +33,7 @@ def pipeline(program: ModuleOp, settings: Settings) -> None:
 
 
 def _slots(loop: scf.ForOp, copies: list[Operation], rest: list[Operation]) -> int:
-    """How many iterations can be in flight."""
+    """Returns how many iterations can be in flight, which is 1 if the loop cannot be pipelined."""
     waits = len(rest) > 2 and isinstance(rest[0], vec.CommitOp) and isinstance(rest[1], vec.WaitOp)
     later = (inner for op in rest[2:] for inner in op.walk())
     if not waits or any(isinstance(op, _COPIES | tile.StoreOp | vec.CommitOp) for op in later):

@@ -45,7 +45,7 @@ def stage_shared(program: ModuleOp, settings: Settings) -> None:
 
 
 def _lower(run: list[tile.StageOp], target: Target) -> None:
-    """The copies of neighbouring ops are all started before any is awaited."""
+    """Lowers consecutive `tile.stage` ops, so that all of their copies start before any wait."""
     after, copies = kernels.before(cast(Operation, run[-1].next_op)), [op for op in run if op.phase]
     for op in run:
         _swizzle_buffer(op, target)
@@ -116,7 +116,8 @@ def _copy(op: tile.StageOp) -> None:
 
 
 def _suits_bulk_copy(op: tile.StageOp, target: Target) -> bool:
-    """An mbarrier counts its phases, so a task must run through K only once."""
+    """Whether one bulk copy can fill a slot. The weights must be packed as the slot is, and the
+    task must run through K only once, since an mbarrier counts its phases."""
     storage, (_, columns, k_size) = memory_of(_read(op).source).storage, memory_of(op.buffer).shape
     slot = Digit(1, k_size.at({})), Digit(0, columns.at({}))
     if not (

@@ -1,7 +1,7 @@
 """Gives every kernel three loops: batch, row and column. Columns will lie along vectors.
 
-With a contraction, the left factor ignores the column and the right factor ignores the row. So a
-batch of inputs times one weight matrix becomes a single, taller product.
+With a contraction, the left operand is independent of the column loop and the right operand of the
+row loop. So a batch of inputs times one weight matrix becomes a single, taller matmul.
 """
 
 from typing import Any, cast
@@ -58,8 +58,9 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
         if not columns or _continues(var, columns[0], positions + predicates):
             columns.insert(0, var)
             continue
-        # Memory jumps between sweeps. That is cheap if they align with vectors, and it pays if the
-        # columns would otherwise be too few to fill one, or the left factor be read again.
+        # The addresses jump between runs of the inner loop. That is cheap if the runs align with
+        # vectors, and it pays if the columns would otherwise be too few to fill one, or if the left
+        # operand would be read again.
         width = product(cast(Expr, column.extent) for column in columns)
         narrow = width.constant and _VECTOR % width.constant == 0
         if not predicates and (narrow or (var.key in rhs and width.divisor % _VECTOR == 0)):
@@ -69,7 +70,7 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
 
 
 def _continues(outer: Var, inner: Var, positions: list[Expr]) -> bool:
-    """Whether one step of `outer` is, in every access, a whole sweep of `inner`."""
+    """Whether, in every access, the stride of `outer` is that of `inner` times its extent."""
     strides = ((position.stride(outer), position.stride(inner)) for position in positions)
     extent = cast(Expr, inner.extent)
     return all(a is not None and b is not None and a == b * extent for a, b in strides)
@@ -80,7 +81,7 @@ def _position(op: Access, at: Indices) -> Expr:
 
 
 class _Flattening(Cloner):
-    """Uses a position in place of subscripts, where that undoes the divisions of merged loops."""
+    """Replaces subscripts by a linear offset, where that removes the divisions of merged loops."""
 
     def fields(self, op: Op) -> dict[str, Any]:
         fields = super().fields(op)

@@ -1,8 +1,9 @@
-"""The largest or least element of a whole tensor, found by the kernel that computes the tensor.
+"""Fuses a whole tensor's minimum or maximum (an extreme) into the kernel that computes the tensor.
 
-On a CPU, `decompose` makes it a kernel over the tensor's axes, whose write reduces. `fuse` inlines
-into that as into any kernel, or else moves it into its producer. `schedule` then knows the tasks:
-each gets a row of partial results, and a small kernel after them combines the rows.
+On a CPU, `decompose` makes the reduction a kernel over the tensor's axes, whose write reduces.
+`fuse` inlines into that as into any kernel, or else moves it into its producer. Once `schedule`
+knows the tasks, it splits the reduction: each task gets a row of partial results, and a small
+kernel after them combines the rows.
 """
 
 from typing import cast
@@ -24,7 +25,7 @@ from qcc.symbolic.functions import EXTREMES
 from qcc.symbolic.memory import Memory
 
 _FEWEST = 1024
-"""Fewer elements are swept faster than partial results are combined."""
+"""A smaller tensor is reduced in less time than combining partial results would take."""
 _SHORTEST_ROW = 32
 """Shorter rows would leave vectors empty, and each might be a task with partial results."""
 
@@ -33,12 +34,12 @@ def decompose(function: FuncOp) -> None:
     """Replaces the graph's whole extremes by kernels."""
     for op in [op for op in function.body.ops if isinstance(op, graph.ReduceAxisOp)]:
         whole = op.kind.data in EXTREMES and memory_of(op.result).elements == 1
-        if whole and _has_long_rows(source := _unarranged(op)):
+        if whole and _has_long_rows(source := _source_before_views(op)):
             kernels.replace(op, _as_kernel(op, source).outputs)
 
 
-def _unarranged(op: graph.ReduceAxisOp) -> SSAValue:
-    """Its source, before any rearranging or partial extreme."""
+def _source_before_views(op: graph.ReduceAxisOp) -> SSAValue:
+    """Returns a reduction's source, looking through views and partial reductions of its kind."""
     source = op.source
     while isinstance(inner := source.owner, graph.ReshapeOp | graph.TransposeOp) or (
         isinstance(inner, graph.ReduceAxisOp) and inner.kind == op.kind and source.has_one_use()
@@ -48,13 +49,13 @@ def _unarranged(op: graph.ReduceAxisOp) -> SSAValue:
 
 
 def _has_long_rows(tensor: SSAValue) -> bool:
-    """An input is dense, and so is one row."""
+    """Whether a tensor is large, with long rows. An input is dense, so it counts as one row."""
     memory = memory_of(tensor)
     sizes = [size for size in memory.shape if size != 1]
     if not sizes or memory.elements.constant in range(_FEWEST):
         return False
-    lone = len(sizes) == 1 or isinstance(tensor, BlockArgument)
-    return lone or (sizes[-1].constant or 0) >= _SHORTEST_ROW
+    one_row = len(sizes) == 1 or isinstance(tensor, BlockArgument)
+    return one_row or (sizes[-1].constant or 0) >= _SHORTEST_ROW
 
 
 def _as_kernel(op: graph.ReduceAxisOp, source: SSAValue) -> MapOp:
@@ -72,7 +73,7 @@ def _as_kernel(op: graph.ReduceAxisOp, source: SSAValue) -> MapOp:
 
 
 def fuse_with_producers(ops: list[MapOp], constant: set[Operation]) -> None:
-    """A kernel that only takes extremes joins its producer, or else its siblings."""
+    """Merges each kernel that only takes extremes into its producer, or else with its siblings."""
     latest: dict[object, MapOp] = {}
     for op in [op for op in ops if op.extremes and op.extremes == op.writes]:
         if not op.contractions and not merge_into_producer(op, constant):
@@ -81,7 +82,8 @@ def fuse_with_producers(ops: list[MapOp], constant: set[Operation]) -> None:
 
 
 def split(op: MapOp, rows: Expr, width: int) -> MapOp:
-    """Makes room for partial results, and returns the kernel that combines them."""
+    """Gives a kernel's extremes a row of partial results for each task, and returns the kernel that
+    combines them."""
     unit, writes = tile.enclosing_kernel(op) or op, op.extremes
     builder = kernels.before(cast(Operation, unit.next_op))
     types = [TensorType(memory_of(write.tensor)) for write in writes]
@@ -93,13 +95,16 @@ def split(op: MapOp, rows: Expr, width: int) -> MapOp:
         memory = Memory(dtype_of(write.tensor), (rows, Expr.of(width)))
         Rewriter.replace_value_with_new_type(write.tensor, kind(memory))
 
+    def combined(write: WriteOp | StoreOp) -> SSAValue:
+        def element(step: Expr) -> SSAValue:
+            return kernels.read(builder, write.tensor, [step])
+
+        kind = write.fields()["reduce"]
+        return kernels.make_reduction(builder, kind, None, rows * width, element)
+
     def body(_: Indices) -> None:
         for number, write in enumerate(writes):
-            value = kernels.make_reduction(
-                builder, write.fields()["reduce"], None, rows * width,
-                lambda step, write=write: kernels.read(builder, write.tensor, [step]),
-            )  # fmt: skip
-            builder.make(WriteOp, [value], output=number, at=[ZERO])
+            builder.make(WriteOp, [combined(write)], output=number, at=[ZERO])
 
     made = kernels.make_map(builder, kernels.helper_name(op, "combine"), [], types, body)
     for write, uses, result in zip(writes, readers, made.outputs, strict=True):

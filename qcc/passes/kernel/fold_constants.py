@@ -27,7 +27,8 @@ def fold_constants(program: ModuleOp, settings: Settings) -> None:
 
 
 def _release(sources: set[SSAValue]) -> None:
-    """Steps on the way may be far larger than the weights, so each goes once it has been read."""
+    """Frees the constants that have no reader left. Intermediate ones may be far larger than the
+    weights."""
     for source in sources:
         if isinstance(op := source.owner, graph.ConstantOp) and not source.first_use:
             kernels.erase(op)

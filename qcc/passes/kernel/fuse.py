@@ -40,7 +40,7 @@ _REPEATED = "its elements are needed more than once, and would be computed each 
 
 @dataclass(frozen=True)
 class Site:
-    """The reads of one element in one block, first one first."""
+    """The reads of one element within one block, in block order."""
 
     reads: list[ReadOp]
     at: tuple[Expr, ...]
@@ -56,14 +56,14 @@ class Site:
     @property
     def evaluations(self) -> Expr:
         used = {var for index in self.at for var in index.variables}
-        # `hoist-operands` will take a factor out of the kernel's loops that it ignores.
+        # `hoist-operands` will hoist an operand out of the loops that it does not depend on.
         loops = [var for var in self.kernel.loops if var in used or not self.in_operand]
         loops += [fold.loops[0] for fold in self.folds]
         return product(cast(Expr, var.extent) for var in loops)
 
     @property
     def folds(self) -> list[FoldOp]:
-        """Around the reads, innermost first."""
+        """The reductions and contractions that enclose the reads, innermost first."""
         found, op = list[FoldOp](), self.reads[0].parent_op()
         while isinstance(op, FoldOp):
             found, op = [*found, op], op.parent_op()
@@ -74,13 +74,13 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     original = kernels.maps(program)
     epilogues = _after_contractions(op for op in original if op not in constant)
-    expanding = _expanding(op for op in original if op in constant)
+    expanding = _expanding_constants(op for op in original if op in constant)
     for producer in agreement.inlining_order(original, constant, settings.target):
         if producer.parent is None or not _is_inlinable(producer):
             continue
-        if _is_tangled(producer):
-            obstacle = "its readers' subscripts would have too many divisions"
-        elif _is_free(producer):
+        if _would_nest_divisions(producer):
+            obstacle = "its consumers' subscripts would have too many divisions"
+        elif _is_view_or_literal(producer):
             obstacle = None
         elif producer in constant:
             weights = producer in expanding and all(
@@ -107,18 +107,21 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
 
 
 def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
-    """Copying one of these would lead to copying a contraction, or a lookup. A lone number that
-    comes of them, such as a scale, is stored in any case."""
+    """Returns the kernels downstream of a contraction or a gather, which duplicating them would
+    duplicate too. A reduction to one scalar, such as a scale, ends that, since it is stored in any
+    case."""
     found: set[Operation] = set()
     for op in ops:
         if op.contractions or any(
-            read.among or read.source.owner in found for read in op.reads if _leads_on(read)
+            read.among or read.source.owner in found
+            for read in op.reads
+            if _continues_epilogue(read)
         ):
             found.add(op)
     return found
 
 
-def _leads_on(read: ReadOp) -> bool:
+def _continues_epilogue(read: ReadOp) -> bool:
     source = read.source.owner
     reduces = isinstance(source, MapOp) and (
         source.extremes or any(isinstance(op, ReduceOp) for op in source.block.ops)
@@ -126,8 +129,9 @@ def _leads_on(read: ReadOp) -> bool:
     return not reduces or memory_of(read.source).elements != 1
 
 
-def _expanding(constant: Iterable[MapOp]) -> set[Operation]:
-    """The pointwise kernels that make more bits of constants than they come from."""
+def _expanding_constants(constant: Iterable[MapOp]) -> set[Operation]:
+    """Returns the constant pointwise kernels whose results are larger than their sources, as
+    dequantized weights are."""
 
     def bits(value: SSAValue) -> int:
         memory = memory_of(value)
@@ -147,7 +151,7 @@ def _expanding(constant: Iterable[MapOp]) -> set[Operation]:
 
 
 def _is_weight(site: Site, constant: set[Operation]) -> bool:
-    """Whether it is read only for the right factor of a float product that will run."""
+    """Whether a site feeds only the right operand of a float contraction that runs at run time."""
     if not isinstance(op := site.reads[0].parent_op(), ContractOp) or site.kernel in constant:
         return False
     return dtype_of(op.result) != I32 and site.reads[0] not in kernel.reads_of(op.inputs[0])
@@ -161,18 +165,19 @@ def _is_costly(op: MapOp) -> bool:
 
 
 def _is_inlinable(op: MapOp) -> bool:
-    """Whether it is still as `decompose` left it, and only kernels read it, within its bounds."""
+    """Whether a kernel is still as `decompose` left it, and only kernels read it, unmasked."""
     readers, rank = kernels.users(op), len(op.block.args)
     plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and r.is_plain for r in readers)
     return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and plain and is_movable(op)
 
 
-def _is_free(op: MapOp) -> bool:
+def _is_view_or_literal(op: MapOp) -> bool:
     return isinstance(op.writes[0].value.owner, ReadOp | LiteralOp) and not _is_costly(op)
 
 
-def _is_tangled(op: MapOp) -> bool:
-    """Each reshape that does not simplify doubles the divisions in a subscript."""
+def _would_nest_divisions(op: MapOp) -> bool:
+    """Whether inlining would leave too many divisions in a subscript. Each reshape that does not
+    simplify doubles them."""
     own = divisions(*(index for read in op.reads for index in read.at.data))
     return own > 0 and any(divisions(*site.at) > MAX_DIVISIONS for site in _sites(op))
 
@@ -191,13 +196,13 @@ def _sites(producer: MapOp) -> list[Site]:
     return list(found.values())
 
 
-def _repeats(producer: MapOp, sites: list[Site]) -> bool:
+def _would_recompute(producer: MapOp, sites: list[Site]) -> bool:
     wanted = total(site.evaluations for site in sites)
     return not at_most(wanted, memory_of(producer.outputs[0]).elements)
 
 
 def _obstacle(producer: MapOp, epilogues: set[Operation], target: Target) -> str | None:
-    """Why inlining would not pay, in words for `explain`."""
+    """Returns why inlining would not pay, in words for `explain`, or None if it would."""
     sites = _sites(producer)
     if any(site.kernel.parent is not producer.parent for site in sites):
         return "a loop would repeat it"
@@ -206,32 +211,34 @@ def _obstacle(producer: MapOp, epilogues: set[Operation], target: Target) -> str
         return "its reduction would be inside another"
     if producer not in epilogues:
         if reduces and any(_follows_contraction(site.kernel, epilogues) for site in sites):
-            return "its reduction could not be vectorized in a product's epilogue"
+            return "its reduction could not be vectorized in a contraction's epilogue"
         costly = reduces or _is_costly(producer)
         return (
             _REPEATED
-            if (_repeats(producer, sites) if costly else len(sites) > MAX_COPIES)
+            if (_would_recompute(producer, sites) if costly else len(sites) > MAX_COPIES)
             else None
         )
     if any(site.in_operand for site in sites):
-        return "it follows a product or a lookup, and is a factor of another product"
-    while _repeats(producer, sites) and _merge_two(sites):
+        return "it follows a contraction or a gather, and is an operand of another contraction"
+    while _would_recompute(producer, sites) and _merge_two(sites):
         sites = _sites(producer)
-    if _repeats(producer, sites):
+    if _would_recompute(producer, sites):
         return _REPEATED
-    return _obstacle_to_product(producer, target) if producer.contractions else None
+    return _obstacle_to_contraction(producer, target) if producer.contractions else None
 
 
-def _obstacle_to_product(producer: MapOp, target: Target) -> str | None:
+def _obstacle_to_contraction(producer: MapOp, target: Target) -> str | None:
     while any(_split_loop(site.kernel, site.at) for site in _sites(producer)):
         pass
     sites = _sites(producer)
     grouped = [site for site in sites if site.folds]
     shared = len({site.folds[0] for site in grouped}) < len(grouped)
     if shared or not all(_makes_groups(producer, site, target) for site in grouped):
-        return "its product would be inside a reduction, other than over short integer groups"
+        return "its contraction would be inside a reduction, other than over short integer groups"
     if not _contractions_agree(producer, sites, target):
-        return "its reader has other rows and columns, other factors' types, or too many products"
+        return (
+            "its consumer has other rows and columns, other operand types, or too many contractions"
+        )
     return None
 
 
@@ -240,7 +247,7 @@ def _follows_contraction(op: MapOp, epilogues: set[Operation]) -> bool:
 
 
 def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
-    """Whether the reduction around a site runs over a batch of short products."""
+    """Whether the reduction around a site runs over a batch of short integer contractions."""
     contraction, fold = producer.contractions[0], site.folds[0]
     lhs, rhs = sides_of(contraction)
     pairs = zip(producer.block.args, site.at, strict=True)
@@ -276,7 +283,7 @@ def _contractions_agree(producer: MapOp, sites: list[Site], target: Target) -> b
             variables = (var for loop in old for var in at[loop].variables)
             return frozenset(var.key for var in variables if var in site.kernel.loops)
 
-        # A loop that moved both factors would leave nothing to reuse.
+        # A loop that both operands depend on would leave nothing to reuse.
         if loops(lhs - rhs) & loops(rhs) or loops(rhs - lhs) & loops(lhs):
             return False
         taken[site.kernel].append((loops(lhs), loops(rhs)))
@@ -288,7 +295,8 @@ def _contractions_agree(producer: MapOp, sites: list[Site], target: Target) -> b
 
 
 def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
-    """Turn `i floordiv 64` and `i mod 64`, which a reshape leaves, into two loops."""
+    """Splits a loop in two if that removes an `i floordiv 64` or `i mod 64` that a reshape left.
+    Returns the new kernel, or None."""
     for call in (call for index in subscripts for call in index.calls()):
         var, divisor = call.left.factor, call.right
         plain = all(other.kind == "size" for other in divisor.variables)
@@ -306,7 +314,7 @@ def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
 
 
 def _merge_two(sites: list[Site]) -> bool:
-    """Join two kernels that want the same elements into one with the results of both."""
+    """Merges two consumers that read the same elements, and returns whether there were two."""
     for early, late in combinations(sites, 2):
         first, second = early.kernel, late.kernel
         if first is second or first.extents != second.extents:

@@ -1,14 +1,14 @@
-"""Moves the factors that an atom cannot take straight from memory into kernels of their own.
+"""Hoists the operands that an atom cannot read in place into kernels of their own.
 
-Left in place, a prologue would run again for every tile of columns. Hoisted, it runs once, into
-a tensor indexed [batch, row or column, depth] that `pack` is free to lay out. A constant factor's
-kernel is then folded. Of weights that are converted, only the narrow values are hoisted.
+Left in place, a prologue would run again for every tile of columns. Hoisted, it runs once, into a
+tensor indexed [batch, row or column, K] that `pack` is free to lay out. A constant operand's kernel
+is then constant-folded. Of weights that are converted, only the narrow values are hoisted.
 
-A run-time right factor stays on a CPU, and `tile` stages it in blocks. On a GPU it stays if
-hoisting would widen it, and so do the factors in a stage of a task.
+A run-time right operand is not hoisted on a CPU, where `tile` stages it in blocks. On a GPU it
+stays if hoisting would widen it, and so do the operands in a stage of a task.
 
-In a CPU's task, a hoisted factor joins the products of the stage before, if it can. A tiny stage's
-right factor is hoisted only where it can.
+In a CPU's task, a hoisted operand is computed in the previous stage's epilogue, if it can be. A
+tiny stage's right operand is hoisted only in that case.
 """
 
 from collections.abc import Hashable
@@ -30,7 +30,7 @@ from qcc.passes.analysis.equality import fingerprint
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.operands import is_fixed, narrow_weights, packable, plain_read
 from qcc.passes.kernel.collapse import collapse_kernel
-from qcc.passes.kernel.merging import follows_products, merge_into_epilogue
+from qcc.passes.kernel.merging import fits_previous_epilogue, merge_into_epilogue
 from qcc.passes.settings import Settings
 from qcc.symbolic.expr import Expr, product
 from qcc.targets import Target
@@ -46,7 +46,7 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                 if value := _to_hoist(contraction, side, constant, settings.target):
                     _hoist(op, contraction, side, value, hoisted, settings.target)
                 elif side and _is_wasteful(op, contraction, settings.target):
-                    _offer_to_stage_before(op, contraction)
+                    _hoist_into_previous_stage(op, contraction)
             if contraction.group and not settings.target.async_copies:
                 for inner in list(contraction.group.block.ops):
                     if isinstance(inner, ReadOp) and inner.source.owner in constant:
@@ -81,7 +81,7 @@ def _to_hoist(
 
 
 def _is_readable(contraction: ContractOp, operand: SSAValue, step: int, alignment: int = 1) -> bool:
-    """Whether the factor is already in memory, in whole and contiguous steps of depth."""
+    """Whether the operand is already in memory, in whole and contiguous steps of K."""
     read, k = operand.owner, contraction.loops[0]
     if not isinstance(read, ReadOp) or not read.is_plain or contraction.length.divisor % step:
         return False
@@ -97,7 +97,8 @@ def _is_constant(
 
 
 def _narrowest(operand: SSAValue) -> SSAValue:
-    """Weights are streamed from far away, so they are widened only once they have arrived."""
+    """Returns an operand before its widening cast, if it has one. Weights are streamed from memory,
+    so they are widened only after they are loaded."""
     op = operand.owner
     source = op.inputs[0] if isinstance(op, CastOp) else operand
     return source if dtype_of(source).itemsize < dtype_of(operand).itemsize else operand
@@ -112,7 +113,7 @@ def _hoist(
     target: Target,
 ) -> None:
     role, own, loops = ("lhs", "rhs")[side], 1 + side, kernels.loops_needed(op, value)
-    expect(loops[2 - side][1] == 1, f"{op.label.data}: a factor depends on both row and column")
+    expect(loops[2 - side][1] == 1, f"{op.label.data}: an operand depends on both row and column")
     task = tile.enclosing_kernel(op)
     builder = kernels.before(task if task and side else op)  # a constant leaves its task
 
@@ -137,15 +138,16 @@ def _hoist(
     at = outer[0], outer[own], contraction.position
     cloner.values[value] = kernels.read(cloner.builder, named(tensor, role), at)
     hoisted[key] = cast(ReadOp, cloner.values[value].owner)
-    # The other factor may share ops with this one, so what follows the value is built anew.
+    # The other operand may share ops with this one, so the value's users are cloned.
     after = kernel.computing([contraction.inputs[side]])
     cloner.run(inner for inner in after if inner is not value.owner)
     end.operands[side] = cloner.value(contraction.inputs[side])
 
 
 def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
-    """Whether a tiny stage would compute its right factor in vectors that are part empty, or again
-    for each tile of rows. There is no schedule yet, so the sums get half of the registers."""
+    """Whether a tiny stage would compute its right operand in partly empty vectors, or again for
+    each tile of rows. There is no schedule yet, so accumulators are assumed to get half of the
+    registers."""
     atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.extents.data
     tiny = op.is_stage and are_tiny((rows, columns, contraction.k_size)) and atom.shape[2] == 1
     if target.lanes > 1 or not tiny or contraction.group:
@@ -155,13 +157,14 @@ def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
     return not plain_read(contraction.inputs[1]) and (rest > 0 or not one_tile)
 
 
-def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
-    """The right factor moves only if that stage takes it: in a stage of its own, the stores would
-    cost more than is saved. It keeps its order, [batch, depth, column]."""
+def _hoist_into_previous_stage(op: MapOp, contraction: ContractOp) -> None:
+    """Moves the right operand into the previous stage's epilogue, if that stage can take it. In a
+    stage of its own, the stores would cost more than is saved. It keeps its order, [batch, K,
+    column]."""
     operand, builder, (batch, _, column) = contraction.inputs[1], kernels.before(op), op.block.args
     needed = kernels.loops_needed(op, operand)
     loops = [needed[0], ("k", contraction.k_size), needed[2]]
-    if not follows_products(op, product(size for _, size in loops), kernel.reads_of(operand)):
+    if not fits_previous_epilogue(op, product(size for _, size in loops), kernel.reads_of(operand)):
         return
 
     def element(at: Indices) -> SSAValue:
@@ -169,9 +172,9 @@ def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
         return kernels.recompute(builder, operand, indices)
 
     tensor = kernels.make_tensor(builder, kernels.helper_name(op, "rhs"), loops, element)
-    sweep = collapse_kernel(cast(MapOp, tensor.owner))
-    if (host := merge_into_epilogue(sweep)) is sweep:  # it is not flat
-        kernels.erase(sweep)
+    hoisted = collapse_kernel(cast(MapOp, tensor.owner))
+    if (host := merge_into_epilogue(hoisted)) is hoisted:  # it is not flat
+        kernels.erase(hoisted)
         return
     outer, end = kernels.subscripts(op, needed), cast(Operation, contraction.block.last_op)
     at = outer[0], contraction.position, outer[2]
@@ -179,7 +182,8 @@ def _offer_to_stage_before(op: MapOp, contraction: ContractOp) -> None:
 
 
 def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
-    """A group's scales are needed with its weights, so they too become [batch, column, group]."""
+    """Hoists a constant that is read for each group, such as its scales, into a tensor indexed
+    [batch, column, group], since it is needed along with the weights."""
     (batch, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
     loops = [needed[0], needed[2], ("g", group.extents.data[0])]
     static = kernels.is_static([*read.at.data, *(extent for _, extent in loops)])

@@ -1,4 +1,4 @@
-"""Picks an atom for each contraction, and converts the factors to the types that it takes.
+"""Picks an atom for each contraction, and converts the operands to the types that it takes.
 
 Widening is a cast. A change of sign adds or subtracts 128, which a rank-one term then undoes:
 
@@ -50,52 +50,55 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
     label, shared = op.label.data, op.has_user_contraction
     options = [settings.schedule.options(label, variant, shared) for variant in VARIANTS]
-    asked = _asked(op, options, settings.target)
-    able = _able(op, asked, known, settings)
+    asked = _requested_atom(op, options, settings.target)
+    usable = _usable_atoms(op, asked, known, settings)
     # A schedule that names no atom stays legal, whichever one the weights allow.
     sizes = [given[key] for given in options for key in ("tile", "block") if key in given]
-    able = [atom for atom in able if all(divides(atom.shape, size) for size in sizes)] or able
+    usable = [atom for atom in usable if all(divides(atom.shape, size) for size in sizes)] or usable
     if dtype_of(op.contractions[0].result) != I32:
-        return min(able, key=lambda atom: _float_rank(op, atom, settings.target))
+        return min(usable, key=lambda atom: _float_rank(op, atom, settings.target))
     if not _suits_matrix_registers(op):
-        able = [atom for atom in able if not atom.registers] or able
+        usable = [atom for atom in usable if not atom.registers] or usable
     elif _needs_one_row_atom(op, known):
         rows = [atom for atom in settings.target.atoms if atom.shape[0] == 1]
-        able = [atom for atom in able if any(row.can_replace(atom) for row in rows)] or able
-    return max(able, key=lambda atom: _integer_rank(op, atom, known))
+        usable = [atom for atom in usable if any(row.can_replace(atom) for row in rows)] or usable
+    return max(usable, key=lambda atom: _integer_rank(op, atom, known))
 
 
-def _asked(op: MapOp, options: list[Given], target: Target) -> Atom | None:
-    """Of the variants' atoms, the operands are prepared for the largest."""
+def _requested_atom(op: MapOp, options: list[Given], target: Target) -> Atom | None:
+    """Returns the largest of the atoms that the variants name. The operands are prepared for it."""
     names = {target.atom(o["atom"]).base or o["atom"] for o in options if "atom" in o}
     names = names or {c.atom.data for c in op.contractions if c.atom}
     return max(map(target.atom, sorted(names)), key=lambda a: math.prod(a.shape), default=None)
 
 
-def _able(op: MapOp, asked: Atom | None, known: set[Operation], settings: Settings) -> list[Atom]:
+def _usable_atoms(
+    op: MapOp, asked: Atom | None, known: set[Operation], settings: Settings
+) -> list[Atom]:
     left, right, result = map(dtype_of, (*op.contractions[0].inputs, op.contractions[0].result))
-    able = [
+    usable = [
         atom
         for atom in ([asked] if asked else (a for a in settings.target.atoms if a.default))
         if atom.dtypes[2] == result and (result == I32 or atom.dtypes[0] in (left, result))
         if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
     ]
-    if not able:
+    if not usable:
         which = f"atom {asked.name}" if asked else f"target {settings.target.name}"
         raise InvalidValue(f"{op.label.data}: {which} cannot multiply {left} by {right}")
-    if not any(atom.largest_rhs for atom in able):
-        return able
+    if not any(atom.largest_rhs for atom in usable):
+        return usable
     largest = max(_magnitude(c.inputs[1], known, settings) for c in op.contractions)
-    if not (safe := [atom for atom in able if largest <= (atom.largest_rhs or math.inf)]):
+    if not (safe := [atom for atom in usable if largest <= (atom.largest_rhs or math.inf)]):
         raise InvalidValue(
-            f"{op.label.data}: atom {able[0].name} could saturate; it needs int4 weights, or "
-            f"constant int8 ones within ±{able[0].largest_rhs}"
+            f"{op.label.data}: atom {usable[0].name} could saturate; it needs int4 weights, or "
+            f"constant int8 ones within ±{usable[0].largest_rhs}"
         )
     return safe
 
 
 def _integer_rank(op: MapOp, atom: Atom, known: set[Operation]) -> tuple[bool, bool, bool, float]:
-    """Shifting one factor needs the sums of the other, a second read of run-time weights."""
+    """Ranks an integer atom, higher first. It avoids shifting an operand where it can, since that
+    needs the sums of the other, which is a second read if they are run-time weights."""
     given = tuple(map(dtype_of, op.contractions[0].inputs))
     reads = (read for c in op.contractions for read in reads_of(c.inputs[1]))
     kept = int(all(read.source.owner in known for read in reads))
@@ -104,7 +107,8 @@ def _integer_rank(op: MapOp, atom: Atom, known: set[Operation]) -> tuple[bool, b
 
 
 def _suits_matrix_registers(op: MapOp) -> bool:
-    """A small product would be mostly padding, and so would a short group."""
+    """Whether a kernel is large enough for matrix registers. A small matmul would be mostly
+    padding, and so would a short group."""
 
     def is_long(contraction: ContractOp) -> bool:
         length = estimate(contraction.length)
@@ -127,9 +131,9 @@ def _needs_one_row_atom(op: MapOp, known: set[Operation]) -> bool:
 
 
 def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
-    """An atom made for the factors' type, then the one that is fastest with its padding, and on a
-    CPU the narrowest, whose loads straddle fewer cache lines. The rows stay out of it, so that they
-    change no bit."""
+    """Ranks a float atom, lower first: one made for the operands' type, then the fastest with its
+    padding, and on a CPU the narrowest, whose loads straddle fewer cache lines. The count of rows
+    is ignored, so that it cannot change a result's bits."""
     given = dtype_of(op.contractions[0].inputs[0])
     copied = target.async_copies and not op.is_stage  # in blocks of whole vectors
     sizes = op.extents.data[2], op.contractions[0].k_size
@@ -140,7 +144,7 @@ def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
 
 
 def _magnitude(operand: SSAValue, known: set[Operation], settings: Settings) -> float:
-    """A bound on an int8 factor, from its type or from its values."""
+    """Returns a bound on the magnitude of an int8 operand, from its type or from its values."""
     op = operand.owner
     if isinstance(op, CastOp) and dtype_of(op.inputs[0]) == I4 and dtype_of(operand) == I8:
         return 8
@@ -151,7 +155,7 @@ def _magnitude(operand: SSAValue, known: set[Operation], settings: Settings) -> 
 
 
 def _shift(given: DType, wanted: DType) -> int:
-    """What must be added to bring a factor into the range of the atom's type."""
+    """Returns what must be added to bring an operand into the range of the atom's type."""
     if given in FLOATS or given.itemsize < wanted.itemsize:
         return 0
     return integer_range(wanted)[0] - integer_range(given)[0]
@@ -187,7 +191,7 @@ def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
     cast(Operation, result.owner).location = contraction.location
     for side, operand in enumerate(contraction.inputs):
         if shift := _shift(dtype_of(operand), atom.dtypes[side]):
-            excess = _excess(builder, op, contraction, atom, 1 - side, shift)
+            excess = _shift_correction(builder, op, contraction, atom, 1 - side, shift)
             result = builder.apply("sub", result, excess)
     kernels.replace(contraction, [result])
 
@@ -198,10 +202,11 @@ def _leading_ones(op: MapOp, count: int, size: int, atom: Atom) -> SSAValue:
     return named(kernels.before(op).make(ConstantOp, [], [type_], elements=elements).result, "ones")
 
 
-def _excess(
+def _shift_correction(
     reader: Builder, op: MapOp, contraction: ContractOp, atom: Atom, side: int, shift: int
 ) -> SSAValue:
-    """`shift` times the sum of one factor, as a read of a new kernel. Groups join its batch."""
+    """Returns `shift` times the sum of one operand over K, as a read of a new kernel. Groups become
+    part of that kernel's batch."""
     builder, operand, group = kernels.before(op), contraction.inputs[side], contraction.group
     loops, groups = kernels.loops_needed(op, operand), group.extents.data[0] if group else ONE
     batch, *rest = kernels.subscripts(op, loops)

@@ -1,4 +1,4 @@
-"""Joins two kernels that have the same loops into one with the results of both."""
+"""Horizontal fusion: merges two kernels with the same loops into one with the results of both."""
 
 from collections.abc import Iterable, Iterator
 from typing import cast
@@ -22,7 +22,7 @@ def _writers(tensor: SSAValue) -> Iterator[Operation]:
 
 
 def is_movable(op: MapOp) -> bool:
-    """Whether it can run later than it stands: it neither stores, nor reads what a task stores."""
+    """Whether a kernel can be moved later: it neither stores, nor reads what a task stores."""
     return not op.stores and not (op.is_stage and any(any(_writers(r.source)) for r in op.reads))
 
 
@@ -52,7 +52,8 @@ def _ops_between(one: Operation, other: Operation) -> list[Operation]:
 
 
 def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
-    """What the second reads of the first's results, the first must write at the same point."""
+    """Builds the merged kernel before `place`. Any result of the first that the second reads must
+    be written at the same point of the loops."""
     builder = kernels.before(place)
 
     def body(at: Indices) -> None:
@@ -75,9 +76,9 @@ def _merge(first: MapOp, second: MapOp, place: MapOp) -> MapOp:
     return merged
 
 
-def follows_products(op: MapOp, count: Expr, reads: Iterable[ReadOp]) -> bool:
-    """Whether the kernel just before it could also compute so many elements from these reads: it
-    has products with as many results, and makes nothing that is read."""
+def fits_previous_epilogue(op: MapOp, count: Expr, reads: Iterable[ReadOp]) -> bool:
+    """Whether the kernel before `op` could also compute `count` elements from these reads: it has
+    contractions with as many results, and produces nothing that is read."""
     host = op.prev_op
     if not (isinstance(host, MapOp) and host.contractions and is_movable(host)):
         return False
@@ -85,10 +86,10 @@ def follows_products(op: MapOp, count: Expr, reads: Iterable[ReadOp]) -> bool:
 
 
 def merge_into_epilogue(op: MapOp) -> MapOp:
-    """Alone, a flat sweep waits for its loads. If it can, it joins the products just before it, and
-    they hide the wait."""
+    """Merges a one-dimensional pointwise kernel into the epilogue of the kernel before it, if it
+    can. Alone it would wait for its loads, and there the contractions hide that latency."""
     host, count = cast(MapOp, op.prev_op), op.extents.data[-1]
-    if product(op.extents.data) != count or not follows_products(op, count, op.reads):
+    if product(op.extents.data) != count or not fits_previous_epilogue(op, count, op.reads):
         return op
     extents = host.extents.data
     op = kernels.rebuild(op, kernels.loops_of(host), lambda at: [ZERO, ZERO, flatten(at, extents)])
@@ -96,8 +97,8 @@ def merge_into_epilogue(op: MapOp) -> MapOp:
 
 
 def merge_into_producer(op: MapOp, constant: set[Operation]) -> MapOp | None:
-    """Of the kernels that it reads, the one that runs last, if it reads each element of that once.
-    A buffer's stores may come later, so it must read none."""
+    """Merges a kernel into the last of its producers, if it reads each element of that once. It
+    must read no buffer, since a buffer's stores may come later."""
     sources = {read.source.owner for read in op.reads} - constant
     host = op.prev_op if any(isinstance(source, MapOp) for source in sources) else None
     while host is not None and host not in sources:
@@ -126,18 +127,18 @@ def _reads_own_element(read: ReadOp) -> bool:
 
 
 def merge_siblings(ops: Iterable[MapOp], constant: set[Operation]) -> None:
-    """Kernels that sweep the same data then read it while it is in cache: reductions of one tensor,
-    and products of one left factor with several constants."""
+    """Merges kernels that read the same data, so that it is read while it is in cache. Those are
+    reductions of one tensor, and matmuls of one left operand with several constants."""
     latest: dict[object, MapOp] = {}
     for op in ops:
-        if not op.is_stage and (key := _sweep(op, constant)) is not None:
+        if not op.is_stage and (key := _sibling_key(op, constant)) is not None:
             other = latest.get(key)
             fits = other and len(other.contractions + op.contractions) <= MAX_CONTRACTIONS
             latest[key] = (other and fits and merge(other, op)) or op
 
 
-def _sweep(op: MapOp, constant: set[Operation]) -> object:
-    """Equal for siblings."""
+def _sibling_key(op: MapOp, constant: set[Operation]) -> object:
+    """Returns a key that is equal for kernels that `merge_siblings` may merge, or None."""
     folds = [inner for inner in op.block.ops if isinstance(inner, kernel.FoldOp)]
     if len(folds) != 1 or not op.outputs or (op.contractions and isinstance(folds[0], ReduceOp)):
         return None

@@ -1,9 +1,9 @@
-"""Chooses how hoisted factors lie in memory, from the atom and the schedule.
+"""Chooses the memory layout of hoisted operands, from the atom and the schedule.
 
-On a CPU, a constant right factor goes in panels one tile wide, each in the order in which the
+On a CPU, a constant right operand is packed in panels one tile wide, each in the order in which the
 atom's fragments are loaded, so the inner loop reads one stream. For matrix registers, the left
-operand goes in whole fragments too. Others keep their rows. All are padded with zeros along K, so
-no step needs a mask.
+operand is packed in whole fragments too. Others stay row-major. All are padded with zeros along K,
+so no step needs a mask.
 """
 
 import math
@@ -67,27 +67,28 @@ def pack(program: ModuleOp, settings: Settings) -> None:
 
 
 def nibble(atom: Atom, target: Target) -> Digit:
-    """Which int4 weights share a byte: two that one thread holds in different registers, so that
-    a shift takes a whole register's worth out at once."""
+    """Returns the digit that says which int4 weights share a byte. They are two that one thread
+    holds in different registers, so that one shift extracts a whole register's worth."""
     return (
         Digit(1, 2, atom.shape[2] // 2) if target.scalar_registers else Digit(0, 2, atom.shape[1])
     )
 
 
 def fragment_order(atom: Atom, columns: int) -> Digits:
-    """One step of depth of a panel of the right factor, which is indexed [column, depth]."""
+    """Returns the order of one K step of a right operand's panel, which is indexed [column, K]."""
     fragment = tuple(digit for digit in atom.layouts[1].digits if digit.axis is not None)
     return merged(transposed((*fragment, Digit(1, columns // atom.shape[1], atom.shape[1]))))
 
 
 def row_order(atom: Atom, operand: int) -> Digits:
-    """One fragment of the left factor or of the sums, if that spans several rows."""
+    """Returns the order of one fragment of the left operand or of the accumulator, or nothing if
+    the atom has only one row."""
     digits = tuple(d for d in atom.layouts[operand].digits if d.axis is not None)
     return digits if atom.shape[0] > 1 else ()
 
 
 def copy_k(atom: Atom, block_k: int, target: Target) -> int:
-    """How much depth one step of a staging copy moves."""
+    """Returns how much of K one step of a staging copy moves."""
     if target.async_copies:
         return block_k
     step = atom.shape[2]
@@ -116,7 +117,8 @@ def _panels(memory: Memory, atom: Atom, variants: list[Options], step: int) -> S
 
 
 def _slots(memory: Memory, tile: tuple[int, ...], step: int) -> Storage:
-    """Each block is just as shared memory will hold it, so that one bulk copy can fetch it."""
+    """Returns a storage whose blocks are laid out as in shared memory, so that one bulk copy can
+    fetch each."""
     batch, columns, k_size = memory.shape
     padded = batch, round_up(columns, tile[1]), round_up(k_size, step)
     return Storage(padded, (Digit(1, tile[2]), Digit(0, tile[1])), Swizzle.of_lines(memory.dtype))

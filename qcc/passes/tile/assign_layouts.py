@@ -1,8 +1,8 @@
 """Decides which register and lane holds each element of each tile.
 
-Tiles joined by pointwise ops or by control flow form a group with one layout, so nothing is ever
-converted. A contraction gives its operands the atom's layout, repeated. Any other group follows
-the order in memory of the buffer that it is stored to.
+Tiles joined by pointwise ops or by control flow form a group with one layout, so no layout is ever
+converted. A contraction gives its operands the atom's layout, repeated. Any other group follows the
+order in memory of the buffer that it is stored to.
 """
 
 import math
@@ -59,7 +59,8 @@ def assign_layouts(program: ModuleOp, settings: Settings) -> None:
 
 
 def _unshare_zeros(kernel: tile.ParallelOp) -> None:
-    """A literal has no layout of its own, so it must not tie an accumulator to other tiles."""
+    """Gives each non-pointwise use of a literal its own copy. A literal has no layout of its own,
+    so it must not tie an accumulator's layout to other tiles."""
     for literal in [op for op in kernel.walk() if isinstance(op, LiteralOp)]:
         for use in list(literal.result.uses):
             if not isinstance(use.operation, PointwiseOp) and not literal.result.has_one_use():
@@ -69,7 +70,7 @@ def _unshare_zeros(kernel: tile.ParallelOp) -> None:
 
 
 def _ties(op: Operation) -> Iterator[Sequence[SSAValue]]:
-    """Lists of values that must share a layout."""
+    """Yields the lists of an op's values that must share a layout."""
     if isinstance(op, PointwiseOp | tile.MaskOp):
         yield (*op.values, *op.results)
     elif isinstance(op, tile.LoadOp):
@@ -108,10 +109,11 @@ def _fixed_layout(group: list[SSAValue], target: Target) -> Layout | None:
 
 
 def interleaved(atom: Atom, operand: int, ways: int) -> Layout:
-    """The layout of several atoms side by side, with their columns dealt out in turn.
+    """Returns the layout of several atoms side by side, with their columns interleaved.
 
-    Which column of the weights goes where in an atom is free, so long as the sums agree. Dealt like
-    this, a thread's sums are neighbours, and it can store them as one vector.
+    Any column of the weights can go anywhere in an atom, so long as the accumulator's layout
+    agrees. Interleaved like this, a thread's accumulators are adjacent, and it can store them as
+    one vector.
     """
     layout, low = atom.layouts[operand], adjacent_columns(atom)
     if operand == 0 or ways == 1:
@@ -128,7 +130,8 @@ def interleaved(atom: Atom, operand: int, ways: int) -> Layout:
 
 
 def _repeated(op: tile.ContractOp, atom: Atom, operand: int) -> Layout:
-    """Each warp takes a rectangle of the sums, and repeats the atom over it."""
+    """Returns an operand's layout: each warp repeats the atom over a rectangle of the
+    accumulator."""
     fields, shape = op.fields(), tile_of(op.operands[operand]).shape
     base = interleaved(atom, operand, fields.get("interleave", 1))
     down, across = fields.get("warps", (1, 1))
@@ -148,7 +151,7 @@ def _repeated(op: tile.ContractOp, atom: Atom, operand: int) -> Layout:
 def _group_layout(group: list[SSAValue], kernel: tile.ParallelOp, target: Target) -> Layout:
     lanes = target.vector_bytes // max(dtype_of(value).itemsize for value in group)
     digits = primes(_memory_order(group))
-    if kernel.thread_count > 1 and any(_runs_down(value.owner) for value in group):
+    if kernel.thread_count > 1 and any(_is_transposing_load(value.owner) for value in group):
         # A thread keeps a few rows and its neighbours take the next, so the loads are wide too.
         rows, columns = ([d for d in digits if d.axis == a] for a in (0, 1))
         kept = lanes.bit_length() - 1
@@ -156,7 +159,7 @@ def _group_layout(group: list[SSAValue], kernel: tile.ParallelOp, target: Target
     return _distributed(digits, lanes, kernel, target)
 
 
-def _runs_down(op: object) -> bool:
+def _is_transposing_load(op: object) -> bool:
     offset = memory_of(op.buffer).offset(op.at.data) if isinstance(op, tile.LoadOp) else None
     return (
         offset is not None and offset.stride(axis(0)) == 1 and offset.stride(axis(1)) not in (0, 1)
@@ -164,9 +167,10 @@ def _runs_down(op: object) -> bool:
 
 
 def _distributed(digits: Digits, lanes: int, kernel: tile.ParallelOp, target: Target) -> Layout:
-    """Give the fastest digits to a vector, the next to the threads, and the rest to registers."""
+    """Returns a layout with the fastest digits in a vector, the next across the threads, and the
+    rest in registers."""
     rest, threads = list(primes(digits)), kernel.thread_count
-    if not rest:  # every thread holds a lone element
+    if not rest:  # every thread holds the tile's only element
         return Layout(lane=significant(Digit(None, threads)))
     expect(count(rest) % threads == 0, f"{threads} threads cannot share {count(rest)} elements")
     lanes, element = math.gcd(lanes, count(rest) // threads), list[Digit]()
@@ -183,7 +187,7 @@ def _distributed(digits: Digits, lanes: int, kernel: tile.ParallelOp, target: Ta
 
 
 def _memory_order(group: list[SSAValue]) -> Digits:
-    """The tile's digits, fastest first."""
+    """Returns the tile's digits in the order of the buffer that it is stored to, fastest first."""
     shape, inner, axes = tile_of(group[0]).shape, (), (1, 0)
     for store in (use.operation for value in group for use in value.uses):
         if isinstance(store, tile.StoreOp) and (storage := memory_of(store.buffer).storage):

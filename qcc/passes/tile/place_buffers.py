@@ -1,7 +1,7 @@
 """Gives each buffer its offset: global ones in the caller's arena, local ones in a task's scratch.
 
-Sizes may be run-time values, so the arena is a row of slots. A slot is as large as the largest of
-its buffers, and takes a new one once the last is dead.
+Sizes may be run-time values, so the arena is a sequence of slots. A slot is as large as the largest
+of its buffers, and is reused once the buffer in it is dead.
 """
 
 from dataclasses import dataclass
@@ -26,9 +26,9 @@ from qcc.symbolic.shapes import show
 from qcc.targets import Target
 
 _SKEW = 5 * ALIGNMENT
-"""Between scratch buffers whose elements would otherwise fall in the same cache sets."""
+"""The padding between scratch buffers whose elements would otherwise share cache sets."""
 _SWIZZLE_PERIOD = 1024
-"""Hardware that undoes a swizzle goes by the address, so the pattern must start at a multiple."""
+"""The hardware derives a swizzle from the address, so a swizzled buffer is aligned to this."""
 
 
 @dataclass
@@ -69,18 +69,17 @@ def _place(block: Block, slots: list[Slot]) -> None:
 def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
     order = {op: position for position, op in enumerate(block.walk())} if allocs else {}
 
-    def life(op: tile.AllocOp) -> tuple[int, int]:
-        """A buffer that is used in a loop, or by a task, lives through all of it."""
-        users = [cast(Operation, ancestor_in(op.parent, user)) for user in kernels.users(op)] or [
-            op
-        ]
-        last = max(users, key=order.__getitem__)
-        return min(map(order.__getitem__, users)), order[
-            next(last.walk(reverse=True, region_first=True))
-        ]
+    def live_range(op: tile.AllocOp) -> tuple[int, int]:
+        """Returns a buffer's live range. One that is used in a loop or a task is live throughout
+        it."""
+        users = [cast(Operation, ancestor_in(op.parent, user)) for user in kernels.users(op)]
+        first, last = (pick(users or [op], key=order.__getitem__) for pick in (min, max))
+        return order[first], order[next(last.walk(reverse=True, region_first=True))]
 
     slots: list[Slot] = []
-    for (start, end), op in sorted(((life(op), op) for op in allocs), key=lambda item: item[0]):
+    for (start, end), op in sorted(
+        ((live_range(op), op) for op in allocs), key=lambda item: item[0]
+    ):
         size = round_up(memory_of(op.result).bytes, ALIGNMENT)
         # Sizes that depend on run-time sizes in different ways would add up, not overlap.
         free = [

@@ -28,15 +28,16 @@ from qcc.symbolic.memory import GLOBAL
 from qcc.targets.target import Caches
 
 _NEAR, _FAR = (1, 1024), (2, 4096)
-"""How far ahead to fetch, in slices and in bytes at least: tasks on small slices are over sooner
-than memory answers. The second is for hardware that follows streams, and so has what is near."""
+"""The least prefetch distance, in slices and in bytes, since a task on a small slice ends sooner
+than memory answers. The second is for hardware whose stream prefetcher covers what is near."""
 _STREAM_DISTANCE = 512
-"""Bytes. L1 has room for this much of every tensor, where whole slices would evict each other."""
+"""The prefetch distance within a slice, in bytes. L1 has room for this much of every tensor, where
+whole slices would evict each other."""
 _CHUNK = 4096
-"""Bytes. A stage fetches a few such chunks, since a bit of every tensor would take more pointers
-than there are registers."""
+"""A stage prefetches a few chunks of this many bytes, since a little of every tensor would take
+more pointers than there are registers."""
 _LONGEST_ROW = 2048
-"""Bytes. The hardware follows longer ones by itself."""
+"""The hardware prefetches rows of more than this many bytes by itself."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Region:
     rows: Expr = ONE
     pitch: Expr = ZERO
     level: int = 2
-    """The cache that it is fetched into."""
+    """The cache level that the region is prefetched into."""
 
     @property
     def bytes(self) -> int:
@@ -61,7 +62,8 @@ class Region:
         kernels.before(stage).make(PrefetchAheadOp, [self.tensor], [], None, **fields)
 
     def chunks(self, most: int, line: int) -> list["Region"]:
-        """As few as have about `most` bytes at most, in whole cache lines."""
+        """Splits the region into the fewest chunks of up to about `most` bytes, in whole cache
+        lines."""
         step = line // memory_of(self.tensor).dtype.itemsize
         size = step * math.ceil(self.count / math.ceil(self.bytes / most) / step)
         return [
@@ -90,7 +92,7 @@ def _shares(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
     asked = [op.fields()["schedule"][0][1].lookahead for op in stages if op.contractions]
     if asked and not any(asked):
         return {}
-    return (_of_slices(task, stages) if asked else {}) or _of_rows(task, stages)
+    return (_slice_prefetches(task, stages) if asked else {}) or _row_prefetches(task, stages)
 
 
 def _accesses(stages: Mapping[MapOp, Problem]) -> list[Access]:
@@ -98,12 +100,12 @@ def _accesses(stages: Mapping[MapOp, Problem]) -> list[Access]:
     return [access for access in every if memory_of(access.tensor).location == GLOBAL]
 
 
-def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
-    """Where tensors are cut into one slice for each task, the stages take chunks of a later task's,
-    in proportion to their work. Slices that are fetched just ahead are left out of that."""
+def _slice_prefetches(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
+    """Plans prefetches where tensors have one slice for each task. The stages share the chunks of a
+    later task's slices, in proportion to their work. Sequential streams are left out of that."""
     caches = next(iter(stages.values())).target.caches
     shares = {} if caches.follows_streams else _sequential_streams(task, stages)
-    served = {stretch.tensor for share in shares.values() for stretch in share}
+    served = {region.tensor for share in shares.values() for region in share}
     slices = _later_slices(task, [a for a in _accesses(stages) if a.tensor not in served], caches)
     total, done = sum(s.bytes for s in slices), 0
     most = min(_CHUNK, math.ceil(total / (2 * len(stages))))
@@ -116,7 +118,8 @@ def _of_slices(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
 
 
 def _sequential_streams(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
-    """If the first stage to touch a slice goes through it in order, it fetches for itself."""
+    """Returns the prefetches for slices that their first stage accesses in order. That stage
+    prefetches a short distance ahead of itself."""
     shares, seen = Shares(), set[SSAValue]()
     for op, problem in stages.items():
         for access in _accesses({op: problem}):
@@ -136,7 +139,8 @@ def _is_in_order(op: MapOp, access: Access, own: Region) -> bool:
 
 
 def _later_slices(task: ParallelOp, accesses: list[Access], caches: Caches) -> list[Region]:
-    """They go to L1 if it has room for them, for the task's own slices and for as much scratch."""
+    """Returns the slices of a later task. They go to L1 if it has room for them, for the task's own
+    slices and for as much scratch."""
     slices, bytes_ = _FAR if caches.follows_streams else _NEAR
     own = filter(None, dict.fromkeys(_slice(task, access) for access in accesses))
     kept = [s for s in own if 2 * s.bytes <= caches.l2]  # else it is evicted
@@ -146,25 +150,26 @@ def _later_slices(task: ParallelOp, accesses: list[Access], caches: Caches) -> l
 
 
 def _slice(task: ParallelOp, access: Access) -> Region | None:
-    """If the access touches at least half of each slice."""
+    """Returns the task's slice of a tensor, if the access touches at least half of it."""
     (number,), memory = task.loops, memory_of(access.tensor)
     offset = memory.offset(access.exprs("at"))
     if (step := offset.stride(number)) is None or not (count := step.constant):
         return None
-    touched = product(cast(Expr, var.extent) for var in _loops_moving(access, offset))
+    touched = product(cast(Expr, var.extent) for var in _indexing_loops(access, offset))
     if memory.elements != cast(Expr, number.extent) * count or 2 * estimate(touched) < count:
         return None
     return Region(access.tensor, Expr.of(number) * count, count)
 
 
-def _loops_moving(access: Access, offset: Expr) -> list[Var]:
-    """Those of its stage."""
+def _indexing_loops(access: Access, offset: Expr) -> list[Var]:
+    """Returns the loops of an access's stage that its offset depends on."""
     around = dict.fromkeys((*kernel_of(access).loops, *cast(LoopsOp, access.parent_op()).loops))
     return [var for var in around if var in offset.variables]
 
 
-def _of_rows(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
-    """Where a task takes some rows, its busiest pointwise stage fetches the next task's."""
+def _row_prefetches(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
+    """Plans prefetches where a task takes some rows: its busiest pointwise stage fetches the next
+    task's."""
     (number,), rows = task.loops, dict[Region, None]()
     lets = {
         cast(Var, index_expr(op.result).factor): op.exprs("named")[0]
@@ -180,9 +185,9 @@ def _of_rows(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares:
 
 
 def _rows(access: Access) -> Region | None:
-    """What a stage accesses, if that is short rows at an even pitch."""
+    """Returns the region that a stage accesses, if that is short rows at a constant pitch."""
     offset = memory_of(access.tensor).offset(access.exprs("at"))
-    loops = sorted(_loops_moving(access, offset), key=lambda var: offset.stride(var) != 1)
+    loops = sorted(_indexing_loops(access, offset), key=lambda var: offset.stride(var) != 1)
     if len(loops) != 2 or offset.stride(loops[0]) != 1:
         return None
     (count, rows), pitch = (cast(Expr, v.extent) for v in loops), offset.stride(loops[1])

@@ -1,4 +1,4 @@
-"""Gives each `tile.guarded` two versions: one without masks, and one for tiles that overhang."""
+"""Gives each `tile.guarded` two versions: an unmasked one for interior tiles, and one for edges."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -32,8 +32,8 @@ class _Splitter(Cloner):
         if not isinstance(op, tile.GuardedOp):
             return super().visit(op)
         tests = dict(self._interior_tests(op))
-        lone = op.nonempty and len(set(tests.values())) == 1
-        edge = {masked: known for masked in tests if lone and (known := _remainder(*masked))}
+        one_test = op.nonempty and len(set(tests.values())) == 1
+        edge = {masked: known for masked in tests if one_test and (known := _remainder(*masked))}
         self.builder.branch(
             list(tests.values()),
             lambda: self._version(op, dict.fromkeys(tests, Expr.of(0))),

@@ -84,7 +84,8 @@ class _Copier(TileLowering):
         self.builder.loop("ij"[self.op.side], self.extents[0] // step, outer)
 
     def _row_by_row(self) -> None:
-        """For a right operand whose rows are contiguous: a few rows, across all panels."""
+        """Copies a right operand whose rows are contiguous, a few rows at a time across all
+        panels."""
         step, size = self.op.step.data, self._whole_atoms(_ROWS_AT_ONCE)
 
         def rows(k: Expr, _: object) -> None:
@@ -96,7 +97,7 @@ class _Copier(TileLowering):
         self.builder.loop("k", ceildiv(self.extents[1], size), rows)
 
     def _column_by_column(self) -> None:
-        """For a right operand whose columns lie far apart: a few of them at a time are read from
+        """Copies a right operand whose columns lie far apart. A few of them at a time are read from
         end to end, since many would evict each other."""
         read, count = plain_read(self.op.value), self.atom.shape[1]
         item = 1 if read is None or dtype_of(read.result) == I4 else dtype_of(read.result).itemsize
@@ -123,12 +124,13 @@ class _Copier(TileLowering):
         self.prefetch(read.source, [ahead], count * memory.dtype.itemsize, level=2)
 
     def _whole_atoms(self, wanted: int) -> int:
-        """Returns about so much of K, in whole atoms that divide the block."""
+        """Returns about `wanted` of K, in whole atoms that divide the block."""
         unit = self.atom.shape[2]
         return unit * math.gcd(self.block_k // unit, max(1, wanted // unit))
 
     def _copy(self, start: tuple[Expr, Expr], shape: tuple[int, int]) -> None:
-        """`start` and `shape` are (outer, K). A right operand's tiles are (K, outer)."""
+        """Copies one tile. `start` and `shape` are (outer, K), though a right operand's tiles are
+        (K, outer)."""
         op, order = self.op, -1 if self.op.side else 1
         at = [first + axis for first, axis in zip(start, (D0, D1)[::order], strict=True)]
         extent = [

@@ -38,7 +38,7 @@ def outline(program: ModuleOp, settings: Settings) -> None:
 
 
 def _inline_routines(program: ModuleOp) -> None:
-    """All that is left of them is their launches."""
+    """Inlines the routines that `deduplicate` made, which by now hold only launches."""
     routines = module.routines(program)
     for op in [op for op in module.entry(program).walk() if isinstance(op, tile.CallOp)]:
         block, cloner = routines[op.routine.data].body.block, Cloner(kernels.before(op))

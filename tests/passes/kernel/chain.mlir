@@ -1,4 +1,4 @@
-// Two products that share their outermost loop become stages, joined by a local tensor.
+// Two contractions that share their outermost loop become stages, joined by a local tensor.
 builtin.module attributes {qcc.target = "avx2"} {
   func.func @f(%u: !qcc.tensor<f64[n, 4, 4]>, %d: !qcc.tensor<f64[4, 4]>) -> !qcc.tensor<f64[n, 4, 4]> {
     %r = qcc.einsum "ejl,li->eji" %u, %d : !qcc.tensor<f64[n, 4, 4]>

@@ -1,4 +1,4 @@
-// A batch that only the left factor sees joins the rows, and no division is left.
+// A batch that only the left operand sees joins the rows, and no division is left.
 builtin.module attributes {qcc.stage = "fuse", qcc.target = "avx2"} {
   func.func @f(%x: !qcc.tensor<i8[b, s, 8]>, %w: !qcc.tensor<i8[8, 4]>) -> !qcc.tensor<i32[b, s, 4]> {
     %y = qcc.map "kernel0" (%h in b, %i in s, %j in 4) : !qcc.tensor<i32[b, s, 4]> {

@@ -29,7 +29,7 @@ func.func @f(%x: !qcc.tensor<f32[m, 4]>, %s: !qcc.tensor<f32[4]>) -> !qcc.tensor
 
 // -----
 
-// A batch of short products, summed over the batch, nests: each is a group.
+// A batch of short contractions, summed over the batch, nests: each is a group.
 func.func @f(%x: !qcc.tensor<i8[4, m, 32]>, %w: !qcc.tensor<i4[4, 32, 8]>) -> !qcc.tensor<f32[m, 8]> {
   %sums = qcc.matmul %x, %w : !qcc.tensor<i32[4, m, 8]>
   %floats = qcc.cast %sums : !qcc.tensor<f32[4, m, 8]>

@@ -1,4 +1,4 @@
-// The left factor is hoisted widened, and the constant right one as narrow as it is.
+// The left operand is hoisted widened, and the constant right one as narrow as it is.
 builtin.module attributes {qcc.stage = "legalize", qcc.target = "avx2"} {
   func.func @f(%x: !qcc.tensor<i8[m, 2]>) -> !qcc.tensor<i32[m, 3]> {
     %w = qcc.constant [1, 2, 3, 4, 5, 6] : !qcc.tensor<i8[2, 3]>
@@ -25,7 +25,7 @@ builtin.module attributes {qcc.stage = "legalize", qcc.target = "avx2"} {
 
 // -----
 
-// Factors that the atom can read where they are stay there.
+// Operands that the atom can read where they are stay there.
 builtin.module attributes {qcc.stage = "legalize", qcc.target = "neon-dot"} {
   func.func @f(%x: !qcc.tensor<i8[m, 8]>, %w: !qcc.tensor<i8[8, 64]>) -> !qcc.tensor<i32[m, 64]> {
     %y = qcc.map "kernel0" (%batch in 1, %row in m, %column in 64) : !qcc.tensor<i32[m, 64]> {

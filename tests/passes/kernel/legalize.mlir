@@ -1,4 +1,4 @@
-// This atom wants one unsigned factor, so 128 times each row's sum comes off again.
+// This atom wants one unsigned operand, so 128 times each row's sum comes off again.
 builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx512-vnni"} {
   func.func @f(%x: !qcc.tensor<i8[m, 8]>, %w: !qcc.tensor<i8[8, 64]>) -> !qcc.tensor<i32[m, 64]> {
     %y = qcc.map "kernel0" (%batch in 1, %row in m, %column in 64) : !qcc.tensor<i32[m, 64]> {
@@ -23,7 +23,7 @@ builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx512-vnni"} {
 
 // -----
 
-// This one takes 16-bit factors.
+// This one takes 16-bit operands.
 builtin.module attributes {qcc.stage = "collapse", qcc.target = "avx2"} {
   func.func @f(%x: !qcc.tensor<i8[m, 8]>, %w: !qcc.tensor<i8[8, 64]>) -> !qcc.tensor<i32[m, 64]> {
     %y = qcc.map "kernel0" (%batch in 1, %row in m, %column in 64) : !qcc.tensor<i32[m, 64]> {

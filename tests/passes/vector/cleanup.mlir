@@ -23,7 +23,7 @@ builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
 
 // -----
 
-// Results take turns to be stored, and a crowded block is computed one vector at a time.
+// Stores to different buffers are interleaved. Under register pressure, vectors go one at a time.
 builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
   func.func @f(%x: !tile.buffer<f32[16]>, %y: !tile.buffer<f32[40]>, %z: !tile.buffer<f32[16]>) attributes {qcc.inputs = ["x"]} {
     tile.parallel "kernel0" (%task in 1) {
@@ -49,7 +49,7 @@ builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
 
 // -----
 
-// A result that needs no product is stored among the products, and shares their loads. One whose
+// A store that depends on no mma is hoisted among the mma ops, and shares their loads. One whose
 // buffer is also read stays behind.
 builtin.module attributes {qcc.stage = "vectorize", qcc.target = "avx2"} {
   func.func @f(%x: !tile.buffer<f32[24]>, %y: !tile.buffer<f32[8]>, %z: !tile.buffer<f32[8]>, %w: !tile.buffer<f32[8]>) attributes {qcc.inputs = ["x"]} {

@@ -3,9 +3,9 @@
     for e: t[e] = f(x[e])            for e:  t = f(x[e])
     for e: y[e] = g(t[e])       ->           y[e] = g(t)
 
-The kernels become the stages of a `tile.parallel`, and what passes between them becomes local.
-`slices` and `rows` find the two kinds of chain that pay, and `join` builds either. On a GPU, long
-rows are planned by `sweeps` and built by `stream`.
+The kernels become the stages of a `tile.parallel`, and the tensors between them become local, as
+with Halide's `compute_at`. `slices` and `rows` find the two kinds of chain that pay, and `join`
+builds either. On a GPU, a chain of long rows is planned by `streaming_plan` and built by `stream`.
 """
 
 from xdsl.dialects.builtin import ModuleOp

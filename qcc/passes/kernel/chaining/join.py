@@ -15,20 +15,25 @@ from qcc.dialects.kernel import MapOp, ReadOp, WriteOp
 from qcc.dialects.types import BufferType, TensorType, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.kernel.chaining.places import Places, batch_extents, passed_on, readers
+from qcc.passes.kernel.chaining.shared_loops import (
+    SharedLoops,
+    batch_extents,
+    intermediates,
+    readers,
+)
 from qcc.symbolic.expr import ONE, Expr, ceildiv, minimum, product
 from qcc.symbolic.indexing import unflatten
 
 Buffers = dict[SSAValue, SSAValue]
-"""Where a task stores the tensors that are needed outside it."""
+"""Maps each tensor that is needed outside a task to the buffer that the task stores it in."""
 
 
 @dataclass(frozen=True)
 class Chain:
-    stages: dict[MapOp, Places]
-    """In order, each with the positions of the loops that they share."""
+    stages: dict[MapOp, SharedLoops]
+    """The kernels in order, each with the positions of the loops that they share."""
     block: int | None = None
-    """At most how many rows a task takes, if the stages share a row loop."""
+    """The most rows that a task takes, if the stages share a row loop."""
 
 
 def task_label(first: MapOp) -> str:
@@ -37,10 +42,11 @@ def task_label(first: MapOp) -> str:
 
 @contextmanager
 def new_task(
-    stages: dict[MapOp, Places], blocks: Expr, **fields: Any
+    stages: dict[MapOp, SharedLoops], blocks: Expr, **fields: Any
 ) -> Generator[tuple[Builder, Buffers, dict[SSAValue, Expr], Expr]]:
-    """Replaces the stages by what is built inside. It gives the values of their batch loops, and
-    the number of the task's block of rows."""
+    """Replaces the stages by a task, whose body the caller builds. It yields the builder, the
+    output buffers, the values of the stages' batch loops, and the number of the task's block of
+    rows."""
     first, last = next(iter(stages)), next(reversed(stages))
     builder, buffers = kernels.before(last), Buffers()
     for tensor in (tensor for op in stages for tensor in op.outputs):
@@ -73,11 +79,11 @@ def join(chain: Chain) -> None:
         top = builder.let("start", minimum(block * rows, size - rows))
         slicer = _Slicer(builder, indices, buffers, top, rows)
         for op, loops in chain.stages.items():
-            slicer.add(op, loops, passed_on(op, chain.stages))
+            slicer.add(op, loops, intermediates(op, chain.stages))
 
 
-def _kept(items: Sequence[Any], shared: Places, row: Any) -> list[Any]:
-    """Without the batch, and with something else for the row."""
+def _kept(items: Sequence[Any], shared: SharedLoops, row: Any) -> list[Any]:
+    """Returns the items without those of the batch, and with `row` in place of the row's."""
     kept = ((n, item) for n, item in enumerate(items) if n not in shared.batch)
     return [row if n == shared.row else item for n, item in kept]
 
@@ -89,16 +95,17 @@ class StageCloner(Cloner):
     def __init__(self, builder: Builder, indices: LoopValues, buffers: Buffers):
         super().__init__(builder, indices)
         self.buffers = buffers
-        self.axes: dict[SSAValue, Places] = {}
+        self.axes: dict[SSAValue, SharedLoops] = {}
         """The local tensors, with the axes that the stages share."""
         self.results: list[SSAValue] = []
-        """Those of the stage being made."""
+        """The local results of the stage that is being built."""
 
     def local(self, tensor: SSAValue, at: Indices) -> Indices:
         raise NotImplementedError
 
     def bounded(self, access: Op, fields: dict[str, Any]) -> dict[str, Any]:
-        """The fields of an access to global memory, if the task may overhang it."""
+        """Returns the fields of an access to global memory, with predicates if the task may run out
+        of bounds."""
         return fields
 
     def copy(self, op: Op, fields: dict[str, Any]) -> None:
@@ -118,7 +125,7 @@ class StageCloner(Cloner):
 
 
 class _Slicer(StageCloner):
-    """Its stages work on one slice, or one block of rows."""
+    """Builds stages that work on one slice, or on one block of rows."""
 
     def __init__(
         self, builder: Builder, indices: LoopValues, buffers: Buffers, top: Expr, rows: Expr
@@ -130,7 +137,7 @@ class _Slicer(StageCloner):
         axes = self.axes[tensor]
         return tuple(_kept(at, axes, None if axes.row is None else at[axes.row] - self.top))
 
-    def add(self, op: MapOp, shared: Places, results: dict[SSAValue, Places]) -> None:
+    def add(self, op: MapOp, shared: SharedLoops, results: dict[SSAValue, SharedLoops]) -> None:
         self.results, types = list(results), list[TensorType]()
         self.axes |= results
         for tensor, axes in results.items():

@@ -1,9 +1,9 @@
-"""Chains that work on a few whole rows at a time, whose length may be a run-time size.
+"""Finds chains that work on a few whole rows at a time. A row's length may be a run-time size.
 
-One kind is reductions with pointwise work between them, as in a normalization: its rows then stay
-in L1. The other is a shallow product whose long rows are the depth of a second one, as in
-attention: what lies between the two then never exists as a whole. Shared memory has a static size,
-so a GPU has only the second kind, and takes its rows in pieces, as `sweeps` plans.
+One kind is reductions with pointwise work between them, as in a normalization, whose rows then stay
+in L1. The other is a matmul with a short K whose long rows are the K of a second one, as in
+attention. The tensor between the two is then never materialized. Shared memory has a static size,
+so a GPU has only the second kind, and takes its rows in subtiles, as `streaming_plan` describes.
 """
 
 from typing import cast
@@ -14,19 +14,24 @@ from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReduceOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis.problem import estimate
-from qcc.passes.kernel.chaining import sweeps
+from qcc.passes.kernel.chaining import streaming_plan
 from qcc.passes.kernel.chaining.join import Chain
-from qcc.passes.kernel.chaining.places import Places, readers, reading_loops, written_axes
+from qcc.passes.kernel.chaining.shared_loops import (
+    SharedLoops,
+    readers,
+    reading_loops,
+    written_axes,
+)
 from qcc.passes.kernel.chaining.slices import MAX_K
-from qcc.passes.kernel.chaining.sweeps import Plan
+from qcc.passes.kernel.chaining.streaming_plan import Plan
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import FLOATS
 from qcc.symbolic.expr import Expr, product
 from qcc.targets import Target
 
 _PRODUCT_ROWS = 128
-"""Enough to repay staging the right factors again for each block."""
-_SHALLOW = 256
+"""This many rows repay staging the right operands again for each block."""
+_SHORT_K = 256
 _SHORTEST_ROW = 32
 
 
@@ -37,12 +42,12 @@ def find(ops: list[MapOp], constant: set[Operation], settings: Settings) -> list
     order = {op: position for position, op in enumerate(ops[0].parent.ops)}
     chains, free = list[Chain | Plan](), set(ops)
     for op in ops:
-        if op in free and (loops := _seed(op, target)):
-            stages = _followers(op, loops, order, free)
+        if op in free and (loops := _starting_loops(op, target)):
+            stages = _grow_chain(op, loops, order, free)
             if op.contractions:
-                chain = _of_products(stages, constant, settings)
+                chain = _matmul_chain(stages, constant, settings)
             else:
-                chain = _of_reductions(stages, target)
+                chain = _reduction_chain(stages, target)
             if chain:
                 chains.append(chain)
                 free -= chain.stages.keys()
@@ -53,35 +58,42 @@ def _reductions(op: MapOp) -> list[ReduceOp]:
     return [inner for inner in op.block.ops if isinstance(inner, ReduceOp)]
 
 
-def _seed(op: MapOp, target: Target) -> Places | None:
-    """The loops over rows, if a chain can start here."""
+def _starting_loops(op: MapOp, target: Target) -> SharedLoops | None:
+    """Returns a kernel's loops over rows, if a chain can start at it."""
     extents = op.extents.data
     loops = [n for n, extent in enumerate(extents) if extent != 1]
     if not loops or (not target.local_memory.cached and not op.contractions):
         return None
     if op.contractions:
-        fits = _widens(op, extents[column := loops.pop()])
+        fits = _has_long_rows(op, extents[column := loops.pop()])
         # A GPU sums a chain's rows in another order, so one row must be chained as several are.
-        lone = not target.local_memory.cached and column > 0 and extents[column - 1] == 1
+        single_row = not target.local_memory.cached and column > 0 and extents[column - 1] == 1
     else:
         lengths = [reduction.extents.data[0] for reduction in _reductions(op)]
-        fits = bool(lengths) and min(map(estimate, lengths)) >= _SHORTEST_ROW and _sweeps_rows(op)
-        lone = False
-    choices = [Places(tuple(loops[:-1]), loops[-1])] if loops else []
-    choices += [Places(tuple(loops))] * lone
-    return next((c for c in choices if fits and _can_slice(op, c) and _can_pass_on(op, c)), None)
+        fits = (
+            bool(lengths)
+            and min(map(estimate, lengths)) >= _SHORTEST_ROW
+            and _reduces_contiguous_axis(op)
+        )
+        single_row = False
+    choices = [SharedLoops(tuple(loops[:-1]), loops[-1])] if loops else []
+    choices += [SharedLoops(tuple(loops))] * single_row
+    return next(
+        (c for c in choices if fits and _can_slice(op, c) and _has_sliceable_results(op, c)), None
+    )
 
 
-def _widens(op: MapOp, length: Expr) -> bool:
-    """Whether a product's rows can be far longer than it is deep."""
+def _has_long_rows(op: MapOp, length: Expr) -> bool:
+    """Whether the rows of a matmul's result can be far longer than its K."""
     k_size = max(estimate(contraction.k_size) for contraction in op.contractions)
     if length.constant is None:
         return True
-    return length.constant > MAX_K and (k_size <= _SHALLOW or 8 * k_size <= length.constant)
+    return length.constant > MAX_K and (k_size <= _SHORT_K or 8 * k_size <= length.constant)
 
 
-def _sweeps_rows(op: MapOp) -> bool:
-    """As opposed to columns, which want many results side by side."""
+def _reduces_contiguous_axis(op: MapOp) -> bool:
+    """Whether every reduction runs along rows. One along columns is better vectorized across many
+    results."""
     return all(
         any(
             memory_of(read.source).offset(read.exprs("at")).stride(reduction.loops[0]) in (1, None)
@@ -91,7 +103,7 @@ def _sweeps_rows(op: MapOp) -> bool:
     )
 
 
-def _can_slice(op: MapOp, loops: Places) -> bool:
+def _can_slice(op: MapOp, loops: SharedLoops) -> bool:
     if op.stores or 0 in op.extents.data:
         return False
     for contraction in op.contractions:
@@ -101,14 +113,15 @@ def _can_slice(op: MapOp, loops: Places) -> bool:
     return True
 
 
-def _can_pass_on(op: MapOp, loops: Places) -> bool:
+def _has_sliceable_results(op: MapOp, loops: SharedLoops) -> bool:
     return all(write.reduce or written_axes(write, loops) for write in op.writes)
 
 
-def _followers(
-    first: MapOp, loops: Places, order: dict[Operation, int], free: set[MapOp]
-) -> dict[MapOp, Places]:
-    """Takes in the earliest reader of the results so far, until one needs more than its rows."""
+def _grow_chain(
+    first: MapOp, loops: SharedLoops, order: dict[Operation, int], free: set[MapOp]
+) -> dict[MapOp, SharedLoops]:
+    """Returns the chain from `first`. It adds the earliest consumer of the results so far, until
+    one needs more than the task's own rows."""
     stages, waiting = {first: loops}, {r for tensor in first.outputs for r in readers(tensor)}
     while waiting and all(reader in order for reader in waiting):
         waiting.remove(op := cast(MapOp, min(waiting, key=order.__getitem__)))
@@ -118,15 +131,15 @@ def _followers(
             break
         if op.contractions:  # it is the last, so its results may have any shape
             return stages | {op: own}
-        if not _can_pass_on(op, own):
+        if not _has_sliceable_results(op, own):
             break
         stages[op] = own
         waiting |= {reader for tensor in op.outputs for reader in readers(tensor)}
     return stages
 
 
-def _shared_loops(op: MapOp, stages: dict[MapOp, Places]) -> Places | None:
-    found: set[Places | None] = set()
+def _shared_loops(op: MapOp, stages: dict[MapOp, SharedLoops]) -> SharedLoops | None:
+    found: set[SharedLoops | None] = set()
     for read in (read for read in op.reads if read.source.owner in stages):
         producer = cast(MapOp, read.source.owner)
         write = next(write for write in producer.writes if write.tensor is read.source)
@@ -135,8 +148,8 @@ def _shared_loops(op: MapOp, stages: dict[MapOp, Places]) -> Places | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _row_bytes(stages: dict[MapOp, Places]) -> int:
-    """Of the longest row."""
+def _row_bytes(stages: dict[MapOp, SharedLoops]) -> int:
+    """Returns the size in bytes of the longest row that a stage produces."""
     return max(
         estimate(product(s for n, s in enumerate(op.extents.data) if n not in loops))
         * dtype_of(tensor).itemsize
@@ -145,11 +158,12 @@ def _row_bytes(stages: dict[MapOp, Places]) -> int:
     )
 
 
-def _of_products(
-    stages: dict[MapOp, Places], constant: set[Operation], settings: Settings
+def _matmul_chain(
+    stages: dict[MapOp, SharedLoops], constant: set[Operation], settings: Settings
 ) -> Chain | Plan | None:
-    """A product with weights, or on a GPU any product, is faster in a kernel of its own. Only
-    reductions, which would pass over the rows several more times, outweigh that."""
+    """Returns a chain from one matmul to another, if it pays. A matmul with constant weights, or on
+    a GPU any matmul, is faster in a kernel of its own. Only reductions, which would read the rows
+    several more times, outweigh that."""
     first, *others = stages
     if not others or not others[-1].contractions:
         return None
@@ -159,13 +173,13 @@ def _of_products(
         if weights and not (reduces and dtype_of(op.result) in FLOATS):
             return None
     if not settings.target.local_memory.cached:
-        shallow = all(estimate(op.k_size) <= _SHALLOW for op in first.contractions)
-        return sweeps.plan(stages, settings) if reduces and shallow else None
+        short_k = all(estimate(op.k_size) <= _SHORT_K for op in first.contractions)
+        return streaming_plan.plan(stages, settings) if reduces and short_k else None
     rows = min(_PRODUCT_ROWS, 4 * settings.target.caches.l2 // _row_bytes(stages))
     return Chain(stages, rows) if rows else None
 
 
-def _of_reductions(stages: dict[MapOp, Places], target: Target) -> Chain | None:
+def _reduction_chain(stages: dict[MapOp, SharedLoops], target: Target) -> Chain | None:
     size = _row_bytes(stages)
     pays = len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
     rows = max(1, min(target.caches.l1 // 3 // size, 32))

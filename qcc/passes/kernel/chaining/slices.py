@@ -1,7 +1,7 @@
-"""Chains of small contractions that share their outermost loop.
+"""Finds chains of small contractions that share their outermost loop.
 
 This pays when one slice of everything stays in cache or shared memory, and when no contraction
-loses the loop along which it would have reused a factor.
+loses the loop along which it would have reused an operand.
 """
 
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ from qcc.dialects.types import memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import sides_of
 from qcc.passes.kernel.chaining.join import Chain
-from qcc.passes.kernel.chaining.places import Places, readers
+from qcc.passes.kernel.chaining.shared_loops import SharedLoops, readers
 from qcc.passes.settings import Settings
 from qcc.symbolic.expr import Expr, product
 
 MAX_K = 64
-"""A deeper contraction has enough work of its own to pay for a trip through memory."""
+"""A contraction with a longer K has enough work to pay for a trip through memory."""
 _SMALLEST_SLICE = 8
 
 
@@ -30,7 +30,7 @@ _SMALLEST_SLICE = 8
 class Run:
     stages: list[MapOp]
     is_open: bool = True
-    """It closes once a kernel outside it needs its results."""
+    """Whether more stages may join. A run closes once a kernel outside it needs its results."""
 
 
 def find(ops: list[MapOp], constant: set[Operation], settings: Settings) -> list[Chain]:
@@ -86,8 +86,8 @@ def _is_sliceable(op: MapOp) -> bool:
 def _keeps_reuse(op: MapOp, contraction: kernel.ContractOp) -> bool:
     inner = set(op.block.args[1:])
     lhs, rhs = (kernel.loops_used(operand) & inner for operand in contraction.inputs)
-    shallow = (contraction.k_size.constant or MAX_K + 1) <= MAX_K
-    return shallow and not contraction.group and bool(lhs - rhs) and bool(rhs - lhs)
+    short_k = (contraction.k_size.constant or MAX_K + 1) <= MAX_K
+    return short_k and not contraction.group and bool(lhs - rhs) and bool(rhs - lhs)
 
 
 def _reads_own_slice(op: MapOp, read: ReadOp) -> bool:
@@ -105,7 +105,8 @@ def _slice_size(tensor: SSAValue) -> int:
 
 
 def _peak_bytes(stages: list[MapOp]) -> int:
-    """Of local memory. It counts each buffer as the largest, since they share slots."""
+    """Returns the peak use of local memory. Each buffer counts as the largest, since they share
+    slots."""
     position: dict[Operation, int] = {op: number for number, op in enumerate(stages)}
     changes, largest = [0] * (len(stages) + 1), 0  # in the count of live buffers, at each stage
     for number, op in enumerate(stages):
@@ -118,13 +119,13 @@ def _peak_bytes(stages: list[MapOp]) -> int:
 
 
 def _what_fits(stages: list[MapOp], budget: int) -> Iterator[Chain]:
-    # A lone kernel gains only if its products differ in their sides. They were fused for being
-    # tiny, and only a stage unrolls them.
+    # A single kernel gains only if its contractions differ in the loops that their operands use.
+    # They were fused for being tiny, and only a stage unrolls them.
     forms = {sides_of(contraction) for op in stages for contraction in op.contractions}
     if not forms or (len(stages) == 1 and len(forms) == 1):
         return
     if _peak_bytes(stages) <= budget:
-        yield Chain(dict.fromkeys(stages, Places((0,))))
+        yield Chain(dict.fromkeys(stages, SharedLoops((0,))))
     else:
         for half in (stages[: len(stages) // 2], stages[len(stages) // 2 :]):
             yield from _what_fits(half, budget)

@@ -1,4 +1,4 @@
-"""Makes one task of a plan of sweeps. Its tiles have fixed sizes, and may overhang the tensors."""
+"""Builds the task for a streaming plan. Its tiles have fixed sizes, and may run out of bounds."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices, Name
 from qcc.passes.kernel.chaining.join import Buffers, StageCloner, new_task
-from qcc.passes.kernel.chaining.places import passed_on
-from qcc.passes.kernel.chaining.sweeps import SKEW, Plan, Sweep
+from qcc.passes.kernel.chaining.shared_loops import intermediates
+from qcc.passes.kernel.chaining.streaming_plan import SKEW, Plan, RowLoop
 from qcc.symbolic.dtypes import DType
 from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv
 from qcc.symbolic.functions import REDUCTIONS, identity
@@ -36,14 +36,15 @@ def stream(plan: Plan) -> None:
     with new_task(plan.stages, blocks, schedule=schedule) as (builder, buffers, indices, block):
         task = _Task(builder, indices, plan, buffers, builder.let("block", block) * height, height)
         for step in plan.steps:
-            if isinstance(step, Sweep):
-                task.sweep(step)
+            if isinstance(step, RowLoop):
+                task.row_loop(step)
             else:
                 task.stage(step, step.label.data)
 
 
 class _Task(StageCloner):
-    """A local tensor is indexed by the row, and then by the place in the piece or its own axes."""
+    """Builds the stages. A local tensor is indexed by the row, and then by the position in the
+    subtile or by its own axes."""
 
     def __init__(
         self,
@@ -60,14 +61,15 @@ class _Task(StageCloner):
         self.width = plan.tile[1]
         self.columns: Loops = [("j", Expr.of(self.width))]
         self.left = ZERO
-        """Where the piece starts."""
+        """The position along the row at which the current subtile starts."""
         self.predicates: dict[SSAValue, Expr] = {}
-        """For the loops, of the kernel being copied, that may now run past their ends."""
-        self.folded: dict[Operation, SSAValue] = {}
+        """The in-bounds predicates of those loops of the cloned kernel that may run past their
+        ends."""
+        self.accumulators: dict[Operation, SSAValue] = {}
         self.labels = Counter[str]()
         self.at: Indices = ()
-        """The loops of the stage being made."""
-        self.axes = {t: a for op in plan.stages for t, a in passed_on(op, plan.stages).items()}
+        """The loop variables of the stage that is being built."""
+        self.axes = {t: a for op in plan.stages for t, a in intermediates(op, plan.stages).items()}
 
     def _label(self, op: MapOp, role: str) -> Name:
         self.labels[label := f"{op.label.data}_{role}"] += 1
@@ -77,22 +79,22 @@ class _Task(StageCloner):
         own = [kernels.loops_of(op)[n] for n in self.plan.own(op)]
         return self.rows + (self.columns if op.outputs[0] in self.plan.axes else own)
 
-    def _move(self, loop: SSAValue, start: Expr, index: Expr, size: Expr, step: int) -> None:
+    def _bind_loop(self, loop: SSAValue, start: Expr, index: Expr, size: Expr, step: int) -> None:
         self.indices[loop] = start + index
         if size.divisor % step:
             self.predicates[loop] = size - 1 - start - index
 
-    def _enter(self, op: MapOp, row: Expr, own: Indices = ()) -> None:
-        """Give a kernel's loops their values."""
+    def _bind_loops(self, op: MapOp, row: Expr, own: Indices = ()) -> None:
+        """Binds a kernel's loops to their values within the task."""
         args, shared = op.block.args, self.plan.stages[op]
         self.indices |= {arg: ZERO for n, arg in enumerate(args) if n not in shared}
         if shared.row is not None:
-            self._move(
+            self._bind_loop(
                 args[shared.row], self.top, row, op.extents.data[shared.row], self.plan.tile[0]
             )
         for number, index in zip(self.plan.own(op), own, strict=False):
             if op.outputs[0] in self.plan.axes:
-                self._move(args[number], self.left, index, self.plan.length, self.width)
+                self._bind_loop(args[number], self.left, index, self.plan.length, self.width)
             else:
                 self.indices[args[number]] = index
 
@@ -124,7 +126,7 @@ class _Task(StageCloner):
 
         def body(at: Indices) -> None:
             self.at = at
-            self._enter(op, at[0], at[1:])
+            self._bind_loops(op, at[0], at[1:])
             self.run(op.block.ops)
 
         types = list(map(self._type, self.results))
@@ -132,16 +134,18 @@ class _Task(StageCloner):
         self.define(self.results, made.outputs)
 
     def visit(self, op: Operation) -> None:
-        if op not in self.folded:
+        if op not in self.accumulators:
             return super().visit(op)
-        sums, (row, *_) = self.folded[op], self.at
+        acc, (row, *_) = self.accumulators[op], self.at
         if isinstance(op, ReduceOp):
-            result = kernels.make_reduction(
-                self.builder, op.kind.data, "steps", Expr.of(self.width),
-                lambda j: kernels.read(self.builder, sums, [row, j]),
-            )  # fmt: skip
+
+            def element(j: Expr) -> SSAValue:
+                return kernels.read(self.builder, acc, [row, j])
+
+            width = Expr.of(self.width)
+            result = kernels.make_reduction(self.builder, op.kind.data, "steps", width, element)
         else:
-            result = kernels.read(self.builder, sums, self.at)
+            result = kernels.read(self.builder, acc, self.at)
         self.define(op.results, [result])
 
     def bounded(self, access: Op, fields: dict[str, Any]) -> dict[str, Any]:
@@ -149,20 +153,20 @@ class _Task(StageCloner):
         loops = (loop for loop in access.index_operands if loop in self.predicates)
         return with_predicates(fields | fill, (self.predicates[loop] for loop in loops))
 
-    def sweep(self, sweep: Sweep) -> None:
-        def piece(number: Expr, carried: Values) -> Values:
+    def row_loop(self, row_loop: RowLoop) -> None:
+        def subtile(number: Expr, carried: Values) -> Values:
             self.left = number * self.width
-            for op in sweep.stages:
+            for op in row_loop.stages:
                 self.stage(op, self._label(op, "piece"))
-            return list(map(self._advance, sweep.folds, carried))
+            return list(map(self._accumulate, row_loop.folds, carried))
 
-        starts = list(map(self._start, sweep.folds))
-        ends = self.builder.loop("piece", ceildiv(self.plan.length, self.width), piece, starts)
-        self.folded |= dict(zip(sweep.folds, ends, strict=True))
+        starts = list(map(self._start, row_loop.folds))
+        ends = self.builder.loop("piece", ceildiv(self.plan.length, self.width), subtile, starts)
+        self.accumulators |= dict(zip(row_loop.folds, ends, strict=True))
 
     def _carried(self, fold: FoldOp, role: str, element: Element) -> SSAValue:
-        """A reduction carries a partial result for each position in a piece, so that threads need
-        to meet only after the sweep."""
+        """Returns a loop-carried accumulator. A reduction keeps a partial result for each position
+        in a subtile, so that threads need to combine theirs only after the loop."""
         op = kernel_of(fold)
         loops = self.rows + self.columns if isinstance(fold, ReduceOp) else self._loops(op)
         made = self._tile(self._label(op, role), loops, dtype_of(fold.result), element)
@@ -172,28 +176,29 @@ class _Task(StageCloner):
         number, type_ = _identity(fold), fold.result.type
         return self._carried(fold, "start", lambda _: self.builder.literal(number, type_))
 
-    def _advance(self, fold: FoldOp, old: SSAValue) -> SSAValue:
+    def _accumulate(self, fold: FoldOp, old: SSAValue) -> SSAValue:
         builder, operands = self.builder, [self._operand(fold, n) for n in range(len(fold.yielded))]
 
         def element(at: Indices) -> SSAValue:
             before = kernels.read(builder, old, at)
             if isinstance(fold, ReduceOp):
                 return builder.apply(REDUCTIONS[fold.kind.data], before, operands[0](at[:1], at[1]))
-            sums = kernels.make_contraction(
+            acc = kernels.make_contraction(
                 builder, Expr.of(self.width), lambda k: [read(at, k) for read in operands]
             )
-            return builder.apply("add", before, sums)
+            return builder.apply("add", before, acc)
 
         return self._carried(fold, "piece", element)
 
     def _operand(self, fold: FoldOp, side: int) -> Callable[[Indices, Expr], SSAValue]:
-        """How to read what a fold takes in, with nothing from beyond the row's end. Only a read
-        can be masked, so what is computed goes through a tile first."""
+        """Returns a function that reads an operand of a reduction or a contraction, masked beyond
+        the row's end. Only a read can be masked, so a computed operand goes through a local tile
+        first."""
         op, value, builder = kernel_of(fold), fold.yielded[side], self.builder
 
         def compute(at: Indices, j: Expr) -> SSAValue:
-            self._enter(op, at[0], at[1:])
-            self._move(fold.block.args[0], self.left, j, self.plan.length, self.width)
+            self._bind_loops(op, at[0], at[1:])
+            self._bind_loop(fold.block.args[0], self.left, j, self.plan.length, self.width)
             self.run(kernel.computing([value]))
             return self.value(value)
 

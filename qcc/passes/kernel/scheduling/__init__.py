@@ -1,6 +1,7 @@
 """Records a schedule on each kernel: the user's options, completed by the cost model.
 
-Only then are the tasks known, so this is also where their partial extremes get room, and a kernel.
+Only then are the tasks known, so this pass also splits each whole-tensor minimum or maximum into
+partial results for each task, and a kernel that combines them.
 """
 
 import math
@@ -34,13 +35,13 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
     _record(ops, constant, settings)
     added = [extremes.split(op, *_partial_shape(op, settings)) for op in ops if op.extremes]
     _record(added, constant, settings)
-    swept = [task for task in tasks if task.schedule]
-    _check_names([op.label.data for op in (*ops, *added, *swept)], settings.schedule)
+    streamed = [task for task in tasks if task.schedule]
+    _check_names([op.label.data for op in (*ops, *added, *streamed)], settings.schedule)
 
 
 def _check_names(names: list[str], given: Schedule) -> None:
-    """Which helpers a kernel needs depends on the target and on the release, so a stored schedule
-    may name one that is not there."""
+    """Refuses a schedule that names an unknown kernel. An unknown helper of a known kernel is
+    ignored, since which helpers exist depends on the target and on the release."""
     helper = re.compile(rf"(_({'|'.join(ROLES)})\d*)+$")
     for name in given.kernels.keys() - {EVERY_KERNEL, *names}:
         if helper.sub("", name) not in names:
@@ -55,7 +56,7 @@ def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> N
 
 
 def _partial_shape(op: MapOp, settings: Settings) -> tuple[Expr, int]:
-    """A row for each task, with a place for each element of a piece."""
+    """Returns the shape of the partial results: a row for each task, as long as a subtile."""
     cause = "is for a CPU, since it has a write that reduces; start from the graph instead"
     expect(not settings.target.device, f"{op.label.data} {cause}")
     variants: list[Options] = [options for _, options in op.fields()["schedule"]]

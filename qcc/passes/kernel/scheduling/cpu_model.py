@@ -15,19 +15,22 @@ from qcc.symbolic.expr import Expr, total
 from qcc.targets import Atom
 
 _CYCLES_PER_WORKER = 12_000
-"""Handing work to another thread costs about a microsecond, so it must get several."""
+"""Handing work to another thread costs about a microsecond, so each must get several microseconds
+of it."""
 
 _VECTORS_IN_FLIGHT = 4
-"""Independent vectors in one step of pointwise code, to cover the latency of its long chains."""
+"""This many independent vectors in one step of pointwise code cover the latency of its chains."""
 
 _MAX_TILE_ROWS = 8
 _GROUPED_ROWS = 6
 _UNROLL = 2
 _LATENCY = 6
-"""Independent sums that keep two multipliers busy, where the next tile overlaps a little."""
+"""This many independent accumulators keep two multipliers busy, given that the next tile overlaps a
+little."""
 _OVERLAPPED_STEPS = range(96, 512)
 _STEPS_PER_INSTRUCTION = 2.25
-"""Those of one vector of an epilogue wait for each other."""
+"""The K steps that hide one instruction of an overlapped epilogue. The instructions for one vector
+depend on each other, so each costs its whole latency."""
 _PREFETCH_BYTES = 2048
 _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
@@ -38,32 +41,34 @@ _STAGED_COLUMNS = 512
 def complete(problem: Problem, variant: str, options: Given) -> None:
     if problem.atom is None:
         _pointwise(problem, options)
-    elif turned := _turned(problem, problem.atom, variant, options):
-        _dot_products(problem.using(turned.name), turned, variant, options)
+    elif along_k := _atom_along_k(problem, problem.atom, variant, options):
+        _dot_products(problem.using(along_k.name), along_k, variant, options)
     elif _is_tiny(problem, problem.atom):
         _tiny_contraction(problem, problem.atom, options)
     else:
         _variant(problem, problem.atom, variant, options)
 
 
-def _turned(problem: Problem, atom: Atom, variant: str, options: Given) -> Atom | None:
-    """Rearranging run-time weights takes longer than a few rows do, or than one column."""
-    turned = [a for a in problem.target.atoms if a.base and a.can_replace(atom)]
+def _atom_along_k(problem: Problem, atom: Atom, variant: str, options: Given) -> Atom | None:
+    """Returns the atom whose lanes lie along K, if the variant should use it. It needs no packing,
+    and packing run-time weights takes longer than multiplying a few rows, or one column."""
+    along_k = [a for a in problem.target.atoms if a.base and a.can_replace(atom)]
     if options.keys() & {"atom", "tile", "block", "stage", "epilogue"}:
-        return next((a for a in turned if a.name == options.get("atom")), None)
+        return next((a for a in along_k if a.name == options.get("atom")), None)
     plain = not (problem.packed or problem.group or problem.converted or problem.threads)
     few = problem.columns == 1 or (variant == "small" and not problem.row_major)
-    if not (turned and plain and few):
+    if not (along_k and plain and few):
         return None
-    step, masks = turned[0].shape[2], problem.target.smallest_masked == 1
+    step, masks = along_k[0].shape[2], problem.target.smallest_masked == 1
     suits = all(
         estimate(d) >= 2 * step and (masks or d.divisor % step == 0) for d in problem.k_sizes
     )
-    return turned[0] if suits else None
+    return along_k[0] if suits else None
 
 
 def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
-    """A few rows of each factor are read from end to end."""
+    """Completes the options for an atom along K, which reads a few rows of each operand from end to
+    end."""
     k_size, across = max(map(estimate, problem.k_sizes)), min(4, estimate(problem.columns))
     down = min(4, (problem.target.registers - 2 - atom.scratch_registers) // across - 1)
     best = dividing((down, across, atom.shape[2]), atom.shape, options.get("block"))
@@ -71,7 +76,7 @@ def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) ->
     options.setdefault("atom", atom.name)
     spills = options.setdefault("epilogue", (1, tile[1])) is not None
     options.setdefault("edges", "shrink" if spills and across > 1 else "mask")
-    if variant != "wide":  # each sum is folded, which deep ones repay over more rows
+    if variant != "wide":  # each result needs a horizontal sum, which a long K amortizes
         options.setdefault("max_rows", down * max(2, min(k_size // 512, 6)))
     rows = multiple(24 * spills, tile[0])
     columns = multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns))
@@ -79,7 +84,8 @@ def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) ->
 
 
 def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None:
-    """With few rows, an atom of one row wastes less. It must keep to the other's packed panels."""
+    """Completes one variant. With few rows, an atom of one row wastes less, but it must read the
+    panels that were packed for the larger atom."""
     others = [
         a for a in problem.target.atoms if a.default and a.shape[0] == 1 and a.can_replace(atom)
     ]
@@ -99,23 +105,24 @@ def _variant(problem: Problem, atom: Atom, variant: str, options: Given) -> None
 
 
 def workers(stages: Iterable[tuple[Problem, Expr]]) -> Expr:
-    """How many threads some kernels are worth, given how often each runs."""
+    """Returns how many threads some kernels are worth, given how often each runs."""
     return total(work(problem) * count for problem, count in stages) // (64 * _CYCLES_PER_WORKER)
 
 
 def work(problem: Problem) -> Expr:
-    """In 64ths of a cycle."""
+    """Returns a kernel's estimated time, in 64ths of a cycle."""
     lanes = problem.lanes
     cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
     rows = problem.rows
     if atom := problem.atom:
         cycles += total(problem.k_sizes) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
-        rows += 2  # fetching the right factor costs as much as a few rows do
+        rows += 2  # fetching the right operand costs as much as a few rows do
     return problem.batch * rows * problem.columns * cycles
 
 
 def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tuple[int, ...]:
-    """The largest tile, of whole steps and within `sizes`, that divides a block the user chose."""
+    """Returns the largest tile, of whole steps and within `sizes`, that divides the user's
+    block."""
     if block is None:
         return sizes
     return tuple(
@@ -130,10 +137,14 @@ def _pointwise(problem: Problem, options: Given) -> None:
     step = lanes * _VECTORS_IN_FLIGHT
     if problem.only_extremes and problem.work <= _VECTORS_IN_FLIGHT and columns >= 64 * step:
         step *= 4  # each step waits for the partial results that the last one stored
-    best = 1, 1 if problem.sweeps else min(step, power_of_two(columns))
-    if problem.transposes and not problem.sweeps:  # a square that is transposed in registers
+    best = 1, 1 if problem.reduces_in_vectors else min(step, power_of_two(columns))
+    if (
+        problem.transposes and not problem.reduces_in_vectors
+    ):  # a square that is transposed in registers
         best = min(16 // problem.widest, power_of_two(estimate(problem.rows))), min(lanes, best[1])
-    elif problem.threads and not problem.sweeps and best[1] < step:  # short rows, several at once
+    elif (
+        problem.threads and not problem.reduces_in_vectors and best[1] < step
+    ):  # short rows, several at once
         best = min(step // max(best[1], lanes), power_of_two(estimate(problem.rows))), best[1]
     elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
@@ -145,34 +156,37 @@ def _pointwise(problem: Problem, options: Given) -> None:
 
 
 def _is_tiny(problem: Problem, atom: Atom) -> bool:
-    """Whether it is a stage whose whole depth can be unrolled, on factors read where they are."""
-    shallow = all(estimate(k_size) <= TINY for k_size in problem.k_sizes)
+    """Whether the kernel is a stage whose whole K can be unrolled, on operands read in place."""
+    short_k = all(estimate(k_size) <= TINY for k_size in problem.k_sizes)
     in_place = atom.shape[2] == 1 and (problem.packed or problem.row_major) and not problem.nibbles
     static = None not in (problem.rows.constant, problem.columns.constant)
-    return problem.threads is not None and shallow and in_place and static
+    return problem.threads is not None and short_k and in_place and static
 
 
 def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
-    """The sums stay in registers. The tile is the one with the least work, ragged ends included."""
+    """Completes the options of a tiny stage, whose accumulators stay in registers. The tile is the
+    one with the least work, partial tiles included."""
     rows, vectors = estimate(problem.rows), -(-estimate(problem.columns) // atom.shape[1])
     k_size, (loads, others) = max(map(estimate, problem.k_sizes)), problem.prologue
 
     def step(down: int, across: int) -> float:
-        """Cycles, of whichever is slowest: the loads, the arithmetic, or one sum's latency."""
+        """Returns the cycles of a K step, bound by loads, arithmetic or an accumulator's
+        latency."""
         # The caller's arrays are seldom aligned, and a vector across two lines is two loads.
         fetching = down + across * loads * (1 if problem.local[1] else 2)
         computing = across * (down + others)
         return max(fetching, computing, _LATENCY) / 2 + (fetching + computing) / 16
 
     def cost(tile: tuple[int, int]) -> float:
-        heights, widths = (_pieces(*pair) for pair in zip((rows, vectors), tile, strict=True))
+        heights, widths = (_tile_sizes(*pair) for pair in zip((rows, vectors), tile, strict=True))
         versions = len(set(heights)) * len(set(widths))  # each is code of its own
         return sum(step(h, w) for h in heights for w in widths) * (1 + versions / 50)
 
     free = problem.target.registers - 1 - atom.scratch_registers
 
     def fits(down: int, across: int) -> bool:
-        """All the sums, and the temporaries of a step or of the epilogue."""
+        """Whether the registers hold all accumulators, and a step's or the epilogue's
+        temporaries."""
         temporaries = max(across + 2 * others, min(problem.work, free) // 4)
         return down * across * len(problem.k_sizes) + temporaries <= free or down == across == 1
 
@@ -185,7 +199,7 @@ def _tiny_contraction(problem: Problem, atom: Atom, options: Given) -> None:
     options.setdefault("lookahead", 1)
 
 
-def _pieces(size: int, step: int) -> list[int]:
+def _tile_sizes(size: int, step: int) -> list[int]:
     return [min(step, size - start) for start in range(0, size, step)]
 
 
@@ -219,8 +233,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         options.setdefault("max_rows", block[0] if variant == "medium" else atom.shape[0])
     if small:
         # Each tile of rows would convert the weights again, or fetch them from far apart.
-        lone = problem.row_major or (in_place and problem.prologue[1] > 1)
-        rows = options.setdefault("max_rows", tile[0] * (1 if lone else 4))
+        one_row_tile = problem.row_major or (in_place and problem.prologue[1] > 1)
+        rows = options.setdefault("max_rows", tile[0] * (1 if one_row_tile else 4))
         block = multiple(block[0], tile[0], rows), *block[1:]
         if problem.packed and not (options["stage"] or problem.target.caches.follows_streams):
             options.setdefault(
@@ -233,8 +247,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
 
 
 def _hides_epilogue(problem: Problem, atom: Atom) -> bool:
-    """Whether a piece of it finds free units and registers between the steps, and is over before
-    the next. After a deep product, it is too small a part to matter."""
+    """Whether to overlap the epilogue. A subtile of it must find free units and registers between
+    the K steps, and finish before the next. With a long K, the epilogue is too small to matter."""
     roomy = problem.target.registers >= 32 and atom.shape[0] == 1 and not atom.scratch_registers
     steps = estimate(problem.k_sizes[-1]) // atom.shape[2]
     plain = problem.packed and not (problem.group or problem.widened or problem.threads)
@@ -243,10 +257,10 @@ def _hides_epilogue(problem: Problem, atom: Atom) -> bool:
 
 
 def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
-    """The tile that fills the registers with the fewest loads for each atom."""
+    """Returns the tile that fills the registers with the fewest loads for each atom."""
     m, n, k = atom.shape
     registers = atom.registers or problem.target.registers
-    free = registers - 1 - atom.scratch_registers  # one holds the left factor
+    free = registers - 1 - atom.scratch_registers  # one holds the left operand
     fewest = 1 + problem.nibbles
     needed = max(fewest, power_of_two(-(-estimate(problem.columns) // n)))
     candidates = [
@@ -267,7 +281,8 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
 
 
 def _least_padded(usual: tuple[int, int], free: int, vectors: int, step: int) -> tuple[int, int]:
-    """A narrower tile loads more for each atom, but may waste less in the last panel."""
+    """Returns the usual tile or a narrower one, which loads more for each atom but may waste less
+    in the last panel."""
 
     def cost(tile: tuple[int, int]) -> float:
         padded = -(-vectors // tile[1]) * tile[1]
@@ -280,14 +295,16 @@ def _least_padded(usual: tuple[int, int], free: int, vectors: int, step: int) ->
 def _cache_block(
     problem: Problem, atom: Atom, tile: tuple[int, ...], small: bool
 ) -> tuple[int, int, int]:
-    """A block's rows of the left factor stay in L2 while panels of the right one pass by."""
+    """Returns a block whose rows of the left operand stay in L2 while panels of the right one
+    pass."""
     caches, k_size = problem.target.caches, max(map(estimate, problem.k_sizes))
     step, columns = math.lcm(tile[2], problem.group or 16), estimate(problem.columns)
     rows = min(caches.l2 // 2 // (k_size * atom.dtypes[0].itemsize), 1024)
     rows = multiple(max(rows, 16 * tile[0]), tile[0], estimate(problem.rows))
     if problem.row_major:
-        # A deep panel would take one cache line from each of thousands of rows. Take long stretches
-        # of fewer rows, which the hardware prefetches: the more so if reading is all the cost.
+        # A panel with a long K would take one cache line from each of thousands of rows. Long runs
+        # of fewer rows are prefetched by the hardware, which matters most if reading is all the
+        # cost.
         item, step = atom.dtypes[1].itemsize, math.lcm(tile[2], problem.group or 8)
         height = multiple(8 if small else 1024 // item, step, k_size)
         width = 4096 if small else caches.l2 // 4096
@@ -298,9 +315,11 @@ def _cache_block(
         # Each block of rows converts the weights again, into a panel that should stay in L1.
         rows = multiple(max(rows, 32 * tile[0]), tile[0], estimate(problem.rows))
         panel = caches.l1 // (tile[1] * atom.dtypes[1].itemsize)
-    pieces = -(-k_size // max(panel, step))
-    # With depth in pieces, only a block of one panel reads packed weights in their order.
-    width = tile[1] if pieces > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
+    k_blocks = -(-k_size // max(panel, step))
+    # With K in blocks, only a block of one panel reads packed weights in their order.
+    width = (
+        tile[1] if k_blocks > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
+    )
     if atom.shape[0] > 1:  # its staged rows must serve many columns
         width = multiple(min(_STAGED_COLUMNS, columns / 2), tile[1])
-    return rows, width, multiple(2**24, step, -(-k_size // pieces))
+    return rows, width, multiple(2**24, step, -(-k_size // k_blocks))

@@ -22,7 +22,8 @@ _TILES = (
     ((4, 8), (2, 2)),
     ((2, 4), (2, 2)),
 )
-"""In atoms, with the warps that share each. A warp gets at most 4x8, or 128 registers of sums."""
+"""The candidate tiles in atoms, each with the warps that share it. A warp gets at most 4x8 atoms,
+which is 128 registers of accumulators."""
 
 
 def complete(problem: Problem, device: Device, variant: str, options: Given) -> None:
@@ -37,8 +38,9 @@ def complete(problem: Problem, device: Device, variant: str, options: Given) -> 
 
 
 def _warpgroups(problem: Problem, device: Device, atom: Atom, variant: str, options: Given) -> None:
-    """Two take turns at the tensor cores, each while the other loads its left operand. With few
-    rows, single warps spread over more processors, if they give the same bits."""
+    """Completes the options for wgmma. Two warpgroups alternate on the tensor cores, each while the
+    other loads its left operand. With few rows, single warps spread over more processors, if they
+    give the same bits."""
     finer = [a for a in problem.target.atoms if a.default and a.can_replace(atom)]
     if finer and variant != "wide" and not options:
         return _contraction(problem, device, finer[0], variant, options)
@@ -56,7 +58,7 @@ def _warpgroups(problem: Problem, device: Device, atom: Atom, variant: str, opti
 
 
 def task_threads(stages: Sequence[Problem], target: Target) -> int:
-    """One warp, unless there is enough to share among several."""
+    """Returns a task's count of threads: one warp, unless there is enough work for several."""
     products = [stage for stage in stages if stage.atom]
     if products:
         largest = min(estimate(stage.rows * stage.columns) for stage in products)
@@ -66,7 +68,8 @@ def task_threads(stages: Sequence[Problem], target: Target) -> int:
 
 
 def _stage(problem: Problem, atom: Atom, count: int, options: Given) -> None:
-    """A task's threads take one modest tile at a time, which leaves its buffers their room."""
+    """Completes the options of a stage. Its tile is modest, to leave room for the task's
+    buffers."""
     (m, n, k), sizes = atom.shape, (estimate(problem.rows), estimate(problem.columns))
     options.setdefault("atom", atom.name)
     needed = [-(-size // step) for size, step in zip(sizes, (m, n), strict=True)]
@@ -87,12 +90,13 @@ def _stage(problem: Problem, atom: Atom, count: int, options: Given) -> None:
         "tile", options.get("block", (down * warps[0] * m, across * warps[1] * n, k_size))
     )
     block = options.setdefault("block", tile)
-    # A lone warp would read back just what it staged.
+    # A single warp would read back just what it staged.
     options.setdefault("stage", _shareable(problem, block, count) if count > 1 else ())
 
 
 def _shareable(problem: Problem, block: tuple[int, ...], warps: int) -> tuple[str, ...]:
-    """The factors that are worth staging, and large enough for each thread to take a part."""
+    """Returns the operands that are worth staging, and large enough for each thread to copy a
+    part."""
     return tuple(
         name
         for side, name in enumerate(("lhs", "rhs"))
@@ -101,11 +105,11 @@ def _shareable(problem: Problem, block: tuple[int, ...], warps: int) -> tuple[st
 
 
 def _pointwise(problem: Problem, options: Given) -> None:
-    usual = 1 if problem.sweeps else _WARPS
+    usual = 1 if problem.reduces_in_vectors else _WARPS
     count = problem.threads // problem.target.lanes if problem.threads else usual
     warps = options.setdefault("warps", (1, count))
     threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes
-    if problem.sweeps:
+    if problem.reduces_in_vectors:
         tile = 1, 1
     elif problem.transposes:  # a thread takes a square, to move words in both directions
         tile = threads // 2, 8 * lanes
@@ -137,7 +141,7 @@ def _contraction(
             problem.rows, max(_LARGE_ROWS, filled) if most is None else min(most, 8 * m)
         )
         tile, warps = _square_tile(problem, device, atom, rows)
-    # Whole lines of depth make the fewest barriers. Few rows need more in flight still.
+    # Whole cache lines of K make the fewest barriers. Few rows need more in flight still.
     k_size = min(
         (8 if variant == "small" else 4) * k,
         max(k, power_of_two(max(map(estimate, problem.k_sizes)))),
@@ -170,7 +174,8 @@ def _contraction(
 def _narrow_tile(
     problem: Problem, device: Device, atom: Atom
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """With few rows the weights are the cost, so every processor must stream a share of them."""
+    """Returns a tile and its warps for few rows. Loading the weights is then the whole cost, so
+    every processor must stream a share of them."""
     atoms = estimate(problem.batch, 1) * math.ceil(estimate(problem.columns, 4096) / atom.shape[1])
     across = next((a for a in (8, 4, 2) if atoms / a >= 0.9 * device.processors), 1)
     return (atom.shape[0], across * atom.shape[1]), (1, min(across, _WARPS))

@@ -10,11 +10,12 @@ from qcc.passes.analysis.problem import Given, Problem, estimate, multiple
 from qcc.targets import Atom
 
 _STATIONARY_SHARE = 3 / 4
-"""Of L1. The rest holds the spilled accumulators, the results and the lines that stream by."""
+"""The stationary operand's share of L1. The rest holds the spilled accumulators, the results and
+the streamed lines."""
 _MOVING_SHARE = 3 / 8
-"""Of L2, for the rows of the left operand that every panel of weights meets."""
+"""The share of L2 for the rows of the left operand that every panel of weights is multiplied by."""
 _BLOCK = 256
-"""Rows and columns. A block then prefetches the next one's weights at 4 bytes a cycle, which
+"""A block's rows and columns. It then prefetches the next block's weights at 4 bytes a cycle, which
 memory can sustain, and loads the stationary operand from L2 for only one tile in eight."""
 _MANY_ROWS = 512
 _LOOKAHEAD = 8
@@ -29,7 +30,7 @@ def suits_few_rows(problem: Problem, atom: Atom) -> bool:
 
 
 def complete(problem: Problem, atom: Atom, tile: tuple[int, ...], options: Given) -> None:
-    """For a variant with many rows, once its tile, staging and epilogue are chosen."""
+    """Completes a variant for many rows, once its tile, staging and epilogue are chosen."""
     caches, item = problem.target.caches, atom.dtypes[0].itemsize
     k_size, step = max(map(estimate, problem.k_sizes)), math.lcm(tile[2], problem.group or 1)
     fitting = multiple(caches.l1 * _STATIONARY_SHARE / (max(tile[:2]) * item), step)
@@ -59,9 +60,10 @@ def complete(problem: Problem, atom: Atom, tile: tuple[int, ...], options: Given
 
 
 def _stationary(problem: Problem, k_blocks: int, options: Given) -> str:
-    """Rows of the left operand stay put if they can: results are then written in order, and the
-    inner loop is long however few rows there are. A panel of weights stays put if it is converted
-    on arrival, if K is in blocks, or if there are known to be many rows."""
+    """Returns the operand that stays in L1. The left one does if it can: results are then written
+    in order, and the inner loop is long however few rows there are. A panel of weights does if it
+    is converted as it is staged, if K is in blocks, or if the rows are many or outnumber the
+    columns."""
     many = (problem.rows.constant or 0) >= _MANY_ROWS
     narrow = estimate(problem.columns) < estimate(problem.rows, unknown=_BLOCK // 2)
     return "rhs" if "rhs" in options["stage"] or k_blocks > 1 or many or narrow else "lhs"

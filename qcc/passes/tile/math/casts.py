@@ -1,4 +1,4 @@
-"""Casts, in terms of those that every target does exactly and in vectors."""
+"""Expands casts into those that every target does exactly and in vectors."""
 
 from qcc.passes.tile.math.value import Value, where
 from qcc.symbolic.dtypes import (
@@ -50,7 +50,7 @@ def _saturate(x: Value, dtype: DType) -> Value:
 
 
 def _to_odd(x: Value, dtype: DType) -> Value:
-    """To float32, with the last bit set if anything was lost, so a second rounding is right."""
+    """Converts to float32 with round-to-odd, so that a second rounding gives the right result."""
     if x.dtype in INTEGERS and x.dtype.itemsize > 2 and dtype == BF16:
         if x.dtype.itemsize == 8:
             sticky = where((x & 0x7FF).apply("ne", 0), x | 0x800, x) >> 11 << 11

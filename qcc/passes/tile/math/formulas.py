@@ -1,4 +1,4 @@
-"""The functions that no target has, in float32 and float64 arithmetic."""
+"""Expands the functions that no target has into float32 and float64 arithmetic."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,18 +19,18 @@ _LN2 = {4: (0.693359375, -2.12194440054690583e-4), 8: (0.6931471803691238, 1.908
 
 
 def _format(x: Value) -> tuple[int, int]:
-    """Bits of fraction, and the exponent's bias."""
+    """Returns a float type's count of fraction bits, and its exponent bias."""
     info = np.finfo(x.dtype)
     return int(info.nmant), int(info.maxexp) - 1
 
 
 def _rounder(x: Value) -> float:
-    """Adding this rounds to an integer, and leaves that integer in the sum's lowest bits."""
+    """Returns the magic number that, when added, rounds to an integer in the sum's lowest bits."""
     return 1.5 * 2.0 ** _format(x)[0]
 
 
 def _exp2(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
-    """2^x in float32 as two factors, for x in [-127, 128]. The ends give 0 and infinity."""
+    """Returns 2^x in float32 as two factors, for x in [-127, 128]. The ends give 0 and infinity."""
     if "fast_exp2" in x.native:
         return x.like(1), x.apply("fast_exp2")
     magic = _rounder(x) + 127
@@ -39,14 +39,14 @@ def _exp2(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
 
 
 def _scaled_exp2(x: Value, coefficients: tuple[float, ...]) -> Value:
-    """2^x for any x, where the target has "scale". The fraction is in [0, 1), so the polynomial
-    is moved there."""
+    """Returns 2^x for any x, on a target that has "scale". The fraction is in [0, 1), so the
+    polynomial is shifted to that interval."""
     moved = Polynomial(coefficients)(Polynomial([-0.5, 1])) * math.sqrt(2)
     return x.apply("fraction").polynomial(moved.coef.tolist()).apply("scale", x)
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
-    """The integer n and the small p for which e^x is 2^n (1 + p)."""
+    """Range reduction: returns the integer n and the small p for which e^x is 2^n (1 + p)."""
     magic, (high, low) = _rounder(x), _LN2[x.dtype.itemsize]
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
@@ -65,7 +65,7 @@ def _has_tables(x: Value) -> bool:
 
 
 def _exp_by_table(x: Value) -> Value:
-    """With n in sixteenths, whose powers are looked up, little is left for the polynomial."""
+    """Returns e^x from a table of 2^(i/16), which leaves only a short polynomial."""
     magic, (high, low) = _rounder(x) / 16, _LN2[4]
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
@@ -76,8 +76,8 @@ def _exp_by_table(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """Far below zero, where softmax has its masked scores, a factor is exactly 0. A product that
-    underflows to 0 would take Intel's CPUs a microcode assist."""
+    """Returns e^x. Far below zero, where softmax has its masked scores, one factor is exactly 0,
+    since a product that underflows to 0 would take Intel's CPUs a microcode assist."""
     x = x.at_most(110 if x.dtype == F32 else 760)
     if _has_tables(x):
         return _exp_by_table(x)
@@ -103,7 +103,7 @@ def log(x: Value) -> Value:
 
 
 def _logistic(top: Value, u: Value, coefficients: tuple[float, ...]) -> Value:
-    """`top / (1 + 2^u)` in float32. Where 2^u overflows, the quotient is rightly 0."""
+    """Returns `top / (1 + 2^u)` in float32. Where 2^u overflows, the quotient is rightly 0."""
     if {"fast_exp2", "fast_reciprocal"} <= u.native:
         return top * (u.apply("fast_exp2") + 1).apply("fast_reciprocal")
     if "scale" in u.native:  # the bound keeps out subnormal numbers, which are slow
@@ -123,16 +123,17 @@ def silu(x: Value) -> Value:
 
 
 def _gelu_by_table(x: Value, pieces: Sequence[Sequence[float]]) -> Value:
-    """max(x, 0) plus |x| times a polynomial, one for each stretch of |x|. The last is zero."""
-    a = abs(x).at_most(len(pieces) * polynomials.STRETCH)
-    stretch = a.fma(1 / polynomials.STRETCH, _rounder(x))
+    """Returns max(x, 0) plus |x| times a piecewise polynomial of |x|, which is zero in the last
+    interval."""
+    a = abs(x).at_most(len(pieces) * polynomials.INTERVAL)
+    interval = a.fma(1 / polynomials.INTERVAL, _rounder(x))
     # Each term is looked up only once it is needed, to spare registers.
-    terms = (stretch.lookup([*column, 0]) for column in [*zip(*pieces, strict=True)][::-1])
+    terms = (interval.lookup([*column, 0]) for column in [*zip(*pieces, strict=True)][::-1])
     return reduce(lambda total, term: total.fma(a, term), terms).fma(a, x.at_least(0))
 
 
 def gelu_tanh(x: Value) -> Value:
-    """0.5 (1 + tanh u) is sigmoid(2 u), which neither cancels nor overflows to NaN."""
+    """Computes 0.5 (1 + tanh u) as sigmoid(2 u), which neither cancels nor overflows to NaN."""
     if _has_tables(x):
         return _gelu_by_table(x, polynomials.GELU_TANH_PIECES)
     scale = -2 * math.sqrt(2 / math.pi) * (_LOG2_E if x.dtype == F32 else 1)
@@ -152,7 +153,7 @@ def tanh(x: Value) -> Value:
 
 
 def _erfc(a: Value) -> Value:
-    """In float64, for an argument that is not negative."""
+    """Returns erfc in float64, for an argument that is not negative."""
     a = a.at_most(28)
     scaled = ((a - 4) / (a + 4)).polynomial(polynomials.SCALED_ERFC) / a.fma(2, 1)
     # The square of the upper half of the bits is exact, and the rest is a small correction.
@@ -174,7 +175,7 @@ def erf(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    """x times the distribution function is max(x, 0) less |x| times the tail beyond |x|."""
+    """Computes x times the normal CDF as max(x, 0) minus |x| times the tail beyond |x|."""
     if x.dtype != F32:
         a = abs(x).at_most(40)
         return x.at_least(0) - a * 0.5 * _erfc(a * math.sqrt(0.5))
@@ -225,4 +226,4 @@ ROUNDINGS: dict[str, Formula] = {
     "ceil": lambda x: -_floor(-x),
     "trunc": lambda x: _floor(abs(x)).with_sign_of(x),
 }
-"""For targets that have no rounding instruction."""
+"""The formulas for targets that have no rounding instruction."""

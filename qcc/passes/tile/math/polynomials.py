@@ -6,7 +6,7 @@ ERF                erf(x) / x as a function of x^2, for |x| < 1
 LOG2_ERFC          log2(erfc(x)) on [1, 4]
 LOG2_NORMAL_TAIL   log2 of the normal distribution's tail beyond x, on [0, 6]
 SCALED_ERFC        erfc(x) exp(x^2) (1 + 2x) as a function of (x - 4) / (x + 4), on [0, 28]
-GELU_PIECES        gelu(-x) / x: row n serves within half a STRETCH of n times STRETCH
+GELU_PIECES        gelu(-x) / x: row n serves within half an INTERVAL of n times INTERVAL
 GELU_TANH_PIECES   the same, for the tanh form
 """
 
@@ -39,7 +39,7 @@ SCALED_ERFC = (
     -7.71541861441783e-09, -1.3670989863347383e-08, -1.8206098680308682e-09,
 )  # fmt: skip
 
-STRETCH = 0.375
+INTERVAL = 0.375
 GELU_PIECES = (
     (-0.5, 0.3989409, 5.5522723e-05, -0.067288116, 0.0047393437),
     (-0.4999581, 0.39829352, 0.0038943451, -0.07791301, 0.016629811),

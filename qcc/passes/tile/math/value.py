@@ -35,7 +35,7 @@ class Value:
         return Value(self.builder, self.native, ssa)
 
     def like(self, other: Value | float, dtype: DType | None = None) -> Value:
-        """A number as a literal of this value's shape."""
+        """Returns a number as a literal of this value's shape."""
         if isinstance(other, Value):
             return other
         type_ = self.ssa.type if dtype is None else with_dtype(self.ssa, dtype)
@@ -73,21 +73,24 @@ class Value:
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
 
-    def fma(self, operand: Value | float, addend: Value | float) -> Value:
-        """`self * factor + addend`, for formulas that are accurate with one rounding or two."""
+    def fma(self, multiplier: Value | float, addend: Value | float) -> Value:
+        """Returns `self * multiplier + addend`, for formulas that are accurate with one rounding or
+        two."""
         return (
-            self.apply("fma", operand, addend) if "fma" in self.native else self * operand + addend
+            self.apply("fma", multiplier, addend)
+            if "fma" in self.native
+            else self * multiplier + addend
         )
 
     def at_most(self, limit: float) -> Value:
-        """NaN stays NaN. This form of select is one instruction on x86."""
+        """Clamps from above, and keeps NaN. This form of select is one instruction on x86."""
         return where(self > limit, limit, self)
 
     def at_least(self, limit: float) -> Value:
         return where(self < limit, limit, self)
 
     def with_sign_of(self, other: Value) -> Value:
-        """For a value that is not negative."""
+        """Returns this value, which must not be negative, with the sign of `other`."""
         return (self.bits | (other.bits & -(1 << 8 * self.dtype.itemsize - 1))).view(self.dtype)
 
     def polynomial(self, coefficients: Sequence[float]) -> Value:
@@ -97,7 +100,7 @@ class Value:
         return result
 
     def lookup(self, table: Sequence[float]) -> Value:
-        """By the lowest four bits."""
+        """Returns the entry of a 16-entry table that this value's lowest four bits select."""
         cls, type_ = family(self.ssa.type).lookup, with_dtype(self.ssa, dtypes.F32)
         assert cls is not None
         numbers = tuple(Scalar.of(number, dtypes.F32) for number in table)

@@ -21,7 +21,7 @@ from qcc.symbolic.shapes import static
 from qcc.targets import Atom
 
 _SCALED_ROWS = 4
-"""Rows of a spilled group that are scaled at once, and so share the loads of its scales."""
+"""This many rows of a spilled group are scaled at once, and so share the loads of its scales."""
 
 
 class Accumulation:
@@ -113,9 +113,9 @@ class Accumulation:
         return reductions.combine(group, acc, scaled)
 
     def _groups_through_memory(self, group: ReduceOp, step: Step) -> None:
-        """Matrix registers cannot be scaled, so each group's product is stored, and vector code
-        scales it into the spill. That code comes after the next group's multiplies, which the
-        matrix unit then works on at the same time."""
+        """Accumulates groups on an atom with matrix registers. Those cannot be scaled, so each
+        group's product is stored, and vector code scales it into the spill. That code comes after
+        the next group's multiplies, which the matrix unit then works on at the same time."""
         nest, builder = self.nest, self.builder
         height, (row, column) = math.gcd(step.height, _SCALED_ROWS), self.spilled_at(step.place)
         subtiles = ceildiv(minimum(step.valid_rows, step.height), height)
@@ -150,8 +150,9 @@ class Accumulation:
         return k_size * (2 if 2 * step.height <= full else 1)  # half the rows leave room for twice
 
     def _short_tiles_are_minor(self) -> bool:
-        """With a short tile for every count of rows, they are most of the code. They take little
-        of the time after a variant for few rows, and in a stage, whose operands are in cache."""
+        """Whether short tiles should not be unrolled. With one for every count of rows, they are
+        most of the code. They take little of the time after a variant for few rows, and in a stage,
+        whose operands are in cache."""
         every_height = self.nest.problem.rows.constant is None and self.atom.shape[0] == 1
         return every_height and (self.nest.variant > 0 or self.nest.op.is_stage)
 
@@ -160,8 +161,8 @@ class Accumulation:
         if not self.atom.base or k_size == 0:
             return self._k_loops(step, first, k_size, acc)
         parts = self._k_loops(step, first, k_size, self._zeros(step))
-        folded = self.builder.make(tile.FoldOp, parts, [parts[0].type]).result
-        return [self.builder.apply("add", acc[0], named(folded, "acc"))]
+        summed = self.builder.make(tile.FoldOp, parts, [parts[0].type]).result
+        return [self.builder.apply("add", acc[0], named(summed, "acc"))]
 
     def _k_loops(self, step: Step, first: Expr, k_size: Expr, acc: Values) -> Values:
         """Builds a loop of unrolled steps, and then one of single atoms for the rest."""

@@ -41,9 +41,8 @@ class ContractionNest(Nest):
             return self._in_registers(products, corner)
         epilogue = Epilogue(self, products)
         for product in products:
-            _SpillingLoops(self, product, epilogue if product is products[-1] else None).emit(
-                corner
-            )
+            is_last = product is products[-1]
+            _SpillingLoops(self, product, epilogue if is_last else None).emit(corner)
 
     def _operand(self, contraction: ContractOp, side: int) -> Operand:
         kind = StagedOperand if OPERANDS[side] in self.options.stage else Operand
@@ -71,7 +70,8 @@ class ContractionNest(Nest):
 
 
 class _SpillingLoops:
-    """The loops of one contraction whose tiles are spilled. The kernel's last has the epilogue."""
+    """Builds the loops of a contraction whose tiles are spilled. A kernel's last one runs the
+    epilogue."""
 
     def __init__(self, nest: Nest, product: Accumulation, epilogue: Epilogue | None):
         self.nest, self.builder, self.options = nest, nest.builder, nest.options
@@ -164,7 +164,7 @@ class _SpillingLoops:
         choose(*self._heights())
 
     def _columns(self, step: Step) -> None:
-        """If no more than half of the tile's columns exist, they are taken an atom at a time."""
+        """Builds a tile. If at most half of its columns exist, they are taken an atom at a time."""
         product, branch = self.product, self.builder.branch
         (height, unit, _), half = product.atom.shape, step.width // 2
         valid = self.nest.problem.columns - step.place.start(COLUMNS)
@@ -174,7 +174,9 @@ class _SpillingLoops:
             branch([valid - part.left - 1], lambda: product.accumulate_in_spill(part))
 
         simple = height == 1 < unit and not (product.contraction.group or step.between)
-        if not (simple and self.options.edges == "shrink" and self.nest.narrows(half, unit)):
+        if not (
+            simple and self.options.edges == "shrink" and self.nest.has_remainder_loop(half, unit)
+        ):
             return product.accumulate_in_spill(step)
         branch(
             [valid - half - 1],

@@ -63,7 +63,7 @@ class Epilogue:
 
             self.builder.loop("r", down, row)
 
-        if self.nest.narrows(shape[1], problem.lanes):
+        if self.nest.has_remainder_loop(shape[1], problem.lanes):
             self.builder.branch(
                 [valid[1] - self.tile[1]],
                 lambda: subtiles(shape, (COLUMNS,)),
@@ -75,7 +75,8 @@ class Epilogue:
     def subtile(
         self, place: Place, at: tuple[Expr, Expr], shape: tuple[int, int], whole: tuple[int, ...]
     ) -> None:
-        """`at` is within the tile. Along the axes in `whole`, the subtile does not overhang."""
+        """Builds the epilogue of the subtile at `at` within the tile. It is in bounds along the
+        axes in `whole`."""
         nest, row, column = self.nest, place.start(ROWS) + at[0], place.start(COLUMNS) + at[1]
         window = nest.window(place.batch, row, column, shape).reaching(*whole)
         if nest.options.lookahead and self._inner == ROWS:
@@ -95,8 +96,8 @@ class Epilogue:
         nest.finish(window, known)
 
     def _prefetch(self, batch: Expr, top: Expr, left: Expr, shape: Sequence[int]) -> None:
-        """Results, and operands as large, are visited in narrow columns, which no hardware
-        prefetcher follows."""
+        """Prefetches a later subtile of the results, and of the inputs that are as large. They are
+        visited in narrow columns, which no hardware prefetcher follows."""
         op = self.nest.op
         reads = [read for read in op.block.ops if isinstance(read, ReadOp) and read.is_plain]
         for access, row in product((*op.writes, *reads), range(shape[0])):

@@ -9,7 +9,7 @@ from qcc.passes.tile.tiling.lowering import TileLowering
 from qcc.symbolic.expr import Expr, ceildiv
 
 _MOST_PREFETCHED = 8192
-"""Bytes, in one step. Each cache line is an instruction."""
+"""The most bytes that one step prefetches. Each cache line takes an instruction."""
 
 
 class Lookahead:

@@ -1,4 +1,4 @@
-"""What every kernel's loop nest has: tasks, and scalar code computed on tiles."""
+"""The base of every kernel's loop nest: it builds the tasks, and computes scalar code on tiles."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ from qcc.symbolic.schedule import Options
 class Nest(TileLowering):
     reductions: Reductions
     partials: Partials
-    """These two belong to the task that is being built."""
+    """`reductions` and `partials` belong to the task that is being built."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Nest(TileLowering):
         options: Options,
         variant: int,
     ):
-        """`variant` counts from the one for the fewest rows."""
+        """`variant` is the number of the variant, counted from the one for the fewest rows."""
         super().__init__(builder)
         self.op, self.problem, self.options, self.variant = op, problem, options, variant
         # A kernel also writes the zeros that pad its result.
@@ -50,9 +50,9 @@ class Nest(TileLowering):
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         raise NotImplementedError
 
-    def narrows(self, width: int, unit: int) -> bool:
-        """Whether steps of this width leave a ragged end to steps of one unit. Masks that are known
-        only at run time would not spare the work of a step's empty vectors."""
+    def has_remainder_loop(self, width: int, unit: int) -> bool:
+        """Whether a loop with steps of `width` leaves its remainder to steps of `unit`. Masks that
+        are known only at run time would not spare the work of a step's empty vectors."""
         ragged = self.columns.constant is None and self.columns.divisor % width != 0
         plain = self.columns == self.problem.columns and not self.problem.target.scalar_registers
         return ragged and plain and width > unit and width % unit == 0
@@ -75,7 +75,8 @@ class Nest(TileLowering):
         self.builder.make(tile.ParallelOp, [], [], body, label=label, extents=[tasks], **fields)
 
     def emit_stage(self, hints: Sequence[tile.PrefetchAheadOp]) -> None:
-        """The blocks in turn, within a task. A ragged last one gets code of its own size."""
+        """Builds a stage: a loop over its blocks, within a task. A partial last block is peeled,
+        and gets code of its own size."""
         counts = [self.problem.batch, *self._blocks]
         task = tile.enclosing_kernel(self.op)
         if task and self.op.extremes:
@@ -117,7 +118,8 @@ class Nest(TileLowering):
         )
 
     def _rows(self, block: Expr, tiles: Expr, blocks: Expr, share: int) -> Span:
-        """Rows are shared out evenly, since each block fetches the whole right factor again."""
+        """Returns a block's tiles of rows. They are divided evenly, since each block fetches the
+        whole right operand again."""
         let, size = self.builder.let, self.options.tile[0]
         if blocks != 1 and (share == 1 or tiles.divisor % share == 0):
             return Span(block * share, Expr.of(share), size)
@@ -155,7 +157,7 @@ class Nest(TileLowering):
             self.store(value, write.tensor, at, (*window.mask, *self.predicates(write, window)))
 
     def finish(self, window: Window, known: Known = NOTHING) -> None:
-        """Compute and store one tile of the kernel's results."""
+        """Computes and stores one tile of the kernel's results."""
         with self.guarded():
             values = self.compute([write.value for write in self.op.writes], window, known)
             if (padding := self.columns - self.problem.columns) != 0:
@@ -165,7 +167,8 @@ class Nest(TileLowering):
 
 
 def _block_order(task: Expr, batch: Expr, blocks: Sequence[Expr], group: int) -> tuple[Expr, ...]:
-    """A task's batch, row and column of blocks. Tasks run down `group` rows, then move right."""
+    """Returns a task's batch, block row and block column. Tasks run down `group` rows and then move
+    right, as in Triton's grouped ordering."""
     if group == 1 or blocks[0] == 1:
         return unflatten(task, [batch, *blocks])
     number, task = unflatten(task, [batch, blocks[0] * blocks[1]])

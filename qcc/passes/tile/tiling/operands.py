@@ -1,4 +1,4 @@
-"""How a contraction's operand reaches the atom when it is read in place."""
+"""Loads and prefetches a contraction's operand that is read in place."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,10 +72,10 @@ class Operand:
         return self.nest.op.extents.data[1 + self.side] - outer
 
     def stage_block(self, corner: Place, block: Expr) -> None:
-        """Called once for each block of K, before the loops over the task's tiles."""
+        """Is called once for each block of K, before the loops over the task's tiles."""
 
     def stage_tile(self, place: Place, block: Expr) -> None:
-        """Called for each tile of the stationary operand, within a block of K."""
+        """Is called for each tile of the stationary operand, within a block of K."""
 
     def load(self, step: Step, k: Expr, size: int, known: Known = NOTHING) -> SSAValue:
         """Loads the tile that starts `k` into the step's block of K, with zeros beyond K's end."""

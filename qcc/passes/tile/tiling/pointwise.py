@@ -22,7 +22,7 @@ class PointwiseNest(Nest):
             known = self._hoisted(self.invariants(2), window(i, 0), uniform)
 
             def column(j: Expr, _: object) -> None:
-                if self.narrows(self.options.tile[1], self.problem.lanes):
+                if self.has_remainder_loop(self.options.tile[1], self.problem.lanes):
                     self._tile_or_vectors(batch, rows.start(i), columns.start(j), known)
                 else:
                     self._tile(window(i, j), known)

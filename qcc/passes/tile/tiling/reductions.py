@@ -1,8 +1,8 @@
 """Reductions on tiles.
 
-Usually each element of a tile has a reduction of its own, and they all step together. For a lone
-element, the reduction's own axis goes along a row of partial results instead. Those are folded in
-halves on a CPU, and on a GPU through a local buffer, where the threads meet.
+Usually each element of a tile has a reduction of its own, and they all step together. For a tile of
+one element, the reduction is vectorized along its own axis instead, into a row of partial results.
+Those are combined in a tree: in registers on a CPU, and through shared memory on a GPU.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.kernel import MapOp, ReduceOp
 from qcc.dialects.types import TileType, dtype_of, tile_of, with_dtype
 from qcc.passes.analysis import legality
-from qcc.passes.analysis.problem import Problem, estimate, power_of_two, runs_along_itself
+from qcc.passes.analysis.problem import Problem, estimate, is_vector_reduction, power_of_two
 from qcc.passes.tile.tiling.lowering import TileLowering
 from qcc.passes.tile.tiling.window import D1, Window
 from qcc.symbolic.dtypes import BOOL
@@ -34,10 +34,10 @@ class Reductions:
     def __init__(self, lowering: TileLowering, kernel: MapOp, problem: Problem, options: Options):
         self.lowering, self.builder, self.lanes = lowering, lowering.builder, problem.lanes
         self.threads = legality.threads(problem, options.warps)
-        lone = problem.sweeps and options.tile == (1, 1)
-        self.swept = [op for op in kernel.block.ops if lone and runs_along_itself(op)]
+        one_element = problem.reduces_in_vectors and options.tile == (1, 1)
+        self.vectorized = [op for op in kernel.block.ops if one_element and is_vector_reduction(op)]
         self.buffers = {
-            op: self._allocate(cast(ReduceOp, op)) for op in self.swept if self.threads > 1
+            op: self._allocate(cast(ReduceOp, op)) for op in self.vectorized if self.threads > 1
         }
 
     def _width(self, op: ReduceOp) -> int:
@@ -62,30 +62,31 @@ class Reductions:
         return self.lowering.compute(op.yielded, window, known)[0]
 
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
-        if op in self.swept:
-            return self._sweep(op, window)
+        if op in self.vectorized:
+            return self._reduce_in_vectors(op, window)
 
         def step(number: Expr, carried: Values) -> Values:
             return [self.combine(op, carried[0], self.element(op, window, number))]
 
         return self.builder.loop("r", op.extents.data[0], step, [self.start(op, window)])[0]
 
-    def _sweep(self, op: ReduceOp, window: Window) -> SSAValue:
-        """In steps of several vectors. One thread takes what is left a vector at a time."""
+    def _reduce_in_vectors(self, op: ReduceOp, window: Window) -> SSAValue:
+        """Reduces in steps of several vectors. A single thread takes the remainder a vector at a
+        time."""
         count, width = op.extents.data[0], self._width(op)
         origin = {axis(0): ZERO, axis(1): ZERO}
         indices = {loop: index.substitute(origin) for loop, index in window.indices.items()}
         row = Window(indices, (1, width), static([1, width]))
         partials = self._steps(op, row, ZERO, count // width, self.start(op, row))
         if self.threads > 1:
-            return self._meet(op, self._ragged_step(op, row, partials), window)
+            return self._reduce_across_threads(op, self._masked_step(op, row, partials), window)
         lanes = self.lanes
         row, partials = (
             Window(indices, (1, lanes), static([1, lanes])),
-            halved(self.builder, op.kind.data, partials, lanes),
+            reduce_halves(self.builder, op.kind.data, partials, lanes),
         )
         partials = self._steps(op, row, count // width * width, count % width // lanes, partials)
-        return halved(self.builder, op.kind.data, self._ragged_step(op, row, partials), 1)
+        return reduce_halves(self.builder, op.kind.data, self._masked_step(op, row, partials), 1)
 
     def _steps(
         self, op: ReduceOp, row: Window, first: Expr, count: Expr, start: SSAValue
@@ -96,19 +97,21 @@ class Reductions:
 
         return self.builder.loop("r", count, step, [start])[0]
 
-    def _ragged_step(self, op: ReduceOp, row: Window, partials: SSAValue) -> SSAValue:
+    def _masked_step(self, op: ReduceOp, row: Window, partials: SSAValue) -> SSAValue:
         count, width = op.extents.data[0], row.shape[1]
 
         def step() -> Values:
             part = replace(row, extent=(ONE, count % width))
             value = self.element(op, part, count // width * width + D1)
             return [
-                self.combine(op, neutral_beyond(self.builder, op.kind.data, value, part), partials)
+                self.combine(
+                    op, mask_with_identity(self.builder, op.kind.data, value, part), partials
+                )
             ]
 
         return self.builder.branch([count % width - 1], step, lambda: [partials])[0]
 
-    def _meet(self, op: ReduceOp, value: SSAValue, window: Window) -> SSAValue:
+    def _reduce_across_threads(self, op: ReduceOp, value: SSAValue, window: Window) -> SSAValue:
         buffer, width = self.buffers[op], self._width(op)
         while width > 1:
             self.lowering.store(value, buffer, [D1])
@@ -123,8 +126,8 @@ class Reductions:
         return value
 
 
-def neutral_beyond(builder: Builder, kind: str, value: SSAValue, window: Window) -> SSAValue:
-    """With a reduction's identity where the tile overhangs."""
+def mask_with_identity(builder: Builder, kind: str, value: SSAValue, window: Window) -> SSAValue:
+    """Returns a tile with the reduction's identity in its out-of-bounds elements."""
     if not (mask := window.mask):
         return value
     every = builder.literal(True, with_dtype(value, BOOL))
@@ -133,11 +136,11 @@ def neutral_beyond(builder: Builder, kind: str, value: SSAValue, window: Window)
     return builder.apply("select", inside, value, neutral)
 
 
-def halved(builder: Builder, kind: str, value: SSAValue, until: int) -> SSAValue:
+def reduce_halves(builder: Builder, kind: str, value: SSAValue, until: int) -> SSAValue:
     """Combines the halves of each row, while they are wider than `until` and can be halved."""
     old = tile_of(value)
     if (width := old.shape[1]) <= until or width % 2:
         return value
     type_ = TileType(replace(old, shape=(old.shape[0], width // 2)))
     halves = (builder.value(tile.SliceOp, [value], type_, start=n) for n in (0, width // 2))
-    return halved(builder, kind, builder.apply(REDUCTIONS[kind], *halves), until)
+    return reduce_halves(builder, kind, builder.apply(REDUCTIONS[kind], *halves), until)

@@ -1,4 +1,4 @@
-"""How many threads a task of several stages is worth."""
+"""Estimates how many threads a task of several stages is worth."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Where a tile is, in terms of its kernel's loops."""
+"""Describes where a tile is, in terms of its kernel's loops."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,8 @@ D0, D1 = Expr.of(axis(ROWS)), Expr.of(axis(COLUMNS))
 
 
 def exprs_at(op: Op, name: str, indices: LoopValues) -> tuple[Expr, ...]:
-    """The loops of a task, around the kernel, stand for themselves."""
+    """Returns an op's expressions at these indices. The loops of an enclosing task stay as they
+    are."""
     return op.exprs(name, lambda loop: indices[loop] if loop in indices else index_expr(loop))
 
 
@@ -36,7 +37,7 @@ class Window:
         return masks.of_extent(self.extent, self.shape)
 
     def reaching(self, *axes: int) -> "Window":
-        """With the promise that all of it exists along these axes."""
+        """Returns the same window, marked as in bounds along these axes."""
         extent = (Expr.of(self.shape[a]) if a in axes else self.extent[a] for a in (0, 1))
         return replace(self, extent=tuple(extent))
 

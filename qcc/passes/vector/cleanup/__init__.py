@@ -16,7 +16,7 @@ from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.aliasing import may_overlap
 from qcc.passes.settings import Settings
-from qcc.passes.vector.cleanup.side_results import weave
+from qcc.passes.vector.cleanup.independent_stores import hoist_independent_stores
 from qcc.targets import Target
 
 _LOADS = vec.LoadOp | vec.LoadMatricesOp
@@ -31,13 +31,14 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
             if target.optimizing_assembler:
                 _sink(block, arithmetic=True)
             else:
-                woven = weave(block)  # what a woven result shares must follow it down
-                _sink(block, arithmetic=woven or _is_crowded(block, target))
+                # The arithmetic that a hoisted store shares must sink along with it.
+                hoisted = hoist_independent_stores(block)
+                _sink(block, arithmetic=hoisted or _has_register_pressure(block, target))
             _spread_prefetches(block)
 
 
-def _is_crowded(block: Block, target: Target) -> bool:
-    """Whether it works on more vectors at once than would leave room for temporaries."""
+def _has_register_pressure(block: Block, target: Target) -> bool:
+    """Whether a block has too many vectors live at once to leave registers for temporaries."""
     counts = Counter(op.buffer for op in block.ops if isinstance(op, vec.StoreOp))
     most = max(counts.values(), default=0)
     # A further result is held too, along with what it shares with the others.
@@ -45,7 +46,7 @@ def _is_crowded(block: Block, target: Target) -> bool:
 
 
 def _interleave_stores(block: Block) -> None:
-    """Results that are stored one after another take turns, so that what they share dies early."""
+    """Interleaves consecutive stores to different buffers, so that values they share die early."""
     for is_store, group in groupby(list(block.ops), lambda op: isinstance(op, vec.StoreOp)):
         stores = cast(list[vec.StoreOp], list(group)) if is_store else []
         buffers = {op.buffer: count() for op in stores}
@@ -57,19 +58,21 @@ def _interleave_stores(block: Block) -> None:
 
 
 def _spread_prefetches(block: Block) -> None:
-    """A burst of them would fill the queue of cache misses, and stall until it drained."""
-    products = [op for op in block.ops if isinstance(op, vec.MmaOp)]
+    """Spreads a block's prefetches among its mma ops. A burst of prefetches would fill the queue of
+    cache misses, and stall until it drained."""
+    mmas = [op for op in block.ops if isinstance(op, vec.MmaOp)]
     order = {op: position for position, op in enumerate(block.ops)}
     prefetches = [op for op in block.ops if isinstance(op, vec.PrefetchOp)]
-    for number, op in enumerate(prefetches if products else ()):
-        if order[place := products[number * len(products) // len(prefetches)]] > order[op]:
+    for number, op in enumerate(prefetches if mmas else ()):
+        if order[place := mmas[number * len(mmas) // len(prefetches)]] > order[op]:
             op.detach()
             block.insert_op_before(op, place)
 
 
-def _sinks(op: Operation, arithmetic: bool) -> bool:
-    """Arithmetic on a few vectors stays put, so that its independent chains stay interleaved. A
-    large tile would not fit in the registers twice, and a GPU has other warps to run meanwhile."""
+def _should_sink(op: Operation, arithmetic: bool) -> bool:
+    """Whether an op should move down to its first use. Arithmetic on a few vectors stays, so that
+    its independent chains stay interleaved. That on a large tile sinks, since the tile would not
+    fit in the registers twice, and so does a GPU's, which has other warps to run meanwhile."""
     if isinstance(op, _LOADS | vec.ShuffleOp | vec.UnpackOp | vec.MaskOp | LiteralOp):
         return True
     if not isinstance(op, PointwiseOp):
@@ -77,7 +80,7 @@ def _sinks(op: Operation, arithmetic: bool) -> bool:
     return arithmetic or all(isinstance(user, vec.MmaOp) for user in kernels.users(op))
 
 
-def _stops(effect: Operation, op: Operation) -> bool:
+def _blocks_sinking(effect: Operation, op: Operation) -> bool:
     """Whether `op` must stay before an op that has no result."""
     if not isinstance(effect, vec.StoreOp):
         return not isinstance(effect, vec.PrefetchOp)
@@ -103,11 +106,11 @@ def _sink(block: Block, arithmetic: bool) -> None:
 
     for op in list(block.ops):
         op.detach()
-        if _sinks(op, arithmetic):
+        if _should_sink(op, arithmetic):
             waiting[op] = None
             continue
         for earlier in list(waiting) if op.regions or not op.results else ():
-            if earlier in waiting and _stops(op, earlier):
+            if earlier in waiting and _blocks_sinking(op, earlier):
                 release(earlier)
         release(op)
     block.add_ops([*order, *waiting])
