@@ -18,7 +18,7 @@ from qcc.frontend.trace.tracer import specs_of, trace
 from qcc.runtime import arguments
 from qcc.runtime.loading import lacking
 from qcc.support import files
-from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable
+from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED
 
@@ -80,9 +80,9 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
     module.signature(checked).bind([array.shape for array in inputs])
     try:
-        with prepared.blaming_edits("evaluator"):
+        with reporting_bugs("the evaluator"):
             results = evaluator.evaluate(prepared.reference(), prepared.target, inputs)
-            arguments.write_back(updates, inputs)
+        arguments.write_back(updates, inputs)
     except MemoryError as error:
         raise OutOfMemory(f"no memory to evaluate this: {error}") from None
     return arguments.returned(results)

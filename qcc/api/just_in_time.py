@@ -15,7 +15,7 @@ from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.tracer import describe, input_names, spec_of, trace
 from qcc.runtime.signature import Spec
-from qcc.support.errors import Error, InvalidType
+from qcc.support.errors import Error, InternalError, InvalidType
 
 _OPTIONS = ("target", "threads", "schedule", "simulate")
 _MAX_REMEMBERED = 4096
@@ -103,6 +103,8 @@ class Jitted:
                 try:
                     family.append((list(specs), self._compile(function, specs)))
                     return family[-1][1]
+                except InternalError:
+                    raise
                 except (Error, TypeError):
                     continue
         family.append((exact, self._compile(function, exact)))

@@ -15,6 +15,7 @@ from qcc.dialects import module, text
 from qcc.runtime.executable import Executable, constant_symbol
 from qcc.support import files
 from qcc.support.arrays import aligned
+from qcc.support.errors import reporting_bugs
 from qcc.symbolic.dtypes import Array
 
 
@@ -24,7 +25,7 @@ class MachineCode:
         self.lowered, self.target = pipeline.after(STAGES[-1]), pipeline.target
         self.name = module.entry(self.lowered).sym_name.data
         translate = nvptx.translate if self.target.device else entry.translate
-        with pipeline.blaming_edits("back end"):
+        with reporting_bugs("the back end"):
             self.llvm_ir = str(translate(self.lowered, self.target, self.name))
 
     @cached_property
@@ -44,6 +45,7 @@ class MachineCode:
         ending = "ptx" if self.target.device else "s"
         files.write(folder / f"{len(STAGES) + 1}-assembly.{ending}", self.assembly)
 
+    @reporting_bugs("the back end")
     def timed(self) -> tuple[Executable, dict[str, Array]]:
         """Returns an instrumented executable for a CPU, and the counters in which each kernel
         function adds up its nanoseconds and its launches."""
@@ -56,6 +58,7 @@ class MachineCode:
             zip(names, counters, strict=True)
         )
 
+    @reporting_bugs("the back end")
     def executable(self) -> Executable:
         lowered, target = self.lowered, self.target
         if target.device:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import traceback
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from qcc.dialects import fields, graph, kernel, language, tile, types, vec
 from qcc.dialects.pointwise import FAMILIES
 from qcc.support import files
-from qcc.support.errors import Error, InvalidIR
+from qcc.support.errors import Error, InvalidIR, reporting_bugs
 from qcc.symbolic.constants import Constant
 
 _QCC_OPS = [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
@@ -86,6 +87,12 @@ def _check_strings(text: str, name: str) -> None:
         raise InvalidIR(f"{name}:{line}: a string does not end on its line, or has a bad escape")
 
 
+def _is_raised_by_qcc(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("qcc.")
+
+
+@reporting_bugs("the parser")
 def parse(text: str, name: str = "<ir>") -> ModuleOp:
     """Parse, without verifying. Large constants are looked for beside the file `name`."""
     _check_strings(text, name)
@@ -100,7 +107,9 @@ def parse(text: str, name: str = "<ir>") -> ModuleOp:
     except Error:
         raise
     except (DiagnosticException, ValueError, LookupError, AssertionError, RecursionError) as error:
-        # xDSL's own ops raise these on some malformed text.
+        # xDSL raises these on some malformed text. From qcc's own code, they are bugs.
+        if _is_raised_by_qcc(error) and not isinstance(error, RecursionError):
+            raise
         raise InvalidIR(f"{parser.place if parser else name}: cannot parse: {error!r}") from None
     module.location = location(name, 1)
     return module

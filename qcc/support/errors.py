@@ -1,5 +1,8 @@
 """Every refusal is a `qcc.Error`, and also the built-in that a Python user would catch."""
 
+from collections.abc import Generator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Base class of everything that qcc refuses."""
@@ -61,3 +64,29 @@ class SimulatedFault(Error, RuntimeError):
 
 class Mismatch(Error, ArithmeticError):
     """Compiled code disagrees with the evaluator."""
+
+
+class InternalError(Error, RuntimeError):
+    """qcc has a bug. Unlike the other errors, this one does not mean that the input is wrong."""
+
+    @staticmethod
+    def of(step: str, problem: str) -> "InternalError":
+        return InternalError(
+            f"internal error in {step}: {problem}\n"
+            "This is a bug in qcc. Please report it, and attach this message, the output of "
+            "`qcc --version`, the target and any schedule, and the source: the function with its "
+            "input shapes, the model, or the .mlir file with its `constants` folder."
+        )
+
+
+@contextmanager
+def reporting_bugs(step: str) -> Generator[None]:
+    """Turns an unexpected exception into an `InternalError`. No user's code may run inside."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except RecursionError as error:
+        raise InvalidValue(f"the program is nested too deeply for {step}") from error
+    except Exception as error:
+        raise InternalError.of(step, f"{type(error).__name__}: {error}") from error

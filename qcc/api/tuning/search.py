@@ -19,7 +19,7 @@ from qcc.inspection.timing import generated, race, sizes_for
 from qcc.runtime.gpu.cuda import Cuda
 from qcc.support import progress
 from qcc.support.arrays import as_bytes
-from qcc.support.errors import Error, InvalidValue
+from qcc.support.errors import Error, InternalError, InvalidValue
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.schedule import Options, Schedule
 
@@ -65,6 +65,8 @@ def search(
             try:
                 candidate = driver.build(changed, threads)
                 outputs = [_outputs(candidate, inputs) for inputs in samples]
+            except InternalError:
+                raise
             except Error:
                 continue
             outcome.tried += 1

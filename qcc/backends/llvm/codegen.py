@@ -4,7 +4,7 @@ from functools import cache
 
 import llvmlite.binding as binding
 
-from qcc.support.errors import InvalidIR
+from qcc.support.errors import InternalError, reporting_bugs
 from qcc.targets import Target
 
 
@@ -25,16 +25,18 @@ def _prepare(text: str, target: Target) -> tuple[binding.TargetMachine, binding.
         parsed = binding.parse_assembly(text, binding.create_context())
         parsed.verify()
     except RuntimeError as error:
-        raise InvalidIR(f"LLVM refuses the generated code: {error}") from None
+        raise InternalError.of("the back end", f"LLVM refuses its code: {error}") from error
     parsed.data_layout = str(machine.target_data)
     return machine, parsed
 
 
+@reporting_bugs("the back end")
 def assembly(text: str, target: Target) -> str:
     machine, parsed = _prepare(text, target)
     return machine.emit_assembly(parsed)
 
 
+@reporting_bugs("the back end")
 def object_file(text: str, target: Target) -> bytes:
     machine, parsed = _prepare(text, target)
     return machine.emit_object(parsed)
