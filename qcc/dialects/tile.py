@@ -50,12 +50,13 @@ from qcc.symbolic.schedule import OPERANDS
 
 @irdl_op_definition
 class ParallelOp(LoopsOp):
-    """A kernel's independent tasks.
+    """Runs a kernel's body once for each of its tasks, which are independent.
 
     tile.parallel "kernel0" (%task in 48) workers [m] { ... }
 
-    `workers` is how many CPU threads the work is worth. `threads` is how many GPU threads
-    cooperate on one task. `schedule` records the tile with which `chain` swept long rows.
+    `workers` is the largest number of CPU threads that is worth using. `threads` is the number of
+    GPU threads that cooperate on one task. `schedule` records the subtile into which `chain` split
+    long rows.
     """
 
     name = "tile.parallel"
@@ -79,7 +80,8 @@ class ParallelOp(LoopsOp):
 
 @irdl_op_definition
 class CallOp(Op):
-    """Runs a routine: the loops of a kernel that several places share. `outline` inlines it.
+    """Calls a routine, which is a function that holds the loops of several equal kernels.
+    `outline` inlines the call.
 
     tile.call "kernel3_routine" %x, %w, %out
     """
@@ -92,8 +94,10 @@ class CallOp(Op):
 
 @irdl_op_definition
 class AllocOp(Op):
-    """`%sums = tile.alloc : !tile.buffer<i32[6, 64], L0C>`. Its content starts unspecified,
-    in each iteration of a loop around it."""
+    """Allocates a buffer. Its contents start unspecified, in each iteration of a loop around it.
+
+    %acc = tile.alloc : !tile.buffer<i32[6, 64], L0C>
+    """
 
     name = "tile.alloc"
     result = result_def(BufferType)
@@ -108,7 +112,7 @@ class AllocOp(Op):
 
 @irdl_op_definition
 class GuardedOp(Op):
-    """Marks code that `split-edges` gives a second version, for tiles that do not overhang.
+    """Marks code of which `split-edges` makes a second, unmasked version for interior tiles.
 
     tile.guarded nonempty { ... }
 
@@ -123,7 +127,7 @@ class GuardedOp(Op):
 
 
 class MaskedOp(Op):
-    """An op on a tile that may have a mask."""
+    """The base class of the ops that work on one tile and may have a mask."""
 
     inside = opt_prop_def(Exprs)
 
@@ -135,7 +139,10 @@ class MaskedOp(Op):
 
 @irdl_op_definition
 class LoadOp(MaskedOp):
-    """`%a = tile.load %x[6*%i + d0, d1] inside [m - 6*%i - d0 - 1] : !tile.tile<6x4xi8, L0A>`"""
+    """Loads a tile from a buffer.
+
+    %a = tile.load %x[6*%i + d0, d1] inside [m - 6*%i - d0 - 1] : !tile.tile<6x4xi8, L0A>
+    """
 
     name = "tile.load"
     buffer = operand_def(BufferType)
@@ -145,9 +152,10 @@ class LoadOp(MaskedOp):
     fill = opt_prop_def(Literal)
     among = opt_prop_def(Exprs)
     varying = opt_prop_def(Numbers)
-    """As in `qcc.read`, with a tile of indices, and the axes along which those may differ."""
+    """`among` makes the load a gather, as in `qcc.read`, from a tile of indices. `varying` lists
+    the axes along which those indices may differ."""
     streaming = opt_prop_def(Flag)
-    """A hint that the data will not be loaded again soon, and so should not displace any in L1."""
+    """`streaming` hints that the data will not be reused soon, so it should evict nothing in L1."""
     traits = traits_def(MemoryReadEffect())
     SYNTAX: ClassVar = "% at plus? among? varying? inside? fill? streaming? :"
 
@@ -160,7 +168,10 @@ class LoadOp(MaskedOp):
 
 @irdl_op_definition
 class StoreOp(MaskedOp):
-    """`tile.store %y to %out[%i + d0, 64*%j + d1] inside [1000 - 64*%j - d1]`"""
+    """Stores a tile to a buffer.
+
+    tile.store %y to %out[%i + d0, 64*%j + d1] inside [1000 - 64*%j - d1]
+    """
 
     name = "tile.store"
     value = operand_def(TileType)
@@ -177,8 +188,8 @@ class StoreOp(MaskedOp):
 
 @irdl_op_definition
 class CopyOp(MaskedOp):
-    """Starts to copy a tile from global to local memory, with zeros where it is masked.
-    It is complete after a `vec.commit` and a `vec.wait`. It moves whole bytes.
+    """Starts an asynchronous copy of a tile from global to local memory. The copy moves whole
+    bytes, writes zeros where it is masked, and is complete after a `vec.commit` and a `vec.wait`.
 
     tile.copy %x[128*%i + d0, 64*%k + d1] to %block[%k mod 4, d0, d1]
         inside [m - 128*%i - d0 - 1] as !tile.tile<128x64xi8, L1>
@@ -228,7 +239,7 @@ class MaskOp(MaskedOp):
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Asks for some bytes in a level of cache. They need not exist.
+    """Prefetches a range of bytes into a level of cache. The range may be out of bounds.
 
     tile.prefetch %w[0, 64*%j, 4*%k + 32] bytes 256 level 1
     """
@@ -248,11 +259,11 @@ class PrefetchOp(Op):
 
 @irdl_op_definition
 class PrefetchAheadOp(Op):
-    """Asks the stage that follows to prefetch some elements while it runs. They need not exist.
+    """Asks the next stage to prefetch a range of elements, which may be out of bounds.
 
     tile.prefetch_ahead %x[512*%slice + 512] count 512 level 2
 
-    With `rows [count, pitch]`, there are several such runs of elements, a pitch apart.
+    With `rows [count, pitch]`, the op covers `count` such ranges, `pitch` elements apart.
     """
 
     name = "tile.prefetch_ahead"
@@ -280,10 +291,10 @@ class StageOp(ScalarBodyOp):
       qcc.yield %w
     }
 
-    `d0` and `d1` stand for the two loops. Zeros follow the end of K, up to a whole atom. The buffer
-    will be loaded for that atom, `step` rows or columns at a time. With `phase [%kb]` it is a ring,
-    whose slot is the phase modulo the count of slots, and the copy may be asynchronous.
-    `lookahead` allows a prefetch of the columns that follow.
+    In the mask, `d0` and `d1` stand for the two loops. K is padded with zeros to a whole atom. The
+    contraction loads the buffer for that atom, `step` rows or columns at a time. With `phase [%kb]`
+    the buffer is a ring, whose slot is the phase modulo the number of slots, and the copy may be
+    asynchronous. `lookahead` allows a prefetch of the columns that follow.
     """
 
     name = "tile.stage"
@@ -319,16 +330,19 @@ class StageOp(ScalarBodyOp):
         static = all(size.constant for size in memory.shape) and memory.location != GLOBAL
         expect(len(self.block.args) == 2 and len(memory.shape) == rank <= 3, "it has two loops")
         expect(static and isinstance(self.buffer.owner, AllocOp), "it fills a static local buffer")
-        expect(self.step.data > 0 and memory.shape[-2].at({}) % self.step.data == 0, "a bad step")
+        even = self.step.data > 0 and memory.shape[-2].at({}) % self.step.data == 0
+        expect(even, "step must divide the buffer's rows")
         expect(not self.interleave or self.interleave.data > 0, "interleave is a count")
         expect(not masks.limits(self.exprs("inside"))[1], "its mask is a limit for each loop")
 
 
 @irdl_op_definition
 class ContractOp(Op):
-    """`%sum = tile.contract %a, %w, %acc atom "vpdpbusd.512" : !tile.tile<6x64xi32, L0C>`
+    """Multiplies an MxK operand by a KxN operand, and adds the product to an accumulator.
 
-    `warps [2, 4]` and `interleave 4` are the schedule's, for `assign-layouts`.
+    %sum = tile.contract %a, %w, %acc atom "vpdpbusd.512" : !tile.tile<6x64xi32, L0C>
+
+    `warps [2, 4]` and `interleave 4` carry the schedule's choices to `assign-layouts`.
     """
 
     name = "tile.contract"
@@ -345,15 +359,15 @@ class ContractOp(Op):
     def check(self) -> None:
         counts = (*self.fields().get("warps", (1, 1)), self.fields().get("interleave", 1))
         expect(len(counts) == 3 and min(counts) > 0, "warps are two counts, and interleave one")
-        (m, k), (depth, n) = tile_of(self.lhs).shape, tile_of(self.rhs).shape
-        fits = k == depth and tile_of(self.acc).shape == (m, n)
-        expect(fits, f"{m}x{k} by {depth}x{n} cannot be added to {self.acc.type}")
+        (m, k), (rhs_k, n) = tile_of(self.lhs).shape, tile_of(self.rhs).shape
+        fits = k == rhs_k and tile_of(self.acc).shape == (m, n)
+        expect(fits, f"{m}x{k} by {rhs_k}x{n} cannot be added to {self.acc.type}")
         expect(self.acc.type == self.result.type, "the result has the accumulator's type")
 
 
 @irdl_op_definition
 class FoldOp(Op):
-    """Completes the sums of an atom that leaves a part of each in every lane.
+    """Reduces an accumulator across lanes, for an atom that leaves a partial sum in each lane.
 
     %sum = tile.fold %parts : !tile.tile<4x4xi32, L0C>
     """
@@ -371,7 +385,10 @@ class FoldOp(Op):
 
 @irdl_op_definition
 class SliceOp(Op):
-    """Some neighbouring columns: `%upper = tile.slice %a from 8 : !tile.tile<1x8xf32, UB>`"""
+    """Extracts a subtile of adjacent columns.
+
+    %upper = tile.slice %a from 8 : !tile.tile<1x8xf32, UB>
+    """
 
     name = "tile.slice"
     value = operand_def(TileType)

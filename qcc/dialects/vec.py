@@ -1,13 +1,14 @@
-"""The `vec` dialect: what one thread does, in vectors. Back ends see nothing else.
+"""The `vec` dialect: the work of one thread, on vectors. It is all that the back ends see.
 
 A subscript here is one position in a buffer, counted in elements. `first [n]` limits an access to
-its first n elements, where n may be anything; the other lanes of a load are unspecified.
+its first n elements, where n may be any integer. The other lanes of a load are unspecified.
 """
 
 from typing import ClassVar
 
 from xdsl.dialects.builtin import VectorType, i1
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -25,9 +26,16 @@ from qcc.dialects.kernel import check_lookup
 from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
 from qcc.support.arrays import ALIGNMENT
-from qcc.symbolic.dtypes import I4, I8, I16, I32
+from qcc.symbolic.dtypes import I4, I8, I16, I32, I64
+from qcc.symbolic.expr import at_most
 from qcc.symbolic.layout import Swizzle
 from qcc.symbolic.memory import GLOBAL
+
+
+def _check_mbarriers(buffer: SSAValue) -> None:
+    memory = memory_of(buffer)
+    fits = memory.location != GLOBAL and memory.dtype == I64 and memory.elements.constant
+    expect(fits, "mbarriers are a static local buffer of i64")
 
 
 def _single(*fields: Exprs | None) -> None:
@@ -36,7 +44,10 @@ def _single(*fields: Exprs | None) -> None:
 
 @irdl_op_definition
 class IndexOp(Op):
-    """An expression as a value, for `scf.for`: `%n = vec.index [(m + 5) floordiv 6] : index`"""
+    """Makes an index value from an expression, as a bound for `scf.for`.
+
+    %n = vec.index [(m + 5) floordiv 6] : index
+    """
 
     name = "vec.index"
     variables = var_operand_def(INDEX)
@@ -51,8 +62,11 @@ class IndexOp(Op):
 
 @irdl_op_definition
 class LetOp(Op):
-    """A name for an expression that is never negative. Unlike `vec.index`, passes do not look
-    through it, which keeps subscripts short: `%row = vec.let [%task floordiv 48] : index`"""
+    """Names an expression that is never negative. Passes look through a `vec.index` but not
+    through this op, which keeps subscripts short.
+
+    %row = vec.let [%task floordiv 48] : index
+    """
 
     name = "vec.let"
     variables = var_operand_def(INDEX)
@@ -67,7 +81,10 @@ class LetOp(Op):
 
 @irdl_op_definition
 class TestOp(Op):
-    """Whether no margin is negative, for `scf.if`: `%full = vec.test [m - 6*%i - 6] : i1`"""
+    """Tests that every predicate is >= 0, as a condition for `scf.if`.
+
+    %full = vec.test [m - 6*%i - 6] : i1
+    """
 
     name = "vec.test"
     variables = var_operand_def(INDEX)
@@ -79,7 +96,7 @@ class TestOp(Op):
 
 @irdl_op_definition
 class ThreadOp(Op):
-    """This thread's number among those of its task: `%thread = vec.thread of 128 : index`"""
+    """Gives this thread's number within its task: `%thread = vec.thread of 128 : index`"""
 
     name = "vec.thread"
     count = prop_def(Number)
@@ -90,9 +107,10 @@ class ThreadOp(Op):
 
 @irdl_op_definition
 class PlaceOp(Op):
-    """A buffer at an offset in bytes: in the arena if it is global, else in its task's scratch.
+    """Places a buffer at an offset in bytes. A global buffer lies in the arena, and a local one in
+    its task's scratch.
 
-    %sums = vec.place [1024] : !tile.buffer<i32[6, 64], L0C>
+    %acc = vec.place [1024] : !tile.buffer<i32[6, 64], L0C>
     """
 
     name = "vec.place"
@@ -113,17 +131,20 @@ class PlaceOp(Op):
 
 @irdl_op_definition
 class LoadOp(Op):
-    """`%v = vec.load %bias[64*%j + 16] first [985 - 64*%j] : vector<16xf32>`"""
+    """Loads consecutive elements of a buffer.
+
+    %v = vec.load %bias[64*%j + 16] first [985 - 64*%j] : vector<16xf32>
+    """
 
     name = "vec.load"
     buffer = operand_def(BufferType)
     variables = var_operand_def()
     among = opt_prop_def(Exprs)
-    """As in `qcc.read`, with the index in the first lane of a vector."""
+    """`among` makes the load a gather, as in `qcc.read`. The index is a vector's first lane."""
     at = prop_def(Exprs)
     first = opt_prop_def(Exprs)
     streaming = opt_prop_def(Flag)
-    """As in `tile.load`. Only loads of matrix registers have an instruction for it."""
+    """`streaming` is the hint of `tile.load`. Only loads of matrix registers can follow it."""
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
     SYNTAX: ClassVar = "% at plus? among? first? streaming? :"
@@ -136,7 +157,10 @@ class LoadOp(Op):
 
 @irdl_op_definition
 class StoreOp(Op):
-    """`vec.store %y to %out[1001*%i + 64*%j] first [1001 - 64*%j]`"""
+    """Stores a vector to consecutive elements of a buffer.
+
+    vec.store %y to %out[1001*%i + 64*%j] first [1001 - 64*%j]
+    """
 
     name = "vec.store"
     value = operand_def(VectorType)
@@ -154,7 +178,8 @@ class StoreOp(Op):
 
 @irdl_op_definition
 class LoadMatricesOp(Op):
-    """A warp loads 1, 2 or 4 matrices, each of 8 rows of 16 bytes, from local memory.
+    """Loads 1, 2 or 4 matrices from local memory across a warp, as PTX's `ldmatrix` does. Each
+    matrix has 8 rows of 16 bytes.
 
     Lane 8 n + r names row r of matrix n. Lane 4 r + w receives word w of row r of each matrix.
 
@@ -179,7 +204,8 @@ class LoadMatricesOp(Op):
 
 @irdl_op_definition
 class CopyOp(Op):
-    """Starts to copy 4, 8 or 16 bytes. Elements beyond `first` are not read, and become zeros.
+    """Starts an asynchronous copy of 4, 8 or 16 bytes, as PTX's `cp.async` does. Elements beyond
+    `first` are not read, and become zeros.
 
     vec.copy %x[768*%row + 16*%chunk] to %block[16*%thread] count 16 first [16*m - 16*%row]
     """
@@ -204,8 +230,11 @@ class CopyOp(Op):
 
 @irdl_op_definition
 class DescribeOp(Op):
-    """Stands for a matrix in local memory, for an atom that reads it there. These are its corner's
-    subscripts: `%w = vec.describe %ring[%k mod 4, 0, 0] : vector<1xi64>`"""
+    """Makes a matrix descriptor, for an atom that reads its operand from local memory. The
+    subscripts are those of the operand's first element.
+
+    %w = vec.describe %ring[%k mod 4, 0, 0] : vector<1xi64>
+    """
 
     name = "vec.describe"
     buffer = operand_def(BufferType)
@@ -230,11 +259,14 @@ class MbarrierInitOp(Op):
     mbarriers = operand_def(BufferType)
     SYNTAX: ClassVar = "%"
 
+    def check(self) -> None:
+        _check_mbarriers(self.mbarriers)
+
 
 @irdl_op_definition
 class BulkCopyOp(Op):
-    """One thread starts to fill a slot of a ring buffer, and tells the slot's mbarrier how many
-    bytes to expect.
+    """Starts a bulk copy into a slot of a ring buffer. One thread issues the copy, and tells the
+    slot's mbarrier how many bytes to expect.
 
     vec.bulk_copy %w[32768*%k] to %ring[%k mod 4] expect_tx %mbarriers
     """
@@ -256,11 +288,17 @@ class BulkCopyOp(Op):
     def check(self) -> None:
         _single(self.at, self.to)
         check_copy(self.source, self.buffer)
+        _check_mbarriers(self.mbarriers)
+        ring = memory_of(self.buffer)
+        expect(ring.shape and ring.elements.constant, "a ring buffer is static, and has slots")
+        (slot,) = self.exprs("to")
+        within = at_most(0, slot) and at_most(slot + 1, ring.shape[0])
+        expect(within, f"the slot may be outside a ring buffer of {ring.shape[0]}")
 
 
 @irdl_op_definition
 class MbarrierWaitOp(Op):
-    """Waits until an mbarrier has completed a phase, which a bulk copy does when it has arrived.
+    """Waits until an mbarrier has completed a phase, which happens when its bulk copy arrives.
 
     vec.mbarrier_wait %mbarriers[%k mod 4] phase [%k floordiv 4]
     """
@@ -274,18 +312,19 @@ class MbarrierWaitOp(Op):
 
     def check(self) -> None:
         _single(self.at, self.phase)
+        _check_mbarriers(self.mbarriers)
 
 
 @irdl_op_definition
 class CommitOp(Op):
-    """Closes a group of the copies that this thread has started, if any: `vec.commit`"""
+    """Commits the copies that this thread has started, if any, as one group: `vec.commit`"""
 
     name = "vec.commit"
 
 
 @irdl_op_definition
 class WaitOp(Op):
-    """Completes all but the latest groups of this thread's copies: `vec.wait pending 2`"""
+    """Waits for all but the latest groups of this thread's copies: `vec.wait pending 2`"""
 
     name = "vec.wait"
     pending = prop_def(Number)
@@ -297,14 +336,17 @@ class WaitOp(Op):
 
 @irdl_op_definition
 class BarrierOp(Op):
-    """Waits for all threads of the task, and shows each what the others wrote: `vec.barrier`"""
+    """Waits for all threads of the task, and makes their writes visible: `vec.barrier`"""
 
     name = "vec.barrier"
 
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Asks for one cache line, which need not exist: `vec.prefetch %w[256*%k + 2048] level 1`"""
+    """Prefetches one cache line, which may be out of bounds.
+
+    vec.prefetch %w[256*%k + 2048] level 1
+    """
 
     name = "vec.prefetch"
     buffer = operand_def(BufferType)
@@ -320,7 +362,7 @@ class PrefetchOp(Op):
 
 @irdl_op_definition
 class ShuffleOp(Op):
-    """Picks lanes of its operands laid end to end.
+    """Selects lanes from the concatenation of its operands.
 
     %v = vec.shuffle %low, %high [0, 8, 1, 9] : vector<4xi8>
     """
@@ -389,7 +431,10 @@ class MaskOp(Op):
 
 @irdl_op_definition
 class MmaOp(Op):
-    """One atom: `%sum = vec.mma %a, %w, %acc atom "vpdpbusd.512" : vector<16xi32>`"""
+    """Runs one atom: it multiplies two operand fragments, and adds that to an accumulator.
+
+    %sum = vec.mma %a, %w, %acc atom "vpdpbusd.512" : vector<16xi32>
+    """
 
     name = "vec.mma"
     lhs = operand_def(VectorType)
@@ -406,7 +451,7 @@ class MmaOp(Op):
 
 @irdl_op_definition
 class LaunchOp(Op):
-    """Calls a kernel's function with each task number and these buffers.
+    """Calls a kernel's function once for each task, with the task's number and these buffers.
 
     vec.launch "kernel0" %x, %w, %out tasks [48] workers [m]
     """
