@@ -1,7 +1,6 @@
 """Runs the passes on a module, from whatever stage it is at."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -9,14 +8,14 @@ from xdsl.dialects.builtin import ModuleOp
 from qcc import evaluator, targets
 from qcc.dialects import module
 from qcc.dialects.verify import place, verify
+from qcc.dialects.verify.levels import Level
 from qcc.passes import PASSES, Settings
 from qcc.support import garbage, progress
-from qcc.support.errors import Error, InvalidIR, InvalidValue
+from qcc.support.errors import Error, InternalError, InvalidIR, InvalidValue, reporting_bugs
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
-_NEW_FORMS = ("decompose", "bufferize", "tile", "vectorize", "outline")
 _IMPLIED = {
     "tile": ("bufferize", "deduplicate", "prefetch"),
     "pipeline": ("stage-shared", "stage-operands"),
@@ -39,10 +38,16 @@ def reached(program: ModuleOp) -> int:
         raise InvalidIR(f"{place(program)}{error}") from None
 
 
+def _verify(program: ModuleOp, target: Target) -> None:
+    level = max(level for level in Level if position(str(level)) <= reached(program))
+    with reporting_bugs("the verifier"):
+        verify(program, target, level)
+
+
 def _check_order(program: ModuleOp, name: str) -> None:
     """Refuses a pass on the wrong form of IR. Within a form, passes may be skipped or repeated."""
-    forms = [position(stage) for stage in _NEW_FORMS]
-    start = max([0, *(form for form in forms if form < position(name))])
+    forms = [position(str(level)) for level in Level]
+    start = max(form for form in forms if form < position(name))
     end = min([len(STAGES), *(form for form in forms if form > start)])
     if not start <= reached(program) < end:
         wanted = (
@@ -99,8 +104,7 @@ class Pipeline:
         if reached(source) < _FIRST_LOWERED:
             # Canonical IR is a graph like any other, so it gets the input's stricter checks.
             module.note(source, "stage", module.INPUT_STAGE)
-        with _form_errors(source, "verifier"):
-            verify(source, target)
+        _verify(source, target)
         if schedule.kernels and reached(source) >= position("schedule"):
             raise InvalidValue(f"{place(source)}this IR already has its schedule; edit it there")
         # IR that was made for "the host" stays portable until a pass has looked at the machine.
@@ -129,17 +133,26 @@ class Pipeline:
         program = self.source.clone()
         settings = Settings(self.target, self.schedule, evaluator.fold)
         names = _with_implied(names, reached(program))
-        for number, name in enumerate(names):
-            in_order = tuple(names[: number + 1]) == self.passes[: number + 1]
-            with self.blaming_edits(f"pass `{name}`", suspect=not in_order):
-                _check_order(program, name)
+        for name in names:
+            _check_order(program, name)
+            with reporting_bugs(f"pass `{name}`"):
                 PASSES[name](program, settings)
-                module.note(program, "stage", STAGES[max(reached(program), position(name))])
-                if position(name) >= _FIRST_FOR_TARGET:
-                    module.note(program, "target", self.target.name)
-                if verifying or self.is_lowered:
-                    verify(program, self.target)
+            module.note(program, "stage", STAGES[max(reached(program), position(name))])
+            if position(name) >= _FIRST_FOR_TARGET:
+                module.note(program, "target", self.target.name)
+            if verifying or self.is_lowered:
+                self._verify_output(program, name)
             yield program
+
+    def _verify_output(self, program: ModuleOp, name: str) -> None:
+        """Verifies what a pass has made. Every valid graph must stay valid, but lower IR is only
+        checked for form, so a pass may be the first to expose what an edit has done."""
+        try:
+            _verify(program, self.target)
+        except InvalidIR as error:
+            if self.is_lowered:
+                raise InvalidIR(f"{error} (after `{name}`)") from None
+            raise InternalError.of(f"pass `{name}`", f"its output is invalid: {error}") from error
 
     def after(self, last: str, verifying: bool = False) -> ModuleOp:
         if position(last) < reached(self.source):
@@ -150,36 +163,3 @@ class Pipeline:
             for done, program in enumerate(self.stages(names, verifying), 1):
                 show(done / len(names), module.stage(program))
         return program
-
-    @contextmanager
-    def blaming_edits(self, step: str, suspect: bool = False) -> Generator[None]:
-        """Reports a step's internal error as invalid IR, if that IR may have been edited: it can be
-        well formed and still unlike anything that a pass makes."""
-        try:
-            with _form_errors(self.source, step, suspect or self.is_lowered):
-                yield
-        except RecursionError as error:
-            raise InvalidValue(f"the graph's views are nested too deeply for the {step}") from error
-
-
-@contextmanager
-def _form_errors(source: ModuleOp, step: str, suspect: bool = True) -> Generator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except (
-        LookupError,
-        ArithmeticError,
-        AssertionError,
-        AttributeError,
-        TypeError,
-        ValueError,
-        StopIteration,
-    ) as error:
-        if not suspect:
-            raise
-        raise InvalidIR(
-            f"{place(source)}the {step} cannot work on this IR: {error!r}. If it was not edited, "
-            "this is a bug"
-        ) from error

@@ -154,6 +154,10 @@ class MapOp(ScalarBodyOp):
         expect(not self.role or self.role.data in ROLES, f"a role is one of {', '.join(ROLES)}")
         written = sorted(op.output.data for op in self.writes if isinstance(op, WriteOp))
         expect(written == list(range(len(self.outputs))), "each result is written exactly once")
+        expect(self.writes, "a kernel needs a qcc.write or a qcc.store")
+        if self.schedule:
+            expect(self.schedule.data, "a schedule needs at least one variant")
+            expect(len(self.block.args) == 3, "a schedule needs the three loops of `collapse`")
 
 
 class FoldOp(ScalarBodyOp):
@@ -266,8 +270,15 @@ class YieldOp(Op):
 
     name = "qcc.yield"
     inputs = var_operand_def()
-    traits = traits_def(IsTerminator(), HasParent(ScalarBodyOp))
+    traits = traits_def(IsTerminator())
     SYNTAX: ClassVar = "%*"
+
+    def check(self) -> None:
+        parent = self.parent_op()
+        inside = isinstance(parent, ScalarBodyOp) and not isinstance(parent, MapOp)
+        expect(inside, "it ends a qcc.reduce, a qcc.contract or a tile.stage")
+        expect(self.next_op is None, "it must be the last op of its block")
+        expect(all(map(is_scalar, self.inputs)), "it yields scalars")
 
 
 @irdl_op_definition
@@ -288,7 +299,7 @@ class ReadOp(Op):
     variables = var_operand_def()
     at = prop_def(Exprs)
     result = result_def()
-    traits = traits_def(Pure(), HasParent(ScalarBodyOp))
+    traits = traits_def(Pure())
     SYNTAX: ClassVar = "% at plus? among? inside? fill? :"
 
     @property
@@ -302,6 +313,7 @@ class ReadOp(Op):
         return not self.inside and not self.among
 
     def check(self) -> None:
+        expect(isinstance(self.parent_op(), ScalarBodyOp), "it belongs in a kernel or a tile.stage")
         check_lookup(self)
         check_subscripts(self.source, self.at)
         expect((self.inside is None) == (self.fill is None), "inside and fill go together")
@@ -331,6 +343,15 @@ class WriteOp(Op):
 
     def check(self) -> None:
         _check_write(self)
+        if not self.reduce and memory_of(self.tensor).elements != 0:
+            self._check_no_race()
+
+    def _check_no_race(self) -> None:
+        """Checks that the subscripts use every loop along which the value may differ."""
+        varying = set(loops_used(self.value)) - set(self.index_operands)
+        for loop in kernel_of(self).loops:
+            racing = loop.key in varying and loop.extent != 1
+            expect(not racing, "its subscripts lack a loop, so several points write one element")
 
 
 @irdl_op_definition

@@ -7,14 +7,20 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import FileLineColLoc, IntegerAttr, ModuleOp
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    BytesAttr,
+    FileLineColLoc,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+)
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from qcc.dialects import graph, kernel, language, module, tile, vec
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.fields import Exprs
-from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import (
     INDEX,
     BufferType,
@@ -24,11 +30,11 @@ from qcc.dialects.types import (
     is_vector,
     lanes_of,
     memory_of,
-    tile_of,
 )
+from qcc.dialects.verify.atoms import check_atom
+from qcc.dialects.verify.levels import Level, check_graph_op, check_level
 from qcc.support.errors import Error, InvalidIR
-from qcc.symbolic.expr import Expr, Var
-from qcc.symbolic.layout import count
+from qcc.symbolic.expr import Expr, Var, at_most
 from qcc.symbolic.memory import GLOBAL
 from qcc.targets import Target
 
@@ -41,36 +47,46 @@ def place(op: Operation) -> str:
     return f"{location.filename.data}:{location.line.data}: ".replace(":0: ", ": ")
 
 
-def verify(program: ModuleOp, target: Target | None) -> None:
+def verify(program: ModuleOp, target: Target | None, level: Level) -> None:
     """Raises `InvalidIR` on malformed IR. `target` may be None only if the IR names no atom."""
     version: Any = program.attributes.get("qcc.format", IntegerAttr(module.FORMAT, 64))
     known = isinstance(version, IntegerAttr) and cast(Any, version).value.data == module.FORMAT
     expect(known, f"{place(program)}this qcc reads IR of format {module.FORMAT}, not {version}")
-    _Verifier(program, target).block(program.body.block, set())
+    _check_dominance(program.body.block, set())
+    _Verifier(program, target, level).block(program.body.block)
+
+
+def _check_dominance(block: Block, outside: set[SSAValue]) -> None:
+    """Checks that each value is defined before its uses. The other checks rely on that."""
+    visible = outside | set(block.args)
+    for op in block.ops:
+        if not visible.issuperset(op.operands):
+            raise InvalidIR(f"{place(op)}{op.name}: it uses a value that is not defined before it")
+        for inner in (inner for region in op.regions for inner in region.blocks):
+            _check_dominance(inner, set() if isinstance(op, func.FuncOp) else visible)
+        visible.update(op.results)
 
 
 class _Verifier:
-    def __init__(self, program: ModuleOp, target: Target | None):
-        self.program, self.target = program, target
+    def __init__(self, program: ModuleOp, target: Target | None, level: Level):
+        self.program, self.target, self.level = program, target, level
         self.graph_level = module.stage(program) == module.INPUT_STAGE
         try:
             self.entry = module.entry(program)
             expect(len(self.entry.body.blocks) == 1, "the function needs a body of one block")
+            _check_name_lists(self.entry)
             self.sizes = _bound_sizes(self.entry)
         except Error as error:
             raise InvalidIR(f"{place(program)}{error}") from None
 
-    def block(self, block: Block, outside: set[SSAValue]) -> None:
-        visible = outside | set(block.args)
+    def block(self, block: Block) -> None:
         for op in block.ops:
             try:
-                expect(all(v in visible for v in op.operands), "it uses a value too early")
                 self.op(op)
             except (Error, VerifyException) as error:
                 raise InvalidIR(f"{place(op)}{op.name}: {error}") from None
             for inner in (inner for region in op.regions for inner in region.blocks):
-                self.block(inner, set() if isinstance(op, func.FuncOp) else visible)
-            visible.update(op.results)
+                self.block(inner)
 
     def op(self, op: Operation) -> None:
         at_top = op.parent_op() is self.program
@@ -88,11 +104,13 @@ class _Verifier:
             self.function(op)
         elif isinstance(op, Op):
             op.check()
+            _check_indices(op)
             self.check_context(op)
         else:
             _check_control_flow(op)
         if self.graph_level and not isinstance(op, func.FuncOp | func.ReturnOp):
-            _check_graph_op(op)
+            check_graph_op(op)
+        check_level(op, self.level)
         for value in (value for value in op.results if isinstance(value.type, TensorType)):
             memory, local = memory_of(value), tile.enclosing_kernel(op) is not None
             expect(
@@ -115,6 +133,9 @@ class _Verifier:
             return
         gives = module.results(function) or "qcc.updates" in function.attributes
         expect(gives, "a program needs a result")
+        if self.level < Level.BUFFERIZE:
+            all_named = len(module.input_names(function)) == len(arguments)
+            expect(all_named, "before `bufferize`, qcc.inputs names every argument")
         for value in (*arguments, *module.results(function)):
             memory = memory_of(value)
             expect(not memory.storage and memory.location == GLOBAL, f"{value.type} is not dense")
@@ -139,6 +160,9 @@ class _Verifier:
             expect(not in_kernel, "it cannot be inside a kernel")
         elif isinstance(op, vec.PlaceOp):
             expect(op.local == in_kernel, "a task's buffers, and only they, are local")
+            if op.local and self.target and self.target.device:
+                end = op.offset.data[0] + memory_of(op.result).bytes
+                expect(not end.variables, "a buffer in shared memory has a static offset and size")
         elif op.dialect_name() != "qcc" and not isinstance(
             op, vec.IndexOp | vec.TestOp | tile.AllocOp
         ):
@@ -152,27 +176,15 @@ class _Verifier:
             wanted = callee and callee.function_type.inputs.data
             expect(wanted == tuple(op.operand_types), "no routine of that name takes these buffers")
         elif "atom" in op.properties:
-            self.atom(op)
+            check_atom(op, self.target)
 
-    def atom(self, op: Op) -> None:
-        expect(self.target, "the module must name its target in qcc.target")
-        atom = cast(Target, self.target).atom(op.fields()["atom"])
-        if isinstance(op, tile.StageOp):
-            return
-        values = (*op.inputs, op.result) if isinstance(op, kernel.ContractOp) else op.values
-        if atom.reads_in_place and isinstance(op, vec.MmaOp):
-            expect(isinstance(op.rhs.owner, vec.DescribeOp), f"{atom.name} takes a vec.describe")
-            fragments = [(lanes_of(v), dtype_of(v)) for v in values[::2]]
-            pairs = zip(atom.layouts[::2], atom.dtypes[::2], strict=True)
-            return expect(fragments == [(count(a.element), t) for a, t in pairs], "wrong fragments")
-        wanted = ", ".join(map(str, atom.dtypes))
-        expect(tuple(map(dtype_of, values)) == atom.dtypes, f"{atom.name} works on {wanted}")
-        for value, layout, shape in zip(values, atom.layouts, atom.operand_shapes, strict=True):
-            if isinstance(op, vec.MmaOp):
-                expect(lanes_of(value) == count(layout.element), f"{value.type} is no fragment")
-            elif isinstance(op, tile.ContractOp):
-                sizes = zip(tile_of(value).shape, shape, strict=True)
-                expect(not any(a % b for a, b in sizes), f"{value.type} is not made of whole atoms")
+
+def _check_name_lists(function: func.FuncOp) -> None:
+    for key in ("qcc.inputs", "qcc.outputs", "qcc.updates"):
+        names: Any = function.attributes.get(key, ArrayAttr([]))
+        items = cast(Any, names).data if isinstance(names, ArrayAttr) else [None]
+        strings = all(isinstance(item, StringAttr | BytesAttr) for item in items)
+        expect(strings, f"{key} must be a list of strings")
 
 
 def _bound_sizes(function: func.FuncOp) -> set[Var]:
@@ -195,6 +207,18 @@ def _expressions(op: Operation) -> Iterator[Expr]:
             yield from field.data
 
 
+def _check_indices(op: Op) -> None:
+    for count in (*op.exprs("extents"), *op.exprs("tasks")):
+        expect(not at_most(count, -1), f"a loop cannot have {count} iterations")
+    if isinstance(op, vec.IndexOp | vec.TestOp | vec.BulkCopyOp):
+        expect(not _varies_by_thread(op), "it must be the same for all threads of a task")
+
+
+def _varies_by_thread(op: Op) -> bool:
+    sources = (value.owner for value in op.index_operands if isinstance(value.owner, Op))
+    return isinstance(op, vec.ThreadOp) or any(map(_varies_by_thread, sources))
+
+
 def _check_control_flow(op: Operation) -> None:
     known = scf.ForOp | scf.IfOp | scf.YieldOp | func.ReturnOp
     expect(isinstance(op, known), "qcc does not know this op")
@@ -213,22 +237,3 @@ def _check_control_flow(op: Operation) -> None:
     elif isinstance(op, scf.IfOp):
         expect(isinstance(op.cond.owner, vec.TestOp), "the condition must come from vec.test")
         expect(op.true_region.blocks and (op.false_region.blocks or not op.results), "no region")
-
-
-def _check_graph_op(op: Operation) -> None:
-    """Checks that an op is allowed at the graph level. Well-formed IR at that level is safe to run,
-    because no subscript goes unchecked."""
-    if isinstance(op, tile.ParallelOp):
-        return expect(not op.properties.keys() - {"label", "extents"}, "the compiler picks threads")
-    if tile.enclosing_kernel(op) and isinstance(op, scf.ForOp | scf.YieldOp | vec.IndexOp):
-        return
-    tensors = all(isinstance(t, TensorType) and not t.data.storage for t in op.result_types)
-    allowed = tensors and (isinstance(op, PointwiseOp) or type(op) in graph.OPS + language.OPS)
-    expect(allowed, "this is not a graph op on dense tensors; lower IR must name its qcc.stage")
-    buffers = type(op) in language.OPS or all(isinstance(t, TensorType) for t in op.operand_types)
-    expect(buffers, "a buffer is read by tile.copy_in")
-    whole = isinstance(op, graph.TakeOp | graph.ConcatOp | graph.WindowOp)
-    expect(not whole or not tile.enclosing_kernel(op), "it does not work on tiles")
-    expect(not isinstance(op, graph.AssertOp), "only `decompose` makes it")
-    products = isinstance(op, graph.MatmulOp | graph.EinsumOp)
-    expect(not products or not tile.enclosing_kernel(op), "tiles are multiplied by tile.matmul")
