@@ -106,7 +106,9 @@ def _described(machine: Machine, op: vec.DescribeOp, shape: tuple[int, int]) -> 
 def _bulk_copy(machine: Machine, op: vec.BulkCopyOp) -> None:
     (start,), (slot,) = machine.indices(op, op.at), machine.indices(op, op.to)
     check_bounds(op, [start, start + op.count - 1], machine[op.source].size)
-    machine[op.buffer].reshape(-1, op.count)[slot] = machine[op.source][start : start + op.count]
+    slots = machine[op.buffer].reshape(-1, op.count)
+    check_bounds(op, [slot], len(slots))
+    slots[slot] = machine[op.source][start : start + op.count]
 
 
 def _mma(machine: Machine, op: vec.MmaOp) -> Array:
