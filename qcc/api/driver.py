@@ -79,6 +79,7 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     # At the graph level, `decompose` is what refuses a sum that could overflow.
     checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
     module.signature(checked).bind([array.shape for array in inputs])
+    arguments.mark_written(signature, given, None)
     try:
         with prepared.blaming_edits("evaluator"):
             results = evaluator.evaluate(prepared.reference(), prepared.target, inputs)

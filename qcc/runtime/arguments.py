@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qcc.runtime import dlpack
+from qcc.runtime import dlpack, pytorch
 from qcc.runtime.signature import Parameter, Signature
 from qcc.support.arrays import address, is_masked
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory
@@ -108,6 +108,17 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
                     array, what, as_array(array_like, name.name), f"argument '{name.name}'"
                 )
     return updates
+
+
+def mark_written(signature: Signature, given: Sequence[Any], out: Any) -> None:
+    """Tells autograd of each argument that a call writes. This comes after the checks, and before
+    the launch, which may fail when it has written some of them."""
+    if out is None and not signature.updated:
+        return
+    written = {f"argument '{signature.inputs[n].name}'": given[n] for n in signature.updated}
+    outputs = [] if out is None else listed(out, len(signature.results))
+    written |= {f"out[{n}]" if outputs[1:] else "out": value for n, value in enumerate(outputs)}
+    pytorch.mark_written(written)
 
 
 def write_back(updates: Mapping[int, Array], inputs: Sequence[Array]) -> None:

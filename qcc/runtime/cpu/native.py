@@ -106,6 +106,7 @@ class Native:
         else:
             outputs = arguments.checked_outputs(signature, out, plan.shapes, given)
             results = [o if _is_dense(o) else np.empty(o.shape, o.dtype) for o in outputs]
+        arguments.mark_written(signature, given, out)
         self._launch(plan, (*inputs, *results))
         arguments.write_back(updates, inputs)
         for output, result in zip(outputs, results, strict=True):

@@ -201,6 +201,7 @@ class Cuda:
                 *loaded.constants,
                 0 if arena is None else library.describe(arena).address,
             ]
+            arguments.mark_written(signature, given, outputs or None)
             for step in plan.steps:
                 loaded.launch(step, bases, stream)
             if plan.flags:
@@ -210,7 +211,6 @@ class Cuda:
         for output, result in (*updated, *zip(outputs, tensors[count:], strict=False)):
             if output is not result:
                 library.assign(output, result, device)
-            library.changed(output)
         return tensors[count:]
 
     def _check(self, seen: Sequence[Described], parameters: Sequence[Parameter]) -> None:

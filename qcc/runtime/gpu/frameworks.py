@@ -54,11 +54,6 @@ class Torch:
     def scalar(self, value: Array, device: int) -> Any:
         return self.empty((), value.dtype, device).fill_(value.item())
 
-    def changed(self, tensor: Any) -> None:
-        """Marks a tensor as modified in place, so that autograd notices."""
-        if not tensor.is_inference():
-            self.torch.autograd.graph.increment_version(tensor)
-
     def to_host(self, tensor: Any) -> Any:
         return tensor.detach().cpu()
 
@@ -90,9 +85,6 @@ class CuPy:
     def scalar(self, value: Array, device: int) -> Any:
         with self.cupy.cuda.Device(device):
             return self.cupy.full((), value.item(), value.dtype)
-
-    def changed(self, array: Any) -> None:
-        pass
 
     def to_host(self, array: Any) -> Any:
         return array.get()

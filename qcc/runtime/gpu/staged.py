@@ -48,6 +48,7 @@ def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
         arguments.empty(s, r.dtype) for s, r in zip(plan.shapes, signature.results, strict=True)
     ]
     bases = place(code, plan, session, inputs)
+    arguments.mark_written(signature, given, out)
     for step in plan.steps:
         session.launch(step, bases)
     plan.check(session.read, bases[-1])

@@ -1,0 +1,98 @@
+"""Programs among PyTorch's tensors. Where PyTorch is not installed, a stand-in checks the rest."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import qcc
+from qcc import tile
+
+X = np.ones(4, np.float32)
+TARGETS = [{"target": "host"}, {"target": "sm_80", "simulate": True}]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@tile.jit
+def double(x):
+    tile.copy_out(2 * tile.copy_in(x, [0], [4]), x, [0])
+
+
+class Tensor:
+    """A CPU tensor with as much of PyTorch's interface as a write needs."""
+
+    def __init__(self, grad_fn=None):
+        self.array, self.version, self.grad_fn = X.copy(), 0, grad_fn
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def is_inference(self):
+        return False
+
+    def increment_version(self):
+        self.version += 1
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    autograd = SimpleNamespace(graph=Tensor)
+    module = SimpleNamespace(Tensor=Tensor, autograd=autograd, is_grad_enabled=lambda: True)
+    monkeypatch.setattr(Tensor, "is_cuda", False, raising=False)
+    monkeypatch.setitem(sys.modules, "torch", module)
+    return module
+
+
+@pytest.mark.parametrize("options", TARGETS)
+def test_only_written_tensors_get_a_new_version(stand_in, options):
+    program = qcc.compile(lambda x: (x + x, -x), X, **options)
+    x, first, second, updated = (Tensor() for _ in range(4))
+    program(x, out=(first, second))
+    double.compile(X, **options)(updated)
+    assert [t.version for t in (x, first, second, updated)] == [0, 1, 1, 1]
+    for refused in (x, Tensor(grad_fn=object())):
+        with pytest.raises(qcc.Error, match=r"out\[1\] (overlaps|is part of an autograd graph)"):
+            program(x, out=(first, refused))
+    assert first.version == 1
+
+
+def test_a_call_that_fails_midway_still_counts_as_a_write(stand_in):
+    ids, out = np.array([0, 1, 2, 9]), Tensor()
+    with pytest.raises(IndexError):
+        qcc.compile(lambda ids: qcc.take(X, ids, axis=0), ids)(ids, out=out)
+    assert out.version == 1
+
+
+WRITES = {
+    "out": lambda buffer: qcc.compile(lambda x: x + x, X)(X, out=buffer[:4]),
+    "strided": lambda buffer: qcc.jit(lambda x: x + x)(X, out=buffer[::2]),
+    "simulated": lambda buffer: qcc.compile(lambda x: x + x, X, **TARGETS[1])(X, out=buffer[4:]),
+    "kernel": lambda buffer: double[1](buffer),
+    "evaluator": lambda buffer: qcc.evaluate(double.graph([X], 1), buffer[:4]),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_autograd_sees_a_write(torch, write):
+    a, buffer = torch.ones(8, requires_grad=True), torch.ones(8)
+    y = (a * buffer).sum()
+    WRITES[write](buffer)
+    assert buffer.sum() == 12
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_a_computed_tensor_is_written_only_without_gradients(torch):
+    program, hidden = qcc.compile(lambda x: x + x, X), torch.ones(4, requires_grad=True) * 3
+    with pytest.raises(qcc.Error, match="no_grad"):
+        program(X, out=hidden)
+    assert hidden.tolist() == [3] * 4
+    with torch.no_grad():
+        assert program(X, out=hidden).tolist() == [2] * 4
+    with torch.inference_mode():
+        assert program(X, out=torch.empty(4)).tolist() == [2] * 4
