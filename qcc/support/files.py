@@ -3,8 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Generator, Iterable
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from qcc.support.errors import Error, FileProblem, InvalidType, InvalidValue, MissingFile
@@ -68,11 +68,34 @@ def replacing(path: Path) -> Generator[Path]:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFTS) as folder:
             yield Path(folder)
             drafts = sorted(Path(folder).iterdir(), key=lambda draft: draft.name == path.name)
-            for place in (path.with_name(draft.name) for draft in drafts):
-                if place.is_dir():
-                    raise FileProblem(f"{place}: is a folder")
-            for draft in drafts:
-                place = (path.parent / draft.name).resolve()  # a link stays a link
-                if place.exists():
-                    shutil.copymode(place, draft)
-                shutil.move(draft, place)
+            _install({draft: path.with_name(draft.name) for draft in drafts})
+
+
+def _install(places: Mapping[Path, Path]) -> None:
+    """Renames each draft to its place. A file is never written into, since it may be mapped."""
+    with ExitStack() as cleanup:
+        renames: list[tuple[Path, Path]] = []
+        for draft, place in places.items():
+            if place.is_dir():
+                raise FileProblem(f"{place}: is a folder")
+            if place.exists() and not place.is_file():  # a device or a pipe
+                with draft.open("rb") as source, place.open("wb") as stream:
+                    shutil.copyfileobj(source, stream)
+            else:
+                renames.append(_prepared(draft, place, cleanup))
+        for draft, place in renames:
+            draft.replace(place)
+
+
+def _prepared(draft: Path, place: Path, cleanup: ExitStack) -> tuple[Path, Path]:
+    """Returns the two paths of a rename. A link stays a link, so the draft first moves beside the
+    file that the link names, which may be on another file system."""
+    with suppress(FileNotFoundError):
+        shutil.copymode(place, draft)
+    if not place.is_symlink():
+        return draft, place
+    place = Path(os.path.realpath(place))
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir=place.parent, prefix=DRAFTS))
+    with (moved := Path(shutil.move(draft, folder))).open("rb") as file:
+        os.fsync(file.fileno())
+    return moved, place
