@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -97,7 +96,7 @@ def recipe(
     scales: Any = None,
 ) -> Recipe:
     per_token = model_file.wants_per_token(scales)
-    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".onnx"
+    is_file = isinstance(source, str | os.PathLike) and files.suffix(source) == ".onnx"
     if scales is not None and not (is_file or model_file.is_model(source)):
         raise InvalidValue("activation_scales goes only with an ONNX model")
     if model_file.is_model(source):
@@ -122,13 +121,13 @@ def recipe(
     path = files.as_path(source, "source")
     with files.accessing(path):
         path.stat()
-    if path.suffix not in (".onnx", ".mlir", ".qcc"):
+    if (suffix := files.suffix(path)) not in (".onnx", ".mlir", ".qcc"):
         raise InvalidValue(f"{path}: expected a .onnx, .mlir or .qcc file")
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
-    if path.suffix == ".onnx":
+    if suffix == ".onnx":
         return Recipe.of_file(model_file.ModelFile(path, per_token), target, as_schedule(schedule))
-    if path.suffix == ".qcc":
+    if suffix == ".qcc":
         return overridden(saving.read(path).recipe, target, schedule)
     from qcc.dialects import text
 

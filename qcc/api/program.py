@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import html
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from qcc.api import saving
 from qcc.api.saving import Saved
-from qcc.runtime import abi, arguments, loading
+from qcc.runtime import abi, arguments, loading, pytorch
 from qcc.support import files
 from qcc.targets import host
 
@@ -42,7 +43,9 @@ class Program:
     def __call__(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:
         """Run on NumPy arrays or DLPack tensors. `out` takes the arrays to write the results to."""
         if named or len(arrays) != self._count:
-            return self._call(arguments.in_order(self.signature, arrays, named), out)
+            arrays = tuple(arguments.in_order(self.signature, arrays, named))
+        if pytorch.COMPILER in sys.modules:  # `pytorch.untraced` would slow every call
+            return pytorch.call_untraced(self._call, arrays, out)
         return self._call(arrays, out)
 
     @property

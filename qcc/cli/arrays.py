@@ -1,6 +1,7 @@
 """Reads and writes the command's arrays, as `.npy` and `.npz` files."""
 
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ def read(words: Sequence[str]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for argument in words:
         name, equals, file = argument.partition("=")
-        if not equals and not argument.endswith(".npz"):
+        if not equals and files.suffix(argument) != ".npz":
             raise InvalidValue(f"expected NAME=FILE or a .npz file, got {argument!r}")
         found = {name: _one(Path(file), name)} if equals else _archive(Path(argument))
         for repeated in arrays.keys() & found.keys():
@@ -31,7 +32,7 @@ def read(words: Sequence[str]) -> dict[str, Array]:
 
 
 def _one(path: Path, name: str) -> Array:
-    if path.suffix != ".npz":
+    if files.suffix(path) != ".npz":
         return load_array(path)
     arrays = _archive(path)
     if name not in arrays and len(arrays) != 1:
@@ -44,7 +45,7 @@ def _archive(path: Path) -> dict[str, Array]:
         try:
             with zipfile.ZipFile(path) as archive:
                 return {
-                    name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                    re.sub(r"(?i)\.npy$", "", name): np.lib.format.read_array(archive.open(name))
                     for name in archive.namelist()
                 }
         except (
@@ -68,13 +69,13 @@ def _declared(array: Array, dtype: DType | None) -> Array:
 
 
 def check_name(path: Path, count: int) -> None:
-    if path.suffix != ".npz" and (path.suffix != ".npy" or count > 1):
+    if files.suffix(path) != ".npz" and (files.suffix(path) != ".npy" or count > 1):
         raise InvalidValue(f"{path}: the name must end in .npz, or in .npy for a single result")
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     content = io.BytesIO()
-    if path.suffix == ".npy":
+    if files.suffix(path) == ".npy":
         np.save(content, next(iter(arrays.values())))
     else:
         with zipfile.ZipFile(content, "w") as archive:  # `np.savez` reserves some names

@@ -32,7 +32,7 @@ def compile(options: Namespace) -> None:
     names = [name.strip() for name in (options.target or "").split(",")]
     options.target = names[0] or None
     recipe = sources.load(options)
-    if options.output.suffix != ".qcc":
+    if files.suffix(options.output) != ".qcc":
         recipe.export(options.output, options.name, options.fortran, names if names[1:] else ())
     elif options.name or options.fortran or names[1:]:
         raise InvalidValue("a .qcc file takes no --name, no --fortran and one target")
@@ -107,7 +107,7 @@ def verify(options: Namespace) -> None:
 
 def bench(options: Namespace) -> None:
     given = arrays.read(options.arrays)
-    if options.roofline and options.roofline.suffix != ".svg":
+    if options.roofline and files.suffix(options.roofline) != ".svg":
         raise InvalidValue(f"{options.roofline}: the name must end in .svg")
     program = driver.build(recipe := sources.load(options, given or None), options.threads)
     report = benchmark.bench(recipe, _inputs(options, program.signature, given), program.threads)

@@ -27,7 +27,7 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
 
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
     """Returns the program to run. A saved one is not recompiled unless the options change it."""
-    if options.source.endswith(".qcc") and not (
+    if files.suffix(options.source) == ".qcc" and not (
         options.target or options.schedule or options.input
     ):
         return driver.load(options.source, threads=options.threads, simulate=options.simulate)
@@ -38,8 +38,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
     """Returns the recipe for SOURCE. If there is no `--input`, `examples` give the specs."""
     file, _, name = options.source.rpartition(":")
     specs, target = _specs(options.input), options.target or UNSPECIFIED
-    if not file.endswith(".py"):
-        if options.source.endswith(".py"):
+    if files.suffix(file) != ".py":
+        if files.suffix(options.source) == ".py":
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
         return driver.recipe(
             options.source,

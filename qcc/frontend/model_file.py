@@ -1,8 +1,8 @@
 """An ONNX model, as the source of a program. Cached code needs only its digest, and no `onnx`."""
 
 import hashlib
-import os
-import weakref
+import tempfile
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +10,7 @@ from typing import Any
 
 from qcc.frontend.digest import digest
 from qcc.frontend.graph import Graph
-from qcc.support import files
+from qcc.support import files, pages
 from qcc.support.errors import InvalidFile, InvalidValue, Unavailable
 
 _CHUNK = 2**18
@@ -48,17 +48,15 @@ def _importer() -> ModuleType:
 
 
 class ModelFile:
-    """Keeps a model's file open, so that the program can show its IR after the file is gone."""
+    """Keeps a model's file mapped, so that the program can show its IR after the file is gone."""
 
     def __init__(self, path: Path, per_token: bool):
         self.path, self.per_token = path, per_token
-        with files.accessing(path):
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            self._size, hashed, tail = os.fstat(self._descriptor).st_size, hashlib.sha256(), b""
-            self._is_self_contained = True
-            for start in range(0, self._size, _CHUNK):
-                hashed.update(chunk := os.pread(self._descriptor, _CHUNK, start))
+        hashed, tail, self._is_self_contained = hashlib.sha256(), b"", True
+        with files.accessing(path), path.open("rb") as file:
+            self._mapping, self._absolute = pages.mapped(file), path.absolute()
+            while chunk := file.read(_CHUNK):
+                hashed.update(chunk)
                 self._is_self_contained &= _EXTERNAL not in tail + chunk
                 tail = chunk[-len(_EXTERNAL) :]
         self._digest = hashed.digest()
@@ -69,11 +67,20 @@ class ModelFile:
 
     def _parsed(self) -> Any:
         """Parses the file in a call of its own, to free its bytes before the tensors are copied."""
-        with files.accessing(self.path):
-            content = os.pread(self._descriptor, self._size, 0)
-        if hashlib.sha256(content).digest() != self._digest:
-            raise InvalidFile(f"{self.path}: it has changed since it was compiled")
-        return _importer().parse(content, self.path)
+        for read in (self._absolute.read_bytes, self._read_mapping):
+            with suppress(OSError):
+                if hashlib.sha256(content := read()).digest() == self._digest:
+                    return _importer().parse(content, self.path)
+        raise InvalidFile(f"{self.path}: it has changed since it was compiled")
+
+    def _read_mapping(self) -> bytes:
+        """Has the system copy the mapping. If the file has shrunk, that fails with an error, where
+        a copy in this process would end it with SIGBUS."""
+        with tempfile.TemporaryFile(buffering=0) as copy:
+            for start in range(0, len(self._mapping), _CHUNK):
+                copy.write(self._mapping[start : start + _CHUNK])
+            copy.seek(0)
+            return copy.read()
 
     def digest(self) -> str:
         return (

@@ -4,7 +4,6 @@ docs/deploying.md gives the format.
 """
 
 import json
-import mmap
 import os
 import struct
 import zlib
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from qcc.support import pages
 from qcc.support.arrays import ALIGNMENT, laid_out, long_lived_empty
 from qcc.support.errors import InvalidFile
 from qcc.support.files import Bytes
@@ -46,7 +46,7 @@ class Container:
         wanted = _check_start(file.read(_TABLE), os.fstat(file.fileno()).st_size)
         file.seek(_HEAD.size)
         _verify_checksum(wanted, iter(lambda: file.read(2**18), b""))
-        return _parse(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), U8))
+        return _parse(np.frombuffer(pages.mapped(file), U8))
 
     @staticmethod
     def read(file: Any) -> "Container":

@@ -1,11 +1,17 @@
 """What qcc owes to PyTorch's autograd and compiler. PyTorch is never imported here: a caller who
 has tensors has imported it already."""
 
+import functools
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from qcc.support.errors import InvalidValue
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COMPILER = "torch._dynamo"
+"""Until this module is imported, nothing runs under `torch.compile`."""
 
 
 def mark_written(values: Mapping[str, Any]) -> None:
@@ -27,3 +33,30 @@ def mark_written(values: Mapping[str, Any]) -> None:
             )
     for tensor in tensors.values():
         torch.autograd.graph.increment_version(tensor)
+
+
+def untraced(function: F) -> F:
+    """Makes `torch.compile` run a function as it is, between two graphs, and not trace into it."""
+
+    @functools.wraps(function)
+    def call(*given: Any, **named: Any) -> Any:
+        if COMPILER in sys.modules:
+            return call_untraced(function, *given, **named)
+        return function(*given, **named)
+
+    return cast(F, call)
+
+
+_disabled_call: Callable[..., Any] | None = None
+
+
+def call_untraced(function: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+    """Calls a function with PyTorch's compiler turned off. `COMPILER` must have been imported."""
+    global _disabled_call
+    if _disabled_call is None:
+        _disabled_call = cast(Any, sys.modules["torch"]).compiler.disable(_call)
+    return cast(Any, _disabled_call)(function, given, named)
+
+
+def _call(function: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    return function(*given, **named)

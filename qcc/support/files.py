@@ -24,6 +24,11 @@ def as_path(value: object, what: str) -> Path:
     return path
 
 
+def suffix(path: PathLike) -> str:
+    """Returns the ending that tells a file's format. Its letter case does not matter."""
+    return Path(path).suffix.lower()
+
+
 @contextmanager
 def accessing(path: Path) -> Generator[None]:
     """Report the system's errors as qcc's."""

@@ -1,10 +1,13 @@
-"""Memory that holds machine code."""
+"""Mapped memory: machine code, and files."""
 
 import ctypes
 import mmap
+import os
 import platform
 import sys
+import weakref
 from collections.abc import Callable
+from typing import BinaryIO
 
 from qcc.support.errors import Unavailable
 
@@ -23,3 +26,18 @@ class CodePages:
         place = ctypes.c_void_p(self.address), ctypes.c_size_t(len(self._memory))
         if ctypes.CDLL(None).mprotect(*place, mmap.PROT_READ | mmap.PROT_EXEC):
             raise Unavailable("this system does not let a process run code that it has generated")
+
+
+def mapped(file: BinaryIO) -> memoryview:
+    """Maps a file for reading, until the last view of it is dropped. Python's `mmap` would hold a
+    descriptor for as long, and a process often has only 1024."""
+    if not (size := os.fstat(file.fileno()).st_size):
+        return memoryview(b"")
+    system, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)
+    system.mmap.restype = ctypes.c_ssize_t
+    options = mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0)
+    if (address := system.mmap(None, length, *options)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    content = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(content, system.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(content).toreadonly()

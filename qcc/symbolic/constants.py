@@ -19,7 +19,7 @@ FOLDER = "constants"
 UNREADABLE = (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError)
 """NumPy raises these errors on a damaged file."""
 
-_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy")
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy", re.IGNORECASE | re.ASCII)
 
 
 class Constant:

@@ -2,12 +2,16 @@
 
 import errno
 import os
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qcc
+from qcc.cli import main
+from tests.support.transformer import Builder
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -80,3 +84,55 @@ def test_a_pipe_is_written_into():
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
         qcc.Schedule().save("link")
         assert pipe.read() == qcc.Schedule().text()
+
+
+def write_model(name):
+    b, w = Builder(), np.arange(X.size, dtype=np.float32)
+    Path(name).write_bytes(b.model(b.Add(b.input("x", "float32", [X.size]), w)).SerializeToString())
+
+
+def test_suffixes_in_any_case(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write_model("MODEL.ONNX")
+    Path("F.PY").write_text("def f(x): return x + 1")
+    with zipfile.ZipFile("IN.NPZ", "w") as archive, archive.open("x.NPY", "w") as member:
+        np.save(member, X)
+    for command in (
+        "compile MODEL.ONNX --activation-scales per_token -o P.Qcc",
+        "ir P.Qcc -o G.MLIR",
+        "run G.MLIR IN.NPZ -o A.NPY",
+        "run P.Qcc x=IN.NPZ -o B.NPZ",
+        "run F.PY:f x=A.NPY -o C.Npy",
+        "bench P.Qcc --roofline R.SVG",
+        *(f"compile P.Qcc -o K.{ending}" for ending in ("O", "A", "S", "LL")),
+        "compile P.Qcc --target sm_80 -o G.PTX",
+    ):
+        assert main(command.split()) == 0, command
+    with np.load("B.NPZ") as results:
+        assert [array[-1] for array in (*results.values(), np.load("C.Npy"))] == [5000, 5001]
+    assert Path("K.A").read_bytes().startswith(b"!<arch>") and Path("K.h").exists()
+    assert "define" in Path("K.LL").read_text() and ".globl" in Path("K.S").read_text()
+
+
+def test_live_programs_hold_no_descriptors(monkeypatch, here):
+    monkeypatch.setenv("QCC_CACHE_MB", "10")
+    monkeypatch.setenv("QCC_CACHE_DIR", str(here / "cache"))
+    write_model("m.onnx")
+    qcc.compile("m.onnx").save("m.qcc")
+    before = len(os.listdir("/dev/fd"))
+    programs = [open_(f"m.{e}") for open_, e in [(qcc.compile, "onnx"), (qcc.load, "qcc")] * 20]
+    assert len(os.listdir("/dev/fd")) <= before
+    os.remove("m.onnx")
+    assert all(program(X)[-1] == 5000 for program in programs)
+    assert "qcc.add" in programs[0].ir()
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_model_that_shrinks_under_its_program_is_an_error(monkeypatch, here, moved):
+    monkeypatch.setenv("QCC_CACHE_MB", "10")
+    monkeypatch.setenv("QCC_CACHE_DIR", str(here / "cache"))
+    write_model("m.onnx")
+    program = [qcc.compile("m.onnx") for _ in range(2)][-1]
+    os.truncate(Path("m.onnx").rename("moved" if moved else "m.onnx"), 10)
+    with pytest.raises(qcc.Error, match="has changed since"):
+        program.ir()

@@ -96,3 +96,18 @@ def test_a_computed_tensor_is_written_only_without_gradients(torch):
         assert program(X, out=hidden).tolist() == [2] * 4
     with torch.inference_mode():
         assert program(X, out=torch.empty(4)).tolist() == [2] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_program_runs_inside_torch_compile(torch, backend):
+    program = qcc.compile(lambda x: x + x, qcc.Spec("n", "float32"))
+
+    @torch.compile(backend=backend)
+    def model(x):
+        y = program(x * 2, out=torch.empty_like(x))
+        return torch.from_numpy(program(x=y + 1)) - 1
+
+    for size in (4, 4, 7):
+        assert model(torch.ones(size)).tolist() == [9] * size

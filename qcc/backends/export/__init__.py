@@ -35,7 +35,7 @@ class Version(Protocol):
 def check(file: Path, name: str | None, targets: Sequence[Target], fortran: bool) -> str:
     """Checks an export's options before anything is compiled, and returns the symbol prefix."""
     first = targets[0]
-    if file.suffix not in (formats := _GPU_FORMATS if first.device else _CPU_FORMATS):
+    if files.suffix(file) not in (formats := _GPU_FORMATS if first.device else _CPU_FORMATS):
         endings = ", ".join(formats)
         raise InvalidValue(f"{file}: for {first.name}, the name must end in one of {endings}")
     if targets[1:] and (first.device or any(other.triple != first.triple for other in targets)):
@@ -56,7 +56,7 @@ def check(file: Path, name: str | None, targets: Sequence[Target], fortran: bool
 def _check_companions(file: Path, fortran: bool) -> None:
     """Refuses to overwrite a header or Fortran module that qcc did not generate, since the user
     named only the main file."""
-    for ending in [".h"] * (file.suffix not in (".s", ".ll")) + [".f90"] * fortran:
+    for ending in [".h"] * (files.suffix(file) not in (".s", ".ll")) + [".f90"] * fortran:
         with files.accessing(path := file.with_suffix(ending)):
             if (
                 path.is_file()
@@ -83,33 +83,33 @@ def write(file: Path, name: str, versions: Sequence[Version], fortran: bool) -> 
 def _write_for_cpu(file: Path, name: str, versions: Sequence[Version]) -> None:
     code, constants = dispatch.translate([(v.lowered, v.target) for v in versions], name)
     target = dispatch.baseline(versions[0].target)
-    if file.suffix in (".s", ".ll"):
+    if files.suffix(file) in (".s", ".ll"):
         text = objects.with_constants_as_text(code, constants)
-        if file.suffix == ".s":
+        if files.suffix(file) == ".s":
             text = codegen.assembly(text, target)
             if target.triple.startswith("aarch64"):  # its assembler must be told what to allow
                 extensions = "".join(f"+{f}" for f in versions[0].target.features if f != "neon")
                 text = f"\t.arch armv8.2-a{extensions}\n{text}"
         return files.fill(file, text)
     chunks = objects.object_file(code, name, constants, target)
-    if file.suffix == ".so":
+    if files.suffix(file) == ".so":
         tools.link(file, chunks, target)
     else:
-        files.fill(file, objects.archive(name, chunks) if file.suffix == ".a" else chunks)
+        files.fill(file, objects.archive(name, chunks) if files.suffix(file) == ".a" else chunks)
     signature, targets = module.signature(versions[0].lowered), [v.target for v in versions]
     files.fill(file.with_suffix(".h"), c_header.text(name, signature, targets))
 
 
 def _write_for_gpu(file: Path, name: str, code: Version) -> None:
     text = str(nvptx.translate(code.lowered, code.target, name))
-    if file.suffix == ".ll":
+    if files.suffix(file) == ".ll":
         return files.fill(file, text)
     text = codegen.assembly(text, code.target)
-    if file.suffix == ".cubin":
+    if files.suffix(file) == ".cubin":
         tools.assemble(file, text, code.target)
     else:
         files.fill(file, text)
-    if file.suffix != ".s":
+    if files.suffix(file) != ".s":
         executable = replace(
             code.executable(), name=name, launches=nvptx.launches(code.lowered, name)
         )
