@@ -14,12 +14,12 @@ from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tracer import specs_of, trace
-from qcc.runtime import arguments
+from qcc.runtime import arguments, pytorch
 from qcc.runtime.loading import lacking
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable
 from qcc.symbolic.schedule import Schedule
-from qcc.targets import UNSPECIFIED
+from qcc.targets import UNSPECIFIED, host
 
 
 def compile(
@@ -95,6 +95,7 @@ def recipe(
     schedule: Any = None,
     scales: Any = None,
 ) -> Recipe:
+    host.check_system()
     per_token = model_file.wants_per_token(scales)
     is_file = isinstance(source, str | os.PathLike) and files.suffix(source) == ".onnx"
     if scales is not None and not (is_file or model_file.is_model(source)):
@@ -110,7 +111,7 @@ def recipe(
             "source is already a compiled Program; pass its function, a dump or its saved file"
         )
     if isinstance(source, Graph) or callable(source):
-        graph = source if isinstance(source, Graph) else trace(source, specs_of(inputs))
+        graph = source if isinstance(source, Graph) else _traced(source, inputs)
         return Recipe.of(graph, target, as_schedule(schedule))
     if not isinstance(source, str | os.PathLike):
         raise InvalidType(
@@ -132,6 +133,12 @@ def recipe(
     from qcc.dialects import text
 
     return Recipe(text.load(path).clone, target, as_schedule(schedule))
+
+
+def _traced(function: Any, inputs: Sequence[Any]) -> Graph:
+    specs = specs_of(inputs)
+    with pytorch.advising_export(function):
+        return trace(function, specs)
 
 
 def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:

@@ -12,6 +12,7 @@ from qcc.runtime.container import Container
 from qcc.runtime.executable import Executable
 from qcc.support import files
 from qcc.support.errors import InvalidFile
+from qcc.targets import host
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,13 @@ class Saved:
 
 
 def read(path: Path) -> Saved:
+    host.check_system()
     with files.accessing(path), path.open("rb") as file, _naming(str(path)):
         return _restored(Container.mapped(file), str(path))
 
 
 def parse(data: bytes) -> Saved:
+    host.check_system()
     with _naming("a pickled program"):
         return _restored(Container.of(np.frombuffer(data, np.uint8)), "<pickle>")
 

@@ -3,7 +3,6 @@
 import io
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from qcc.runtime import arguments
 from qcc.runtime.signature import Signature
 from qcc.support import files
 from qcc.support.errors import InvalidValue
-from qcc.symbolic.constants import UNREADABLE, load_array
+from qcc.symbolic.constants import decoding, load_array, read_array
 from qcc.symbolic.dtypes import Array, DType
 
 
@@ -41,19 +40,12 @@ def _one(path: Path, name: str) -> Array:
 
 
 def _archive(path: Path) -> dict[str, Array]:
-    with files.accessing(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                return {
-                    re.sub(r"(?i)\.npy$", "", name): np.lib.format.read_array(archive.open(name))
-                    for name in archive.namelist()
-                }
-        except (
-            *UNREADABLE,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
-            raise InvalidValue(f"{path}: not a readable .npz file ({error})") from None
+    with files.accessing(path), path.open("rb") as file, decoding(path, ".npz", InvalidValue):
+        with zipfile.ZipFile(file) as archive:
+            return {
+                re.sub(r"(?i)\.npy$", "", name): read_array(archive.open(name))
+                for name in archive.namelist()
+            }
 
 
 def in_order(signature: Signature, given: Mapping[str, Array]) -> list[Array]:

@@ -16,6 +16,7 @@ from qcc.api.just_in_time import Jitted
 from qcc.api.program import Program
 from qcc.compiler.recipe import Recipe
 from qcc.frontend.trace.tracer import input_names
+from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support import files
 from qcc.support.errors import Error, InvalidType, InvalidValue
@@ -62,7 +63,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
             schedule = schedule or found.options.get("schedule")
         form = "--input 'x:int8[m,768]'" if specs or examples is None else "x=FILE"
         function = inspect.unwrap(found) if isinstance(found, Jitted | Kernel) else found
-        inputs = _in_order(function, specs or examples or {}, form)
+        with pytorch.advising_export(function):
+            inputs = _in_order(function, specs or examples or {}, form)
         if isinstance(found, Kernel):
             return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
         return driver.recipe(function, inputs, target, schedule)

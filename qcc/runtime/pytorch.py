@@ -3,10 +3,11 @@ has tensors has imported it already."""
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidType, InvalidValue
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +34,23 @@ def mark_written(values: Mapping[str, Any]) -> None:
             )
     for tensor in tensors.values():
         torch.autograd.graph.increment_version(tensor)
+
+
+@contextmanager
+def advising_export(source: object) -> Generator[None]:
+    """Reports the failure to trace an `nn.Module`, or a method of one, with the way to compile it.
+    One that uses only Python's operators can be traced."""
+    try:
+        yield
+    except Exception as error:
+        owner = getattr(source, "__self__", source)
+        if not any(kind.__module__.startswith("torch.") for kind in type(owner).__mro__):
+            raise
+        raise InvalidType(
+            f"qcc cannot trace PyTorch's operations, so it cannot compile this "
+            f"{type(owner).__name__}; write it with torch.onnx.export(model, inputs, 'model.onnx') "
+            "and compile that file, or write its forward pass with qcc's functions"
+        ) from error
 
 
 def untraced(function: F) -> F:

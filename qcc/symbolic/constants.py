@@ -5,19 +5,19 @@ from __future__ import annotations
 import hashlib
 import io
 import re
-import tokenize
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from qcc.support import files
 from qcc.support.arrays import as_bytes
-from qcc.support.errors import InvalidIR, MissingFile
+from qcc.support.errors import Error, InvalidIR, MissingFile
 from qcc.symbolic.dtypes import Array, DType
 
 FOLDER = "constants"
-UNREADABLE = (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError)
-"""NumPy raises these errors on a damaged file."""
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy", re.IGNORECASE | re.ASCII)
 
@@ -82,8 +82,26 @@ class Constant:
 
 
 def load_array(path: Path) -> Array:
-    with files.accessing(path), path.open("rb") as file:
-        try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except UNREADABLE as error:
-            raise InvalidIR(f"{path}: not a readable .npy file ({error})") from None
+    with files.accessing(path), path.open("rb") as file, decoding(path, ".npy", InvalidIR):
+        return read_array(file)
+
+
+def read_array(file: IO[bytes]) -> Array:
+    """Reads a `.npy` file to its end, which is also where an archive verifies its checksum."""
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(1):
+        raise ValueError(f"it holds more than the {array.shape} elements of its header")
+    return array
+
+
+@contextmanager
+def decoding(path: Path, kind: str, refusal: type[Error]) -> Generator[None]:
+    """Reports any failure to decode a file. NumPy evaluates a header as Python, and an archive has
+    several decompressors, so damage can raise nearly any exception."""
+    try:
+        yield
+    except Exception as error:
+        raise refusal(
+            f"{path}: not a readable {kind} file ({type(error).__name__}: {error}); "
+            "copy it again, or write it anew with NumPy"
+        ) from None

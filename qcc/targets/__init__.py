@@ -24,6 +24,7 @@ UNSPECIFIED = _Default("host")
 
 
 def find(name: object) -> Target:
+    host.check_system()
     if isinstance(name, Target):
         return name
     if not isinstance(name, str):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from qcc.support.errors import Unavailable
 from qcc.support.pages import IS_X86_LINUX, CodePages
 from qcc.targets.atom import Atom
 from qcc.targets.cpu import AMX_PERMISSION, CPUID, HOST_TRIPLE, OSXSAVE, X86_ROUTINES
@@ -19,6 +21,14 @@ from qcc.targets.target import Caches, Target
 _ASK_FOR_TILES = 158, *AMX_PERMISSION  # the number of arch_prctl
 _EXTENDED = 0x80000000
 """The first leaf of each range of CPUID gives the range's last."""
+
+
+def check_system() -> None:
+    """Refuses a system whose object files, calling convention or instructions qcc lacks."""
+    if sys.platform in ("win32", "cygwin"):
+        raise Unavailable("qcc runs on Linux and macOS, not on Windows; use it there under WSL 2")
+    if (machine := platform.machine()).lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
+        raise Unavailable(f"qcc runs on x86-64 and AArch64, not on {machine}; use such a machine")
 
 
 @cache

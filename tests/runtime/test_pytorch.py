@@ -111,3 +111,11 @@ def test_a_program_runs_inside_torch_compile(torch, backend):
 
     for size in (4, 4, 7):
         assert model(torch.ones(size)).tolist() == [9] * size
+
+
+def test_a_module_as_the_source_is_pointed_to_onnx(torch):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+    for source, inputs in ((model, [X]), (model, []), (model.forward, [X]), (model[1], [X])):
+        with pytest.raises(qcc.Error, match=r"torch\.onnx\.export"):
+            qcc.compile(source, *inputs)
+    assert qcc.compile(torch.nn.Identity(), X)(X).tolist() == [1] * 4
