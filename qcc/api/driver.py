@@ -44,6 +44,7 @@ def compile(
 
 def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
     _check_options(threads, simulate)
+    made_from = made_from.permitted()
     return Program(Saved(made_from.executable(), made_from, threads and int(threads), simulate))
 
 

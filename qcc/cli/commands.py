@@ -25,7 +25,7 @@ from qcc.runtime.signature import Signature
 from qcc.support import files
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import Array
-from qcc.targets import DISTRUSTED, TARGETS, UNSPECIFIED, find, host
+from qcc.targets import DENIED, DISTRUSTED, TARGETS, UNSPECIFIED, find, host
 
 
 def compile(options: Namespace) -> None:
@@ -109,7 +109,8 @@ def bench(options: Namespace) -> None:
     given = arrays.read(options.arrays)
     if options.roofline and files.suffix(options.roofline) != ".svg":
         raise InvalidValue(f"{options.roofline}: the name must end in .svg")
-    program = driver.build(recipe := sources.load(options, given or None), options.threads)
+    recipe = sources.load(options, given or None).permitted()
+    program = driver.build(recipe, options.threads)
     report = benchmark.bench(recipe, _inputs(options, program.signature, given), program.threads)
     print(
         json.dumps(asdict(report), indent=2) if options.json else benchmark.table(report).rstrip()
@@ -120,7 +121,7 @@ def bench(options: Namespace) -> None:
 
 def tune(options: Namespace) -> None:
     given = arrays.read(options.arrays)
-    recipe = sources.load(options, given or None)
+    recipe = sources.load(options, given or None).permitted()
     inputs = _inputs(options, module.signature(recipe.pipeline.source), given) if given else None
     found = search(recipe, dict(options.size), options.budget, options.threads, inputs)
     wrong = f", {len(found.wrong)} of them rejected as wrong" * bool(found.wrong)
@@ -136,11 +137,15 @@ def tune(options: Namespace) -> None:
 
 def targets(options: Namespace) -> None:
     self_check.settle_host()
+    if denial := host.request_permission(find("host").features):
+        DENIED.add(find("host").name)
     for name, target in TARGETS.items():
         status = "host" if name == find("host").name else "runs here"
         status = "wrong here" if name in DISTRUSTED else status
         lacking = host.missing(target)
         needs = f" (missing: {', '.join(lacking)})" if lacking else ""
+        if name in DENIED:
+            status, needs = "denied", f" ({denial})"
         print(f"{name:12} {'' if lacking else status:10} {target.description}{needs}")
 
 

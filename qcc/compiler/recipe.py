@@ -20,7 +20,7 @@ from qcc.runtime.executable import Executable
 from qcc.support import garbage
 from qcc.support.errors import InvalidType
 from qcc.symbolic.schedule import Schedule
-from qcc.targets import Target
+from qcc.targets import Target, host
 from qcc.targets.target import Caches
 
 if TYPE_CHECKING:
@@ -58,6 +58,18 @@ class Recipe:
             return self
         target = self.target if target is None else target
         return replace(self, target=target, schedule=schedule or self.schedule, saved=None)
+
+    def permitted(self) -> Recipe:
+        """Returns the recipe to run in this process. If the system denies permission for the host's
+        best target, `host` becomes the next best."""
+        if self.target != "host":
+            return self
+        # IR may record a target of its own, and a graph, which has a digest, cannot.
+        target = targets.find("host") if self.digest else self.pipeline.target
+        if not host.request_permission(target.features):
+            return self
+        targets.DENIED.add(target.name)
+        return self.changed(self.target)
 
     @cached_property
     def pipeline(self) -> Pipeline:

@@ -11,9 +11,10 @@ from qcc.backends.llvm import arithmetic, codegen, ir
 from qcc.backends.llvm.ir import Function, Value, Values
 from qcc.runtime.cpu import loader
 from qcc.support.arrays import address, aligned_empty
+from qcc.support.errors import Unavailable
 from qcc.symbolic.dtypes import U8
 from qcc.symbolic.layout import count
-from qcc.targets import Atom, Target
+from qcc.targets import Atom, Target, host
 
 _STEPS = 100_000
 
@@ -83,6 +84,8 @@ def _read_loop(f: Function, data: Value, steps: Value) -> Values:
 def multiplier(atom: Atom, target: str | Target = "host") -> tuple[Callable[[], None], int]:
     """Returns a call that only repeats the atom, and its count of operations. A multiply-add counts
     as two."""
+    if atom.registers and (denial := host.request_permission(targets.find(target).features)):
+        raise Unavailable(f"{atom.name} cannot be timed: {denial}")
     call = _native(
         partial(_tile_loop if atom.registers else _atom_loop, atom), target, 1024, _STEPS
     )

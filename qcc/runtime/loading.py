@@ -10,13 +10,18 @@ from qcc.targets import host
 
 
 def lacking(executable: Executable) -> str | None:
-    """Returns the reason why this machine cannot run the executable, or None if it can."""
+    """Returns the reason why this machine cannot run the executable, or None if it can. It asks
+    for any permission that the executable needs."""
     if executable.on_gpu:
         absent = host.missing(targets.find(executable.target))
     else:
         absent = host.missing_from_cpu(executable.triple, executable.features)
-    problem = f"this program is for {executable.target}, and this machine lacks {', '.join(absent)}"
-    return problem if absent else None
+    if absent:
+        return (
+            f"this program is for {executable.target}, and this machine lacks {', '.join(absent)}"
+        )
+    denial = host.request_permission(executable.features)
+    return denial and f"this program is for {executable.target}, and {denial}"
 
 
 def callable_for(executable: Executable, threads: int, simulate: bool) -> Callable[[Any, Any], Any]:

@@ -43,10 +43,14 @@ def find(name: object) -> Target:
 
 DISTRUSTED: set[str] = set()
 """The targets that failed their self-check on this machine."""
+DENIED: set[str] = set()
+"""The targets that the system has denied this process permission to run."""
 
 
 def _host() -> Target:
-    return next(target for target in reversed(_runnable()) if target.name not in DISTRUSTED)
+    return next(
+        target for target in reversed(_runnable()) if target.name not in DISTRUSTED | DENIED
+    )
 
 
 @cache

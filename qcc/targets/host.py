@@ -1,8 +1,10 @@
 """What the machine that we are on has."""
 
 import ctypes
+import errno
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +21,9 @@ from qcc.targets.cpu import AMX_PERMISSION, CPUID, HOST_TRIPLE, OSXSAVE, X86_ROU
 from qcc.targets.target import Caches, Target
 
 _ASK_FOR_TILES = 158, *AMX_PERMISSION  # the number of arch_prctl
+_DENIALS = {errno.ENOSPC: "a thread's signal stack is too small; give sigaltstack more room"}
+_OPENMP_BINDINGS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_OPENMP = re.compile(rb"/.*/lib[gi]?omp5?[-.][^/\n]*")
 _EXTENDED = 0x80000000
 """The first leaf of each range of CPUID gives the range's last."""
 
@@ -33,14 +38,24 @@ def check_system() -> None:
 
 @cache
 def features() -> frozenset[str]:
-    """The features that both the CPU and the operating system allow."""
-    found = _from_cpuid() if IS_X86_LINUX else _from_llvm()
-    # Linux kills a process that uses the tile registers without asking.
-    allowed = "amx-tile" in found and sys.platform == "linux"
-    allowed = allowed and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0
-    return found if allowed else found - {"amx-tile"}
+    """Returns the features that both the CPU and the operating system support. Code for AMX also
+    needs `request_permission`."""
+    return _from_cpuid() if IS_X86_LINUX else _from_llvm() - {"amx-tile"}
 
 
+def request_permission(needed: Sequence[str]) -> str | None:
+    """Asks Linux for the tile registers if these features include them, and returns the reason for
+    a denial. A process that uses them without asking is killed. A grant enlarges every signal
+    frame of the process for good, so only code that is about to run should ask."""
+    if "amx-tile" not in needed or not IS_X86_LINUX or "amx-tile" not in _from_cpuid():
+        return None
+    if ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0:
+        return None
+    cause = _DENIALS.get(error := ctypes.get_errno(), os.strerror(error))
+    return f"the system denied this process permission to use AMX (arch_prctl: {cause})"
+
+
+@cache
 def _from_cpuid() -> frozenset[str]:
     """/proc/cpuinfo would describe the real CPU, even to a process that is being emulated."""
 
@@ -140,8 +155,33 @@ def _timed(atom: Atom) -> Atom:
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may use: its affinity, capped by its cgroups' quotas."""
     affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = len(openmp_cores() or affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([cores, *_quotas(root)]))
+
+
+def openmp_cores() -> set[int]:
+    """Returns the process's cores if OpenMP has bound this thread to some of them, or else none.
+
+    With `OMP_PROC_BIND`, an OpenMP runtime such as PyTorch's divides the process's cores into
+    places, and binds the thread that loads it to the first. New threads inherit that binding.
+    """
+    if sys.platform != "linux" or not any(map(os.environ.get, _OPENMP_BINDINGS)):
+        return set()
+    with suppress(OSError, AttributeError):  # no /proc, or a runtime older than OpenMP 4.5
+        for library in dict.fromkeys(_OPENMP.findall(Path("/proc/self/maps").read_bytes())):
+            places = _places(ctypes.CDLL(os.fsdecode(library), os.RTLD_NOLOAD))
+            if places and places[0] == os.sched_getaffinity(0):
+                return set[int]().union(*places)
+    return set()
+
+
+def _places(openmp: ctypes.CDLL) -> list[set[int]]:
+    places: list[set[int]] = []
+    for place in range(openmp.omp_get_num_places()):
+        cores = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cores)
+        places.append(set(cores))
+    return places
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """Builds an exported object: a version of the program for each target, and entry points that
 dispatch on the CPU's features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +15,7 @@ from qcc.targets import Target
 
 Version = tuple[ModuleOp, Target]
 _NULL = Value("ptr", "null")
+_DENIED = "permission to use AMX, which the system denied"
 
 
 def baseline(target: Target) -> Target:
@@ -34,7 +35,10 @@ def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str,
         constants |= entry.constants(program, prefix)
 
     result.attributes = kernels.attributes(baseline(targets[0]))
-    _define_choice(result, name, targets)
+    names = list(dict.fromkeys(item for target in reversed(targets) for item in target.features))
+    features.define(result, f"{name}.features", targets[0].triple, names)
+    _define_choice(result, name, targets, names)
+    _define_queries(result, name, targets, names)
     signature = module.signature(versions[0][0])
     arrays = ["ptr"] * len(signature.inputs + signature.results)
     sizes = ["i64"] * len(signature.sizes)
@@ -44,40 +48,63 @@ def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str,
     return result, constants
 
 
-def _define_choice(result: Module, name: str, targets: Sequence[Target]) -> None:
-    """Defines `NAME.choice`, which returns the index of the first version that can run."""
-    names = list(dict.fromkeys(item for target in reversed(targets) for item in target.features))
-    features.define(result, f"{name}.features", targets[0].triple, names)
+def _define_choice(result: Module, name: str, targets: Sequence[Target], names: list[str]) -> None:
+    """Defines `NAME.choice`, which returns the index of the first version that can run. Permission
+    for AMX changes the whole process, so a call asks for it, and only for a version that has it."""
+    versions = dict(enumerate(targets))
+    plain = {n: target for n, target in versions.items() if "amx-tile" not in target.features}
+    f = Function(result, f"{name}.choice", "internal i32")
+    _define_best(result, name, "best", targets, versions, names)
+    best = f.call("i32", f"{name}.best")
+    if plain != versions:
+        _define_best(result, name, "without_tiles", targets, plain, names)
+        for number in (*plain, len(targets)):
+            f.return_if(f.compare("icmp eq", best, i32(number)), best)
+        f.return_if(features.request_tiles(f), best)
+        best = f.call("i32", f"{name}.without_tiles")
+    f.finish(best)
 
+
+def _define_best(
+    result: Module,
+    name: str,
+    role: str,
+    targets: Sequence[Target],
+    candidates: Mapping[int, Target],
+    names: list[str],
+) -> None:
+    """Defines `NAME.ROLE`, which returns the index of the first candidate whose features the CPU
+    has, or else the number of targets."""
     # Under a hypervisor `cpuid` takes microseconds. The loader runs an ifunc's resolver just once.
     once = bool(names) and targets[0].triple.startswith("x86_64-unknown-linux")
-    numbers = answers = [i32(number) for number in range(len(targets) + 1)]
+    symbol, answers = f"{name}.{role}", [i32(number) for number in range(len(targets) + 1)]
     if once:
-        for number in numbers:
+        for number in answers:
             Function(result, f"{name}.choice{number.text}", "internal i32").finish(number)
-        answers = [Value("ptr", f"@{name}.choice{number.text}") for number in numbers]
-        result.parts[f"{name}.choice"] = (
-            f"@{name}.choice = internal ifunc i32 (), ptr @{name}.choose"
-        )
-    f = Function(result, f"{name}.{'choose' if once else 'choice'}", f"internal {answers[0].type}")
+        answers = [Value("ptr", f"@{name}.choice{number.text}") for number in answers]
+        result.parts[symbol] = f"@{symbol} = internal ifunc i32 (), ptr @{symbol}.resolver"
+    f = Function(result, symbol + ".resolver" * once, f"internal {answers[0].type}")
     present = f.call("i64", f"{name}.features")
-    for target, answer in zip(targets, answers, strict=False):
+    for number, target in candidates.items():
         needed = sum(1 << names.index(item) for item in target.features)
-        f.return_if(features.has_all(f, present, needed), answer)
+        f.return_if(features.has_all(f, present, needed), answers[number])
     f.finish(answers[-1])
 
+
+def _define_queries(result: Module, name: str, targets: Sequence[Target], names: list[str]) -> None:
+    """Defines `NAME_target` and `NAME_missing_feature`."""
     f = Function(result, f"{name}_target", "ptr")
     choice = f.call("i32", f"{name}.choice")
-    for target, number in zip(targets, numbers, strict=False):
-        f.return_if(f.compare("icmp eq", choice, number), _text(f, target.name))
+    for number, target in enumerate(targets):
+        f.return_if(f.compare("icmp eq", choice, i32(number)), _text(f, target.name))
     f.finish(_NULL)
 
     f = Function(result, f"{name}_missing_feature", "ptr")
-    f.return_if(f.compare("icmp ne", f.call("i32", f"{name}.choice"), numbers[-1]), _NULL)
+    f.return_if(f.compare("icmp ne", f.call("i32", f"{name}.choice"), i32(len(targets))), _NULL)
     absent = f.binary("xor", f.call("i64", f"{name}.features"), i64(-1))
     for item in targets[-1].features:
         f.return_if(features.has_all(f, absent, 1 << names.index(item)), _text(f, item))
-    f.finish(_NULL)
+    f.finish(_text(f, _DENIED) if "amx-tile" in targets[-1].features else _NULL)
 
 
 def _text(f: Function, text: str) -> Value:

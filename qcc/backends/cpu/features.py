@@ -20,6 +20,11 @@ def has_all(f: Function, word: Value, mask: int) -> Value:
     return f.compare("icmp eq", f.binary("and", word, wanted), wanted)
 
 
+def request_tiles(f: Function) -> Value:
+    """Asks Linux for permission to use AMX, and returns whether it was granted."""
+    return f.compare("icmp eq", _routine(f, "arch_prctl", *map(i64, AMX_PERMISSION)), i32(0))
+
+
 def _on_arm(f: Function, features: Sequence[str]) -> list[Value]:
     places = (HWCAP[feature] for feature in features)
     return [has_all(f, f.call("i64", "getauxval", i64(word)), 1 << bit) for word, bit in places]
@@ -40,9 +45,6 @@ def _on_x86(f: Function, features: Sequence[str]) -> list[Value]:
         _routine(f, "cpuid", i32(leaf), i32(subleaf), words)
         return f.elements(f.load("<4 x i32>", words, 4))
 
-    def call_if(condition: Value, routine: str, *arguments: Value) -> Value:
-        return f.branch(condition, lambda: [_routine(f, routine, *arguments)], lambda: [i32(0)])[0]
-
     def has(feature: str) -> Value:
         leaf, subleaf, register, bit, state = CPUID[feature]
         present = f.binary(
@@ -50,11 +52,8 @@ def _on_x86(f: Function, features: Sequence[str]) -> list[Value]:
             f.compare("icmp uge", cpuid(0, 0)[0], i32(leaf)),
             has_all(f, cpuid(leaf, subleaf)["abcd".index(register)], 1 << bit),
         )
-        present = f.binary("and", present, has_all(f, saved, state))
-        if feature != "amx-tile":
-            return present
-        status = call_if(present, "arch_prctl", *map(i64, AMX_PERMISSION))
-        return f.binary("and", present, f.compare("icmp eq", status, i32(0)))
+        return f.binary("and", present, has_all(f, saved, state))
 
-    saved = call_if(has_all(f, cpuid(1, 0)[2], 1 << OSXSAVE), "xgetbv")
+    readable = has_all(f, cpuid(1, 0)[2], 1 << OSXSAVE)
+    (saved,) = f.branch(readable, lambda: [_routine(f, "xgetbv")], lambda: [i32(0)])
     return list(map(has, features))

@@ -5,7 +5,7 @@
 ;
 ; State, at byte offsets (pool.py allocates it):
 ;     0 unclaimed    8 task    16 args    64 finished    128 busy    132 helpers    136 sleepers
-;   192 mutex      320 condition
+;   144 place    192 mutex      320 condition
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(i64)
@@ -100,6 +100,9 @@ create:
   br i1 %started, label %record, label %done
 record:
   %handle = load i64, ptr %thread
+  %place.at = getelementptr i8, ptr %state, i64 144
+  %place = load ptr, ptr %place.at
+  call void %place(i64 %handle)
   call i32 @pthread_detach(i64 %handle)
   %more = add i32 %have, 1
   store i32 %more, ptr %helpers

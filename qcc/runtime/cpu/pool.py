@@ -9,8 +9,9 @@ import numpy as np
 
 from qcc.runtime.cpu import loader
 from qcc.support import arrays
+from qcc.targets import host
 
-_STATE_BYTES, _MUTEX, _CONDITION = 448, 192, 320
+_STATE_BYTES, _PLACE, _MUTEX, _CONDITION = 448, 144, 192, 320
 _SPINS = 4096
 """A helper spins this often before it sleeps. That takes about 100 microseconds, which is longer
 than the gap between a model's layers, even in Python."""
@@ -33,11 +34,22 @@ class Pool(ctypes.Structure):
     )
 
 
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _place(helper: int) -> None:
+    """Lets a new helper run on all of the process's cores, if OpenMP has bound its creator."""
+    if cores := host.openmp_cores():
+        size = 8 * (max(cores) // 64 + 1)
+        mask = sum(1 << core for core in cores).to_bytes(size, "little")
+        system = ctypes.CDLL(None)
+        system.pthread_setaffinity_np(ctypes.c_void_p(helper), ctypes.c_size_t(size), mask)
+
+
 class _Shared:
     def __init__(self) -> None:
         blanks = {"PAUSE": _PAUSES.get(platform.machine(), ""), "SPINS": _SPINS}
         self.library = loader.link_source("pool.ll", blanks, "qcc_parallel_for")
         self.state = arrays.aligned_empty([_STATE_BYTES], np.dtype(np.uint8))
+        self.place = _place
         self.reset()
         os.register_at_fork(after_in_child=self.reset)
         # Helpers run this code and read this state until the process ends, so neither is freed.
@@ -47,6 +59,7 @@ class _Shared:
     def reset(self) -> None:
         """Clears the pool's state. A forked child has no helpers, and starts its own on demand."""
         self.state[:] = 0
+        self.state[_PLACE : _PLACE + 8] = np.frombuffer(bytes(self.place), np.uint8)
         system = ctypes.CDLL(None)
         system.pthread_mutex_init(ctypes.c_void_p(arrays.address(self.state) + _MUTEX), None)
         system.pthread_cond_init(ctypes.c_void_p(arrays.address(self.state) + _CONDITION), None)
