@@ -41,7 +41,14 @@ def capacity() -> int:
 
 def key(*parts: object) -> str:
     """Returns the cache key for these parts and this compiler. Each needs a stable `repr`."""
-    return hashlib.sha256(repr((_compiler(), parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((_compiler(), _float_mode(), parts)).encode()).hexdigest()
+
+
+def _float_mode() -> bytes:
+    """Returns sums that tell this thread's rounding and flushing, under which constants fold."""
+    bits = np.array([[0x3F800000, 0xBF800000, 1], [0x33C00000, 0xB3C00000, 1]], np.uint32)
+    with np.errstate(all="ignore"):  # 1 and -1, each plus 0.75 ulp, and two subnormals
+        return np.add(*bits.view(np.float32)).tobytes()
 
 
 @cache

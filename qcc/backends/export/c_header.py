@@ -17,7 +17,7 @@ typedef struct qcc_pool {
   int32_t threads;
   void *context;
   /* Calls task(args, worker) once for each worker in [0, workers), in any order or at once,
-     and returns when all are done. */
+     in the caller's floating-point mode, and returns when all are done. */
   void (*parallel_for)(void *context, void (*task)(void *args, int32_t worker), void *args,
                        int32_t workers);
 } qcc_pool;
@@ -25,12 +25,39 @@ typedef struct qcc_pool {
 
 #if defined(_OPENMP) && !defined(QCC_OPENMP_DEFINED)
 #define QCC_OPENMP_DEFINED
+/* Reads the thread's floating-point mode: rounding, and flushing to zero. */
+static inline uint64_t qcc_float_mode(void) {
+#if defined(__aarch64__)
+  uint64_t mode;
+  __asm__ __volatile__("mrs %0, fpcr" : "=r"(mode));
+#else
+  uint32_t mode;
+  __asm__ __volatile__("stmxcsr %0" : "=m"(mode));
+#endif
+  return mode;
+}
+
+static inline void qcc_set_float_mode(uint64_t mode) {
+#if defined(__aarch64__)
+  __asm__ __volatile__("msr fpcr, %0" : : "r"(mode) : "memory");
+#else
+  const uint32_t word = (uint32_t)mode;
+  __asm__ __volatile__("ldmxcsr %0" : : "m"(word) : "memory");
+#endif
+}
+
 static inline void qcc_openmp_parallel_for(void *context, void (*task)(void *, int32_t),
                                            void *args, int32_t workers) {
+  const uint64_t callers = qcc_float_mode();
   int32_t worker;
   (void)context;
 #pragma omp parallel for num_threads(workers) schedule(static, 1)
-  for (worker = 0; worker < workers; worker++) task(args, worker);
+  for (worker = 0; worker < workers; worker++) {
+    const uint64_t own = qcc_float_mode();
+    qcc_set_float_mode(callers);
+    task(args, worker);
+    qcc_set_float_mode(own);
+  }
 }
 
 /* A pool of OpenMP's threads. Pass omp_get_max_threads() to use them all. */

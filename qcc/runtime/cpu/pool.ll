@@ -4,8 +4,11 @@
 ; even if no helper ever runs, and the caller waits only for calls that are under way.
 ;
 ; State, at byte offsets (pool.py allocates it):
-;     0 unclaimed    8 task    16 args    64 finished    128 busy    132 helpers    136 sleepers
-;   144 place    192 mutex      320 condition
+;     0 unclaimed    8 task    16 args    24 mode    64 finished    128 busy    132 helpers
+;   136 sleepers   144 place   192 mutex  320 condition
+;
+; `mode` is the caller's floating-point control register: rounding, and flushing to zero. Each call
+; runs under it, so that no result depends on which thread computed it.
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(i64)
@@ -46,6 +49,8 @@ run:
   %args.at = getelementptr i8, ptr %state, i64 16
   %task = load ptr, ptr %task.at
   %args = load ptr, ptr %args.at
+  %mode = getelementptr i8, ptr %state, i64 24
+  $ADOPT_MODE
   call void %task(ptr %args, i32 %worker)
   %finished = getelementptr i8, ptr %state, i64 64
   atomicrmw add ptr %finished, i32 1 release
@@ -156,6 +161,8 @@ post:
   %task.at = getelementptr i8, ptr %state, i64 8
   %args.at = getelementptr i8, ptr %state, i64 16
   %finished = getelementptr i8, ptr %state, i64 64
+  %mode = getelementptr i8, ptr %state, i64 24
+  $SAVE_MODE
   store ptr %task, ptr %task.at
   store ptr %args, ptr %args.at
   store atomic i32 0, ptr %finished monotonic, align 4

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import threading
 
 import numpy as np
@@ -10,16 +9,24 @@ import numpy as np
 from qcc.runtime.cpu import loader
 from qcc.support import arrays
 from qcc.targets import host
+from qcc.targets.cpu import ARM, HOST_TRIPLE, X86
 
 _STATE_BYTES, _PLACE, _MUTEX, _CONDITION = 448, 144, 192, 320
 _SPINS = 4096
 """A helper spins this often before it sleeps. That takes about 100 microseconds, which is longer
 than the gap between a model's layers, even in Python."""
 
-_PAUSES = {
-    "x86_64": "call void @llvm.x86.sse2.pause()",
-    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
-    "arm64": "call void @llvm.aarch64.isb(i32 15)",
+_INSTRUCTIONS = {
+    X86: {
+        "PAUSE": "call void @llvm.x86.sse2.pause()",
+        "SAVE_MODE": "call void @llvm.x86.sse.stmxcsr(ptr %mode)",
+        "ADOPT_MODE": "call void @llvm.x86.sse.ldmxcsr(ptr %mode)",
+    },
+    ARM: {
+        "PAUSE": "call void @llvm.aarch64.isb(i32 15)",
+        "SAVE_MODE": "%fpcr = call i64 @llvm.aarch64.get.fpcr()\nstore i64 %fpcr, ptr %mode",
+        "ADOPT_MODE": "%fpcr = load i64, ptr %mode\ncall void @llvm.aarch64.set.fpcr(i64 %fpcr)",
+    },
 }
 
 
@@ -46,7 +53,7 @@ def _place(helper: int) -> None:
 
 class _Shared:
     def __init__(self) -> None:
-        blanks = {"PAUSE": _PAUSES.get(platform.machine(), ""), "SPINS": _SPINS}
+        blanks = {**_INSTRUCTIONS[HOST_TRIPLE], "SPINS": _SPINS}
         self.library = loader.link_source("pool.ll", blanks, "qcc_parallel_for")
         self.state = arrays.aligned_empty([_STATE_BYTES], np.dtype(np.uint8))
         self.place = _place
