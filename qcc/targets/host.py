@@ -17,8 +17,11 @@ from typing import Any
 from qcc.support.errors import Unavailable
 from qcc.support.pages import IS_X86_LINUX, CodePages
 from qcc.targets.atom import Atom
-from qcc.targets.cpu import AMX_PERMISSION, CPUID, HOST_TRIPLE, OSXSAVE, X86_ROUTINES
+from qcc.targets.cpu import AMX_PERMISSION, ARM, CPUID, HOST_TRIPLE, HWCAP, OSXSAVE, X86_ROUTINES
 from qcc.targets.target import Caches, Target
+
+SYSCTL = {"dotprod": "hw.optional.arm.FEAT_DotProd", "i8mm": "hw.optional.arm.FEAT_I8MM"}
+"""These are macOS's names for Arm's optional features. Every Arm Mac has NEON."""
 
 _ASK_FOR_TILES = 158, *AMX_PERMISSION  # the number of arch_prctl
 _DENIALS = {errno.ENOSPC: "a thread's signal stack is too small; give sigaltstack more room"}
@@ -40,6 +43,9 @@ def check_system() -> None:
 def features() -> frozenset[str]:
     """Returns the features that both the CPU and the operating system support. Code for AMX also
     needs `request_permission`."""
+    if HOST_TRIPLE == ARM:  # LLVM's query lacks the dot products
+        system = ctypes.CDLL(None)
+        return _from_sysctl(system) if sys.platform == "darwin" else _from_hwcaps(system)
     return _from_cpuid() if IS_X86_LINUX else _from_llvm() - {"amx-tile"}
 
 
@@ -76,6 +82,28 @@ def _from_cpuid() -> frozenset[str]:
         if leaf <= cpuid(leaf & _EXTENDED, 0)["a"] and saved & state == state
         if cpuid(leaf, subleaf)[register] >> bit & 1
     )
+
+
+def _from_hwcaps(system: Any) -> frozenset[str]:
+    """Returns an Arm CPU's features, from Linux's auxiliary vector."""
+    system.getauxval.restype = ctypes.c_ulong
+    return frozenset(
+        name
+        for name, (entry, bit) in HWCAP.items()
+        if system.getauxval(ctypes.c_ulong(entry)) >> bit & 1
+    )
+
+
+def _from_sysctl(system: Any) -> frozenset[str]:
+    """Returns an Arm CPU's features on macOS. An unknown name leaves the answer at 0."""
+
+    def is_set(key: str) -> bool:
+        answer, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        buffers = ctypes.pointer(answer), ctypes.pointer(size)
+        system.sysctlbyname(key.encode(), *buffers, None, ctypes.c_size_t(0))
+        return answer.value != 0
+
+    return frozenset({"neon", *(name for name, key in SYSCTL.items() if is_set(key))})
 
 
 def _from_llvm() -> frozenset[str]:

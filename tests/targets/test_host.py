@@ -1,17 +1,23 @@
 """What qcc finds out about its machine, and what it leaves alone in its process."""
 
+import ctypes
 import os
 import pickle
 import platform
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import qcc
 from qcc import targets
+from qcc.backends.cpu import features, kernels
+from qcc.backends.llvm import codegen
+from qcc.runtime.cpu import loader
 from qcc.targets import host
+from qcc.targets.cpu import ARM
 from tests.support.tools import shell
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -118,3 +124,56 @@ print(qcc.compile(lambda x: x, x).threads)
 """
     cores = sorted(os.sched_getaffinity(0))
     assert in_new_process(code) == [f"1 {host.usable_cores()} {cores}", "1"]
+
+
+def best_on_arm(monkeypatch, system, library):
+    """The name of `host` on an Arm machine with this C library."""
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
+    monkeypatch.setattr(host, "HOST_TRIPLE", ARM)
+    monkeypatch.setattr(host, "features", host.features.__wrapped__)
+    monkeypatch.setattr(targets, "_runnable", targets._runnable.__wrapped__)
+    return targets.find("host").name
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "expected"),
+    [
+        (0x8FF, 0, "neon"),
+        (0x10119FFF, 0, "neon-dot"),
+        (0xDFFFFFFF, 0x1F201, "neon-i8mm"),
+        (0x8FF, 0x2000, "neon"),
+    ],
+)
+def test_arm_features_from_hwcaps(monkeypatch, hwcap, hwcap2, expected):
+    library = SimpleNamespace(getauxval=lambda entry: {16: hwcap, 26: hwcap2}[entry.value])
+    assert best_on_arm(monkeypatch, "linux", library) == expected
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        ({}, "neon"),
+        ({b"hw.optional.arm.FEAT_DotProd": 1, b"hw.optional.arm.FEAT_I8MM": 0}, "neon-dot"),
+        ({b"hw.optional.arm.FEAT_DotProd": 1, b"hw.optional.arm.FEAT_I8MM": 1}, "neon-i8mm"),
+    ],
+)
+def test_arm_features_from_sysctl_in_python_and_in_an_object(monkeypatch, answers, expected):
+    pointers = ctypes.POINTER(ctypes.c_int32), ctypes.POINTER(ctypes.c_size_t), ctypes.c_void_p
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *pointers, ctypes.c_size_t)
+    def sysctlbyname(key, answer, size, new, new_size):
+        if key not in answers or size[0] != 4 or new or new_size:
+            return -1
+        answer[0] = answers[key]
+        return 0
+
+    module = kernels.new_module(generic := targets.find("generic"))
+    features.define(module, "found", "aarch64-apple-darwin", ["neon", "dotprod", "i8mm"])
+    image = codegen.object_file(str(module).replace("internal ", ""), generic)
+    imports = {"sysctlbyname": ctypes.cast(sysctlbyname, ctypes.c_void_p).value}
+    library = loader.link(image, imports, ["found"])
+    bits = ctypes.CFUNCTYPE(ctypes.c_int64)(library["found"])()
+    assert bits == {"neon": 1, "neon-dot": 3, "neon-i8mm": 7}[expected]
+    stand_in = SimpleNamespace(sysctlbyname=sysctlbyname)
+    assert best_on_arm(monkeypatch, "darwin", stand_in) == expected

@@ -5,12 +5,14 @@ from functools import cache, reduce
 
 from qcc.backends.llvm.ir import Function, Module, Value, i32, i64, string
 from qcc.targets.cpu import AMX_PERMISSION, CPUID, HWCAP, OSXSAVE, X86_ROUTINES
+from qcc.targets.host import SYSCTL
 
 
 def define(module: Module, name: str, triple: str, features: Sequence[str]) -> None:
     """Define `i64 NAME()`, whose bit n says whether `features[n]` is there."""
     f = Function(module, name, "internal i64")
-    found = (_on_x86 if triple.startswith("x86") else _on_arm)(f, features) if features else []
+    on_arm = _from_sysctl if "darwin" in triple else _from_hwcaps
+    found = (_on_x86 if triple.startswith("x86") else on_arm)(f, features) if features else []
     bits = (f.select(present, i64(1 << n), i64(0)) for n, present in enumerate(found))
     f.finish(reduce(lambda a, b: f.binary("or", a, b), bits, i64(0)))
 
@@ -25,7 +27,20 @@ def request_tiles(f: Function) -> Value:
     return f.compare("icmp eq", _routine(f, "arch_prctl", *map(i64, AMX_PERMISSION)), i32(0))
 
 
-def _on_arm(f: Function, features: Sequence[str]) -> list[Value]:
+def _from_sysctl(f: Function, features: Sequence[str]) -> list[Value]:
+    def has(feature: str) -> Value:
+        symbol, key = f"{f.name}.{feature}", string(SYSCTL[feature].encode() + b"\0")
+        f.module.parts[symbol] = f"@{symbol} = private constant {key}"
+        f.store(i32(0), answer := f.stack("i32"))
+        f.store(i64(4), size := f.stack("i64"))
+        unchanged = Value("ptr", "null"), i64(0)
+        f.call("i32", "sysctlbyname", Value("ptr", f"@{symbol}"), answer, size, *unchanged)
+        return f.compare("icmp ne", f.load("i32", answer), i32(0))
+
+    return [has(feature) if feature in SYSCTL else Value("i1", "true") for feature in features]
+
+
+def _from_hwcaps(f: Function, features: Sequence[str]) -> list[Value]:
     places = (HWCAP[feature] for feature in features)
     return [has_all(f, f.call("i64", "getauxval", i64(word)), 1 << bit) for word, bit in places]
 
