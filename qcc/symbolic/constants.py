@@ -17,6 +17,8 @@ from qcc.support.arrays import as_bytes
 from qcc.support.errors import Error, InvalidIR, MissingFile
 from qcc.symbolic.dtypes import Array, DType
 
+Shape = tuple[int, ...]
+
 FOLDER = "constants"
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy", re.IGNORECASE | re.ASCII)
@@ -25,8 +27,8 @@ _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy", re.IGNORECASE | re.
 class Constant:
     """A constant's elements, flat and in stored order. A file is read when first needed."""
 
-    def __init__(self, dtype: DType, size: int, source: Array | Path):
-        self.dtype, self.size, self._source = dtype, size, source
+    def __init__(self, dtype: DType, size: int, source: Array | Path, shape: Shape | None = None):
+        self.dtype, self.size, self._source, self._shape = dtype, size, source, shape
         self._name = source.name if isinstance(source, Path) else None
 
     @staticmethod
@@ -35,10 +37,14 @@ class Constant:
         return Constant(array.dtype, array.size, array.reshape(-1))
 
     @staticmethod
-    def beside(folder: Path, name: str, dtype: DType, size: int) -> Constant:
+    def beside(
+        folder: Path, name: str, dtype: DType, size: int, shape: Shape | None = None
+    ) -> Constant:
+        """Names a file that is flat, as qcc writes it, or has the tensor's `shape`. A packed tensor
+        gives no shape, since its stored order is not that of any array."""
         if not _FILE_NAME.fullmatch(name):
             raise InvalidIR(f"a constant's file must be a plain .npy file name, got {name!r}")
-        return Constant(dtype, size, folder / FOLDER / name)
+        return Constant(dtype, size, folder / FOLDER / name, shape)
 
     @property
     def array(self) -> Array:
@@ -77,6 +83,12 @@ class Constant:
             raise InvalidIR(
                 f"{path}: expected {self.size} elements of {self.dtype}, "
                 f"got {array.size} of {array.dtype}"
+            )
+        if array.shape not in ((self.size,), self._shape):
+            declared = f"the declared shape {self._shape}, or " * (self._shape is not None)
+            raise InvalidIR(
+                f"{path}: its shape is {array.shape}; save it with {declared}the flat shape "
+                f"({self.size},) in stored order"
             )
         return array.reshape(-1)
 
