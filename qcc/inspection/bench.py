@@ -1,16 +1,15 @@
 """Times each kernel within whole calls, and compares it with this machine's measured limits."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from qcc.compiler.recipe import Recipe
-from qcc.dialects import module
 from qcc.inspection import limits
 from qcc.inspection.explain import amount
-from qcc.inspection.kernels import Kernel, describe, variant_of
+from qcc.inspection.kernels import Kernel, describe, functions, task_label
 from qcc.inspection.timing import race
 from qcc.runtime import loading
 from qcc.support.errors import InvalidValue
@@ -19,13 +18,15 @@ from qcc.targets import Target
 
 _SMALLEST_READ, _LARGEST_READ = 2**19, 2**28
 """These bound the bandwidth test. In a smaller one, call overhead would hide the caches' speed."""
+_BURSTS = 200
 
 
 @dataclass(frozen=True)
 class Row:
-    """The measurements of one kernel function, over all of its launches in one call."""
+    """The measurements of one kernel. Kernels that share a function have its mean time."""
 
     kernel: str
+    variant: str
     launches: int
     seconds: float
     operations: int
@@ -52,68 +53,100 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     target = recipe.pipeline.target
     if target.device:
         raise InvalidValue(f"bench times CPU targets, not {target.name}; use NVIDIA's Nsight there")
-    known = {module.identifier(item.label): item for item in describe(recipe.pipeline)}
+    kernels, executable = describe(recipe.pipeline), recipe.executable()
+    seconds, launch_times = _measure(recipe, inputs, threads)
+    sizes = executable.signature.bind([array.shape for array in inputs])
+    variants = [_variant(kernel, sizes) for kernel in kernels]
+    work = [_work(k, variant, sizes, target) for k, variant in zip(kernels, variants, strict=True)]
+    footprint = sum(array.nbytes for array in (*executable.constants, *inputs))
+    peaks, bandwidth = _limits(target, set[str]().union(*work), footprint)
+
+    rows, names = list[Row](), functions(recipe.pipeline)
+    for kernel, variant, operations in zip(kernels, variants, work, strict=True):
+        time = launch_times.get(names.get(task_label(kernel.label, variant), ""))
+        moved, arithmetic = kernel.moved.at(sizes), {a: n / peaks[a] for a, n in operations.items()}
+        floors = {"arithmetic": sum(arithmetic.values()), "memory": moved / bandwidth}
+        bound = max(floors, key=floors.__getitem__)
+        row = Row(
+            kernel=kernel.label,
+            variant=variant,
+            launches=int(time is not None),
+            seconds=time or 0.0,
+            operations=operations.total(),
+            bytes=moved,
+            instruction=max(arithmetic, key=arithmetic.__getitem__),
+            bound=bound,
+            share_of_limit=floors[bound] / threads / time if time else 0.0,
+        )
+        rows.append(row)
+    return Report(target.name, threads, sizes, seconds, peaks, bandwidth, rows)
+
+
+def _measure(
+    recipe: Recipe, inputs: Sequence[Array], threads: int
+) -> tuple[float, dict[str, float]]:
+    """Returns the best time of a call, and of one launch of each function that the call runs."""
     executable, counters = recipe.code.timed()
-    call = partial(loading.callable_for(executable, threads, simulate=False), inputs, None)
-    call()
-    sizes, best = executable.signature.bind([array.shape for array in inputs]), dict[str, Array]()
+    timed, best = loading.callable_for(executable, threads, simulate=False), dict[str, float]()
 
     def counted() -> None:
         for counter in counters.values():
             counter[:] = 0
-        call()
-        best.update(
-            {name: np.minimum(best.get(name, c), c) for name, c in counters.items() if c[1]}
-        )
+        timed(inputs, None)
+        for name, (nanoseconds, launches) in counters.items():
+            if launches:
+                best[name] = min(best.get(name, math.inf), float(1e-9 * nanoseconds / launches))
 
     plain = loading.callable_for(recipe.executable(), threads, simulate=False)
-    seconds = race({"counted": counted, "plain": partial(plain, inputs, None)}, rounds=5)["plain"]
-    labels = {name: variant_of(name.rstrip("_"), known) for name in best}  # see `fresh_name`
-    runs = {name: (known[label], variant) for name, (label, variant) in labels.items()}
-    atoms = {name: _instruction(item, variant, target) for name, (item, variant) in runs.items()}
-    footprint = sum(array.nbytes for array in (*executable.constants, *inputs))
-    peaks, bandwidth = _limits(target, set(atoms.values()), footprint)
-
-    rows: list[Row] = []
-    for name, (item, _) in runs.items():
-        time, launches = int(best[name][0]) * 1e-9, int(best[name][1])
-        operations = launches * (item.products if item.products != 0 else item.others).at(sizes)
-        moved = launches * item.moved.at(sizes)
-        floors = {"arithmetic": operations / peaks[atoms[name]], "memory": moved / bandwidth}
-        bound = max(floors, key=floors.__getitem__)
-        share = floors[bound] / threads / max(time, 1e-9)
-        rows.append(Row(name, launches, time, operations, moved, atoms[name], bound, share))
-    return Report(target.name, threads, sizes, seconds, peaks, bandwidth, rows)
+    seconds = race({"counted": counted, "plain": partial(plain, inputs, None)}, rounds=5)
+    return seconds["plain"], best
 
 
-def _instruction(kernel: Kernel, variant: str, target: Target) -> str:
-    """Returns the atom whose peak a kernel is compared with. A kernel that has no contraction is
-    compared with float32's multiply-add."""
-    names = (o.atom for s in kernel.stages for v, o in s.variants if variant in ("", v))
-    floats = (atom.name for atom in target.atoms if atom.dtypes[0] == F32)
-    return next(filter(None, names), None) or next(floats)
+def _variant(kernel: Kernel, sizes: Mapping[str, int]) -> str:
+    """Returns the variant that runs at these sizes, or "" for a kernel that has no choice."""
+    stage = kernel.stages[0]
+    if stage.label != kernel.label or len(stage.variants) == 1:
+        return ""
+    *limited, (last, _) = stage.variants
+    rows = stage.extents[1].at(sizes)
+    return next((name for name, options in limited if rows <= (options.max_rows or 0)), last)
+
+
+def _work(kernel: Kernel, variant: str, sizes: Mapping[str, int], target: Target) -> Counter[str]:
+    """Returns the operations that a kernel does with each atom. A kernel that has no contraction
+    is compared with float32's multiply-add."""
+    work = Counter[str]()
+    for stage in kernel.stages:
+        options = dict(stage.variants).get(variant, stage.variants[0][1])
+        if options.atom:
+            work[options.atom] += stage.products.at(sizes)
+    plain = next(atom.name for atom in target.atoms if atom.dtypes[0] == F32)
+    return work or Counter({plain: kernel.others.at(sizes)})
 
 
 def _limits(target: Target, atoms: set[str], footprint: int) -> tuple[dict[str, float], float]:
+    """Returns each atom's peak rate, and the bandwidth. A kernel's time is its best, so a peak is
+    the best of many short bursts too: an average would count the time lost to other processes."""
     loops = {name: limits.multiplier(target.atom(name), target) for name in sorted(atoms)}
+    bursts = race({name: call for name, (call, _) in loops.items()}, _BURSTS, seconds=0)
     size = min(max(footprint, _SMALLEST_READ), _LARGEST_READ)
-    calls = {name: call for name, (call, _) in loops.items()} | {"": limits.reader(size, target)}
-    seconds = race(calls, rounds=5)
-    return {name: count / seconds[name] for name, (_, count) in loops.items()}, size / seconds[""]
+    reading = race({"": limits.reader(size, target)}, rounds=5)[""]
+    return {name: count / bursts[name] for name, (_, count) in loops.items()}, size / reading
 
 
 def table(report: Report) -> str:
     width = max([6, *(len(row.kernel) for row in report.kernels)])
     lines = [
-        f"{'Kernel':{width}} {'Launches':>8} {'Time, us':>10} {'GOPS':>7} {'GB/s':>7}  Of the limit"
+        f"{'Kernel':{width}} {'Variant':7} {'Time, us':>10} {'GOPS':>7} {'GB/s':>7}  Of the limit"
     ]
     for row in sorted(report.kernels, key=lambda row: -row.seconds):
         rates = (1e-9 * count / max(row.seconds, 1e-9) for count in (row.operations, row.bytes))
         limit = row.instruction if row.bound == "arithmetic" else "memory"
         cached = row.bound == "memory" and row.share_of_limit > 1
         share = "in a nearer cache" if cached else f"{row.share_of_limit:4.0%} of {limit}"
+        share = share if row.launches else "not launched"
         lines.append(
-            f"{row.kernel:{width}} {row.launches:8} {1e6 * row.seconds:10.1f} "
+            f"{row.kernel:{width}} {row.variant:7} {1e6 * row.seconds:10.1f} "
             f"{next(rates):7.1f} {next(rates):7.1f}  {share}"
         )
     sizes = "".join(f", {name} = {size}" for name, size in report.sizes.items())

@@ -1,15 +1,15 @@
 """Gathers facts about each kernel of a program from the IR of several stages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from qcc.compiler.pass_manager import Pipeline, position, reached
-from qcc.dialects import graph, kernel, module, tile
+from qcc.dialects import graph, kernel, module, tile, vec
 from qcc.dialects.base import index_expr
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.pointwise import ApplyOp, CastOp
@@ -44,6 +44,8 @@ class Stage:
     origins: tuple[str, ...]
     stopped: str
     variants: tuple[tuple[str, Options], ...]
+    products: Expr
+    """The number of multiplications and additions in contractions."""
 
 
 @dataclass
@@ -54,8 +56,6 @@ class Kernel:
     stages: list[Stage]
     reads: list[Buffer]
     writes: list[Buffer]
-    products: Expr
-    """The number of multiplications and additions in contractions."""
     others: Expr
     moved: Expr
     """The bytes of global memory accessed, counting each element once."""
@@ -64,11 +64,57 @@ class Kernel:
     local: dict[str, list[Buffer]] = field(default_factory=dict[str, list[Buffer]])
     """The task-local buffers of each variant."""
 
+    @property
+    def products(self) -> Expr:
+        return total(stage.products for stage in self.stages)
+
 
 def variant_of(task: str, known: Iterable[str]) -> tuple[str, str]:
     """Splits a task's or function's name into its kernel's label and its variant."""
     label, _, variant = task.rpartition("_")
     return (label, variant) if variant in VARIANTS and task not in known else (task, "")
+
+
+def units(function: func.FuncOp) -> list[MapOp | tile.ParallelOp]:
+    """Returns a function's kernels. After `fold-constants`, this is the list that `explain`,
+    `verify` and `bench` all report on."""
+    return [op for op in function.body.ops if isinstance(op, MapOp | tile.ParallelOp)]
+
+
+def functions(pipeline: Pipeline) -> dict[str, str]:
+    """Returns the name of the function that runs each kernel, or each `LABEL_VARIANT` of one that
+    has several variants. Equal kernels share a function."""
+    labels, tasks, launched, callers = list[str](), list[str](), list[str](), iter(list[str]())
+    for program in pipeline.stages(pipeline.passes, False):
+        stage, entry = module.stage(program), module.entry(program)
+        if stage == "fold-constants":
+            labels = [op.label.data for op in units(entry)]
+        elif stage == "deduplicate":
+            kept = {op.label.data for op in units(entry)}
+            callers = iter([label for label in labels if label not in kept])
+        elif stage == pipeline.passes[-2]:
+            tasks = list(_task_labels(program, labels, callers))
+        elif stage == pipeline.passes[-1]:
+            launched = [op.kernel.data for op in entry.walk() if isinstance(op, vec.LaunchOp)]
+    return dict(zip(tasks, launched, strict=True))
+
+
+def _task_labels(program: ModuleOp, labels: Sequence[str], callers: Iterator[str]) -> Iterator[str]:
+    """Yields the label of each task, in the order of their launches. A routine's tasks are named
+    for the first of its kernels, so `callers` gives the kernel that each call stands for."""
+    routines = module.routines(program)
+    for op in module.entry(program).walk():
+        if isinstance(op, tile.ParallelOp):
+            yield op.label.data
+        elif isinstance(op, tile.CallOp):
+            caller = next(callers)
+            for task in routines[op.routine.data].walk():
+                if isinstance(task, tile.ParallelOp):
+                    yield task_label(caller, variant_of(task.label.data, labels)[1])
+
+
+def task_label(label: str, variant: str) -> str:
+    return f"{label}_{variant}" if variant else label
 
 
 def describe(pipeline: Pipeline) -> list[Kernel]:
@@ -88,8 +134,7 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
             reasons = {label: note.data for label, note in notes if isinstance(note, StringAttr)}
         elif stage == "fold-constants":
             buffers: dict[SSAValue, Buffer] = {}
-            units = (op for op in function.body.ops if isinstance(op, MapOp | tile.ParallelOp))
-            found = {op.label.data: _kernel(op, reasons, buffers) for op in units}
+            found = {op.label.data: _kernel(op, reasons, buffers) for op in units(function)}
         elif stage == _STAGED:
             for task in (op for op in program.walk() if isinstance(op, tile.ParallelOp)):
                 label, variant = variant_of(task.label.data, found)
@@ -143,7 +188,6 @@ def _kernel(
         [_stage(op, reasons) for op in maps],
         [buffers[value] for value in reads],
         [buffers[value] for value in writes],
-        products=total(2 * _execution_count(c) * c.length for op in maps for c in op.contractions),
         others=total(
             _execution_count(op)
             for op in inner
@@ -181,4 +225,5 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
         tuple(dict.fromkeys(filter(None, (place(o).removesuffix(": ") for o in inner)))),
         stopped,
         op.fields()["schedule"],
+        total(2 * _execution_count(c) * c.length for c in op.contractions),
     )

@@ -16,7 +16,8 @@ from qcc.symbolic.dtypes import U8
 from qcc.symbolic.layout import count
 from qcc.targets import Atom, Target, host
 
-_STEPS = 100_000
+_CYCLES = 600_000
+"""An atom's loop is this long: a call's overhead is lost in it, and it is seldom interrupted."""
 
 
 def _native(
@@ -86,10 +87,9 @@ def multiplier(atom: Atom, target: str | Target = "host") -> tuple[Callable[[], 
     as two."""
     if atom.registers and (denial := host.request_permission(targets.find(target).features)):
         raise Unavailable(f"{atom.name} cannot be timed: {denial}")
-    call = _native(
-        partial(_tile_loop if atom.registers else _atom_loop, atom), target, 1024, _STEPS
-    )
-    return call, 2 * math.prod(atom.shape) * _accumulator_count(atom) * _STEPS
+    steps = int(_CYCLES / (atom.cycles * _accumulator_count(atom)))
+    call = _native(partial(_tile_loop if atom.registers else _atom_loop, atom), target, 1024, steps)
+    return call, 2 * math.prod(atom.shape) * _accumulator_count(atom) * steps
 
 
 def reader(size: int, target: str | Target = "host") -> Callable[[], None]:

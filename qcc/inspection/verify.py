@@ -17,6 +17,7 @@ from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
+from qcc.inspection.kernels import units
 from qcc.runtime import loading
 from qcc.runtime.executable import Executable
 from qcc.support.errors import Mismatch
@@ -123,7 +124,7 @@ class Checker:
                         f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}"
                     )
                 values[tensor] = actual[tensor].reshape(np.shape(values[tensor]))
-        return len(set(producers.values())), list(actual.values())
+        return len(units(function)), list(actual.values())
 
 
 def _producers(function: Operation) -> dict[SSAValue, Operation | None]:
