@@ -11,6 +11,9 @@ ARGUMENT_ALIGNMENT = 16
 
 MAX_BLOCKS = 2**31 - 1
 
+MAX_PARAMETERS = 512
+"""CUDA passes a kernel at most 4 KiB before PTX 8.1, and each array or size takes 8 bytes."""
+
 
 @dataclass(frozen=True)
 class Launch:

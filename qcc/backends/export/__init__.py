@@ -115,5 +115,7 @@ def _write_for_gpu(file: Path, name: str, code: Version) -> None:
         )
         offsets, weights = laid_out(executable.constants)
         files.fill(file.with_suffix(".weights"), weights)
-        header = cuda_header.text(executable, offsets, sum(map(len, weights)))
+        assert code.target.device is not None
+        runs_on = cuda_header.gpus(code.target.device, cubin=files.suffix(file) == ".cubin")
+        header = cuda_header.text(executable, offsets, sum(map(len, weights)), runs_on)
         files.fill(file.with_suffix(".h"), header)

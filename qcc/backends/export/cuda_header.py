@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from qcc.backends.export import c_header
+from qcc.runtime import abi
 from qcc.runtime.executable import Executable
 from qcc.runtime.launches import ARGUMENT_ALIGNMENT, MAX_BLOCKS, Launch
 from qcc.symbolic.expr import Expr, Factor, Var, product
 from qcc.symbolic.shapes import MAX_ELEMENTS
+from qcc.targets.target import Device
 
 _HELPERS = """\
 #ifndef QCC_CUDA_DEFINED
@@ -19,16 +21,43 @@ static inline int64_t qcc_mod(int64_t a, int64_t b) { return a % qcc_max(b, 1); 
 #endif"""
 
 
-def text(executable: Executable, offsets: Sequence[int], weight_bytes: int) -> str:
+_CAPTURE_STATUS = f"""\
+#ifndef QCC_STREAM_CAPTURING
+#define QCC_STREAM_CAPTURING {abi.STREAM_CAPTURING} /* a lookup cannot be part of a CUDA graph */
+#endif"""
+
+_CAPTURE_CHECK = """\
+  {
+    CUstreamCaptureStatus qcc_capture;
+    if (cuStreamIsCapturing(stream, &qcc_capture)) return QCC_DRIVER_ERROR;
+    if (qcc_capture != CU_STREAM_CAPTURE_STATUS_NONE) return QCC_STREAM_CAPTURING;
+  }
+"""
+
+
+def gpus(device: Device, cubin: bool) -> str:
+    """Says which GPUs run an exported file. The driver compiles PTX for later GPUs, but machine
+    code runs only within its own major version."""
+    major, minor = device.capability
+    if device.exact:
+        return f"compute capability {major}.{minor} only"
+    if cubin:
+        return f"compute capability {major}.x only; export a .ptx for later GPUs"
+    return f"compute capability {major}.{minor} and later"
+
+
+def text(executable: Executable, offsets: Sequence[int], weight_bytes: int, runs_on: str) -> str:
     """Returns the header. `offsets` gives each constant's position in the file of weights."""
     writer = _Writer(executable, offsets)
     parts = (
+        _CAPTURE_STATUS,
         _HELPERS,
         writer.load_functions(weight_bytes),
         writer.workspace_size_function(),
         writer.run_function(),
     )
-    return c_header.framed(executable.name, executable.target, "\n\n".join(parts), ["cuda.h"])
+    target = f"{executable.target}: {runs_on}"
+    return c_header.framed(executable.name, target, "\n\n".join(parts), ["cuda.h"])
 
 
 class _Writer:
@@ -131,6 +160,8 @@ static inline size_t {self.name}_workspace_size({", ".join(sizes) or "void"}) {{
                 self.arrays, signature.inputs + signature.results, strict=True
             )
         )
+        capture = _CAPTURE_CHECK if self.executable.checks else ""
+        launches = "".join(map(self.launch, self.executable.launches))
         return f"""\
 /* Enqueues the program on the stream, and returns a QCC_ status. Arrays are in device memory, in C
    order and aligned to {ARGUMENT_ALIGNMENT} bytes, and no result may overlap another array.
@@ -142,7 +173,7 @@ static inline int32_t {name}_run({", ".join([*pointers, *sizes, *tail, "CUstream
   (void)stream;
   if (!module || !module->code || !workspace) return QCC_NULL_POINTER;
   if (!qcc_needed || workspace_bytes < qcc_needed) return QCC_INVALID_SIZE;{checks}
-{"".join(map(self.launch, self.executable.launches))}{self.index_checks()}  return QCC_SUCCESS;
+{capture}{launches}{self.index_checks()}  return QCC_SUCCESS;
 }}"""
 
     def index_checks(self) -> str:

@@ -16,8 +16,8 @@ from qcc.dialects import graph, module, vec
 from qcc.dialects.base import Op, expect
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.dialects.verify import place
-from qcc.runtime.launches import ARGUMENT_ALIGNMENT, MAX_BLOCKS, Launch
-from qcc.support.errors import InvalidIR
+from qcc.runtime.launches import ARGUMENT_ALIGNMENT, MAX_BLOCKS, MAX_PARAMETERS, Launch
+from qcc.support.errors import InvalidIR, InvalidValue
 from qcc.symbolic.expr import ZERO, Expr
 from qcc.symbolic.indexing import flatten
 from qcc.targets import Atom, Target
@@ -37,8 +37,18 @@ def translate(program: ModuleOp, target: Target, name: str) -> Module:
             expect(
                 launch.shared_bytes <= limit, f"{kernel} needs over {limit} bytes of shared memory"
             )
+            _check_parameters(kernel, len(launch.buffers) + len(sizes))
             _define_kernel(result, launch, function, target, sizes)
     return result
+
+
+def _check_parameters(kernel: str, count: int) -> None:
+    if count > MAX_PARAMETERS:
+        raise InvalidValue(
+            f"{kernel} takes {count} arrays and run-time sizes, and CUDA's 4 KiB of kernel "
+            f"parameters hold {MAX_PARAMETERS}; stack some inputs into one array, or split the "
+            "program"
+        )
 
 
 def launches(program: ModuleOp, name: str) -> list[Launch]:

@@ -88,6 +88,16 @@ def _free_pending() -> None:
                 cleanup.close()
 
 
+def _refuse_capture(stream: int) -> None:
+    """Refuses a call that must wait for a capturing stream, while the capture is still valid."""
+    if int(driver().call("cuStreamIsCapturing", stream)):
+        raise Unavailable(
+            "this program cannot be captured in a CUDA graph: it looks up by run-time indices, "
+            "and waits for the GPU to learn whether they were in range; call it outside the "
+            "capture, or do the lookup outside the program"
+        )
+
+
 class _Session(_Memory):
     """Runs one call on NumPy arrays. The default stream orders its copies and launches."""
 
@@ -195,7 +205,10 @@ class Cuda:
                 addresses[number : number + 1] = [library.describe(fresh).address]
         arena = library.empty([plan.arena], U8, device) if plan.arena else None
         with driver().context(device) as context:
-            loaded, stream = self._load(context), library.stream(device)
+            stream = library.stream(device)
+            if plan.flags:
+                _refuse_capture(stream)
+            loaded = self._load(context)
             bases = [
                 *addresses,
                 *loaded.constants,

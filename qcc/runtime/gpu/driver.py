@@ -10,7 +10,13 @@ from qcc.support.errors import OutOfMemory, Unavailable
 
 _INSTEAD = "pass simulate=True to qcc.compile to run the PTX without a GPU"
 _OLD_DRIVER = f"the NVIDIA driver is too old; update it, or {_INSTEAD}"
+_CAPTURING = (
+    "a CUDA graph is being captured, and this call must wait for the GPU; call the program once "
+    "before the capture, and pass it GPU tensors"
+)
 _ADVICE = {
+    "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": _CAPTURING,
+    "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": _CAPTURING,
     "CUDA_ERROR_NO_DEVICE": f"there is no GPU; {_INSTEAD}",
     "CUDA_ERROR_STUB_LIBRARY": f"there is no NVIDIA driver; {_INSTEAD}",
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": _OLD_DRIVER,
