@@ -13,6 +13,9 @@ from qcc.frontend.graph import Graph
 from qcc.support import files, pages
 from qcc.support.errors import InvalidFile, InvalidValue, Unavailable
 
+OLDEST_ONNX = 1, 19
+"""An extra's floor binds only those who install the extra, so it is checked here too."""
+
 _CHUNK = 2**18
 _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
@@ -39,11 +42,19 @@ def translate(proto: Any, path: Path | None, per_token: bool) -> Graph:
 
 def _importer() -> ModuleType:
     try:
+        from onnx import __version__ as installed
+
         from qcc.frontend import onnx
     except ImportError as error:
         raise Unavailable(
             f"ONNX models need the `onnx` extra: pip install '.[onnx]' in qcc's checkout ({error})"
         ) from None
+    if tuple(map(int, installed.split(".")[:2])) < OLDEST_ONNX:
+        oldest = ".".join(map(str, OLDEST_ONNX))
+        raise Unavailable(
+            f"onnx {installed} reads int4 and bfloat16 tensors as other types; "
+            f"pip install 'onnx>={oldest}'"
+        )
     return onnx
 
 
