@@ -26,8 +26,10 @@ def _initialize() -> None:
 
 @functools.cache
 def _jit() -> Any:
+    """Returns the process's linker. JITLink keeps an object's sections together, whereas
+    RuntimeDyld may put them beyond the 4 GiB that Arm's `adrp` reaches, and then aborts."""
     _initialize()
-    return binding.create_lljit_compiler(suppress_errors=True)
+    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def link(image: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
