@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,12 @@ from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tracer import specs_of, trace
-from qcc.runtime import arguments
+from qcc.runtime import arguments, pytorch
 from qcc.runtime.loading import lacking
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
 from qcc.symbolic.schedule import Schedule
-from qcc.targets import UNSPECIFIED
+from qcc.targets import UNSPECIFIED, host
 
 
 def compile(
@@ -45,6 +44,7 @@ def compile(
 
 def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
     _check_options(threads, simulate)
+    made_from = made_from.permitted()
     return Program(Saved(made_from.executable(), made_from, threads and int(threads), simulate))
 
 
@@ -79,6 +79,7 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     # At the graph level, `decompose` is what refuses a sum that could overflow.
     checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
     module.signature(checked).bind([array.shape for array in inputs])
+    arguments.mark_written(signature, given, None)
     try:
         with reporting_bugs("the evaluator"):
             results = evaluator.evaluate(prepared.reference(), prepared.target, inputs)
@@ -95,8 +96,9 @@ def recipe(
     schedule: Any = None,
     scales: Any = None,
 ) -> Recipe:
+    host.check_system()
     per_token = model_file.wants_per_token(scales)
-    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".onnx"
+    is_file = isinstance(source, str | os.PathLike) and files.suffix(source) == ".onnx"
     if scales is not None and not (is_file or model_file.is_model(source)):
         raise InvalidValue("activation_scales goes only with an ONNX model")
     if model_file.is_model(source):
@@ -110,7 +112,7 @@ def recipe(
             "source is already a compiled Program; pass its function, a dump or its saved file"
         )
     if isinstance(source, Graph) or callable(source):
-        graph = source if isinstance(source, Graph) else trace(source, specs_of(inputs))
+        graph = source if isinstance(source, Graph) else _traced(source, inputs)
         return Recipe.of(graph, target, as_schedule(schedule))
     if not isinstance(source, str | os.PathLike):
         raise InvalidType(
@@ -121,17 +123,23 @@ def recipe(
     path = files.as_path(source, "source")
     with files.accessing(path):
         path.stat()
-    if path.suffix not in (".onnx", ".mlir", ".qcc"):
+    if (suffix := files.suffix(path)) not in (".onnx", ".mlir", ".qcc"):
         raise InvalidValue(f"{path}: expected a .onnx, .mlir or .qcc file")
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
-    if path.suffix == ".onnx":
+    if suffix == ".onnx":
         return Recipe.of_file(model_file.ModelFile(path, per_token), target, as_schedule(schedule))
-    if path.suffix == ".qcc":
+    if suffix == ".qcc":
         return overridden(saving.read(path).recipe, target, schedule)
     from qcc.dialects import text
 
     return Recipe(text.load(path).clone, target, as_schedule(schedule))
+
+
+def _traced(function: Any, inputs: Sequence[Any]) -> Graph:
+    specs = specs_of(inputs)
+    with pytorch.advising_export(function):
+        return trace(function, specs)
 
 
 def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:

@@ -16,6 +16,7 @@ from qcc.api.just_in_time import Jitted
 from qcc.api.program import Program
 from qcc.compiler.recipe import Recipe
 from qcc.frontend.trace.tracer import input_names
+from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support import files
 from qcc.support.errors import Error, InvalidType, InvalidValue
@@ -27,7 +28,7 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
 
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
     """Returns the program to run. A saved one is not recompiled unless the options change it."""
-    if options.source.endswith(".qcc") and not (
+    if files.suffix(options.source) == ".qcc" and not (
         options.target or options.schedule or options.input
     ):
         return driver.load(options.source, threads=options.threads, simulate=options.simulate)
@@ -38,8 +39,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
     """Returns the recipe for SOURCE. If there is no `--input`, `examples` give the specs."""
     file, _, name = options.source.rpartition(":")
     specs, target = _specs(options.input), options.target or UNSPECIFIED
-    if not file.endswith(".py"):
-        if options.source.endswith(".py"):
+    if files.suffix(file) != ".py":
+        if files.suffix(options.source) == ".py":
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
         return driver.recipe(
             options.source,
@@ -62,7 +63,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
             schedule = schedule or found.options.get("schedule")
         form = "--input 'x:int8[m,768]'" if specs or examples is None else "x=FILE"
         function = inspect.unwrap(found) if isinstance(found, Jitted | Kernel) else found
-        inputs = _in_order(function, specs or examples or {}, form)
+        with pytorch.advising_export(function):
+            inputs = _in_order(function, specs or examples or {}, form)
         if isinstance(found, Kernel):
             return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
         return driver.recipe(function, inputs, target, schedule)

@@ -11,11 +11,13 @@ from qcc.backends.llvm import arithmetic, codegen, ir
 from qcc.backends.llvm.ir import Function, Value, Values
 from qcc.runtime.cpu import loader
 from qcc.support.arrays import address, aligned_empty
+from qcc.support.errors import Unavailable
 from qcc.symbolic.dtypes import U8
 from qcc.symbolic.layout import count
-from qcc.targets import Atom, Target
+from qcc.targets import Atom, Target, host
 
-_STEPS = 100_000
+_CYCLES = 600_000
+"""An atom's loop is this long: a call's overhead is lost in it, and it is seldom interrupted."""
 
 
 def _native(
@@ -83,10 +85,11 @@ def _read_loop(f: Function, data: Value, steps: Value) -> Values:
 def multiplier(atom: Atom, target: str | Target = "host") -> tuple[Callable[[], None], int]:
     """Returns a call that only repeats the atom, and its count of operations. A multiply-add counts
     as two."""
-    call = _native(
-        partial(_tile_loop if atom.registers else _atom_loop, atom), target, 1024, _STEPS
-    )
-    return call, 2 * math.prod(atom.shape) * _accumulator_count(atom) * _STEPS
+    if atom.registers and (denial := host.request_permission(targets.find(target).features)):
+        raise Unavailable(f"{atom.name} cannot be timed: {denial}")
+    steps = int(_CYCLES / (atom.cycles * _accumulator_count(atom)))
+    call = _native(partial(_tile_loop if atom.registers else _atom_loop, atom), target, 1024, steps)
+    return call, 2 * math.prod(atom.shape) * _accumulator_count(atom) * steps
 
 
 def reader(size: int, target: str | Target = "host") -> Callable[[], None]:

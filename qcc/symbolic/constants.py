@@ -5,28 +5,30 @@ from __future__ import annotations
 import hashlib
 import io
 import re
-import tokenize
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from qcc.support import files
 from qcc.support.arrays import as_bytes
-from qcc.support.errors import InvalidIR, MissingFile
+from qcc.support.errors import Error, InvalidIR, MissingFile
 from qcc.symbolic.dtypes import Array, DType
 
-FOLDER = "constants"
-UNREADABLE = (ValueError, EOFError, SyntaxError, MemoryError, tokenize.TokenError)
-"""NumPy raises these errors on a damaged file."""
+Shape = tuple[int, ...]
 
-_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy")
+FOLDER = "constants"
+
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*\.npy", re.IGNORECASE | re.ASCII)
 
 
 class Constant:
     """A constant's elements, flat and in stored order. A file is read when first needed."""
 
-    def __init__(self, dtype: DType, size: int, source: Array | Path):
-        self.dtype, self.size, self._source = dtype, size, source
+    def __init__(self, dtype: DType, size: int, source: Array | Path, shape: Shape | None = None):
+        self.dtype, self.size, self._source, self._shape = dtype, size, source, shape
         self._name = source.name if isinstance(source, Path) else None
 
     @staticmethod
@@ -35,10 +37,14 @@ class Constant:
         return Constant(array.dtype, array.size, array.reshape(-1))
 
     @staticmethod
-    def beside(folder: Path, name: str, dtype: DType, size: int) -> Constant:
+    def beside(
+        folder: Path, name: str, dtype: DType, size: int, shape: Shape | None = None
+    ) -> Constant:
+        """Names a file that is flat, as qcc writes it, or has the tensor's `shape`. A packed tensor
+        gives no shape, since its stored order is not that of any array."""
         if not _FILE_NAME.fullmatch(name):
             raise InvalidIR(f"a constant's file must be a plain .npy file name, got {name!r}")
-        return Constant(dtype, size, folder / FOLDER / name)
+        return Constant(dtype, size, folder / FOLDER / name, shape)
 
     @property
     def array(self) -> Array:
@@ -78,12 +84,36 @@ class Constant:
                 f"{path}: expected {self.size} elements of {self.dtype}, "
                 f"got {array.size} of {array.dtype}"
             )
+        if array.shape not in ((self.size,), self._shape):
+            declared = f"the declared shape {self._shape}, or " * (self._shape is not None)
+            raise InvalidIR(
+                f"{path}: its shape is {array.shape}; save it with {declared}the flat shape "
+                f"({self.size},) in stored order"
+            )
         return array.reshape(-1)
 
 
 def load_array(path: Path) -> Array:
-    with files.accessing(path), path.open("rb") as file:
-        try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except UNREADABLE as error:
-            raise InvalidIR(f"{path}: not a readable .npy file ({error})") from None
+    with files.accessing(path), path.open("rb") as file, decoding(path, ".npy", InvalidIR):
+        return read_array(file)
+
+
+def read_array(file: IO[bytes]) -> Array:
+    """Reads a `.npy` file to its end, which is also where an archive verifies its checksum."""
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(1):
+        raise ValueError(f"it holds more than the {array.shape} elements of its header")
+    return array
+
+
+@contextmanager
+def decoding(path: Path, kind: str, refusal: type[Error]) -> Generator[None]:
+    """Reports any failure to decode a file. NumPy evaluates a header as Python, and an archive has
+    several decompressors, so damage can raise nearly any exception."""
+    try:
+        yield
+    except Exception as error:
+        raise refusal(
+            f"{path}: not a readable {kind} file ({type(error).__name__}: {error}); "
+            "copy it again, or write it anew with NumPy"
+        ) from None

@@ -88,6 +88,16 @@ def _free_pending() -> None:
                 cleanup.close()
 
 
+def _refuse_capture(stream: int) -> None:
+    """Refuses a call that must wait for a capturing stream, while the capture is still valid."""
+    if int(driver().call("cuStreamIsCapturing", stream)):
+        raise Unavailable(
+            "this program cannot be captured in a CUDA graph: it looks up by run-time indices, "
+            "and waits for the GPU to learn whether they were in range; call it outside the "
+            "capture, or do the lookup outside the program"
+        )
+
+
 class _Session(_Memory):
     """Runs one call on NumPy arrays. The default stream orders its copies and launches."""
 
@@ -195,12 +205,16 @@ class Cuda:
                 addresses[number : number + 1] = [library.describe(fresh).address]
         arena = library.empty([plan.arena], U8, device) if plan.arena else None
         with driver().context(device) as context:
-            loaded, stream = self._load(context), library.stream(device)
+            stream = library.stream(device)
+            if plan.flags:
+                _refuse_capture(stream)
+            loaded = self._load(context)
             bases = [
                 *addresses,
                 *loaded.constants,
                 0 if arena is None else library.describe(arena).address,
             ]
+            arguments.mark_written(signature, given, outputs or None)
             for step in plan.steps:
                 loaded.launch(step, bases, stream)
             if plan.flags:
@@ -210,7 +224,6 @@ class Cuda:
         for output, result in (*updated, *zip(outputs, tensors[count:], strict=False)):
             if output is not result:
                 library.assign(output, result, device)
-            library.changed(output)
         return tensors[count:]
 
     def _check(self, seen: Sequence[Described], parameters: Sequence[Parameter]) -> None:
