@@ -46,16 +46,17 @@ from qcc.frontend.trace.functions import (
 from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
 from qcc.runtime.signature import Spec
-from qcc.support.errors import Error
+from qcc.support.errors import Error, InternalError
 from qcc.symbolic.schedule import Schedule
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "arange", "asarray", "clip",
-    "compile", "concat", "dequantize", "einsum", "erf", "evaluate", "exp", "full", "gelu", "jit",
-    "layer_norm", "load", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "ones",
-    "ops", "pack_int4", "quantize", "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu",
-    "softmax", "sqrt", "sum", "take", "tanh", "tile", "tune", "unpack_int4", "where", "zeros",
+    "Error", "InternalError", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "arange",
+    "asarray", "clip", "compile", "concat", "dequantize", "einsum", "erf", "evaluate", "exp",
+    "full", "gelu", "jit", "layer_norm", "load", "log", "matmul", "max", "maximum", "mean", "min",
+    "minimum", "ones", "ops", "pack_int4", "quantize", "quantize_rows", "relu", "rms_norm", "round",
+    "sigmoid", "silu", "softmax", "sqrt", "sum", "take", "tanh", "tile", "tune", "unpack_int4",
+    "where", "zeros",
 ]  # fmt: skip
 
 _alias_released_modules()

@@ -1,7 +1,7 @@
 """`qcc.compile`, `qcc.load` and `qcc.evaluate`, which turn a user's source into a program."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
 from qcc.frontend.graph import Graph
-from qcc.frontend.trace.tracer import specs_of, trace
+from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
 from qcc.runtime import arguments, pytorch
 from qcc.runtime.loading import lacking
+from qcc.runtime.signature import checked_size_value
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
 from qcc.symbolic.schedule import Schedule
@@ -30,6 +31,7 @@ def compile(
     schedule: Schedule | files.PathLike | None = None,
     simulate: bool = False,
     activation_scales: str | None = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> Program:
     """Compile a Python function, an ONNX model, the `.mlir` file of any stage, or a `.qcc` file.
 
@@ -37,9 +39,11 @@ def compile(
     over are copied, as constants. `threads=None` means the cores that this process may use.
     `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
     `activation_scales="per_token"` gives a model's dynamic quantizers a scale for each row.
+    `sizes={"batch": 1}` fixes named sizes of a model, or of a function's specs.
     """
     _check_options(threads, simulate)
-    return build(recipe(source, inputs, target, schedule, activation_scales), threads, simulate)
+    made_from = recipe(source, inputs, target, schedule, activation_scales, sizes)
+    return build(made_from, threads, simulate)
 
 
 def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
@@ -74,16 +78,16 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     prepared = recipe(source, arrays if callable(source) else ()).pipeline
     signature = module.signature(prepared.source)
     given = arguments.in_order(signature, arrays, {})
-    inputs = list(map(arguments.checked_input, signature.inputs, given))
+    inputs, given = arguments.checked_arguments(signature, given), signature.split(given)[0]
     updates = arguments.checked_updates(signature, given)
     # At the graph level, `decompose` is what refuses a sum that could overflow.
     checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
-    module.signature(checked).bind([array.shape for array in inputs])
+    module.signature(checked).sizes_of(inputs)
     arguments.mark_written(signature, given, None)
     try:
         with reporting_bugs("the evaluator"):
             results = evaluator.evaluate(prepared.reference(), prepared.target, inputs)
-        arguments.write_back(updates, inputs)
+        arguments.write_back(updates, signature.split(inputs)[0])
     except MemoryError as error:
         raise OutOfMemory(f"no memory to evaluate this: {error}") from None
     return arguments.returned(results)
@@ -95,9 +99,10 @@ def recipe(
     target: str = UNSPECIFIED,
     schedule: Any = None,
     scales: Any = None,
+    sizes: Any = None,
 ) -> Recipe:
     host.check_system()
-    per_token = model_file.wants_per_token(scales)
+    per_token, fixed = model_file.wants_per_token(scales), _checked_sizes(sizes)
     is_file = isinstance(source, str | os.PathLike) and files.suffix(source) == ".onnx"
     if scales is not None and not (is_file or model_file.is_model(source)):
         raise InvalidValue("activation_scales goes only with an ONNX model")
@@ -105,14 +110,14 @@ def recipe(
         if inputs:
             raise InvalidValue("a model declares its own inputs, so none may be given")
         return Recipe.of(
-            model_file.translate(source, None, per_token), target, as_schedule(schedule)
+            model_file.translate(source, None, per_token, fixed), target, as_schedule(schedule)
         )
     if isinstance(source, Program):
         raise InvalidType(
             "source is already a compiled Program; pass its function, a dump or its saved file"
         )
     if isinstance(source, Graph) or callable(source):
-        graph = source if isinstance(source, Graph) else _traced(source, inputs)
+        graph = source if isinstance(source, Graph) else _traced(source, inputs, fixed)
         return Recipe.of(graph, target, as_schedule(schedule))
     if not isinstance(source, str | os.PathLike):
         raise InvalidType(
@@ -128,7 +133,11 @@ def recipe(
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
     if suffix == ".onnx":
-        return Recipe.of_file(model_file.ModelFile(path, per_token), target, as_schedule(schedule))
+        return Recipe.of_file(
+            model_file.ModelFile(path, per_token, fixed), target, as_schedule(schedule)
+        )
+    if fixed:
+        raise InvalidValue(f"{path}: sizes are fixed in a function or an ONNX model, not in its IR")
     if suffix == ".qcc":
         return overridden(saving.read(path).recipe, target, schedule)
     from qcc.dialects import text
@@ -136,8 +145,8 @@ def recipe(
     return Recipe(text.load(path).clone, target, as_schedule(schedule))
 
 
-def _traced(function: Any, inputs: Sequence[Any]) -> Graph:
-    specs = specs_of(inputs)
+def _traced(function: Any, inputs: Sequence[Any], fixed: Mapping[str, int]) -> Graph:
+    specs = with_fixed_sizes(specs_of(inputs), fixed)
     with pytorch.advising_export(function):
         return trace(function, specs)
 
@@ -155,6 +164,13 @@ def as_schedule(schedule: Any) -> Schedule:
         kind = type(schedule).__name__
         raise InvalidType(f"schedule must be a qcc.Schedule or a path, got {kind}")
     return Schedule.load(schedule)
+
+
+def _checked_sizes(sizes: Any) -> dict[str, int]:
+    if not isinstance(sizes, Mapping | None):
+        raise InvalidType(f"sizes must be a dict such as {{'batch': 1}}, got {sizes!r:.60}")
+    given: dict[str, Any] = dict(sizes or {})  # pyright: ignore[reportUnknownArgumentType]
+    return {name: checked_size_value(f"size {name}", value) for name, value in given.items()}
 
 
 def _check_options(threads: Any, simulate: Any) -> None:

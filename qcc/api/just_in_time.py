@@ -88,8 +88,8 @@ class Jitted:
         others = tuple(None if _is_array(value) else _summary(value) for value in values)
         key = tuple(names), others, tuple((spec.dtype, len(spec.shape)) for spec in exact)
         family, function = self._compiled.setdefault(key, []), self._bind_constants(values, names)
-        for specs, program in family:
-            if _accepts(specs, exact):
+        for _, program in family:
+            if _accepts(program, exact):
                 return program
         # A size of 1 may have been broadcast, or the function may need a size's value. So try the
         # most general form first, and end with the exact shapes, whose error is the user's.
@@ -101,12 +101,14 @@ class Jitted:
         for specs in dict.fromkeys(map(tuple, attempts)):
             if list(specs) != exact:
                 try:
-                    family.append((list(specs), self._compile(function, specs)))
-                    return family[-1][1]
+                    program = self._compile(function, specs)
                 except InternalError:
                     raise
                 except (Error, TypeError):
                     continue
+                if _accepts(program, exact):
+                    family.append((list(specs), program))
+                    return program
         family.append((exact, self._compile(function, exact)))
         return family[-1][1]
 
@@ -154,13 +156,12 @@ def _summary(value: Any) -> tuple[Any, ...]:
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def _accepts(specs: Sequence[Spec], exact: Sequence[Spec]) -> bool:
-    sizes: dict[str, int | str] = {}
-    return all(
-        size == (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted)
-        for spec, given in zip(specs, exact, strict=True)
-        for wanted, size in zip(spec.shape, given.shape, strict=True)
-    )
+def _accepts(program: Program, exact: Sequence[Spec]) -> bool:
+    try:
+        program.signature.sizes_of(exact)
+    except Error:
+        return False
+    return True
 
 
 def _generalized(calls: Sequence[Sequence[Spec]]) -> list[Spec]:

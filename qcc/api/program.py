@@ -28,7 +28,7 @@ class Program:
         self._content, self._recipe, executable = content, content.recipe, content.executable
         self.name, self.signature = executable.name, executable.signature
         self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
-        self._count = len(self.signature.inputs)
+        self._count = len(self.signature.arguments)
         self._call = loading.callable_for(executable, self.threads, content.simulate)
 
     def __repr__(self) -> str:

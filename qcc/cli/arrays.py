@@ -17,7 +17,8 @@ from qcc.symbolic.dtypes import Array, DType
 
 
 def read(words: Sequence[str]) -> dict[str, Array]:
-    """Loads the inputs. Each argument is NAME=FILE, or a `.npz` file of arrays named as inputs."""
+    """Loads the inputs. Each argument is NAME=FILE, NAME=NUMBER for a size, or a `.npz` file of
+    arrays named as inputs."""
     arrays: dict[str, Array] = {}
     for argument in words:
         name, equals, file = argument.partition("=")
@@ -31,6 +32,8 @@ def read(words: Sequence[str]) -> dict[str, Array]:
 
 
 def _one(path: Path, name: str) -> Array:
+    if re.fullmatch("-?[0-9]{1,18}", str(path)):
+        return np.array(int(str(path)))
     if files.suffix(path) != ".npz":
         return load_array(path)
     arrays = _archive(path)

@@ -51,7 +51,8 @@ def run(options: Namespace) -> None:
     results = program(*inputs)
     results = results if isinstance(results, tuple) else (results,)
     written = {r.name: array for r, array in zip(signature.results, results, strict=False)}
-    written |= {signature.inputs[number].name: inputs[number] for number in signature.updated}
+    names = (signature.inputs[number].name for number in signature.updated)
+    written |= zip(names, signature.updated_among(inputs), strict=True)
     arrays.write(options.output, written)
 
 
@@ -94,7 +95,7 @@ def _inputs(options: Namespace, signature: Signature, given: dict[str, Array]) -
         return timing.generated(signature, timing.sizes_for(signature, dict(options.size)))
     if options.size:
         raise InvalidValue("the arrays give the sizes, so --size cannot")
-    return list(map(arguments.checked_input, signature.inputs, arrays.in_order(signature, given)))
+    return arguments.checked_arguments(signature, arrays.in_order(signature, given))
 
 
 def verify(options: Namespace) -> None:

@@ -91,13 +91,17 @@ def build_parser() -> argparse.ArgumentParser:
     option(f"{compiling} opt", "--schedule", metavar="FILE", help="a saved qcc.Schedule")
     option(
         compiling, "--input", action="append", default=[], metavar="'x:int8[m,768]'",
-        help="one for each argument of a function",
+        help="one for each argument of a function; 'past:size' for an integer",
     )  # fmt: skip
     option(compiling, "--blocks", type=int, default=1, help="for a tile kernel")
     option(compiling, "--activation-scales", choices=["per_token"], help="for an ONNX model")
     option(
         "explain verify bench tune", "--size", type=_size, action="append", default=[],
         metavar="m=128", help="a run-time size; generated inputs default to 64",
+    )  # fmt: skip
+    option(
+        "compile run ir", "--size", dest="fixed", type=_size, action="append", default=[],
+        metavar="batch=1", help="fixes a run-time size",
     )  # fmt: skip
     option("run verify tune", "--threads", type=int, help="default: all cores")
     option("bench", "--threads", type=int, default=1, help="default: 1")

@@ -15,7 +15,8 @@ from qcc.api import driver
 from qcc.api.just_in_time import Jitted
 from qcc.api.program import Program
 from qcc.compiler.recipe import Recipe
-from qcc.frontend.trace.tracer import input_names
+from qcc.frontend.trace.scalars import Size
+from qcc.frontend.trace.tracer import input_names, specs_of, with_fixed_sizes
 from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support import files
@@ -23,13 +24,13 @@ from qcc.support.errors import Error, InvalidType, InvalidValue
 from qcc.targets import UNSPECIFIED
 from qcc.tile import Kernel
 
-_INPUT = re.compile(r"\s*(\w+)\s*:\s*(\w+)\s*\[([^\[\]]*)\]\s*")
+_INPUT = re.compile(r"\s*(\w+)\s*:\s*(?:size|(\w+)\s*\[([^\[\]]*)\])\s*")
 
 
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
     """Returns the program to run. A saved one is not recompiled unless the options change it."""
     if files.suffix(options.source) == ".qcc" and not (
-        options.target or options.schedule or options.input
+        options.target or options.schedule or options.input or _fixed(options)
     ):
         return driver.load(options.source, threads=options.threads, simulate=options.simulate)
     return driver.build(load(options, examples), options.threads, options.simulate)
@@ -48,14 +49,15 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
             target,
             options.schedule,
             options.activation_scales,
+            _fixed(options),
         )
     if options.activation_scales:
         raise InvalidValue("--activation-scales goes only with an ONNX model")
     with _users_code(Path(file)):
         found = _find(Path(file), name)
         if isinstance(found, Program):
-            if specs:
-                raise InvalidValue(f"{options.source} is already compiled, so it takes no --input")
+            if option := "--input" if specs else "--size" * bool(_fixed(options)):
+                raise InvalidValue(f"{options.source} is already compiled, so it takes no {option}")
             return driver.overridden(found._recipe, target, options.schedule)  # pyright: ignore[reportPrivateUsage]
         schedule = options.schedule
         if isinstance(found, Jitted | Kernel):
@@ -65,9 +67,15 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         function = inspect.unwrap(found) if isinstance(found, Jitted | Kernel) else found
         with pytorch.advising_export(function):
             inputs = _in_order(function, specs or examples or {}, form)
+        inputs = with_fixed_sizes(specs_of(inputs), _fixed(options))
         if isinstance(found, Kernel):
             return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
         return driver.recipe(function, inputs, target, schedule)
+
+
+def _fixed(options: argparse.Namespace) -> dict[str, int]:
+    """Returns the sizes that `--size` fixes. Commands that measure use it for run-time values."""
+    return dict(getattr(options, "fixed", ()))
 
 
 @contextmanager
@@ -102,20 +110,24 @@ def _find(path: Path, name: str) -> Any:
     return names[name]
 
 
-def _specs(texts: list[str]) -> dict[str, Spec]:
-    specs: dict[str, Spec] = {}
+def _specs(texts: list[str]) -> dict[str, Spec | Size]:
+    specs: dict[str, Spec | Size] = {}
     for text in texts:
         if not (match := _INPUT.fullmatch(text)):
             raise InvalidValue(f"--input {text!r}: expected a form such as 'x:int8[m,768]'")
         name, dtype, shape = match.groups()
         if name in specs:
             raise InvalidValue(f"--input names {name!r} twice")
-        sizes = [size.strip() for size in shape.rstrip(", ").split(",") if shape.strip()]
         try:
-            specs[name] = Spec([int(s) if re.fullmatch("-?[0-9]+", s) else s for s in sizes], dtype)
+            specs[name] = Spec(_shape(shape), dtype) if dtype else Size(name)
         except Error as error:
             raise InvalidValue(f"--input {text!r}: {error}") from None
     return specs
+
+
+def _shape(text: str) -> list[int | str]:
+    sizes = [size.strip() for size in text.rstrip(", ").split(",") if text.strip()]
+    return [int(size) if re.fullmatch("-?[0-9]+", size) else size for size in sizes]
 
 
 def _in_order(function: Any, given: Mapping[str, Any], form: str) -> list[Any]:

@@ -16,12 +16,9 @@ from qcc.targets import Target
 _HANDLERS = language.HANDLERS | tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS
 
 
-def evaluate(
-    program: ModuleOp, target: Target | None, inputs: Sequence[Array], values: Sequence[int] = ()
-) -> list[Array]:
-    """`values` are those of the program's size arguments."""
+def evaluate(program: ModuleOp, target: Target | None, given: Sequence[Array]) -> list[Array]:
     signature, function = module.signature(program), module.entry(program)
-    sizes = signature.bind([array.shape for array in inputs], values)
+    sizes, inputs = signature.sizes_of(given), signature.split(given)[0]
     machine = Machine(_HANDLERS, sizes, target, module.kernels(program) | module.routines(program))
     block = function.body.block
     with np.errstate(all="ignore"):
@@ -35,10 +32,11 @@ def evaluate(
 
 
 def steps(
-    program: ModuleOp, target: Target, inputs: Sequence[Array], values: Sequence[int] = ()
+    program: ModuleOp, target: Target, given: Sequence[Array]
 ) -> Iterator[tuple[Operation, dict[SSAValue, Array]]]:
     """Runs IR on tensors, and yields each op with the values so far. The caller may change them."""
-    sizes = module.signature(program).bind([array.shape for array in inputs], values)
+    signature = module.signature(program)
+    sizes, inputs = signature.sizes_of(given), signature.split(given)[0]
     machine, block = Machine(_HANDLERS, sizes, target, {}), module.entry(program).body.block
     machine.values.update(zip(block.args, inputs, strict=True))
     for op in block.ops:

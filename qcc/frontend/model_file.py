@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -36,8 +37,8 @@ def wants_per_token(activation_scales: Any) -> bool:
     return activation_scales == "per_token"
 
 
-def translate(proto: Any, path: Path | None, per_token: bool) -> Graph:
-    return _importer().translate(proto, path, per_token)
+def translate(proto: Any, path: Path | None, per_token: bool, fixed: Mapping[str, int]) -> Graph:
+    return _importer().translate(proto, path, per_token, fixed)
 
 
 def _importer() -> ModuleType:
@@ -61,8 +62,8 @@ def _importer() -> ModuleType:
 class ModelFile:
     """Keeps a model's file mapped, so that the program can show its IR after the file is gone."""
 
-    def __init__(self, path: Path, per_token: bool):
-        self.path, self.per_token = path, per_token
+    def __init__(self, path: Path, per_token: bool, fixed: Mapping[str, int]):
+        self.path, self.per_token, self.fixed = path, per_token, fixed
         hashed, tail, self._is_self_contained = hashlib.sha256(), b"", True
         with files.accessing(path), path.open("rb") as file:
             self._mapping, self._absolute = pages.mapped(file), path.absolute()
@@ -74,7 +75,7 @@ class ModelFile:
 
     @cached_property
     def graph(self) -> Graph:
-        return translate(self._parsed(), self.path, self.per_token)
+        return translate(self._parsed(), self.path, self.per_token, self.fixed)
 
     def _parsed(self) -> Any:
         """Parses the file in a call of its own, to free its bytes before the tensors are copied."""
@@ -95,7 +96,7 @@ class ModelFile:
 
     def digest(self) -> str:
         return (
-            f"{self._digest.hex()} {self.per_token}"
+            f"{self._digest.hex()} {self.per_token} {sorted(self.fixed.items())}"
             if self._is_self_contained
             else digest(self.graph)
         )

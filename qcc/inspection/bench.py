@@ -55,7 +55,7 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
         raise InvalidValue(f"bench times CPU targets, not {target.name}; use NVIDIA's Nsight there")
     kernels, executable = describe(recipe.pipeline), recipe.executable()
     seconds, launch_times = _measure(recipe, inputs, threads)
-    sizes = executable.signature.bind([array.shape for array in inputs])
+    sizes = executable.signature.sizes_of(inputs)
     variants = [_variant(kernel, sizes) for kernel in kernels]
     work = [_work(k, variant, sizes, target) for k, variant in zip(kernels, variants, strict=True)]
     footprint = sum(array.nbytes for array in (*executable.constants, *inputs))

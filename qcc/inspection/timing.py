@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qcc.runtime.signature import Signature
+from qcc.runtime.signature import Signature, SizeArgument
 from qcc.support.errors import InvalidType, OutOfMemory
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import BOOL, FLOATS, Array
@@ -24,7 +24,10 @@ def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str
 def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> list[Array]:
     """Returns random inputs. Wide integers are 0 or 1, since they may be indices or masks."""
     random, inputs = np.random.default_rng(seed), list[Array]()
-    for parameter in signature.inputs:
+    for parameter in signature.arguments:
+        if isinstance(parameter, SizeArgument):
+            inputs.append(np.array(sizes[parameter.size]))
+            continue
         shape, dtype = parameter.shape_at(sizes), parameter.dtype
         try:
             if dtype in FLOATS:

@@ -20,7 +20,7 @@ from qcc.dialects.verify import place
 from qcc.inspection.kernels import units
 from qcc.runtime import loading
 from qcc.runtime.executable import Executable
-from qcc.support.errors import Mismatch
+from qcc.support.errors import Mismatch, reporting_bugs
 from qcc.symbolic.dtypes import F64, FLOATS, Array
 from qcc.symbolic.memory import GLOBAL
 from qcc.symbolic.schedule import Schedule
@@ -74,7 +74,8 @@ class Checker:
         ):
             raise Mismatch(f"the results diverge: {problem}")
         self._check_passes(expected)
-        count, again = self._check_kernels()
+        with reporting_bugs("the evaluator"):
+            count, again = self._check_kernels()
         if self._first_difference(actual, again):
             raise Mismatch(f"the results diverge, though no kernel does on its own: {problem}")
         return (
@@ -86,12 +87,13 @@ class Checker:
         inputs = [array.copy() for array in self.inputs]
         results: Any = loading.callable_for(executable, self.threads, self.simulate)(inputs, None)
         results = results if isinstance(results, tuple) else () if results is None else (results,)
-        return [*results, *(inputs[number] for number in executable.signature.updated)]
+        return [*results, *executable.signature.updated_among(inputs)]
 
     def _evaluate(self, program: ModuleOp) -> list[Array]:
         inputs = [array.copy() for array in self.inputs]
-        results = evaluator.evaluate(program, self.pipeline.target, inputs)
-        return [*results, *(inputs[number] for number in module.signature(program).updated)]
+        with reporting_bugs("the evaluator"):
+            results = evaluator.evaluate(program, self.pipeline.target, inputs)
+        return [*results, *module.signature(program).updated_among(inputs)]
 
     def _first_difference(self, actual: Iterable[Array], expected: Iterable[Array]) -> str | None:
         rounds = _has_floats(self.pipeline.source)

@@ -15,7 +15,7 @@ _PLAIN = bool, int, float, list, tuple
 
 
 def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    names = [parameter.name for parameter in signature.inputs]
+    names = [parameter.name for parameter in signature.arguments]
     takes = f"the program takes ({', '.join(names)})"
     if len(given) > len(names):
         raise InvalidType(f"{takes}, but got {len(given)} arguments")
@@ -55,7 +55,18 @@ def checked_input(parameter: Parameter, value: Any) -> Array:
     array = as_array(value, what)
     if array.dtype != parameter.dtype and array.dtype.newbyteorder() != parameter.dtype:
         raise InvalidType(f"{what}: expected dtype {parameter.dtype}, got {array.dtype}")
-    return np.require(array, parameter.dtype, ["C", "A"])
+    try:
+        return np.require(array, parameter.dtype, ["C", "A"])
+    except MemoryError:
+        raise OutOfMemory(f"{what}: no memory for a dense copy of shape {array.shape}") from None
+
+
+def checked_arguments(signature: Signature, given: Sequence[Any]) -> list[Array]:
+    """Returns all of a call's arguments as arrays. A size becomes one of rank 0."""
+    return [
+        checked_input(p, value) if isinstance(p, Parameter) else np.array(p.checked(value))
+        for p, value in zip(signature.arguments, given, strict=True)
+    ]
 
 
 def _from_python(parameter: Parameter, value: Any, what: str) -> Array:

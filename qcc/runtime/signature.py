@@ -17,9 +17,10 @@ from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import DType, as_dtype
 from qcc.symbolic.expr import Expr, Var, size
 from qcc.symbolic.shapes import Shape
-from qcc.symbolic.solver import Requirement
+from qcc.symbolic.solver import Requirement, magnitude
 
 _NO_BROADCAST = " (a size of 1 broadcasts only if it is fixed when compiling, by sizes= or a Spec)"
+MAX_MAGNITUDE = 2**62
 SIZE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -98,15 +99,17 @@ class SizeArgument:
         return f"{self.name}: Size({self.size!r})"
 
     def checked(self, value: Any) -> int:
-        return _checked_value(f"argument '{self.name}'", value)
+        return checked_size_value(f"argument '{self.name}'", value)
 
 
-def _checked_value(what: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise InvalidType(f"{what} must be an integer, got {value!r:.60}")
-    if not 0 <= int(value) <= shapes.MAX_ELEMENTS:
-        raise InvalidValue(f"{what} must be from 0 to 2^48, got {value}")
-    return int(value)
+def checked_size_value(what: str, value: Any) -> int:
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # pyright: ignore[reportArgumentType]
+    except TypeError:
+        raise InvalidType(f"{what} must be an integer, got {value!r:.60}") from None
+    if not 0 <= number <= shapes.MAX_ELEMENTS:
+        raise InvalidValue(f"{what} must be from 0 to 2^48, got {number}")
+    return number
 
 
 @dataclass(frozen=True)
@@ -142,13 +145,29 @@ class Signature:
 
     def split(self, given: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...]]:
         """Splits a call's arguments into its arrays and its checked sizes."""
+        if not self.size_arguments:
+            return given, ()
         pairs = zip(self.arguments, given, strict=True)
         arrays = [value for argument, value in pairs if isinstance(argument, Parameter)]
         return arrays, tuple(a.checked(given[a.position]) for a in self.size_arguments)
 
-    def size_values(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        """Returns what to pass for the size arguments, at these run-time sizes."""
-        return tuple(sizes[argument.size] for argument in self.size_arguments)
+    def sizes_of(self, given: Sequence[Any]) -> dict[str, int]:
+        """Returns the run-time sizes that a call's arguments imply."""
+        arrays, values = self.split(given)
+        return self.bind([array.shape for array in arrays], values)
+
+    def updated_among(self, given: Sequence[Any]) -> list[Any]:
+        """Returns those of a call's arguments that it writes in place."""
+        arrays = self.split(given)[0]
+        return [arrays[number] for number in self.updated]
+
+    @cached_property
+    def magnitudes(self) -> tuple[Expr, ...]:
+        """Bounds on the numbers that checking the requirements computes. Compiled code has 64 bits
+        for them, so sizes that put a bound over `MAX_MAGNITUDE` are refused."""
+        bounds = dict.fromkeys(magnitude(requirement.margin) for requirement in self.requirements)
+        largest = dict.fromkeys(self.sizes, shapes.MAX_ELEMENTS)
+        return tuple(bound for bound in bounds if bound.at(largest) > MAX_MAGNITUDE)
 
     @property
     def names(self) -> list[str]:
@@ -195,7 +214,7 @@ class Signature:
                 raise InvalidValue(
                     f"the program's run-time sizes are ({listed}); {name!r} {problem}"
                 )
-        self.check(values := {n: _checked_value(f"size {n}", value) for n, value in given.items()})
+        self.check(values := {n: checked_size_value(f"size {n}", v) for n, v in given.items()})
         return values
 
     def _origin(self, name: str) -> str:
@@ -204,11 +223,18 @@ class Signature:
         owner = next(parameter for parameter in self.inputs if size(name) in parameter.shape)
         return f" (axis {owner.shape.index(size(name))} of '{owner.name}')"
 
+    def _described(self, value: Expr, sizes: Mapping[str, int]) -> str:
+        names = [str(var.key) for var in value.variables]
+        return ", ".join(f"{name} = {sizes[name]}{self._origin(name)}" for name in names)
+
     def check(self, sizes: Mapping[str, int]) -> None:
         for requirement in self.requirements:
             if requirement.margin.at(sizes) < 0:
-                names = [str(var.key) for var in requirement.margin.variables]
-                got = ", ".join(f"{name} = {sizes[name]}{self._origin(name)}" for name in names)
+                got = self._described(requirement.margin, sizes)
                 raise InvalidValue(f"{requirement.message}; got {got}")
+        for bound in self.magnitudes:
+            if bound.at(sizes) > MAX_MAGNITUDE:
+                got = self._described(bound, sizes)
+                raise InvalidValue(f"the arithmetic on these sizes could pass 2^62; got {got}")
         for result in self.results:
             shapes.check(shapes.static(result.shape_at(sizes)))

@@ -16,12 +16,6 @@ class InvalidType(Error, TypeError):
     """A dtype, or the kind of an argument, is wrong."""
 
 
-class SizesDiffer(InvalidValue):
-    """Two sizes that must be equal are not known to be."""
-
-    sizes: tuple[object, ...] = ()
-
-
 class InvalidIndex(InvalidValue, IndexError):
     """A subscript or an axis is out of range."""
 

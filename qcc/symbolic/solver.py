@@ -71,7 +71,7 @@ class Solver:
                 value = self._call(
                     factor.op, self.simplify(factor.left), self.simplify(factor.right)
                 )
-            if (found := value.factor) in self._definitions:
+            if (found := value.factor) and found in self._definitions:
                 value = self.simplify(self._definitions[found])
             self._simplified[factor] = value
         return self._simplified[factor]
@@ -232,6 +232,17 @@ class Solver:
         if rounds_down and below != 0:
             below += divisor - 1
         return self.simplify(self.maximum(value, ZERO) // divisor - below // divisor)
+
+
+def magnitude(value: Expr) -> Expr:
+    """Returns a polynomial with no negative term that bounds `value` and every part of it."""
+
+    def bound(factor: Factor) -> Expr:
+        if isinstance(factor, Var):
+            return Expr.of(factor)
+        return magnitude(factor.left) + magnitude(factor.right)
+
+    return Expr({monomial: abs(c) for monomial, c in value.terms.items()}).rebuild(bound)
 
 
 def _is_small(value: Expr) -> bool:

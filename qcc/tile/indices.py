@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from qcc.frontend.builders.sizes import Symbolic, as_expr
 from qcc.frontend.graph import at_user_line, loop_variable
@@ -114,7 +114,7 @@ def block_num() -> Any:
 def ceildiv(value: Any, step: Any) -> Any:
     """Returns the quotient, rounded up."""
     if isinstance(value, Symbolic) or isinstance(step, Symbolic):
-        return maximum(value + step - 1, 0) // step
+        return maximum(cast(Any, value) + step - 1, 0) // step
     if _expr(step, "step").at({}) <= 0:
         raise InvalidValue(f"ceildiv: the step must be positive, got {step}")
     return -(-_expr(value, "value").at({}) // int(step))

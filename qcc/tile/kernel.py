@@ -77,7 +77,11 @@ class Kernel:
         return driver.compile(self.graph(inputs, blocks), **self.options | options)
 
     def graph(self, inputs: Sequence[Any], blocks: Any) -> Graph:
-        specs = tracer.specs_of(inputs)
+        if any(isinstance(value, Symbolic) for value in inputs):
+            raise InvalidType(
+                "a tile kernel takes its run-time sizes from its arrays, not qcc.Size"
+            )
+        specs = [tracer.spec_of(value, f"input {n}") for n, value in enumerate(inputs)]
         return _trace(self._function, specs, _blocks(blocks, specs))
 
     @cached_property

@@ -47,7 +47,7 @@ def search(
     start, rng = time.monotonic(), random.Random(0)
     first = best = driver.build(recipe, threads)
     signature = first.signature
-    sizes = signature.bind([a.shape for a in given]) if given else sizes_for(signature, sizes)
+    sizes = signature.sizes_of(given) if given else sizes_for(signature, sizes)
     # Use two sets of inputs, so that stale data from one run cannot pass for the next's result.
     samples = [generated(signature, sizes, seed) for seed in (0, 1)]
     if given:  # they may be indices, which must stay in range
@@ -93,7 +93,7 @@ def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
     """Returns the bytes of the results and inputs after one run. The results are poisoned first, so
     that a kernel which writes nothing is caught."""
     signature, inputs = program.signature, [array.copy() for array in inputs]
-    sizes = signature.bind([array.shape for array in inputs])
+    sizes = signature.sizes_of(inputs)
     out = tuple(np.empty(result.shape_at(sizes), result.dtype) for result in signature.results)
     for array in out:
         as_bytes(array)[:] = 0xA5

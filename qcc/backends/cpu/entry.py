@@ -14,6 +14,7 @@ from qcc.dialects.types import BufferType, memory_of
 from qcc.runtime import abi
 from qcc.runtime.abi import Workspace
 from qcc.runtime.executable import constant_symbol
+from qcc.runtime.signature import MAX_MAGNITUDE
 from qcc.support.arrays import ALIGNMENT
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.expr import ZERO, Expr, Factor, Var, product, round_up
@@ -124,11 +125,14 @@ class _Entry(Translator):
         for size in self.sizes.values():
             f.return_if(f.compare("icmp ugt", size, i64(MAX_ELEMENTS)), status)
         buffers = (*block.args, *(op.result for op in block.ops if isinstance(op, vec.PlaceOp)))
-        for elements in dict.fromkeys(product(memory_of(b).shape) for b in buffers):
-            if elements.constant is None:
-                limit = Value("double", f"{MAX_ELEMENTS}.0")
-                f.return_if(f.compare("fcmp ogt", self._upper_bound(elements), limit), status)
-        predicates = tuple(r.margin for r in module.signature(self.program).requirements)
+        signature = module.signature(self.program)
+        limits = dict.fromkeys(signature.magnitudes, MAX_MAGNITUDE)
+        limits |= {product(memory_of(buffer).shape): MAX_ELEMENTS for buffer in buffers}
+        for value, limit in limits.items():
+            if value.constant is None:
+                bounds = self._upper_bound(value), Value("double", f"{limit}.0")
+                f.return_if(f.compare("fcmp ogt", *bounds), status)
+        predicates = tuple(requirement.margin for requirement in signature.requirements)
         f.return_if(f.binary("xor", self.indices().holds(predicates), Value("i1", "true")), status)
 
     def _upper_bound(self, value: Expr) -> Value:

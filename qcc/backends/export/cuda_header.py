@@ -6,6 +6,7 @@ from qcc.backends.export import c_header
 from qcc.runtime import abi
 from qcc.runtime.executable import Executable
 from qcc.runtime.launches import ARGUMENT_ALIGNMENT, MAX_BLOCKS, Launch
+from qcc.runtime.signature import MAX_MAGNITUDE
 from qcc.symbolic.expr import Expr, Factor, Var, product
 from qcc.symbolic.shapes import MAX_ELEMENTS
 from qcc.targets.target import Device
@@ -139,6 +140,9 @@ static inline CUresult {name}_load({name}_module *module, const void *image, con
             if product(array.shape).constant is None:  # in floating point, which cannot wrap
                 count = " * ".join(f"(double)({self.value(size)})" for size in array.shape)
                 tests.append(f"{count} <= {MAX_ELEMENTS}.0")
+        for bound in signature.magnitudes:
+            in_doubles = bound.format(lambda var: f"(double){self.sizes[str(var.key)]}")
+            tests.append(f"{in_doubles} <= {MAX_MAGNITUDE}.0")
         tests.append(self.holds([requirement.margin for requirement in signature.requirements]))
         valid = "\n      && ".join(dict.fromkeys(tests))
         return f"""\

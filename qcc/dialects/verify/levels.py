@@ -42,7 +42,7 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([graph.AssertOp, tile.AllocOp, vec.LetOp], DECOMPOSE, OUTLINE),
     ([graph.ConcatOp], INPUT, DECOMPOSE),
     ([kernel.WriteOp], DECOMPOSE, DECOMPOSE),
-    ([kernel.ReadOp, kernel.YieldOp], DECOMPOSE, TILE),
+    ([kernel.ReadOp, kernel.IndexOp, kernel.YieldOp], DECOMPOSE, TILE),
     ([tile.CallOp], BUFFERIZE, VECTORIZE),
     ([tile.PrefetchAheadOp], BUFFERIZE, BUFFERIZE),
     ([scf.IfOp, vec.TestOp, vec.PlaceOp, *_SYNCHRONIZATION], TILE, OUTLINE),

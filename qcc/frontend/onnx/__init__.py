@@ -26,7 +26,7 @@ _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticErro
 
 
 def translate(
-    proto: onnx.ModelProto, path: Path | None, per_token: bool, fixed: Mapping[str, int] = {}
+    proto: onnx.ModelProto, path: Path | None, per_token: bool, fixed: Mapping[str, int]
 ) -> Graph:
     """`fixed` gives some of the model's dimensions a static size."""
     model = Model(proto, path, per_token)

@@ -44,7 +44,7 @@ def _remainder(a: Expr, b: Expr, fmod: int = 0) -> Expr:
 
 
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": Expr.__neg__,
     "Div": lambda a, b: solver().truncate_divide(a, b),
     "Abs": lambda a: solver().absolute(a),
     "Sign": lambda a: solver().sign(a),
@@ -163,7 +163,7 @@ def _reduced(op: Operation, combine: Callable[..., Expr]) -> Value | None:
     items = sizes.items
     for axis in range(items.ndim) if axes is None else axes:
         items = np.frompyfunc(combine, 2, 1).reduce(items, axis, keepdims=True)
-    return settled(items if keepdims else items.squeeze(axes and tuple(axes)), sizes.dtype)
+    return settled(items if keepdims else items.squeeze(tuple(axes) if axes else None), sizes.dtype)
 
 
 def _cast(op: Operation) -> Value | None:

@@ -15,7 +15,7 @@ import numpy as np
 from qcc.frontend.builders import arithmetic
 from qcc.frontend.builders.arithmetic import Operand
 from qcc.frontend.builders.sizes import Symbolic, Weak, as_expr, dim
-from qcc.frontend.graph import Node, at_user_line, solver
+from qcc.frontend.graph import Node, at_user_line, constant, solver
 from qcc.runtime.signature import checked_size_name
 from qcc.support.errors import InvalidType
 from qcc.symbolic import expr
@@ -39,7 +39,7 @@ _INTEGER_FUNCTIONS: dict[np.ufunc, Callable[..., Expr]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
-    np.negative: operator.neg,
+    np.negative: Expr.__neg__,
     np.positive: lambda a: a,
     np.floor_divide: _quotient,
     np.remainder: lambda a, b: a - b * _quotient(a, b),
@@ -192,4 +192,4 @@ def compute(ufunc: np.ufunc, operands: Any, typed: bool = False) -> Any:
 def _operand(value: Any) -> Operand:
     if isinstance(value, Scalar):
         return value.operand
-    return arithmetic.strong(value) if isinstance(value, np.generic) else value
+    return constant(value) if isinstance(value, np.generic) else value

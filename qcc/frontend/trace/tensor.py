@@ -38,7 +38,9 @@ def operand(value: Any) -> Operand:
     if isinstance(value, Scalar):
         return value.operand
     if isinstance(value, Symbolic):
-        int(cast(Any, value))  # an index of the tile language, which says that it is no value
+        return int(
+            cast(Any, value)
+        )  # an index of the tile language, which says that it is no value
     return value if type(value) in (int, float) else constant(value)
 
 

@@ -1,7 +1,7 @@
 """Runs a user's function on tensors that record what is done to them."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,26 @@ def specs_of(inputs: Sequence[Any]) -> list[Spec | Size]:
         if isinstance(value, Size) and not isinstance(value.expr.factor, Var):
             raise InvalidValue(f"an argument's qcc.Size is one name, got {value}")
     return [v if isinstance(v, Size) else spec_of(v, f"input {n}") for n, v in enumerate(inputs)]
+
+
+def with_fixed_sizes(specs: Sequence[Spec | Size], fixed: Mapping[str, int]) -> list[Spec | Size]:
+    """Replaces these run-time sizes by numbers."""
+    passed = [str(spec.expr) for spec in specs if isinstance(spec, Size)]
+    axes = (size for spec in specs if isinstance(spec, Spec) for size in spec.shape)
+    names = dict.fromkeys([*(size for size in axes if isinstance(size, str)), *passed])
+    for name in fixed:
+        if name in passed:
+            raise InvalidValue(f"{name!r} is an argument; to fix it, bind it as a plain integer")
+        if name not in names:
+            listed = ", ".join(names) or "none"
+            raise InvalidValue(
+                f"the inputs have no size {name!r}; their run-time sizes are {listed}"
+            )
+
+    def with_numbers(spec: Spec) -> Spec:
+        return Spec([fixed.get(s, s) if isinstance(s, str) else s for s in spec.shape], spec.dtype)
+
+    return [with_numbers(spec) if isinstance(spec, Spec) else spec for spec in specs]
 
 
 def spec_of(value: Any, what: str) -> Spec:

@@ -29,7 +29,7 @@ _MAX_ARGUMENTS = 1000  # ctypes passes 1024
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """What follows from the shapes of the inputs."""
+    """What follows from the shapes of the inputs and from the size arguments."""
 
     sizes: tuple[ctypes.c_int64, ...]
     shapes: tuple[tuple[int, ...], ...]
@@ -69,7 +69,7 @@ class Native:
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)
         self._shortcut = shortcut.function() if count + 3 <= shortcut.MAX_ARGUMENTS else None
         self._pool = pool.pool(threads)
-        self._plans: dict[Shapes, Plan] = {}
+        self._plans: dict[tuple[Shapes, tuple[int, ...]], Plan] = {}
         self._last: Plan | None = None
         self._idle: list[Workspace] = []
         """Those that no call is using."""
@@ -92,6 +92,7 @@ class Native:
 
     def _call_checked(self, given: Sequence[Any], out: Any) -> Any:
         signature = self._signature
+        given, values = signature.split(given)
         inputs = [
             value
             if type(value) is np.ndarray and value.dtype is p.dtype and _is_dense(value)
@@ -99,7 +100,7 @@ class Native:
             for p, value in zip(signature.inputs, given, strict=True)
         ]
         shapes = tuple([array.shape for array in inputs])
-        plan = self._plans.get(shapes) or self._plan(shapes)
+        plan = self._plans.get((shapes, values)) or self._plan(shapes, values)
         updates = arguments.checked_updates(signature, given)
         if out is None:
             results = outputs = self._allocate(plan)
@@ -112,12 +113,12 @@ class Native:
         for output, result in zip(outputs, results, strict=True):
             if output is not result:
                 output[...] = result
-        self._last = plan if all(map(operator.is_, inputs, given)) else None
+        self._last = plan if not values and all(map(operator.is_, inputs, given)) else None
         return arguments.returned(outputs if out is None else out)
 
-    def _plan(self, given: Shapes) -> Plan:
+    def _plan(self, given: Shapes, passed: tuple[int, ...]) -> Plan:
         signature = self._signature
-        sizes = signature.bind(given)
+        sizes = signature.bind(given, passed)
         shapes = tuple(result.shape_at(sizes) for result in signature.results)
         allocations: list[tuple[Any, ...]] = []
         for shape, result in zip(shapes, signature.results, strict=True):
@@ -130,7 +131,7 @@ class Native:
         values = [sizes[name] for name in signature.sizes]
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        plan = self._plans[given] = Plan(
+        plan = self._plans[given, passed] = Plan(
             tuple(map(ctypes.c_int64, values)),
             shapes,
             tuple(allocations),

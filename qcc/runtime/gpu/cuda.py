@@ -123,7 +123,8 @@ class Cuda:
             f"out[{n}]" if signature.results[1:] else "out" for n in range(len(signature.results))
         ]
 
-    def __call__(self, given: Sequence[Any], out: Any) -> Any:
+    def __call__(self, every: Sequence[Any], out: Any) -> Any:
+        given, sizes = self._code.signature.split(every)
         outputs = [] if out is None else arguments.listed(out, len(self._code.signature.results))
         values = (*given, *outputs)
         kinds = list(map(framework_of, values, self._names))
@@ -144,19 +145,20 @@ class Cuda:
                     here = f"a {kind.__name__} GPU tensor" if kind else "in CPU memory"
                     other = f"{self._names[model]} is a {first.__name__} GPU tensor"
                     raise InvalidValue(f"{self._names[number]} is {here}, but {other}")
-            results = self._call_on_device(library, given, outputs)
+            results = self._call_on_device(library, given, sizes, outputs)
             return arguments.returned(results if out is None else out)
         _free_pending()
         with driver().context(None) as context, ExitStack() as cleanup:
-            return staged.call(self._code, _Session(self._load(context), cleanup), given, out)
+            return staged.call(self._code, _Session(self._load(context), cleanup), every, out)
 
     @contextmanager
     def resident(self, inputs: Sequence[Array]) -> Generator[Callable[[], None]]:
         """Uploads the inputs, and yields a function for timing that runs the program `_BURST` times
         and waits for the GPU."""
+        inputs, sizes = self._code.signature.split(inputs)
         with driver().context(None) as context, ExitStack() as cleanup:
             session = _Session(self._load(context), cleanup)
-            plan = self._code.plan(tuple(array.shape for array in inputs))
+            plan = self._code.plan(tuple(array.shape for array in inputs), sizes)
             bases = staged.place(self._code, plan, session, inputs)
 
             def run() -> None:
@@ -186,13 +188,17 @@ class Cuda:
             return self._loaded[key]
 
     def _call_on_device(
-        self, library: Framework, given: Sequence[Any], outputs: Sequence[Any]
+        self,
+        library: Framework,
+        given: Sequence[Any],
+        sizes: tuple[int, ...],
+        outputs: Sequence[Any],
     ) -> list[Any]:
         signature, count = self._code.signature, len(given)
         seen = [library.describe(value) for value in (*given, *outputs)]
         parameters, device = (*signature.inputs, *signature.results), seen[0].device
         self._check(seen, parameters)
-        plan = self._code.plan(tuple(tensor.shape for tensor in seen[:count]))
+        plan = self._code.plan(tuple(tensor.shape for tensor in seen[:count]), sizes)
         self._check_outputs(seen, plan.shapes)
         shapes = [*(tensor.shape for tensor in seen[:count]), *plan.shapes]
         tensors, addresses = [*given, *outputs], [tensor.address for tensor in seen]

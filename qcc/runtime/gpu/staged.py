@@ -40,8 +40,9 @@ def place(code: Code, plan: Plan, session: Session, inputs: Sequence[Array]) -> 
 
 def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
     signature = code.signature
+    given, sizes = signature.split(given)
     inputs = list(map(arguments.checked_input, signature.inputs, given))
-    plan = code.plan(tuple(array.shape for array in inputs))
+    plan = code.plan(tuple(array.shape for array in inputs), sizes)
     outputs = None if out is None else arguments.checked_outputs(signature, out, plan.shapes, given)
     updates = arguments.checked_updates(signature, given)
     results = [
