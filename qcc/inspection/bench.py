@@ -65,7 +65,9 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     for kernel, variant, operations in zip(kernels, variants, work, strict=True):
         time = launch_times.get(names.get(task_label(kernel.label, variant), ""))
         moved, arithmetic = kernel.moved.at(sizes), {a: n / peaks[a] for a, n in operations.items()}
-        floors = {"arithmetic": sum(arithmetic.values()), "memory": moved / bandwidth}
+        # A vector holds more elements of a type that is narrower than float32.
+        density = 4 / kernel.narrowest if kernel.products == 0 else 1
+        floors = {"arithmetic": sum(arithmetic.values()) / density, "memory": moved / bandwidth}
         bound = max(floors, key=floors.__getitem__)
         row = Row(
             kernel=kernel.label,

@@ -57,6 +57,8 @@ class Kernel:
     reads: list[Buffer]
     writes: list[Buffer]
     others: Expr
+    narrowest: int
+    """The size in bytes of the narrowest type in the kernel's pointwise arithmetic, at most 4."""
     moved: Expr
     """The bytes of global memory accessed, counting each element once."""
     widens: bool
@@ -182,6 +184,7 @@ def _kernel(
         _execution_count(r) * dtype_of(v).itemsize if r.among else memory_of(v).bytes
         for v, r in reads.items()
     ]
+    applied = [op for op in inner if isinstance(op, ApplyOp)]
     wide = any(isinstance(op, CastOp) and dtype_of(op.result) == F64 for op in inner)
     return Kernel(
         unit.label.data,
@@ -193,6 +196,7 @@ def _kernel(
             for op in inner
             if isinstance(op, ApplyOp) or _is_reduction_step(op)
         ),
+        narrowest=min([4, *(dtype_of(op.inputs[-1]).itemsize for op in applied)]),
         moved=total([*moved, *(memory_of(value).bytes for value in writes)]),
         widens=wide and not any(dtype_of(v) == F64 and _home(v) != "constant" for v in reads),
     )

@@ -29,7 +29,7 @@ def report_on(program, **sizes):
     return bench.bench(program._recipe, inputs, 1), inputs
 
 
-@pytest.mark.parametrize("target", ["generic", "host"])
+@pytest.mark.parametrize("target", [pytest.param("generic", marks=pytest.mark.slow), "host"])
 def test_one_list_of_kernels(target):
     program = qcc.compile(layers, qcc.Spec(("m", 128), "float32"), target=target)
     explained = re.findall(r"^(\w+): ", program.explain(), re.M)
@@ -42,6 +42,7 @@ def test_one_list_of_kernels(target):
     assert checker._check_kernels()[0] == len(explained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", BF16, "float64"], ids=str)
 @pytest.mark.parametrize("target", RUNNABLE[-2:])
 def test_a_kernel_is_held_to_the_atom_that_it_runs(target, dtype):
@@ -70,3 +71,15 @@ def test_the_limit_of_tiles_is_far_above_that_of_vectors():
     seconds = timing.race({name: call for name, (call, _) in loops.items()}, 100, seconds=0)
     tiles, vectors = (count / seconds[name] for name, (_, count) in loops.items())
     assert tiles > 3 * vectors
+
+
+def test_arithmetic_on_bytes_has_four_times_the_limit_of_float32():
+    def scrambled(x):
+        for step in range(40):
+            x = (x + np.int8(step)) ^ np.int8(3 * step + 1)
+        return x
+
+    report, _ = report_on(qcc.compile(scrambled, qcc.Spec(2**16, "int8")))
+    (row,), (peak,) = report.kernels, report.operations_per_second.values()
+    floor = max(row.operations / (4 * peak), row.bytes / report.bytes_per_second)
+    assert row.share_of_limit == pytest.approx(floor / row.seconds)
