@@ -14,6 +14,7 @@ from qcc.api.program import Program
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.tracer import describe, input_names, spec_of, trace
+from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error, InternalError, InvalidType
 
@@ -61,6 +62,7 @@ class Jitted:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
+    @pytorch.untraced
     def __call__(self, /, *given: Any, out: Any = None, **named: Any) -> Any:
         if any(isinstance(value, Tensor) for value in (*given, *named.values())):
             return self._function(*given, **named)  # inside another trace

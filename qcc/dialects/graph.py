@@ -52,7 +52,8 @@ class ConstantOp(Op):
         count = memory.elements.at({})
         if isinstance(text, str):
             folder = Path(parser.lexer.input.name).absolute().parent
-            fields["elements"] = Constant.beside(folder, text, memory.dtype, count)
+            shape = None if memory.storage else tuple(size.at({}) for size in memory.shape)
+            fields["elements"] = Constant.beside(folder, text, memory.dtype, count, shape)
             return
         expect(len(text) == count, f"the type has {count} elements, but {len(text)} are given")
         bits = [Scalar.parse(item, memory.dtype).bits for item in text]

@@ -24,7 +24,7 @@ from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import Shape
 from qcc.symbolic.solver import Requirement, Solver
 
-_LIBRARIES = ("qcc", "numpy", "contextlib")
+_LIBRARIES = ("qcc", "numpy", "torch", "contextlib")
 _SERIAL = itertools.count()
 _KEEPS_LOCATION = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
 """The ops that leave a tile in its location."""
@@ -61,7 +61,7 @@ def recording(record: Callable[[Node], None]) -> Generator[None]:
 
 
 def user_line() -> tuple[str, int] | None:
-    """Returns the innermost line being run that is neither qcc's nor NumPy's."""
+    """Returns the innermost line being run that is not qcc's, NumPy's or PyTorch's."""
     frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
     while frame is not None:
         package, _, _ = str(frame.f_globals.get("__name__")).partition(".")

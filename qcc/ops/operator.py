@@ -11,6 +11,7 @@ from qcc.api.just_in_time import jit
 from qcc.frontend.builders import conform
 from qcc.frontend.graph import at_user_line
 from qcc.frontend.trace.tensor import Tensor, node
+from qcc.runtime import pytorch
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
@@ -34,6 +35,7 @@ def operator(
         def compiled(target: str) -> Callable[..., Any]:
             return jit(function, target=target)
 
+        @pytorch.untraced
         @at_user_line()
         @functools.wraps(function)
         def call(*given: Any, **named: Any) -> Any:

@@ -16,6 +16,7 @@ from qcc.api.program import Program
 from qcc.frontend.builders.sizes import Symbolic, as_integer
 from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
 from qcc.frontend.trace import tracer
+from qcc.runtime import pytorch
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.runtime.launches import MAX_BLOCKS
 from qcc.runtime.signature import Spec
@@ -46,6 +47,7 @@ class Kernel:
     def __getitem__(self, blocks: int) -> Callable[..., None]:
         count = _count(blocks)
 
+        @pytorch.untraced
         def launch(*given: Any, **named: Any) -> None:
             self._launcher.run(
                 given, named | {_BLOCKS: _block_count_array(count, (*given, *named.values()))}
@@ -53,6 +55,7 @@ class Kernel:
 
         return launch
 
+    @pytorch.untraced
     def __call__(self, /, *given: Any, **named: Any) -> Any:
         """Run one block. Inside another kernel, this is a plain helper function."""
         if isinstance(RECORDER.get(), Trace):

@@ -119,3 +119,25 @@ def test_a_module_as_the_source_is_pointed_to_onnx(torch):
         with pytest.raises(qcc.Error, match=r"torch\.onnx\.export"):
             qcc.compile(source, *inputs)
     assert qcc.compile(torch.nn.Identity(), X)(X).tolist() == [1] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_operators_and_kernels_run_inside_torch_compile(torch):
+    negated, ones = qcc.jit(lambda x: -x), torch.ones(4, 4, dtype=torch.int8)
+
+    @torch.compile(backend="eager")
+    def model(x):
+        y = torch.from_numpy(negated(x * 2))
+        double[1](y)
+        double(y)
+        return y + torch.from_numpy(qcc.ops.quant_matmul(ones, ones, x, out_dtype="float32"))[0]
+
+    assert model(torch.ones(4)).tolist() == [-4] * 4
+
+
+def test_pytorchs_functions_are_refused_in_a_trace_and_its_tensors_are_constants(torch):
+    with pytest.raises(qcc.Error, match="cannot trace PyTorch's relu"):
+        qcc.compile(lambda x: torch.relu(x), X)
+    w = torch.ones(4, 4)
+    assert qcc.compile(lambda x: w[0] * (w @ x) + x @ w, X)(X).tolist() == [8] * 4

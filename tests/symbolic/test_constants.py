@@ -27,3 +27,8 @@ def test_another_shape_is_refused(shape, here):
 
 def test_a_flat_file_opens(here):
     assert np.array_equal(qcc.compile(dump_with(W.reshape(-1), here))(W), 2 * W)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_file_of_the_declared_shape_opens(order, here):
+    assert np.array_equal(qcc.compile(dump_with(W.copy(order), here))(W), 2 * W)

@@ -260,6 +260,14 @@ class Tensor:
             return Tensor(quantization.matmul(node(inputs[0]), node(inputs[1]), 0, 0))
         return Tensor(arithmetic.call(ufunc, *map(operand, inputs)))
 
+    @classmethod
+    @at_user_line()
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidType(
+            f"qcc cannot trace PyTorch's {function.__name__}; use qcc's or NumPy's functions, or "
+            "write the model with torch.onnx.export and compile that file"
+        )
+
     @at_user_line()
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__

@@ -69,7 +69,7 @@ class Native:
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)
         self._shortcut = shortcut.function() if count + 3 <= shortcut.MAX_ARGUMENTS else None
         self._pool = pool.pool(threads)
-        self._plans: dict[tuple[Shapes, tuple[int, ...]], Plan] = {}
+        self._plans: dict[tuple[object, ...], Plan] = {}
         self._last: Plan | None = None
         self._idle: list[Workspace] = []
         """Those that no call is using."""
@@ -100,7 +100,7 @@ class Native:
             for p, value in zip(signature.inputs, given, strict=True)
         ]
         shapes = tuple([array.shape for array in inputs])
-        plan = self._plans.get((shapes, values)) or self._plan(shapes, values)
+        plan = self._plans.get(shapes + values) or self._plan(shapes, values)
         updates = arguments.checked_updates(signature, given)
         if out is None:
             results = outputs = self._allocate(plan)
@@ -131,7 +131,7 @@ class Native:
         values = [sizes[name] for name in signature.sizes]
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        plan = self._plans[given, passed] = Plan(
+        plan = self._plans[given + passed] = Plan(
             tuple(map(ctypes.c_int64, values)),
             shapes,
             tuple(allocations),

@@ -35,10 +35,10 @@ class Code:
         self.launches, self.constants = executable.launches, executable.constants
         self.signature, self.arena = executable.signature, executable.workspace
         self._checks = executable.checks
-        self._plans: dict[tuple[Shapes, tuple[int, ...]], Plan] = {}
+        self._plans: dict[tuple[object, ...], Plan] = {}
 
     def plan(self, given: Shapes, passed: tuple[int, ...] = ()) -> Plan:
-        if (plan := self._plans.get((given, passed))) is None:
+        if (plan := self._plans.get(given + passed)) is None:
             sizes = self.signature.bind(given, passed)
             shapes = tuple(result.shape_at(sizes) for result in self.signature.results)
             plan = Plan(
@@ -49,5 +49,5 @@ class Code:
             )
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            self._plans[given, passed] = plan
+            self._plans[given + passed] = plan
         return plan
