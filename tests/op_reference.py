@@ -29,7 +29,7 @@ def entry(op):
     """A docstring's prose, and then its examples."""
     prose, code = [], []
     for line in filter(None, inspect.cleandoc(op.__doc__).splitlines()):
-        is_code = re.match(r"%\w+ = |(qcc|tile|vec)\.\w+ |    ", line)
+        is_code = re.match(r"%\w+ = |(qcc|tile|vec)\.\w+ |  |}$", line)
         (code if is_code else prose).append(line)
     example = "".join(f"\n  {line}" for line in ["```mlir", *code, "```"]) if code else ""
     return f"- **`{op.name}`** {' '.join(prose)}{example}"

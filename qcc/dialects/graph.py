@@ -324,12 +324,12 @@ class SliceOp(ViewOp):
 
 @irdl_op_definition
 class WindowOp(ViewOp):
-    """A slice that has run-time sizes in it. A call in which it overhangs is refused.
+    """Takes a slice whose bounds have run-time sizes. A call that is out of bounds fails.
 
     %positions = qcc.window %table[0, 0] : !qcc.tensor<f32[length, 384]>
     %reversed = qcc.window %x[n - 1] steps [-1] : !qcc.tensor<f32[n]>
 
-    `message "text"` words that refusal. A step of 0 repeats an element.
+    `message "text"` gives that error's text. A step of 0 repeats an element.
     """
 
     name = "qcc.window"

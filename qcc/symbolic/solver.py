@@ -12,7 +12,7 @@ contradiction, or makes it a condition, which is then known for the ops that fol
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -48,8 +48,8 @@ class Solver:
         """In order. Each may assume those before it."""
         self.aliases: dict[Var, Expr] = {}
         """The names that were equated with another name, or with a number."""
-        self.context = ""
-        """Goes before the message of each new condition."""
+        self.origin: Callable[[], str] = str
+        """Says where a new condition comes from, to go before its message."""
         self._definitions: dict[Factor, Expr] = {}
         self._equations: list[Expr] = []
         self._facts: dict[Expr, None] = {}
@@ -123,7 +123,7 @@ class Solver:
             return
         if self.proves(-predicate - 1):
             raise InvalidValue(message)
-        self.conditions.append(Requirement(predicate, self.context + message))
+        self.conditions.append(Requirement(predicate, self.origin() + message))
         self._learn(self.simplify(predicate))
 
     def require_nonzero(self, value: Expr, message: str) -> None:

@@ -3,6 +3,7 @@
 from qcc.api import driver
 from qcc.dialects import text
 from qcc.dialects.verify import verify
+from qcc.dialects.verify.levels import Level
 
 
 class Lowering:
@@ -23,7 +24,7 @@ class Lowering:
 def final_ir(program):
     """The last stage's IR as it was compiled, where `program.ir` would run every pass again."""
     code = program._recipe.code
-    verify(code.lowered, code.target)
+    verify(code.lowered, code.target, Level.OUTLINE)
     return text.show(code.lowered)
 
 

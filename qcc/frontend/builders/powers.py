@@ -24,6 +24,7 @@ _LN2 = 0.6931471803691238, 1.9082149292705877e-10
 _TWO_THIRDS = 2 / 3, 3.700743415417188e-17
 _ROOT_HALF_BITS = int(np.float64(0.5**0.5).view(I64))
 _SERIES_TERMS = 12
+_LARGEST = float(np.finfo(F64).max)
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,10 @@ def _log(x: _Float) -> Pair:
 
 
 def corrected_power(apply: Apply, x: Node, y: Node, estimate: Node) -> Node:
-    """Improves an estimate of `x ** y`, for x >= 0. One that is 0 or not finite is kept."""
-    r, exponent = _Float(estimate, apply), _Float(y, apply)
-    wanted, reached = _product(_log(_Float(x, apply)), (exponent, r.like(0))), _log(r)
+    """Improves an estimate of `x ** y`, for x >= 0. One that is far off, or NaN, is kept."""
+    base, exponent, kept = (_Float(node, apply) for node in (x, y, estimate))
+    r = (kept < _LARGEST).choose(kept, kept.like(_LARGEST))  # it may only just have overflowed
+    wanted, reached = _product(_log(base), (exponent, r.like(0))), _log(r)
     error = (wanted[0] - reached[0]) + (wanted[1] - reached[1])
-    small = error * error < 2.0**-60
-    return small.choose(r + r * error, r).node
+    corrected = (error * error < 2.0**-60).choose(r + r * error, kept)
+    return (base < np.inf).choose((base.like(0) < base).choose(corrected, kept), kept).node

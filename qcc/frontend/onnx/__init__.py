@@ -144,7 +144,7 @@ def _translate_node(model: Model, node: onnx.NodeProto) -> None:
                 if made.op == "broadcast":
                     check_folded(made.shape, made.dtype)
 
-    solver().context = f"node {_label(node)} ({node.op_type}): "
+    solver().origin = lambda: f"node {_label(node)} ({node.op_type}): "
     try:
         with recording(record):
             op = Operation(model, node)

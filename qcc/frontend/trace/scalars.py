@@ -115,7 +115,7 @@ class Scalar:
         )
 
     def _subject(self) -> str:
-        return repr(self)
+        return "a comparison of run-time sizes, or a fraction of them,"
 
     __bool__ = __index__ = __int__ = __float__ = __array__ = __round__ = unknown
     __hash__ = unknown  # or `size in {1, 2}` would quietly be false

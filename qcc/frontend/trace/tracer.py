@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qcc.frontend.graph import Graph, Node, recording, solving
+from qcc.frontend.graph import Graph, Node, recording, solving, user_line
 from qcc.frontend.solving import solved
 from qcc.frontend.trace.scalars import Scalar, Size
 from qcc.frontend.trace.tensor import Tensor, node
@@ -24,6 +25,7 @@ def trace(function: Callable[..., Any], specs: Sequence[Spec | Size]) -> Graph:
     callers = {name: Tensor(item) for name, item in inputs.items()}
     given = declared | {name: Tensor(item.node, viewing=item) for name, item in callers.items()}
     with recording(lambda _: None), solving() as solver:
+        solver.origin = _line_prefix
         results = _results(function, function(*given.values()))
     sizes = tuple(
         SizeArgument(position, name, str(spec.expr))
@@ -32,6 +34,12 @@ def trace(function: Callable[..., Any], specs: Sequence[Spec | Size]) -> Graph:
     )
     graph = Graph(name_of(function), inputs, results, {}, size_arguments=sizes)
     return solved(finished(function, graph), solver)
+
+
+def _line_prefix() -> str:
+    """The folder is left out, since conditions are saved and exported with the program."""
+    line = user_line()
+    return f"{Path(line[0]).name}:{line[1]}: " if line else ""
 
 
 def _results(function: Callable[..., Any], returned: Any) -> tuple[Node, ...]:

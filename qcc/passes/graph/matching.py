@@ -127,7 +127,8 @@ class Matcher:
 
 
 def _is_foldable(op: Operation) -> bool:
-    """A window is not, since only `decompose` checks that it is in bounds."""
-    if len(op.results) != 1 or isinstance(op, graph.WindowOp):
+    """A window is not, since only `decompose` checks that it is in bounds. Nor is an op that reads
+    run-time sizes."""
+    if len(op.results) != 1 or isinstance(op, graph.WindowOp | graph.DimOp | graph.IotaOp):
         return False
     return isinstance(op.results[0].type, TensorType) and is_static(memory_of(op.results[0]).shape)

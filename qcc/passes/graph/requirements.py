@@ -116,7 +116,7 @@ def _require_inside(known: Solver, op: graph.WindowOp) -> None:
             predicates = [start, size - start - count]
         else:  # its first and last elements must exist, if it has any
             ends, any_ = (start, start + (count - 1) * step), known.minimum(count, ONE)
-            predicates = [any_ * margin for end in ends for margin in (end, size - 1 - end)]
+            predicates = [any_ * gap for end in ends for gap in (end, size - 1 - end)]
         for predicate in predicates:
             known.require(predicate, why)
 

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import qcc
-from tests.sizes import programs
+from tests.frontend.sizes import programs
 from tests.support.data import assert_same_bits
 from tests.support.machines import call_fenced
 

@@ -1,0 +1,113 @@
+"""Run-time sizes in ONNX models, spelled as exporters spell them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import qcc
+from tests.support.data import assert_same_bits
+from tests.support.transformer import Builder
+
+
+def i64(*values):
+    return np.array(values, np.int64)
+
+
+def scalar(value):
+    return np.int64(value)
+
+
+def length(b, x, axis=0):
+    return b.Gather(b.Shape(x), scalar(axis))
+
+
+def as_list(b, size):
+    return b.Unsqueeze(size, i64(0))
+
+
+def halved_in_floats(b, n):
+    return b.Cast(b.Div(b.Cast(n, to=onnx.TensorProto.FLOAT), 2.0), to=onnx.TensorProto.INT64)
+
+
+TABLE, END = np.arange(9, dtype=np.float32), i64(2**63 - 1)
+ONE_INPUT = {
+    "a negative size": lambda b, x, n: b.Neg(b.Shape(x)),
+    "a range around 0": lambda b, x, n: b.Range(b.Sub(scalar(1), n), n, scalar(1)),
+    "a descending range": lambda b, x, n: b.Range(n, b.Neg(n), scalar(-2)),
+    "an index from a size": lambda b, x, n: b.Gather(x, b.Sub(b.Shape(x), i64(2))),
+    "a truncated quotient": lambda b, x, n: b.Div(b.Sub(scalar(1), n), scalar(2)),
+    "half, in floats": lambda b, x, n: b.Slice(x, i64(0), as_list(b, halved_in_floats(b, n))),
+    "all but the last": lambda b, x, n: b.Slice(x, i64(0), b.Sub(b.Shape(x), i64(1))),
+    "the last, squeezed": lambda b, x, n: b.Squeeze(b.Slice(x, i64(-1), END), i64(0)),
+    "a table's tail": lambda b, x, n: b.Slice(TABLE, b.Shape(x), END),
+    "a table's last": lambda b, x, n: b.Slice(TABLE, b.Neg(b.Shape(x)), END),
+}
+
+
+def check(model, program, **inputs):
+    (expected,) = ReferenceEvaluator(model).run(None, inputs)
+    assert_same_bits(program(**inputs), np.asarray(expected))
+
+
+def floats(*shape):
+    return np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
+
+
+@pytest.mark.parametrize("name", ONE_INPUT)
+def test_arithmetic_on_one_size(name):
+    b = Builder(18)
+    x = b.input("x", "float32", ["n"])
+    model = b.model(ONE_INPUT[name](b, x, length(b, x)))
+    program = qcc.compile(model, target="generic")
+    for n in (1, 2, 3, 4, 12):
+        check(model, program, x=floats(n))
+
+
+def test_a_total_is_defined_by_its_parts():
+    b = Builder(18)
+    past, new = (b.input(n, "float32", ["batch", 12, n, 4]) for n in ("past", "new"))
+    mask = b.input("mask", "float32", ["total", 1])
+    total = as_list(b, b.Add(length(b, past, 2), length(b, new, 2)))
+    joined = b.Mul(b.Concat(past, new, axis=2), mask)
+    model = b.model(b.Reshape(joined, b.Concat(i64(-1), total, i64(4), axis=0)))
+    program = qcc.compile(model, target="generic")
+    for old in (0, 3):
+        inputs = {"past": floats(2, 12, old, 4), "new": floats(2, 12, 2, 4)}
+        check(model, program, **inputs, mask=floats(old + 2, 1))
+    with pytest.raises(ValueError, match=r"Mul.*total = 4 \(axis 0 of 'mask'\)"):
+        program(**inputs, mask=floats(4, 1))
+
+
+def test_halves_of_a_split_match_where_the_size_is_even():
+    b = Builder(18)
+    model = b.model(b.Mul(*b.Split(b.input("x", "float32", ["n"]), outputs=2, num_outputs=2)))
+    program = qcc.compile(model, target="generic")
+    check(model, program, x=floats(6))
+    with pytest.raises(ValueError, match=r"n = 5 \(axis 0 of 'x'\)"):
+        program(floats(5))
+
+
+def test_a_factor_cancels():
+    b = Builder(18)
+    x = b.input("x", "float32", ["batch", "seq"])
+    seq = b.Add(length(b, x, 1), b.Div(scalar(0), length(b, x)))
+    counted = b.Cast(b.Range(scalar(0), seq, scalar(1)), to=onnx.TensorProto.FLOAT)
+    model = b.model(b.Add(x, counted))
+    program = qcc.compile(model, target="generic")
+    assert program.signature.requirements == ()
+    check(model, program, x=floats(3, 5))
+
+
+def test_fixed_sizes_broadcast_and_are_cached_apart(here, monkeypatch):
+    monkeypatch.setenv("QCC_CACHE_MB", "10")
+    monkeypatch.setenv("QCC_CACHE_DIR", str(here / "cache"))
+    b = Builder(18)
+    model = b.model(b.Add(b.input("x", "float32", ["n"]), b.input("y", "float32", ["my batch"])))
+    onnx.save(model, "m.onnx")
+    with pytest.raises(ValueError, match="sizes="):
+        qcc.compile("m.onnx")(floats(3), floats(1))
+    check(model, qcc.compile("m.onnx", sizes={"my batch": 1}), x=floats(3), y=floats(1))
+    check(model, qcc.compile("m.onnx", sizes={"my_batch": 3}), x=floats(3), y=floats(3))
+    with pytest.raises(ValueError, match="no size 'm'; its run-time sizes are n, my_batch"):
+        qcc.compile("m.onnx", sizes={"m": 1})
