@@ -205,6 +205,36 @@ def test_a_schedule_for_every_product_leaves_the_subtiles_alone():
     assert "prepares an operand" not in report
 
 
+def with_tile(tile, **options):
+    specs = (qcc.Spec(s, "f4") for s in (("m", 8), ("n", 8), ("n", 8), ("n",)))
+    schedule = qcc.Schedule({"kernel0_chain": {"wide": {"tile": tile, **options}}})
+    return qcc.compile(attention, *specs, target="sm_80", schedule=schedule, simulate=True)
+
+
+@pytest.mark.parametrize("tile", [(16, 32), (64, 48)])
+def test_a_schedule_sets_the_tile_on_a_gpu(tile, random):
+    program = with_tile(tile)
+    assert launches(program) == 1
+    assert f"tile = {list(tile)}" in program.ir("chain")
+    q, k, v, mask = (random.normal(size=s).astype("f4") for s in ((70, 8), (75, 8), (75, 8), 75))
+    expected = softmax(q.astype("f8") @ k.mT + mask) @ v
+    np.testing.assert_allclose(program(q, k, v, mask), expected, atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("tile", "options", "message"),
+    [
+        ((24, 64), {}, "16"),
+        ((32, 64, 16), {}, "16"),
+        ((512, 512), {}, "shared memory"),
+        ((32, 64), {"stages": 3}, "tile"),
+    ],
+)
+def test_an_illegal_tile_on_a_gpu_is_refused(tile, options, message):
+    with pytest.raises(qcc.Error, match=f"kernel0_chain.*{message}"):
+        with_tile(tile, **options)
+
+
 def test_no_rows_take_no_scratch_away_from_other_kernels(random):
     k, v, w = (random.normal(size=s).astype("f4") for s in ((32, 1500), (1500, 20), (64, 64)))
 
