@@ -74,9 +74,8 @@ def broadcast(nodes: Sequence[Node]) -> tuple[list[Node], Shape]:
     given = [node.shape for node in nodes]
     if len(set(given) - {()}) > 1 and any(size.variables for shape in given for size in shape):
         why = f"shapes {' and '.join(map(shapes.show, given))} do not broadcast"
-        nodes = [
-            for_broadcast(node, target, why) for target in [common_shape(*given)] for node in nodes
-        ]
+        target = common_shape(*given)
+        nodes = [for_broadcast(node, target, why) for node in nodes]
     return list(nodes), shapes.broadcast(*(node.shape for node in nodes))
 
 
@@ -95,8 +94,6 @@ def for_matmul(lhs: Node, rhs: Node) -> tuple[Node, Node]:
     what = f"matmul of shapes {shapes.show(lhs.shape)} and {shapes.show(rhs.shape)}"
     inner = f"{what}: the inner sizes {lhs.shape[-1]} and {rhs.shape[-2]} differ"
     rhs = to_shape(rhs, (lhs.shape[-1], rhs.shape[-1]), inner)
-    batch, why = (
-        common_shape(lhs.shape[:-2], rhs.shape[:-2]),
-        f"{what}: the batches do not broadcast",
-    )
+    batch = common_shape(lhs.shape[:-2], rhs.shape[:-2])
+    why = f"{what}: the batches do not broadcast"
     return for_broadcast(lhs, batch, why, skipped=2), for_broadcast(rhs, batch, why, skipped=2)

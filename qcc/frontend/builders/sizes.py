@@ -14,10 +14,14 @@ from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import I64, INTEGERS, DType
 from qcc.symbolic.expr import ZERO, Expr
+from qcc.symbolic.shapes import MAX_ELEMENTS
+from qcc.symbolic.solver import magnitude
 
 _LARGEST_FOLDED_RANGE = 2**20
 """A static range up to this long is a constant, so that what follows from it is computed once."""
 _LARGEST_DYADIC = 2**10
+_LARGEST_VALUE = 2**61
+"""A condition's own arithmetic must stay within 2^62."""
 
 
 class Symbolic:
@@ -36,7 +40,7 @@ class Weak:
 
     node: Node
     size: Expr | None = None
-    """The integer that it is, if it is one."""
+    """Its value, if the solver can express that."""
 
     @staticmethod
     def of(size: Expr) -> Weak:
@@ -44,14 +48,31 @@ class Weak:
 
     @property
     def kind(self) -> type:
-        return float if self.size is None else int
+        return int if self.node.dtype == I64 else float
 
     def check_fits(self, dtype: DType) -> None:
         """NumPy refuses a Python integer that does not fit beside an array."""
-        if self.size is not None and dtype in INTEGERS and dtype != I64:
-            low, high = dtypes.integer_range(dtype)
-            for predicate in (self.size - low, min(high, 2**62) - self.size):
-                solver().require(predicate, f"the size {self.size} must fit in {dtype}")
+        if self.kind is float or dtype not in INTEGERS or dtype == I64:
+            return
+        if self.size is None:
+            raise InvalidType(
+                f"this number is made from run-time sizes, and may not fit in {dtype}; write "
+                f"qcc.asarray(number).astype('{dtype}')"
+            )
+        require_fits(self.size, dtype)
+
+
+def require_fits(size: Expr, dtype: DType) -> None:
+    low, high = dtypes.integer_range(dtype)
+    for predicate in (size - low, high - size) if high < _LARGEST_VALUE else (size - low,):
+        solver().require(predicate, f"the size {size} must fit in {dtype}")
+
+
+def require_no_overflow(size: Expr) -> None:
+    """A Python integer never wraps, and the int64 that holds a size such as `n**4` could."""
+    bound = magnitude(size)
+    if bound.at({str(var.key): MAX_ELEMENTS for var in bound.variables}) >= 2**63:
+        solver().require(_LARGEST_VALUE - bound, f"the number {size} is too large for 64 bits")
 
 
 def as_integer(value: Any, what: str) -> int:
@@ -98,7 +119,7 @@ def iota(count: Expr, start: Expr = ZERO, step: Expr | int = 1) -> Node:
 def range_length(start: Expr, stop: Expr, step: Expr) -> Expr:
     """Returns `len(range(start, stop, step))`."""
     known = solver()
-    known.require(known.absolute(step) - 1, f"a step cannot be zero, and one is {step}")
+    known.require_nonzero(step, f"a step cannot be zero, and one is {step}")
     distance = known.maximum((stop - start) * known.sign(step), ZERO)
     return known.ceil_divide(distance, known.absolute(step))
 

@@ -81,6 +81,8 @@ def window(node: Node, axis: int, start: Expr, count: Expr, step: Expr = ONE) ->
 
 def _from_front(end: Expr, size: Expr) -> Expr:
     """Returns an index that counts from the front, where a negative one counts from the back."""
+    if abs(end.constant or 0) > shapes.MAX_ELEMENTS:  # so large that arithmetic on it may overflow
+        return size if end.offset > 0 else -ONE
     if at_most(size, end + 1):  # as in `x[:n - 1]`, it is negative only on an empty axis
         return end
     return end + size * solver().less(end, ZERO)
@@ -92,7 +94,7 @@ def sliced(
     """Slices one axis as Python does. ONNX differs in one case: going backward, it moves a start
     that lies before the first element onto it."""
     known, size = solver(), node.shape[axis]
-    known.require(known.absolute(step) - 1, f"a slice's step cannot be zero, and one is {step}")
+    known.require_nonzero(step, f"a slice's step cannot be zero, and one is {step}")
     first, last = (None if end is None else _from_front(end, size) for end in (start, stop))
     forward = _forward(first, last, size)
     # A backward slice is a forward one of the reversed axis.
@@ -103,6 +105,8 @@ def sliced(
     backward = known.less(step, ZERO)
     at = forward[0] + backward * (size - 1 - skipped - forward[0])
     span = forward[1] + backward * (span - forward[1])
+    if abs(step.constant or 0) > shapes.MAX_ELEMENTS:  # only the first element is reached
+        span, step = known.minimum(span, ONE), known.sign(step)
     count = range_length(ZERO, span, known.absolute(step))
     return window(node, axis, known.simplify(at), count, known.simplify(step))
 

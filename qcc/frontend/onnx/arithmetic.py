@@ -123,7 +123,7 @@ def convert(op: Operation) -> Node:
     return cast(x, dtype, lazily=(product(x.shape).constant or 0) > 4096)
 
 
-@operator("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+@operator("ReduceMean", "ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin")
 def reduction(op: Operation) -> Node:
     x, kind = op[0], op.proto.op_type.removeprefix("Reduce").lower()
     axes, keepdims = op.axes(1) or None, bool(op.attribute("keepdims", 1))
@@ -131,6 +131,8 @@ def reduction(op: Operation) -> Node:
         return x
     if kind in ("max", "min"):
         return reductions.extreme(kind, x, axes, keepdims=keepdims, empty=1)
+    if kind == "prod":
+        return reductions.multiplied(x, axes, keepdims=keepdims)
     function = reductions.mean if kind == "mean" else reductions.total
     return cast(function(x, axes, keepdims=keepdims), x.dtype)
 

@@ -1,7 +1,7 @@
 """One node, as an operator's function sees it. Adding an operator is writing one such function."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import onnx
 from onnx import helper
@@ -76,17 +76,19 @@ class Operation:
         if not isinstance(value := self._value(number), Node) or value not in self.model.constants:
             name = self.proto.input[number]
             raise InvalidValue(
-                f"{name!r} must be a constant, or come from shapes in int32 or int64"
+                f"{name!r} must be a constant, or come from shapes in int32 or int64, or in floats "
+                "that are never rounded (n / 2.0 will do, and n * 0.1 will not)"
             )
         return eager.compute(value)
 
     def sizes(self, number: int) -> list[Any]:
         """Returns an input as a list of integers, and of expressions in run-time sizes."""
         value = self._value(number)
-        symbolic = isinstance(value, Sizes) and value.dtype in (I32, I64)
-        if (
-            values := cast(Sizes, value).items if symbolic else self.known(number)
-        ).size > _MAX_LIST:
+        if isinstance(value, Sizes) and value.dtype in (I32, I64):
+            values = value.unwrapped()
+        else:
+            values = self.known(number)
+        if values.size > _MAX_LIST:
             raise InvalidValue(f"input {number} is too long for a list of sizes: {values.size}")
         sizes = (solver().simplify(Expr.of(item)) for item in values.flat)
         return [size if size.constant is None else size.constant for size in sizes]

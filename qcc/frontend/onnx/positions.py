@@ -37,10 +37,10 @@ def arange(op: Operation) -> Node:
 
 def _float_range_length(op: Operation) -> Expr:
     start, stop, step = (sizes.ratio(op, number) for number in range(3))
-    distance = stop.plus(start.negated())
+    distance = stop.minus(start)
     if (count := distance and distance.over(step)) is None:
         raise InvalidValue("the length of this range of floats depends on rounding; use integers")
-    return solver().maximum(count.negated().floor().negated().truncated(), ZERO)
+    return solver().maximum(count.ceil().truncated(), ZERO)
 
 
 @operator("Gather")
@@ -48,7 +48,9 @@ def gather(op: Operation) -> Node:
     indices, axis = op.values[1], op.attribute("axis", 0)
     if isinstance(indices, Sizes) and indices.items.size == 1 and indices.dtype in INTEGERS:
         axis = views.axis_number(axis, len(op[0].shape))
-        picked = layers.take(op[0], dim(*indices.items.flat), axis)  # checked before any write
+        picked = layers.take(
+            op[0], dim(*indices.unwrapped().flat), axis
+        )  # checked before any write
         return views.expand_dims(picked, list(range(axis, axis + indices.items.ndim)))
     return layers.take(op[0], op[1], axis)
 

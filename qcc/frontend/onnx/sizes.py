@@ -7,20 +7,20 @@ Anything else takes the sizes as values, through `dim`.
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.builders.sizes import dyadic
+from qcc.frontend.builders.ratios import Ratio
 from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import OPERATORS, Operation
-from qcc.frontend.onnx.values import Ratio, Sizes, Value, settled
+from qcc.frontend.onnx.values import Sizes, Value, settled
 from qcc.support.errors import InvalidValue
-from qcc.symbolic.dtypes import BOOL, F32, F64, I32, I64, Array
-from qcc.symbolic.expr import ONE, ZERO, Expr
+from qcc.symbolic.dtypes import BOOL, F32, F64, I32, I64, Array, DType
+from qcc.symbolic.expr import ZERO, Expr, product
 
 _MOVING = (
     "Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Split", "Concat", "Flatten",
@@ -28,7 +28,10 @@ _MOVING = (
 )  # fmt: skip
 _LONGEST = 2**16
 """A constant with more elements than this is data, and no list of sizes."""
-_MANTISSA = {F32: 2**24, F64: 2**53}
+_LARGEST_EXPONENT = 16
+_FLOATS = F32, F64
+_MODULAR = "Add", "Sub", "Mul", "Neg", "Sum", "Where"
+"""These give the same bits whether or not their operands have wrapped."""
 
 
 def _less(a: Expr, b: Expr) -> Expr:
@@ -58,7 +61,7 @@ _LOGIC: dict[str, Callable[..., Expr]] = {
     "Less": _less, "Greater": lambda a, b: _less(b, a), "Equal": lambda a, b: 1 - _nonzero(a - b),
     "LessOrEqual": lambda a, b: 1 - _less(b, a), "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
     "Not": lambda a: 1 - a, "And": lambda a, b: solver().minimum(a, b),
-    "Or": lambda a, b: solver().maximum(a, b),
+    "Or": lambda a, b: solver().maximum(a, b), "Xor": lambda a, b: _nonzero(a - b),
 }  # fmt: skip
 """A boolean is 0 or 1."""
 _REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
@@ -75,18 +78,41 @@ def fold(op: Operation) -> Any:
         return _cast(op) if isinstance(op.values[0], Sizes) else None
     if kind in _REDUCTIONS:
         return _reduced(op, _ARITHMETIC[_REDUCTIONS[kind]])
-    operands = [_items(value) for value in op.values if value is not None]
-    dtypes = {value.dtype for value in op.values[kind == "Where" :] if value is not None}
+    given = [value for value in op.values if value is not None]
+    operands = [_items(value) for value in given]
+    dtypes = {value.dtype for value in given[kind == "Where" :]}
     if len(dtypes) != 1 or any(items is None for items in operands):
         return None
-    if (dtype := dtypes.pop()) in _MANTISSA:
+    if (dtype := dtypes.pop()) in _FLOATS:
         return _on_floats(op, operands, dtype)
+    if (function := _on_integers(op, operands)) is None:
+        return None
+    if kind not in _MODULAR:
+        operands = [v.unwrapped() if isinstance(v, Sizes) else _items(v) for v in given]
+    return settled(_each(function, *operands), BOOL if kind in _LOGIC else dtype)
+
+
+def _on_integers(op: Operation, operands: list[Any]) -> Callable[..., Expr] | None:
+    kind = op.proto.op_type
     if kind == "Mod":
-        fmod = op.attribute("fmod", 0)
-        return settled(_each(lambda a, b: _remainder(a, b, fmod), *operands), dtype)
-    if function := _ARITHMETIC.get(kind) or _LOGIC.get(kind):
-        return settled(_each(function, *operands), BOOL if kind in _LOGIC else dtype)
-    return None
+        return partial(_remainder, fmod=op.attribute("fmod", 0))
+    if kind == "Clip":
+        return _clipping(op, solver().maximum, solver().minimum)
+    if kind == "Pow" and all(e.constant in range(_LARGEST_EXPONENT + 1) for e in operands[1].flat):
+        return lambda base, exponent: product([base] * exponent.constant)
+    return _ARITHMETIC.get(kind) or _LOGIC.get(kind)
+
+
+def _clipping(op: Operation, *limiters: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function of a value, and of the bounds that the node has."""
+    present = [limit for number, limit in enumerate(limiters, 1) if op.has(number)]
+
+    def clip(value: Any, *bounds: Any) -> Any:
+        for limit, bound in zip(present, bounds, strict=True):
+            value = None if value is None else limit(value, bound)
+        return value
+
+    return clip
 
 
 def _each(function: Callable[..., Any], *operands: Any) -> Array:
@@ -97,15 +123,13 @@ def _items(value: Value) -> Array | None:
     """Returns the elements of sizes or of a constant, each an `Expr`, or for floats a `Ratio`."""
     if isinstance(value, Sizes):
         return value.items
-    if value.dtype not in (BOOL, I32, I64, *_MANTISSA) or value.memory.elements.at({}) > _LONGEST:
+    if value.dtype not in (BOOL, I32, I64, *_FLOATS) or value.memory.elements.at({}) > _LONGEST:
         return None
     array = eager.compute(value)
-    if value.dtype not in _MANTISSA:
+    if value.dtype not in _FLOATS:
         return _each(Expr.of, array)
-    fractions = _each(dyadic, array)
-    if None in fractions.ravel().tolist():
-        return None
-    return _each(lambda f: Ratio(Expr.of(f.numerator), Expr.of(f.denominator)), fractions)
+    ratios = _each(Ratio.of, array)
+    return None if any(item is None for item in ratios.flat) else ratios
 
 
 def ratio(op: Operation, number: int) -> Ratio:
@@ -141,7 +165,7 @@ def _moved(op: Operation) -> Any:
     on_positions.check_attributes()
     op.ignore(*(attribute.name for attribute in op.proto.attribute))
     picked = [np.asarray(np.array(pool, object)[eager.compute(node)], object) for node in moved]
-    if dtype in _MANTISSA:
+    if dtype in _FLOATS:
         return tuple(
             Sizes(items, dtype, node) for items, node in zip(picked, _results(op), strict=True)
         )
@@ -160,7 +184,7 @@ def _reduced(op: Operation, combine: Callable[..., Expr]) -> Value | None:
     axes, keepdims = op.axes(1) or None, bool(op.attribute("keepdims", 1))
     if op.attribute("noop_with_empty_axes", 0) and axes is None:
         return sizes
-    items = sizes.items
+    items = sizes.unwrapped()
     for axis in range(items.ndim) if axes is None else axes:
         items = np.frompyfunc(combine, 2, 1).reduce(items, axis, keepdims=True)
     return settled(items if keepdims else items.squeeze(tuple(axes) if axes else None), sizes.dtype)
@@ -170,32 +194,35 @@ def _cast(op: Operation) -> Value | None:
     sizes, like = op.values[0], op.values[1] if op.has(1) else None
     assert isinstance(sizes, Sizes)
     op.ignore("saturate", "round_mode")
-    dtype, items = like.dtype if like else dtype_of(op.attribute("to")), sizes.items
-    if sizes.dtype in _MANTISSA:
-        if dtype in _MANTISSA and all(ratio.exact for ratio in items.flat):
-            return Sizes(
-                _each(lambda r: r.rounded_to(_MANTISSA[dtype]), items), dtype, *_results(op)
-            )
-        return settled(_each(Ratio.truncated, items), dtype) if dtype in (I32, I64) else None
-    if dtype in _MANTISSA:
-        ratios = _each(lambda size: Ratio(size, ONE).rounded_to(_MANTISSA[dtype]), items)
-        return Sizes(ratios, dtype, *_results(op))
+    dtype = like.dtype if like else dtype_of(op.attribute("to"))
+    if sizes.dtype in _FLOATS:
+        if dtype in _FLOATS and all(ratio.exact for ratio in sizes.items.flat):
+            return _floats(op, sizes.items, dtype)
+        return settled(_each(Ratio.truncated, sizes.items), dtype) if dtype in (I32, I64) else None
+    if dtype in _FLOATS:
+        return _floats(op, _each(Ratio, sizes.unwrapped()), dtype)
     if dtype == BOOL:
-        return settled(_each(_nonzero, items), BOOL)
-    return settled(items, dtype) if dtype in (I32, I64) else None
+        return settled(_each(_nonzero, sizes.unwrapped()), BOOL)
+    return settled(sizes.unwrapped(), dtype) if dtype in (I32, I64) else None
 
 
 _ON_RATIOS: dict[str, Callable[..., Ratio | None]] = {
-    "Add": Ratio.plus, "Sub": lambda a, b: a.plus(b.negated()), "Mul": Ratio.times,
-    "Div": Ratio.over, "Neg": Ratio.negated, "Floor": Ratio.floor,
-    "Ceil": lambda a: a.negated().floor().negated(),
+    "Add": Ratio.plus, "Sub": Ratio.minus, "Mul": Ratio.times, "Div": Ratio.over,
+    "Neg": Ratio.negated, "Abs": Ratio.absolute, "Floor": Ratio.floor, "Ceil": Ratio.ceil,
+    "Round": Ratio.nearest, "Relu": lambda a: a.maximum(Ratio(ZERO)),
+    "Min": lambda *ratios: reduce(lambda a, b: a and a.minimum(b), ratios),
+    "Max": lambda *ratios: reduce(lambda a, b: a and a.maximum(b), ratios),
 }  # fmt: skip
 
 
-def _on_floats(op: Operation, operands: list[Any], dtype: np.dtype[Any]) -> Sizes | None:
-    if not (function := _ON_RATIOS.get(op.proto.op_type)):
+def _on_floats(op: Operation, operands: list[Any], dtype: DType) -> Sizes | None:
+    kind = op.proto.op_type
+    clip = _clipping(op, Ratio.maximum, Ratio.minimum) if kind == "Clip" else None
+    if not (function := clip or _ON_RATIOS.get(kind)):
         return None
-    items = _each(function, *operands)
-    if any(ratio is None for ratio in items.flat):
-        return None
-    return Sizes(_each(lambda r: r.rounded_to(_MANTISSA[dtype]), items), dtype, *_results(op))
+    ratios = _each(function, *operands)
+    return None if any(ratio is None for ratio in ratios.flat) else _floats(op, ratios, dtype)
+
+
+def _floats(op: Operation, ratios: Array, dtype: DType) -> Sizes:
+    return Sizes(_each(lambda ratio: ratio.stored_in(dtype), ratios), dtype, *_results(op))

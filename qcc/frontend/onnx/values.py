@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qcc.frontend.builders import layers, views
 from qcc.frontend.builders.arithmetic import cast
-from qcc.frontend.builders.sizes import dim
+from qcc.frontend.builders.sizes import dim, require_fits
 from qcc.frontend.graph import Node, constant, solver
-from qcc.symbolic.dtypes import I64, Array, DType
-from qcc.symbolic.expr import ONE, Expr
+from qcc.symbolic.dtypes import I32, I64, Array, DType
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ class Sizes:
     dtype: DType
     node: Node | None = None
     """For floats: the same numbers as the model computes them, rounding included."""
+
+    def unwrapped(self) -> Array:
+        """Returns the items, for a use that would notice if the model's int32 had wrapped."""
+        for size in self.items.flat if self.dtype == I32 else ():
+            require_fits(size, I32)
+        return self.items
 
 
 Value = Node | Sizes
@@ -47,58 +52,3 @@ def as_node(value: Value) -> Node:
     parts = [dim(size) for size in value.items.flat]
     whole = layers.concat([views.reshape(p, 1) for p in parts], 0) if parts[1:] else parts[0]
     return cast(views.reshape(whole, value.items.shape), value.dtype)
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """A float that a model has made from sizes, such as `n / 2.0`, as a fraction.
-
-    While the denominator is a power of two and the numerator fits the mantissa, the float is that
-    fraction exactly. Any other division is rounded, but not past an integer, so that its floor and
-    its ceiling are still the fraction's.
-    """
-
-    top: Expr
-    bottom: Expr
-    limits: tuple[tuple[Expr, int], ...] = ()
-    """The numerators on the way here, each with the largest integer that its float can hold."""
-
-    @property
-    def exact(self) -> bool:
-        return (self.bottom.constant or 0).bit_count() == 1
-
-    def rounded_to(self, largest: int) -> Ratio:
-        return replace(self, limits=tuple(dict.fromkeys((*self.limits, (self.top, largest)))))
-
-    def _with(self, other: Ratio, top: Expr, bottom: Expr) -> Ratio | None:
-        return (
-            Ratio(top, bottom, self.limits + other.limits) if self.exact and other.exact else None
-        )
-
-    def negated(self) -> Ratio:
-        return replace(self, top=-self.top)
-
-    def plus(self, other: Ratio) -> Ratio | None:
-        top = self.top * other.bottom + other.top * self.bottom
-        return self._with(other, top, self.bottom * other.bottom)
-
-    def times(self, other: Ratio) -> Ratio | None:
-        return self._with(other, self.top * other.top, self.bottom * other.bottom)
-
-    def over(self, other: Ratio) -> Ratio | None:
-        """A divisor that may be 0 would give an infinity, which is no fraction."""
-        sign = next((s for s in (1, -1) if solver().proves(other.top * s - 1)), None)
-        if sign is None:
-            return None
-        return self._with(other, self.top * other.bottom * sign, self.bottom * other.top * sign)
-
-    def floor(self) -> Ratio:
-        return Ratio(solver().floor_divide(self.top, self.bottom), ONE, self.limits)
-
-    def truncated(self) -> Expr:
-        """Returns the integer that a cast gives. Calls must then keep the floats exact."""
-        for top, largest in self.limits:
-            why = f"the model computes the size {top} in floats, which are exact up to {largest}"
-            solver().require(largest - top, why)
-            solver().require(largest + top, why)
-        return solver().truncate_divide(self.top, self.bottom)

@@ -3,19 +3,19 @@
 While a function is traced they give tensors, and otherwise NumPy arrays.
 """
 
-import math
-from fractions import Fraction
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qcc.frontend import eager
 from qcc.frontend.builders import arithmetic, sizes, views
-from qcc.frontend.graph import RECORDER, Node, at_user_line, constant
+from qcc.frontend.builders.ratios import Ratio
+from qcc.frontend.graph import RECORDER, Node, at_user_line, constant, solver
 from qcc.frontend.trace.scalars import Scalar, Size
 from qcc.frontend.trace.tensor import Tensor, operand
 from qcc.support.errors import InvalidType, InvalidValue
-from qcc.symbolic.dtypes import F64, as_dtype
+from qcc.symbolic.dtypes import F64, I64, INTEGERS, as_dtype
 from qcc.symbolic.expr import Expr
 
 
@@ -37,10 +37,14 @@ def asarray(value: Any, dtype: Any = None) -> Any:
     """Returns an array, a number or a size as a tensor, which run-time sizes can then slice."""
     if isinstance(value, Tensor):
         return value if dtype is None else value.astype(dtype, copy=False)
-    if isinstance(value, list | tuple) and any(isinstance(item, Scalar) for item in value):
-        parts = [asarray(item, dtype).reshape(1) for item in value]
-        return np.concatenate(parts)
+    if isinstance(value, list | tuple) and _holds_scalar(value):
+        return np.concatenate([asarray(item, dtype)[None] for item in value])
     return _finished(_converted(value, dtype))
+
+
+def _holds_scalar(value: Any) -> bool:
+    nested = isinstance(value, list | tuple)
+    return any(map(_holds_scalar, value)) if nested else isinstance(value, Scalar)
 
 
 @at_user_line()
@@ -63,22 +67,22 @@ def ones(shape: Any, dtype: Any = F64) -> Any:
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     """Returns the numbers from `start` up to `stop`, or down to it, as `numpy.arange` does."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    floats = [bound for bound in bounds if isinstance(bound, float | np.floating)]
-    if not any(isinstance(bound, Size) for bound in bounds) and (floats or not RECORDER.get()):
+    floats = not all(isinstance(bound, Size | int | np.integer) for bound in bounds)
+    if not any(isinstance(bound, Scalar) for bound in bounds) and (floats or not RECORDER.get()):
         return _finished(constant(_static_range(bounds, dtype)))
+    dtype = as_dtype((F64 if floats else I64) if dtype is None else dtype)
     # Floats such as 0.5 are scaled to integers, which the solver can count.
-    fractions = {float(bound): _fraction(bound) for bound in floats}
-    scale = math.lcm(*(fraction.denominator for fraction in fractions.values()))
-    first, last, stride = (
-        Expr.of(int(fractions[float(bound)] * scale))
-        if isinstance(bound, float | np.floating)
-        else sizes.as_expr(bound, "each of arange's bounds") * scale
-        for bound in bounds
-    )
-    values = sizes.iota(sizes.range_length(first, last, stride), first, stride)
+    ratios = list(map(_exact_ratio, bounds))
+    scale = Expr.of(max(ratio.bottom.offset for ratio in ratios))
+    first, last, stride = (replace(r, top=r.top * scale).truncated() for r in ratios)
+    count = sizes.range_length(first, last, stride)
+    if dtype in INTEGERS:  # NumPy converts the first two numbers, and repeats their difference
+        first, second = (solver().truncate_divide(n, scale) for n in (first, first + stride))
+        return _finished(arithmetic.cast(sizes.iota(count, first, second - first), dtype))
+    values = sizes.iota(count, first, stride)
     if floats:
-        values = arithmetic.call(np.divide, values, scale)
-    return _finished(values if dtype is None else arithmetic.cast(values, as_dtype(dtype)))
+        values = arithmetic.call(np.divide, values, scale.offset)
+    return _finished(arithmetic.cast(values, dtype))
 
 
 def _static_range(bounds: tuple[Any, ...], dtype: Any) -> Any:
@@ -90,10 +94,13 @@ def _static_range(bounds: tuple[Any, ...], dtype: Any) -> Any:
         raise InvalidType(f"arange{bounds}: {error}") from None
 
 
-def _fraction(number: Any) -> Fraction:
-    if (fraction := sizes.dyadic(number)) is None:
+def _exact_ratio(bound: Any) -> Ratio:
+    if not isinstance(bound, Scalar | float | np.floating):
+        return Ratio(sizes.as_expr(bound, "each of arange's bounds"))
+    ratio = bound.exact if isinstance(bound, Scalar) else Ratio.of(float(bound))
+    if ratio is None or not ratio.exact:
         raise InvalidValue(
-            f"the length of a range with the float {number} and a run-time size depends on "
-            "rounding; write `start + step * qcc.arange(count)`"
+            f"the length of this range depends on how a float rounds ({bound}); "
+            "write `start + step * qcc.arange(count)`"
         )
-    return fraction
+    return ratio

@@ -37,7 +37,7 @@ def _floating(name: str, x: Any) -> Any:
 
 def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
     if scalars.is_size_arithmetic(ufunc, values):
-        return scalars.compute(ufunc, values)
+        return scalars.compute(ufunc, values, typed=True)
     return _trace(lambda *operands: arithmetic.call(ufunc, *operands), *values)
 
 
@@ -129,16 +129,22 @@ def minimum(a: Any, b: Any) -> Any:
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     """Returns `minimum(maximum(x, min), max)`. A bound may be None."""
+    given = [value for value in (x, min, max) if value is not None]
+    if scalars.is_size_arithmetic(np.maximum, given) and given[1:]:
+        raised = x if min is None else maximum(x, min)
+        return raised if max is None else minimum(raised, max)
 
     def build(value: arithmetic.Operand, *bounds: arithmetic.Operand) -> Node:
-        given = iter(bounds)
-        return arithmetic.clip(value, *(None if b is None else next(given) for b in (min, max)))
+        rest = iter(bounds)
+        return arithmetic.clip(value, *(None if b is None else next(rest) for b in (min, max)))
 
     return _trace(build, x, *(bound for bound in (min, max) if bound is not None))
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """Returns `a` where the condition holds, and `b` elsewhere."""
+    if (size := scalars.chosen(condition, a, b)) is not None:
+        return size
     return _trace(arithmetic.where, condition, a, b)
 
 

@@ -37,10 +37,8 @@ def operand(value: Any) -> Operand:
         return value.node
     if isinstance(value, Scalar):
         return value.operand
-    if isinstance(value, Symbolic):
-        return int(
-            cast(Any, value)
-        )  # an index of the tile language, which says that it is no value
+    if isinstance(value, Symbolic):  # an index of the tile language, whose `int` refuses this
+        return int(cast(Any, value))
     return value if type(value) in (int, float) else constant(value)
 
 
@@ -271,7 +269,7 @@ class Tensor:
     @at_user_line()
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__
-        if name in ("shape", "ndim"):
+        if name in ("shape", "ndim") or (name == "size" and len(args) == 1 and not kwargs):
             return getattr(self, name)
         if name == "einsum" and not kwargs.keys() - {"optimize"}:
             return Tensor(contractions.einsum(args[0], list(map(node, args[1:]))))

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 KNOWN_WHEN_COMPILING = {
     "Reshape": 1, "Expand": 1, "Squeeze": 1, "Unsqueeze": 1, "Slice": 1, "Split": 1, "Range": 0,
     "ReduceMean": 1, "ReduceSum": 1, "ReduceMax": 1, "ReduceMin": 1, "ConstantOfShape": 0,
-    "CumSum": 1,
+    "CumSum": 1, "ReduceProd": 1,
 }  # fmt: skip
 """From which input on, an operator's are shapes or axes."""
 
@@ -35,7 +35,10 @@ REFUSED = {
         f"the element type {name} is not supported"
     )
     for name, spelling in MISSING_TYPES.items()
-} | {"test_identity_(sequence|opt)": "it must be a tensor of known rank"}
+} | {
+    "test_identity_(sequence|opt)": "it must be a tensor of known rank",
+    r"test_mod_\w*float\w*": "it takes integers",
+}
 """The names of the cases that must be refused, and the cause. Every other case must pass. These are
 patterns because each version of onnx has other cases. docs/onnx.md lists the causes."""
 

@@ -26,8 +26,12 @@ def as_list(b, size):
     return b.Unsqueeze(size, i64(0))
 
 
+def in_floats(b, n, function):
+    return b.Cast(function(b.Cast(n, to=onnx.TensorProto.FLOAT)), to=onnx.TensorProto.INT64)
+
+
 def halved_in_floats(b, n):
-    return b.Cast(b.Div(b.Cast(n, to=onnx.TensorProto.FLOAT), 2.0), to=onnx.TensorProto.INT64)
+    return in_floats(b, n, lambda size: b.Div(size, 2.0))
 
 
 TABLE, END = np.arange(9, dtype=np.float32), i64(2**63 - 1)
@@ -62,6 +66,54 @@ def test_arithmetic_on_one_size(name):
     program = qcc.compile(model, target="generic")
     for n in (1, 2, 3, 4, 12):
         check(model, program, x=floats(n))
+
+
+def float_lengths(b, n):
+    functions = (
+        lambda f: b.Round(b.Div(f, 2.0)),
+        lambda f: b.Max(b.Div(f, 2.0), 1.5),
+        lambda f: b.Min(f, 3.0),
+        lambda f: b.Abs(b.Sub(f, 3.5)),
+        lambda f: b.Relu(b.Sub(f, 3.0)),
+        lambda f: b.Clip(b.Mul(f, 1.5), 2.0, 5.0),
+        lambda f: b.Div(12.0, f),
+    )
+    return [in_floats(b, n, function) for function in functions]
+
+
+def integer_lengths(b, n):
+    between = b.Xor(b.Less(n, scalar(2)), b.Less(n, scalar(4)))
+    return [
+        b.Pow(n, scalar(2)),
+        b.Clip(n, scalar(2), scalar(3)),
+        b.Where(between, n, scalar(1)),
+        b.ReduceProd(b.Concat(as_list(b, n), i64(2), axis=0), keepdims=0),
+        b.ReduceProd(i64(1, 2, 3), keepdims=0),
+    ]
+
+
+@pytest.mark.parametrize("lengths", [float_lengths, integer_lengths])
+def test_these_numbers_can_be_lengths(lengths):
+    b = Builder(18)
+    n = length(b, b.input("x", "float32", ["n"]))
+    ranges = [b.Range(scalar(0), count, scalar(1)) for count in lengths(b, n)]
+    model = b.model(b.Concat(*ranges, axis=0))
+    program = qcc.compile(model, target="generic")
+    for n in (1, 2, 3, 5, 13):
+        check(model, program, x=floats(n))
+
+
+def test_an_int32_size_wraps_or_is_checked():
+    def model(finish):
+        b = Builder(18)
+        n = b.Cast(b.Shape(b.input("x", "float32", ["n"])), to=onnx.TensorProto.INT32)
+        return b.model(finish(b, b.Mul(n, np.int32(2**30))))
+
+    wrapped, divided = model(lambda b, n: n), model(lambda b, n: b.Div(n, np.int32(7)))
+    check(wrapped, qcc.compile(wrapped, target="generic"), x=floats(3))
+    check(divided, program := qcc.compile(divided, target="generic"), x=floats(1))
+    with pytest.raises(ValueError, match=r"must fit in int32; got n = 2"):
+        program(floats(2))
 
 
 def test_a_total_is_defined_by_its_parts():
