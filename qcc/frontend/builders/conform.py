@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from qcc.frontend.graph import Node, solver
 from qcc.symbolic import shapes
-from qcc.symbolic.expr import ONE, ZERO, Expr
+from qcc.symbolic.expr import ONE, ZERO, Call, Expr
 from qcc.symbolic.shapes import Shape
 
 _HINT = "; a run-time size of 1 does not broadcast, unless it is fixed by sizes= or in its Spec"
@@ -54,6 +54,16 @@ def common_shape(*given: Shape) -> Shape:
     return tuple(result)
 
 
+def _likely_cause(first: Expr, second: Expr) -> str:
+    """`table[:n]` has `min(n, rows)` elements, so it differs from n where the table is short."""
+    for clamped, asked in (first, second), (second, first):
+        call = clamped.factor
+        if isinstance(call, Call) and call.op == "min" and asked in (call.left, call.right):
+            whole = call.right if asked == call.left else call.left
+            return f"; a slice of {asked} elements must fit an axis of size {whole}"
+    return _HINT
+
+
 def for_broadcast(node: Node, target: Shape, why: str, skipped: int = 0) -> Node:
     """Returns a node whose sizes are each 1 or the target's. Its last `skipped` axes stay."""
     shape, steps = list(node.shape), [ONE] * len(node.shape)
@@ -65,7 +75,7 @@ def for_broadcast(node: Node, target: Shape, why: str, skipped: int = 0) -> Node
             solver().require(size - solver().minimum(wanted, ONE), why)
             shape[axis], steps[axis] = wanted, ZERO
         else:
-            shape[axis] = equated(wanted, size, why + _HINT)
+            shape[axis] = equated(wanted, size, why + _likely_cause(wanted, size))
     return respelled(node, tuple(shape), steps)
 
 
