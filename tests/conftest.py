@@ -20,6 +20,7 @@ TARGET_PARAMETERS = {"target", "cpu", "anywhere"}
 
 def pytest_configure(config):
     os.environ["QCC_CACHE_MB"] = "0"  # so that every test compiles, and none touches the user's
+    os.environ["QCC_COMPILE_PROCESSES"] = "1"  # pytest's own workers fill the cores
 
 
 def pytest_generate_tests(metafunc):

@@ -12,6 +12,7 @@ from qcc.api.program import MAX_THREADS, Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
+from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
 from qcc.runtime import arguments, pytorch
@@ -110,7 +111,9 @@ def recipe(
         if inputs:
             raise InvalidValue("a model declares its own inputs, so none may be given")
         return Recipe.of(
-            model_file.translate(source, None, per_token, fixed), target, as_schedule(schedule)
+            GraphSource(model_file.translate(source, per_token, fixed)),
+            target,
+            as_schedule(schedule),
         )
     if isinstance(source, Program):
         raise InvalidType(
@@ -118,7 +121,7 @@ def recipe(
         )
     if isinstance(source, Graph) or callable(source):
         graph = source if isinstance(source, Graph) else _traced(source, inputs, fixed)
-        return Recipe.of(graph, target, as_schedule(schedule))
+        return Recipe.of(GraphSource(graph), target, as_schedule(schedule))
     if not isinstance(source, str | os.PathLike):
         raise InvalidType(
             f"source must be a function, a path or an ONNX model, got {type(source).__name__}"
@@ -133,7 +136,7 @@ def recipe(
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
     if suffix == ".onnx":
-        return Recipe.of_file(
+        return Recipe.of(
             model_file.ModelFile(path, per_token, fixed), target, as_schedule(schedule)
         )
     if fixed:

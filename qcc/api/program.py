@@ -13,6 +13,7 @@ from typing import Any
 
 from qcc.api import saving
 from qcc.api.saving import Saved
+from qcc.compiler.recipe import Recipe
 from qcc.runtime import abi, arguments, loading, pytorch
 from qcc.support import files
 from qcc.targets import host
@@ -25,7 +26,7 @@ class Program:
     it at once."""
 
     def __init__(self, content: Saved):
-        self._content, self._recipe, executable = content, content.recipe, content.executable
+        self._content, executable = content, content.executable
         self.name, self.signature = executable.name, executable.signature
         self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
         self._count = len(self.signature.arguments)
@@ -49,6 +50,10 @@ class Program:
         return self._call(arrays, out)
 
     @property
+    def _recipe(self) -> Recipe:
+        return self._content.recipe.checked()
+
+    @property
     def target(self) -> str:
         return self._content.executable.target
 
@@ -59,8 +64,8 @@ class Program:
 
     def ir(self, after: str | None = None) -> str:
         """Returns the IR after the named pass, or the input IR if none is named."""
-        if after is None and self._recipe.saved:
-            return self._recipe.saved.table["ir"]
+        if after is None and (saved := self._content.recipe.saved):
+            return saved.table["ir"]
         from qcc.dialects import text
 
         pipeline = self._recipe.pipeline

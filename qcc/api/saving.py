@@ -23,7 +23,7 @@ class Saved:
     simulate: bool
 
     def pieces(self) -> list[files.Bytes]:
-        code, source = self.executable.stored(), self.recipe.stored()
+        code, source = self.executable.stored(), self.recipe.checked().stored()
         options = {"threads": self.threads, "simulate": self.simulate, "source": source.table}
         return Container(code.table | options, [*code.blobs, *source.blobs]).pieces()
 
@@ -42,7 +42,7 @@ def parse(data: bytes) -> Saved:
 
 def _restored(container: Container, name: str) -> Saved:
     executable, table = Executable.restored(container), container.table
-    source = Container(table["source"], container.blobs[1 + len(executable.constants) :])
+    source = Container(table["source"], container.blobs[executable.blob_count :])
     return Saved(executable, Recipe.restored(source, name), table["threads"], table["simulate"])
 
 

@@ -6,10 +6,13 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 
 from qcc.backends.cpu import entry
 from qcc.backends.llvm import codegen
 from qcc.backends.ptx import nvptx
+from qcc.compiler import executables
+from qcc.compiler.caching import Code
 from qcc.compiler.pass_manager import STAGES, Pipeline
 from qcc.dialects import module, text
 from qcc.runtime.executable import Executable, constant_symbol
@@ -20,21 +23,20 @@ from qcc.symbolic.dtypes import Array
 
 
 class MachineCode:
-    def __init__(self, pipeline: Pipeline):
+    def __init__(self, pipeline: Pipeline, lowered: ModuleOp | None = None):
         self._pipeline = pipeline
-        self.lowered, self.target = pipeline.after(STAGES[-1]), pipeline.target
+        self.lowered, self.target = lowered or pipeline.after(STAGES[-1]), pipeline.target
         self.name = module.entry(self.lowered).sym_name.data
+
+    @cached_property
+    @reporting_bugs("the back end")
+    def llvm_ir(self) -> str:
         translate = nvptx.translate if self.target.device else entry.translate
-        with reporting_bugs("the back end"):
-            self.llvm_ir = str(translate(self.lowered, self.target, self.name))
+        return str(translate(self.lowered, self.target, self.name))
 
     @cached_property
     def assembly(self) -> str:
         return codegen.assembly(self.llvm_ir, self.target)
-
-    @cached_property
-    def _object(self) -> bytes:
-        return codegen.object_file(self.llvm_ir, self.target)
 
     def dump(self, folder: Path) -> None:
         pipeline, saved = self._pipeline, set[str]()
@@ -45,37 +47,21 @@ class MachineCode:
         ending = "ptx" if self.target.device else "s"
         files.write(folder / f"{len(STAGES) + 1}-assembly.{ending}", self.assembly)
 
-    @reporting_bugs("the back end")
     def timed(self) -> tuple[Executable, dict[str, Array]]:
         """Returns an instrumented executable for a CPU, and the counters in which each kernel
         function adds up its nanoseconds and its launches."""
-        plain, names = self.executable(), module.kernels(self.lowered)
+        names = module.kernels(self.lowered)
         counters = aligned(np.zeros((len(names), 2), np.int64))
-        symbol = constant_symbol(self.name, len(plain.constants))
-        text = str(entry.translate(self.lowered, self.target, self.name, symbol))
-        image, constants = codegen.object_file(text, self.target), [*plain.constants, counters]
-        return replace(plain, image=image, constants=constants), dict(
-            zip(names, counters, strict=True)
-        )
+        symbol = constant_symbol(self.name, len(entry.constants(self.lowered, self.name)))
+        made = executables.for_cpu(self.lowered, self.target, timer=symbol).with_weights()
+        made = replace(made, constants=[*made.constants, counters])
+        return made, dict(zip(names, counters, strict=True))
 
-    @reporting_bugs("the back end")
+    @cached_property
+    def without_weights(self) -> Code:
+        if self.target.device:
+            return executables.for_gpu(self.lowered, self.target, self.assembly)
+        return executables.for_cpu(self.lowered, self.target)
+
     def executable(self) -> Executable:
-        lowered, target = self.lowered, self.target
-        if target.device:
-            image, launches = self.assembly.encode(), nvptx.launches(lowered, self.name)
-            workspace = module.placed_bytes(module.entry(lowered))
-        else:
-            image, launches = self._object, []
-            workspace = entry.workspace(lowered).bytes
-        return Executable(
-            self.name,
-            target.name,
-            target.triple,
-            target.features,
-            module.signature(lowered),
-            image,
-            [constant.array for constant in entry.constants(lowered, self.name).values()],
-            workspace,
-            launches,
-            module.checks(lowered),
-        )
+        return self.without_weights.with_weights()

@@ -1,15 +1,19 @@
 """Runs the passes on a module, from whatever stage it is at."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc import evaluator, targets
+from qcc.compiler import executables
 from qcc.dialects import module
+from qcc.dialects.types import memory_of
 from qcc.dialects.verify import place, verify
 from qcc.dialects.verify.levels import Level
 from qcc.passes import PASSES, Settings
+from qcc.runtime.cpu.fold import NativeFold
+from qcc.runtime.signature import Parameter
 from qcc.support import garbage, progress
 from qcc.support.errors import Error, InternalError, InvalidIR, InvalidValue, reporting_bugs
 from qcc.symbolic.schedule import Schedule
@@ -69,6 +73,32 @@ def _with_implied(names: Sequence[str], start: int) -> list[str]:
         passes.append(name)
         start = max(start, position(name))
     return passes
+
+
+def run_pass(
+    name: str, program: ModuleOp, target: Target, schedule: Schedule | None = None
+) -> None:
+    settings = Settings(target, schedule or Schedule(), evaluator.evaluate_op, _compile_fold)
+    with reporting_bugs(f"pass `{name}`"):
+        PASSES[name](program, settings)
+    module.note(program, "stage", STAGES[max(reached(program), position(name))])
+    if position(name) >= _FIRST_FOR_TARGET:
+        module.note(program, "target", target.name)
+
+
+def lower(program: ModuleOp, target: Target) -> ModuleOp:
+    """Runs the remaining passes in place, on IR that the compiler itself has made."""
+    for name in STAGES[reached(program) + 1 :]:
+        run_pass(name, program, target)
+    return program
+
+
+def _compile_fold(program: ModuleOp) -> NativeFold:
+    (memory,) = map(memory_of, module.results(module.entry(program)))
+    target = targets.for_folding()
+    executable = executables.for_cpu(lower(program, target), target).executable
+    flat = Parameter("out", memory.dtype, (memory.elements,))
+    return NativeFold(replace(executable, signature=replace(executable.signature, results=(flat,))))
 
 
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
@@ -131,15 +161,10 @@ class Pipeline:
     def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
         """Runs passes on a copy of the source, and yields that same copy after each."""
         program = self.source.clone()
-        settings = Settings(self.target, self.schedule, evaluator.fold)
         names = _with_implied(names, reached(program))
         for name in names:
             _check_order(program, name)
-            with reporting_bugs(f"pass `{name}`"):
-                PASSES[name](program, settings)
-            module.note(program, "stage", STAGES[max(reached(program), position(name))])
-            if position(name) >= _FIRST_FOR_TARGET:
-                module.note(program, "target", self.target.name)
+            run_pass(name, program, self.target, self.schedule)
             if verifying or self.is_lowered:
                 self._verify_output(program, name)
             yield program

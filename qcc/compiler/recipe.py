@@ -4,21 +4,21 @@ cached or saved code does not."""
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qcc import targets
-from qcc.compiler import self_check
-from qcc.frontend.digest import digest
+from qcc.compiler import caching, self_check
 from qcc.frontend.graph import Graph
-from qcc.frontend.model_file import ModelFile
 from qcc.runtime import cache
 from qcc.runtime.container import Container
 from qcc.runtime.executable import Executable
 from qcc.support import garbage
-from qcc.support.errors import InvalidType
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic.constants import Fact, recording_facts
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import Target, host
 from qcc.targets.target import Caches
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from qcc.compiler.machine_code import MachineCode
     from qcc.compiler.pass_manager import Pipeline
+    from qcc.compiler.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Recipe:
     """Makes the input IR anew."""
     target: str | Target
     schedule: Schedule
-    digest: Callable[[], str] | None = None
-    """Of the input, if it can be had without making the IR."""
+    source: caching.Source | None = None
+    """The graph, if there is one. Only code that is compiled from a graph is cached."""
     saved: Container | None = None
     """What `stored` gives, for a recipe that came from there."""
 
@@ -46,12 +47,14 @@ class Recipe:
             self_check.settle_host()
 
     @staticmethod
-    def of(graph: Graph, target: str | Target, schedule: Schedule) -> Recipe:
-        return Recipe(lambda: _emitted(graph), target, schedule, lambda: digest(graph))
+    def of(source: caching.Source, target: str | Target, schedule: Schedule) -> Recipe:
+        return Recipe(lambda: _emitted(source.graph), target, schedule, source)
 
-    @staticmethod
-    def of_file(file: ModelFile, target: str | Target, schedule: Schedule) -> Recipe:
-        return Recipe(lambda: _emitted(file.graph), target, schedule, file.digest)
+    def checked(self) -> Recipe:
+        """Returns the recipe, if it would still make the program that it made before."""
+        if self.source:
+            self.source.check_unchanged()
+        return self
 
     def changed(self, target: str | Target | None, schedule: Schedule | None = None) -> Recipe:
         if target is None and schedule is None:
@@ -64,8 +67,8 @@ class Recipe:
         best target, `host` becomes the next best."""
         if self.target != "host":
             return self
-        # IR may record a target of its own, and a graph, which has a digest, cannot.
-        target = targets.find("host") if self.digest else self.pipeline.target
+        # IR may record a target of its own, and a graph cannot.
+        target = targets.find("host") if self.source else self.pipeline.target
         if not host.request_permission(target.features):
             return self
         targets.DENIED.add(target.name)
@@ -78,21 +81,51 @@ class Recipe:
         return Pipeline.of(self.module(), self.target, self.schedule)
 
     @cached_property
+    def _before_tiling(self) -> tuple[ModuleOp, list[Fact]]:
+        """The last IR that has the whole program in view, and what it assumes of the weights."""
+        pipeline = self.pipeline
+        with recording_facts() as facts:
+            return pipeline.after("prefetch"), facts
+
+    @cached_property
     @garbage.seldom_collected()
     def code(self) -> MachineCode:
+        """The program as one module, which is how it is shown and exported."""
         from qcc.compiler.machine_code import MachineCode
+        from qcc.compiler.pass_manager import lower
 
-        return MachineCode(self.pipeline)
+        if (pipeline := self.pipeline).is_lowered:
+            return MachineCode(pipeline)
+        return MachineCode(pipeline, lower(self._before_tiling[0].clone(), pipeline.target))
 
     def executable(self) -> Executable:
-        if self.digest is None or not cache.capacity():
-            return self.code.executable()
-        key = cache.key(self.digest(), targets.find(self.target).identity, self.schedule)
-        if found := cache.find(key):
-            return Executable.restored(found)
-        executable = self.code.executable()
-        cache.keep(key, executable.stored())
-        return executable
+        if self.source is None or not cache.capacity():
+            return self._compile().with_weights()
+        options = targets.find(self.target).identity, targets.for_folding().name, self.schedule
+        return caching.executable(self.source, options, self._compile)
+
+    @garbage.seldom_collected()
+    def _compile(self) -> caching.Code:
+        from qcc.compiler import workers
+
+        on_cpu = self.source and not targets.find(self.target).device
+        size = len(self.source.graph.nodes()) if self.source and on_cpu else 0
+        with workers.Workers(workers.useful_count(size)) as helpers:
+            if self.pipeline.is_lowered:
+                return self.code.without_weights
+            code = self._compile_separately(helpers) or self.code.without_weights
+        return replace(code, facts=self._before_tiling[1])
+
+    def _compile_separately(self, helpers: Workers) -> caching.Code | None:
+        from qcc.compiler import separate
+
+        program, target = self._before_tiling[0], self.pipeline.target
+        if target.device or "code" in vars(self) or not separate.has_several_kernels(program):
+            return None
+        # A kernel on its own has lost its name and its source lines, which a refusal must give.
+        with suppress(InvalidValue):
+            return separate.compile(program.clone(), target, helpers)
+        return None
 
     def export(self, file: Path, name: str | None, fortran: bool, names: Sequence[str]) -> None:
         from qcc.backends import export

@@ -14,6 +14,7 @@ from xdsl.irdl import (
     result_def,
     traits_def,
     var_operand_def,
+    var_result_def,
 )
 from xdsl.parser import Parser
 from xdsl.traits import Pure
@@ -66,6 +67,20 @@ class ConstantOp(Op):
         memory, stored = memory_of(self.result), self.elements.data.array
         shape = [size.at({}) for size in memory.shape]
         return memory.storage.unpack(stored, shape) if memory.storage else stored.reshape(shape)
+
+
+@irdl_op_definition
+class CallOp(Op):
+    """Calls the function of a layer, whose `qcc.constants` lists the arguments that are weights.
+
+    %y = qcc.call "layer0" %x, %w : !qcc.tensor<f32[m, 768]>
+    """
+
+    name = "qcc.call"
+    arguments = var_operand_def(MemoryType)
+    callee = prop_def(Text)
+    outputs = var_result_def(TensorType)
+    SYNTAX: ClassVar = "callee %* :"
 
 
 @irdl_op_definition
@@ -387,5 +402,5 @@ class IotaOp(Op):
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
-    DimOp, IotaOp,
+    DimOp, IotaOp, CallOp,
 ]  # fmt: skip

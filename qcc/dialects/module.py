@@ -1,4 +1,4 @@
-"""A module is one program: a public function, and after `outline` its kernels' functions.
+"""A module is one program: a public function, and private ones for layers, routines and kernels.
 
     builtin.module attributes {qcc.format = 1 : i64, qcc.target = "avx2", qcc.stage = "fuse"} {
       func.func @layer(%x: ...) -> ... attributes {qcc.inputs = ["x"]} { ... }
@@ -25,6 +25,7 @@ from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
 from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument
 from qcc.support.arrays import ALIGNMENT
+from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, round_up
 from qcc.symbolic.indexing import envelope
 from qcc.symbolic.solver import Requirement
@@ -43,12 +44,6 @@ def create(name: str, body: Block, inputs: Sequence[str]) -> ModuleOp:
     module = ModuleOp([function], {"qcc.format": IntegerAttr(FORMAT, 64)})
     note(module, "stage", INPUT_STAGE)
     return module
-
-
-def identifier(name: str) -> str:
-    """Returns the name as an identifier that is valid in IR, in LLVM and in C."""
-    name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-    return name if name[:1].isalpha() else f"graph{name}"
 
 
 def fresh_name(taken: set[str], wanted: str) -> str:
@@ -75,11 +70,14 @@ def mark_constant_arguments(function: FuncOp, numbers: Sequence[int]) -> None:
 
 
 def is_constant_argument(value: SSAValue) -> bool:
-    """Whether a value is an argument of a routine for which every call passes a constant."""
+    """Whether a value is an argument of a function for which every call passes a constant."""
     if not isinstance(value, BlockArgument) or (function := value.owner.parent_op()) is None:
         return False
     marked: Any = function.attributes.get("qcc.constants")
-    return isinstance(marked, ArrayAttr) and IntegerAttr(value.index, 64) in cast(Any, marked).data
+    return isinstance(marked, ArrayAttr) and any(
+        isinstance(item, IntegerAttr) and cast(Any, item).value.data == value.index
+        for item in cast(Any, marked).data
+    )
 
 
 def note(module: ModuleOp, key: str, text: str) -> None:
@@ -116,12 +114,22 @@ def kernels(module: ModuleOp) -> dict[str, FuncOp]:
 
 
 def routines(module: ModuleOp) -> dict[str, FuncOp]:
-    """Returns the functions that `tile.call` can name."""
+    """Returns the functions that `tile.call` or `qcc.call` can name."""
     return _private(module, launched=False)
 
 
+def calls(module: ModuleOp) -> dict[FuncOp, list[graph.CallOp]]:
+    """Returns the function of each layer, with its calls."""
+    found: dict[FuncOp, list[graph.CallOp]] = {}
+    if callees := routines(module):
+        for op in entry(module).body.ops:
+            if isinstance(op, graph.CallOp):
+                found.setdefault(callees[op.callee.data], []).append(op)
+    return found
+
+
 def bodies(module: ModuleOp) -> list[FuncOp]:
-    """Returns the functions that hold tasks, between `tile` and `outline`."""
+    """Returns the functions that hold kernels, until `outline`."""
     return [entry(module), *routines(module).values()]
 
 

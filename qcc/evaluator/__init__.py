@@ -1,11 +1,11 @@
-"""Runs the IR of any stage in NumPy. It is the reference for the passes, and folds constants."""
+"""Runs the IR of any stage in NumPy. It is the reference for the passes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import module
 from qcc.evaluator import language, tensors, tiles, vectors
@@ -45,15 +45,10 @@ def steps(
         yield op, machine.values
 
 
-def fold(op: Operation) -> list[Array]:
-    """Returns the results of a tensor op that depends only on constants."""
-    needed, pending = {op}, [op]
-    while pending:
-        sources = {v.owner for inner in pending.pop().walk() for v in inner.operands}
-        found = {s for s in sources if isinstance(s, Operation) and s.parent is op.parent}
-        pending += found - needed
-        needed |= found
+def evaluate_op(op: Operation, sources: Mapping[SSAValue, Array]) -> list[Array]:
+    """Returns the results of a tensor op with static sizes, given the tensors that it reads."""
     machine = Machine(_HANDLERS, {}, None, {})
+    machine.values.update(sources)
     with np.errstate(all="ignore"):
-        machine.run_ops(other for other in cast(Block, op.parent).ops if other in needed)
+        machine.run_ops([op])
     return [machine[result] for result in op.results]

@@ -16,7 +16,7 @@ from qcc.dialects.fields import Exprs
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.support.errors import InvalidIR
-from qcc.symbolic import dtypes
+from qcc.symbolic import dtypes, folding
 from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import Expr, Var
 from qcc.targets import Atom, Target
@@ -105,7 +105,7 @@ def indirect_offset(machine: Machine, op: Op, picks: Callable[[Array], Any] = np
     if not isinstance(among := op.properties.get("among"), Exprs):
         return 0
     (count, stride), index = machine.indices(op, among), picks(machine[op.operands[1]])
-    return np.clip(np.where(index < 0, index + count, index), 0, count - 1) * stride
+    return folding.picked(index, count, stride)
 
 
 def gather(op: Op, memory: Array, positions: Any, where: Array) -> Array:

@@ -1,10 +1,11 @@
 """Evaluates the `qcc` dialect. A kernel's body runs once, with each loop along its own axis."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import graph, kernel
 from qcc.dialects.base import Op, expect
@@ -25,8 +26,8 @@ from qcc.evaluator.machine import (
     unspecified,
 )
 from qcc.support.errors import InvalidIndex
-from qcc.symbolic import functions, semantics
-from qcc.symbolic.dtypes import I32, I64, Array
+from qcc.symbolic import folding, functions, semantics
+from qcc.symbolic.dtypes import I64, Array
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import flatten
 from qcc.symbolic.shapes import Slice
@@ -90,7 +91,7 @@ def _fold_body(machine: Machine, op: kernel.FoldOp) -> tuple[int, list[Array]]:
 
 def _reduce(machine: Machine, op: kernel.ReduceOp) -> Array:
     axis, (values,) = _fold_body(machine, op)
-    return np.expand_dims(functions.reduce(op.kind.data, values, axis), axis)
+    return folding.reduce(op.kind.data, axis, values)
 
 
 def initialize_reductions(machine: Machine, unit: Operation) -> None:
@@ -117,25 +118,17 @@ def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
 
 def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     axis, inputs = _fold_body(machine, op)
-    lhs, rhs = (np.moveaxis(operand, axis, -1) for operand in inputs)
-    k_size, rank, dtype = lhs.shape[-1], lhs.ndim, dtype_of(op.result)
-    if k_size == 0:
-        return np.zeros((), dtype)
-    for same, other in ((lhs, rhs), (rhs, lhs)):
-        if (
-            dtype == I32 and same.size == k_size and not same.strides[-1]
-        ):  # a plain sum, which needs no floats
-            return np.expand_dims(other.sum(-1, dtype) * dtype.type(same.flat[0]), axis)
-    # Group the axes as (batch, M or N, K), to make it a batched matrix product.
-    sizes = [max(pair) for pair in zip(lhs.shape[:-1], rhs.shape[:-1], strict=True)]
-    rows = [a for a in range(rank - 1) if rhs.shape[a] == 1]
-    columns = [a for a in range(rank - 1) if lhs.shape[a] == 1 and a not in rows]
-    order = [a for a in range(rank - 1) if a not in rows + columns] + rows + columns
-    m, n = (math.prod(sizes[a] for a in group) for group in (rows, columns))
-    lhs, rhs = (side.transpose(*order, -1) for side in (lhs, rhs))
-    product = semantics.matmul(lhs.reshape(-1, m, k_size), rhs.reshape(-1, n, k_size).mT, dtype)
-    arranged = product.reshape([sizes[a] for a in order]).transpose(np.argsort(order))
-    return np.expand_dims(arranged, axis)
+    return folding.contract(dtype_of(op.result), axis, *inputs)
+
+
+def _call(machine: Machine, op: graph.CallOp) -> list[Array]:
+    """A buffer, which is flat, may stand for a tensor on either side."""
+
+    def shaped(arrays: list[Array], values: Sequence[SSAValue]) -> list[Array]:
+        return [a.reshape(shape_of(machine, v)) for a, v in zip(arrays, values, strict=True)]
+
+    block = machine.kernels[op.callee.data].body.block
+    return shaped(machine.run(block, shaped(operands(machine, op), block.args)), op.results)
 
 
 Access = kernel.ReadOp | kernel.WriteOp | kernel.StoreOp
@@ -206,6 +199,7 @@ HANDLERS: Handlers = {
     graph.ConstantOp: _constant,
     graph.RequireOp: no_effect,  # the signature has checked it
     graph.AssertOp: _assert,
+    graph.CallOp: _call,
     kernel.ReduceOp: _reduce,
     kernel.MapOp: _map,
     kernel.ContractOp: _contract,

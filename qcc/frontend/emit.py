@@ -13,6 +13,8 @@ from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES
 from qcc.dialects.types import BufferType, TensorType
 from qcc.frontend.graph import Graph, Node, loop_variable
+from qcc.support.arrays import is_transposed
+from qcc.support.names import identifier
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.expr import Expr, Var
@@ -37,11 +39,13 @@ def emit(traced: Graph) -> ModuleOp:
     for node in nodes:
         if node.array is not None:
             name = traced.names.get(node, "const")
-            emitter.values[node] = _constant(emitter.builder, node.array, name)
+            emitter.values[node] = _constant(
+                emitter.builder, node.array, traced.constants[node], name
+            )
         elif node.op not in ("input", "loop") and not node.location:
             emitter.node(node)
     if traced.task:
-        emitter.task(traced.task, module.identifier(traced.name))
+        emitter.task(traced.task, identifier(traced.name))
     emitter.builder.add(func.ReturnOp(*(emitter.values[node] for node in traced.results)))
     program = module.create(traced.name, block, list(traced.inputs))
     if traced.recognize_operators:
@@ -115,11 +119,11 @@ class _Emitter:
         self.values.update(zip(following, results, strict=True))
 
 
-def _constant(builder: Builder, array: Array, name: str) -> SSAValue:
+def _constant(builder: Builder, array: Array, data: Constant, name: str) -> SSAValue:
     type_ = TensorType(Memory(array.dtype, static(array.shape)))
-    if array.flags.f_contiguous and not array.flags.c_contiguous:
+    if is_transposed(array):
         # Transposing now would be a slow copy, which packing might only undo.
-        stored, order = _constant(builder, array.T, name), tuple(reversed(range(array.ndim)))
+        stored, order = _constant(builder, array.T, data, name), tuple(reversed(range(array.ndim)))
         return named(builder.make(graph.TransposeOp, [stored], [type_], order=order).result, name)
-    op = builder.make(graph.ConstantOp, [], [type_], elements=Constant.of(array))
+    op = builder.make(graph.ConstantOp, [], [type_], elements=data)
     return named(op.result, name)

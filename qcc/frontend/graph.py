@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ import numpy as np
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.runtime.signature import SizeArgument
-from qcc.support.arrays import is_masked
+from qcc.support.arrays import is_mapped, is_masked, is_transposed
 from qcc.support.errors import Error, InvalidType, OutOfMemory
 from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.memory import GLOBAL, Memory
@@ -28,6 +30,9 @@ _LIBRARIES = ("qcc", "numpy", "torch", "contextlib")
 _SERIAL = itertools.count()
 _KEEPS_LOCATION = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
 """The ops that leave a tile in its location."""
+
+SMALLEST_MAPPED = 2**20
+"""In bytes. Smaller weights are copied from their file."""
 
 RECORDER: ContextVar[Callable[[Node], None] | None] = ContextVar("recorder", default=None)
 """While a function is being traced, this is told of each new node."""
@@ -112,6 +117,12 @@ class Node:
         return self.fields.get("array")
 
     @property
+    def is_weight(self) -> bool:
+        """Whether it is a constant whose values the code is independent of. A single number is part
+        of the code, unless an importer marks it as a scale."""
+        return self.array is not None and (self.array.size > 1 or "is_scale" in self.fields)
+
+    @property
     def is_static(self) -> bool:
         """Whether no run-time size enters into its shape or its fields."""
         positions = (*self.fields.get("at", ()), *(self.fields.get("steps") or ()))
@@ -134,7 +145,8 @@ def loop_variable(depth: int, count: Expr | None = None) -> Var:
 
 
 def constant(value: Any) -> Node:
-    """Copies an array into a node, so that later changes do not reach the program."""
+    """Copies an array into a node, so that later changes do not reach the program. A large one
+    that is mapped read-only from a file stays there."""
     if is_masked(value):
         raise InvalidType("a masked array cannot be a constant; fill it first")
     if library := framework_of(value, "a constant"):
@@ -152,6 +164,9 @@ def constant(value: Any) -> Node:
     distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
     if array.size > 1 and distinct.size < array.size:
         return Node("broadcast", (constant(distinct),), dtype, shape)
+    if array.nbytes >= SMALLEST_MAPPED and array.flags.forc and is_mapped(array):
+        if array.dtype == dtype:
+            return Node("constant", (), dtype, shape, {"array": array})
     try:
         return Node("constant", (), dtype, shape, {"array": array.astype(dtype, order="K")})
     except MemoryError:
@@ -175,6 +190,21 @@ class Graph:
     conditions: tuple[Requirement, ...] = ()
     """What each call must check about its sizes."""
     size_arguments: tuple[SizeArgument, ...] = ()
+
+    @cached_property
+    def constants(self) -> dict[Node, Constant]:
+        """The data of each constant node, in the order in which it lies in memory."""
+        arrays = ((node, node.array) for node in self.nodes() if node.array is not None)
+        return {
+            node: (Constant.weight if node.is_weight else Constant.of)(
+                a.T if is_transposed(a) else a
+            )
+            for node, a in arrays
+        }
+
+    @property
+    def weights(self) -> list[Constant]:
+        return [constant for constant in self.constants.values() if constant.is_variable]
 
     def nodes(self) -> list[Node]:
         """Returns the nodes that the results depend on, in topological order."""

@@ -9,7 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from qcc.frontend.digest import digest
+import numpy as np
+
+from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
 from qcc.support import files, pages
 from qcc.support.errors import InvalidFile, InvalidValue, Unavailable
@@ -17,6 +19,8 @@ from qcc.support.errors import InvalidFile, InvalidValue, Unavailable
 OLDEST_ONNX = 1, 19
 """An extra's floor binds only those who install the extra, so it is checked here too."""
 
+_SMALLEST_MAPPED_MODEL = 2**26
+"""In bytes. A smaller model's weights are copied, so that its file may then be overwritten."""
 _CHUNK = 2**18
 _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
@@ -37,8 +41,8 @@ def wants_per_token(activation_scales: Any) -> bool:
     return activation_scales == "per_token"
 
 
-def translate(proto: Any, path: Path | None, per_token: bool, fixed: Mapping[str, int]) -> Graph:
-    return _importer().translate(proto, path, per_token, fixed)
+def translate(proto: Any, per_token: bool, fixed: Mapping[str, int]) -> Graph:
+    return _importer().translate(proto, {}, None, per_token, fixed)
 
 
 def _importer() -> ModuleType:
@@ -74,11 +78,25 @@ class ModelFile:
         self._digest = hashed.digest()
 
     @cached_property
+    def _source(self) -> GraphSource:
+        return GraphSource(
+            _importer().translate(*self._parsed(), self.path, self.per_token, self.fixed)
+        )
+
+    @property
     def graph(self) -> Graph:
-        return translate(self._parsed(), self.path, self.per_token, self.fixed)
+        return self._source.graph
+
+    def check_unchanged(self) -> None:
+        if "_source" in vars(self):
+            self._source.check_unchanged()
 
     def _parsed(self) -> Any:
         """Parses the file in a call of its own, to free its bytes before the tensors are copied."""
+        if len(mapping := self._mapping) >= _SMALLEST_MAPPED_MODEL:
+            is_whole = pages.is_readable(np.frombuffer(mapping, np.uint8))
+            if is_whole and hashlib.sha256(mapping).digest() == self._digest:
+                return _importer().parse(mapping, self.path)
         for read in (self._absolute.read_bytes, self._read_mapping):
             with suppress(OSError):
                 if hashlib.sha256(content := read()).digest() == self._digest:
@@ -95,8 +113,6 @@ class ModelFile:
             return copy.read()
 
     def digest(self) -> str:
-        return (
-            f"{self._digest.hex()} {self.per_token} {sorted(self.fixed.items())}"
-            if self._is_self_contained
-            else digest(self.graph)
-        )
+        if not self._is_self_contained:
+            return self._source.digest()
+        return repr((self._digest, self.path.stem, self.per_token, sorted(self.fixed.items())))

@@ -23,7 +23,8 @@ _BURSTS = 200
 
 @dataclass(frozen=True)
 class Row:
-    """The measurements of one kernel. Kernels that share a function have its mean time."""
+    """The measurements of one kernel, over all of its launches. Kernels that share a function have
+    its mean time."""
 
     kernel: str
     variant: str
@@ -72,10 +73,10 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
         row = Row(
             kernel=kernel.label,
             variant=variant,
-            launches=int(time is not None),
-            seconds=time or 0.0,
-            operations=operations.total(),
-            bytes=moved,
+            launches=kernel.count * (time is not None),
+            seconds=kernel.count * (time or 0.0),
+            operations=kernel.count * operations.total(),
+            bytes=kernel.count * moved,
             instruction=max(arithmetic, key=arithmetic.__getitem__),
             bound=bound,
             share_of_limit=floors[bound] / threads / time if time else 0.0,

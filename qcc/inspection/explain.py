@@ -20,6 +20,8 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
     name, signature = module.entry(pipeline.source).sym_name.data, module.signature(pipeline.source)
     count = f"{len(found)} kernel{'s' * (len(found) != 1)}"
     lines = [f"{name}{signature}", f"{count} for {pipeline.target.name}"]
+    if (launches := sum(item.count for item in found)) > len(found):
+        lines[-1] += f", in {launches} launches"
     lines[-1] += "".join(f", {key} = {value}" for key, value in sizes.items())
     firsts: dict[object, str] = {}
     for item in found:
@@ -33,6 +35,7 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
                 "",
                 f"{item.label}: as {first}, on other tensors",
                 *_row("from", _origins(origins)),
+                *_runs(item),
             ]
     return "\n".join(lines) + "\n"
 
@@ -43,6 +46,12 @@ def _row(title: str, text: str, indent: int = 1) -> list[str]:
         _WIDTH, start, " " * len(start), break_long_words=False, break_on_hyphens=False
     )
     return wrapper.wrap(text)
+
+
+def _runs(kernel: Kernel) -> list[str]:
+    return _row("runs", f"{kernel.count} times, once in each call of its layer") * (
+        kernel.count > 1
+    )
 
 
 def _origins(places: Sequence[str]) -> str:
@@ -90,6 +99,7 @@ class _Writer:
             yield f"{kernel.label}: {len(kernel.stages)} stages, whose results stay in their task"
         for stage in kernel.stages:
             yield from self.stage(stage, 1 + chained)
+        yield from _runs(kernel)
         for title, buffers in (("reads", kernel.reads), ("writes", kernel.writes)):
             for number, buffer in enumerate(buffers):
                 yield from _row(title * (not number), self.buffer(buffer))

@@ -1,5 +1,6 @@
 """Gathers facts about each kernel of a program from the IR of several stages."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -16,6 +17,7 @@ from qcc.dialects.pointwise import ApplyOp, CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
+from qcc.passes.analysis.routines import Unit
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F64
 from qcc.symbolic.expr import Expr, product, total
@@ -53,6 +55,8 @@ class Kernel:
     """Describes what one launch runs."""
 
     label: str
+    count: int
+    """How often a call of the program launches it."""
     stages: list[Stage]
     reads: list[Buffer]
     writes: list[Buffer]
@@ -77,10 +81,15 @@ def variant_of(task: str, known: Iterable[str]) -> tuple[str, str]:
     return (label, variant) if variant in VARIANTS and task not in known else (task, "")
 
 
-def units(function: func.FuncOp) -> list[MapOp | tile.ParallelOp]:
-    """Returns a function's kernels. After `fold-constants`, this is the list that `explain`,
-    `verify` and `bench` all report on."""
-    return [op for op in function.body.ops if isinstance(op, MapOp | tile.ParallelOp)]
+def launches(program: ModuleOp) -> list[Unit]:
+    """Returns the kernels in the order in which they run, so a layer's recur. After
+    `fold-constants`, these are what `explain`, `verify` and `bench` all report on."""
+    callees = {call: f for f, calls in module.calls(program).items() for call in calls}
+    outer = module.entry(program).body.ops
+    ops = (
+        op for o in outer for op in (callees[o].body.ops if isinstance(o, graph.CallOp) else [o])
+    )
+    return [op for op in ops if isinstance(op, Unit)]
 
 
 def functions(pipeline: Pipeline) -> dict[str, str]:
@@ -90,9 +99,9 @@ def functions(pipeline: Pipeline) -> dict[str, str]:
     for program in pipeline.stages(pipeline.passes, False):
         stage, entry = module.stage(program), module.entry(program)
         if stage == "fold-constants":
-            labels = [op.label.data for op in units(entry)]
+            labels = [op.label.data for op in launches(program)]
         elif stage == "deduplicate":
-            kept = {op.label.data for op in units(entry)}
+            kept = {op.label.data for op in launches(program)}
             callers = iter([label for label in labels if label not in kept])
         elif stage == pipeline.passes[-2]:
             tasks = list(_task_labels(program, labels, callers))
@@ -128,21 +137,35 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
     reasons, found = dict[str, str](), dict[str, Kernel]()
     home = pipeline.target.local_memory.name
     for program in pipeline.stages(pipeline.passes[: pipeline.passes.index(_STAGED) + 1], False):
-        stage, function = module.stage(program), module.entry(program)
+        stage = module.stage(program)
         if stage == "fuse":
             notes = (
                 (op.label.data, op.attributes.get(kernels.KEPT)) for op in kernels.maps(program)
             )
             reasons = {label: note.data for label, note in notes if isinstance(note, StringAttr)}
         elif stage == "fold-constants":
-            buffers: dict[SSAValue, Buffer] = {}
-            found = {op.label.data: _kernel(op, reasons, buffers) for op in units(function)}
+            buffers, counts = _layer_buffers(program), Counter(launches(program))
+            found = {op.label.data: _kernel(op, n, reasons, buffers) for op, n in counts.items()}
         elif stage == _STAGED:
             for task in (op for op in program.walk() if isinstance(op, tile.ParallelOp)):
                 label, variant = variant_of(task.label.data, found)
                 allocs = (op.result for op in task.walk() if isinstance(op, tile.AllocOp))
                 found[label].local[variant] = [Buffer(_name(v), home, memory_of(v)) for v in allocs]
     return list(found.values())
+
+
+def _layer_buffers(program: ModuleOp) -> dict[SSAValue, Buffer]:
+    """A layer is shown reading what its first call passes, and writing what its last one gives."""
+    buffers: dict[SSAValue, Buffer] = {}
+    for function, calls in module.calls(program).items():
+        inner = *function.args, *cast(Operation, function.body.block.last_op).operands
+        for value, outer in zip(inner, (*calls[0].operands, *calls[-1].results), strict=True):
+            buffers[value] = buffers.setdefault(outer, _buffer(outer))
+    return buffers
+
+
+def _buffer(value: SSAValue) -> Buffer:
+    return Buffer(_name(value), _home(value), memory_of(value))
 
 
 def _name(value: SSAValue) -> str:
@@ -169,7 +192,7 @@ def _execution_count(op: Operation) -> Expr:
 
 
 def _kernel(
-    unit: MapOp | tile.ParallelOp, reasons: dict[str, str], buffers: dict[SSAValue, Buffer]
+    unit: Unit, count: int, reasons: dict[str, str], buffers: dict[SSAValue, Buffer]
 ) -> Kernel:
     maps = [unit] if isinstance(unit, MapOp) else list(kernels.maps_in(unit))
     reads = {r.source: r for op in maps for r in op.reads if memory_of(r.source).location == GLOBAL}
@@ -177,7 +200,7 @@ def _kernel(
         w.tensor for op in maps for w in op.writes if memory_of(w.tensor).location == GLOBAL
     )
     for value in (*reads, *writes):
-        buffers.setdefault(value, Buffer(_name(value), _home(value), memory_of(value)))
+        buffers.setdefault(value, _buffer(value))
     inner = [op for stage in maps for op in stage.walk()]
     # A gather moves only the elements that it picks, not its whole table.
     moved = [
@@ -188,6 +211,7 @@ def _kernel(
     wide = any(isinstance(op, CastOp) and dtype_of(op.result) == F64 for op in inner)
     return Kernel(
         unit.label.data,
+        count,
         [_stage(op, reasons) for op in maps],
         [buffers[value] for value in reads],
         [buffers[value] for value in writes],
@@ -198,7 +222,8 @@ def _kernel(
         ),
         narrowest=min([4, *(dtype_of(op.inputs[-1]).itemsize for op in applied)]),
         moved=total([*moved, *(memory_of(value).bytes for value in writes)]),
-        widens=wide and not any(dtype_of(v) == F64 and _home(v) != "constant" for v in reads),
+        widens=wide
+        and not any(dtype_of(v) == F64 and buffers[v].home != "constant" for v in reads),
     )
 
 

@@ -17,7 +17,8 @@ from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
-from qcc.inspection.kernels import units
+from qcc.inspection.kernels import launches
+from qcc.passes.analysis.routines import inline_layers
 from qcc.runtime import loading
 from qcc.runtime.executable import Executable
 from qcc.support.errors import Mismatch, reporting_bugs
@@ -111,7 +112,8 @@ class Checker:
         """Compiles the program again, to return all of its tensors. Each kernel is then evaluated
         on the compiled code's operands, so that no difference is passed on."""
         program = self.pipeline.after(_LAST_ON_TENSORS).clone()
-        function = module.entry(program)
+        count, function = len(set(launches(program))), module.entry(program)
+        inline_layers(program)
         returned, producers = cast(Operation, function.body.block.last_op), _producers(function)
         returned.operands = tensors = list(dict.fromkeys([*returned.operands, *producers]))
         function.update_function_type()
@@ -126,7 +128,7 @@ class Checker:
                         f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}"
                     )
                 values[tensor] = actual[tensor].reshape(np.shape(values[tensor]))
-        return len(units(function)), list(actual.values())
+        return count, list(actual.values())
 
 
 def _producers(function: Operation) -> dict[SSAValue, Operation | None]:

@@ -9,6 +9,7 @@ from qcc.passes.gpu.pipeline import pipeline
 from qcc.passes.gpu.stage_shared import stage_shared
 from qcc.passes.graph.canonicalize import canonicalize
 from qcc.passes.graph.decompose import decompose
+from qcc.passes.graph.outline_layers import outline_layers
 from qcc.passes.kernel.chaining import chain
 from qcc.passes.kernel.collapse import collapse
 from qcc.passes.kernel.fold_constants import fold_constants
@@ -36,6 +37,7 @@ __all__ = ["PASSES", "Settings"]
 PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     # Tensors
     "canonicalize": canonicalize,
+    "outline-layers": outline_layers,
     "decompose": decompose,
     "fuse": fuse,
     "chain": chain,

@@ -1,9 +1,10 @@
 """What a pass may know besides the IR."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from xdsl.ir import Operation
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
 
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.schedule import Schedule
@@ -15,5 +16,7 @@ class Settings:
     target: Target
     schedule: Schedule
 
-    fold: Callable[[Operation], list[Array]]
-    """Evaluates an op that depends only on constants, and returns its results."""
+    evaluate: Callable[[Operation, Mapping[SSAValue, Array]], list[Array]]
+    """Returns an op's results, given the tensors that it reads."""
+    compile: Callable[[ModuleOp], Callable[..., Array]]
+    """Compiles a program of one kernel for this machine, to fold large constants."""

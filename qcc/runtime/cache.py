@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled code. Any failure here is only a cache miss.
+"""The on-disk cache of compiled code and packed weights. Any failure here is only a cache miss.
 
 Entries hold machine code, so one is used only if this user owns it, nobody else can write to it,
 and it names its own key. They appear whole, by renaming, so processes need no lock.
@@ -21,7 +21,10 @@ from qcc.support import files
 from qcc.support.errors import Error, InvalidValue
 
 _DEFAULT_MEGABYTES = 2048
-_ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
+CODE, KERNEL, _WEIGHTS = "entry", "kernel", "weights"
+"""The kinds of entry, as the endings of their files."""
+_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({CODE}|{KERNEL}|{_WEIGHTS})")
+_SMALLEST_MAPPED = 2**20
 _ABANDONED_SECONDS = 3600
 
 
@@ -64,31 +67,44 @@ def _compiler() -> str:
     return digest.hexdigest()
 
 
-def find(key: str) -> Container | None:
+def find(key: str, kind: str = CODE) -> Container | None:
     if not capacity():
         return None
-    path = folder() / f"{key}.entry"
+    path = folder() / f"{key}.{kind}"
     with suppress(OSError, Error, MemoryError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
-            if (found := Container.read(file)).table.get("key") == key:
+            shared = kind == _WEIGHTS and status.st_size >= _SMALLEST_MAPPED
+            if (found := (Container.mapped if shared else Container.read)(file)).table.get(
+                "key"
+            ) == key:
                 with suppress(OSError):
                     os.utime(path)
                 return found
     return None
 
 
-def keep(key: str, content: Container) -> None:
-    if sum(blob.nbytes for blob in content.blobs) >= (limit := capacity()):
-        return
-    path = folder() / f"{key}.entry"
+def find_weights(key: str) -> Container | None:
+    """Maps them, if they are large, so that processes share their pages."""
+    return find(key, _WEIGHTS)
+
+
+def keep(key: str, content: Container, kind: str = CODE, trimming: bool = True) -> None:
+    """Of several entries in a row, only the last needs `trimming`, which lists the folder."""
+    path, limit = folder() / f"{key}.{kind}", capacity()
     with suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)  # or the new entry would take its permissions
-        with files.replacing(path) as drafts:
-            (draft := drafts / path.name).touch(0o600)
-            files.fill(draft, Container(content.table | {"key": key}, content.blobs).pieces())
-        trim(limit)
+        if sum(blob.nbytes for blob in content.blobs) < limit:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # or the new entry would take its permissions
+            with files.replacing(path) as drafts:
+                (draft := drafts / path.name).touch(0o600)
+                files.fill(draft, Container(content.table | {"key": key}, content.blobs).pieces())
+        if trimming and limit:
+            trim(limit)
+
+
+def keep_weights(key: str, content: Container) -> None:
+    keep(key, content, _WEIGHTS)
 
 
 def entries() -> list[tuple[Path, int]]:
@@ -102,10 +118,13 @@ def entries() -> list[tuple[Path, int]]:
 
 
 def trim(limit: int) -> None:
-    """Drop the least recently used entries, and the temporary folders of killed processes."""
-    for path, size in entries():
-        if (limit := limit - size) < 0:
+    """Drops the least recently used entries, and the temporary folders of killed processes. Weights
+    get only the room that code leaves, since they are larger and quicker to make again."""
+    for path, size in sorted(entries(), key=lambda entry: entry[0].suffix == f".{_WEIGHTS}"):
+        if size > limit:
             path.unlink(missing_ok=True)
+        else:
+            limit -= size
     for path in folder().glob(f"{files.DRAFTS}*"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:

@@ -19,7 +19,7 @@ from qcc.support.errors import InvalidFile
 from qcc.support.files import Bytes
 from qcc.symbolic.dtypes import U8, Array
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"\x89QCC\r\n\x1a\n"
 _HEAD = struct.Struct("<8sII")  # magic, version, CRC-32 of all that follows
 _LENGTHS = struct.Struct("<QQ")  # of the file, and of the table
@@ -76,9 +76,9 @@ def _check_start(start: bytes, size: int) -> int:
         raise InvalidFile(f"truncated: it has only {size} bytes")
     _, version, checksum = _HEAD.unpack_from(start)
     length, _ = _LENGTHS.unpack(start[_HEAD.size :])
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         advice = "it is from a newer qcc, so upgrade" if version > VERSION else "it is damaged"
-        raise InvalidFile(f"format version {version}, and this qcc reads {VERSION}; {advice}")
+        raise InvalidFile(f"format version {version}, and this qcc reads up to {VERSION}; {advice}")
     if size != length:
         problem = "truncated" if size < length else "altered"
         raise InvalidFile(f"{problem}: it has {size} bytes, and should have {length}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from qcc.support.errors import InvalidFile
 from qcc.symbolic.dtypes import U8, Array, as_dtype
 from qcc.symbolic.expr import OPERATIONS, Expr, Factor, Var, product, size, total
 from qcc.symbolic.solver import Requirement
+
+ROUTINE = "routine"
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,29 @@ class Executable:
     launches: Sequence[Launch] = ()
     checks: Sequence[tuple[Expr, str]] = ()
     """The arena offset and message of each flag that a call sets if an index is out of range."""
+    routines: Sequence[bytes] = ()
+    """Object files that each export `ROUTINE`, which the image imports as a `routine_symbol`."""
+    compiled_as: str = ""
+    """The name that the image's symbols start with, if the program has another."""
+
+    @property
+    def prefix(self) -> str:
+        return self.compiled_as or self.name
+
+    @property
+    def blob_count(self) -> int:
+        return 1 + len(self.constants) + len(self.routines)
+
+    def renamed(self, name: str) -> Executable:
+        return replace(self, name=name, compiled_as=self.prefix)
 
     @property
     def on_gpu(self) -> bool:
         return self.triple.startswith("nvptx")
 
     def stored(self) -> Container:
-        """Serializes the executable. The image is the first blob, and the constants follow it."""
+        """Serializes the executable. The image is the first blob, and the constants and the
+        routines follow it."""
         signature = self.signature
         table = {
             "name": self.name,
@@ -51,11 +69,14 @@ class Executable:
             "updated": signature.updated,
             "size_arguments": list(map(astuple, signature.size_arguments)),
             "constants": len(self.constants),
+            "routines": len(self.routines),
+            "prefix": self.prefix,
             "workspace": store_expr(self.workspace),
             "launches": list(map(_store_launch, self.launches)),
             "checks": [[store_expr(offset), message] for offset, message in self.checks],
         }
-        return Container(table, [np.frombuffer(self.image, U8), *self.constants])
+        image, *routines = (np.frombuffer(code, U8) for code in (self.image, *self.routines))
+        return Container(table, [image, *self.constants, *routines])
 
     @staticmethod
     def restored(container: Container) -> Executable:
@@ -64,19 +85,22 @@ class Executable:
             signature = Signature(
                 tuple(map(_parameter, table["inputs"])),
                 tuple(map(_parameter, table["results"])),
-                tuple(Requirement(_expr(terms), text) for terms, text in table["requirements"]),
+                tuple(Requirement(load_expr(terms), text) for terms, text in table["requirements"]),
                 tuple(table["updated"]),
                 tuple(SizeArgument(*item) for item in table.get("size_arguments", ())),
             )
+            routines = blobs[1 + table["constants"] :][: table.get("routines", 0)]
             return Executable(
                 *(table[key] for key in ("name", "target", "triple")),
                 features=tuple(table["features"]),
                 signature=signature,
                 image=blobs[0].tobytes(),
                 constants=blobs[1 : 1 + table["constants"]],
-                workspace=_expr(table["workspace"]),
+                workspace=load_expr(table["workspace"]),
                 launches=list(map(_launch, table["launches"])),
-                checks=[(_expr(offset), message) for offset, message in table["checks"]],
+                checks=[(load_expr(offset), message) for offset, message in table["checks"]],
+                routines=[blob.tobytes() for blob in routines],
+                compiled_as=table.get("prefix", ""),
             )
         except (LookupError, TypeError, ValueError) as error:
             raise InvalidFile(f"its table describes no program: {error!r}") from None
@@ -84,6 +108,10 @@ class Executable:
 
 def constant_symbol(name: str, number: int) -> str:
     return f"{name}.constant{number}"
+
+
+def routine_symbol(name: str, number: int) -> str:
+    return f"{name}.routine{number}"
 
 
 def store_expr(value: Expr) -> list[Any]:
@@ -97,12 +125,12 @@ def _store_factor(factor: Factor) -> Any:
     return [factor.op, store_expr(factor.left), store_expr(factor.right)]
 
 
-def _expr(terms: Any) -> Expr:
+def load_expr(terms: Any) -> Expr:
     return total(product(map(_factor, factors)) * int(c) for c, *factors in terms)
 
 
 def _factor(item: Any) -> Expr:
-    return size(item) if isinstance(item, str) else OPERATIONS[item[0]](*map(_expr, item[1:]))
+    return size(item) if isinstance(item, str) else OPERATIONS[item[0]](*map(load_expr, item[1:]))
 
 
 def _store_parameter(parameter: Parameter) -> list[Any]:
@@ -111,7 +139,7 @@ def _store_parameter(parameter: Parameter) -> list[Any]:
 
 def _parameter(item: Any) -> Parameter:
     name, dtype, shape = item
-    return Parameter(name, as_dtype(dtype), tuple(map(_expr, shape)))
+    return Parameter(name, as_dtype(dtype), tuple(map(load_expr, shape)))
 
 
 def _store_launch(launch: Launch) -> list[Any]:
@@ -129,9 +157,9 @@ def _launch(item: Any) -> Launch:
     kernel, blocks, threads, shared_bytes, buffers, conditions = item
     return Launch(
         kernel,
-        _expr(blocks),
+        load_expr(blocks),
         threads,
         shared_bytes,
-        tuple((base, _expr(offset)) for base, offset in buffers),
-        tuple((tuple(map(_expr, predicates)), holds) for predicates, holds in conditions),
+        tuple((base, load_expr(offset)) for base, offset in buffers),
+        tuple((tuple(map(load_expr, predicates)), holds) for predicates, holds in conditions),
     )

@@ -59,9 +59,42 @@ def long_lived_empty(shape: Sequence[int], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, pages, start)
 
 
+def long_lived_zeros(shape: Sequence[int], dtype: DType) -> Array:
+    array = long_lived_empty(shape, dtype)
+    if not isinstance(array.base, mmap.mmap):  # fresh pages are zero already
+        array.view(np.uint8).fill(0)
+    return array
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether an array is a view of a file that is mapped for reading only."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    is_file = isinstance(owner, mmap.mmap) and memoryview(owner).readonly
+    return is_file or isinstance(owner, FileBytes)
+
+
+class FileBytes:
+    """Marks the arrays that `pages.mapped` makes."""
+
+
+def is_transposed(array: Array) -> bool:
+    return array.flags.f_contiguous and not array.flags.c_contiguous
+
+
+def owned(array: Array) -> Array:
+    """Returns an array that stays as it is, whatever happens to a file that it is mapped from."""
+    return _long_lived_copy(array) if is_mapped(array) else array
+
+
 def aligned(array: Array) -> Array:
     if array.flags.c_contiguous and address(array) % ALIGNMENT == 0:
         return array
+    return _long_lived_copy(array)
+
+
+def _long_lived_copy(array: Array) -> Array:
     copy = long_lived_empty(array.shape, array.dtype)
     copy[...] = array
     return copy

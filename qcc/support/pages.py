@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import BinaryIO
 
+from qcc.support.arrays import Array, FileBytes, as_bytes
 from qcc.support.errors import Unavailable
 
 IS_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
@@ -38,6 +39,20 @@ def mapped(file: BinaryIO) -> memoryview:
     options = mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0)
     if (address := system.mmap(None, length, *options)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    content = (ctypes.c_uint8 * size).from_address(address)
+    content = type("Mapped", (ctypes.c_uint8 * size, FileBytes), {}).from_address(address)
     weakref.finalize(content, system.munmap, ctypes.c_void_p(address), length).atexit = False
     return memoryview(content).toreadonly()
+
+
+def is_readable(array: Array) -> bool:
+    """Whether a dense array's mapped file is still long enough. The system tries the last byte, and
+    reports an error where a read in this process would end it with SIGBUS."""
+    ends = os.pipe()
+    try:
+        os.write(ends[1], as_bytes(array)[-1:].data)
+    except OSError:
+        return False
+    finally:
+        for end in ends:
+            os.close(end)
+    return True

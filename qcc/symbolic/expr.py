@@ -30,6 +30,10 @@ class Var:
         self.kind, self.key, self.extent, self._name = kind, key, extent, name
         self._hash = hash((kind, key))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Hashes of strings differ between processes, so none is pickled."""
+        return Var, (self.kind, self.key, self.extent, self._name)
+
     @property
     def order(self) -> str:
         key = self.key
@@ -52,6 +56,9 @@ class Call:
         self.variables = tuple(dict.fromkeys(left.variables + right.variables))
         sides = hash(left) + hash(right) if op in _COMMUTATIVE else hash((left, right))
         self._hash = hash((op, sides))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.op, self.left, self.right)
 
     @property
     def order(self) -> str:
@@ -81,6 +88,9 @@ class Expr:
         self.terms = terms  # never holds a zero coefficient, and never changes
         self._hash: int | None = None
         self._variables: tuple[Var, ...] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)
 
     @staticmethod
     def of(value: Expr | Factor | int) -> Expr:

@@ -47,6 +47,12 @@ DENIED: set[str] = set()
 """The targets that the system has denied this process permission to run."""
 
 
+def for_folding() -> Target:
+    """Returns this machine's best target that needs no self-check, and no permission to run."""
+    plain = (t for t in _runnable() if t.proven and not any(atom.registers for atom in t.atoms))
+    return list(plain)[-1]
+
+
 def _host() -> Target:
     return next(
         target for target in reversed(_runnable()) if target.name not in DISTRUSTED | DENIED

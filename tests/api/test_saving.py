@@ -157,8 +157,8 @@ def misses(monkeypatch, here):
     qcc.compile(lambda x: x, X)(X)  # links the runtime, whose own entries would count
     monkeypatch.setenv("QCC_CACHE_DIR", str(here / "cache"))
     monkeypatch.delenv("QCC_CACHE_MB")
-    seen, make = [], Recipe.code.func
-    monkeypatch.setattr(Recipe, "code", property(lambda self: seen.append(self) or make(self)))
+    seen, make = [], Recipe._compile
+    monkeypatch.setattr(Recipe, "_compile", lambda self: seen.append(self) or make(self))
     return seen
 
 

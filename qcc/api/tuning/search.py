@@ -61,7 +61,7 @@ def search(
             if (schedule := pending.pop()) in seen:
                 continue
             seen.add(schedule)
-            changed = replace(recipe, schedule=schedule, digest=None, saved=None)  # and uncached
+            changed = replace(recipe, schedule=schedule, source=None, saved=None)  # and uncached
             try:
                 candidate = driver.build(changed, threads)
                 outputs = [_outputs(candidate, inputs) for inputs in samples]

@@ -10,6 +10,7 @@ from qcc.backends.cpu import entry, features, kernels
 from qcc.backends.llvm.ir import Function, Module, Value, i32, i64, string
 from qcc.dialects import module
 from qcc.runtime import abi
+from qcc.support.names import identifier
 from qcc.symbolic.constants import Constant
 from qcc.targets import Target
 
@@ -28,7 +29,7 @@ def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str,
     `versions` must be ordered best first."""
     targets = [target for _, target in versions]
     result, constants = kernels.new_module(targets[0]), dict[str, Constant]()
-    prefixes = [f"{name}.{module.identifier(target.name)}" for target in targets]
+    prefixes = [f"{name}.{identifier(target.name)}" for target in targets]
     for (program, target), prefix in zip(versions, prefixes, strict=True):
         result.attributes = kernels.attributes(target)
         entry.define(result, program, target, prefix, linkage="internal ")
@@ -108,7 +109,7 @@ def _define_queries(result: Module, name: str, targets: Sequence[Target], names:
 
 
 def _text(f: Function, text: str) -> Value:
-    symbol, data = f"{f.name}.{module.identifier(text)}", string(text.encode() + b"\0")
+    symbol, data = f"{f.name}.{identifier(text)}", string(text.encode() + b"\0")
     f.module.parts[symbol] = f"@{symbol} = private constant {data}"
     return Value("ptr", f"@{symbol}")
 

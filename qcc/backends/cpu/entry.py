@@ -6,14 +6,15 @@ from functools import reduce
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.backends.cpu import kernels
+from qcc.backends.cpu.launching import NULL, POOL_FUNCTION, POOL_THREADS, Launcher, define_launch
 from qcc.backends.llvm.ir import Function, Module, Value, i32, i64
 from qcc.backends.llvm.translator import Translator
-from qcc.dialects import graph, module, vec
+from qcc.dialects import graph, module, tile, vec
 from qcc.dialects.base import expect
 from qcc.dialects.types import BufferType, memory_of
 from qcc.runtime import abi
 from qcc.runtime.abi import Workspace
-from qcc.runtime.executable import constant_symbol
+from qcc.runtime.executable import constant_symbol, routine_symbol
 from qcc.runtime.signature import MAX_MAGNITUDE
 from qcc.support.arrays import ALIGNMENT
 from qcc.symbolic.constants import Constant
@@ -22,16 +23,22 @@ from qcc.symbolic.indexing import envelope
 from qcc.symbolic.shapes import MAX_ELEMENTS
 from qcc.targets import Target
 
-_NULL = Value("ptr", "null")
-_POOL_THREADS, _POOL_CONTEXT, _POOL_FUNCTION = 1, 2, 3
 _POOL_BYTES = 32
 
 
-def workspace(program: ModuleOp) -> Workspace:
-    scratch = reduce(envelope, map(module.placed_bytes, module.kernels(program).values()), ZERO)
+Routines = Mapping[str, Expr] | None
+"""The routines that are compiled separately, in order, each with the scratch that it needs."""
+
+
+def scratch(program: ModuleOp) -> Expr:
+    return reduce(envelope, map(module.placed_bytes, module.kernels(program).values()), ZERO)
+
+
+def workspace(program: ModuleOp, routines: Routines = None) -> Workspace:
+    largest = reduce(envelope, (routines or {}).values(), scratch(program))
     arena = module.placed_bytes(module.entry(program))
     return Workspace(
-        round_up(arena, ALIGNMENT), round_up(scratch + kernels.COUNTER_BYTES, ALIGNMENT)
+        round_up(arena, ALIGNMENT), round_up(largest + kernels.COUNTER_BYTES, ALIGNMENT)
     )
 
 
@@ -41,13 +48,19 @@ def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
     return {constant_symbol(name, number): op.elements.data for number, op in enumerate(ops)}
 
 
-def translate(program: ModuleOp, target: Target, name: str, timer: str | None = None) -> Module:
+def translate(
+    program: ModuleOp,
+    target: Target,
+    name: str,
+    timer: str | None = None,
+    routines: Routines = None,
+) -> Module:
     """Returns the program as an LLVM module. It only declares the constants: the loader or the
     exporter supplies their data.
 
     `timer` names an array in which each kernel adds up its nanoseconds and its launches.
     """
-    define(result := kernels.new_module(target), program, target, name, "", timer)
+    define(result := kernels.new_module(target), program, target, name, "", timer, routines)
     return result
 
 
@@ -58,6 +71,7 @@ def define(
     name: str,
     linkage: str,
     timer: str | None = None,
+    routines: Routines = None,
 ) -> None:
     sizes = module.signature(program).sizes
     for symbol in constants(program, name):
@@ -65,24 +79,33 @@ def define(
     for kernel, function in module.kernels(program).items():
         kernels.define_kernel(result, f"{name}.{kernel}", function, target, sizes)
     f = Function(result, f"{name}_workspace_size", f"{linkage}i64")
-    entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
+    entry = _Entry(
+        f, target, {size: f.parameter("i64", size) for size in sizes}, program, name, routines
+    )
     pool = f.parameter("ptr", "pool")
     entry.check_sizes(i64(0))
     f.finish(entry.workspace_bytes(entry.count_threads(pool)))
-    _define_launch(result, f"{name}.launch")
-    _define_run(Function(result, f"{name}_run", f"{linkage}i32"), program, target, name, timer)
+    define_launch(result, f"{name}.launch")
+    _define_run(
+        Function(result, f"{name}_run", f"{linkage}i32"), program, target, name, timer, routines
+    )
 
 
 def _define_run(
-    f: Function, program: ModuleOp, target: Target, name: str, timer: str | None
+    f: Function, program: ModuleOp, target: Target, name: str, timer: str | None, routines: Routines
 ) -> None:
     block, sizes = module.entry(program).body.block, module.signature(program).sizes
     expect(all(isinstance(t, BufferType) for t in block.arg_types), "`tile` must run first")
     buffers = [f.parameter("ptr", arg.name_hint) for arg in block.args]
-    entry = _Entry(f, target, {size: f.parameter("i64", size) for size in sizes}, program, name)
+    entry = _Entry(
+        f, target, {size: f.parameter("i64", size) for size in sizes}, program, name, routines
+    )
     memory, available = f.parameter("ptr", "workspace"), f.parameter("i64", "workspace_bytes")
     entry.pool = f.parameter("ptr", "pool")
-    widest = max((len(k.args) for k in module.kernels(program).values()), default=0)
+    launches = (
+        op for op in module.entry(program).walk() if isinstance(op, vec.LaunchOp | tile.CallOp)
+    )
+    widest = max((len(op.operands) for op in launches), default=0)
     slots = kernels.FIRST_ARGUMENT + len(sizes) + widest
     entry.arguments = f.emit("ptr", f"alloca [{slots} x i64], align 8")
     entry.check_sizes(i32(abi.INVALID_SIZE))
@@ -91,7 +114,7 @@ def _define_run(
     needed = entry.workspace_bytes(entry.threads)
     lengths = [entry.indices().value(memory_of(arg).elements) for arg in block.args]
     for pointer, length in zip((*buffers, memory), (*lengths, needed), strict=True):
-        missing = f.compare("icmp eq", pointer, _NULL), f.compare("icmp ne", length, i64(0))
+        missing = f.compare("icmp eq", pointer, NULL), f.compare("icmp ne", length, i64(0))
         f.return_if(f.binary("and", *missing), i32(abi.NULL_POINTER))
     f.return_if(f.compare("icmp ult", available, needed), i32(abi.INVALID_SIZE))
     negated = f.binary("sub", i64(0), f.convert("ptrtoint", memory, "i64"))
@@ -102,23 +125,29 @@ def _define_run(
     f.finish(i32(abi.SUCCESS))
 
 
-class _Entry(Translator):
-    pool = arguments = threads = arena = _NULL
-    timer: str | None = None
+class _Entry(Launcher):
+    arena = NULL
 
     def __init__(
-        self, f: Function, target: Target, sizes: Mapping[str, Value], program: ModuleOp, name: str
+        self,
+        f: Function,
+        target: Target,
+        sizes: Mapping[str, Value],
+        program: ModuleOp,
+        name: str,
+        routines: Routines,
     ):
-        super().__init__(f, target, sizes)
-        self.program, self.name, self.workspace = program, name, workspace(program)
+        super().__init__(f, target, sizes, program, name)
+        self.workspace, self._routines = workspace(program, routines), list(routines or ())
         symbols = iter(constants(program, name))
         self.handlers |= {
             graph.ConstantOp: lambda op: Value("ptr", f"@{next(symbols)}"),
             graph.RequireOp: lambda op: None,
             graph.AssertOp: self._assert,
             vec.PlaceOp: lambda op: self.indices().address(self.arena, "i8", op.offset.data[0]),
-            vec.LaunchOp: self._launch,
         }
+        if routines:
+            self.handlers[tile.CallOp] = self._call
 
     def check_sizes(self, status: Value) -> None:
         f, block = self.f, module.entry(self.program).body.block
@@ -162,23 +191,23 @@ class _Entry(Translator):
             size = f.load("i64", self.pool)
             f.return_if(f.compare("icmp ult", size, i64(_POOL_BYTES)), i32(abi.INVALID_SIZE))
             missing = f.compare(
-                "icmp eq", f.load("ptr", kernels.slot(f, self.pool, _POOL_FUNCTION)), _NULL
+                "icmp eq", f.load("ptr", kernels.slot(f, self.pool, POOL_FUNCTION)), NULL
             )
             needed = f.compare("icmp sgt", self.count_threads(self.pool), i64(1))
             f.return_if(f.binary("and", missing, needed), i32(abi.NULL_POINTER))
 
-        f.branch(f.compare("icmp ne", self.pool, _NULL), check, lambda: None)
+        f.branch(f.compare("icmp ne", self.pool, NULL), check, lambda: None)
 
     def count_threads(self, pool: Value) -> Value:
         f = self.f
 
         def pool_threads() -> list[Value]:
             threads = f.convert(
-                "sext", f.load("i32", kernels.slot(f, pool, _POOL_THREADS), 4), "i64"
+                "sext", f.load("i32", kernels.slot(f, pool, POOL_THREADS), 4), "i64"
             )
             return [self.indices().binary("smax", threads, i64(1))]
 
-        return f.branch(f.compare("icmp eq", pool, _NULL), lambda: [i64(1)], pool_threads)[0]
+        return f.branch(f.compare("icmp eq", pool, NULL), lambda: [i64(1)], pool_threads)[0]
 
     def workspace_bytes(self, threads: Value) -> Value:
         sizes = {**self.sizes, str(abi.THREADS.key): threads}
@@ -190,29 +219,9 @@ class _Entry(Translator):
             self.f.compare("icmp ne", flag, Value("i8", "0")), i32(abi.INDEX_OUT_OF_RANGE)
         )
 
-    def _launch(self, op: vec.LaunchOp) -> None:
-        f, indices = self.f, self.indices()
-        expect(op.thread_count == 1, "a CPU runs each task on one thread")
-        tasks = indices.value(op.tasks.data[0])
-        worth = indices.value(op.workers.data[0]) if op.workers else tasks
-        for number, value in enumerate(self.inputs(op), kernels.FIRST_ARGUMENT + len(self.sizes)):
-            f.store(value, kernels.slot(f, self.arguments, number))
-        worker = Value("ptr", f"@{self.name}.{op.kernel.data}.worker")
-        started = kernels.now(f) if self.timer else None
-        f.call(
-            "void",
-            f"{self.name}.launch",
-            worker,
-            self.arguments,
-            tasks,
-            worth,
-            self.threads,
-            self.pool,
-        )
-        if self.timer and started:
-            kernels.count_time(
-                f, self.timer, list(module.kernels(self.program)).index(op.kernel.data), started
-            )
+    def _call(self, op: tile.CallOp) -> None:
+        symbol = routine_symbol(self.name, self._routines.index(op.routine.data))
+        self.f.call("void", symbol, self.arguments, self.threads, self.pool, *self.inputs(op))
 
     def store_common_arguments(self) -> None:
         """Stores the kernel arguments that all launches share: the scratch area and the sizes."""
@@ -226,34 +235,3 @@ class _Entry(Translator):
             *enumerate(self.sizes.values(), kernels.FIRST_ARGUMENT),
         ):
             self.f.store(value, kernels.slot(self.f, self.arguments, number))
-
-
-def _define_launch(result: Module, name: str) -> None:
-    """Defines the function that runs a kernel's tasks on the pool. It uses no more threads than
-    there are tasks, or than the kernel's work justifies."""
-    f = Function(result, name, "internal void")
-    worker, block = f.parameter("ptr", "worker"), f.parameter("ptr", "arguments")
-    tasks, worth, threads = (f.parameter("i64", hint) for hint in ("tasks", "worth", "threads"))
-    pool = f.parameter("ptr", "pool")
-    workers = f.call("i64", "llvm.smin.i64", f.call("i64", "llvm.smin.i64", tasks, worth), threads)
-    workers = f.call("i64", "llvm.smax.i64", workers, i64(1))
-    f.store(tasks, kernels.slot(f, block, kernels.TASKS))
-    f.store(workers, kernels.slot(f, block, kernels.WORKERS))
-    scratch = f.load("ptr", kernels.slot(f, block, kernels.SCRATCH))
-    stride = f.load("i64", kernels.slot(f, block, kernels.SCRATCH_STRIDE))
-
-    def reset_counter(number: Value, _: object) -> list[Value]:
-        f.store(i64(0), f.advance(scratch, f.binary("mul", number, stride)))
-        return []
-
-    def run_on_pool() -> None:
-        context, run = (
-            f.load("ptr", kernels.slot(f, pool, n)) for n in (_POOL_CONTEXT, _POOL_FUNCTION)
-        )
-        count = f.convert("trunc", workers, "i32")
-        f.do(f"call void {run.text}({context}, {worker}, {block}, {count})")
-
-    f.loop("worker", workers, [], reset_counter)
-    several = f.compare("icmp sgt", workers, i64(1))
-    f.branch(several, run_on_pool, lambda: f.do(f"call void {worker.text}({block}, i32 0)"))
-    f.finish()

@@ -17,6 +17,7 @@ from qcc.runtime.executable import Executable
 from qcc.support import files
 from qcc.support.arrays import laid_out
 from qcc.support.errors import FileProblem, InvalidValue
+from qcc.support.names import identifier
 from qcc.targets import TARGETS, Target
 
 _CPU_FORMATS = (".o", ".a", ".so", ".s", ".ll")
@@ -41,7 +42,7 @@ def check(file: Path, name: str | None, targets: Sequence[Target], fortran: bool
     if targets[1:] and (first.device or any(other.triple != first.triple for other in targets)):
         names = ", ".join(target.name for target in targets)
         raise InvalidValue(f"one object holds CPU targets of one architecture, not {names}")
-    name = module.identifier(file.stem) if name is None else name
+    name = identifier(file.stem) if name is None else name
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise InvalidValue(f"name must be a C identifier that starts with a letter, got {name!r}")
     if name == "llvm":

@@ -47,6 +47,9 @@ def place(op: Operation) -> str:
     return f"{location.filename.data}:{location.line.data}: ".replace(":0: ", ": ")
 
 
+_ONLY_IN_ENTRY = graph.ConstantOp, graph.RequireOp, graph.AssertOp, graph.CallOp, tile.CallOp
+
+
 def verify(program: ModuleOp, target: Target | None, level: Level) -> None:
     """Raises `InvalidIR` on malformed IR. `target` may be None only if the IR names no atom."""
     version: Any = program.attributes.get("qcc.format", IntegerAttr(module.FORMAT, 64))
@@ -127,6 +130,8 @@ class _Verifier:
         expect(
             sum(f.sym_name.data == name for f in module.functions(self.program)) == 1, "name taken"
         )
+        if function is not self.entry and self.level < Level.BUFFERIZE:
+            return self.layer(function)
         if function is not self.entry:
             buffers = arguments[module.is_kernel(function) :]
             expect(all(isinstance(v.type, BufferType) for v in buffers), "it takes only buffers")
@@ -140,6 +145,29 @@ class _Verifier:
             memory = memory_of(value)
             expect(not memory.storage and memory.location == GLOBAL, f"{value.type} is not dense")
 
+    def layer(self, function: func.FuncOp) -> None:
+        returned = cast(Operation, function.body.block.last_op).operands
+        calls = (op for op in self.entry.body.ops if isinstance(op, graph.CallOp))
+        expect(any(op.callee.data == function.sym_name.data for op in calls), "nothing calls it")
+        expect(all(isinstance(v.type, TensorType) for v in function.args), "it takes only tensors")
+        expect(all(isinstance(v.type, MemoryType) for v in returned), "it returns only tensors")
+        tasks = any(isinstance(op, tile.ParallelOp) for op in function.body.ops)
+        expect(not (self.graph_level and tasks), "a layer holds only graph ops")
+
+    def call(self, op: graph.CallOp) -> None:
+        """Where `chain` has made a tensor a buffer, that may stand for it."""
+        callee = module.routines(self.program).get(op.callee.data)
+        last = callee and callee.body.blocks.first and callee.body.block.last_op
+        expect(isinstance(last, func.ReturnOp), "no function has that name")
+        assert callee and last
+        for ours, theirs in (op.operands, callee.args), (op.results, last.operands):
+            typed = all(isinstance(value.type, MemoryType) for value in theirs)
+            same = typed and list(map(memory_of, ours)) == list(map(memory_of, theirs))
+            expect(same, f"its types are not those of {op.callee.data}")
+        for value, argument in zip(op.operands, callee.args, strict=True):
+            known = isinstance(value.owner, graph.ConstantOp)
+            expect(known or not module.is_constant_argument(argument), "a weight is a qcc.constant")
+
     def check_context(self, op: Op) -> None:
         """Checks where an op is nested, and the buffers, functions and atoms that it refers to."""
         function = op.parent_op()
@@ -148,13 +176,17 @@ class _Verifier:
         in_kernel = module.is_kernel(function) or tile.enclosing_kernel(op) is not None
         if isinstance(op, language.CopyOutOp | kernel.StoreOp):
             count = len(module.input_names(function)) if function is self.entry else 0
+            if function is not self.entry and self.level < Level.BUFFERIZE:
+                count = len(function.args)
             buffer, inputs = op.operands[1], function.body.block.args[:count]
             updated = buffer in inputs and inputs.index(buffer) in module.updated(function)
             expect(
                 buffer not in inputs or (updated and in_kernel),
                 "a task stores only to inputs that qcc.updates names",
             )
-        elif isinstance(op, graph.ConstantOp | graph.RequireOp | graph.AssertOp | tile.CallOp):
+        elif isinstance(op, graph.ConstantOp) and self.level < Level.BUFFERIZE:
+            expect(op.parent_op() is function, "it belongs directly in a function")
+        elif isinstance(op, _ONLY_IN_ENTRY):
             expect(op.parent_op() is self.entry, "it belongs directly in the public function")
         elif isinstance(op, vec.LaunchOp | tile.ParallelOp):
             expect(not in_kernel, "it cannot be inside a kernel")
@@ -171,6 +203,8 @@ class _Verifier:
             callee = module.kernels(self.program).get(op.kernel.data)
             wanted = callee and callee.function_type.inputs.data[1:]
             expect(wanted == tuple(op.operand_types), "no kernel of that name takes these buffers")
+        elif isinstance(op, graph.CallOp):
+            self.call(op)
         elif isinstance(op, tile.CallOp):
             callee = module.routines(self.program).get(op.routine.data)
             wanted = callee and callee.function_type.inputs.data

@@ -40,7 +40,7 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([graph.ConstantOp, graph.RequireOp], INPUT, OUTLINE),
     ([tile.ParallelOp], INPUT, VECTORIZE),
     ([graph.AssertOp, tile.AllocOp, vec.LetOp], DECOMPOSE, OUTLINE),
-    ([graph.ConcatOp], INPUT, DECOMPOSE),
+    ([graph.ConcatOp, graph.CallOp], INPUT, DECOMPOSE),
     ([kernel.WriteOp], DECOMPOSE, DECOMPOSE),
     ([kernel.ReadOp, kernel.IndexOp, kernel.YieldOp], DECOMPOSE, TILE),
     ([tile.CallOp], BUFFERIZE, VECTORIZE),
@@ -95,6 +95,7 @@ def check_graph_op(op: Operation) -> None:
     expect(allowed, "this is not a graph op on dense tensors; lower IR must name its qcc.stage")
     buffers = type(op) in language.OPS or all(isinstance(t, TensorType) for t in op.operand_types)
     expect(buffers, "a buffer is read by tile.copy_in")
+    expect(not isinstance(op, graph.CallOp) or not tile.enclosing_kernel(op), "tasks make no calls")
     whole = isinstance(
         op, graph.TakeOp | graph.ConcatOp | graph.WindowOp | graph.DimOp | graph.IotaOp
     )

@@ -10,7 +10,7 @@ import onnx
 
 from qcc.frontend.graph import Graph, Node, recording, solver, solving
 from qcc.frontend.onnx import arithmetic, layout, positions, quantized, sizes
-from qcc.frontend.onnx.model import MAX_NODES, Model, dtype_of, parse
+from qcc.frontend.onnx.model import MAX_NODES, Mapped, Model, dtype_of, parse
 from qcc.frontend.onnx.operation import OPERATORS, Operation, check_folded
 from qcc.frontend.onnx.values import Value, as_node
 from qcc.frontend.solving import solved
@@ -26,10 +26,14 @@ _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticErro
 
 
 def translate(
-    proto: onnx.ModelProto, path: Path | None, per_token: bool, fixed: Mapping[str, int]
+    proto: onnx.ModelProto,
+    mapped: Mapped,
+    path: Path | None,
+    per_token: bool,
+    fixed: Mapping[str, int],
 ) -> Graph:
     """`fixed` gives some of the model's dimensions a static size."""
-    model = Model(proto, path, per_token)
+    model = Model(proto, mapped, path, per_token)
     _check_support(model)
     with solving() as known:
         return solved(_graph(model, fixed), known, merge_aliases=True)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from qcc.frontend.graph import Node
-from qcc.support import files
-from qcc.support.arrays import aligned
+from qcc.frontend.graph import SMALLEST_MAPPED, Node
+from qcc.frontend.onnx.wire import without_weights
+from qcc.support import files, pages
+from qcc.support.arrays import aligned, is_mapped
 from qcc.support.errors import Error, InvalidFile, InvalidType
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import Array, DType
@@ -31,16 +33,29 @@ def dtype_of(code: int) -> DType:
         raise InvalidType(f"the element type {name} is not supported") from None
 
 
-def parse(content: bytes, path: Path) -> onnx.ModelProto:
+def _is_packed(tensor: onnx.TensorProto) -> bool:
+    return "INT4" in onnx.TensorProto.DataType.Name(tensor.data_type)
+
+
+Mapped = Mapping[str, memoryview]
+"""The data of the initializers that were left in their file."""
+
+
+def parse(content: bytes | memoryview, path: Path) -> tuple[onnx.ModelProto, Mapped]:
+    """The large weights of a mapping stay in it."""
     try:
-        return onnx.ModelProto.FromString(content)
-    except (DecodeError, ValueError) as error:
+        rest, taken = (content, []) if isinstance(content, bytes) else without_weights(content)
+        proto = onnx.ModelProto.FromString(rest)
+    except (DecodeError, ValueError, LookupError) as error:
         raise InvalidFile(f"{path}: not a readable ONNX model ({error})") from None
+    named = {t.name: data for t, data in zip(proto.graph.initializer, taken, strict=False)}
+    return proto, {name: data for name, data in named.items() if data}
 
 
 class Model:
-    def __init__(self, proto: onnx.ModelProto, path: Path | None, per_token: bool):
+    def __init__(self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, per_token: bool):
         self.proto, self.path, self.per_token = proto, path, per_token
+        self._mapped, self._files = mapped, dict[Path, memoryview]()
         self.name = str(path or "the model")
         if not self.proto.HasField("graph") or not self.proto.opset_import:
             raise InvalidFile(f"{self.name}: not a whole ONNX model; it lacks a graph or an opset")
@@ -66,40 +81,61 @@ class Model:
             if name not in self.initializers:
                 raise InvalidFile(f"nothing before it defines {name!r}")
             self.values[name] = self.constant(self.initializers[name], name)
+            if self._is_scale(name):
+                self.values[name].fields["is_scale"] = True
         return self.values[name]
 
     def constant(self, tensor: onnx.TensorProto, name: str = "") -> Node:
-        array = self._array(tensor)
+        is_initializer = self.initializers.get(name) is tensor
+        array = self._array(tensor, self._mapped.get(name) if is_initializer else None)
         if array.dtype == ml_dtypes.uint4 and set(self.used_by(name)) == {"DequantizeLinear"}:
             # Codes and zero points both move down by 8, which leaves their difference.
             array = (array.astype(np.int8) - 8).astype(dtypes.I4)
         else:
             dtype_of(tensor.data_type)
-        fields = {"array": aligned(array)}  # or loading would copy a table that is not packed
+        # Unaligned, a table that is not packed would be copied again when the program is loaded.
+        fields: dict[str, Any] = {"array": array if is_mapped(array) else aligned(array)}
         node = Node(
             "constant", (), dtypes.as_dtype(array.dtype), shapes.static(array.shape), fields
         )
         self.constants.add(node)
         return node
 
+    def _is_scale(self, name: str) -> bool:
+        """Whether a number only scales quantized values. Such a one differs between layers and
+        between checkpoints, as weights do."""
+
+        def scales(node: onnx.NodeProto) -> bool:
+            makers = [self.producers.get(other) for other in node.input]
+            if node.op_type == "Mul":
+                return any(maker and maker.op_type == "DynamicQuantizeLinear" for maker in makers)
+            return node.op_type == "DequantizeLinear" and node.input[0] in self.initializers
+
+        return self.values[name].dtype in dtypes.FLOATS and all(map(scales, self.users[name]))
+
     def is_unsigned_int4(self, name: str) -> bool:
         made = self.producers.get(name)
         tensor = made.attribute[0].t if made and made.attribute else self.initializers.get(name)
         return tensor is not None and tensor.data_type == onnx.TensorProto.UINT4
 
-    def _array(self, tensor: onnx.TensorProto) -> Array:
+    def _array(self, tensor: onnx.TensorProto, data: memoryview | None) -> Array:
         try:
-            shapes.check(shapes.static(tensor.dims))
+            shapes.check(shapes.static(dims := tensor.dims))
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                data, dims = self._external(tensor), tensor.dims
-                tensor = onnx.TensorProto(data_type=tensor.data_type, dims=dims, raw_data=data)
+                data = self._external(tensor)
+            if data is not None and len(data) >= SMALLEST_MAPPED and not _is_packed(tensor):
+                return np.frombuffer(data, dtype_of(tensor.data_type)).reshape(dims)
+            if data is not None:
+                tensor = onnx.TensorProto(
+                    data_type=tensor.data_type, dims=dims, raw_data=bytes(data)
+                )
             return numpy_helper.to_array(tensor)
         except Error:
             raise
         except (ValueError, TypeError, LookupError, MemoryError) as error:
             raise InvalidFile(f"the data of tensor {tensor.name!r} is damaged: {error}") from None
 
-    def _external(self, tensor: onnx.TensorProto) -> bytes:
+    def _external(self, tensor: onnx.TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, what = entries.get("location", ""), f"the data of tensor {tensor.name!r}"
         if self.path is None:
@@ -112,11 +148,11 @@ class Model:
             raise InvalidFile(f"{what} is at {location!r}, outside the model's folder")
         with files.accessing(file):
             offset, available = int(entries.get("offset", 0)), file.stat().st_size
-            bits = 4 if "INT4" in onnx.TensorProto.DataType.Name(tensor.data_type) else None
-            bits = bits or 8 * dtype_of(tensor.data_type).itemsize
+            bits = 4 if _is_packed(tensor) else 8 * dtype_of(tensor.data_type).itemsize
             length = -(-math.prod(tensor.dims) * bits // 8)
             if not file.is_file() or not 0 <= offset <= available - length:
                 raise InvalidFile(f"{what} does not fit in {file}")
-            with file.open("rb") as stream:
-                stream.seek(offset)
-                return stream.read(length)
+            if file not in self._files:
+                with file.open("rb") as stream:
+                    self._files[file] = pages.mapped(stream)
+        return self._files[file][offset : offset + length]

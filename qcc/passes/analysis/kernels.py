@@ -34,7 +34,12 @@ class Name(NamedTuple):
 
 
 def maps(program: ModuleOp) -> list[MapOp]:
-    return list(maps_in(module.entry(program)))
+    """Returns every kernel, in the order in which each first runs."""
+    firsts: dict[Operation, Operation] = {c[0]: f for f, c in module.calls(program).items()}
+    ops = module.entry(program).body.ops
+    return [
+        m for op in ops for m in ([op] if isinstance(op, MapOp) else maps_in(firsts.get(op, op)))
+    ]
 
 
 def maps_in(parent: Operation) -> Iterator[MapOp]:
@@ -56,18 +61,36 @@ def constants(program: ModuleOp) -> set[Operation]:
     """Returns the ops whose results can be computed at compile time. One that the function returns
     is left out, since a kernel must write every result."""
     found: set[Operation] = set()
-    for op in module.entry(program).body.block.ops:
-        if not op.results or any(isinstance(user, func.ReturnOp) for user in users(op)):
+    for op in (op for function in module.bodies(program) for op in function.body.ops):
+        if not op.results or is_returned(op):
             continue
-        if isinstance(op, tile.AllocOp | graph.ConcatOp | graph.IotaOp):
+        if isinstance(op, tile.AllocOp | graph.ConcatOp | graph.IotaOp | graph.CallOp):
             continue
         sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
-        sizes = [size for value in op.results for size in memory_of(value).shape]
-        sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
-        counts = any(isinstance(inner, kernel.IndexOp) for inner in op.walk())  # it may be huge
-        if is_static(sizes) and not counts and all(value.owner in found for value in sources):
+        if all(is_constant(value, found) for value in sources) and _is_foldable(op):
             found.add(op)
     return found
+
+
+def is_constant(value: SSAValue, constant: set[Operation]) -> bool:
+    """Whether a tensor is the result of one of the `constants`, or a weight of a layer."""
+    return value.owner in constant or module.is_constant_argument(value)
+
+
+def is_returned(op: Operation) -> bool:
+    return any(isinstance(user, func.ReturnOp) for user in users(op))
+
+
+def _is_foldable(op: Operation) -> bool:
+    sizes = [size for value in op.results for size in memory_of(value).shape]
+    sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
+    counts = any(isinstance(inner, kernel.IndexOp) for inner in op.walk())  # it may be huge
+    return is_static(sizes) and not counts
+
+
+def remove_unused(program: ModuleOp) -> None:
+    for function in module.bodies(program):
+        module.remove_unused(function.body.block)
 
 
 def is_static(values: Sequence[Expr]) -> bool:
@@ -162,8 +185,9 @@ def make_reduction(
 
 def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
     scalar = SCALARS[dtype_of(tensor)]
-    if isinstance(tensor.owner, graph.ConstantOp) and memory_of(tensor).elements == 1:
-        return builder.literal(tensor.owner.array.reshape(()), scalar)
+    if isinstance(op := tensor.owner, graph.ConstantOp) and memory_of(tensor).elements == 1:
+        if not op.elements.data.is_variable:
+            return builder.literal(op.array.reshape(()), scalar)
     return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
 
 

@@ -4,7 +4,7 @@ from typing import cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.dialects import kernel, module
+from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
@@ -38,7 +38,7 @@ def is_fixed(read: ReadOp, constant: set[Operation]) -> bool:
     """Whether a read is of a constant, and the same in every task and at every run-time size."""
     op = kernel_of(read)
     own = all(op.is_ancestor(cast(Block, index.owner)) for index in read.index_operands)
-    known = read.source.owner in constant or module.is_constant_argument(read.source)
+    known = kernels.is_constant(read.source, constant)
     return own and known and read.is_plain and kernels.is_static(read.at.data)
 
 

@@ -9,12 +9,14 @@ change last bits, so a function without the attribute is computed as it is writt
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.dialects import module
+from qcc.passes.analysis.routines import inline_layers
 from qcc.passes.graph.patterns import recognize_operators
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.settings import Settings
 
 
 def canonicalize(program: ModuleOp, settings: Settings) -> None:
+    inline_layers(program)  # `outline-layers` finds them again, if the schedule allows
     function = module.entry(program)
     # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
     if function.attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:

@@ -32,11 +32,18 @@ _COMPUTING = (
 
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
-    function = module.entry(program)
-    expand_softmaxes(function)  # in case `canonicalize` was skipped
-    module.remove_unused(function.body.block)
-    ops = list(function.walk())
+    for function in module.bodies(program):
+        expand_softmaxes(function)  # in case `canonicalize` was skipped
+    kernels.remove_unused(program)
+    ops = {function: list(function.walk()) for function in module.bodies(program)}
     add_requirements(program, settings)
+    for function, own in ops.items():
+        _decompose_function(program, function, own, settings)
+
+
+def _decompose_function(
+    program: ModuleOp, function: func.FuncOp, ops: Sequence[Operation], settings: Settings
+) -> None:
     if settings.target.lanes == 1:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
@@ -50,19 +57,33 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
             _copy_location(_as_store(op), op)
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
-            # With a copy for each result, no other kernel's place in memory is fixed.
-            results = zip(op.operands, module.signature(program).results, strict=True)
-            op.operands = [named(kernels.copy(op, value), result.name) for value, result in results]
-            for check in [
-                inner for inner in function.body.ops if isinstance(inner, graph.AssertOp)
-            ]:
-                check.detach()  # last of all, so that no later buffer takes its flag's place
-                kernels.before(op).add(check)
+            _copy_results(op)
+            if function is module.entry(program):
+                _finish_entry(program, op)
+            else:
+                for value in op.operands:
+                    named(value, "result")
         elif isinstance(op, scf.ForOp):
             op.operands = [*op.operands[:3], *(kernels.copy(op, value) for value in op.iter_args)]
         elif isinstance(op, scf.YieldOp):
             op.operands = [kernels.copy(op, value) for value in op.operands]
     module.remove_unused(function.body.block)
+
+
+def _copy_results(op: func.ReturnOp) -> None:
+    """With a copy for each result, no other kernel's place in memory is fixed. A call can write
+    its results anywhere."""
+    for number, value in enumerate(op.operands):
+        if not isinstance(value.owner, graph.CallOp) or value in op.operands[:number]:
+            op.operands[number] = kernels.copy(op, value)
+
+
+def _finish_entry(program: ModuleOp, returned: func.ReturnOp) -> None:
+    for value, result in zip(returned.operands, module.signature(program).results, strict=False):
+        named(value, result.name)
+    for check in [op for op in module.entry(program).body.ops if isinstance(op, graph.AssertOp)]:
+        check.detach()  # last of all, so that no later buffer takes its flag's place
+        kernels.before(returned).add(check)
 
 
 def _copy_location(new: Operation, old: Operation) -> None:

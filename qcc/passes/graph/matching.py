@@ -131,4 +131,6 @@ def _is_foldable(op: Operation) -> bool:
     run-time sizes."""
     if len(op.results) != 1 or isinstance(op, graph.WindowOp | graph.DimOp | graph.IotaOp):
         return False
+    if isinstance(op, graph.ConstantOp) and op.elements.data.is_variable:
+        return op.elements.data.size > 1  # a scale is never part of a pattern
     return isinstance(op.results[0].type, TensorType) and is_static(memory_of(op.results[0]).shape)

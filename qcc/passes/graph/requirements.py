@@ -4,43 +4,60 @@ What the solver cannot prove from the graph's own `qcc.require`s becomes another
 makes a graph safe to run, whoever wrote it: no loop or address depends on an unchecked size.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import cast
 
-import numpy as np
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from qcc.dialects import graph, kernel, language, module
-from qcc.dialects.base import Op, index_expr
+from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.builder import named
 from qcc.dialects.fields import Exprs
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, MemoryType, dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
+from qcc.passes.analysis.values import Values
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidValue
+from qcc.symbolic import folding
+from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import I32, I64, U8, integer_range
 from qcc.symbolic.expr import ONE, ZERO, Expr, maximum, minimum, product
 from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.solver import Requirement, Solver
 
 Range = tuple[int, int]
-Constants = Callable[[], set[Operation]]
 _LOW, _HIGH = integer_range(I32)
+
+
+@dataclass(frozen=True)
+class _Constants:
+    program: ModuleOp
+    settings: Settings
+
+    @cached_property
+    def _ops(self) -> set[Operation]:
+        return kernels.constants(self.program)
+
+    def of(self, value: SSAValue) -> list[Constant]:
+        """Returns a tensor's data in each call of its function, or nothing if it is no constant."""
+        known = kernels.is_constant(value, self._ops)
+        return Values(self.program, self.settings).of(value) if known else []
 
 
 def add_requirements(program: ModuleOp, settings: Settings) -> None:
     function, known = module.entry(program), Solver()
-    constants, stated = cache(lambda: kernels.constants(program)), set[Requirement]()
-    for op in list(function.walk()):
+    constants, stated = _Constants(program, settings), set[Requirement]()
+    for op in [op for body in module.bodies(program) for op in body.walk()]:
         try:
             _require_well_defined(known, op)
-            _check(known, op, constants, settings)
+            _check(known, op, constants)
         except InvalidValue as error:
             raise InvalidValue(f"{place(op)}{error}") from None
         if isinstance(op, graph.RequireOp):
@@ -48,12 +65,12 @@ def add_requirements(program: ModuleOp, settings: Settings) -> None:
     _add_conditions(function, [item for item in known.conditions if item not in stated])
 
 
-def _check(known: Solver, op: Operation, constants: Constants, settings: Settings) -> None:
+def _check(known: Solver, op: Operation, constants: _Constants) -> None:
     if isinstance(op, graph.RequireOp):
         return known.require(op.predicate.data[0], op.message.data)
     exact = any(dtype_of(result) == I32 for result in op.results if op.name in _CONTRACTIONS)
     if isinstance(op, graph.MatmulOp) and exact:
-        _require_exact_matmul(known, constants, op, settings)
+        _require_exact_matmul(known, constants, op)
     elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
         sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
         _require_k(known, op, product(sizes[letter] for letter in op.equation.summed))
@@ -62,7 +79,7 @@ def _check(known: Solver, op: Operation, constants: Constants, settings: Setting
     elif isinstance(op, graph.WindowOp):
         _require_inside(known, op)
     elif isinstance(op, graph.TakeOp):
-        _require_indices(known, op, constants, settings)
+        _require_indices(known, op, constants)
     elif isinstance(op, graph.SliceOp):
         _require_in_range(known, op)
     elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
@@ -121,15 +138,14 @@ def _require_inside(known: Solver, op: graph.WindowOp) -> None:
             known.require(predicate, why)
 
 
-def _require_indices(
-    known: Solver, op: graph.TakeOp, constants: Constants, settings: Settings
-) -> None:
+def _require_indices(known: Solver, op: graph.TakeOp, constants: _Constants) -> None:
     size, count = memory_of(op.table).shape[op.axis.data], memory_of(op.indices).elements
-    if op.indices.owner in constants():
-        values = settings.fold(cast(Operation, op.indices.owner))[0]
-        for index in {int(values.min()), int(values.max())} if values.size else ():
+    if values := constants.of(op.indices):
+        for index in {end for data in values for end in data.ask(folding.extremes)}:
             _require_index(known, index, size)
     elif count != 0:
+        in_entry = op.parent_op() is module.entry(constants.program)
+        expect(in_entry, "only the public function can take by run-time indices")
         known.require(size - minimum(count, 1), "nothing can be taken from an empty axis")
         _assert_in_range(op, size, count)
 
@@ -189,22 +205,17 @@ def _require_k(known: Solver, op: Op, k_size: Expr) -> None:
     known.require(limit - k_size, f"{message} at most {limit}")
 
 
-def _require_exact_matmul(
-    known: Solver, constants: Constants, op: graph.MatmulOp, settings: Settings
-) -> None:
+def _require_exact_matmul(known: Solver, constants: _Constants, op: graph.MatmulOp) -> None:
     """Bounds K, unless the values of a constant operand rule out an overflow that types allow."""
     k_size, ranges = memory_of(op.lhs).shape[-1], _operand_ranges(op)
     if k_size.constant is not None and k_size.constant > _largest_k(ranges):
         points = op.fields().get("zero_points", (0, 0, 0, 0))
         for side, axis in ((1, -2), (0, -1)):
-            if (source := op.operands[side].owner) in constants():
-                values = settings.fold(cast(Operation, source))[0].astype(I32)
-                up = np.maximum(values - points[2 * side], 0).sum(axis, I64)
-                down = np.minimum(values - points[2 * side + 1], 0).sum(axis, I64)
-                low, high = ranges[1 - side]
-                if np.all(up * high + down * low <= _HIGH) and np.all(
-                    up * low + down * high >= _LOW
-                ):
+            if values := constants.of(operand := op.operands[side]):
+                shape = tuple(size.at({}) for size in memory_of(operand).shape)
+                own = points[2 * side : 2 * side + 2]
+                fits = partial(folding.sums_fit_int32, shape, axis, own, ranges[1 - side])
+                if all(data.ask(fits) for data in values):
                     return
     _require_k(known, op, k_size)
 

@@ -14,7 +14,7 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import kernel, module
+from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import LoopValues
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
@@ -36,6 +36,10 @@ MAX_STAGED_GROUP = 256  # whole groups must fit in shared memory
 MAX_COPIES = 4
 MAX_DIVISIONS = 8
 _REPEATED = "its elements are needed more than once, and would be computed each time"
+
+
+Epilogues = set[Operation | SSAValue]
+"""Kernels, calls and arguments of layers."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Site:
 def fuse(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     original = kernels.maps(program)
-    epilogues = _after_contractions(op for op in original if op not in constant)
+    epilogues = _after_contractions(program, constant)
     expanding = _expanding_constants(op for op in original if op in constant)
     for producer in agreement.inlining_order(original, constant, settings.target):
         if producer.parent is None or not _is_inlinable(producer):
@@ -99,26 +103,49 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
         [op for op in kernels.maps(program) if op not in constant], constant
     )
     merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
-    for number, op in enumerate(op for op in kernels.maps(program) if op not in constant):
-        op.properties["label"] = Text(f"kernel{number}")
+    _label(program, constant)
+    for op in (op for op in kernels.maps(program) if op not in constant):
         while split := _split_loop(op, [index for read in op.reads for index in read.exprs("at")]):
             op = split
-    module.remove_unused(module.entry(program).body.block)
+    kernels.remove_unused(program)
 
 
-def _after_contractions(ops: Iterable[MapOp]) -> set[Operation]:
+def _label(program: ModuleOp, constant: set[Operation]) -> None:
+    """Numbers the kernels. Those outside layers get their numbers in the flat graph."""
+    counts: dict[Operation, int] = {}
+    for function, calls in module.calls(program).items():
+        own = [op for op in kernels.maps_in(function) if op not in constant]
+        counts |= dict.fromkeys(calls, len(own))
+        for number, op in enumerate(own):
+            op.properties["label"] = Text(f"{function.sym_name.data}_kernel{number}")
+    number = 0
+    for outer in (op for op in module.entry(program).body.ops if op not in constant):
+        number += counts.get(outer, 0)
+        for op in [outer] if isinstance(outer, MapOp) else kernels.maps_in(outer):
+            op.properties["label"] = Text(f"kernel{number}")
+            number += 1
+
+
+def _after_contractions(program: ModuleOp, constant: set[Operation]) -> Epilogues:
     """Returns the kernels downstream of a contraction or a gather, which duplicating them would
     duplicate too. A reduction to one scalar, such as a scale, ends that, since it is stored in any
-    case."""
-    found: set[Operation] = set()
-    for op in ops:
+    case. Every layer has contractions."""
+    found: Epilogues = set()
+    for function, calls in module.calls(program).items():
+        pairs = zip(function.args, calls[-1].operands, strict=True)
+        found.update(calls, (arg for arg, value in pairs if isinstance(value.owner, graph.CallOp)))
+    for op in (op for op in kernels.maps(program) if op not in constant):
         if op.contractions or any(
-            read.among or read.source.owner in found
+            read.among or _is_among(read.source, found)
             for read in op.reads
             if _continues_epilogue(read)
         ):
             found.add(op)
     return found
+
+
+def _is_among(value: SSAValue, epilogues: Epilogues) -> bool:
+    return value in epilogues or value.owner in epilogues
 
 
 def _continues_epilogue(read: ReadOp) -> bool:
@@ -202,7 +229,7 @@ def _would_recompute(producer: MapOp, sites: list[Site]) -> bool:
     return not at_most(wanted, memory_of(producer.outputs[0]).elements)
 
 
-def _obstacle(producer: MapOp, epilogues: set[Operation], target: Target) -> str | None:
+def _obstacle(producer: MapOp, epilogues: Epilogues, target: Target) -> str | None:
     """Returns why inlining would not pay, in words for `explain`, or None if it would."""
     sites = _sites(producer)
     if any(site.kernel.parent is not producer.parent for site in sites):
@@ -243,8 +270,8 @@ def _obstacle_to_contraction(producer: MapOp, target: Target) -> str | None:
     return None
 
 
-def _follows_contraction(op: MapOp, epilogues: set[Operation]) -> bool:
-    return bool(op.contractions) or any(read.source.owner in epilogues for read in op.reads)
+def _follows_contraction(op: MapOp, epilogues: Epilogues) -> bool:
+    return bool(op.contractions) or any(_is_among(read.source, epilogues) for read in op.reads)
 
 
 def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:

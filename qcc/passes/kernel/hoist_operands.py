@@ -17,7 +17,7 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import kernel, module, tile
+from qcc.dialects import kernel, tile
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.cloner import Cloner
@@ -49,9 +49,9 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                     _hoist_into_previous_stage(op, contraction)
             if contraction.group and not settings.target.async_copies:
                 for inner in list(contraction.group.block.ops):
-                    if isinstance(inner, ReadOp) and inner.source.owner in constant:
+                    if isinstance(inner, ReadOp) and kernels.is_constant(inner.source, constant):
                         _hoist_group_constant(op, contraction.group, inner)
-    module.remove_unused(module.entry(program).body.block)
+    kernels.remove_unused(program)
 
 
 def _to_hoist(

@@ -8,13 +8,13 @@ The two sums are kernels of their own, so for constant weights one of them is co
 """
 
 import math
+from functools import partial
 from typing import cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import module
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.graph import ConstantOp
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
@@ -25,8 +25,10 @@ from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.legality import divides
 from qcc.passes.analysis.operands import narrow_weights
 from qcc.passes.analysis.problem import FEW_ROWS, Given, estimate
+from qcc.passes.analysis.values import Values
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidValue
+from qcc.symbolic import folding
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import FLOATS, I4, I8, I32, U8, DType, integer_range
 from qcc.symbolic.expr import ONE, Expr, minimum, round_up
@@ -40,18 +42,18 @@ _SHORTEST_MATRIX_K, _SHORTEST_MATRIX_GROUP = 32, 64
 def legalize(program: ModuleOp, settings: Settings) -> None:
     # The kernels for the sums have contractions too.
     while pending := [c for op in kernels.running(program) for c in op.contractions if not c.atom]:
-        known = kernels.constants(program)
+        known, values = kernels.constants(program), Values(program, settings)
         for contraction in pending:
             op = kernel_of(contraction)
-            _legalize(op, contraction, _atom(op, known, settings))
-    module.remove_unused(module.entry(program).body.block)
+            _legalize(op, contraction, _atom(op, known, values, settings))
+    kernels.remove_unused(program)
 
 
-def _atom(op: MapOp, known: set[Operation], settings: Settings) -> Atom:
+def _atom(op: MapOp, known: set[Operation], values: Values, settings: Settings) -> Atom:
     label, shared = op.label.data, op.has_user_contraction
     options = [settings.schedule.options(label, variant, shared) for variant in VARIANTS]
     asked = _requested_atom(op, options, settings.target)
-    usable = _usable_atoms(op, asked, known, settings)
+    usable = _usable_atoms(op, asked, known, values, settings)
     # A schedule that names no atom stays legal, whichever one the weights allow.
     sizes = [given[key] for given in options for key in ("tile", "block") if key in given]
     usable = [atom for atom in usable if all(divides(atom.shape, size) for size in sizes)] or usable
@@ -73,7 +75,7 @@ def _requested_atom(op: MapOp, options: list[Given], target: Target) -> Atom | N
 
 
 def _usable_atoms(
-    op: MapOp, asked: Atom | None, known: set[Operation], settings: Settings
+    op: MapOp, asked: Atom | None, known: set[Operation], values: Values, settings: Settings
 ) -> list[Atom]:
     left, right, result = map(dtype_of, (*op.contractions[0].inputs, op.contractions[0].result))
     usable = [
@@ -87,8 +89,10 @@ def _usable_atoms(
         raise InvalidValue(f"{op.label.data}: {which} cannot multiply {left} by {right}")
     if not any(atom.largest_rhs for atom in usable):
         return usable
-    largest = max(_magnitude(c.inputs[1], known, settings) for c in op.contractions)
-    if not (safe := [atom for atom in usable if largest <= (atom.largest_rhs or math.inf)]):
+    limits = {atom.largest_rhs for atom in usable if atom.largest_rhs}
+    weights = [contraction.inputs[1] for contraction in op.contractions]
+    met = {n for n in limits if all(_is_within(w, n, known, values) for w in weights)}
+    if not (safe := [atom for atom in usable if not atom.largest_rhs or atom.largest_rhs in met]):
         raise InvalidValue(
             f"{op.label.data}: atom {usable[0].name} could saturate; it needs int4 weights, or "
             f"constant int8 ones within ±{usable[0].largest_rhs}"
@@ -101,7 +105,7 @@ def _integer_rank(op: MapOp, atom: Atom, known: set[Operation]) -> tuple[bool, b
     needs the sums of the other, which is a second read if they are run-time weights."""
     given = tuple(map(dtype_of, op.contractions[0].inputs))
     reads = (read for c in op.contractions for read in reads_of(c.inputs[1]))
-    kept = int(all(read.source.owner in known for read in reads))
+    kept = int(all(kernels.is_constant(read.source, known) for read in reads))
     speed = math.prod(atom.shape) / atom.cycles
     return bool(atom.largest_rhs), atom.dtypes[:2] == given, atom.dtypes[kept] == given[kept], speed
 
@@ -123,7 +127,7 @@ def _needs_one_row_atom(op: MapOp, known: set[Operation]) -> bool:
 
     def is_plain_constant(contraction: ContractOp) -> bool:
         weights = contraction.inputs[1]
-        constant = all(read.source.owner in known for read in reads_of(weights))
+        constant = all(kernels.is_constant(read.source, known) for read in reads_of(weights))
         return constant and not (contraction.group or narrow_weights(weights))
 
     few = estimate(op.extents.data[1], unknown=1) <= FEW_ROWS
@@ -143,15 +147,15 @@ def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
     return atom.dtypes[0] != given, not atom.hf32, copied and atom.shape[2] == 1, cycles, width
 
 
-def _magnitude(operand: SSAValue, known: set[Operation], settings: Settings) -> float:
-    """Returns a bound on the magnitude of an int8 operand, from its type or from its values."""
+def _is_within(operand: SSAValue, limit: int, known: set[Operation], values: Values) -> bool:
+    """Whether an operand's magnitude is at most `limit`, by its type or by its values."""
     op = operand.owner
     if isinstance(op, CastOp) and dtype_of(op.inputs[0]) == I4 and dtype_of(operand) == I8:
-        return 8
-    if not isinstance(op, ReadOp) or op.source.owner not in known or dtype_of(operand) != I8:
-        return math.inf
-    values = settings.fold(cast(Operation, op.source.owner))[0]
-    return max(int(values.max(initial=0)), -int(values.min(initial=0)))
+        return limit >= 8
+    if not (isinstance(op, ReadOp) and kernels.is_constant(op.source, known)):
+        return False
+    question = partial(folding.is_within, limit)
+    return dtype_of(operand) == I8 and all(data.ask(question) for data in values.of(op.source))
 
 
 def _shift(given: DType, wanted: DType) -> int:

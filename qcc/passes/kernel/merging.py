@@ -153,7 +153,9 @@ def _sibling_key(op: MapOp, constant: set[Operation]) -> object:
     key = op.extents, fold.extents, accesses(kernel.reads_of(fold.yielded[0]))
     if not isinstance(fold, ContractOp):
         return key, fold.result.type
-    if not all(read.source.owner in constant for read in kernel.reads_of(fold.inputs[1])):
+    if not all(
+        kernels.is_constant(read.source, constant) for read in kernel.reads_of(fold.inputs[1])
+    ):
         return None
     sides = tuple(tuple(arg in side for arg in op.block.args) for side in sides_of(fold))
     return key, sides, kind_of(fold), *(operand.type for operand in fold.inputs)

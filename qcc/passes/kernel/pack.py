@@ -45,7 +45,7 @@ def pack(program: ModuleOp, settings: Settings) -> None:
             for side in (0, 1):
                 if (tensor := packable(op, contraction, side, settings.target)) is None:
                     continue
-                memory, weights = memory_of(tensor), side and tensor.owner in constant
+                memory, weights = memory_of(tensor), side and kernels.is_constant(tensor, constant)
                 if weights and not settings.target.async_copies:
                     storage = _panels(memory, atom, variants, step)
                 elif weights and atom.reads_in_place:
@@ -60,7 +60,7 @@ def pack(program: ModuleOp, settings: Settings) -> None:
             for read in contraction.group.block.ops if contraction.group else ():
                 if (
                     isinstance(read, ReadOp)
-                    and read.source.owner in constant
+                    and kernels.is_constant(read.source, constant)
                     and _is_per_group(op, read)
                 ):
                     _store(read.source, _group_panels(memory_of(read.source), variants))

@@ -5,6 +5,9 @@
     } : !qcc.tensor<f32[m]>                       qcc.store %v to %y[%i] }
 
 A tensor that a loop carries gets one buffer, which each iteration overwrites.
+
+A layer's buffers must join the program's arena, so its calls are inlined. Each of its kernels first
+becomes a routine, and so is still lowered once.
 """
 
 from typing import cast
@@ -14,24 +17,38 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from qcc.dialects import graph, module
+from qcc.dialects import graph, module, tile
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import MapOp, StoreOp, WriteOp
 from qcc.dialects.tile import AllocOp
 from qcc.dialects.types import BufferType, memory_of
-from qcc.passes.analysis import kernels
+from qcc.passes.analysis import kernels, routines
 from qcc.passes.analysis.carries import carries
+from qcc.passes.analysis.routines import Unit
 from qcc.passes.settings import Settings
 
 Buffers = dict[SSAValue, SSAValue]
 
 
 def bufferize(program: ModuleOp, settings: Settings) -> None:
-    function, ops = module.entry(program), kernels.maps(program)
-    block = function.body.block
-    expect(ops == kernels.running(program), "`fold-constants` must run before `bufferize`")
-    module.set_names(function, module.input_names(function))  # before results join them
+    entry, layers = module.entry(program), module.calls(program)
+    folded = kernels.maps(program) == kernels.running(program)
+    expect(folded, "`fold-constants` must run before `bufferize`")
+    module.set_names(entry, module.input_names(entry))  # before results join them
+    _bufferize(entry)
+    for function in layers:
+        _bufferize(function)
+        for unit in [op for op in function.body.ops if isinstance(op, Unit)]:
+            routines.outline(program, unit, routines.key_and_buffers(unit)[1])
+        calls = [op for op in entry.body.ops if isinstance(op, tile.CallOp)]
+        for call in (call for call in calls if call.routine.data == function.sym_name.data):
+            routines.inline(call, function)
+        kernels.erase(function)
+
+
+def _bufferize(function: func.FuncOp) -> None:
+    block, ops = function.body.block, list(kernels.maps_in(function))
     constants = [op.result for op in block.ops if isinstance(op, graph.ConstantOp)]
     for value in (*block.args, *constants):
         Rewriter.replace_value_with_new_type(value, _buffer_type(value))
@@ -42,9 +59,13 @@ def bufferize(program: ModuleOp, settings: Settings) -> None:
     for op in ops:
         buffers |= {result: _allocate(result) for result in op.outputs if result not in buffers}
         _store_results(op, buffers)
+    for call in (calls := [op for op in block.ops if isinstance(op, graph.CallOp)]):
+        buffers |= {result: _allocate(result) for result in call.outputs if result not in buffers}
+        passed = [*call.operands, *(buffers[result] for result in call.outputs)]
+        kernels.before(call).make(tile.CallOp, passed, routine=call.callee.data)
     for tensor, buffer in buffers.items():
         tensor.replace_all_uses_with(buffer)
-    for op in ops:
+    for op in (*ops, *calls):
         kernels.erase(op)
     for loop in reversed(loops):
         _drop_carries(loop)
@@ -58,7 +79,7 @@ def _buffer_type(value: SSAValue) -> BufferType:
 
 def _result_buffers(block: Block) -> Buffers:
     results = list((returned := cast(Operation, block.last_op)).operands)
-    written = all(isinstance(value.owner, MapOp | AllocOp) for value in results)
+    written = all(isinstance(value.owner, MapOp | AllocOp | graph.CallOp) for value in results)
     expect(written and len(set(results)) == len(results), "each result needs its own kernel")
     kernels.erase(returned)
     block.add_op(func.ReturnOp())
@@ -66,10 +87,11 @@ def _result_buffers(block: Block) -> Buffers:
 
 
 def _allocate(tensor: SSAValue) -> SSAValue:
-    op = cast(MapOp, tensor.owner)
+    op = cast(Operation, tensor.owner)
     alloc = kernels.before(op).make(AllocOp, [], [_buffer_type(tensor)])
-    write = next(write for write in op.writes if write.tensor is tensor)
-    alloc.location = cast(Operation, write.value.owner).location
+    for write in op.writes if isinstance(op, MapOp) else ():
+        if write.tensor is tensor:
+            alloc.location = cast(Operation, write.value.owner).location
     return named(alloc.result, tensor.name_hint)
 
 

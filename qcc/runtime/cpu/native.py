@@ -11,7 +11,7 @@ import numpy as np
 
 from qcc.runtime import abi, arguments
 from qcc.runtime.cpu import loader, pool, shortcut
-from qcc.runtime.executable import Executable, constant_symbol
+from qcc.runtime.executable import ROUTINE, Executable, constant_symbol, routine_symbol
 from qcc.support import arrays
 from qcc.support.arrays import pointer
 from qcc.support.errors import InvalidIndex, InvalidValue, OutOfMemory
@@ -50,7 +50,7 @@ class Workspace:
 
 class Native:
     def __init__(self, executable: Executable, threads: int):
-        name, signature = executable.name, executable.signature
+        name, signature = executable.prefix, executable.signature
         if (
             count := sum(map(len, (signature.inputs, signature.results, signature.sizes)))
         ) > _MAX_ARGUMENTS:
@@ -64,6 +64,8 @@ class Native:
             constant_symbol(name, number): arrays.address(array)
             for number, array in enumerate(self._constants)
         }
+        self._routines = [loader.link(image, {}, [ROUTINE]) for image in executable.routines]
+        imports |= {routine_symbol(name, n): lib[ROUTINE] for n, lib in enumerate(self._routines)}
         self._library = loader.link(executable.image, imports, [f"{name}_run"])
         self._address = self._library[f"{name}_run"]
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)

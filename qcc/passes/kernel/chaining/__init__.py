@@ -8,9 +8,12 @@ with Halide's `compute_at`. `slices` and `rows` find the two kinds of chain that
 builds either. On a GPU, a chain of long rows is planned by `streaming_plan` and built by `stream`.
 """
 
+from itertools import product
+
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.dialects import module
+from qcc.dialects.kernel import MapOp
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel.chaining import rows, slices
 from qcc.passes.kernel.chaining.join import Chain, join
@@ -20,11 +23,11 @@ from qcc.passes.settings import Settings
 
 def chain(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
-    for find in (rows.find, slices.find):
-        ops = [op for op in kernels.maps(program) if op not in constant and not op.is_stage]
+    for function, find in product(module.bodies(program), (rows.find, slices.find)):
+        ops = [op for op in function.body.ops if isinstance(op, MapOp) and op not in constant]
         for found in find(ops, constant, settings):
             if isinstance(found, Chain):
                 join(found)
             else:
                 stream(found)
-    module.entry(program).update_function_type()  # a result may now be a buffer
+        function.update_function_type()  # a result may now be a buffer

@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReduceOp
 from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import estimate
 from qcc.passes.kernel.chaining import streaming_plan
 from qcc.passes.kernel.chaining.join import Chain
@@ -169,7 +170,9 @@ def _matmul_chain(
         return None
     reduces, products = any(map(_reductions, others)), first.contractions + others[-1].contractions
     for op in products:
-        weights = all(read.source.owner in constant for read in kernel.reads_of(op.inputs[1]))
+        weights = all(
+            kernels.is_constant(read.source, constant) for read in kernel.reads_of(op.inputs[1])
+        )
         if weights and not (reduces and dtype_of(op.result) in FLOATS):
             return None
     if not settings.target.local_memory.cached:

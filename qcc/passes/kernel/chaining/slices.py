@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import cast
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReadOp
@@ -41,9 +41,14 @@ def find(ops: list[MapOp], constant: set[Operation], settings: Settings) -> list
 def _runs(ops: list[MapOp]) -> list[Run]:
     chain_of: dict[object, Run] = {}
     # The stages of earlier chains count too, as readers.
-    every = kernels.maps_in(cast(Operation, ops[0].parent_op())) if ops else ()
+    outer = cast(Block, ops[0].parent).ops if ops else ()
+    every = (m for op in outer for m in (op, *kernels.maps_in(op)))
     order, free = {op: position for position, op in enumerate(every)}, set(ops)
     for op in order:
+        if not isinstance(op, MapOp):
+            for value in (value for value in op.operands if value.owner in chain_of):
+                chain_of[value.owner].is_open = False  # a call needs it
+            continue
         reads = [read for read in op.reads if read.source.owner in chain_of]
         sliceable = op in free and _is_sliceable(op)
         sources = dict.fromkeys(chain_of[read.source.owner] for read in reads)

@@ -27,7 +27,9 @@ from qcc.symbolic.schedule import EVERY_KERNEL, VARIANTS, Options, Schedule
 
 def schedule(program: ModuleOp, settings: Settings) -> None:
     ops, constant = kernels.running(program), kernels.constants(program)
-    tasks = [op for op in module.entry(program).walk() if isinstance(op, tile.ParallelOp)]
+    tasks = [
+        op for f in module.bodies(program) for op in f.body.ops if isinstance(op, tile.ParallelOp)
+    ]
     for task in tasks:
         if settings.target.device:
             stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]

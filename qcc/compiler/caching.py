@@ -1,0 +1,113 @@
+"""Finds a graph's code and its packed weights in the cache, or puts them there. It needs no xDSL.
+
+Code is kept under the graph's structure, which leaves out the values of its weights. With it go the
+derivations that pack the weights, and the facts about their values that it relies on. Weights that
+contradict a fact lead on to another key, so the versions of one graph form a decision tree.
+
+Packed weights are kept under the graph's whole content, and name their code.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from qcc.frontend.digest import digest
+from qcc.frontend.graph import Graph
+from qcc.runtime import cache
+from qcc.runtime.container import Container
+from qcc.runtime.executable import Executable
+from qcc.support.arrays import owned
+from qcc.support.names import identifier
+from qcc.symbolic import constants
+from qcc.symbolic.constants import Constant, Fact
+
+
+class Source(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+    def digest(self) -> str:
+        """Identifies the graph and its weights, if possible without building the graph."""
+        ...
+
+    def check_unchanged(self) -> None:
+        """Raises if weights that are mapped from a file are no longer what they were."""
+        ...
+
+
+@dataclass(frozen=True)
+class Code:
+    """A compiled program, apart from its weights."""
+
+    executable: Executable
+    constants: Sequence[Constant]
+    facts: Sequence[Fact] = ()
+
+    def with_weights(self) -> Executable:
+        arrays = constants.compute(self.constants)
+        return replace(self.executable, constants=list(map(owned, arrays)))
+
+
+def executable(source: Source, options: object, compile: Callable[[], Code]) -> Executable:
+    """`options` is all else that decides the code."""
+    weights_key = cache.key(source.digest(), options)
+    if found := _find_whole(weights_key):
+        return found
+    graph = source.graph
+    code_key, code = _find_code(cache.key(digest(graph), options), graph.weights)
+    if code is None:
+        cache.keep(code_key, _stored(code := compile(), graph.weights), trimming=False)
+    made = code.with_weights().renamed(identifier(graph.name))
+    cache.keep_weights(
+        weights_key, Container({"code": code_key, "name": made.name}, made.constants)
+    )
+    return made
+
+
+def _find_whole(key: str) -> Executable | None:
+    if (weights := cache.find_weights(key)) and (code := cache.find(weights.table["code"])):
+        found = Executable.restored(code).renamed(weights.table["name"])
+        return replace(found, constants=weights.blobs)
+    return None
+
+
+def _find_code(key: str, weights: Sequence[Constant]) -> tuple[str, Code | None]:
+    """Returns the key under which code for these weights is kept, and that code if it is there."""
+    while found := cache.find(key):
+        code = _restored(found, weights)
+        # A later fact may make no sense unless the earlier ones hold, as that an index is in range.
+        answers = ((number, fact, fact.ask_again()) for number, fact in enumerate(code.facts))
+        other = next(((n, answer) for n, fact, answer in answers if answer != fact.answer), None)
+        if other is None:
+            return key, code
+        key = cache.key(key, other)
+    return key, None
+
+
+def _stored(code: Code, weights: Sequence[Constant]) -> Container:
+    """Pickles the derivations, with a number in place of each weight. Whoever could plant a pickle
+    in the cache could as well plant machine code."""
+    numbers = {id(weight): number for number, weight in enumerate(weights)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            return numbers.get(id(obj))
+
+    # With the operands first, a long chain of derivations does not make `pickle` recurse.
+    every = constants.in_order([*code.constants, *(fact.constant for fact in code.facts)])
+    Pickler(data := io.BytesIO()).dump((every, code.constants, code.facts))
+    stored = code.executable.stored()
+    return Container(stored.table, [*stored.blobs, np.frombuffer(data.getbuffer(), np.uint8)])
+
+
+def _restored(stored: Container, weights: Sequence[Constant]) -> Code:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, pid: Any) -> Constant:
+            return weights[pid]
+
+    _, derived, facts = Unpickler(io.BytesIO(stored.blobs[-1].data)).load()
+    return Code(Executable.restored(stored), derived, facts)

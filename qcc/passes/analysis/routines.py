@@ -1,0 +1,63 @@
+"""Moves code into functions and out of them."""
+
+from collections.abc import Hashable, Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from qcc.dialects import graph, module, tile
+from qcc.dialects.builder import named
+from qcc.dialects.kernel import MapOp
+from qcc.dialects.types import memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.equality import fingerprint
+
+Unit = MapOp | tile.ParallelOp
+"""What one launch runs: a kernel, or a task with its stages."""
+
+
+def inline(call: Operation, callee: FuncOp) -> None:
+    *ops, returned = callee.body.block.ops
+    values: dict[SSAValue, SSAValue] = dict(zip(callee.args, call.operands, strict=True))
+    builder = kernels.before(call)
+    for op in ops:
+        builder.add(op.clone(values))
+    for result, value in zip(call.results, returned.operands, strict=True):
+        result.replace_all_uses_with(named(values[value], result.name_hint))
+    kernels.erase(call)
+
+
+def inline_layers(program: ModuleOp) -> None:
+    for callee, calls in module.calls(program).items():
+        for call in calls:
+            inline(call, callee)
+        kernels.erase(callee)
+
+
+def is_constant(buffer: SSAValue) -> bool:
+    return isinstance(buffer.owner, graph.ConstantOp) or module.is_constant_argument(buffer)
+
+
+def key_and_buffers(unit: Unit) -> tuple[Hashable, list[SSAValue]]:
+    """Returns a key that is equal for units that differ only in their buffers, and those."""
+    buffers: dict[SSAValue, Hashable] = {}
+
+    def describe(buffer: SSAValue) -> Hashable:
+        return buffers.setdefault(buffer, (len(buffers), memory_of(buffer), is_constant(buffer)))
+
+    return fingerprint([unit], describe), list(buffers)
+
+
+def outline(program: ModuleOp, unit: Unit, buffers: Sequence[SSAValue]) -> FuncOp:
+    """Moves a unit into a routine of its own, and calls that."""
+    taken = {function.sym_name.data for function in module.functions(program)}
+    name = module.fresh_name(taken, f"{unit.label.data}_routine")
+    constants = [number for number, buffer in enumerate(buffers) if is_constant(buffer)]
+    kernels.before(unit).make(tile.CallOp, buffers, routine=name)
+    unit.detach()
+    routine = module.private_function(name, Block([unit]), buffers)
+    if constants:
+        module.mark_constant_arguments(routine, constants)
+    program.body.block.add_op(routine)
+    return routine
