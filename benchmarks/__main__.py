@@ -10,7 +10,7 @@ from qcc import targets
 PARTS = {
     "int8": "int8_layer", "sweep": "sweep", "quantized": "quantized", "floats": "floats",
     "spectral": "spectral", "models": "models", "older": "older_cpus", "shipping": "shipping",
-    "amx": "matrix_units",
+    "amx": "matrix_units", "compile": "compiling",
 }  # fmt: skip
 
 

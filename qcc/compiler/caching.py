@@ -11,11 +11,11 @@ import io
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
-from qcc.frontend.digest import digest
 from qcc.frontend.graph import Graph
 from qcc.runtime import cache
 from qcc.runtime.container import Container
@@ -29,6 +29,11 @@ from qcc.symbolic.constants import Constant, Fact
 class Source(Protocol):
     @property
     def graph(self) -> Graph: ...
+
+    @cached_property
+    def structure(self) -> str:
+        """Identifies the graph, but for the values of its weights."""
+        ...
 
     def digest(self) -> str:
         """Identifies the graph and its weights, if possible without building the graph."""
@@ -58,7 +63,7 @@ def executable(source: Source, options: object, compile: Callable[[], Code]) -> 
     if found := _find_whole(weights_key):
         return found
     graph = source.graph
-    code_key, code = _find_code(cache.key(digest(graph), options), graph.weights)
+    code_key, code = _find_code(cache.key(source.structure, options), graph.weights)
     if code is None:
         cache.keep(code_key, _stored(code := compile(), graph.weights), trimming=False)
     made = code.with_weights().renamed(identifier(graph.name))

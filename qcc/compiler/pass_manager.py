@@ -88,8 +88,10 @@ def run_pass(
 
 def lower(program: ModuleOp, target: Target) -> ModuleOp:
     """Runs the remaining passes in place, on IR that the compiler itself has made."""
-    for name in STAGES[reached(program) + 1 :]:
-        run_pass(name, program, target)
+    with progress.bar("qcc: compiling") as show:
+        for name in STAGES[reached(program) + 1 :]:
+            run_pass(name, program, target)
+            show(position(name) / len(PASSES), name)
     return program
 
 

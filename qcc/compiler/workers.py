@@ -47,7 +47,7 @@ class Workers:
     """Starts its processes at once, so that they import the compiler while the first passes run."""
 
     def __init__(self, count: int):
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[subprocess.Popen[Any]] = []
         command = [sys.executable, "-P", "-c", _START, *map(str, sys.path)]
         pipes: Any = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         settings = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

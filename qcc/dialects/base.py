@@ -10,21 +10,30 @@ There, an index value is a variable that knows its extent, which is what proofs 
 
 from __future__ import annotations
 
-from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IndexType
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.dialects.builtin import UNKNOWN_LOC, IndexType, LocationAttr
+from xdsl.ir import (
+    Attribute,
+    Block,
+    BlockArgument,
+    Operation,
+    OpResult,
+    Region,
+    SSAValue,
+    SSAValues,
+    Use,
+)
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from qcc.dialects.fields import Exprs, Field, Flag, Scalar
 from qcc.dialects.syntax import Reader, Writer, operand
-from qcc.dialects.types import INDEX, dtype_of
+from qcc.dialects.types import INDEX, QuickChecks, dtype_of
 from qcc.support.errors import Error, InvalidIR
 from qcc.symbolic.expr import Expr, Var
 
@@ -32,14 +41,7 @@ LoopValues = Mapping[Any, Expr]
 """A substitution maps index values to the expressions that replace them."""
 
 
-class _QuickChecks(ABCMeta):
-    """A metaclass with a fast `isinstance`. Passes mostly ask what class an op is, which `ABCMeta`
-    answers in Python, much more slowly."""
-
-    __instancecheck__ = type.__instancecheck__  # pyright: ignore
-
-
-class Op(IRDLOperation, metaclass=_QuickChecks):
+class Op(IRDLOperation, metaclass=QuickChecks):
     SYNTAX: ClassVar[str] = ""
     """The op's assembly format, as words that stand for the parts of its text, in order:
 
@@ -52,6 +54,32 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
 
     def __post_init__(self) -> None:
         """Skips xDSL's search for default properties, which none of these ops has."""
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        operands: Sequence[SSAValue] = (),
+        result_types: Sequence[Attribute] = (),
+        properties: Mapping[str, Attribute] = {},
+        attributes: Mapping[str, Attribute] = {},
+        location: LocationAttr | None = None,
+        successors: Sequence[Block] = (),
+        regions: Sequence[Region] = (),
+    ) -> Self:
+        """Does what xDSL's does, in half the time. No op has successors."""
+        expect(not successors, "it cannot branch to a block")
+        op = cls.__new__(cls)
+        op._operands = SSAValues(operands)
+        op._operand_uses = uses = tuple([Use(op, number) for number in range(len(operands))])
+        for value, use in zip(operands, uses):  # noqa: B905
+            value.add_use(use)
+        op.results = SSAValues([OpResult(type_, op, n) for n, type_ in enumerate(result_types)])
+        op.properties, op.attributes = dict(properties), dict(attributes)
+        op.location = location or UNKNOWN_LOC
+        for region in regions:
+            op.add_region(region)
+        return op
 
     @property
     def values(self) -> tuple[SSAValue, ...]:
@@ -111,13 +139,13 @@ class Op(IRDLOperation, metaclass=_QuickChecks):
                 data = [Expr.of(item) for item in data]
                 for var in [var for item in data for var in item.variables if var.kind == "value"]:
                     names.setdefault(var, operand(len(names)))
-                data = tuple([item.rename(names) for item in data])
+                data = tuple([item.rename(names) for item in data] if names else data)
             properties[name] = kind(data)
         return cls.create(
             operands=[*values, *[cast(SSAValue, var.key) for var in names]],
             result_types=types,
             properties=properties,
-            regions=[] if body is None else [Region(body)],
+            regions=() if body is None else [Region(body)],
         )
 
     def check(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from xdsl.dialects import scf
@@ -30,9 +31,14 @@ _NOT_PLAIN = re.compile(r"[^A-Za-z0-9_]")
 def named(value: SSAValue, name: str | None) -> SSAValue:
     """Give a value a name in dumps, unless it has one."""
     if name and value.name_hint is None:
-        name = _NOT_PLAIN.sub("_", name)
-        value.name_hint = name if name[0].isalpha() else f"v{name}"
+        value._name = _plain(name)  # pyright: ignore[reportPrivateUsage]
     return value
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    name = _NOT_PLAIN.sub("_", name)
+    return SSAValue.extract_valid_name(name if name[0].isalpha() else f"v{name}")
 
 
 def loop_block(extents: Sequence[Expr], names: Sequence[str | None]) -> tuple[Block, list[Expr]]:

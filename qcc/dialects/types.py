@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from dataclasses import replace
 from functools import cache
 from typing import Any, cast
@@ -24,7 +25,14 @@ INDEX = builtin.IndexType()
 MAX_TILE_ELEMENTS = 2**20
 
 
-class MemoryType(Data[Memory], TypeAttribute):
+class QuickChecks(ABCMeta):
+    """A metaclass with a fast `isinstance`. Passes mostly ask what class an op or a type is, which
+    `ABCMeta` answers in Python, much more slowly."""
+
+    __instancecheck__ = type.__instancecheck__  # pyright: ignore
+
+
+class MemoryType(Data[Memory], TypeAttribute, metaclass=QuickChecks):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Memory:
         reader = Reader(parser)
@@ -117,7 +125,7 @@ class BufferType(MemoryType):
 
 
 @irdl_attr_definition
-class TileType(Data[Tile], TypeAttribute):
+class TileType(Data[Tile], TypeAttribute, metaclass=QuickChecks):
     """A fixed-shape value in registers: `!tile.tile<6x64xi32, L0C>`.
 
     With a layout: `!tile.tile<6x64xi32, L0C, element[d1:16] register[d1:4*16, d0:6]>`.
@@ -167,26 +175,38 @@ def _scalar(dtype: DType) -> Attribute:
 SCALARS = {dtype: _scalar(dtype) for dtype in dtypes.ALL}
 _SCALAR_DTYPES = {scalar: dtype for dtype, scalar in SCALARS.items()}
 
+_KEPT: list[Attribute] = []
+_INTERNED = {id(scalar): (dtype, 0) for dtype, scalar in SCALARS.items()}
+"""The dtype and lanes of each type that lives for ever, by its id: types are slow to hash."""
+
 
 @cache
 def vector(dtype: DType, lanes: int) -> Attribute:
-    return builtin.VectorType(SCALARS[dtype], [lanes])
+    made = builtin.VectorType(SCALARS[dtype], [lanes])
+    _KEPT.append(made)  # the cache keeps only one, if two threads race
+    _INTERNED[id(made)] = dtype, lanes
+    return made
 
 
 def _type(item: Attribute | SSAValue) -> Attribute:
-    return item.type if isinstance(item, SSAValue) else item
+    return getattr(item, "_type", cast(Attribute, item))
 
 
 def is_vector(item: Attribute | SSAValue) -> bool:
-    return isinstance(_type(item), builtin.VectorType)
+    return type(_type(item)) is builtin.VectorType
 
 
 def is_scalar(item: Attribute | SSAValue) -> bool:
-    return _type(item) in _SCALAR_DTYPES
+    type_ = _type(item)
+    if known := _INTERNED.get(id(type_)):
+        return not known[1]
+    return not isinstance(type_, MemoryType | TileType) and type_ in _SCALAR_DTYPES
 
 
 def lanes_of(item: Attribute | SSAValue) -> int:
     type_ = _type(item)
+    if (known := _INTERNED.get(id(type_))) and 1 <= known[1] <= 2**12:
+        return known[1]
     shape = type_.get_shape() if isinstance(type_, builtin.VectorType) else ()
     if len(shape) != 1 or not 1 <= shape[0] <= 2**12:
         raise InvalidIR(f"expected a vector of 1 to 4096 elements, got {type_}")
@@ -195,6 +215,8 @@ def lanes_of(item: Attribute | SSAValue) -> int:
 
 def dtype_of(item: Attribute | SSAValue) -> DType:
     type_ = _type(item)
+    if known := _INTERNED.get(id(type_)):
+        return known[0]
     if isinstance(type_, MemoryType | TileType):
         return type_.data.dtype
     scalar = cast(Any, type_).element_type if is_vector(type_) else type_

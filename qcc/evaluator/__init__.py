@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc.dialects import module
 from qcc.evaluator import language, tensors, tiles, vectors
 from qcc.evaluator.machine import Machine, unspecified
+from qcc.support import progress
 from qcc.symbolic.dtypes import Array
 from qcc.targets import Target
 
@@ -21,13 +22,22 @@ def evaluate(program: ModuleOp, target: Target | None, given: Sequence[Array]) -
     sizes, inputs = signature.sizes_of(given), signature.split(given)[0]
     machine = Machine(_HANDLERS, sizes, target, module.kernels(program) | module.routines(program))
     block = function.body.block
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), progress.bar("qcc: evaluating") as show:
+
+        def run(arguments: Sequence[Array]) -> list[Array]:
+            machine.values.update(zip(block.args, arguments, strict=True))
+            *ops, returned = block.ops
+            for done, op in enumerate(ops):
+                show(done / len(ops), module.stage(program))
+                machine.run_ops([op])
+            return machine.run_ops([returned])
+
         if cast(Operation, block.last_op).operands:
             shapes = (result.shape_at(sizes) for result in signature.results)
-            pairs = zip(machine.run(block, inputs), shapes, strict=True)
+            pairs = zip(run(inputs), shapes, strict=True)
             return [np.array(result, order="C").reshape(shape) for result, shape in pairs]
         results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
-        machine.run(block, [array.reshape(-1) for array in (*inputs, *results)])
+        run([array.reshape(-1) for array in (*inputs, *results)])
     return results
 
 

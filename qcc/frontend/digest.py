@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,10 +82,14 @@ class GraphSource:
         self._mapped = [weight for weight in graph.weights if is_mapped(weight.array)]
         self._digests = _in_parallel(Constant.digest, self._mapped)
 
+    @cached_property
+    def structure(self) -> str:
+        return digest(self.graph)
+
     def digest(self) -> str:
         parts = (
             self.graph.name,
-            digest(self.graph),
+            self.structure,
             _in_parallel(Constant.digest, self.graph.weights),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()

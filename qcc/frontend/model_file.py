@@ -87,6 +87,10 @@ class ModelFile:
     def graph(self) -> Graph:
         return self._source.graph
 
+    @cached_property
+    def structure(self) -> str:
+        return self._source.structure
+
     def check_unchanged(self) -> None:
         if "_source" in vars(self):
             self._source.check_unchanged()

@@ -5,7 +5,6 @@ import re
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from qcc.inspection import drawings
 from qcc.inspection.highlight import TOKENS
 from qcc.inspection.kernels import describe
 from qcc.passes import PASSES
+from qcc.support import garbage, progress
 from qcc.support.errors import InvalidValue
 
 
@@ -24,6 +24,7 @@ def purpose(name: str) -> str:
     return (sys.modules[PASSES[name].__module__].__doc__ or "\n").splitlines()[0]
 
 
+@garbage.seldom_collected()
 def page(recipe: Recipe) -> str:
     pipeline, lines, stages = recipe.pipeline, dict[str, int](), list[dict[str, Any]]()
 
@@ -39,10 +40,13 @@ def page(recipe: Recipe) -> str:
         text.show(pipeline.source),
     )
     start, program = time.perf_counter(), pipeline.source
-    for name, program in zip(pipeline.passes, pipeline.stages(pipeline.passes, False), strict=True):
-        add(name, purpose(name), time.perf_counter() - start, text.show(program))
-        start = time.perf_counter()
-    code = MachineCode(replace(pipeline, source=program))
+    with progress.bar("qcc: printing stages") as show:
+        for program in pipeline.stages(pipeline.passes, False):
+            name = module.stage(program)
+            add(name, purpose(name), time.perf_counter() - start, text.show(program))
+            show(len(stages) / (len(pipeline.passes) + 1), name)
+            start = time.perf_counter()
+    code = MachineCode(pipeline, program)
     add("llvm", "The last stage, as LLVM IR.", None, code.llvm_ir)
     add("assembly", "What LLVM makes of that.", None, code.assembly)
 

@@ -1,7 +1,9 @@
 """Checks compiled code against the evaluator, and finds the first kernel or pass that diverges."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import ml_dtypes
@@ -11,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from qcc import evaluator
 from qcc.compiler.machine_code import MachineCode
-from qcc.compiler.pass_manager import Pipeline, position, reached
+from qcc.compiler.pass_manager import Pipeline, lower, position, reached
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
@@ -21,10 +23,10 @@ from qcc.inspection.kernels import launches
 from qcc.passes.analysis.routines import inline_layers
 from qcc.runtime import loading
 from qcc.runtime.executable import Executable
+from qcc.support import garbage, progress
 from qcc.support.errors import Mismatch, reporting_bugs
 from qcc.symbolic.dtypes import F64, FLOATS, Array
 from qcc.symbolic.memory import GLOBAL
-from qcc.symbolic.schedule import Schedule
 
 _LAST_ON_TENSORS = "fold-constants"
 
@@ -64,6 +66,7 @@ class Checker:
     threads: int
     simulate: bool
 
+    @garbage.seldom_collected()
     def check(self, executable: Executable) -> str:
         """Returns a summary if the executable is right, and raises `Mismatch` otherwise."""
         actual, expected = self._run(executable), self._evaluate(self.pipeline.reference())
@@ -84,6 +87,10 @@ class Checker:
             f"bits add up, so that in the results {problem}"
         )
 
+    @cached_property
+    def _on_tensors(self) -> ModuleOp:
+        return self.pipeline.after(_LAST_ON_TENSORS)
+
     def _run(self, executable: Executable) -> list[Array]:
         inputs = [array.copy() for array in self.inputs]
         results: Any = loading.callable_for(executable, self.threads, self.simulate)(inputs, None)
@@ -103,7 +110,7 @@ class Checker:
 
     def _check_passes(self, expected: list[Array]) -> None:
         pipeline = self.pipeline
-        if self._first_difference(self._evaluate(pipeline.after(_LAST_ON_TENSORS)), expected):
+        if self._first_difference(self._evaluate(self._on_tensors), expected):
             for program in pipeline.stages(pipeline.passes, verifying=True):
                 if problem := self._first_difference(self._evaluate(program), expected):
                     raise Mismatch(f"the pass `{module.stage(program)}` diverges: {problem}")
@@ -111,24 +118,32 @@ class Checker:
     def _check_kernels(self) -> tuple[int, list[Array]]:
         """Compiles the program again, to return all of its tensors. Each kernel is then evaluated
         on the compiled code's operands, so that no difference is passed on."""
-        program = self.pipeline.after(_LAST_ON_TENSORS).clone()
+        program = self._on_tensors.clone()
         count, function = len(set(launches(program))), module.entry(program)
         inline_layers(program)
         returned, producers = cast(Operation, function.body.block.last_op), _producers(function)
         returned.operands = tensors = list(dict.fromkeys([*returned.operands, *producers]))
         function.update_function_type()
-        code = MachineCode(Pipeline(program, self.pipeline.target, Schedule()))
+        code = MachineCode(self.pipeline, lower(program.clone(), self.pipeline.target))
         actual = dict(zip(tensors, self._run(code.executable()), strict=True))
-        for op, values in evaluator.steps(program, self.pipeline.target, self.inputs):
-            for tensor in (tensor for tensor, producer in producers.items() if producer is op):
-                expected = np.reshape(values[tensor], actual[tensor].shape)
-                if problem := _difference(actual[tensor], expected, _has_floats(op)):
-                    origin = next(filter(None, map(place, op.walk())), "")
-                    raise Mismatch(
-                        f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}"
-                    )
-                values[tensor] = actual[tensor].reshape(np.shape(values[tensor]))
+        results = defaultdict[Operation | None, list[SSAValue]](list)
+        for tensor, producer in producers.items():
+            results[producer].append(tensor)
+        total = len(function.body.ops)
+        steps = evaluator.steps(program, self.pipeline.target, self.inputs)
+        with progress.bar("qcc: checking kernels") as show:
+            for done, (op, values) in enumerate(steps):
+                show(done / total, "")
+                for tensor in results[op]:
+                    _check_result(op, actual[tensor], values[tensor])
+                    values[tensor] = actual[tensor].reshape(np.shape(values[tensor]))
         return count, list(actual.values())
+
+
+def _check_result(op: Operation, actual: Array, expected: Array) -> None:
+    if problem := _difference(actual, np.reshape(expected, actual.shape), _has_floats(op)):
+        origin = next(filter(None, map(place, op.walk())), "")
+        raise Mismatch(f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}")
 
 
 def _producers(function: Operation) -> dict[SSAValue, Operation | None]:

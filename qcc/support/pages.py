@@ -7,7 +7,7 @@ import platform
 import sys
 import weakref
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from qcc.support.arrays import Array, FileBytes, as_bytes
 from qcc.support.errors import Unavailable
@@ -39,9 +39,10 @@ def mapped(file: BinaryIO) -> memoryview:
     options = mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0)
     if (address := system.mmap(None, length, *options)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    content = type("Mapped", (ctypes.c_uint8 * size, FileBytes), {}).from_address(address)
+    kind: Any = type("Mapped", (ctypes.c_uint8 * size, FileBytes), {})
+    content = kind.from_address(address)
     weakref.finalize(content, system.munmap, ctypes.c_void_p(address), length).atexit = False
-    return memoryview(content).toreadonly()
+    return memoryview(content).cast("B").toreadonly()
 
 
 def is_readable(array: Array) -> bool:

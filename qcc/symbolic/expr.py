@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ class Expr:
             return value
         if isinstance(value, Factor):
             return Expr({(value,): 1})
-        return Expr({(): int(value)} if value else {})
+        return _number(int(value))
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -112,7 +113,8 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: Expr | int) -> Expr:
-        return Expr(_add(dict(self.terms), Expr.of(other).terms, 1))
+        more = Expr.of(other).terms
+        return Expr(_add(dict(self.terms), more, 1)) if more else self
 
     __radd__ = __add__
 
@@ -275,6 +277,13 @@ class Expr:
         return text or "0"
 
 
+@lru_cache(maxsize=4096)
+def _number(value: int) -> Expr:
+    """Numbers are interned, so that each is hashed once. Other expressions cannot be: variables
+    that compare equal may know different extents."""
+    return Expr({(): value} if value else {})
+
+
 ZERO, ONE = Expr.of(0), Expr.of(1)
 
 
@@ -328,7 +337,9 @@ def maximum(left: Expr | int, right: Expr | int) -> Expr:
 
 def at_most(left: Expr | int, right: Expr | int) -> bool:
     """Whether `left <= right` can be proved."""
-    return _never_negative(Expr.of(right) - left, depth=6)
+    difference = Expr.of(right) - left
+    known = difference.constant
+    return _never_negative(difference, depth=6) if known is None else known >= 0
 
 
 def exact_quotient(value: Expr, divisor: Expr) -> Expr | None:
@@ -417,7 +428,7 @@ def _is_atomic(value: Expr) -> bool:
 def _split(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Splits `value` into `quotient * divisor + rest`, by the terms that `divisor` divides."""
     if len(divisor.terms) != 1:
-        return (ONE, ZERO) if value == divisor else (ZERO, value)
+        return _split_by_sum(value, divisor)
     ((factors, scale),) = divisor.terms.items()
     quotient: dict[Monomial, int] = {}
     rest: dict[Monomial, int] = {}
@@ -433,6 +444,30 @@ def _split(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         else:
             rest[monomial] = coefficient
     return Expr(quotient), Expr(rest)
+
+
+def _split_by_sum(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """Divides by a sum of sizes, such as `past + new`. An index is a sum of loops times strides, so
+    each loop's stride is divided on its own."""
+    if value == divisor:
+        return ONE, ZERO
+    strides: dict[Monomial, dict[Monomial, int]] = {}
+    for monomial, coefficient in value.terms.items():
+        loops = tuple(factor for factor in monomial if not _is_size(factor))
+        strides.setdefault(loops, {})[tuple(filter(_is_size, monomial))] = coefficient
+    quotient = rest = ZERO
+    for loops, terms in strides.items():
+        part = exact_quotient(stride := Expr(terms), divisor)
+        if part is None:
+            rest += Expr({loops: 1}) * stride
+        else:
+            quotient += Expr({loops: 1}) * part
+    return quotient, rest
+
+
+def _is_size(factor: Factor) -> bool:
+    variables = (factor,) if isinstance(factor, Var) else factor.variables
+    return all(var.kind == "size" for var in variables)
 
 
 def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:

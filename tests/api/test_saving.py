@@ -180,16 +180,16 @@ def test_the_key_has_all_that_matters(misses, monkeypatch):
     ]  # fmt: skip
     for case in cases * 2:
         check(**case)
-    assert len(misses) == len(cases)
+    assert len(misses) == len(cases) - 1  # -W is only packed
     monkeypatch.setattr(cache, "_compiler", lambda: "edited")
     check()
-    assert len(misses) == len(cases) + 1
+    assert len(misses) == len(cases)
 
 
 def test_bad_entries_are_misses(misses):
     check()
     check(lambda x, shift: x)
-    (other, _), (entry, _) = cache.entries()
+    other, entry = (path for path, _ in cache.entries() if path.suffix == ".entry")
     assert (entry.stat().st_mode & 0o777, entry.parent.stat().st_mode & 0o777) == (0o600, 0o700)
     spoilers = [
         lambda: os.truncate(entry, 900),
@@ -219,7 +219,7 @@ def test_the_cache_is_bounded_and_can_be_cleared(misses, monkeypatch, capsys):
     monkeypatch.setenv("QCC_CACHE_MB", "1")
     for n in range(5):
         qcc.compile(lambda x, n=n: x + np.full(300_000, n, np.int8), np.int8(1), threads=1)
-    assert len(cache.entries()) == 3
+    assert sorted(path.suffix for path, _ in cache.entries()) == [".entry", *[".weights"] * 3]
     (cache.folder() / "notes.txt").write_text("mine")
     assert main(["cache", "clear"]) == 0 and "0 entries" in capsys.readouterr().out
     assert [path.name for path in cache.folder().iterdir()] == ["notes.txt"]

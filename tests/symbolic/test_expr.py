@@ -57,3 +57,11 @@ def test_slices_of_a_run_time_size(step):
     for start, stop, m in itertools.product(ends, ends, range(8)):
         first, length = (e.at({"m": m}) for e in Slice(start, stop, step).resolve(M))
         assert [first + n * step for n in range(length)] == list(range(m))[start:stop:step]
+
+
+def test_an_index_divides_by_a_sum_of_sizes():
+    length = size("past") + size("new")
+    head, column = Expr.of(Var("value", 0, Expr.of(8))), Expr.of(Var("value", 1, length))
+    index = (size("batch") * 8 + head) * length + column
+    assert (index % length, index // (8 * length)) == (column, size("batch"))
+    assert index // length % 8 == head

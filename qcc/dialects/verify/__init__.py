@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
@@ -21,6 +21,7 @@ from xdsl.utils.exceptions import VerifyException
 from qcc.dialects import graph, kernel, language, module, tile, vec
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.fields import Exprs
+from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import (
     INDEX,
     BufferType,
@@ -47,6 +48,7 @@ def place(op: Operation) -> str:
     return f"{location.filename.data}:{location.line.data}: ".replace(":0: ", ": ")
 
 
+_SELF_CONTAINED = PointwiseOp, graph.ViewOp, graph.MatmulOp, graph.ReduceAxisOp, graph.SoftmaxOp
 _ONLY_IN_ENTRY = graph.ConstantOp, graph.RequireOp, graph.AssertOp, graph.CallOp, tile.CallOp
 
 
@@ -73,6 +75,7 @@ def _check_dominance(block: Block, outside: set[SSAValue]) -> None:
 class _Verifier:
     def __init__(self, program: ModuleOp, target: Target | None, level: Level):
         self.program, self.target, self.level = program, target, level
+        self._checked: dict[Hashable, Operation] = {}
         self.graph_level = module.stage(program) == module.INPUT_STAGE
         try:
             self.entry = module.entry(program)
@@ -85,11 +88,25 @@ class _Verifier:
     def block(self, block: Block) -> None:
         for op in block.ops:
             try:
-                self.op(op)
+                if not self._repeats(op):
+                    self.op(op)
             except (Error, VerifyException) as error:
                 raise InvalidIR(f"{place(op)}{op.name}: {error}") from None
             for inner in (inner for region in op.regions for inner in region.blocks):
                 self.block(inner)
+
+    def _repeats(self, op: Operation) -> bool:
+        """Whether an equal graph op has been checked in this block, as most of a deep model's have.
+        These ops are valid or not by their properties and types alone."""
+        if not isinstance(op, _SELF_CONTAINED) or op.regions or op.parent_op() is not self.entry:
+            return False
+        key = (
+            type(op),
+            *op.properties.items(),
+            *[v.type for v in (*op.operands, *op.results)],
+            len(op.results),
+        )
+        return self._checked.setdefault(key, op) is not op
 
     def op(self, op: Operation) -> None:
         at_top = op.parent_op() is self.program

@@ -57,12 +57,10 @@ def _decompose_function(
             _copy_location(_as_store(op), op)
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
-            _copy_results(op)
-            if function is module.entry(program):
+            is_entry = function is module.entry(program)
+            _copy_results(op, is_entry)
+            if is_entry:
                 _finish_entry(program, op)
-            else:
-                for value in op.operands:
-                    named(value, "result")
         elif isinstance(op, scf.ForOp):
             op.operands = [*op.operands[:3], *(kernels.copy(op, value) for value in op.iter_args)]
         elif isinstance(op, scf.YieldOp):
@@ -70,11 +68,12 @@ def _decompose_function(
     module.remove_unused(function.body.block)
 
 
-def _copy_results(op: func.ReturnOp) -> None:
-    """With a copy for each result, no other kernel's place in memory is fixed. A call can write
-    its results anywhere."""
+def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
+    """With a copy for each of the program's results, no other kernel's place in memory is fixed. A
+    call can write its results anywhere, and a layer's are tensors that `fuse` would keep anyway."""
+    writers = graph.CallOp if is_entry else kernel.MapOp | tile.AllocOp
     for number, value in enumerate(op.operands):
-        if not isinstance(value.owner, graph.CallOp) or value in op.operands[:number]:
+        if not isinstance(value.owner, writers) or value in op.operands[:number]:
             op.operands[number] = kernels.copy(op, value)
 
 

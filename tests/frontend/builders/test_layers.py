@@ -74,7 +74,7 @@ def test_lookups_and_joins_feed_products_at_every_stage(random, tmp_path):
         *(qcc.evaluate(f, ids, x, table) for f in tmp_path.glob("*.mlir")),
     ):
         list(map(assert_same_bits, results, expected))
-    with pytest.raises(qcc.Error, match="must fit an axis of size 9; got m = 10"):
+    with pytest.raises(qcc.Error, match=r"min\(m, 9\).*; got m = 10"):
         program(np.zeros(10, int), np.zeros((10, 40), "f4"), table)
 
 

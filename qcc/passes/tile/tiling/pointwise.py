@@ -35,16 +35,16 @@ class PointwiseNest(Nest):
         return {**known, **dict(zip(values, self.compute(values, window, known), strict=True))}
 
     def _tile_or_vectors(self, batch: Expr, row: Expr, column: Expr, known: Known) -> None:
-        (height, width), lanes, valid = self.options.tile, self.problem.lanes, self.columns - column
+        (height, width), lanes, left = self.options.tile, self.problem.lanes, self.columns - column
         whole = self.window(batch, row, column, (height, width))
 
         def vector(number: Expr, _: object) -> None:
             self.finish(self.window(batch, row, column + number * lanes, (height, lanes)))
 
         self.builder.branch(
-            [valid - width],
+            [left - width],
             lambda: self.finish(whole.reaching(COLUMNS), known),
-            lambda: self.builder.loop("v", ceildiv(valid, lanes), vector),
+            lambda: self.builder.loop("v", ceildiv(left, lanes), vector),
         )
 
     def _tile(self, window: Window, known: Known) -> None:
