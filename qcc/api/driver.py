@@ -17,6 +17,7 @@ from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
 from qcc.runtime import arguments, pytorch
 from qcc.runtime.loading import lacking
+from qcc.runtime.nesting import Tree, leaves, tree_of
 from qcc.runtime.signature import checked_size_value
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
@@ -91,7 +92,8 @@ def evaluate(source: Any, *arrays: Any) -> Any:
         arguments.write_back(updates, signature.split(inputs)[0])
     except MemoryError as error:
         raise OutOfMemory(f"no memory to evaluate this: {error}") from None
-    return arguments.returned(results)
+    flat = arguments.returned(results)
+    return signature.nesting.nested_results(flat) if signature.nesting else flat
 
 
 def recipe(
@@ -149,9 +151,20 @@ def recipe(
 
 
 def _traced(function: Any, inputs: Sequence[Any], fixed: Mapping[str, int]) -> Graph:
-    specs = with_fixed_sizes(specs_of(inputs), fixed)
+    trees = list(map(_tree_of_inputs, inputs))
+    flat = [
+        leaf for tree, value in zip(trees, inputs, strict=True) for leaf in leaves(tree, value, "")
+    ]
+    specs = with_fixed_sizes(specs_of(flat), fixed)
     with pytorch.advising_export(function):
-        return trace(function, specs)
+        return trace(function, specs, trees)
+
+
+def _tree_of_inputs(value: Any) -> Tree:
+    """A shape or a list of numbers is no tree, so that it is refused as a whole."""
+    tree = tree_of(value)
+    plain = any(type(leaf) in (bool, int, float, str) for leaf in leaves(tree, value, ""))
+    return None if plain else tree
 
 
 def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:

@@ -16,6 +16,7 @@ from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.runtime import abi, arguments, loading, pytorch
 from qcc.support import files
+from qcc.support.errors import InvalidType
 from qcc.targets import host
 
 MAX_THREADS = 1024
@@ -29,7 +30,7 @@ class Program:
         self._content, executable = content, content.executable
         self.name, self.signature = executable.name, executable.signature
         self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
-        self._count = len(self.signature.arguments)
+        self._count = -1 if self.signature.nesting else len(self.signature.arguments)
         self._call = loading.callable_for(executable, self.threads, content.simulate)
 
     def __repr__(self) -> str:
@@ -45,9 +46,18 @@ class Program:
         """Run on NumPy arrays or DLPack tensors. `out` takes the arrays to write the results to."""
         if named or len(arrays) != self._count:
             arrays = tuple(arguments.in_order(self.signature, arrays, named))
+            if nesting := self.signature.nesting:
+                return nesting.nested_results(self.call_flat(arrays, nesting.flat_out(out)))
         if pytorch.COMPILER in sys.modules:  # `pytorch.untraced` would slow every call
             return pytorch.call_untraced(self._call, arrays, out)
         return self._call(arrays, out)
+
+    @pytorch.untraced
+    def call_flat(self, arguments: Sequence[Any], out: Any = None) -> Any:
+        """Run on the leaves of nested arguments, in the signature's order, and return leaves."""
+        if len(arguments) != len(self.signature.arguments):
+            raise InvalidType(f"the program takes {self.signature}, got {len(arguments)} arguments")
+        return self._call(arguments, out)
 
     @property
     def _recipe(self) -> Recipe:

@@ -54,7 +54,7 @@ def _archive(path: Path) -> dict[str, Array]:
 def in_order(signature: Signature, given: Mapping[str, Array]) -> list[Array]:
     dtypes = {parameter.name: parameter.dtype for parameter in signature.inputs}
     named = {name: _declared(array, dtypes.get(name)) for name, array in given.items()}
-    return arguments.in_order(signature, (), named)
+    return arguments.by_position([item.name for item in signature.arguments], (), named)
 
 
 def _declared(array: Array, dtype: DType | None) -> Array:

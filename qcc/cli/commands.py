@@ -48,7 +48,7 @@ def run(options: Namespace) -> None:
     signature = program.signature
     arrays.check_name(options.output, len(signature.results) + len(signature.updated))
     inputs = arrays.in_order(signature, given)
-    results = program(*inputs)
+    results = program.call_flat(inputs)
     results = results if isinstance(results, tuple) else (results,)
     written = {r.name: array for r, array in zip(signature.results, results, strict=False)}
     names = (signature.inputs[number].name for number in signature.updated)

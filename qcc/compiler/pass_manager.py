@@ -21,10 +21,12 @@ from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
 _IMPLIED = {
-    "tile": ("bufferize", "deduplicate", "prefetch"),
-    "pipeline": ("stage-shared", "stage-operands"),
+    "collapse": ("decompose", "reuse-buffers"),
+    "tile": ("tile", "bufferize", "deduplicate", "prefetch"),
+    "pipeline": ("tile", "stage-shared", "stage-operands"),
 }
-"""A list of passes may leave these out. They then run before that pass, or before any later one."""
+"""For a pass: a stage, and then passes that a list may leave out. Those run before it, and from
+that stage on before any later pass."""
 _FIRST_LOWERED = STAGES.index("decompose")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
@@ -66,9 +68,9 @@ def _with_implied(names: Sequence[str], start: int) -> list[str]:
     """Returns the passes to run for a list of them, on IR that has reached stage `start`."""
     passes: list[str] = []
     for name in names:
-        for first, implied in _IMPLIED.items():
+        for first, (since, *implied) in _IMPLIED.items():
             due = position(name) >= position(first) and start < position(implied[-1])
-            if due and (name == first or start >= position("tile")):
+            if due and (name == first or start >= position(since)):
                 passes += [other for other in implied if position(other) > start]
         passes.append(name)
         start = max(start, position(name))

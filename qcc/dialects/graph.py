@@ -364,6 +364,52 @@ class WindowOp(ViewOp):
 
 
 @irdl_op_definition
+class UpdateSliceOp(Op):
+    """Gives a tensor in which a slice, as `qcc.window` would take it, is replaced by a value.
+
+    %keys = qcc.update_slice %cache[0, past, 0] with %new : !qcc.tensor<f32[2, capacity, 64]>
+    """
+
+    name = "qcc.update_slice"
+    source = operand_def(TensorType)
+    value = operand_def(TensorType)
+    at = prop_def(Exprs)
+    steps = opt_prop_def(Exprs)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% at steps? 'with' % :"
+
+    @property
+    def strides(self) -> Sequence[Expr]:
+        return self.steps.data if self.steps else [ONE] * len(self.at.data)
+
+    def check(self) -> None:
+        whole, part = memory_of(self.source), memory_of(self.value)
+        ranks = {len(whole.shape), len(part.shape), len(self.at.data), len(self.strides)}
+        expect(len(ranks) == 1, "each axis needs one start and one step")
+        expect(whole.dtype == part.dtype, "wrong element type")
+        check_result(self.result, whole.dtype, whole.shape)
+
+
+@irdl_op_definition
+class CommitOp(Op):
+    """Makes a value what the caller finds in an input after the call: `qcc.commit %keys to %cache`
+
+    The function's `qcc.updates` names that input. Its other ops all see the input's old value.
+    """
+
+    name = "qcc.commit"
+    value = operand_def(MemoryType)
+    input = operand_def(TensorType)
+    SYNTAX: ClassVar = "% 'to' %"
+
+    def check(self) -> None:
+        expect(
+            memory_of(self.value) == memory_of(self.input), "the value must have the input's type"
+        )
+
+
+@irdl_op_definition
 class DimOp(Op):
     """An expression of run-time sizes as a value, of any sign.
 
@@ -402,5 +448,5 @@ class IotaOp(Op):
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
-    DimOp, IotaOp, CallOp,
+    DimOp, IotaOp, CallOp, UpdateSliceOp, CommitOp,
 ]  # fmt: skip

@@ -68,6 +68,8 @@ ROLES = {
     "row_sums": "it sums an operand of {}, to undo a shift of the other's sign",
     "column_sums": "it sums an operand of {}, to undo a shift of the other's sign",
     "combine": "it combines the partial results of the tasks of {}",
+    "copy": "it copies the tensor that {} updates, whose old value is still needed",
+    "copy_back": "it writes to an argument what {} could not write in place",
     "piece": "it does the work of {} on one subtile of a long row",
     "start": "it initializes the values that {} carries from subtile to subtile",
 }
@@ -393,6 +395,23 @@ class StoreOp(Op):
         _check_write(self)
 
 
+@irdl_op_definition
+class ReuseOp(Op):
+    """Gives a buffer that starts with a tensor's elements, for one kernel to write into.
+    After `reuse-buffers`, it is that tensor's own memory.
+
+    %keys = qcc.reuse %cache : !tile.buffer<f32[2, capacity, 64]>
+    """
+
+    name = "qcc.reuse"
+    source = operand_def(MemoryType)
+    result = result_def(BufferType)
+    SYNTAX: ClassVar = "% :"
+
+    def check(self) -> None:
+        expect(memory_of(self.source) == memory_of(self.result), "it keeps its operand's type")
+
+
 def _check_write(op: WriteOp | StoreOp) -> None:
     check_subscripts(op.tensor, op.at)
     expect(op.value.type == SCALARS[dtype_of(op.tensor)], "wrong element type")
@@ -464,4 +483,14 @@ def loops_used(value: SSAValue) -> set[SSAValue]:
     return {index for op in ops if isinstance(op, ReadOp | IndexOp) for index in op.index_operands}
 
 
-OPS: list[type[Op]] = [MapOp, ReduceOp, ContractOp, YieldOp, ReadOp, IndexOp, WriteOp, StoreOp]
+OPS: list[type[Op]] = [
+    MapOp,
+    ReduceOp,
+    ContractOp,
+    YieldOp,
+    ReadOp,
+    IndexOp,
+    WriteOp,
+    StoreOp,
+    ReuseOp,
+]

@@ -5,7 +5,7 @@
     }
 
 Until `tile` the function returns tensors. After it, result buffers follow its inputs.
-A kernel in the tile language has no results: `qcc.updates` names the inputs that it writes.
+`qcc.updates` names the inputs that it writes. A kernel in the tile language has no other results.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from qcc.dialects import graph, kernel, vec
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
+from qcc.runtime.nesting import Nesting
 from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
@@ -181,6 +182,10 @@ def size_arguments(function: FuncOp) -> tuple[SizeArgument, ...]:
     return tuple(found)
 
 
+def nesting(function: FuncOp) -> Nesting | None:
+    return next(map(Nesting, _strings(function, "qcc.nesting")), None)
+
+
 def results(function: FuncOp) -> Sequence[SSAValue]:
     returned = cast(Operation, function.body.block.last_op).operands
     return returned or function.body.block.args[len(input_names(function)) :]
@@ -200,6 +205,7 @@ def signature(module: ModuleOp) -> Signature:
         tuple(Requirement(op.predicate.data[0], op.message.data) for op in requirements),
         updated(function),
         size_arguments(function),
+        nesting(function),
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import module
+from qcc.dialects import graph, module
 from qcc.evaluator import language, tensors, tiles, vectors
 from qcc.evaluator.machine import Machine, unspecified
 from qcc.support import progress
@@ -22,6 +22,7 @@ def evaluate(program: ModuleOp, target: Target | None, given: Sequence[Array]) -
     sizes, inputs = signature.sizes_of(given), signature.split(given)[0]
     machine = Machine(_HANDLERS, sizes, target, module.kernels(program) | module.routines(program))
     block = function.body.block
+    commits = [op for op in block.ops if isinstance(op, graph.CommitOp)]
     with np.errstate(all="ignore"), progress.bar("qcc: evaluating") as show:
 
         def run(arguments: Sequence[Array]) -> list[Array]:
@@ -32,12 +33,15 @@ def evaluate(program: ModuleOp, target: Target | None, given: Sequence[Array]) -
                 machine.run_ops([op])
             return machine.run_ops([returned])
 
-        if cast(Operation, block.last_op).operands:
+        if cast(Operation, block.last_op).operands or commits:
             shapes = (result.shape_at(sizes) for result in signature.results)
             pairs = zip(run(inputs), shapes, strict=True)
-            return [np.array(result, order="C").reshape(shape) for result, shape in pairs]
-        results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
-        run([array.reshape(-1) for array in (*inputs, *results)])
+            results = [np.array(result, order="C").reshape(shape) for result, shape in pairs]
+        else:
+            results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
+            run([array.reshape(-1) for array in (*inputs, *results)])
+    for op in commits:
+        machine[op.input][...] = machine[op.value].reshape(machine[op.input].shape)
     return results
 
 

@@ -200,6 +200,8 @@ HANDLERS: Handlers = {
     graph.RequireOp: no_effect,  # the signature has checked it
     graph.AssertOp: _assert,
     graph.CallOp: _call,
+    graph.CommitOp: no_effect,  # until every other op has seen the old value
+    kernel.ReuseOp: lambda m, op: m[op.source].flatten(),
     kernel.ReduceOp: _reduce,
     kernel.MapOp: _map,
     kernel.ContractOp: _contract,

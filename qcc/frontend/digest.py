@@ -27,6 +27,7 @@ def digest(graph: Graph) -> str:
     numbers = {node: number for number, node in enumerate(nodes)}
     parts = [(n.op, n.operands, n.dtype, n.shape, _fields(n), n.location) for n in nodes]
     interface = graph.inputs, graph.results, graph.outputs, graph.size_arguments
+    interface += graph.updates, graph.nesting and graph.nesting.text
     whole = interface, graph.conditions, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 

@@ -46,11 +46,18 @@ def emit(traced: Graph) -> ModuleOp:
             emitter.node(node)
     if traced.task:
         emitter.task(traced.task, identifier(traced.name))
+    for name, node in traced.updates.items():
+        values = emitter.values[node], emitter.values[traced.inputs[name]]
+        emitter.builder.make(graph.CommitOp, values)
     emitter.builder.add(func.ReturnOp(*(emitter.values[node] for node in traced.results)))
     program = module.create(traced.name, block, list(traced.inputs))
     if traced.recognize_operators:
         module.entry(program).attributes[module.RECOGNIZE_OPERATORS] = UnitAttr()
     module.set_size_arguments(module.entry(program), traced.size_arguments)
+    if traced.updates:
+        module.set_names(module.entry(program), list(traced.updates), "updates")
+    if traced.nesting:
+        module.set_names(module.entry(program), [traced.nesting.text], "nesting")
     if traced.outputs:
         module.set_names(module.entry(program), traced.outputs, "outputs")
     if traced.task:

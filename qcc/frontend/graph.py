@@ -15,6 +15,7 @@ import numpy as np
 
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
+from qcc.runtime.nesting import Nesting
 from qcc.runtime.signature import SizeArgument
 from qcc.support.arrays import is_mapped, is_masked, is_transposed
 from qcc.support.errors import Error, InvalidType, OutOfMemory
@@ -190,6 +191,9 @@ class Graph:
     conditions: tuple[Requirement, ...] = ()
     """What each call must check about its sizes."""
     size_arguments: tuple[SizeArgument, ...] = ()
+    updates: dict[str, Node] = field(default_factory=dict[str, Node])
+    """The final value of each input that the function assigns to."""
+    nesting: Nesting | None = None
 
     @cached_property
     def constants(self) -> dict[Node, Constant]:
@@ -208,7 +212,9 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """Returns the nodes that the results depend on, in topological order."""
-        return ancestry([*self.results, *([self.task] if self.task else [])])
+        return ancestry(
+            [*self.results, *self.updates.values(), *([self.task] if self.task else [])]
+        )
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:

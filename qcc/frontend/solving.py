@@ -32,6 +32,7 @@ def solved(graph: Graph, solver: Solver, merge_aliases: bool = False) -> Graph:
         graph,
         inputs=inputs,
         results=tuple(replaced.get(node, node) for node in graph.results),
+        updates={name: _as_declared(node, inputs[name]) for name, node in graph.updates.items()},
         conditions=_conditions(solver, aliases),
     )
 
@@ -41,6 +42,14 @@ def _split_input(node: Node, solver: Solver, aliases: Mapping[Var, Expr]) -> Nod
     declared = Node("input", (), node.dtype, tuple(s.substitute(aliases) for s in node.shape))
     node.op, node.operands, node.fields = "window", (declared,), {"at": [ZERO] * len(node.shape)}
     return declared
+
+
+def _as_declared(value: Node, declared: Node) -> Node:
+    """Returns an input's final value with the input's own spelling of its sizes."""
+    if value.shape == declared.shape:
+        return value
+    at = [ZERO] * len(value.shape)
+    return Node("update_slice", (declared, value), value.dtype, declared.shape, {"at": at})
 
 
 def _simplified(field: Any, simplify: Callable[[Expr], Expr]) -> Any:

@@ -18,6 +18,7 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.routines import Unit
+from qcc.passes.kernel.reuse_buffers import original
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F64
 from qcc.symbolic.expr import Expr, product, total
@@ -173,7 +174,7 @@ def _name(value: SSAValue) -> str:
 
 
 def _home(value: SSAValue) -> str:
-    if isinstance(value, BlockArgument):
+    if isinstance(original(value), BlockArgument):
         return "input"
     if isinstance(value.owner, graph.ConstantOp):
         return "constant"

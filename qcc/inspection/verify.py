@@ -147,11 +147,14 @@ def _check_result(op: Operation, actual: Array, expected: Array) -> None:
 
 
 def _producers(function: Operation) -> dict[SSAValue, Operation | None]:
-    """Returns the kernel that last writes each dense tensor. Padded tensors and partial minima and
-    maxima are left out, and so are checked as part of the kernels that read them."""
+    """Returns the kernel that last writes each dense tensor. Padded or updated tensors and partial
+    extremes are left out, and so are checked as part of the kernels that read them."""
     block = function.regions[0].block
     writes = (op for op in function.walk() if isinstance(op, kernel.WriteOp | kernel.StoreOp))
     flags = {op.flag for op in block.ops if isinstance(op, graph.AssertOp)}
+    flags |= {
+        v for op in block.ops if isinstance(op, kernel.ReuseOp) for v in (op.source, op.result)
+    }
     return {
         op.tensor: ancestor_in(block, op)
         for op in writes

@@ -17,6 +17,7 @@ from qcc.passes.kernel.fuse import fuse
 from qcc.passes.kernel.hoist_operands import hoist_operands
 from qcc.passes.kernel.legalize import legalize
 from qcc.passes.kernel.pack import pack
+from qcc.passes.kernel.reuse_buffers import reuse_buffers
 from qcc.passes.kernel.scheduling import schedule
 from qcc.passes.settings import Settings
 from qcc.passes.tile.assign_layouts import assign_layouts
@@ -41,6 +42,7 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     "decompose": decompose,
     "fuse": fuse,
     "chain": chain,
+    "reuse-buffers": reuse_buffers,
     "collapse": collapse,
     "legalize": legalize,
     "hoist-operands": hoist_operands,

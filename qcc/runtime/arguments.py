@@ -15,7 +15,13 @@ _PLAIN = bool, int, float, list, tuple
 
 
 def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    names = [parameter.name for parameter in signature.arguments]
+    """Returns a call's arguments as a flat list."""
+    if nesting := signature.nesting:
+        return nesting.flat_arguments(by_position(nesting.names, given, named))
+    return by_position([parameter.name for parameter in signature.arguments], given, named)
+
+
+def by_position(names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     takes = f"the program takes ({', '.join(names)})"
     if len(given) > len(names):
         raise InvalidType(f"{takes}, but got {len(given)} arguments")
@@ -111,7 +117,7 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
     updates: dict[int, Array] = {}
     for number in signature.updated:
         parameter, value = signature.inputs[number], given[number]
-        what = f"argument '{parameter.name}', which the kernel writes,"
+        what = f"argument '{parameter.name}', which is written in place,"
         updates[number] = array = _checked_output(value, parameter, None, what)
         for other, (name, array_like) in enumerate(zip(signature.inputs, given, strict=True)):
             if other != number and type(array_like) not in _PLAIN:

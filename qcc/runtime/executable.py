@@ -10,6 +10,7 @@ import numpy as np
 
 from qcc.runtime.container import Container
 from qcc.runtime.launches import Launch
+from qcc.runtime.nesting import Nesting
 from qcc.runtime.signature import Parameter, Signature, SizeArgument
 from qcc.support.errors import InvalidFile
 from qcc.symbolic.dtypes import U8, Array, as_dtype
@@ -68,6 +69,7 @@ class Executable:
             "requirements": [[store_expr(r.margin), r.message] for r in signature.requirements],
             "updated": signature.updated,
             "size_arguments": list(map(astuple, signature.size_arguments)),
+            "nesting": signature.nesting and signature.nesting.text,
             "constants": len(self.constants),
             "routines": len(self.routines),
             "prefix": self.prefix,
@@ -88,6 +90,7 @@ class Executable:
                 tuple(Requirement(load_expr(terms), text) for terms, text in table["requirements"]),
                 tuple(table["updated"]),
                 tuple(SizeArgument(*item) for item in table.get("size_arguments", ())),
+                Nesting(table["nesting"]) if table.get("nesting") else None,
             )
             routines = blobs[1 + table["constants"] :][: table.get("routines", 0)]
             return Executable(

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.runtime.nesting import Nesting
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import DType, as_dtype
@@ -118,8 +119,10 @@ class Signature:
     results: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...] = ()
     updated: tuple[int, ...] = ()
-    """The positions of the inputs that a tile kernel writes in place."""
+    """The positions of the inputs that are written in place."""
     size_arguments: tuple[SizeArgument, ...] = ()
+    nesting: Nesting | None = None
+    """How Python groups the arguments and the results, if not each on its own."""
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"

@@ -57,10 +57,16 @@ def _matmul(op: Instance) -> Array:
     return matmul(op.arrays[0], op.arrays[1], op.dtype, bool(op.fields.get("hf32")))
 
 
-def _window(op: Instance) -> Array:
+def _box(op: Instance, extents: Sequence[int]) -> tuple[Array, ...]:
     steps = op.fields.get("steps") or [ONE] * len(op.shape)
-    positions = zip(op.fields["at"], steps, op.extents, strict=True)
-    return op.source[np.ix_(*(_counted(op, *position) for position in positions))]
+    positions = zip(op.fields["at"], steps, extents, strict=True)
+    return np.ix_(*(_counted(op, *position) for position in positions))
+
+
+def _update_slice(op: Instance) -> Array:
+    result, value = op.source.copy(), op.arrays[1]
+    result[_box(op, value.shape)] = value
+    return result
 
 
 def _counted(op: Instance, start: Expr, step: Expr, count: int) -> Array:
@@ -103,7 +109,8 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "reshape": lambda op: op.source.reshape(op.extents),
     "broadcast": lambda op: np.broadcast_to(op.source, op.extents),
     "slice": lambda op: op.source[numpy_key(op.fields["subscripts"])],
-    "window": _window,
+    "window": lambda op: op.source[_box(op, op.extents)],
+    "update_slice": _update_slice,
     "dim": lambda op: _counted(op, op.fields["at"][0], ONE, 1).reshape(()),
     "iota": lambda op: _counted(op, *op.fields["at"], *op.extents),
     "take": lambda op: functions.take(op.source, op.arrays[1], op.fields["axis"]),

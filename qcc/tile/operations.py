@@ -208,7 +208,7 @@ def matmul_acc(acc: Any, a: Any, b: Any, *, hf32: bool = False) -> Any:
     operands = _tile(a, "a"), _tile(b, "b"), _tile(acc, "acc")
     result = locations.product(operands[0].memory, operands[1].memory, hf32)
     locations.check_accumulator(operands[2].memory, result)
-    acc.node = _make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None).node
+    acc.rebind(_make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None).node)
     return acc
 
 

@@ -97,7 +97,7 @@ def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
     out = tuple(np.empty(result.shape_at(sizes), result.dtype) for result in signature.results)
     for array in out:
         as_bytes(array)[:] = 0xA5
-    program(*inputs, out=out)
+    program.call_flat(inputs, out)
     return [array.tobytes() for array in (*out, *inputs)]
 
 
@@ -108,7 +108,7 @@ def _timed(program: Program, inputs: Sequence[Array]) -> Generator[Callable[[], 
             yield run
     else:
         inputs = [array.copy() for array in inputs] if program.signature.updated else inputs
-        yield partial(program, *inputs, out=program(*inputs))
+        yield partial(program.call_flat, inputs, program.call_flat(inputs))
 
 
 def _gain(old: Program, new: Program, inputs: Sequence[Array], rounds: int) -> float:

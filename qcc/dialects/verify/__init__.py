@@ -50,6 +50,7 @@ def place(op: Operation) -> str:
 
 _SELF_CONTAINED = PointwiseOp, graph.ViewOp, graph.MatmulOp, graph.ReduceAxisOp, graph.SoftmaxOp
 _ONLY_IN_ENTRY = graph.ConstantOp, graph.RequireOp, graph.AssertOp, graph.CallOp, tile.CallOp
+_ONLY_IN_ENTRY += graph.UpdateSliceOp, graph.CommitOp, kernel.ReuseOp
 
 
 def verify(program: ModuleOp, target: Target | None, level: Level) -> None:
@@ -161,6 +162,10 @@ class _Verifier:
         for value in (*arguments, *module.results(function)):
             memory = memory_of(value)
             expect(not memory.storage and memory.location == GLOBAL, f"{value.type} is not dense")
+        if nesting := module.nesting(function):
+            count = len(module.input_names(function)) + len(module.size_arguments(function))
+            fits = nesting.fits(count, len(module.results(function)))
+            expect(fits, "qcc.nesting does not describe these arguments and results")
 
     def layer(self, function: func.FuncOp) -> None:
         returned = cast(Operation, function.body.block.last_op).operands
@@ -185,6 +190,18 @@ class _Verifier:
             known = isinstance(value.owner, graph.ConstantOp)
             expect(known or not module.is_constant_argument(argument), "a weight is a qcc.constant")
 
+    def commit(self, op: graph.CommitOp) -> None:
+        named = [self.entry.args[number] for number in module.updated(self.entry)]
+        expect(op.input in named, "qcc.updates must name its input")
+        commits = sum(
+            isinstance(use.operation, graph.CommitOp) and use.index == 1 for use in op.input.uses
+        )
+        expect(commits == 1, "an input is committed to once")
+        makers = graph.UpdateSliceOp | kernel.ReuseOp | tile.AllocOp
+        expect(isinstance(op.value.owner, makers), "its value comes from a qcc.update_slice")
+        shared = sum(isinstance(use.operation, graph.CommitOp) for use in op.value.uses) > 1
+        expect(not shared, "each input needs a qcc.update_slice of its own")
+
     def check_context(self, op: Op) -> None:
         """Checks where an op is nested, and the buffers, functions and atoms that it refers to."""
         function = op.parent_op()
@@ -198,7 +215,7 @@ class _Verifier:
             buffer, inputs = op.operands[1], function.body.block.args[:count]
             updated = buffer in inputs and inputs.index(buffer) in module.updated(function)
             expect(
-                buffer not in inputs or (updated and in_kernel),
+                buffer not in inputs or (updated and (in_kernel or self.level >= Level.BUFFERIZE)),
                 "a task stores only to inputs that qcc.updates names",
             )
         elif isinstance(op, graph.ConstantOp) and self.level < Level.BUFFERIZE:
@@ -220,6 +237,8 @@ class _Verifier:
             callee = module.kernels(self.program).get(op.kernel.data)
             wanted = callee and callee.function_type.inputs.data[1:]
             expect(wanted == tuple(op.operand_types), "no kernel of that name takes these buffers")
+        elif isinstance(op, graph.CommitOp):
+            self.commit(op)
         elif isinstance(op, graph.CallOp):
             self.call(op)
         elif isinstance(op, tile.CallOp):

@@ -12,7 +12,7 @@ from qcc.symbolic.shapes import Shape, Slice, Subscript
 
 def index(node: Node, key: Any) -> Node:
     """Returns `node[key]`, for NumPy's basic indexing."""
-    items = _spell_out(list(key) if isinstance(key, tuple) else [key], node.shape)
+    items = spell_out(list(key) if isinstance(key, tuple) else [key], node.shape)
     subscripts: list[Subscript] = []
     for axis, item in enumerate(item for item in items if item is not None):
         node, rest = _take_run_time_part(node, axis, item)
@@ -26,7 +26,7 @@ def index(node: Node, key: Any) -> Node:
     return node if shape == node.shape else Node("reshape", (node,), node.dtype, shape)
 
 
-def _spell_out(items: list[Any], shape: Shape) -> list[Any]:
+def spell_out(items: list[Any], shape: Shape) -> list[Any]:
     """Replaces the ellipsis, written or implied, by whole slices."""
     dots = [position for position, item in enumerate(items) if item is Ellipsis]
     given = sum(item is not None and item is not Ellipsis for item in items)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -23,11 +24,12 @@ from qcc.frontend.builders import (
 from qcc.frontend.builders.arithmetic import Operand
 from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.frontend.trace import assignment
 from qcc.frontend.trace.scalars import Scalar, Size, shown
 from qcc.support.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import DType
-from qcc.symbolic.expr import product
+from qcc.symbolic.expr import ONE, product
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,11 +62,6 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     @at_user_line()
     def method(self: Tensor, other: Any) -> Tensor:
-        if any(alias() is not None and alias() is not self for alias in self.aliases):
-            raise InvalidType(
-                "this tensor is an input, or shares its elements with a view that is still in use, "
-                "so it cannot be changed in place; write `y = y + x`, not `y += x`"
-            )
         result = _operator(ufunc)(self, other).node
         result = conform.broadcastable(result, self.node.shape)
         if self.dtype not in dtypes.FLOATS and not np.can_cast(
@@ -73,7 +70,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
             raise InvalidType(
                 f"a result of {result.dtype} cannot be stored in place in {self.dtype}"
             )
-        self.node = arithmetic.cast(result, self.dtype)
+        self.assign(arithmetic.cast(result, self.dtype))
         return self
 
     return method
@@ -98,6 +95,15 @@ def _one_or_all(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
+@dataclass
+class _Storage:
+    """What a tensor shares with its views."""
+
+    value: Node
+    is_input: bool
+    views: list[weakref.ref[Tensor]] = field(default_factory=list["weakref.ref[Tensor]"])
+
+
 class Tensor:
     """Behaves like a NumPy array, but records what is done to it, and has no values."""
 
@@ -108,15 +114,50 @@ class Tensor:
     def __init_subclass__(cls) -> None:
         Tensor._tile_class = cls
 
-    def __new__(cls, node: Node, viewing: Tensor | None = None) -> Tensor:
+    def __new__(cls, node: Node, viewing: Tensor | None = None, is_input: bool = False) -> Tensor:
         """Makes the tile language's subclass if the node has a memory location."""
         return object.__new__((node.location and cls._tile_class) or cls)
 
-    def __init__(self, node: Node, viewing: Tensor | None = None):
-        self.node = node
-        self.aliases: list[Callable[[], object]] = viewing.aliases if viewing is not None else []
-        """Weak references to the tensors that would, in NumPy, see a change to this one."""
-        self.aliases.append(weakref.ref(self))
+    def __init__(self, node: Node, viewing: Tensor | None = None, is_input: bool = False):
+        is_view = isinstance(viewing, Tensor)
+        self._storage: _Storage = viewing._storage if is_view else _Storage(node, is_input)
+        self._storage.views.append(weakref.ref(self))
+        self._node, self._seen = node, self._storage.value
+        """Its value, and what the storage held when that was made."""
+
+    @property
+    def node(self) -> Node:
+        if (value := self._storage.value) is not self._seen:
+            self._node, self._seen = assignment.followed(self._path() or (), value), value
+        return self._node
+
+    def _path(self) -> assignment.Path | None:
+        return assignment.path_to(self._node, self._seen)
+
+    def rebind(self, value: Node) -> None:
+        """Gives this tensor a new value, which its views do not see."""
+        Tensor.__init__(self, value)
+
+    def assign(self, value: Node) -> None:
+        """Overwrites the elements, with a value of the same dtype that broadcasts to them."""
+        storage = self._storage
+        storage.views = [view for view in storage.views if view() is not None]
+        others = [tensor for view in storage.views if (tensor := view()) is not None]
+        is_tile = bool(self._node.location or value.location)
+        if (
+            len(others) == 1
+            and not storage.is_input
+            and (is_tile or value.shape == self._node.shape)
+        ):
+            self.rebind(value)  # nothing else can see the old one
+        elif is_tile or any(tensor._path() is None for tensor in others):
+            raise InvalidType(
+                "this tensor cannot be changed in place while it may share its elements with a "
+                "view of a tile, or with a reshape that NumPy might have copied; use .copy()"
+            )
+        else:
+            value = assignment.fitted(value, self._node.shape)
+            storage.value = assignment.written(storage.value, self._path() or (), value)
 
     def __repr__(self) -> str:
         return f"qcc.Tensor({shapes.show(self.node.shape)}, {self.dtype})"
@@ -308,11 +349,39 @@ class Tensor:
     __round__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _no_value
 
     @at_user_line()
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise InvalidType("a traced tensor cannot be changed in place; use qcc.where")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, Tensor | np.ndarray) and key.dtype == dtypes.BOOL:
+            return self._assign_where(node(key), arithmetic.cast(operand(value), self.dtype))
+        items = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(item, list | Tensor) or getattr(item, "ndim", 0) for item in items):
+            raise InvalidType("integers, sizes, slices and masks can be assigned to, not indices")
+        assignment.require_inside(self.node.shape, key)
+        view = Tensor(slicing.index(self.node, key), self)
+        if not (isinstance(value, Tensor) and view._is_same_view(value)):  # as after `x[0] += 1`
+            view.assign(arithmetic.cast(operand(value), self.dtype))
+
+    def _is_same_view(self, other: Tensor) -> bool:
+        ours, theirs = self._path(), other._path()
+        shared = other._storage is self._storage
+        return (
+            shared and ours is not None and theirs is not None and assignment.are_same(ours, theirs)
+        )
+
+    def _assign_where(self, mask: Node, value: Node) -> None:
+        shape, rank = self.node.shape, len(mask.shape)
+        why = f"a mask of shape {shapes.show(mask.shape)} does not fit shape {shapes.show(shape)}"
+        if rank > len(shape) or any(size != 1 for size in value.shape[::-1][len(shape) - rank :]):
+            raise InvalidValue(
+                f"{why}, or its value is not the same for every element that it picks"
+            )
+        mask = conform.to_shape(mask, shape[:rank], why)
+        if mask.shape != shape[:rank]:
+            raise InvalidValue(why)
+        mask = views.reshaped(mask, (*mask.shape, *[ONE] * (len(shape) - rank)))
+        self.assign(arithmetic.where(mask, assignment.fitted(value, shape), self.node))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("node", "aliases"):
+        if name.startswith("_") or name in ("node",):
             raise AttributeError(name)
         with at_user_line():
             raise InvalidAttribute(f"a traced tensor has no attribute {name!r}")

@@ -1,7 +1,9 @@
 """Runs a user's function on tensors that record what is done to them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,60 @@ from qcc.frontend.graph import Graph, Node, recording, solving, user_line
 from qcc.frontend.solving import solved
 from qcc.frontend.trace.scalars import Scalar, Size
 from qcc.frontend.trace.tensor import Tensor, node
-from qcc.runtime import arguments
+from qcc.runtime import arguments, nesting
 from qcc.runtime.gpu.frameworks import framework_of
+from qcc.runtime.nesting import Nesting, Tree
 from qcc.runtime.signature import SizeArgument, Spec
 from qcc.support.errors import Error, InvalidType, InvalidValue
 from qcc.symbolic.expr import Var
 
 
-def trace(function: Callable[..., Any], specs: Sequence[Spec | Size]) -> Graph:
-    declared = dict(zip(input_names(function, len(specs)), specs, strict=True))
+def trace(
+    function: Callable[..., Any], specs: Sequence[Spec | Size], trees: Sequence[Tree] | None = None
+) -> Graph:
+    """`trees` say how the specs nest, for each argument."""
+    trees = [None] * len(specs) if trees is None else trees
+    nested = dict(zip(input_names(function, len(trees)), trees, strict=True))
+    declared = dict(zip(_leaf_names(nested), specs, strict=True))
     inputs = {n: _input_node(spec) for n, spec in declared.items() if isinstance(spec, Spec)}
-    # These stand for the caller's arrays, and keep the function from changing them in place.
-    callers = {name: Tensor(item) for name, item in inputs.items()}
-    given = declared | {name: Tensor(item.node, viewing=item) for name, item in callers.items()}
+    tensors = {name: Tensor(item, is_input=True) for name, item in inputs.items()}
+    given = iter((declared | tensors).values())
     with recording(lambda _: None), solving() as solver:
         solver.origin = _line_prefix
-        results = _results(function, function(*given.values()))
+        returned = function(*[nesting.built(tree, given) for tree in trees])
+        updates = {name: t.node for name, t in tensors.items() if t.node is not inputs[name]}
+        results, tree = ((), None) if returned is None and updates else _results(function, returned)
     sizes = tuple(
         SizeArgument(position, name, str(spec.expr))
         for position, (name, spec) in enumerate(declared.items())
         if isinstance(spec, Size)
     )
-    graph = Graph(name_of(function), inputs, results, {}, size_arguments=sizes)
+    graph = Graph(name_of(function), inputs, results, {}, size_arguments=sizes, updates=updates)
+    outputs = _distinct(nesting.names(tree, "out"), inputs) if tree else ()
+    graph = replace(graph, outputs=tuple(outputs), nesting=Nesting.of(nested, tree))
     return solved(finished(function, graph), solver)
+
+
+def _leaf_names(nested: Mapping[str, Tree]) -> list[str]:
+    plain = [name for name, tree in nested.items() if tree is None]
+    inner = (leaf for name, tree in nested.items() if tree for leaf in nesting.names(tree, name))
+    made = iter(_distinct(list(inner), plain))
+    return [
+        next(made) if tree else name
+        for name, tree in nested.items()
+        for _ in nesting.names(tree, "")
+    ]
+
+
+def _distinct(names: Sequence[str], taken: Iterable[str]) -> list[str]:
+    """Makes identifiers of names that hold a dict's keys."""
+    used, found = set(taken), list[str]()
+    for name in (re.sub(r"\W", "_", name, flags=re.ASCII) for name in names):
+        while name in used:
+            name += "_"
+        used.add(name)
+        found.append(name)
+    return found
 
 
 def _line_prefix() -> str:
@@ -42,16 +75,19 @@ def _line_prefix() -> str:
     return f"{Path(line[0]).name}:{line[1]}: " if line else ""
 
 
-def _results(function: Callable[..., Any], returned: Any) -> tuple[Node, ...]:
-    results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+def _results(function: Callable[..., Any], returned: Any) -> tuple[tuple[Node, ...], Tree]:
+    """Returns the results, and their tree unless they are one tensor or a flat sequence."""
+    tree = nesting.tree_of(returned)
+    results = nesting.leaves(tree, returned, "")
     if not results or not all(
         isinstance(r, Tensor | Scalar | np.ndarray | np.generic) for r in results
     ):
         got = ", ".join(type(result).__name__ for result in results) or "nothing"
         raise InvalidType(
-            f"{describe(function)} must return a tensor or a tuple of them, got {got}"
+            f"{describe(function)} must return a tensor, or a tuple or dict of them, got {got}"
         )
-    return tuple(map(node, results))
+    is_flat = tree is None or (tree[0] != "dict" and not any(tree[2]))
+    return tuple(map(node, results)), None if is_flat else tree
 
 
 def _input_node(spec: Spec) -> Node:

@@ -25,6 +25,11 @@ MATRIX_LOOPS = ("batch", "row", "column")
 """After `collapse`, every kernel has these loops."""
 
 
+_NEVER_FOLDED = (
+    tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
+)  # fmt: skip
+
+
 class Name(NamedTuple):
     """A kernel's label and, if the compiler added it for another, its role and that one's label."""
 
@@ -64,7 +69,7 @@ def constants(program: ModuleOp) -> set[Operation]:
     for op in (op for function in module.bodies(program) for op in function.body.ops):
         if not op.results or is_returned(op):
             continue
-        if isinstance(op, tile.AllocOp | graph.ConcatOp | graph.IotaOp | graph.CallOp):
+        if isinstance(op, _NEVER_FOLDED):
             continue
         sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
         if all(is_constant(value, found) for value in sources) and _is_foldable(op):

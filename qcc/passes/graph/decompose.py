@@ -53,6 +53,8 @@ def _decompose_function(
             kernels.replace(op, [result])
         elif isinstance(op, graph.ConcatOp):
             kernels.replace(op, [_as_stores(op)])
+        elif isinstance(op, graph.UpdateSliceOp):
+            kernels.replace(op, [_as_update(op)])
         elif isinstance(op, language.CopyOutOp):
             _copy_location(_as_store(op), op)
             kernels.erase(op)
@@ -80,9 +82,15 @@ def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
 def _finish_entry(program: ModuleOp, returned: func.ReturnOp) -> None:
     for value, result in zip(returned.operands, module.signature(program).results, strict=False):
         named(value, result.name)
-    for check in [op for op in module.entry(program).body.ops if isinstance(op, graph.AssertOp)]:
-        check.detach()  # last of all, so that no later buffer takes its flag's place
-        kernels.before(returned).add(check)
+    ops, end = list(module.entry(program).body.ops), kernels.before(returned)
+    commits = [op for op in ops if isinstance(op, graph.CommitOp)]
+    for check in (op for op in ops if isinstance(op, graph.AssertOp)):
+        end.add(check.clone())  # after every kernel, so that no later buffer takes its flag's place
+        if not commits:  # otherwise it must also come before the inputs are written
+            kernels.erase(check)
+    for commit in commits:
+        commit.detach()
+        end.add(commit)
 
 
 def _copy_location(new: Operation, old: Operation) -> None:
@@ -151,6 +159,22 @@ def _as_stores(op: graph.ConcatOp) -> SSAValue:
         _copy_location(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
         start += memory_of(part).shape[axis]
     return buffer
+
+
+def _as_update(op: graph.UpdateSliceOp) -> SSAValue:
+    """Stores the value into its place, so that its producer can fuse with the store."""
+    builder, type_ = kernels.before(op), BufferType(memory_of(op.result))
+    reuse = builder.make(kernel.ReuseOp, [op.source], [type_])
+    reuse.location = op.location
+
+    def body(at: Indices) -> None:
+        place = [
+            first + i * step for first, i, step in zip(op.at.data, at, op.strides, strict=True)
+        ]
+        builder.make(kernel.StoreOp, [kernels.read(builder, op.value, at), reuse.result], at=place)
+
+    _copy_location(kernels.make_map(builder, "update", kernels.axes(op.value), [], body), op)
+    return reuse.result
 
 
 def _lookup(builder: Builder, op: graph.TakeOp, at: Indices) -> SSAValue:

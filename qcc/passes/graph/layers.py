@@ -61,7 +61,9 @@ def find(function: FuncOp, constant: set[Operation]) -> list[list[Instance]]:
 
 def _outline(op: Operation) -> Hashable:
     """Returns what is cheap to compare of an op. One whose indices need a check is like no other,
-    since only the public function can report an error."""
+    since only the public function can report an error, and so is an update of its memory."""
+    if isinstance(op, graph.UpdateSliceOp):
+        return op
     if isinstance(op, graph.TakeOp) and not isinstance(op.indices.owner, graph.ConstantOp):
         return op
     return op.name, memory_of(op.results[0]).shape
@@ -94,7 +96,7 @@ class _Flow:
 
     def __init__(self, function: FuncOp, constant: set[Operation]):
         self._constant = constant
-        inert = graph.RequireOp | ReturnOp
+        inert = graph.RequireOp | graph.CommitOp | ReturnOp
         self.ops = [
             o for o in function.body.ops if not (self._is_copied(o) or isinstance(o, inert))
         ]

@@ -77,7 +77,11 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
     elif isinstance(op, language.MatmulOp) and exact:
         _require_k(known, op, _accumulated_k(op.result, set()))
     elif isinstance(op, graph.WindowOp):
-        _require_inside(known, op)
+        _require_inside(known, op, op.result)
+    elif isinstance(op, graph.UpdateSliceOp):
+        _require_inside(known, op, op.value)
+        for step in op.strides:
+            known.require_nonzero(step, f"a slice's step cannot be zero, and one is {step}")
     elif isinstance(op, graph.TakeOp):
         _require_indices(known, op, constants)
     elif isinstance(op, graph.SliceOp):
@@ -124,8 +128,8 @@ def _require_index(known: Solver, index: int, size: Expr) -> None:
     known.require(size - needed, f"index {index} needs an axis of size {needed} or more")
 
 
-def _require_inside(known: Solver, op: graph.WindowOp) -> None:
-    whole, part = memory_of(op.source).shape, memory_of(op.result).shape
+def _require_inside(known: Solver, op: graph.WindowOp | graph.UpdateSliceOp, box: SSAValue) -> None:
+    whole, part = memory_of(op.source).shape, memory_of(box).shape
     for start, step, count, size in zip(op.at.data, op.strides, part, whole, strict=True):
         why = op.fields().get("message")
         why = why or f"the slice of {count} elements from {start} must fit an axis of size {size}"
@@ -151,8 +155,9 @@ def _require_indices(known: Solver, op: graph.TakeOp, constants: _Constants) -> 
 
 
 def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
-    """Adds a kernel that checks the indices. Lookups clamp them, so it can run last."""
-    builder = kernels.before(cast(Operation, cast(Block, op.parent).last_op))
+    """Adds a kernel that checks the indices. Lookups clamp them, so it can run last, unless inputs
+    are written in place."""
+    builder = kernels.before(_place_for_check(op))
     shape, wide = memory_of(op.indices).shape, SCALARS[I64]
 
     def is_out_of_range(position: Expr) -> SSAValue:
@@ -171,6 +176,26 @@ def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
         inner.location = op.location
     message = f"an index{_input_name_clause(op.indices)} is out of range for an axis of size {size}"
     builder.make(graph.AssertOp, [flag], message=message)
+
+
+def _place_for_check(op: graph.TakeOp) -> Operation:
+    """Returns the op that a check should precede: the first update, if the indices can be computed
+    before that."""
+    ops = list(cast(Block, op.parent).ops)
+    if not any(isinstance(other, graph.CommitOp) for other in ops):
+        return ops[-1]
+    first = next(other for other in ops if isinstance(other, graph.UpdateSliceOp))
+    needed, late = {op.indices.owner}, list[Operation]()
+    for other in reversed(ops[ops.index(first) :]):
+        if other in needed:
+            needed.update(value.owner for value in other.operands)
+            late.append(other)
+    if any(isinstance(other, graph.UpdateSliceOp) for other in late):
+        return op
+    for other in reversed(late):
+        other.detach()
+        kernels.before(first).add(other)
+    return first
 
 
 def _input_name_clause(value: SSAValue) -> str:

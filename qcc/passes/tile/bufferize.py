@@ -20,7 +20,7 @@ from xdsl.rewriter import Rewriter
 from qcc.dialects import graph, module, tile
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
-from qcc.dialects.kernel import MapOp, StoreOp, WriteOp
+from qcc.dialects.kernel import MapOp, ReuseOp, StoreOp, WriteOp
 from qcc.dialects.tile import AllocOp
 from qcc.dialects.types import BufferType, memory_of
 from qcc.passes.analysis import kernels, routines
@@ -67,6 +67,8 @@ def _bufferize(function: func.FuncOp) -> None:
         tensor.replace_all_uses_with(buffer)
     for op in (*ops, *calls):
         kernels.erase(op)
+    for op in [op for op in block.ops if isinstance(op, ReuseOp | graph.CommitOp)]:
+        kernels.replace(op, op.operands[: len(op.results)])
     for loop in reversed(loops):
         _drop_carries(loop)
     module.remove_unused(block)

@@ -11,7 +11,7 @@ ROW = np.arange(6, dtype=np.float32)
 
 
 def assign(x):
-    x[0] = 1
+    x[[0, 1]] = 1
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def assign(x):
         (lambda x: x.reshape(-1, order="F"), TypeError, "reshape.*order"),
         (lambda x: x % 2, TypeError, "remainder of float32 and float32 is not supported"),
         (lambda x: list(x), TypeError, "size m"),
-        (assign, TypeError, "in place"),
+        (assign, TypeError, "not indices"),
         (lambda x: x + ROW[:5], ValueError, r"\(m, 6\) and \(5,\) do not broadcast"),
         (lambda x: x[:, :2] + x[:, :3], ValueError, "do not broadcast"),
         (lambda x: x[0].reshape(-1, 4), ValueError, r"cannot reshape \(6,\)"),
@@ -139,17 +139,6 @@ def test_in_place_operators_keep_the_dtype_and_reach_every_name():
 
     for actual, expected in zip(qcc.compile(function, ROW)(ROW), function(ROW), strict=True):
         assert_same_bits(actual, expected)
-
-
-@pytest.mark.parametrize("pick", [lambda x, y: x, lambda x, y: x.T, lambda x, y: y[:2]])
-def test_a_change_in_place_that_another_tensor_would_see_is_refused(pick):
-    def function(x):
-        changed = pick(x, y := x + 1)
-        changed *= 2
-        return y
-
-    with pytest.raises(qcc.Error, match="cannot be changed in place"):
-        qcc.compile(function, ROW)
 
 
 def test_powers_of_float16_are_rounded_once():

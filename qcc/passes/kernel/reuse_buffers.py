@@ -1,0 +1,110 @@
+"""Decides which updates are done in place, now that no kernel will move any more.
+
+    %b = qcc.reuse %cache                 stays, if nothing needs the old %cache afterwards
+    qcc.map ... { qcc.store %k to %b }    and else %b is a new buffer, which a kernel first fills
+
+An input is overwritten only on the way to the value that `qcc.commit` gives it, and only after
+every check of an index, so that a refused call changes nothing. Where that fails, its new value is
+built in the arena, and copied back at the end.
+"""
+
+from typing import cast
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from qcc.dialects import graph, kernel, module, tile
+from qcc.dialects.base import ancestor_in, expect
+from qcc.dialects.builder import named
+from qcc.dialects.graph import CommitOp
+from qcc.dialects.kernel import MapOp, ReadOp, ReuseOp, StoreOp
+from qcc.dialects.types import BufferType, memory_of
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.settings import Settings
+
+
+def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
+    ops = list(module.entry(program).body.ops)
+    if not (updates := [op for op in ops if isinstance(op, ReuseOp)]):
+        return
+    order, constant = {op: number for number, op in enumerate(ops)}, kernels.constants(program)
+    commits = [op for op in ops if isinstance(op, CommitOp)]
+    committed = {op: commit.input for commit in commits for op in _history(commit.value)}
+    checked = _last_check(ops, order)
+    for op in updates:
+        writer, origin = _writer(op), original(op.source)
+        if isinstance(origin, BlockArgument):
+            is_free = committed.get(op) is origin and order[writer] > checked
+        else:
+            is_free = origin.owner not in constant
+        if not (is_free and _is_last_use(op, writer, order)):
+            _copy_first(op, writer)
+    for commit in commits:
+        if original(commit.value) is not commit.input:
+            _copy_back(commit)
+
+
+def original(value: SSAValue) -> SSAValue:
+    """Returns the value whose memory this one has."""
+    return updates[-1].source if (updates := _history(value)) else value
+
+
+def _history(value: SSAValue) -> list[ReuseOp]:
+    found: list[ReuseOp] = []
+    while isinstance(value.owner, ReuseOp):
+        found.append(value.owner)
+        value = value.owner.source
+    return found
+
+
+def _last_check(ops: list[Operation], order: dict[Operation, int]) -> int:
+    """Returns the position at which the last flag is first tested."""
+    firsts = {op.flag: order[op] for op in reversed(ops) if isinstance(op, graph.AssertOp)}
+    return max(firsts.values(), default=-1)
+
+
+def _writer(op: ReuseOp) -> MapOp:
+    stores = [user for user in kernels.users(op) if isinstance(user, StoreOp)]
+    expect(len(stores) == 1, "one qcc.store writes the buffer of a qcc.reuse")
+    return kernel.kernel_of(stores[0])
+
+
+def _is_last_use(op: ReuseOp, writer: MapOp, order: dict[Operation, int]) -> bool:
+    """The kernel that writes may itself read the old value, at the very element that it writes."""
+    store = next(write for write in writer.writes if write.tensor is op.result)
+
+    def is_done(user: Operation) -> bool:
+        if isinstance(user, CommitOp):
+            return user.value is not op.source
+        if isinstance(user, ReadOp) and user.parent is writer.block:
+            return user.is_plain and user.exprs("at") == store.exprs("at")
+        return order.get(cast(Operation, ancestor_in(op.parent, user)), -1) < order[writer]
+
+    return all(is_done(use.operation) for use in op.source.uses)
+
+
+def _copy(source: SSAValue, buffer: SSAValue, place: Operation, name: kernels.Name) -> None:
+    builder = kernels.before(place)
+
+    def body(at: Indices) -> None:
+        builder.make(StoreOp, [kernels.read(builder, source, at), buffer], at=at)
+
+    for inner in kernels.make_map(builder, name, kernels.axes(source), [], body).walk():
+        inner.location = place.location
+
+
+def _copy_first(op: ReuseOp, writer: MapOp) -> None:
+    buffer = kernels.before(op).make(tile.AllocOp, [], op.result_types).result
+    if writer.extents.data != memory_of(buffer).shape:  # or none of the old value is left
+        _copy(op.source, buffer, op, kernels.helper_name(writer, "copy"))
+    kernels.replace(op, [buffer])
+
+
+def _copy_back(commit: CommitOp) -> None:
+    stores = (use.operation for use in commit.value.uses if isinstance(use.operation, StoreOp))
+    served = next(op for op in map(kernel.kernel_of, stores) if not op.role)
+    type_ = BufferType(memory_of(commit.input))
+    buffer = kernels.before(commit).make(ReuseOp, [commit.input], [type_]).result
+    _copy(commit.value, named(buffer, "state"), commit, kernels.helper_name(served, "copy_back"))
+    commit.operands[0] = buffer
