@@ -12,15 +12,21 @@ from qcc.api.tuning import tune
 from qcc.frontend.trace.creation import arange, asarray, full, ones, zeros
 from qcc.frontend.trace.functions import (
     abs,
+    arctan2,
     clip,
     concat,
+    cos,
     dequantize,
     einsum,
     erf,
     exp,
+    expm1,
     gelu,
     layer_norm,
     log,
+    log1p,
+    log2,
+    log10,
     matmul,
     max,
     maximum,
@@ -35,10 +41,12 @@ from qcc.frontend.trace.functions import (
     round,
     sigmoid,
     silu,
+    sin,
     softmax,
     sqrt,
     sum,
     take,
+    tan,
     tanh,
     unpack_int4,
     where,
@@ -52,11 +60,11 @@ from qcc.symbolic.schedule import Schedule
 __version__ = "0.1.0"
 __all__ = [
     "Error", "InternalError", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "arange",
-    "asarray", "clip", "compile", "concat", "dequantize", "einsum", "erf", "evaluate", "exp",
-    "full", "gelu", "jit", "layer_norm", "load", "log", "matmul", "max", "maximum", "mean", "min",
-    "minimum", "ones", "ops", "pack_int4", "quantize", "quantize_rows", "relu", "rms_norm", "round",
-    "sigmoid", "silu", "softmax", "sqrt", "sum", "take", "tanh", "tile", "tune", "unpack_int4",
-    "where", "zeros",
+    "arctan2", "asarray", "clip", "compile", "concat", "cos", "dequantize", "einsum", "erf",
+    "evaluate", "exp", "expm1", "full", "gelu", "jit", "layer_norm", "load", "log", "log1p", "log2",
+    "log10", "matmul", "max", "maximum", "mean", "min", "minimum", "ones", "ops", "pack_int4",
+    "quantize", "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu", "sin", "softmax",
+    "sqrt", "sum", "take", "tan", "tanh", "tile", "tune", "unpack_int4", "where", "zeros",
 ]  # fmt: skip
 
 _alias_released_modules()

@@ -55,6 +55,10 @@ def tanh_tail(x):
     return 1 / (1 + mp.exp(2 * mp.sqrt(2 / mp.pi) * (x + 0.044715 * x**3)))
 
 
+def arctan_tail(s):
+    return (mp.atan(mp.sqrt(s)) / mp.sqrt(s) - 1) / s
+
+
 TABLES = {
     "EXP2_SHORT": relative(lambda x: 2**x, -0.5, 0.5, 4),
     "EXP2": relative(lambda x: 2**x, -0.5, 0.5, 5),
@@ -65,6 +69,8 @@ TABLES = {
         lambda x: mp.log(mp.ncdf(-x), 2), lambda x: mp.ncdf(-x) * (x + 0.3), 0, 6, 6
     ),
     "SCALED_ERFC": chebyshev(scaled_erfc, -1, 0.75, 23),
+    "ARCTAN_SHORT": chebyshev(arctan_tail, 1e-20, 0.25, 5),
+    "ARCTAN": chebyshev(arctan_tail, 1e-20, 0.25, 12),
     "GELU_PIECES": pieces(lambda x: mp.ncdf(-x)),
     "GELU_TANH_PIECES": pieces(tanh_tail),
 }

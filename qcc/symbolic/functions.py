@@ -57,13 +57,13 @@ class Function:
         return BOOL if self.compares else operands[0]
 
 
-def _exact(name: str, formula: Callable[[Array], Any]) -> Function:
+def _exact(name: str, formula: Callable[..., Any], arity: int = 1) -> Function:
     """Returns a function whose meaning is its formula in float64, rounded at the end."""
 
-    def meaning(x: Array) -> Array:
-        return np.asarray(formula(x.astype(F64))).astype(x.dtype)
+    def meaning(*operands: Array) -> Array:
+        return np.asarray(formula(*(x.astype(F64) for x in operands))).astype(operands[0].dtype)
 
-    return Function(name, 1, FLOATS, meaning, primitive=False, costly=True)
+    return Function(name, arity, FLOATS, meaning, primitive=False, costly=True)
 
 
 _erf = np.vectorize(math.erf, otypes=[F64])
@@ -132,8 +132,19 @@ _TABLE = (
     Function("hf32", 1, (F32,), _hf32, primitive=False),  # to ten fraction bits, ties to even
     Function("maximum", 2, NUMBERS, np.maximum, primitive=False),
     Function("minimum", 2, NUMBERS, np.minimum, primitive=False),
+    Function("fmod", 2, FLOATS, np.fmod, primitive=False, costly=True),
+    Function("remainder", 2, FLOATS, np.remainder, primitive=False, costly=True),
+    Function("floor_divide", 2, FLOATS, np.floor_divide, primitive=False, costly=True),
     _exact("exp", np.exp),
+    _exact("expm1", np.expm1),
     _exact("log", np.log),
+    _exact("log1p", np.log1p),
+    _exact("log2", np.log2),
+    _exact("log10", np.log10),
+    _exact("sin", np.sin),
+    _exact("cos", np.cos),
+    _exact("tan", np.tan),
+    _exact("arctan2", np.arctan2, arity=2),
     _exact("tanh", np.tanh),
     _exact("erf", _erf),
     _exact("sigmoid", _sigmoid),

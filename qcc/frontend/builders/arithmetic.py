@@ -152,7 +152,21 @@ def _invert(x: Node) -> Node:
     return apply("xor", x, constant(~np.zeros((), x.dtype)))
 
 
+def _floor_divide(a: Node, b: Node) -> Node:
+    return apply("floor_divide" if a.dtype in FLOATS else "floordiv", a, b)
+
+
+def _fmod(a: Node, b: Node) -> Node:
+    if a.dtype in FLOATS:
+        return apply("fmod", a, b)
+    rest = _remainder(a, b)
+    opposed = apply("and", call(np.not_equal, rest, 0), call(np.less, apply("xor", a, b), 0))
+    return where(opposed, apply("sub", rest, b), rest)
+
+
 def _remainder(a: Node, b: Node) -> Node:
+    if a.dtype in FLOATS:
+        return apply("remainder", a, b)
     zero = cast(0, a.dtype)
     rest = apply("sub", a, apply("mul", apply("floordiv", a, b), b))
     return apply("select", apply("eq", b, zero), zero, rest)
@@ -234,9 +248,10 @@ _COMPARISONS: dict[str, Callable[..., Node]] = {
     "greater_equal": lambda a, b: apply("le", b, a),
 }
 _RENAMED = {
-    "subtract": "sub", "divide": "div", "floor_divide": "floordiv", "negative": "neg",
+    "subtract": "sub", "divide": "div", "negative": "neg",
     "rint": "round", "fabs": "abs", "left_shift": "shl", "right_shift": "shr",
     "sqrt": "sqrt", "exp": "exp", "log": "log", "tanh": "tanh", "erf": "erf", "expit": "sigmoid",
+    **{name: name for name in ("sin", "cos", "tan", "arctan2", "expm1", "log1p", "log2", "log10")},
     **{f"{kind}_{op}": op for kind in ("bitwise", "logical") for op in ("and", "or", "xor")},
 }  # fmt: skip
 _UFUNCS: dict[str, Callable[..., Any]] = {
@@ -253,6 +268,8 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: apply("div", cast(1, x.dtype), x),
     "invert": _invert,
     "logical_not": _invert,
+    "floor_divide": _floor_divide,
+    "fmod": _fmod,
     "remainder": _remainder,
     "sign": _sign,
     "power": power,

@@ -30,7 +30,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign, "IsNaN": np.isnan,
     "Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal, "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal, "Not": np.logical_not, "And": np.logical_and,
-    "Or": np.logical_or, "Xor": np.logical_xor,
+    "Or": np.logical_or, "Xor": np.logical_xor, "Sin": np.sin, "Cos": np.cos, "Tan": np.tan,
 }  # fmt: skip
 _FOLDS: dict[str, np.ufunc] = {"Min": np.minimum, "Max": np.maximum, "Sum": np.add}
 
@@ -85,13 +85,8 @@ def divide(op: Operation) -> Node:
 
 @operator("Mod")
 def remainder(op: Operation) -> Node:
-    """The remainder of integers has the divisor's sign, or with `fmod` the dividend's."""
-    a, b = _same_dtype(op.nodes)
-    if a.dtype in FLOATS:
-        raise InvalidType(f"it takes integers, got {a.dtype}")
-    if op.attribute("fmod", 0):
-        return apply("sub", a, apply("mul", divide(op), b))
-    return call(np.remainder, a, b)
+    """The remainder has the divisor's sign, or with `fmod` the dividend's."""
+    return call(np.fmod if op.attribute("fmod", 0) else np.remainder, *_same_dtype(op.nodes))
 
 
 @operator("Pow")

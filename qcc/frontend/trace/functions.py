@@ -104,6 +104,39 @@ def log(x: Any) -> Any:
     return _floating("log", x)
 
 
+def expm1(x: Any) -> Any:
+    return _floating("expm1", x)
+
+
+def log1p(x: Any) -> Any:
+    return _floating("log1p", x)
+
+
+def log2(x: Any) -> Any:
+    return _floating("log2", x)
+
+
+def log10(x: Any) -> Any:
+    return _floating("log10", x)
+
+
+def sin(x: Any) -> Any:
+    return _floating("sin", x)
+
+
+def cos(x: Any) -> Any:
+    return _floating("cos", x)
+
+
+def tan(x: Any) -> Any:
+    return _floating("tan", x)
+
+
+def arctan2(y: Any, x: Any) -> Any:
+    """Returns the angle of the point (x, y), from -pi to pi."""
+    return _ufunc(np.arctan2, y, x)
+
+
 def sqrt(x: Any) -> Any:
     return _floating("sqrt", x)
 

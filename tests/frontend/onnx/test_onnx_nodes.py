@@ -37,7 +37,6 @@ REFUSED = {
     for name, spelling in MISSING_TYPES.items()
 } | {
     "test_identity_(sequence|opt)": "it must be a tensor of known rank",
-    r"test_mod_\w*float\w*": "it takes integers",
 }
 """The names of the cases that must be refused, and the cause. Every other case must pass. These are
 patterns because each version of onnx has other cases. docs/onnx.md lists the causes."""

@@ -16,10 +16,16 @@ from qcc.dialects.pointwise import ApplyOp, CastOp, LiteralOp
 from qcc.dialects.types import TileType, dtype_of
 from qcc.passes.settings import Settings
 from qcc.passes.tile.math.casts import HALVES, cast
-from qcc.passes.tile.math.formulas import FORMULAS, ROUNDINGS
+from qcc.passes.tile.math.formulas import FORMULAS, ROUNDINGS, Formula
+from qcc.passes.tile.math.remainders import floor_divide, fmod, remainder
+from qcc.passes.tile.math.trigonometry import arctan2, cos, sin, tan
 from qcc.passes.tile.math.value import Value, where
 from qcc.symbolic.dtypes import F32, F64
 from qcc.symbolic.functions import FUNCTIONS
+
+_FORMULAS: dict[str, Formula] = FORMULAS | {
+    formula.__name__: formula for formula in (sin, cos, tan, arctan2, fmod, remainder, floor_divide)
+}
 
 
 def expand_math(program: ModuleOp, settings: Settings) -> None:
@@ -65,4 +71,4 @@ def _apply(name: str, inputs: list[Value]) -> Value:
         return ROUNDINGS[name](x)
     optional = name == "fma" or FUNCTIONS[name].optional
     expect(not optional or name in x.native, f"this target has no {name}")
-    return FORMULAS[name](*inputs) if name in FORMULAS else x.apply(name, *inputs[1:])
+    return _FORMULAS[name](*inputs) if name in _FORMULAS else x.apply(name, *inputs[1:])

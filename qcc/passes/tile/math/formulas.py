@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Context
+from fractions import Fraction
 from functools import reduce
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
 from qcc.passes.tile.math import polynomials
-from qcc.passes.tile.math.value import Value, where
+from qcc.passes.tile.math.value import Value, pieces, where
 from qcc.symbolic.dtypes import F32, FLOATS, I32
 
 _LOG2_E = math.log2(math.e)
@@ -86,8 +88,15 @@ def exp(x: Value) -> Value:
     return (p + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
 
-def log(x: Value) -> Value:
-    (fraction, bias), (high, low) = _format(x), _LN2[x.dtype.itemsize]
+def expm1(x: Value) -> Value:
+    n, p = _reduce(x.at_least(-40).at_most(89 if x.dtype == F32 else 710))
+    half = _power_of_two(n - 1, x)  # 2^n may overflow where the result does not
+    return where(abs(x) < 2.0**-60, x, half.fma(p, half - 0.5) * 2)
+
+
+def _log_terms(x: Value) -> tuple[Value, Value, Value]:
+    """Returns the integer n, the exact f and the small c for which log x is n log 2 + f + c."""
+    fraction, bias = _format(x)
     tiny = x < 2.0 ** (1 - bias)
     normal = where(tiny, x * 2.0**fraction, x).bits
     # x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
@@ -97,9 +106,47 @@ def log(x: Value) -> Value:
     # log(1 + f) = 2 atanh s = f - s (f - 2 s^2 / 3 - 2 s^4 / 5 - ...)
     s = f / (f + 2)
     series = (s * s).polynomial([2 / (2 * k + 3) for k in range(4 if x.dtype == F32 else 10)])
-    result = n.fma(high, f + n.fma(low, s * (s * s).fma(series, -f)))
+    return n, f, s * (s * s).fma(series, -f)
+
+
+def _within_log_domain(x: Value, result: Value) -> Value:
     special = where(x < 0, math.nan, where(x <= 0, -math.inf, x))
     return where((x > 0) & (x < math.inf), result, special)
+
+
+def log(x: Value) -> Value:
+    (n, f, c), (high, low) = _log_terms(x), _LN2[x.dtype.itemsize]
+    return _within_log_domain(x, n.fma(high, f + n.fma(low, c)))
+
+
+def log1p(x: Value) -> Value:
+    u, (high, low) = x + 1, _LN2[x.dtype.itemsize]
+    n, f, c = _log_terms(u)
+    lost = (x - (u - 1)) / u  # what rounding the sum took from its logarithm
+    result = _within_log_domain(u, n.fma(high, f + n.fma(low, c + lost)))
+    return where(u.apply("eq", 1), x, result)
+
+
+def _log_to_base(x: Value, base: int) -> Value:
+    """The leading products are of half-width factors, and so exact. Only the last sum rounds much,
+    so a power of the base gives its exponent exactly."""
+    (n, f, c), width, digits = _log_terms(x), (_format(x)[0] + 1) // 2, Context(prec=40)
+    scale = 1 / Fraction(digits.ln(base))
+    high, low = pieces(scale, width)
+    two_high, two_low = pieces(scale * Fraction(digits.ln(2)), width)
+    head = (f.bits & -(1 << _format(x)[0] + 1 - width)).view(x.dtype)
+    whole, part = n * two_high, head * high
+    total = whole + part
+    rest = (f - head + c).fma(float(scale), head.fma(low, n.fma(two_low, whole - total + part)))
+    return _within_log_domain(x, total + rest)
+
+
+def log2(x: Value) -> Value:
+    return _log_to_base(x, 2)
+
+
+def log10(x: Value) -> Value:
+    return _log_to_base(x, 10)
 
 
 def _logistic(top: Value, u: Value, coefficients: tuple[float, ...]) -> Value:
@@ -217,8 +264,11 @@ Formula = Callable[..., Value]
 
 FORMULAS: dict[str, Formula] = {
     formula.__name__: formula
-    for formula in (exp, log, sigmoid, silu, gelu_tanh, tanh, erf, gelu, maximum, minimum, hf32)
-}
+    for formula in (
+        exp, expm1, log, log1p, log2, log10, sigmoid, silu, gelu_tanh, tanh, erf, gelu,
+        maximum, minimum, hf32,
+    )
+}  # fmt: skip
 
 ROUNDINGS: dict[str, Formula] = {
     "round": _nearest,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from xdsl.ir import SSAValue
 
@@ -93,6 +95,15 @@ class Value:
         """Returns this value, which must not be negative, with the sign of `other`."""
         return (self.bits | (other.bits & -(1 << 8 * self.dtype.itemsize - 1))).view(self.dtype)
 
+    def times_sign_of(self, other: Value) -> Value:
+        """Returns this value, negated where the sign bit of `other` is set."""
+        return (self.bits ^ (other.bits & -(1 << 8 * self.dtype.itemsize - 1))).view(self.dtype)
+
+    def nearest_integer(self) -> tuple[Value, Value]:
+        """Rounds a float64 below 2^51, and returns it both as a float and as an integer."""
+        magic = self.like(1.5 * 2.0**52)
+        return self + magic - magic, (self + magic).bits - magic.bits
+
     def polynomial(self, coefficients: Sequence[float]) -> Value:
         result = self.like(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
@@ -105,6 +116,14 @@ class Value:
         assert cls is not None
         numbers = tuple(Scalar.of(number, dtypes.F32) for number in table)
         return self._new(self.builder.value(cls, [self.bits.ssa], type_, table=numbers))
+
+
+def pieces(number: Fraction, *widths: int) -> list[float]:
+    """Splits a positive number into floats with so many bits each, and one more for the rest."""
+    if not widths:
+        return [float(number)]
+    unit = Fraction(2) ** (math.frexp(number)[1] - widths[0])
+    return [float(number - number % unit), *pieces(number % unit, *widths[1:])]
 
 
 def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
