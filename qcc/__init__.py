@@ -12,7 +12,11 @@ from qcc.api.tuning import tune
 from qcc.frontend.trace.creation import arange, asarray, full, ones, zeros
 from qcc.frontend.trace.functions import (
     abs,
+    all,
+    any,
     arctan2,
+    argmax,
+    argmin,
     clip,
     concat,
     cos,
@@ -34,6 +38,7 @@ from qcc.frontend.trace.functions import (
     min,
     minimum,
     pack_int4,
+    prod,
     quantize,
     quantize_rows,
     relu,
@@ -44,11 +49,13 @@ from qcc.frontend.trace.functions import (
     sin,
     softmax,
     sqrt,
+    std,
     sum,
     take,
     tan,
     tanh,
     unpack_int4,
+    var,
     where,
 )
 from qcc.frontend.trace.scalars import Size
@@ -59,12 +66,13 @@ from qcc.symbolic.schedule import Schedule
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "InternalError", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "arange",
-    "arctan2", "asarray", "clip", "compile", "concat", "cos", "dequantize", "einsum", "erf",
-    "evaluate", "exp", "expm1", "full", "gelu", "jit", "layer_norm", "load", "log", "log1p", "log2",
-    "log10", "matmul", "max", "maximum", "mean", "min", "minimum", "ones", "ops", "pack_int4",
-    "quantize", "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu", "sin", "softmax",
-    "sqrt", "sum", "take", "tan", "tanh", "tile", "tune", "unpack_int4", "where", "zeros",
+    "Error", "InternalError", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "all", "any",
+    "arange", "arctan2", "argmax", "argmin", "asarray", "clip", "compile", "concat", "cos",
+    "dequantize", "einsum", "erf", "evaluate", "exp", "expm1", "full", "gelu", "jit", "layer_norm",
+    "load", "log", "log1p", "log2", "log10", "matmul", "max", "maximum", "mean", "min", "minimum",
+    "ones", "ops", "pack_int4", "prod", "quantize", "quantize_rows", "relu", "rms_norm", "round",
+    "sigmoid", "silu", "sin", "softmax", "sqrt", "std", "sum", "take", "tan", "tanh", "tile",
+    "tune", "unpack_int4", "var", "where", "zeros",
 ]  # fmt: skip
 
 _alias_released_modules()

@@ -153,7 +153,7 @@ _TABLE = (
     _exact("gelu_tanh", _gelu_tanh),
 )
 
-REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 """This maps each reduction to the function that it combines elements with."""
 EXTREMES = ("max", "min")
 """These reductions may take their elements in any order, and more than once."""
@@ -162,7 +162,7 @@ EXTREMES = ("max", "min")
 def identity(reduction: str, dtype: DType) -> float:
     """Returns the identity element of a reduction."""
     low, high = (-math.inf, math.inf) if dtype in FLOATS else integer_range(dtype)
-    return {"sum": 0, "max": low, "min": high}[reduction]
+    return {"sum": 0, "prod": 1, "max": low, "min": high}[reduction]
 
 
 def reduce(reduction: str, values: Array, axis: int) -> Array:

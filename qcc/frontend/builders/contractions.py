@@ -1,4 +1,5 @@
-"""Builds `einsum` from reductions of single operands and contractions of pairs."""
+"""Builds `einsum` from reductions of single operands and contractions of pairs, and `dot` and its
+kin from that."""
 
 import math
 import re
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.builders import conform, reductions, views
-from qcc.frontend.builders.arithmetic import apply, cast
+from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
@@ -218,3 +220,43 @@ def _summed(term: Term, needed: str, dtype: DType) -> Term:
         return term
     kept = "".join(letter for letter in term.letters if letter in needed)
     return Term(kept, reductions.total(term.node, axes, dtype))
+
+
+def tensordot(a: Node, b: Node, axes: Any = 2) -> Node:
+    left, right = _paired_axes(axes, len(a.shape), len(b.shape))
+    what = f"a product of shapes {shapes.show(a.shape)} and {shapes.show(b.shape)}"
+    if len(a.shape) + len(b.shape) > len(string.ascii_letters):
+        raise InvalidValue(f"{what} has too many axes")
+    first = string.ascii_letters[: len(a.shape)]
+    second = list(string.ascii_letters[len(a.shape) :][: len(b.shape)])
+    for mine, theirs in zip(left, right, strict=True):  # a size of 1 must not broadcast here
+        size, other = a.shape[mine], b.shape[theirs]
+        why = f"{what}: the summed sizes {size} and {other} differ"
+        if conform.equated(size, other, why) != size:
+            raise InvalidValue(why)
+        b, second[theirs] = conform.respelled(b, shapes.take(b.shape, (size,), theirs)), first[mine]
+    kept = [c for c in first if c not in second] + [c for c in second if c not in first]
+    return einsum(f"{first},{''.join(second)}->{''.join(kept)}", [a, b])
+
+
+def _paired_axes(axes: Any, *ranks: int) -> list[list[int]]:
+    if not isinstance(axes, tuple | list):
+        count = as_integer(axes, "tensordot's axes")
+        axes = range(-count, 0), range(count)
+    sides = [side if isinstance(side, tuple | list | range) else [side] for side in axes]
+    paired = [
+        [views.axis_number(a, r) for a in side] for side, r in zip(sides, ranks, strict=False)
+    ]
+    if len(sides) != 2 or any(len(set(side)) != len(other) for side in paired for other in paired):
+        raise InvalidValue(f"tensordot takes two equally long lists of distinct axes, got {axes}")
+    return paired
+
+
+def dot(a: Node, b: Node) -> Node:
+    if not a.shape or not b.shape:
+        return call(np.multiply, a, b)
+    return tensordot(a, b, (-1, max(len(b.shape) - 2, 0)))
+
+
+def outer(a: Node, b: Node) -> Node:
+    return call(np.multiply, views.expand_dims(views.reshape(a, -1), 1), views.reshape(b, -1))

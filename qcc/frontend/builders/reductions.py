@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from qcc.frontend.builders import slicing, views
+from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidValue
-from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import (
     BF16,
     BOOL,
@@ -69,33 +68,24 @@ def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
     return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
 
 
-def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+def _result_dtype(node: Node, dtype: Any) -> DType:
     usual = node.dtype if node.dtype in FLOATS else U64 if node.dtype in UNSIGNED else I64
-    dtype = usual if dtype is None else as_dtype(dtype)
+    return usual if dtype is None else as_dtype(dtype)
+
+
+def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+    dtype = _result_dtype(node, dtype)
     return cast(_sum(cast(node, dtype), axis, keepdims), dtype)
 
 
+def prod(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+    return multiplied(cast(a, _result_dtype(a, dtype)), axis, keepdims=keepdims)
+
+
 def multiplied(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
-    """The IR has no product, so the halves of an axis are multiplied until one element is left."""
-    axes, result = sorted_axes(node, axis), cast(node, _accumulator_dtype(node.dtype))
-    for number in axes:
-        if (count := node.shape[number].constant) is None:
-            raise InvalidValue(f"a product needs an axis of static size, got {node.shape[number]}")
-        result = _product_along(result, number, count)
-    return cast(result if keepdims else views.squeeze(result, axes), node.dtype)
-
-
-def _product_along(node: Node, axis: int, count: int) -> Node:
-    def part(start: int, stop: int) -> Node:
-        return slicing.index(node, (*[slice(None)] * axis, slice(start, stop)))
-
-    if count == 0:
-        return views.broadcast_to(cast(1, node.dtype), shapes.take(node.shape, (ONE,), axis))
-    if count == 1:
-        return node
-    half = count // 2
-    pairs = _product_along(apply("mul", part(0, half), part(half, 2 * half)), axis, half)
-    return apply("mul", pairs, part(count - 1, count)) if count % 2 else pairs
+    """Floats are multiplied in float64, so that a partial product seldom leaves the range."""
+    wide = F64 if node.dtype in FLOATS else _accumulator_dtype(node.dtype)
+    return cast(reduce("prod", cast(node, wide), axis, keepdims, empty=1), node.dtype)
 
 
 def mean(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:

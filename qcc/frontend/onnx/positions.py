@@ -1,20 +1,19 @@
 """The operators that count positions, or pick elements by them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from qcc.frontend.builders import layers, reductions, slicing, views
-from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders import arranging, layers, reductions, slicing, views
+from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.builders.indexing import pick, positions
 from qcc.frontend.builders.sizes import as_expr, dim, iota, range_length
 from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx import sizes
 from qcc.frontend.onnx.operation import Operation, check_folded, operator
 from qcc.frontend.onnx.values import Sizes
-from qcc.support.errors import InvalidType, InvalidValue
+from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import I64, INTEGERS
-from qcc.symbolic.expr import ONE, ZERO, Expr, product
+from qcc.symbolic.dtypes import INTEGERS
+from qcc.symbolic.expr import ZERO, Expr
 
 _LONGEST_SCAN = 2**14
 """A cumulative sum takes time in the square of its length."""
@@ -55,36 +54,13 @@ def gather(op: Operation) -> Node:
     return layers.take(op[0], op[1], axis)
 
 
-def _positions(shape: Sequence[Expr], axis: int) -> Node:
-    """Each element's place along one axis, in a shape that broadcasts."""
-    return views.reshaped(iota(shape[axis]), [shape[axis], *[ONE] * len(shape[axis:][1:])])
-
-
-def _pick(data: Node, indices: Sequence[Node]) -> Node:
-    """One index for each of the first axes. If any is out of range, so is the position."""
-    position, valid = constant(np.int64(0)), constant(np.True_)
-    for index, size in zip(indices, data.shape, strict=False):
-        if index.dtype not in INTEGERS:
-            raise InvalidType(f"indices must be integers, got {index.dtype}")
-        index, length = cast(index, I64), dim(size)
-        index = where(call(np.less, index, 0), apply("add", index, length), index)
-        inside = apply("and", call(np.greater_equal, index, 0), apply("lt", index, length))
-        position = apply("add", apply("mul", position, length), index)
-        valid = apply("and", valid, inside)
-    count = product(data.shape[: len(indices)])
-    table = views.reshaped(data, [count, *data.shape[len(indices) :]])
-    return layers.take(table, where(valid, position, dim(count)), 0)
-
-
 @operator("GatherElements")
 def gather_elements(op: Operation) -> Node:
     data, indices, rank = op[0], op[1], len(op[0].shape)
     axis = views.axis_number(op.attribute("axis", 0), rank)
     if len(indices.shape) != rank:
         raise InvalidValue(f"the indices must have rank {rank}, got {shapes.show(indices.shape)}")
-    return _pick(
-        data, [indices if a == axis else _positions(indices.shape, a) for a in range(rank)]
-    )
+    return pick(data, [indices if a == axis else positions(indices.shape, a) for a in range(rank)])
 
 
 @operator("GatherND")
@@ -96,15 +72,13 @@ def gather_nd(op: Operation) -> Node:
             f"{shapes.show(op[0].shape)}, with batch_dims {batch}"
         )
     given = (slicing.index(op[1], (..., number)) for number in range(last.at({})))
-    return _pick(op[0], [*(_positions(outer, axis) for axis in range(batch)), *given])
+    return pick(op[0], [*(positions(outer, axis) for axis in range(batch)), *given])
 
 
 @operator("Trilu")
 def triangle(op: Operation) -> Node:
     x, compare = op[0], np.greater_equal if op.attribute("upper", 1) else np.less_equal
-    diagonal = apply("sub", _positions(x.shape, -1), _positions(x.shape, -2))
-    kept = call(compare, diagonal, views.reshape(op[1], ()) if op.has(1) else 0)
-    return apply("select", kept, x, constant(np.zeros((), x.dtype)))
+    return arranging.triangle(compare, x, views.reshape(op[1], ()) if op.has(1) else 0)
 
 
 @operator("CumSum")

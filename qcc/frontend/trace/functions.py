@@ -1,5 +1,6 @@
 """The functions of the graph language. On plain arrays they compute at once, in NumPy."""
 
+import builtins
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.builders import arithmetic, contractions, layers, quantization, reductions
+from qcc.frontend.builders import (
+    arithmetic,
+    contractions,
+    layers,
+    quantization,
+    reductions,
+    statistics,
+)
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
 from qcc.frontend.trace.scalars import Scalar
@@ -24,7 +32,7 @@ def _trace(
     `lazily` gives a tensor even for arrays, while a function is being traced.
     """
     built = build(*map(operand, values))
-    traced = any(isinstance(value, Tensor | Scalar) for value in values) or (
+    traced = builtins.any(isinstance(value, Tensor | Scalar) for value in values) or (
         lazily and RECORDER.get()
     )
     finish = Tensor if traced else eager.compute
@@ -200,6 +208,43 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return _trace(
         lambda v: reductions.extreme("min", arithmetic.strong(v), axis, keepdims=keepdims), x
     )
+
+
+def _reduced(build: Callable[..., Node], x: Any, axis: Any, **options: Any) -> Any:
+    return _trace(lambda v: build(arithmetic.strong(v), axis, **options), x)
+
+
+def prod(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """Multiplies along axes: integers in 64 bits, as in NumPy, and floats in any order."""
+    return _reduced(reductions.prod, x, axis, keepdims=keepdims)
+
+
+def argmax(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """Returns the position of the first NaN, or else of the first of the largest elements."""
+    return _reduced(partial(statistics.position_of, "max"), x, axis, keepdims=keepdims)
+
+
+def argmin(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """Returns the position of the first NaN, or else of the first of the smallest elements."""
+    return _reduced(partial(statistics.position_of, "min"), x, axis, keepdims=keepdims)
+
+
+def any(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _reduced(partial(statistics.truth, "max"), x, axis, keepdims=keepdims)
+
+
+def all(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return _reduced(partial(statistics.truth, "min"), x, axis, keepdims=keepdims)
+
+
+def var(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) -> Any:
+    """Returns the sum of the squared distances from the mean, over their count minus `ddof`."""
+    return _reduced(statistics.var, x, axis, ddof=ddof, keepdims=keepdims)
+
+
+def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) -> Any:
+    """Returns the square root of `var`."""
+    return _reduced(statistics.std, x, axis, ddof=ddof, keepdims=keepdims)
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:

@@ -14,6 +14,7 @@ from qcc.frontend.builders import (
     arithmetic,
     conform,
     contractions,
+    indexing,
     layers,
     quantization,
     reductions,
@@ -23,6 +24,7 @@ from qcc.frontend.builders import (
 from qcc.frontend.builders.arithmetic import Operand
 from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.frontend.trace import numpy_calls
 from qcc.frontend.trace.scalars import Scalar, Size, shown
 from qcc.support.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
@@ -92,6 +94,17 @@ def _method(function: F) -> F:
         return function(*arguments, **named)
 
     return cast(F, checked)
+
+
+def _numpy_method(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: args[0].__array_function__(function, (), args, kwargs)
+
+
+def _unwrapped(value: Any) -> Any:
+    """Replaces the tensors in nested arguments by their nodes."""
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map(_unwrapped, value))
+    return value.node if isinstance(value, Tensor) else value
 
 
 def _one_or_all(arguments: tuple[Any, ...]) -> Any:
@@ -207,8 +220,13 @@ class Tensor:
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return Tensor(reductions.extreme("min", self.node, axis, keepdims=keepdims))
 
+    argmax, argmin, prod, dot = map(_numpy_method, (np.argmax, np.argmin, np.prod, np.dot))
+    any, all, var, std, repeat = map(_numpy_method, (np.any, np.all, np.var, np.std, np.repeat))
+
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:
+        if indexing.has_arrays(arrays := _unwrapped(key)):
+            return Tensor(indexing.index(self.node, arrays))
         return Tensor(slicing.index(self.node, key), self)
 
     @at_user_line()
@@ -276,8 +294,14 @@ class Tensor:
         if name in ("concatenate", "concat") and not kwargs.keys() - {"axis"} and len(args) < 3:
             axis = args[1] if args[1:] else kwargs.get("axis", 0)
             return Tensor(layers.concat(list(map(node, args[0])), axis))
+        if function in numpy_calls.BUILDERS:
+            named = {key: _unwrapped(value) for key, value in kwargs.items()}
+            built = numpy_calls.build(function, _unwrapped(args), named)
+            if isinstance(built, Node):
+                return Tensor(built)
+            return [Tensor(part, args[0] if args else kwargs["ary"]) for part in built]
         if name not in _FUNCTIONS:
-            raise InvalidType(f"numpy.{name} is not supported on traced tensors")
+            raise InvalidType(f"{numpy_calls.name_of(function)} is not supported on traced tensors")
         try:
             result = _FUNCTIONS[name](node(args[0]), *args[1:], **kwargs)
             return Tensor(result, args[0] if name in _VIEWS else None)

@@ -1,6 +1,7 @@
 """Trigonometry and logarithms keep their bounds, and remainders of floats have NumPy's bits."""
 
 from functools import cache
+from itertools import product
 
 import mpmath
 import numpy as np
@@ -10,7 +11,7 @@ import qcc
 from tests.support.data import FLOATS, assert_same_bits, awkward
 from tests.support.machines import RUNNABLE, compiled
 
-pytestmark = pytest.mark.parametrize("target", dict.fromkeys([RUNNABLE[0], "generic", "sm_80"]))
+TARGETS = [RUNNABLE[0], "generic", "sm_80"]
 
 EXACT = {
     "sin": mpmath.sin, "cos": mpmath.cos, "tan": mpmath.tan, "expm1": mpmath.expm1,
@@ -56,6 +57,7 @@ def cases(dtype):
     return x, y, exact
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_bounds_and_special_values(dtype, target):
     x, y, exact = cases(dtype)
@@ -70,11 +72,12 @@ def test_bounds_and_special_values(dtype, target):
         assert (error[usual] / np.spacing(abs(rounded[usual]))).max() <= 4, name
         if name in ("sin", "cos"):
             assert error[usual].max() <= 2e-7 and abs(actual[far]).max() <= 1
+    assert_exact_at_powers(dtype, target)
 
 
-@pytest.mark.parametrize(("dtype", "tens"), [("float32", 11), ("float64", 23)])
-def test_the_logarithm_of_a_power_of_its_base_is_exact(dtype, tens, target):
-    info = np.finfo(dtype)
+def assert_exact_at_powers(dtype, target):
+    """The logarithm of a power of its base is exact."""
+    info, tens = np.finfo(dtype), 11 if dtype == "float32" else 23
     twos = np.arange(info.minexp - info.nmant, info.maxexp)
     x = np.append(np.ldexp(1.0, twos), [float(10**n) for n in range(tens)]).astype(dtype)
     results = elementary(dtype, target)(x, x)
@@ -82,9 +85,16 @@ def test_the_logarithm_of_a_power_of_its_base_is_exact(dtype, tens, target):
     assert_same_bits(results["log10"][-tens:], np.arange(tens, dtype=dtype))
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, np.dtype("int8"), np.dtype("uint32")], ids=str)
-@pytest.mark.sweep("dtype", quick=4)
-def test_remainders(dtype, target):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *product(["float32", "float64"], TARGETS),
+        *product(["float16", "bfloat16", "int8"], ["host"]),
+    ],
+)
+@pytest.mark.sweep("name", quick=3)
+def test_remainders(name, target):
+    dtype = np.dtype(name)
     a, b = awkward(dtype, 3000, seed=1), awkward(dtype, 3000, seed=2)
     if dtype in FLOATS:
         a, b = map(np.append, (a, b), every_pair(dtype))

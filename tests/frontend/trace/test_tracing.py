@@ -37,7 +37,7 @@ def assign(x):
         (lambda x: x[:, 6], IndexError, "index 6 is out of range"),
         (lambda x: x[:, :, 0], IndexError, "too many subscripts"),
         (lambda x: x[::0], ValueError, "step cannot be zero"),
-        (lambda x: x[[0, 1]], TypeError, "not an array"),
+        (lambda x: x[x > 0], TypeError, "mask as a subscript must be a constant"),
         (lambda x: x.transpose(0, 0), ValueError, "no permutation"),
         (lambda x: x.astype("complex64"), TypeError, "unsupported dtype complex64"),
         (lambda x: x << 1, TypeError, "left_shift does not take float32"),

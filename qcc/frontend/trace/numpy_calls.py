@@ -1,0 +1,89 @@
+"""Takes calls of NumPy's functions to their builders, whose parameters have NumPy's names."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend.builders import (
+    arithmetic,
+    arranging,
+    contractions,
+    indexing,
+    reductions,
+    statistics,
+)
+from qcc.frontend.graph import Node, constant
+from qcc.frontend.trace.scalars import Scalar
+from qcc.support.errors import InvalidType
+
+
+def _node(value: Any) -> Node:
+    if isinstance(value, Scalar):
+        return arithmetic.strong(value.operand)
+    return value if isinstance(value, Node) else constant(value)
+
+
+def _nodes(values: Any) -> list[Node]:
+    if not isinstance(values, tuple | list):
+        raise InvalidType("the tensors to join must be in a list or a tuple")
+    return list(map(_node, values))
+
+
+def _operands(value: Any) -> Any:
+    """Converts nested values, but leaves Python's numbers to take the dtype that they meet."""
+    if (isinstance(value, np.ndarray) and value.ndim) or isinstance(value, tuple | list):
+        return list(map(_operands, value))
+    return value if type(value) in (int, float) else _node(value)
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("a", "A", "b", "m", "x", "arr", "ary", "array", "indices"), _node),
+    **dict.fromkeys(("prepend", "append"), _node),
+    **dict.fromkeys(("arrays", "tup"), _nodes),
+    "constant_values": _operands,
+}
+"""The parameters that hold tensors."""
+
+BUILDERS: dict[Any, Callable[..., Node | list[Node]]] = {
+    np.argmax: partial(statistics.position_of, "max"),
+    np.argmin: partial(statistics.position_of, "min"),
+    np.any: partial(statistics.truth, "max"),
+    np.all: partial(statistics.truth, "min"),
+    np.prod: reductions.prod,
+    np.var: statistics.var,
+    np.std: statistics.std,
+    np.linalg.norm: statistics.norm,
+    np.dot: contractions.dot,
+    np.outer: contractions.outer,
+    np.tensordot: contractions.tensordot,
+    np.stack: arranging.stack,
+    np.hstack: arranging.hstack,
+    np.vstack: arranging.vstack,
+    np.split: arranging.split,
+    np.pad: arranging.pad,
+    np.tile: arranging.tile,
+    np.repeat: arranging.repeat,
+    np.roll: arranging.roll,
+    np.diff: arranging.diff,
+    np.tril: partial(arranging.triangle, np.less_equal),
+    np.triu: partial(arranging.triangle, np.greater_equal),
+    np.take_along_axis: indexing.take_along_axis,
+}
+
+
+def name_of(function: Any) -> str:
+    return f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
+
+
+def build(function: Any, args: Any, kwargs: Any) -> Node | list[Node]:
+    """Builds a call, in whose arguments nodes stand for the tensors."""
+    builder = BUILDERS[function]
+    try:
+        bound = inspect.signature(builder).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidType(f"{name_of(function)} on a traced tensor: {error}") from None
+    given = bound.arguments.items()
+    return builder(**{k: _CONVERSIONS[k](v) if k in _CONVERSIONS else v for k, v in given})
