@@ -211,7 +211,7 @@ class EinsumOp(Op):
 
 @irdl_op_definition
 class ReduceAxisOp(Op):
-    """Takes the "sum", "max" or "min" along one axis, and removes it. A sum may be in any order.
+    """Takes the "sum", "prod", "max" or "min" along one axis, in any order, and removes it.
 
     %largest = qcc.reduce_axis "max" %x axis 1 : !qcc.tensor<f32[m]>
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from qcc.frontend.builders.sizes import as_expr, as_integer, range_length
 from qcc.frontend.graph import Node, solver
-from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
+from qcc.support.errors import InvalidIndex, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most
 from qcc.symbolic.shapes import Shape, Slice, Subscript
@@ -52,10 +52,6 @@ def _take_run_time_part(node: Node, axis: int, item: Any) -> tuple[Node, Subscri
             return sliced(node, axis, start, stop, step), Slice()
         first, last = (None if end is None else end.at({}) for end in (start, stop))
         return node, Slice(first, last, step.at({}))
-    if isinstance(item, list) or getattr(item, "ndim", 0):
-        raise InvalidType(
-            "a subscript is an integer, a slice, None or ..., not an array; see qcc.take"
-        )
     position = as_expr(item, "a subscript")
     if not (position.variables or size.variables):
         return node, as_integer(position.constant, "a subscript")

@@ -257,7 +257,7 @@ def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValu
     if count == 1:
         return element(ZERO)
     order = "lanes" if axis == len(at) else "steps"
-    rounds = kind == "sum" and dtype in FLOATS
+    rounds = kind in ("sum", "prod") and dtype in FLOATS
     return kernels.make_reduction(builder, kind, order if rounds else None, count, element)
 
 
