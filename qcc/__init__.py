@@ -17,6 +17,7 @@ from qcc.frontend.trace.functions import (
     arctan2,
     argmax,
     argmin,
+    attention,
     clip,
     concat,
     cos,
@@ -67,12 +68,12 @@ from qcc.symbolic.schedule import Schedule
 __version__ = "0.1.0"
 __all__ = [
     "Error", "InternalError", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "all", "any",
-    "arange", "arctan2", "argmax", "argmin", "asarray", "clip", "compile", "concat", "cos",
-    "dequantize", "einsum", "erf", "evaluate", "exp", "expm1", "full", "gelu", "jit", "layer_norm",
-    "load", "log", "log1p", "log2", "log10", "matmul", "max", "maximum", "mean", "min", "minimum",
-    "ones", "ops", "pack_int4", "prod", "quantize", "quantize_rows", "relu", "rms_norm", "round",
-    "sigmoid", "silu", "sin", "softmax", "sqrt", "std", "sum", "take", "tan", "tanh", "tile",
-    "tune", "unpack_int4", "var", "where", "zeros",
+    "arange", "arctan2", "argmax", "argmin", "asarray", "attention", "clip", "compile", "concat",
+    "cos", "dequantize", "einsum", "erf", "evaluate", "exp", "expm1", "full", "gelu", "jit",
+    "layer_norm", "load", "log", "log1p", "log2", "log10", "matmul", "max", "maximum", "mean",
+    "min", "minimum", "ones", "ops", "pack_int4", "prod", "quantize", "quantize_rows", "relu",
+    "rms_norm", "round", "sigmoid", "silu", "sin", "softmax", "sqrt", "std", "sum", "take", "tan",
+    "tanh", "tile", "tune", "unpack_int4", "var", "where", "zeros",
 ]  # fmt: skip
 
 _alias_released_modules()

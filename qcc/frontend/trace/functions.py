@@ -16,6 +16,7 @@ from qcc.frontend.builders import (
     reductions,
     statistics,
 )
+from qcc.frontend.builders import attention as attention_builder
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
 from qcc.frontend.trace.scalars import Scalar
@@ -331,3 +332,29 @@ def pack_int4(values: Any) -> Any:
 def unpack_int4(words: Any) -> Any:
     """Returns the int4 values in int32 words. In a graph nothing is copied."""
     return _trace(quantization.unpack_int4, words)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    window: Any = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Any:
+    """Returns `softmax(q @ k.mT * scale + mask) @ v`, for shapes (..., heads, length, d).
+
+    k and v may have fewer heads, and a narrower float type. A boolean mask says which keys take
+    part. With `causal`, the last query sees the last key, and each earlier one a key less. `window`
+    is causal too, and lets a query see that many keys at most. A query that sees none gives zeros.
+    """
+
+    def build(*values: Any) -> Node:
+        q, k, v, *masks = map(arithmetic.strong, values)
+        options = attention_builder.Options(causal, window, scale, softcap)
+        return attention_builder.attention(q, k, v, next(iter(masks), None), options)
+
+    return _trace(build, q, k, v, *(() if mask is None else (mask,)))

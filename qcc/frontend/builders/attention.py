@@ -1,0 +1,120 @@
+"""Builds scaled dot-product attention, in the form that `chain` makes one kernel of."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend.builders import conform, quantization, reductions, views
+from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders.sizes import as_expr, dim, iota
+from qcc.frontend.graph import Node, solver
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS
+from qcc.symbolic.expr import ONE, Expr
+
+
+@dataclass(frozen=True)
+class Options:
+    causal: Any
+    window: Any
+    scale: Any
+    softcap: Any
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.causal, bool | np.bool):
+            raise InvalidType(f"attention: causal must be True or False, got {self.causal!r}")
+        for name, value in ("scale", self.scale), ("softcap", self.softcap):
+            if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+                raise InvalidValue(f"attention: {name} must be a finite number, got {value!r}")
+        if self.softcap is not None and self.softcap <= 0:
+            raise InvalidValue(f"attention: softcap must be positive, got {self.softcap}")
+
+
+def attention(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
+    k, v = _conforming(q, k, v)
+    wide, heads = F64 if q.dtype == F64 else F32, k.shape[-3]
+    # The query heads that share a key head get an axis of their own, along which it broadcasts.
+    keys, values = (views.expand_dims(cast(x, wide, lazily=True), -3) for x in (k, v))
+    keys = views.swap_axes(keys, -2, -1)
+    scores = quantization.matmul(_grouped(cast(q, wide), heads), keys, 0, 0)
+    scores = _scaled(scores, q.shape[-1], options)
+    if mask is not None:
+        whole = (*scores.shape[:-4], *q.shape[-3:-1], k.shape[-2])
+        scores = _masked(scores, _grouped(conform.broadcastable(mask, whole), heads))
+    if options.causal or options.window is not None:
+        scores = _masked(scores, _visible(q.shape[-2], k.shape[-2], options.window))
+    mixed = _softmax_times(scores, values)
+    merged = views.reshaped(mixed, (*mixed.shape[:-4], *q.shape[-3:-1], mixed.shape[-1]))
+    return cast(merged, q.dtype)
+
+
+def _conforming(q: Node, k: Node, v: Node) -> tuple[Node, Node]:
+    listed = " and ".join(shapes.show(x.shape) for x in (q, k, v))
+    if any(x.dtype not in FLOATS for x in (q, k, v)):
+        raise InvalidType(f"attention takes floats, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if any(len(x.shape) < 3 for x in (q, k, v)):
+        raise InvalidValue(f"attention takes shapes (..., heads, length, d), got {listed}")
+    why = f"attention of shapes {listed}: k and v must have the same heads and length"
+    if (v := conform.to_shape(v, (*k.shape[-3:-1], v.shape[-1]), why)).shape[-3:-1] != k.shape[
+        -3:-1
+    ]:
+        raise InvalidValue(why)
+    why = f"attention of shapes {listed}: the heads of k must divide those of q"
+    solver().require(k.shape[-3] - 1, why)
+    solver().equate(q.shape[-3], solver().floor_divide(q.shape[-3], k.shape[-3]) * k.shape[-3], why)
+    return k, v
+
+
+def _grouped(x: Node, heads: Expr) -> Node:
+    """Splits the axis of heads in two, by key head."""
+    if len(x.shape) < 3:
+        return x
+    if x.shape[-3] == 1:
+        return views.expand_dims(x, -3)
+    group = solver().floor_divide(x.shape[-3], heads)
+    return views.reshape(x, [*x.shape[:-3], heads, group, *x.shape[-2:]])
+
+
+def _scaled(scores: Node, depth: Expr, options: Options) -> Node:
+    if options.scale is None:
+        root = apply("sqrt", cast(dim(solver().maximum(depth, ONE)), F64))
+        scale = cast(apply("div", cast(1, F64), root), scores.dtype)
+    else:
+        scale = cast(float(options.scale), scores.dtype)
+    scores = call(np.multiply, scores, scale)
+    if options.softcap is None:
+        return scores
+    cap = float(options.softcap)
+    return call(np.multiply, call(np.tanh, call(np.multiply, scores, 1 / cap)), cap)
+
+
+def _masked(scores: Node, mask: Node) -> Node:
+    if mask.dtype == BOOL:
+        return where(mask, scores, -np.inf)
+    if mask.dtype not in FLOATS:
+        raise InvalidType(f"attention: a mask is boolean, or floats to add; got {mask.dtype}")
+    return call(np.add, scores, cast(mask, scores.dtype))
+
+
+def _visible(queries: Expr, keys: Expr, window: Any) -> Node:
+    """The last query is aligned with the last key."""
+    own = views.expand_dims(iota(queries, keys - queries), -1)
+    seen = call(np.less_equal, iota(keys), own)
+    if window is None:
+        return seen
+    width = as_expr(window, "attention's window")
+    solver().require(width - 1, f"attention: the window must be 1 or more, and is {width}")
+    return call(np.logical_and, seen, call(np.less, own, iota(keys, width)))
+
+
+def _softmax_times(scores: Node, values: Node) -> Node:
+    """A query that sees no key has weights of 0, and so gives zeros."""
+    largest = reductions.reduce("max", scores, -1, keepdims=True, empty=1)
+    largest = call(np.maximum, largest, float(np.finfo(scores.dtype).min))
+    weights = call(np.exp, call(np.subtract, scores, largest))
+    total = call(np.maximum, reductions.reduce("sum", weights, -1, keepdims=True), 1)
+    return call(np.multiply, quantization.matmul(weights, values, 0, 0), call(np.reciprocal, total))

@@ -1,0 +1,79 @@
+"""`qcc.attention`, against a loop over queries."""
+
+import numpy as np
+import pytest
+
+import qcc
+from tests.support.lowering import launches
+from tests.support.machines import compiled
+
+
+def reference(q, k, v, mask=None, causal=False, window=None, scale=None, softcap=None):
+    (heads, queries, depth), keys = q.shape, k.shape[1]
+    result = np.zeros((heads, queries, v.shape[2]))
+    for head, query in np.ndindex(heads, queries):
+        shared, own = head // (heads // len(k)), query + keys - queries
+        scores = k[shared].astype(float) @ q[head, query] * (scale or depth**-0.5)
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
+        seen = np.ones(keys, bool)
+        if causal or window:
+            seen = np.array([own - (window or keys) < key <= own for key in range(keys)], bool)
+        if mask is not None:
+            row = np.broadcast_to(mask, (heads, queries, keys))[head, query]
+            seen, scores = (seen & row, scores) if row.dtype == bool else (seen, scores + row)
+        if seen.any():
+            weights = np.exp(scores[seen] - scores[seen].max())
+            result[head, query] = weights / weights.sum() @ v[shared][seen]
+    return result
+
+
+def inputs(random, queries, keys, dtype="float32"):
+    q = random.standard_normal((4, queries, 8), np.float32)
+    return q, *(random.standard_normal((2, keys, d)).astype(dtype) for d in (8, 16))
+
+
+OPTIONS = [{}, {"causal": True}, {"window": 3, "scale": 0.5}, {"softcap": 0.7, "causal": True}]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("kind", [None, "bool", "float32"])
+def test_on_arrays(options, kind, random):
+    for queries, keys in (5, 9), (6, 4), (1, 1), (2, 0):
+        given = inputs(random, queries, keys)
+        mask = kind and random.integers(2, size=(4, 1, keys)).astype(kind)
+        actual = qcc.attention(*given, mask=mask, **options)
+        np.testing.assert_allclose(actual, reference(*given, mask, **options), atol=2e-6)
+
+
+def step(q, k, v, keys, values, past):
+    end = past + k.shape[1]
+    keys[:, past:end], values[:, past:end] = k, v
+    return qcc.attention(q, keys[:, :end], values[:, :end], window=20)
+
+
+@pytest.mark.parametrize("target", ["host", "sm_80"])
+def test_a_decoders_step_never_reads_past_its_length(target, random):
+    new, held = ([qcc.Spec((2, n, d), "float16") for d in (8, 16)] for n in ("n", "capacity"))
+    specs = qcc.Spec((4, "n", 8), "float32"), *new, *held, qcc.Size("past")
+    program, (q, k, v) = compiled(step, *specs, target=target), inputs(random, 35, 35, "float16")
+    caches = [np.full((2, 50, d), np.nan, np.float16) for d in (8, 16)]
+    parts = [program(q[:, a:b], k[:, a:b], v[:, a:b], *caches, a) for a, b in [(0, 34), (34, 35)]]
+    np.testing.assert_allclose(np.hstack(parts), reference(q, k, v, window=20), atol=5e-6)
+    scratch = [program.workspace_size(n=n, past=0, capacity=10**6) for n in (1024, 2048)]
+    assert launches(program) <= 4 and scratch[1] <= 2.5 * scratch[0]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ([(3, 2, 8), (2, 2, 8), (2, 2, 8)], {}, "heads of k must divide those of q"),
+        ([(2, 2, 8), (2, 3, 8), (2, 4, 8)], {}, "the same heads and length"),
+        ([(2, 8)] * 3, {}, r"\(\.\.\., heads, length, d\)"),
+        ([(1, 2, 8)] * 3, {"window": 0}, "the window must be 1 or more"),
+        ([(1, 2, 8)] * 3, {"softcap": 0}, "softcap must be positive"),
+        ([(1, 2, 8)] * 3, {"mask": np.ones((2, 2), int)}, "a mask is boolean"),
+    ],
+)
+def test_what_is_refused(shapes, options, message):
+    with pytest.raises(qcc.Error, match=message):
+        qcc.attention(*map(np.ones, shapes), **options)
