@@ -61,6 +61,7 @@ from qcc.frontend.trace.functions import (
 )
 from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
+from qcc.frontend.trace.windows import avg_pool, conv, conv_transpose, max_pool
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error, InternalError
 from qcc.symbolic.schedule import Schedule
@@ -68,12 +69,13 @@ from qcc.symbolic.schedule import Schedule
 __version__ = "0.1.0"
 __all__ = [
     "Error", "InternalError", "Program", "Schedule", "Size", "Spec", "Tensor", "abs", "all", "any",
-    "arange", "arctan2", "argmax", "argmin", "asarray", "attention", "clip", "compile", "concat",
-    "cos", "dequantize", "einsum", "erf", "evaluate", "exp", "expm1", "full", "gelu", "jit",
-    "layer_norm", "load", "log", "log1p", "log2", "log10", "matmul", "max", "maximum", "mean",
-    "min", "minimum", "ones", "ops", "pack_int4", "prod", "quantize", "quantize_rows", "relu",
-    "rms_norm", "round", "sigmoid", "silu", "sin", "softmax", "sqrt", "std", "sum", "take", "tan",
-    "tanh", "tile", "tune", "unpack_int4", "var", "where", "zeros",
+    "arange", "arctan2", "argmax", "argmin", "asarray", "attention", "avg_pool", "clip", "compile",
+    "concat", "conv", "conv_transpose", "cos", "dequantize", "einsum", "erf", "evaluate", "exp",
+    "expm1", "full", "gelu", "jit", "layer_norm", "load", "log", "log1p", "log2", "log10", "matmul",
+    "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "ops", "pack_int4", "prod",
+    "quantize", "quantize_rows", "relu", "rms_norm", "round", "sigmoid", "silu", "sin", "softmax",
+    "sqrt", "std", "sum", "take", "tan", "tanh", "tile", "tune", "unpack_int4", "var", "where",
+    "zeros",
 ]  # fmt: skip
 
 _alias_released_modules()

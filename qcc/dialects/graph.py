@@ -364,6 +364,28 @@ class WindowOp(ViewOp):
 
 
 @irdl_op_definition
+class SlidingOp(ViewOp):
+    """Views an axis as windows, which may overlap. Their elements become a new last axis.
+
+    %taps = qcc.sliding %x axis 1 step 2 dilation 1 : !qcc.tensor<f32[8, n, 3]>
+
+    Here `%taps[c, i, t]` is `%x[c, 2*i + t]`. A call that is out of bounds fails.
+    """
+
+    name = "qcc.sliding"
+    axis = prop_def(Number)
+    step = prop_def(Number)
+    dilation = prop_def(Number)
+    SYNTAX: ClassVar = "% 'axis' axis 'step' step 'dilation' dilation :"
+
+    def shape(self, source: Shape, declared: Shape) -> Shape:
+        axis, gaps = self.axis.data, (self.step.data, self.dilation.data)
+        expect(0 <= axis < len(source) == len(declared) - 1, "it adds an axis to one that exists")
+        expect(all(1 <= gap <= 2**20 for gap in gaps), "a step or a dilation is from 1 to 2^20")
+        return (*shapes.take(source, declared[axis : axis + 1], axis), declared[-1])
+
+
+@irdl_op_definition
 class UpdateSliceOp(Op):
     """Gives a tensor in which a slice, as `qcc.window` would take it, is replaced by a value.
 
@@ -448,5 +470,5 @@ class IotaOp(Op):
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
-    DimOp, IotaOp, CallOp, UpdateSliceOp, CommitOp,
+    DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp,
 ]  # fmt: skip

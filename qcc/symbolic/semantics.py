@@ -69,6 +69,13 @@ def _update_slice(op: Instance) -> Array:
     return result
 
 
+def _sliding(op: Instance) -> Array:
+    axis, extents = op.fields["axis"], op.extents
+    starts = np.arange(extents[axis])[:, None] * op.fields["step"]
+    picked = op.source.take(starts + np.arange(extents[-1]) * op.fields["dilation"], axis)
+    return np.moveaxis(picked, axis + 1, -1)
+
+
 def _counted(op: Instance, start: Expr, step: Expr, count: int) -> Array:
     """Returns `count` integers from `start` on. Like the compiled code's, they wrap at 64 bits."""
     first, stride = (np.array(item.at(op.sizes) % 2**64, U64).view(I64) for item in (start, step))
@@ -110,6 +117,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "broadcast": lambda op: np.broadcast_to(op.source, op.extents),
     "slice": lambda op: op.source[numpy_key(op.fields["subscripts"])],
     "window": lambda op: op.source[_box(op, op.extents)],
+    "sliding": _sliding,
     "update_slice": _update_slice,
     "dim": lambda op: _counted(op, op.fields["at"][0], ONE, 1).reshape(()),
     "iota": lambda op: _counted(op, *op.fields["at"], *op.extents),

@@ -97,7 +97,13 @@ def check_graph_op(op: Operation) -> None:
     expect(buffers, "a buffer is read by tile.copy_in")
     expect(not isinstance(op, graph.CallOp) or not tile.enclosing_kernel(op), "tasks make no calls")
     whole = isinstance(
-        op, graph.TakeOp | graph.ConcatOp | graph.WindowOp | graph.DimOp | graph.IotaOp
+        op,
+        graph.TakeOp
+        | graph.ConcatOp
+        | graph.WindowOp
+        | graph.SlidingOp
+        | graph.DimOp
+        | graph.IotaOp,
     )
     expect(not whole or not tile.enclosing_kernel(op), "it does not work on tiles")
     expect(not isinstance(op, graph.AssertOp), "only `decompose` makes it")

@@ -25,7 +25,7 @@ from qcc.support.errors import InvalidType, InvalidValue
 
 
 @at_user_line()
-def _trace(
+def traced(
     build: Callable[..., Node | tuple[Node, ...]], *values: Any, lazily: bool = False
 ) -> Any:
     """Builds nodes, and returns them as tensors, or computes them if all values are arrays.
@@ -33,21 +33,21 @@ def _trace(
     `lazily` gives a tensor even for arrays, while a function is being traced.
     """
     built = build(*map(operand, values))
-    traced = builtins.any(isinstance(value, Tensor | Scalar) for value in values) or (
+    is_traced = builtins.any(isinstance(value, Tensor | Scalar) for value in values) or (
         lazily and RECORDER.get()
     )
-    finish = Tensor if traced else eager.compute
+    finish = Tensor if is_traced else eager.compute
     return finish(built) if isinstance(built, Node) else tuple(map(finish, built))
 
 
 def _floating(name: str, x: Any) -> Any:
-    return _trace(lambda value: arithmetic.floating(name, value), x)
+    return traced(lambda value: arithmetic.floating(name, value), x)
 
 
 def _ufunc(ufunc: np.ufunc, *values: Any) -> Any:
     if scalars.is_size_arithmetic(ufunc, values):
         return scalars.compute(ufunc, values, typed=True)
-    return _trace(lambda *operands: arithmetic.call(ufunc, *operands), *values)
+    return traced(lambda *operands: arithmetic.call(ufunc, *operands), *values)
 
 
 def matmul(
@@ -61,7 +61,7 @@ def matmul(
     fraction bits.
     """
     points = (0 if point is None else point for point in (a_zero_point, b_zero_point))
-    return _trace(partial(quantization.matmul, hf32=hf32), a, b, *points)
+    return traced(partial(quantization.matmul, hf32=hf32), a, b, *points)
 
 
 def einsum(subscripts: str, *operands: Any) -> Any:
@@ -69,7 +69,7 @@ def einsum(subscripts: str, *operands: Any) -> Any:
 
     Types are those of `matmul`: 16-bit floats give float32, and 8-bit integers int32.
     """
-    return _trace(
+    return traced(
         lambda *v: contractions.einsum(subscripts, list(map(arithmetic.strong, v))), *operands
     )
 
@@ -156,7 +156,7 @@ def abs(x: Any) -> Any:
 
 def round(x: Any) -> Any:
     """Rounds to the nearest integer, with ties to even. The dtype stays."""
-    return _trace(arithmetic.round_to_even, x)
+    return traced(arithmetic.round_to_even, x)
 
 
 def maximum(a: Any, b: Any) -> Any:
@@ -180,39 +180,39 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
         rest = iter(bounds)
         return arithmetic.clip(value, *(None if b is None else next(rest) for b in (min, max)))
 
-    return _trace(build, x, *(bound for bound in (min, max) if bound is not None))
+    return traced(build, x, *(bound for bound in (min, max) if bound is not None))
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """Returns `a` where the condition holds, and `b` elsewhere."""
     if (size := scalars.chosen(condition, a, b)) is not None:
         return size
-    return _trace(arithmetic.where, condition, a, b)
+    return traced(arithmetic.where, condition, a, b)
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """Sums along axes: integers in 64 bits, as in NumPy, and floats in any order."""
-    return _trace(lambda v: reductions.total(arithmetic.strong(v), axis, keepdims=keepdims), x)
+    return traced(lambda v: reductions.total(arithmetic.strong(v), axis, keepdims=keepdims), x)
 
 
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return _trace(lambda v: reductions.mean(arithmetic.strong(v), axis, keepdims=keepdims), x)
+    return traced(lambda v: reductions.mean(arithmetic.strong(v), axis, keepdims=keepdims), x)
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return _trace(
+    return traced(
         lambda v: reductions.extreme("max", arithmetic.strong(v), axis, keepdims=keepdims), x
     )
 
 
 def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return _trace(
+    return traced(
         lambda v: reductions.extreme("min", arithmetic.strong(v), axis, keepdims=keepdims), x
     )
 
 
 def _reduced(build: Callable[..., Node], x: Any, axis: Any, **options: Any) -> Any:
-    return _trace(lambda v: build(arithmetic.strong(v), axis, **options), x)
+    return traced(lambda v: build(arithmetic.strong(v), axis, **options), x)
 
 
 def prod(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
@@ -250,7 +250,7 @@ def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) ->
 
 def softmax(x: Any, axis: Any = -1) -> Any:
     """Returns `exp(x - max(x))`, divided by its sum along the axis."""
-    return _trace(lambda v: layers.softmax(arithmetic.strong(v), axis), x)
+    return traced(lambda v: layers.softmax(arithmetic.strong(v), axis), x)
 
 
 def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
@@ -262,7 +262,7 @@ def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
         )
         return layers.norm(first, scale, shift, eps, centred)
 
-    return _trace(build, x, *(value for value in (weight, bias) if value is not None))
+    return traced(build, x, *(value for value in (weight, bias) if value is not None))
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -280,7 +280,7 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
 
 def take(table: Any, indices: Any, axis: Any = None) -> Any:
     """Computes `numpy.take`. An index out of range is an error, when compiling or when called."""
-    return _trace(
+    return traced(
         lambda t, i: layers.take(arithmetic.strong(t), arithmetic.strong(i), axis), table, indices
     )
 
@@ -290,7 +290,7 @@ def concat(tensors: Any, axis: Any = 0) -> Any:
     """Computes `numpy.concatenate`."""
     if not isinstance(tensors, tuple | list):
         raise InvalidType(f"concat takes a list of tensors, got {type(tensors).__name__}")
-    return _trace(lambda *parts: layers.concat(list(map(arithmetic.strong, parts)), axis), *tensors)
+    return traced(lambda *parts: layers.concat(list(map(arithmetic.strong, parts)), axis), *tensors)
 
 
 def quantize(
@@ -300,14 +300,14 @@ def quantize(
 
     With `axis`, a vector of scales or zero points lies along it. Otherwise they broadcast.
     """
-    return _trace(
+    return traced(
         lambda *v: quantization.quantize(v[0], v[1], v[2], dtype, axis), x, scale, zero_point
     )
 
 
 def quantize_rows(x: Any) -> tuple[Any, Any]:
     """Returns int8 codes, and for each row the float32 scale `absmax(row) / 127`."""
-    return _trace(quantization.quantize_rows, x)
+    return traced(quantization.quantize_rows, x)
 
 
 def dequantize(
@@ -321,17 +321,17 @@ def dequantize(
     While tracing, even constants give a tensor, so that `x @ dequantize(w, ...)` keeps w narrow.
     """
     build = partial(quantization.dequantize, axis=axis, group_size=group_size)
-    return _trace(build, q, scale, zero_point, lazily=True)
+    return traced(build, q, scale, zero_point, lazily=True)
 
 
 def pack_int4(values: Any) -> Any:
     """Packs each eight values along the last axis into one int32 word, lowest four bits first."""
-    return _trace(quantization.pack_int4, values)
+    return traced(quantization.pack_int4, values)
 
 
 def unpack_int4(words: Any) -> Any:
     """Returns the int4 values in int32 words. In a graph nothing is copied."""
-    return _trace(quantization.unpack_int4, words)
+    return traced(quantization.unpack_int4, words)
 
 
 def attention(
@@ -357,4 +357,4 @@ def attention(
         options = attention_builder.Options(causal, window, scale, softcap)
         return attention_builder.attention(q, k, v, next(iter(masks), None), options)
 
-    return _trace(build, q, k, v, *(() if mask is None else (mask,)))
+    return traced(build, q, k, v, *(() if mask is None else (mask,)))

@@ -270,6 +270,9 @@ def _source_indices(op: graph.ViewOp, at: Indices) -> Indices:
         return unflatten(flatten(at, memory_of(op.result).shape), source)
     if isinstance(op, graph.WindowOp):
         return [first + i * step for first, i, step in zip(op.at.data, at, op.strides, strict=True)]
+    if isinstance(op, graph.SlidingOp):
+        axis = op.axis.data
+        return [*at[:axis], at[axis] * op.step.data + at[-1] * op.dilation.data, *at[axis + 1 : -1]]
     if isinstance(op, graph.SliceOp):
         kept = iter(at)
         return [

@@ -78,6 +78,10 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
         _require_k(known, op, _accumulated_k(op.result, set()))
     elif isinstance(op, graph.WindowOp):
         _require_inside(known, op, op.result)
+    elif isinstance(op, graph.SlidingOp):
+        size, shape = memory_of(op.source).shape[op.axis.data], memory_of(op.result).shape
+        last = (shape[op.axis.data] - 1) * op.step.data + (shape[-1] - 1) * op.dilation.data
+        known.require(size - 1 - last, f"the windows must fit an axis of size {size}")
     elif isinstance(op, graph.UpdateSliceOp):
         _require_inside(known, op, op.value)
         for step in op.strides:

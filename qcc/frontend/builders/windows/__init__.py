@@ -1,0 +1,1 @@
+"""Builds the operators that slide a window over spatial axes."""

@@ -1,0 +1,118 @@
+"""Where the windows of a convolution or a pooling lie, and the view that has them as axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qcc.frontend.builders import layers, slicing, views
+from qcc.frontend.builders.sizes import as_integer
+from qcc.frontend.graph import Node, solver
+from qcc.support.errors import InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.expr import ZERO, Expr, product
+
+FIRST_SPATIAL = 2
+"""The batch and the channels come first."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    length: Expr
+    taps: int
+    stride: int
+    dilation: int
+    before: Expr
+    after: Expr
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, ceil_mode: bool = False) -> Expr:
+        """Returns how many windows there are. None starts in the padding after the input."""
+        known, room = solver(), self.length + self.before + self.after - self.span
+        why = f"a window of {self.span} does not fit an axis of size {self.length} and its padding"
+        known.require(room + (self.stride - 1) * ceil_mode, why)
+        stride = Expr.of(self.stride)
+        if not ceil_mode:
+            return known.floor_divide(room, stride) + 1
+        starts = known.ceil_divide(self.length + self.before, stride)
+        return known.minimum(known.ceil_divide(room, stride) + 1, starts)
+
+
+def each(value: Any, rank: int, name: str, least: int = 1) -> list[int]:
+    """Returns an option for each spatial axis."""
+    given = list(value) if isinstance(value, tuple | list) else [value] * rank
+    numbers = [as_integer(item, name) for item in given]
+    if len(numbers) != rank or min(numbers) < least:
+        raise InvalidValue(f"{name} is a number from {least} up, or {rank} of them; got {value!r}")
+    return numbers
+
+
+def spatial_rank(x: Node, name: str) -> int:
+    if not 1 <= (rank := len(x.shape) - FIRST_SPATIAL) <= 3:
+        shape = shapes.show(x.shape)
+        raise InvalidValue(f"{name} takes a batch, channels and 1 to 3 spatial axes, got {shape}")
+    return rank
+
+
+def pairs(padding: Any, rank: int) -> list[list[int]]:
+    given = list(padding) if isinstance(padding, tuple | list) else [padding] * rank
+    if len(given) != rank or isinstance(padding, str):
+        raise InvalidValue(f"padding is a number, or {rank} numbers or pairs; got {padding!r}")
+    return [each(item, 2, "padding", least=0) for item in given]
+
+
+def axes_of(x: Node, taps: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
+    rank, is_same = len(taps), isinstance(padding, str) and padding == "same"
+    strides, gaps = each(stride, rank, "stride"), each(dilation, rank, "dilation")
+    ends = pairs(0 if is_same else padding, rank)
+    found = [
+        Axis(size, taps[n], strides[n], gaps[n], Expr.of(ends[n][0]), Expr.of(ends[n][1]))
+        for n, size in enumerate(x.shape[FIRST_SPATIAL:])
+    ]
+    return list(map(_same, found)) if is_same else found
+
+
+def _same(axis: Axis) -> Axis:
+    """Pads so that there is a window for every `stride` elements. The odd one goes at the end."""
+    count = solver().ceil_divide(axis.length, Expr.of(axis.stride))
+    total = solver().maximum((count - 1) * axis.stride + axis.span - axis.length, ZERO)
+    return Axis(axis.length, axis.taps, axis.stride, axis.dilation, total // 2, total - total // 2)
+
+
+def padded(x: Node, number: int, before: Expr, after: Expr, fill: Node) -> Node:
+    def part(size: Expr) -> list[Node]:
+        shape = shapes.take(x.shape, (size,), number)
+        return [] if size == 0 else [Node("broadcast", (fill,), x.dtype, shape)]
+
+    parts = [*part(before), x, *part(after)]
+    return layers.concat(parts, number) if parts[1:] else x
+
+
+def windows(x: Node, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node) -> Node:
+    """Returns a view indexed [batch, channel, tap, *position] of the padded input."""
+    for number, (axis, count) in enumerate(zip(axes, counts, strict=True), FIRST_SPATIAL):
+        reach = (count - 1) * axis.stride + axis.span - axis.before - axis.length
+        plain = solver().proves(axis.after - reach)
+        x = padded(
+            x, number, axis.before, axis.after if plain else solver().maximum(reach, ZERO), fill
+        )
+    for number, (axis, count) in enumerate(zip(axes, counts, strict=True), FIRST_SPATIAL):
+        shape = (*shapes.take(x.shape, (count,), number), Expr.of(axis.taps))
+        fields = {"axis": number, "step": axis.stride, "dilation": axis.dilation}
+        x = Node("sliding", (x,), x.dtype, shape, fields)
+    rank, end = len(axes), FIRST_SPATIAL + len(axes)
+    moved = views.transpose(x, [0, 1, *range(end, end + rank), *range(FIRST_SPATIAL, end)])
+    taps = product(x.shape[end:])
+    return views.reshaped(moved, [*x.shape[:FIRST_SPATIAL], taps, *counts])
+
+
+def spread(x: Node, number: int, stride: int, fill: Node) -> Node:
+    """Puts `stride - 1` fills between the elements along an axis."""
+    if stride == 1:
+        return x
+    length = x.shape[number]
+    wide = padded(views.expand_dims(x, number + 1), number + 1, ZERO, Expr.of(stride - 1), fill)
+    merged = views.reshaped(wide, shapes.take(x.shape, (length * stride,), number))
+    return slicing.window(merged, number, ZERO, length * stride - (stride - 1))
