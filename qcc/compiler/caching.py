@@ -4,7 +4,8 @@ Code is kept under the graph's structure, which leaves out the values of its wei
 derivations that pack the weights, and the facts about their values that it relies on. Weights that
 contradict a fact lead on to another key, so the versions of one graph form a decision tree.
 
-Packed weights are kept under the graph's whole content, and name their code.
+Packed weights are kept under the graph's whole content. They name their code by its key and its
+facts, since a key goes to whichever version is compiled first, and again after that is evicted.
 """
 
 import io
@@ -52,6 +53,11 @@ class Code:
     constants: Sequence[Constant]
     facts: Sequence[Fact] = ()
 
+    @property
+    def version(self) -> str:
+        """Tells apart the versions of one graph, which may pack their weights differently."""
+        return cache.key([fact.answer for fact in self.facts])
+
     def with_weights(self) -> Executable:
         arrays = constants.compute(self.constants)
         return replace(self.executable, constants=list(map(owned, arrays)))
@@ -67,17 +73,18 @@ def executable(source: Source, options: object, compile: Callable[[], Code]) -> 
     if code is None:
         cache.keep(code_key, _stored(code := compile(), graph.weights), trimming=False)
     made = code.with_weights().renamed(identifier(graph.name))
-    cache.keep_weights(
-        weights_key, Container({"code": code_key, "name": made.name}, made.constants)
-    )
+    table = {"code": code_key, "code_version": code.version, "name": made.name}
+    cache.keep(weights_key, Container(table, made.constants), cache.WEIGHTS)
     return made
 
 
 def _find_whole(key: str) -> Executable | None:
-    if (weights := cache.find_weights(key)) and (code := cache.find(weights.table["code"])):
-        found = Executable.restored(code).renamed(weights.table["name"])
-        return replace(found, constants=weights.blobs)
-    return None
+    weights = cache.find(key, cache.WEIGHTS)
+    code = weights and cache.find(weights.table["code"])
+    if not weights or not code or code.table["code_version"] != weights.table["code_version"]:
+        return None
+    found = Executable.restored(code).renamed(weights.table["name"])
+    return replace(found, constants=weights.blobs)
 
 
 def _find_code(key: str, weights: Sequence[Constant]) -> tuple[str, Code | None]:
@@ -106,7 +113,8 @@ def _stored(code: Code, weights: Sequence[Constant]) -> Container:
     every = constants.in_order([*code.constants, *(fact.constant for fact in code.facts)])
     Pickler(data := io.BytesIO()).dump((every, code.constants, code.facts))
     stored = code.executable.stored()
-    return Container(stored.table, [*stored.blobs, np.frombuffer(data.getbuffer(), np.uint8)])
+    table = stored.table | {"code_version": code.version}
+    return Container(table, [*stored.blobs, np.frombuffer(data.getbuffer(), np.uint8)])
 
 
 def _restored(stored: Container, weights: Sequence[Constant]) -> Code:

@@ -21,9 +21,9 @@ from qcc.support import files
 from qcc.support.errors import Error, InvalidValue
 
 _DEFAULT_MEGABYTES = 2048
-CODE, KERNEL, _WEIGHTS = "entry", "kernel", "weights"
+CODE, KERNEL, WEIGHTS = "entry", "kernel", "weights"
 """The kinds of entry, as the endings of their files."""
-_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({CODE}|{KERNEL}|{_WEIGHTS})")
+_ENTRY = re.compile(rf"[0-9a-f]{{64}}\.({CODE}|{KERNEL}|{WEIGHTS})")
 _SMALLEST_MAPPED = 2**20
 _ABANDONED_SECONDS = 3600
 
@@ -68,25 +68,20 @@ def _compiler() -> str:
 
 
 def find(key: str, kind: str = CODE) -> Container | None:
+    """Large weights are mapped, so that processes share their pages."""
     if not capacity():
         return None
     path = folder() / f"{key}.{kind}"
     with suppress(OSError, Error, MemoryError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid == os.geteuid() and not status.st_mode & 0o022:
-            shared = kind == _WEIGHTS and status.st_size >= _SMALLEST_MAPPED
-            if (found := (Container.mapped if shared else Container.read)(file)).table.get(
-                "key"
-            ) == key:
+            shared = kind == WEIGHTS and status.st_size >= _SMALLEST_MAPPED
+            found = Container.mapped(file) if shared else Container.read(file)
+            if found.table.get("key") == key:
                 with suppress(OSError):
                     os.utime(path)
                 return found
     return None
-
-
-def find_weights(key: str) -> Container | None:
-    """Maps them, if they are large, so that processes share their pages."""
-    return find(key, _WEIGHTS)
 
 
 def keep(key: str, content: Container, kind: str = CODE, trimming: bool = True) -> None:
@@ -103,10 +98,6 @@ def keep(key: str, content: Container, kind: str = CODE, trimming: bool = True) 
             trim(limit)
 
 
-def keep_weights(key: str, content: Container) -> None:
-    keep(key, content, _WEIGHTS)
-
-
 def entries() -> list[tuple[Path, int]]:
     """Returns each entry's path and size, most recently used first."""
     found: list[tuple[float, Path, int]] = []
@@ -120,7 +111,7 @@ def entries() -> list[tuple[Path, int]]:
 def trim(limit: int) -> None:
     """Drops the least recently used entries, and the temporary folders of killed processes. Weights
     get only the room that code leaves, since they are larger and quicker to make again."""
-    for path, size in sorted(entries(), key=lambda entry: entry[0].suffix == f".{_WEIGHTS}"):
+    for path, size in sorted(entries(), key=lambda entry: entry[0].suffix == f".{WEIGHTS}"):
         if size > limit:
             path.unlink(missing_ok=True)
         else:

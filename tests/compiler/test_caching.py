@@ -76,6 +76,23 @@ def test_code_that_relies_on_small_weights_is_not_given_large_ones(misses, rando
             assert_same_bits(program(x), product(x, w))
 
 
+@pytest.mark.skipif("avx2" not in RUNNABLE, reason="it needs AVX2")
+def test_packed_weights_are_not_given_the_code_that_replaced_theirs(misses):
+    x = np.full((5, 64), 255, np.uint8)
+
+    def check(value):
+        w = np.full((64, 16), value, np.int8)
+        assert_same_bits(qcc.compile(lambda x: x @ w, x, target="avx2")(x), product(x, w))
+
+    check(127)
+    for code in cache.folder().glob(f"*.{cache.CODE}"):
+        code.unlink()
+    misses.clear()
+    for value in 3, 127, 3, 127:
+        check(value)
+    assert len(misses) == 2
+
+
 def test_code_that_relies_on_a_sum_fitting_is_not_given_larger_weights(misses):
     x = np.full((1, 140_000), -128, np.int8)
 
