@@ -4,6 +4,7 @@ import os
 import tracemalloc
 from contextlib import contextmanager
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -74,6 +75,35 @@ def test_a_models_weights_are_not_copied(external, random, monkeypatch):
     os.remove("m.data" if external else "m.onnx")
     program.save("a.qcc")
     assert_same_bits(qcc.evaluate("a.qcc", x), product(x, w) + 1)
+
+
+def four_bit_model(kind, random):
+    """Its weights have an odd number of rows, and a short last group."""
+    b, k, n = Builder(21), 39, 5
+    x, scales = b.input("x", "float32", ["m", k]), random.standard_normal((3, n), np.float32)
+    if isinstance(kind, str):
+        w = random.integers(16, size=(k, n)).astype(getattr(ml_dtypes, kind))
+        return b.model(b.MatMul(x, b.DequantizeLinear(w, scales, axis=0, block_size=16)))
+    words = integers(random, (n, 3, 2 * kind)).view(np.uint8)
+    zero = integers(random, (n, 2 + kind // 8)).view(np.uint8)
+    options = {"K": k, "N": n, "bits": kind, "block_size": 16, "domain": "com.microsoft"}
+    return b.model(b.MatMulNBits(x, words, scales.ravel(), zero, **options))
+
+
+@pytest.mark.parametrize("kind", [4, "uint4", 8, "int4"])
+@pytest.mark.sweep("kind", quick=2)
+def test_large_codes_are_unpacked_only_as_they_are_packed(kind, random, monkeypatch):
+    options = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+    onnx.save(four_bit_model(kind, random), "m.onnx", **options)
+    x = random.standard_normal((2, 39), np.float32)
+    copied = qcc.compile("m.onnx", target="generic")
+    for owner in "model", "quantized":
+        monkeypatch.setattr(f"qcc.frontend.onnx.{owner}.SMALLEST_MAPPED", 90)
+    mapped = qcc.compile("m.onnx", target="generic")
+    assert_same_bits(mapped(x), copied(x))
+    assert mapped.ir() != copied.ir()
+    packed = [sorted(a.nbytes for a in p._content.executable.constants) for p in (mapped, copied)]
+    assert packed[0] == packed[1]
 
 
 def test_the_rest_of_a_model_is_kept(random):

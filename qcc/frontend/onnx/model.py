@@ -3,23 +3,24 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from qcc.frontend.graph import SMALLEST_MAPPED, Node
+from qcc.frontend.builders import slicing, views
+from qcc.frontend.builders.arithmetic import apply, cast
+from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant
 from qcc.frontend.onnx.wire import without_weights
 from qcc.support import files, pages
 from qcc.support.arrays import aligned, is_mapped
 from qcc.support.errors import Error, InvalidFile, InvalidType
 from qcc.symbolic import dtypes, shapes
-from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.dtypes import I4, U8, Array, DType
 
 MAX_NODES = 200_000
 
@@ -37,6 +38,13 @@ def _is_packed(tensor: onnx.TensorProto) -> bool:
     return "INT4" in onnx.TensorProto.DataType.Name(tensor.data_type)
 
 
+def nibbles(words: Node, unsigned: bool) -> Node:
+    """Returns the halves of each byte along a new axis, as int4. Unsigned ones move down by 8."""
+    flipped = apply("xor", words, cast(0x88, U8)) if unsigned else words
+    shifts = constant(np.array([0, 4], U8))
+    return cast(apply("shr", views.expand_dims(flipped, -1), shifts), I4)
+
+
 Mapped = Mapping[str, memoryview]
 """The data of the initializers that were left in their file."""
 
@@ -50,6 +58,19 @@ def parse(content: bytes | memoryview, path: Path) -> tuple[onnx.ModelProto, Map
         raise InvalidFile(f"{path}: not a readable ONNX model ({error})") from None
     named = {t.name: data for t, data in zip(proto.graph.initializer, taken, strict=False)}
     return proto, {name: data for name, data in named.items() if data}
+
+
+def _node(array: Array) -> Node:
+    # Unaligned, a table that is not packed would be copied again when the program is loaded.
+    fields: dict[str, Any] = {"array": array if is_mapped(array) else aligned(array)}
+    return Node("constant", (), dtypes.as_dtype(array.dtype), shapes.static(array.shape), fields)
+
+
+def _unpacked(words: Array, shape: Sequence[int], unsigned: bool) -> Node:
+    """The bytes are seen through a view, since ops on a constant itself would be folded at once."""
+    halves = nibbles(views.expand_dims(_node(words), 0), unsigned)
+    flat = slicing.index(views.reshape(halves, (-1,)), (slice(math.prod(shape)),))
+    return views.reshape(flat, tuple(shape))
 
 
 class Model:
@@ -88,16 +109,14 @@ class Model:
     def constant(self, tensor: onnx.TensorProto, name: str = "") -> Node:
         is_initializer = self.initializers.get(name) is tensor
         array = self._array(tensor, self._mapped.get(name) if is_initializer else None)
-        if array.dtype == ml_dtypes.uint4 and set(self.used_by(name)) == {"DequantizeLinear"}:
-            # Codes and zero points both move down by 8, which leaves their difference.
-            array = (array.astype(np.int8) - 8).astype(dtypes.I4)
-        else:
+        # Codes and zero points both move down by 8, which leaves their difference.
+        unsigned = tensor.data_type == onnx.TensorProto.UINT4
+        if not unsigned or set(self.used_by(name)) != {"DequantizeLinear"}:
             dtype_of(tensor.data_type)
-        # Unaligned, a table that is not packed would be copied again when the program is loaded.
-        fields: dict[str, Any] = {"array": array if is_mapped(array) else aligned(array)}
-        node = Node(
-            "constant", (), dtypes.as_dtype(array.dtype), shapes.static(array.shape), fields
-        )
+        if _is_packed(tensor) and array.dtype == U8:
+            node = _unpacked(array, tensor.dims, unsigned)
+        else:
+            node = _node((array.astype(np.int8) - 8).astype(I4) if unsigned else array)
         self.constants.add(node)
         return node
 
@@ -119,11 +138,14 @@ class Model:
         return tensor is not None and tensor.data_type == onnx.TensorProto.UINT4
 
     def _array(self, tensor: onnx.TensorProto, data: memoryview | None) -> Array:
+        """A large tensor stays in its file. If it has four bits, the array is its flat bytes."""
         try:
             shapes.check(shapes.static(dims := tensor.dims))
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 data = self._external(tensor)
-            if data is not None and len(data) >= SMALLEST_MAPPED and not _is_packed(tensor):
+            if data is not None and len(data) >= SMALLEST_MAPPED:
+                if _is_packed(tensor):
+                    return np.frombuffer(data, U8).reshape(-(-math.prod(dims) // 2))
                 return np.frombuffer(data, dtype_of(tensor.data_type)).reshape(dims)
             if data is not None:
                 tensor = onnx.TensorProto(

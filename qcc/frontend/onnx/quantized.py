@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic, conform, quantization, reductions, views
+from qcc.frontend import eager
+from qcc.frontend.builders import arithmetic, conform, quantization, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import Operand, apply, call, cast
-from qcc.frontend.graph import Node, constant
-from qcc.frontend.onnx.model import dtype_of
+from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant
+from qcc.frontend.onnx.model import dtype_of, nibbles
 from qcc.frontend.onnx.operation import Operation, operator
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F32, FLOATS, I4, I8, U8
@@ -182,13 +183,19 @@ def integer_matmul(op: Operation, transposed: tuple[bool, bool]) -> Node | None:
     )
 
 
-def _unpacked(words: np.ndarray, rows: int, bits: int) -> np.ndarray:
-    """Unpacks unsigned codes, and makes them signed by subtracting half of their range."""
-    words = words.reshape(rows, -1)
-    if bits == 8:
-        return (words ^ 128).view(I8)
-    halves = np.stack([words & 15, words >> 4], -1).reshape(rows, -1)
-    return (halves.view(I8) - 8).astype(I4)
+def _unpacked(op: Operation, number: int, rows: int, columns: int) -> Node:
+    """Unpacks an input's unsigned codes, makes them signed by subtracting half of their range, and
+    transposes them. A large input is left to the passes, which need no unpacked copy of it."""
+    words, is_large = (
+        views.reshape(op[number], (rows, -1)),
+        op.known(number).size >= SMALLEST_MAPPED,
+    )
+    if op.attribute("bits", 4) == 8:
+        codes = cast(apply("xor", words, cast(128, U8)), I8)
+    else:
+        codes = views.reshape(nibbles(words, unsigned=True), (rows, -1))
+    codes = views.transpose(slicing.index(codes, (slice(None), slice(columns))))
+    return codes if is_large else constant(eager.compute(codes))
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -202,10 +209,10 @@ def matmul_n_bits(op: Operation) -> Node:
     def per_group(node: Node) -> Node:
         return views.transpose(views.reshape(node, (n, groups)))
 
-    codes = constant(_unpacked(op.known(1), n, bits)[:, :k].T)
+    codes = _unpacked(op, 1, n, k)
     scale, zero = cast(per_group(op[2]), wide), op.optional(3)
     if zero is None or zero.dtype == U8:
-        points = zero and per_group(constant(_unpacked(op.known(3), n, bits)[:, :groups]))
+        points = zero and _unpacked(op, 3, n, groups)
         weights = quantization.dequantize(codes, scale, points or 0, 0, block)
     else:
         offsets = call(np.subtract, cast(per_group(zero), wide), 2 ** (bits - 1))
