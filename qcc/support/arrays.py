@@ -69,7 +69,7 @@ def long_lived_zeros(shape: Sequence[int], dtype: DType) -> Array:
 def is_mapped(array: Array) -> bool:
     """Whether an array is a view of a file that is mapped for reading only."""
     owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
+    while isinstance(owner, memoryview) or hasattr(owner, "base"):  # `as_strided` adds a wrapper
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     is_file = isinstance(owner, mmap.mmap) and memoryview(owner).readonly
     return is_file or isinstance(owner, FileBytes)

@@ -50,6 +50,14 @@ def test_a_mapped_array_is_not_copied_and_its_file_may_then_change(random):
                 use()
 
 
+def test_a_folded_view_of_a_mapped_array_does_not_follow_its_file(random):
+    np.save("w.npy", w := integers(random, SHAPE))
+    mapped = np.load("w.npy", mmap_mode="r")
+    program = qcc.compile(lambda i: qcc.take(qcc.asarray(mapped)[8:], i, 0), np.int64(0))
+    np.save("w.npy", ~w)
+    assert_same_bits(program(3), w[11])
+
+
 def test_a_writable_mapping_is_copied(random):
     np.save("w.npy", w := integers(random, SHAPE))
     mapped = np.load("w.npy", mmap_mode="r+")
