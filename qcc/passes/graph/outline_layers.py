@@ -7,8 +7,9 @@
 
 The passes on tensors then work on it once. `layers` finds the layers, and their boundaries.
 
-A layer's kernels are named `layer0_kernel2`. A schedule that names kernels, and none like that, may
-mean one instance of a layer by `kernel14`, so it keeps the graph flat.
+A layer's kernels are named `layer0_kernel2`, and the others `main_kernel0`. A schedule that names
+kernels, and none like those, may mean one instance of a layer by `kernel14`, so it keeps the graph
+flat.
 """
 
 import re
@@ -55,7 +56,7 @@ def outline_layers(program: ModuleOp, settings: Settings) -> None:
 
 def _names_flat_kernels(schedule: Schedule) -> bool:
     names = schedule.kernels.keys() - {EVERY_KERNEL}
-    return bool(names) and not any(re.match(r"layer\d+_", name) for name in names)
+    return bool(names) and not any(re.match(r"(layer\d+|main)_", name) for name in names)
 
 
 def _passed(instances: Sequence[Instance]) -> list[int]:

@@ -111,19 +111,13 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
 
 
 def _label(program: ModuleOp, constant: set[Operation]) -> None:
-    """Numbers the kernels. Those outside layers get their numbers in the flat graph."""
-    counts: dict[Operation, int] = {}
-    for function, calls in module.calls(program).items():
-        own = [op for op in kernels.maps_in(function) if op not in constant]
-        counts |= dict.fromkeys(calls, len(own))
-        for number, op in enumerate(own):
-            op.properties["label"] = Text(f"{function.sym_name.data}_kernel{number}")
-    number = 0
-    for outer in (op for op in module.entry(program).body.ops if op not in constant):
-        number += counts.get(outer, 0)
-        for op in [outer] if isinstance(outer, MapOp) else kernels.maps_in(outer):
-            op.properties["label"] = Text(f"kernel{number}")
-            number += 1
+    """Numbers each function's kernels. Only a flat graph has a plain `kernel0`, since the same
+    graph with layers may fuse in other ways at their ends."""
+    prefixes = {function: f"{function.sym_name.data}_" for function in module.calls(program)}
+    prefixes[module.entry(program)] = "main_" if prefixes else ""
+    for function, prefix in prefixes.items():
+        for number, op in enumerate(op for op in kernels.maps_in(function) if op not in constant):
+            op.properties["label"] = Text(f"{prefix}kernel{number}")
 
 
 def _after_contractions(program: ModuleOp, constant: set[Operation]) -> Epilogues:

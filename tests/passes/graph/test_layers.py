@@ -129,7 +129,10 @@ def test_explain_shows_a_kernel_once_with_its_count(random, here, capsys):
 
 
 def test_a_schedule_names_a_layers_kernel_or_one_of_the_flat_graphs(random):
-    function, options = deep.alternating(deep.weights(random, 6)), {"wide": {"group": 3}}
+    body, options = deep.alternating(deep.weights(random, 6)), {"wide": {"group": 3}}
+
+    def function(x):
+        return body(x) @ np.ones((deep.WIDTH, 7), np.float32)
 
     def scheduled(name):
         pipeline = driver.recipe(function, [deep.ROWS], "generic", qcc.Schedule({name: options}))
@@ -137,6 +140,7 @@ def test_a_schedule_names_a_layers_kernel_or_one_of_the_flat_graphs(random):
         return [(k.label, k.count) for k in found if dict(k.stages[0].variants)["wide"].group == 3]
 
     assert scheduled("layer0_kernel1") == [("layer0_kernel1", 3)]
+    assert scheduled("main_kernel0") == [("main_kernel0", 1)]
     assert scheduled("kernel9") == [("kernel9", 1)]
 
 
