@@ -110,11 +110,11 @@ class Recipe:
 
         on_cpu = self.source and not targets.find(self.target).device
         size = len(self.source.graph.nodes()) if self.source and on_cpu else 0
-        with workers.Workers(workers.useful_count(size)) as helpers:
+        with workers.Workers(workers.useful_count(size)) as helpers, recording_facts() as late:
             if self.pipeline.is_lowered:
                 return self.code.without_weights
             code = self._compile_separately(helpers) or self.code.without_weights
-        return replace(code, facts=self._before_tiling[1])
+        return replace(code, facts=self._before_tiling[1] + late)
 
     def _compile_separately(self, helpers: Workers) -> caching.Code | None:
         from qcc.compiler import separate
