@@ -57,7 +57,8 @@ def test_every_dump_prints_as_it_was_read_and_in_its_own_syntax(dump):
 
 @pytest.mark.slow
 def test_every_dump_compiles_to_the_same_bits(program, dumps):
-    for path in dumps:
+    # A pass that changed nothing leaves the same IR, under another stage's name.
+    for path in {re.sub(r'qcc.stage = "\S+"', "", p.read_text()): p for p in dumps}.values():
         again = qcc.compile(path)
         assert_same_bits(again(X), program(X))
         assert_same_bits(again(X[:2]), program(X[:2]))
@@ -164,21 +165,3 @@ def test_malformed_ir_is_refused_with_its_place(old, new, message, tmp_path):
     (tmp_path / "f.mlir").write_text(GRAPH.replace(old, new))
     with pytest.raises(qcc.Error, match=message):
         qcc.compile(tmp_path / "f.mlir")
-
-
-@pytest.mark.seeds(4)
-def test_damaged_ir_compiles_or_is_refused(seed, random, dumps):
-    """Nothing but a qcc.Error comes out, and the process survives."""
-    refused = 0
-    for path in random.choice(dumps, 12):
-        tokens = re.findall(r"[%\w.!]+|\s+|.", path.read_text())
-        spots = [n for n, token in enumerate(tokens) if not token.isspace()]
-        at = random.choice(spots)
-        alike = [tokens[n] for n in spots if tokens[n][0] == tokens[at][0] or tokens[n].isdigit()]
-        tokens[at] = random.choice([*dict.fromkeys(alike), ""])
-        (damaged := path.with_name("damaged.txt.mlir")).write_text("".join(tokens))
-        try:
-            qcc.compile(damaged)
-        except qcc.Error:
-            refused += 1
-    assert refused

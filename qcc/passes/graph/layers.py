@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from qcc.dialects import graph
 from qcc.dialects.pointwise import PointwiseOp
@@ -55,6 +55,7 @@ def find(function: FuncOp, constant: set[Operation]) -> list[list[Instance]]:
         found
         for found in layers.values()
         if len(found) >= FEWEST_INSTANCES and found[0].results
+        if any(map(flow.multiplies_weights, found[0].own))
         if (len(found) - 1) * len(found[0].own) >= _FEWEST_SAVED_OPS
     ]
 
@@ -136,19 +137,25 @@ class _Flow:
         readers, source = self._readers[value], self._latest.get(value)
         if memory_of(value).elements == 1 or len(readers) > MAX_COPIES:
             return True
-        if all(map(self._multiplies_weights, readers)):
+        if all(map(self.multiplies_weights, readers)):
             return True
-        is_epilogue = isinstance(source, graph.TakeOp) or self._multiplies_weights(source)
-        repeated = any(self._multiplies_weights(op) or self._starts_norm(op) for op in readers)
+        is_epilogue = isinstance(source, graph.TakeOp) or self.multiplies_weights(source)
+        repeated = any(self.multiplies_weights(op) or self._starts_norm(op) for op in readers)
         return is_epilogue and repeated and len(readers) > 1
 
-    def _multiplies_weights(self, op: Operation | None) -> bool:
-        """Whether an op is a matmul by a constant, and too large for a chain of slices."""
+    def multiplies_weights(self, op: Operation | None) -> bool:
+        """Whether an op is a matmul by weights, and too large for a chain of slices."""
         if not isinstance(op, graph.MatmulOp):
             return False
         shape, k_size = memory_of(op.result).shape, memory_of(op.lhs).shape[-1].constant
         tiny = len(shape) > 2 and kernels.is_static(shape[1:]) and k_size in range(MAX_K + 1)
-        return not tiny and any(value.owner in self._constant for value in op.operands)
+        return not tiny and (self._is_weight(op.rhs) or op.lhs.owner in self._constant)
+
+    def _is_weight(self, value: SSAValue) -> bool:
+        """An input counts too, if it is a matrix of fixed size."""
+        shape = memory_of(base := _base(value)).shape
+        is_matrix = isinstance(base, BlockArgument) and len(shape) == 2 and kernels.is_static(shape)
+        return is_matrix or value.owner in self._constant
 
     def _starts_norm(self, op: Operation, depth: int = _NORM_DEPTH) -> bool:
         if isinstance(op, graph.ReduceAxisOp):  # a whole tensor's extreme would fuse

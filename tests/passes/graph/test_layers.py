@@ -157,3 +157,14 @@ def test_every_calls_weights_count(random):
         weights = [*small, np.full((64, 64), last, np.int8)]
         text = Lowering(lambda x, w=weights: model(x, w), spec, target="avx2").ir("legalize")
         assert "qcc.call" in text and ("maddubs" in text) == saturates
+
+
+def test_weights_may_be_inputs_and_a_layer_needs_some():
+    def model(x, weights):
+        for w in weights:
+            x = x + qcc.gelu(qcc.rms_norm(x) @ w.T)
+        return x
+
+    matrices = [qcc.Spec((deep.WIDTH, deep.WIDTH), "float32")] * 4
+    assert Lowering(model, deep.ROWS, matrices).ir("outline-layers").count("qcc.call") == 4
+    assert Lowering(sum, [qcc.Spec(1, "int32")] * 40).ir("fuse").count("qcc.map") == 1
