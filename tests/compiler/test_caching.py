@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +13,7 @@ import pytest
 import qcc
 from qcc.compiler import separate, workers
 from qcc.compiler.recipe import Recipe
-from qcc.passes.kernel import fold_constants
+from qcc.passes.kernel import native_folds
 from qcc.runtime import cache
 from qcc.runtime.cpu.fold import NativeFold
 from tests.support import deep
@@ -119,7 +120,7 @@ def test_constant_indices_are_checked_again(misses):
 @pytest.mark.slow
 def test_a_hit_with_new_weights_imports_no_compiler(misses):
     code = """
-from qcc.passes.kernel import fold_constants; fold_constants.NATIVE_BYTES = 1
+from qcc.passes.kernel import native_folds; native_folds.NATIVE_BYTES = 1
 """, """
 w = np.random.default_rng({}).integers(-128, 128, (70, 40), np.int8)
 x = np.ones((9, 70), np.int8)
@@ -169,18 +170,21 @@ def test_cached_weights_are_mapped_and_outlive_their_entry(misses, random):
     assert_same_bits(program(x), product(x, w))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.float32, BF16])
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, BF16, ml_dtypes.int4])
 @pytest.mark.sweep("dtype", quick=2)
 def test_native_packing_gives_numpys_bytes(dtype, anywhere, monkeypatch, random):
-    order = "F" if dtype == np.float32 else "C"
-    w = np.asarray(integers(random, (136, 75)).astype(dtype), order=order)
+    order, narrow = "F" if dtype == np.float32 else "C", dtype == ml_dtypes.int4
+    k_size = 160 if narrow else 136
+    w = np.asarray(integers(random, (k_size, 96 if narrow else 75)).astype(dtype), order=order)
 
     def packed():
-        program = compiled(lambda x: x @ w, qcc.Spec(("m", 136), dtype), target=anywhere)
+        program = compiled(
+            lambda x: x @ w, qcc.Spec(("m", k_size), "int8" if narrow else dtype), target=anywhere
+        )
         return [array.tobytes() for array in program._content.executable.constants]
 
     expected, native = packed(), counting(monkeypatch, NativeFold, "__call__")
-    monkeypatch.setattr(fold_constants, "NATIVE_BYTES", 1)
+    monkeypatch.setattr(native_folds, "NATIVE_BYTES", 1)
     assert packed() == expected and native
 
 

@@ -5,39 +5,27 @@ derivations with the code, so other weights need no compile. A layer's function 
 arguments, in place of its weights.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.builder import named
-from qcc.dialects.kernel import MapOp
-from qcc.dialects.pointwise import ApplyOp
-from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
-from qcc.passes.analysis.equality import fingerprint
-from qcc.passes.analysis.values import Values, sources
+from qcc.passes.analysis.values import Values
+from qcc.passes.kernel import native_folds
 from qcc.passes.settings import Settings
 from qcc.symbolic.constants import Constant
-from qcc.symbolic.dtypes import I4
-
-NATIVE_BYTES = 2**26
-"""Equal kernels that write this much in all are compiled. NumPy packs about 0.7 GB/s, and a
-compile takes a tenth of a second."""
 
 
 def fold_constants(program: ModuleOp, settings: Settings) -> None:
-    constant, values, calls = (
-        kernels.constants(program),
-        Values(program, settings),
-        module.calls(program),
-    )
-    ops = [op for op in kernels.maps(program) if op in constant]
-    for group in _worth_compiling(ops, calls):
-        values.functions |= dict.fromkeys(group, settings.compile(_as_program(group[0])))
+    constant, calls = kernels.constants(program), module.calls(program)
+    ops, values = [op for op in kernels.maps(program) if op in constant], Values(program, settings)
+    runs = {op: len(calls.get(cast(func.FuncOp, op.parent_op()), [None])) for op in ops}
+    values.functions.update(native_folds.compiled(runs, settings))
     for function, sites in calls.items():
         _fold_layer(function, sites, constant, values)
     for op in (op for op in ops if op.parent_op() is module.entry(program)):
@@ -77,46 +65,3 @@ def _fold_layer(
         block.erase_arg(argument)
     module.mark_constant_arguments(function, range(len(block.args) - len(needed), len(block.args)))
     function.update_function_type()
-
-
-def _worth_compiling(
-    ops: Sequence[MapOp], calls: dict[func.FuncOp, list[graph.CallOp]]
-) -> list[list[MapOp]]:
-    """Returns the groups of equal kernels that should run as native code."""
-    written = {
-        op: memory_of(op.outputs[0]).bytes.at({}) * len(calls.get(op.parent_op(), [None]))  # pyright: ignore
-        for op in ops
-    }
-    groups: dict[Hashable, list[MapOp]] = defaultdict(list)
-    for op in filter(_is_exact_natively, ops if sum(written.values()) >= NATIVE_BYTES else ()):
-        groups[_key(op)].append(op)
-    return [g for g in groups.values() if sum(written[op] for op in g) >= NATIVE_BYTES]
-
-
-def _key(op: MapOp) -> Hashable:
-    given = sources(op)
-    return fingerprint([op], lambda value: (given.index(value), value.type))
-
-
-def _is_exact_natively(op: MapOp) -> bool:
-    """Whether compiled code gives NumPy's bits, so that the choice between them changes nothing.
-    Kernels cannot store half a byte."""
-    inner = list(op.block.ops)
-    approximate = any(
-        isinstance(o, kernel.FoldOp) or (isinstance(o, ApplyOp) and o.FUNCTION.costly)
-        for o in inner
-    )
-    dense = not any(memory_of(value).storage for value in sources(op))
-    plain = len(op.writes) == 1 and op.is_direct(op.writes[0]) and all(r.is_plain for r in op.reads)
-    return plain and dense and not approximate and dtype_of(op.outputs[0]) != I4
-
-
-def _as_program(op: MapOp) -> ModuleOp:
-    """Returns a program of just this kernel, whose sources are its inputs."""
-    given = sources(op)
-    block = Block(arg_types=[value.type for value in given])
-    copy = op.clone(dict(zip(given, block.args, strict=True)))
-    block.add_ops([copy, func.ReturnOp(*copy.outputs)])
-    program = module.create("fold", block, [f"x{number}" for number in range(len(given))])
-    module.note(program, "stage", "chain")
-    return program
