@@ -103,6 +103,14 @@ def _unwrapped(value: Any) -> Any:
     return value.node if isinstance(value, Tensor) else value
 
 
+def _is_view_by_einsum(subscripts: str) -> bool:
+    """Whether NumPy gives a view, as it does of one operand when nothing is summed."""
+    given, arrow, kept = subscripts.partition("->")
+    letters = [letter for letter in given if letter.isalpha()]
+    unsummed = set(letters) <= set(kept) if arrow else len(set(letters)) == len(letters)
+    return unsummed and "," not in given
+
+
 def _one_or_all(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
@@ -165,7 +173,7 @@ class Tensor:
         elif is_tile or any(tensor._path() is None for tensor in others):
             raise InvalidType(
                 "this tensor cannot be changed in place while it may share its elements with a "
-                "view of a tile, or with a reshape that NumPy might have copied; use .copy()"
+                "view of a tile, an einsum, or a reshape that NumPy might have copied; use .copy()"
             )
         else:
             value = assignment.fitted(value, self._node.shape)
@@ -330,7 +338,8 @@ class Tensor:
         if name in ("shape", "ndim") or (name == "size" and len(args) == 1 and not kwargs):
             return getattr(self, name)
         if name == "einsum" and not kwargs.keys() - {"optimize"}:
-            return Tensor(contractions.einsum(args[0], list(map(node, args[1:]))))
+            result = contractions.einsum(args[0], list(map(node, args[1:])))
+            return Tensor(result, args[1] if _is_view_by_einsum(args[0]) else None)
         if name in ("concatenate", "concat") and not kwargs.keys() - {"axis"} and len(args) < 3:
             axis = args[1] if args[1:] else kwargs.get("axis", 0)
             return Tensor(layers.concat(list(map(node, args[0])), axis))
