@@ -117,7 +117,7 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
     updates: dict[int, Array] = {}
     for number in signature.updated:
         parameter, value = signature.inputs[number], given[number]
-        what = f"argument '{parameter.name}', which is written in place,"
+        what = f"argument '{parameter.name}', which the kernel writes,"
         updates[number] = array = _checked_output(value, parameter, None, what)
         for other, (name, array_like) in enumerate(zip(signature.inputs, given, strict=True)):
             if other != number and type(array_like) not in _PLAIN:

@@ -61,7 +61,7 @@ def test_a_refused_call_changes_nothing():
         (keys.tolist(), "NumPy array"),
         (np.broadcast_to(keys, keys.shape), "read-o"),
     ):
-        with pytest.raises(qcc.Error, match=f"'keys', which is written in place.*{message}"):
+        with pytest.raises(qcc.Error, match=f"'keys', which the kernel writes.*{message}"):
             program([1], bad, 0)
     assert not keys.any()
     check(looked_up, program, np.array([4, 0]), keys, 1)
