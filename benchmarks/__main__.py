@@ -10,7 +10,8 @@ from qcc import targets
 PARTS = {
     "int8": "int8_layer", "sweep": "sweep", "quantized": "quantized", "floats": "floats",
     "spectral": "spectral", "models": "models", "older": "older_cpus", "shipping": "shipping",
-    "amx": "matrix_units", "compile": "compiling",
+    "amx": "matrix_units", "compile": "compiling", "conv": "convolutions",
+    "attention": "attention",
 }  # fmt: skip
 
 

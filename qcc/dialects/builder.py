@@ -12,13 +12,13 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import i1
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from qcc.dialects import vec
+from qcc.dialects import kernel, vec
 from qcc.dialects.base import Op, variable
 from qcc.dialects.fields import Scalar
-from qcc.dialects.pointwise import FAMILIES, Family, dialect_for
-from qcc.dialects.types import INDEX, dtype_of, with_dtype
+from qcc.dialects.pointwise import FAMILIES, Family, LiteralOp, dialect_for
+from qcc.dialects.types import INDEX, SCALARS, dtype_of, with_dtype
 from qcc.support.errors import InvalidIR
-from qcc.symbolic.dtypes import DType
+from qcc.symbolic.dtypes import BOOL, DType
 from qcc.symbolic.expr import Expr, at_most
 from qcc.symbolic.functions import FUNCTIONS
 from qcc.symbolic.indexing import unproven
@@ -116,6 +116,18 @@ class Builder:
     def literal(self, number: Any, type_: Attribute) -> SSAValue:
         scalar = number if isinstance(number, Scalar) else Scalar.of(number, dtype_of(type_))
         return self.value(family(type_).literal, [], type_, value=scalar)
+
+    def holds(self, predicates: Sequence[Expr]) -> SSAValue:
+        """Returns a kernel's scalar that says whether every predicate is >= 0."""
+        inside = unproven(predicates)
+        if not inside or any(at_most(predicate, -1) for predicate in inside):
+            return self.literal(not inside, SCALARS[BOOL])
+        return named(self.value(kernel.HoldsOp, [], SCALARS[BOOL], inside=inside), "inside")
+
+    def select(self, condition: SSAValue, chosen: SSAValue, otherwise: SSAValue) -> SSAValue:
+        if isinstance(known := condition.owner, LiteralOp):
+            return chosen if known.value.data.bits else otherwise
+        return chosen if chosen is otherwise else self.apply("select", condition, chosen, otherwise)
 
     def index(self, value: Expr | int) -> SSAValue:
         value = Expr.of(value)

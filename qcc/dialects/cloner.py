@@ -14,9 +14,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from qcc.dialects import kernel, tile, vec
 from qcc.dialects.base import LoopValues, Op, expect, index_expr
 from qcc.dialects.builder import Builder, Values, loop_block, named
-from qcc.dialects.pointwise import PointwiseOp
+from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.symbolic import masks
-from qcc.symbolic.expr import Expr
+from qcc.symbolic.expr import Expr, at_most
 from qcc.symbolic.indexing import recombine, unproven
 
 _VALUE_NUMBERED = (PointwiseOp, kernel.ReadOp, kernel.IndexOp)
@@ -99,6 +99,12 @@ class Cloner:
 
     def copy(self, op: Op, fields: dict[str, Any]) -> None:
         values = self.flat(op.values)
+        if isinstance(op, kernel.HoldsOp):
+            return self.define(op.results, [self.builder.holds(fields.get("inside", ()))])
+        if op.name == "qcc.select" and isinstance(values[0].owner, LiteralOp):
+            return self.define(op.results, [self.builder.select(*values)])
+        if isinstance(op, kernel.ReadOp) and any(at_most(p, -1) for p in fields.get("inside", ())):
+            return self.define(op.results, [self.builder.literal(fields["fill"], op.result.type)])
         if isinstance(op, _VALUE_NUMBERED):
             result = self.builder.value(type(op), values, op.result.type, **fields)
             cast(Operation, result.owner).location = op.location

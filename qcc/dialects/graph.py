@@ -120,15 +120,18 @@ class TakeOp(Op):
     """Gathers the slices that the indices pick along one axis. Negative indices count from the end.
 
     %rows = qcc.take %table, %ids axis 0 : !qcc.tensor<f32[m, 384]>
+
+    An index out of range fails the call. With `clamped`, it picks the nearest end.
     """
 
     name = "qcc.take"
     table = operand_def(TensorType)
     indices = operand_def(TensorType)
     axis = prop_def(Number)
+    clamped = opt_prop_def(Flag)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* 'axis' axis :"
+    SYNTAX: ClassVar = "%* 'axis' axis clamped? :"
 
     def check(self) -> None:
         table, indices = memory_of(self.table), memory_of(self.indices)
@@ -136,6 +139,87 @@ class TakeOp(Op):
         check_result(
             self.result, table.dtype, shapes.take(table.shape, indices.shape, self.axis.data)
         )
+
+
+@irdl_op_definition
+class ScatterOp(Op):
+    """Gives a tensor in which the slices that `qcc.take` would pick are replaced, in order.
+
+    %keys = qcc.scatter %cache, %slots, %new axes [1, 2] : !qcc.tensor<f32[2, capacity, 64]>
+
+    An index counts through the axes from the first number up to the second, as if they were one.
+    `combine "sum"`, or another reduction, combines each value with the element that is there.
+    """
+
+    name = "qcc.scatter"
+    source = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    value = operand_def(TensorType)
+    axes = prop_def(Numbers)
+    combine = opt_prop_def(Text)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* 'axes' axes combine? :"
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        """The source's sizes before the indexed axes, along them, and after them."""
+        shape, (first, end) = memory_of(self.source).shape, self.axes.data
+        return shape[:first], shape[first:end], shape[end:]
+
+    def check(self) -> None:
+        whole, indices, axes = memory_of(self.source), memory_of(self.indices), self.axes.data
+        expect(len(axes) == 2 and 0 <= axes[0] < axes[1] <= len(whole.shape), "no such axes")
+        expect(indices.dtype == dtypes.I64, "indices are i64")
+        if self.combine:
+            check_reduction(self.combine.data, whole.dtype)
+        before, _, after = self.shapes
+        wanted = Memory(whole.dtype, (*before, *indices.shape, *after))
+        expect(memory_of(self.value) == wanted, f"the value must be {TensorType(wanted)}")
+        check_result(self.result, whole.dtype, whole.shape)
+
+
+@irdl_op_definition
+class ScanOp(Op):
+    """Gives the running reduction along one axis, from first to last.
+
+    %totals = qcc.scan "sum" %x axis 1 : !qcc.tensor<f32[m, n]>
+    """
+
+    name = "qcc.scan"
+    source = operand_def(TensorType)
+    kind = prop_def(Text)
+    axis = prop_def(Number)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "kind % 'axis' axis :"
+
+    def check(self) -> None:
+        source = memory_of(self.source)
+        check_reduction(self.kind.data, source.dtype)
+        expect(0 <= self.axis.data < len(source.shape), f"there is no axis {self.axis.data}")
+        check_result(self.result, source.dtype, source.shape)
+
+
+@irdl_op_definition
+class ArgsortOp(Op):
+    """Gives the positions that sort integers along the last axis. Equal ones keep their order.
+
+    %order = qcc.argsort %keys : !qcc.tensor<i64[m, n]>
+    """
+
+    LONGEST: ClassVar = 2**31 - 1
+
+    name = "qcc.argsort"
+    source = operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% :"
+
+    def check(self) -> None:
+        source = memory_of(self.source)
+        expect(source.shape and source.dtype in dtypes.INTEGERS, "it sorts rows of integers")
+        check_result(self.result, dtypes.I64, source.shape)
 
 
 @irdl_op_definition
@@ -286,11 +370,14 @@ class TransposeOp(ViewOp):
     """Permutes the axes.
 
     %t = qcc.transpose %x [1, 0] : !qcc.tensor<i8[768, m]>
+
+    `layout` asks that what is computed from the result keeps the source's order in memory.
     """
 
     name = "qcc.transpose"
     order = prop_def(Numbers)
-    SYNTAX: ClassVar = "% order :"
+    layout = opt_prop_def(Flag)
+    SYNTAX: ClassVar = "% order layout? :"
 
     def shape(self, source: Shape, declared: Shape) -> Shape:
         return shapes.transpose(source, self.order.data)
@@ -467,8 +554,11 @@ class IotaOp(Op):
         check_result(self.result, dtypes.I64, shape)
 
 
+Update = UpdateSliceOp | ScatterOp
+"""The ops whose result can take the place of their first operand in memory."""
+
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
-    DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp,
+    DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, ArgsortOp,
 ]  # fmt: skip

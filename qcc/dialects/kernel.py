@@ -42,7 +42,7 @@ from xdsl.traits import (
 )
 
 from qcc.dialects.base import LoopValues, Op, expect, variable
-from qcc.dialects.fields import Exprs, Literal, Number, Text, Variants
+from qcc.dialects.fields import Exprs, Flag, Literal, Number, Text, Variants
 from qcc.dialects.graph import check_reduction
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import (
@@ -55,7 +55,7 @@ from qcc.dialects.types import (
     is_scalar,
     memory_of,
 )
-from qcc.symbolic.dtypes import BF16, F16, F32, F64, I8, I16, I32, I64, U8
+from qcc.symbolic.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.functions import EXTREMES
 
@@ -83,8 +83,13 @@ class LoopsOp(Op):
     body = region_def("single_block")
 
     @property
+    def bounds(self) -> tuple[Expr, ...]:
+        """The extent of each loop. In a stage, one may depend on the task's loops."""
+        return self.exprs("extents") if self.operands else self.extents.data
+
+    @property
     def loops(self) -> tuple[Var, ...]:
-        pairs = zip(self.block.args, self.exprs("extents"), strict=True)
+        pairs = zip(self.block.args, self.bounds, strict=True)
         return tuple(cast(Var, variable(*pair).factor) for pair in pairs)
 
 
@@ -93,7 +98,7 @@ class ScalarBodyOp(LoopsOp):
 
     def check_scalar_body(self, others: tuple[type[Op], ...]) -> None:
         for op in self.block.ops:
-            scalar = isinstance(op, PointwiseOp | IndexOp) and is_scalar(op.result)
+            scalar = isinstance(op, PointwiseOp | PositionOp) and is_scalar(op.result)
             expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {self.name}")
 
 
@@ -102,16 +107,21 @@ class MapOp(ScalarBodyOp):
     """A kernel. Its points are independent, and its writes fill what is read of its results.
 
     A kernel that the compiler adds for another says so: `role "lhs" serves "kernel0"`.
+
+    An `ordered` kernel has three loops, and runs the middle one in order. A point may read what the
+    earlier points of its own batch and column have stored, as a scan does.
     """
 
     name = "qcc.map"
+    variables = var_operand_def(INDEX)
     label = prop_def(Text)
+    ordered = opt_prop_def(Flag)
     role = opt_prop_def(Text)
     serves = opt_prop_def(Text)
     schedule = opt_prop_def(Variants)
     outputs = var_result_def(TensorType)
     traits = traits_def(RecursiveMemoryEffect(), NoTerminator())
-    SYNTAX: ClassVar = "label role? serves? loops schedule? :? body"
+    SYNTAX: ClassVar = "label role? serves? ordered? loops schedule? :? body"
 
     @property
     def contractions(self) -> list["ContractOp"]:
@@ -147,7 +157,7 @@ class MapOp(ScalarBodyOp):
     def is_direct(self, write: "WriteOp | StoreOp") -> bool:
         """Whether the loops are simply the axes of the tensor that is written."""
         loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in self.loops)
-        whole = isinstance(write, WriteOp) and memory_of(write.tensor).shape == self.extents.data
+        whole = isinstance(write, WriteOp) and memory_of(write.tensor).shape == self.bounds
         return whole and not write.reduce and write.exprs("at") == loops
 
     def check(self) -> None:
@@ -157,6 +167,9 @@ class MapOp(ScalarBodyOp):
         written = sorted(op.output.data for op in self.writes if isinstance(op, WriteOp))
         expect(written == list(range(len(self.outputs))), "each result is written exactly once")
         expect(self.writes, "a kernel needs a qcc.write or a qcc.store")
+        if self.ordered:
+            plain = len(self.block.args) == 3 and not (self.outputs or self.contractions)
+            expect(plain, "an ordered kernel has three loops, only stores, and no contraction")
         if self.schedule:
             expect(self.schedule.data, "a schedule needs at least one variant")
             expect(len(self.block.args) == 3, "a schedule needs the three loops of `collapse`")
@@ -165,6 +178,7 @@ class MapOp(ScalarBodyOp):
 class FoldOp(ScalarBodyOp):
     """Folds what its body yields, over one loop, into one scalar."""
 
+    variables = var_operand_def(INDEX)
     result = result_def()
 
     @property
@@ -233,12 +247,12 @@ class ContractOp(FoldOp):
 
     @property
     def length(self) -> Expr:
-        return self.extents.data[0]
+        return self.bounds[0]
 
     @property
     def k_size(self) -> Expr:
         """The K extent, over all groups together."""
-        return self.length * (self.group.extents.data[0] if self.group else 1)
+        return self.length * (self.group.bounds[0] if self.group else 1)
 
     @property
     def position(self) -> Expr:
@@ -322,15 +336,32 @@ class ReadOp(Op):
         expect(self.result.type == SCALARS[dtype_of(self.source)], "wrong element type")
 
 
+class PositionOp(Op):
+    """A scalar that depends only on loops and sizes."""
+
+    variables = var_operand_def(INDEX)
+    result = result_def()
+    traits = traits_def(Pure(), HasParent(ScalarBodyOp))
+
+
 @irdl_op_definition
-class IndexOp(Op):
+class HoldsOp(PositionOp):
+    """Whether every predicate is >= 0: `%seen = qcc.holds [past + %i - %j] : i1`"""
+
+    name = "qcc.holds"
+    inside = prop_def(Exprs)
+    SYNTAX: ClassVar = "inside :"
+
+    def check(self) -> None:
+        expect(self.result.type == SCALARS[BOOL], "it gives an i1")
+
+
+@irdl_op_definition
+class IndexOp(PositionOp):
     """An expression of loops and sizes as a scalar: `%position = qcc.index [past + %i] : i64`"""
 
     name = "qcc.index"
-    variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
-    result = result_def()
-    traits = traits_def(Pure(), HasParent(ScalarBodyOp))
     SYNTAX: ClassVar = "at :"
 
     def check(self) -> None:
@@ -378,20 +409,24 @@ class StoreOp(Op):
 
     qcc.store %y to %out[64*%block + %i, %j] inside [m - 64*%block - %i - 1]
 
-    `reduce` is as for `qcc.write`, over the points of all tasks.
+    `reduce` is as for `qcc.write`, over the points of all tasks. `plus` and `among` make it a
+    scatter, as they make `qcc.read` a gather.
     """
 
     name = "qcc.store"
     value = operand_def()
     tensor = operand_def(BufferType)
-    variables = var_operand_def(INDEX)
+    variables = var_operand_def()
     at = prop_def(Exprs)
+    among = opt_prop_def(Exprs)
     inside = opt_prop_def(Exprs)
     reduce = opt_prop_def(Text)
     traits = traits_def(HasParent(MapOp), MemoryWriteEffect())
-    SYNTAX: ClassVar = "% 'to' % at inside? reduce?"
+    SYNTAX: ClassVar = "% 'to' % at plus? among? inside? reduce?"
 
     def check(self) -> None:
+        check_lookup(self)
+        expect(not self.among or kernel_of(self).ordered, "only an ordered kernel can scatter")
         _check_write(self)
 
 
@@ -437,8 +472,13 @@ def check_subscripts(memory: SSAValue, at: Exprs) -> None:
     expect(count in (rank, 1), f"{count} subscripts for {memory.type}")
 
 
+def indirect_indices(op: Op) -> tuple[SSAValue, ...]:
+    """Returns the index of a gather or a scatter, which follows its memory, or else nothing."""
+    return op.values[1 if op.results else 2 :]
+
+
 def check_lookup(op: Op) -> None:
-    among, picks = op.exprs("among"), op.values[1:]
+    among, picks = op.exprs("among"), indirect_indices(op)
     fits = len(among) == 2 * len(picks) <= 2 and all(dtype_of(pick) == I64 for pick in picks)
     expect(fits, "`plus` takes one i64, and goes with `among [count, stride]`")
 
@@ -480,7 +520,8 @@ def reads_of(value: SSAValue) -> list[ReadOp]:
 def loops_used(value: SSAValue) -> set[SSAValue]:
     """Returns the loop variables that one operand of a contraction depends on."""
     ops = (inner for op in computing([value]) for inner in op.walk())
-    return {index for op in ops if isinstance(op, ReadOp | IndexOp) for index in op.index_operands}
+    indexed = (op for op in ops if isinstance(op, ReadOp | PositionOp))
+    return {index for op in indexed for index in op.index_operands}
 
 
 OPS: list[type[Op]] = [
@@ -490,6 +531,7 @@ OPS: list[type[Op]] = [
     YieldOp,
     ReadOp,
     IndexOp,
+    HoldsOp,
     WriteOp,
     StoreOp,
     ReuseOp,

@@ -177,12 +177,16 @@ class StoreOp(MaskedOp):
     name = "tile.store"
     value = operand_def(TileType)
     buffer = operand_def(BufferType)
-    variables = var_operand_def(INDEX)
+    variables = var_operand_def()
     at = prop_def(Exprs)
+    among = opt_prop_def(Exprs)
+    varying = opt_prop_def(Numbers)
+    """`among` and `varying` make the store a scatter, as they make a load a gather."""
     traits = traits_def(MemoryWriteEffect())
-    SYNTAX: ClassVar = "% 'to' % at inside?"
+    SYNTAX: ClassVar = "% 'to' % at plus? among? varying? inside?"
 
     def check(self) -> None:
+        check_lookup(self)
         check_subscripts(self.buffer, self.at)
         expect(dtype_of(self.value) == dtype_of(self.buffer), "wrong element type")
 

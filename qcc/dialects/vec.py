@@ -143,15 +143,17 @@ class LoadOp(Op):
     """`among` makes the load a gather, as in `qcc.read`. The index is a vector's first lane."""
     at = prop_def(Exprs)
     first = opt_prop_def(Exprs)
+    skip = opt_prop_def(Exprs)
+    """So many leading lanes are not read either, and are unspecified."""
     streaming = opt_prop_def(Flag)
     """`streaming` is the hint of `tile.load`. Only loads of matrix registers can follow it."""
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at plus? among? first? streaming? :"
+    SYNTAX: ClassVar = "% at plus? among? first? skip? streaming? :"
 
     def check(self) -> None:
         check_lookup(self)
-        _single(self.at, self.first)
+        _single(self.at, self.first, self.skip)
         expect(dtype_of(self.result) == dtype_of(self.buffer), "wrong element type")
 
 
@@ -165,13 +167,16 @@ class StoreOp(Op):
     name = "vec.store"
     value = operand_def(VectorType)
     buffer = operand_def(BufferType)
-    variables = var_operand_def(INDEX)
+    variables = var_operand_def()
+    among = opt_prop_def(Exprs)
+    """`among` makes the store a scatter, as it makes a load a gather."""
     at = prop_def(Exprs)
     first = opt_prop_def(Exprs)
     traits = traits_def(MemoryWriteEffect())
-    SYNTAX: ClassVar = "% 'to' % at first?"
+    SYNTAX: ClassVar = "% 'to' % at plus? among? first?"
 
     def check(self) -> None:
+        check_lookup(self)
         _single(self.at, self.first)
         expect(dtype_of(self.value) == dtype_of(self.buffer), "wrong element type")
 

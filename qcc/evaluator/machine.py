@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from qcc.dialects import pointwise
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
+from qcc.dialects.kernel import indirect_indices
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.support.errors import InvalidIR
@@ -104,7 +105,7 @@ def indirect_offset(machine: Machine, op: Op, picks: Callable[[Array], Any] = np
     """Returns the offset that an indirect access, one with `among`, adds to its address."""
     if not isinstance(among := op.properties.get("among"), Exprs):
         return 0
-    (count, stride), index = machine.indices(op, among), picks(machine[op.operands[1]])
+    (count, stride), index = machine.indices(op, among), picks(machine[indirect_indices(op)[0]])
     return folding.picked(index, count, stride)
 
 

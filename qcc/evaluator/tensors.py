@@ -111,8 +111,12 @@ def _map(machine: Machine, op: kernel.MapOp) -> list[Array]:
     if not op.is_stage:
         initialize_reductions(machine, op)
     if math.prod(extents):
-        rank = _rank(op)
-        machine.run(op.block, [_grid(extent, axis, rank) for axis, extent in enumerate(extents)])
+        grids = [_grid(extent, axis, _rank(op)) for axis, extent in enumerate(extents)]
+        if op.ordered:
+            for step in range(extents[1]):
+                machine.run(op.block, [grids[0], step, grids[2]])
+        else:
+            machine.run(op.block, grids)
     return [machine[result] for result in op.outputs]
 
 
@@ -190,6 +194,7 @@ def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
         view[...] = value
     else:
         (positions,) = machine.indices(op, _position(op, op.tensor))
+        positions = positions + indirect_offset(machine, op)
         scatter(op, machine[op.tensor], positions, predicate_mask(machine, op), value)
 
 
@@ -208,6 +213,7 @@ HANDLERS: Handlers = {
     kernel.YieldOp: operands,
     kernel.ReadOp: _read,
     kernel.IndexOp: lambda m, op: np.asarray(m.indices(op, op.at)[0], I64),
+    kernel.HoldsOp: predicate_mask,
     kernel.WriteOp: _write,
     kernel.StoreOp: _write,
 }

@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.fields import Exprs
+from qcc.dialects.kernel import indirect_indices
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.evaluator.machine import (
     Handlers,
@@ -49,7 +50,11 @@ def _access(
     """Returns the mask of the active lanes, and their positions in the buffer."""
     lane = np.broadcast_to(np.arange(lanes), (machine.threads, lanes))
     active = lane < (machine.indices(op, first)[0] if first else lanes)
-    moved = indirect_offset(machine, op, lambda _: _broadcast_value(machine, op.operands[1])[:, :1])
+    if isinstance(op, vec.LoadOp) and op.skip:
+        active = active & (lane >= machine.indices(op, op.skip)[0])
+    moved = indirect_offset(
+        machine, op, lambda _: _broadcast_value(machine, indirect_indices(op)[0])[:, :1]
+    )
     positions = (machine.indices(op, at)[0] + moved + lane)[active]
     check_bounds(op, positions, machine[buffer].size)
     return active, positions

@@ -187,7 +187,7 @@ def _execution_count(op: Operation) -> Expr:
     if (parent := op.parent_op()) is None or isinstance(parent, func.FuncOp):
         return Expr.of(1)
     looping = isinstance(parent, scf.ForOp)
-    count = index_expr(parent.ub) if looping else product(cast(kernel.LoopsOp, parent).extents.data)
+    count = index_expr(parent.ub) if looping else product(cast(kernel.LoopsOp, parent).bounds)
     loops = {var: Expr.of(0) for var in count.variables if var.kind != "size"}
     return _execution_count(parent) * count.substitute(loops)
 
@@ -249,7 +249,7 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
         stopped = "it writes a result" if final else _NO_REASON
     return Stage(
         label,
-        op.extents.data,
+        op.bounds,
         tuple(contraction.k_size for contraction in op.contractions),
         tuple(dict.fromkeys(functions)),
         tuple(dict.fromkeys(filter(None, (place(o).removesuffix(": ") for o in inner)))),

@@ -165,9 +165,13 @@ def identity(reduction: str, dtype: DType) -> float:
     return {"sum": 0, "prod": 1, "max": low, "min": high}[reduction]
 
 
+def combiner(reduction: str) -> np.ufunc:
+    return cast(np.ufunc, FUNCTIONS[REDUCTIONS[reduction]].meaning)
+
+
 def reduce(reduction: str, values: Array, axis: int) -> Array:
     """Reduces along an axis. Floats are summed in float64, so that the order does not matter."""
-    dtype, combine = values.dtype, cast(np.ufunc, FUNCTIONS[REDUCTIONS[reduction]].meaning)
+    dtype, combine = values.dtype, combiner(reduction)
     wide = values.astype(F64) if dtype in FLOATS else values
     result = combine.reduce(wide, axis, wide.dtype, initial=identity(reduction, dtype))
     return np.asarray(result).astype(dtype)

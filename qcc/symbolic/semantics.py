@@ -4,6 +4,7 @@ The evaluator runs IR with this table, and the frontend uses it on plain arrays,
 built. It assumes valid operands: its callers refuse what `qcc.require` would.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +70,33 @@ def _update_slice(op: Instance) -> Array:
     return result
 
 
+def _take(op: Instance) -> Array:
+    indices, axis = op.arrays[1], op.fields["axis"]
+    if op.fields.get("clamped"):
+        indices = indices.clip(-op.source.shape[axis], op.source.shape[axis] - 1)
+    return functions.take(op.source, indices, axis)
+
+
+def _scatter(op: Instance) -> Array:
+    (base, indices, values), (first, end) = op.arrays, op.fields["axes"]
+    sizes = base.shape[:first], base.shape[first:end], base.shape[end:]
+    before, count, after = map(math.prod, sizes)
+    places = functions.take(np.arange(count), indices.reshape(-1), 0)
+    result, values = (
+        base.reshape(before, count, after).copy(),
+        values.reshape(before, len(places), after),
+    )
+    if kind := op.fields.get("combine"):
+        functions.combiner(kind).at(result, (slice(None), places), values)
+    else:
+        result[:, places] = values
+    return result.reshape(base.shape)
+
+
+def _scan(op: Instance) -> Array:
+    return functions.combiner(op.fields["kind"]).accumulate(op.source, op.fields["axis"], op.dtype)
+
+
 def _sliding(op: Instance) -> Array:
     axis, extents = op.fields["axis"], op.extents
     starts = np.arange(extents[axis])[:, None] * op.fields["step"]
@@ -121,7 +149,10 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "update_slice": _update_slice,
     "dim": lambda op: _counted(op, op.fields["at"][0], ONE, 1).reshape(()),
     "iota": lambda op: _counted(op, *op.fields["at"], *op.extents),
-    "take": lambda op: functions.take(op.source, op.arrays[1], op.fields["axis"]),
+    "take": _take,
+    "scatter": _scatter,
+    "scan": _scan,
+    "argsort": lambda op: np.argsort(op.source, kind="stable"),
     "concat": lambda op: np.concatenate(op.arrays, op.fields["axis"]),
 }
 """The graph ops that compute a tensor from others, apart from those in `FUNCTIONS`."""

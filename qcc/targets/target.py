@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import DType
 from qcc.targets.atom import Atom
 
 MAX_SCRATCH_BYTES = 2**26
@@ -105,6 +106,10 @@ class Target:
         """A text that identifies the target. Unlike its repr, which has a set, it is the same in
         every process."""
         return repr((replace(self, native=frozenset()), sorted(self.native)))
+
+    def masks(self, dtype: DType) -> bool:
+        """Whether a vector load of this type can leave out lanes, at little cost."""
+        return self.smallest_masked is not None and dtype.itemsize >= self.smallest_masked
 
     def atom(self, name: str) -> Atom:
         for atom in self.atoms:

@@ -39,5 +39,10 @@ def dumped(program, folder, *stages):
     return paths
 
 
+def kernel_count(program):
+    """Unlike `launches`, this counts a kernel's variants as one."""
+    return int(program.explain().partition(" kernel")[0].split()[-1])
+
+
 def launches(program):
     return final_ir(program).count("vec.launch")

@@ -244,7 +244,12 @@ class _TileKernel(_Kernel):
         return super().mma(atom, lhs, rhs, acc)
 
     def _load_tile(self, op: vec.LoadOp) -> Value:
-        if op.first or op.among or not (_is_tile(op.result) and self._stays_a_tile(op.result)):
+        if (
+            op.first
+            or op.skip
+            or op.among
+            or not (_is_tile(op.result) and self._stays_a_tile(op.result))
+        ):
             return self._load(op)
         pointer = self.address(op, op.buffer, op.at.data[0])
         return matrix_registers.load(self.f, pointer, op.streaming is not None)

@@ -90,7 +90,10 @@ class Translator:
 
     def load_first(self, type_: str, pointer: Value, first: Value, align: int) -> Value:
         """Load the first lanes of a vector, and touch no memory beyond them."""
-        mask, name = self.below(type_, first), f"llvm.masked.load.{ir.suffix(type_)}"
+        return self._masked_load(type_, pointer, self.below(type_, first))
+
+    def _masked_load(self, type_: str, pointer: Value, mask: Value) -> Value:
+        name = f"llvm.masked.load.{ir.suffix(type_)}"
         zeros, item = Value(type_, "zeroinitializer"), ir.bits(ir.split(type_)[1]) // 8
         return self.f.call(type_, f"{name}.{_space(pointer)}", pointer, ir.i32(item), mask, zeros)
 
@@ -158,16 +161,17 @@ class Translator:
         return self.f.select(kept, value, Value(value.type, "zeroinitializer"))
 
     def _load(self, op: vec.LoadOp) -> Value:
-        dtype, lanes, (offset,) = dtype_of(op.buffer), lanes_of(op.result), op.at.data
+        dtype, lanes = dtype_of(op.buffer), lanes_of(op.result)
         type_ = ir.vector(lanes, arithmetic.stored(dtype))
-        pointer = self.address(op, op.buffer, offset)
-        align = self.alignment(op.buffer, offset, lanes)
-        if op.among:
-            pointer = self.f.advance(pointer, self._gather_offset(op), arithmetic.stored(dtype))
-            align = min(align, self.alignment(op.buffer, op.among.data[1], lanes))
+        pointer, align = self._pointer(op, lanes)
         first = op.first.data[0] if op.first else Expr.of(lanes)
         zeros = Value(type_, "zeroinitializer")
-        if first.constant is not None:
+        if op.skip:
+            ends = (self.below(type_, self.indices(op).value(e)) for e in (first, *op.skip.data))
+            before_end, skipped = ends
+            mask = self.f.select(skipped, Value(skipped.type, "zeroinitializer"), before_end)
+            value = self._masked_load(type_, pointer, mask)
+        elif first.constant is not None:
             value = (
                 self._load_part(type_, pointer, first.constant, align)
                 if first.constant > 0
@@ -182,10 +186,22 @@ class Translator:
             value = self.load_first(type_, pointer, self.indices(op).value(first), align)
         return self.f.compare("icmp ne", value, zeros) if dtype == BOOL else value
 
-    def _gather_offset(self, op: vec.LoadOp) -> Value:
+    def _pointer(self, op: vec.LoadOp | vec.StoreOp, lanes: int) -> tuple[Value, int]:
+        """Returns the address of an access, and its alignment."""
+        (offset,), item = op.at.data, arithmetic.stored(dtype_of(op.buffer))
+        pointer, align = (
+            self.address(op, op.buffer, offset),
+            self.alignment(op.buffer, offset, lanes),
+        )
+        if not op.among:
+            return pointer, align
+        align = min(align, self.alignment(op.buffer, op.among.data[1], lanes))
+        return self.f.advance(pointer, self._indirect_offset(op), item), align
+
+    def _indirect_offset(self, op: vec.LoadOp | vec.StoreOp) -> Value:
         f, indices = self.f, self.indices(op)
         count, stride = map(indices.value, op.among.data if op.among else ())
-        index = f.emit("i64", f"freeze {f.elements(self.values[op.values[1]])[0]}")
+        index = f.emit("i64", f"freeze {f.elements(self.values[op.values[-1]])[0]}")
         index = f.select(f.compare("icmp slt", index, i64(0)), f.binary("add", index, count), index)
         index = indices.binary("smin", index, f.binary("sub", count, i64(1)))
         return f.binary("mul", indices.binary("smax", index, i64(0)), stride)
@@ -205,12 +221,11 @@ class Translator:
         return self.f.shuffle(part, zeros, [min(lane, count) for lane in range(lanes)])
 
     def _store(self, op: vec.StoreOp) -> None:
-        value, lanes, (offset,) = self.values[op.value], lanes_of(op.value), op.at.data
+        value, lanes = self.values[op.value], lanes_of(op.value)
         value = self.f.convert(
             "zext", value, ir.vector(lanes, arithmetic.stored(dtype_of(op.value)))
         )
-        pointer = self.address(op, op.buffer, offset)
-        align = self.alignment(op.buffer, offset, lanes)
+        pointer, align = self._pointer(op, lanes)
         first = op.first.data[0] if op.first else Expr.of(lanes)
         if 0 < (first.constant or 0) < lanes and self.masks_part(value.type, first.offset):
             self.store_first(value, pointer, i64(first.offset), align)

@@ -50,7 +50,7 @@ def place(op: Operation) -> str:
 
 _SELF_CONTAINED = PointwiseOp, graph.ViewOp, graph.MatmulOp, graph.ReduceAxisOp, graph.SoftmaxOp
 _ONLY_IN_ENTRY = graph.ConstantOp, graph.RequireOp, graph.AssertOp, graph.CallOp, tile.CallOp
-_ONLY_IN_ENTRY += graph.UpdateSliceOp, graph.CommitOp, kernel.ReuseOp
+_ONLY_IN_ENTRY += graph.UpdateSliceOp, graph.ScatterOp, graph.CommitOp, kernel.ReuseOp
 
 
 def verify(program: ModuleOp, target: Target | None, level: Level) -> None:
@@ -197,7 +197,7 @@ class _Verifier:
             isinstance(use.operation, graph.CommitOp) and use.index == 1 for use in op.input.uses
         )
         expect(commits == 1, "an input is committed to once")
-        makers = graph.UpdateSliceOp | kernel.ReuseOp | tile.AllocOp
+        makers = graph.Update | kernel.ReuseOp | tile.AllocOp
         expect(isinstance(op.value.owner, makers), "its value comes from a qcc.update_slice")
         shared = sum(isinstance(use.operation, graph.CommitOp) for use in op.value.uses) > 1
         expect(not shared, "each input needs a qcc.update_slice of its own")

@@ -42,7 +42,7 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([graph.AssertOp, tile.AllocOp, vec.LetOp], DECOMPOSE, OUTLINE),
     ([graph.ConcatOp, graph.CallOp, graph.CommitOp], INPUT, DECOMPOSE),
     ([kernel.WriteOp, kernel.ReuseOp], DECOMPOSE, DECOMPOSE),
-    ([kernel.ReadOp, kernel.IndexOp, kernel.YieldOp], DECOMPOSE, TILE),
+    ([kernel.ReadOp, kernel.IndexOp, kernel.HoldsOp, kernel.YieldOp], DECOMPOSE, TILE),
     ([tile.CallOp], BUFFERIZE, VECTORIZE),
     ([tile.PrefetchAheadOp], BUFFERIZE, BUFFERIZE),
     ([scf.IfOp, vec.TestOp, vec.PlaceOp, *_SYNCHRONIZATION], TILE, OUTLINE),
@@ -102,6 +102,9 @@ def check_graph_op(op: Operation) -> None:
         | graph.ConcatOp
         | graph.WindowOp
         | graph.SlidingOp
+        | graph.ScatterOp
+        | graph.ScanOp
+        | graph.ArgsortOp
         | graph.DimOp
         | graph.IotaOp,
     )

@@ -1,6 +1,7 @@
 """Picks elements by arrays of integers: NumPy's advanced subscripts, and `take_along_axis`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,23 +22,45 @@ def positions(shape: Sequence[Expr], axis: int) -> Node:
     return views.reshaped(iota(shape[axis]), [shape[axis], *[ONE] * len(shape[axis:][1:])])
 
 
-def pick(data: Node, indices: Sequence[Node], axis: int = 0) -> Node:
-    """Takes one index for each of the axes from `axis` on. They are merged into one position,
-    which is out of range if any of them is."""
-    position, valid, end = constant(np.int64(0)), constant(np.True_), axis + len(indices)
-    for index, size in zip(indices, data.shape[axis:end], strict=True):
+def merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:
+    """Merges an index for each axis into one position, which is out of range if any of them is."""
+    position, valid = constant(np.int64(0)), constant(np.True_)
+    for index, size in zip(indices, sizes, strict=True):
         if index.dtype not in INTEGERS:
             raise InvalidType(f"indices must be integers, got {index.dtype}")
         if index.dtype == U64:  # so that none turns negative
             index = call(np.minimum, index, 2**62)
         index, length = cast(index, I64), dim(size)
+        if len(indices) == 1:
+            return index
         index = where(call(np.less, index, 0), apply("add", index, length), index)
         inside = apply("and", call(np.greater_equal, index, 0), apply("lt", index, length))
         position = apply("add", apply("mul", position, length), index)
         valid = apply("and", valid, inside)
-    count = product(data.shape[axis:end])
-    table = views.reshaped(data, [*data.shape[:axis], count, *data.shape[end:]])
-    return layers.take(table, where(valid, position, dim(count)), axis)
+    return where(valid, position, dim(product(sizes)))
+
+
+def pick(data: Node, indices: Sequence[Node], axis: int = 0) -> Node:
+    """Takes one index for each of the axes from `axis` on."""
+    end = axis + len(indices)
+    table = views.reshaped(
+        data, [*data.shape[:axis], product(data.shape[axis:end]), *data.shape[end:]]
+    )
+    return layers.take(table, merged(indices, data.shape[axis:end]), axis)
+
+
+def put(
+    data: Node, indices: Sequence[Node], value: Node, axis: int = 0, combine: str | None = None
+) -> Node:
+    """Returns the data with the value where `pick` would take from. Of equal indices the last wins,
+    unless a reduction combines them."""
+    end = axis + len(indices)
+    places = merged(indices, data.shape[axis:end])
+    shape = (*data.shape[:axis], *places.shape, *data.shape[end:])
+    if (value := conform.broadcastable(value, shape)).shape != shape:
+        value = views.broadcast_to(value, shape)
+    fields = {"axes": (axis, end), "combine": combine}
+    return Node("scatter", (data, places, value), data.dtype, data.shape, fields)
 
 
 def take_along_axis(arr: Node, indices: Node, axis: Any = -1) -> Node:
@@ -58,19 +81,45 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Node | list | tuple | range) or bool(getattr(item, "ndim", 0))
 
 
+@dataclass(frozen=True)
+class Picks:
+    """A key with arrays in it, as a view and an index for each of some adjacent axes of that.
+    Integers beside arrays count as arrays."""
+
+    slices: tuple[Any, ...]
+    view: Node
+    indices: list[Node]
+    axis: int
+
+    @staticmethod
+    def of(node: Node, key: Any) -> "Picks":
+        given = key if isinstance(key, tuple) else (key,)
+        items = [part for item in given for part in _parts(item)]
+        places = [place for place, item in enumerate(items) if isinstance(item, tuple)]
+        slices = tuple(slice(None) if isinstance(item, tuple) else item for item in items)
+        node = slicing.index(node, slices)
+        dots = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))
+        rank = len(node.shape)
+        axes = [place if place < dots else place + rank - len(items) for place in places]
+        indices = [_checked(node.shape[a], *items[p]) for p, a in zip(places, axes, strict=True)]
+        if places[-1] - places[0] >= len(places):  # arrays that stand apart put their axes first
+            node = views.transpose(node, [*axes, *(a for a in range(rank) if a not in axes)])
+            axes = [0]
+        return Picks(slices, node, indices, axes[0])
+
+    @property
+    def shape(self) -> shapes.Shape:
+        whole, own = self.view.shape, conform.broadcast(self.indices)[1]
+        return (*whole[: self.axis], *own, *whole[self.axis + len(self.indices) :])
+
+    def replaced(self, value: Node) -> Node:
+        return put(self.view, self.indices, value, self.axis)
+
+
 def index(node: Node, key: Any) -> Node:
-    """Returns `node[key]`, for a key with arrays in it. Integers beside them count as arrays."""
-    items = [part for item in (key if isinstance(key, tuple) else (key,)) for part in _parts(item)]
-    places = [place for place, item in enumerate(items) if isinstance(item, tuple)]
-    node = slicing.index(node, tuple(slice(None) if isinstance(i, tuple) else i for i in items))
-    dots = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))
-    rank = len(node.shape)
-    axes = [place if place < dots else place + rank - len(items) for place in places]
-    indices = [_checked(node.shape[a], *items[p]) for p, a in zip(places, axes, strict=True)]
-    if places[-1] - places[0] >= len(places):  # arrays that stand apart put their axes first
-        node = views.transpose(node, [*axes, *(a for a in range(rank) if a not in axes)])
-        axes = [0]
-    return pick(node, indices, axes[0]) if indices[1:] else layers.take(node, indices[0], axes[0])
+    """Returns `node[key]`, for a key with arrays in it."""
+    picks = Picks.of(node, key)
+    return pick(picks.view, picks.indices, picks.axis)
 
 
 def _parts(item: Any) -> list[Any]:

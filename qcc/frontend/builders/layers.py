@@ -66,7 +66,8 @@ def _refuse_tiles(name: str, *nodes: Node) -> None:
         raise InvalidType(f"{name} does not work on tiles; use tile.copy_in and tile.copy_out")
 
 
-def take(table: Node, indices: Node, axis: Any) -> Node:
+def take(table: Node, indices: Node, axis: Any, clamped: bool = False) -> Node:
+    """`clamped` is for indices that need no check, since they were computed to be in range."""
     _refuse_tiles("take", table, indices)
     if indices.dtype not in INTEGERS:
         raise InvalidType(f"take: indices must be integers, got {indices.dtype}")
@@ -80,7 +81,8 @@ def take(table: Node, indices: Node, axis: Any) -> Node:
     if indices.op == "dim":
         return slicing.index(table, (*[slice(None)] * number, indices.fields["at"][0]))
     shape = shapes.take(table.shape, indices.shape, number)
-    return Node("take", (table, cast(indices, I64)), table.dtype, shape, {"axis": number})
+    fields = {"axis": number, "clamped": clamped or None}
+    return Node("take", (table, cast(indices, I64)), table.dtype, shape, fields)
 
 
 def concat(parts: Sequence[Node], axis: Any) -> Node:

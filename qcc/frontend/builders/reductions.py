@@ -68,18 +68,18 @@ def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
     return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
 
 
-def _result_dtype(node: Node, dtype: Any) -> DType:
+def result_dtype(node: Node, dtype: Any) -> DType:
     usual = node.dtype if node.dtype in FLOATS else U64 if node.dtype in UNSIGNED else I64
     return usual if dtype is None else as_dtype(dtype)
 
 
 def total(node: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
-    dtype = _result_dtype(node, dtype)
+    dtype = result_dtype(node, dtype)
     return cast(_sum(cast(node, dtype), axis, keepdims), dtype)
 
 
 def prod(a: Node, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
-    return multiplied(cast(a, _result_dtype(a, dtype)), axis, keepdims=keepdims)
+    return multiplied(cast(a, result_dtype(a, dtype)), axis, keepdims=keepdims)
 
 
 def multiplied(node: Node, axis: Any = None, *, keepdims: bool = False) -> Node:

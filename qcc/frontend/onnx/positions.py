@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from qcc.frontend.builders import arranging, layers, reductions, slicing, views
-from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.builders import arranging, layers, ordering, slicing, views
+from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.indexing import pick, positions
 from qcc.frontend.builders.sizes import as_expr, dim, iota, range_length
 from qcc.frontend.graph import Node, constant, solver
@@ -12,11 +12,9 @@ from qcc.frontend.onnx.operation import Operation, check_folded, operator
 from qcc.frontend.onnx.values import Sizes
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import INTEGERS
-from qcc.symbolic.expr import ZERO, Expr
-
-_LONGEST_SCAN = 2**14
-"""A cumulative sum takes time in the square of its length."""
+from qcc.symbolic.dtypes import BF16, F16, F32, INTEGERS
+from qcc.symbolic.expr import ONE, ZERO, Expr
+from qcc.symbolic.functions import identity
 
 
 @operator("Range")
@@ -81,19 +79,15 @@ def triangle(op: Operation) -> Node:
     return arranging.triangle(compare, x, views.reshape(op[1], ()) if op.has(1) else 0)
 
 
-@operator("CumSum")
-def cumulative_sum(op: Operation) -> Node:
-    """Each result is a masked sum of its own, which suits the short axes of token positions."""
-    x, (axis,) = op[0], op.sizes(1)
-    axis = views.axis_number(axis, len(x.shape))
-    refusal = f"a cumulative sum has at most {_LONGEST_SCAN} steps"
-    solver().require(_LONGEST_SCAN - x.shape[axis], refusal)
-    steps = iota(x.shape[axis])
-    pair = steps, views.expand_dims(steps, 1)
-    compare = np.less if op.attribute("exclusive", 0) else np.less_equal
-    kept = call(compare, *(pair[::-1] if op.attribute("reverse", 0) else pair))
-    rows = views.expand_dims(views.swap_axes(x, axis, -1), -2)
-    if x in op.model.constants:
-        check_folded(shapes.broadcast(rows.shape, kept.shape), x.dtype)
-    terms = apply("select", kept, rows, constant(np.zeros((), x.dtype)))
-    return views.swap_axes(cast(reductions.total(terms, -1), x.dtype), axis, -1)
+@operator("CumSum", "CumProd")
+def scan(op: Operation) -> Node:
+    x, (axis,), kind = op[0], op.sizes(1), op.proto.op_type[3:].lower()
+    axis, reverse = views.axis_number(axis, len(x.shape)), op.attribute("reverse", 0)
+    x = views.flip(x, axis) if reverse else x
+    if op.attribute("exclusive", 0):
+        start = constant(np.array(identity(kind, x.dtype), x.dtype))
+        first = views.broadcast_to(start, shapes.take(x.shape, (ONE,), axis))
+        x = slicing.window(layers.concat([first, x], axis), axis, ZERO, x.shape[axis])
+    wide = F32 if x.dtype in (F16, BF16) else x.dtype
+    result = cast(ordering.scan(kind, x, axis, wide), x.dtype)
+    return views.flip(result, axis) if reverse else result

@@ -142,6 +142,8 @@ def update(base: Node, value: Node, at: Sequence[Expr], steps: list[Expr] | None
 
 def written(base: Node, path: Path, value: Node) -> Node:
     """Returns what `base` becomes when a value of the view's shape is written through a path."""
+    if not path and value.op == "scatter" and value.operands[0] is base:  # it is an update already
+        return value
     region = _Region.whole(base)
     for number, view in enumerate(path):
         if view.op == "broadcast":

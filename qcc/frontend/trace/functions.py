@@ -12,6 +12,7 @@ from qcc.frontend.builders import (
     arithmetic,
     contractions,
     layers,
+    ordering,
     quantization,
     reductions,
     statistics,
@@ -246,6 +247,27 @@ def var(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) ->
 def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) -> Any:
     """Returns the square root of `var`."""
     return _reduced(statistics.std, x, axis, ddof=ddof, keepdims=keepdims)
+
+
+def cumsum(x: Any, axis: Any = None) -> Any:
+    """Returns the running sums from first to last, with NumPy's bits."""
+    return _reduced(partial(ordering.scan, "sum"), x, axis)
+
+
+def sort(x: Any, axis: Any = -1) -> Any:
+    """Sorts in increasing order, with NaN last."""
+    return _reduced(ordering.sort, x, axis)
+
+
+def argsort(x: Any, axis: Any = -1) -> Any:
+    """Returns the positions that sort, with equal elements in their own order."""
+    return _reduced(ordering.argsort, x, axis)
+
+
+def top_k(x: Any, k: Any, axis: Any = -1) -> tuple[Any, Any]:
+    """Returns the k largest elements and their positions, largest first. Of equals the first wins,
+    and NaN is the largest. A long axis is not sorted."""
+    return traced(lambda v: ordering.top_k(arithmetic.strong(v), k, axis), x)
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:

@@ -12,6 +12,7 @@ from qcc.frontend.builders import (
     arranging,
     contractions,
     indexing,
+    ordering,
     reductions,
     statistics,
 )
@@ -56,6 +57,10 @@ BUILDERS: dict[Any, Callable[..., Node | list[Node]]] = {
     np.var: statistics.var,
     np.std: statistics.std,
     np.linalg.norm: statistics.norm,
+    np.cumsum: partial(ordering.scan, "sum"),
+    np.cumprod: partial(ordering.scan, "prod"),
+    np.sort: ordering.sort,
+    np.argsort: ordering.argsort,
     np.dot: contractions.dot,
     np.outer: contractions.outer,
     np.tensordot: contractions.tensordot,

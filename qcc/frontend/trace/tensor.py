@@ -17,6 +17,7 @@ from qcc.frontend.builders import (
     contractions,
     indexing,
     layers,
+    ordering,
     quantization,
     reductions,
     slicing,
@@ -271,6 +272,12 @@ class Tensor:
     argmax, argmin, prod, dot = map(_numpy_method, (np.argmax, np.argmin, np.prod, np.dot))
     any, all, var, std, repeat = map(_numpy_method, (np.any, np.all, np.var, np.std, np.repeat))
 
+    cumsum, cumprod, argsort = map(_numpy_method, (np.cumsum, np.cumprod, np.argsort))
+
+    @_method
+    def sort(self, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
+        self.assign(ordering.sort(self.node, views.axis_number(axis, self.ndim), kind))
+
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:
         if indexing.has_arrays(arrays := _unwrapped(key)):
@@ -384,13 +391,18 @@ class Tensor:
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, Tensor | np.ndarray) and key.dtype == dtypes.BOOL:
             return self._assign_where(node(key), arithmetic.cast(operand(value), self.dtype))
-        items = key if isinstance(key, tuple) else (key,)
-        if any(isinstance(item, list | Tensor) or getattr(item, "ndim", 0) for item in items):
-            raise InvalidType("integers, sizes, slices and masks can be assigned to, not indices")
+        if indexing.has_arrays(arrays := _unwrapped(key)):
+            return self._assign_at(arrays, arithmetic.cast(operand(value), self.dtype))
         assignment.require_inside(self.node.shape, key)
         view = Tensor(slicing.index(self.node, key), self)
         if not (isinstance(value, Tensor) and view._is_same_view(value)):  # as after `x[0] += 1`
             view.assign(arithmetic.cast(operand(value), self.dtype))
+
+    def _assign_at(self, key: Any, value: Node) -> None:
+        picks = indexing.Picks.of(self.node, key)
+        assignment.require_inside(self.node.shape, picks.slices)
+        view = Tensor(picks.view, self)
+        view.assign(picks.replaced(assignment.fitted(value, picks.shape)))
 
     def _is_same_view(self, other: Tensor) -> bool:
         ours, theirs = self._path(), other._path()

@@ -14,7 +14,7 @@ from typing import cast
 import numpy as np
 
 from qcc.symbolic.dtypes import Array
-from qcc.symbolic.expr import Expr, Var, at_most, axis, minimum, total
+from qcc.symbolic.expr import Expr, Var, at_most, axis, maximum, minimum, total
 from qcc.symbolic.layout import Digit, Layout, coordinates, count, primes
 
 
@@ -24,6 +24,13 @@ class Run:
 
     first: Expr | None
     """How many of the run's leading elements are in bounds, or None if all of them are."""
+    skip: Expr | None = None
+    """How many of those are out of bounds after all, since they lie before the start."""
+
+    def is_empty(self, length: int) -> bool:
+        return at_most(length if self.first is None else self.first, self.skip or 0) or (
+            self.skip is not None and at_most(length, self.skip)
+        )
 
 
 @dataclass(frozen=True)
@@ -45,11 +52,13 @@ def plan(
     stores: bool,
     predicates: Sequence[Expr] = (),
     scattered: Sequence[int] = (),
+    skips: bool = False,
 ) -> Access:
     """Returns the runs in which a thread loads or stores its share of a tile.
 
     `offset` and the predicates are in terms of d0 and d1. `valid` is None for an axis that stays in
-    bounds. Along a `scattered` axis, the address also has a term that `offset` does not show.
+    bounds. Along a `scattered` axis, the address also has a term that `offset` does not show. With
+    `skips`, a run may start out of bounds.
     """
     if not stores:
         valid = [v if axis(a) in offset.variables else None for a, v in enumerate(valid)]
@@ -64,9 +73,9 @@ def plan(
     strides = [None if d.axis in scattered else s for d, s in zip(digits, strides, strict=True)]
     usable = len(digits) if across_registers else len(primes(layout.element))
     run = _longest_run(digits[:usable], strides, valid, longest)
-    while not all(_is_a_prefix(run, strides, slope) for slope in slopes):
+    while any(_direction(run, strides, slope) not in (0, -1, int(skips)) for slope in slopes):
         run.pop()
-    falling = [bool(run) and slope[run[0]] != 0 for slope in slopes]
+    directions = [_direction(run, strides, slope) for slope in slopes]
     others = [
         n
         for n, digit in enumerate(digits)
@@ -84,10 +93,19 @@ def plan(
         start = _at(origin, [digits[n] for n in reversed(others)], list(map(Expr.of, setting)))
         limits = _limit(start, valid, along, length, stores)
         # A predicate that is constant along the run admits all of it or none.
-        for predicate, falls in zip(predicates, falling, strict=True):
-            limits.append((predicate.substitute(start) + 1) * (1 if falls else length))
+        skipped: list[Expr] = []
+        for predicate, direction in zip(predicates, directions, strict=True):
+            value = predicate.substitute(start)
+            if direction == 1:
+                skipped += [] if at_most(0, value) else [-value]
+            else:
+                limits.append((value + 1) * (1 if direction else length))
         limits = [limit for limit in limits if not at_most(length, limit)]
-        runs.append(Run(offset.substitute(start), reduce(minimum, limits) if limits else None))
+        first, skip = (
+            reduce(minimum, limits) if limits else None,
+            reduce(maximum, skipped) if skipped else None,
+        )
+        runs.append(Run(offset.substitute(start), first, skip))
     return Access(runs, length, where)
 
 
@@ -100,11 +118,13 @@ def _evenly_spaced(first: Expr, moves: Sequence[tuple[int, Expr]]) -> list[Run]:
     return [Run(offset, None) for offset in offsets]
 
 
-def _is_a_prefix(
+def _direction(
     run: Sequence[int], strides: Sequence[Expr | None], slope: Sequence[Expr | None]
-) -> bool:
-    """Whether the elements that satisfy a predicate are a prefix of the run."""
-    return all(slope[n] == 0 for n in run) or all(slope[n] == -cast(Expr, strides[n]) for n in run)
+) -> int | None:
+    """Returns how a predicate changes from each element of a run to the next: by 0, or by -1 so
+    that it admits a prefix, or by 1 for a suffix. Anything else gives None."""
+    fitting = (d for d in (0, -1, 1) if all(slope[n] == cast(Expr, strides[n]) * d for n in run))
+    return next(fitting, None)
 
 
 def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Access | None:

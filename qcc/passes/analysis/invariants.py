@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from xdsl.ir import SSAValue
 
-from qcc.dialects.kernel import IndexOp, MapOp, ReadOp
+from qcc.dialects.kernel import MapOp, PositionOp, ReadOp
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.dialects.types import is_scalar
 
@@ -18,7 +18,7 @@ def invariants(op: MapOp, loops: Collection[SSAValue]) -> list[SSAValue]:
     not."""
     invariant: dict[SSAValue, None] = {}
     for inner in op.block.ops:
-        if isinstance(inner, PointwiseOp | ReadOp | IndexOp) and all(
+        if isinstance(inner, PointwiseOp | ReadOp | PositionOp) and all(
             value in invariant if is_scalar(value) else value not in loops
             for value in inner.operands
         ):

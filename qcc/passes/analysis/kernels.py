@@ -12,7 +12,7 @@ from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
-from qcc.dialects.types import SCALARS, TensorType, dtype_of, memory_of
+from qcc.dialects.types import SCALARS, BufferType, TensorType, dtype_of, memory_of
 from qcc.symbolic.dtypes import FLOATS, I32
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.memory import GLOBAL, Memory
@@ -27,6 +27,7 @@ MATRIX_LOOPS = ("batch", "row", "column")
 
 _NEVER_FOLDED = (
     tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
+    graph.ScatterOp, graph.ScanOp, graph.ArgsortOp,
 )  # fmt: skip
 
 
@@ -89,7 +90,7 @@ def is_returned(op: Operation) -> bool:
 def _is_foldable(op: Operation) -> bool:
     sizes = [size for value in op.results for size in memory_of(value).shape]
     sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
-    counts = any(isinstance(inner, kernel.IndexOp) for inner in op.walk())  # it may be huge
+    counts = any(isinstance(inner, kernel.PositionOp) for inner in op.walk())  # it may be huge
     return is_static(sizes) and not counts
 
 
@@ -134,13 +135,14 @@ def make_map(
     loops: Sequence[tuple[str | None, Expr]],
     types: Sequence[Attribute],
     body: Callable[[Indices], None],
+    ordered: bool = False,
 ) -> MapOp:
     extents = [extent for _, extent in loops]
     block, indices = loop_block(extents, [hint for hint, _ in loops])
     with builder.inside(block, isolated=True):
         body(indices)
     fields = (Name(name) if isinstance(name, str) else name)._asdict()
-    return builder.make(MapOp, [], types, block, extents=extents, **fields)
+    return builder.make(MapOp, [], types, block, extents=extents, ordered=ordered or None, **fields)
 
 
 def make_tensor(
@@ -196,6 +198,14 @@ def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
     return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
 
 
+def store(builder: Builder, value: SSAValue, buffer: SSAValue, at: Indices) -> None:
+    builder.make(kernel.StoreOp, [value, buffer], at=at)
+
+
+def allocate(builder: Builder, memory: Memory, name: str | None) -> SSAValue:
+    return named(builder.make(tile.AllocOp, [], [BufferType(memory)]).result, name)
+
+
 def copy(before_op: Operation, value: SSAValue) -> SSAValue:
     builder, memory = before(before_op), memory_of(value)
     return make_tensor(
@@ -228,14 +238,14 @@ def rebuild(
         mapping = dict(zip(op.block.args, old_indices(indices), strict=True))
         cloner(builder, mapping).run(op.block.ops)
 
-    new = make_map(builder, name_of(op), loops, op.result_types, body)
+    new = make_map(builder, name_of(op), loops, op.result_types, body, bool(op.ordered))
     new.attributes.update(op.attributes)
     replace(op, new.outputs)
     return new
 
 
 def loops_of(op: MapOp) -> list[tuple[str | None, Expr]]:
-    return [(arg.name_hint, e) for arg, e in zip(op.block.args, op.extents.data, strict=True)]
+    return [(arg.name_hint, e) for arg, e in zip(op.block.args, op.bounds, strict=True)]
 
 
 def loops_needed(op: MapOp, operand: SSAValue) -> list[tuple[str | None, Expr]]:

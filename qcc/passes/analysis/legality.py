@@ -36,6 +36,7 @@ def check(problem: Problem, variant: str, options: Options) -> None:
     check_ranks(problem, block, tile)
     require(divides(tile, block), f"block {block} must be a multiple of tile {tile}")
     require(variant != "wide" or options.max_rows is None, "the wide variant has no max_rows")
+    require(not problem.ordered or tile[0] == 1, "its rows run in order, so a tile has one")
     given = options.as_dict().keys()
     if not problem.atom and (extra := sorted(given - _POINTWISE_OPTIONS)):
         raise InvalidValue(f"{extra[0]} needs a contraction, and this kernel has none")
@@ -104,7 +105,7 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
         "so take a smaller tile or atom",
     )
     require(options.stage or options.stages == 1, "stages needs an operand in stage")
-    copied = not problem.threads and not problem.converted
+    copied = not (problem.threads or problem.converted or problem.gathered)
     require(copied or options.stages == 1, "stages needs operands that are copied as they are")
     for side, name in enumerate(OPERANDS):
         block = *tile[:2], options.block[2]

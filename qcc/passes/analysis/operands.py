@@ -10,7 +10,7 @@ from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.symbolic.dtypes import FLOATS, I4
-from qcc.symbolic.expr import Expr, Var
+from qcc.symbolic.expr import Expr, Var, product
 from qcc.targets import Target
 
 _TYPICAL_SIZE = 2048
@@ -47,6 +47,59 @@ def runs_along(operand: SSAValue, loop: Var) -> bool:
     offsets = (memory_of(read.source).offset(read.exprs("at")) for read in reads_of(operand))
     # A stride of None is a division, as when several columns share a word.
     return any(offset.stride(loop) in (1, None) for offset in offsets)
+
+
+def typical(size: Expr) -> int:
+    """Returns a size's value when every run-time size, or loop, has a typical one."""
+    return size.evaluate(lambda var: _TYPICAL_SIZE)
+
+
+def has_windows(contraction: ContractOp) -> bool:
+    """Whether the rows of the left operand overlap in memory, as a convolution's do. Hoisting it
+    would make a tensor several times the size of its source."""
+    op, k = kernel_of(contraction), contraction.loops[0]
+    (batch, row, _), reads = op.loops, reads_of(contraction.inputs[0])
+
+    def overlaps(read: ReadOp) -> bool:
+        memory = memory_of(read.source)
+        used = memory.offset(read.exprs("at")).variables
+        count = contraction.k_size * product(
+            cast(Expr, v.extent) for v in (batch, row) if v in used
+        )
+        return k in used and row in used and typical(count) > 1.5 * typical(memory.elements)
+
+    return not op.is_stage and not contraction.group and bool(reads) and any(map(overlaps, reads))
+
+
+def is_readable(contraction: ContractOp, operand: SSAValue, step: int, alignment: int = 1) -> bool:
+    """Whether an operand is already in memory, in whole and contiguous steps of K."""
+    read, k = operand.owner, contraction.loops[0]
+    if not isinstance(read, ReadOp) or not read.is_plain or contraction.length.divisor % step:
+        return False
+    offset, within = memory_of(read.source).offset(read.exprs("at")), Var("digit", 0, Expr.of(step))
+    stepped = offset.substitute({k: Expr.of(Var("digit", 1)) * step + Expr.of(within)})
+    contiguous = step == 1 or stepped.stride(within) == 1
+    return contiguous and (stepped - Expr.of(within)).divisor % alignment == 0
+
+
+def run_length(contraction: ContractOp) -> int | None:
+    """Returns how much of K the left operand has between jumps of its address, if it jumps."""
+    k, reads = contraction.loops[0], reads_of(contraction.inputs[0])
+    offsets = (memory_of(read.source).offset(read.exprs("at")) for read in reads)
+    calls = (call for offset in offsets for call in offset.calls() if call.left.factor == k)
+    length = min(filter(None, (call.right.constant for call in calls)), default=None)
+    return length if length and contraction.length.divisor % length == 0 else None
+
+
+def is_gathered(contraction: ContractOp, target: Target) -> bool:
+    """Whether the left operand has windows that the atom cannot read in place, so that each task
+    must compute its block of them."""
+    operand, atom = contraction.inputs[0], target.atom(contraction.fields()["atom"])
+    if target.async_copies:
+        step = alignment = target.vector_bytes // dtype_of(operand).itemsize
+    else:
+        step, alignment = atom.shape[2], 1
+    return has_windows(contraction) and not is_readable(contraction, operand, step, alignment)
 
 
 def narrow_weights(operand: SSAValue) -> SSAValue | None:
@@ -109,7 +162,7 @@ def _reads_operand(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) 
     if not isinstance(contraction, ContractOp) or kernel_of(contraction) is not op:
         return False
     loops = Expr.of(op.loops[0]), Expr.of(op.loops[1 + side]), contraction.position
-    extents = op.extents.data[0], op.extents.data[1 + side], contraction.k_size
+    extents = op.bounds[0], op.bounds[1 + side], contraction.k_size
     at = read.exprs("at")
     whole = len(at) == 3 and all(
         (size == 1 and index == 0) or (index == loop and size == extent)

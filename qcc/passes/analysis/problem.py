@@ -13,7 +13,15 @@ from qcc.dialects.base import expect
 from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
-from qcc.passes.analysis.operands import is_fixed, main_read, narrow_weights, packable, runs_along
+from qcc.passes.analysis.operands import (
+    is_fixed,
+    is_gathered,
+    main_read,
+    narrow_weights,
+    packable,
+    run_length,
+    runs_along,
+)
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I4
 from qcc.symbolic.expr import Expr
@@ -81,6 +89,8 @@ class Problem:
     only_extremes: bool
     """Whether every write of the kernel is a whole-tensor minimum or maximum."""
 
+    ordered: bool
+    """Whether the rows must be computed in order."""
     work: int
     """Roughly how many instructions a vector of the epilogue takes."""
     threads: int | None
@@ -89,6 +99,10 @@ class Problem:
     """The counts of loads and of other instructions that make one vector of the right operand."""
     local: tuple[bool, bool]
     """Whether the left and the right operands read only local memory."""
+    run: int
+    """The left operands are contiguous for this much of K at a time, or else it is 1."""
+    gathered: bool
+    """Whether a left operand must be staged, since it has windows that cannot be read in place."""
     converted: bool
     """Whether a right operand is computed from narrow run-time weights."""
 
@@ -123,7 +137,7 @@ class Problem:
         task = tile.enclosing_kernel(op)
         outside = [inner for inner in op.walk() if not isinstance(inner.parent_op(), ContractOp)]
         scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
-        batch, rows, columns = op.extents.data
+        batch, rows, columns = op.bounds
         stored = [dtype_of(read.result) for read in reads if read]
         lengths = [c.length.at({}) for c in op.contractions if c.group]
         return Problem(
@@ -146,13 +160,16 @@ class Problem:
             nibbles=packed and I4 in stored,
             widest=max(dtype_of(value).itemsize for value in scalars),
             narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
-            transposes=any(_is_transposed(op, read) for read in op.reads),
+            transposes=not op.ordered and any(_is_transposed(op, read) for read in op.reads),
             reduces_in_vectors=not atom and any(map(is_vector_reduction, op.block.ops)),
             only_extremes=op.extremes == op.writes,
+            ordered=bool(op.ordered),
             work=sum(map(_instructions, op.block.ops)),
             threads=task.thread_count if task else None,
             prologue=(loads, sum(map(_instructions, prologue)) - loads),
             local=(all(map(_is_local, inputs[0])), all(map(_is_local, inputs[1]))),
+            run=math.lcm(*(run_length(c) or 1 for c in op.contractions)),
+            gathered=any(is_gathered(c, target) for c in op.contractions),
             converted=not packed and any(narrow_weights(operand) for operand in inputs[1]),
         )
 
@@ -163,7 +180,7 @@ def _is_local(operand: SSAValue) -> bool:
 
 def is_vector_reduction(op: Operation) -> bool:
     """Whether an op is a reduction that is best vectorized along its own axis."""
-    if not isinstance(op, ReduceOp) or estimate(op.extents.data[0]) < _SHORTEST_VECTOR_REDUCTION:
+    if not isinstance(op, ReduceOp) or estimate(op.bounds[0]) < _SHORTEST_VECTOR_REDUCTION:
         return False
     if op.order:
         return op.order.data == "lanes"
@@ -198,5 +215,5 @@ def _instructions(op: Operation) -> int:
     if isinstance(op, LiteralOp | ContractOp):
         return 0
     if isinstance(op, ReduceOp):
-        return estimate(op.extents.data[0]) * sum(map(_instructions, op.block.ops))
+        return estimate(op.bounds[0]) * sum(map(_instructions, op.block.ops))
     return _COSTLY_OPS if isinstance(op, ApplyOp) and op.FUNCTION.costly else 1

@@ -106,7 +106,7 @@ def _translated(op: Op) -> ArrayProgram | None:
 
 def _is_regular(op: MapOp) -> bool:
     inner = list(op.walk())
-    loops = (size for o in inner if isinstance(o, kernel.LoopsOp) for size in o.extents.data)
+    loops = (size for o in inner if isinstance(o, kernel.LoopsOp) for size in o.bounds)
     if len(op.writes) > 1 or any(size.at({}) <= 0 for size in loops):
         return False
     unusual = any(isinstance(o, pointwise.LookupOp) or "inside" in o.properties for o in inner)
@@ -141,7 +141,7 @@ class _Writer:
         return self._add(partial(folding.graph_op, name, op.fields(), dtype, shape), *op.operands)
 
     def kernel(self, op: MapOp) -> None:
-        extents = tuple(size.at({}) for size in op.extents.data)
+        extents = tuple(size.at({}) for size in op.bounds)
         self._axes |= {arg: Expr.of(axis(arg.index)) for arg in op.block.args}
         self._body(op, extents + (1,) * _depth(op), len(extents))
         if (write := op.writes[0]).reduce:
@@ -169,7 +169,7 @@ class _Writer:
         return self._add(partial(folding.lookup, position, extents, (count, stride)), *op.values)
 
     def _fold(self, op: FoldOp, extents: tuple[int, ...], number: int) -> int:
-        count = op.extents.data[0].at({})
+        count = op.bounds[0].at({})
         self._axes[op.block.args[0]] = Expr.of(axis(number))
         self._body(op, (*extents[:number], count, *extents[number + 1 :]), number + 1)
         loop = tuple(count if n == number else 1 for n in range(len(extents)))

@@ -1,7 +1,9 @@
 """Rewrites graph ops into the forms that later passes compile best.
 
 In every graph, `qcc.softmax` is expanded, and its normalization moves past a matmul that reads it
-(see `softmax`). A function with the attribute `qcc.recognize_operators`, which importers set, also
+(see `softmax`). The layouts that convolutions choose are propagated (see `layouts`).
+
+A function with the attribute `qcc.recognize_operators`, which importers set, also
 has its spelled-out GELUs, norms and attention scores rewritten (see `patterns`). Those rewrites
 change last bits, so a function without the attribute is computed as it is written.
 """
@@ -10,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from qcc.dialects import module
 from qcc.passes.analysis.routines import inline_layers
+from qcc.passes.graph.layouts import propagate_layouts
 from qcc.passes.graph.patterns import recognize_operators
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.settings import Settings
@@ -22,4 +25,5 @@ def canonicalize(program: ModuleOp, settings: Settings) -> None:
     if function.attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
         recognize_operators(function)
     expand_softmaxes(function)
+    propagate_layouts(function)
     module.remove_unused(function.body.block)

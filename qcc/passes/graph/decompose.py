@@ -1,7 +1,7 @@
 """Turns each graph op into a kernel of its own, once `requirements` has checked it."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
@@ -11,10 +11,12 @@ from qcc.dialects import graph, kernel, language, module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_predicates
+from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
+from qcc.passes.graph import sequences
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
@@ -29,6 +31,9 @@ _COMPUTING = (
     PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
     graph.DimOp, graph.IotaOp, language.MatmulOp, language.CopyInOp,
 )  # fmt: skip
+
+_MOST_CHOICES = 4
+"""Each element of a concatenation that is a choice between its parts costs as much as all do."""
 
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
@@ -47,7 +52,7 @@ def _decompose_function(
     if settings.target.lanes == 1:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
-        if isinstance(op, _COMPUTING):
+        if isinstance(op, _COMPUTING) or _has_few_parts(op):
             result = _as_kernel(op)
             _copy_location(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
@@ -55,6 +60,8 @@ def _decompose_function(
             kernels.replace(op, [_as_stores(op)])
         elif isinstance(op, graph.UpdateSliceOp):
             kernels.replace(op, [_as_update(op)])
+        elif type(op) in sequences.DECOMPOSITIONS:
+            kernels.replace(op, [_located(op, sequences.DECOMPOSITIONS[type(op)])])
         elif isinstance(op, language.CopyOutOp):
             _copy_location(_as_store(op), op)
             kernels.erase(op)
@@ -98,6 +105,16 @@ def _copy_location(new: Operation, old: Operation) -> None:
         op.location = old.location
 
 
+def _located(op: Operation, build: Callable[[Builder, Any], SSAValue]) -> SSAValue:
+    """Builds the ops that replace one, and gives them its location."""
+    earlier, result = op.prev_op, build(kernels.before(op), op)
+    new = op.prev_op
+    while new is not None and new is not earlier:
+        _copy_location(new, op)
+        new = new.prev_op
+    return result
+
+
 def _as_kernel(op: Op) -> SSAValue:
     builder, result = kernels.before(op), op.results[0]
 
@@ -114,6 +131,8 @@ def _as_kernel(op: Op) -> SSAValue:
             start, *step = op.at.data
             value = start + total(a * b for a, b in zip(step, at, strict=True))
             return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+        if isinstance(op, graph.ConcatOp):
+            return _choice(builder, op, at)
         if isinstance(op, graph.TakeOp):
             return _lookup(builder, op, at)
         if isinstance(op, language.CopyInOp):
@@ -146,8 +165,32 @@ def _as_store(op: language.CopyOutOp) -> Operation:
     return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
 
 
+def _has_few_parts(op: Operation) -> bool:
+    return (
+        isinstance(op, graph.ConcatOp)
+        and len(op.parts) <= _MOST_CHOICES
+        and dtype_of(op.result) != I4
+    )
+
+
+def _choice(builder: Builder, op: graph.ConcatOp, at: Indices) -> SSAValue:
+    """Returns an element of a concatenation, as a choice between predicated reads of its parts."""
+    axis, dtype = op.axis.data, dtype_of(op.result)
+    fill, end = Scalar.of(0, dtype), memory_of(op.result).shape[axis]
+    value = None
+    for part in (part for part in reversed(op.parts) if memory_of(part).shape[axis] != 0):
+        start = end - memory_of(part).shape[axis]
+        bounds = at[axis] - start, end - 1 - at[axis]
+        fields = {"at": (*at[:axis], at[axis] - start, *at[axis + 1 :]), "fill": fill}
+        own = builder.value(
+            kernel.ReadOp, [part], SCALARS[dtype], **with_predicates(fields, bounds)
+        )
+        value, end = builder.select(builder.holds(bounds[1:]), own, value or own), start
+    return value or builder.literal(fill, SCALARS[dtype])
+
+
 def _as_stores(op: graph.ConcatOp) -> SSAValue:
-    """Stores each part to its place in one buffer, so that its producer can fuse with the store."""
+    """Stores each of many parts to its place in one buffer, so that its producer fuses."""
     builder, axis, start = kernels.before(op), op.axis.data, ZERO
     buffer = builder.make(tile.AllocOp, [], [BufferType(memory_of(op.result))]).result
     for part in op.parts:

@@ -63,10 +63,11 @@ def find(function: FuncOp, constant: set[Operation]) -> list[list[Instance]]:
 def _outline(op: Operation) -> Hashable:
     """Returns what is cheap to compare of an op. One whose indices need a check is like no other,
     since only the public function can report an error, and so is an update of its memory."""
-    if isinstance(op, graph.UpdateSliceOp):
+    if isinstance(op, graph.Update):
         return op
-    if isinstance(op, graph.TakeOp) and not isinstance(op.indices.owner, graph.ConstantOp):
-        return op
+    if isinstance(op, graph.TakeOp) and not op.clamped:
+        if not isinstance(op.indices.owner, graph.ConstantOp):
+            return op
     return op.name, memory_of(op.results[0]).shape
 
 

@@ -33,6 +33,7 @@ from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.solver import Requirement, Solver
 
 Range = tuple[int, int]
+Indexed = graph.TakeOp | graph.ScatterOp
 _LOW, _HIGH = integer_range(I32)
 
 
@@ -87,7 +88,12 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
         for step in op.strides:
             known.require_nonzero(step, f"a slice's step cannot be zero, and one is {step}")
     elif isinstance(op, graph.TakeOp):
-        _require_indices(known, op, constants)
+        _require_indices(known, op, memory_of(op.table).shape[op.axis.data], constants)
+    elif isinstance(op, graph.ScatterOp):
+        _require_indices(known, op, product(op.shapes[1]), constants)
+    elif isinstance(op, graph.ArgsortOp):
+        size = memory_of(op.source).shape[-1]
+        known.require(op.LONGEST - size, f"at most {op.LONGEST} elements can be sorted together")
     elif isinstance(op, graph.SliceOp):
         _require_in_range(known, op)
     elif isinstance(op, graph.ReduceAxisOp) and op.kind.data != "sum" and not op.empty:
@@ -146,19 +152,21 @@ def _require_inside(known: Solver, op: graph.WindowOp | graph.UpdateSliceOp, box
             known.require(predicate, why)
 
 
-def _require_indices(known: Solver, op: graph.TakeOp, constants: _Constants) -> None:
-    size, count = memory_of(op.table).shape[op.axis.data], memory_of(op.indices).elements
-    if values := constants.of(op.indices):
+def _require_indices(known: Solver, op: Indexed, size: Expr, constants: _Constants) -> None:
+    count, empty = memory_of(op.indices).elements, "nothing can be taken from an empty axis"
+    if "clamped" in op.properties:
+        known.require(size - minimum(count, 1), empty)
+    elif values := constants.of(op.indices):
         for index in {end for data in values for end in data.ask(folding.extremes)}:
             _require_index(known, index, size)
     elif count != 0:
         in_entry = op.parent_op() is module.entry(constants.program)
         expect(in_entry, "only the public function can take by run-time indices")
-        known.require(size - minimum(count, 1), "nothing can be taken from an empty axis")
+        known.require(size - minimum(count, 1), empty)
         _assert_in_range(op, size, count)
 
 
-def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
+def _assert_in_range(op: Indexed, size: Expr, count: Expr) -> None:
     """Adds a kernel that checks the indices. Lookups clamp them, so it can run last, unless inputs
     are written in place."""
     builder = kernels.before(_place_for_check(op))
@@ -182,19 +190,19 @@ def _assert_in_range(op: graph.TakeOp, size: Expr, count: Expr) -> None:
     builder.make(graph.AssertOp, [flag], message=message)
 
 
-def _place_for_check(op: graph.TakeOp) -> Operation:
+def _place_for_check(op: Indexed) -> Operation:
     """Returns the op that a check should precede: the first update, if the indices can be computed
     before that."""
     ops = list(cast(Block, op.parent).ops)
     if not any(isinstance(other, graph.CommitOp) for other in ops):
         return ops[-1]
-    first = next(other for other in ops if isinstance(other, graph.UpdateSliceOp))
+    first = next(other for other in ops if isinstance(other, graph.Update))
     needed, late = {op.indices.owner}, list[Operation]()
     for other in reversed(ops[ops.index(first) :]):
         if other in needed:
             needed.update(value.owner for value in other.operands)
             late.append(other)
-    if any(isinstance(other, graph.UpdateSliceOp) for other in late):
+    if any(isinstance(other, graph.Update) for other in late):
         return op
     for other in reversed(late):
         other.detach()

@@ -12,14 +12,18 @@ from qcc.dialects import kernel
 from qcc.dialects.base import Op
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import Access, MapOp
-from qcc.dialects.types import memory_of
+from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.operands import typical
 from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import FLOATS
 from qcc.symbolic.expr import ZERO, Expr, Var, product
 from qcc.symbolic.indexing import divisions, unflatten
 
 _VECTOR = 16
+_FEWEST_SWAPPED_ROWS = 512
+"""As columns, fewer would lose more to the padding of their last tile than they gain."""
 
 
 def collapse(program: ModuleOp, settings: Settings) -> None:
@@ -30,6 +34,9 @@ def collapse(program: ModuleOp, settings: Settings) -> None:
 
 
 def collapse_kernel(op: MapOp) -> MapOp:
+    if _is_transposed(op):
+        end = cast(Op, op.contractions[0].block.last_op)
+        end.operands = end.operands[::-1]
     groups = _groups(op)
     shapes = [[cast(Expr, var.extent) for var in group] for group in groups]
 
@@ -43,16 +50,33 @@ def collapse_kernel(op: MapOp) -> MapOp:
     return kernels.rebuild(op, loops, old, _Flattening)
 
 
+def _is_transposed(op: MapOp) -> bool:
+    """Whether a float matmul's result and left operand are both contiguous along its rows, as for a
+    1 x 1 convolution of channels-first tensors. Its transpose then moves whole vectors."""
+    contractions, loops = op.contractions, [var for var in op.loops if var.extent != 1]
+    if len(contractions) != 1 or op.is_stage or dtype_of(contractions[0].result) not in FLOATS:
+        return False
+    lhs, rhs = contractions[0].inputs
+    accesses = [*kernel.reads_of(lhs), *op.writes]
+    rows = [var for var in loops if var.key not in kernel.loops_used(rhs)]
+    many = typical(product(cast(Expr, var.extent) for var in rows)) >= _FEWEST_SWAPPED_ROWS
+    along = any(all(_position(a, a.exprs("at")).stride(v) == 1 for a in accesses) for v in rows)
+    single = not divisions(*(index for access in accesses for index in access.exprs("at")))
+    return along and many and isinstance(rhs.owner, kernel.ReadOp) and single
+
+
 def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
+    if op.ordered:
+        return [op.loops[0]], [op.loops[1]], [op.loops[2]]
     loops = [var for var in op.loops if var.extent != 1]
     lhs, rhs = (
         {index for c in op.contractions for index in kernel.loops_used(c.inputs[side])}
         for side in (0, 1)
     )
     positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
-    predicates = [
-        predicate for access in (*op.reads, *op.writes) for predicate in access.exprs("inside")
-    ]
+    predicates = [p for inner in op.walk() for p in cast(Op, inner).exprs("inside")]
+    if not op.contractions and (square := _transposed_loops(op, loops)):
+        return [var for var in loops if var not in square], square[:1], square[1:]
     columns: list[Var] = []
     for var in reversed([var for var in loops if var.key not in lhs]):
         if not columns or _continues(var, columns[0], positions + predicates):
@@ -67,6 +91,18 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
             columns.insert(0, var)
     rows = [var for var in loops if var.key not in rhs and var not in columns]
     return [var for var in loops if var not in rows + columns], rows, columns
+
+
+def _transposed_loops(op: MapOp, loops: list[Var]) -> list[Var] | None:
+    """Returns the row and the column of a kernel that transposes, if merging other loops into them
+    would hide that behind divisions."""
+    positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
+    if len(loops) < 3 or typical(cast(Expr, loops[-1].extent)) < _VECTOR // 2:
+        return None
+    for position in positions[: len(op.reads)]:
+        if position.stride(loops[-1]) not in (0, 1, None) and position.stride(loops[-2]) == 1:
+            return None if _continues(loops[-3], loops[-2], positions) else loops[-2:]
+    return None
 
 
 def _continues(outer: Var, inner: Var, positions: list[Expr]) -> bool:

@@ -23,12 +23,13 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import agreement, kernels
 from qcc.passes.analysis.agreement import kind_of, sides_of
 from qcc.passes.analysis.carries import separate_carries
-from qcc.passes.analysis.kernels import Indices
-from qcc.passes.kernel import extremes
+from qcc.passes.analysis.operands import typical
+from qcc.passes.kernel import extremes, guards
 from qcc.passes.kernel.merging import is_movable, merge, merge_siblings
+from qcc.passes.kernel.splitting import split_divided_loop
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import I4, I32
-from qcc.symbolic.expr import Expr, Var, at_most, exact_quotient, product, total
+from qcc.symbolic.expr import Expr, at_most, product, total
 from qcc.symbolic.indexing import divisions
 from qcc.targets import Target
 
@@ -63,7 +64,24 @@ class Site:
         # `hoist-operands` will hoist an operand out of the loops that it does not depend on.
         loops = [var for var in self.kernel.loops if var in used or not self.in_operand]
         loops += [fold.loops[0] for fold in self.folds]
-        return product(cast(Expr, var.extent) for var in loops)
+        count = product(cast(Expr, var.extent) for var in loops)
+        # Padding adds points, at which nothing is read.
+        is_padded = (
+            self.reads[0].inside
+            and not self.folds
+            and all(v in used or v.extent == 1 for v in loops)
+        )
+        return memory_of(self.reads[0].source).elements if is_padded else count
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether it is in an operand whose rows overlap, as a convolution's do."""
+        if not self.in_operand:
+            return False
+        k, loops = self.folds[0].loops[0], set(self.kernel.loops)
+        slides = any(k in index.variables and loops & set(index.variables) for index in self.at)
+        elements = memory_of(self.reads[0].source).elements
+        return slides and typical(self.evaluations) > 1.5 * typical(elements)
 
     @property
     def folds(self) -> list[FoldOp]:
@@ -82,14 +100,21 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     for producer in agreement.inlining_order(original, constant, settings.target):
         if producer.parent is None or not _is_inlinable(producer):
             continue
-        if _would_nest_divisions(producer):
+        if producer not in constant and not guards.prepare(producer, producer in epilogues):
+            obstacle = "its consumer reads it only where a predicate holds"
+        elif not kernels.users(producer):  # splitting has shown that none of it is read
+            obstacle = None
+        elif _would_nest_divisions(producer):
             obstacle = "its consumers' subscripts would have too many divisions"
+        elif producer not in constant and _feeds_windows(producer):
+            obstacle = _REPEATED
+        elif producer in constant and _is_reused_out_of_order(producer, constant):
+            obstacle = "it is computed while compiling"
         elif _is_view_or_literal(producer):
             obstacle = None
         elif producer in constant:
-            weights = producer in expanding and all(
-                _is_weight(s, constant) for s in _sites(producer)
-            )
+            sites = _sites(producer)
+            weights = producer in expanding and all(_is_weight(s, constant) for s in sites)
             obstacle = None if weights else "it is computed while compiling"
         else:
             obstacle = _obstacle(producer, epilogues, settings.target)
@@ -97,6 +122,7 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
             producer.attributes[kernels.KEPT] = StringAttr(obstacle)
         else:
             _inline(producer)
+    guards.split_slow_kernels(program, settings.target)
     separate_carries(program)
     constant = kernels.constants(program)
     extremes.fuse_with_producers(
@@ -105,9 +131,13 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
     _label(program, constant)
     for op in (op for op in kernels.maps(program) if op not in constant):
-        while split := _split_loop(op, [index for read in op.reads for index in read.exprs("at")]):
+        while split := split_divided_loop(
+            op, [index for read in op.reads for index in read.exprs("at")]
+        ):
             op = split
     kernels.remove_unused(program)
+    for function in module.bodies(program):
+        function.update_function_type()  # a result may now be a buffer
 
 
 def _label(program: ModuleOp, constant: set[Operation]) -> None:
@@ -186,15 +216,42 @@ def _is_costly(op: MapOp) -> bool:
 
 
 def _is_inlinable(op: MapOp) -> bool:
-    """Whether a kernel is still as `decompose` left it, and only kernels read it, unmasked."""
+    """Whether a kernel is still as `decompose` left it, and only kernels read it, directly."""
     readers, rank = kernels.users(op), len(op.block.args)
-    plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and r.is_plain for r in readers)
+    plain = all(isinstance(r, ReadOp) and len(r.at.data) == rank and not r.among for r in readers)
+    plain = plain and not (op.is_stage and any(cast(ReadOp, r).inside for r in readers))
     return len(op.outputs) == 1 and op.is_direct(op.writes[0]) and plain and is_movable(op)
 
 
 def _is_view_or_literal(op: MapOp) -> bool:
     source = op.writes[0].value.owner
-    return isinstance(source, ReadOp | LiteralOp | kernel.IndexOp) and not _is_costly(op)
+    plain = not _is_costly(op) and (not guards.is_choice(op))
+    return isinstance(source, ReadOp | LiteralOp | kernel.IndexOp) and plain
+
+
+def _is_transpose(op: MapOp) -> bool:
+    """Whether a kernel is a view that only reorders its source, and moves the innermost axis."""
+    read, inner = op.writes[0].value.owner, [loop for loop in op.loops if loop.extent != 1][-1:]
+    if not isinstance(read, ReadOp) or memory_of(read.source).elements != product(op.bounds):
+        return False
+    offset = memory_of(read.source).offset(read.exprs("at"))
+    return any(offset.stride(loop) not in (1, None) for loop in inner)
+
+
+def _feeds_windows(op: MapOp) -> bool:
+    """Whether a convolution reads a result that is computed, or that is transposed."""
+    if not any(isinstance(user.parent_op(), ContractOp) for user in kernels.users(op)):
+        return False
+    slow = _is_transpose(op) or not _is_view_or_literal(op)
+    return slow and any(site.has_windows for site in _sites(op))
+
+
+def _is_reused_out_of_order(op: MapOp, constant: set[Operation]) -> bool:
+    """Whether a constant is transposed, and a reduction reads it again and again, as it does
+    depthwise weights. Folded, it is in the order in which vectors want it."""
+    sites = _sites(op) if _is_transpose(op) else []
+    reduced = all(s.folds and not s.kernel.contractions and s.kernel not in constant for s in sites)
+    return bool(sites) and reduced and _would_recompute(op, sites)
 
 
 def _would_nest_divisions(op: MapOp) -> bool:
@@ -205,16 +262,17 @@ def _would_nest_divisions(op: MapOp) -> bool:
 
 
 def _sites(producer: MapOp) -> list[Site]:
-    """Returns the places where a kernel's result is read. Its reads must be plain."""
+    """Returns the places where a kernel's result is read. No read may be a gather."""
     by_block: dict[object, list[SSAValue]] = {}
     for user in kernels.users(producer):
         by_block.setdefault(user.parent, []).append(user.results[0])
     found: dict[object, Site] = {}
     for block, values in by_block.items():
-        # A plain read is its own backward slice, so this only puts the reads in block order.
+        # Such a read is its own backward slice, so this only puts the reads in block order.
         for read in cast(list[ReadOp], kernel.computing(values)):
             at = read.exprs("at")
-            found.setdefault((block, at), Site([], at)).reads.append(read)
+            key = block, at, read.exprs("inside"), read.fill
+            found.setdefault(key, Site([], at)).reads.append(read)
     return list(found.values())
 
 
@@ -229,6 +287,10 @@ def _obstacle(producer: MapOp, epilogues: Epilogues, target: Target) -> str | No
     if any(site.kernel.parent is not producer.parent for site in sites):
         return "a loop would repeat it"
     reduces = any(isinstance(op, ReduceOp) for op in producer.block.ops)
+    if any(site.kernel.ordered for site in sites) and (reduces or producer.contractions):
+        return "its consumer runs in order"
+    if guards.is_choice(producer) and (why := _obstacle_to_choice(producer, sites, target)):
+        return why
     if reduces and any(site.folds for site in sites):
         return "its reduction would be inside another"
     if producer not in epilogues:
@@ -249,8 +311,17 @@ def _obstacle(producer: MapOp, epilogues: Epilogues, target: Target) -> str | No
     return _obstacle_to_contraction(producer, target) if producer.contractions else None
 
 
+def _obstacle_to_choice(producer: MapOp, sites: list[Site], target: Target) -> str | None:
+    """A choice between predicated reads is too slow for a contraction's loop, and for that of a
+    reduction unless loads have masks."""
+    masks = guards.are_cheap(producer, target)
+    if any(site.folds and (site.kernel.contractions or not masks) for site in sites):
+        return "its predicates would be tested in an inner loop"
+    return _REPEATED if _would_recompute(producer, sites) else None
+
+
 def _obstacle_to_contraction(producer: MapOp, target: Target) -> str | None:
-    while any(_split_loop(site.kernel, site.at) for site in _sites(producer)):
+    while any(split_divided_loop(site.kernel, site.at) for site in _sites(producer)):
         pass
     sites = _sites(producer)
     grouped = [site for site in sites if site.folds]
@@ -283,7 +354,7 @@ def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
 def _inline(producer: MapOp) -> None:
     for site in _sites(producer):
         indices = dict(zip(producer.block.args, site.at, strict=True))
-        value = kernels.recompute(kernels.before(site.reads[0]), producer.writes[0].value, indices)
+        value = guards.inlined(site.reads[0], producer.writes[0].value, indices)
         for read in site.reads:
             kernels.replace(read, [value])
     kernels.erase(producer)
@@ -314,25 +385,6 @@ def _contractions_agree(producer: MapOp, sites: list[Site], target: Target) -> b
         agreement.agree(op, sides, tiny and agreement.is_tiny(op, target))
         for op, sides in taken.items()
     )
-
-
-def _split_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
-    """Splits a loop in two if that removes an `i floordiv 64` or `i mod 64` that a reshape left.
-    Returns the new kernel, or None."""
-    for call in (call for index in subscripts for call in index.calls()):
-        var, divisor = call.left.factor, call.right
-        plain = all(other.kind == "size" for other in divisor.variables)
-        if call.op in ("floordiv", "mod") and plain and isinstance(var, Var) and var in op.loops:
-            axis, loops = op.loops.index(var), kernels.loops_of(op)
-            name, extent = loops[axis]
-            if (outer := exact_quotient(extent, divisor)) is not None:
-
-                def old(at: Indices, axis: int = axis, divisor: Expr = divisor) -> Indices:
-                    return [*at[:axis], at[axis] * divisor + at[axis + 1], *at[axis + 2 :]]
-
-                loops[axis : axis + 1] = (name, outer), (name, divisor)
-                return kernels.rebuild(op, loops, old)
-    return None
 
 
 def _merge_two(sites: list[Site]) -> bool:

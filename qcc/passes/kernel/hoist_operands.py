@@ -4,6 +4,8 @@ Left in place, a prologue would run again for every tile of columns. Hoisted, it
 tensor indexed [batch, row or column, K] that `pack` is free to lay out. A constant operand's kernel
 is then constant-folded. Of weights that are converted, only the narrow values are hoisted.
 
+A left operand whose rows overlap, as a convolution's windows do, is read in place or staged.
+
 A run-time right operand is not hoisted on a CPU, where `tile` stages it in blocks. On a GPU it
 stays if hoisting would widen it, and so do the operands in a stage of a task.
 
@@ -11,6 +13,7 @@ In a CPU's task, a hoisted operand is computed in the previous stage's epilogue,
 tiny stage's right operand is hoisted only in that case.
 """
 
+import math
 from collections.abc import Hashable
 from typing import cast
 
@@ -28,12 +31,22 @@ from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import are_tiny
 from qcc.passes.analysis.equality import fingerprint
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.analysis.operands import is_fixed, narrow_weights, packable, plain_read
+from qcc.passes.analysis.operands import (
+    has_windows,
+    is_fixed,
+    is_gathered,
+    is_readable,
+    narrow_weights,
+    packable,
+    plain_read,
+)
 from qcc.passes.kernel.collapse import collapse_kernel
 from qcc.passes.kernel.merging import fits_previous_epilogue, merge_into_epilogue
 from qcc.passes.settings import Settings
-from qcc.symbolic.expr import Expr, product
+from qcc.symbolic.expr import ONE, Expr, product
 from qcc.targets import Target
+
+_SHORTEST_RUN = 16
 
 
 def hoist_operands(program: ModuleOp, settings: Settings) -> None:
@@ -45,6 +58,8 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
             for side in (0, 1):
                 if value := _to_hoist(contraction, side, constant, settings.target):
                     _hoist(op, contraction, side, value, hoisted, settings.target)
+                elif not side and is_gathered(contraction, settings.target):
+                    _convert_source(op, contraction, settings.target)
                 elif side and _is_wasteful(op, contraction, settings.target):
                     _hoist_into_previous_stage(op, contraction)
             if contraction.group and not settings.target.async_copies:
@@ -58,14 +73,14 @@ def _to_hoist(
     contraction: ContractOp, side: int, known: set[Operation], target: Target
 ) -> SSAValue | None:
     op, operand = kernel.kernel_of(contraction), contraction.inputs[side]
-    if target.async_copies and op.is_stage:
+    if (target.async_copies and op.is_stage) or (not side and has_windows(contraction)):
         return None
     narrow = narrow_weights(operand) if side else None
     if side and _is_constant(op, contraction, value := narrow or _narrowest(operand), known):
         return value
     if target.async_copies:  # which move aligned vectors, and convert nothing
         step = target.vector_bytes // dtype_of(operand).itemsize
-        return None if narrow or _is_readable(contraction, operand, step, step) else operand
+        return None if narrow or is_readable(contraction, operand, step, step) else operand
     atom = target.atom(contraction.fields()["atom"])
     if atom.registers and not side and kernel.reads_of(operand):  # to be packed in fragments
         laid_out = isinstance(operand.owner, ReadOp) and packable(op, contraction, side, target)
@@ -75,25 +90,26 @@ def _to_hoist(
         op.is_stage and step == 1 and isinstance(operand.owner, ReadOp) and operand.owner.is_plain
     )
     stays = (
-        side or nearby or not kernel.reads_of(operand) or _is_readable(contraction, operand, step)
+        side or nearby or not kernel.reads_of(operand) or _is_contiguous(contraction, operand, step)
     )
     return None if stays else operand
 
 
-def _is_readable(contraction: ContractOp, operand: SSAValue, step: int, alignment: int = 1) -> bool:
-    """Whether the operand is already in memory, in whole and contiguous steps of K."""
-    read, k = operand.owner, contraction.loops[0]
-    if not isinstance(read, ReadOp) or not read.is_plain or contraction.length.divisor % step:
+def _is_contiguous(contraction: ContractOp, operand: SSAValue, step: int) -> bool:
+    """Whether an operand is in memory along all of K, or else in runs of whole cache lines."""
+    if is_readable(contraction, operand, math.lcm(step, _SHORTEST_RUN)):
+        return True
+    read = operand.owner
+    if not isinstance(read, ReadOp) or not is_readable(contraction, operand, step):
         return False
-    offset = memory_of(read.source).offset(read.exprs("at"))
-    return offset.stride(k) == 1 and (offset - Expr.of(k)).divisor % alignment == 0
+    return memory_of(read.source).offset(read.exprs("at")).stride(contraction.loops[0]) == 1
 
 
 def _is_constant(
     op: MapOp, contraction: ContractOp, value: SSAValue, known: set[Operation]
 ) -> bool:
     sizes = [contraction.k_size, *(extent for _, extent in kernels.loops_needed(op, value))]
-    counts = any(isinstance(inner, kernel.IndexOp) for inner in kernel.computing([value]))
+    counts = any(isinstance(inner, kernel.PositionOp) for inner in kernel.computing([value]))
     return (
         not counts
         and kernels.is_static(sizes)
@@ -149,11 +165,42 @@ def _hoist(
     end.operands[side] = cloner.value(contraction.inputs[side])
 
 
+def _convert_source(op: MapOp, contraction: ContractOp, target: Target) -> None:
+    """Converts the tensor that windows are read from, rather than each window, if they can then be
+    read in place."""
+    operand, atom = contraction.inputs[0], target.atom(contraction.fields()["atom"])
+    read, *others = kernel.reads_of(operand)
+    step = (
+        target.vector_bytes // dtype_of(operand).itemsize if target.async_copies else atom.shape[2]
+    )
+    indexed = any(isinstance(inner, kernel.PositionOp) for inner in kernel.computing([operand]))
+    if (
+        others
+        or indexed
+        or read.result is operand
+        or atom.registers
+        or not is_readable(contraction, read.result, step)
+    ):
+        return
+    builder, memory = kernels.before(op), memory_of(read.source)
+
+    def element(at: Indices) -> SSAValue:
+        cloner = Cloner(builder)
+        cloner.values[read.result] = kernels.read(builder, read.source, at[2:])
+        cloner.run(inner for inner in kernel.computing([operand]) if inner is not read)
+        return cloner.value(operand)
+
+    loops = list(zip(kernels.MATRIX_LOOPS, (ONE, ONE, memory.elements), strict=True))
+    tensor = kernels.make_tensor(builder, kernels.helper_name(op, "lhs"), loops, element)
+    end, at = cast(Operation, contraction.block.last_op), [memory.offset(read.exprs("at"))]
+    end.operands[0] = kernels.read(kernels.before(end), named(tensor, "lhs"), at)
+
+
 def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
     """Whether a tiny stage would compute its right operand in partly empty vectors, or again for
     each tile of rows. There is no schedule yet, so accumulators are assumed to get half of the
     registers."""
-    atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.extents.data
+    atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.bounds
     tiny = op.is_stage and are_tiny((rows, columns, contraction.k_size)) and atom.shape[2] == 1
     if target.lanes > 1 or not tiny or contraction.group:
         return False
@@ -190,7 +237,7 @@ def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
     """Hoists a constant that is read for each group, such as its scales, into a tensor indexed
     [batch, column, group], since it is needed along with the weights."""
     (batch, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
-    loops = [needed[0], needed[2], ("g", group.extents.data[0])]
+    loops = [needed[0], needed[2], ("g", group.bounds[0])]
     static = kernels.is_static([*read.at.data, *(extent for _, extent in loops)])
     if not (static and read.is_plain) or column not in read.variables or row in read.variables:
         return

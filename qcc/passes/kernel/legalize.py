@@ -118,7 +118,7 @@ def _suits_matrix_registers(op: MapOp) -> bool:
         length = estimate(contraction.length)
         return length >= (_SHORTEST_MATRIX_GROUP if contraction.group else _SHORTEST_MATRIX_K)
 
-    return all(map(is_long, op.contractions)) and estimate(op.extents.data[2]) >= 8
+    return all(map(is_long, op.contractions)) and estimate(op.bounds[2]) >= 8
 
 
 def _needs_one_row_atom(op: MapOp, known: set[Operation]) -> bool:
@@ -130,7 +130,7 @@ def _needs_one_row_atom(op: MapOp, known: set[Operation]) -> bool:
         constant = all(kernels.is_constant(read.source, known) for read in reads_of(weights))
         return constant and not (contraction.group or narrow_weights(weights))
 
-    few = estimate(op.extents.data[1], unknown=1) <= FEW_ROWS
+    few = estimate(op.bounds[1], unknown=1) <= FEW_ROWS
     return few and not all(map(is_plain_constant, op.contractions))
 
 
@@ -140,7 +140,7 @@ def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
     is ignored, so that it cannot change a result's bits."""
     given = dtype_of(op.contractions[0].inputs[0])
     copied = target.async_copies and not op.is_stage  # in blocks of whole vectors
-    sizes = op.extents.data[2], op.contractions[0].k_size
+    sizes = op.bounds[2], op.contractions[0].k_size
     counts = (-(-estimate(size) // step) for size, step in zip(sizes, atom.shape[1:], strict=True))
     cycles = atom.cycles / atom.shape[0] * math.prod(counts)
     width = 0 if target.scalar_registers else math.prod(atom.shape)
@@ -212,7 +212,7 @@ def _shift_correction(
     """Returns `shift` times the sum of one operand over K, as a read of a new kernel. Groups become
     part of that kernel's batch."""
     builder, operand, group = kernels.before(op), contraction.inputs[side], contraction.group
-    loops, groups = kernels.loops_needed(op, operand), group.extents.data[0] if group else ONE
+    loops, groups = kernels.loops_needed(op, operand), group.bounds[0] if group else ONE
     batch, *rest = kernels.subscripts(op, loops)
     loops[0] = loops[0][0], loops[0][1] * groups
 

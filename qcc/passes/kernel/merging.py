@@ -82,16 +82,16 @@ def fits_previous_epilogue(op: MapOp, count: Expr, reads: Iterable[ReadOp]) -> b
     host = op.prev_op
     if not (isinstance(host, MapOp) and host.contractions and is_movable(host)):
         return False
-    return product(host.extents.data) == count and all(r.source.owner is not host for r in reads)
+    return product(host.bounds) == count and all(r.source.owner is not host for r in reads)
 
 
 def merge_into_epilogue(op: MapOp) -> MapOp:
     """Merges a one-dimensional pointwise kernel into the epilogue of the kernel before it, if it
     can. Alone it would wait for its loads, and there the contractions hide that latency."""
-    host, count = cast(MapOp, op.prev_op), op.extents.data[-1]
-    if product(op.extents.data) != count or not fits_previous_epilogue(op, count, op.reads):
+    host, count = cast(MapOp, op.prev_op), op.bounds[-1]
+    if product(op.bounds) != count or not fits_previous_epilogue(op, count, op.reads):
         return op
-    extents = host.extents.data
+    extents = host.bounds
     op = kernels.rebuild(op, kernels.loops_of(host), lambda at: [ZERO, ZERO, flatten(at, extents)])
     return _merge(host, op, op)
 
@@ -122,7 +122,7 @@ def merge_into_producer(op: MapOp, constant: set[Operation]) -> MapOp | None:
 def _reads_own_element(read: ReadOp) -> bool:
     op = kernel_of(read)
     loops = tuple(Expr.of(0 if var.extent == 1 else var) for var in op.loops)
-    whole = memory_of(read.source).shape == op.extents.data and read.exprs("at") == loops
+    whole = memory_of(read.source).shape == op.bounds and read.exprs("at") == loops
     return whole and read.is_plain and read.parent is op.block
 
 

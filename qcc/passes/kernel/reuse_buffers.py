@@ -5,9 +5,10 @@
 
 An input is overwritten only on the way to the value that `qcc.commit` gives it, and only after
 every check of an index, so that a refused call changes nothing. Where that fails, its new value is
-built in the arena, and copied back at the end.
+built in the arena, and copied back at the end. On a GPU, the stores test the flags themselves.
 """
 
+from functools import partial, reduce
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -18,10 +19,11 @@ from qcc.dialects.base import ancestor_in, expect
 from qcc.dialects.builder import named
 from qcc.dialects.graph import CommitOp
 from qcc.dialects.kernel import MapOp, ReadOp, ReuseOp, StoreOp
-from qcc.dialects.types import BufferType, memory_of
+from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import BOOL, I4, unsigned_like
 
 
 def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
@@ -33,16 +35,21 @@ def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
     committed = {op: commit.input for commit in commits for op in _history(commit.value)}
     checked = _last_check(ops, order)
     for op in updates:
-        writer, origin = _writer(op), original(op.source)
+        writers, origin = sorted(_writers(op), key=order.__getitem__), original(op.source)
         if isinstance(origin, BlockArgument):
-            is_free = committed.get(op) is origin and order[writer] > checked
+            is_free = committed.get(op) is origin and order[writers[0]] > checked
         else:
             is_free = origin.owner not in constant
-        if not (is_free and _is_last_use(op, writer, order)):
-            _copy_first(op, writer)
+        if not (is_free and _is_last_use(op, writers, order)):
+            _copy_first(op, writers[0])
     for commit in commits:
         if original(commit.value) is not commit.input:
             _copy_back(commit)
+    if settings.target.lanes > 1:  # its launches go on, and only the call's end reads the flags
+        flags = list(dict.fromkeys(op.flag for op in ops if isinstance(op, graph.AssertOp)))
+        for op in (op for commit in commits for op in _history(commit.value) if flags):
+            for store in _stores(op):
+                _keep_if_flagged(store, flags)
 
 
 def original(value: SSAValue) -> SSAValue:
@@ -64,24 +71,39 @@ def _last_check(ops: list[Operation], order: dict[Operation, int]) -> int:
     return max(firsts.values(), default=-1)
 
 
-def _writer(op: ReuseOp) -> MapOp:
-    stores = [user for user in kernels.users(op) if isinstance(user, StoreOp)]
-    expect(len(stores) == 1, "one qcc.store writes the buffer of a qcc.reuse")
-    return kernel.kernel_of(stores[0])
+def _stores(op: ReuseOp) -> list[StoreOp]:
+    return [user for user in kernels.users(op) if isinstance(user, StoreOp)]
 
 
-def _is_last_use(op: ReuseOp, writer: MapOp, order: dict[Operation, int]) -> bool:
-    """The kernel that writes may itself read the old value, at the very element that it writes."""
-    store = next(write for write in writer.writes if write.tensor is op.result)
+def _writers(op: ReuseOp) -> list[MapOp]:
+    """Returns the kernel that writes, or the pieces that it was split into."""
+    expect(stores := _stores(op), "a qcc.store writes the buffer of a qcc.reuse")
+    return list(dict.fromkeys(map(kernel.kernel_of, stores)))
+
+
+def _is_last_use(op: ReuseOp, writers: list[MapOp], order: dict[Operation, int]) -> bool:
+    """A kernel that writes may itself read the old value, at the very elements that it writes."""
+    written = {(store.parent, store.exprs("at")) for store in _stores(op) if not store.among}
 
     def is_done(user: Operation) -> bool:
         if isinstance(user, CommitOp):
             return user.value is not op.source
-        if isinstance(user, ReadOp) and user.parent is writer.block:
-            return user.is_plain and user.exprs("at") == store.exprs("at")
-        return order.get(cast(Operation, ancestor_in(op.parent, user)), -1) < order[writer]
+        if isinstance(user, ReadOp) and user.parent_op() in writers:
+            return user.is_plain and (user.parent, user.exprs("at")) in written
+        return order.get(cast(Operation, ancestor_in(op.parent, user)), -1) < order[writers[0]]
 
     return all(is_done(use.operation) for use in op.source.uses)
+
+
+def _keep_if_flagged(store: StoreOp, flags: list[SSAValue]) -> None:
+    """Makes a store write back what is there, if an index has been found out of range."""
+    builder, type_ = kernels.before(store), store.value.type
+    old = builder.value(ReadOp, store.values[1:], type_, **store.fields())
+    strays = (builder.cast(kernels.read(builder, flag, []), BOOL) for flag in flags)
+    bits = unsigned_like(dtype_of(type_)) if dtype_of(type_) == I4 else dtype_of(type_)
+    choices = builder.bitcast(old, bits), builder.bitcast(store.value, bits)
+    chosen = builder.select(reduce(partial(builder.apply, "or"), strays), *choices)
+    store.operands[0] = builder.bitcast(chosen, dtype_of(type_))
 
 
 def _copy(source: SSAValue, buffer: SSAValue, place: Operation, name: kernels.Name) -> None:
@@ -96,7 +118,7 @@ def _copy(source: SSAValue, buffer: SSAValue, place: Operation, name: kernels.Na
 
 def _copy_first(op: ReuseOp, writer: MapOp) -> None:
     buffer = kernels.before(op).make(tile.AllocOp, [], op.result_types).result
-    if writer.extents.data != memory_of(buffer).shape:  # or none of the old value is left
+    if writer.ordered or writer.bounds != memory_of(buffer).shape:  # or none of it is left
         _copy(op.source, buffer, op, kernels.helper_name(writer, "copy"))
     kernels.replace(op, [buffer])
 

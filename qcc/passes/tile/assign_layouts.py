@@ -75,6 +75,8 @@ def _ties(op: Operation) -> Iterator[Sequence[SSAValue]]:
         yield (*op.values, *op.results)
     elif isinstance(op, tile.LoadOp):
         yield (*op.values[1:], op.result)
+    elif isinstance(op, tile.StoreOp):
+        yield (op.value, *op.values[2:])
     elif isinstance(op, tile.ContractOp):
         yield op.acc, op.result
     elif isinstance(op, scf.YieldOp):

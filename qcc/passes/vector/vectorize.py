@@ -1,6 +1,6 @@
 """Unrolls each tile into the vectors that one thread holds, as its layout says."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -163,6 +163,7 @@ class _Vectorizer(Cloner):
             across_registers=scalar and not isinstance(op, tile.CopyOp),
             stores=not isinstance(op, tile.LoadOp),
             predicates=(*predicates, *self._is_first_holder(op)),
+            skips=isinstance(op, tile.LoadOp) and self.target.masks(memory.dtype),
             scattered=cast(Any, op.properties["varying"]).data
             if "varying" in op.properties
             else (),
@@ -220,7 +221,7 @@ class _Vectorizer(Cloner):
         type_ = vector(dtype_of(buffer), plan.length)
         loaded: dict[access.Run, SSAValue] = {}
         for run in plan.runs:
-            if run.first is not None and at_most(run.first, 0):
+            if run.is_empty(plan.length):
                 loaded[run] = self.builder.literal(0, type_)
             elif run not in loaded:
                 fields = _fields(run) | {"streaming": op.streaming and True}
@@ -267,14 +268,14 @@ class _Vectorizer(Cloner):
         return [self._gather(sources, positions) for positions in plan.where]
 
     def _fill(self, value: SSAValue, run: access.Run, fill: Scalar) -> SSAValue:
-        if run.first is None:
-            return value
-        builder, lanes = self.builder, lanes_of(value)
-        fields = {"positions": tuple(range(lanes)), "limit": (run.first,)}
+        builder, lanes = self.builder, np.arange(lanes_of(value))
+        inside = value if fill.bits == 0 else builder.literal(True, vector(BOOL, len(lanes)))
+        if run.first is not None:
+            inside = self._below(inside, lanes, run.first)
+        if run.skip is not None:
+            inside = self._below(inside, -lanes, 1 - run.skip)
         if fill.bits == 0:
-            return builder.value(vec.MaskOp, [value], value.type, **fields)
-        every = builder.literal(True, vector(BOOL, lanes))
-        inside = builder.value(vec.MaskOp, [every], every.type, **fields)
+            return inside
         return builder.apply("select", inside, value, builder.literal(fill, value.type))
 
     def _transposing(
@@ -303,7 +304,9 @@ class _Vectorizer(Cloner):
         for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
             if run.first is None or not at_most(run.first, 0):
                 value = self._gather(self.registers[op.value], positions)
-                self.builder.make(vec.StoreOp, [value, self.value(op.buffer)], **_fields(run))
+                picks = [self._gather(self.registers[v], positions[:1]) for v in op.values[2:]]
+                fields = _fields(run) | {"among": op.exprs("among") or None}
+                self.builder.make(vec.StoreOp, [value, self.value(op.buffer), *picks], **fields)
 
     def _iota(self, op: tile.IotaOp) -> Values:
         layout, (value,) = _layout(op.result), op.exprs("at", self.index)
@@ -323,17 +326,40 @@ class _Vectorizer(Cloner):
         layout, values = _layout(op.value), list(self.registers[op.value])
         origin = coordinates(layout.thread, self.thread)
         lanes = coordinates(layout.element, np.arange(count(layout.element)))
-        limits, others = self._split_mask(op)
-        expect(not others, "tile.mask takes a limit for each axis")
-        for a, valid in enumerate(limits):
-            for n, value in enumerate(values if valid is not None else ()):
-                limit = cast(Expr, valid) - origin[a] - coordinates(layout.register, n)[a]
-                if at_most(limit, 0):
-                    values[n] = self.builder.literal(0, value.type)
-                elif not at_most(int(lanes[a].max()) + 1, limit):
-                    fields = {"positions": tuple(lanes[a].tolist()), "limit": (limit,)}
-                    values[n] = self.builder.value(vec.MaskOp, [value], value.type, **fields)
+        for predicate in masks.unproven(op.exprs("inside", self.index), op.tile_type.data.shape):
+            slopes = [predicate.stride(axis(a)) for a in (0, 1)]
+            for n, value in enumerate(values):
+                start = [origin[a] + coordinates(layout.register, n)[a] for a in (0, 1)]
+                if any(slope is None or slope.constant is None for slope in slopes):
+                    values[n] = self._where_not_negative(value, predicate, start, lanes)
+                    continue
+                down, across = (cast(Expr, slope).offset for slope in slopes)
+                first = predicate.substitute({axis(a): start[a] for a in (0, 1)})
+                values[n] = self._below(value, -down * lanes[0] - across * lanes[1], first + 1)
         return values
+
+    def _below(self, value: SSAValue, positions: Array, limit: Expr) -> SSAValue:
+        """Zeroes the lanes whose position is not below the limit."""
+        positions, limit = positions - positions.min(), limit - int(positions.min())
+        if at_most(limit, 0):
+            return self.builder.literal(0, value.type)
+        if at_most(int(positions.max()) + 1, limit):
+            return value
+        fields = {"positions": tuple(positions.tolist()), "limit": (limit,)}
+        return self.builder.value(vec.MaskOp, [value], value.type, **fields)
+
+    def _where_not_negative(
+        self, value: SSAValue, predicate: Expr, start: Sequence[Expr], lanes: Sequence[Array]
+    ) -> SSAValue:
+        """Masks by a predicate that is not linear in the tile, so each lane computes its own."""
+        builder, type_ = self.builder, vector(I64, lanes_of(value))
+        own = (
+            predicate.substitute({axis(0): start[0] + int(row), axis(1): start[1] + int(column)})
+            for row, column in zip(*lanes, strict=True)
+        )
+        signs = builder.value(vec.IotaOp, [], type_, at=tuple(own))
+        inside = builder.apply("le", builder.literal(0, type_), signs)
+        return builder.apply("select", inside, value, builder.literal(0, value.type))
 
     def _contract(self, op: tile.ContractOp) -> Values:
         lhs, rhs, acc = (_register_grid(_layout(value)) for value in op.values)
@@ -375,7 +401,8 @@ class _Vectorizer(Cloner):
 
 
 def _fields(run: access.Run) -> dict[str, Any]:
-    return {"at": [run.offset], "first": None if run.first is None else [run.first]}
+    limits = {"first": run.first, "skip": run.skip}
+    return {"at": [run.offset], **{k: None if v is None else [v] for k, v in limits.items()}}
 
 
 def _register_grid(layout: Layout) -> Array:

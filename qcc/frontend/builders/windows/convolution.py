@@ -1,6 +1,7 @@
-"""Builds a convolution as a matmul of its weights by a view of the input's windows.
+"""Builds a convolution as a matmul of a view of the input's windows by the weights.
 
-The view is only addressing. A CPU stages it a block at a time, as it does any run-time operand.
+It works channels-last: each position is a row, and K runs over the taps and then the channels. The
+view is only addressing, and is never stored.
 """
 
 from collections.abc import Sequence
@@ -9,16 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic, conform, quantization, reductions, slicing, views
-from qcc.frontend.builders.arithmetic import Operand, cast
+from qcc.frontend.builders import (
+    arithmetic,
+    conform,
+    layers,
+    quantization,
+    reductions,
+    slicing,
+    views,
+)
+from qcc.frontend.builders.arithmetic import Operand, apply, cast
 from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.builders.windows import geometry
 from qcc.frontend.builders.windows.geometry import FIRST_SPATIAL, Axis
-from qcc.frontend.graph import Node, solver
+from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import FLOATS
-from qcc.symbolic.expr import ONE, Expr
+from qcc.symbolic.dtypes import FLOATS, I8, U8
+from qcc.symbolic.expr import ONE, ZERO, Expr, product
+
+_MOST_EXACT_TAPS = 2**31 // 383**2
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,10 @@ class Operands:
         if any(size != 1 for size in point.shape):
             raise InvalidValue(f"x_zero_point is one number, got shape {shapes.show(point.shape)}")
         return views.reshaped(point, [])
+
+    @property
+    def x_point(self) -> Operand:
+        return self.fill if isinstance(self.x_zero_point, Node) else self.x_zero_point
 
 
 def conv(given: Operands, stride: Any, padding: Any, dilation: Any, groups: Any) -> Node:
@@ -93,11 +108,16 @@ def _convolved(given: Operands, x: Node, w: Node, axes: Sequence[Axis], groups: 
     why = f"the weights take {channels} channels, and the input has shape {shapes.show(x.shape)}"
     if (x := conform.to_shape(x, (channels, *x.shape[FIRST_SPATIAL:]), why)).shape[1] != channels:
         raise InvalidValue(why)
-    patches = geometry.windows(x, axes, counts, given.fill)
     column = (outputs, *[ONE] * len(axes))
-    if outputs == groups == channels and x.dtype in FLOATS and w.dtype in FLOATS:
-        result = _depthwise(patches, w)
+    if outputs == groups == channels:
+        result = _depthwise(given, geometry.windows(x, axes, counts, given.fill), w)
     else:
+        x = views.move_axis(x, 1, -1)
+        if groups == 1 and x.dtype in (I8, U8):  # so that each tap is whole words
+            extra = Expr.of(-channels.at({}) % 4)
+            x = geometry.padded(x, len(axes) + 1, ZERO, extra, given.fill)
+            w = _with_channels(w, extra)
+        patches = geometry.slid(x, 1, axes, counts, given.fill)
         result = _by_matmul(given, patches, w, Expr.of(groups))
     if given.bias is None:
         return result
@@ -108,24 +128,44 @@ def _convolved(given: Operands, x: Node, w: Node, axes: Sequence[Axis], groups: 
     return arithmetic.call(np.add, result, views.reshaped(given.bias, column))
 
 
-def _depthwise(patches: Node, w: Node) -> Node:
-    """With one row of weights for each channel, a matmul would have nothing to reuse."""
-    dtype = np.result_type(*(shapes.matmul_dtype(n.dtype, n.dtype) for n in (patches, w)))
-    taps = views.reshaped(w, [*patches.shape[1:3], *[ONE] * len(patches.shape[3:])])
-    products = arithmetic.call(np.multiply, cast(patches, dtype), cast(taps, dtype))
-    return reductions.reduce("sum", products, 2)
+def _with_channels(w: Node, extra: Expr) -> Node:
+    """Any weights will do for channels that hold the input's zero point."""
+    if extra == 0:
+        return w
+    zeros = constant(np.zeros([size.at({}) for size in shapes.take(w.shape, (extra,), 1)], w.dtype))
+    return layers.concat([w, zeros], 1)
+
+
+def _depthwise(given: Operands, patches: Node, w: Node) -> Node:
+    """With one row of weights for each channel, a matmul would have nothing to reuse. This sum
+    works in whichever layout its input has."""
+    channels, count, *positions = patches.shape[1:]
+    w, ones = views.reshaped(w, [channels, count]), [ONE] * len(positions)
+    # The matmul of one window by the weights refuses the same types and zero points.
+    dtype = quantization.matmul(
+        w, views.broadcast_to(given.fill, [count, 1]), given.w_zero_point, given.x_point
+    ).dtype
+    x, w = cast(patches, dtype), cast(w, dtype)
+    if dtype not in FLOATS:
+        solver().require(_MOST_EXACT_TAPS - count, f"a sum of {count} taps could overflow int32")
+        x = apply("sub", x, cast(given.fill, dtype))
+        w = apply("sub", w, views.reshape(cast(given.w_zero_point, dtype), [-1, 1]))
+    return reductions.reduce("sum", apply("mul", x, views.reshaped(w, [*w.shape, *ones])), 2)
 
 
 def _by_matmul(given: Operands, patches: Node, w: Node, groups: Expr) -> Node:
-    """The last spatial axis gives the columns, and the others join the batch."""
-    (batch, _, taps, *counts), rows = patches.shape, w.shape[0] // groups
-    k_size, outer = w.shape[1] * taps, range(3, 2 + len(counts))
-    patches = views.reshaped(patches, [batch, groups, k_size, *counts])
-    rhs = views.transpose(patches, [0, *outer, 1, 2, -1])
+    """The patches are indexed [batch, *position, channel, *tap]. Groups join the matmul's batch."""
+    rank, (outputs, channels, *taps) = len(w.shape) - FIRST_SPATIAL, w.shape
+    outer, k_size = patches.shape[: rank + 1], channels * product(taps)
+    patches = views.reshaped(patches, [*outer, groups, channels, *taps])
+    patches = views.reshaped(views.move_axis(patches, rank + 2, -1), [*outer, groups, k_size])
+    w = views.reshaped(views.move_axis(w, 1, -1), [groups, outputs // groups, k_size])
     point = given.w_zero_point
     if isinstance(point, Node) and any(size != 1 for size in point.shape):
-        point = views.reshape(point, [groups, rows, 1])
-    x_point = given.fill if isinstance(given.x_zero_point, Node) else given.x_zero_point
-    product = quantization.matmul(views.reshaped(w, [groups, rows, k_size]), rhs, point, x_point)
-    ordered = views.transpose(product, [0, -3, -2, *range(1, len(counts)), -1])
-    return views.reshaped(ordered, [batch, w.shape[0], *counts])
+        point = views.reshape(point, [groups, 1, outputs // groups])
+    lhs, rhs = views.swap_axes(patches, -3, -2), views.swap_axes(w, -2, -1)
+    result = views.swap_axes(quantization.matmul(lhs, rhs, given.x_point, point), -3, -2)
+    result = views.reshaped(result, [*outer, outputs])
+    order = 0, rank + 1, *range(1, rank + 1)
+    shape = shapes.transpose(result.shape, order)
+    return Node("transpose", (result,), result.dtype, shape, {"order": order, "layout": True})

@@ -90,22 +90,28 @@ def padded(x: Node, number: int, before: Expr, after: Expr, fill: Node) -> Node:
     return layers.concat(parts, number) if parts[1:] else x
 
 
-def windows(x: Node, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node) -> Node:
-    """Returns a view indexed [batch, channel, tap, *position] of the padded input."""
-    for number, (axis, count) in enumerate(zip(axes, counts, strict=True), FIRST_SPATIAL):
+def slid(x: Node, first: int, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node) -> Node:
+    """Pads the spatial axes, which start at `first`, and views them as windows. The taps along each
+    become a new last axis."""
+    for number, (axis, count) in enumerate(zip(axes, counts, strict=True), first):
         reach = (count - 1) * axis.stride + axis.span - axis.before - axis.length
         plain = solver().proves(axis.after - reach)
-        x = padded(
-            x, number, axis.before, axis.after if plain else solver().maximum(reach, ZERO), fill
-        )
-    for number, (axis, count) in enumerate(zip(axes, counts, strict=True), FIRST_SPATIAL):
+        after = axis.after if plain else solver().maximum(reach, ZERO)
+        x = padded(x, number, axis.before, after, fill)
+    for number, (axis, count) in enumerate(zip(axes, counts, strict=True), first):
         shape = (*shapes.take(x.shape, (count,), number), Expr.of(axis.taps))
         fields = {"axis": number, "step": axis.stride, "dilation": axis.dilation}
         x = Node("sliding", (x,), x.dtype, shape, fields)
-    rank, end = len(axes), FIRST_SPATIAL + len(axes)
-    moved = views.transpose(x, [0, 1, *range(end, end + rank), *range(FIRST_SPATIAL, end)])
-    taps = product(x.shape[end:])
-    return views.reshaped(moved, [*x.shape[:FIRST_SPATIAL], taps, *counts])
+    return x
+
+
+def windows(x: Node, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node) -> Node:
+    """Returns a view indexed [batch, channel, tap, *position] of the padded input."""
+    if x.op == "transpose":  # it may well be channels-last in memory
+        x = Node(x.op, x.operands, x.dtype, x.shape, x.fields | {"layout": True})
+    x, end = slid(x, FIRST_SPATIAL, axes, counts, fill), FIRST_SPATIAL + len(axes)
+    moved = views.transpose(x, [0, 1, *range(end, end + len(axes)), *range(FIRST_SPATIAL, end)])
+    return views.reshaped(moved, [*x.shape[:FIRST_SPATIAL], product(x.shape[end:]), *counts])
 
 
 def spread(x: Node, number: int, stride: int, fill: Node) -> Node:

@@ -71,7 +71,7 @@ def new_task(
 
 def join(chain: Chain) -> None:
     first, shared = next(iter(chain.stages.items()))
-    size = ONE if shared.row is None else first.extents.data[shared.row]
+    size = ONE if shared.row is None else first.bounds[shared.row]
     blocks = ceildiv(size, chain.block or 1)
     # All blocks are as high, so the last may repeat a few rows, and store the same bits.
     rows = ceildiv(size, blocks)

@@ -61,7 +61,7 @@ def _reductions(op: MapOp) -> list[ReduceOp]:
 
 def _starting_loops(op: MapOp, target: Target) -> SharedLoops | None:
     """Returns a kernel's loops over rows, if a chain can start at it."""
-    extents = op.extents.data
+    extents = op.bounds
     loops = [n for n, extent in enumerate(extents) if extent != 1]
     if not loops or (not target.local_memory.cached and not op.contractions):
         return None
@@ -70,7 +70,7 @@ def _starting_loops(op: MapOp, target: Target) -> SharedLoops | None:
         # A GPU sums a chain's rows in another order, so one row must be chained as several are.
         single_row = not target.local_memory.cached and column > 0 and extents[column - 1] == 1
     else:
-        lengths = [reduction.extents.data[0] for reduction in _reductions(op)]
+        lengths = [reduction.bounds[0] for reduction in _reductions(op)]
         fits = (
             bool(lengths)
             and min(map(estimate, lengths)) >= _SHORTEST_ROW
@@ -105,7 +105,7 @@ def _reduces_contiguous_axis(op: MapOp) -> bool:
 
 
 def _can_slice(op: MapOp, loops: SharedLoops) -> bool:
-    if op.stores or 0 in op.extents.data:
+    if op.stores or 0 in op.bounds:
         return False
     for contraction in op.contractions:
         lhs, rhs = map(kernel.loops_used, contraction.inputs)
@@ -152,7 +152,7 @@ def _shared_loops(op: MapOp, stages: dict[MapOp, SharedLoops]) -> SharedLoops | 
 def _row_bytes(stages: dict[MapOp, SharedLoops]) -> int:
     """Returns the size in bytes of the longest row that a stage produces."""
     return max(
-        estimate(product(s for n, s in enumerate(op.extents.data) if n not in loops))
+        estimate(product(s for n, s in enumerate(op.bounds) if n not in loops))
         * dtype_of(tensor).itemsize
         for op, loops in stages.items()
         for tensor in op.outputs

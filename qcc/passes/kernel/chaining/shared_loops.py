@@ -32,7 +32,7 @@ def readers(tensor: SSAValue) -> list[Operation]:
 
 
 def batch_extents(op: MapOp, loops: SharedLoops) -> list[Expr]:
-    return [op.extents.data[number] for number in loops.batch]
+    return [op.bounds[number] for number in loops.batch]
 
 
 def written_axes(write: WriteOp | StoreOp, loops: SharedLoops) -> SharedLoops | None:
@@ -78,7 +78,7 @@ def _coincide(access: Access, loops: SharedLoops, axes: SharedLoops) -> bool:
     op, at, shape = kernel.kernel_of(access), access.exprs("at"), memory_of(access.tensor).shape
 
     def correspond(numbers: tuple[int, ...], positions: tuple[int, ...]) -> bool:
-        extents, sizes = [op.extents.data[n] for n in numbers], [shape[p] for p in positions]
+        extents, sizes = [op.bounds[n] for n in numbers], [shape[p] for p in positions]
         position = flatten([Expr.of(op.loops[n]) for n in numbers], extents)
         same = position == flatten([at[p] for p in positions], sizes)
         return same and product(extents) == product(sizes)

@@ -69,7 +69,7 @@ def _runs(ops: list[MapOp]) -> list[Run]:
 
 
 def _is_sliceable(op: MapOp) -> bool:
-    extents = op.extents.data
+    extents = op.bounds
     if (
         op.stores
         or len(extents) < 2
@@ -101,7 +101,7 @@ def _reads_own_slice(op: MapOp, read: ReadOp) -> bool:
         not read.among
         and len(at) == len(shape) > 0
         and at[0] == Expr.of(op.loops[0])
-        and shape[0] == op.extents.data[0]
+        and shape[0] == op.bounds[0]
     )
 
 

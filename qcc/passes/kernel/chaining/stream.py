@@ -31,7 +31,7 @@ Element = Callable[[Indices], SSAValue]
 def stream(plan: Plan) -> None:
     first, shared = next(iter(plan.stages.items()))
     height = 1 if shared.row is None else plan.tile[0]
-    blocks = ONE if shared.row is None else ceildiv(first.extents.data[shared.row], height)
+    blocks = ONE if shared.row is None else ceildiv(first.bounds[shared.row], height)
     schedule = (("wide", Options(plan.tile, plan.tile)),)
     with new_task(plan.stages, blocks, schedule=schedule) as (builder, buffers, indices, block):
         task = _Task(builder, indices, plan, buffers, builder.let("block", block) * height, height)
@@ -90,7 +90,7 @@ class _Task(StageCloner):
         self.indices |= {arg: ZERO for n, arg in enumerate(args) if n not in shared}
         if shared.row is not None:
             self._bind_loop(
-                args[shared.row], self.top, row, op.extents.data[shared.row], self.plan.tile[0]
+                args[shared.row], self.top, row, op.bounds[shared.row], self.plan.tile[0]
             )
         for number, index in zip(self.plan.own(op), own, strict=False):
             if op.outputs[0] in self.plan.axes:

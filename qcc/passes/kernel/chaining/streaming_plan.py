@@ -65,7 +65,7 @@ class Plan:
 
 def plan(stages: dict[MapOp, SharedLoops], settings: Settings) -> Plan | None:
     first = next(iter(stages))
-    length = first.extents.data[_own(first, stages[first])[-1]]
+    length = first.bounds[_own(first, stages[first])[-1]]
     axes, folds = dict[SSAValue, int](), dict[MapOp, list[FoldOp]]()
     for op, shared in stages.items():
         reads, own = [read for read in op.reads if read.source in axes], _own(op, shared)
@@ -81,7 +81,7 @@ def plan(stages: dict[MapOp, SharedLoops], settings: Settings) -> Plan | None:
             for write in op.writes:
                 found = written_axes(write, SharedLoops((), own[0]))
                 private = all(reader in stages for reader in readers(write.tensor))
-                if not (found and private and op.extents.data[own[0]] == length):
+                if not (found and private and op.bounds[own[0]] == length):
                     return None
                 axes[write.tensor] = cast(int, found.row)
         else:
@@ -108,7 +108,7 @@ def _scheduled_tile(label: str, schedule: Schedule) -> tuple[int, ...] | None:
 
 
 def _own(op: MapOp, shared: SharedLoops) -> list[int]:
-    return [n for n, extent in enumerate(op.extents.data) if n not in shared and extent != 1]
+    return [n for n, extent in enumerate(op.bounds) if n not in shared and extent != 1]
 
 
 def _can_be_masked(read: ReadOp, shared: SharedLoops) -> bool:
@@ -130,7 +130,7 @@ def _reads_at(read: ReadOp, axes: dict[SSAValue, int], position: Expr) -> bool:
 
 def _reduces_row(read: ReadOp, axes: dict[SSAValue, int], length: Expr) -> bool:
     fold = read.parent_op()
-    if not isinstance(fold, FoldOp) or fold.extents.data != (length,):
+    if not isinstance(fold, FoldOp) or fold.bounds != (length,):
         return False
     alone = sum(isinstance(op, FoldOp) for op in fold.walk()) == 1
     return alone and fold.parent_op() is kernel_of(fold) and _reads_at(read, axes, _step(fold))
@@ -144,7 +144,7 @@ def _is_short(op: MapOp, own: list[int], folds: list[FoldOp]) -> bool:
     """Whether a stage has few results for each row, all of which reduce the same values of the
     row."""
     loops = {op.block.args[n] for n in own}
-    few = (product(op.extents.data[n] for n in own).constant or _MOST_RESULTS + 1) <= _MOST_RESULTS
+    few = (product(op.bounds[n] for n in own).constant or _MOST_RESULTS + 1) <= _MOST_RESULTS
     return few and not any(kernel.loops_used(fold.yielded[0]) & loops for fold in folds)
 
 
@@ -173,7 +173,7 @@ def _bytes(made: Plan) -> int:
     height, step = made.tile
 
     def results(op: MapOp) -> int:
-        return product(op.extents.data[n] for n in made.own(op)).at({})
+        return product(op.bounds[n] for n in made.own(op)).at({})
 
     def of_row_loop(row_loop: RowLoop) -> int:
         long = (memory_of(t).dtype.itemsize for op in row_loop.stages for t in op.outputs)

@@ -64,8 +64,8 @@ def _partial_shape(op: MapOp, settings: Settings) -> tuple[Expr, int]:
     variants: list[Options] = [options for _, options in op.fields()["schedule"]]
     width = max(math.prod(legality.largest_subtile(options)) for options in variants)
     if task := tile.enclosing_kernel(op):
-        return product(task.extents.data), width
-    batch, *sizes = op.extents.data
+        return product(task.bounds), width
+    batch, *sizes = op.bounds
     least = (min(options.block[axis] for options in variants) for axis in (0, 1))
     return batch * product(map(ceildiv, sizes, least)), width
 

@@ -150,6 +150,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
     width = multiple(elements, tile[1], columns + step)
     height = multiple(elements // min(width, estimate(problem.columns)), tile[0])
+    if problem.ordered:  # only columns can be shared among tasks
+        height, width = 1, min(width, multiple(_STAGED_COLUMNS, tile[1]))
     if problem.transposes:  # a square uses whole cache lines in both directions
         height, width = (multiple(problem.target.caches.line, size) for size in tile)
     options.setdefault("block", (height, width))
@@ -213,7 +215,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     in_place = problem.packed or (small and problem.row_major and atom.shape[2] == 1)
     converts = not in_place or (problem.widened and not small)
     # A fragment of several rows is loaded in one piece, from a copy in its own order.
-    gathers = atom.shape[0] > 1 and not problem.lhs_packed
+    gathers = problem.gathered or (atom.shape[0] > 1 and not problem.lhs_packed)
     options.setdefault(
         "stage",
         ("lhs",) * gathers + ("rhs",) * bool(converts or (problem.widened and atom.registers)),
@@ -315,11 +317,13 @@ def _cache_block(
         # Each block of rows converts the weights again, into a panel that should stay in L1.
         rows = multiple(max(rows, 32 * tile[0]), tile[0], estimate(problem.rows))
         panel = caches.l1 // (tile[1] * atom.dtypes[1].itemsize)
+    if math.lcm(step, problem.run) <= panel:  # so that no step needs a division
+        step = math.lcm(step, problem.run)
     k_blocks = -(-k_size // max(panel, step))
     # With K in blocks, only a block of one panel reads packed weights in their order.
     width = (
         tile[1] if k_blocks > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
     )
-    if atom.shape[0] > 1:  # its staged rows must serve many columns
+    if atom.shape[0] > 1 or problem.gathered:  # its staged rows must serve many columns
         width = multiple(min(_STAGED_COLUMNS, columns / 2), tile[1])
     return rows, width, multiple(2**24, step, -(-k_size // k_blocks))

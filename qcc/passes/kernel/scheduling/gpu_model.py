@@ -105,12 +105,15 @@ def _shareable(problem: Problem, block: tuple[int, ...], warps: int) -> tuple[st
 
 
 def _pointwise(problem: Problem, options: Given) -> None:
-    usual = 1 if problem.reduces_in_vectors else _WARPS
+    serial = problem.reduces_in_vectors or (problem.ordered and problem.columns == 1)
+    usual = 1 if serial else _WARPS
     count = problem.threads // problem.target.lanes if problem.threads else usual
     warps = options.setdefault("warps", (1, count))
     threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes
-    if problem.reduces_in_vectors:
+    if serial:
         tile = 1, 1
+    elif problem.ordered:
+        tile = 1, threads
     elif problem.transposes:  # a thread takes a square, to move words in both directions
         tile = threads // 2, 8 * lanes
     else:
@@ -146,7 +149,9 @@ def _contraction(
         (8 if variant == "small" else 4) * k,
         max(k, power_of_two(max(map(estimate, problem.k_sizes)))),
     )
-    stages = options.get("stages", 1 if problem.converted else 6 if variant == "small" else 4)
+    stages = options.get(
+        "stages", 1 if problem.converted or problem.gathered else 6 if variant == "small" else 4
+    )
     tile = (options.get("tile") or options.get("block") or tile)[:2]
     while (
         k_size > k

@@ -158,11 +158,25 @@ class Accumulation:
 
     def _multiply(self, step: Step, first: Expr, k_size: Expr, acc: Values) -> Values:
         """Adds a range of the block's K to the accumulators."""
+        if run := self._run(step, first, k_size):
+
+            def one_run(number: Expr, acc: Values) -> Values:
+                return self._k_loops(step, first + number * run, Expr.of(run), acc)
+
+            return self.builder.loop("tap", k_size // run, one_run, acc)
         if not self.atom.base or k_size == 0:
             return self._k_loops(step, first, k_size, acc)
         parts = self._k_loops(step, first, k_size, self._zeros(step))
         summed = self.builder.make(tile.FoldOp, parts, [parts[0].type]).result
         return [self.builder.apply("add", acc[0], named(summed, "acc"))]
+
+    def _run(self, step: Step, first: Expr, k_size: Expr) -> int | None:
+        """Returns the length of the contiguous runs of a left operand that is read in place. With a
+        loop over those, the inner loop has no division."""
+        run, sizes = self.nest.problem.run, (first.divisor, k_size.divisor, self.options.block[2])
+        plain = "lhs" not in self.options.stage and not (self.atom.base or step.between)
+        whole = run % self.atom.shape[2] == 0 and not any(size % run for size in sizes)
+        return run if run > 1 and plain and whole else None
 
     def _k_loops(self, step: Step, first: Expr, k_size: Expr, acc: Values) -> Values:
         """Builds a loop of unrolled steps, and then one of single atoms for the rest."""

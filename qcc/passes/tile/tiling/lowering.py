@@ -62,6 +62,9 @@ class TileLowering:
         if isinstance(op, kernel.IndexOp):
             at = tuple(map(recombine, window.exprs(op, "at")))
             return self.builder.value(tile.IotaOp, [], type_, at=at)
+        if isinstance(op, kernel.HoldsOp):
+            every, inside = self.builder.literal(True, type_), self.predicates(op, window)
+            return self.builder.value(tile.MaskOp, [every], type_, inside=inside or None)
         if isinstance(op, LiteralOp):
             return self.builder.literal(op.value.data, type_)
         inputs = [tiles[value] for value in op.operands]
@@ -80,13 +83,7 @@ class TileLowering:
             used = {var for index in at for var in index.variables if var.kind == "axis"}
             edge = tuple(limit for limit in edge if used.intersection(limit.variables))
             fields["fill"] = op.fill.data
-        if op.among:
-            loops = kernel.loops_used(op.values[1]) & window.indices.keys()
-            moving = {var for loop in loops for var in window.indices[loop].variables}
-            fields |= {
-                "among": op.among.data,
-                "varying": tuple(a for a in (0, 1) if axis(a) in moving),
-            }
+        fields |= indirection(op, window)
         return self.load(op.source, at, window.type(op.result), (*edge, *own), indices, **fields)
 
     def predicates(self, access: Op, window: Window) -> tuple[Expr, ...]:
@@ -110,9 +107,17 @@ class TileLowering:
         ).result
 
     def store(
-        self, value: SSAValue, buffer: SSAValue, at: Sequence[Expr], mask: Sequence[Expr] = ()
+        self,
+        value: SSAValue,
+        buffer: SSAValue,
+        at: Sequence[Expr],
+        mask: Sequence[Expr] = (),
+        indices: Sequence[SSAValue] = (),
+        **fields: Any,
     ) -> None:
-        self.builder.make(tile.StoreOp, [value, buffer], at=at, inside=mask or None)
+        self.builder.make(
+            tile.StoreOp, [value, buffer, *indices], [], None, at=at, inside=mask or None, **fields
+        )
 
     def prefetch(self, buffer: SSAValue, at: Sequence[Expr], size: int, level: int) -> None:
         self.builder.make(tile.PrefetchOp, [buffer], at=at, bytes=size, level=level)
@@ -122,3 +127,12 @@ class TileLowering:
         if not (mask := masks.of_extent(window.reaching(1 - along).extent, window.shape)):
             return value
         return self.builder.make(tile.MaskOp, [value], [value.type], inside=mask).result
+
+
+def indirection(access: Op, window: Window) -> dict[str, Any]:
+    """Returns the fields that make an access of a tile a gather or a scatter, if this is one."""
+    if not (among := access.exprs("among")):
+        return {}
+    loops = kernel.loops_used(access.values[-1]) & window.indices.keys()
+    moving = {var for loop in loops for var in window.indices[loop].variables}
+    return {"among": among, "varying": tuple(a for a in (0, 1) if axis(a) in moving)}

@@ -7,14 +7,14 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import tile
 from qcc.dialects.builder import Builder, loop_block
-from qcc.dialects.kernel import MapOp, ReduceOp
+from qcc.dialects.kernel import MapOp, ReduceOp, indirect_indices
 from qcc.dialects.types import memory_of
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.invariants import invariants
 from qcc.passes.analysis.problem import Problem
 from qcc.passes.kernel.scheduling import cpu_model
 from qcc.passes.tile.tiling.lookahead import Lookahead
-from qcc.passes.tile.tiling.lowering import NOTHING, Known, TileLowering
+from qcc.passes.tile.tiling.lowering import NOTHING, Known, TileLowering, indirection
 from qcc.passes.tile.tiling.partials import Partials
 from qcc.passes.tile.tiling.reductions import Reductions
 from qcc.passes.tile.tiling.window import D0, D1, Span, Window
@@ -45,6 +45,8 @@ class Nest(TileLowering):
         self.tile_counts = list(map(ceildiv, (problem.rows, self.columns), options.tile))
         self._shares = [a // b for a, b in zip(options.block, options.tile, strict=True)]
         self._blocks = list(map(ceildiv, self.tile_counts, self._shares))
+        if op.ordered:
+            self._blocks[0] = Expr.of(1)
         self.lookahead = Lookahead(self, ())
 
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
@@ -80,7 +82,7 @@ class Nest(TileLowering):
         counts = [self.problem.batch, *self._blocks]
         task = tile.enclosing_kernel(self.op)
         if task and self.op.extremes:
-            tasks = task.extents.data
+            tasks = task.bounds
             self.partials = self._partials(
                 flatten(list(map(Expr.of, task.loops)), tasks), product(tasks)
             )
@@ -141,12 +143,13 @@ class Nest(TileLowering):
     def invariants(self, *loops: int) -> list[SSAValue]:
         """Returns the scalars to hoist out of these loops."""
         args = [self.op.block.args[number] for number in loops]
-        return [] if self.problem.target.optimizing_assembler else invariants(self.op, args)
+        stays = self.problem.target.optimizing_assembler or self.op.ordered
+        return [] if stays else invariants(self.op, args)
 
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
         return self.reductions.reduce(op, window)
 
-    def write(self, window: Window, values: Sequence[SSAValue]) -> None:
+    def write(self, window: Window, values: Sequence[SSAValue], indices: Known = NOTHING) -> None:
         for write, value in zip(self.op.writes, values, strict=True):
             if write.reduce:
                 self.partials.add(write, value, window)
@@ -154,16 +157,21 @@ class Nest(TileLowering):
             at = window.exprs(write, "at")
             if memory_of(write.tensor).storage:  # an axis of size 1 has no subscript, but padding
                 at = tuple(window.indices.values())
-            self.store(value, write.tensor, at, (*window.mask, *self.predicates(write, window)))
+            mask = *window.mask, *self.predicates(write, window)
+            picks = [indices[index] for index in indirect_indices(write)]
+            self.store(value, write.tensor, at, mask, picks, **indirection(write, window))
 
     def finish(self, window: Window, known: Known = NOTHING) -> None:
         """Computes and stores one tile of the kernel's results."""
         with self.guarded():
-            values = self.compute([write.value for write in self.op.writes], window, known)
+            writes = self.op.writes
+            picks = [index for write in writes for index in indirect_indices(write)]
+            tiles = self.compute([*(write.value for write in writes), *picks], window, known)
+            values, indices = tiles[: len(writes)], tiles[len(writes) :]
             if (padding := self.columns - self.problem.columns) != 0:
                 values = [self.zero_beyond(value, window, along=1) for value in values]
                 window = replace(window, extent=(window.extent[0], window.extent[1] + padding))
-            self.write(window, values)
+            self.write(window, values, dict(zip(picks, indices, strict=True)))
 
 
 def _block_order(task: Expr, batch: Expr, blocks: Sequence[Expr], group: int) -> tuple[Expr, ...]:

@@ -69,7 +69,7 @@ class Operand:
         return {loops[0]: batch, loops[1 + self.side]: outer, **self.contraction.at_position(k)}
 
     def remaining(self, outer: Expr) -> Expr:
-        return self.nest.op.extents.data[1 + self.side] - outer
+        return self.nest.op.bounds[1 + self.side] - outer
 
     def stage_block(self, corner: Place, block: Expr) -> None:
         """Is called once for each block of K, before the loops over the task's tiles."""

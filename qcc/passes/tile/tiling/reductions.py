@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import tile
 from qcc.dialects.builder import Builder, Values, named
-from qcc.dialects.kernel import MapOp, ReduceOp
+from qcc.dialects.kernel import MapOp, ReduceOp, reads_of
 from qcc.dialects.types import TileType, dtype_of, tile_of, with_dtype
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.problem import Problem, estimate, is_vector_reduction, power_of_two
@@ -28,6 +28,7 @@ from qcc.symbolic.schedule import Options
 from qcc.symbolic.shapes import static
 
 _FAN_IN = 4
+_MOST_UNROLLED = 9
 
 
 class Reductions:
@@ -41,7 +42,7 @@ class Reductions:
         }
 
     def _width(self, op: ReduceOp) -> int:
-        vectors = power_of_two(-(-estimate(op.extents.data[0]) // (self.threads * self.lanes)))
+        vectors = power_of_two(-(-estimate(op.bounds[0]) // (self.threads * self.lanes)))
         return self.threads * self.lanes * min(vectors, _FAN_IN)
 
     def _allocate(self, op: ReduceOp) -> SSAValue:
@@ -68,12 +69,15 @@ class Reductions:
         def step(number: Expr, carried: Values) -> Values:
             return [self.combine(op, carried[0], self.element(op, window, number))]
 
-        return self.builder.loop("r", op.extents.data[0], step, [self.start(op, window)])[0]
+        if _runs_over_taps(op):
+            steps = (self.element(op, window, Expr.of(n)) for n in range(op.bounds[0].at({})))
+            return reduce(partial(self.combine, op), steps, self.start(op, window))
+        return self.builder.loop("r", op.bounds[0], step, [self.start(op, window)])[0]
 
     def _reduce_in_vectors(self, op: ReduceOp, window: Window) -> SSAValue:
         """Reduces in steps of several vectors. A single thread takes the remainder a vector at a
         time."""
-        count, width = op.extents.data[0], self._width(op)
+        count, width = op.bounds[0], self._width(op)
         origin = {axis(0): ZERO, axis(1): ZERO}
         indices = {loop: index.substitute(origin) for loop, index in window.indices.items()}
         row = Window(indices, (1, width), static([1, width]))
@@ -98,7 +102,7 @@ class Reductions:
         return self.builder.loop("r", count, step, [start])[0]
 
     def _masked_step(self, op: ReduceOp, row: Window, partials: SSAValue) -> SSAValue:
-        count, width = op.extents.data[0], row.shape[1]
+        count, width = op.bounds[0], row.shape[1]
 
         def step() -> Values:
             part = replace(row, extent=(ONE, count % width))
@@ -124,6 +128,13 @@ class Reductions:
             )
             value, width = reduce(partial(self.combine, op), parts), smaller
         return value
+
+
+def _runs_over_taps(op: ReduceOp) -> bool:
+    """Whether a reduction is short, and has divisions in its subscripts, which unrolling folds."""
+    subscripts = (index for read in reads_of(op.yielded[0]) for index in read.exprs("at"))
+    divides = any(op.loops[0] in call.variables for index in subscripts for call in index.calls())
+    return divides and op.bounds[0].constant in range(_MOST_UNROLLED + 1)
 
 
 def mask_with_identity(builder: Builder, kind: str, value: SSAValue, window: Window) -> SSAValue:

@@ -32,7 +32,7 @@ class StagedOperand(Operand):
     def __init__(self, nest: Nest, contraction: ContractOp, side: int):
         super().__init__(nest, contraction, side)
         problem = nest.problem
-        computed = problem.threads or (side and problem.converted)
+        computed = problem.threads or (problem.converted if side else problem.gathered)
         self.copies = problem.target.async_copies and not computed
         expect(self.read or not self.copies, "`hoist-operands` must run before `tile`")
         self._staged = self.read.result if self.read and self.copies else self.value

@@ -19,7 +19,7 @@ _TYPICAL_STEPS = 16
 def workers(task: ParallelOp, problems: Mapping[MapOp, Problem]) -> Expr:
     def runs(op: Operation) -> Expr:
         if not isinstance(loop := op.parent_op(), scf.ForOp):
-            return task.extents.data[0]
+            return task.bounds[0]
         count = index_expr(loop.ub)
         return runs(loop) * (
             _TYPICAL_STEPS if any(v.kind != "size" for v in count.variables) else count
