@@ -65,7 +65,7 @@ from qcc.frontend.trace.functions import (
 )
 from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
-from qcc.frontend.trace.windows import avg_pool, conv, conv_transpose, max_pool
+from qcc.frontend.trace.windows import avg_pool, conv, conv_transpose, max_pool, resize
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error, InternalError
 from qcc.symbolic.schedule import Schedule
@@ -126,6 +126,7 @@ __all__ = [
     "quantize",
     "quantize_rows",
     "relu",
+    "resize",
     "rms_norm",
     "round",
     "sigmoid",

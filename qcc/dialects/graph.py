@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -343,6 +343,64 @@ class SoftmaxOp(Op):
         check_result(self.result, source.dtype, source.shape)
 
 
+@irdl_op_definition
+class AttentionOp(Op):
+    """Computes `softmax(q @ k.mT * scale) @ v` in float32, for shapes (..., heads, length, d).
+
+    %y = qcc.attention %q, %k, %v, %scale causal window [512] : !qcc.tensor<f32[8, n, 64]>
+
+    Each head of k and v serves as many adjacent heads of q. Two more operands may follow the
+    scale: a mask of the scores' shape, which is boolean or added, and a scalar that caps the scores
+    by tanh. A query that sees no key gives zeros, or with `nan` what the formula gives.
+    """
+
+    name = "qcc.attention"
+    q = operand_def(TensorType)
+    k = operand_def(TensorType)
+    v = operand_def(TensorType)
+    scale = operand_def(TensorType)
+    others = var_operand_def(TensorType)
+    causal = opt_prop_def(Flag)
+    window = opt_prop_def(Exprs)
+    nan = opt_prop_def(Flag)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* causal? window? nan? :"
+
+    @property
+    def mask(self) -> SSAValue | None:
+        return next((value for value in self.others if memory_of(value).shape), None)
+
+    @property
+    def cap(self) -> SSAValue | None:
+        return next((value for value in self.others if not memory_of(value).shape), None)
+
+    @property
+    def group(self) -> int:
+        """How many heads of q share one of k."""
+        return shapes.attention_group(memory_of(self.q).shape, memory_of(self.k).shape) or 0
+
+    def check(self) -> None:
+        q, k, v = (memory_of(value).shape for value in (self.q, self.k, self.v))
+        floats = map(dtype_of, (self.q, self.k, self.v, self.result))
+        expect(all(t in shapes.ATTENTION_DTYPES for t in floats), "it takes floats up to 32 bits")
+        expect(len(q) == len(k) >= 3 and self.group, "the heads of k divide those of q")
+        expect(k[:-1] == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]), "the shapes do not match")
+        expect(all(map(shapes.is_attention_depth, (k[-1], v[-1]))), "d is static, from 1 to 256")
+        expect(len(self.others) == bool(self.mask) + bool(self.cap), "it has too many operands")
+        for number in filter(None, (self.scale, self.cap)):
+            expect(memory_of(number) == Memory(dtypes.F32, ()), "a scale or a cap is one f32")
+        masks = [Memory(dtype, (*q[:-1], k[-2])) for dtype in (dtypes.BOOL, dtypes.F32)]
+        expect(
+            not self.mask or memory_of(self.mask) in masks, "a mask is an i1 or f32 for each score"
+        )
+        expect(
+            not self.window or (self.causal and len(self.window.data) == 1),
+            "a window is one causal size",
+        )
+        check_result(self.result, dtype_of(self.result), (*q[:-1], v[-1]))
+
+
 def check_reduction(kind: str, dtype: DType) -> None:
     expect(kind in REDUCTIONS, f"a reduction is one of {', '.join(REDUCTIONS)}")
     FUNCTIONS[REDUCTIONS[kind]].result_dtype([dtype, dtype])
@@ -561,4 +619,5 @@ OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
     DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, ArgsortOp,
+    AttentionOp,
 ]  # fmt: skip

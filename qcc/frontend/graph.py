@@ -126,7 +126,11 @@ class Node:
     @property
     def is_static(self) -> bool:
         """Whether no run-time size enters into its shape or its fields."""
-        positions = (*self.fields.get("at", ()), *(self.fields.get("steps") or ()))
+        positions = (
+            *self.fields.get("at", ()),
+            *(self.fields.get("steps") or ()),
+            *(self.fields.get("window") or ()),
+        )
         return not any(item.variables for item in (*self.shape, *positions))
 
     @property

@@ -17,6 +17,7 @@ from qcc.dialects.pointwise import ApplyOp, CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
+from qcc.passes.analysis.problem import capacity
 from qcc.passes.analysis.routines import Unit
 from qcc.passes.kernel.reuse_buffers import original
 from qcc.support.errors import InvalidValue
@@ -182,14 +183,19 @@ def _home(value: SSAValue) -> str:
 
 
 def _execution_count(op: Operation) -> Expr:
-    """Returns how often an op is executed. A trip count that depends on outer loops is taken at
-    their first iteration."""
+    """Returns how often an op is executed. A trip count that depends on outer loops is taken
+    halfway through them."""
     if (parent := op.parent_op()) is None or isinstance(parent, func.FuncOp):
         return Expr.of(1)
     looping = isinstance(parent, scf.ForOp)
-    count = index_expr(parent.ub) if looping else product(cast(kernel.LoopsOp, parent).bounds)
-    loops = {var: Expr.of(0) for var in count.variables if var.kind != "size"}
-    return _execution_count(parent) * count.substitute(loops)
+    count = (
+        index_expr(parent.ub)
+        if looping
+        else product(map(capacity, cast(kernel.LoopsOp, parent).bounds))
+    )
+    while loops := [var for var in count.variables if var.kind != "size"]:
+        count = count.substitute({loops[0]: (loops[0].extent or Expr.of(0)) // 2})
+    return _execution_count(parent) * count
 
 
 def _kernel(
@@ -249,11 +255,11 @@ def _stage(op: MapOp, reasons: dict[str, str]) -> Stage:
         stopped = "it writes a result" if final else _NO_REASON
     return Stage(
         label,
-        op.bounds,
-        tuple(contraction.k_size for contraction in op.contractions),
+        tuple(map(capacity, op.bounds)),
+        tuple(capacity(contraction.k_size) for contraction in op.contractions),
         tuple(dict.fromkeys(functions)),
         tuple(dict.fromkeys(filter(None, (place(o).removesuffix(": ") for o in inner)))),
         stopped,
         op.fields()["schedule"],
-        total(2 * _execution_count(c) * c.length for c in op.contractions),
+        total(2 * _execution_count(c) * capacity(c.length) for c in op.contractions),
     )

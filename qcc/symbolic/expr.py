@@ -544,7 +544,7 @@ def _bounds(factor: Factor, upper: bool) -> tuple[Callable[[Iterable[bool]], boo
         return any if (factor.op == "min") == upper else all, [factor.left, factor.right]
     if factor.op == "mod":
         return any, [factor.right - 1]
-    largest = [_largest(factor.left), _largest(factor.right)]
+    largest = [upper_bound(factor.left), upper_bound(factor.right)]
     if factor.op == "xor" and largest[0] is not None and largest[1] is not None:
         return any, [Expr.of((1 << max(largest[0], largest[1]).bit_length()) - 1)]
     if factor.op == "floordiv" and isinstance(var := factor.left.factor, Var):
@@ -556,7 +556,7 @@ def _bounds(factor: Factor, upper: bool) -> tuple[Callable[[Iterable[bool]], boo
     return any, []
 
 
-def _largest(value: Expr) -> int | None:
+def upper_bound(value: Expr) -> int | None:
     """Returns a constant upper bound of a sum of bounded factors, or None."""
     result = value.offset
     for monomial, coefficient in value.terms.items():

@@ -133,6 +133,30 @@ def _softmax(op: Instance) -> Array:
     return dtypes.cast(np.asarray(weights * (1 / _reduce_axes("sum", weights, axes))), op.dtype)
 
 
+def _attention(op: Instance) -> Array:
+    q, k, v, scale = (array.astype(F64) for array in op.arrays[:4])
+    k, v = (np.repeat(x, q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
+    scores = q @ k.mT * scale
+    for other in sorted(op.arrays[4:], key=np.ndim):
+        if not other.ndim:
+            scores = np.tanh(scores / other) * other
+        else:  # rounded, since a large mask absorbs the score
+            scores = (
+                np.where(other, scores, -np.inf)
+                if other.dtype == bool
+                else scores.astype(F32) + other
+            )
+    if op.fields.get("causal"):
+        queries, keys = scores.shape[-2:]
+        behind = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        (window,) = [size.at(op.sizes) for size in op.fields.get("window") or ()] or [keys]
+        scores = np.where((behind >= 0) & (behind < window), scores, -np.inf)
+    top = scores.max(-1, keepdims=True, initial=np.finfo(F32).min).astype(F64)
+    weights = np.exp(scores - top)
+    least = 0 if op.fields.get("nan") and k.shape[-2] else 1
+    return dtypes.cast(weights @ v / np.maximum(weights.sum(-1, keepdims=True), least), op.dtype)
+
+
 MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "cast": lambda op: dtypes.cast(op.source, op.dtype),
     "bitcast": lambda op: op.source.view(op.dtype),
@@ -140,6 +164,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "einsum": lambda op: Equation.parse(op.fields["letters"]).compute(op.arrays, op.dtype),
     "reduce_axis": lambda op: functions.reduce(op.fields["kind"], op.source, op.fields["axis"]),
     "softmax": _softmax,
+    "attention": _attention,
     "transpose": lambda op: op.source.transpose(op.fields["order"]),
     "reshape": lambda op: op.source.reshape(op.extents),
     "broadcast": lambda op: np.broadcast_to(op.source, op.extents),

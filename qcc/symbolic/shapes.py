@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
+from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
-from qcc.symbolic.expr import ONE, Expr, ceildiv, maximum, minimum, product, total
+from qcc.symbolic.expr import ONE, Expr, ceildiv, exact_quotient, maximum, minimum, product, total
 
 Shape = tuple[Expr, ...]
 
@@ -157,3 +158,17 @@ def subscript(shape: Shape, subscripts: Sequence[Subscript]) -> Shape:
 
 def _unwrap(index: int, size: Expr) -> Expr:
     return size + index if index < 0 else Expr.of(index)
+
+
+ATTENTION_DTYPES = dtypes.F16, dtypes.BF16, dtypes.F32
+
+
+def is_attention_depth(size: Expr) -> bool:
+    """Whether `qcc.attention` takes heads of this size. Its blocks must fit in shared memory."""
+    return size.constant in range(1, 257)
+
+
+def attention_group(q: Shape, k: Shape) -> int | None:
+    """Returns how many heads of q share each head of k, if that is a static number."""
+    ratio = exact_quotient(q[-3], k[-3])
+    return ratio.constant if ratio is not None and ratio.constant in range(1, 257) else None

@@ -104,6 +104,7 @@ def check_graph_op(op: Operation) -> None:
         | graph.SlidingOp
         | graph.ScatterOp
         | graph.ScanOp
+        | graph.AttentionOp
         | graph.ArgsortOp
         | graph.DimOp
         | graph.IotaOp,

@@ -1,4 +1,4 @@
-"""Builds scaled dot-product attention, in the form that `chain` makes one kernel of."""
+"""Builds scaled dot-product attention: as one op where that applies, and else spelled out."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS
+from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, DType
 from qcc.symbolic.expr import ONE, Expr
 
 
@@ -36,6 +36,44 @@ class Options:
 
 def attention(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
     k, v = _conforming(q, k, v)
+    narrow = all(x.dtype in shapes.ATTENTION_DTYPES and not x.location for x in (q, k, v))
+    short = all(shapes.is_attention_depth(x.shape[-1]) for x in (q, k, v))
+    if narrow and short and q.shape[-1] == k.shape[-1] and shapes.attention_group(q.shape, k.shape):
+        return _as_op(q, k, v, mask, options)
+    return _spelled_out(q, k, v, mask, options)
+
+
+def _as_op(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
+    batch = conform.common_shape(*(x.shape[:-3] for x in (q, k, v)))
+    q, k, v = (_spread(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
+    scale = q.shape[-1].at({}) ** -0.5 if options.scale is None else options.scale
+    operands = [q, k, v, cast(float(scale), F32)]
+    if mask is not None:
+        operands.append(_spread(_checked_mask(mask, F32), (*q.shape[:-1], k.shape[-2])))
+    if options.softcap is not None:
+        operands.append(cast(float(options.softcap), F32))
+    window = None if options.window is None else [_width(options.window)]
+    fields = {"causal": bool(options.causal or window) or None, "window": window}
+    return Node("attention", tuple(operands), q.dtype, (*q.shape[:-1], v.shape[-1]), fields)
+
+
+def _spread(x: Node, shape: shapes.Shape) -> Node:
+    return x if x.shape == shape else views.broadcast_to(x, shape)
+
+
+def _checked_mask(mask: Node, dtype: DType) -> Node:
+    if mask.dtype not in (BOOL, *FLOATS):
+        raise InvalidType(f"attention: a mask is boolean, or floats to add; got {mask.dtype}")
+    return mask if mask.dtype == BOOL else cast(mask, dtype)
+
+
+def _width(window: Any) -> Expr:
+    width = as_expr(window, "attention's window")
+    solver().require(width - 1, f"attention: the window must be 1 or more, and is {width}")
+    return Expr.of(min(width.offset, 2**48)) if not width.variables else width
+
+
+def _spelled_out(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
     wide, heads = F64 if q.dtype == F64 else F32, k.shape[-3]
     # The query heads that share a key head get an axis of their own, along which it broadcasts.
     keys, values = (views.expand_dims(cast(x, wide, lazily=True), -3) for x in (k, v))
@@ -95,9 +133,7 @@ def _scaled(scores: Node, depth: Expr, options: Options) -> Node:
 def _masked(scores: Node, mask: Node) -> Node:
     if mask.dtype == BOOL:
         return where(mask, scores, -np.inf)
-    if mask.dtype not in FLOATS:
-        raise InvalidType(f"attention: a mask is boolean, or floats to add; got {mask.dtype}")
-    return call(np.add, scores, cast(mask, scores.dtype))
+    return call(np.add, scores, _checked_mask(mask, scores.dtype))
 
 
 def _visible(queries: Expr, keys: Expr, window: Any) -> Node:
@@ -106,9 +142,7 @@ def _visible(queries: Expr, keys: Expr, window: Any) -> Node:
     seen = call(np.less_equal, iota(keys), own)
     if window is None:
         return seen
-    width = as_expr(window, "attention's window")
-    solver().require(width - 1, f"attention: the window must be 1 or more, and is {width}")
-    return call(np.logical_and, seen, call(np.less, own, iota(keys, width)))
+    return call(np.logical_and, seen, call(np.less, own, iota(keys, _width(window))))
 
 
 def _softmax_times(scores: Node, values: Node) -> Node:

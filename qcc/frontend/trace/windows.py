@@ -1,4 +1,4 @@
-"""Convolution and pooling, on shapes (batch, channels, *spatial) with 1 to 3 spatial axes.
+"""Convolution, pooling and resizing, on shapes (batch, channels, *spatial), with 1 to 3 of those.
 
 `stride` and `dilation` are a number, or one for each axis. `padding` may also be a pair for each,
 or "same", which gives a result for every `stride` elements and puts the odd one at the end.
@@ -7,7 +7,7 @@ or "same", which gives a result for every `stride` elements and puts the odd one
 from typing import Any
 
 from qcc.frontend.builders.arithmetic import Operand, strong
-from qcc.frontend.builders.windows import convolution, pooling
+from qcc.frontend.builders.windows import convolution, pooling, resizing
 from qcc.frontend.graph import Node
 from qcc.frontend.trace.functions import traced
 
@@ -87,3 +87,18 @@ def avg_pool(
     """Returns each window's mean. The stride defaults to `kernel`."""
     options = kernel, stride, padding, bool(ceil_mode), bool(count_include_pad)
     return traced(lambda value: pooling.avg_pool(strong(value), *options), x)
+
+
+def resize(
+    x: Any,
+    size: Any = None,
+    *,
+    scale: Any = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+) -> Any:
+    """Resizes the spatial axes to a size or by a scale, as PyTorch's `interpolate` does. The mode
+    is "nearest", "linear" or "cubic"."""
+    options = size, scale, mode, bool(align_corners), bool(antialias)
+    return traced(lambda value: resizing.resize(strong(value), *options), x)

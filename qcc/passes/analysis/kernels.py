@@ -27,7 +27,7 @@ MATRIX_LOOPS = ("batch", "row", "column")
 
 _NEVER_FOLDED = (
     tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
-    graph.ScatterOp, graph.ScanOp, graph.ArgsortOp,
+    graph.ScatterOp, graph.ScanOp, graph.ArgsortOp, graph.AttentionOp,
 )  # fmt: skip
 
 

@@ -24,7 +24,7 @@ from qcc.passes.analysis.operands import (
 )
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I4
-from qcc.symbolic.expr import Expr
+from qcc.symbolic.expr import Expr, upper_bound
 from qcc.symbolic.memory import GLOBAL
 from qcc.targets import Atom, Target
 
@@ -197,7 +197,14 @@ def _is_transposed(op: MapOp, read: kernel.ReadOp) -> bool:
 
 
 def estimate(size: Expr, unknown: int = 2048) -> int:
-    return max(1, unknown if size.constant is None else size.constant)
+    return max(1, unknown if (known := capacity(size).constant) is None else known)
+
+
+def capacity(size: Expr) -> Expr:
+    """Returns a stage's extent, or its upper bound if it depends on the loops of its task."""
+    if all(var.kind == "size" for var in size.variables):
+        return size
+    return Expr.of(upper_bound(size) or 1)
 
 
 def multiple(wanted: float, step: int, limit: int | None = None) -> int:

@@ -4,15 +4,17 @@ In every graph, `qcc.softmax` is expanded, and its normalization moves past a ma
 (see `softmax`). The layouts that convolutions choose are propagated (see `layouts`).
 
 A function with the attribute `qcc.recognize_operators`, which importers set, also
-has its spelled-out GELUs, norms and attention scores rewritten (see `patterns`). Those rewrites
-change last bits, so a function without the attribute is computed as it is written.
+has its spelled-out GELUs, norms and attention rewritten (see `patterns`, `attention_pattern`).
+Those rewrites change last bits, so a function without the attribute is computed as it is written.
 """
 
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.dialects import module
 from qcc.passes.analysis.routines import inline_layers
+from qcc.passes.graph.attention_pattern import recognize_attention
 from qcc.passes.graph.layouts import propagate_layouts
+from qcc.passes.graph.matching import Matcher
 from qcc.passes.graph.patterns import recognize_operators
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.settings import Settings
@@ -23,6 +25,9 @@ def canonicalize(program: ModuleOp, settings: Settings) -> None:
     function = module.entry(program)
     # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
     if function.attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
+        if not settings.has_plain_names:
+            recognize_attention(function, Matcher(function.body.block))
+            module.remove_unused(function.body.block)
         recognize_operators(function)
     expand_softmaxes(function)
     propagate_layouts(function)

@@ -1,6 +1,8 @@
 """Turns each graph op into a kernel of its own, once `requirements` has checked it."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
@@ -16,7 +18,7 @@ from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph import sequences
+from qcc.passes.graph import attention, sequences
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
@@ -42,17 +44,22 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     kernels.remove_unused(program)
     ops = {function: list(function.walk()) for function in module.bodies(program)}
     add_requirements(program, settings)
+    attentions = itertools.count()
     for function, own in ops.items():
-        _decompose_function(program, function, own, settings)
+        _decompose_function(program, function, own, settings, attentions)
 
 
 def _decompose_function(
-    program: ModuleOp, function: func.FuncOp, ops: Sequence[Operation], settings: Settings
+    program: ModuleOp,
+    function: func.FuncOp,
+    ops: Sequence[Operation],
+    settings: Settings,
+    attentions: Iterator[int],
 ) -> None:
     if settings.target.lanes == 1:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
-        if isinstance(op, _COMPUTING) or _has_few_parts(op):
+        if isinstance(op, _COMPUTING) or (_has_few_parts(op) and not settings.has_plain_names):
             result = _as_kernel(op)
             _copy_location(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
@@ -60,6 +67,10 @@ def _decompose_function(
             kernels.replace(op, [_as_stores(op)])
         elif isinstance(op, graph.UpdateSliceOp):
             kernels.replace(op, [_as_update(op)])
+        elif isinstance(op, graph.AttentionOp):
+            label = f"attention{next(attentions)}"
+            build = partial(attention.decompose, label=label, target=settings.target)
+            kernels.replace(op, [_located(op, build)])
         elif type(op) in sequences.DECOMPOSITIONS:
             kernels.replace(op, [_located(op, sequences.DECOMPOSITIONS[type(op)])])
         elif isinstance(op, language.CopyOutOp):

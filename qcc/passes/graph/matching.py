@@ -130,7 +130,13 @@ def _is_foldable(op: Operation) -> bool:
     """A window is not, since only `decompose` checks that it is in bounds. Nor is an op that reads
     run-time sizes."""
     if len(op.results) != 1 or isinstance(
-        op, graph.WindowOp | graph.SlidingOp | graph.Update | graph.DimOp | graph.IotaOp
+        op,
+        graph.WindowOp
+        | graph.SlidingOp
+        | graph.Update
+        | graph.AttentionOp
+        | graph.DimOp
+        | graph.IotaOp,
     ):
         return False
     if isinstance(op, graph.ConstantOp) and op.elements.data.is_variable:

@@ -7,12 +7,9 @@
 
 The passes on tensors then work on it once. `layers` finds the layers, and their boundaries.
 
-A layer's kernels are named `layer0_kernel2`, and the others `main_kernel0`. A schedule that names
-kernels, and none like those, may mean one instance of a layer by `kernel14`, so it keeps the graph
-flat.
+A layer's kernels are named `layer0_kernel2`, and the others `main_kernel0`.
 """
 
-import re
 from collections.abc import Sequence
 from typing import cast
 
@@ -27,13 +24,12 @@ from qcc.passes.analysis import kernels
 from qcc.passes.graph import layers
 from qcc.passes.graph.layers import Instance
 from qcc.passes.settings import Settings
-from qcc.symbolic.schedule import EVERY_KERNEL, Schedule
 
 
 def outline_layers(program: ModuleOp, settings: Settings) -> None:
     entry = module.entry(program)
     plain = not any(isinstance(op, tile.ParallelOp | graph.CallOp) for op in entry.body.ops)
-    if not plain or _names_flat_kernels(settings.schedule):
+    if not plain or settings.has_plain_names:
         return
     taken = {function.sym_name.data for function in module.functions(program)}
     found = layers.find(entry, kernels.constants(program))
@@ -52,11 +48,6 @@ def outline_layers(program: ModuleOp, settings: Settings) -> None:
     for old, new in replaced.items():
         old.replace_all_uses_with(named(new, old.name_hint))
     module.remove_unused(entry.body.block)
-
-
-def _names_flat_kernels(schedule: Schedule) -> bool:
-    names = schedule.kernels.keys() - {EVERY_KERNEL}
-    return bool(names) and not any(re.match(r"(layer\d+|main)_", name) for name in names)
 
 
 def _passed(instances: Sequence[Instance]) -> list[int]:

@@ -19,7 +19,7 @@ from qcc.dialects.base import LoopValues
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
-from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes.analysis import agreement, kernels
 from qcc.passes.analysis.agreement import kind_of, sides_of
 from qcc.passes.analysis.carries import separate_carries
@@ -95,6 +95,11 @@ class Site:
 def fuse(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     original = kernels.maps(program)
+    in_graph = any(isinstance(arg.type, TensorType) for arg in module.entry(program).args)
+    has_attention = in_graph and any(op.is_stage for op in original)
+    is_plain = settings.has_plain_names or not (
+        has_attention or any(map(guards.is_choice, original))
+    )
     epilogues = _after_contractions(program, constant)
     expanding = _expanding_constants(op for op in original if op in constant)
     for producer in agreement.inlining_order(original, constant, settings.target):
@@ -129,7 +134,7 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
         [op for op in kernels.maps(program) if op not in constant], constant
     )
     merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
-    _label(program, constant)
+    _label(program, constant, is_plain)
     for op in (op for op in kernels.maps(program) if op not in constant):
         while split := split_divided_loop(
             op, [index for read in op.reads for index in read.exprs("at")]
@@ -140,11 +145,10 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
         function.update_function_type()  # a result may now be a buffer
 
 
-def _label(program: ModuleOp, constant: set[Operation]) -> None:
-    """Numbers each function's kernels. Only a flat graph has a plain `kernel0`, since the same
-    graph with layers may fuse in other ways at their ends."""
+def _label(program: ModuleOp, constant: set[Operation], is_plain: bool) -> None:
+    """Numbers each function's kernels. See `Settings.has_plain_names` for the prefixes."""
     prefixes = {function: f"{function.sym_name.data}_" for function in module.calls(program)}
-    prefixes[module.entry(program)] = "main_" if prefixes else ""
+    prefixes[module.entry(program)] = "" if is_plain and not prefixes else "main_"
     for function, prefix in prefixes.items():
         for number, op in enumerate(op for op in kernels.maps_in(function) if op not in constant):
             op.properties["label"] = Text(f"{prefix}kernel{number}")
@@ -284,9 +288,11 @@ def _would_recompute(producer: MapOp, sites: list[Site]) -> bool:
 def _obstacle(producer: MapOp, epilogues: Epilogues, target: Target) -> str | None:
     """Returns why inlining would not pay, in words for `explain`, or None if it would."""
     sites = _sites(producer)
-    if any(site.kernel.parent is not producer.parent for site in sites):
-        return "a loop would repeat it"
     reduces = any(isinstance(op, ReduceOp) for op in producer.block.ops)
+    cheap = not (producer.is_stage or producer in epilogues or reduces or _is_costly(producer))
+    elsewhere = [site for site in sites if site.kernel.parent is not producer.parent]
+    if elsewhere and (not cheap or guards.is_choice(producer) or any(s.folds for s in elsewhere)):
+        return "a loop would repeat it"
     if any(site.kernel.ordered for site in sites) and (reduces or producer.contractions):
         return "its consumer runs in order"
     if guards.is_choice(producer) and (why := _obstacle_to_choice(producer, sites, target)):

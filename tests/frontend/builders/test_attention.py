@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import qcc
-from tests.support.lowering import launches
-from tests.support.machines import compiled
+from tests.support.data import BF16, assert_same_bits
+from tests.support.graphs import pick
+from tests.support.lowering import kernel_count
+from tests.support.machines import ANYWHERE, compiled, run
 
 
 def reference(q, k, v, mask=None, causal=False, window=None, scale=None, softcap=None):
@@ -60,7 +62,41 @@ def test_a_decoders_step_never_reads_past_its_length(target, random):
     parts = [program(q[:, a:b], k[:, a:b], v[:, a:b], *caches, a) for a, b in [(0, 34), (34, 35)]]
     np.testing.assert_allclose(np.hstack(parts), reference(q, k, v, window=20), atol=5e-6)
     scratch = [program.workspace_size(n=n, past=0, capacity=10**6) for n in (1024, 2048)]
-    assert launches(program) <= 4 and scratch[1] <= 2.5 * scratch[0]
+    assert kernel_count(program) == 5 and scratch[1] <= 2.5 * scratch[0]
+
+
+def of_any_length(options, heads, target, dtype="float32", mask=None, **more):
+    specs = [qcc.Spec((h, n, d), t) for h, n, d, t in zip(
+        (heads, 2, 2), "nss", (8, 8, 16), ("float32", dtype, dtype), strict=True
+    )]  # fmt: skip
+    specs += [qcc.Spec(("n", "s"), mask)] if mask else []
+
+    def attend(q, k, v, *mask):
+        return qcc.attention(q, k, v, mask=mask[0] if mask else None, **options)
+
+    return compiled(attend, *specs, target=target, **more)
+
+
+@pytest.mark.seeds(9)
+def test_random_attention(seed, random):
+    options, kind = dict(pick(random, OPTIONS)), pick(random, [None, "bool", "float32"])
+    options |= {"window": int(random.integers(1, 200))} if "window" in options else {}
+    dtype, target = pick(random, ["float32", "float16", BF16]), ANYWHERE[seed % 3]
+    program = of_any_length(options, 4, target, dtype, kind)
+    for queries, keys in (1, 300), (2, 129), (37, 140), (5, 3), (3, 0), (0, 3):
+        given = inputs(random, queries, keys, dtype)
+        mask = [random.integers(2, size=(queries, keys)).astype(kind)] if kind else []
+        expected = reference(*given, *mask, **options)
+        np.testing.assert_allclose(run(program, *given, *mask), expected, atol=5e-6)
+
+
+def test_a_querys_bits_depend_neither_on_threads_nor_on_keys_that_it_cannot_see(random):
+    one, three = (of_any_length({"window": 200}, 4, "host", threads=n) for n in (1, 3))
+    q, k, v = inputs(random, 400, 400)
+    whole = one(q, k, v)
+    assert_same_bits(three(q, k, v), whole)
+    for start, end in (0, 1), (127, 129), (399, 400), (250, 333):
+        assert_same_bits(three(q[:, start:end], k[:, :end], v[:, :end]), whole[:, start:end])
 
 
 @pytest.mark.parametrize(

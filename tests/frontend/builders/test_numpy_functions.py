@@ -173,7 +173,7 @@ def test_an_index_past_its_own_axis_is_an_error():
     [
         (np.linalg.inv, "numpy.linalg.inv is not supported"),
         (np.fft.fft, "numpy.fft.fft is not supported"),
-        (np.cumsum, "numpy.cumsum is not supported"),
+        (np.median, "numpy.median is not supported"),
         (lambda x: x.var(where=True), "numpy.var .*'where'"),
         (lambda x: np.linalg.norm(x, 2), "must be 'fro'"),
         (lambda x: np.dot(x, x[:1]), "summed sizes 6 and 1 differ"),

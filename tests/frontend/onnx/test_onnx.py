@@ -303,8 +303,6 @@ def test_positions_are_counted_and_picked_at_any_size(anywhere, random):
             assert_same_bits(actual, wanted)
     with pytest.raises(IndexError, match="out of range"):  # though position 3 exists
         program(np.ones((2, 3), "i8"), np.array([[0, 3], [0, 0]]))
-    with pytest.raises(qcc.Error, match="a cumulative sum has at most 16384 steps"):
-        program(np.ones((1, 16385), "i8"), np.zeros((1, 2), "i8"))
 
 
 @pytest.mark.slow

@@ -193,7 +193,6 @@ def setting(view, key, value=0):
         (setting(lambda x: x.T.reshape(-1), 0), "NumPy might have copied"),
         (setting(lambda x: np.broadcast_to(x, (2, 5, 8)), 0), "read-only"),
         (setting(lambda x: np.einsum("ii->i", x[:, :5]), 0), "cannot be changed in place"),
-        (setting(lambda x: x, [0, 1]), "not indices"),
         (setting(lambda x: x, 0, np.ones(3)), "do not broadcast"),
         (setting(lambda x: x, TABLE > 3, np.ones(36)), "not the same for every element"),
     ],

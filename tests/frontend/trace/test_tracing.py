@@ -10,10 +10,6 @@ SPEC = qcc.Spec(("m", 6), "float32")
 ROW = np.arange(6, dtype=np.float32)
 
 
-def assign(x):
-    x[[0, 1]] = 1
-
-
 @pytest.mark.parametrize(
     ("function", "kind", "message"),
     [
@@ -30,7 +26,6 @@ def assign(x):
         (lambda x: x if x.shape[0] in {1, 2} else -x, TypeError, "size m"),
         (lambda x: x.reshape(-1, order="F"), TypeError, "reshape.*order"),
         (lambda x: list(x), TypeError, "size m"),
-        (assign, TypeError, "not indices"),
         (lambda x: x + ROW[:5], ValueError, r"\(m, 6\) and \(5,\) do not broadcast"),
         (lambda x: x[:, :2] + x[:, :3], ValueError, "do not broadcast"),
         (lambda x: x[0].reshape(-1, 4), ValueError, r"cannot reshape \(6,\)"),
@@ -45,8 +40,8 @@ def assign(x):
         (lambda x: x.astype("int8") @ ROW, TypeError, "int8 and float32.*dequantize"),
         (lambda x: x + None, TypeError, "got NoneType"),
         (lambda x: np.sinh(x), TypeError, "numpy.sinh is not supported"),
-        (lambda x: np.sort(x), TypeError, "numpy.sort is not supported"),
-        (lambda x: x.cumsum(), AttributeError, "no attribute 'cumsum'"),
+        (lambda x: np.median(x), TypeError, "numpy.median is not supported"),
+        (lambda x: x.nonzero(), AttributeError, "no attribute 'nonzero'"),
         (lambda x: qcc.gelu(x, approximate=True), ValueError, "'none' or 'tanh'"),
         (lambda x: None, TypeError, "must return a tensor"),
         (lambda x, y: x, TypeError, "cannot take 1 inputs"),

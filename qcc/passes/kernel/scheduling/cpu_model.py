@@ -9,7 +9,15 @@ from itertools import product
 from typing import Any
 
 from qcc.passes.analysis.agreement import TINY
-from qcc.passes.analysis.problem import FEW_ROWS, Given, Problem, estimate, multiple, power_of_two
+from qcc.passes.analysis.problem import (
+    FEW_ROWS,
+    Given,
+    Problem,
+    capacity,
+    estimate,
+    multiple,
+    power_of_two,
+)
 from qcc.passes.kernel.scheduling import matrix_model
 from qcc.symbolic.expr import Expr, total
 from qcc.targets import Atom
@@ -113,11 +121,13 @@ def work(problem: Problem) -> Expr:
     """Returns a kernel's estimated time, in 64ths of a cycle."""
     lanes = problem.lanes
     cycles = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
-    rows = problem.rows
+    rows = capacity(problem.rows)
     if atom := problem.atom:
-        cycles += total(problem.k_sizes) * math.ceil(64 * atom.cycles / math.prod(atom.shape))
+        cycles += total(map(capacity, problem.k_sizes)) * math.ceil(
+            64 * atom.cycles / math.prod(atom.shape)
+        )
         rows += 2  # fetching the right operand costs as much as a few rows do
-    return problem.batch * rows * problem.columns * cycles
+    return problem.batch * rows * capacity(problem.columns) * cycles
 
 
 def dividing(sizes: tuple[int, ...], steps: tuple[int, ...], block: Any) -> tuple[int, ...]:
@@ -212,7 +222,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     tile = dividing(_register_tile(problem, atom), steps, options.get("block"))
     tile = options.setdefault("tile", tile)
     # Staging pays once enough rows share the converted block.
-    in_place = problem.packed or (small and problem.row_major and atom.shape[2] == 1)
+    nearby = small or problem.local[1]
+    in_place = problem.packed or (nearby and problem.row_major and atom.shape[2] == 1)
     converts = not in_place or (problem.widened and not small)
     # A fragment of several rows is loaded in one piece, from a copy in its own order.
     gathers = problem.gathered or (atom.shape[0] > 1 and not problem.lhs_packed)
@@ -303,7 +314,7 @@ def _cache_block(
     step, columns = math.lcm(tile[2], problem.group or 16), estimate(problem.columns)
     rows = min(caches.l2 // 2 // (k_size * atom.dtypes[0].itemsize), 1024)
     rows = multiple(max(rows, 16 * tile[0]), tile[0], estimate(problem.rows))
-    if problem.row_major:
+    if problem.row_major and not problem.local[1]:
         # A panel with a long K would take one cache line from each of thousands of rows. Long runs
         # of fewer rows are prefetched by the hardware, which matters most if reading is all the
         # cost.

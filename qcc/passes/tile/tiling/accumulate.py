@@ -14,7 +14,7 @@ from qcc.passes.kernel.pack import row_order
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.operands import Operand, Step
 from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Window
-from qcc.symbolic.expr import ZERO, Expr, ceildiv, maximum, minimum
+from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, ceildiv, maximum, minimum
 from qcc.symbolic.layout import Storage
 from qcc.symbolic.memory import Memory, Tile
 from qcc.symbolic.shapes import static
@@ -29,7 +29,8 @@ class Accumulation:
         self.nest, self.builder, self.options = nest, nest.builder, nest.options
         self.contraction, self.operands = contraction, (lhs, rhs)
         self.atom = cast(Atom, nest.problem.atom)
-        self.k_blocks = maximum(ceildiv(contraction.k_size, self.options.block[2]), 1)
+        k_size, size = contraction.k_size, self.options.block[2]
+        self.k_blocks = ONE if at_most(k_size, size) else maximum(ceildiv(k_size, size), 1)
         self._keeps_block = contraction is not nest.op.contractions[-1] or self.k_blocks != 1
         if self.options.epilogue:
             shape = self.options.block if self._keeps_block else self.options.tile
