@@ -15,6 +15,7 @@ example: .venv/examples.installed
 	$(BIN)/python examples/minilm_int4.py
 	$(BIN)/python examples/minilm_search.py
 	$(MAKE) -C examples/c_model PYTHON=$(CURDIR)/$(BIN)/python
+	$(BIN)/python examples/retrieval.py
 	$(BIN)/python examples/torch_linear.py
 	$(BIN)/python examples/dask_cluster.py
 

@@ -131,3 +131,36 @@ def schedule_options(random, atom):
     options["stationary"] = pick(random, ["lhs", "rhs"])
     options["stream"] = pick(random, [[], ["lhs"], ["rhs"]])
     return options
+
+
+def arrangement(random, shape):
+    """One step that joins, orders, scans or assigns, for an int32 array of this shape."""
+    axis, shift = int(random.integers(len(shape))), int(random.integers(-3, 4))
+    widths = random.integers(3, size=(len(shape), 2)).tolist()
+    places = random.integers(-shape[axis], shape[axis], 3)
+
+    def assigned(key, value):
+        def step(x):
+            x = x + 1
+            x[(*[slice(None)] * axis, key)] = value(x)
+            return x
+
+        return step
+
+    return pick(random, [
+        lambda x: np.concatenate([x, -x], axis),
+        lambda x: np.stack([x, x * 3], axis).max(-1),
+        lambda x: np.pad(x, widths, constant_values=shift),
+        lambda x: np.pad(x, widths, "edge"),
+        lambda x: np.roll(x, shift, axis),
+        lambda x: np.repeat(x, 2, axis),
+        lambda x: np.cumsum(x, axis, "int32"),
+        lambda x: np.sort(x, axis),
+        lambda x: np.take_along_axis(x, np.argsort(x % 5, axis, stable=True), axis),
+        lambda x: x - np.argmax(x, axis, keepdims=True).astype("int32"),
+        lambda x: np.take(x, places, axis),
+        lambda x: np.tril(x, shift),
+        lambda x: np.swapaxes(x, axis, -1),
+        assigned(slice(1, None), lambda x: x[(*[slice(None)] * axis, slice(-1))]),
+        assigned(places, lambda x: np.take(x, places[::-1], axis)),
+    ])  # fmt: skip

@@ -111,6 +111,13 @@ class Problem:
         """The count of elements in one vector of the epilogue."""
         return max(1, self.target.vector_bytes // self.widest)
 
+    @property
+    def streams_rhs(self) -> bool:
+        """Whether it is a stage that only passes a few rows over a right operand in memory. That is
+        best prefetched at the pace at which it is read."""
+        few = estimate(self.rows) <= 2 * FEW_ROWS
+        return bool(self.atom and self.threads and few and not (self.packed or self.local[1]))
+
     def using(self, name: str | None) -> Problem:
         """Returns the same problem with the atom that one variant names."""
         if self.atom is None or name is None:

@@ -91,7 +91,7 @@ def _decompose_function(
 def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
     """With a copy for each of the program's results, no other kernel's place in memory is fixed. A
     call can write its results anywhere, and a layer's are tensors that `fuse` would keep anyway."""
-    writers = graph.CallOp if is_entry else kernel.MapOp | tile.AllocOp
+    writers = graph.CallOp | tile.AllocOp if is_entry else kernel.MapOp | tile.AllocOp
     for number, value in enumerate(op.operands):
         if not isinstance(value.owner, writers) or value in op.operands[:number]:
             op.operands[number] = kernels.copy(op, value)

@@ -176,7 +176,8 @@ def _row_prefetches(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares
         for op in task.block.ops
         if isinstance(op, LetOp)
     }
-    for own in filter(None, map(_rows, _accesses(stages))):
+    others = {op: problem for op, problem in stages.items() if not problem.streams_rhs}
+    for own in filter(None, map(_rows, _accesses(others))):
         start = own.start.substitute(lets)
         if number in start.variables:
             rows[replace(own, start=start.substitute({number: Expr.of(number) + 1}))] = None

@@ -29,6 +29,8 @@ from qcc.targets import Target
 
 _ROWS_AT_ONCE = 4
 _LONGEST_COLUMN_STEP = 64
+_NEAREST_PREFETCH = 16384
+"""In bytes. Memory needs the time that reading this much takes."""
 
 
 def stage_operands(program: ModuleOp, settings: Settings) -> None:
@@ -103,11 +105,13 @@ class _Copier(TileLowering):
         item = 1 if read is None or dtype_of(read.result) == I4 else dtype_of(read.result).itemsize
         size = self._whole_atoms(min(self.target.caches.line // item, _LONGEST_COLUMN_STEP))
 
+        ahead = count * max(1, _NEAREST_PREFETCH // (count * self.block_k * item))
+
         def columns(j: Expr, _: object) -> None:
             def step(k: Expr, _: object) -> None:
                 self._copy((j * count, k * size), (count, size))
                 if read and self.op.lookahead:
-                    self._prefetch_columns(read, (j + 1) * count, k, count * size)
+                    self._prefetch_columns(read, j * count + ahead, k, count * size)
 
             self.builder.loop("k", ceildiv(self.extents[1], size), step)
 
@@ -115,7 +119,7 @@ class _Copier(TileLowering):
         self.builder.loop("j", ceildiv(existing, count), columns)
 
     def _prefetch_columns(self, read: ReadOp, first: Expr, step: Expr, count: int) -> None:
-        """Fetches as much of the next columns as a step reads, in the order of their addresses."""
+        """Fetches as much of later columns as a step reads, in the order of their addresses."""
         memory, corner = (
             memory_of(read.source),
             dict(zip(self.op.block.args, (first, ZERO), strict=True)),

@@ -185,3 +185,34 @@ func.func @f(%x: !qcc.tensor<f32[m, n]>, %v: !qcc.tensor<f32[n, 8]>) -> !qcc.ten
 }
 // CHECK:      %mul = qcc.mul %exp, %div
 // CHECK-NEXT: %y = qcc.matmul %mul, %v
+
+// -----
+
+// Spelled-out attention becomes one op, with the scale and the mask as operands.
+func.func @f(%q: !qcc.tensor<f32[2, m, 8]>, %k: !qcc.tensor<f32[2, 8, n]>, %v: !qcc.tensor<f32[2, n, 8]>, %mask: !qcc.tensor<f32[n]>) -> !qcc.tensor<f32[2, m, 8]> attributes {qcc.recognize_operators} {
+  %c = qcc.constant [4.0] : !qcc.tensor<f32[]>
+  %product = qcc.matmul %q, %k : !qcc.tensor<f32[2, m, n]>
+  %scaled = qcc.div %product, %c : !qcc.tensor<f32[2, m, n]>
+  %scores = qcc.add %scaled, %mask : !qcc.tensor<f32[2, m, n]>
+  %p = qcc.softmax %scores axes [2] : !qcc.tensor<f32[2, m, n]>
+  %y = qcc.matmul %p, %v : !qcc.tensor<f32[2, m, 8]>
+  func.return %y : !qcc.tensor<f32[2, m, 8]>
+}
+// CHECK:      qcc.constant [0.25]
+// CHECK:      qcc.attention %q, %transpose, %v
+// CHECK-NOT:  qcc.matmul
+
+// -----
+
+// A near miss: the scores are the divisor.
+func.func @f(%q: !qcc.tensor<f32[2, m, 8]>, %k: !qcc.tensor<f32[2, 8, n]>, %v: !qcc.tensor<f32[2, n, 8]>, %mask: !qcc.tensor<f32[n]>) -> !qcc.tensor<f32[2, m, 8]> attributes {qcc.recognize_operators} {
+  %c = qcc.constant [4.0] : !qcc.tensor<f32[]>
+  %product = qcc.matmul %q, %k : !qcc.tensor<f32[2, m, n]>
+  %scaled = qcc.div %c, %product : !qcc.tensor<f32[2, m, n]>
+  %scores = qcc.add %scaled, %mask : !qcc.tensor<f32[2, m, n]>
+  %p = qcc.softmax %scores axes [2] : !qcc.tensor<f32[2, m, n]>
+  %y = qcc.matmul %p, %v : !qcc.tensor<f32[2, m, 8]>
+  func.return %y : !qcc.tensor<f32[2, m, 8]>
+}
+// CHECK-NOT:  qcc.attention
+// CHECK:      qcc.exp

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import qcc
+from tests.support import graphs
 from tests.support.data import assert_same_bits, integers
 from tests.support.lowering import kernel_count
-from tests.support.machines import call_fenced, compiled, run
+from tests.support.machines import ANYWHERE, call_fenced, compiled, run
 
 
 def floats(random, *shape):
@@ -91,3 +92,14 @@ def test_random_concatenations(seed, anywhere, random):
     for m in 3, 8:
         x = (integers(random, (m, 19 + seed)) // 8).astype(dtype)
         assert_same_bits(run(program, x), function(x), signed_zeros=False)
+
+
+@pytest.mark.seeds(12)
+def test_random_arrangements_between_products(seed, random):
+    x, w = integers(random, (*random.integers(1, 7, 2), 9)), integers(random, (9, 19))
+    steps = [lambda x: graphs.matmul(x, w)]
+    for _ in range(4):
+        steps.append(graphs.arrangement(random, graphs.chain(*steps)(x).shape))
+    function = graphs.chain(*steps)
+    program = compiled(function, x, target=ANYWHERE[seed % 3])
+    assert_same_bits(run(program, x), function(x))

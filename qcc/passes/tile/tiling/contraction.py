@@ -14,6 +14,7 @@ size, the block is one tile high and the accumulators never leave the registers.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -173,13 +174,19 @@ class _SpillingLoops:
             part = replace(step, width=unit, left=number * unit)
             branch([valid - part.left - 1], lambda: product.accumulate_in_spill(part))
 
+        def whole() -> None:
+            # Masks would take registers from the K loop of an operand that is read in place.
+            is_masked = self.nest.problem.local[1] and "rhs" not in self.options.stage
+            with self.nest.guarded() if is_masked else nullcontext():
+                product.accumulate_in_spill(step)
+
         simple = height == 1 < unit and not (product.contraction.group or step.between)
         if not (
             simple and self.options.edges == "shrink" and self.nest.has_remainder_loop(half, unit)
         ):
-            return product.accumulate_in_spill(step)
+            return whole()
         branch(
             [valid - half - 1],
-            lambda: product.accumulate_in_spill(step),
+            whole,
             lambda: self.builder.loop("v", Expr.of(half // unit), narrow),
         )

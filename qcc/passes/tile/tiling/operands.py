@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar, cast
 
 from xdsl.ir import SSAValue
@@ -21,6 +22,7 @@ from qcc.symbolic.schedule import OPERANDS
 from qcc.targets import Atom
 
 T = TypeVar("T")
+_ROWS_AHEAD = 128
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,13 @@ class Operand:
 
     def prefetcher(self, step: Step, size: int) -> Callable[[Expr], None]:
         """Returns a function that, at a position in the block of K, prefetches what later steps
-        will load. It does nothing unless the operand is packed into one stream."""
+        will load. It does nothing unless the operand is one stream."""
         nest, options, place = self.nest, self.options, step.place
-        if (
-            not (self.read and self.storage and self.storage.block)
-            or not nest.problem.target.software_prefetch
-        ):
+        if not (self.read and nest.problem.target.software_prefetch):
             return lambda k: None
+        if not (self.storage and self.storage.block):
+            streams = nest.problem.streams_rhs and options.lookahead and not options.stage
+            return partial(self._prefetch_rows, step, size) if streams else lambda k: None
         memory, buffer = memory_of(self.read.source), self.read.source
         let, item = nest.builder.let, memory.dtype.itemsize
         start = self._packed_offset(place.batch, place.start(COLUMNS), step.block)
@@ -126,6 +128,15 @@ class Operand:
                 nest.prefetch(buffer, [following + done * pace], fetched, level=2)
 
         return prefetch
+
+    def _prefetch_rows(self, step: Step, size: int, k: Expr) -> None:
+        """Fetches the same columns of later rows."""
+        assert self.read is not None
+        source, first = self.read.source, step.block * self.options.block[2] + k + _ROWS_AHEAD
+        for row in range(size):
+            at = self.indices(step.place.batch, step.place.start(COLUMNS) + step.left, first + row)
+            bytes_ = step.width * memory_of(source).dtype.itemsize
+            self.nest.prefetch(source, exprs_at(self.read, "at", at), bytes_, level=2)
 
     def _packed_offset(self, batch: Expr, column: Expr, block: Expr) -> Expr:
         assert self.read is not None
