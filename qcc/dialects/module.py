@@ -24,7 +24,7 @@ from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
 from qcc.runtime.nesting import Nesting
-from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument
+from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument, SizeElement
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, round_up
@@ -182,6 +182,24 @@ def size_arguments(function: FuncOp) -> tuple[SizeArgument, ...]:
     return tuple(found)
 
 
+def set_size_elements(function: FuncOp, elements: Sequence[SizeElement]) -> None:
+    if elements:
+        texts = [f"{e.input} {e.index} {e.sign:+} {e.size}" for e in elements]
+        set_names(function, texts, "elements")
+
+
+def size_elements(function: FuncOp) -> tuple[SizeElement, ...]:
+    """Reads `qcc.elements = ["2 0 +1 k"]`: the size k is element 0 of input 2, or else 0."""
+    found: list[SizeElement] = []
+    for text in _strings(function, "qcc.elements"):
+        parts = re.fullmatch(rf"([0-9]{{1,6}}) ([0-9]{{1,6}}) ([+-]1) ({SIZE_NAME.pattern})", text)
+        expect(parts, f"qcc.elements lists an input, an index, a sign and a size, got {text!r}")
+        number, index, sign, size = cast(re.Match[str], parts).groups()
+        expect(int(number) < len(input_names(function)), f"there is no input {number}")
+        found.append(SizeElement(int(number), int(index), int(sign), size))
+    return tuple(found)
+
+
 def nesting(function: FuncOp) -> Nesting | None:
     return next(map(Nesting, _strings(function, "qcc.nesting")), None)
 
@@ -206,6 +224,7 @@ def signature(module: ModuleOp) -> Signature:
         updated(function),
         size_arguments(function),
         nesting(function),
+        size_elements(function),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.graph import Graph, Node
-from qcc.runtime.signature import SizeArgument
+from qcc.runtime.signature import SizeArgument, SizeElement
 from qcc.support import pages
 from qcc.support.arrays import is_mapped, is_transposed
 from qcc.support.errors import InvalidFile
@@ -27,7 +27,7 @@ def digest(graph: Graph) -> str:
     numbers = {node: number for number, node in enumerate(nodes)}
     parts = [(n.op, n.operands, n.dtype, n.shape, _fields(n), n.location) for n in nodes]
     interface = graph.inputs, graph.results, graph.outputs, graph.size_arguments
-    interface += graph.updates, graph.nesting and graph.nesting.text
+    interface += graph.updates, graph.nesting and graph.nesting.text, graph.size_elements
     whole = interface, graph.conditions, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 
@@ -53,7 +53,7 @@ def _plain(value: Any, numbers: Mapping[Node, int]) -> Any:
             return value.type.__name__
         case dict():
             return each(*value.items())
-        case Requirement() | SizeArgument():
+        case Requirement() | SizeArgument() | SizeElement():
             return each(*vars(value).values())
         case Var():
             return value.kind, each(value.key, value.extent)

@@ -54,6 +54,7 @@ def emit(traced: Graph) -> ModuleOp:
     if traced.recognize_operators:
         module.entry(program).attributes[module.RECOGNIZE_OPERATORS] = UnitAttr()
     module.set_size_arguments(module.entry(program), traced.size_arguments)
+    module.set_size_elements(module.entry(program), traced.size_elements)
     if traced.updates:
         module.set_names(module.entry(program), list(traced.updates), "updates")
     if traced.nesting:

@@ -16,7 +16,7 @@ import numpy as np
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.runtime.nesting import Nesting
-from qcc.runtime.signature import SizeArgument
+from qcc.runtime.signature import SizeArgument, SizeElement
 from qcc.support.arrays import is_mapped, is_masked, is_transposed
 from qcc.support.errors import Error, InvalidType, OutOfMemory
 from qcc.symbolic import dtypes, shapes
@@ -198,6 +198,7 @@ class Graph:
     updates: dict[str, Node] = field(default_factory=dict[str, Node])
     """The final value of each input that the function assigns to."""
     nesting: Nesting | None = None
+    size_elements: tuple[SizeElement, ...] = ()
 
     @cached_property
     def constants(self) -> dict[Node, Constant]:

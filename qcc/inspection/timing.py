@@ -18,7 +18,9 @@ DEFAULT_SIZE = 64
 def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str, int]:
     if not isinstance(given, Mapping | None):
         raise InvalidType(f"sizes must be a dict such as {{'m': 128}}, got {given!r}")
-    return signature.checked_sizes(dict.fromkeys(signature.sizes, DEFAULT_SIZE) | dict(given or {}))
+    usual = dict.fromkeys(signature.sizes, DEFAULT_SIZE)
+    usual |= {element.size: int(element.sign > 0) for element in signature.size_elements}
+    return signature.checked_sizes(usual | dict(given or {}))
 
 
 def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> list[Array]:
@@ -40,6 +42,9 @@ def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> 
         except (MemoryError, ValueError):
             raise OutOfMemory(f"no memory for an input of shape {shape}") from None
         inputs.append(np.asarray(values).astype(dtype))
+    arrays = signature.split(inputs)[0]
+    for element in sorted(signature.size_elements, key=lambda item: sizes[item.size]):
+        arrays[element.input].flat[element.index] = element.sign * sizes[element.size]
     return inputs
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from qcc.runtime.container import Container
 from qcc.runtime.launches import Launch
 from qcc.runtime.nesting import Nesting
-from qcc.runtime.signature import Parameter, Signature, SizeArgument
+from qcc.runtime.signature import Parameter, Signature, SizeArgument, SizeElement
 from qcc.support.errors import InvalidFile
 from qcc.symbolic.dtypes import U8, Array, as_dtype
 from qcc.symbolic.expr import OPERATIONS, Expr, Factor, Var, product, size, total
@@ -69,6 +69,7 @@ class Executable:
             "requirements": [[store_expr(r.margin), r.message] for r in signature.requirements],
             "updated": signature.updated,
             "size_arguments": list(map(astuple, signature.size_arguments)),
+            "size_elements": list(map(astuple, signature.size_elements)),
             "nesting": signature.nesting and signature.nesting.text,
             "constants": len(self.constants),
             "routines": len(self.routines),
@@ -91,6 +92,7 @@ class Executable:
                 tuple(table["updated"]),
                 tuple(SizeArgument(*item) for item in table.get("size_arguments", ())),
                 Nesting(table["nesting"]) if table.get("nesting") else None,
+                tuple(SizeElement(*item) for item in table.get("size_elements", ())),
             )
             routines = blobs[1 + table["constants"] :][: table.get("routines", 0)]
             return Executable(

@@ -103,6 +103,27 @@ class SizeArgument:
         return checked_size_value(f"argument '{self.name}'", value)
 
 
+@dataclass(frozen=True)
+class SizeElement:
+    """A run-time size that is an element of a small integer input. Sizes are never negative, so an
+    element has one for each sign, of which one at least is 0. C passes them as other sizes."""
+
+    input: int
+    index: int
+    sign: int
+    size: str
+
+    def value(self, arrays: Sequence[Any]) -> int:
+        """An array that has no such element gives 0, and is then refused for its shape or dtype."""
+        array = arrays[self.input]
+        try:
+            items = np.ravel(array.tolist() if hasattr(array, "tolist") else array)
+            number = operator.index(items[self.index])
+        except (TypeError, ValueError, IndexError):
+            return 0
+        return checked_size_value(f"size {self.size}", max(number * self.sign, 0))
+
+
 def checked_size_value(what: str, value: Any) -> int:
     try:
         number = operator.index(None if isinstance(value, bool) else value)  # pyright: ignore[reportArgumentType]
@@ -123,6 +144,7 @@ class Signature:
     size_arguments: tuple[SizeArgument, ...] = ()
     nesting: Nesting | None = None
     """How Python groups the arguments and the results, if not each on its own."""
+    size_elements: tuple[SizeElement, ...] = ()
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"
@@ -144,15 +166,16 @@ class Signature:
                 names.append(argument.size)
             else:
                 names += [str(var.key) for item in argument.shape for var in item.variables]
-        return tuple(dict.fromkeys(names))
+        return tuple(dict.fromkeys([*names, *(element.size for element in self.size_elements)]))
 
     def split(self, given: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...]]:
         """Splits a call's arguments into its arrays and its checked sizes."""
-        if not self.size_arguments:
+        if not (self.size_arguments or self.size_elements):
             return given, ()
         pairs = zip(self.arguments, given, strict=True)
         arrays = [value for argument, value in pairs if isinstance(argument, Parameter)]
-        return arrays, tuple(a.checked(given[a.position]) for a in self.size_arguments)
+        sizes = [argument.checked(given[argument.position]) for argument in self.size_arguments]
+        return arrays, (*sizes, *(element.value(arrays) for element in self.size_elements))
 
     def sizes_of(self, given: Sequence[Any]) -> dict[str, int]:
         """Returns the run-time sizes that a call's arguments imply."""
@@ -182,9 +205,9 @@ class Signature:
 
     def bind(self, given: Sequence[tuple[int, ...]], values: Sequence[int] = ()) -> dict[str, int]:
         """Returns the run-time sizes that these input shapes and size arguments imply."""
-        sizes: dict[str, int] = {}
-        origins: dict[str, str] = {}
-        for argument, value in zip(self.size_arguments, values, strict=True):
+        origins, count = dict[str, str](), len(self.size_arguments)
+        sizes = {e.size: value for e, value in zip(self.size_elements, values[count:], strict=True)}
+        for argument, value in zip(self.size_arguments, values[:count], strict=True):
             origins.setdefault(argument.size, f"argument '{argument.name}'")
             if (known := sizes.setdefault(argument.size, value)) != value:
                 origin = f"{argument.size} is {known}, from {origins[argument.size]}"
@@ -223,6 +246,8 @@ class Signature:
     def _origin(self, name: str) -> str:
         for argument in (a for a in self.size_arguments if a.size == name):
             return f" (argument '{argument.name}')"
+        for element in (e for e in self.size_elements if e.size == name):
+            return f" (from element {element.index} of '{self.inputs[element.input].name}')"
         owner = next(parameter for parameter in self.inputs if size(name) in parameter.shape)
         return f" (axis {owner.shape.index(size(name))} of '{owner.name}')"
 

@@ -13,7 +13,9 @@ contradiction, or makes it a condition, which is then known for the ops that fol
 
 import math
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from qcc.support.errors import InvalidValue
@@ -125,6 +127,10 @@ class Solver:
             raise InvalidValue(message)
         self.conditions.append(Requirement(predicate, self.origin() + message))
         self._learn(self.simplify(predicate))
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that forgets all that has been required since."""
+        return partial(vars(self).update, {name: copy(value) for name, value in vars(self).items()})
 
     def require_nonzero(self, value: Expr, message: str) -> None:
         self.require(self.absolute(value) - 1, message)

@@ -264,7 +264,8 @@ def _bound_sizes(function: func.FuncOp) -> set[Var]:
     for size in sizes:
         plain = size.constant is not None or isinstance(size.factor, Var)
         expect(plain, f"an input's size is a number or a name, not {size}")
-    passed = {Var("size", argument.size) for argument in module.size_arguments(function)}
+    given = *module.size_arguments(function), *module.size_elements(function)
+    passed = {Var("size", item.size) for item in given}
     return passed | {var for size in sizes for var in size.variables}
 
 

@@ -7,14 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import conform, quantization, reductions, views
+from qcc.frontend.builders import (
+    arranging,
+    conform,
+    layers,
+    quantization,
+    reductions,
+    slicing,
+    views,
+)
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, DType
-from qcc.symbolic.expr import ONE, Expr
+from qcc.symbolic.expr import ONE, ZERO, Expr
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,25 @@ def attention(q: Node, k: Node, v: Node, mask: Node | None, options: Options) ->
     if narrow and short and q.shape[-1] == k.shape[-1] and shapes.attention_group(q.shape, k.shape):
         return _as_op(q, k, v, mask, options)
     return _spelled_out(q, k, v, mask, options)
+
+
+def rotated(x: Node, cos: Node, sin: Node, interleaved: bool) -> Node:
+    """Applies RoPE: turns pairs of the first elements of each head, one for each cosine."""
+    count, last, wide = cos.shape[-1], len(x.shape) - 1, F64 if x.dtype == F64 else F32
+    solver().require(x.shape[-1] - 2 * count, f"{count} angles are too many for {x.shape[-1]}")
+    places = ((n, Expr.of(2)) if interleaved else (n * count, ONE) for n in (ZERO, ONE))
+    a, b = (cast(slicing.window(x, last, start, count, step), wide) for start, step in places)
+    cos, sin = cast(cos, wide), cast(sin, wide)
+    parts = [
+        cast(apply("sub", apply("mul", a, cos), apply("mul", b, sin)), x.dtype),
+        cast(apply("add", apply("mul", a, sin), apply("mul", b, cos)), x.dtype),
+    ]
+    if interleaved:
+        pairs = arranging.stack(parts, -1)
+        parts = [views.reshaped(pairs, [*pairs.shape[:-2], 2 * count])]
+    if (rest := x.shape[-1] - 2 * count) != 0:
+        parts.append(slicing.window(x, last, 2 * count, rest))
+    return layers.concat(parts, -1) if parts[1:] else parts[0]
 
 
 def _as_op(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:

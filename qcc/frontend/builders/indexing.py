@@ -14,12 +14,29 @@ from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, I64, INTEGERS, U64
-from qcc.symbolic.expr import ONE, Expr, product
+from qcc.symbolic.expr import ONE, ZERO, Expr, product
 
 
 def positions(shape: Sequence[Expr], axis: int) -> Node:
     """Returns each element's place along one axis, in a shape that broadcasts."""
     return views.reshaped(iota(shape[axis]), [shape[axis], *[ONE] * len(shape[axis:][1:])])
+
+
+def refolded(flat: Node, shape: Sequence[Expr], start: Expr = ZERO) -> Node:
+    """Looks up a vector's elements from `start` on, in a shape. Unlike a reshape, this needs no
+    proof about the count, which the caller answers for."""
+    places = dim(start)
+    for axis in range(len(shape)):
+        step = apply("mul", positions(shape, axis), dim(product(shape[axis + 1 :])))
+        places = apply("add", places, step)
+    return looked_up(flat, places, 0)
+
+
+def looked_up(table: Node, places: Node, axis: int) -> Node:
+    """Takes places that are in range. A spare element keeps an empty table from being refused."""
+    spare = views.broadcast_to(cast(0, table.dtype), shapes.take(table.shape, (ONE,), axis))
+    table = table if table.shape[axis].constant else layers.concat([table, spare], axis)
+    return layers.take(table, places, axis, clamped=True)
 
 
 def merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:

@@ -27,6 +27,23 @@ def softmax(x: Node, axis: Any) -> Node:
     return Node("softmax", (x,), x.dtype, x.shape, {"axes": tuple(reductions.sorted_axes(x, axis))})
 
 
+def log_sum_exp(x: Node, axes: Any) -> tuple[Node, Node]:
+    """Returns two terms whose sum it is: the maximum where that is finite, and the rest."""
+    top = reductions.extreme("max", x, axes, keepdims=True, empty=1)
+    top = arithmetic.where(arithmetic.call(np.isfinite, top), top, 0)
+    # The sum less 1 keeps the digits of a small rest.
+    is_top = apply("eq", x, top)
+    others = arithmetic.where(is_top, 0, apply("exp", apply("sub", x, top)))
+    rest, ties = (reductions.total(cast(t, x.dtype), axes, keepdims=True) for t in (others, is_top))
+    return top, apply("log1p", apply("add", rest, arithmetic.call(np.subtract, ties, 1)))
+
+
+def log_softmax(x: Node, axes: Any) -> Node:
+    _check_floats(x, "log_softmax")
+    top, rest = log_sum_exp(wide := cast(x, F64 if x.dtype == F64 else F32), axes)
+    return cast(apply("sub", apply("sub", wide, top), rest), x.dtype)
+
+
 def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[Node, Node, Node]:
     """Returns the normalized tensor, the mean and the reciprocal deviation, in float32 at least.
 

@@ -64,14 +64,17 @@ def quantize(x: Operand, scale: Operand, zero_point: Operand, dtype: Any, axis: 
     return to_codes(apply("div", cast(x, wide), divisor), zero, dtype)
 
 
-def to_codes(quotient: Node, zero_point: Operand, dtype: dtypes.DType) -> Node:
+def to_codes(
+    quotient: Node, zero_point: Operand, dtype: dtypes.DType, finite: bool = False
+) -> Node:
     """Returns `saturate(round(quotient) + zero_point)`."""
     wide, zero = F64 if quotient.dtype == F64 else F32, _integers(zero_point, "zero_point")
     steps = apply("round", cast(quotient, wide))
     if eager.value_of(zero) is not None:
         _range(zero, "zero_point", dtypes.integer_range(dtype))
     if not _is_zero(zero):  # otherwise the cast alone takes NaN to 0
-        steps = apply("select", apply("ne", steps, steps), cast(0, wide), steps)
+        if not finite:
+            steps = apply("select", apply("ne", steps, steps), cast(0, wide), steps)
         steps = apply("add", steps, cast(zero, wide))
     return cast(steps, dtype)
 

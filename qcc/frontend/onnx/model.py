@@ -1,9 +1,10 @@
 """A model's file, its tensors, and the values that its nodes have given so far."""
 
+import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,13 @@ def _unpacked(words: Array, shape: Sequence[int], unsigned: bool) -> Node:
     return views.reshape(flat, tuple(shape))
 
 
+def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in (item.g for item in node.attribute if item.HasField("g")):
+        yield from (name for inner in graph.node for name in _read_by(inner))
+        yield from (item.name for item in graph.output)
+
+
 class Model:
     def __init__(self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, per_token: bool):
         self.proto, self.path, self.per_token = proto, path, per_token
@@ -90,9 +98,26 @@ class Model:
         self.users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         """The nodes that read each value. One with no operator stands for the graph's outputs."""
         end = onnx.NodeProto(input=[item.name for item in self.proto.graph.output])
-        for node in (*self.proto.graph.node, end):
-            for name in node.input:
+        self.index([*self.proto.graph.node, end])
+        self.functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
+        self.codes: dict[Node, Any] = {}
+        """For each dequantized tensor, what it was made from."""
+        self.element_sizes: set[str] = set()
+        """The run-time sizes that are elements of inputs."""
+        self._serial = itertools.count()
+
+    def index(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for node in nodes:
+            for name in _read_by(node):
                 self.users[name].append(node)
+
+    def fresh(self, name: str) -> str:
+        while (made := f"{name}#{next(self._serial)}") in self.users or made in self.values:
+            pass
+        return made
+
+    def function_of(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
 
     def used_by(self, name: str) -> list[str]:
         return [node.op_type for node in self.users[name]]
@@ -111,7 +136,10 @@ class Model:
         array = self._array(tensor, self._mapped.get(name) if is_initializer else None)
         # Codes and zero points both move down by 8, which leaves their difference.
         unsigned = tensor.data_type == onnx.TensorProto.UINT4
-        if not unsigned or set(self.used_by(name)) != {"DequantizeLinear"}:
+        if not unsigned or not set(self.used_by(name)) <= {
+            "DequantizeLinear",
+            "GatherBlockQuantized",
+        }:
             dtype_of(tensor.data_type)
         if _is_packed(tensor) and array.dtype == U8:
             node = _unpacked(array, tensor.dims, unsigned)

@@ -1,6 +1,7 @@
 """One node, as an operator's function sees it. Adding an operator is writing one such function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any, TypeVar
 
 import onnx
@@ -8,6 +9,7 @@ from onnx import helper
 
 from qcc.frontend import eager
 from qcc.frontend.graph import Node, solver
+from qcc.frontend.onnx.inputs import request_sizes
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.onnx.values import Sizes, Value, as_node
 from qcc.support.errors import InvalidFile, InvalidValue
@@ -17,6 +19,8 @@ from qcc.symbolic.expr import Expr, product
 
 F = TypeVar("F", bound=Callable[["Operation"], Any])
 OPERATORS: dict[str, Callable[["Operation"], Any]] = {}
+Results = tuple[Value | None, ...]
+"""None stands for an output that is refused if the model uses it."""
 MAX_FOLDED_BYTES = 2**31
 _MAX_LIST = 2**16
 
@@ -29,6 +33,18 @@ def operator(*names: str) -> Callable[[F], F]:
     return register
 
 
+def key_of(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return repr(node.name or ", ".join(node.output))
+
+
+def listed(made: Any) -> Results:
+    return made if isinstance(made, tuple) else (made,)
+
+
 def check_folded(shape: shapes.Shape, dtype: DType) -> None:
     if (product(shape).constant or 0) * dtype.itemsize > MAX_FOLDED_BYTES:
         raise InvalidValue(
@@ -38,11 +54,39 @@ def check_folded(shape: shapes.Shape, dtype: DType) -> None:
 
 
 class Operation:
-    def __init__(self, model: Model, proto: onnx.NodeProto):
-        self.model, self.proto, self.opset = model, proto, model.opset
+    def __init__(self, model: Model, proto: onnx.NodeProto, opset: int):
+        self.model, self.proto, self.opset = model, proto, opset
         self.values: list[Value | None] = [model.value(n) if n else None for n in proto.input]
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._unread = set(self._attributes)
+
+    def with_values(self, values: Mapping[int, Value | None]) -> "Operation":
+        """Returns the node with some inputs replaced. The two share which attributes are unread."""
+        changed = copy(self)
+        changed.values = [values.get(number, old) for number, old in enumerate(self.values)]
+        return changed
+
+    def run_as(self, kind: str, *values: Value | None) -> Any:
+        """Runs a standard operator on these inputs, with this node's attributes."""
+        changed = copy(self)
+        changed.values = list(values)
+        changed.proto = onnx.NodeProto(
+            op_type=kind, input=self.proto.input, output=self.proto.output[:1]
+        )
+        return OPERATORS[kind](changed)
+
+    def wants(self, number: int) -> bool:
+        """Whether the model uses an output."""
+        return any(name and self.model.users[name] for name in self.proto.output[number:][:1])
+
+    def refuse_inputs(self, first: int, end: int | None = None) -> None:
+        for number in filter(self.has, range(len(self.values))[first:end]):
+            raise InvalidValue(
+                f"its input {number}, {self.proto.input[number]!r}, is not supported"
+            )
+
+    def is_known(self, number: int) -> bool:
+        return isinstance(value := self._value(number), Node) and value in self.model.constants
 
     @property
     def has_sizes(self) -> bool:
@@ -87,6 +131,8 @@ class Operation:
         if isinstance(value, Sizes) and value.dtype in (I32, I64):
             values = value.unwrapped()
         else:
+            if isinstance(value, Node) and not self.is_known(number):
+                request_sizes(self.model, value)
             values = self.known(number)
         if values.size > _MAX_LIST:
             raise InvalidValue(f"input {number} is too long for a list of sizes: {values.size}")
@@ -105,6 +151,12 @@ class Operation:
         if not default:
             raise InvalidFile(f"the attribute {name!r} is missing")
         return default[0]
+
+    def choice(self, name: str, default: Any, *others: Any) -> Any:
+        """Returns an attribute that must have one of these values."""
+        if (value := self.attribute(name, default)) not in (default, *others):
+            raise InvalidValue(f"{name} = {value!r} is not supported")
+        return value
 
     def ignore(self, *names: str) -> None:
         self._unread -= set(names)

@@ -96,7 +96,7 @@ def _on_integers(op: Operation, operands: list[Any]) -> Callable[..., Expr] | No
     kind = op.proto.op_type
     if kind == "Mod":
         return partial(_remainder, fmod=op.attribute("fmod", 0))
-    if kind == "Clip":
+    if kind == "Clip" and op.opset >= 11:
         return _clipping(op, solver().maximum, solver().minimum)
     if kind == "Pow" and all(e.constant in range(_LARGEST_EXPONENT + 1) for e in operands[1].flat):
         return lambda base, exponent: product([base] * exponent.constant)
@@ -153,7 +153,7 @@ def _moved(op: Operation) -> Any:
         return None
     if any(isinstance(value, Sizes) for value in op.values[count:]):
         return None
-    on_positions, pool = Operation(op.model, op.proto), list[Any]()
+    on_positions, pool = Operation(op.model, op.proto, op.opset), list[Any]()
     for number, items in enumerate(parts):
         on_positions.values[number] = constant(
             len(pool) + np.arange(items.size).reshape(items.shape)
@@ -217,7 +217,9 @@ _ON_RATIOS: dict[str, Callable[..., Ratio | None]] = {
 
 def _on_floats(op: Operation, operands: list[Any], dtype: DType) -> Sizes | None:
     kind = op.proto.op_type
-    clip = _clipping(op, Ratio.maximum, Ratio.minimum) if kind == "Clip" else None
+    clip = (
+        _clipping(op, Ratio.maximum, Ratio.minimum) if kind == "Clip" and op.opset >= 11 else None
+    )
     if not (function := clip or _ON_RATIOS.get(kind)):
         return None
     ratios = _each(function, *operands)

@@ -22,7 +22,7 @@ class Sizes:
     """Each is an `Expr`, or for a float dtype a `Ratio`."""
     dtype: DType
     node: Node | None = None
-    """For floats: the same numbers as the model computes them, rounding included."""
+    """For an input, itself. For floats, the numbers as the model computes and rounds them."""
 
     def unwrapped(self) -> Array:
         """Returns the items, for a use that would notice if the model's int32 had wrapped."""

@@ -71,8 +71,12 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     """Returns each window's maximum, never its padding. The stride defaults to `kernel`."""
-    options = kernel, stride, padding, dilation, bool(ceil_mode)
-    return traced(lambda value: pooling.max_pool(strong(value), *options), x)
+
+    def build(value: Operand) -> Node:
+        axes = pooling.axes_of(node := strong(value), "max_pool", kernel, stride, padding, dilation)
+        return pooling.max_pool(node, axes, bool(ceil_mode))
+
+    return traced(build, x)
 
 
 def avg_pool(
@@ -85,8 +89,12 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> Any:
     """Returns each window's mean. The stride defaults to `kernel`."""
-    options = kernel, stride, padding, bool(ceil_mode), bool(count_include_pad)
-    return traced(lambda value: pooling.avg_pool(strong(value), *options), x)
+
+    def build(value: Operand) -> Node:
+        axes = pooling.axes_of(node := strong(value), "avg_pool", kernel, stride, padding, 1)
+        return pooling.avg_pool(node, axes, bool(ceil_mode), bool(count_include_pad))
+
+    return traced(build, x)
 
 
 def resize(

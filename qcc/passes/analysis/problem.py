@@ -13,6 +13,7 @@ from qcc.dialects.base import expect
 from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
+from qcc.passes.analysis.agreement import TINY
 from qcc.passes.analysis.operands import (
     is_fixed,
     is_gathered,
@@ -115,8 +116,8 @@ class Problem:
     def streams_rhs(self) -> bool:
         """Whether it is a stage that only passes a few rows over a right operand in memory. That is
         best prefetched at the pace at which it is read."""
-        few = estimate(self.rows) <= 2 * FEW_ROWS
-        return bool(self.atom and self.threads and few and not (self.packed or self.local[1]))
+        few = estimate(self.rows) <= 2 * FEW_ROWS and any(estimate(k) > TINY for k in self.k_sizes)
+        return bool(self.threads and few and not (self.packed or self.local[1]))
 
     def using(self, name: str | None) -> Problem:
         """Returns the same problem with the atom that one variant names."""

@@ -86,6 +86,7 @@ def _decompose_function(
         elif isinstance(op, scf.YieldOp):
             op.operands = [kernels.copy(op, value) for value in op.operands]
     module.remove_unused(function.body.block)
+    function.update_function_type()  # a result may now be a buffer
 
 
 def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:

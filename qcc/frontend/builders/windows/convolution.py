@@ -54,7 +54,11 @@ class Operands:
 
 
 def conv(given: Operands, stride: Any, padding: Any, dilation: Any, groups: Any) -> Node:
-    axes = geometry.axes_of(given.x, _taps(given, "conv"), stride, padding, dilation)
+    axes = geometry.axes_of(given.x, taps_of(given, "conv"), stride, padding, dilation)
+    return along(given, axes, groups)
+
+
+def along(given: Operands, axes: Sequence[Axis], groups: Any) -> Node:
     return _convolved(given, given.x, given.w, axes, _checked_groups(groups, given.w))
 
 
@@ -62,7 +66,7 @@ def conv_transpose(
     given: Operands, stride: Any, padding: Any, output_padding: Any, dilation: Any, groups: Any
 ) -> Node:
     """It is a convolution of the spread input by the flipped weights, whose ends are then cut."""
-    x, taps, groups = given.x, _taps(given, "conv_transpose"), _checked_groups(groups, given.w)
+    x, taps, groups = given.x, taps_of(given, "conv_transpose"), _checked_groups(groups, given.w)
     rank, axes = len(taps), list[Axis]()
     options = zip(
         geometry.each(stride, rank, "stride"),
@@ -89,7 +93,7 @@ def conv_transpose(
     return result
 
 
-def _taps(given: Operands, name: str) -> list[int]:
+def taps_of(given: Operands, name: str) -> list[int]:
     rank, shape = geometry.spatial_rank(given.x, name), given.w.shape
     if len(shape) != FIRST_SPATIAL + rank or not all(size.constant for size in shape):
         shown = f"{shapes.show(shape)} for an input of shape {shapes.show(given.x.shape)}"

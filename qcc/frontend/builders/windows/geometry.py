@@ -1,7 +1,7 @@
 """Where the windows of a convolution or a pooling lie, and the view that has them as axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qcc.frontend.builders import layers, slicing, views
@@ -71,14 +71,15 @@ def axes_of(x: Node, taps: Sequence[int], stride: Any, padding: Any, dilation: A
         Axis(size, taps[n], strides[n], gaps[n], Expr.of(ends[n][0]), Expr.of(ends[n][1]))
         for n, size in enumerate(x.shape[FIRST_SPATIAL:])
     ]
-    return list(map(_same, found)) if is_same else found
+    return list(map(same, found)) if is_same else found
 
 
-def _same(axis: Axis) -> Axis:
-    """Pads so that there is a window for every `stride` elements. The odd one goes at the end."""
+def same(axis: Axis, odd_first: bool = False) -> Axis:
+    """Pads so that there is a window for every `stride` elements."""
     count = solver().ceil_divide(axis.length, Expr.of(axis.stride))
     total = solver().maximum((count - 1) * axis.stride + axis.span - axis.length, ZERO)
-    return Axis(axis.length, axis.taps, axis.stride, axis.dilation, total // 2, total - total // 2)
+    before = (total + odd_first) // 2
+    return replace(axis, before=before, after=total - before)
 
 
 def padded(x: Node, number: int, before: Expr, after: Expr, fill: Node) -> Node:

@@ -1,0 +1,1 @@
+"""Pointwise functions that are formulas of those that the IR has."""

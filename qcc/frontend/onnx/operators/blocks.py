@@ -1,0 +1,86 @@
+"""Block-quantized weights: ONNX Runtime's product and lookup."""
+
+import numpy as np
+
+from qcc.frontend import eager
+from qcc.frontend.builders import layers, quantization, slicing, views
+from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant
+from qcc.frontend.onnx.model import nibbles
+from qcc.frontend.onnx.operation import Operation, operator
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import F32, I4, I8, U8
+from qcc.symbolic.expr import Expr
+
+
+def _unpacked(op: Operation, number: int, rows: int, columns: int) -> Node:
+    """Unpacks an input's unsigned codes, makes them signed by subtracting half of their range, and
+    transposes them. A large input is left to the passes, which need no unpacked copy of it."""
+    words, is_large = (
+        views.reshape(op[number], (rows, -1)),
+        op.known(number).size >= SMALLEST_MAPPED,
+    )
+    if op.attribute("bits", 4) == 8:
+        codes = cast(apply("xor", words, cast(128, U8)), I8)
+    else:
+        codes = views.reshape(nibbles(words, unsigned=True), (rows, -1))
+    codes = views.transpose(slicing.index(codes, (slice(None), slice(columns))))
+    return codes if is_large else constant(eager.compute(codes))
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_n_bits(op: Operation) -> Node:
+    op.choice("weight_prepacked", 0)
+    op.ignore("accuracy_level")  # it permits quantizing the activations, and never demands it
+    (k, n, block), bits = map(op.attribute, ("K", "N", "block_size")), op.attribute("bits", 4)
+    if bits not in (4, 8) or op.has(4) or op.known(1).dtype != U8:
+        raise InvalidValue("it must have 4 or 8 bits in bytes, and no g_idx")
+    groups, wide = -(-k // block), F32
+
+    def per_group(node: Node) -> Node:
+        return views.transpose(views.reshape(node, (n, groups)))
+
+    codes = _unpacked(op, 1, n, k)
+    scale, zero = cast(per_group(op[2]), wide), op.optional(3)
+    if zero is None or zero.dtype == U8:
+        points = zero and _unpacked(op, 3, n, groups)
+        weights = quantization.dequantize(codes, scale, points or 0, 0, block)
+    else:
+        offsets = call(np.subtract, cast(per_group(zero), wide), 2 ** (bits - 1))
+        offsets, scale = (
+            quantization.repeated(p, "a scale", codes.shape, 0, block) for p in (offsets, scale)
+        )
+        weights = apply("mul", apply("sub", cast(codes, wide, lazily=True), offsets), scale)
+    result = quantization.matmul(op[0], weights, 0, 0)
+    return cast(apply("add", result, cast(op[5], wide)) if op.has(5) else result, op[0].dtype)
+
+
+def _signed(words: Node, bits: int, count: Expr) -> Node:
+    """Unpacks the first codes of the last axis, less half of their range."""
+    if bits == 8:
+        return cast(apply("xor", words, cast(128, U8)), I8)
+    halves = views.reshaped(nibbles(words, unsigned=True), [*words.shape[:-1], 2 * words.shape[-1]])
+    return slicing.index(halves, (..., slice(count)))
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def gather_blocks(op: Operation) -> Node:
+    """Only the rows that are looked up are dequantized. An index out of range is an error."""
+    rank, bits, block = len(op[0].shape), op.choice("bits", 4, 8), op.attribute("block_size", 128)
+    along = views.axis_number(op.attribute("gather_axis", 0), rank)
+    axis = views.axis_number(op.attribute("quantize_axis", 1), rank)
+    if op[0].dtype not in (I4, U8) or (op[0].dtype == U8 and (along, axis) != (0, rank - 1)):
+        raise InvalidValue("it takes int4 or uint4, or bytes whose blocks lie along the last axis")
+    is_late = along == axis  # a lookup along the blocks needs their scales spread first
+    values, scale, zero = (
+        part and (part if is_late else layers.take(part, op[1], along))
+        for part in (op[0], op[2], op.optional(3))
+    )
+    assert values is not None and scale is not None
+    axis += (len(op[1].shape) - 1) * (axis > along)
+    if values.dtype == U8:
+        values = _signed(values, bits, values.shape[-1] * 8 // bits)
+        zero = zero and _signed(zero, bits, scale.shape[-1])
+    unsigned = op.model.is_unsigned_int4(op.proto.input[0])
+    result = quantization.dequantize(values, scale, zero or -8 * unsigned, axis, block)
+    return layers.take(result, op[1], along) if is_late else result
