@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Without bytecode, every process that a test starts would compile qcc's source again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo example test test-slow lint bench bench-gpu
+.PHONY: demo example test test-slow test-models lint bench bench-gpu
 
 demo: .venv/core.installed
 	$(BIN)/python examples/quick_layer.py
@@ -15,6 +15,7 @@ example: .venv/examples.installed
 	$(BIN)/python examples/minilm_int4.py
 	$(BIN)/python examples/minilm_search.py
 	$(MAKE) -C examples/c_model PYTHON=$(CURDIR)/$(BIN)/python
+	$(BIN)/python examples/classify_image.py
 	$(BIN)/python examples/retrieval.py
 	$(BIN)/python examples/torch_linear.py
 	$(BIN)/python examples/dask_cluster.py
@@ -24,6 +25,9 @@ test: .venv/dev.installed
 
 test-slow: .venv/dev.installed
 	$(PYTEST) -m slow
+
+test-models: .venv/dev.installed .venv/models.installed
+	$(PYTEST) -m "not slow" tests/frontend/onnx/test_exports.py tests/runtime/test_pytorch.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

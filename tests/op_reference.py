@@ -1,4 +1,4 @@
-"""Writes docs/ops.md from the ops' definitions: `python -m tests.op_reference`."""
+"""Writes docs/ops.md, and the operators of docs/onnx.md: `python -m tests.op_reference`."""
 
 import inspect
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qcc.dialects.pointwise import ApplyOp
 from qcc.dialects.text import DIALECTS
+from qcc.frontend.onnx.operators import OPERATORS
 from qcc.symbolic.functions import FUNCTIONS
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
@@ -46,5 +47,16 @@ def reference():
     return "\n".join(parts)
 
 
+def with_operators(page):
+    """Puts a row for each module of ONNX operators in a page's table."""
+    rows = {}
+    for name, function in sorted(OPERATORS.items(), key=lambda item: ("." in item[0], item[0])):
+        heading = inspect.getmodule(function).__doc__.partition(":")[0]
+        rows.setdefault(heading, []).append(name.replace("com.microsoft.", "ms."))
+    table = "".join(f"| {key} | `{'` `'.join(rows[key])}` |\n" for key in sorted(rows))
+    return re.sub(r"(?<=\| Group \| Operators \|\n\|---\|---\|\n)(\|.*\n)*", table, page)
+
+
 if __name__ == "__main__":
     PAGE.write_text(reference())
+    (onnx := PAGE.with_name("onnx.md")).write_text(with_operators(onnx.read_text()))

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks import chart
 from qcc.cli import main
-from qcc.frontend.onnx.operation import OPERATORS
 from qcc.passes import PASSES
 from qcc.targets import TARGETS
 from tests import op_reference
+from tests.support.architectures import ARCHITECTURES
 from tests.support.transformer import transformer
 
 ROOT = Path(__file__).parent.parent
@@ -41,14 +41,19 @@ def test_the_examples_run(name, here, random):
 def test_what_is_generated_is_current():
     assert (ROOT / "docs/speed.svg").read_text() == chart.chart()
     assert PAGES["ops.md"] == op_reference.reference()
+    assert PAGES["onnx.md"] == op_reference.with_operators(PAGES["onnx.md"])
 
 
 @pytest.mark.parametrize(
     ("name", "listed"),
-    [("onnx.md", OPERATORS), ("architecture.md", PASSES), ("targets.md", TARGETS)],
+    [("architecture.md", PASSES), ("targets.md", TARGETS)],
 )
 def test_nothing_is_left_out(name, listed):
     assert [item for item in listed if f"`{item}`" not in PAGES[name]] == []
+
+
+def test_the_tested_models_are_listed():
+    assert [name for name in ARCHITECTURES if name.split(" with")[0] not in PAGES["onnx.md"]] == []
 
 
 def test_links_lead_somewhere():

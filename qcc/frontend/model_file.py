@@ -27,7 +27,8 @@ _EXTERNAL = b"\x0a\x08location"
 
 
 def is_model(source: Any) -> bool:
-    return type(source).__name__ == "ModelProto"
+    """Whether it is ONNX's own object, or what `torch.onnx.export` returns."""
+    return type(source).__name__ in ("ModelProto", "ONNXProgram")
 
 
 def wants_per_token(activation_scales: Any) -> bool:
@@ -41,7 +42,8 @@ def wants_per_token(activation_scales: Any) -> bool:
     return activation_scales == "per_token"
 
 
-def translate(proto: Any, per_token: bool, fixed: Mapping[str, int]) -> Graph:
+def translate(source: Any, per_token: bool, fixed: Mapping[str, int]) -> Graph:
+    proto = getattr(source, "model_proto", source)
     return _importer().translate(proto, {}, None, per_token, fixed)
 
 

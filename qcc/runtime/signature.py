@@ -22,6 +22,7 @@ from qcc.symbolic.solver import Requirement, magnitude
 
 _NO_BROADCAST = " (a size of 1 broadcasts only if it is fixed when compiling, by sizes= or a Spec)"
 MAX_MAGNITUDE = 2**62
+_ENDLESS = 2**40
 SIZE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -121,6 +122,8 @@ class SizeElement:
             number = operator.index(items[self.index])
         except (TypeError, ValueError, IndexError):
             return 0
+        if abs(number) >= 2**63 - 1:  # as the end of a slice, it means "to the end"
+            number = _ENDLESS if number > 0 else -_ENDLESS
         return checked_size_value(f"size {self.size}", max(number * self.sign, 0))
 
 

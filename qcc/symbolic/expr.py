@@ -473,7 +473,7 @@ def _is_size(factor: Factor) -> bool:
 def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Returns the simplified quotient and remainder."""
     step = divisor.constant
-    if step is not None and step <= 1:
+    if value == 0 or (step is not None and step <= 1):
         return value, ZERO
     if step is not None and value.constant is not None:
         return Expr.of(value.constant // step), Expr.of(value.constant % step)

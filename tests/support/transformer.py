@@ -37,7 +37,9 @@ class Builder:
     def model(self, *outputs):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)])
+        domains = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        opsets = [helper.make_opsetid(*pair) for pair in domains.items()]
+        return helper.make_model(graph, opset_imports=opsets)
 
 
 def transformer(random, layers=2, quantized=True, width=64, heads=2):

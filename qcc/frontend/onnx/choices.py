@@ -5,6 +5,7 @@ A program has no branches. So every alternative is computed, and flags that are 
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate, combinations, permutations
 from typing import cast as as_type
@@ -24,6 +25,8 @@ from qcc.symbolic.expr import ZERO, Expr, maximum, minimum, product, total
 
 _BRANCHES = "else_branch", "then_branch"
 _USUAL_SIZE = 2520
+"""It is large, and divides by all numbers up to 10, so it passes the usual guards."""
+_BOTH = " (both branches of its If are computed, unless sizes= decides between them)"
 _MOST_CASES = 8
 _AXES_INPUT = {
     "Squeeze": 1,
@@ -60,11 +63,14 @@ def _by_sizes(flag: Expr, run: Callable[[str], Results]) -> Results:
         return run(_BRANCHES[flag.constant])
     usual = flag.at({str(var.key): _USUAL_SIZE for var in flag.variables})
     flags = (flag, 1 - flag) if usual else (1 - flag, flag)
+    first = len(solver().conditions)
     results, undo = run(_BRANCHES[usual]), solver().checkpoint()
     try:
         pairs = zip(results, run(_BRANCHES[1 - usual]), strict=True)
         if solver().proves(-flags[0]):
             raise InvalidValue("it rules out the first")
+        own = solver().conditions[first:]
+        solver().conditions[first:] = [replace(c, message=c.message + _BOTH) for c in own]
         return tuple(a and b and _chosen(flags, [a, b]) for a, b in pairs)
     except Error as error:
         undo()

@@ -72,7 +72,7 @@ def scaled(model: Model, acc: Node, scale: Node, bias: Codes | None = None) -> N
     if (
         same
         and bias.values.dtype == I32
-        and abs(_numbers(model, bias.values)).max(initial=0) < 2**24
+        and abs(_numbers(model, bias.values)).max(initial=0) < 2**30
     ):
         return scaled(model, apply("add", acc, bias.values), scale)
     return apply("add", scaled(model, acc, scale), cast(bias.dequantized(model), F32))
@@ -101,5 +101,5 @@ def is_of_codes(model: Model, name: str) -> bool:
         return False
     if node.op_type in ("Relu", "Clip"):
         return is_of_codes(model, node.input[0])
-    sums = node.op_type == "Add" and all(of(model, model.values[n]) for n in node.input)
-    return bool(given) or sums
+    is_group = node.op_type in ("Add", "Conv", "Gemm")
+    return bool(given) or (is_group and all(of(model, model.values[n]) for n in node.input[:2]))

@@ -32,7 +32,7 @@ def split_divided_loop(op: MapOp, subscripts: Indices) -> MapOp | None:
         if call.op in ("floordiv", "mod") and plain and isinstance(var, Var) and var in op.loops:
             axis, loops = op.loops.index(var), kernels.loops_of(op)
             name, extent = loops[axis]
-            if (outer := exact_quotient(extent, divisor)) is not None:
+            if (outer := exact_quotient(extent, divisor)) is not None and outer != 1:
 
                 def old(at: Indices, axis: int = axis, divisor: Expr = divisor) -> Indices:
                     return [*at[:axis], at[axis] * divisor + at[axis + 1], *at[axis + 2 :]]

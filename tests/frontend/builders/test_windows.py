@@ -113,7 +113,7 @@ def test_a_cpu_does_not_hold_the_windows():
         ((4, 4, 9), {}, "a window of 9 does not fit"),
         ((3, 2, 3), {"groups": 2}, "groups=2 must divide"),
         ((4, 4, 3), {"stride": 0}, "stride is a number from 1 up"),
-        ((4, 4, 3), {"padding": "valid"}, "padding is a number"),
+        ((4, 4, 3), {"padding": "full"}, "padding is a number"),
         ((4, 4, 3), {"bias": np.ones(3)}, r"bias: expected shape \(4,\)"),
     ],
 )

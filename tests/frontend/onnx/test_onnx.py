@@ -177,8 +177,10 @@ def test_arithmetic_on_run_time_shapes():
 
 def test_all_unsupported_operators_come_in_one_message():
     x = np.zeros(3, np.float32)
-    with pytest.raises(qcc.Error, match=r"Conv: 'first'\n  my.Fancy: 'second'"):
-        one(lambda b, x: b.Fancy(b.Conv(x, x, name="first"), name="second", domain="my"), x)
+    with pytest.raises(
+        qcc.Error, match=r"LSTM \(a recurrent layer\): 'first'\n  my.Fancy: 'second'"
+    ):
+        one(lambda b, x: b.Fancy(b.LSTM(x, x, name="first"), name="second", domain="my"), x)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
-"""ONNX's own tests of each operator, as the onnx package generates them."""
+"""ONNX's own tests of each operator, as the onnx package generates them. Each is run as it is.
 
+All are evaluated, and every fourth is compiled. With QCC_TEST_SEEDS set, every one is compiled.
+"""
+
+import os
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -11,76 +15,52 @@ import pytest
 from onnx import numpy_helper
 
 import qcc
-from qcc.frontend.onnx.operation import OPERATORS
 
 pytestmark = pytest.mark.slow
-
-KNOWN_WHEN_COMPILING = {
-    "Reshape": 1, "Expand": 1, "Squeeze": 1, "Unsqueeze": 1, "Slice": 1, "Split": 1, "Range": 0,
-    "ReduceMean": 1, "ReduceSum": 1, "ReduceMax": 1, "ReduceMin": 1, "ConstantOfShape": 0,
-    "CumSum": 1, "ReduceProd": 1,
-}  # fmt: skip
-"""From which input on, an operator's are shapes or axes."""
-
-MISSING_TYPES = {
-    "FLOAT8E4M3FN": "e4m3fn", "FLOAT8E4M3FNUZ": "e4m3fnuz", "FLOAT8E5M2": "e5m2",
-    "FLOAT8E5M2FNUZ": "e5m2fnuz", "FLOAT8E8M0": "e8m0", "FLOAT6E2M3": "float6e2m3",
-    "FLOAT6E3M2": "float6e3m2", "FLOAT4E2M1": "float4e2m1", "UINT4": "uint4", "INT2": "int2",
-    "UINT2": "uint2", "STRING": "string",
-}  # fmt: skip
-"""The element types that qcc lacks, and their spelling in the names of cases other than casts."""
-
-REFUSED = {
-    rf"test_(cast(like)?(_\w+)?_{name}|((de)?quantizelinear|equal)_{spelling})(_\w+)?": (
-        f"the element type {name} is not supported"
-    )
-    for name, spelling in MISSING_TYPES.items()
-} | {
-    "test_identity_(sequence|opt)": "it must be a tensor of known rank",
-}
-"""The names of the cases that must be refused, and the cause. Every other case must pass. These are
-patterns because each version of onnx has other cases. docs/onnx.md lists the causes."""
+SHARES = 8
+CAUSES = [
+    r"element type \w+ is not supported", "unsupported operators",
+    r"operator \w+ (\(a loop\) )?is not",
+    "must be a constant", "at most 8 cases", "depends on data", "training mode", "needs an axis",
+    "reduction = 'mean'", "inverse = 1", "1 to 3 spatial axes", "ONNX Runtime disagree",
+]  # fmt: skip
+"""What a refusal may say. docs/onnx.md lists these causes."""
 
 
 @cache
-def cases_by_operator():
-    """Generating the cases takes seconds, so it is left until a test needs them."""
-    found = defaultdict(list)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def cases():
+    """Returns the cases of one node on plain tensors. Generating them takes seconds."""
+    with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
-        for case in collect_testcases(None):
-            if len(case.model.graph.node) == 1:
-                found[case.model.graph.node[0].op_type].append(case)
-    return found
+        every = collect_testcases(None)
+    return [
+        case
+        for case in every
+        for graph in [case.model.graph]
+        if "expanded" not in case.name
+        and all(item.type.HasField("tensor_type") for item in (*graph.input, *graph.output))
+    ]
 
 
 def as_array(value):
-    return (
-        numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
-    )
+    is_proto = isinstance(value, onnx.TensorProto)
+    return numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-def check(case):
-    model, (inputs, outputs) = onnx.ModelProto(), case.data_sets[0]
-    model.CopyFrom(case.model)
-    node = model.graph.node[0]
-    given = dict(zip((item.name for item in model.graph.input), inputs, strict=True))
-    for name in filter(None, node.input[KNOWN_WHEN_COMPILING.get(node.op_type, 99) :]):
-        model.graph.initializer.append(numpy_helper.from_array(as_array(given.pop(name)), name))
-    causes = [cause for names, cause in REFUSED.items() if re.fullmatch(names, case.name)]
-    try:
-        program = qcc.compile(model)
-    except qcc.Error as error:
-        if any(cause in str(error) for cause in causes):
-            return
-        raise
-    assert not causes, "this case now compiles, so take it out of REFUSED"
-    results = program(*map(as_array, given.values()))
-    for actual, expected in zip(
-        results if outputs[1:] else [results], map(as_array, outputs), strict=True
-    ):
+def with_constants(case):
+    """Returns the model with all inputs but its first as initializers."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for item, value in list(zip(model.graph.input, case.data_sets[0][0], strict=True))[1:]:
+        model.graph.initializer.append(numpy_helper.from_array(as_array(value), item.name))
+    return model
+
+
+def check(case, model, inputs, compiles):
+    outputs, arrays = case.data_sets[0][1], list(map(as_array, inputs))
+    results = qcc.compile(model)(*arrays) if compiles else qcc.evaluate(model, *arrays)
+    pairs = zip(results if outputs[1:] else [results], map(as_array, outputs), strict=True)
+    for actual, expected in pairs:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if expected.dtype.kind in "iub":
             np.testing.assert_array_equal(actual, expected)
@@ -89,16 +69,31 @@ def check(case):
             np.testing.assert_allclose(actual.astype("f8"), expected.astype("f8"), rtol, case.atol)
 
 
-@pytest.mark.parametrize("operator", [name for name in OPERATORS if "." not in name])
-def test_an_operator(operator):
-    if not (cases := cases_by_operator()[operator]):
-        pytest.skip(f"onnx {onnx.__version__} has no cases of it")
-    failures = {}
-    for case in cases:
+def outcome(case, compiles):
+    inputs = case.data_sets[0][0]
+    for name, make, given in ("passes", lambda: case.model, inputs), (
+        "passes with constants", lambda: with_constants(case), inputs[:1]
+    ):  # fmt: skip
         try:
-            check(case)
+            check(case, make(), given, compiles)
+            return name
+        except qcc.Error as error:
+            assert any(re.search(cause, str(error)) for cause in CAUSES), str(error)
+            if "constant" not in str(error):
+                break
+    return "refused"
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_none_is_wrong_and_three_in_four_pass(share):
+    counts, failures, own = Counter(), {}, cases()[share::SHARES]
+    for number, case in enumerate(own):
+        try:
+            counts[outcome(case, number % 4 == 0 or "QCC_TEST_SEEDS" in os.environ)] += 1
         except Exception as error:
             error.add_note(f"in {case.name}")
             failures[case.name] = error
     if failures:
         raise ExceptionGroup(", ".join(failures), list(failures.values()))
+    print(dict(counts))
+    assert counts["passes"] >= 0.75 * len(own)

@@ -66,7 +66,7 @@ def pairs(padding: Any, rank: int) -> list[list[int]]:
 def axes_of(x: Node, taps: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[Axis]:
     rank, is_same = len(taps), isinstance(padding, str) and padding == "same"
     strides, gaps = each(stride, rank, "stride"), each(dilation, rank, "dilation")
-    ends = pairs(0 if is_same else padding, rank)
+    ends = pairs(0 if isinstance(padding, str) and padding in ("same", "valid") else padding, rank)
     found = [
         Axis(size, taps[n], strides[n], gaps[n], Expr.of(ends[n][0]), Expr.of(ends[n][1]))
         for n, size in enumerate(x.shape[FIRST_SPATIAL:])

@@ -55,7 +55,7 @@ def scaled_length(length: Expr, scale: float) -> Expr:
         return Expr.of(math.floor(length.constant * scale))
     if (ratio := Ratio.of(scale)) is None:
         raise InvalidValue(
-            f"the run-time size {length} times {scale} depends on rounding; give the result's size"
+            f"the run-time size {length} times {scale} depends on rounding; sizes= can fix it"
         )
     return length * ratio.top // ratio.bottom
 
@@ -114,6 +114,8 @@ def resize(x: Node, size: Any, scale: Any, mode: Any, align_corners: bool, antia
         raise InvalidValue(f"resize: mode must be one of {', '.join(MODES)}, got {mode!r}")
     if mode == "nearest" and (align_corners or antialias):
         raise InvalidValue("resize: align_corners and antialias go with linear and cubic")
+    if align_corners and antialias:
+        raise InvalidValue("resize: align_corners and antialias do not go together")
     if mode != "nearest" and x.dtype not in FLOATS:
         raise InvalidType(f"resize: mode {mode!r} takes floats, got {x.dtype}")
     wide = working_dtype(x)
@@ -125,6 +127,8 @@ def resize(x: Node, size: Any, scale: Any, mode: Any, align_corners: bool, antia
         )
         step = apply("div", *(cast(dim(n), wide) for n in ends))
         step = cast(1 / factor, wide) if factor and not align_corners else step
+        if mode != "cubic" or antialias:  # PyTorch copies an axis that keeps its length
+            step = where(call(np.equal, dim(count), dim(x.shape[axis])), 1, step)
         numbers = cast(iota(count), wide)
         places = apply("mul", numbers, step)
         if mode == "nearest":

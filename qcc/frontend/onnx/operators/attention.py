@@ -126,4 +126,6 @@ def rotary_from_offset(op: Operation) -> Node:
     if len(places.shape) < 2:
         places = apply("add", views.reshape(places, ()), indexing.positions([length], 0))
     heads = op.attribute("num_heads", 0) or (op[0].shape[-1] // (2 * op[2].shape[-1])).constant
+    if (used := op.attribute("rotary_embedding_dim", 0)) and op[2].shape[-1] != used // 2:
+        raise InvalidValue(f"its tables must have {used // 2} columns, and have {op[2].shape[-1]}")
     return _rotary(op, op[2], op[3], places, heads or 0)

@@ -50,8 +50,10 @@ def _seen(mask: Node, batch: Expr, keys: Expr) -> Node:
     if len(mask.shape) != 1:
         raise InvalidValue(f"a padding mask of shape {shapes.show(mask.shape)} is not supported")
     ends = views.expand_dims(cast(mask, I64), [1, 2, 3])
-    if mask.shape[0] != 2 * batch:
-        return apply("lt", iota(keys), ends)
+    if (count := mask.shape[0]) != 2 * batch:
+        why = "a mask of ends has one for each row; one with starts too needs a fixed batch"
+        solver().require(-solver().absolute(count - batch), why)
+        return apply("lt", iota(keys), slicing.window(ends, 0, ZERO, batch))
     ends, starts = _parts(ends, 0, [batch, batch])
     return apply("and", apply("lt", iota(keys), ends), apply("le", starts, iota(keys)))
 
@@ -107,6 +109,10 @@ def multi_head_attention(op: Operation) -> tuple[Node | None, ...]:
         pairs = zip(given, _parts(op[3], 0, widths), strict=True)
         given = [x if len(x.shape) == 4 else apply("add", x, bias) for x, bias in pairs]
     q, k, v = (x if len(x.shape) == 4 else split_heads(x, heads) for x in given)
+    if op.attribute("unidirectional", 0):
+        solver().equate(
+            q.shape[2], k.shape[2], "to be unidirectional, it needs a key for each query"
+        )
     k, v = appended(op.optional(6), k), appended(op.optional(7), v)
     return _attended(op, q, k, v, op.optional(4), op.optional(5)), k, v, None
 
@@ -145,8 +151,8 @@ def _written(past: Node | None, new: Node, starts: Node, total: Expr) -> Node:
 @operator("com.microsoft.GroupQueryAttention")
 def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
     """A first prompt is padded on the right. Otherwise each row ends with its new tokens."""
-    op.refuse_inputs(11, 14)
-    op.refuse_inputs(16)
+    op.refuse_inputs(11, 14)  # the heads' sinks, and the scales of a quantized cache
+    op.refuse_inputs(16)  # the lengths of padded chunks
     op.choice("smooth_softmax", 0, -1)
     op.choice("qk_output", 0)
     op.choice("sliding_window_cache", 0)
@@ -169,7 +175,9 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
         q, k = (rotated(x, op[7], op[8], places, interleaved) for x in (q, k))
     caches = [_written(op.optional(n), x, starts, total) for n, x in ((3, k), (4, v))]
     width, column = op.attribute("local_window_size", -1), views.expand_dims(own, [1, 3])
-    tests = within(column, total, width - 1 if width > 0 else -1, 0)
+    if width == 0:
+        raise InvalidValue("local_window_size = 0 hides every key")
+    tests = within(column, total, max(width - 1, -1), 0)
     tests.append(apply("lt", iota(total), views.expand_dims(ends, [1, 2, 3])))
     options = attention.Options(
         True, None, *(op.attribute(n, 0) or None for n in ("scale", "softcap"))

@@ -14,6 +14,7 @@ from qcc.frontend.onnx.operation import Operation, operator
 from qcc.frontend.onnx.values import Value, settled
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BOOL
 from qcc.symbolic.expr import ONE, ZERO, Expr, maximum, minimum, product, total
 
 _ENDLESS = 2**31 - 1
@@ -111,17 +112,18 @@ def unsqueeze(op: Operation) -> Node:
 @operator("Expand")
 def expand(op: Operation) -> Node:
     given = checked_shape(tuple(map(as_expr, op.sizes(1))))
-    x = views.reshaped(op[0], [*[ONE] * (len(given) - len(op[0].shape)), *op[0].shape])
-    pairs = zip(x.shape, (*[ONE] * (len(x.shape) - len(given)), *given), strict=True)
-    return views.broadcast_to(x, [_expanded(op, *pair) for pair in pairs])
+    own = (*[ONE] * (len(given) - len(op[0].shape)), *op[0].shape)[-len(given) :]
+    wanted = [_expansion(op, *pair) for pair in zip(own, given, strict=False)]
+    (x, _), shape = conform.broadcast([op[0], views.broadcast_to(cast(0, BOOL), wanted)])
+    return views.broadcast_to(x, shape)
 
 
-def _expanded(op: Operation, own: Expr, wanted: Expr) -> Expr:
+def _expansion(op: Operation, own: Expr, wanted: Expr) -> Expr:
+    """An input's element may be 1, where no other run-time size may."""
     if own == 1 or not _from_elements(op, wanted):
-        return conform.common_shape((own,), (wanted,))[0]
-    known = solver()
-    distance = known.minimum(known.absolute(wanted - 1), known.absolute(wanted - own))
-    known.require(-distance, f"an axis of size {own} does not broadcast to {wanted}")
+        return wanted
+    distance = minimum(*(maximum(wanted - size, size - wanted) for size in (ONE, own)))
+    solver().require(-distance, f"an axis of size {own} does not broadcast to {wanted}")
     return own
 
 
