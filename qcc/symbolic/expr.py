@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,8 @@ class Var:
 
 
 class Call:
-    """One of the five operations that a polynomial cannot express."""
-
-    __slots__ = ("_hash", "left", "op", "right", "variables")
+    """One of the five operations that a polynomial cannot express. What proofs ask of it again and
+    again is cached."""
 
     def __init__(self, op: str, left: Expr, right: Expr):
         self.op, self.left, self.right = op, left, right
@@ -61,7 +60,14 @@ class Call:
     def __reduce__(self) -> tuple[Any, ...]:
         return Call, (self.op, self.left, self.right)
 
-    @property
+    @cached_property
+    def may_be_negative(self) -> bool:
+        if self.op not in ("min", "max"):
+            return False
+        safe = (_never_negative(side, 2) for side in (self.left, self.right))
+        return not (all(safe) if self.op == "min" else any(safe))
+
+    @cached_property
     def order(self) -> str:
         sides = [side.format(lambda var: var.order) for side in (self.left, self.right)]
         return f"~{self.op} {sorted(sides) if self.op in _COMMUTATIVE else sides}"
@@ -490,10 +496,13 @@ def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
             if at_most(0, low) and at_most(low + 1, common):
                 quotient, remainder = _divide(high, Expr.of(step // common))
                 return whole + quotient, remainder * common + low
-    inner = rest.factor
+    inner, shifted = rest.factor, (rest - rest.offset).factor
     quotient, remainder = Call("floordiv", rest, divisor), Call("mod", rest, divisor)
     if isinstance(inner, Call) and inner.op == "floordiv":
         quotient = inner.left // (inner.right * divisor)
+    elif isinstance(shifted, Call) and shifted.op == "floordiv" and _is_size(shifted):
+        if step and (first := shifted.right.constant):  # as the sizes of strided layers are
+            quotient = (shifted.left + rest.offset * first) // (first * step)
     if isinstance(inner, Call) and inner.op == "mod":
         if (ratio := exact_quotient(inner.right, divisor)) is not None:
             quotient, remainder = inner.left // divisor % ratio, inner.left % divisor
@@ -530,10 +539,7 @@ def _never_negative(value: Expr, depth: int) -> bool:
 
 
 def _may_be_negative(factor: Factor) -> bool:
-    if isinstance(factor, Var) or factor.op not in ("min", "max"):
-        return False
-    safe = (_never_negative(side, 2) for side in (factor.left, factor.right))
-    return not (all(safe) if factor.op == "min" else any(safe))
+    return isinstance(factor, Call) and factor.may_be_negative
 
 
 def _bounds(factor: Factor, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], list[Expr]]:

@@ -35,7 +35,7 @@ class Axis:
         known.require(room + (self.stride - 1) * ceil_mode, why)
         stride = Expr.of(self.stride)
         if not ceil_mode:
-            return known.floor_divide(room, stride) + 1
+            return known.floor_divide(room + stride, stride)  # a sum would be multiplied out
         starts = known.ceil_divide(self.length + self.before, stride)
         return known.minimum(known.ceil_divide(room, stride) + 1, starts)
 

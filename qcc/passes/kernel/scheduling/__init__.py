@@ -82,7 +82,9 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     if chosen.keys() == {"small", "wide"} and not asked and _are_alike(*chosen.values()):
         del chosen["small"]
     if rows is None:
-        return (("wide", chosen["wide"]),) if problem.threads else tuple(chosen.items())
+        fewest = problem.rows.divisor  # such as the positions of one image of a batch
+        kept = [v for v, o in chosen.items() if v in asked or fewest <= (o.max_rows or fewest)]
+        return tuple((v, chosen[v]) for v in (["wide"] if problem.threads else kept))
     # One variant will do. If the user spoke of only one, and set no limit, it is that one.
     fitting = next(v for v, o in chosen.items() if o.max_rows is None or rows <= o.max_rows)
     variant = asked[0] if len(asked) == 1 and "max_rows" not in given[asked[0]] else fitting

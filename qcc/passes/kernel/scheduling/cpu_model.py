@@ -44,6 +44,7 @@ _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
 _TASK_COLUMNS = 64
 _STAGED_COLUMNS = 512
+_FEWEST_STREAMED_ROWS = 512
 
 
 def complete(problem: Problem, variant: str, options: Given) -> None:
@@ -330,11 +331,24 @@ def _cache_block(
         panel = caches.l1 // (tile[1] * atom.dtypes[1].itemsize)
     if math.lcm(step, problem.run) <= panel:  # so that no step needs a division
         step = math.lcm(step, problem.run)
+    elif parts := [k for k in range(step, panel + 1, step) if problem.run % k == 0]:
+        step = panel = parts[-1]
     k_blocks = -(-k_size // max(panel, step))
     # With K in blocks, only a block of one panel reads packed weights in their order.
     width = (
         tile[1] if k_blocks > 1 and problem.packed else multiple(_TASK_COLUMNS, tile[1], columns)
     )
+    if not small and _has_resident_weights(problem):
+        # The results are most of the traffic, and whole rows of them are one stream.
+        width = multiple(2**24, tile[1], columns)
+        rows = min(rows, multiple(caches.l2 // 8 // (width * problem.widest), tile[0]))
     if atom.shape[0] > 1 or problem.gathered:  # its staged rows must serve many columns
         width = multiple(min(_STAGED_COLUMNS, columns / 2), tile[1])
     return rows, width, multiple(2**24, step, -(-k_size // k_blocks))
+
+
+def _has_resident_weights(problem: Problem) -> bool:
+    """Whether all the weights stay in L2, and there are rows enough to share among the threads."""
+    size = sum(map(estimate, problem.k_sizes)) * estimate(problem.columns) * problem.weight_bytes
+    many = problem.rows.divisor >= _FEWEST_STREAMED_ROWS
+    return problem.packed and many and size <= problem.target.caches.l2 // 4

@@ -13,6 +13,7 @@ The stationary operand's tile is reused by the whole inner loop, so it is what s
 size, the block is one tile high and the accumulators never leave the registers.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -147,7 +148,8 @@ class _SpillingLoops:
         if self.options.edges != "shrink":
             return [full]
         if (rows := self.nest.problem.rows.constant) is None:
-            return range(full, 0, -step)
+            unit = math.gcd(self.nest.problem.rows.divisor, full)  # it divides what is left over
+            return range(full, 0, -unit if unit % step == 0 else -step)
         last = -(-(rows % full or full) // step) * step
         return [last] if rows <= full or last == full else [full, last]
 
