@@ -11,7 +11,7 @@ PARTS = {
     "int8": "int8_layer", "sweep": "sweep", "quantized": "quantized", "floats": "floats",
     "spectral": "spectral", "models": "models", "older": "older_cpus", "shipping": "shipping",
     "amx": "matrix_units", "compile": "compiling", "conv": "convolutions",
-    "attention": "attention", "exports": "exports",
+    "attention": "attention", "exports": "exports", "formats": "formats",
 }  # fmt: skip
 
 

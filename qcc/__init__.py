@@ -1,9 +1,9 @@
 """qcc compiles NumPy-style functions on quantized tensors into fused native kernels.
 
-What this module exports is public. So are `qcc.ops` and `qcc.tile`; the rest is internal.
+What this module exports is public. So are `qcc.formats`, `qcc.ops` and `qcc.tile`, and no more.
 """
 
-from qcc import ops, tile
+from qcc import formats, ops, tile
 from qcc.api.driver import compile, evaluate, load
 from qcc.api.just_in_time import jit
 from qcc.api.pickles import alias_released_modules as _alias_released_modules
@@ -30,6 +30,7 @@ from qcc.frontend.trace.functions import (
     expm1,
     gelu,
     layer_norm,
+    linear,
     log,
     log1p,
     log2,
@@ -43,6 +44,7 @@ from qcc.frontend.trace.functions import (
     pack_int4,
     prod,
     quantize,
+    quantize_blocks,
     quantize_rows,
     relu,
     rms_norm,
@@ -103,10 +105,12 @@ __all__ = [
     "evaluate",
     "exp",
     "expm1",
+    "formats",
     "full",
     "gelu",
     "jit",
     "layer_norm",
+    "linear",
     "load",
     "log",
     "log1p",
@@ -124,6 +128,7 @@ __all__ = [
     "pack_int4",
     "prod",
     "quantize",
+    "quantize_blocks",
     "quantize_rows",
     "relu",
     "resize",

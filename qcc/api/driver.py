@@ -12,6 +12,7 @@ from qcc.api.program import MAX_THREADS, Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
+from qcc.frontend.builders.blocks.weights import is_fast
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
@@ -34,6 +35,7 @@ def compile(
     simulate: bool = False,
     activation_scales: str | None = None,
     sizes: Mapping[str, int] | None = None,
+    precision: str = "exact",
 ) -> Program:
     """Compile a Python function, an ONNX model, the `.mlir` file of any stage, or a `.qcc` file.
 
@@ -42,9 +44,10 @@ def compile(
     `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
     `activation_scales="per_token"` gives a model's dynamic quantizers a scale for each row.
     `sizes={"batch": 1}` fixes named sizes of a model, or of a function's specs.
+    `precision="fast"` lets a model's `MatMulNBits` round its activations, as `qcc.linear` may.
     """
     _check_options(threads, simulate)
-    made_from = recipe(source, inputs, target, schedule, activation_scales, sizes)
+    made_from = recipe(source, inputs, target, schedule, activation_scales, sizes, precision)
     return build(made_from, threads, simulate)
 
 
@@ -103,17 +106,23 @@ def recipe(
     schedule: Any = None,
     scales: Any = None,
     sizes: Any = None,
+    precision: Any = "exact",
 ) -> Recipe:
     host.check_system()
-    per_token, fixed = model_file.wants_per_token(scales), _checked_sizes(sizes)
+    fixed = dict(sorted(_checked_sizes(sizes).items()))
+    options = model_file.Options(model_file.wants_per_token(scales), is_fast(precision), fixed)
     is_file = isinstance(source, str | os.PathLike) and files.suffix(source) == ".onnx"
     if scales is not None and not (is_file or model_file.is_model(source)):
         raise InvalidValue("activation_scales goes only with an ONNX model")
+    if options.fast and not (is_file or model_file.is_model(source)):
+        raise InvalidValue(
+            "precision goes only with an ONNX model; a function gives it to qcc.linear"
+        )
     if model_file.is_model(source):
         if inputs:
             raise InvalidValue("a model declares its own inputs, so none may be given")
         return Recipe.of(
-            GraphSource(model_file.translate(source, per_token, fixed)),
+            GraphSource(model_file.translate(source, options)),
             target,
             as_schedule(schedule),
         )
@@ -138,9 +147,7 @@ def recipe(
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
     if suffix == ".onnx":
-        return Recipe.of(
-            model_file.ModelFile(path, per_token, fixed), target, as_schedule(schedule)
-        )
+        return Recipe.of(model_file.ModelFile(path, options), target, as_schedule(schedule))
     if fixed:
         raise InvalidValue(f"{path}: sizes are fixed in a function or an ONNX model, not in its IR")
     if suffix == ".qcc":

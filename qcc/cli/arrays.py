@@ -13,7 +13,7 @@ from qcc.runtime.signature import Signature
 from qcc.support import files
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.constants import decoding, load_array, read_array
-from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.dtypes import Array, DType, savable
 
 
 def read(words: Sequence[str]) -> dict[str, Array]:
@@ -71,10 +71,10 @@ def check_name(path: Path, count: int) -> None:
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     content = io.BytesIO()
     if files.suffix(path) == ".npy":
-        np.save(content, next(iter(arrays.values())))
+        np.save(content, savable(next(iter(arrays.values()))))
     else:
         with zipfile.ZipFile(content, "w") as archive:  # `np.savez` reserves some names
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
+                    np.lib.format.write_array(member, savable(array))
     files.write(path, content.getbuffer())

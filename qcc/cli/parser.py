@@ -95,6 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     option(compiling, "--blocks", type=int, default=1, help="for a tile kernel")
     option(compiling, "--activation-scales", choices=["per_token"], help="for an ONNX model")
+    option(compiling, "--precision", choices=["exact", "fast"], default="exact", help="likewise")
     option(
         "explain verify bench tune", "--size", type=_size, action="append", default=[],
         metavar="m=128", help="a run-time size; generated inputs default to 64",

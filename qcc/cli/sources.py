@@ -50,9 +50,11 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
             options.schedule,
             options.activation_scales,
             _fixed(options),
+            options.precision,
         )
-    if options.activation_scales:
-        raise InvalidValue("--activation-scales goes only with an ONNX model")
+    if options.activation_scales or options.precision == "fast":
+        option = "--activation-scales" if options.activation_scales else "--precision"
+        raise InvalidValue(f"{option} goes only with an ONNX model")
     with _users_code(Path(file)):
         found = _find(Path(file), name)
         if isinstance(found, Program):

@@ -212,6 +212,9 @@ class Variants(Field[tuple[tuple[str, Options], ...]]):
         writer.list(self.data, variant)
 
 
+_FLOATS = dtypes.FLOATS + dtypes.NARROW_FLOATS
+
+
 @dataclass(frozen=True)
 class Scalar:
     """A number as its bits, so that 0.0 is not -0.0 and NaN equals itself."""
@@ -228,14 +231,14 @@ class Scalar:
     @staticmethod
     def parse(text: str, dtype: DType) -> Scalar:
         try:
-            if dtype in dtypes.FLOATS and not text.startswith("0x"):
+            if dtype in _FLOATS and not text.startswith("0x"):
                 return Scalar.of(float(text), dtype)
             number = int({"true": "1", "false": "0"}.get(text, text), 0)
-            if dtype in dtypes.INTEGERS or (dtype == dtypes.I4 and -8 <= number < 8):
-                return Scalar.of(number, dtype)
-            if dtype != dtypes.I4 and 0 <= number < (
-                2 if dtype == dtypes.BOOL else 256**dtype.itemsize
-            ):
+            if dtype in dtypes.INTEGERS + dtypes.NARROW_INTEGERS:
+                low, high = dtypes.integer_range(dtype)
+                if low <= number <= high:
+                    return Scalar.of(number, dtype)
+            elif 0 <= number < (2 if dtype == dtypes.BOOL else 2 ** dtypes.width(dtype)):
                 return Scalar(dtype, number)
         except (ValueError, OverflowError):
             pass
@@ -246,7 +249,7 @@ class Scalar:
         return np.array(self.bits, dtypes.unsigned_like(self.dtype)).view(self.dtype)
 
     def __str__(self) -> str:
-        if self.dtype not in dtypes.FLOATS:
+        if self.dtype not in _FLOATS:
             return str(self.array.item()).lower()
         with np.errstate(all="ignore"):
             value = float(self.array.astype(dtypes.F64))

@@ -277,7 +277,6 @@ class ContractOp(FoldOp):
             alone = sum(isinstance(op, ContractOp) for op in group.walk()) == 1
             expect(alone and isinstance(group.parent_op(), MapOp), "groups do not nest or share")
             expect(self.length.constant, "a group's length is static")
-            expect(dtype_of(self.result) == I32, "a group holds integers")
 
 
 @irdl_op_definition

@@ -19,9 +19,9 @@ from qcc.symbolic.layout import LEVELS, Digit, Digits, Layout
 
 T = TypeVar("T")
 
-DTYPE_NAMES = dict(
-    zip(dtypes.ALL, "i1 i8 i16 i32 i64 ui8 ui16 ui32 ui64 f16 bf16 f32 f64 i4".split(), strict=True)
-)
+_COMPUTED_NAMES = "i1 i8 i16 i32 i64 ui8 ui16 ui32 ui64 f16 bf16 f32 f64".split()
+DTYPE_NAMES = dict(zip(dtypes.COMPUTED, _COMPUTED_NAMES, strict=True))
+DTYPE_NAMES |= {dtype: narrow.name for dtype, narrow in dtypes.NARROW.items()}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _AXIS = re.compile(r"d[01]")
 _LARGEST_INTEGER = 2**62

@@ -165,11 +165,11 @@ def check_result(value: SSAValue, dtype: DType, shape: shapes.Shape) -> None:
 
 
 def _scalar(dtype: DType) -> Attribute:
-    if dtype in dtypes.FLOATS:
+    if dtype in dtypes.FLOATS + dtypes.NARROW_FLOATS:
         return getattr(builtin, DTYPE_NAMES[dtype])
-    if dtype in dtypes.UNSIGNED:
-        return builtin.IntegerType(8 * dtype.itemsize, builtin.Signedness.UNSIGNED)
-    return builtin.IntegerType({dtypes.BOOL: 1, dtypes.I4: 4}.get(dtype, 8 * dtype.itemsize))
+    if DTYPE_NAMES[dtype].startswith("u"):
+        return builtin.IntegerType(dtypes.width(dtype), builtin.Signedness.UNSIGNED)
+    return builtin.IntegerType(1 if dtype == dtypes.BOOL else dtypes.width(dtype))
 
 
 SCALARS = {dtype: _scalar(dtype) for dtype in dtypes.ALL}

@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +27,14 @@ _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
 
 
+@dataclass(frozen=True)
+class Options:
+    per_token: bool
+    fast: bool
+    fixed: Mapping[str, int]
+    """Static sizes for some of the model's dimensions."""
+
+
 def is_model(source: Any) -> bool:
     """Whether it is ONNX's own object, or what `torch.onnx.export` returns."""
     return type(source).__name__ in ("ModelProto", "ONNXProgram")
@@ -42,9 +51,9 @@ def wants_per_token(activation_scales: Any) -> bool:
     return activation_scales == "per_token"
 
 
-def translate(source: Any, per_token: bool, fixed: Mapping[str, int]) -> Graph:
+def translate(source: Any, options: Options) -> Graph:
     proto = getattr(source, "model_proto", source)
-    return _importer().translate(proto, {}, None, per_token, fixed)
+    return _importer().translate(proto, {}, None, options)
 
 
 def _importer() -> ModuleType:
@@ -68,8 +77,8 @@ def _importer() -> ModuleType:
 class ModelFile:
     """Keeps a model's file mapped, so that the program can show its IR after the file is gone."""
 
-    def __init__(self, path: Path, per_token: bool, fixed: Mapping[str, int]):
-        self.path, self.per_token, self.fixed = path, per_token, fixed
+    def __init__(self, path: Path, options: Options):
+        self.path, self.options = path, options
         hashed, tail, self._is_self_contained = hashlib.sha256(), b"", True
         with files.accessing(path), path.open("rb") as file:
             self._mapping, self._absolute = pages.mapped(file), path.absolute()
@@ -81,9 +90,7 @@ class ModelFile:
 
     @cached_property
     def _source(self) -> GraphSource:
-        return GraphSource(
-            _importer().translate(*self._parsed(), self.path, self.per_token, self.fixed)
-        )
+        return GraphSource(_importer().translate(*self._parsed(), self.path, self.options))
 
     @property
     def graph(self) -> Graph:
@@ -121,4 +128,4 @@ class ModelFile:
     def digest(self) -> str:
         if not self._is_self_contained:
             return self._source.digest()
-        return repr((self._digest, self.path.stem, self.per_token, sorted(self.fixed.items())))
+        return repr((self._digest, self.path.stem, self.options))

@@ -6,9 +6,20 @@ the code as m changes, but it has no constants, so it packs its weights again on
 
 from qcc.ops import sem
 from qcc.ops.formats import from_nz, pack_scale, to_nz
-from qcc.ops.matmul import fused_quant_matmul, grouped_quant_matmul, quant_matmul
+from qcc.ops.matmul import (
+    block_quant_matmul,
+    fused_quant_matmul,
+    grouped_quant_matmul,
+    quant_matmul,
+)
 
 __all__ = [
-    "from_nz", "fused_quant_matmul", "grouped_quant_matmul", "pack_scale", "quant_matmul", "sem",
+    "block_quant_matmul",
+    "from_nz",
+    "fused_quant_matmul",
+    "grouped_quant_matmul",
+    "pack_scale",
+    "quant_matmul",
+    "sem",
     "to_nz",
 ]  # fmt: skip

@@ -1,10 +1,12 @@
 """The quantized matmuls. docs/operators.md has their formulas and tables."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qcc.frontend.builders import conform
+from qcc.frontend.builders.blocks import scaling
 from qcc.frontend.builders.quantization import checked_group_size
 from qcc.frontend.trace import functions
 from qcc.frontend.trace.tensor import Tensor
@@ -12,7 +14,7 @@ from qcc.ops import formats
 from qcc.ops.operator import expect_dtype, expect_shape, operator
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BF16, F16, F32, I4, I8, I32, I64, U8, U64
+from qcc.symbolic.dtypes import BF16, F16, F32, I4, I8, I32, I64, NARROW, NARROW_FLOATS, U8, U64
 from qcc.symbolic.expr import ONE, Expr
 
 _FLOATS = (F16, BF16, F32)
@@ -92,9 +94,7 @@ def grouped_quant_matmul(
 ) -> Any:  # fmt: skip
     """As `fused_quant_matmul`, with a scale and a zero point for each group of x2's rows."""
     (x1, x2), size = _operands(x1, x2), checked_group_size(group_size)
-    k, n = int(x2.shape[-2]), x2.shape[-1]
-    size = min(size, max(k, 1))
-    groups = Expr.of(-(-k // size)), x2.node.shape[-1]
+    groups = Expr.of(-(-int(x2.shape[-2]) // size)), x2.node.shape[-1]
     expect_dtype("x2_scale", x2_scale.dtype, (*_SCALES, F16))
     for name, tensor in (("x2_scale", x2_scale), ("x2_zero_point", x2_zero_point)):
         if tensor is not None:
@@ -102,23 +102,75 @@ def grouped_quant_matmul(
     if x2_zero_point is not None:
         expect_dtype("x2_zero_point", x2_zero_point.dtype, (I4, I8, U8))
 
-    def sum_groups(first: int, count: int, length: int) -> Tensor:
-        """Returns the scaled sum over `count` consecutive groups of one length."""
-        span = slice(first * size, first * size + count * length)
-        chosen = slice(first, first + count)
-        lhs = x1[..., span].reshape(*x1.shape[:-1], count, length).swapaxes(-3, -2)
-        rhs = x2[..., span, :].reshape(*x2.shape[:-2], count, length, n)
+    def scaled(lhs: Tensor, rhs: Tensor, chosen: slice) -> Tensor:
         zero = None if x2_zero_point is None else x2_zero_point[..., chosen, None, :]
         acc = functions.matmul(lhs, rhs, b_zero_point=zero).astype(F32)
-        return functions.sum(acc * x2_scale[..., chosen, None, :].astype(F32), axis=-3)
+        return acc * x2_scale[..., chosen, None, :].astype(F32)
 
-    whole, rest = divmod(k, size)
-    y = sum_groups(0, whole, size) if whole or not rest else sum_groups(0, 1, rest)
-    y = y + sum_groups(whole, 1, rest) if whole and rest else y
+    y = _sum_of_groups(x1, x2, size, scaled)
     if bias is not None:
         expect_dtype("bias", bias.dtype, _FLOATS)
         _check_bias_shape(bias, y)
     return _finish(y * _per_row(x1_scale, x1), bias, activation, out_dtype)
+
+
+@operator("x1", "x2", "x1_scale", "x2_scale", "bias")
+def block_quant_matmul(
+    x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, *, block: Any, bias: Any = None,
+    activation: str | None = None, out_dtype: Any = "float32",
+) -> Any:  # fmt: skip
+    """A product of codes with a scale for each block of (m, n, k): Ascend's QuantMatmulV5,
+    DeepSeek's FP8, and MX."""
+    if not isinstance(block, tuple | list) or len(block) != 3:
+        raise InvalidValue(f"block must be three sizes (m, n, k), got {block!r}")
+    rows, columns, size = scaling.checked_block(block, 3)
+    for name, x in ("x1", x1), ("x2", x2):
+        expect_dtype(name, x.dtype, (I8, U8, *NARROW))
+        if x.ndim < 2:
+            raise InvalidValue(f"{name} must be a matrix, got shape {x.shape}")
+    x1, x2 = map(Tensor, conform.for_matmul(x1.node, x2.node))
+    shapes.matmul(x1.node.shape, x2.node.shape)
+    left = _block_scales("x1_scale", x1_scale, x1, (rows, size), -1)
+    right = _block_scales("x2_scale", x2_scale, x2, (size, columns), -2)
+
+    def scaled(lhs: Tensor, rhs: Tensor, chosen: slice) -> Tensor:
+        acc = functions.matmul(lhs, rhs).astype(F32)
+        return acc * left.mT[..., chosen, :, None] * right[..., chosen, None, :]
+
+    y = _sum_of_groups(x1, x2, size, scaled)
+    if bias is not None:
+        expect_dtype("bias", bias.dtype, _FLOATS)
+        _check_bias_shape(bias, y)
+    return _finish(y, bias, activation, out_dtype)
+
+
+def _block_scales(
+    name: str, scale: Tensor, x: Tensor, block: tuple[int, int], k_axis: int
+) -> Tensor:
+    """Returns a scale for each row or column of an operand, and each block of its K."""
+    expect_dtype(name, scale.dtype, (*_FLOATS, *NARROW_FLOATS))
+    shape, sizes = list(x.node.shape[-max(scale.ndim, 2) :]), list(block)
+    expect_shape(name, scale, (*shape[:-2], *scaling.counts(tuple(shape[-2:]), block)))
+    shape[k_axis], sizes[k_axis] = scale.node.shape[k_axis], 1
+    spread = scaling.spread(scale.node, tuple(shape), [1] * (len(shape) - 2) + sizes, name)
+    return Tensor(spread).astype(F32)
+
+
+def _sum_of_groups(
+    x1: Tensor, x2: Tensor, size: int, scaled: Callable[[Tensor, Tensor, slice], Tensor]
+) -> Tensor:
+    """Sums over groups along K. `scaled` takes consecutive groups of one length, as a batch."""
+    k, n = int(x2.shape[-2]), x2.shape[-1]
+    whole, rest = divmod(k, size := min(size, max(k, 1)))
+
+    def part(first: int, count: int, length: int) -> Tensor:
+        span = slice(first * size, first * size + count * length)
+        lhs = x1[..., span].reshape(*x1.shape[:-1], count, length).swapaxes(-3, -2)
+        rhs = x2[..., span, :].reshape(*x2.shape[:-2], count, length, n)
+        return functions.sum(scaled(lhs, rhs, slice(first, first + count)), axis=-3)
+
+    y = part(0, whole, size)
+    return y + part(whole, 1, rest) if rest else y
 
 
 def _operands(x1: Tensor, x2: Tensor, *transposed: Any) -> tuple[Tensor, Tensor]:

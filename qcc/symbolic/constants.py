@@ -21,7 +21,7 @@ import numpy as np
 from qcc.support import files
 from qcc.support.arrays import aligned, as_bytes
 from qcc.support.errors import Error, InvalidIR, MissingFile, reporting_bugs
-from qcc.symbolic.dtypes import Array, DType
+from qcc.symbolic.dtypes import Array, DType, savable
 
 Shape = tuple[int, ...]
 Answer = TypeVar("Answer", bound=Hashable)
@@ -152,7 +152,7 @@ class Constant:
 
     def save(self, folder: Path) -> None:
         content = io.BytesIO()
-        np.save(content, self.array)
+        np.save(content, savable(self.array))
         files.write(folder / FOLDER / self.name, content.getbuffer())
 
     def _load(self, path: Path) -> Array:
@@ -162,8 +162,12 @@ class Constant:
                 "beside it, which Program.dump and `qcc ir -o` write"
             )
         array = load_array(path)
-        if array.dtype.kind == self.dtype.kind == "V" and array.itemsize == self.dtype.itemsize:
-            array = array.view(self.dtype)  # NumPy saves bfloat16 and int4 as void
+        if (
+            array.dtype.kind == "V"
+            and self.dtype.isbuiltin != 1
+            and array.itemsize == self.dtype.itemsize
+        ):
+            array = array.view(self.dtype)  # NumPy saves ml_dtypes' types as void
         if array.dtype != self.dtype or array.size != self.size:
             raise InvalidIR(
                 f"{path}: expected {self.size} elements of {self.dtype}, "

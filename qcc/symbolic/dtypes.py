@@ -1,5 +1,6 @@
 """The element types of the graph language."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -31,8 +32,47 @@ UNSIGNED = (U8, U16, U32, U64)
 INTEGERS = SIGNED + UNSIGNED
 FLOATS = (F16, BF16, F32, F64)
 COMPUTED = (BOOL, *INTEGERS, *FLOATS)
-ALL = (*COMPUTED, I4)
-"""int4 is only stored and cast. It is the low half of a byte, unless a `Storage` packs it."""
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """A type that is only stored and cast. It is the low bits of a byte, unless a `Storage` packs
+    it. A float's codes above that of its largest magnitude are infinity, if it has one, and NaN."""
+
+    name: str
+    """In the IR, as MLIR spells it."""
+    bits: int
+    fraction: int | None = None
+    """How many fraction bits it has, if it is a float."""
+    bias: int = 0
+    nan: int | None = None
+    """The code of NaN. One that is the sign bit alone takes the place of -0."""
+    has_infinity: bool = False
+
+
+NARROW: dict[DType, Narrow] = {
+    np.dtype(type_): narrow
+    for type_, narrow in (
+        (ml_dtypes.int4, Narrow("i4", 4)),
+        (ml_dtypes.uint4, Narrow("ui4", 4)),
+        (ml_dtypes.int2, Narrow("i2", 2)),
+        (ml_dtypes.uint2, Narrow("ui2", 2)),
+        (ml_dtypes.float8_e4m3fn, Narrow("f8E4M3FN", 8, 3, 7, 0x7F)),
+        (ml_dtypes.float8_e4m3fnuz, Narrow("f8E4M3FNUZ", 8, 3, 8, 0x80)),
+        (ml_dtypes.float8_e5m2, Narrow("f8E5M2", 8, 2, 15, 0x7E, has_infinity=True)),
+        (ml_dtypes.float8_e5m2fnuz, Narrow("f8E5M2FNUZ", 8, 2, 16, 0x80)),
+        (ml_dtypes.float8_e8m0fnu, Narrow("f8E8M0FNU", 8, 0, 127, 0xFF)),
+        (ml_dtypes.float6_e2m3fn, Narrow("f6E2M3FN", 6, 3, 1)),
+        (ml_dtypes.float6_e3m2fn, Narrow("f6E3M2FN", 6, 2, 3)),
+        (ml_dtypes.float4_e2m1fn, Narrow("f4E2M1FN", 4, 1, 1)),
+    )
+}
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+"""It has no sign and no zero."""
+NARROW_INTEGERS = tuple(dtype for dtype, narrow in NARROW.items() if narrow.fraction is None)
+NARROW_FLOATS = tuple(dtype for dtype in NARROW if dtype not in NARROW_INTEGERS)
+ALL = (*COMPUTED, *NARROW)
 
 _CANONICAL = {dtype: dtype for dtype in ALL}
 
@@ -65,12 +105,36 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
+def width(dtype: DType) -> int:
+    """Returns how many bits an element takes where it is packed."""
+    return NARROW[dtype].bits if dtype in NARROW else 8 * dtype.itemsize
+
+
+def largest(dtype: DType) -> float:
+    is_float = dtype in FLOATS + NARROW_FLOATS
+    return float(ml_dtypes.finfo(dtype).max) if is_float else integer_range(dtype)[1]
+
+
+def widened(dtype: DType) -> DType:
+    """Returns the narrowest type that has arithmetic, and holds all of this one's values."""
+    return I8 if dtype in NARROW_INTEGERS else BF16 if dtype in NARROW_FLOATS else dtype
+
+
+def savable(array: Array) -> Array:
+    """NumPy saves most narrow types as bytes of no type, but would give e5m2 one it refuses."""
+    return array.view("V1") if array.dtype in NARROW_FLOATS else array
+
+
 def cast(values: Array, dtype: DType) -> Array:
     """Casts like `astype`, but always defined: floats saturate into integers, and NaN gives 0."""
-    if I4 in (values.dtype, dtype) and values.dtype != dtype:
-        saturates = values.dtype in FLOATS
-        wide = cast(values, I8) if saturates else values.astype(I8)
-        return np.asarray(np.clip(wide, -8, 7) if saturates else wide).astype(dtype)
+    if values.dtype in NARROW and values.dtype != dtype:
+        return cast(values.astype(F32 if values.dtype in NARROW_FLOATS else I8), dtype)
+    if dtype in NARROW_INTEGERS and values.dtype != dtype:
+        wide = cast(values, I8)
+        wide = np.clip(wide, *integer_range(dtype)) if values.dtype in FLOATS else wide
+        return np.asarray(wide).astype(dtype)
+    if dtype in NARROW_FLOATS and values.dtype not in (F32, dtype):
+        return cast(cast(values, F32), dtype)
     if values.dtype not in FLOATS or dtype not in INTEGERS:
         with np.errstate(all="ignore"):
             return values.astype(dtype, copy=False)

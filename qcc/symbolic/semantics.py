@@ -87,7 +87,8 @@ def _scatter(op: Instance) -> Array:
         values.reshape(before, len(places), after),
     )
     if kind := op.fields.get("combine"):
-        functions.combiner(kind).at(result, (slice(None), places), values)
+        key: Any = slice(None), places
+        functions.combiner(kind).at(result, key, values)
     else:
         result[:, places] = values
     return result.reshape(base.shape)

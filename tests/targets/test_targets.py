@@ -133,6 +133,17 @@ def amx(monkeypatch, here):
     assert ctypes.c_long.in_dll(model, "products").value
 
 
+def test_amx_on_groups_of_floats(amx, random):
+    x, w = (random.normal(size=s).astype("float8_e4m3fn") for s in ((37, 200), (200, 50)))
+    left, right = random.uniform(1, 2, (37, 3)).astype("f4"), np.float32([[1], [2], [4]])
+
+    def layer(x, left):
+        return qcc.ops.block_quant_matmul(x, w, left, right, block=(1, 128, 80))
+
+    exact = x.astype(float) * (left * right.T).repeat(80, 1)[:, :200] @ w.astype(float)
+    np.testing.assert_allclose(qcc.compile(layer, x, left, target="amx")(x, left), exact, atol=1e-3)
+
+
 def test_amx(amx):
     program = qcc.compile(operators, *SPECS, target="amx", threads=2)
     for m in (1, 4, 5, 16, 17, 33, 140):

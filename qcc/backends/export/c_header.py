@@ -160,7 +160,7 @@ def described(signature: Signature) -> str:
 def _c_type(dtype: DType) -> str:
     others = {
         dtypes.BOOL: "uint8_t",
-        dtypes.I4: "uint8_t",
+        **dict.fromkeys(dtypes.NARROW, "uint8_t"),
         dtypes.F32: "float",
         dtypes.F64: "double",
     }

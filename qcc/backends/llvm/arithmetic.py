@@ -10,7 +10,7 @@ from qcc.backends.llvm import ir
 from qcc.backends.llvm.ir import Function, Value, Values, splat
 from qcc.dialects.base import expect
 from qcc.dialects.fields import Scalar
-from qcc.symbolic.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I4, I8, SIGNED, DType
+from qcc.symbolic.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I8, NARROW, SIGNED, DType
 from qcc.symbolic.layout import count
 from qcc.targets import Atom
 
@@ -141,7 +141,7 @@ def cast(f: Function, x: Value, old: DType, new: DType) -> Value:
     type_ = ir.vector(lanes, element(new))
     if old == new:
         return x
-    expect(I4 not in (old, new), "int4 is widened by vec.unpack")
+    expect(old not in NARROW and new not in NARROW, "narrow types are cast by `expand-math`")
     if old in _HALF_TYPES or new in _HALF_TYPES or (new == BOOL):
         expect(F32 in (old, new) and new != BOOL, f"{old} to {new}: `expand-math` must run first")
         half = ir.vector(lanes, _HALF_TYPES[new if old == F32 else old])

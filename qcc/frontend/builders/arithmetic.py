@@ -14,7 +14,7 @@ from qcc.frontend.builders.sizes import Weak
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I4, I8, INTEGERS, DType
+from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I8, INTEGERS, DType
 from qcc.symbolic.expr import maximum, minimum
 from qcc.symbolic.functions import FUNCTIONS
 
@@ -65,7 +65,7 @@ def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
     """Returns the operands, cast to the types that NumPy would compute this ufunc in."""
     if not any(isinstance(value, Node) for value in operands):
         operands = [strong(value) for value in operands]
-    operands = [cast(v, I8) if isinstance(v, Node) and v.dtype == I4 else v for v in operands]
+    operands = [_computable(v) if isinstance(v, Node) else v for v in operands]
     given = list(map(_promotes_as, operands))
     try:
         resolved = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
@@ -73,6 +73,10 @@ def promote(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Node]:
         names = " and ".join(getattr(item, "__name__", str(item)) for item in given)
         raise InvalidType(f"{ufunc.__name__} does not take {names}") from None
     return [cast(v, dtypes.as_dtype(t)) for v, t in zip(operands, resolved, strict=False)]
+
+
+def _computable(node: Node) -> Node:
+    return cast(node, I8) if node.dtype in dtypes.NARROW_INTEGERS else node
 
 
 def _promotes_as(value: Operand) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 
 from qcc.frontend.builders import conform, reductions, views
 from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.builders.quantization import multipliable
 from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
@@ -130,6 +131,7 @@ def _sizes(
 
 def _promoted(operands: Sequence[Node]) -> tuple[list[Node], DType]:
     """Returns the operands in dtypes that can be multiplied, and the accumulator's dtype."""
+    operands = list(map(multipliable, operands))
     types = [node.dtype for node in operands]
     if all(dtype in _NARROW for dtype in types):
         return list(operands), I32
@@ -208,10 +210,8 @@ def _combined(terms: Sequence[Term], needed: str, dtype: DType) -> Term:
 def _is_matmul(a: Term, b: Term, needed: str) -> bool:
     """Returns whether matrix instructions apply, and have an operand to reuse."""
     left, right, types = set(a.letters), set(b.letters), (a.node.dtype, b.node.dtype)
-    multipliable = all(t in FLOATS for t in types) or all(t in _NARROW for t in types)
-    return (
-        multipliable and bool((left & right) - set(needed)) and bool((left ^ right) & set(needed))
-    )
+    suits = all(t in FLOATS for t in types) or all(t in _NARROW for t in types)
+    return suits and bool((left & right) - set(needed)) and bool((left ^ right) & set(needed))
 
 
 def _summed(term: Term, needed: str, dtype: DType) -> Term:

@@ -14,7 +14,7 @@ from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
-from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I64, INTEGERS, U64
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I64, INTEGERS, U64
 
 
 def _check_floats(x: Node, name: str) -> None:
@@ -126,5 +126,5 @@ def concat(parts: Sequence[Node], axis: Any) -> Node:
 
 
 def _common_dtype(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType:
-    zeros = (constant(np.zeros((), dtypes.I8 if t == I4 else t)) for t in (first, second))
+    zeros = (constant(np.zeros((), dtypes.widened(t))) for t in (first, second))
     return arithmetic.promote(np.maximum, list(zeros))[0].dtype

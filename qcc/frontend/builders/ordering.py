@@ -12,7 +12,7 @@ from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, I4, I8, I64
+from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, I8, I64
 from qcc.symbolic.expr import ONE, ZERO, Expr, product
 
 _GROUP = 256
@@ -35,8 +35,8 @@ def scan(kind: str, a: Node, axis: Any = None, dtype: Any = None) -> Node:
 
 def _keys(x: Node) -> Node:
     """Returns integers that are ordered as the elements are. NaNs are last, and zeros are equal."""
-    if x.dtype not in FLOATS:
-        return cast(x, I8) if x.dtype in (BOOL, I4) else x
+    if (x := cast(x, dtypes.widened(x.dtype))).dtype not in FLOATS:
+        return cast(x, I8) if x.dtype == BOOL else x
     x = cast(x, F64 if x.dtype == F64 else F32)
     bits = views.view(x, dtypes.signed_like(x.dtype))
     highest = dtypes.integer_range(bits.dtype)[1]

@@ -14,14 +14,14 @@ from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I8, I16, I32, I64, INTEGERS, U8, U16, U32
 from qcc.symbolic.expr import ONE, Expr
 
-_CODES = (I4, I8, U8, I16, U16)
+_CODES = (I8, U8, I16, U16, *dtypes.NARROW)
 
 
 def _scale(scale: Operand, dtype: dtypes.DType = F32) -> Node:
     node = scale if isinstance(scale, Node) else cast(scale, dtype)
-    if node.dtype not in FLOATS:
+    if node.dtype not in FLOATS + dtypes.NARROW_FLOATS:
         raise InvalidType(f"scale must be a float, got {node.dtype}")
-    return node
+    return cast(node, F32, lazily=True) if node.dtype in dtypes.NARROW else node
 
 
 def _integers(value: Operand, name: str) -> Node:
@@ -29,13 +29,13 @@ def _integers(value: Operand, name: str) -> Node:
     node = (
         cast(value, I16 if small else I64) if isinstance(value, int) else arithmetic.strong(value)
     )
-    if node.dtype not in (I4, *INTEGERS):
+    if node.dtype not in INTEGERS + dtypes.NARROW_INTEGERS:
         raise InvalidType(f"{name} must be an integer, got {node.dtype}")
     return node
 
 
 def _is_zero(node: Node) -> bool:
-    return (values := eager.value_of(node)) is not None and not values.any()
+    return (values := eager.value_of(node)) is not None and not values.astype(bool).any()
 
 
 def _along(node: Node, name: str, shape: shapes.Shape, axis: Any) -> Node:
@@ -68,6 +68,8 @@ def to_codes(
     quotient: Node, zero_point: Operand, dtype: dtypes.DType, finite: bool = False
 ) -> Node:
     """Returns `saturate(round(quotient) + zero_point)`."""
+    if dtype in dtypes.NARROW_FLOATS:
+        return saturated(_shifted(quotient, np.add, zero_point), dtype)
     wide, zero = F64 if quotient.dtype == F64 else F32, _integers(zero_point, "zero_point")
     steps = apply("round", cast(quotient, wide))
     if eager.value_of(zero) is not None:
@@ -77,6 +79,25 @@ def to_codes(
             steps = apply("select", apply("ne", steps, steps), cast(0, wide), steps)
         steps = apply("add", steps, cast(zero, wide))
     return cast(steps, dtype)
+
+
+def saturated(x: Node, dtype: dtypes.DType) -> Node:
+    """Casts to a narrow float, whose largest value stands for any that is larger."""
+    limit = dtypes.largest(dtype)
+    return cast(
+        arithmetic.clip(cast(x, F32), -limit if dtype != dtypes.E8M0 else 1 / limit, limit), dtype
+    )
+
+
+def _shifted(x: Node, ufunc: np.ufunc, zero_point: Operand) -> Node:
+    """Applies the zero point of float codes, which is nearly always 0."""
+    zero, wide = arithmetic.strong(zero_point), cast(x, F32, lazily=True)
+    return wide if _is_zero(zero) else arithmetic.call(ufunc, wide, cast(zero, F32))
+
+
+def multipliable(x: Node) -> Node:
+    """Widens a narrow type, exactly, unless the matrix instructions take it."""
+    return x if x.dtype == I4 else cast(x, dtypes.widened(x.dtype), lazily=True)
 
 
 def quantize_rows(x: Operand) -> tuple[Node, Node]:
@@ -97,7 +118,11 @@ def quantize_rows(x: Operand) -> tuple[Node, Node]:
 
 
 def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group_size: Any) -> Node:
-    q, scale, zero = _integers(q, "q"), _scale(scale), _integers(zero_point, "zero_point")
+    is_float, scale = isinstance(q, Node) and q.dtype in dtypes.NARROW_FLOATS, _scale(scale)
+    q, zero = (
+        arithmetic.strong(value) if is_float else _integers(value, name)
+        for value, name in ((q, "q"), (zero_point, "zero_point"))
+    )
     if group_size is not None:
         size = checked_group_size(group_size)
         differing = [
@@ -107,7 +132,9 @@ def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group
         scale = repeated(scale, "scale", q.shape, axis, size)
         zero = repeated(zero, "zero_point", q.shape, axis, size) if zero.shape else zero
     scale, zero = _along(scale, "scale", q.shape, axis), _along(zero, "zero_point", q.shape, axis)
-    if not _is_zero(zero):
+    if is_float:
+        q = _shifted(q, np.subtract, zero)
+    elif not _is_zero(zero):
         exact = I32 if max(q.dtype.itemsize, zero.dtype.itemsize) < 4 else I64
         if q.dtype.itemsize > 4 or zero.dtype == dtypes.U64:
             exact = F64  # no integer type holds every difference
@@ -177,7 +204,7 @@ def matmul(
 
     (a - x)(b - y) = ab - x sum(b) - y sum(a - x)
     """
-    a, b = arithmetic.strong(a), arithmetic.strong(b)
+    a, b = (multipliable(arithmetic.strong(side)) for side in (a, b))
     if floats := a.dtype in FLOATS and b.dtype in FLOATS:
         wide = dtypes.as_dtype(np.add.resolve_dtypes((a.dtype, b.dtype, None))[2])
         a, b = cast(a, wide), cast(b, wide, lazily=True)
@@ -225,7 +252,7 @@ def _range(node: Node, name: str, allowed: tuple[int, int] = (-128, 255)) -> tup
         if node.dtype.itemsize > 1:
             raise InvalidType(f"a run-time {name} must be int4, int8 or uint8, got {node.dtype}")
         return dtypes.integer_range(node.dtype)
-    values = values.astype(I8) if node.dtype == I4 else values
+    values = values.astype(dtypes.widened(node.dtype))
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
     if low < allowed[0] or high > allowed[1]:
         got = low if low < allowed[0] else high

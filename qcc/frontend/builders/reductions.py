@@ -6,7 +6,7 @@ from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Node
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.dtypes import (
     BF16,
     BOOL,
@@ -14,14 +14,14 @@ from qcc.symbolic.dtypes import (
     F32,
     F64,
     FLOATS,
-    I4,
-    I8,
     I64,
+    NARROW_FLOATS,
     U8,
     U64,
     UNSIGNED,
     DType,
     as_dtype,
+    widened,
 )
 from qcc.symbolic.expr import ONE, product
 from qcc.symbolic.semantics import adjacent_order
@@ -55,7 +55,7 @@ def reduce(
 
 def _accumulator_dtype(dtype: DType) -> DType:
     """Returns the dtype in which elements of this dtype are reduced."""
-    return {F16: F32, BF16: F32, I4: I8, BOOL: U8}.get(dtype, dtype)
+    return {F16: F32, BF16: F32, BOOL: U8}.get(wide := widened(dtype), wide)
 
 
 def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
@@ -69,6 +69,8 @@ def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
 
 
 def result_dtype(node: Node, dtype: Any) -> DType:
+    if dtype is None and node.dtype in NARROW_FLOATS:
+        raise InvalidType(f"{node.dtype} has no arithmetic; cast it with astype first")
     usual = node.dtype if node.dtype in FLOATS else U64 if node.dtype in UNSIGNED else I64
     return usual if dtype is None else as_dtype(dtype)
 

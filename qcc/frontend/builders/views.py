@@ -120,8 +120,8 @@ def view(node: Node, dtype: DType) -> Node:
     """Reinterprets bytes as another dtype. The last axis grows or shrinks if the sizes differ."""
     if node.dtype == dtype:
         return node
-    if dtypes.I4 in (node.dtype, dtype):
-        raise InvalidType("int4 has no view; use astype, qcc.pack_int4 or qcc.unpack_int4")
+    for part in (part for part in (node.dtype, dtype) if dtypes.width(part) < 8):
+        raise InvalidType(f"{part} has no view; use astype, qcc.pack_int4 or qcc.unpack_int4")
     if node.dtype == BOOL:
         return view(cast(node, dtypes.U8), dtype)
     if dtype == BOOL:

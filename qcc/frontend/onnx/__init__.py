@@ -1,12 +1,12 @@
 """Translates an ONNX model into a graph. Only this package imports `onnx`."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
 
 from qcc.frontend.graph import Graph, Node, solving
+from qcc.frontend.model_file import Options
 from qcc.frontend.onnx.inputs import Inputs, NeedsSizes
 from qcc.frontend.onnx.model import Mapped, Model, parse
 from qcc.frontend.onnx.nodes import translate_nodes
@@ -22,19 +22,19 @@ def translate(
     proto: onnx.ModelProto,
     mapped: Mapped,
     path: Path | None,
-    per_token: bool,
-    fixed: Mapping[str, int],
+    options: Options,
 ) -> Graph:
-    """`fixed` gives some of the model's dimensions a static size. When an input turns out to decide
-    a shape, the translation starts again, with its elements as sizes."""
-    check_support(model := Model(proto, mapped, path, per_token))
+    """When an input turns out to decide a shape, this starts again, with its elements as sizes."""
+    check_support(model := Model(proto, mapped, path, options))
     sized: set[str] = set()
     while True:
         try:
             with solving() as known:
-                return solved(_graph(model, Inputs(model, fixed, sized)), known, merge_aliases=True)
+                return solved(
+                    _graph(model, Inputs(model, options.fixed, sized)), known, merge_aliases=True
+                )
         except NeedsSizes as needed:
-            model, sized = Model(proto, mapped, path, per_token), sized | needed.names
+            model, sized = Model(proto, mapped, path, options), sized | needed.names
 
 
 def _graph(model: Model, inputs: Inputs) -> Graph:

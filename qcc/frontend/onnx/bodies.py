@@ -3,6 +3,7 @@ operators, and the branches of an `If`. Their values get fresh names in the mode
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -23,12 +24,13 @@ class Body:
     opset: int
 
 
-def schema_with_body(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+def schema_with_body(node: onnx.NodeProto, opset: int) -> Any:
+    """Returns an `OpSchema` or None. The former's stubs lack all that concerns functions."""
     domain = "" if node.domain == "ai.onnx" else node.domain
     texts = isinstance(node.op_type, str) and isinstance(domain, str)
     if not texts or not onnx.defs.has(node.op_type, opset, domain):
         return None
-    schema = onnx.defs.get_schema(node.op_type, opset, domain)
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 

@@ -54,7 +54,7 @@ def _numbers(model: Model, value: Operand) -> Array:
 
 def moved(op: Operation) -> Node | None:
     """Runs an operator that only picks elements on the codes, which are narrower."""
-    given, key = op.values and of(op.model, op.values[0]), key_of(op.proto)
+    given, key = of(op.model, next(iter(op.values), None)), key_of(op.proto)
     if key not in _MOVERS or not given or not given.is_uniform or op.wants(1):
         return None
     if given.values.dtype not in (I8, U8) or not _numbers(op.model, given.scale) > 0:

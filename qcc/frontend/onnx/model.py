@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from qcc.frontend.builders import slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant
+from qcc.frontend.model_file import Options
 from qcc.frontend.onnx.wire import without_weights
 from qcc.support import files, pages
 from qcc.support.arrays import aligned, is_mapped
@@ -82,8 +83,13 @@ def _read_by(node: onnx.NodeProto) -> Iterator[str]:
 
 
 class Model:
-    def __init__(self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, per_token: bool):
-        self.proto, self.path, self.per_token = proto, path, per_token
+    def __init__(self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, options: Options):
+        self.proto, self.path, self.per_token, self.fast = (
+            proto,
+            path,
+            options.per_token,
+            options.fast,
+        )
         self._mapped, self._files = mapped, dict[Path, memoryview]()
         self.name = str(path or "the model")
         if not self.proto.HasField("graph") or not self.proto.opset_import:
@@ -134,15 +140,11 @@ class Model:
     def constant(self, tensor: onnx.TensorProto, name: str = "") -> Node:
         is_initializer = self.initializers.get(name) is tensor
         array = self._array(tensor, self._mapped.get(name) if is_initializer else None)
-        # Codes and zero points both move down by 8, which leaves their difference.
-        unsigned = tensor.data_type == onnx.TensorProto.UINT4
-        if not unsigned or not set(self.used_by(name)) <= {
-            "DequantizeLinear",
-            "GatherBlockQuantized",
-        }:
-            dtype_of(tensor.data_type)
+        unsigned = self._is_moved(tensor, name)
+        dtype_of(tensor.data_type)
         if _is_packed(tensor) and array.dtype == U8:
             node = _unpacked(array, tensor.dims, unsigned)
+            node = node if unsigned else cast(node, dtype_of(tensor.data_type))
         else:
             node = _node((array.astype(np.int8) - 8).astype(I4) if unsigned else array)
         self.constants.add(node)
@@ -163,7 +165,12 @@ class Model:
     def is_unsigned_int4(self, name: str) -> bool:
         made = self.producers.get(name)
         tensor = made.attribute[0].t if made and made.attribute else self.initializers.get(name)
-        return tensor is not None and tensor.data_type == onnx.TensorProto.UINT4
+        return tensor is not None and self._is_moved(tensor, name)
+
+    def _is_moved(self, tensor: onnx.TensorProto, name: str) -> bool:
+        """Whether a uint4 constant is held as int4, less 8, since only that is packed."""
+        dequantized = set(self.used_by(name)) <= {"DequantizeLinear", "GatherBlockQuantized"}
+        return dequantized and tensor.data_type == onnx.TensorProto.UINT4
 
     def _array(self, tensor: onnx.TensorProto, data: memoryview | None) -> Array:
         """A large tensor stays in its file. If it has four bits, the array is its flat bytes."""
@@ -174,7 +181,8 @@ class Model:
             if data is not None and len(data) >= SMALLEST_MAPPED:
                 if _is_packed(tensor):
                     return np.frombuffer(data, U8).reshape(-(-math.prod(dims) // 2))
-                return np.frombuffer(data, dtype_of(tensor.data_type)).reshape(dims)
+                if dtypes.width(dtype := dtype_of(tensor.data_type)) >= 8:
+                    return np.frombuffer(data, dtype).reshape(dims)
             if data is not None:
                 tensor = onnx.TensorProto(
                     data_type=tensor.data_type, dims=dims, raw_data=bytes(data)
@@ -198,8 +206,7 @@ class Model:
             raise InvalidFile(f"{what} is at {location!r}, outside the model's folder")
         with files.accessing(file):
             offset, available = int(entries.get("offset", 0)), file.stat().st_size
-            bits = 4 if _is_packed(tensor) else 8 * dtype_of(tensor.data_type).itemsize
-            length = -(-math.prod(tensor.dims) * bits // 8)
+            length = -(-math.prod(tensor.dims) * dtypes.width(dtype_of(tensor.data_type)) // 8)
             if not file.is_file() or not 0 <= offset <= available - length:
                 raise InvalidFile(f"{what} does not fit in {file}")
             if file not in self._files:

@@ -18,6 +18,7 @@ from qcc.frontend.builders import (
     statistics,
 )
 from qcc.frontend.builders import attention as attention_builder
+from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
 from qcc.frontend.trace.scalars import Scalar
@@ -301,7 +302,12 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
 
 
 def take(table: Any, indices: Any, axis: Any = None) -> Any:
-    """Computes `numpy.take`. An index out of range is an error, when compiling or when called."""
+    """Computes `numpy.take`. An index out of range is an error, when compiling or when called.
+    Of a `qcc.formats.Weight` it gives rows, in float32."""
+    if isinstance(table, weights.Weight):
+        if axis not in (None, 0, -2):
+            raise InvalidValue(f"take looks up the rows of a Weight, and the axis is {axis}")
+        return traced(lambda ids: weights.rows(table, arithmetic.strong(ids)), indices)
     return traced(
         lambda t, i: layers.take(arithmetic.strong(t), arithmetic.strong(i), axis), table, indices
     )
@@ -332,16 +338,51 @@ def quantize_rows(x: Any) -> tuple[Any, Any]:
     return traced(quantization.quantize_rows, x)
 
 
+def quantize_blocks(
+    x: Any, block: Any, *, dtype: Any = "int8", scale_dtype: Any = "float32"
+) -> tuple[Any, Any]:
+    """Returns codes, and for each block of the last axes the scale `absmax / largest code`. A
+    float8_e8m0fnu scale is OCP's power of two."""
+    options = block, dtype, scale_dtype
+    return traced(lambda value: scaling.quantize_blocks(arithmetic.strong(value), *options), x)
+
+
+def linear(x: Any, w: Any, bias: Any = None, *, precision: str = "exact") -> Any:
+    """Returns `x @ w.T + bias` in float32, for an array or a `qcc.formats.Weight`. With
+    `precision="fast"`, x may be rounded: the error is then up to 1% of the result."""
+
+    def build(*given: arithmetic.Operand) -> Node:
+        first, *rest = map(arithmetic.strong, given)
+        matrix = w if isinstance(w, weights.Weight) else rest.pop(0)
+        return weights.linear(first, matrix, rest[0] if rest else None, weights.is_fast(precision))
+
+    others = (value for value in (w, bias) if not isinstance(value, weights.Weight | None))
+    return traced(build, x, *others)
+
+
 def dequantize(
-    q: Any, scale: Any, zero_point: Any = 0, *, axis: Any = None, group_size: int | None = None
+    q: Any,
+    scale: Any,
+    zero_point: Any = 0,
+    *,
+    axis: Any = None,
+    group_size: int | None = None,
+    block: Any = None,
 ) -> Any:
     """Returns `(q - zero_point) * scale`, in the scale's dtype.
 
     With `group_size`, the scale and zero point have q's shape, but only one entry for each group
-    along `axis`.
+    along `axis`. With `block`, they have one for each block of the last axes.
 
     While tracing, even constants give a tensor, so that `x @ dequantize(w, ...)` keeps w narrow.
     """
+    if block is not None:
+        if axis is not None or group_size is not None:
+            raise InvalidValue("dequantize takes a block, or else an axis and a group_size")
+        return traced(
+            lambda *v: scaling.dequantize_blocks(*map(arithmetic.strong, v), block=block),
+            q, scale, zero_point, lazily=True,
+        )  # fmt: skip
     build = partial(quantization.dequantize, axis=axis, group_size=group_size)
     return traced(build, q, scale, zero_point, lazily=True)
 

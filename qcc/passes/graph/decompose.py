@@ -23,7 +23,7 @@ from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
 from qcc.passes.settings import Settings
-from qcc.symbolic.dtypes import FLOATS, I4, I8, I64
+from qcc.symbolic.dtypes import FLOATS, I4, I8, I64, NARROW
 from qcc.symbolic.expr import ZERO, Expr, product, total
 from qcc.symbolic.functions import identity
 from qcc.symbolic.indexing import flatten, in_bounds, unflatten
@@ -60,7 +60,7 @@ def _decompose_function(
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
         if isinstance(op, _COMPUTING) or (_has_few_parts(op) and not settings.has_plain_names):
-            result = _as_kernel(op)
+            result = _as_kernel(cast(Op, op))
             _copy_location(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
         elif isinstance(op, graph.ConcatOp):
@@ -181,7 +181,7 @@ def _has_few_parts(op: Operation) -> bool:
     return (
         isinstance(op, graph.ConcatOp)
         and len(op.parts) <= _MOST_CHOICES
-        and dtype_of(op.result) != I4
+        and dtype_of(op.result) not in NARROW
     )
 
 

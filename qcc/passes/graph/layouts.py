@@ -182,7 +182,7 @@ def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
     return None if any(waiting) else groups
 
 
-_RULES = {
+_RULES: dict[type[Op], Callable[[Rewriter, Op], _Stored | None]] = {
     kind: _of_first_operand(rule)
     for kind, rule in (
         (graph.TransposeOp, _transpose),

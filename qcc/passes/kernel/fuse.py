@@ -18,17 +18,17 @@ from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import LoopValues
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
-from qcc.dialects.pointwise import ApplyOp, LiteralOp
+from qcc.dialects.pointwise import ApplyOp, CastOp, LiteralOp
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes.analysis import agreement, kernels
 from qcc.passes.analysis.agreement import kind_of, sides_of
 from qcc.passes.analysis.carries import separate_carries
-from qcc.passes.analysis.operands import typical
+from qcc.passes.analysis.operands import plain_read, typical
 from qcc.passes.kernel import extremes, guards
 from qcc.passes.kernel.merging import is_movable, merge, merge_siblings
 from qcc.passes.kernel.splitting import split_divided_loop
 from qcc.passes.settings import Settings
-from qcc.symbolic.dtypes import I4, I32
+from qcc.symbolic.dtypes import FLOATS, I4, I32, NARROW
 from qcc.symbolic.expr import Expr, at_most, product, total
 from qcc.symbolic.indexing import divisions
 from qcc.targets import Target
@@ -206,10 +206,23 @@ def _expanding_constants(constant: Iterable[MapOp]) -> set[Operation]:
 
 
 def _is_weight(site: Site, constant: set[Operation]) -> bool:
-    """Whether a site feeds only the right operand of a float contraction that runs at run time."""
-    if not isinstance(op := site.reads[0].parent_op(), ContractOp) or site.kernel in constant:
-        return False
+    """Whether a site feeds only the right operand of a float contraction that runs at run time, or
+    is a scale for each of a sum's groups."""
+    op, is_float = site.reads[0].parent_op(), dtype_of(site.reads[0].result) in FLOATS
+    if site.kernel in constant or not isinstance(op, ContractOp):
+        return is_float and isinstance(op, ReduceOp) and _sums_groups(op)
     return dtype_of(op.result) != I32 and site.reads[0] not in kernel.reads_of(op.inputs[0])
+
+
+def _sums_groups(op: ReduceOp) -> bool:
+    """Whether a reduction runs over an integer contraction, which may be yet to be inlined."""
+    for inner in kernel.computing(op.yielded):
+        while isinstance(inner, ReadOp) and isinstance(source := inner.source.owner, MapOp):
+            value = source.writes[0].value.owner
+            inner = value.inputs[0].owner if isinstance(value, CastOp) else value
+        if isinstance(inner, ContractOp) and dtype_of(inner.result) == I32:
+            return True
+    return False
 
 
 def _is_costly(op: MapOp) -> bool:
@@ -333,7 +346,7 @@ def _obstacle_to_contraction(producer: MapOp, target: Target) -> str | None:
     grouped = [site for site in sites if site.folds]
     shared = len({site.folds[0] for site in grouped}) < len(grouped)
     if shared or not all(_makes_groups(producer, site, target) for site in grouped):
-        return "its contraction would be inside a reduction, other than over short integer groups"
+        return "its contraction would be inside a reduction, other than over short groups of codes"
     if not _contractions_agree(producer, sites, target):
         return (
             "its consumer has other rows and columns, other operand types, or too many contractions"
@@ -354,7 +367,23 @@ def _makes_groups(producer: MapOp, site: Site, target: Target) -> bool:
     length = contraction.length.constant
     fits = length is not None and (target.local_memory.cached or length <= MAX_STAGED_GROUP)
     alone = len(site.folds) == 1 and not any(isinstance(op, FoldOp) for op in fold.block.ops)
-    return fits and dtype_of(contraction.result) == I32 and alone and moved <= lhs & rhs
+    return fits and _multiplies_codes(contraction) and alone and moved <= lhs & rhs
+
+
+def _multiplies_codes(op: ContractOp) -> bool:
+    """Whether its operands are integers or narrow floats, as those with scales for groups are."""
+    reads = (read for operand in op.inputs for read in kernel.reads_of(operand))
+    return dtype_of(op.result) == I32 or all(map(_reads_narrow, reads))
+
+
+def _reads_narrow(read: ReadOp) -> bool:
+    """Looks through the views and casts that are yet to be inlined."""
+    while dtype_of(read.result) not in NARROW:
+        op = read.source.owner
+        if not isinstance(op, MapOp) or len(op.reads) != 1 or not plain_read(op.writes[0].value):
+            return False
+        read = op.reads[0]
+    return True
 
 
 def _inline(producer: MapOp) -> None:

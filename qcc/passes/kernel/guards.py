@@ -18,7 +18,7 @@ from qcc.dialects.pointwise import ApplyOp, CastOp
 from qcc.dialects.types import dtype_of
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel import splitting
-from qcc.symbolic.dtypes import I4
+from qcc.symbolic.dtypes import NARROW
 from qcc.symbolic.expr import Expr
 from qcc.targets import Target
 
@@ -45,7 +45,9 @@ def prepare(producer: MapOp, follows_contraction: bool) -> bool:
     is_view = not any(isinstance(op, ApplyOp | CastOp) for op in ops)
     costly = any(isinstance(op, ApplyOp) and op.FUNCTION.costly for op in ops)
     takes_predicates = not any(
-        isinstance(op, FoldOp) or "among" in op.properties or I4 in map(dtype_of, op.results)
+        isinstance(op, FoldOp)
+        or "among" in op.properties
+        or any(dtype_of(r) in NARROW for r in op.results)
         for op in ops
     )
     if takes_predicates and (is_view or not (follows_contraction or costly)):

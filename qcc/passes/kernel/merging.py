@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc.dialects import kernel
 from qcc.dialects.base import ancestor_in
 from qcc.dialects.cloner import Cloner
-from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp, kernel_of
+from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.types import TensorType, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import MAX_CONTRACTIONS, kind_of, sides_of
@@ -140,17 +140,18 @@ def merge_siblings(ops: Iterable[MapOp], constant: set[Operation]) -> None:
 def _sibling_key(op: MapOp, constant: set[Operation]) -> object:
     """Returns a key that is equal for kernels that `merge_siblings` may merge, or None."""
     folds = [inner for inner in op.block.ops if isinstance(inner, kernel.FoldOp)]
-    if len(folds) != 1 or not op.outputs or (op.contractions and isinstance(folds[0], ReduceOp)):
+    if len(folds) != 1 or not op.outputs or len(op.contractions) > 1:
         return None
-    fold = folds[0]
-    names = {var: Expr.of(Var("loop", n)) for n, var in enumerate((*op.loops, *fold.loops))}
+    group, fold = folds[0], (op.contractions or folds)[0]
+    loops = dict.fromkeys((*op.loops, *group.loops, *fold.loops))
+    names = {var: Expr.of(Var("loop", n)) for n, var in enumerate(loops)}
 
     def accesses(reads: list[ReadOp]) -> object:
         return tuple(
             (r.source, *(index.substitute(names) for index in r.exprs("at"))) for r in reads
         )
 
-    key = op.extents, fold.extents, accesses(kernel.reads_of(fold.yielded[0]))
+    key = op.extents, group.extents, fold.extents, accesses(kernel.reads_of(fold.yielded[0]))
     if not isinstance(fold, ContractOp):
         return key, fold.result.type
     if not all(

@@ -23,7 +23,7 @@ from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.settings import Settings
-from qcc.symbolic.dtypes import BOOL, I4, unsigned_like
+from qcc.symbolic.dtypes import BOOL, NARROW, unsigned_like
 
 
 def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
@@ -100,7 +100,7 @@ def _keep_if_flagged(store: StoreOp, flags: list[SSAValue]) -> None:
     builder, type_ = kernels.before(store), store.value.type
     old = builder.value(ReadOp, store.values[1:], type_, **store.fields())
     strays = (builder.cast(kernels.read(builder, flag, []), BOOL) for flag in flags)
-    bits = unsigned_like(dtype_of(type_)) if dtype_of(type_) == I4 else dtype_of(type_)
+    bits = unsigned_like(dtype_of(type_)) if dtype_of(type_) in NARROW else dtype_of(type_)
     choices = builder.bitcast(old, bits), builder.bitcast(store.value, bits)
     chosen = builder.select(reduce(partial(builder.apply, "or"), strays), *choices)
     store.operands[0] = builder.bitcast(chosen, dtype_of(type_))

@@ -306,7 +306,9 @@ class _Vectorizer(Cloner):
                 value = self._gather(self.registers[op.value], positions)
                 picks = [self._gather(self.registers[v], positions[:1]) for v in op.values[2:]]
                 fields = _fields(run) | {"among": op.exprs("among") or None}
-                self.builder.make(vec.StoreOp, [value, self.value(op.buffer), *picks], **fields)
+                self.builder.make(
+                    vec.StoreOp, [value, self.value(op.buffer), *picks], [], None, **fields
+                )
 
     def _iota(self, op: tile.IotaOp) -> Values:
         layout, (value,) = _layout(op.result), op.exprs("at", self.index)

@@ -146,6 +146,14 @@ def test_a_short_last_group_of_matmul_n_bits(packed):
     assert program(x).tolist() == [[573.5, 198.25]]
 
 
+def test_matmul_n_bits_rounds_its_activations_only_if_asked(random):
+    words, zero = integers(random, (6, 4, 16), "uint8"), integers(random, 12, "uint8")
+    scales, x = (random.normal(size=shape).astype("f4") for shape in (24, (9, 128)))
+    options = {"K": 128, "N": 6, "block_size": 32, "domain": "com.microsoft"}
+    model, exact = one(lambda b, x: b.MatMulNBits(x, words, scales, zero, **options), x)
+    assert 1e-4 < error(qcc.compile(model, precision="fast")(x), exact(x)) < 0.01
+
+
 @pytest.mark.parametrize(("root", "expected"), [(2**0.5, 0.8413447), (1.5, 0.82711)])
 def test_only_a_true_gelu_is_recognized(root, expected):
     x = np.ones(1, np.float32)

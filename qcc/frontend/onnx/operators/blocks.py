@@ -5,6 +5,7 @@ import numpy as np
 from qcc.frontend import eager
 from qcc.frontend.builders import layers, quantization, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.builders.blocks.weights import Weight, linear
 from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant
 from qcc.frontend.onnx.model import nibbles
 from qcc.frontend.onnx.operation import Operation, operator
@@ -28,6 +29,17 @@ def _unpacked(op: Operation, number: int, rows: int, columns: int) -> Node:
     return codes if is_large else constant(eager.compute(codes))
 
 
+def _weight(op: Operation, codes: Node, scale: Node) -> Weight:
+    scales, offset = eager.compute(scale).T, None
+    if op.has(3) and op[3].dtype == U8:
+        offset = -scales * eager.compute(_unpacked(op, 3, *scales.shape)).T.astype(F32)
+    elif op.has(3):
+        middle = 2 ** (op.attribute("bits", 4) - 1)
+        offset = scales * (middle - op.known(3).reshape(scales.shape).astype(F32))
+    block, nbytes = op.attribute("block_size"), op.known(1).nbytes
+    return Weight(eager.compute(codes).T, block, scales, nbytes, offset=offset)
+
+
 @operator("com.microsoft.MatMulNBits")
 def matmul_n_bits(op: Operation) -> Node:
     op.choice("weight_prepacked", 0)
@@ -42,6 +54,8 @@ def matmul_n_bits(op: Operation) -> Node:
 
     codes = _unpacked(op, 1, n, k)
     scale, zero = cast(per_group(op[2]), wide), op.optional(3)
+    if op.model.fast and all(op.is_known(number) for number in (2, 3) if op.has(number)):
+        return cast(linear(op[0], _weight(op, codes, scale), op.optional(5), True), op[0].dtype)
     if zero is None or zero.dtype == U8:
         points = zero and _unpacked(op, 3, n, groups)
         weights = quantization.dequantize(codes, scale, points or 0, 0, block)

@@ -8,6 +8,7 @@ import numpy as np
 from qcc.frontend.builders import (
     arithmetic,
     conform,
+    quantization,
     views,
 )
 from qcc.frontend.builders.arithmetic import apply, call, cast
@@ -17,7 +18,16 @@ from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import Operation, operator
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I4, I32
+from qcc.symbolic.dtypes import (
+    BOOL,
+    E8M0,
+    F32,
+    F64,
+    FLOATS,
+    I32,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+)
 from qcc.symbolic.expr import product
 
 _UFUNCS: dict[str, np.ufunc] = {
@@ -175,7 +185,21 @@ def where(op: Operation) -> Node:
 
 @operator("Cast", "CastLike")
 def convert(op: Operation) -> Node:
-    op.ignore("saturate", "round_mode")  # they are for 8-bit floats
-    dtype = op[1].dtype if op.has(1) else dtype_of(op.attribute("to"))
-    x = cast(op[0], I32) if dtype == I4 and op[0].dtype in FLOATS else op[0]  # ONNX wraps these
+    saturates, rounding = (
+        op.attribute("saturate", 1),
+        op.choice("round_mode", "up", "down", "nearest"),
+    )
+    x, dtype = op[0], op[1].dtype if op.has(1) else dtype_of(op.attribute("to"))
+    if dtype == E8M0:
+        x = _power_of_two(x, rounding)
+    if dtype in NARROW_FLOATS and saturates:
+        return quantization.saturated(x, dtype)
+    x = cast(x, I32) if dtype in NARROW_INTEGERS and x.dtype in FLOATS else x  # ONNX wraps these
     return cast(x, dtype, lazily=(product(x.shape).constant or 0) > 4096)
+
+
+def _power_of_two(x: Node, rounding: str) -> Node:
+    """Rounds a magnitude, by adding to its fraction before that is dropped."""
+    size, added = apply("abs", cast(x, F32)), {"up": 2**23 - 1, "down": 0, "nearest": 2**22}
+    bits = call(np.bitwise_and, call(np.add, views.view(size, I32), added[rounding]), -(2**23))
+    return arithmetic.where(call(np.isnan, size), size, views.view(bits, F32))

@@ -11,7 +11,7 @@ from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import Operation, operator
 from qcc.frontend.onnx.operators.contractions import parameter
 from qcc.support.errors import InvalidValue
-from qcc.symbolic.dtypes import F32, FLOATS, U8
+from qcc.symbolic.dtypes import F32, FLOATS, NARROW_FLOATS, U8
 from qcc.symbolic.expr import ONE, product
 
 
@@ -30,20 +30,26 @@ def _parameter(op: Operation, number: int) -> Node | None:
 
 def _zero_point(op: Operation) -> Operand:
     unsigned = [op.model.is_unsigned_int4(name) for name in op.proto.input if name]
-    if op.has(2) and unsigned[0] != unsigned[2]:
-        raise InvalidValue("the codes and the zero point differ in type")
+    if (zero := _parameter(op, 2)) and unsigned[0] != unsigned[2]:
+        return call(np.add, zero, 8 * (unsigned[2] - unsigned[0]))
     return _parameter(op, 2) or (-8 if unsigned[0] else 0)
 
 
 @operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(op: Operation) -> Node:
-    op.ignore("saturate")  # it is for 8-bit floats
+    saturates = op.attribute("saturate", 1)
     scale, wanted, precision = _parameter(op, 1) or op[1], *(op.attribute(n, 0) for n in _TYPES)
     dtype = op[2].dtype if op.has(2) else dtype_of(wanted) if wanted else U8
     working = dtype_of(precision) if precision else scale.dtype if scale.dtype in FLOATS else F32
-    if not precision and codes.is_of_codes(op.model, op.proto.input[0]):
+    if (
+        not precision
+        and dtype not in NARROW_FLOATS
+        and codes.is_of_codes(op.model, op.proto.input[0])
+    ):
         return codes.requantized(op.model, op[0], scale, _parameter(op, 2) or 0, dtype)
     quotient = apply("div", cast(op[0], working), cast(scale, working))
+    if dtype in NARROW_FLOATS and not saturates:
+        return cast(call(np.add, quotient, cast(_parameter(op, 2) or 0, working)), dtype)
     return quantization.to_codes(quotient, _parameter(op, 2) or 0, dtype)
 
 

@@ -1,5 +1,6 @@
 """Expands casts into those that every target does exactly and in vectors."""
 
+from qcc.passes.tile.math import narrow
 from qcc.passes.tile.math.value import Value, where
 from qcc.symbolic.dtypes import (
     BF16,
@@ -13,6 +14,8 @@ from qcc.symbolic.dtypes import (
     I16,
     I32,
     INTEGERS,
+    NARROW,
+    NARROW_FLOATS,
     U16,
     U32,
     DType,
@@ -27,9 +30,14 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if x.dtype == I4:  # to these it stays a cast, which `vectorize` makes one `vec.unpack`
         return x.to(dtype) if dtype in (I8, I16, I32) else cast(x.to(I32), dtype)
-    if dtype == I4:
-        narrow = cast(x, I8).at_least(-8).at_most(7) if x.dtype in FLOATS else x.to(I8)
-        return (narrow & 15).view(I4)
+    if x.dtype in NARROW:
+        return cast(narrow.decoded(x), dtype)
+    if dtype in NARROW_FLOATS:
+        return narrow.encoded(cast(x, F32), dtype)
+    if dtype in NARROW:
+        low, high = integer_range(dtype)
+        byte = cast(x, I8).at_least(low).at_most(high) if x.dtype in FLOATS else x.to(I8)
+        return (byte & high - low).view(dtype)
     if x.dtype in HALVES:
         return cast(_widen(x), dtype)
     if dtype in HALVES:
@@ -83,17 +91,13 @@ def _narrow(x: Value, dtype: DType) -> Value:
     if dtype == BF16:
         bits = x.view(U32)
         return (
-            where(x.is_nan, (bits >> 16) & 0x8000 | 0x7FC0, _shift_to_even(bits, 16))
+            where(x.is_nan, (bits >> 16) & 0x8000 | 0x7FC0, narrow.shift_to_even(bits, 16))
             .to(U16)
             .view(BF16)
         )
     a = abs(x)
-    normal = _shift_to_even(a.bits - (112 << 23), 13)
+    normal = narrow.shift_to_even(a.bits - (112 << 23), 13)
     subnormal = (a + 0.5).bits - a.like(0.5).bits  # next to 0.5, floats are 2^-24 apart
     finite = where(a < 2.0**-14, subnormal, normal)
     magnitude = where(a < 65520, finite, where(x.is_nan, finite.like(0x7E00), 0x7C00))
     return (magnitude | ((x.bits >> 16) & 0x8000)).to(U16).view(F16)
-
-
-def _shift_to_even(bits: Value, count: int) -> Value:
-    return (bits + ((bits >> count) & 1) + ((1 << count - 1) - 1)) >> count

@@ -1,0 +1,12 @@
+"""Block-scaled weights, from checkpoints or from floats, for `qcc.linear` and `qcc.take`."""
+
+from qcc.formats.checkpoints import from_awq, from_compressed_tensors, from_fp8, from_gptq
+from qcc.formats.gguf import from_gguf
+from qcc.formats.layout import Field, Format, packed
+from qcc.formats.rounding import quantize
+from qcc.frontend.builders.blocks.weights import Weight
+
+__all__ = [
+    "Field", "Format", "Weight", "from_awq", "from_compressed_tensors", "from_fp8", "from_gguf",
+    "from_gptq", "packed", "quantize",
+]  # fmt: skip

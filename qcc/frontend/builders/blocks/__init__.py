@@ -1,0 +1,1 @@
+"""Builds the operators on tensors that have a scale for each block."""

@@ -1,0 +1,188 @@
+"""Weights in block formats: against the `gguf` package, and packers that are written here."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+import qcc
+from qcc import formats
+from qcc.formats import Field, Format, packed
+from qcc.formats.gguf import FORMATS
+from tests.support.data import assert_same_bits
+from tests.support.lowering import kernel_count
+from tests.support.machines import compiled, run
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:gguf")
+
+
+def normal(random, *shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_bytes_are_read_as_gguf_reads_them(name, random):
+    kind = gguf.GGMLQuantizationType[name]
+    blocks = random.integers(256, size=(9, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    weight, expected = formats.from_gguf(blocks, kind), gguf.dequantize(blocks, kind)
+    assert (weight.shape, weight.nbytes) == (expected.shape, blocks.nbytes)
+    assert_same_bits(weight.dequantize(), expected, signed_zeros=False)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"])
+def test_floats_are_rounded_as_gguf_rounds_them(name, random):
+    w, kind = (
+        normal(random, 7, 96) * np.arange(7, dtype="f4")[:, None],
+        gguf.GGMLQuantizationType[name],
+    )
+    weight, blocks = formats.quantize(w, name.lower()), gguf.quantize(w, kind)
+    assert weight.nbytes == blocks.nbytes
+    assert_same_bits(weight.dequantize(), gguf.dequantize(blocks, kind), signed_zeros=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [("Q4_K", 0.085), ("Q5_K", 0.042), ("Q6_K", 0.02), ("IQ4_NL", 0.085), ("FP8", 0.03)],
+)
+def test_the_other_types_lose_what_their_bits_must(name, bound, random):
+    assert error(formats.quantize(w := normal(random, 130, 256), name).dequantize(), w) < bound
+
+
+@pytest.mark.sweep("name", "anywhere", quick=2)
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q5_1", "Q6_K", "FP8"])
+def test_a_linear_layer(name, precision, anywhere, random):
+    w, bias, x = (
+        formats.quantize(normal(random, 37, 512), name),
+        normal(random, 37),
+        normal(random, 11, 512),
+    )
+    program = compiled(
+        lambda x: qcc.linear(x, w, bias, precision=precision),
+        qcc.Spec(("m", 512), "float32"),
+        target=anywhere,
+    )
+    y = run(program, x)
+    assert error(y, x @ w.dequantize().T.astype(float) + bias) < (
+        0.01 if precision == "fast" else 1e-6
+    )
+    for rows in 1, 8:
+        assert_same_bits(run(program, x[:rows]), y[:rows])
+    assert program.workspace_size(m=1024) < 1024 * 512 * 3  # no product of each group is stored
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_products_of_one_input_are_one_kernel(precision, anywhere, random):
+    weights, x = (
+        [formats.quantize(normal(random, 48, 64), "Q4_0") for _ in "qkv"],
+        normal(random, 9, 64),
+    )
+
+    def project(x):
+        return tuple(qcc.linear(x, w, precision=precision) for w in weights)
+
+    program = compiled(project, x, target=anywhere)
+    assert "K = 64, K = 64, K = 64" in program.explain()
+    assert error(np.array(run(program, x)), np.array(project(x))) < 1e-6
+
+
+def test_a_huge_activation_spoils_only_its_own_run(random):
+    w, x = normal(random, 20, 512), normal(random, 512)
+    w[:, :32], x[3] = 0, 1e6
+    weight = formats.quantize(w, "Q8_0")
+    assert error(qcc.linear(x, weight, precision="fast"), x @ weight.dequantize().T) < 0.015
+
+
+def test_sums_are_not_held_in_float16():
+    ones = formats.quantize(np.ones((1, 32), "f4"), "Q4_1")
+    x = np.full(32, 4000, "f2")
+    assert [qcc.linear(x, ones, precision=p).item() for p in ("exact", "fast")] == [128000] * 2
+
+
+def test_rows_are_looked_up(anywhere, random):
+    w, ids = formats.quantize(normal(random, 9, 256), "Q4_K"), np.array([[8, 0], [-2, 3]])
+    program = compiled(lambda ids: qcc.take(w, ids, 0), ids, target=anywhere)
+    assert_same_bits(program(ids), w.dequantize()[ids])
+
+
+def test_an_invented_format_gets_one_fused_kernel(random):
+    """Sixteen codes of 3 bits, and a bfloat16 scale."""
+    format_ = Format(8, Field(packed(0, 3, 16)), [Field(packed(6, 16), "bfloat16")], zero=3)
+    codes, scales = (
+        random.integers(8, size=(20, 4, 16)),
+        normal(random, 20, 4, 1).astype("bfloat16"),
+    )
+    streams = (codes << 3 * np.arange(16)).sum(-1, keepdims=True).view(np.uint8)[..., :6]
+    w = format_.read(np.concatenate([streams, scales.view(np.uint8)], -1).reshape(20, -1))
+    program = qcc.compile(lambda x: qcc.relu(qcc.linear(x, w)), x := normal(random, 5, 64))
+    expected = x @ ((codes - 3) * scales.astype(float)).reshape(20, 64).T
+    assert error(program(x), np.maximum(expected, 0)) < 1e-6 and kernel_count(program) == 1
+
+
+def words(codes, bits):
+    """Packs each row as one stream of bits."""
+    stream = (codes[..., None] >> np.arange(bits) & 1).reshape(len(codes), -1)
+    stream = np.pad(stream, [(0, 0), (0, -stream.shape[1] % 32)])
+    return np.packbits(stream, 1, bitorder="little").copy(order="C").view(np.int32)
+
+
+def layer(random, bits, groups):
+    codes, zero = (random.integers(2**bits, size=(32, k)) for k in (96, 3))
+    scale = normal(random, 32, 3).astype("f2")
+    return codes, zero, scale, (codes - zero[:, groups]).astype("f4") * scale[:, groups]
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("kind", "less"), [("gptq", 1), ("gptq_v2", 0)])
+def test_gptq_in_any_order_of_groups(bits, kind, less, random):
+    groups = random.permutation(96) // 32
+    codes, zero, scale, expected = layer(random, bits, groups)
+    given = words(codes, bits).T, words(zero.T - less, bits), scale.T, groups
+    w, x = formats.from_gptq(*given, bits=bits, checkpoint_format=kind), normal(random, 8, 96)
+    assert_same_bits(w.dequantize(), expected, signed_zeros=False)
+    assert error(qcc.linear(x, w, precision="fast"), x @ expected.T) < 0.01
+
+
+def test_awq_and_compressed_tensors(random):
+    codes, zero, scale, expected = layer(random, 4, np.arange(96) // 32)
+    order = (np.arange(0, 32, 8)[:, None] + [0, 2, 4, 6, 1, 3, 5, 7]).ravel()
+    for w in (
+        formats.from_awq(words(codes[order].T, 4), words(zero[order].T, 4), scale.T),
+        formats.from_compressed_tensors(words(codes, 4), scale, words(zero.T, 4).T),
+        formats.from_compressed_tensors(codes.astype("i1"), scale, zero.astype("i1")),
+    ):
+        assert_same_bits(w.dequantize(), expected, signed_zeros=False)
+
+
+def test_fp8_with_short_last_blocks(random):
+    codes, scale = normal(random, 130, 200).astype(ml_dtypes.float8_e4m3fn), normal(random, 2, 2)
+    expected = codes.astype("f4") * scale.repeat(128, 0).repeat(128, 1)[:130, :200]
+    assert_same_bits(formats.from_fp8(codes, scale).dequantize(), expected)
+
+
+WORDS, HALVES = np.zeros((4, 8), np.int32), np.ones((1, 8), "f2")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: formats.from_gguf(np.zeros((2, 18), "u1"), "Q2_K"), "'Q2_K' is not supported"),
+        (lambda: formats.from_gguf(np.zeros((2, 19), "u1"), "Q4_0"), "whole blocks of 18 bytes"),
+        (lambda: formats.quantize(np.zeros((2, 40), "f4"), "Q4_0"), "a multiple of 32, got 40"),
+        (lambda: formats.quantize(np.full((2, 32), 1e9), "Q4_0"), "too large for the float16"),
+        (
+            lambda: formats.from_gptq(WORDS, WORDS[:1, :1], HALVES.T),
+            r"scales must have shape \(any, 8",
+        ),
+        (lambda: formats.from_gptq(WORDS, WORDS[:1, :1], HALVES, np.ones(32, int)), "g_idx must"),
+        (lambda: qcc.linear(np.ones(3), np.ones((2, 4))), r"x has shape \(3,\)"),
+        (lambda: qcc.linear(np.ones(4), np.ones((2, 4)), precision="high"), "'exact' or 'fast'"),
+    ],
+)
+def test_what_is_refused(make, message):
+    with pytest.raises(qcc.Error, match=message):
+        make()
