@@ -476,6 +476,10 @@ def _is_size(factor: Factor) -> bool:
     return all(var.kind == "size" for var in variables)
 
 
+def _is_sum_of_sizes(value: Expr) -> bool:
+    return all(var.kind == "size" for var in value.variables) and at_most(0, value)
+
+
 def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Returns the simplified quotient and remainder."""
     step = divisor.constant
@@ -483,6 +487,11 @@ def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         return value, ZERO
     if step is not None and value.constant is not None:
         return Expr.of(value.constant // step), Expr.of(value.constant % step)
+    if step and value.offset < 0 and _is_sum_of_sizes(value - value.offset):
+        # (n - 1) // 4 + 1 becomes (n + 3) // 4, so that equal sizes are spelled alike.
+        borrowed = value.offset // step
+        quotient, remainder = _divide(value - borrowed * step, divisor)
+        return quotient + borrowed, remainder
     whole, rest = _split(value, divisor)
     if not at_most(0, rest):
         whole, rest = ZERO, value
