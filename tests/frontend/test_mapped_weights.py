@@ -105,7 +105,7 @@ def test_large_codes_are_unpacked_only_as_they_are_packed(kind, random, monkeypa
     onnx.save(four_bit_model(kind, random), "m.onnx", **options)
     x = random.standard_normal((2, 39), np.float32)
     copied = qcc.compile("m.onnx", target="generic")
-    for owner in "model", "quantized":
+    for owner in "model", "operators.blocks":
         monkeypatch.setattr(f"qcc.frontend.onnx.{owner}.SMALLEST_MAPPED", 90)
     mapped = qcc.compile("m.onnx", target="generic")
     assert_same_bits(mapped(x), copied(x))
