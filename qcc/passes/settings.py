@@ -25,6 +25,7 @@ class Settings:
     @property
     def has_plain_names(self) -> bool:
         """Whether the schedule names kernels as `kernel14`. That counts the kernels of a graph with
-        no layers, no recognized attention and no fused concatenation, so the passes make none."""
+        no layers, recognized attention, fused concatenation or merged groups, so the passes make
+        none of those."""
         names = self.schedule.kernels.keys() - {EVERY_KERNEL}
         return bool(names) and not any(re.match(r"(layer\d+|main)_", name) for name in names)

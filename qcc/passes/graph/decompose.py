@@ -78,7 +78,7 @@ def _decompose_function(
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
             is_entry = function is module.entry(program)
-            _copy_results(op, is_entry)
+            _copy_results(op, is_entry, settings)
             if is_entry:
                 _finish_entry(program, op)
         elif isinstance(op, scf.ForOp):
@@ -89,10 +89,12 @@ def _decompose_function(
     function.update_function_type()  # a result may now be a buffer
 
 
-def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
+def _copy_results(op: func.ReturnOp, is_entry: bool, settings: Settings) -> None:
     """With a copy for each of the program's results, no other kernel's place in memory is fixed. A
-    call can write its results anywhere, and a layer's are tensors that `fuse` would keep anyway."""
-    writers = graph.CallOp | tile.AllocOp if is_entry else kernel.MapOp | tile.AllocOp
+    call can write its results anywhere, and so can a buffer's stores. A layer's are tensors that
+    `fuse` would keep anyway."""
+    of_entry = graph.CallOp if settings.has_plain_names else graph.CallOp | tile.AllocOp
+    writers = of_entry if is_entry else kernel.MapOp | tile.AllocOp
     for number, value in enumerate(op.operands):
         if not isinstance(value.owner, writers) or value in op.operands[:number]:
             op.operands[number] = kernels.copy(op, value)

@@ -133,8 +133,11 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     extremes.fuse_with_producers(
         [op for op in kernels.maps(program) if op not in constant], constant
     )
-    merge_siblings([op for op in kernels.maps(program) if op not in constant], constant)
-    _label(program, constant, is_plain)
+    running = [op for op in kernels.maps(program) if op not in constant]
+    merge_siblings([op for op in running if not _is_grouped(op)], constant)
+    grouped = [op for op in running if op.parent and _is_grouped(op)]
+    merge_siblings([] if settings.has_plain_names else grouped, constant)
+    _label(program, constant, is_plain and all(op.parent for op in grouped))
     for op in (op for op in kernels.maps(program) if op not in constant):
         while split := split_divided_loop(
             op, [index for read in op.reads for index in read.exprs("at")]
@@ -143,6 +146,10 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     kernels.remove_unused(program)
     for function in module.bodies(program):
         function.update_function_type()  # a result may now be a buffer
+
+
+def _is_grouped(op: MapOp) -> bool:
+    return any(contraction.group for contraction in op.contractions)
 
 
 def _label(program: ModuleOp, constant: set[Operation], is_plain: bool) -> None:
