@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend import eager
 from qcc.frontend.builders import (
     arithmetic,
     conform,
@@ -167,6 +168,8 @@ def _by_matmul(given: Operands, patches: Node, w: Node, groups: Expr) -> Node:
     point = given.w_zero_point
     if isinstance(point, Node) and any(size != 1 for size in point.shape):
         point = views.reshape(point, [groups, 1, outputs // groups])
+    if isinstance(point, Node) and (values := eager.value_of(point)) is not None:
+        point = constant(values)  # so that zeros are seen, and need no sums of the windows
     lhs, rhs = views.swap_axes(patches, -3, -2), views.swap_axes(w, -2, -1)
     result = views.swap_axes(quantization.matmul(lhs, rhs, given.x_point, point), -3, -2)
     result = views.reshaped(result, [*outer, outputs])
