@@ -1,24 +1,22 @@
 """What both kinds of checkpoint have, and how their tensors become the decoder's weights."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from qcc import formats
 from qcc.formats import Weight
 from qcc.formats.gguf import named
 from qcc.llm.config import Config
 from qcc.llm.text.tokenizer import Tokenizer
-from qcc.support import files, pages, progress
+from qcc.support import pages, progress
 from qcc.support.errors import Error, InvalidFile, InvalidValue
-from qcc.symbolic.dtypes import BF16, F16, F32, U8, Array
+from qcc.support.stamps import MappedFile
+from qcc.symbolic.dtypes import BF16, F16, F32, Array
 from qcc.targets import host
 
 Names = Mapping[str, Mapping[str, str]]
@@ -49,7 +47,7 @@ class Checkpoint(ABC):
 
     def __init__(self, path: Path):
         self.path = path
-        self._mapped: dict[Path, tuple[int, ...]] = {}
+        self._files: list[MappedFile] = []
         self._unread: set[str] = set()
 
     @cached_property
@@ -90,24 +88,23 @@ class Checkpoint(ABC):
             raise
 
     def map(self, path: Path) -> Array:
-        with files.accessing(path), path.open("rb") as file:
-            self._mapped[path.absolute()] = _stamp(os.fstat(file.fileno()))
-            return np.frombuffer(pages.mapped(file), U8)
+        self._files.append(MappedFile(path))
+        return self._files[-1].data
 
     @cached_property
     def identity(self) -> str:
-        """Identifies the tensors by their files' inodes and times. Hashing them would take longer
-        than starting a cached model does."""
-        return repr(
-            (self.config, len(self.tensor_names), list(self._mapped.values()), self.is_tied)
-        )
+        """Identifies the tensors by their files' stamps. Hashing them would take longer than
+        starting a cached model does."""
+        count = len(self.tensor_names)  # which maps every file
+        return repr((self.config, count, [file.stamp for file in self._files]))
 
     def check_unchanged(self) -> None:
-        """A file that was removed or replaced is still mapped. One that was written to is lost."""
-        for path, stamp in self._mapped.items():
-            with suppress(OSError):
-                if (now := _stamp(path.stat()))[:2] == stamp[:2] and now[:4] != stamp[:4]:
-                    raise InvalidFile(f"{path}: it has changed since it was loaded; load it again")
+        for file in self._files:
+            file.check_unchanged()
+
+    def release_pages(self) -> None:
+        for file in self._files:
+            pages.release(file.data)
 
     def weights(self, format_: str | None) -> dict[str, Any]:
         """Returns the tensors, nested as the decoder takes them. None may be left over."""
@@ -160,10 +157,6 @@ class Checkpoint(ABC):
         others = {"out": (c.width, queries), "down": (c.width, c.hidden)}
         others |= {"q_norm": (c.depth,), "k_norm": (c.depth,)}
         return (rows[role], c.width) if role in rows else others.get(role, (c.width,))
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _checked(tensor: Any, shape: tuple[int, ...], name: str) -> Any:

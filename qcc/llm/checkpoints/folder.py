@@ -75,7 +75,8 @@ class Folder(Checkpoint):
 
     @cached_property
     def identity(self) -> str:
-        return repr((super().identity, self._scheme))
+        tying = self._text_settings.get("tie_word_embeddings")
+        return repr((super().identity, self._text_settings["model_type"], tying, self._scheme))
 
     @cached_property
     def _scheme(self) -> dict[str, Any]:
