@@ -159,7 +159,9 @@ def cache(options: Namespace) -> None:
         with files.accessing(disk_cache.folder()):
             disk_cache.trim(0)
     sizes, limit = [size for _, size in disk_cache.entries()], disk_cache.capacity() // 2**20
-    print(f"{disk_cache.folder()}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {limit} MB")
+    used, spared = f"{sum(sizes) / 2**20:.1f} of {limit} MB", disk_cache.spared_models()
+    beyond = f", which the last {spared} large models may exceed" if spared else ""
+    print(f"{disk_cache.folder()}: {len(sizes)} entries, {used}{beyond}")
 
 
 def _output(program: ModuleOp, path: Path | None) -> None:

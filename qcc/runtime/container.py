@@ -41,11 +41,13 @@ class Container:
         return [_HEAD.pack(_MAGIC, VERSION, _checksum(body)), *body]
 
     @staticmethod
-    def mapped(file: BinaryIO) -> "Container":
+    def mapped(file: BinaryIO, verifying: bool = True) -> "Container":
         """Maps a file. The checksum is taken by reading it, so unused blobs take no memory."""
+        file.seek(0)
         wanted = _check_start(file.read(_TABLE), os.fstat(file.fileno()).st_size)
-        file.seek(_HEAD.size)
-        _verify_checksum(wanted, iter(lambda: file.read(2**18), b""))
+        if verifying:
+            file.seek(_HEAD.size)
+            _verify_checksum(wanted, iter(lambda: file.read(2**18), b""))
         return _parse(np.frombuffer(pages.mapped(file), U8))
 
     @staticmethod
