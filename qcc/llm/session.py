@@ -11,7 +11,7 @@ from qcc.api.program import Program
 from qcc.llm.config import Config
 from qcc.llm.sampling import checked_count
 from qcc.llm.text.tokenizer import checked_tokens
-from qcc.support.arrays import aligned_empty
+from qcc.support.arrays import aligned_empty, sparse_empty
 from qcc.support.errors import InvalidValue, OutOfMemory
 from qcc.symbolic.dtypes import F32, I32, Array
 
@@ -33,7 +33,7 @@ class Session:
         shape = 2, config.key_heads, context, config.depth
         dtype = program.signature.inputs[1].dtype
         try:
-            self._cache = [aligned_empty(shape, dtype) for _ in range(config.layers)]
+            self._cache = [sparse_empty(shape, dtype) for _ in range(config.layers)]
         except MemoryError:
             raise OutOfMemory(f"no memory for the cache of a context of {context}") from None
         widths = 3 * config.hidden + 2 * (config.heads + config.key_heads) * config.depth

@@ -49,14 +49,27 @@ def long_lived_empty(shape: Sequence[int], dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return aligned_empty(shape, dtype)
-    try:
-        pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"{size} bytes: {error}") from None
+    pages = _anonymous_pages(size + _HUGE_PAGE)
     start = -address(np.frombuffer(pages, np.uint8)) % _HUGE_PAGE
     with suppress(OSError):  # the kernel was built without them
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
     return np.ndarray(shape, dtype, pages, start)
+
+
+def sparse_empty(shape: Sequence[int], dtype: DType) -> Array:
+    """Allocates an array that takes memory only where it is written. NumPy would ask for huge
+    pages, each of which is committed whole by its first write."""
+    memory = _anonymous_pages(math.prod(shape) * dtype.itemsize)
+    with suppress(OSError, AttributeError):  # the system has no huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
+
+
+def _anonymous_pages(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"{size} bytes: {error}") from None
 
 
 def long_lived_zeros(shape: Sequence[int], dtype: DType) -> Array:
