@@ -102,9 +102,9 @@ class Recipe:
     def _options(self) -> object:
         return targets.find(self.target).identity, targets.for_folding().name, self.schedule
 
-    def is_cached(self) -> bool:
-        """Whether the cache has its code and its packed weights."""
-        return bool(self.source and caching.find_whole(self.source, self._options))
+    def cached(self) -> Executable | None:
+        """Returns the executable, if the cache has its code and its packed weights."""
+        return caching.find_whole(self.source, self._options) if self.source else None
 
     def executable(self, memory: dict[str, Container] | None = None) -> Executable:
         """`memory` is for a graph that will come again with other weights."""

@@ -1,10 +1,14 @@
 """Makes a model of a checkpoint."""
 
 import gc
+import warnings
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from qcc.api import driver
+from qcc.api.program import Program
+from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.frontend.builders.blocks.linear import is_fast
 from qcc.frontend.digest import digest
@@ -16,6 +20,8 @@ from qcc.llm.checkpoints.checkpoint import Checkpoint, checked_format
 from qcc.llm.model import Model
 from qcc.llm.sampling import checked_count
 from qcc.llm.text.tokenizer import Tokenizer
+from qcc.runtime import cache
+from qcc.runtime.executable import Executable
 from qcc.runtime.signature import Spec
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.schedule import Schedule
@@ -38,10 +44,6 @@ class StepSource:
     @property
     def graph(self) -> Graph:
         return self._graph
-
-    @property
-    def is_traced(self) -> bool:
-        return "_graph" in vars(self)
 
     @cached_property
     def _graph(self) -> Graph:
@@ -80,16 +82,33 @@ def load(
         config, tokenizer = checkpoint.config, checkpoint.tokenizer()
         if (context := context or min(config.context, _USUAL_CONTEXT)) > config.context:
             raise InvalidValue(f"context is {context}, and the model's limit is {config.context}")
-    recipe = Recipe.of(step := StepSource(checkpoint, weights, precision), target, Schedule())
-    program = driver.build(recipe, threads, simulate)
-    if step.is_traced and recipe.permitted().is_cached():
-        # Mapped from the cache, the weights take only the pages that are read, and the compiler's
-        # copies can go.
-        recipe = Recipe.of(StepSource(checkpoint, weights, precision), target, Schedule())
-        program = driver.build(recipe, threads, simulate)
-        del step
-        gc.collect()
+
+    def new_recipe() -> Recipe:
+        return Recipe.of(StepSource(checkpoint, weights, precision), target, Schedule()).permitted()
+
+    recipe = new_recipe()
+    if (executable := recipe.cached()) is None:
+        executable = _compiled(new_recipe)
+        checkpoint.release_pages()
+        gc.collect()  # the IR has cycles, and holds the tensors
+    program = Program(Saved(executable, recipe, threads and int(threads), simulate))
     return Model(program, config, tokenizer, context)
+
+
+def _compiled(new_recipe: Callable[[], Recipe]) -> Executable:
+    """Compiles from a recipe that is then dropped, with the compiler's copies of the weights. The
+    cache's copy is preferred, since it takes only the pages that are read, and shares them."""
+    built = new_recipe().executable()
+    if mapped := new_recipe().cached():
+        return mapped
+    if cache.capacity():
+        size = sum(array.nbytes for array in built.constants)
+        cause = cache.obstacle(size) or f"{cache.folder()} cannot be written; set QCC_CACHE_DIR"
+        problem = (
+            f"this model's {size / 2**20:.0f} MB of weights will be packed again at each start"
+        )
+        warnings.warn(f"{problem}, since {cause}", RuntimeWarning, stacklevel=3)
+    return built
 
 
 def step_recipe(
