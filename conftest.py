@@ -1,1 +1,1 @@
-pytest_plugins = ["tests.support.internal_errors"]
+pytest_plugins = ["tests.support.internal_errors", "tests.support.user_defaults"]
