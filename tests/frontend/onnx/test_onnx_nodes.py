@@ -1,12 +1,13 @@
 """ONNX's own tests of each operator, as the onnx package generates them. Each is run as it is.
 
 All are evaluated, and every fourth is compiled. With QCC_TEST_SEEDS set, every one is compiled.
+No operator may pass fewer than `node_counts.json` says, which `python -m tests.recount` writes.
 """
 
 import os
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 from onnx import numpy_helper
 
 import qcc
+from tests.support.floors import ONNX_NODES
 
 pytestmark = pytest.mark.slow
 SHARES = 8
@@ -29,18 +31,18 @@ CAUSES = [
 
 @cache
 def cases():
-    """Returns the cases of one node on plain tensors. Generating them takes seconds."""
+    """Returns each operator's cases of one node on plain tensors. Generating them takes seconds."""
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
         every = collect_testcases(None)
-    return [
-        case
-        for case in every
-        for graph in [case.model.graph]
-        if "expanded" not in case.name
-        and all(item.type.HasField("tensor_type") for item in (*graph.input, *graph.output))
-    ]
+    found = defaultdict(list)
+    for case in every:
+        graph = case.model.graph
+        is_plain = all(item.type.HasField("tensor_type") for item in (*graph.input, *graph.output))
+        if is_plain and "expanded" not in case.name:
+            found[graph.node[-1].op_type].append(case)
+    return found
 
 
 def as_array(value):
@@ -84,16 +86,30 @@ def outcome(case, compiles):
     return "refused"
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_none_is_wrong_and_three_in_four_pass(share):
-    counts, failures, own = Counter(), {}, cases()[share::SHARES]
-    for number, case in enumerate(own):
+def count(operators, compiled_every=0):
+    """Returns how many of each operator's cases have each outcome. A wrong result raises."""
+    counts, failures = {operator: Counter() for operator in operators}, {}
+    own = [(operator, case) for operator in operators for case in cases()[operator]]
+    for number, (operator, case) in enumerate(own):
         try:
-            counts[outcome(case, number % 4 == 0 or "QCC_TEST_SEEDS" in os.environ)] += 1
+            counts[operator][outcome(case, compiled_every and number % compiled_every == 0)] += 1
         except Exception as error:
             error.add_note(f"in {case.name}")
             failures[case.name] = error
     if failures:
         raise ExceptionGroup(", ".join(failures), list(failures.values()))
-    print(dict(counts))
-    assert counts["passes"] >= 0.75 * len(own)
+    return {
+        operator: {
+            "cases": found.total(),
+            "pass": found["passes"],
+            "pass with constants": found["passes"] + found["passes with constants"],
+        }
+        for operator, found in counts.items()
+    }
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_none_is_wrong_and_none_is_lost(share):
+    operators = sorted({*cases(), *ONNX_NODES.read()})[share::SHARES]
+    counts = count(operators, compiled_every=1 if "QCC_TEST_SEEDS" in os.environ else 4)
+    assert ONNX_NODES.shortfalls(counts) == []
