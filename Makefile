@@ -3,9 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # With worksteal a file's tests mostly stay in one worker, where they share compiled programs.
 # Without bytecode, every process that a test starts would compile qcc's source again.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --dist worksteal
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --dist worksteal --durations 20
 
-.PHONY: demo chat example test test-slow test-models lint bench bench-gpu
+.PHONY: demo chat example test test-slow test-models test-ci install-ci lint bench bench-gpu
 
 demo: .venv/core.installed
 	$(BIN)/python examples/quick_layer.py
@@ -34,6 +34,12 @@ test-models: .venv/dev.installed .venv/models.installed
 	$(PYTEST) -m "not slow" tests/frontend/onnx/test_exports.py tests/torch/test_architectures.py \
 	    tests/llm/test_transformers.py
 
+# The three targets above in one run, which collects once and shares its fixtures.
+test-ci: install-ci
+	$(PYTEST) -m "not (slow and models)"
+
+install-ci: .venv/ci.installed .venv/gpu-peers.installed
+
 lint: .venv/dev.installed .venv/torch-tests.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -49,6 +55,11 @@ bench-gpu: .venv/gpu-bench.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# What an extra includes is not installed again.
+INCLUDED := core
+.venv/models.installed: INCLUDED := core torch-tests
+.venv/ci.installed: INCLUDED := core dev torch-tests models
+
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'
-	touch $@
+	touch $@ $(INCLUDED:%=.venv/%.installed)

@@ -6,21 +6,26 @@ import os
 import zlib
 from collections import defaultdict
 
-# Before NumPy loads. Idle BLAS threads would spin on the other workers' cores.
+# Before NumPy and PyTorch load. Their idle threads would spin on the other workers' cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import numpy as np
 import pytest
 
 from qcc.compiler.pass_manager import Pipeline
+from tests.support import sample
 from tests.support.machines import ANYWHERE, CPUS, name_of
 
 TARGET_PARAMETERS = {"target", "cpu", "anywhere"}
 
 
-def pytest_configure(config):
-    os.environ["QCC_CACHE_MB"] = "0"  # so that every test compiles, and none touches the user's
-    os.environ["QCC_COMPILE_PROCESSES"] = "1"  # pytest's own workers fill the cores
+def pytest_configure():
+    os.environ[sample.VARIABLE] = sample.key()  # pytest's workers must all choose alike
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"The sample of models: {sample.VARIABLE}={sample.key()}")
 
 
 def pytest_generate_tests(metafunc):
@@ -38,7 +43,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     """Of a test's cases that differ only in their target, or in parameters that a `sweep` marker
     names, one is quick. Which one rotates from case to case and from test to test, so that the
-    quick run as a whole meets every target."""
+    quick run as a whole meets every target. With `rotating`, it also changes with the commit."""
     tests = defaultdict(lambda: defaultdict(list))
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
@@ -48,12 +53,14 @@ def pytest_collection_modifyitems(items):
             others = repr([value for name, value in parameters.items() if name not in swept])
             tests[item.function][others].append(item)
     for function, sweeps in tests.items():
-        for turn, sweep in enumerate(sweeps.values(), zlib.crc32(function.__name__.encode())):
+        for number, sweep in enumerate(sweeps.values()):
             marker = sweep[0].get_closest_marker("sweep")
-            count = marker.kwargs.get("quick", 1) if marker else 1
-            quick = {(turn + n * len(sweep) // count) % len(sweep) for n in range(count)}
-            for number, item in enumerate(sweep):
-                if number not in quick:
+            options = marker.kwargs if marker else {}
+            name = function.__name__ + (sample.key() if options.get("rotating") else "")
+            turn = zlib.crc32(name.encode()) + number
+            quick = sample.spread(len(sweep), options.get("quick", 1), turn)
+            for position, item in enumerate(sweep):
+                if position not in quick:
                     item.add_marker(pytest.mark.slow)
 
 

@@ -1,5 +1,5 @@
 """Models from `transformers`, with no operator left to PyTorch. `make test-models` runs a
-sample."""
+sample that changes with the commit."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ import qcc
 from tests.support.architectures import ARCHITECTURES, EXAMPLE, module_of
 
 pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 SIZES = [dict(batch=3, length=21, past=5), dict(batch=2, length=8, past=40)]
 
 
@@ -23,7 +23,7 @@ def error(actual, expected):
     return max((a.double() - e).norm() / e.double().norm() for a, e in pairs)
 
 
-@pytest.mark.sweep("name", "dtype", quick=5)
+@pytest.mark.sweep("name", "dtype", quick=5, rotating=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
@@ -38,7 +38,7 @@ def test_compiled(name, dtype, random):
         assert error(run(*given), truth) < 2 * error(model(*given), truth) + 2e-5
 
 
-@pytest.mark.sweep("name", quick=2)
+@pytest.mark.sweep("name", quick=2, rotating=True)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
 def test_exported(name, random):

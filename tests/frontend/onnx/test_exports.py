@@ -1,5 +1,5 @@
 """Models from `transformers`, through both of PyTorch's exporters, against ONNX Runtime.
-`make test-models` installs those, and runs a sample."""
+`make test-models` installs those, and runs a sample that changes with the commit."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import qcc
 from tests.support.architectures import ARCHITECTURES, SIZES, export
 from tests.support.peer import assert_agrees
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def exporters():
         pytest.importorskip(name)
 
 
-@pytest.mark.sweep("name", "dynamo", quick=7)
+@pytest.mark.sweep("name", "dynamo", quick=7, rotating=True)
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture(name, dynamo, here, random):
