@@ -1,39 +1,52 @@
 import argparse
 import os
-import platform
-import re
 from importlib import import_module
 from pathlib import Path
 
-from qcc import targets
+from benchmarks.results import Results
+from benchmarks.tables import show
 
 PARTS = {
-    "int8": "int8_layer", "sweep": "sweep", "quantized": "quantized", "floats": "floats",
-    "spectral": "spectral", "models": "models", "older": "older_cpus", "shipping": "shipping",
-    "amx": "matrix_units", "compile": "compiling", "conv": "convolutions",
+    "peaks": "peaks", "int8": "int8_layer", "sweep": "sweep", "quantized": "quantized",
+    "floats": "floats", "spectral": "spectral", "models": "models", "older": "older_cpus",
+    "shipping": "shipping", "amx": "matrix_units", "compile": "compiling", "conv": "convolutions",
     "attention": "attention", "exports": "exports", "formats": "formats",
     "llm": "language_models", "torch": "pytorch", "gpu-calls": "gpu_calls",
 }  # fmt: skip
+"""Each one's module, whose `report` yields the name and the rows of each table."""
 
 
-def processor():
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.machine()
+def measure(part, *arguments):
+    """Returns a part's tables, and prints each as it comes."""
+    tables = {}
+    for name, rows in import_module(f"benchmarks.{PARTS[part]}").report(*arguments):
+        show(part, name, rows)
+        tables[name] = rows
+    return tables
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Race qcc against its peers, in Markdown.")
-    parser.add_argument("shapes", nargs="*", metavar="M,K,N", help="default: the documented ones")
+def main(words=None):
+    parser = argparse.ArgumentParser(description="Race qcc against its peers.")
+    parser.add_argument(
+        "shapes", nargs="*", metavar="M,K,N", help="only print the int8 layer on these"
+    )
     parser.add_argument("--only", choices=PARTS)
-    options = parser.parse_args()
-    shapes = [tuple(map(int, text.split(","))) for text in options.shapes]
+    parser.add_argument(
+        "--json",
+        type=Path,
+        default="build/benchmarks.json",
+        help="the file in which the measured parts are replaced (default: %(default)s)",
+    )
+    options = parser.parse_args(words)
     os.environ["QCC_CACHE_MB"] = "0"  # compile times are for a miss
-    print(f"{processor()}, target {targets.find('host').name}.")
-    for name in [options.only] if options.only else ["int8"] if shapes else PARTS:
-        report = import_module(f"benchmarks.{PARTS[name]}").report
-        for section in report(shapes) if shapes and name == "int8" else report():
-            print(f"\n{section}", flush=True)
+    if options.shapes:
+        measure("int8", [tuple(map(int, text.split(","))) for text in options.shapes])
+        return
+    results = Results(options.json)
+    for part in [options.only] if options.only else PARTS:
+        if tables := measure(part):
+            results.record(part, tables)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,8 @@
 import numpy as np
 
 import qcc
-from benchmarks.timing import race, table
+from benchmarks.tables import label
+from benchmarks.timing import race
 from qcc.inspection import limits
 
 # Query heads, key heads, tokens, head size, causal
@@ -35,24 +36,24 @@ def _pytorch(arrays, causal):
     return lambda: attention(q, k, v, is_causal=causal, enable_gqa=True)[0]
 
 
-def prefill(shapes=PREFILL):
+def prefill(shapes):
     import torch
 
     rows = []
     for heads, shared, tokens, depth, causal in shapes:
         arrays = _inputs(heads, shared, tokens, tokens, depth, "float32")
-        rows.append([f"{heads}, {shared}, {tokens}, {depth}" + ", causal" * causal])
-        for threads in 1, 2:
+        row = {"case": label(heads, shared, tokens, depth) + ", causal" * causal}
+        for name, threads in ("one", 1), ("two", 2):
             torch.set_num_threads(threads)
             calls = {"qcc": _compiled(arrays, causal, threads), "peer": _pytorch(arrays, causal)}
             np.testing.assert_allclose(calls["qcc"](), calls["peer"](), atol=1e-5)
             ours, theirs = race(calls, rounds=6, rest=0.06 * (threads > 1)).values()
-            rows[-1] += [f"{1e3 * ours:.2f}", f"{theirs / ours:.2f}"]
-    headings = ["1 thread, ms", "Over PyTorch", "2 threads, ms", "Over PyTorch"]
-    return table(["Heads, key heads, tokens, d", *headings], rows)
+            row |= {f"{name}_ms": 1e3 * ours, f"{name}_speedup": theirs / ours}
+        rows.append(row)
+    return rows
 
 
-def decode(shapes=DECODE):
+def decode(shapes):
     rows = []
     for heads, shared, keys, depth in shapes:
         arrays = _inputs(heads, shared, 1, keys, depth, "float16")
@@ -60,16 +61,13 @@ def decode(shapes=DECODE):
         np.testing.assert_allclose(calls[1](), _pytorch(arrays, False)(), atol=1e-5)
         read = limits.reader(size := 2 * arrays[1].nbytes)
         one, two, limit = race(calls | {"limit": read}, rounds=8, rest=0.01).values()
-        rows.append(
-            [f"{heads}, {shared}, {keys}, {depth}", f"{1e6 * one:.0f}", f"{1e-9 * size / one:.1f}"]
-        )
-        rows[-1] += [f"{limit / one:.0%}", f"{one / two:.2f}"]
-    return table(
-        ["Heads, key heads, keys, d", "µs", "GB/s", "Of the reading limit", "2 threads over 1"],
-        rows,
-    )
+        rows.append({
+            "case": label(heads, shared, keys, depth), "qcc_us": 1e6 * one,
+            "gb_per_s": 1e-9 * size / one, "share": limit / one, "two_threads": one / two,
+        })  # fmt: skip
+    return rows
 
 
 def report():
-    yield prefill()
-    yield decode()
+    yield "prefill", prefill(PREFILL)
+    yield "decode", decode(DECODE)

@@ -1,20 +1,15 @@
-"""Compile time and memory, from new processes, beside the first release if git still has it."""
+"""Compile time and memory, from new processes."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import table
+from benchmarks.shipping import best_in_new_processes
 from examples.minilm_search import model_path
 
-RELEASE = "96951f0"
-ROOT = Path(__file__).parents[1]
-ROUNDS = 3
+ROUNDS, MATRICES = 3, 16
 
 MINILM = """
 import time; start = time.perf_counter()
@@ -66,52 +61,37 @@ print(max(*seen, private()))
 """
 
 
-def _measure(code, tree, folder, cold=True):
+def _measure(code, folder, cold=True):
     if cold:
         shutil.rmtree(folder / "cache", ignore_errors=True)
-    settings = {"QCC_CACHE_DIR": str(folder / "cache"), "QCC_CACHE_MB": "2048"}
-    # An installed package has its bytecode, and a checkout may not.
-    settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
-    settings = os.environ | settings | {"PYTHONPATH": str(tree)}
-    return float(subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=settings))
+    return best_in_new_processes(code, folder, runs=1, megabytes=2048)[0]
 
 
-def _times(tree, folder):
-    codes = MINILM.format(path=str(model_path())), ONE_LAYER
-    codes += tuple(LAYERS.format(count=count, seed=0) for count in (3, 48))
-    cold = [_measure(code, tree, folder) for code in codes]
-    return [*cold, _measure(LAYERS.format(count=48, seed=1), tree, folder, cold=False)]
+def _times(folder):
+    return {
+        "minilm_s": _measure(MINILM.format(path=str(model_path())), folder),
+        "int8_layer_s": _measure(ONE_LAYER, folder),
+        "few_layers_s": _measure(LAYERS.format(count=3, seed=0), folder),
+        "many_layers_s": _measure(LAYERS.format(count=48, seed=0), folder),
+        "new_weights_s": _measure(LAYERS.format(count=48, seed=1), folder, cold=False),
+    }
 
 
-def _trees(folder):
-    archive = subprocess.run(["git", "archive", RELEASE, "qcc"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        return {"Now": ROOT}
-    (released := folder / "released").mkdir()
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=released, check=True)
-    return {f"Release {RELEASE}": released, "Now": ROOT}
+def _memory(folder):
+    weights = np.lib.format.open_memmap(folder / "weights.npy", "w+", "i1", (MATRICES, 8192, 8192))
+    for number, part in enumerate(weights):
+        part[...] = np.random.default_rng(number).integers(-128, 128, part.shape, np.int8)
+    weights.flush()
+    return {
+        "cold_gib": _measure(MEMORY, folder),
+        "cached_gib": _measure(MEMORY, folder, cold=False),
+    }
 
 
 def report():
     with tempfile.TemporaryDirectory() as name:
-        trees = _trees(folder := Path(name))
-        for tree in trees.values():  # to make its bytecode
-            _measure(ONE_LAYER + "import onnx", tree, folder)
-        rounds = [[_times(tree, folder) for tree in trees.values()] for _ in range(ROUNDS)]
-        weights = np.lib.format.open_memmap(folder / "weights.npy", "w+", "i1", (16, 8192, 8192))
-        for number, part in enumerate(weights):
-            part[...] = np.random.default_rng(number).integers(-128, 128, part.shape, np.int8)
-        weights.flush()
-        peaks = [
-            [_measure(MEMORY, t, folder, cold) for cold in (True, False)] for t in trees.values()
-        ]
-    titles = [
-        "Int8 MiniLM, to the first result", "One fused int8 layer, after importing the compiler",
-        "3 equal layers", "48 equal layers", "The 48 layers again, with new weights",
-        "Peak private memory, for 1 GiB of mapped weights", "The same, in a second process",
-    ]  # fmt: skip
-    columns = [
-        [*(f"{seconds:.2f} s" for seconds in best), *(f"{peak:.2f} GiB" for peak in own)]
-        for best, own in zip(np.min(rounds, 0), peaks, strict=True)
-    ]
-    yield table(["", *trees], [list(row) for row in zip(titles, *columns, strict=True)])
+        folder = Path(name)
+        _measure(ONE_LAYER + "import onnx", folder)  # to make the bytecode
+        rounds = [_times(folder) for _ in range(ROUNDS)]
+        best = {field: min(times[field] for times in rounds) for field in rounds[0]}
+        yield "costs", [best | _memory(folder)]

@@ -4,12 +4,11 @@ Each peer gets the layout that it takes: ONNX Runtime channels-first, and oneDNN
 races each in that peer's layout.
 """
 
-import math
-
 import numpy as np
 
 import qcc
-from benchmarks.timing import onnx_runtime, race, table
+from benchmarks.tables import label, with_mean
+from benchmarks.timing import onnx_runtime, race
 
 # Channels, outputs, height and width, taps, stride
 RESNET = [
@@ -85,25 +84,27 @@ def compared(shapes, integer, depthwise=False):
     import torch
 
     torch.set_num_threads(1)
-    rows, ratios = [], []
+    rows = []
     for shape in shapes:
         layer = Layer(shape, integer, depthwise)
         calls = dict(enumerate((*layer.ours(), layer.ort(), layer.onednn())))
         first, *others = (np.asarray(call()).astype("f8") for call in calls.values())
         assert all(abs(first - other).max() <= integer for other in others), shape
         first, last, ort, onednn = race(calls, rounds=5).values()
-        ratios.append([ort / first, onednn / last, min(ort, onednn) / min(first, last)])
         work = 2e-9 * np.size(others[0]) * layer.w[0].size
-        rows.append([", ".join(map(str, shape)), f"{work / first:.0f}", f"{work / last:.0f}"])
-    means = [math.exp(np.log(column).mean()) for column in np.transpose(ratios)]
-    lines = zip([*rows, ["Geometric mean", "", ""]], [*ratios, means], strict=True)
-    kind = "Depthwise" if depthwise else "Int8" if integer else "Float32"
-    headings = [f"{kind}: in, out, size, taps, stride", "GOPS, channels first", "Last"]
-    headings += ["First, over ONNX Runtime", "Last, over oneDNN", "Best over best"]
-    return table(headings, [a + [f"{r:.2f}" for r in b] for a, b in lines])
+        rows.append({
+            "shape": label(*shape), "first_gops": work / first, "last_gops": work / last,
+            "first_speedup": ort / first, "last_speedup": onednn / last,
+            "best_speedup": min(ort, onednn) / min(first, last),
+        })  # fmt: skip
+    return with_mean(rows, "first_speedup", "last_speedup", "best_speedup")
 
 
 def report():
-    yield compared(RESNET, integer=False)
-    yield compared(RESNET, integer=True)
-    yield compared(DEPTHWISE, integer=False, depthwise=True)
+    kinds = {
+        "float32": compared(RESNET, integer=False),
+        "int8": compared(RESNET, integer=True),
+        "Depthwise 3 x 3": compared(DEPTHWISE, integer=False, depthwise=True),
+    }
+    yield "layers", [{"case": kind} | row for kind, rows in kinds.items() for row in rows[:-1]]
+    yield "means", [rows[-1] | {"case": kind} for kind, rows in kinds.items()]

@@ -3,12 +3,12 @@
 import os
 import warnings
 from pathlib import Path
-from statistics import geometric_mean
 
 import numpy as np
 
 import qcc
-from benchmarks.timing import race, session_of, table
+from benchmarks.tables import with_mean
+from benchmarks.timing import race, session_of
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "qcc-benchmarks"
 MODELS = {
@@ -56,22 +56,20 @@ def quantized(name):
 
 
 def _row(label, path, x, tolerance):
-    row, ratios = [label], []
-    for threads in 1, 2:
+    row = {"case": label}
+    for name, threads in ("one", 1), ("two", 2):
         program, session = qcc.compile(path, threads=threads), session_of(path, threads)
         calls = {"qcc": lambda f=program: f(x), "peer": lambda s=session: s.run(None, {"x": x})}
         ours, theirs = calls["qcc"](), calls["peer"]()[0]
         ours = ours[0] if isinstance(ours, tuple) else ours
         assert np.linalg.norm(ours - theirs) < tolerance * np.linalg.norm(theirs)
         ours, theirs = race(calls, rounds=8, rest=0.06 * (threads > 1)).values()
-        row.append(f"{1e3 * ours:.1f} ms, {theirs / ours:.2f}×")
-        ratios.append(theirs / ours)
-    return row, ratios
+        row |= {f"{name}_ms": 1e3 * ours, f"{name}_speedup": theirs / ours}
+    return row
 
 
 def report():
-    rows, ratios = zip(*(_row(n, exported(n), example(n), 1e-4) for n in MODELS), strict=True)
-    means = [f"{geometric_mean(column):.2f}×" for column in zip(*ratios, strict=True)]
+    floats = [_row(name, exported(name), example(name), 1e-4) for name in MODELS]
     name = "microsoft/resnet-50"
-    narrow = _row(f"{name}, static int8", quantized(name), example(name), 0.05)[0]
-    yield table(["Model", "1 thread", "2 threads"], [*rows, ["Geometric mean", *means], narrow])
+    narrow = _row(f"{name}, static int8", quantized(name), example(name), 0.05)
+    yield "models", [*with_mean(floats, "one_speedup", "two_speedup"), narrow]

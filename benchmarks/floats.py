@@ -1,12 +1,11 @@
 """Float matmul on one thread, against NumPy's OpenBLAS and PyTorch's MKL."""
 
-import math
-
 import numpy as np
 
 import qcc
 from benchmarks import quantized
-from benchmarks.timing import race, table
+from benchmarks.tables import label, with_mean
+from benchmarks.timing import race
 from examples import tile_gemm
 from qcc.targets import TARGETS, host
 
@@ -28,8 +27,8 @@ def _contenders(x, w):
     tensors = torch.from_numpy(x), torch.from_numpy(w)
     unpacked = qcc.compile(qcc.matmul, qcc.Spec(("m", len(w)), "f4"), w, threads=1)
     return {
-        "Constant weights": constant("float32"),
-        "Run-time weights": lambda: unpacked(x, w),
+        "constant": constant("float32"),
+        "run_time": lambda: unpacked(x, w),
         "float16": constant("float16"),
         "bfloat16": constant("bfloat16"),
         "OpenBLAS": lambda: x @ w,
@@ -40,7 +39,7 @@ def _contenders(x, w):
 def against_blas():
     from threadpoolctl import threadpool_limits
 
-    random, rows, ratios = np.random.default_rng(0), [], []
+    random, rows = np.random.default_rng(0), []
     for m, k, n in SHAPES:
         x, w = (random.integers(-9, 9, shape).astype("f4") for shape in ((m, k), (k, n)))
         calls = _contenders(x, w)
@@ -49,14 +48,9 @@ def against_blas():
                 assert np.array_equal(call(), x.astype("f8") @ w), name
             seconds = race(calls)
         peer = min(seconds.pop("OpenBLAS"), seconds.pop("MKL"))
-        ratios.append([peer / time for time in seconds.values()])
-        rows.append([f"{m}, {k}, {n}", f"{2e-9 * m * k * n / peer:.0f}"])
-    means = [math.exp(np.log(column).mean()) for column in np.transpose(ratios)]
-    lines = zip([*rows, ["Geometric mean", ""]], [*ratios, means], strict=True)
-    return table(
-        ["m, k, n", "Faster peer, GFLOPS", *seconds],
-        [a + [f"{r:.2f}" for r in b] for a, b in lines],
-    )
+        speedups = {name: peer / time for name, time in seconds.items()}
+        rows.append({"case": label(m, k, n), "peer_gflops": 2e-9 * m * k * n / peer} | speedups)
+    return with_mean(rows, *speedups)
 
 
 def weight_only_layer(codes, scales, schedule=None):
@@ -75,9 +69,8 @@ def weight_only():
         for layer in layers:
             assert np.allclose(layer(x), x @ (codes * scales.repeat(quantized.GROUP, 0)), atol=0.01)
         ours, theirs = race({layer: lambda f=layer, x=x: f(x) for layer in layers}).values()
-        figures = f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.2f}"
-        rows.append([f"{m}, {k}, {n}", *figures])
-    return table(["m, k, n", "qcc µs", "MatMulNBits µs", "Speed-up"], rows)
+        rows.append(quantized.beside_peer((m, k, n), ours, theirs))
+    return rows
 
 
 def written_by_hand():
@@ -91,9 +84,9 @@ def written_by_hand():
         by_hand, compiled = race(
             {0: lambda k=kernel, a=arrays, o=out: k(*a, o), 1: lambda g=graph, a=arrays: g(*a)}
         ).values()
-        figures = f"{1e6 * by_hand:.0f}", f"{1e6 * compiled:.0f}", f"{compiled / by_hand:.2f}"
-        rows.append([f"{m}, {k}, {n}", *figures])
-    return table(["m, k, n", "Tile kernel µs", "Graph µs", "Ratio of speeds"], rows)
+        times = {"tile_us": 1e6 * by_hand, "graph_us": 1e6 * compiled}
+        rows.append({"case": label(m, k, n), **times, "speedup": compiled / by_hand})
+    return rows
 
 
 def by_dot_products(target):
@@ -106,14 +99,14 @@ def by_dot_products(target):
         ]
         assert all((program(x) == k).all() for program in programs)
         usual, own = race({p: lambda p=p, x=x: p(x) for p in programs}).values()
-        rows.append([f"{m}, {k}, {n}", f"{usual / own:.2f}"])
-    return table(["m, k, n", f"{target} over host, in bfloat16"], rows)
+        rows.append({"case": label(m, k, n), "target": target, "speedup": usual / own})
+    return rows
 
 
 def report():
-    for target in TARGETS.values():
-        if not target.default and not host.missing(target):
-            yield by_dot_products(target.name)
-    yield against_blas()
-    yield weight_only()
-    yield written_by_hand()
+    untried = [t.name for t in TARGETS.values() if not t.default and not host.missing(t)]
+    if untried:
+        yield "bfloat16_targets", [row for target in untried for row in by_dot_products(target)]
+    yield "blas", against_blas()
+    yield "weight_only", weight_only()
+    yield "tile", written_by_hand()

@@ -5,7 +5,8 @@ import timeit
 import numpy as np
 
 import qcc
-from benchmarks.timing import race, table
+from benchmarks.tables import label
+from benchmarks.timing import race
 from qcc.inspection import limits
 
 SHAPES = [(4096, 4096), (1536, 576)]
@@ -36,10 +37,11 @@ def _row(name, w, x, plain, evict):
     limit = _cold(limits.reader(weight.nbytes), evict)
     many, peer = race({"blocks": lambda: program(x), "plain": lambda: plain(x)}, rounds=6).values()
     held = sum(array.nbytes for array in program._recipe.executable().constants)
-    return [
-        f"{name}, {w.shape[1]}, {len(w)}", f"{held / weight.nbytes:.2f}", f"{1e6 * one:.0f}",
-        f"{limit / one:.0%}", f"{four / one:.2f}", f"{peer / many:.0%}",
-    ]  # fmt: skip
+    return {
+        "case": label(name, w.shape[1], len(w)), "bytes": held / weight.nbytes,
+        "one_row_us": 1e6 * one, "share": limit / one, "four_rows": four / one,
+        "of_int8": peer / many,
+    }  # fmt: skip
 
 
 def report():
@@ -49,10 +51,4 @@ def report():
         codes = random.integers(-127, 128, (k, n), np.int8)
         plain = qcc.compile(_plain(codes), qcc.Spec(("m", k), "float32"), threads=1)
         rows += [_row(name, w, x, plain, evict) for name in TYPES]
-    headings = (
-        "One row, µs",
-        "Of the reading limit",
-        "Four rows over one",
-        "256 rows, of plain int8",
-    )
-    yield table(["Type, k, n", "Bytes over the file's", *headings], rows)
+    yield "linear", rows

@@ -4,7 +4,8 @@ python -m benchmarks.gpu              needs the `gpu-bench` extra, and PyTorch w
 python -m benchmarks.gpu --simulate   the same code on tiny shapes, with no GPU and no figures
 
 Each part is a process with a time limit, so a kernel that faults or hangs costs only its own part.
-A race runs only if the checks that it needs have passed.
+A race runs only if the checks that it needs have passed. Its figures go to
+build/gpu-benchmarks.json.
 """
 
 import argparse
@@ -13,14 +14,19 @@ import subprocess
 import sys
 import time
 import traceback
+from collections import defaultdict
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.results import Results
+from benchmarks.tables import show
 from qcc import targets
 
 SECONDS = 470
+RESULTS = Path("build/gpu-benchmarks.json")
 
 
 class Part(NamedTuple):
@@ -44,14 +50,26 @@ PARTS = {
 }
 
 
+def run_race(part, measured, options):
+    """Saves after each row, since the process may be stopped. NaN is a figure that was not had."""
+    from benchmarks.gpu_timing import Gpu
+
+    gpu, results, tables = Gpu(options), Results(RESULTS), defaultdict(list)
+    for name, row in measured:
+        tables[name].append({field: value for field, value in row.items() if value == value})
+        if gpu.is_real:
+            results.record(part, tables, gpu=str(gpu))
+    for name, rows in tables.items():
+        show(part, name, rows)
+
+
 def run_part(name, simulate):
     """Returns how many checks failed."""
     module, _, function = PARTS[name].function.partition(".")
     options, failures = {"target": "cuda", "simulate": simulate}, 0
     generate = getattr(import_module(f"benchmarks.{module}"), function)
     if name.startswith("race"):
-        for line in generate(options):
-            print(line, flush=True)
+        run_race(name, generate(options), options)
         return 0
     for label, test in generate(options, 100 if simulate else 4096):
         try:

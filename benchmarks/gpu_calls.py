@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import qcc
-from benchmarks.timing import race, table
+from benchmarks.timing import race
 from qcc.runtime.gpu import driver
 from tests.support.gpu import FakeBindings, fake_torch
 
@@ -33,9 +33,9 @@ def report():
             calls[f"{name}, and `out`"] = lambda program=program: program(x, scale, out=result)
         for call in calls.values():
             call()
-        rows = [[name, f"{1e6 * seconds:.1f}"] for name, seconds in race(calls).items()]
+        rows = [{"case": name, "qcc_us": 1e6 * seconds} for name, seconds in race(calls).items()]
         driver.driver.cache_clear()
-    yield table(["A call with two inputs", "µs"], rows)
+    yield "python", rows
 
 
 KINDS = [((64, 256), "torch.int8"), ((64, 1), "torch.float32"), ((64, 64), "torch.float32")]

@@ -74,7 +74,7 @@ def language_model(options):
         step = gpu.tensor(ids[past:]), *cache, past, 1
         assert_near(gpu.array(program.call_flat(step))[0], reference.session().feed(ids), 0.05)
     seconds = gpu.elapsed(program.capture(*step).replay) if gpu.is_real else np.nan
-    yield f"Q4_0, after {past} tokens, as one CUDA graph: {1 / seconds:.0f} tokens a second."
+    yield "step", {"past": past, "rate": 1 / seconds}
 
 
 @torch.no_grad()
@@ -93,4 +93,4 @@ def torch_compile(options):
     runs = {"qcc": torch.compile(model, backend="qcc", options=own), "Eager": model}
     for name, run in (runs | {"Inductor": gpu.compiled(nn.Sequential(*layers))}).items():
         assert_near(gpu.array(run(x)), gpu.array(model(x)), 5e-3)
-        yield f"A float16 feed-forward block, {name}: {1e6 * gpu.seconds([partial(run, x)]):.1f} µs"
+        yield "feed_forward", {"case": name, "us": 1e6 * gpu.seconds([partial(run, x)])}

@@ -11,7 +11,7 @@ import triton.language as tl
 import qcc
 from benchmarks.gpu_checks import E4M3, assert_near, with_atom
 from benchmarks.gpu_timing import Gpu
-from benchmarks.timing import table
+from benchmarks.tables import label
 
 SHAPES = [
     (4096, 4096, 4096), (1, 4096, 4096), (16, 4096, 4096), (1, 8192, 512), (128, 768, 3072),
@@ -110,31 +110,25 @@ class _Layer:
             return np.nan
 
 
-def _row(*cells):
-    return f"| {' | '.join(cells)} |"
-
-
 def int8_layer(options):
     gpu = Gpu(options)
     bandwidth = gpu.bandwidth()
-    yield f"{gpu}; a copy moves {bandwidth / 1e9:.0f} GB/s.\n"
-    yield table(["m, k, n", "qcc µs", "Triton µs", "PyTorch µs", "TOPS", "Of copy bandwidth"], [])
+    yield "copy", {"gb_per_s": bandwidth / 1e9}
     for m, k, n in SHAPES if gpu.is_real else [(1, 256, 32), (24, 128, 32)]:
         layer, tiles = _Layer(gpu, m, k, n), _TRITON_TILES[-1:] if m <= 16 else _TRITON_TILES[:-1]
         suits = m > 16 and k % 8 == n % 8 == 0  # what torch._int_mm takes
-        times = [
-            layer.seconds(layer.ours),
-            np.fmin.reduce([layer.seconds(partial(layer.triton, tile)) for tile in tiles]),
-            layer.seconds(layer.pytorch) if suits else np.nan,
-        ]
-        speed, moved = 2e-12 * m * k * n / times[0], (m * k + k * n + 2 * m * n) / times[0]
-        cells = *(f"{1e6 * t:.1f}" for t in times), f"{speed:.0f}", f"{moved / bandwidth:.0%}"
-        yield _row(f"{m}, {k}, {n}", *cells)
+        ours = layer.seconds(layer.ours)
+        tiled = np.fmin.reduce([layer.seconds(partial(layer.triton, tile)) for tile in tiles])
+        pytorch = layer.seconds(layer.pytorch) if suits else np.nan
+        yield "layer", {
+            "case": label(m, k, n), "qcc_us": 1e6 * ours, "triton_us": 1e6 * tiled,
+            "pytorch_us": 1e6 * pytorch, "tops": 2e-12 * m * k * n / ours,
+            "share": (m * k + k * n + 2 * m * n) / ours / bandwidth,
+        }  # fmt: skip
 
 
 def hopper(options):
     gpu = Gpu(options | {"target": "sm_90a"})
-    yield table(["Size", "Type", "Contender", "TOPS"], [])
     for size in (8192, 2048) if gpu.is_real else (32,):
         for dtype, atoms in ("int8", ["n256.s8", "n128.s8"]), (E4M3, ["n128.e4m3"]):
             layer = _Layer(gpu, size, size, size, dtype)
@@ -143,14 +137,13 @@ def hopper(options):
                 ours | {"mma.sync": layer.ours, "PyTorch": layer.pytorch}
             ).items():
                 speed = 2e-12 * size**3 / layer.seconds(contender)
-                yield _row(str(size), dtype, name, f"{speed:.0f}")
+                yield "products", {"case": name, "size": size, "dtype": dtype, "tops": speed}
 
 
 def int4(options):
     """One row by Q4_0's weights, counting the file's bytes."""
     gpu, random = Gpu(options), np.random.default_rng(0)
     bandwidth = gpu.bandwidth()
-    yield table(["k, n", "Precision", "µs", "Of copy bandwidth"], [])
     for k, n in ((4096, 14336), (8192, 2048)) if gpu.is_real else [(256, 32)]:
         x, size = random.standard_normal((1, k), "f4"), k * n * 18 // 32
         weights = qcc.formats.quantize(random.standard_normal((n, k), "f4"), "Q4_0")
@@ -163,6 +156,5 @@ def int4(options):
             programs = [qcc.compile(linear, x, **options) for _ in range(gpu.cold_copies(size))]
             assert_near(gpu.array(programs[0](tensor)), expected, 1e-2)
             seconds = gpu.seconds([partial(program, tensor) for program in programs])
-            yield _row(
-                f"{k}, {n}", precision, f"{1e6 * seconds:.1f}", f"{size / seconds / bandwidth:.0%}"
-            )
+            figures = {"qcc_us": 1e6 * seconds, "share": size / seconds / bandwidth}
+            yield "one_row", {"case": label(k, n), "precision": precision} | figures

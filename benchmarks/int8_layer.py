@@ -6,7 +6,8 @@ import time
 import numpy as np
 
 import qcc
-from benchmarks.timing import atom_of, race, table
+from benchmarks.tables import label, with_mean
+from benchmarks.timing import atom_of, race
 from qcc.inspection import limits
 
 SHAPES = [
@@ -94,7 +95,7 @@ def checked(layer, contenders):
     return contenders
 
 
-PEERS = {"oneDNN": Layer.onednn, "ONNX Runtime": Layer.onnx_runtime}
+PEERS = {"onednn": Layer.onednn, "ort": Layer.onnx_runtime}
 
 
 def _with_limits(layer):
@@ -112,28 +113,23 @@ def faster_form(make, layer, threads):
     return make(layer, threads, min(seconds, key=seconds.get))
 
 
-def against_peers(shapes):
-    peers, rows, ratios = PEERS, [], []
-    for m, k, n in shapes:
-        layers = {"same": Layer(m, k, n), "full": Layer(m, k, n, largest=127)}
-        calls = {peer: faster_form(make, layers["same"], 1) for peer, make in peers.items()}
-        calls, loops = checked(layers["same"], calls) | {"read": limits.reader(k * n)}, {}
-        for name, layer in layers.items():
-            own, loops[name] = _with_limits(layer)
-            calls |= {(name, part): call for part, call in own.items()}
-        seconds, cells = race(calls, rounds=15), []
-        theirs = [seconds[peer] for peer in peers]
-        ratios.append([min(theirs) / seconds[name, "qcc"] for name in layers])
-        for name, ratio in zip(layers, ratios[-1], strict=True):
-            ours = seconds[name, "qcc"]
-            floor = max(loops[name] * seconds[name, "atom"], seconds["read"])
-            share = f"{floor / ours:.0%}" + " (read)" * (floor == seconds["read"])
-            cells += [f"{1e6 * ours:.0f}", f"{ratio:.2f}", share]
-        rows.append([f"{m}, {k}, {n}", *(f"{1e6 * s:.0f}" for s in theirs), *cells])
-    headings = ["m, k, n", *(f"{p} µs" for p in peers), "qcc µs", "Speed-up", "Of the limit"]
-    headings += ["Full range: µs", "Speed-up", "Of the limit"]
-    same, full = np.exp(np.log(ratios).mean(axis=0))
-    return f"{table(headings, rows)}\n\nGeometric mean {same:.2f}, and {full:.2f} at full range."
+def against_peers(m, k, n):
+    layers = {"": Layer(m, k, n), "full_": Layer(m, k, n, largest=127)}  # by their fields' prefix
+    calls = {peer: faster_form(make, layers[""], 1) for peer, make in PEERS.items()}
+    calls, loops = checked(layers[""], calls) | {"read": limits.reader(k * n)}, {}
+    for prefix, layer in layers.items():
+        own, loops[prefix] = _with_limits(layer)
+        calls |= {prefix + name: call for name, call in own.items()}
+    seconds = race(calls, rounds=15)
+    row = {"case": label(m, k, n)} | {f"{peer}_us": 1e6 * seconds[peer] for peer in PEERS}
+    for prefix in layers:
+        ours, multiplying = seconds[f"{prefix}qcc"], loops[prefix] * seconds[f"{prefix}atom"]
+        row[f"{prefix}qcc_us"] = 1e6 * ours
+        row[f"{prefix}speedup"] = min(seconds[peer] for peer in PEERS) / ours
+        row[f"{prefix}share"] = max(multiplying, seconds["read"]) / ours
+        if seconds["read"] > multiplying:
+            row[f"{prefix}bound"] = "read"
+    return row
 
 
 def scaling(shapes):
@@ -141,24 +137,28 @@ def scaling(shapes):
     for shape in shapes:
         layer, start = Layer(*shape), time.perf_counter()
         program = layer.compile(1)
-        seconds = time.perf_counter() - start
-        costs[shape] = f"{seconds:.2f}", program.workspace_size(m=shape[0]) // 1024
+        costs[shape] = {
+            "compile_s": time.perf_counter() - start,
+            "workspace_kib": program.workspace_size(m=shape[0]) // 1024,
+        }
         calls |= checked(layer, {(shape, threads): layer.qcc(threads) for threads in (1, 2)})
     # A shared machine's second core can be busy for seconds, so all shapes run in one long race.
     best = race(calls, rounds=20)
-    rows = [[str(s)[1:-1], f"{best[s, 1] / best[s, 2]:.2f}", *costs[s]] for s in shapes]
-    return table(["m, k, n", "Two threads over one", "Compile s", "Workspace KiB"], rows)
+    return [{"case": label(*s), "speedup": best[s, 1] / best[s, 2]} | costs[s] for s in shapes]
 
 
 def call_overhead():
     array = np.ones(1, np.float32)
     one, nine = (qcc.compile(lambda *xs: sum(xs[1:], xs[0]), *[array] * n) for n in (1, 9))
     seconds = race({1: lambda: one(array), 9: lambda nine_arrays=[array] * 9: nine(*nine_arrays)})
-    first, each = 1e6 * seconds[1], 1e6 * (seconds[9] - seconds[1]) / 8
-    return f"A call with one input takes {first:.1f} µs, and each further array {each:.2f} µs."
+    return {"first_us": 1e6 * seconds[1], "further_us": 1e6 * (seconds[9] - seconds[1]) / 8}
 
 
 def report(shapes=SHAPES):
-    yield call_overhead()
-    yield scaling(shapes)
-    yield against_peers(shapes)
+    yield "call", [call_overhead()]
+    rows = scaling(shapes)
+    yield "scaling", rows
+    first, *others = (row["speedup"] for row in rows)
+    if others:
+        yield "threads", [{"first": first, "lowest": min(others), "highest": max(others)}]
+    yield "layer", with_mean([against_peers(*s) for s in shapes], "speedup", "full_speedup")

@@ -14,19 +14,19 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
 
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from benchmarks.timing import table
+from benchmarks.tables import label, with_mean
 from qcc import llm
 from qcc.inspection import limits
 from tests.support import checkpoints
 
 FOLDER = Path("build/models")
-THREADS, TYPES = 2, ["Q4_0", "Q4_K_M", "Q8_0"]
+THREADS, MODELS, TYPES = 2, ["SmolLM2-135M", "Llama-1B"], ["Q4_0", "Q4_K_M", "Q8_0"]
 PROMPT, ANSWER, DEPTH, ROUNDS = 512, 32, 2048, 3
+TESTS = {"prefill": (PROMPT, 0, 0), "decoding": (0, ANSWER, 0), "deep": (0, ANSWER, DEPTH)}
 LLAMA_1B = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
     "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64,
@@ -92,10 +92,14 @@ def _ours(session, prompt, answer, depth):
     return max(rate() for _ in range(ROUNDS))
 
 
-def _rates(path):
+def _rates(name, type_):
+    path, row = model_file(name, type_), {"case": label(name, type_)}
     session = llm.load(path, threads=THREADS).session()
-    tests = (PROMPT, 0, 0), (0, ANSWER, 0), (0, ANSWER, DEPTH)
-    return [(_ours(session, *test), _theirs(path, *test)) for test in tests]
+    for field, test in TESTS.items():
+        ours, theirs = _ours(session, *test), _theirs(path, *test)
+        row |= {field: ours, f"{field}_peer": theirs, f"{field}_speedup": ours / theirs}
+    size = path.stat().st_size
+    return row | {"share": row["decoding"] * size / _reading_rate(size)}
 
 
 def _reading_rate(size):
@@ -122,7 +126,8 @@ def _guessing(path):
             noted, options = llm.Statistics(), {"temperature": 0.8 * (kind == "Other"), "seed": 1}
             list(model.generate(prompt, max_tokens=64, guess=guess, statistics=noted, **options))
             best[guess] = max(best.get(guess, 0), noted.tokens / noted.seconds)
-        yield [kind, f"{best[False]:.0f}", f"{best[True]:.0f}", f"{best[True] / best[False]:.2f}"]
+        plain, guessing = best[False], best[True]
+        yield {"case": kind, "plain": plain, "guessing": guessing, "speedup": guessing / plain}
 
 
 def _starts(path):
@@ -133,25 +138,15 @@ def _starts(path):
                 os.environ | {"QCC_CACHE_DIR": cache, "QCC_CACHE_MB": ""},
             )
             first, peak = _output(sys.executable, "-c", START, path, env=environment).split()
-            yield [kind, f"{float(first) - started:.2f}", f"{int(peak) / 1024:.0f}"]
+            yield {"case": kind, "seconds": float(first) - started, "peak_mib": int(peak) / 1024}
 
 
 def report():
     if "LLAMA_CPP" not in os.environ:
-        yield "Set LLAMA_CPP to the folder of llama-bench, to race language models."
+        print("Set LLAMA_CPP to the folder of llama-bench, to race language models.")
         return
-    rows, ratios = [], []
-    for name in "SmolLM2-135M", "Llama-1B":
-        for type_ in TYPES:
-            rates, size = _rates(path := model_file(name, type_)), path.stat().st_size
-            share = rates[1][0] * size / _reading_rate(size)
-            cells = (f"{ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}" for ours, theirs in rates)
-            rows.append([f"{name}, {type_}", *cells, f"{share:.0%}"])
-            ratios.append([ours / theirs for ours, theirs in rates])
-    rows.append(
-        ["Geometric mean", *(f"{geometric_mean(r):.2f}" for r in zip(*ratios, strict=True)), ""]
-    )
-    yield table(["qcc / llama.cpp", "Prefill", "Decoding", f"After {DEPTH}", "Of reading"], rows)
-    small = model_file("SmolLM2-135M", "Q4_0")
-    yield table(["Text", "No guesses", "Guessing", "Ratio"], list(_guessing(small)))
-    yield table(["Start", "To the first token, s", "Peak MiB"], list(_starts(small)))
+    rows = [_rates(name, type_) for name in MODELS for type_ in TYPES]
+    yield "rates", with_mean(rows, *(f"{field}_speedup" for field in TESTS))
+    small = model_file(MODELS[0], "Q4_0")
+    yield "guessing", list(_guessing(small))
+    yield "start", list(_starts(small))

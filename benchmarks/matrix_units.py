@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 import qcc
-from benchmarks.timing import atom_of, race, table
+from benchmarks.tables import label, with_mean
+from benchmarks.timing import atom_of, race
 from qcc.inspection import limits
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -78,7 +79,7 @@ def contenders(m, k, n):
 
 
 def against_onednn(shapes):
-    rows, ratios = [], []
+    rows = []
     for m, k, n in shapes:
         calls, *programs = contenders(m, k, n)
         loops = dict(enumerate(limits.multiplier(atom_of(program)) for program in programs))
@@ -88,15 +89,15 @@ def against_onednn(shapes):
         limit = [1e-9 * operations / seconds[number] for number, (_, operations) in loops.items()]
         int8 = max(rate["oneDNN int8"], rate["oneDNN uint8"])
         peers = {"int8": int8, "bfloat16": rate["oneDNN bfloat16"], "int4": int8}
-        ratios.append([rate[name] / peer for name, peer in peers.items()])
-        cells = zip(peers, ratios[-1], (*limit, limit[0]), strict=True)
-        figures = (f"{rate[name]:.0f} ({rate[name] / top:.0%}), {r:.2f}" for name, r, top in cells)
-        rows.append([f"{m}, {k}, {n}", *figures])
-    rows.append(["Geometric mean", *(f"{r:.2f}" for r in np.exp(np.log(ratios).mean(axis=0)))])
-    return table(["m, k, n", "int8", "bfloat16", f"int4 in groups of {GROUP}"], rows)
+        row = {"case": label(m, k, n)}
+        for (name, peer), peak in zip(peers.items(), (*limit, limit[0]), strict=True):
+            row[f"{name}_gops"] = rate[name]
+            row[f"{name}_share"] = rate[name] / peak
+            row[f"{name}_speedup"] = rate[name] / peer
+        rows.append(row)
+    return with_mean(rows, *(f"{name}_speedup" for name in peers))
 
 
 def report():
     if any(atom.registers for atom in qcc.targets.find("host").atoms):
-        yield "GOPS (of the instruction's limit), and the speed over oneDNN's."
-        yield against_onednn(SHAPES)
+        yield "products", against_onednn(SHAPES)

@@ -7,12 +7,12 @@ import numpy as np
 
 import qcc
 from benchmarks.shipping import best_in_new_processes
-from benchmarks.timing import race, table
+from benchmarks.timing import race
 from examples.minilm import TEXT
 from examples.minilm_search import model_path, tokens
 from tests.support.transformer import transformer
 
-SIZES = [(1, 16), (1, 128), (8, 128)]
+SIZES = {"short": (1, 16), "long": (1, 128), "batch": (8, 128)}
 ONE_CALL = """
 import time, numpy as np
 start, ids = time.perf_counter(), np.ones((1, 128), np.int64)
@@ -45,12 +45,14 @@ def speed():
             qcc.compile(model_path(name)).save(file := f"{folder}/model.qcc")
             for threads in (1, 2):
                 runs = qcc.load(file, threads=threads), session(model_path(name), threads)
-                rows.append([f"{name}.onnx", threads])
-                for given in (inputs(*size) for size in SIZES):
+                row = {"case": f"{name}.onnx", "threads": threads}
+                for field, size in SIZES.items():
+                    given = inputs(*size)
                     calls = {n: lambda f=run, a=given: f(**a) for n, run in enumerate(runs)}
                     ours, theirs = race(calls, rounds=6, rest=0.06 * (threads > 1)).values()
-                    rows[-1].append(f"{1e3 * ours:.1f} ms, {theirs / ours:.2f}×")
-    return table(["Model", "Threads", *(f"{b} x {n}" for b, n in SIZES)], rows)
+                    row |= {f"{field}_ms": 1e3 * ours, f"{field}_speedup": theirs / ours}
+                rows.append(row)
+    return rows
 
 
 def accuracy():
@@ -62,8 +64,7 @@ def accuracy():
         "qcc with per-token scales": qcc.compile(path, activation_scales="per_token"),
     }
     errors = (np.linalg.norm(run(**given) - exact) / np.linalg.norm(exact) for run in runs.values())
-    listed = ", ".join(f"{name} {error:.1%}" for name, error in zip(runs, errors, strict=True))
-    return f"The int8 model's error against float32, in the 2-norm: {listed}."
+    return [{"case": name, "error": float(error)} for name, error in zip(runs, errors, strict=True)]
 
 
 def starting():
@@ -78,31 +79,22 @@ def starting():
             "ONNX Runtime": (ONE_CALL.format(theirs), 3),
         }
         for name, (code, runs) in cases.items():
-            seconds, *sizes = best_in_new_processes(code, folder, runs)
-            rows.append([name, f"{seconds:.2f}", *(f"{size:.0f}" for size in sizes)])
-    return table(
-        [
-            "From a new process to the first result",
-            "Seconds",
-            "Peak MiB",
-            "Private MiB, at the end",
-        ],
-        rows,
-    )
+            seconds, peak, own = best_in_new_processes(code, folder, runs)
+            rows.append({"case": name, "seconds": seconds, "peak_mib": peak, "private_mib": own})
+    return rows
 
 
 def growth():
-    seconds = []
+    rows = []
     for layers in (3, 30):
         model, start = transformer(np.random.default_rng(0), layers), time.perf_counter()
         qcc.compile(model)
-        seconds.append(time.perf_counter() - start)
-    return (
-        "A model of the same form compiles in {:.1f} s with 3 layers, and {:.1f} s with 30.".format(
-            *seconds
-        )
-    )
+        rows.append({"layers": layers, "seconds": time.perf_counter() - start})
+    return rows
 
 
 def report():
-    yield from (part() for part in (speed, accuracy, starting, growth))
+    yield "minilm", speed()
+    yield "accuracy", accuracy()
+    yield "start", starting()
+    yield "growth", growth()

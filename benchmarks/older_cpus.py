@@ -1,5 +1,6 @@
 """The targets without an int8 dot product, with the peers held to the same instructions."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import numpy as np
 
 import qcc
 from benchmarks.int8_layer import Layer
-from benchmarks.timing import atom_of, race, table
+from benchmarks.tables import label
+from benchmarks.timing import atom_of, race
 from qcc import targets
 from qcc.inspection import limits
 from qcc.targets import host
@@ -28,11 +30,10 @@ def _row(target, m, k, n):
     calls |= {"atom": loop, "floats": lambda: floats(x), "OpenBLAS": lambda: x @ w}
     ours, theirs, bare, own_floats, blas = race(calls, rounds=6).values()
     limit = 2 * m * k * n / operations * bare
-    return [
-        target, f"{m}, {k}, {n}", f"{1e6 * ours:.0f}", f"{limit / ours:.0%}",
-        f"{1e6 * theirs:.0f}" + f" (wrong by {errors[1]:.1f})" * int(errors[1] > 1e-3),
-        f"{blas / own_floats:.2f}",
-    ]  # fmt: skip
+    return {
+        "case": target, "shape": label(m, k, n), "qcc_us": 1e6 * ours, "share": limit / ours,
+        "peer_us": 1e6 * theirs, "peer_error": errors[1], "float32_speedup": blas / own_floats,
+    }  # fmt: skip
 
 
 def report():
@@ -43,18 +44,10 @@ def report():
             held = {"ONEDNN_MAX_CPU_ISA": instructions, "OPENBLAS_CORETYPE": core}
             settings = os.environ | held | {"OPENBLAS_NUM_THREADS": "1"}
             output = subprocess.check_output([sys.executable, "-m", __name__, target], env=settings)
-            rows += [line.split("|") for line in output.decode().splitlines()]
-    headings = [
-        "Target",
-        "m, k, n",
-        "int8 µs",
-        "Of the limit",
-        "oneDNN µs",
-        "float32 over OpenBLAS",
-    ]
-    yield table(headings, rows)
+            rows += json.loads(output)
+    if rows:
+        yield "layer", rows
 
 
 if __name__ == "__main__":
-    for shape in SHAPES:
-        print(*_row(sys.argv[1], *shape), sep="|")
+    print(json.dumps([_row(sys.argv[1], *shape) for shape in SHAPES]))

@@ -7,12 +7,12 @@ import sys
 import tempfile
 import time
 import warnings
-from statistics import geometric_mean
 
 import torch
 import transformers
 
-from benchmarks.timing import race, table
+from benchmarks.tables import with_mean
+from benchmarks.timing import race
 
 THREADS, TOKENS = 2, 128
 MODELS = {
@@ -76,25 +76,22 @@ def _first_call(name, backend):
         caches = {"QCC_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder}
         command = [sys.executable, "-m", __name__, name, backend]
         done = subprocess.run(command, env=os.environ | caches, capture_output=True, check=True)
-    return f"{float(done.stdout):.1f}"
+    return float(done.stdout)
+
+
+def _row(name, int8):
+    times = _times(name, int8)
+    speedup = min(times["eager"], times["inductor"]) / times["qcc"]
+    return {"case": name, "speedup": speedup} | {f"{n}_ms": 1e3 * t for n, t in times.items()}
 
 
 def report():
     warnings.simplefilter("ignore")
     torch.set_num_threads(THREADS)
-    for int8 in False, True:
-        rows, ratios = [], []
-        for name in MODELS:
-            times = _times(name, int8)
-            ratios.append(min(times["eager"], times["inductor"]) / times["qcc"])
-            cells = (f"{1e3 * times[n]:.1f}" for n in ("eager", "inductor", "qcc"))
-            rows.append([name, *cells, f"{ratios[-1]:.2f}"])
-        rows.append(["Geometric mean", "", "", "", f"{geometric_mean(ratios):.2f}"])
-        yield table(
-            ["Int8" if int8 else "Float32", "Eager ms", "Inductor ms", "qcc ms", "Speed-up"], rows
-        )
-    rows = [[name, *(_first_call(name, backend) for backend in BACKENDS)] for name in MODELS]
-    yield table(["First call, with empty caches", "qcc s", "Inductor s"], rows)
+    yield "float32", with_mean([_row(name, int8=False) for name in MODELS], "speedup")
+    yield "int8", with_mean([_row(name, int8=True) for name in MODELS], "speedup")
+    rows = [{"case": name} | {f"{b}_s": _first_call(name, b) for b in BACKENDS} for name in MODELS]
+    yield "first_call", rows
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 import numpy as np
 
 import qcc
-from benchmarks.timing import atom_of, race, table
+from benchmarks.tables import label
+from benchmarks.timing import atom_of, race
 from qcc.inspection import limits
 
 GROUP = 32
@@ -48,6 +49,11 @@ def grouped_layer(codes, scales, schedule=None):
     return qcc.compile(layer, qcc.Spec(("m", len(w)), "float32"), threads=1, schedule=schedule)
 
 
+def beside_peer(shape, ours, theirs):
+    times = {"qcc_us": 1e6 * ours, "peer_us": 1e6 * theirs}
+    return {"case": label(*shape), **times, "speedup": theirs / ours}
+
+
 def grouped():
     rows = []
     for m, k, n in GROUPED_SHAPES:
@@ -61,9 +67,8 @@ def grouped():
         loop, operations = limits.multiplier(atom_of(layers["qcc"]))
         ours, theirs, bare = race(calls | {"atom": loop}).values()
         limit = operations / bare
-        figures = f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.2f}"
-        rows.append([f"{m}, {k}, {n}", *figures, f"{2 * m * k * n / ours / limit:.0%}"])
-    return table(["m, k, n", "qcc µs", "MatMulNBits µs", "Speed-up", "Of the limit"], rows)
+        rows.append(beside_peer((m, k, n), ours, theirs) | {"share": 2 * m * k * n / ours / limit})
+    return rows
 
 
 def _calls(functions, *inputs):
@@ -78,8 +83,7 @@ def beyond_the_cache():
     w = RANDOM.integers(-8, 8, (16384, 8192), np.int8)
     narrow = w.astype("int4")
     seconds = race(_calls({8: lambda x: x @ w.T, 4: lambda x: x @ narrow.T}, x))
-    ratio = seconds[8] / seconds[4]
-    return f"At (1, 8192, 16384), int4 weights are {ratio:.2f} times as fast as int8."
+    return [{"case": label(*x.shape, len(w)), "speedup": seconds[8] / seconds[4]}]
 
 
 def extras():
@@ -95,10 +99,8 @@ def extras():
         "An int8 result": lambda x: qcc.ops.quant_matmul(x, w[0], scale, out_dtype="int8"),
     }
     seconds = race(_calls(forms, x))
-    rows = [
-        [name, f"{time / seconds['Plain'] - 1:+.1%}"] for name, time in list(seconds.items())[1:]
-    ]
-    return table(["At (256, 768, 3072)", "Time beside the plain layer"], rows)
+    plain = seconds.pop("Plain")
+    return [{"case": name, "extra": time / plain - 1} for name, time in seconds.items()]
 
 
 def run_time_weights():
@@ -119,18 +121,12 @@ def run_time_weights():
             ours, theirs = race(
                 calls | {"peer": lambda t=tensors: torch._int_mm(*t)}, rounds=5
             ).values()
-            rows.append(
-                [
-                    f"{m}, {k}, {n}",
-                    order,
-                    f"{1e6 * ours:.0f}",
-                    f"{1e6 * theirs:.0f}",
-                    f"{theirs / ours:.2f}",
-                ]
-            )
-    return table(["m, k, n", "Weights", "qcc µs", "torch._int_mm µs", "Speed-up"], rows)
+            rows.append(beside_peer((m, k, n), ours, theirs) | {"order": order})
+    return rows
 
 
 def report():
-    for section in (grouped, beyond_the_cache, extras, run_time_weights):
-        yield section()
+    yield "grouped", grouped()
+    yield "per_column", beyond_the_cache()
+    yield "forms", extras()
+    yield "run_time", run_time_weights()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.int8_layer import Layer
-from benchmarks.timing import race, table
+from benchmarks.timing import race
 
 LOAD = """
 import time; start = time.perf_counter()
@@ -67,18 +67,12 @@ def report():
     with tempfile.TemporaryDirectory() as folder:
         program.save(Path(folder, "layer.qcc"))
         seconds, megabytes = best_in_new_processes(EXPORT, folder, runs=1)
-        ratio = _exported_over_in_process(program, layer.x, Path(folder))
-        rows = [
-            ["`import qcc`", f"{best_in_new_processes(IMPORT, folder)[0]:.2f} s"],
-            [
-                "Importing, loading and a first call",
-                f"{best_in_new_processes(LOAD, folder)[0]:.2f} s",
-            ],
-            [
-                "A cached compile, after `import qcc`",
-                f"{1e3 * best_in_new_processes(COMPILE, folder)[0]:.0f} ms",
-            ],
-            ["The exported object's time over the program's", f"{ratio:.2f}"],
-            ["Compiling and exporting 100 MiB of weights", f"{seconds:.1f} s, {megabytes:.0f} MiB"],
-        ]
-    yield table(["A 768 x 3072 layer", ""], rows)
+        row = {
+            "import_s": best_in_new_processes(IMPORT, folder)[0],
+            "load_s": best_in_new_processes(LOAD, folder)[0],
+            "cached_ms": 1e3 * best_in_new_processes(COMPILE, folder)[0],
+            "exported_ratio": _exported_over_in_process(program, layer.x, Path(folder)),
+            "export_s": seconds,
+            "export_mib": megabytes,
+        }
+    yield "costs", [row]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import qcc
-from benchmarks.timing import race, table
+from benchmarks.timing import race
 from qcc import targets
 from qcc.inspection import limits
 from qcc.ops import sem
@@ -68,25 +68,27 @@ def at_multiply_limit(operator, lx, points):
     return call, for_each_point * points / (operations / 2)
 
 
+def _row(operator, lx):
+    program, row = compiled(operator, lx), {"case": operator.__name__, "lx": lx}
+    for place, points in POINTS.items():
+        count = points // lx**3
+        calls, moved = contenders(operator, program, lx, count)
+        if place == "cache":
+            limit, factor = at_multiply_limit(operator, lx, count * lx**3)
+        else:
+            limit, factor = limits.reader(moved), 1
+        seconds = race(calls | {"limit": limit}, rounds=8)
+        row[f"{place}_c"] = min(seconds[0], seconds[1]) / seconds["qcc"]
+        row[f"{place}_xsmm"] = seconds[2] / seconds["qcc"]
+        row[f"{place}_share"] = seconds["limit"] * factor / seconds["qcc"]
+    return row
+
+
 def report():
-    rows = []
-    for operator in (sem.cdtp, sem.ax_helm):
-        for lx in SIZES:
-            program, row = compiled(operator, lx), [operator.__name__, lx]
-            for place, points in POINTS.items():
-                calls, moved = contenders(operator, program, lx, count := points // lx**3)
-                multiply, factor = at_multiply_limit(operator, lx, count * lx**3)
-                limit = multiply if place == "cache" else limits.reader(moved)
-                seconds = race(calls | {"limit": limit}, rounds=8)
-                peers = min(seconds[0], seconds[1]), seconds[2]
-                row += [f"{peer / seconds['qcc']:.2f}" for peer in peers]
-                row.append(
-                    f"{seconds['limit'] * (factor if place == 'cache' else 1) / seconds['qcc']:.0%}"
-                )
-            rows.append(row)
-    headings = [
-        f"{place}: {what}"
-        for place in ("In cache", "From memory")
-        for what in ("C", "libxsmm", "limit")
-    ]
-    yield table(["Operator", "lx", *headings], rows)
+    rows = [_row(operator, lx) for operator in (sem.cdtp, sem.ax_helm) for lx in SIZES]
+    yield "operators", rows
+    ends = {}
+    for place in POINTS:
+        speedups = [row[f"{place}_c"] for row in rows]
+        ends |= {f"{place}_lowest": min(speedups), f"{place}_highest": max(speedups)}
+    yield "range", [ends]

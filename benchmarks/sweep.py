@@ -1,10 +1,13 @@
 """The int8 layer on shapes that nothing was tuned for, on two threads, and against the tuner."""
 
+from statistics import geometric_mean
+
 import numpy as np
 
 import qcc
 from benchmarks.int8_layer import PEERS, SHAPES, Layer, checked, faster_form
-from benchmarks.timing import race, table
+from benchmarks.tables import label
+from benchmarks.timing import race
 
 
 def fresh(count, seed=0):
@@ -24,7 +27,8 @@ def speed_up(layer, threads):
 
 def summary(ratios):
     lowest = min(ratios, key=ratios.get)
-    return f"{np.exp(np.log([*ratios.values()]).mean()):.2f}", f"{ratios[lowest]:.2f} at {lowest}"
+    mean = geometric_mean(ratios.values())
+    return {"mean": mean, "lowest": ratios[lowest], "lowest_at": label(*lowest)}
 
 
 def against_peers():
@@ -32,8 +36,8 @@ def against_peers():
     for name, shapes, counts in (("The eight", SHAPES, [2]), ("24 fresh ones", fresh(24), [1, 2])):
         for threads in counts:
             ratios = {shape: speed_up(Layer(*shape), threads) for shape in shapes}
-            rows.append([name, threads, *summary(ratios)])
-    return table(["Shapes", "Threads", "Geometric mean", "Lowest"], rows)
+            rows.append({"case": name, "threads": threads} | summary(ratios))
+    return rows
 
 
 def against_tuner(seconds=10):
@@ -43,18 +47,16 @@ def against_tuner(seconds=10):
         best = qcc.tune(*layer.source(), sizes={"m": shape[0]}, budget=seconds, threads=1)
         times = race({"default": layer.qcc(1), "tuned": layer.qcc(1, schedule=best)})
         ratios[shape] = times["tuned"] / times["default"]
-    return "The default schedule's speed over a tuned one's: {}, and at the least {}.".format(
-        *summary(ratios)
-    )
+    return summary(ratios)
 
 
 def tiny_call():
     layer = Layer(1, 64, 64)
     ours, theirs = race({0: layer.qcc(1), 1: faster_form(Layer.onnx_runtime, layer, 1)}).values()
-    return (
-        f"A (1, 64, 64) call takes {1e6 * ours:.1f} µs, and ONNX Runtime's {1e6 * theirs:.1f} µs."
-    )
+    return {"qcc_us": 1e6 * ours, "peer_us": 1e6 * theirs}
 
 
 def report():
-    yield from (part() for part in (against_peers, against_tuner, tiny_call))
+    yield "shapes", against_peers()
+    yield "tuner", [against_tuner()]
+    yield "tiny", [tiny_call()]

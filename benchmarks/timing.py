@@ -7,7 +7,7 @@ import numpy as np
 from qcc import targets
 from qcc.inspection.timing import race
 
-__all__ = ["atom_of", "onnx_runtime", "race", "session_of", "table"]
+__all__ = ["atom_of", "onnx_runtime", "race", "session_of"]
 
 
 def atom_of(program):
@@ -34,8 +34,3 @@ def onnx_runtime(nodes, inputs, constants, dtype):
     graph = helper.make_graph(nodes, "layer", given, [described("y", dtype)], tensors)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     return session_of(model.SerializeToString())
-
-
-def table(headings, rows):
-    lines = [headings, ["---"] + ["---:"] * (len(headings) - 1), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
