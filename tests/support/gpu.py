@@ -297,5 +297,5 @@ def fake_torch(memory):
     streams = SimpleNamespace(
         current_stream=lambda device: SimpleNamespace(cuda_stream=7000 + device)
     )
-    names = {name: f"torch.{name}" for name in ("uint8", "int8", "int32", "float32")}
+    names = {name: f"torch.{name}" for name in ("uint8", "int8", "int32", "float16", "float32")}
     return SimpleNamespace(Tensor=Tensor, empty=Tensor, cuda=streams, **names)
