@@ -106,6 +106,15 @@ def _size(*tensors: Any) -> int:
     return sum(as_array(tensor, "a tensor").nbytes for tensor in tensors if tensor is not None)
 
 
+def _plus_one(words: Array, bits: int) -> Array:
+    """Unpacks the zero points of GPTQ's first format. Its writers subtract a 1 in every field from
+    whole words, so a 0 borrows from the next field. Those that straddle words do not."""
+    mask = (1 << bits) - 1
+    if 32 % bits:
+        return (_unpacked(words, bits) + np.uint8(1)) & mask
+    return _unpacked(words.view(U32) + np.uint32(0xFFFFFFFF // mask), bits)
+
+
 def from_gptq(
     qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int = 4,
     group_size: int | None = None, checkpoint_format: str = "gptq",
@@ -116,8 +125,8 @@ def from_gptq(
     words, bits = _words(qweight, "qweight", None, None).T, _width(bits)
     n, k = len(words), 32 * words.shape[1] // bits
     scale = _tensor(scales, "scales", FLOATS, None, n)
-    stored = _unpacked(_words(qzeros, "qzeros", len(scale), -(-n * bits // 32)), bits)[:, :n]
-    zero = stored + np.uint8(checkpoint_format == "gptq") & (1 << bits) - 1
+    stored = _words(qzeros, "qzeros", len(scale), -(-n * bits // 32))
+    zero = (_plus_one if checkpoint_format == "gptq" else _unpacked)(stored, bits)[:, :n]
     group, nbytes = _group(k, len(scale), group_size), _size(qweight, qzeros, scales, g_idx)
     return _weight(words, k, bits, scale.T, zero.T, group, g_idx, nbytes)
 
@@ -168,9 +177,9 @@ def from_compressed_tensors(
 
 def _per_row(value: Any, name: str, kinds: tuple[DType, ...], n: int, groups: int | None) -> Array:
     array = as_array(value, name)
-    return _tensor(
-        np.broadcast_to(array.flat[0], (n, 1)) if array.size == 1 else array, name, kinds, n, groups
-    )
+    if array.size == 1 or array.shape == (n,):
+        array = np.broadcast_to(array.reshape(-1, 1), (n, 1))
+    return _tensor(array, name, kinds, n, groups)
 
 
 def from_fp8(weight: Any, scale: Any, *, block: tuple[int, int] = (128, 128)) -> Weight:

@@ -190,12 +190,25 @@ def layer(random, bits, groups):
     return codes, zero, scale, (codes - zero[:, groups]).astype("f4") * scale[:, groups]
 
 
+def gptq_zeros(zero, bits, less):
+    """GPTQModel subtracts from whole words, and so borrows, unless fields straddle them."""
+    if bits == 3:
+        return words(zero - less, bits)
+    return words(zero, bits) - words(np.full_like(zero, less), bits)
+
+
+def test_a_gptq_zero_point_of_zero_borrows():
+    stored = np.array([[0x88888880 - 0x11111111]], np.uint32)
+    w = formats.from_gptq(np.zeros((1, 8), np.int32), stored, -np.ones((1, 8), "f2"))
+    assert w.dequantize()[:, 0].tolist() == [0, 8, 8, 8, 8, 8, 8, 8]
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize(("kind", "less"), [("gptq", 1), ("gptq_v2", 0)])
 def test_gptq_in_any_order_of_groups(bits, kind, less, random):
     groups = random.permutation(96) // 32
     codes, zero, scale, expected = layer(random, bits, groups)
-    given = words(codes, bits).T, words(zero.T - less, bits), scale.T, groups
+    given = words(codes, bits).T, gptq_zeros(zero.T, bits, less), scale.T, groups
     w, x = formats.from_gptq(*given, bits=bits, checkpoint_format=kind), normal(random, 8, 96)
     assert_same_bits(w.dequantize(), expected, signed_zeros=False)
     assert error(qcc.linear(x, w, precision="fast"), x @ expected.T) < 0.01
