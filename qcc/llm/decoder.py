@@ -23,7 +23,7 @@ def step(
 ) -> Any:  # fmt: skip
     """Appends tokens to the `past` ones in the cache, and returns logits for the `last` few."""
     end = past + tokens.shape[0]
-    x = qcc.take(weights["embedding"], tokens, 0).astype("float32") * config.embedding_scale
+    x = _embedded(tokens, weights) * config.embedding_scale
     turns = {rope: _turns(rope, qcc.arange(past, end)) for rope in dict.fromkeys(config.ropes)}
     for w, held, rope, window in zip(
         weights["layers"], cache, config.ropes, config.windows, strict=True
@@ -49,8 +49,8 @@ def _project(
     q, k = (
         _rotated(_norm(y, w, name, config), cos, sin) for y, name in ((q, "q_norm"), (k, "k_norm"))
     )
-    new, limit = qcc.concat([k[None], v[None]]).swapaxes(1, 2), float(np.finfo(dtype).max)
-    return q.swapaxes(0, 1), qcc.clip(new, -limit, limit).astype(dtype)
+    q, k, v = _scaled(q, w, "q_scale"), _scaled(k, w, "k_scale"), _scaled(v, w, "v_scale")
+    return q.swapaxes(0, 1), qcc.concat([k[None], v[None]]).swapaxes(1, 2).astype(dtype)
 
 
 @qcc.layer
@@ -66,7 +66,8 @@ def _attend(
 ) -> Any:
     keys, values = held[:, :, :end]
     mixed = qcc.attention(q, keys, values, causal=True, window=window, scale=config.score_scale)
-    y = _linear(mixed.swapaxes(0, 1).reshape(x.shape[0], -1), w, "out", precision)
+    mixed = _scaled(mixed.swapaxes(0, 1), w, "result_scale")
+    y = _linear(mixed.reshape(x.shape[0], -1), w, "out", precision)
     return x + _norm(y, w, "post_norm", config)
 
 
@@ -79,8 +80,25 @@ def _feed_forward(x: Any, w: Weights, config: Config, precision: str) -> Any:
     return x + _norm(_linear(y, w, "down", precision), w, "post_norm", config)
 
 
+def _embedded(tokens: Any, w: Weights) -> Any:
+    x = qcc.take(w["embedding"], tokens, 0).astype("float32")
+    if lora := w.get("embedding_lora"):
+        return x + qcc.linear(qcc.take(lora["down"], tokens, 0), lora["up"])
+    return x
+
+
 def _linear(x: Any, w: Weights, name: str, precision: str) -> Any:
-    return qcc.linear(x, w[name], w.get(f"{name}_bias"), precision=precision)
+    bias, lora = w.get(f"{name}_bias"), w.get(f"{name}_lora")
+    if lora is None:
+        return qcc.linear(x, w[name], bias, precision=precision)
+    update = qcc.linear(qcc.linear(x, lora["down"]), lora["up"], lora.get("up_bias"))
+    y = _scaled(qcc.linear(x, w[name], precision=precision) + update, lora, "row_scale")
+    return y if bias is None else y + bias
+
+
+def _scaled(x: Any, w: Weights, name: str) -> Any:
+    """Applies a scale of DoRA or of `kv_scales`, where there is one."""
+    return x * w[name] if name in w else x
 
 
 def _norm(x: Any, w: Weights, name: str, config: Config) -> Any:

@@ -14,7 +14,7 @@ from qcc.frontend.builders.blocks.linear import is_fast
 from qcc.frontend.digest import digest
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.scalars import Size
-from qcc.llm import decoder
+from qcc.llm import decoder, kv_scales
 from qcc.llm.checkpoints import open_checkpoint
 from qcc.llm.checkpoints.checkpoint import Checkpoint, checked_format
 from qcc.llm.model import Model
@@ -50,6 +50,8 @@ class StepSource:
         self.check_unchanged()
         with self._checkpoint.reading():
             config, weights = self._checkpoint.config, self._checkpoint.weights(self._format)
+        if self._cache_dtype == "float16":
+            kv_scales.add_scales(config, weights["layers"])
         held = Spec((2, config.key_heads, "capacity", config.depth), self._cache_dtype)
         inputs = Spec(("count",), "int32"), [held] * config.layers, Size("past"), Size("last")
         return driver.traced(partial(decoder.step, config, self._precision, weights), inputs, {})

@@ -5,9 +5,11 @@ import shutil
 import struct
 import tracemalloc
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import qcc
 from qcc import llm
@@ -92,6 +94,35 @@ def _fp8(random, shape):
     return {"weight": codes, "weight_scale_inv": scale}, values
 
 
+def _inverse_fp8(scale_shape, spread):
+    """GPTQModel's, which stores what the weights were multiplied by."""
+
+    def pack(random, shape):
+        codes = random.standard_normal(shape).astype(ml_dtypes.float8_e4m3fn)
+        scale = np.asarray(2.0 ** random.integers(1, 12, scale_shape(*shape)), "f4")
+        return {"weight": codes, "weight_scale_inv": scale}, codes.astype("f4") / spread(scale)
+
+    return pack
+
+
+def _two_groups(random, shape):
+    """The feed-forward block has FP8 in blocks, and the attention has integers."""
+    if 96 not in shape:
+        return _compressed(random, shape)
+    parts, values = _fp8(random, shape)
+    return {"weight": parts["weight"], "weight_scale": parts["weight_scale_inv"]}, values
+
+
+def _with_cache_scales(random, shape):
+    parts, values = _fp8(random, shape)
+    return parts | dict.fromkeys(["input_scale", "k_scale", "v_scale"], np.ones(1, "f4")), values
+
+
+def _blocks(*sizes):
+    return {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": sizes}
+
+
+INVERSE = {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
 GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}}
 SCHEMES = {
@@ -103,6 +134,26 @@ SCHEMES = {
         _compressed,
     ),
     "fp8": ({"quant_method": "fp8", "weight_block_size": [16, 32]}, _fp8),
+    "cache_scales": ({"quant_method": "fp8", "weight_block_size": [16.0, 32]}, _with_cache_scales),
+    "inverse_tensor": (INVERSE, _inverse_fp8(lambda n, k: (), lambda s: s)),
+    "inverse_row": (INVERSE, _inverse_fp8(lambda n, k: n, lambda s: s[:, None])),
+    "inverse_block": (
+        INVERSE | {"weight_block_size": [16, 32]},
+        _inverse_fp8(lambda n, k: (n // 16, k // 32), lambda s: s.repeat(16, 0).repeat(32, 1)),
+    ),
+    "groups": (
+        {
+            "quant_method": "compressed-tensors",
+            "format": "mixed-precision",
+            "config_groups": {
+                "activations": {"targets": ["LlamaAttention"], "weights": None},
+                "overridden": {"targets": ["Linear"], "weights": _blocks(32, 32)},
+                "attention": GROUP | {"targets": ["re:.*self_attn.*"]},
+                "mlp": {"targets": [r"re:model\.layers\.\d+\.mlp"], "weights": _blocks(16, 32)},
+            },
+        },
+        _two_groups,
+    ),
 }
 
 
@@ -121,6 +172,84 @@ def quantized_folder(name, path, config, tensors, random, **changes):
 def test_a_quantized_folder(name, config, tensors, tmp_path, random):
     folder, plain = quantized_folder(name, tmp_path / "quantized", config, tensors, random)
     assert_same_weights(folder, made.write_folder(tmp_path / "plain", config, plain))
+
+
+def test_gptqs_own_file_of_settings_counts(config, tensors, tmp_path, random):
+    folder, plain = quantized_folder("gptq_v2", tmp_path / "q", config, tensors, random)
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": GPTQ}))
+    (folder / "quantize_config.json").write_text(json.dumps(SCHEMES["gptq_v2"][0]))
+    assert_same_weights(folder, made.write_folder(tmp_path / "plain", config, plain))
+
+
+def test_scales_for_an_8_bit_cache_are_not_needed(config, tensors, folder, tmp_path):
+    names = "k_scale", "v_scale", "k_zero_point", "kv_scale", "k_proj.output_scale"
+    extra = {f"model.layers.1.self_attn.{name}": np.ones(1, "f4") for name in names}
+    assert_same_weights(made.write_folder(tmp_path, config, tensors | extra), folder)
+
+
+def test_whole_numbers_may_be_written_as_floats(config, tensors, folder, tmp_path):
+    floats = json.loads(json.dumps(config), parse_int=float)
+    other = open_checkpoint(made.write_folder(tmp_path, floats, tensors))
+    assert repr(other.config) == repr(open_checkpoint(folder).config)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "limit"),
+    [
+        (made.YARN | {"original_max_position_embeddings": 32}, 128),
+        (made.YARN | {"original_max_position_embeddings": 8}, 32),
+        ({"rope_type": "yarn", "factor": 4.0}, 128),
+        ({"rope_type": "linear", "factor": 2.0}, 64),
+        (made.LLAMA3, 32),
+    ],
+)
+def test_a_rope_scaling_extends_the_context(scaling, limit, config, tensors, tmp_path):
+    config = config | {"max_position_embeddings": 32, "rope_scaling": scaling}
+    file = made.write_gguf(tmp_path / "m.gguf", config, tensors)
+    for source in made.write_folder(tmp_path, config, tensors), file:
+        with pytest.raises(qcc.Error, match=f"the model's limit is {limit}$"):
+            llm.load(source, context=limit + 1)
+
+
+YARN_GAIN = 1 + np.log(4) / 10
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "gain"),
+    [
+        ("yarn_attn_factor", 1.5, 1.5),
+        ("yarn_attn_factor", 1, 1),
+        ("yarn_attn_factor", 1 / YARN_GAIN, YARN_GAIN),
+        ("attn_factor", 1.5, 1.5 * YARN_GAIN),
+        ("yarn_log_multiplier", 0.5, YARN_GAIN / (1 + np.log(4) / 20)),
+    ],
+)
+def test_ggufs_settings_for_yarns_gain(key, value, gain, config, tensors, tmp_path):
+    def edit(writer):
+        writer.add_float32(f"llama.rope.scaling.{key}", value)
+
+    config = config | {"rope_scaling": made.YARN}
+    path = made.write_gguf(tmp_path / "m.gguf", config, tensors, edit=edit)
+    assert open_checkpoint(path).config.ropes[0].gain == pytest.approx(gain)
+
+
+def test_the_file_that_the_settings_name_is_read(config, tensors, folder, tmp_path):
+    settings = config | {"transformers_weights": "tuned.safetensors"}
+    made.write_folder(tmp_path, settings, {name: -t for name, t in tensors.items()})
+    shutil.copy(folder / "model.safetensors", tmp_path / "tuned.safetensors")
+    assert_same_weights(tmp_path, folder)
+
+
+def test_no_tensor_of_a_tied_head_is_ignored(config, tensors, tmp_path):
+    bias, config = np.arange(300, dtype="f4"), config | {"tie_word_embeddings": True}
+    tied = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"], "lm_head.bias": bias}
+    weights = open_checkpoint(made.write_folder(tmp_path, config, tied)).weights("Q8_0")
+    assert weights["head"] is weights["embedding"] and (weights["head_bias"] == bias).all()
+    path = made.write_gguf(
+        tmp_path / "m.gguf", config, tensors, edit=lambda w: w.add_tensor("output.scale", bias)
+    )
+    with pytest.raises(qcc.Error, match=r"would ignore .*output\.scale"):
+        llm.load(path)
 
 
 @pytest.mark.slow
@@ -150,6 +279,10 @@ def test_an_unknown_scheme_is_refused(name, changes, config, tensors, tmp_path, 
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
+        ({"quantization_config": {"transform_config": {"a": 1}}}, "transform_config"),
+        ({"quantization_config": {"adapter": {"name": "lora"}}}, "adapter"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, "'bitnet' is not supported"),
+        ({"num_hidden_layers": 2.5}, "must be an integer"),
         ({"hidden_act": "relu2"}, "'relu2' is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 10**9}, "from 1 to 512"),
@@ -169,6 +302,7 @@ def test_settings_that_are_refused(changes, message, config, tensors, tmp_path):
         ("general.architecture", "rwkv6"),
         ("tokenizer.ggml.pre", "new"),
         ("llama.rope.scaling.type", "longrope"),
+        ("general.type", "adapter"),
     ],
 )
 def test_gguf_settings_that_are_refused(key, value, config, tensors, folder, tmp_path):
@@ -199,6 +333,66 @@ def test_a_damaged_header_is_refused_in_little_memory(file, tmp_path, seed, rand
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert refused > 40 and peak < 2**25
+
+
+def test_every_flipped_bit_of_a_tensors_type_or_offset_is_refused(config, tensors, tmp_path):
+    path = made.write_gguf(tmp_path / "m.gguf", config, tensors, "Q8_0")
+    whole, name = path.read_bytes(), b"blk.0.attn_v.weight"
+    start = whole.index(name) + len(name) + 4 + 2 * 8
+    for bit in [*range(8), *range(32, 56)]:
+        damaged = bytearray(whole)
+        damaged[start + bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with pytest.raises(qcc.Error, match=r"damaged|not supported"):
+            open_checkpoint(path)
+
+
+def test_tensors_may_lie_in_any_order_and_far_apart(file, tmp_path):
+    whole, reader = bytearray(file.read_bytes()), gguf.GGUFReader(file)
+    moved, end = reader.tensors[2], len(whole) + 4096
+    start, size = moved.data_offset, moved.n_bytes
+    whole += bytes(4096) + whole[start : start + size]
+    whole[start : start + size] = bytes(size)
+    place = moved.field.offset + sum(part.nbytes for part in moved.field.parts[:-1])
+    struct.pack_into("<Q", whole, place, end - reader.data_offset)
+    (path := tmp_path / "m.gguf").write_bytes(whole)
+    assert_same_weights(path, file)
+
+
+def test_a_split_with_a_wrong_part(config, tensors, tmp_path):
+    made.write_gguf(tmp_path / "m.gguf", config, tensors, split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    contents = second.read_bytes(), third.read_bytes()
+    for order, message in ((0, 0), "a tensor of one name"), ((1, 0), "split.no is 2"):
+        second.write_bytes(contents[order[0]])
+        third.write_bytes(contents[order[1]])
+        with pytest.raises(qcc.Error, match=message):
+            llm.load(first)
+
+
+def test_shards_that_disagree_with_each_other_or_their_index(config, tensors, tmp_path):
+    bias = {"model.layers.0.self_attn.q_proj.bias": np.ones(64, "f4")}
+    made.write_folder(tmp_path, config, bias | tensors, 2)
+    first, second = sorted(tmp_path.glob("*.safetensors"))
+    save_file(load_file(second) | {name: -t for name, t in bias.items()}, second)
+    with pytest.raises(qcc.Error, match="two different tensors named"):
+        llm.load(tmp_path)
+    for path in first, second:
+        save_file({name: t for name, t in load_file(path).items() if name not in bias}, path)
+    with pytest.raises(qcc.Error, match=r"q_proj\.bias', which is in none of the shards"):
+        llm.load(tmp_path)
+
+
+def test_safetensors_that_overlap(config, tensors, tmp_path):
+    path = made.write_folder(tmp_path, config, tensors) / "model.safetensors"
+    whole = path.read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    header = json.loads(whole[8:end])
+    header["lm_head.weight"] = header["model.embed_tokens.weight"]
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + whole[end:])
+    with pytest.raises(qcc.Error, match="damaged"):
+        llm.load(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["m.gguf", "model.safetensors"])

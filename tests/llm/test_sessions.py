@@ -170,6 +170,44 @@ def test_the_residual_stream_is_not_held_in_float16(config, tensors, tmp_path):
     assert np.linalg.norm(model.session().feed([5, 6]) - expected) < 0.02 * np.linalg.norm(expected)
 
 
+def _rescaled(tensors, first, second, exponents):
+    """Scales the rows of one projection, and undoes that in the next. The model is the same."""
+    scales, changed = np.exp2(exponents).astype("f4"), dict(tensors)
+    undoing = (1 / scales).reshape(2, 16).repeat(2, 0).ravel()
+    for prefix in "model.layers.0.self_attn", "model.layers.1.self_attn":
+        changed[f"{prefix}.{first}_proj.weight"] = (
+            tensors[f"{prefix}.{first}_proj.weight"] * scales[:, None]
+        )
+        changed[f"{prefix}.{second}_proj.weight"] = tensors[f"{prefix}.{second}_proj.weight"] * (
+            undoing if second == "o" else undoing[:, None]
+        )
+    return changed
+
+
+def test_keys_and_values_of_any_magnitude_fit_the_float16_cache(config, tensors, tmp_path, random):
+    ids = random.integers(300, size=12).tolist()
+    expected = made.llama_logits(config, tensors, ids)
+    mixed = np.tile(random.integers(-40, 40, (2, 8)), 2).ravel()  # alike in each pair of RoPE
+    for pair in "vo", "kq":
+        for number, exponents in enumerate([np.full(32, 17), np.full(32, -24), mixed]):
+            changed = _rescaled(tensors, *pair, exponents)
+            model = llm.load(made.write_folder(tmp_path / f"{pair}{number}", config, changed))
+            assert np.abs(model.session().feed(ids, all_logits=True) - expected).max() < 0.01
+
+
+@pytest.mark.slow
+def test_keys_that_a_norm_makes_large_fit_the_float16_cache(tmp_path):
+    config = made.SMALL | made.ARCHITECTURES["qwen3"]
+    tensors = dict(made.random_tensors(config))
+    gains = {"k_norm": 2.0**18, "q_norm": 2.0**-18}
+    large = {name: t * gains.get(name.split(".")[-2], 1) for name, t in tensors.items()}
+    actual, expected = (
+        llm.load(made.write_folder(tmp_path / name, config, own)).session().feed([5, 6, 7])
+        for name, own in (("large", large), ("plain", tensors))
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [

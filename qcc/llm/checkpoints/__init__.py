@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from qcc.llm.checkpoints import adapter
 from qcc.llm.checkpoints.checkpoint import Checkpoint
 from qcc.support import files
 from qcc.support.errors import InvalidValue, MissingFile, Unavailable
@@ -38,7 +39,7 @@ def _downloaded(name: str, file: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError
 
-    patterns = [*_TEXT_FILES, *["model*.safetensors"] * weights]
+    patterns = [*_TEXT_FILES, *["model*.safetensors", adapter.TENSORS] * weights]
     if file:
         patterns = [re.sub(r"-\d{5}-of-", "-*-of-", file)]
     for offline in True, False:
@@ -61,6 +62,9 @@ def _downloaded(name: str, file: str | None, weights: bool) -> Path:
 
 def _is_whole(folder: Path, file: str | None, weights: bool) -> bool:
     """Whether an earlier download finished. A shard's name says how many there are."""
+    is_adapted = weights and not file and (folder / adapter.SETTINGS).exists()
+    if is_adapted and not (folder / adapter.TENSORS).exists():
+        return False
     pattern = re.sub(r"-\d{5}-of-", "-*-of-", file) if file else "model*.safetensors"
     found = list(folder.glob(pattern if weights or file else "tokenizer.json"))
     count = re.search(r"-of-(\d+)\.", found[0].name) if found else None

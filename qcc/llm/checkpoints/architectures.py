@@ -3,7 +3,7 @@
 from typing import Any
 
 from qcc.llm.checkpoints.checkpoint import Names
-from qcc.llm.config import MOST_LAYERS, Config, Options, Rope, rope
+from qcc.llm.config import LONGEST_CONTEXT, MOST_LAYERS, Config, Options, Rope, context_limit, rope
 from qcc.support.errors import InvalidFile
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
@@ -27,6 +27,7 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
 }  # fmt: skip
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_TRAINED = "original_max_position_embeddings"
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +51,9 @@ def config(settings: dict[str, Any]) -> Config:
     given.only("attn_logit_softcapping", None)
     given.only("use_bidirectional_attention", False)
     given.only("is_causal", True)
-    ropes = {kind: _rope(given, depth, kind) for kind in set(kinds)}
+    given.only("per_layer_config", {})
+    declared = given.size("max_position_embeddings", most=LONGEST_CONTEXT)
+    ropes = {kind: _rope(given, depth, kind, declared) for kind in set(kinds)}
     return Config(
         vocabulary=given.size("vocab_size"),
         width=width,
@@ -58,11 +61,11 @@ def config(settings: dict[str, Any]) -> Config:
         heads=heads,
         key_heads=given.size("num_key_value_heads", heads),
         depth=depth,
-        context=given.size("max_position_embeddings", most=2**32),
+        context=context_limit(declared, ropes.values()),
         eps=given.number("rms_norm_eps"),
         score_scale=(given.positive("query_pre_attn_scalar") if is_gemma else depth) ** -0.5,
         ropes=tuple(ropes[kind] for kind in kinds),
-        windows=tuple(given.size("sliding_window") if kind == _SLIDING else None for kind in kinds),
+        windows=tuple(given.window("sliding_window") if k == _SLIDING else None for k in kinds),
         activation=_ACTIVATIONS[
             given.only("hidden_activation" if is_gemma else "hidden_act", *_ACTIVATIONS)
         ],
@@ -91,7 +94,7 @@ def _layer_kinds(given: Options) -> list[str]:
     return [_SLIDING if n >= first else _FULL for n in layers]
 
 
-def _rope(given: Options, depth: int, kind: str) -> Rope:
+def _rope(given: Options, depth: int, kind: str, declared: int) -> Rope:
     is_local = kind == _SLIDING and given.get("model_type") == "gemma3_text"
     modern = given.table("rope_parameters")
     parameters = {
@@ -99,12 +102,15 @@ def _rope(given: Options, depth: int, kind: str) -> Rope:
         if is_local
         else given.get("rope_theta"),
         "partial_rotary_factor": given.get("partial_rotary_factor"),
-        "original_max_position_embeddings": given.get("max_position_embeddings"),
         **(Options(modern).table(kind) if modern.keys() & {_FULL, _SLIDING} else modern),
     }
     if not is_local and (scaling := given.table("rope_scaling")):
         parameters |= {"rope_type": scaling.get("type"), **scaling}
-    return rope(depth, parameters)
+    # As in transformers, a length outside the parameters comes first, and implies a missing factor.
+    trained = given.size(_TRAINED, parameters.get(_TRAINED) or declared, LONGEST_CONTEXT)
+    if parameters.get("factor") is None and trained != declared:
+        parameters["factor"] = declared / trained
+    return rope(depth, parameters | {_TRAINED: trained})
 
 
 def layer_names(kind: str) -> Names:

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from qcc import formats
 from qcc.formats import Weight
@@ -77,6 +79,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def _matrix(self, stem: str, role: str) -> Array | Weight: ...
 
+    def _lora(self, stem: str, role: str, matrix: Array | Weight) -> dict[str, Array] | None:
+        """Returns an adapter's update of a matrix, if it has one."""
+        return None
+
     @contextmanager
     def reading(self) -> Generator[None]:
         """Puts the checkpoint's path in front of a refusal."""
@@ -109,11 +115,6 @@ class Checkpoint(ABC):
     def weights(self, format_: str | None) -> dict[str, Any]:
         """Returns the tensors, nested as the decoder takes them. None may be left over."""
         config, self._unread = self.config, set(self.tensor_names)
-        top = {
-            role: stem
-            for role, stem in self.top_names.items()
-            if role != "head" or not self.is_tied
-        }
         layers = [
             {
                 part: self._block(own, self.layer_prefix.format(n))
@@ -121,13 +122,11 @@ class Checkpoint(ABC):
             }
             for n in range(config.layers)
         ]
-        found = self._block(top, "")
-        if left := sorted(
-            n for n in self._unread if not n.startswith(self.top_names["head"] + ".")
-        ):
+        found = self._block(self.top_names, "")
+        if left := sorted(self._unread):
             raise InvalidValue(f"qcc would ignore {len(left)} of its tensors, such as {left[0]!r}")
         _convert([found, *(block for layer in layers for block in layer.values())], format_)
-        return {"head": found["embedding"], **found, "layers": layers}
+        return found | {"layers": layers}
 
     def take(self, name: str) -> str:
         if name not in self.tensor_names:
@@ -142,7 +141,13 @@ class Checkpoint(ABC):
             if len(shape) == 1:
                 found[role] = _checked(self._vector(self.take(f"{stem}.weight"), role), shape, stem)
                 continue
-            found[role] = _checked(self._matrix(stem, role), shape, stem)
+            if role == "head" and self.is_tied:
+                found[role] = found["embedding"]
+                self._unread.discard(f"{stem}.weight")
+            else:
+                found[role] = _checked(self._matrix(stem, role), shape, stem)
+            if lora := self._lora(stem, role, found[role]):
+                found[f"{role}_lora"] = lora
             if role != "embedding" and (bias := f"{stem}.bias") in self.tensor_names:
                 found[f"{role}_bias"] = _checked(
                     self._vector(self.take(bias), role), shape[:1], bias
@@ -167,10 +172,18 @@ def _checked(tensor: Any, shape: tuple[int, ...], name: str) -> Any:
     return tensor
 
 
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, Weight) or (isinstance(value, np.ndarray) and value.ndim == 2)
+
+
 def _convert(blocks: list[dict[str, Any]], format_: str | None) -> None:
-    places = [(b, role) for b in blocks for role, tensor in b.items() if len(tensor.shape) == 2]
+    """Rounds the blocks' matrices. A tied one is rounded once, and an adapter's are not."""
+    matrices = {id(t): t for block in blocks for t in block.values() if _is_matrix(t)}
+    rounded: dict[int, Array | Weight] = {}
     with ThreadPoolExecutor(host.usable_cores()) as pool, progress.bar("qcc: quantizing") as show:
-        made = pool.map(quantized, (block[role] for block, role in places), [format_] * len(places))
-        for done, ((block, role), matrix) in enumerate(zip(places, made, strict=True)):
-            block[role] = matrix
-            show(done / len(places), format_ or "")
+        made = pool.map(partial(quantized, name=format_), matrices.values())
+        for identity, matrix in zip(matrices, made, strict=True):
+            rounded[identity] = matrix
+            show(len(rounded) / len(matrices), format_ or "")
+    for block in blocks:
+        block.update({role: rounded[id(t)] for role, t in block.items() if _is_matrix(t)})

@@ -1,32 +1,35 @@
-"""A model in a Hugging Face folder: `config.json`, and safetensors in one file or in shards."""
+"""A model in a Hugging Face folder: `config.json`, and safetensors in one file or in shards, and
+perhaps an adapter."""
 
-import json
-from collections.abc import Collection
+import os
+import re
+from collections.abc import Collection, Generator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from qcc.formats import Weight
-from qcc.llm.checkpoints import architectures, quantization
+from qcc.llm.checkpoints import adapter, architectures, quantization, safetensors_file, shards
+from qcc.llm.checkpoints.adapter import Adapter
 from qcc.llm.checkpoints.checkpoint import Checkpoint, Names
 from qcc.llm.config import Config, Options
 from qcc.llm.text import vocabularies
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import files
+from qcc.support.arrays import as_bytes
 from qcc.support.errors import Error, InvalidFile, InvalidValue, MissingFile
 from qcc.symbolic.dtypes import F32, FLOATS, Array
 
-_DTYPES = {
-    "F64": "f8", "F32": "f4", "F16": "f2", "BF16": "bfloat16", "I64": "i8", "I32": "i4",
-    "I16": "i2", "I8": "i1", "U32": "u4", "U8": "u1", "BOOL": "?", "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
-}  # fmt: skip
-_PREFIXES = "model.", "language_model."
+_PREFIXES = "base_model.", "model.", "language_model."
 _NOT_TEXT = "vision_tower.", "multi_modal_projector."
-_INDEX = "model.safetensors.index.json"
+_NOT_WEIGHTS = re.compile(
+    r"\.(inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))$"
+)
+"""RoPE's frequencies follow from the settings. The fixed scales serve engines that round
+activations, keys and values to 8 bits, and qcc's own rounding is finer."""
 
 
 class Folder(Checkpoint):
@@ -37,6 +40,8 @@ class Folder(Checkpoint):
     def _settings(self) -> dict[str, Any]:
         if not (self.path / "config.json").exists():
             advice = "".join(f"; give {file}" for file in sorted(self.path.glob("*.gguf"))[:1])
+            if (self.path / adapter.SETTINGS).exists():
+                advice = "; put this adapter's files in the folder of its base model, and give that"
             raise MissingFile(f"{self.path}: it has no config.json{advice}")
         return files.read_json(self.path / "config.json")
 
@@ -54,83 +59,77 @@ class Folder(Checkpoint):
 
     @property
     def is_tied(self) -> bool:
-        has_head = any(name.startswith("lm_head.") for name in self.tensor_names)
-        is_plain = (
-            "lm_head.weight" in self.tensor_names
-            and "lm_head.weight_scale" not in self.tensor_names
-        )
-        tied = self._text_settings.get("tie_word_embeddings")
-        return bool(tied) and (not has_head or (is_plain and self._head_is_embedding()))
+        if not self._text_settings.get("tie_word_embeddings"):
+            return False
+        parts = self._matrix_parts("lm_head")
+        return not parts or (parts == ["weight"] and self._head_is_embedding())
 
     def _head_is_embedding(self) -> bool:
         """Files that are marked as tied may hold a head all the same, which then counts."""
-        head, embedding = (
-            self._tensors.get(f"{name}.weight") for name in ("lm_head", "embed_tokens")
-        )
-        return (
-            embedding is not None
-            and head is not None
-            and np.array_equal(head.view("u1"), embedding.view("u1"))
-        )
+        head, embedding = map(self._tensors.get, ("lm_head.weight", "embed_tokens.weight"))
+        return head is not None and embedding is not None and _are_equal(head, embedding)
 
     @cached_property
     def identity(self) -> str:
-        tying = self._text_settings.get("tie_word_embeddings")
-        return repr((super().identity, self._text_settings["model_type"], tying, self._scheme))
+        kind, tying = map(self._text_settings.get, ("model_type", "tie_word_embeddings"))
+        adapting = self._adapter and self._adapter.settings
+        return repr((super().identity, kind, tying, self._scheme, adapting))
 
     @cached_property
     def _scheme(self) -> dict[str, Any]:
-        beside, own = (
-            self.path / "quantize_config.json",
-            Options(self._settings).table("quantization_config"),
-        )
-        return own or (
-            {"quant_method": "gptq", **files.read_json(beside)} if beside.exists() else {}
-        )
+        """GPTQ's tools write a file of their own, which may say more than `config.json`."""
+        beside, scheme = self.path / "quantize_config.json", dict[str, Any]()
+        if beside.exists():
+            scheme = {"quant_method": "gptq", **files.read_json(beside)}
+        for settings in self._text_settings, self._settings:
+            for key in "compression_config", "quantization_config":
+                scheme |= Options(settings).table(key)
+        quantization.check(scheme)
+        return scheme
+
+    @cached_property
+    def _adapter(self) -> Adapter | None:
+        settings, tensors = self.path / adapter.SETTINGS, self.path / adapter.TENSORS
+        if not (os.path.lexists(settings) or any(self.path.glob("adapter_model.*"))):
+            return None
+        for path in settings, tensors:
+            if not path.exists():
+                raise MissingFile(f"{self.path}: it has an adapter, which lacks {path.name}")
+        return Adapter(files.read_json(settings))
 
     @cached_property
     def _tensors(self) -> dict[str, Array]:
-        every = (
-            (_plain_name(n), t) for shard in self._shards() for n, t in self._read(shard).items()
-        )
-        return {n: t for n, t in every if not (n.startswith(_NOT_TEXT) or n.endswith(".inv_freq"))}
+        found: dict[str, Array] = {}
+        paths, promised = shards.find(self.path, self._settings)
+        for path in paths:
+            for name, tensor in self._read(path):
+                first = found.setdefault(name, tensor)
+                if first is not tensor and not _are_equal(first, tensor):
+                    raise InvalidFile(f"damaged: it has two different tensors named {name!r}")
+        # An index may list a tied head, which is not stored.
+        listed = {_plain_name(name) for name in promised} - {"lm_head.weight"}
+        if absent := sorted(filter(_is_text_weight, listed - found.keys())):
+            raise InvalidFile(f"its index lists {absent[0]!r}, which is in none of the shards")
+        return self._adapted(found) if self._adapter else found
+
+    def _adapted(self, base: dict[str, Array]) -> dict[str, Array]:
+        """Besides its factors, an adapter may hold whole tensors, which replace the base's."""
+        own = dict(self._read(self.path / adapter.TENSORS))
+        is_replaced = "embed_tokens.weight" in own.keys() & base.keys()
+        if is_replaced and self._text_settings.get("tie_word_embeddings"):
+            # PEFT trains a copy of the embedding, and the head keeps the original.
+            base = {"lm_head.weight": base["embed_tokens.weight"], **base}
+        return base | {name.replace(".base_layer.", "."): tensor for name, tensor in own.items()}
 
     @cached_property
     def tensor_names(self) -> Collection[str]:
         return self._tensors.keys()
 
-    def _shards(self) -> list[Path]:
-        whole, index = self.path / "model.safetensors", self.path / _INDEX
-        if whole.exists() or not index.exists():
-            found = [whole] if whole.exists() else list(self.path.glob("*.safetensors"))
-            if len(found) != 1:
-                raise MissingFile(f"{self.path}: it has neither model.safetensors nor {_INDEX}")
-            return found
-        names = Options(files.read_json(index)).table("weight_map").values()
-        for name in names:
-            if not isinstance(name, str) or Path(name).name != name or name == ".." or "\0" in name:
-                raise InvalidFile(f"{index}: a shard must be a file beside it, got {name!r:.80}")
-        return [self.path / name for name in sorted(set(names))]
-
-    def _read(self, path: Path) -> dict[str, Array]:
-        """The library checks the file. Its arrays would be copies, so these are views instead."""
-        data = self.map(path)
-        try:
-            safetensors.safe_open(path, "numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            raise InvalidFile(
-                f"{path}: truncated or damaged, or not safetensors: {error}"
-            ) from None
-        start, found = 8 + int.from_bytes(data[:8], "little"), dict[str, Array]()
-        for name, entry in json.loads(data[8:start].tobytes()).items():
-            if name != "__metadata__":
-                if entry["dtype"] not in _DTYPES:
-                    raise InvalidValue(
-                        f"{path}: {name} is {entry['dtype']}, which is not supported"
-                    )
-                content = data[start:][slice(*entry["data_offsets"])]
-                found[name] = content.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        return found
+    def _read(self, path: Path) -> list[tuple[str, Array]]:
+        """Returns the text model's tensors in a file, with their plain names."""
+        tensors = safetensors_file.parse(path, self.map(path))
+        named = ((_plain_name(name), tensor) for name, tensor in tensors.items())
+        return [(name, tensor) for name, tensor in named if _is_text_weight(name)]
 
     def tokenizer(self) -> Tokenizer | None:
         return vocabularies.of_folder(self.path)
@@ -142,21 +141,58 @@ class Folder(Checkpoint):
         return values.astype(F32) + 1 if is_offset else values.astype(F32)
 
     def _matrix(self, stem: str, role: str) -> Array | Weight:
-        own = (name for name in self._by_stem.get(stem, ()) if not name.endswith(".bias"))
-        parts = {name.rpartition(".")[2]: self._tensors[self.take(name)] for name in own}
+        parts = self._taken(stem, self._matrix_parts(stem))
         if parts.keys() <= {"weight"}:
             return self._tensors[self.take(f"{stem}.weight")]
-        try:
-            return quantization.read(self._scheme, parts, self._shape(role))
-        except Error as error:
-            raise type(error)(f"{stem}: {error}") from None
+        with _naming(stem):
+            return quantization.read(self._scheme, parts, self._shape(role), self._module(stem))
+
+    def _lora(self, stem: str, role: str, matrix: Array | Weight) -> dict[str, Array] | None:
+        names = [part for part in self._parts.get(stem, ()) if part.startswith("lora_")]
+        if not (self._adapter and names):
+            return None
+        with _naming(stem):
+            parts = self._taken(stem, names)
+            return self._adapter.factors(self._module(stem), parts, matrix, role == "embedding")
+
+    def _module(self, stem: str) -> str:
+        """Returns transformers' name for a module, which the patterns in settings match."""
+        is_multimodal = self._settings["model_type"] == "gemma3"
+        prefix = "model.language_model." if is_multimodal else "model."
+        return stem if stem == "lm_head" else prefix + stem
+
+    def _taken(self, stem: str, parts: list[str]) -> dict[str, Array]:
+        return {part: self._tensors[self.take(f"{stem}.{part}")] for part in parts}
+
+    def _matrix_parts(self, stem: str) -> list[str]:
+        parts = self._parts.get(stem, ())
+        return [part for part in parts if part != "bias" and not part.startswith("lora_")]
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
+    def _parts(self) -> dict[str, list[str]]:
+        """For each module, what follows its name in those of its tensors."""
         found: dict[str, list[str]] = {}
         for name in self._tensors:
-            found.setdefault(name.rpartition(".")[0], []).append(name)
+            stem = name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0]
+            found.setdefault(stem, []).append(name[len(stem) + 1 :])
         return found
+
+
+@contextmanager
+def _naming(stem: str) -> Generator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{stem}: {error}") from None
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    alike = first.dtype == second.dtype and first.shape == second.shape
+    return alike and np.array_equal(as_bytes(first), as_bytes(second))
+
+
+def _is_text_weight(name: str) -> bool:
+    return not (name.startswith(_NOT_TEXT) or _NOT_WEIGHTS.search(name))
 
 
 def _plain_name(name: str) -> str:

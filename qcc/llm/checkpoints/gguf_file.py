@@ -109,10 +109,32 @@ def parse(data: Array) -> tuple[dict[str, Any], dict[str, Tensor]]:
     settings = {reader.string(): reader.value() for _ in range(entries)}
     places = {reader.string(): _place(reader) for _ in range(tensors)}
     alignment = settings.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1 or len(places) < tensors:
-        raise InvalidFile("damaged: its alignment is invalid, or two tensors have one name")
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        raise InvalidFile(f"damaged: its alignment is {alignment!r:.40}, which is no power of two")
+    if len(places) < tensors or len(settings) < entries:
+        raise InvalidFile("damaged: two of its tensors, or of its settings, have one name")
     content = data[reader.at + -reader.at % alignment :]
-    return settings, {name: _tensor(name, content, *place) for name, place in places.items()}
+    found = {name: _tensor(name, content, *place) for name, place in places.items()}
+    extents = [(start, found[name].data.size, name) for name, (_, _, start) in places.items()]
+    _check_layout(sorted(extents), content, alignment)
+    return settings, found
+
+
+def _check_layout(extents: list[tuple[int, int, str]], content: Array, alignment: int) -> None:
+    """The format has no checksum, but a damaged offset, shape or type shows in the layout: tensors
+    are aligned, and no more than padding lies between them."""
+    end, previous = 0, None
+    for start, size, name in extents:
+        if start % alignment:
+            problem = f"starts at {start}, which is no multiple of its alignment, {alignment}"
+        elif start < end:
+            problem = f"overlaps {previous!r}"
+        elif start - end >= alignment and content[end:start].any():
+            problem = f"follows {start - end} bytes of data that belong to no tensor"
+        else:
+            end, previous = start + size, name
+            continue
+        raise InvalidFile(f"damaged: the tensor {name!r} {problem}")
 
 
 def _place(reader: _Reader) -> tuple[tuple[int, ...], int, int]:

@@ -1,7 +1,9 @@
 """A model in a GGUF file, or split over several."""
 
+import math
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,16 @@ from qcc.formats import Weight
 from qcc.llm.checkpoints import gguf_file
 from qcc.llm.checkpoints.checkpoint import Checkpoint, Names
 from qcc.llm.checkpoints.gguf_file import Tensor
-from qcc.llm.config import MOST_LAYERS, Config, Options, Rope, rope
+from qcc.llm.config import (
+    LONGEST_CONTEXT,
+    MOST_LAYERS,
+    Config,
+    Options,
+    Rope,
+    context_limit,
+    rope,
+    yarn_gain,
+)
 from qcc.llm.text import vocabularies
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support.errors import Error, InvalidFile, InvalidValue
@@ -22,7 +33,22 @@ from qcc.symbolic.dtypes import BF16, F16, F32, Array
 _FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE | re.DOTALL)
 _DIVISORS = "rope_freqs.weight"
-_YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
+_YARN = {
+    "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_truncate": "truncate",
+    "yarn_log_multiplier": "mscale_all_dim",
+}  # fmt: skip
+_NEUTRAL = {
+    "expert_count": (0,), "attn_logit_softcapping": (0,), "attention.temperature_scale": (0,),
+    "attention.causal": (True,), "attention.clamp_kqv": (0,), "attention.max_alibi_bias": (0,),
+    "embedding_scale": (0, 1), "residual_scale": (0, 1), "logit_scale": (0, 1),
+    "rope.scaling.alpha": (0,), "rope.scaling.yarn_ext_factor": (1, -1),
+}  # fmt: skip
+"""Settings that qcc does not apply, and the values at which they do nothing."""
+_HEAD_SIZES = (
+    "attention.value_length", "rope.dimension_count", "attention.key_length_swa",
+    "attention.value_length_swa", "rope.dimension_count_swa",
+)  # fmt: skip
+_PER_LAYER = ".feed_forward_length", ".attention.head_count", ".attention.head_count_kv"
 _GEMMA_27B_LAYERS = 62
 """That model scales its scores by another width, which its files do not record."""
 
@@ -40,10 +66,7 @@ class GgufModel(Checkpoint):
         self._settings = parts[0][0]
         self._tensors = {name: t for _, tensors in parts for name, t in tensors.items()}
         with self.reading():
-            if (count := Options(self._settings).get("split.count") or 1) != len(parts):
-                raise InvalidFile(
-                    f"it is one of {count} files, whose names end in -00001-of-{count:0>5}.gguf"
-                )
+            _check_split(parts)
 
     def _parsed(self, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         data = self.map(path)
@@ -54,6 +77,8 @@ class GgufModel(Checkpoint):
 
     @cached_property
     def _architecture(self) -> str:
+        Options(self._plain).only("general.type", "model")
+        Options(self._plain).only("prism.hadamard.version", None)
         known = "llama", "mistral", "qwen2", "qwen3", "gemma3"
         return Options({"general.architecture": "", **self._plain}).only(
             "general.architecture", *known
@@ -62,10 +87,7 @@ class GgufModel(Checkpoint):
     @cached_property
     def _plain(self) -> dict[str, Any]:
         """The settings, with short arrays as lists."""
-        return {
-            key: value[: MOST_LAYERS + 1].tolist() if isinstance(value, np.ndarray) else value
-            for key, value in self._settings.items()
-        }
+        return {key: _plain_value(key, value) for key, value in self._settings.items()}
 
     @cached_property
     def config(self) -> Config:
@@ -75,11 +97,10 @@ class GgufModel(Checkpoint):
         )
         width, heads = given.size("embedding_length"), given.size("attention.head_count")
         depth = given.depth("attention.key_length", width // heads)
-        for key in "attention.value_length", "rope.dimension_count":
+        for key in _HEAD_SIZES:
             given.only(key, depth)
-        for key in "expert_count", "attn_logit_softcapping", "attention.temperature_scale":
-            given.only(key, 0)
-        given.only("attention.causal", True)
+        for key, values in _NEUTRAL.items():
+            given.only(key, *values)
         windows = self._windows(given, layers := given.size("block_count", most=MOST_LAYERS))
         usual = self._rope(given, depth)
         local = (
@@ -87,6 +108,8 @@ class GgufModel(Checkpoint):
             if is_gemma
             else usual
         )
+        gain = given.positive("rope.scaling.attn_factor", 1)
+        ropes = [local if window else usual for window in windows]
         scaled_by = width // heads if is_gemma and layers == _GEMMA_27B_LAYERS else depth
         return Config(
             vocabulary=self._tensors[self.take("token_embd.weight")].shape[0],
@@ -95,10 +118,10 @@ class GgufModel(Checkpoint):
             heads=heads,
             key_heads=given.size("attention.head_count_kv", heads),
             depth=depth,
-            context=given.size("context_length", most=2**32),
+            context=context_limit(given.size("context_length", most=LONGEST_CONTEXT), ropes),
             eps=given.number("attention.layer_norm_rms_epsilon"),
             score_scale=given.number("attention.scale", 0) or scaled_by**-0.5,
-            ropes=tuple(local if window else usual for window in windows),
+            ropes=tuple(replace(own, gain=own.gain * gain) for own in ropes),
             windows=windows,
             activation="gelu_tanh" if is_gemma else "silu",
             embedding_scale=width**0.5 if is_gemma else 1.0,
@@ -107,11 +130,8 @@ class GgufModel(Checkpoint):
 
     def _windows(self, given: Options, layers: int) -> tuple[int | None, ...]:
         """The pattern is a flag for each layer, or else how often one sees the whole context."""
-        size = (
-            given.size("attention.sliding_window")
-            if given.get("attention.sliding_window")
-            else None
-        )
+        has_window = given.get("attention.sliding_window")
+        size = given.window("attention.sliding_window") if has_window else None
         key, usual = (
             "attention.sliding_window_pattern",
             6 if self._architecture == "gemma3" else layers + 1,
@@ -124,17 +144,16 @@ class GgufModel(Checkpoint):
 
     def _rope(self, given: Options, depth: int) -> Rope:
         kind = given.only("rope.scaling.type", "linear", "none", "yarn")
-        for key in "attn_factor", "yarn_attn_factor":
-            given.only(f"rope.scaling.{key}", 1)
-        given.only("rope.scaling.yarn_log_multiplier", 0)
+        factor = given.number("rope.scaling.factor", 0) or given.number("rope.scale_linear", 0) or 1
         parameters = {ours: given.get(f"rope.scaling.{theirs}") for theirs, ours in _YARN.items()}
         parameters |= {
             "rope_type": "default" if kind == "none" else kind,
             "rope_theta": given.get("rope.freq_base", 10000),
-            "factor": given.get("rope.scaling.factor") or given.get("rope.scale_linear") or 1,
-            "original_max_position_embeddings": given.get(
-                "rope.scaling.original_context_length", given.get("context_length")
-            ),
+            "factor": factor,
+            "mscale": 1,
+            "attention_factor": _attention_factor(given, factor),
+            "original_max_position_embeddings": given.get("rope.scaling.original_context_length")
+            or given.size("context_length", most=LONGEST_CONTEXT),
         }
         divisors = self._vector(_DIVISORS, "") if _DIVISORS in self._tensors else None
         if divisors is not None and (divisors.shape != (depth // 2,) or not (divisors > 0).all()):
@@ -188,3 +207,41 @@ class GgufModel(Checkpoint):
         if not (depth and is_llama) or len(rows) % depth:
             return rows
         return rows.reshape(-1, depth // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _check_split(parts: list[tuple[dict[str, Any], dict[str, Tensor]]]) -> None:
+    """Checks that the files are those of one split, each in its place."""
+    first = Options(parts[0][0])
+    count = first.size("split.count") if first.get("split.count") else 1
+    if count != len(parts):
+        raise InvalidFile(
+            f"it is one of {count} files, whose names end in -00001-of-{count:05}.gguf"
+        )
+    names = [name for _, tensors in parts for name in tensors]
+    if len(set(names)) < len(names):
+        raise InvalidFile("damaged: two of its files hold a tensor of one name")
+    for number, (settings, _) in enumerate(parts if count > 1 else ()):
+        expected = {"split.no": number, "split.count": count, "split.tensors.count": len(names)}
+        for key, wanted in expected.items():
+            if not np.array_equal(found := settings.get(key, wanted), wanted):
+                raise InvalidFile(
+                    f"its file {number + 1} is damaged, or of another split: {key} is "
+                    f"{found!r:.40}, and should be {wanted}"
+                )
+
+
+def _plain_value(key: str, value: Any) -> Any:
+    """A size may be listed for each layer, and is one number if they all agree."""
+    if not isinstance(value, np.ndarray):
+        return value
+    items = value[: MOST_LAYERS + 1].tolist()
+    return items[0] if key.endswith(_PER_LAYER) and len(set(items)) == 1 else items
+
+
+def _attention_factor(given: Options, factor: float) -> float | None:
+    """Converters copy transformers' `attention_factor` here, which replaces YaRN's gain. They also
+    copy the `attn_factor` of a few models, which is the inverse of that gain, and which
+    transformers and llama.cpp both ignore."""
+    value = given.number("rope.scaling.yarn_attn_factor", 0)
+    is_inverse = math.isclose(value * yarn_gain(factor), 1, rel_tol=1e-6)
+    return None if is_inverse or not value else value

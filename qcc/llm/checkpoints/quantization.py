@@ -1,21 +1,35 @@
 """Reads a quantized layer of a Hugging Face checkpoint, as its `quantization_config` says."""
 
+import re
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from qcc import formats
 from qcc.formats import Weight
-from qcc.llm.config import Options
+from qcc.llm.config import Options, as_count
 from qcc.support.errors import InvalidFile, InvalidValue
-from qcc.symbolic.dtypes import I32, Array
+from qcc.symbolic.dtypes import F32, I32, NARROW_FLOATS, Array
 
 Parts = dict[str, Array]
-_ACTIVATION_SCALES = {"input_scale", "input_zero_point", "output_scale", "activation_scale"}
-"""These serve engines that round activations by fixed scales. qcc's own rounding is finer."""
+_COMPRESSED_FORMATS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
 
 
-def read(scheme: dict[str, Any], parts: Parts, shape: tuple[int, ...]) -> Weight:
+def check(scheme: dict[str, Any]) -> None:
+    """Refuses the settings that change a model even where its tensors are plain floats."""
+    given = Options(scheme)
+    given.only("transform_config", {})
+    for key in "adapter", "rotation":  # GPTQModel's
+        given.only(key, None)
+    if (method := given.get("quant_method")) in ("bitnet", "fp_quant"):
+        raise InvalidValue(f"quant_method = {method!r} is not supported")
+
+
+def read(scheme: dict[str, Any], parts: Parts, shape: tuple[int, ...], module: str) -> Weight:
     """`parts` are the layer's tensors, under the last word of their names."""
-    readers = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed}
+    compressed = partial(_compressed, module=module)
+    readers = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": compressed}
     if not scheme:
         raise InvalidFile(f"it has {', '.join(parts)}, and the model has no quantization_config")
     given = Options({"quant_method": "", **scheme})
@@ -23,14 +37,14 @@ def read(scheme: dict[str, Any], parts: Parts, shape: tuple[int, ...]) -> Weight
         weight = readers[given.only("quant_method", *readers)](given, parts, shape)
     except KeyError as error:
         raise InvalidFile(f"its tensor {error} is missing") from None
-    if left := sorted(parts.keys() - _ACTIVATION_SCALES):
-        raise InvalidValue(f"qcc would ignore its tensor {left[0]!r}")
+    if parts:
+        raise InvalidValue(f"qcc would ignore its tensor {min(parts)!r}")
     return weight
 
 
 def _group_size(given: Options, k: int, count: int) -> Any:
     """Layers may differ from the model's setting, which matters only for a short last group."""
-    size = given.get("group_size", -1)
+    size = as_count(given.get("group_size", -1))
     return size if type(size) is int and size > 0 and -(-k // size) == count else None
 
 
@@ -59,23 +73,42 @@ def _awq(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
 
 def _fp8(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
     scale = parts.pop("weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale")
-    if not (block := given.get("weight_block_size")):
-        return formats.from_compressed_tensors(parts.pop("weight"), scale)
-    return formats.from_fp8(parts.pop("weight"), scale, block=block)
+    # GPTQModel, whose settings name a method, may store what it multiplied the weights by.
+    usual = "inverse" if given.get("weight_scale_method") else "multiplier"
+    given.only("weight_scale_semantics", "multiplier", "inverse")
+    if given.get("weight_scale_semantics", usual) == "inverse":
+        scale = _reciprocal(scale)
+    if scale.ndim == 2 and given.get("weight_block_size"):
+        block = _block(given, "weight_block_size")
+        return formats.from_fp8(parts.pop("weight"), scale, block=block)
+    return formats.from_compressed_tensors(parts.pop("weight"), scale)
 
 
-def _compressed(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
-    kinds = "pack", "int", "float", "naive"
-    given.only("format", *(f"{kind}-quantized" for kind in kinds), "mixed-precision")
-    given.only("transform_config", {})
+def _reciprocal(scale: Array) -> Array:
+    with np.errstate(all="ignore"):
+        result = np.asarray(1 / scale.astype(F32))
+    if not np.isfinite(result).all():
+        raise InvalidFile("its scales are divisors, and one of them is zero or NaN")
+    return result
+
+
+def _block(given: Options, key: str) -> Any:
+    sizes = given.get(key)
+    return list(map(as_count, sizes)) if isinstance(sizes, list) else sizes
+
+
+def _compressed(given: Options, parts: Parts, shape: tuple[int, ...], module: str) -> Weight:
+    given.only("format", *_COMPRESSED_FORMATS, "mixed-precision")
     Options(given.table("sparsity_config"), "").only("format", "dense")
     codes, scale = (
         parts.pop("weight_packed" if "weight_packed" in parts else "weight"),
         parts.pop("weight_scale"),
     )
-    own = _matching_group(given, codes, shape[1])
+    group = _matching_group(given, module, codes, shape[1])
+    group.only("format", *_COMPRESSED_FORMATS)
+    own = Options(group.table("weights"))
     if own.get("strategy") == "block":
-        return formats.from_fp8(codes, scale, block=own.get("block_structure"))
+        return formats.from_fp8(codes, scale, block=_block(own, "block_structure"))
     parts.pop("weight_shape", None)
     return formats.from_compressed_tensors(
         codes, scale, parts.pop("weight_zero_point", None), parts.pop("weight_g_idx", None),
@@ -84,13 +117,38 @@ def _compressed(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
     )  # fmt: skip
 
 
-def _matching_group(given: Options, codes: Array, k: int) -> Options:
-    """Returns the settings of the first group of layers whose codes would look like these."""
-    groups = Options(given.table("config_groups"))
-    for name in given.table("config_groups"):
-        own = Options(Options(groups.table(name)).table("weights"))
-        if codes.dtype != I32 or codes.shape[-1:] == (-(-k * own.size("num_bits") // 32),):
-            if codes.dtype == I32:
-                own.only("type", "int")
-            return own
-    raise InvalidFile("no entry of config_groups describes it")
+def _matching_group(given: Options, module: str, codes: Array, k: int) -> Options:
+    """Of the groups of layers whose codes would look like these, returns the one that targets the
+    module most closely. Its name may have changed with transformers' version, so none need."""
+    table = given.table("config_groups")
+    groups = [Options(Options(table).table(name)) for name in table]
+    fitting = [group for group in groups if _describes(group, codes, k)]
+    if not fitting:
+        raise InvalidFile(f"no entry of config_groups describes its codes of {codes.dtype}")
+    return min(fitting, key=partial(_precedence, module))
+
+
+def _describes(group: Options, codes: Array, k: int) -> bool:
+    if not (settings := group.table("weights")):  # it quantizes only activations
+        return False
+    own = Options(settings)
+    if (own.only("type", "int", "float") == "float") != (codes.dtype in NARROW_FLOATS):
+        return False
+    return codes.dtype != I32 or codes.shape[-1:] == (-(-k * own.size("num_bits") // 32),)
+
+
+def _precedence(module: str, group: Options) -> tuple[int, str]:
+    """As in compressed-tensors: an exact name, then expressions in their sorted order, and then a
+    class. The least comes first."""
+    targets = group.get("targets", [])
+    targets = list(map(str, targets)) if isinstance(targets, list) else []
+    try:
+        matches = [t for t in targets if t.startswith("re:") and re.match(t[3:], module)]
+    except re.error as error:
+        raise InvalidFile(f"config_groups has a bad expression: {error}") from None
+    if module in targets:
+        return 0, ""
+    if matches:
+        return 1, min(matches)
+    kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
+    return 2 if kind in targets else 3, ""
