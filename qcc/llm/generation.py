@@ -9,7 +9,7 @@ from typing import Any
 from qcc.llm.guessing import Guesser
 from qcc.llm.sampling import Sampler
 from qcc.llm.session import Session
-from qcc.llm.text.tokenizer import Stream, checked_tokens
+from qcc.llm.text.tokenizer import Stream, Unspoken, checked_tokens
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.dtypes import Array
 
@@ -40,8 +40,9 @@ def tokens(
     logits, guesser = session.resume(prompt), Guesser(prompt)
     noted.prompt_tokens, noted.prompt_seconds = len(prompt), time.perf_counter() - started
     started, ahead, guessed = time.perf_counter(), list[tuple[int, Array]](), 0
+    history = list(prompt)
     while noted.tokens < limit:
-        if (token := sample(logits)) in ends:
+        if (token := sample(logits, history)) in ends:
             noted.end = "stop"
             return
         noted.tokens, noted.seconds = noted.tokens + 1, time.perf_counter() - started
@@ -49,6 +50,7 @@ def tokens(
         yield token
         if session.version != version:
             raise InvalidValue("the session was changed while it was generating")
+        history.append(token)
         guesser.append(token)
         if noted.tokens == limit:
             break
@@ -83,15 +85,31 @@ def text(
         yield from map(stream.push, ids)
         yield stream.flush()
 
-    held = ""
+    held: list[str] = []  # characters, and the texts of special tokens
     for piece in pieces():
-        held += piece
-        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
+        held += [piece] if isinstance(piece, Unspoken) else piece
+        matches = [_match(held, stop) for stop in stops]
+        if found := [at for at, is_whole in matches if is_whole]:
             held, noted.end = held[: min(found)], "stop"
             break
-        starts = (at for at in range(len(held)) if any(s.startswith(held[at:]) for s in stops))
-        if end := next(starts, len(held)):
-            yield held[:end]
-            held = held[end:]
-    if held:
-        yield held
+        end = min((at for at, _ in matches), default=len(held))
+        if ready := _spoken(held[:end]):
+            yield ready
+        del held[:end]
+    if rest := _spoken(held):
+        yield rest
+
+
+def _spoken(held: Sequence[str]) -> str:
+    return "".join(item for item in held if not isinstance(item, Unspoken))
+
+
+def _match(held: Sequence[str], stop: str) -> tuple[int, bool]:
+    """Returns where a stop string starts, or may yet, and whether all of it is there. It sees only
+    those special tokens that it spells out."""
+    seen = ["" if isinstance(item, Unspoken) and item not in stop else item for item in held]
+    for at in (at for at, item in enumerate(seen) if item):
+        rest = "".join(seen[at:])
+        if rest.startswith(stop) or stop.startswith(rest):
+            return at, len(rest) >= len(stop)
+    return len(held), False

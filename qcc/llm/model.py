@@ -9,6 +9,7 @@ from qcc.llm.config import Config
 from qcc.llm.generation import Statistics
 from qcc.llm.sampling import Sampler, checked_count
 from qcc.llm.session import Session
+from qcc.llm.text.chat_text import ChatText
 from qcc.llm.text.tokenizer import Stream, Tokenizer
 from qcc.support.errors import InvalidType, InvalidValue
 
@@ -31,8 +32,9 @@ class Model:
     def generate(
         self, prompt: str | Sequence[Mapping[str, Any]], *, max_tokens: int | None = None,
         temperature: float | None = 0, top_k: int | None = None, top_p: float | None = None,
-        min_p: float | None = None, seed: int | None = None, stop: Any = None,
-        session: Session | None = None, guess: bool = True, statistics: Statistics | None = None,
+        min_p: float | None = None, repetition_penalty: float | None = None,
+        seed: int | None = None, stop: Any = None, session: Session | None = None,
+        guess: bool = True, statistics: Statistics | None = None,
     ) -> Generator[str]:  # fmt: skip
         """Yields the text that continues a prompt, or that answers messages.
 
@@ -44,10 +46,11 @@ class Model:
             raise InvalidValue(
                 "this checkpoint has no tokenizer.json or vocabulary, so only `session.feed` works"
             )
-        sampler = Sampler(temperature, top_k, top_p, min_p, seed)
+        sampler = Sampler(temperature, top_k, top_p, min_p, seed, repetition_penalty)
         limit = None if max_tokens is None else checked_count(max_tokens, "max_tokens")
         strings, ends = generation.checked_stops(stop, self.config.vocabulary)
         ends |= tokenizer.stop_tokens | tokenizer.added_among(strings)
+        strings = [spelling for given in strings for spelling in tokenizer.spellings(given)]
         if not isinstance(noted := Statistics() if statistics is None else statistics, Statistics):
             raise InvalidType(f"statistics must be an llm.Statistics, got {statistics!r:.60}")
         vars(noted).update(vars(Statistics()))
@@ -55,9 +58,8 @@ class Model:
             raise InvalidType(f"session must be from model.session(), got {type(session).__name__}")
         if session.program is not self.program:
             raise InvalidValue("the session belongs to another model")
-        is_text = isinstance(prompt, str)
-        ids = session.checked(
-            tokenizer.prompt(prompt if is_text else tokenizer.chat_text(prompt)), 0
-        )
+        text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt)
+        ids = session.checked(tokenizer.prompt(text), 0)
+        continues = text.continues if isinstance(text, ChatText) else True
         made = generation.tokens(session, ids, sampler, limit, ends, guess, noted)
-        return generation.text(made, Stream(tokenizer, continues=is_text), strings, noted)
+        return generation.text(made, Stream(tokenizer, continues), strings, noted)

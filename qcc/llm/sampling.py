@@ -1,6 +1,7 @@
 """Picks a token from logits."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -32,10 +33,17 @@ def _checked_number(value: Any, name: str, default: float, most: float) -> float
 
 
 class Sampler:
-    """Applies the temperature, then top-k, top-p and min-p, as transformers does. It draws one
-    number for each token, so a seed gives one text however the logits were batched."""
+    """Applies the repetition penalty, the temperature, top-k, top-p and min-p, as transformers
+    does. It draws one number for each token, so a seed gives one text however the logits were
+    batched."""
 
-    def __init__(self, temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any):
+    def __init__(
+        self, temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any,
+        repetition_penalty: Any = None,
+    ):  # fmt: skip
+        self._penalty = _checked_number(repetition_penalty, "repetition_penalty", 1, math.inf)
+        if not self._penalty:
+            raise InvalidValue("repetition_penalty must be positive, and 1 is none")
         self._temperature = _checked_number(temperature, "temperature", 0, math.inf)
         self._top_k = 0 if top_k is None else checked_count(top_k, "top_k")
         self._top_p, self._min_p = (
@@ -45,7 +53,11 @@ class Sampler:
         seed = None if seed is None else checked_count(seed, "seed")
         self._random = np.random.default_rng(seed) if self._temperature else None
 
-    def __call__(self, logits: Array) -> int:
+    def __call__(self, logits: Array, earlier: Sequence[int] = ()) -> int:
+        if self._penalty != 1:
+            logits, seen = logits.copy(), np.array(earlier, np.intp)
+            own = logits[seen]
+            logits[seen] = np.where(own < 0, own * self._penalty, own / self._penalty)
         if not math.isfinite(top := logits[best := int(logits.argmax())]):
             raise InvalidValue(f"the model gave a logit of {top}, so its weights may be damaged")
         if self._random is None:

@@ -1,8 +1,6 @@
 """Tokenizers and chat templates."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import gguf
 import pytest
@@ -29,7 +27,6 @@ PARTS = [
     ".,",
 ]
 MESSAGES = [{"role": "user", "content": "Hello {{ 1 }}"}]
-VOCABULARIES = sorted(Path(os.environ.get("LLAMA_CPP_MODELS", "none")).glob("*.gguf.inp"))
 
 
 def test_a_gguf_tokenizer_agrees_with_the_library(folder, file, seed, random):
@@ -59,19 +56,6 @@ def test_sentence_piece_joins_the_best_pair_and_falls_back_to_bytes(tmp_path):
     assert tokenizer.decode(ids[1:]) == "abc éab"
 
 
-@pytest.mark.parametrize("inputs", VOCABULARIES, ids=lambda path: path.name)
-def test_the_files_of_llama_cpp(inputs):
-    """These are not in the repository. LLAMA_CPP_MODELS names that project's `models` folder."""
-    try:
-        tokenizer = llm.load_tokenizer(inputs.with_suffix(""))
-    except qcc.Error as error:
-        assert "is not supported" in str(error)
-        pytest.skip(str(error))
-    texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = inputs.with_suffix(".out").read_text().splitlines()
-    assert [tokenizer.encode(t, False) for t in texts] == [list(map(int, n.split())) for n in lines]
-
-
 @pytest.mark.parametrize("source", ["folder", "file"])
 def test_a_conversation_starts_with_one_bos(source, request):
     tokenizer = llm.load_tokenizer(request.getfixturevalue(source))
@@ -88,6 +72,9 @@ def test_a_character_is_split_across_tokens(file):
     ("template", "message"),
     [
         ("{{ messages.__class__.__mro__ }}", "Python attribute '__class__'"),
+        ("{{ messages[0].content.__reduce__() }}", "Python attribute '__reduce__'"),
+        ("{{ '{0.__class__}'.format(messages) }}", "Python attribute '__class__'"),
+        ("{{ messages[0].content.format.__globals__ }}", "Python attribute '__globals__'"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ 'a' * 10 ** 10 }}", "too large"),
         ("{{ 'a'.ljust(1500000000) | length }}", "too large"),

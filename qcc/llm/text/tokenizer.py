@@ -1,25 +1,22 @@
 """Turns text and conversations into tokens, and tokens back into text."""
 
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tokenizers import AddedToken
+
+from qcc.llm.text import chat_text, stop_tokens
+from qcc.llm.text.chat_text import ChatText
 from qcc.support.errors import InvalidType, InvalidValue
 
 _UNFINISHED = "\ufffd"
 _MOST_HELD = 32
-_TURN_ENDS = (
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<|end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-)
-"""Many files name only one token that ends an answer, though their models write others."""
+_BARRED = re.compile("<[|\uff5c].*[|\uff5c]>")
+"""The usual form of a control token, as in `<|user|>`."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,16 @@ class Tokenizer:
     build: Callable[[], Any]
     """Makes the `tokenizers` library's object, when that is first needed."""
     template: str | None
-    special: Mapping[str, str]
-    """The text of `bos_token`, `eos_token` and the like, for the template."""
+    named: Mapping[str, str | int]
+    """The text or the number of `bos_token`, `eos_token` and the like."""
     ends: frozenset[int] = frozenset()
+    """The tokens that the checkpoint says end an answer."""
+    knows_ends: bool = True
+    """If not, `ends` is completed by the names of tokens."""
+    other_templates: Mapping[str, str] = field(default_factory=dict[str, str])
+    """By their names, such as "tool_use"."""
+    sampling: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    """The options for `generate` that the checkpoint recommends, as it has them."""
 
     def __repr__(self) -> str:
         return f"<qcc.llm.Tokenizer of {self._inner.get_vocab_size()} tokens>"
@@ -37,6 +41,18 @@ class Tokenizer:
     @cached_property
     def _inner(self) -> Any:
         return self.build()
+
+    @cached_property
+    def _added(self) -> dict[int, AddedToken]:
+        return self._inner.get_added_tokens_decoder()
+
+    @cached_property
+    def special(self) -> dict[str, str]:
+        """The texts of the named tokens, which are variables of the template."""
+        return {
+            name: token if isinstance(token, str) else self._inner.id_to_token(token) or ""
+            for name, token in self.named.items()
+        }
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """Returns the tokens of a text. `add_special` adds those that the model wants around it."""
@@ -48,37 +64,77 @@ class Tokenizer:
             raise InvalidValue(
                 f"the text is not valid Unicode, at character {error.start}"
             ) from None
-        return self._inner.encode(text, add_special_tokens=bool(add_special)).ids
+        if isinstance(text, ChatText):
+            ids = chat_text.encode(self._inner, text, self._added, self._control_tokens)
+        else:
+            ids = self._inner.encode(text, add_special_tokens=False).ids
+        before, after = self._wrapping if add_special else ([], [])
+        return before + ids + after
+
+    @cached_property
+    def _wrapping(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model wants before a text, and after it."""
+        encoding = self._inner.encode("a", add_special_tokens=True)
+        own = [at for at, source in enumerate(encoding.sequence_ids) if source is not None]
+        start, end = (own[0], own[-1] + 1) if own else (1, 1)
+        return encoding.ids[:start], encoding.ids[end:]
+
+    @cached_property
+    def _control_tokens(self) -> frozenset[int]:
+        """The added tokens that structure a conversation, whether or not they are `special`."""
+        templates = "\0".join([self.template or "", *self.other_templates.values()])
+        return frozenset(
+            number
+            for number, token in self._added.items()
+            if token.special
+            or number in self.stop_tokens
+            or _BARRED.fullmatch(token.content)
+            or (chat_text.is_markup(token.content) and token.content in templates)
+        )
 
     def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
         tokens = checked_tokens(ids, 2**31)
         return self._inner.decode(tokens, skip_special_tokens=skip_special)
 
-    def chat_text(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """Returns a conversation as the model's chat template writes it, ready for an answer."""
+    def chat_text(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> ChatText:
+        """Returns a conversation as the model's chat template writes it, ready for an answer.
+        Wherever that is encoded, what the caller supplied stays text."""
         from qcc.llm.text import template
 
-        if self.template is None:
+        source = self.template
+        if variables.get("tools") is not None:
+            source = self.other_templates.get("tool_use", source)
+        if source is None:
             raise InvalidValue("this model has no chat template, so its prompt must be text")
-        return template.render(self.template, messages, {**self.special, **variables})
+        return template.render(source, messages, self.special, variables)
 
     def prompt(self, text: str) -> list[int]:
-        """Returns the tokens to feed, which start with one BOS if the model wants that."""
-        tokens, start = self.encode(text, False), self.encode("")[:1]
-        start = [token for token in start if token not in self.ends or self._is_bos(token)]
+        """Returns the tokens to feed. Plain text starts with one BOS if the model wants that, and
+        a conversation starts as its template does."""
+        tokens = self.encode(text, add_special=False)
+        start = [] if isinstance(text, ChatText) else self._wrapping[0][:1]
         return tokens if tokens[:1] == start else start + tokens
-
-    def _is_bos(self, token: int) -> bool:
-        return self._inner.id_to_token(token) == self.special.get("bos_token")
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        return self.ends | self.added_among([*_TURN_ENDS, self.special.get("eos_token", "")])
+        ends = self.ends | self.added_among([self.special.get("eos_token", "")])
+        return ends if self.knows_ends else ends | stop_tokens.by_name(self._added)
 
     def added_among(self, texts: Collection[str]) -> set[int]:
-        """Returns the special tokens that have these texts. An answer's text leaves them out."""
-        added = self._inner.get_added_tokens_decoder()
-        return {number for number, token in added.items() if token.content in texts}
+        """Returns the added tokens that have these texts."""
+        return {number for number, token in self._added.items() if token.content in texts}
+
+    def spellings(self, stop: str) -> set[str]:
+        """Returns a stop string, also as the model writes it: SentencePiece puts a space after
+        each special token."""
+        ids = self.encode(stop, add_special=False)
+        has_special = any(text in stop for text in filter(None, map(self.unspoken, ids)))
+        return {stop, self.decode(ids)} if has_special else {stop}
+
+    def unspoken(self, token: int) -> "Unspoken | None":
+        """Returns the text of a special token, which answers leave out."""
+        added = self._added.get(token)
+        return Unspoken(added.content) if added is not None and added.special else None
 
 
 def checked_tokens(ids: Any, vocabulary: int) -> list[int]:
@@ -96,6 +152,10 @@ def checked_tokens(ids: Any, vocabulary: int) -> list[int]:
     return tokens
 
 
+class Unspoken(str):
+    """A special token's text. It is no part of an answer, but a stop string may have it."""
+
+
 class Stream:
     """Decodes tokens as they come. It holds back those that end within a character."""
 
@@ -106,6 +166,8 @@ class Stream:
         self._before = self._word if continues else []
 
     def push(self, token: int) -> str:
+        if unspoken := self._tokenizer.unspoken(token):
+            return unspoken
         self._held.append(token)
         unfinished = self._text().endswith(_UNFINISHED) and len(self._held) < _MOST_HELD
         return "" if unfinished else self.flush()
