@@ -147,14 +147,15 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_chat_options(chat: argparse.ArgumentParser) -> None:
     add = chat.add_argument
     add("source", metavar="SOURCE", help=_MODEL)
-    add("-p", "--prompt", help="answer this and end; default: each line of standard input")
+    add("-p", "--prompt", help="answer this, followed by any piped input, and end")
     add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the text, with no chat template")
     add("--max-tokens", type=int, metavar="N", help="for each answer")
-    add("--temperature", type=float, default=0, metavar="T", help="default: 0, the likeliest token")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's, or 0")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
     add("--min-p", type=float, metavar="P", help="leave out tokens under P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="over 1, earlier tokens are rarer")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
     add("--no-guess", dest="guess", action="store_false", help="one token in each step")

@@ -35,7 +35,7 @@ def test_a_cached_chat_imports_no_compiler_and_no_pytorch(file, model):
         "print({'xdsl', 'torch'} & sys.modules.keys())"
     )
     command = [sys.executable, "-c", code, "chat", file, "-p", "the", "--raw", "--max-tokens", "5"]
-    printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
+    printed = subprocess.run(command, input=b"", capture_output=True, check=True).stdout.decode()
     assert printed == "".join(model.generate("the", max_tokens=5)) + "\nset()\n"
 
 
