@@ -26,6 +26,7 @@ from qcc.symbolic.expr import (
     Call,
     Expr,
     Factor,
+    Monomial,
     Var,
     at_most,
     exact_quotient,
@@ -242,11 +243,26 @@ class Solver:
 
 def magnitude(value: Expr) -> Expr:
     """Returns a polynomial with no negative term that bounds `value` and every part of it."""
+    sides = (side for call in value.calls() for side in (call.left, call.right))
+    terms: dict[Monomial, int] = {}
+    for part in dict.fromkeys((value, *sides)):
+        for monomial, coefficient in _absolute_bound(part).terms.items():
+            terms[monomial] = max(terms.get(monomial, 0), coefficient)
+    return Expr(terms)
 
+
+def _absolute_bound(value: Expr) -> Expr:
     def bound(factor: Factor) -> Expr:
         if isinstance(factor, Var):
             return Expr.of(factor)
-        return magnitude(factor.left) + magnitude(factor.right)
+        limits = [side for side in (factor.left, factor.right) if side.constant is not None]
+        if factor.op == "min" and limits and not factor.may_be_negative:
+            return limits[0]
+        left = _absolute_bound(factor.left)
+        if factor.op == "floordiv":
+            divisor = factor.right.constant or 1
+            return Expr({monomial: -(-c // divisor) for monomial, c in left.terms.items()})
+        return left + _absolute_bound(factor.right)
 
     return Expr({monomial: abs(c) for monomial, c in value.terms.items()}).rebuild(bound)
 

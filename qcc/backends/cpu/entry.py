@@ -171,6 +171,8 @@ class _Entry(Launcher):
             if isinstance(item, Var):
                 return self.f.convert("uitofp", self.sizes[str(item.key)], "double")
             left, right = self._upper_bound(item.left), self._upper_bound(item.right)
+            if item.op == "floordiv" and item.right.constant:
+                return self.f.binary("fdiv", left, right)
             if item.op not in ("min", "max"):
                 return left
             return self.f.select(
