@@ -10,6 +10,7 @@ import torch
 
 from qcc.frontend.builders import arithmetic
 from qcc.frontend.builders.ratios import Ratio
+from qcc.frontend.builders.scaled_sizes import scaled
 from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidValue
@@ -119,6 +120,11 @@ class Symbols:
         if kind in _ROUNDINGS and (ratio := self._ratio(given.args[0])):
             if rounded := _ROUNDINGS[kind](ratio):
                 return rounded.truncated()
+        if kind in ("TruncToInt", "FloorToInt", "floor"):
+            scale, rest = given.args[0].as_coeff_Mul()
+            length = self._ratio(rest) if scale > 0 and scale != 1 else None
+            if length and length.bottom == 1 and known.proves(length.top):
+                return scaled(length.truncated(), float(scale), F64)
         if (margin := self._margin(given)) is not None:
             return known.less(-ONE, margin)
         if given.is_Symbol:

@@ -105,8 +105,11 @@ class Ratio:
         odd = below - 2 * solver().floor_divide(below, Expr.of(2))
         return Ratio(2 * self.top + self.bottom - 1 + odd, 2 * self.bottom, self.assumed).floor()
 
-    def truncated(self) -> Expr:
-        """Returns the integer that a cast gives, and has each call check what was assumed."""
+    def require_assumed(self) -> None:
         for requirement in self.assumed:
             solver().require(requirement.margin, requirement.message)
+
+    def truncated(self) -> Expr:
+        """Returns the integer that a cast gives, and has each call check what was assumed."""
+        self.require_assumed()
         return solver().truncate_divide(self.top, self.bottom)

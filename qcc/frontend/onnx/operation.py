@@ -121,7 +121,7 @@ class Operation:
             name = self.proto.input[number]
             raise InvalidValue(
                 f"{name!r} must be a constant, or come from shapes in int32 or int64, or in floats "
-                "that are never rounded (n / 2.0 will do, and n * 0.1 will not)"
+                "that are rounded only just before they become integers (int(n * 0.1) will do)"
             )
         return eager.compute(value)
 

@@ -11,10 +11,13 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import onnx
 
 from qcc.frontend import eager
 from qcc.frontend.builders.ratios import Ratio
+from qcc.frontend.builders.scaled_sizes import SMALLEST_SCALE, scaled
 from qcc.frontend.graph import Node, constant, solver
+from qcc.frontend.onnx.inputs import MOST_ELEMENTS
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import OPERATORS, Operation
 from qcc.frontend.onnx.values import Sizes, Value, settled
@@ -78,6 +81,8 @@ def fold(op: Operation) -> Any:
         return _cast(op) if isinstance(op.values[0], Sizes) else None
     if kind in _REDUCTIONS:
         return _reduced(op, _ARITHMETIC[_REDUCTIONS[kind]])
+    if kind == "Mul" and (made := _scaled_and_floored(op)):
+        return made
     given = [value for value in op.values if value is not None]
     operands = [_items(value) for value in given]
     dtypes = {value.dtype for value in given[kind == "Where" :]}
@@ -90,6 +95,30 @@ def fold(op: Operation) -> Any:
     if kind not in _MODULAR:
         operands = [v.unwrapped() if isinstance(v, Sizes) else _items(v) for v in given]
     return settled(_each(function, *operands), BOOL if kind in _LOGIC else dtype)
+
+
+def _scaled_and_floored(op: Operation) -> Sizes | None:
+    """Folds a product such as `n * 0.1`, which is no exact fraction, if only its floor is used."""
+    sizes, factors = op.values if isinstance(op.values[0], Sizes) else op.values[::-1]
+    if not (isinstance(sizes, Sizes) and isinstance(factors, Node) and sizes.dtype in _FLOATS):
+        return None
+    if _items(factors) is not None or factors.memory.elements.at({}) > MOST_ELEMENTS:
+        return None
+    scales, users = eager.compute(factors), op.model.users[op.proto.output[0]]
+    are_lengths = all(r.bottom == 1 and solver().proves(r.top) for r in sizes.items.flat)
+    if not (are_lengths and all(map(_takes_floor, users)) and np.all(scales >= SMALLEST_SCALE)):
+        return None
+
+    def floor(length: Ratio, scale: float) -> Ratio:
+        return Ratio(scaled(length.top, float(scale), sizes.dtype), assumed=length.assumed)
+
+    return _floats(op, _each(floor, sizes.items, scales), sizes.dtype)
+
+
+def _takes_floor(node: onnx.NodeProto) -> bool:
+    integers = onnx.TensorProto.INT32, onnx.TensorProto.INT64
+    to_integer = any(item.name == "to" and item.i in integers for item in node.attribute)
+    return node.op_type == "Floor" or (node.op_type == "Cast" and to_integer)
 
 
 def _on_integers(op: Operation, operands: list[Any]) -> Callable[..., Expr] | None:

@@ -3,7 +3,6 @@
 A place counts in elements of the source, so 1.5 is halfway between its second and third.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -14,12 +13,12 @@ import numpy as np
 
 from qcc.frontend.builders import layers, reductions, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, clip, where
-from qcc.frontend.builders.ratios import Ratio
+from qcc.frontend.builders.scaled_sizes import scaled
 from qcc.frontend.builders.sizes import as_expr, checked_shape, dim, iota
 from qcc.frontend.builders.windows import geometry
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
-from qcc.symbolic.dtypes import FLOATS, I64, working_dtype
+from qcc.symbolic.dtypes import F64, FLOATS, I64, working_dtype
 from qcc.symbolic.expr import ONE, Expr
 
 MODES = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -47,18 +46,6 @@ def _polynomial(x: Node, *coefficients: float) -> Node:
     for coefficient in coefficients[1:]:
         total = call(np.add, apply("mul", total, x), coefficient)
     return total
-
-
-def scaled_length(length: Expr, scale: float) -> Expr:
-    if not 0 < scale < math.inf:
-        raise InvalidValue(f"a scale must be positive, got {scale}")
-    if length.constant is not None:
-        return Expr.of(math.floor(length.constant * scale))
-    if (ratio := Ratio.of(scale)) is None:
-        raise InvalidValue(
-            f"the run-time size {length} times {scale} depends on rounding; sizes= can fix it"
-        )
-    return length * ratio.top // ratio.bottom
 
 
 def nearest(x: Node, axis: int, places: Node) -> Node:
@@ -159,4 +146,4 @@ def _targets(x: Node, size: Any, scale: Any) -> list[tuple[Expr, float | None]]:
     if not all(isinstance(item, Real) for item in items):
         raise InvalidType(f"resize: a scale must be a number, got {scale!r}")
     pairs = zip(x.shape[geometry.FIRST_SPATIAL :], map(float, items), strict=True)
-    return [(scaled_length(length, factor), factor) for length, factor in pairs]
+    return [(scaled(length, factor, F64), factor) for length, factor in pairs]
