@@ -163,3 +163,25 @@ def test_fixed_sizes_broadcast_and_are_cached_apart(here, monkeypatch):
     check(model, qcc.compile("m.onnx", sizes={"my_batch": 3}), x=floats(3), y=floats(3))
     with pytest.raises(ValueError, match="no size 'm'; its run-time sizes are n, my_batch"):
         qcc.compile("m.onnx", sizes={"m": 1})
+
+
+COMPUTED_ZEROS = {
+    "another input's size": ([4], lambda b, x, m: m),
+    "another's, for a run-time size": (["n"], lambda b, x, m: m),
+    "a difference": (["n"], lambda b, x, m: b.Sub(b.Shape(x), i64(4))),
+    "a remainder": (["n"], lambda b, x, m: b.Mod(b.Shape(x), i64(4))),
+    "a quotient": (["n"], lambda b, x, m: b.Div(b.Shape(x), i64(5))),
+    "beside -1": (["n", 6], lambda b, x, m: b.Concat(m, i64(-1, 2), axis=0)),
+    "twice": (["n", 6], lambda b, x, m: b.Concat(m, m, i64(1), axis=0)),
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED_ZEROS)
+def test_a_computed_zero_in_a_reshape_copies_the_inputs_size(name):
+    b, (shape, target) = Builder(19), COMPUTED_ZEROS[name]
+    x, other = b.input("x", "f4", shape), b.input("other", "f4", ["m"])
+    model = b.model(b.Neg(b.Reshape(x, target(b, x, b.Shape(other)))))
+    program = qcc.compile(model)
+    check(model, program, x=floats(4, *shape[1:]), other=floats(0))
+    if name == "beside -1":
+        check(model, program, x=floats(4, 6), other=floats(3))

@@ -15,7 +15,17 @@ from qcc.frontend.onnx.values import Value, settled
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL
-from qcc.symbolic.expr import ONE, ZERO, Expr, maximum, minimum, product, total
+from qcc.symbolic.expr import (
+    ONE,
+    ZERO,
+    Call,
+    Expr,
+    exact_quotient,
+    maximum,
+    minimum,
+    product,
+    total,
+)
 
 _ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "to the end"."""
@@ -68,9 +78,38 @@ def reshape(op: Operation) -> Node:
     sizes = list(map(as_expr, op.sizes(1)))
     if _from_elements(op, *sizes):
         return indexing.refolded(views.reshape(x, [product(x.shape)]), _resolved(sizes, x, copies))
-    return views.reshape(
-        x, [x.shape[a] if copies and s == 0 else s for a, s in enumerate(op.sizes(1))]
-    )
+    return views.reshape(x, _with_zeros_copied(sizes, x.shape) if copies else sizes)
+
+
+def _with_zeros_copied(sizes: list[Expr], shape: shapes.Shape) -> list[Expr]:
+    """Returns a shape in which a size that is 0, now or at a call, is the input's on that axis.
+
+    A choice at each call is opaque to the solver, so exporters' usual reshapes are spared it: those
+    whose sizes are factors of the input's count, and those that cut an axis into windows. A 0 in
+    the first means that the input is empty, and in the second it is refused."""
+    sizes = [shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    known, count = solver(), solver().simplify(product(shape))
+    axes = [
+        axis
+        for axis, (size, own) in enumerate(zip(sizes, shape, strict=False))
+        if size.variables and size != known.simplify(own) and not known.proves(size - 1)
+    ]
+    if product(sizes) == count:
+        return sizes
+    if -1 in sizes:
+        axes = [axis for axis in axes if exact_quotient(count, sizes[axis]) is None]
+    if product(shape[a] if a in axes else size for a, size in enumerate(sizes)) != product(shape):
+        axes = [axis for axis in axes if not _counts_windows(sizes[axis], count)]
+    for axis in axes:
+        checked_shape((sizes[axis],))
+        sizes[axis] = known.maximum(sizes[axis], shape[axis] * (1 - sizes[axis]))
+    return sizes
+
+
+def _counts_windows(size: Expr, count: Expr) -> bool:
+    """Whether a size is a quotient of the sizes that a count is made of, as `height // 7` is."""
+    is_quotient = isinstance(size.factor, Call) and size.factor.op == "floordiv"
+    return is_quotient and set(size.variables) <= set(count.variables)
 
 
 def _resolved(sizes: list[Expr], x: Node, copies: bool) -> list[Expr]:
