@@ -92,13 +92,11 @@ def cross_attention(b, given, random):
     return [b.MultiHeadAttention(q, k, v, normal(random, 24), mask, bias, num_heads=2, **OURS)]
 
 
-def grouped(past, new, lengths, b, given, random):
-    q, k, v = (
-        given(n, normal(random, len(lengths), new, 16 * h))
-        for n, h in zip("qkv", (4, 2, 2), strict=True)
-    )
+def grouped(past, new, lengths, b, given, random, shares_cache=False):
+    q, added = given("q", normal(random, len(lengths), new, 64)), 0 if shares_cache else new
+    k, v = (given(name, normal(random, len(lengths), added, 32)) for name in "kv")
     caches = (given(name, normal(random, len(lengths), 2, past, 16)) for name in ("keys", "values"))
-    sizes = given("ends", np.int32(lengths) - 1), given("total", np.array(past + new, "i4"))
+    sizes = given("ends", np.int32(lengths) - 1), given("total", np.array(past + added, "i4"))
     options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 4}
     tables = normal(random, 2, 12, 8) / 2
     return b.GroupQueryAttention(q, k, v, *caches, *sizes, *tables, outputs=3, **options, **OURS)
@@ -124,6 +122,11 @@ CASES = {
     case.__name__: case for case in (skip_norms, bert, decoder, cross_attention, rotary, lookups)
 }
 CASES |= {"prompt": partial(grouped, 0, 6, [6]), "steps": partial(grouped, 6, 1, [7, 3])}
+CASES |= {
+    "prompt on a shared cache": partial(grouped, 6, 6, [6, 4], shares_cache=True),
+    "steps on a shared cache": partial(grouped, 7, 1, [7, 3], shares_cache=True),
+    "chunk on a shared cache": partial(grouped, 7, 3, [7], shares_cache=True),
+}
 
 
 @pytest.mark.parametrize("how", ["evaluated", pytest.param("compiled", marks=pytest.mark.slow)])
@@ -138,3 +141,24 @@ def test_a_fused_operator(case, how, random):
     model = b.model(*CASES[case](b, given, random))
     program = qcc.compile(model) if how == "compiled" else partial(qcc.evaluate, model)
     assert_agrees(program, model, inputs)
+
+
+def test_new_keys_are_as_many_as_the_queries_or_none(random):
+    b, shapes = Builder(21), {"q": [1, "n", 16], "k": [1, "added", 16], "v": [1, "added", 16]}
+    shapes |= dict.fromkeys(["keys", "values"], (1, 1, "past", 16))
+    given = [b.input(name, "f4", shape) for name, shape in shapes.items()]
+    given += b.input("ends", "i4", [1]), b.input("total", "i4", [])
+    options = {"num_heads": 1, "kv_num_heads": 1, "do_rotary": 1, **OURS}
+    tables = normal(random, 2, 8, 8) / 2
+    model = b.model(*b.GroupQueryAttention(*given, *tables, outputs=3, **options))
+    program = qcc.compile(model)
+
+    def inputs(n, added, past=3):
+        sizes = {"n": n, "added": added, "past": past}
+        made = {k: normal(random, *(sizes.get(s, s) for s in shape)) for k, shape in shapes.items()}
+        return made | {"ends": np.int32([past + added - 1]), "total": np.array(past + added, "i4")}
+
+    for n, added in (1, 0), (2, 0), (2, 2):
+        assert_agrees(program, model, inputs(n, added))
+    with pytest.raises(qcc.Error, match="a new key for each query, or none"):
+        program(**inputs(2, 1))

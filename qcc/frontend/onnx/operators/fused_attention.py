@@ -30,7 +30,7 @@ from qcc.frontend.onnx.operators.contractions import parameter
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, I64
-from qcc.symbolic.expr import ZERO, Expr
+from qcc.symbolic.expr import ONE, ZERO, Expr
 
 
 def _parts(x: Node, axis: int, sizes: list[Expr]) -> list[Node]:
@@ -141,8 +141,13 @@ def _written(past: Node | None, new: Node, starts: Node, total: Expr) -> Node:
         past, (batch, heads, past.shape[2], depth), "the past must fit the keys"
     )
     room = solver().maximum(total - past.shape[2], ZERO)
+    solver().require(
+        length - solver().minimum(room, ONE), "with no new keys, the past must hold all"
+    )
     cache = arranging.pad(past, [(0, 0), (0, 0), (0, room), (0, 0)])
     kept = apply("lt", indexing.positions(cache.shape, 2), views.expand_dims(starts, [1, 2, 3]))
+    if length == 0:
+        return where(kept, cache, 0)
     places = [indexing.positions([batch, heads, length], axis) for axis in range(3)]
     places[2] = apply("add", places[2], views.expand_dims(starts, [1, 2]))
     return indexing.put(where(kept, cache, 0), places, new)
@@ -150,7 +155,8 @@ def _written(past: Node | None, new: Node, starts: Node, total: Expr) -> Node:
 
 @operator("com.microsoft.GroupQueryAttention")
 def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
-    """A first prompt is padded on the right. Otherwise each row ends with its new tokens."""
+    """A first prompt is padded on the right. Otherwise each row ends with its new tokens. A
+    layer that shares another's cache has no new keys, and its past already holds them all."""
     op.refuse_inputs(11, 14)  # the heads' sinks, and the scales of a quantized cache
     op.refuse_inputs(16)  # the lengths of padded chunks
     op.choice("smooth_softmax", 0, -1)
@@ -163,6 +169,10 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
     (q, k, v), (total,) = _grouped_heads(op), map(as_expr, op.sizes(6))
     length, ends = q.shape[2], call(np.add, views.reshape(cast(op[5], I64), [q.shape[0]]), 1)
     solver().require(total - length, "the total length cannot be less than the new tokens'")
+    added = k.shape[2]
+    solver().equate(added, v.shape[2], "there must be a value for each key")
+    why = "there must be a new key for each query, or none"
+    solver().require(-solver().minimum(added, solver().absolute(length - added)), why)
     is_later = cast(dim(total - length), np.dtype(bool))
     starts = where(is_later, call(np.maximum, apply("sub", ends, dim(length)), 0), 0)
     own = apply("add", views.expand_dims(starts, 1), iota(length))
@@ -172,8 +182,12 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
         if op.has(9):
             first = apply("add", slicing.index(cast(op[9], I64), (0, 0)), iota(length))
             places = where(is_later, cast(op[9], I64), first)
-        q, k = (rotated(x, op[7], op[8], places, interleaved) for x in (q, k))
-    caches = [_written(op.optional(n), x, starts, total) for n, x in ((3, k), (4, v))]
+        q = rotated(q, op[7], op[8], places, interleaved)
+        k = rotated(
+            k, op[7], op[8], slicing.window(places, len(places.shape) - 1, ZERO, added), interleaved
+        )
+    kept = where(call(np.equal, dim(added), 0), ends, starts)
+    caches = [_written(op.optional(n), x, kept, total) for n, x in ((3, k), (4, v))]
     width, column = op.attribute("local_window_size", -1), views.expand_dims(own, [1, 3])
     if width == 0:
         raise InvalidValue("local_window_size = 0 hides every key")
