@@ -8,6 +8,7 @@ import onnx
 from qcc.frontend.graph import Graph, Node, solving
 from qcc.frontend.model_file import Options
 from qcc.frontend.onnx.inputs import Inputs, NeedsSizes
+from qcc.frontend.onnx.integrity import check_integrity
 from qcc.frontend.onnx.model import Mapped, Model, parse
 from qcc.frontend.onnx.nodes import translate_nodes
 from qcc.frontend.onnx.support import check_support
@@ -25,6 +26,7 @@ def translate(
     options: Options,
 ) -> Graph:
     """When an input turns out to decide a shape, this starts again, with its elements as sizes."""
+    check_integrity(proto, str(path or "the model"))
     check_support(model := Model(proto, mapped, path, options))
     sized: set[str] = set()
     while True:

@@ -27,8 +27,7 @@ class Body:
 def schema_with_body(node: onnx.NodeProto, opset: int) -> Any:
     """Returns an `OpSchema` or None. The former's stubs lack all that concerns functions."""
     domain = "" if node.domain == "ai.onnx" else node.domain
-    texts = isinstance(node.op_type, str) and isinstance(domain, str)
-    if not texts or not onnx.defs.has(node.op_type, opset, domain):
+    if not onnx.defs.has(node.op_type, opset, domain):
         return None
     schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None

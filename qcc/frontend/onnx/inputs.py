@@ -62,7 +62,7 @@ class Inputs:
 
     def _node(self, item: onnx.ValueInfoProto) -> Node:
         tensor, is_new = item.type.tensor_type, item.name not in self.nodes
-        if not (tensor.HasField("shape") and is_new and isinstance(item.name, str)):
+        if not (tensor.HasField("shape") and is_new):
             raise InvalidValue("it must be a tensor of known rank, with a name of its own")
         shape = tuple(self._extent(d, item.name, axis) for axis, d in enumerate(tensor.shape.dim))
         return Node("input", (), dtype_of(tensor.elem_type), shapes.check(shape))

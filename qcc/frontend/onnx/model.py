@@ -207,6 +207,8 @@ class Model:
         with files.accessing(file):
             offset, available = int(entries.get("offset", 0)), file.stat().st_size
             length = -(-math.prod(tensor.dims) * dtypes.width(dtype_of(tensor.data_type)) // 8)
+            if int(entries.get("length", length)) not in (0, length):
+                raise InvalidFile(f"{what} has {entries['length']} bytes, and needs {length}")
             if not file.is_file() or not 0 <= offset <= available - length:
                 raise InvalidFile(f"{what} does not fit in {file}")
             if file not in self._files:
