@@ -1,7 +1,8 @@
-"""Guards against inputs that share memory with one that the graph writes.
+"""Guards on where inputs lie in memory, which PyTorch's own guards leave out.
 
-A functional graph is right only for the overlaps that it was traced with, and PyTorch does not
-compile again for every other. Such a call runs the graph as it was written.
+A functional graph is right only for the overlaps that it was traced with. A call in which an input
+shares memory with one that the graph writes runs the graph as it was written. A graph that counts
+from the start of a storage is compiled again for each offset.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,8 +10,29 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 
 from qcc.torch import reports
+
+
+def guard_storage_offsets(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="placeholder"):
+        source = getattr(node, "_dynamo_source", None)
+        if source is not None and isinstance(node.meta.get("example_value"), torch.Tensor):
+            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def uses_storage_offset(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph asks for an offset, or gives `as_strided` one."""
+    if node.op not in ("call_function", "call_method"):
+        return False
+    name = getattr(node.target, "__name__", str(node.target))
+    if not name.startswith("as_strided"):
+        return "storage_offset" in name
+    position = 4 if name.startswith("as_strided_scatter") else 3
+    return any(x is not None for x in (*node.args[position:], node.kwargs.get("storage_offset")))
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:

@@ -12,7 +12,7 @@ from torch._guards import TracingContext
 from qcc.frontend.aten.importer import described, fake_of
 from qcc.frontend.aten.subgraph import COPY
 from qcc.support import garbage
-from qcc.support.errors import InternalError, InvalidValue, reporting_bugs
+from qcc.support.errors import Error, InternalError, InvalidValue, reporting_bugs
 from qcc.torch import aliasing, partitioning, reports
 from qcc.torch.options import Options
 from qcc.torch.piece import Piece
@@ -28,13 +28,23 @@ def backend(
         fw_compiler=forward, bw_compiler=_backward, keep_inference_input_mutations=True
     )
     written = aliasing.written_inputs(graph.graph)
+    if any(map(aliasing.uses_storage_offset, graph.graph.nodes)):
+        aliasing.guard_storage_offsets(graph.graph)
+        # AOTAutograd gives a written input a new storage, in which its offset is lost.
+        if any(examples[number].storage_offset() for number in written):
+            why = "it writes an input that starts inside its storage, and uses a storage offset"
+            return _left_to_pytorch(graph, InvalidValue(why), settings)
     try:
         return aliasing.guarded(compile(graph, examples), graph, written)
     except InternalError as error:
-        if not settings.fallback:
-            raise
-        reports.note(reports.Fallback("a graph", str(error), None))
-        return graph
+        return _left_to_pytorch(graph, error, settings)
+
+
+def _left_to_pytorch(graph: fx.GraphModule, error: Error, options: Options) -> fx.GraphModule:
+    if not options.fallback:
+        raise error
+    reports.note(reports.Fallback("a graph", str(error), None))
+    return graph
 
 
 vars(backend)["reset"] = reports.forget_pieces  # `torch.compiler.reset` calls this

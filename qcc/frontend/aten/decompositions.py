@@ -45,6 +45,8 @@ def _search_sorted(
     """Counts what lies before each value, which suits only the short tables that models have."""
     if not statically_known_true(sequence.shape[-1] <= _LONGEST_TABLE):
         return NotImplemented
+    if sorter is not None:  # the order changes no count, but an index out of range is an error
+        sequence = sequence.gather(-1, sorter)
     table, value = sequence[..., None, :] if sequence.ndim > 1 else sequence, values[..., None]
     after = table > value if right or side == "right" else table >= value
     return (~after).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)

@@ -2,10 +2,11 @@
 
 import inspect
 import warnings
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import sympy
@@ -16,7 +17,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from qcc.frontend.aten import tensors, weights
+from qcc.frontend.aten import size_one, tensors, weights
 from qcc.frontend.aten.importer import Importer, described, fake_of, is_scalar
 from qcc.frontend.aten.symbols import expression
 from qcc.frontend.builders import conform
@@ -30,22 +31,35 @@ from qcc.runtime import nesting
 from qcc.runtime.signature import SIZE_NAME, Spec
 from qcc.support import files
 from qcc.support.errors import InvalidFile, InvalidType, InvalidValue
-from qcc.symbolic.expr import Expr
+from qcc.symbolic.expr import Expr, total
 
 _FIRST_SIZES = 5, 64
 """Run-time sizes are exported at the first of these that the model takes, and at those after it.
 They must differ, or PyTorch might take two for one."""
 _CHECKED_ELSEWHERE = "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range"
+_CHUNK = 2**20
 
 
 def load(path: Path) -> ExportedProgram:
     with files.accessing(path), path.open("rb") as file:
         try:
+            _check_crcs(file)
             return torch.export.load(file)
         except Exception as error:  # damage can raise nearly anything
             raise InvalidFile(
                 f"{path}: torch.export.load cannot read it: {_cause(error)}"
             ) from None
+
+
+def _check_crcs(file: BinaryIO) -> None:
+    """PyTorch's reader ignores the archive's checksums. `zipfile` checks what it has read."""
+    with zipfile.ZipFile(file) as archive:
+        # After `torch.serialization.set_crc32_options(False)`, PyTorch writes 0 for each.
+        for entry in (entry for entry in archive.infolist() if entry.CRC):
+            with archive.open(entry) as stream:
+                while stream.read(_CHUNK):
+                    pass
+    file.seek(0)
 
 
 def _cause(error: Exception) -> str:
@@ -58,14 +72,17 @@ def translate(source: Any, examples: Sequence[Any], fixed: Mapping[str, int], fa
         if isinstance(source, ExportedProgram):
             if examples:
                 raise InvalidValue("an exported program declares its inputs, so none may be given")
-            return _Translation(source, fast, []).graph(fixed)
+            return _Translation(source, None, fast, []).graph(fixed)
         leaves, tree = pytree.tree_flatten(tuple(examples))
         given = [
             spec_of(x, f"input {n}") if isinstance(x, np.ndarray) else x
             for n, x in enumerate(leaves)
         ]
+        # A fixed size is exported as a number, so that the module takes that size's own path.
+        specs = iter(with_fixed_sizes([x for x in given if isinstance(x, Spec)], fixed))
+        given = [next(specs) if isinstance(x, Spec) else x for x in given]
         names = [x.shape if isinstance(x, Spec) else () for x in given]
-        graph = _Translation(_exported(source, given, tree), fast, names).graph(fixed)
+        graph = _Translation(_exported(source, given, tree), source, fast, names).graph({})
         return replace(graph, name=type(source).__name__)
 
 
@@ -106,7 +123,7 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
 
 def _holds_from_two(guard: Any) -> bool:
     """Whether a guard only says that sizes are not 0 or 1, which `torch.export` lets a call
-    break."""
+    break. `size_one` finds where that matters."""
     larger = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in guard.free_symbols}
     return guard.xreplace(larger) == sympy.true
 
@@ -126,8 +143,11 @@ def _plain(tree: Any, leaves: Any) -> Any:
 
 
 class _Translation:
-    def __init__(self, program: ExportedProgram, fast: bool, names: Sequence[Sequence[Any]]):
-        self._original, self._program = program, _functional(program)
+    def __init__(
+        self, program: ExportedProgram, module: torch.nn.Module | None, fast: bool,
+        names: Sequence[Sequence[Any]],
+    ):  # fmt: skip
+        self._original, self._program, self._module = program, _functional(program), module
         self._importer, self._names = Importer(fast), names
         nodes = self._program.graph.find_nodes(op="placeholder")
         self._inputs = dict(zip(nodes, self._program.graph_signature.input_specs, strict=True))
@@ -211,7 +231,18 @@ class _Translation:
             listed = described(importer.refused)
             advice = "\nIf that is dropout, call model.eval() first" * ("dropout" in listed)
             raise InvalidValue(f"qcc cannot compile these operators:{listed}{advice}")
-        return self._results({node.name: value for node, value in given.items()})
+        results = self._results({node.name: value for node, value in given.items()})
+        self._refuse_sizes_of_one()
+        return results
+
+    def _refuse_sizes_of_one(self) -> None:
+        for group in size_one.diverging(self._program, self._module):
+            sizes = list(map(self._importer.symbols.integer, group))
+            solver().require(
+                total(solver().absolute(size - 1) for size in sizes) - 1,
+                f"the model computes something else at {' = '.join(map(str, sizes))} = 1 than what "
+                "was exported for larger sizes; export or compile it for that size on its own",
+            )
 
     def _bind(self, given: Mapping[fx.Node, Any]) -> None:
         symbols, pairs = self._importer.symbols, list[tuple[Any, Expr]]()

@@ -64,6 +64,11 @@ class Operation:
         return dtype_of(self._first.dtype)
 
     @property
+    def math_dtype(self) -> DType:
+        """PyTorch's `opmath_type`: 16-bit floats are computed in float32."""
+        return F32 if self.dtype in (F16, BF16) else self.dtype
+
+    @property
     def shape(self) -> Shape:
         return self.symbols.shape(self._first)
 
@@ -81,16 +86,18 @@ class Operation:
         """The axes of a reduction. An empty list means all of them."""
         return reductions.sorted_axes(self.x, None if self.get("dim") == [] else self.get("dim"))
 
-    def operand(self, key: int | str, dtype: DType | None = None) -> Node:
-        """Returns an argument for arithmetic whose type is `dtype`, or the result's. For 16-bit
-        floats that is done in float32, to which a number goes straight."""
-        value, dtype = self[key], self.dtype if dtype is None else dtype
-        if isinstance(value, Node) and hasattr(self._fake(key), "shape"):
-            value = converted(value, dtype)
-        return converted(value, F32 if dtype in (F16, BF16) else dtype)
+    def operand(self, key: int | str) -> Node:
+        """Returns a tensor or a number for arithmetic: rounded to the result's dtype, and then in
+        the dtype that PyTorch computes in."""
+        return converted(converted(self[key], self.dtype), self.math_dtype)
 
-    def _fake(self, key: int | str) -> Any:
-        return self.fakes[list(self.arguments).index(key) if isinstance(key, str) else key]
+    def factor(self, key: int | str) -> Node:
+        """Returns a multiplier or a divisor. If it has one element, PyTorch does not round it to
+        the result's dtype."""
+        value = self[key]
+        if isinstance(value, Node) and any(size != 1 for size in value.shape):
+            return self.operand(key)
+        return converted(value, self.math_dtype)
 
 
 def converted(value: Any, dtype: DType) -> Node:

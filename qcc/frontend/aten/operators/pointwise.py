@@ -15,11 +15,12 @@ from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.graph import Node, constant
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import BOOL, FLOATS, I64
+from qcc.symbolic.expr import ONE
 
 _FUNCTIONS = "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh erf sigmoid silu"
 _UFUNCS: dict[str, np.ufunc] = {
     "neg": np.negative, "abs": np.absolute, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc,
-    "reciprocal": np.reciprocal, "bitwise_not": np.invert, "mul": np.multiply, "atan2": np.arctan2,
+    "reciprocal": np.reciprocal, "bitwise_not": np.invert, "atan2": np.arctan2,
     "maximum": np.maximum, "minimum": np.minimum, "max.other": np.maximum, "min.other": np.minimum,
     "bitwise_and": np.bitwise_and, "bitwise_or": np.bitwise_or, "bitwise_xor": np.bitwise_xor,
     "bitwise_left_shift": np.left_shift, "bitwise_right_shift": np.right_shift,
@@ -83,9 +84,13 @@ def add(op: Operation) -> Node:
     return call(np.add if op.name == "add" else np.subtract, a, b)
 
 
-def _divisor(op: Operation) -> Node:
+@operator("mul")
+def multiply(op: Operation) -> Node:
+    return call(np.multiply, op.operand(0), op.factor(1))
+
+
+def _divisor(b: Node) -> Node:
     """PyTorch refuses an integer division by zero. Here it is an index out of range."""
-    b = op.operand(1)
     if b.dtype in FLOATS or ((values := eager.value_of(b)) is not None and values.all()):
         return b
     zeros = constant(np.zeros(1, b.dtype))
@@ -94,18 +99,20 @@ def _divisor(op: Operation) -> Node:
 
 @operator("div floor_divide")
 def divide(op: Operation) -> Node:
-    a, b = op.operand(0), _divisor(op)
+    a, b = op.operand(0), _divisor(op.factor(1))
     if (mode := op.get("rounding_mode")) == "floor" or op.name == "floor_divide":
         return call(np.floor_divide, a, b)
     if a.dtype not in FLOATS:
         return arithmetic.truncated_quotient(a, b)
     quotient = apply("div", a, b)
-    return apply("trunc", cast(quotient, op.dtype)) if mode else quotient
+    if not mode:
+        return quotient
+    return apply("trunc", quotient if set(b.shape) <= {ONE} else cast(quotient, op.dtype))
 
 
 @operator("remainder fmod")
 def remainder(op: Operation) -> Node:
-    return call(getattr(np, op.name), op.operand(0), _divisor(op))
+    return call(getattr(np, op.name), op.operand(0), _divisor(op.operand(1)))
 
 
 @operator("pow")

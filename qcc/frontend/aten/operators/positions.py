@@ -9,8 +9,9 @@ from qcc.frontend.aten.operation import Declined, Operation, converted, operator
 from qcc.frontend.builders import assignment, indexing, layers, slicing, views
 from qcc.frontend.builders.arithmetic import call, cast, where
 from qcc.frontend.graph import Node, constant
+from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, I64, U8
-from qcc.symbolic.expr import ONE, ZERO
+from qcc.symbolic.expr import ONE, ZERO, product
 from qcc.symbolic.functions import identity
 
 _REDUCTIONS = {
@@ -59,12 +60,44 @@ def scatter(op: Operation) -> Node:
         raise Declined(f"qcc has no scatter that takes the {kind} of {op.dtype}")
     if 0 in op["index"].shape:
         return op[0]
-    (index, places), x, value = _places(op), op.x, converted(op[3], op.dtype)
+    dtype = op.math_dtype if kind in ("add", "sum", "multiply", "prod") else op.dtype
+    index, places = _places(op)
+    x, value = converted(op.x, dtype), converted(converted(op[3], op.dtype), dtype)
     for axis, count in enumerate(index.shape if value.shape else ()):
         value = slicing.window(value, axis, ZERO, count)
     if kind and not op.get("include_self", True):
         x = indexing.put(x, places, cast(identity(_REDUCTIONS[kind], x.dtype), x.dtype))
     return indexing.put(x, places, value, 0, kind and _REDUCTIONS[kind])
+
+
+@operator("index_add.default index_copy.default")
+def put_slices(op: Operation) -> Node:
+    x, index, dtype = op.x, views.reshape(op["index"], -1), op.dtype
+    if 0 in index.shape:
+        return op[0]
+    source = op["source"] if op["source"].shape else views.reshaped(op["source"], [ONE])
+    if op.name == "index_copy":
+        return indexing.put(x, [_from_front(index)], source, op.axis)
+    if dtype == BOOL:
+        raise InvalidValue("qcc has no scatter that adds bools")
+    if op["alpha"] != 1:
+        source = converted(call(np.multiply, op.operand("source"), op.operand("alpha")), dtype)
+    elif len(x.shape) > 1 and op.axis in (0, len(x.shape) - 1) and index.dtype == I64:
+        # PyTorch hands this case to `scatter_add`. In the others it rounds after each addition.
+        dtype = op.math_dtype
+    x, source = converted(x, dtype), converted(source, dtype)
+    return indexing.put(x, [_from_front(index)], source, op.axis, "sum")
+
+
+@operator("max_unpool2d.default max_unpool3d.default")
+def unpool(op: Operation) -> Node:
+    """An index is a place in its own channel's image."""
+    outer = op.shape[: -len(op["output_size"])]
+    flat = [product(outer), product(op[0].shape[len(outer) :])]
+    values, index = (views.reshape(op[n], flat) for n in range(2))
+    zeros = views.broadcast_to(cast(0, op.dtype), [flat[0], product(op.shape[len(outer) :])])
+    made = indexing.put(zeros, [indexing.positions(flat, 0), _from_front(index)], values)
+    return views.reshape(made, op.shape)
 
 
 def _picks(x: Node, indices: Sequence[Node | None]) -> indexing.Picks:
