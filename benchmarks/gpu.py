@@ -51,12 +51,12 @@ PARTS = {
 
 
 def run_race(part, measured, options):
-    """Saves after each row, since the process may be stopped. NaN is a figure that was not had."""
+    """Saves after each row, since the process may be stopped."""
     from benchmarks.gpu_timing import Gpu
 
     gpu, results, tables = Gpu(options), Results(RESULTS), defaultdict(list)
     for name, row in measured:
-        tables[name].append({field: value for field, value in row.items() if value == value})
+        tables[name].append(row)
         if gpu.is_real:
             results.record(part, tables, gpu=str(gpu))
     for name, rows in tables.items():

@@ -8,6 +8,7 @@ import numpy as np
 
 import qcc
 from benchmarks.timing import race
+from qcc.runtime import pytorch
 from qcc.runtime.gpu import driver
 from tests.support.gpu import FakeBindings, fake_torch
 
@@ -26,6 +27,7 @@ def report():
         return (x @ w).astype("float32") * scale
 
     with mock.patch.dict(sys.modules, {"cuda.bindings.driver": bindings, "torch": torch}):
+        sys.modules.pop(pytorch.COMPILER, None)  # an earlier part may have imported it
         driver.driver.cache_clear()
         for name, schedule in ("One kernel", None), ("With a tensor map", wgmma):
             program = qcc.compile(layer, *specs, target="sm_90a", schedule=schedule)

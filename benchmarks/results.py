@@ -38,7 +38,7 @@ class Results:
             "machine": _machine() | device,
             "date": date.today().isoformat(),
             "versions": _versions(),
-            "tables": tables,
+            "tables": {name: list(map(_without_nan, rows)) for name, rows in tables.items()},
         }
         self.save()
 
@@ -52,6 +52,11 @@ class Results:
 
 def published():
     return {path.stem: Results(path) for path in sorted(PUBLISHED.glob("*.json"))}
+
+
+def _without_nan(row):
+    """A contender that failed has NaN, which JSON lacks."""
+    return {field: value for field, value in row.items() if value == value}
 
 
 def _machine():
