@@ -15,9 +15,8 @@ def key(root=ROOT):
     outside a git checkout a digest of qcc's source."""
     if chosen := os.environ.get(VARIABLE):
         return chosen
-    if not (root / ".git").exists():
-        return cache.key()[:12]
-    return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=root, text=True)[:12]
+    git = subprocess.run("git rev-parse HEAD", shell=True, cwd=root, capture_output=True, text=True)
+    return (cache.key() if git.returncode else git.stdout)[:12]
 
 
 def spread(length, count, turn):
