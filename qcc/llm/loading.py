@@ -23,6 +23,7 @@ from qcc.llm.text.tokenizer import Tokenizer
 from qcc.runtime import cache
 from qcc.runtime.executable import Executable
 from qcc.runtime.signature import Spec
+from qcc.support import pages
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import host
@@ -91,8 +92,10 @@ def load(
     recipe = new_recipe()
     if (executable := recipe.cached()) is None:
         executable = _compiled(new_recipe)
+        checkpoint.check_unchanged()
         checkpoint.release_pages()
         gc.collect()  # the IR has cycles, and holds the tensors
+        pages.release_heap()
     program = Program(Saved(executable, recipe, threads and int(threads), simulate))
     return Model(program, config, tokenizer, context)
 
@@ -106,9 +109,7 @@ def _compiled(new_recipe: Callable[[], Recipe]) -> Executable:
     if cache.capacity():
         size = sum(array.nbytes for array in built.constants)
         cause = cache.obstacle(size) or f"{cache.folder()} cannot be written; set QCC_CACHE_DIR"
-        problem = (
-            f"this model's {size / 2**20:.0f} MB of weights will be packed again at each start"
-        )
+        problem = f"{size / 2**20:.0f} MB of weights will be packed again at each start"
         warnings.warn(f"{problem}, since {cause}", RuntimeWarning, stacklevel=3)
     return built
 

@@ -9,6 +9,7 @@ need not be read for its checksum.
 """
 
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -155,7 +156,7 @@ def obstacle(size: int) -> str | None:
     weights = sum(length for path, length in stored if _holds_weights(path))
     needed = size + sum(length for _, length in stored) - weights
     if not spared_models() and needed > capacity():
-        megabytes = -(-needed // 2**20)
+        megabytes = math.ceil(needed / 2**20)
         return (
             f"QCC_CACHE_MB is {capacity() // 2**20}; unset it, or raise it to {megabytes} or more"
         )
@@ -164,7 +165,7 @@ def obstacle(size: int) -> str | None:
     except OSError:
         return None
     if lacking > 0:
-        advice = f"free {-(-lacking // 2**20)} MB, or set QCC_CACHE_DIR"
+        advice = f"free {math.ceil(lacking / 2**20)} MB, or set QCC_CACHE_DIR"
         return f"the disk of {folder()} has too little room; {advice}"
     return None
 

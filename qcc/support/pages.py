@@ -7,6 +7,7 @@ import platform
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from qcc.support.arrays import Array, FileBytes, address, as_bytes, is_mapped
@@ -52,6 +53,12 @@ def release(array: Array) -> None:
         start = address(array) // mmap.PAGESIZE * mmap.PAGESIZE
         size = ctypes.c_size_t(address(array) + array.nbytes - start)
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+
+
+def release_heap() -> None:
+    """Returns freed memory to the system. glibc keeps what lies between live blocks until asked."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_readable(array: Array) -> bool:

@@ -65,14 +65,13 @@ class MappedFile:
     def stamp(self) -> tuple[int, ...]:
         """Differs after any change that follows it, so take it before reading the data."""
         status = self._status
+        known = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         if not self._has_times:
-            return status.st_size, *self._checksums
+            return *known, *self._checksums
         _wait_out_tick(status.st_ctime_ns)
         with files.accessing(self._path), self._path.open("rb") as file:
             flush(file)
-            sample = _sample_checksum(file, status.st_size)
-        times = status.st_mtime_ns, status.st_ctime_ns
-        return status.st_dev, status.st_ino, status.st_size, *times, sample
+            return *known, _sample_checksum(file, status.st_size)
 
     @cached_property
     def _checksums(self) -> list[int]:

@@ -38,7 +38,9 @@ def quantized(matrix: Array | Weight, name: str | None) -> Array | Weight:
         return matrix
     name = _FOR_OTHER_WIDTHS.get(name, name) if matrix.shape[1] % 256 else name
     if not isinstance(matrix, Weight):
-        return formats.quantize(matrix, name)
+        rounded = formats.quantize(matrix, name)
+        pages.release(matrix)
+        return rounded
     is_done = name != "FP8" and matrix.encoding is named(name)[1]
     return matrix if is_done else formats.quantize(matrix.dequantize(), name)
 
