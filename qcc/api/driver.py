@@ -119,6 +119,7 @@ def recipe(
         raise InvalidValue("activation_scales goes only with an ONNX model")
     if pytorch.is_model(source):
         graph = _from_pytorch(source, inputs, options)
+        options.warn_if_unused(graph)
         return Recipe.of(GraphSource(graph), target, as_schedule(schedule))
     if options.fast and not (is_file or model_file.is_model(source)):
         raise InvalidValue(

@@ -30,9 +30,9 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(?:size|(\w+)\s*\[([^\[\]]*)\])\s*")
 
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
     """Returns the program to run. A saved one is not recompiled unless the options change it."""
-    if files.suffix(options.source) == ".qcc" and not (
-        options.target or options.schedule or options.input or options.weights or _fixed(options)
-    ):
+    changes = options.target, options.schedule, options.input, options.weights, _fixed(options)
+    changes += options.activation_scales, options.precision == "fast", options.blocks != 1
+    if files.suffix(options.source) == ".qcc" and not any(changes):
         return driver.load(options.source, threads=options.threads, simulate=options.simulate)
     return driver.build(load(options, examples), options.threads, options.simulate)
 
@@ -41,6 +41,8 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
     """Returns the recipe for SOURCE. If there is no `--input`, `examples` give the specs."""
     file, _, name = options.source.rpartition(":")
     specs, target = _specs(options.input), options.target or UNSPECIFIED
+    if files.suffix(file) != ".py":
+        _refuse_blocks(options)
     if files.suffix(file) != ".py" and _is_checkpoint(options.source):
         return _step(options, target)
     if options.weights:
@@ -61,13 +63,15 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         raise InvalidValue("--activation-scales goes only with an ONNX model")
     with _users_code(Path(file)):
         found = _find(Path(file), name)
+        if not isinstance(found, Kernel):
+            _refuse_blocks(options)
         if pytorch.is_model(found):
             inputs = (
                 _in_order(
                     cast(Any, found).forward, specs or examples or {}, "--input 'x:float32[m,768]'"
                 )
                 if callable(found)
-                else ()
+                else list(specs.values())
             )
             return driver.recipe(
                 found,
@@ -96,6 +100,11 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         if isinstance(found, Kernel):
             return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
         return driver.recipe(function, inputs, target, schedule)
+
+
+def _refuse_blocks(options: argparse.Namespace) -> None:
+    if options.blocks != 1:
+        raise InvalidValue("--blocks goes only with a tile kernel")
 
 
 def _is_checkpoint(source: str) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend.builders.blocks.linear import rounds_activations
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
 from qcc.support import files, pages
@@ -23,8 +25,10 @@ OLDEST_ONNX = 1, 19
 _SMALLEST_MAPPED_MODEL = 2**26
 """In bytes. A smaller model's weights are copied, so that its file may then be overwritten."""
 _CHUNK = 2**18
+_LONGEST_WORD = 16
 _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
+NOTHING_TO_ROUND = "there is no product of floats by constant, block-quantized weights"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,21 @@ class Options:
     fast: bool
     fixed: Mapping[str, int]
     """Static sizes for some of the model's dimensions."""
+
+    @property
+    def operators(self) -> list[bytes]:
+        """For each option that is on, how the names of the ONNX operators that it changes begin."""
+        return [b"DynamicQuantize"] * self.per_token + [b"MatMulNBits"] * self.fast
+
+    def warn_if_unused(self, graph: Graph, has_row_scales: bool = False) -> None:
+        if self.per_token and not has_row_scales:
+            warnings.warn(
+                'activation_scales="per_token" changes nothing: no product in this model has a '
+                "dynamically quantized left operand",
+                stacklevel=2,
+            )
+        if self.fast and not rounds_activations(graph):
+            warnings.warn(f'precision="fast" changes nothing: {NOTHING_TO_ROUND}', stacklevel=2)
 
 
 def is_model(source: Any) -> bool:
@@ -79,14 +98,16 @@ class ModelFile:
 
     def __init__(self, path: Path, options: Options):
         self.path, self.options = path, options
-        hashed, tail, self._is_self_contained = hashlib.sha256(), b"", True
+        hashed, tail, absent = hashlib.sha256(), b"", {_EXTERNAL, *options.operators}
         with files.accessing(path), path.open("rb") as file:
             self._mapping, self._absolute = pages.mapped(file), path.absolute()
             while chunk := file.read(_CHUNK):
                 hashed.update(chunk)
-                self._is_self_contained &= _EXTERNAL not in tail + chunk
-                tail = chunk[-len(_EXTERNAL) :]
+                absent = {word for word in absent if word not in tail + chunk}
+                tail = chunk[-_LONGEST_WORD:]
         self._digest = hashed.digest()
+        # The importer must find any external data, and warns of an option with nothing to change.
+        self._needs_importer = absent != {_EXTERNAL}
 
     @cached_property
     def _source(self) -> GraphSource:
@@ -126,6 +147,6 @@ class ModelFile:
             return copy.read()
 
     def digest(self) -> str:
-        if not self._is_self_contained:
+        if self._needs_importer:
             return self._source.digest()
         return repr((self._digest, self.path.stem, self.options))

@@ -13,7 +13,7 @@ from qcc.frontend.aten.importer import described, fake_of
 from qcc.frontend.aten.subgraph import COPY
 from qcc.support import garbage
 from qcc.support.errors import Error, InternalError, InvalidValue, reporting_bugs
-from qcc.torch import aliasing, partitioning, reports
+from qcc.torch import aliasing, graph_breaks, partitioning, reports
 from qcc.torch.options import Options
 from qcc.torch.piece import Piece
 
@@ -23,7 +23,11 @@ def backend(
     options: Mapping[str, Any] | None = None, mode: str | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
     """What `torch.compile(model, backend="qcc", options={...})` calls for each graph."""
-    forward = partial(_forward, settings := Options.of(options, mode))
+    settings = Options.of(options, mode)
+    graph_break = graph_breaks.around(graph)
+    if graph_break and not settings.fallback:
+        reports.note(graph_break)
+    forward = partial(_forward, settings, graph_break is None)
     compile = aot_autograd(
         fw_compiler=forward, bw_compiler=_backward, keep_inference_input_mutations=True
     )
@@ -65,12 +69,19 @@ def _backward(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
 
 @garbage.seldom_collected()
 @reporting_bugs("the back end of torch.compile")
-def _forward(options: Options, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _forward(
+    options: Options, is_whole: bool, module: fx.GraphModule, _: Sequence[Any]
+) -> Callable[..., Any]:
+    """`is_whole` says that the graph is all of a function, with no break before or after it."""
     graph = module.graph
     graph.eliminate_dead_code()
     partitioning.specialize(graph)
     symbols, device = partitioning.symbol_nodes(graph), partitioning.device_of(graph)
     weights = _weights(graph) if options.freeze else set[str]()
+    if is_whole and options.freeze and not weights:
+        reports.warn_once(
+            '"freeze" changes nothing in a graph that has no constant parameter or buffer'
+        )
     refused, chosen = partitioning.choose(graph, symbols, device, options.fast)
     if refused and not options.fallback:
         raise InvalidValue(f'with "fallback": False, qcc cannot compile:{described(refused)}')

@@ -11,7 +11,9 @@ from qcc.api import driver
 from qcc.api.program import Program
 from qcc.compiler.recipe import Recipe
 from qcc.frontend.aten import subgraph
+from qcc.frontend.builders.blocks.linear import rounds_activations
 from qcc.frontend.digest import GraphSource
+from qcc.frontend.model_file import NOTHING_TO_ROUND
 from qcc.runtime.container import Container
 from qcc.support import garbage
 from qcc.support.errors import Error, InvalidIndex, InvalidValue, reporting_bugs
@@ -45,6 +47,8 @@ class Piece:
         graph, interface = subgraph.translate(
             self._part.graph, self._symbols, constants, options.fast
         )
+        if options.fast and not rounds_activations(graph):
+            reports.warn_once(f'"precision" changes nothing in a graph where {NOTHING_TO_ROUND}')
         target = options.target or ("cuda" if self._device.type == "cuda" else "host")
         return Recipe.of(GraphSource(graph), target, Schedule()).permitted(), interface
 

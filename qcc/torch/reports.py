@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from torch import fx
+from torch._dynamo.utils import counters
 
 from qcc.api.program import Program
 from qcc.frontend.aten.importer import operator_name, source_line
@@ -70,4 +71,13 @@ def programs() -> list[Program]:
 def explain() -> str:
     """Returns a report of what runs in PyTorch, and of the kernels of all the rest."""
     parts = ["\n".join(map(str, fallbacks())) or "No operator of a captured graph runs in PyTorch."]
-    return "\n\n".join([*parts, *(program.explain() for program in programs())])
+    if causes := _untraced():
+        parts.append("\n  ".join(["In this process, Dynamo has left code to PyTorch:", *causes]))
+    kernels = [program.explain() for program in programs()]
+    return "\n\n".join([*parts, *(kernels or ["qcc has compiled nothing."])])
+
+
+def _untraced() -> list[str]:
+    """Returns why Dynamo broke graphs or skipped whole functions, whatever their back end."""
+    reports = (*counters["graph_break"], *counters["unimplemented"])
+    return list(dict.fromkeys(report.strip().partition("\n")[0] for report in reports))

@@ -32,9 +32,9 @@ def translate(
     while True:
         try:
             with solving() as known:
-                return solved(
-                    _graph(model, Inputs(model, options.fixed, sized)), known, merge_aliases=True
-                )
+                graph = _graph(model, Inputs(model, options.fixed, sized))
+                options.warn_if_unused(graph, model.has_row_scales)
+                return solved(graph, known, merge_aliases=True)
         except NeedsSizes as needed:
             model, sized = Model(proto, mapped, path, options), sized | needed.names
 

@@ -110,6 +110,8 @@ class Model:
         """For each dequantized tensor, what it was made from."""
         self.element_sizes: set[str] = set()
         """The run-time sizes that are elements of inputs."""
+        self.has_row_scales = False
+        """Whether `per_token` has changed a quantizer."""
         self._serial = itertools.count()
 
     def index(self, nodes: Iterable[onnx.NodeProto]) -> None:

@@ -6,7 +6,7 @@ from qcc.frontend.builders import conform, layers, quantization, reductions, vie
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
-from qcc.frontend.graph import Node
+from qcc.frontend.graph import Graph, Node
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, FLOATS, I8, U8
@@ -31,6 +31,11 @@ def is_fast(precision: Any) -> bool:
     if not isinstance(precision, str) or precision not in ("exact", "fast"):
         raise InvalidValue(f"precision must be 'exact' or 'fast', got {precision!r}")
     return precision == "fast"
+
+
+def rounds_activations(graph: Graph) -> bool:
+    """Whether `precision="fast"` has changed any product."""
+    return any("activation codes" in node.derived for node in graph.nodes())
 
 
 def linear(x: Node, w: Weight | Node, bias: Node | None, fast: bool) -> Node:
@@ -112,5 +117,6 @@ def _quantized(x: Node, size: int) -> _Quantized:
         )
         steps = apply("round", apply("mul", groups, apply("div", cast(1, F32), scales)))
         sums = apply("mul", reductions.reduce("sum", steps, -1, keepdims=True), scales)
-        x.derived[key] = _Quantized(cast(steps, I8), scales, sums)
+        codes = steps.derived["activation codes"] = cast(steps, I8)
+        x.derived[key] = _Quantized(codes, scales, sums)
     return x.derived[key]

@@ -99,7 +99,9 @@ def _can_scale_rows(op: Operation) -> bool:
 
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(op: Operation) -> tuple[Node, ...]:
-    return dynamic_codes(op[0], op.model.per_token and len(op[0].shape) > 1 and _can_scale_rows(op))
+    per_token = op.model.per_token and len(op[0].shape) > 1 and _can_scale_rows(op)
+    op.model.has_row_scales |= per_token
+    return dynamic_codes(op[0], per_token)
 
 
 def dynamic_codes(x: Node, per_token: bool) -> tuple[Node, Node, Node]:
@@ -193,4 +195,5 @@ def matmul_to_floats(op: Operation) -> Node:
 @operator("com.microsoft.DynamicQuantizeMatMul")
 def matmul_quantizing(op: Operation) -> Node:
     per_token = op.model.per_token and min(len(op[0].shape), len(op[1].shape)) > 1
+    op.model.has_row_scales |= per_token
     return _to_floats(Codes(*dynamic_codes(op[0], per_token)), op, 2, 3, 4)
