@@ -168,3 +168,10 @@ def test_an_input_at_another_storage_offset(name, dynamic):
     for start in 0, 2, 3:
         ours, theirs = (torch.arange(8.0 + start)[start:] for _ in "ab")
         torch.testing.assert_close((run(ours), ours), (function(theirs), theirs))
+
+
+def test_an_exported_size_that_is_scaled_in_floats():
+    model = Calling(lambda x: F.interpolate(x, scale_factor=1.15, mode="linear"))
+    program = qcc.compile(model, qcc.Spec((1, 2, "n"), "float32"))
+    for n in 7, 20, 100:
+        agrees(program, model, torch.rand(1, 2, n))

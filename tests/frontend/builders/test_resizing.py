@@ -70,6 +70,14 @@ def test_run_time_sizes(seed, random):
         )
 
 
+@pytest.mark.sweep("scale")
+@pytest.mark.parametrize("scale", [1.2, 0.57, 1.15, 1 / 3])
+def test_a_run_time_size_is_scaled_in_float64(scale):
+    program = qcc.compile(lambda x: qcc.resize(x, scale=scale), qcc.Spec((1, 1, "n"), "int8"))
+    for n in range(0, 1000, 5):
+        assert program(np.ones((1, 1, n), "int8")).shape[2] == int(n * scale)
+
+
 def test_a_scale_repeats_integers():
     program = qcc.compile(lambda x: qcc.resize(x, scale=1.5), qcc.Spec((1, 1, "n"), "int8"))
     assert run(program, np.int8([[[1, 2, 3]]])).tolist() == [[[1, 1, 2, 3]]]
