@@ -6,12 +6,19 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from qcc import targets
 from qcc.api import driver
 from qcc.api.program import Program
 from qcc.frontend.graph import Graph
+from qcc.frontend.trace.disguise import watching_inspections
+from qcc.frontend.trace.state.reach import reach
+from qcc.frontend.trace.state.snapshot import Snapshot
+from qcc.frontend.trace.state.values import argument_key
 from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.tracer import describe, input_names, spec_of, trace
 from qcc.runtime import pytorch
@@ -37,9 +44,18 @@ def check_options(function: Any, options: dict[str, Any]) -> None:
         raise InvalidType(f"jit takes a function, got {type(function).__name__}")
 
 
+@dataclass
+class _Family:
+    """The programs that differ only in their sizes, and the Python state that they were made in."""
+
+    state: Snapshot
+    programs: list[tuple[list[Spec], Program]] = field(default_factory=list[Any])
+
+
 class Jitted:
     """A function that compiles when it is called. Array arguments are the program's inputs, and any
-    other argument is a constant of the program."""
+    other argument is a constant of the program. So is the state that the function can reach, and
+    a program is dropped once that has changed."""
 
     def __init__(
         self,
@@ -50,14 +66,14 @@ class Jitted:
         functools.update_wrapper(self, function)
         self._function, self.options, self._trace = function, options, tracer
         self._signature = inspect.signature(function)
-        self._compiled: dict[Any, list[tuple[list[Spec], Program]]] = {}
-        self._recent: dict[Any, Program] = {}
+        self._families: dict[Any, _Family] = {}
+        self._recent: dict[Any, tuple[Program, Snapshot]] = {}
         self._lock = threading.RLock()
 
     @property
     def programs(self) -> list[Program]:
         """The programs that have been compiled so far."""
-        return [program for family in self._compiled.values() for _, program in family]
+        return [program for family in self._families.values() for _, program in family.programs]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -71,51 +87,76 @@ class Jitted:
     def run(self, given: Sequence[Any], named: dict[str, Any], out: Any = None) -> Any:
         values = (*given, *named.values())
         key = tuple(named), *map(_summary, values)
+        program, state = self._recent.get(key, (None, None))
+        if program is None or state is None or not state.holds():
+            with self._lock:
+                if len(self._recent) >= _MAX_REMEMBERED:
+                    self._recent.clear()
+                family = self._family(values, list(named))
+                program = self._program(family, values, list(named))
+                self._recent[key] = program, family.state
+        return program(*filter(_is_array, values), out=out)
+
+    def _family(self, values: Sequence[Any], names: list[str]) -> _Family:
+        constants = [value for value in values if not _is_array(value)]
         try:
-            program = self._recent.get(key)
+            hash(tuple(constants))
         except TypeError:
             kinds = ", ".join(type(value).__name__ for value in values)
             problem = f"{describe(self._function)}: an argument is an array or is hashable"
             raise InvalidType(f"{problem}; got ({kinds})") from None
-        if program is None:
-            with self._lock:
-                if len(self._recent) >= _MAX_REMEMBERED:
-                    self._recent.clear()
-                program = self._recent[key] = self._program(values, list(named))
-        return program(*filter(_is_array, values), out=out)
+        key = tuple(names), *map(_kind, values)
+        if key not in self._families or not self._families[key].state.holds():
+            self._drop_stale_families()
+            # The state is taken before tracing, so a function that changes it is traced again.
+            self._families[key] = _Family(Snapshot(reach([self._function, *constants]), True))
+        return self._families[key]
 
-    def _program(self, values: Sequence[Any], names: list[str]) -> Program:
+    def _drop_stale_families(self) -> None:
+        stale = [key for key, family in self._families.items() if not family.state.holds()]
+        if stale:
+            self._recent.clear()
+        for key in stale:
+            self._families.pop(key).state.release()
+
+    def _program(self, family: _Family, values: Sequence[Any], names: list[str]) -> Program:
         arrays = [value for value in values if _is_array(value)]
         exact = [spec_of(value, f"argument {n}") for n, value in enumerate(arrays)]
-        others = tuple(None if _is_array(value) else _summary(value) for value in values)
-        key = tuple(names), others, tuple((spec.dtype, len(spec.shape)) for spec in exact)
-        family, function = self._compiled.setdefault(key, []), self._bind_constants(values, names)
-        for _, program in family:
+        function = self._bind_constants(values, names)
+        for _, program in family.programs:
             if _accepts(program, exact):
                 return program
         # A size of 1 may have been broadcast, or the function may need a size's value. So try the
         # most general form first, and end with the exact shapes, whose error is the user's.
-        earlier = [specs for specs, _ in family]
+        earlier = [specs for specs, _ in family.programs]
         attempts = [
             _generalized([*earlier, exact]),
             *(_generalized([e, exact]) for e in earlier[-2:]),
         ]
         for specs in dict.fromkeys(map(tuple, attempts)):
-            if list(specs) != exact:
-                try:
-                    program = self._compile(function, specs)
-                except InternalError:
-                    raise
-                except (Error, TypeError):
-                    continue
-                if _accepts(program, exact):
-                    family.append((list(specs), program))
+            # Nothing can make `type(size)` say `int`.
+            if list(specs) != exact and not family.state.reached.calls_type:
+                program = self._general_program(function, specs)
+                if program and _accepts(program, exact):
+                    family.programs.append((list(specs), program))
                     return program
-        family.append((exact, self._compile(function, exact)))
-        return family[-1][1]
+                family.state.restore()
+        program = driver.compile(self._trace(function, exact), **self.options)
+        family.programs.append((exact, program))
+        return program
 
-    def _compile(self, function: Callable[..., Any], specs: Sequence[Spec]) -> Program:
-        return driver.compile(self._trace(function, specs), **self.options)
+    def _general_program(
+        self, function: Callable[..., Any], specs: Sequence[Spec]
+    ) -> Program | None:
+        """Returns None if the function cannot do with run-time sizes as it does with integers."""
+        try:
+            with watching_inspections() as inspections:
+                graph = self._trace(function, specs)
+            return None if inspections else driver.compile(graph, **self.options)
+        except InternalError:
+            raise
+        except Exception:
+            return None
 
     def _bind_constants(self, values: Sequence[Any], names: list[str]) -> Callable[..., Any]:
         """Returns a function that takes only the arrays, with the other arguments bound."""
@@ -128,7 +169,7 @@ class Jitted:
         @functools.wraps(self._function)
         def function(*tensors: Tensor) -> Any:
             traced = iter(tensors)
-            filled = [next(traced) if _is_array(value) else value for value in values]
+            filled = [_as_given(next(traced), v) if _is_array(v) else v for v in values]
             keywords = dict(zip(names, filled[positional:], strict=True))
             return self._function(*filled[:positional], **keywords)
 
@@ -146,16 +187,31 @@ def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__array_interface__") or hasattr(type(value), "__dlpack__")
 
 
-def _summary(value: Any) -> tuple[Any, ...]:
+def _as_given(tensor: Any, value: Any) -> Any:
+    """A NumPy scalar is immutable, unlike the array of rank 0 that a spec declares."""
+    return tensor[()] if isinstance(value, np.generic) and isinstance(tensor, Tensor) else tensor
+
+
+def _summary(value: Any) -> Any:
+    """Returns what decides an argument's program."""
     if _is_array(value):
         array = value if hasattr(value, "dtype") else spec_of(value, "an argument")
-        return array.dtype, array.shape
-    if isinstance(value, tuple):
-        if any(map(_is_array, value)):
-            raise InvalidType("jit takes each array as an argument of its own, not inside a tuple")
-        return type(value), *map(_summary, value)
-    # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently.
-    return type(value), repr(value) if isinstance(value, float) else value
+        return type(value), array.dtype, array.shape
+    if isinstance(value, tuple) and _holds_array(value):
+        raise InvalidType("jit takes each array as an argument of its own, not inside a tuple")
+    return argument_key(value)
+
+
+def _holds_array(value: Any) -> bool:
+    return any(map(_holds_array, value)) if isinstance(value, tuple) else _is_array(value)
+
+
+def _kind(value: Any) -> Any:
+    """Returns what decides an argument's family of programs."""
+    if not _is_array(value):
+        return argument_key(value)
+    spec = spec_of(value, "an argument")
+    return spec.dtype, len(spec.shape), isinstance(value, np.generic)
 
 
 def _accepts(program: Program, exact: Sequence[Spec]) -> bool:

@@ -149,7 +149,11 @@ def input_names(function: FuncOp) -> list[str]:
 
 
 def updated(function: FuncOp) -> tuple[int, ...]:
-    names = _strings(function, "qcc.updates")
+    return _named_inputs(function, "qcc.updates")
+
+
+def _named_inputs(function: FuncOp, key: str) -> tuple[int, ...]:
+    names = _strings(function, key)
     return tuple(number for number, name in enumerate(input_names(function)) if name in names)
 
 
@@ -227,6 +231,7 @@ def signature(module: ModuleOp) -> Signature:
         size_arguments(function),
         nesting(function),
         size_elements(function),
+        _named_inputs(function, "qcc.contiguous"),
     )
 
 

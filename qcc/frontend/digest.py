@@ -28,6 +28,7 @@ def digest(graph: Graph) -> str:
     parts = [(n.op, n.operands, n.dtype, n.shape, _fields(n), n.location) for n in nodes]
     interface = graph.inputs, graph.results, graph.outputs, graph.size_arguments
     interface += graph.updates, graph.nesting and graph.nesting.text, graph.size_elements
+    interface += (graph.contiguous,)
     whole = interface, graph.conditions, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 

@@ -51,6 +51,8 @@ def emit(traced: Graph) -> ModuleOp:
     module.set_size_elements(module.entry(program), traced.size_elements)
     if traced.updates:
         module.set_names(module.entry(program), list(traced.updates), "updates")
+    if traced.contiguous:
+        module.set_names(module.entry(program), traced.contiguous, "contiguous")
     if traced.nesting:
         module.set_names(module.entry(program), [traced.nesting.text], "nesting")
     if traced.outputs:

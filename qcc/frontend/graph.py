@@ -83,10 +83,16 @@ def at_user_line() -> Generator[None]:
     try:
         yield
     except Error as error:
-        if (line := user_line()) and not hasattr(error, "located"):
-            error.args = (f"{line[0]}:{line[1]}: {error}",)
-            error.__dict__["located"] = True
+        at_line(error, user_line())
         raise
+
+
+def at_line(error: Error, line: tuple[str, int] | None) -> Error:
+    """Puts `file:line` in front of a refusal, unless it names a line already."""
+    if line and not hasattr(error, "located"):
+        error.args = (f"{line[0]}:{line[1]}: {error}",)
+        error.__dict__["located"] = True
+    return error
 
 
 @dataclass(eq=False)
@@ -219,6 +225,8 @@ class Graph:
     """The final value of each input that the function assigns to."""
     nesting: Nesting | None = None
     size_elements: tuple[SizeElement, ...] = ()
+    contiguous: tuple[str, ...] = ()
+    """The inputs that must be C-contiguous: NumPy would run the function otherwise if not."""
 
     @cached_property
     def constants(self) -> dict[Node, Constant]:

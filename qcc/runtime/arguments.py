@@ -115,6 +115,10 @@ def returned(results: Any) -> Any:
 
 def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Array]:
     """Checks and returns the arguments that the program writes in place, by their position."""
+    for number in signature.contiguous:
+        value, name = given[number], signature.inputs[number].name
+        if type(value) not in _PLAIN and not as_array(value, name).flags.c_contiguous:
+            raise not_contiguous(f"argument '{name}'")
     updates: dict[int, Array] = {}
     may_overlap = bool(signature.updated) and not _lie_apart(given)
     for number in signature.updated:
@@ -128,6 +132,13 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
                     array, what, as_array(array_like, name.name), f"argument '{name.name}'"
                 )
     return updates
+
+
+def not_contiguous(what: str) -> InvalidValue:
+    return InvalidValue(
+        f"{what} must be C-contiguous: the function writes to a tensor that it also reshapes, and "
+        "with other strides NumPy might copy there. Pass np.ascontiguousarray of it"
+    )
 
 
 def _lie_apart(given: Sequence[Any]) -> bool:

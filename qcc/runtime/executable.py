@@ -68,6 +68,7 @@ class Executable:
             "results": list(map(_store_parameter, signature.results)),
             "requirements": [[store_expr(r.margin), r.message] for r in signature.requirements],
             "updated": signature.updated,
+            "contiguous": signature.contiguous,
             "size_arguments": list(map(astuple, signature.size_arguments)),
             "size_elements": list(map(astuple, signature.size_elements)),
             "nesting": signature.nesting and signature.nesting.text,
@@ -93,6 +94,7 @@ class Executable:
                 tuple(SizeArgument(*item) for item in table.get("size_arguments", ())),
                 Nesting(table["nesting"]) if table.get("nesting") else None,
                 tuple(SizeElement(*item) for item in table.get("size_elements", ())),
+                tuple(table.get("contiguous", ())),
             )
             routines = blobs[1 + table["constants"] :][: table.get("routines", 0)]
             return Executable(

@@ -148,6 +148,8 @@ class Signature:
     nesting: Nesting | None = None
     """How Python groups the arguments and the results, if not each on its own."""
     size_elements: tuple[SizeElement, ...] = ()
+    contiguous: tuple[int, ...] = ()
+    """The positions of the inputs that must be C-contiguous."""
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, cast
 from qcc.frontend.builders.sizes import Symbolic, as_expr
 from qcc.frontend.graph import at_user_line, loop_variable
 from qcc.frontend.trace import functions
+from qcc.frontend.trace.disguise import Disguised, note_inspection
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.symbolic import expr
 from qcc.symbolic.expr import Expr, at_most
@@ -31,7 +32,7 @@ def _operators(operation: Callable[[Expr, Expr], Expr]) -> tuple[Callable[..., A
     return lambda a, b: _apply(operation, a, b), lambda a, b: _apply(operation, b, a)
 
 
-class Index(Symbolic):
+class Index(Disguised, Symbolic):
     """A run-time integer. It supports `+ - * // %`, and can be an offset or a loop's bound."""
 
     def __init__(self, value: Expr, scopes: frozenset[Scope] = frozenset()):
@@ -39,7 +40,10 @@ class Index(Symbolic):
         self.scopes = scopes
         """The loops that the index depends on."""
 
-    def __repr__(self) -> str:
+    def _stands_for(self) -> type:
+        return int
+
+    def _text(self) -> str:
         names = ("block", "step")
         return self.expr.format(lambda v: names[v.key != 0] if v.kind == "loop" else str(v.key))
 
@@ -59,6 +63,7 @@ class Index(Symbolic):
 
     @at_user_line()
     def unknown(self, *_: object, **__: object) -> NoReturn:
+        note_inspection()
         raise InvalidType(
             f"the index {self} is only known at run time, so it can be an offset or a bound of "
             "tile.range, and nothing else: not a shape, a condition or a tile's value"

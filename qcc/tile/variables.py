@@ -35,7 +35,7 @@ def snapshot(frame: FrameType | None) -> Snapshot:
 
 def _visit(found: Snapshot, path: str, value: Any, depth: int) -> None:
     if isinstance(value, Tensor):
-        found[path] = value.node
+        found[path] = None if value.storage.undefined_by else value.node
     elif isinstance(value, Symbolic):
         found[path] = value.expr
     elif isinstance(value, int | float | str | bytes | Enum | np.generic | np.dtype | None):

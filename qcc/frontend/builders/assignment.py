@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qcc.frontend.builders import conform, slicing, views
+from qcc.frontend.builders import conform, indexing, slicing, views
 from qcc.frontend.builders.sizes import as_expr
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType
@@ -19,23 +19,28 @@ from qcc.symbolic.expr import ONE, ZERO, Expr
 from qcc.symbolic.shapes import Shape, Slice
 
 _VIEWS = ("window", "slice", "transpose", "reshape", "broadcast", "bitcast")
-Path = tuple[Node, ...]
 
 
-def path_to(view: Node, base: Node) -> Path | None:
-    """Returns the ops that make a view of `base`, or None if NumPy might have made a copy."""
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """A step of a path that subscripts adjacent axes by scalars, whose values are data."""
+
+    indices: Sequence[Node]
+    axis: int
+
+
+Path = tuple[Node | Pick, ...]
+
+
+def path_to(view: Node, base: Node) -> tuple[Node, ...] | None:
+    """Returns the ops that make a view of `base`, or None if it takes more than view ops."""
     found: list[Node] = []
     while view is not base:
         if view.op not in _VIEWS:
             return None
         found.append(view)
         view = view.operands[0]
-    path, is_dense = tuple(reversed(found)), True
-    for node in path:
-        if _regroups(node) and not is_dense:
-            return None
-        is_dense = is_dense and _stays_dense(node)
-    return path
+    return tuple(reversed(found))
 
 
 def _long_axes(shape: Shape) -> list[int]:
@@ -48,19 +53,12 @@ def _regroups(node: Node) -> bool:
     return node.op == "bitcast" or (node.op == "reshape" and old != new)
 
 
-def _stays_dense(node: Node) -> bool:
-    if node.op in ("reshape", "bitcast", "broadcast"):
-        return node.op != "broadcast"
-    region = _Region.whole(node.operands[0]).then(node)
-    sizes, long = region.sizes, [region.axes[axis] for axis in _long_axes(node.shape)]
-    after = (long[0] or 0) + 1 if long else len(sizes)
-    in_order = long == _long_axes(sizes) and all(region.steps[a or 0] == 1 for a in long)
-    return in_order and sizes[after:] == region.base.shape[after:]
-
-
 def followed(path: Path, base: Node) -> Node:
     for step in path:
-        base = Node(step.op, (base,), step.dtype, step.shape, dict(step.fields))
+        if isinstance(step, Pick):
+            base = indexing.pick(base, step.indices, step.axis)
+        else:
+            base = Node(step.op, (base,), step.dtype, step.shape, dict(step.fields))
     return base
 
 
@@ -98,7 +96,9 @@ class _Region:
 
     def _sliced(self, view: Node) -> _Region:
         at, steps, kept = list(self.at), list(self.steps), list[int | None]()
-        for axis, (start, step) in zip(self.axes, _starts_and_steps(view), strict=True):
+        for axis, (start, step) in zip(self.axes, starts_and_steps(view), strict=True):
+            if step == 0:
+                raise InvalidType("a broadcast view is read-only")
             if axis is not None:
                 at[axis] += steps[axis] * start
                 steps[axis] *= ONE if step is None else step
@@ -107,6 +107,8 @@ class _Region:
 
     def filled(self, value: Node) -> Node:
         """Returns the base with a value of the view's shape in this box."""
+        if any(axis is None for axis in self.axes) and 0 in self.shape:
+            return self.base
         pairs = zip(self.axes, self.shape, strict=True)
         if any(axis is None and size != 1 for axis, size in pairs):
             raise InvalidType(
@@ -119,13 +121,11 @@ class _Region:
         return update(self.base, value, self.at, list(self.steps))
 
 
-def _starts_and_steps(view: Node) -> list[tuple[Expr, Expr | None]]:
+def starts_and_steps(view: Node) -> list[tuple[Expr, Expr | None]]:
     """An axis that a subscript drops has no step."""
     source = view.operands[0].shape
     if view.op == "window":
         steps = view.fields.get("steps") or [ONE] * len(source)
-        if any(step == 0 for step in steps):
-            raise InvalidType("a broadcast view is read-only")
         return list(zip(view.fields["at"], steps, strict=True))
     return [
         (item.resolve(size)[0], Expr.of(item.step))
@@ -146,6 +146,10 @@ def written(base: Node, path: Path, value: Node) -> Node:
         return value
     region = _Region.whole(base)
     for number, view in enumerate(path):
+        if isinstance(view, Pick):
+            source, rest = followed(path[:number], base), path[number + 1 :]
+            part = written(followed((view,), source), rest, value) if rest else value
+            return written(base, path[:number], indexing.put(source, view.indices, part, view.axis))
         if view.op == "broadcast":
             raise InvalidType("a broadcast view is read-only")
         if _regroups(view):  # the rest of the path is a box of another shape
@@ -167,8 +171,11 @@ def replaced(base: Node, value: Node) -> Node:
 
 def are_same(first: Path, second: Path) -> bool:
     """Whether two views are known to have the same elements in the same places."""
-    forms = ([(n.op, n.shape, n.dtype, n.fields) for n in path] for path in (first, second))
-    return next(forms) == next(forms)
+
+    def form(step: Node | Pick) -> Any:
+        return step if isinstance(step, Pick) else (step.op, step.shape, step.dtype, step.fields)
+
+    return list(map(form, first)) == list(map(form, second))
 
 
 def fitted(value: Node, shape: Shape) -> Node:

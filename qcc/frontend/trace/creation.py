@@ -35,7 +35,7 @@ def _converted(value: Any, dtype: Any) -> Node:
 @at_user_line()
 def asarray(value: Any, dtype: Any = None) -> Any:
     """Returns an array, a number or a size as a tensor, which run-time sizes can then slice."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not value.is_scalar:
         return value if dtype is None else value.astype(dtype, copy=False)
     if isinstance(value, list | tuple) and _holds_scalar(value):
         return np.concatenate([asarray(item, dtype)[None] for item in value])

@@ -23,23 +23,33 @@ from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
 from qcc.frontend.trace.scalars import Scalar
-from qcc.frontend.trace.tensor import Tensor, operand
+from qcc.frontend.trace.tensor import Tensor, computed, operand
 from qcc.support.errors import InvalidType, InvalidValue
 
 
 @at_user_line()
 def traced(
-    build: Callable[..., Node | tuple[Node, ...]], *values: Any, lazily: bool = False
+    build: Callable[..., Node | tuple[Node, ...]],
+    *values: Any,
+    lazily: bool = False,
+    array: bool = False,
 ) -> Any:
     """Builds nodes, and returns them as tensors, or computes them if all values are arrays.
 
-    `lazily` gives a tensor even for arrays, while a function is being traced.
+    `lazily` gives a tensor even for arrays, while a function is being traced. A result of rank 0
+    is a scalar, unless it is always an `array`.
     """
     built = build(*map(operand, values))
     is_traced = builtins.any(isinstance(value, Tensor | Scalar) for value in values) or (
         lazily and RECORDER.get()
     )
-    finish = Tensor if is_traced else eager.compute
+
+    def finish(result: Node) -> Any:
+        if is_traced:
+            return computed(result, values, array=array)
+        value = eager.compute(result)
+        return value if result.shape or array else value[()]
+
     return finish(built) if isinstance(built, Node) else tuple(map(finish, built))
 
 
@@ -190,7 +200,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     """Returns `a` where the condition holds, and `b` elsewhere."""
     if (size := scalars.chosen(condition, a, b)) is not None:
         return size
-    return traced(arithmetic.where, condition, a, b)
+    return traced(arithmetic.where, condition, a, b, array=True)
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
@@ -254,6 +264,11 @@ def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) ->
 def cumsum(x: Any, axis: Any = None) -> Any:
     """Returns the running sums from first to last, with NumPy's bits."""
     return _reduced(partial(ordering.scan, "sum"), x, axis)
+
+
+def cumprod(x: Any, axis: Any = None) -> Any:
+    """Returns the running products from first to last, with NumPy's bits."""
+    return _reduced(partial(ordering.scan, "prod"), x, axis)
 
 
 def sort(x: Any, axis: Any = -1) -> Any:

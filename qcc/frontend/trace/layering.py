@@ -1,72 +1,134 @@
 """`qcc.layer`: a function that is traced once, and compiled once, however often a model calls it.
 
 A call becomes a "call" node, which holds the function's nodes, and a "result" node for each result.
-Where the IR's functions cannot express what it does, it is simply traced in place.
+That needs a pure function, so the first call is speculative: it runs on stand-ins for the tensors.
+If it has an effect, or does what the IR's functions cannot express, its effects are undone and it
+is traced in place, as if it had no decorator.
 """
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from qcc.frontend.builders.blocks.weights import Weight, as_node
-from qcc.frontend.graph import RECORDER, Node, ancestry, constant, solver
+from qcc.frontend.graph import Node, ancestry, constant
 from qcc.frontend.trace.scalars import Scalar, Size
-from qcc.frontend.trace.tensor import Tensor
-from qcc.runtime import nesting
-from qcc.support.arrays import is_transposed
+from qcc.frontend.trace.state.reach import Reach, reach
+from qcc.frontend.trace.state.snapshot import Snapshot
+from qcc.frontend.trace.state.values import argument_key, key_of
+from qcc.frontend.trace.storage import ACTIVATION, Activation, OutsideWrite, Storage, activation
+from qcc.frontend.trace.tensor import Tensor, is_c_contiguous
+from qcc.support.arrays import is_masked, is_transposed
 from qcc.support.errors import InvalidType
+from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import BOOL
-from qcc.symbolic.solver import Solver
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_TRACED: WeakKeyDictionary[Solver, dict[Hashable, "_Function | None"]] = WeakKeyDictionary()
-"""What has been traced for each graph that is being built."""
 
 
 @dataclass(frozen=True)
 class _Function:
     fields: dict[str, Any]
-    results: nesting.Tree
+    returned: Any
+    """What it returned on the stand-ins."""
+    depends_on_strides: bool
+    """Whether it is right only for C-contiguous arguments, as the stand-ins were."""
+    state: Snapshot
+    """The Python state that it was traced in."""
 
 
 def layer(function: F) -> F:
     """Marks a function that a model calls many times, with other weights, to be compiled once.
 
     Pass its weights as arguments: arrays or `Weight`s, which may be nested in tuples, lists and
-    dicts. It is traced again only for other shapes, dtypes, formats or plain values, so it must not
-    depend on anything else that changes. Nothing is fused across its boundary.
+    dicts. It is traced again for other shapes, dtypes, formats or plain values, or if what it
+    closes over has changed. Nothing is fused across its boundary.
     """
     if not callable(function):
         raise InvalidType(f"qcc.layer takes a function, got {type(function).__name__}")
 
     @functools.wraps(function)
     def call(*given: Any, **named: Any) -> Any:
-        tree = nesting.tree_of((given, named))
-        leaves = nesting.leaves(tree, (given, named), "")
-        if not (RECORDER.get() and any(isinstance(leaf, Tensor) for leaf in leaves)):
+        caller = ACTIVATION.get()
+        if caller is None or caller.must_be_pure:  # the IR's functions make no calls
             return function(*given, **named)
-        if not all(map(_can_pass, leaves)):
-            return function(*given, **named)
-        operands = [_operands(leaf) for leaf in leaves]
-        key = function, repr(tree), *map(_kind, leaves, operands)
-        flat, known = [n for own in operands for n in own], _TRACED.setdefault(solver(), {})
-        if key not in known:
-            known[key] = _traced(function, tree, leaves, flat)
-        return _called(found, flat) if (found := known[key]) else function(*given, **named)
+        called = _call(caller, function, (given, named))
+        return function(*given, **named) if called is None else called
 
     return cast(F, call)
+
+
+def _call(caller: Activation, function: Callable[..., Any], arguments: Any) -> Any:
+    """Returns the results of a "call" node, or None if the function must be traced in place."""
+    structure, leaves = _flattened(arguments)
+    if not any(isinstance(leaf, Tensor) for leaf in leaves) or not all(map(_can_pass, leaves)):
+        return None
+    operands = [_operands(leaf) for leaf in leaves]
+    key = key_of(function), structure, *map(_kind, leaves, operands)
+    flat = [node for own in operands for node in own]
+    if key not in caller.layers or (caller.layers[key] and not caller.layers[key].state.holds()):
+        caller.layers[key] = _speculate(caller, function, arguments, flat)
+    found: _Function | None = caller.layers[key]
+    arrays = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray))
+    are_contiguous = all(map(is_c_contiguous, arrays))
+    if found is None or (found.depends_on_strides and not are_contiguous):
+        return None
+    if found.depends_on_strides:
+        caller.stride_dependent += flat
+    return _results(found, flat, are_contiguous)
+
+
+def _is_container(value: Any) -> bool:
+    """Other subclasses may have behaviour of their own, so they count as objects."""
+    is_named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
+    return type(value) in (tuple, list, dict, OrderedDict) or is_named_tuple
+
+
+def _flattened(value: Any) -> tuple[Hashable, list[Any]]:
+    """Returns how containers nest, and their leaves. A list or a tensor that occurs twice is one
+    object, which the structure records."""
+    leaves: list[Any] = []
+    numbers: dict[int, int] = {}
+
+    def structure(item: Any) -> Hashable:
+        if isinstance(item, Tensor | list | dict):
+            if id(item) in numbers:
+                return numbers[id(item)]
+            numbers[id(item)] = len(numbers)
+        if not _is_container(item):
+            return leaves.append(item)
+        if isinstance(item, dict):
+            return type(item), key_of(tuple(item)), *map(structure, item.values())
+        return type(item), *map(structure, item)
+
+    return structure(value), leaves
+
+
+def _rebuilt(value: Any, leaves: Iterator[Any], made: dict[int, Any]) -> Any:
+    """Copies containers, with other leaves in the order of `_flattened`."""
+    if isinstance(value, Tensor | list | dict) and id(value) in made:
+        return made[id(value)]
+    if not _is_container(value):
+        copy = next(leaves)
+    elif isinstance(value, dict):
+        copy = type(value)((key, _rebuilt(item, leaves, made)) for key, item in value.items())
+    else:
+        make: Any = getattr(value, "_make", type(value))
+        copy = make([_rebuilt(item, leaves, made) for item in value])
+    made[id(value)] = copy
+    return copy
 
 
 def _can_pass(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return not leaf.node.location
-    plain = isinstance(leaf, Hashable) and not isinstance(leaf, Scalar)
-    return plain or isinstance(leaf, np.ndarray | Weight | Size)
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype in dtypes.ALL and not is_masked(leaf)
+    return isinstance(leaf, Size) or not isinstance(leaf, Scalar)
 
 
 def _operands(leaf: Any) -> list[Node]:
@@ -88,51 +150,93 @@ def _kind(leaf: Any, operands: Sequence[Node]) -> Hashable:
         return leaf.shape, leaf.encoding, leaf.order is None, types
     if isinstance(leaf, Size):
         return Size, leaf.expr, leaf.typed
-    return types or (type(leaf), leaf, repr(leaf) if isinstance(leaf, float) else None)
+    if types:
+        return types, isinstance(leaf, Tensor) and leaf.is_scalar
+    return argument_key(leaf)
 
 
-def _inside(leaf: Any, parameters: Iterator[Node]) -> Any:
+def _stand_in(leaf: Any, parameters: Iterator[Node]) -> Any:
     """Returns what the function sees of an argument."""
     if isinstance(leaf, Weight):
         tensors = tuple(next(parameters) for _ in leaf.tensors)
         return replace(
             leaf, tensors=tensors, order=None if leaf.order is None else next(parameters)
         )
-    is_tensor = isinstance(leaf, Tensor | np.ndarray)
-    return Tensor(next(parameters), is_input=True) if is_tensor else leaf
+    if not isinstance(leaf, Tensor | np.ndarray):
+        return leaf
+    node = next(parameters)
+    made = Tensor(node, Storage(node, is_input=True))
+    return made.like(made.layout, isinstance(leaf, Tensor) and leaf.is_scalar)
 
 
-def _traced(
-    function: Callable[..., Any],
-    tree: nesting.Tree,
-    leaves: Sequence[Any],
-    operands: Sequence[Node],
+def _speculate(
+    caller: Activation, function: Callable[..., Any], arguments: Any, operands: Sequence[Node]
 ) -> _Function | None:
-    """Returns None if the function must be traced in place."""
+    """Traces a function on stand-ins. Returns None, with nothing changed, if that will not do."""
     parameters = [Node("parameter", (), node.dtype, node.shape) for node in operands]
-    remaining = iter(parameters)
-    seen = [_inside(leaf, remaining) for leaf in leaves]
-    tensors = [(tensor, tensor.node) for tensor in seen if isinstance(tensor, Tensor)]
-    given, named = nesting.built(tree, iter(seen))
-    returned = function(*given, **named)
-    results = nesting.leaves(shape := nesting.tree_of(returned), returned, "")
+    remaining, leaves = iter(parameters), _flattened(arguments)[1]
+    given, named = _rebuilt(arguments, (_stand_in(leaf, remaining) for leaf in leaves), {})
+    before = Snapshot(reach([given, named, function], writes=True))
+    if before.reached.has_iterator or _could_tell_arrays_apart(before.reached, leaves):
+        return None
+    try:
+        with activation(function, must_be_pure=True) as own:
+            returned = function(*given, **named)
+        results = _flattened(returned)[1]
+        fields = _fields(parameters, operands, results) if _are_new(results, own) else None
+    except (OutsideWrite, Exception):  # such as reading an array's values, which a stand-in lacks
+        return before.restore()
+    objects = [leaf for leaf in leaves if not isinstance(leaf, Tensor | np.ndarray)]
+    after = reach([objects, function], writes=True)
+    if fields is None or _has_effects(before, (given, named), [function, caller.function], after):
+        return before.restore()
+    copies = any(s.is_reshaped_copy for result in results for s in result.storage.group)
+    return _Function(fields, returned, bool(own.stride_dependent) or copies, Snapshot(after))
+
+
+def _could_tell_arrays_apart(code: Reach, leaves: Sequence[Any]) -> bool:
+    """Whether a function might notice that an array's stand-in is a tensor."""
+    asks = code.calls_type or "isinstance" in code.names
+    knows = not code.names.isdisjoint(("ndarray", "Tensor"))
+    return asks and knows and any(isinstance(leaf, np.ndarray) for leaf in leaves)
+
+
+def _has_effects(before: Snapshot, arguments: Any, readers: Sequence[Any], after: Reach) -> bool:
+    """Whether a function has changed anything but a tally that the traced code never reads, such
+    as a count of how often it is traced."""
+    changes = before.changes()
+    if not changes:
+        return False
+    known = set(map(id, before.reached.traced))
+    parameters = {id(leaf) for leaf in _flattened(arguments)[1] if isinstance(leaf, Tensor)}
+    if any(id(value) not in known - parameters for value in after.traced):
+        return True
+    observed = reach([arguments, *readers]).places | reach([arguments], reflects=True).places
+    return not changes.isdisjoint(observed)
+
+
+def _are_new(results: Sequence[Any], own: Activation) -> bool:
+    """Whether the results are tensors that share their elements with nothing else."""
     if not results or not all(isinstance(result, Tensor) for result in results):
-        return None
-    if any(tensor.node is not node for tensor, node in tensors):
-        return None
-    if any(result.shares_memory(tensor) for result in results for tensor, _ in tensors):
-        return None
-    own = set(parameters)
-    body = [node for node in ancestry(result.node for result in results) if node not in own]
+        return False
+    groups = [result.storage.group[0] for result in results]
+    return len(set(groups)) == len(groups) and all(r.storage.is_local_to(own) for r in results)
+
+
+def _fields(
+    parameters: list[Node], operands: Sequence[Node], results: Sequence[Tensor]
+) -> dict[str, Any] | None:
+    """Returns the fields of a "call" node, or None if the IR's functions cannot express it."""
+    own, nodes = set(parameters), [result.node for result in results]
+    body = [node for node in ancestry(nodes) if node not in own]
     if not all(map(_suits_function, body)):
         return None
-    fields = {
+    return {
         "parameters": parameters,
         "weights": tuple(number for number, node in enumerate(operands) if _is_weight(node)),
         "body": [*parameters, *body],
-        "results": [result.node for result in results],
+        "results": nodes,
     }
-    return _Function(fields, shape)
 
 
 def _suits_function(node: Node) -> bool:
@@ -143,10 +247,11 @@ def _suits_function(node: Node) -> bool:
     return node.op not in ("input", "parameter", "call", "update_slice", "scatter")
 
 
-def _called(function: _Function, operands: Sequence[Node]) -> Any:
+def _results(function: _Function, operands: Sequence[Node], are_contiguous: bool) -> Any:
     call = Node("call", tuple(operands), BOOL, (), dict(function.fields))
-    results = (
-        Tensor(Node("result", (call,), node.dtype, node.shape, {"number": number}))
-        for number, node in enumerate(function.fields["results"])
-    )
-    return nesting.built(function.results, results)
+    results: list[Tensor] = []
+    for number, traced in enumerate(_flattened(function.returned)[1]):
+        node = Node("result", (call,), traced.dtype, traced.node.shape, {"number": number})
+        layout = traced.layout if are_contiguous or traced.ndim < 2 else None
+        results.append(Tensor(node).like(layout, traced.is_scalar))
+    return _rebuilt(function.returned, iter(results), {})

@@ -7,7 +7,7 @@ a size again where that is exact, as in `math.ceil(n / 2)` or `n - (n > 3)`.
 
 from __future__ import annotations
 
-import math
+import numbers
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,8 @@ from qcc.frontend.builders.arithmetic import Operand
 from qcc.frontend.builders.ratios import Ratio
 from qcc.frontend.builders.sizes import Symbolic, Weak, dim, require_no_overflow
 from qcc.frontend.graph import Node, at_user_line, constant, solver
+from qcc.frontend.trace import overflow
+from qcc.frontend.trace.disguise import Disguised, note_inspection
 from qcc.runtime.signature import checked_size_name
 from qcc.support.errors import InvalidType
 from qcc.symbolic import expr
@@ -105,12 +107,17 @@ _COMPARISONS: dict[np.ufunc, Callable[[Expr, Expr], Expr]] = {
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def forward(*operands: Any) -> Any:
-        return compute(ufunc, operands) if all(map(_is_number, operands)) else NotImplemented
+        if all(map(_is_number, operands)):
+            return compute(ufunc, operands)
+        if all(isinstance(value, Scalar | numbers.Number) for value in operands):
+            # Or `n == Fraction(3)` would quietly be false.
+            next(value for value in operands if isinstance(value, Scalar)).unknown()
+        return NotImplemented
 
     return forward, lambda a, b: forward(b, a)
 
 
-class Scalar:
+class Scalar(Disguised):
     """A number that is known only at run time."""
 
     on_tensors: ClassVar[Callable[..., Any]]
@@ -120,12 +127,18 @@ class Scalar:
     """Whether it promotes as a NumPy scalar does, and not as a Python number."""
     exact: Ratio | None = None
     """Its value as a fraction, where that is known."""
+    bound: overflow.Bound | None = None
+    """How large it can be, if it stands for a Python integer that is no size."""
 
     def __init__(self, value: Node, typed: bool, exact: Ratio | None = None):
         self._value, self.typed, self.exact = value, typed, exact
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return "a number that is made from run-time sizes"
+
+    def _stands_for(self) -> type:
+        kind = self._value.dtype.type
+        return kind if self.typed else type(kind().item())
 
     @property
     def operand(self) -> Operand:
@@ -184,6 +197,7 @@ class Scalar:
 
     @at_user_line()
     def unknown(self, *_: object, **__: object) -> NoReturn:
+        note_inspection()
         raise InvalidType(
             f"{self._subject()} is only known at run time, so Python and NumPy cannot take its "
             "value. Use qcc.minimum, qcc.maximum and qcc.where for choices, // or math.trunc for "
@@ -199,7 +213,7 @@ class Scalar:
     __hash__ = unknown  # or `size in {1, 2}` would quietly be false
 
 
-class Size(Symbolic, Scalar):
+class Size(Scalar, Symbolic):
     """An integer that is known only at run time, such as `x.shape[0]`.
 
     `qcc.Size("past")` in place of a `Spec` declares an argument that is such an integer.
@@ -207,7 +221,7 @@ class Size(Symbolic, Scalar):
 
     def __init__(self, name: str | Expr, typed: bool = False):
         """With `typed`, it promotes as an `np.int64` does, and not as a Python integer."""
-        super().__init__(name if isinstance(name, Expr) else expr.size(checked_size_name(name)))
+        self.expr = name if isinstance(name, Expr) else expr.size(checked_size_name(name))
         self.typed, self.exact = typed, Ratio(self.expr)
 
     @property
@@ -223,6 +237,12 @@ class Size(Symbolic, Scalar):
 
     def _subject(self) -> str:
         return f"the size {self}"
+
+    def _text(self) -> str:
+        return str(self.expr)
+
+    def _stands_for(self) -> type:
+        return np.int64 if self.typed else int
 
 
 def shown(size: Expr, typed: bool = False) -> Any:
@@ -287,13 +307,16 @@ def compute(ufunc: np.ufunc, operands: Any, typed: bool = False) -> Any:
         function = _INTEGER_FUNCTIONS.get(ufunc)
         if function and (size := function(*sizes)) is not None:
             return _truth(size, typed) if logical else shown(size, typed)
-        if not typed:
-            operands = _as_in_python(ufunc, operands, sizes)
+        if ufunc is np.power and not typed and solver().proves(-sizes[1]):
+            operands = operands[0], operands[1] * 1.0  # a negative exponent gives a float
     if ufunc is np.divide and isinstance(divisor := operands[1], Size) and not typed:
         _require_divisor(divisor.expr)
     values = [_operand(value, counted=not (typed or logical)) for value in operands]
     result = arithmetic.call(ufunc, *values)
-    return Scalar(result, typed, _fraction(ufunc, operands) if result.dtype == F64 else None)
+    made = Scalar(result, typed, _fraction(ufunc, operands) if result.dtype == F64 else None)
+    if result.dtype == I64 and not typed:
+        made.bound = overflow.checked_result(ufunc, list(map(_bounded, operands)))
+    return made
 
 
 def _truth(size: Expr, typed: bool) -> Any:
@@ -303,24 +326,9 @@ def _truth(size: Expr, typed: bool) -> Any:
     return Scalar(arithmetic.cast(dim(size), BOOL), typed, Ratio(size))
 
 
-def _as_in_python(ufunc: np.ufunc, operands: Any, sizes: list[Expr]) -> Any:
-    """Returns operands on which int64 arithmetic gives what Python's integers would."""
-    if ufunc is np.power and solver().proves(-sizes[1]):
-        return operands[0], operands[1] * 1.0
-    if ufunc in (np.power, np.left_shift, np.right_shift):
-        solver().require(sizes[1], f"the exponent or shift {sizes[1]} cannot be negative")
-    if ufunc in (np.power, np.left_shift):
-        base, exponent = sizes
-        if base.constant is not None:
-            bits = math.log2(max(abs(base.offset), 1))
-            most = 62 - math.ceil(bits) if ufunc is np.left_shift else int(62 / max(bits, 2**-40))
-            margin = most - exponent
-        elif ufunc is np.power and exponent.constant is not None:
-            margin = int(2 ** (62 / exponent.offset)) - solver().absolute(base)
-        else:
-            raise InvalidType("a power or shift of two run-time sizes may overflow; use a float")
-        solver().require(margin, f"this power or shift of {base} is too large for 64 bits")
-    return operands
+def _bounded(value: Any) -> overflow.Integer:
+    size = _integer(value)
+    return (value.bound or overflow.BOOLEAN) if size is None else size
 
 
 def _fraction(ufunc: np.ufunc, operands: Any) -> Ratio | None:

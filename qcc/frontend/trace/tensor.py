@@ -6,7 +6,6 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -27,14 +26,18 @@ from qcc.frontend.builders import (
 from qcc.frontend.builders.arithmetic import Operand
 from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.graph import Node, at_user_line, constant
-from qcc.frontend.trace import numpy_calls
+from qcc.frontend.trace import layouts, numpy_calls
+from qcc.frontend.trace.layouts import Layout
 from qcc.frontend.trace.scalars import Scalar, Size, shown
+from qcc.frontend.trace.storage import Merge, Storage
 from qcc.support.errors import InvalidAttribute, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
-from qcc.symbolic.dtypes import DType
+from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import ONE, product
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_ROUND_COPIES_INTEGERS = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 
 
 def operand(value: Any) -> Operand:
@@ -51,6 +54,36 @@ def node(value: Any) -> Node:
     return arithmetic.strong(operand(value))
 
 
+def computed(result: Node, *operands: Any, in_c_order: bool = False, array: bool = False) -> Tensor:
+    """Wraps a new value as NumPy would allocate it.
+
+    Its axes are ordered in memory as those of the operands are, unless it is always `in_c_order`.
+    With no axes it is a scalar, unless it is always an `array`.
+    """
+    layout = layouts.allocated(result.shape, in_c_order or _is_c_ordered(operands))
+    return Tensor(result).like(layout, is_scalar=not (result.shape or array))
+
+
+def is_c_contiguous(value: Tensor | Array) -> bool:
+    if isinstance(value, Tensor):
+        return layouts.is_contiguous(value.layout)
+    return value.flags.c_contiguous
+
+
+def _is_c_ordered(value: Any, skipped: int = 0) -> bool:
+    """Whether the strides of every array in a value decrease, but for its last `skipped` axes."""
+    if isinstance(value, Tensor):
+        axes = value.ndim - skipped
+        return axes < 2 or layouts.is_c_ordered(value.layout and value.layout[:axes])
+    if isinstance(value, np.ndarray):
+        pairs = zip(value.shape[: value.ndim - skipped], value.strides, strict=False)
+        strides = [abs(stride) for size, stride in pairs if size != 1]
+        return strides == sorted(strides, reverse=True)
+    if isinstance(value, tuple | list):
+        return all(_is_c_ordered(item, skipped) for item in value)
+    return True
+
+
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Tensor:
         return operands[0].__array_ufunc__(ufunc, "__call__", *operands[:: -1 if reflected else 1])
@@ -65,6 +98,8 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     @at_user_line()
     def method(self: Tensor, other: Any) -> Tensor:
+        if self.is_scalar:  # it is immutable, so Python binds the name to a new one
+            return _operator(ufunc)(self, other)
         result = _operator(ufunc)(self, other).node
         result = conform.broadcastable(result, self.node.shape)
         if self.dtype not in dtypes.FLOATS and not np.can_cast(
@@ -105,29 +140,16 @@ def _unwrapped(value: Any) -> Any:
     return value.node if isinstance(value, Tensor) else value
 
 
-def _is_view_by_einsum(subscripts: str) -> bool:
-    """Whether NumPy gives a view, as it does of one operand when nothing is summed."""
-    given, arrow, kept = subscripts.partition("->")
-    letters = [letter for letter in given if letter.isalpha()]
-    unsummed = set(letters) <= set(kept) if arrow else len(set(letters)) == len(letters)
-    return unsummed and "," not in given
-
-
 def _one_or_all(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
-@dataclass
-class _Storage:
-    """What a tensor shares with its views."""
-
-    value: Node
-    is_input: bool
-    views: list[weakref.ref[Tensor]] = field(default_factory=list["weakref.ref[Tensor]"])
+def _items(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
 
 
 class Tensor:
-    """Behaves like a NumPy array, but records what is done to it, and has no values."""
+    """Behaves like a NumPy array or scalar, but records what is done to it, and has no values."""
 
     __array_priority__ = 1000
 
@@ -136,53 +158,101 @@ class Tensor:
     def __init_subclass__(cls) -> None:
         Tensor._tile_class = cls
 
-    def __new__(cls, node: Node, viewing: Tensor | None = None, is_input: bool = False) -> Tensor:
+    def __new__(cls, node: Node, storage: Storage | None = None) -> Tensor:
         """Makes the tile language's subclass if the node has a memory location."""
         return object.__new__((node.location and cls._tile_class) or cls)
 
-    def __init__(self, node: Node, viewing: Tensor | None = None, is_input: bool = False):
-        is_view = isinstance(viewing, Tensor)
-        self._storage: _Storage = viewing._storage if is_view else _Storage(node, is_input)
-        self._storage.views.append(weakref.ref(self))
-        self._node, self._seen = node, self._storage.value
+    def __init__(self, node: Node, storage: Storage | None = None):
+        self.layout: Layout | None = layouts.dense(node.shape)
+        self.is_scalar = False
+        """Whether NumPy would have an immutable scalar here, and not an array of rank 0."""
+        self._picked_by: tuple[weakref.ref[Tensor], Any] | None = None
+        """The tensor and the key, if this is a view by a subscript that is data."""
+        self._merge: Merge | None = None
+        self._attach(node, storage or Storage(node))
+
+    def _attach(self, node: Node, storage: Storage, path: assignment.Path = ()) -> None:
+        self.storage, self._path = storage, path
+        self._node, self._seen = node, storage.value
         """Its value, and what the storage held when that was made."""
+        storage.add_tensor(self)
+
+    def like(self, layout: Layout | None, is_scalar: bool = False) -> Tensor:
+        """Sets how NumPy would hold this new tensor, and returns it."""
+        self.layout, self.is_scalar = layout, is_scalar
+        return self
 
     @property
     def node(self) -> Node:
-        if (value := self._storage.value) is not self._seen:
-            self._node, self._seen = assignment.followed(self._path() or (), value), value
+        if (value := self.storage.read()) is not self._seen:
+            self._node, self._seen = assignment.followed(self._path, value), value
         return self._node
 
-    def _path(self) -> assignment.Path | None:
-        return assignment.path_to(self._node, self._seen)
+    def _view(self, view: Node, keeps_scalar: bool = True) -> Tensor:
+        """Wraps a node that shows this tensor's elements, and that NumPy would not copy."""
+        steps, layout = assignment.path_to(view, self.node), self.layout
+        if steps is None:
+            return self._alias(view, None)
+        for step in steps:
+            layout = layouts.viewed(layout, step)
+        if self.is_scalar:  # NumPy first puts it in a new array
+            return Tensor(view).like(layout, is_scalar=keeps_scalar and not view.shape)
+        return self._sharing(view, steps, layout)
 
-    def shares_memory(self, other: Tensor) -> bool:
-        return self._storage is other._storage
+    def _sharing(self, view: Node, steps: assignment.Path, layout: Layout | None) -> Tensor:
+        made = Tensor(view, self.storage).like(layout)
+        made._path, made._merge = (*self._path, *steps), self._merge
+        return made
+
+    def _alias(self, value: Node, layout: Layout | None) -> Tensor:
+        """Wraps a node that may share this tensor's elements, by a way that cannot be followed."""
+        if self.is_scalar:
+            return computed(value)
+        made = Tensor(value).like(layout)
+        self.storage.add_alias(made.storage)
+        return made
+
+    def _reshaped(self, result: Node, contiguous: bool = False) -> Tensor:
+        """Wraps a reshape, which NumPy copies if no strides describe it. It also copies a result
+        that must be `contiguous`, and would not be."""
+        if self.is_scalar or (
+            not contiguous and layouts.only_splits(self.node.shape, result.shape)
+        ):
+            return self._view(result)
+        layout = layouts.reshaped(self.layout, result.shape)
+        if layouts.is_contiguous(layout) if contiguous else layout is not None:
+            made = self._view(result).like(layout)
+        elif layouts.is_static(self.layout):
+            made = Tensor(result)
+            made.storage.is_reshaped_copy = True
+        else:
+            return self._alias(result, layouts.dense(result.shape) if contiguous else None)
+        made._merge = self.storage.add_merge()
+        return made
 
     def rebind(self, value: Node) -> None:
-        """Gives this tensor a new value, which its views do not see."""
-        Tensor.__init__(self, value)
+        """Gives a tile a new value, which its views cannot follow."""
+        made = Storage(value)
+        for storage in self.storage.group:
+            storage.invalidate(made)
+        self._attach(value, made)
 
     def assign(self, value: Node) -> None:
         """Overwrites the elements, with a value of the same dtype that broadcasts to them."""
-        storage = self._storage
-        storage.views = [view for view in storage.views if view() is not None]
-        others = [tensor for view in storage.views if (tensor := view()) is not None]
-        is_tile = bool(self._node.location or value.location)
-        if (
-            len(others) == 1
-            and not storage.is_input
-            and (is_tile or value.shape == self._node.shape)
-        ):
-            self.rebind(value)  # nothing else can see the old one
-        elif is_tile or any(tensor._path() is None for tensor in others):
+        storage, old = self.storage, self.node
+        is_tile = bool(old.location or value.location)
+        if storage.is_private and (is_tile or value.shape == old.shape):
+            self._merge = None  # nothing else can see the old value, or the rest of the storage
+            storage.write(value)
+            self._node, self._seen, self._path = value, value, ()
+        elif is_tile:
             raise InvalidType(
-                "this tensor cannot be changed in place while it may share its elements with a "
-                "view of a tile, an einsum, or a reshape that NumPy might have copied; use .copy()"
+                "this tensor cannot be changed in place while it shares its elements with a view "
+                "of a tile; use .copy()"
             )
         else:
-            value = assignment.fitted(value, self._node.shape)
-            storage.value = assignment.written(storage.value, self._path() or (), value)
+            value = assignment.fitted(value, old.shape)
+            storage.write(assignment.written(storage.value, self._path, value))
 
     def __repr__(self) -> str:
         return f"qcc.Tensor({shapes.show(self.node.shape)}, {self.dtype})"
@@ -213,65 +283,78 @@ class Tensor:
 
     @_method
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
-        if dtypes.as_dtype(dtype) == self.dtype:
-            return self.copy() if copy else self
-        return Tensor(arithmetic.cast(self.node, dtypes.as_dtype(dtype)))
+        if dtypes.as_dtype(dtype) == self.dtype and not copy:
+            return self
+        result = arithmetic.cast(self.node, dtypes.as_dtype(dtype))
+        return computed(result, self, array=not self.is_scalar)
 
     @_method
     def view(self, dtype: Any) -> Tensor:
-        return Tensor(views.view(self.node, dtypes.as_dtype(dtype)), self)
+        return self._view(views.view(self.node, dtypes.as_dtype(dtype)))
 
     @_method
     def reshape(self, *shape: Any) -> Tensor:
-        return Tensor(views.reshape(self.node, _one_or_all(shape)), self)
+        return self._reshaped(views.reshape(self.node, _one_or_all(shape)))
 
     @_method
     def ravel(self) -> Tensor:
-        return self.reshape(-1)
+        return self._reshaped(views.reshape(self.node, -1), contiguous=True)
 
     @_method
     def flatten(self) -> Tensor:
-        return self.ravel().copy()
+        return Tensor(views.reshape(self.node, -1))
 
     @_method
     def copy(self) -> Tensor:
-        return Tensor(self.node)
+        return computed(self.node, array=not self.is_scalar)
+
+    def __copy__(self) -> Tensor:
+        return self.astype(self.dtype)
+
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.__copy__()
 
     @_method
     def transpose(self, *axes: Any) -> Tensor:
-        return Tensor(views.transpose(self.node, _one_or_all(axes) if axes else None), self)
+        return self._view(views.transpose(self.node, _one_or_all(axes) if axes else None))
 
     @_method
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return Tensor(views.swap_axes(self.node, axis1, axis2), self)
+        return self._view(views.swap_axes(self.node, axis1, axis2))
 
     @_method
     def squeeze(self, axis: Any = None) -> Tensor:
-        return Tensor(views.squeeze(self.node, axis), self)
+        return self._view(views.squeeze(self.node, axis))
 
     @_method
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
-        return Tensor(_clip(self.node, min, max))
+        return computed(_clip(self.node, min, max), self, min, max)
 
     @_method
     def round(self, decimals: int = 0) -> Tensor:
-        return Tensor(_round(self.node, decimals))
+        if decimals != 0:
+            raise InvalidValue(f"round takes only decimals=0, got {decimals!r}")
+        if self.dtype not in dtypes.INTEGERS:
+            return computed(arithmetic.round_to_even(self.node), self)
+        if _ROUND_COPIES_INTEGERS:
+            return self.__copy__()
+        return self
 
     @_method
     def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        return Tensor(reductions.total(self.node, axis, dtype, keepdims=keepdims))
+        return computed(reductions.total(self.node, axis, dtype, keepdims=keepdims), self)
 
     @_method
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return Tensor(reductions.mean(self.node, axis, keepdims=keepdims))
+        return computed(reductions.mean(self.node, axis, keepdims=keepdims), self)
 
     @_method
     def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return Tensor(reductions.extreme("max", self.node, axis, keepdims=keepdims))
+        return computed(reductions.extreme("max", self.node, axis, keepdims=keepdims), self)
 
     @_method
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        return Tensor(reductions.extreme("min", self.node, axis, keepdims=keepdims))
+        return computed(reductions.extreme("min", self.node, axis, keepdims=keepdims), self)
 
     argmax, argmin, prod, dot = map(_numpy_method, (np.argmax, np.argmin, np.prod, np.dot))
     any, all, var, std, repeat = map(_numpy_method, (np.any, np.all, np.var, np.std, np.repeat))
@@ -284,9 +367,34 @@ class Tensor:
 
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:
-        if indexing.has_arrays(arrays := _unwrapped(key)):
-            return Tensor(indexing.index(self.node, arrays))
-        return Tensor(slicing.index(self.node, key), self)
+        items = _items(key)
+        arrays = [i for i in items if isinstance(i, Tensor | np.ndarray | list | tuple | range)]
+        if indexing.has_arrays(_unwrapped(key)):
+            picks = indexing.Picks.of(self.node, _unwrapped(key))
+            result = indexing.pick(picks.view, picks.indices, picks.axis)
+        else:
+            picks, result = None, slicing.index(self.node, key)
+        if not result.shape and not any(item is Ellipsis for item in items):
+            return computed(result)
+        if not arrays:
+            return self._view(result, keeps_scalar=False)
+        if picks is None or self.is_scalar or not all(map(_may_be_scalar, arrays)):
+            # NumPy puts the indices' axes outermost in memory, wherever they are in the shape.
+            is_leading = picks is None or not picks.axis or len(result.shape) < len(self.shape)
+            layout = layouts.allocated(result.shape, is_leading and _is_c_ordered((self, arrays)))
+            return Tensor(result).like(layout)
+        if all(cast(Tensor, index).is_scalar for index in arrays):
+            step = assignment.Pick(picks.indices, picks.axis)
+            made = self._view(picks.view)._picked(result, step)
+        else:
+            made = self._alias(result, None)
+        made._picked_by = weakref.ref(self), key
+        return made
+
+    def _picked(self, view: Node, pick: assignment.Pick) -> Tensor:
+        end = pick.axis + len(pick.indices)
+        layout = self.layout and self.layout[: pick.axis] + self.layout[end:]
+        return self._sharing(view, (pick,), layout)
 
     @at_user_line()
     def __len__(self) -> int:
@@ -295,7 +403,7 @@ class Tensor:
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter([self[row] for row in range(len(self))])
+        return (self[row] for row in range(len(self)))  # lazily, to see what the loop writes
 
     __add__, __radd__ = _operators(np.add)
     __sub__, __rsub__ = _operators(np.subtract)
@@ -332,8 +440,10 @@ class Tensor:
             hint = "; write `a = a + x`, not `a += x`, for an array a" * ("out" in options)
             raise InvalidType(f"{name} on a traced tensor takes no {', '.join(options)}{hint}")
         if ufunc is np.matmul:
-            return Tensor(quantization.matmul(node(inputs[0]), node(inputs[1]), 0, 0))
-        return Tensor(arithmetic.call(ufunc, *map(operand, inputs)))
+            result = quantization.matmul(node(inputs[0]), node(inputs[1]), 0, 0)
+            ordered = _is_c_ordered(inputs, skipped=2)  # only the batches follow the operands
+            return Tensor(result).like(layouts.allocated(result.shape, ordered), not result.shape)
+        return computed(arithmetic.call(ufunc, *map(operand, inputs)), *inputs)
 
     @classmethod
     @at_user_line()
@@ -349,22 +459,32 @@ class Tensor:
         if name in ("shape", "ndim") or (name == "size" and len(args) == 1 and not kwargs):
             return getattr(self, name)
         if name == "einsum" and not kwargs.keys() - {"optimize"}:
-            result = contractions.einsum(args[0], list(map(node, args[1:])))
-            return Tensor(result, args[1] if _is_view_by_einsum(args[0]) else None)
+            return _einsum(args[0], args[1:], bool(kwargs.get("optimize")))
         if name in ("concatenate", "concat") and not kwargs.keys() - {"axis"} and len(args) < 3:
             axis = args[1] if args[1:] else kwargs.get("axis", 0)
-            return Tensor(layers.concat(list(map(node, args[0])), axis))
+            return computed(layers.concat(list(map(node, args[0])), axis), args[0])
+        wrap = functools.partial(
+            computed, in_c_order=name in _IN_C_ORDER, array=name in _NEVER_SCALAR
+        )
         if function in numpy_calls.BUILDERS:
             named = {key: _unwrapped(value) for key, value in kwargs.items()}
             built = numpy_calls.build(function, _unwrapped(args), named)
-            if isinstance(built, Node):
-                return Tensor(built)
-            return [Tensor(part, args[0] if args else kwargs["ary"]) for part in built]
-        if name not in _FUNCTIONS:
+            if not isinstance(built, Node):
+                whole = _tensor(args[0] if args else kwargs["ary"])
+                return [whole._view(part) for part in built]
+            if name == "diff" and built is self.node:  # of order 0
+                return self
+            return wrap(built, args, list(kwargs.values()))
+        if name not in _FUNCTIONS | _VIEWS | _METHODS:
             raise InvalidType(f"{numpy_calls.name_of(function)} is not supported on traced tensors")
         try:
+            if name in _METHODS:
+                return _METHODS[name](_tensor(args[0]), *args[1:], **kwargs)
+            if name in _VIEWS:
+                view = _VIEWS[name](node(args[0]), *args[1:], **kwargs)
+                return _tensor(args[0])._view(view, keeps_scalar=name not in _NEVER_SCALAR)
             result = _FUNCTIONS[name](node(args[0]), *args[1:], **kwargs)
-            return Tensor(result, args[0] if name in _VIEWS else None)
+            return wrap(result, args, list(kwargs.values()))
         except InvalidType:
             raise
         except (TypeError, IndexError) as error:
@@ -393,27 +513,34 @@ class Tensor:
 
     @at_user_line()
     def __setitem__(self, key: Any, value: Any) -> None:
+        if self.is_scalar:
+            raise InvalidType("a scalar does not support item assignment; use qcc.asarray(scalar)")
+        if isinstance(value, Tensor) and value._is_picked_by(self, key):  # as after `x[i] += 1`
+            if value.storage is self.storage:
+                return None
+            if self.storage.undefined_by is value.storage:  # view or copy, it ends up the same
+                self.storage.undefined_by = None
         if isinstance(key, Tensor | np.ndarray) and key.dtype == dtypes.BOOL:
             return self._assign_where(node(key), arithmetic.cast(operand(value), self.dtype))
         if indexing.has_arrays(arrays := _unwrapped(key)):
             return self._assign_at(arrays, arithmetic.cast(operand(value), self.dtype))
         assignment.require_inside(self.node.shape, key)
-        view = Tensor(slicing.index(self.node, key), self)
+        view = self._view(slicing.index(self.node, key))
         if not (isinstance(value, Tensor) and view._is_same_view(value)):  # as after `x[0] += 1`
             view.assign(arithmetic.cast(operand(value), self.dtype))
 
     def _assign_at(self, key: Any, value: Node) -> None:
         picks = indexing.Picks.of(self.node, key)
         assignment.require_inside(self.node.shape, picks.slices)
-        view = Tensor(picks.view, self)
+        view = self._view(picks.view)
         view.assign(picks.replaced(assignment.fitted(value, picks.shape)))
 
     def _is_same_view(self, other: Tensor) -> bool:
-        ours, theirs = self._path(), other._path()
-        shared = other._storage is self._storage
-        return (
-            shared and ours is not None and theirs is not None and assignment.are_same(ours, theirs)
-        )
+        return other.storage is self.storage and assignment.are_same(self._path, other._path)
+
+    def _is_picked_by(self, whole: Tensor, key: Any) -> bool:
+        picked_by = self._picked_by
+        return picked_by is not None and picked_by[0]() is whole and picked_by[1] is key
 
     def _assign_where(self, mask: Node, value: Node) -> None:
         shape, rank = self.node.shape, len(mask.shape)
@@ -438,6 +565,32 @@ class Tensor:
 Scalar.on_tensors = functools.partial(Tensor.__array_ufunc__, cast(Any, None))
 
 
+def _tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(node(value))
+
+
+def _may_be_scalar(index: Any) -> bool:
+    """A scalar subscript gives a view, and an array of rank 0 a copy. An argument may be either."""
+    return (
+        isinstance(index, Tensor) and not index.ndim and (index.is_scalar or index.storage.is_input)
+    )
+
+
+def _einsum(subscripts: str, operands: Any, optimize: bool) -> Tensor:
+    result = contractions.einsum(subscripts, list(map(node, operands)))
+    given, arrow, kept = subscripts.partition("->")
+    letters = [letter for letter in given if letter.isalpha()]
+    is_summed = not set(letters) <= set(kept) if arrow else len(set(letters)) < len(letters)
+    if result.shape and len(operands) == 1 and not is_summed:
+        return operands[0]._view(result)
+    # The result's strides follow those of all the operands, if they agree on the letters' order.
+    output = [letter for letter in kept if letter.isalpha()] if arrow else sorted(set(letters))
+    orders = ([output.index(c) for c in term if c in output] for term in given.split(","))
+    agree = all(order == sorted(order) for order in orders) and "." not in given and not optimize
+    layout = layouts.allocated(result.shape, agree and _is_c_ordered(operands))
+    return Tensor(result).like(layout, is_scalar=not result.shape)
+
+
 def _clip(
     x: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Node:
@@ -445,25 +598,23 @@ def _clip(
     return arithmetic.clip(x, *(None if bound is None else operand(bound) for bound in bounds))
 
 
-def _round(x: Node, decimals: Any = 0) -> Node:
-    if decimals != 0:
-        raise InvalidValue(f"round takes only decimals=0, got {decimals!r}")
-    return arithmetic.round_to_even(x)
-
-
 def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
     value = arithmetic.cast(operand(fill_value), dtypes.as_dtype(dtype or x.dtype))
     return views.broadcast_to(value, x.shape)
 
 
+_METHODS: dict[str, Callable[..., Tensor]] = {
+    "reshape": lambda x, shape: x.reshape(shape),
+    "ravel": lambda x: x.ravel(),
+    "astype": lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
+    "flip": lambda x, axis=None: x._view(views.flip(x.node, axis)) if x.ndim else x[()],
+    **dict.fromkeys(("round", "around"), lambda x, decimals=0: x.round(decimals)),
+}
 _VIEWS: dict[str, Callable[..., Node]] = {
-    "reshape": views.reshape,
-    "ravel": lambda x: views.reshape(x, -1),
     "transpose": views.transpose,
     "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
     "swapaxes": views.swap_axes,
     "moveaxis": views.move_axis,
-    "flip": views.flip,
     "broadcast_to": views.broadcast_to,
     "expand_dims": views.expand_dims,
     "squeeze": views.squeeze,
@@ -472,9 +623,6 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
     "take": lambda table, indices, axis=None: layers.take(table, node(indices), axis),
     "clip": _clip,
-    "round": _round,
-    "around": _round,
-    "astype": lambda x, dtype: arithmetic.cast(x, dtypes.as_dtype(dtype)),
     "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
     "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
     "full_like": _full_like,
@@ -482,5 +630,11 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "mean": reductions.mean,
     **dict.fromkeys(("max", "amax"), functools.partial(reductions.extreme, "max")),
     **dict.fromkeys(("min", "amin"), functools.partial(reductions.extreme, "min")),
-    **_VIEWS,
 }
+_IN_C_ORDER = ("take", "repeat", "dot", "tensordot", "outer", "argmax", "argmin", "argsort")
+"""The functions whose results are in C order, whatever their operands' order is."""
+_NEVER_SCALAR = (
+    "where", "zeros_like", "ones_like", "full_like", "tensordot", "roll", "pad", "tile",
+    "broadcast_to", "expand_dims",
+)  # fmt: skip
+"""The functions that give an array even of rank 0."""

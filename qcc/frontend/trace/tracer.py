@@ -12,6 +12,7 @@ import numpy as np
 from qcc.frontend.graph import Graph, Node, recording, solving, user_line
 from qcc.frontend.solving import solved
 from qcc.frontend.trace.scalars import Scalar, Size
+from qcc.frontend.trace.storage import Storage, activation
 from qcc.frontend.trace.tensor import Tensor, node
 from qcc.runtime import arguments, nesting
 from qcc.runtime.gpu.frameworks import framework_of
@@ -29,12 +30,17 @@ def trace(
     nested = dict(zip(input_names(function, len(trees)), trees, strict=True))
     declared = dict(zip(_leaf_names(nested), specs, strict=True))
     inputs = {n: _input_node(spec) for n, spec in declared.items() if isinstance(spec, Spec)}
-    tensors = {name: Tensor(item, is_input=True) for name, item in inputs.items()}
+    tensors = {name: Tensor(item, Storage(item, is_input=True)) for name, item in inputs.items()}
     given = iter((declared | tensors).values())
-    with recording(lambda _: None), solving() as solver:
+    with recording(lambda _: None), solving() as solver, activation(function) as run:
         solver.origin = _line_prefix
         returned = function(*[nesting.built(tree, given) for tree in trees])
         updates = {name: t.node for name, t in tensors.items() if t.node is not inputs[name]}
+        if returned is None and not updates and run.stride_dependent:
+            raise InvalidType(
+                f"{describe(function)} returns nothing, and changes no argument: it writes to a "
+                "reshape that NumPy might have copied, and does copy at these strides"
+            )
         results, tree = ((), None) if returned is None and updates else _results(function, returned)
     sizes = tuple(
         SizeArgument(position, name, str(spec.expr))
@@ -44,7 +50,23 @@ def trace(
     graph = Graph(name_of(function), inputs, results, {}, size_arguments=sizes, updates=updates)
     outputs = _distinct(nesting.names(tree, "out"), inputs) if tree else ()
     graph = replace(graph, outputs=tuple(outputs), nesting=Nesting.of(nested, tree))
+    graph = replace(graph, contiguous=_must_be_contiguous(graph, run.stride_dependent))
     return solved(finished(function, graph), solver)
+
+
+def _must_be_contiguous(graph: Graph, written: Sequence[Node]) -> tuple[str, ...]:
+    """Returns the inputs whose strides NumPy could pass on to these values."""
+    found, pending = set[Node](), list(written)
+    while pending:
+        value = pending.pop()
+        if value not in found and not (value.op == "matmul" and len(value.shape) <= 2):
+            found.add(value)
+            pending += value.operands
+    return tuple(
+        name
+        for name, value in graph.inputs.items()
+        if value in found and (len(value.shape) > 1 or name in graph.updates)
+    )
 
 
 def _leaf_names(nested: Mapping[str, Tree]) -> list[str]:

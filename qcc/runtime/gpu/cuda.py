@@ -255,6 +255,8 @@ class Cuda:
         tensors = [*given, *outputs]
         for number, parameter in enumerate(parameters):
             if number >= len(seen) or not seen[number].direct:  # a strided or misaligned view
+                if number in signature.contiguous:
+                    raise arguments.not_contiguous(self._names[number])
                 fresh = library.empty(shapes[number], parameter.dtype, device)
                 if number < count:
                     library.assign(fresh, given[number], device)

@@ -87,6 +87,30 @@ def test_a_number_never_wraps(number):
         assert_same_bits(jitted(x), function(x))
 
 
+@pytest.mark.parametrize(
+    ("number", "fits", "wraps"),
+    [
+        (lambda n: 2**n * 2**n, 31, 32),
+        (lambda n: 2**n + 2**n, 61, 62),
+        (lambda n: (2**n - 1) * 8, 58, 61),
+        (lambda n: (1 << n) * n, 56, 58),
+        (lambda n: (3**n) ** 2, 19, 20),
+        (lambda n: -(2**n) << 10, 52, 54),
+        (lambda n: (n & 5) * 2**n, 53, 61),
+        (lambda n: 2**n - 1, 62, 64),
+    ],
+)
+def test_arithmetic_on_a_power_never_wraps(number, fits, wraps):
+    def function(x):
+        return x * number(x.shape[0])
+
+    program = qcc.compile(function, VECTOR, target="generic")
+    for x in map(vector, (0, 5, fits)):
+        assert_same_bits(program(x), function(x))
+    with pytest.raises(ValueError, match="too large for 64 bits"):
+        program(vector(wraps))
+
+
 def test_a_rounded_float_is_no_size():
     with pytest.raises(TypeError, match="only known at run time"):
         qcc.compile(lambda x: x[: math.floor(x.shape[0] * 0.7)], VECTOR)

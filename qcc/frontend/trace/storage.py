@@ -1,0 +1,119 @@
+"""What a traced tensor shares with its views, and what a write to it does to other tensors."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Generator, Hashable
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from qcc.frontend.graph import Node, at_line, user_line
+from qcc.support.errors import InvalidType
+
+
+class OutsideWrite(BaseException):
+    """Stops a function that must be pure. It is no `Exception`, which the function might catch."""
+
+
+@dataclass(eq=False)
+class Activation:
+    """One run of a traced function, which owns the storages that it makes."""
+
+    function: Callable[..., Any]
+    must_be_pure: bool = False
+    stride_dependent: list[Node] = field(default_factory=list[Node])
+    """The values that were written to, where other strides would have led to other elements."""
+    layers: dict[Hashable, Any] = field(default_factory=dict[Hashable, Any])
+    """What `qcc.layer` has traced during this run."""
+
+
+ACTIVATION: ContextVar[Activation | None] = ContextVar("activation", default=None)
+
+
+@contextmanager
+def activation(function: Callable[..., Any], must_be_pure: bool = False) -> Generator[Activation]:
+    made = Activation(function, must_be_pure)
+    token = ACTIVATION.set(made)
+    try:
+        yield made
+    finally:
+        ACTIVATION.reset(token)
+
+
+class Merge:
+    """Lives as long as a reshape that merges axes, which other strides could turn from a view into
+    a copy, or back."""
+
+
+class Storage:
+    """The elements of one NumPy buffer, as the node that holds their current value.
+
+    Some tensors may share elements in a way that no path of views describes, such as a reshape that
+    NumPy copies at some sizes only. Each gets a storage of its own, and these are *aliases*: a
+    write to one leaves the others undefined, and is refused if any of those is read.
+    """
+
+    def __init__(self, value: Node, is_input: bool = False):
+        self.value, self.is_input, self.owner = value, is_input, ACTIVATION.get()
+        self.aliases: list[Storage] = []
+        """Either empty, or one list that all of the aliases share, and are in."""
+        self.undefined_by: Storage | None = None
+        """The alias whose write has left this one undefined, if any has."""
+        self._written_at: tuple[str, int] | None = None
+        self.merges: list[weakref.ref[Merge]] = []
+        self.is_reshaped_copy = False
+        self._tensors: list[weakref.ref[object]] = []
+
+    def add_tensor(self, tensor: object) -> None:
+        self._tensors.append(weakref.ref(tensor))
+
+    def add_merge(self) -> Merge:
+        merge = Merge()
+        self.merges.append(weakref.ref(merge))
+        return merge
+
+    def add_alias(self, other: Storage) -> None:
+        self.aliases = other.aliases = self.aliases or [self]
+        self.aliases.append(other)
+
+    @property
+    def group(self) -> list[Storage]:
+        """This storage and its aliases."""
+        return self.aliases or [self]
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only one tensor can see it."""
+        self._tensors = [tensor for tensor in self._tensors if tensor() is not None]
+        return len(self._tensors) == 1 and not self.is_input
+
+    def is_local_to(self, owner: Activation) -> bool:
+        """Whether it surely shares nothing with the function's arguments, or with its closure."""
+        return all(storage.owner is owner and not storage.is_input for storage in self.group)
+
+    def read(self) -> Node:
+        if self.undefined_by:
+            error = InvalidType(
+                "this tensor cannot be changed in place, since another that is used later may "
+                "share its elements: through a view of a tile or of another dtype, an einsum, a "
+                "subscript by an argument, or a reshape that NumPy might have copied; use .copy()"
+            )
+            raise at_line(error, self._written_at)
+        return self.value
+
+    def write(self, value: Node) -> None:
+        current = ACTIVATION.get()
+        if current and current.must_be_pure and not self.is_local_to(current):
+            raise OutsideWrite
+        if current and (self.is_reshaped_copy or any(merge() for merge in self.merges)):
+            current.stride_dependent.append(self.value)
+        for alias in self.aliases:
+            if alias is not self:
+                alias.invalidate(self)
+        self.value = value
+
+    def invalidate(self, writer: Storage) -> None:
+        if not self.undefined_by:
+            self.undefined_by, self._written_at = writer, user_line()
