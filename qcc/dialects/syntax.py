@@ -10,6 +10,7 @@ from typing import TypeVar
 from xdsl.ir import SSAValue
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
+from xdsl.utils.mlir_lexer import MLIRTokenKind
 
 from qcc.runtime.signature import SIZE_NAME
 from qcc.symbolic import dtypes
@@ -76,6 +77,7 @@ class Reader:
     def __init__(self, parser: AttrParser):
         self.parser = parser
         self.variables: list[SSAValue] = []
+        self._definitions: dict[str, Expr] = {}
 
     def list(self, read: Callable[[], T]) -> tuple[T, ...]:
         return tuple(self.parser.parse_comma_separated_list(Parser.Delimiter.SQUARE, read))
@@ -134,6 +136,12 @@ class Reader:
             inner = self.expr()
             parser.parse_punctuation(")")
             return inner
+        if parser.parse_optional_punctuation("{"):
+            return self._with_definitions()
+        if (name := self._optional_definition()) is not None:
+            if name not in self._definitions:
+                parser.raise_error(f"{name} is not defined before this use")
+            return self._definitions[name]
         if op := parser.parse_optional_keyword_in({"min", "max"}):
             with parser.in_parens():
                 left = self.expr()
@@ -151,6 +159,24 @@ class Reader:
         if not SIZE_NAME.fullmatch(name):
             parser.raise_error(f"{name!r} cannot be the name of a run-time size")
         return size(name)
+
+    def _with_definitions(self) -> Expr:
+        """Reads the rest of `{#0 = min(m, n), #1 = #0 + 1, #0 * #1}`."""
+        parser = self.parser
+        while True:
+            start, name = parser.pos, self._optional_definition()
+            if name is None or not parser.parse_optional_punctuation("="):
+                break
+            self._definitions[name] = self.expr()
+            parser.parse_punctuation(",")
+        parser._resume_from(start)  # pyright: ignore[reportPrivateUsage]
+        body = self.expr()
+        parser.parse_punctuation("}")
+        return body
+
+    def _optional_definition(self) -> str | None:
+        token = self.parser._parse_optional_token(MLIRTokenKind.HASH_IDENT)  # pyright: ignore[reportPrivateUsage]
+        return token and token.text
 
     def digits(self) -> Digits:
         return self.list(self._digit)

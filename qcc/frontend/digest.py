@@ -49,7 +49,8 @@ def _plain(value: Any, numbers: Mapping[Node, int]) -> Any:
         case tuple() | list():
             return each(*value)
         case Expr():
-            return value.constant or ("sum", each(*value.terms.items()))
+            definitions, body = value.definitions()
+            return value.constant or ("sum", each(*definitions, *body.terms.items()))
         case np.dtype():
             return value.type.__name__
         case dict():

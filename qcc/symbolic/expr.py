@@ -10,22 +10,31 @@ left side of a division is never negative where the result is used. So with `c` 
     (16*j + c) mod 64       ->  16*(j mod 4) + c
 
 The result is linear in `c`, which is how the vectorizer sees that an access is contiguous.
+
+An expression is a DAG. Each layer that slices and joins a tensor may name its size twice, so the
+written-out tree can be exponentially larger. A walk must therefore visit a call once, or go over
+the expression's `definitions`.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+
+_SHORT = 16
+"""A subexpression of up to this many calls is written out wherever it occurs."""
 
 
 class Var:
     """A variable. `kind` is its namespace, and `extent`, if known, its exclusive upper bound."""
 
     __slots__ = ("_hash", "_name", "extent", "key", "kind")
+    call_count, divisor = 0, 1
 
     def __init__(self, kind: str, key: Hashable, extent: Expr | None = None, name: str = ""):
         self.kind, self.key, self.extent, self._name = kind, key, extent, name
@@ -56,6 +65,8 @@ class Call:
         self.variables = tuple(dict.fromkeys(left.variables + right.variables))
         sides = hash(left) + hash(right) if op in _COMMUTATIVE else hash((left, right))
         self._hash = hash((op, sides))
+        self.call_count = 1 + left.call_count + right.call_count
+        self._class = object()  # calls that have been found equal share this
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Call, (self.op, self.left, self.right)
@@ -68,6 +79,11 @@ class Call:
         return not (all(safe) if self.op == "min" else any(safe))
 
     @cached_property
+    def divisor(self) -> int:
+        divides = self.op in ("min", "max", "mod")
+        return math.gcd(self.left.divisor, self.right.divisor) if divides else 1
+
+    @cached_property
     def order(self) -> str:
         sides = [side.format(lambda var: var.order) for side in (self.left, self.right)]
         return f"~{self.op} {sorted(sides) if self.op in _COMMUTATIVE else sides}"
@@ -78,9 +94,15 @@ class Call:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Call) or self._hash != other._hash or self.op != other.op:
             return False
-        if self.left == other.left and self.right == other.right:
+        if self._class is other._class:
             return True
-        return self.op in _COMMUTATIVE and self.left == other.right and self.right == other.left
+        sides = self.left, self.right
+        equal = sides == (other.left, other.right) or (
+            self.op in _COMMUTATIVE and sides == (other.right, other.left)
+        )
+        if equal:
+            other._class = self._class
+        return equal
 
 
 _COMMUTATIVE = ("min", "max", "xor")
@@ -197,15 +219,47 @@ class Expr:
     @property
     def divisor(self) -> int:
         """The largest integer known to divide every value; 0 for the constant 0."""
-        return math.gcd(*(c * math.prod(map(_factor_divisor, m)) for m, c in self.terms.items()))
+        return math.gcd(*(c * math.prod(f.divisor for f in m) for m, c in self.terms.items()))
 
-    def calls(self) -> Iterator[Call]:
+    @property
+    def call_count(self) -> int:
+        """How many calls it has when it is written out as a tree."""
+        return sum([factor.call_count for monomial in self.terms for factor in monomial])
+
+    def calls(self, _visited: set[Call] | None = None) -> Iterator[Call]:
+        """Yields each use of a call, outermost first. A long call is entered only once."""
+        visited = set[Call]() if _visited is None else _visited
         for monomial in self.terms:
             for factor in monomial:
-                if isinstance(factor, Call):
-                    yield factor
-                    yield from factor.left.calls()
-                    yield from factor.right.calls()
+                if not isinstance(factor, Call):
+                    continue
+                yield factor
+                if factor.call_count > _SHORT:
+                    if factor in visited:
+                        continue
+                    visited.add(factor)
+                yield from factor.left.calls(visited)
+                yield from factor.right.calls(visited)
+
+    def definitions(self) -> tuple[list[Expr], Expr]:
+        """Returns the long subexpressions that repeat, and the expression in terms of them. Number
+        n is the variable `defined(n)`, in the result and in the later definitions."""
+        if self.call_count <= 2 * _SHORT:
+            return [], self
+        uses = Counter(call for call in self.calls() if call.call_count > _SHORT)
+        found: list[Expr] = []
+
+        @cache
+        def named(factor: Factor) -> Factor:
+            if isinstance(factor, Var) or factor not in uses:
+                return factor
+            call = Call(factor.op, factor.left.map_factors(named), factor.right.map_factors(named))
+            if uses[factor] == 1:
+                return call
+            found.append(Expr.of(call))
+            return defined(len(found) - 1)
+
+        return found, self.map_factors(named)
 
     def stride(self, var: Var) -> Expr | None:
         """Returns how much the value grows with each step of `var`, or None if that varies."""
@@ -222,27 +276,42 @@ class Expr:
 
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
         """Replace variables, all at once, and simplify."""
+        if values.keys().isdisjoint(self.variables):
+            return self
+        done: dict[Call, Expr] = {}
 
         def replace(factor: Factor) -> Expr:
             if isinstance(factor, Var):
                 return values[factor] if factor in values else Expr.of(factor)
             if values.keys().isdisjoint(factor.variables):
                 return Expr.of(factor)
-            left, right = factor.left.substitute(values), factor.right.substitute(values)
-            return OPERATIONS[factor.op](left, right)
+            if factor not in done:
+                left, right = factor.left.rebuild(replace), factor.right.rebuild(replace)
+                done[factor] = OPERATIONS[factor.op](left, right)
+            return done[factor]
 
-        return self if values.keys().isdisjoint(self.variables) else self.rebuild(replace)
+        return self.rebuild(replace)
 
     def rename(self, names: Mapping[Var, Var]) -> Expr:
         """Replace distinct variables by distinct variables, and change nothing else."""
+        if names.keys().isdisjoint(self.variables):
+            return self
+        done: dict[Call, Call] = {}
 
         def replace(factor: Factor) -> Factor:
             if isinstance(factor, Var):
                 return names.get(factor, factor)
-            return Call(factor.op, factor.left.rename(names), factor.right.rename(names))
+            if names.keys().isdisjoint(factor.variables):
+                return factor
+            if factor not in done:
+                left, right = factor.left.map_factors(replace), factor.right.map_factors(replace)
+                done[factor] = Call(factor.op, left, right)
+            return done[factor]
 
-        if names.keys().isdisjoint(self.variables):
-            return self
+        return self.map_factors(replace)
+
+    def map_factors(self, replace: Callable[[Factor], Factor]) -> Expr:
+        """Replaces distinct factors by distinct factors, and simplifies nothing."""
         return Expr({_join(tuple(map(replace, m)), ()): c for m, c in self.terms.items()})
 
     def rebuild(self, replace: Callable[[Factor], Expr]) -> Expr:
@@ -251,17 +320,31 @@ class Expr:
             _add(terms, product(map(replace, monomial)).terms, coefficient)
         return Expr(terms)
 
-    def evaluate(self, value_of: Callable[[Var], Any]) -> Any:
-        """Returns the value, for variables that are integers or integer arrays."""
+    def evaluate(
+        self, value_of: Callable[[Var], Any], apply: Callable[[str, Any, Any], Any] | None = None
+    ) -> Any:
+        """Returns the value, for variables that are integers or integer arrays. For other numbers,
+        `apply` computes a call from its name and its operands."""
+        return self._evaluate(value_of, apply or _apply, {})
+
+    def _evaluate(
+        self,
+        value_of: Callable[[Var], Any],
+        apply: Callable[[str, Any, Any], Any],
+        done: dict[Call, Any],
+    ) -> Any:
         result: Any = 0
         for monomial, coefficient in self.terms.items():
             term: Any = coefficient
             for factor in monomial:
                 if isinstance(factor, Var):
                     term = term * value_of(factor)
-                else:
-                    left, right = factor.left.evaluate(value_of), factor.right.evaluate(value_of)
-                    term = term * _apply(factor.op, left, right)
+                    continue
+                if factor not in done:
+                    left = factor.left._evaluate(value_of, apply, done)
+                    right = factor.right._evaluate(value_of, apply, done)
+                    done[factor] = apply(factor.op, left, right)
+                term = term * done[factor]
             result = result + term
         return result
 
@@ -270,6 +353,18 @@ class Expr:
         return int(self.evaluate(lambda var: sizes[str(var.key)]))
 
     def format(self, name: Callable[[Var], str]) -> str:
+        """Gives `{#0 = min(...), #1 = ..., #0 + #1}` for an expression that has `definitions`."""
+        definitions, body = self.definitions()
+        if not definitions:
+            return self.format_tree(name)
+
+        def any_name(var: Var) -> str:
+            return f"#{var.key}" if var.kind == "defined" else name(var)
+
+        parts = [f"#{n} = {value.format_tree(any_name)}" for n, value in enumerate(definitions)]
+        return f"{{{', '.join([*parts, body.format_tree(any_name)])}}}"
+
+    def format_tree(self, name: Callable[[Var], str]) -> str:
         text = ""
         # Subtracted terms go after added ones, and each kind's constant goes last.
         ordered = sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0]))
@@ -301,6 +396,11 @@ def size(name: str) -> Expr:
 def axis(number: int) -> Var:
     """Returns the variable for an element's index along a tile's axis. It prints as `d0`, `d1`."""
     return Var("axis", number)
+
+
+def defined(number: int) -> Var:
+    """Returns the variable that stands for one of an expression's `definitions`."""
+    return Var("defined", number)
 
 
 def total(parts: Iterable[Expr]) -> Expr:
@@ -356,16 +456,16 @@ def exact_quotient(value: Expr, divisor: Expr) -> Expr | None:
         quotient, rest = _split(value, divisor)
         return quotient if rest == 0 else None
     # Long division, by the leading terms in an order that multiplication preserves.
-    quotient, leading = ZERO, _leading_term(divisor)
+    quotient, leading = ZERO, leading_term(divisor)
     while value != 0:
-        part, rest = _split(_leading_term(value), leading)
+        part, rest = _split(leading_term(value), leading)
         if rest != 0:
             return None
         quotient, value = quotient + part, value - part * divisor
     return quotient
 
 
-def _leading_term(value: Expr) -> Expr:
+def leading_term(value: Expr) -> Expr:
     monomial = max(value.terms, key=lambda m: (len(m), [factor.order for factor in m[::-1]]))
     return Expr({monomial: value.terms[monomial]})
 
@@ -394,12 +494,6 @@ def _join(left: Monomial, right: Monomial) -> Monomial:
     return joined if len(joined) < 2 else tuple(sorted(joined, key=lambda factor: factor.order))
 
 
-def _factor_divisor(factor: Factor) -> int:
-    if isinstance(factor, Call) and factor.op in ("min", "max", "mod"):
-        return math.gcd(factor.left.divisor, factor.right.divisor)
-    return 1
-
-
 def _apply(op: str, left: Any, right: Any) -> Any:
     scalars = isinstance(left, int) and isinstance(right, int)
     if op == "min":
@@ -417,9 +511,10 @@ def _format_factor(factor: Factor, name: Callable[[Var], str], alone: bool) -> s
         return name(factor)
     sides = (factor.left, factor.right)
     if factor.op in ("min", "max"):
-        return f"{factor.op}({', '.join(side.format(name) for side in sides)})"
+        return f"{factor.op}({', '.join(side.format_tree(name) for side in sides)})"
     text = f" {factor.op} ".join(
-        side.format(name) if _is_atomic(side) else f"({side.format(name)})" for side in sides
+        side.format_tree(name) if _is_atomic(side) else f"({side.format_tree(name)})"
+        for side in sides
     )
     return text if alone else f"({text})"
 

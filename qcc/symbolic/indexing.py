@@ -1,8 +1,20 @@
 """Converts between an element's indices and its linear index, and simplifies bounds checks."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
-from qcc.symbolic.expr import ZERO, Call, Expr, Factor, at_most, maximum
+from qcc.symbolic.expr import (
+    OPERATIONS,
+    ZERO,
+    Call,
+    Expr,
+    Factor,
+    Var,
+    at_most,
+    leading_term,
+    maximum,
+    total,
+)
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
@@ -58,3 +70,50 @@ def recombine(value: Expr) -> Expr:
 
     expanded = value.rebuild(expand)
     return expanded if divisions(expanded) < divisions(value) else value
+
+
+def telescoped(value: Expr) -> Expr:
+    """Cancels the lengths of slices that make up a whole, where that leaves fewer calls:
+
+    min(n, k) + max(n - k, 0)                  ->  n
+    (n + 1) floordiv 2 + n floordiv 2          ->  n     (Hermite's identity)
+    """
+
+    @cache
+    def of_factor(factor: Factor) -> Expr:
+        if isinstance(factor, Var):
+            return Expr.of(factor)
+        return OPERATIONS[factor.op](of_sum(factor.left), of_sum(factor.right))
+
+    def of_sum(value: Expr) -> Expr:
+        value = value.rebuild(of_factor)
+        cancelled = _without_full_residues(value.rebuild(_as_ramp))
+        return cancelled if cancelled.call_count < value.call_count else value
+
+    return of_sum(value)
+
+
+def _as_ramp(factor: Factor) -> Expr:
+    """Writes a `min` or a `max` in terms of `max(difference, 0)`, with one sign for all of them."""
+    if isinstance(factor, Var) or factor.op not in ("min", "max"):
+        return Expr.of(factor)
+    first, second = factor.left, factor.right
+    if first != second and min(leading_term(first - second).terms.values()) < 0:
+        first, second = second, first
+    ramp = maximum(first - second, 0)
+    return second + ramp if factor.op == "max" else first - ramp
+
+
+def _without_full_residues(value: Expr) -> Expr:
+    """Replaces the sum of `(e + r) floordiv k`, for each r below k, by e."""
+    for call in [
+        call for call in value.calls() if call.op == "floordiv" and (call,) in value.terms
+    ]:
+        step, whole = call.right.constant, call.left - call.left.offset
+        if not step or step > len(value.terms) or not at_most(0, whole):
+            continue
+        parts = total((whole + residue) // step for residue in range(step))
+        shorter = value + (whole - parts) * value.terms.get((call,), 0)
+        if shorter.call_count < value.call_count:
+            value = shorter
+    return value

@@ -15,8 +15,8 @@ import math
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from fractions import Fraction
+from functools import cache, partial, reduce
 
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.expr import (
@@ -26,13 +26,13 @@ from qcc.symbolic.expr import (
     Call,
     Expr,
     Factor,
-    Monomial,
     Var,
     at_most,
     exact_quotient,
     maximum,
     minimum,
 )
+from qcc.symbolic.indexing import envelope
 
 _MOST_CALLS = 12
 
@@ -243,34 +243,34 @@ class Solver:
 
 def magnitude(value: Expr) -> Expr:
     """Returns a polynomial with no negative term that bounds `value` and every part of it."""
-    sides = (side for call in value.calls() for side in (call.left, call.right))
-    terms: dict[Monomial, int] = {}
-    for part in dict.fromkeys((value, *sides)):
-        for monomial, coefficient in _absolute_bound(part).terms.items():
-            terms[monomial] = max(terms.get(monomial, 0), coefficient)
-    return Expr(terms)
+    operands: list[Expr] = []
 
+    def of_sum(value: Expr) -> Expr:
+        return Expr({monomial: abs(c) for monomial, c in value.terms.items()}).rebuild(of_factor)
 
-def _absolute_bound(value: Expr) -> Expr:
-    def bound(factor: Factor) -> Expr:
+    @cache
+    def of_factor(factor: Factor) -> Expr:
         if isinstance(factor, Var):
             return Expr.of(factor)
-        limits = [side for side in (factor.left, factor.right) if side.constant is not None]
-        if factor.op == "min" and limits and not factor.may_be_negative:
-            return limits[0]
-        left = _absolute_bound(factor.left)
-        if factor.op == "floordiv":
-            divisor = factor.right.constant or 1
-            return Expr({monomial: -(-c // divisor) for monomial, c in left.terms.items()})
-        return left + _absolute_bound(factor.right)
+        left, right = of_sum(factor.left), of_sum(factor.right)
+        operands.extend((left, right))
+        step = factor.right.constant
+        if factor.op == "floordiv" and step and step > 0:
+            return Expr(
+                {monomial: math.ceil(Fraction(c, step)) for monomial, c in left.terms.items()}
+            )
+        if factor.op == "min" and not factor.may_be_negative:
+            return min(left, right, key=lambda bound: len(bound.variables))
+        return left + right if factor.op == "xor" else envelope(left, right)
 
-    return Expr({monomial: abs(c) for monomial, c in value.terms.items()}).rebuild(bound)
+    whole = of_sum(value)
+    return reduce(envelope, operands, whole)
 
 
 def _is_small(value: Expr) -> bool:
     """Proofs split into cases at each `min` and `max`. Past a few, checking at each call is
     cheaper than proving."""
-    return next(islice(value.calls(), _MOST_CALLS, None), None) is None
+    return value.call_count <= _MOST_CALLS
 
 
 def _solutions(left: Expr, right: Expr) -> Iterator[tuple[Factor, Expr]]:

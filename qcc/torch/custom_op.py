@@ -1,6 +1,5 @@
 """A program as an operator of PyTorch, which `torch.compile` traces with no graph break."""
 
-import math
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from qcc.runtime import arguments
 from qcc.runtime.nesting import built, leaves
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.dtypes import COMPUTED
-from qcc.symbolic.expr import Expr, Factor, Var
+from qcc.symbolic.expr import Expr
 
 _PROGRAMS: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
 """The keys are random, since PyTorch's caches keep graphs that name them from run to run."""
@@ -26,12 +25,7 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _value(size: Expr, sizes: Mapping[str, Any]) -> Any:
-    def factor(item: Factor) -> Any:
-        if isinstance(item, Var):
-            return sizes[str(item.key)]
-        return _OPERATIONS[item.op](_value(item.left, sizes), _value(item.right, sizes))
-
-    return sum(math.prod(map(factor, term), start=c) for term, c in size.terms.items())
+    return size.evaluate(lambda var: sizes[str(var.key)], lambda op, a, b: _OPERATIONS[op](a, b))
 
 
 def _allocate(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:

@@ -6,8 +6,9 @@ import operator
 import pytest
 
 from qcc.symbolic.expr import Expr, Var, at_most, axis, maximum, minimum, size
-from qcc.symbolic.indexing import flatten, unflatten
+from qcc.symbolic.indexing import flatten, telescoped, unflatten
 from qcc.symbolic.shapes import Slice
+from qcc.symbolic.solver import magnitude
 
 M = size("m")
 VARIABLES = [M, Expr.of(Var("loop", "i", M)), Expr.of(Var("loop", "c", Expr.of(4)))]
@@ -38,6 +39,22 @@ def test_simplification_and_proofs_are_sound(seed, random):
         assert values(a) == left, a
         assert not at_most(a, b) or all(map(operator.le, left, right)), (a, b)
         assert a.divisor == 0 or not any(value % a.divisor for value in left), a
+
+
+def test_telescoping_and_magnitudes_are_sound(seed, random):
+    for _ in range(150):
+        a, expected = random_expr(random, 5)
+        assert values(telescoped(a)) == expected, a
+        parts = [a, *(side for call in a.calls() for side in (call.left, call.right))]
+        for part in parts:
+            assert all(map(operator.le, map(abs, values(part)), values(magnitude(a)))), (a, part)
+
+
+def test_the_lengths_of_a_partition_add_up():
+    k = size("k")
+    assert telescoped((M + 2) // 3 + (M + 1) // 3 + M // 3) == M
+    assert telescoped(minimum(M, k) + maximum(M - k, 0)) == M
+    assert telescoped((M + 2) // 3 + M // 3) == (M + 2) // 3 + M // 3
 
 
 def test_a_division_leaves_small_terms_linear():

@@ -1,7 +1,7 @@
 """The two functions that a CPU program exports: `NAME_workspace_size` and `NAME_run`."""
 
 from collections.abc import Mapping
-from functools import reduce
+from functools import cache, partial, reduce
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -166,25 +166,29 @@ class _Entry(Launcher):
 
     def _upper_bound(self, value: Expr) -> Value:
         """Returns an upper bound of `value` in floating point, since integers might overflow."""
+        f = self.f
 
-        def factor(item: Factor) -> Value:
+        @cache
+        def of_factor(item: Factor) -> Value:
             if isinstance(item, Var):
-                return self.f.convert("uitofp", self.sizes[str(item.key)], "double")
-            left, right = self._upper_bound(item.left), self._upper_bound(item.right)
+                return f.convert("uitofp", self.sizes[str(item.key)], "double")
+            left, right = of_sum(item.left), of_sum(item.right)
             if item.op == "floordiv" and item.right.constant:
-                return self.f.binary("fdiv", left, right)
+                return f.binary("fdiv", left, right)
             if item.op not in ("min", "max"):
                 return left
-            return self.f.select(
-                self.f.compare(f"fcmp o{'lg'[item.op == 'max']}t", left, right), left, right
-            )
+            order = "ogt" if item.op == "max" else "olt"
+            return f.select(f.compare(f"fcmp {order}", left, right), left, right)
 
-        total = Value("double", "0.0")
-        for monomial, coefficient in value.terms.items():
-            term = Value("double", f"{float(max(coefficient, 0)):.1f}")
-            term = reduce(lambda a, b: self.f.binary("fmul", a, b), map(factor, monomial), term)
-            total = self.f.binary("fadd", total, term)
-        return total
+        def of_sum(value: Expr) -> Value:
+            total = Value("double", "0.0")
+            for monomial, coefficient in value.terms.items():
+                term = Value("double", f"{float(max(coefficient, 0)):.1f}")
+                term = reduce(partial(f.binary, "fmul"), map(of_factor, monomial), term)
+                total = f.binary("fadd", total, term)
+            return total
+
+        return of_sum(value)
 
     def check_pool(self) -> None:
         f = self.f

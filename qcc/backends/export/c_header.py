@@ -117,7 +117,7 @@ const char *{name}_target(void);
 /* After QCC_UNSUPPORTED_CPU, a feature that is missing. Otherwise NULL. */
 const char *{name}_missing_feature(void);"""
     if signature.nesting:
-        body += f"\n\n{c_sizes.HELPERS}\n\n{_by_number(name, signature)}"
+        body += f"\n\n{_by_number(name, signature)}"
     return framed(name, "; ".join(needs), body)
 
 
@@ -125,16 +125,18 @@ def _by_number(name: str, signature: Signature) -> str:
     """Nested arguments have as many leaves as a model has layers, too many to name in a call."""
     arrays, declared = (*signature.inputs, *signature.results), parameters(signature)[1]
     sizes = c_names(signature)[len(arrays) :]
-    names = dict(zip(signature.sizes, sizes, strict=True))
+    expressions = c_sizes.Expressions(name, dict(zip(signature.sizes, sizes, strict=True)))
     cases = "".join(
         f"    case {number}: return (size_t)"
-        f"({c_sizes.expression(product(array.shape) * array.dtype.itemsize, names)});\n"
+        f"({expressions.text(product(array.shape) * array.dtype.itemsize)});\n"
         for number, array in enumerate(arrays)
     )
     pointers = [f"({_c_type(a.dtype)} *)qcc_arrays[{n}]" for n, a in enumerate(arrays)]
     tail = ["void *workspace", "size_t workspace_bytes", "const qcc_pool *pool"]
     run = ", ".join(["void *const *qcc_arrays", *declared, *tail])
     return f"""\
+{expressions.helpers()}
+
 /* The same arrays by number, in that order. */
 enum {{ {name}_array_count = {len(arrays)} }};
 

@@ -26,7 +26,6 @@ def text(executable: Executable, offsets: Sequence[int], weight_bytes: int, runs
     """Returns the header. `offsets` gives each constant's position in the file of weights."""
     writer = _Writer(executable, offsets)
     parts = (
-        c_sizes.HELPERS,
         writer.load_functions(weight_bytes),
         writer.workspace_size_function(),
         writer.enqueue_function(),
@@ -34,7 +33,8 @@ def text(executable: Executable, offsets: Sequence[int], weight_bytes: int, runs
         writer.run_function(),
     )
     target = f"{executable.target}: {runs_on}"
-    return c_header.framed(executable.name, target, "\n\n".join(parts), ["cuda.h"])
+    body = "\n\n".join([writer.expressions.helpers(), *parts])
+    return c_header.framed(executable.name, target, body, ["cuda.h"])
 
 
 class _Writer:
@@ -45,6 +45,7 @@ class _Writer:
         names, count = c_header.c_names(self.signature), len(self.signature.sizes)
         self.arrays = names[: len(names) - count]
         self.sizes = dict(zip(self.signature.sizes, names[len(self.arrays) :], strict=True))
+        self.expressions = c_sizes.Expressions(self.name, self.sizes)
         self.kernels = list(dict.fromkeys((s.kernel, s.shared_bytes) for s in executable.launches))
         self.bases = [
             *(f"(uint64_t)(uintptr_t){array}" for array in self.arrays),
@@ -53,7 +54,7 @@ class _Writer:
         ]
 
     def value(self, value: Expr) -> str:
-        return c_sizes.expression(value, self.sizes)
+        return self.expressions.text(value)
 
     def holds(self, predicates: Sequence[Expr]) -> str:
         return " && ".join(f"{self.value(predicate)} >= 0" for predicate in predicates) or "1"

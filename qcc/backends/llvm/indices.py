@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from qcc.backends.llvm.ir import Function, Value, i64
-from qcc.symbolic.expr import Expr, Factor, Var
+from qcc.symbolic.expr import Call, Expr, Factor, Var
 
 _ONE = i64(1)
 _MANY_TERMS = 3
@@ -16,6 +16,7 @@ _MANY_TERMS = 3
 class Indices:
     def __init__(self, function: Function, variable: Callable[[Var], Value]):
         self.function, self._variable = function, variable
+        self._calls: dict[Call, Value] = {}
 
     def value(self, expr: Expr) -> Value:
         terms = self._terms(expr)
@@ -59,6 +60,11 @@ class Indices:
     def _factor(self, factor: Factor) -> Value:
         if isinstance(factor, Var):
             return self._variable(factor)
+        if factor not in self._calls:
+            self._calls[factor] = self._call(factor)
+        return self._calls[factor]
+
+    def _call(self, factor: Call) -> Value:
         left, right = self.value(factor.left), self.value(factor.right)
         op = {"floordiv": "udiv", "mod": "urem", "min": "smin", "max": "smax"}.get(factor.op, "xor")
         if op in ("udiv", "urem") and factor.right.constant is None:

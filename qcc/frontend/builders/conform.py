@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from qcc.frontend.graph import Node, solver
 from qcc.symbolic import shapes
 from qcc.symbolic.expr import ONE, ZERO, Call, Expr
+from qcc.symbolic.indexing import telescoped
 from qcc.symbolic.shapes import Shape
 
+_LONG = 8
 _HINT = "; a run-time size of 1 does not broadcast, unless it is fixed by sizes= or in its Spec"
 
 
@@ -19,6 +21,13 @@ def respelled(node: Node, shape: Shape, steps: Sequence[Expr] | None = None) -> 
         return node
     steps = steps if steps and set(steps) != {ONE} else None
     return Node("window", (node,), node.dtype, shape, {"at": [ZERO] * len(shape), "steps": steps})
+
+
+def shortened(node: Node) -> Node:
+    """Respells the sizes that have grown long by slicing and joining. A short one stays a sum of
+    its parts, so that `fuse` can prove where each begins."""
+    long = (telescoped(size) if size.call_count > _LONG else size for size in node.shape)
+    return respelled(node, tuple(long))
 
 
 def equated(wanted: Expr, size: Expr, why: str) -> Expr:

@@ -122,7 +122,7 @@ def concat(parts: Sequence[Node], axis: Any) -> Node:
     parts = [cast(part, dtype) for part in parts]
     if all(eager.value_of(part) is not None for part in parts):
         return constant(np.concatenate(list(map(eager.compute, parts)), number))
-    return Node("concat", tuple(parts), dtype, shape, {"axis": number})
+    return conform.shortened(Node("concat", tuple(parts), dtype, shape, {"axis": number}))
 
 
 def _common_dtype(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType:

@@ -120,8 +120,8 @@ def range_length(start: Expr, stop: Expr, step: Expr) -> Expr:
     """Returns `len(range(start, stop, step))`."""
     known = solver()
     known.require_nonzero(step, f"a step cannot be zero, and one is {step}")
-    distance = known.maximum((stop - start) * known.sign(step), ZERO)
-    return known.ceil_divide(distance, known.absolute(step))
+    distance, stride = (stop - start) * known.sign(step), known.absolute(step)
+    return known.floor_divide(known.maximum(distance + stride - 1, ZERO), stride)
 
 
 def dyadic(number: float) -> Fraction | None:

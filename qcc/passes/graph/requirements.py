@@ -119,11 +119,11 @@ def _require_well_defined(known: Solver, op: Operation) -> None:
     sizes = [size for memory in tensors for size in memory.shape if size.variables]
     fields = (field for field in op.properties.values() if isinstance(field, Exprs))
     for value in (*sizes, *(item for field in fields for item in field.data)):
-        for call in reversed(list(value.calls())):
+        for call in sorted(value.calls(), key=lambda call: call.call_count):
             if call.op not in ("min", "max") and all(v.kind == "size" for v in call.variables):
-                for side in (call.left, call.right):
+                for side in (side for side in (call.left, call.right) if not known.proves(side)):
                     known.require(side, f"{side} must not be negative in {Expr.of(call)}")
-    for size in sizes:
+    for size in (size for size in sizes if not known.proves(size)):
         known.require(size, f"a size cannot be negative, and one is {size}")
 
 
