@@ -184,6 +184,15 @@ class Builder:
         if any(at_most(predicate, -1) for predicate in predicates):
             return (otherwise() or ()) if otherwise else ()
         condition = named(self.value(vec.TestOp, [], i1, predicates=predicates), "holds")
+        return self.branch_on(condition, then, otherwise)
+
+    def branch_on(
+        self,
+        condition: SSAValue,
+        then: Callable[[], Values | None],
+        otherwise: Callable[[], Values | None] | None,
+    ) -> Values:
+        """Builds an `scf.if` on the result of a `vec.test` or a `vec.any`."""
         regions, results = [Region(), Region()], ()
         for region, build in zip(regions, (then, otherwise), strict=True):
             if build:

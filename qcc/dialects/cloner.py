@@ -6,6 +6,7 @@ Most passes are a subclass that overrides `visit` for the ops that it changes.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
@@ -140,9 +141,10 @@ class Cloner:
         self.define(op.results, self.builder.loop(step.name_hint, self.index(op.ub), body, start))
 
     def _branch(self, op: scf.IfOp) -> None:
-        predicates = cast(Op, op.cond.owner).exprs("predicates", self.index)
-        otherwise = (lambda: self.body(op.false_region.block)) if op.false_region.blocks else None
-        results = self.builder.branch(
-            predicates, lambda: self.body(op.true_region.block), otherwise
-        )
+        then = partial(self.body, op.true_region.block)
+        otherwise = partial(self.body, op.false_region.block) if op.false_region.blocks else None
+        if isinstance(test := op.cond.owner, vec.TestOp):
+            results = self.builder.branch(test.exprs("predicates", self.index), then, otherwise)
+        else:
+            results = self.builder.branch_on(self.value(op.cond), then, otherwise)
         self.define(op.results, results)

@@ -6,6 +6,7 @@ its first n elements, where n may be any integer. The other lanes of a load are 
 
 from typing import ClassVar
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import VectorType, i1
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
@@ -23,8 +24,9 @@ from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWr
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Flag, Number, Numbers, Text
 from qcc.dialects.kernel import check_lookup
+from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.tile import ParallelOp, check_copy
-from qcc.dialects.types import INDEX, BufferType, dtype_of, lanes_of, memory_of
+from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, is_vector, lanes_of, memory_of
 from qcc.support.arrays import ALIGNMENT
 from qcc.symbolic.dtypes import BOOL, I8, I16, I32, I64
 from qcc.symbolic.expr import at_most
@@ -103,6 +105,32 @@ class TestOp(Op):
     result = result_def(i1)
     traits = traits_def(Pure())
     SYNTAX: ClassVar = "predicates :"
+
+
+@irdl_op_definition
+class AnyOp(Op):
+    """Tests whether any boolean that this thread holds is true, as a condition for `scf.if`.
+
+    %rare = vec.any %large, %larger : i1
+
+    Its operands are tiles until `vectorize`. Threads may differ in it, so the branch only computes:
+    it has no access to memory. It must give the same values wherever the operands are false.
+    """
+
+    name = "vec.any"
+    inputs = var_operand_def()
+    result = result_def(i1)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* :"
+
+    def check(self) -> None:
+        masks = (isinstance(v.type, TileType) or is_vector(v) for v in self.inputs)
+        booleans = all(masks) and all(dtype_of(value) == BOOL for value in self.inputs)
+        expect(self.inputs and booleans, "it takes tiles or vectors of i1")
+        branches = (use.operation for use in self.result.uses)
+        inside = (op for branch in branches for op in branch.walk() if op is not branch)
+        computes = all(isinstance(op, PointwiseOp | scf.YieldOp) for op in inside)
+        expect(computes, "its branch holds only pointwise ops")
 
 
 @irdl_op_definition
@@ -518,5 +546,5 @@ class LaunchOp(Op):
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
-    IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp,
+    AnyOp, IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp,
 ]  # fmt: skip

@@ -144,6 +144,7 @@ HANDLERS: Handlers = {
     vec.IndexOp: lambda m, op: m.indices(op, op.value),
     vec.LetOp: lambda m, op: m.indices(op, op.named),
     vec.TestOp: lambda m, op: all(predicate >= 0 for predicate in m.indices(op, op.predicates)),
+    vec.AnyOp: lambda m, op: any(np.any(m[value]) for value in op.inputs),
     vec.ThreadOp: lambda m, op: np.arange(m.threads)[:, None],
     vec.PlaceOp: _place,
     vec.IotaOp: _iota,

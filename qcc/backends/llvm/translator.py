@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial, reduce
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
@@ -36,6 +37,7 @@ class Translator:
             vec.IndexOp: lambda op: self.indices(op).value(op.value.data[0]),
             vec.LetOp: self._let,
             vec.TestOp: lambda op: self.indices(op).holds(op.predicates.data),
+            vec.AnyOp: self._any,
             vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
             vec.UnpackOp: self._unpack,
             vec.MaskOp: self._mask,
@@ -145,6 +147,10 @@ class Translator:
         expression inside loops."""
         value = self.indices(op).value(op.named.data[0])
         return self.f.invariant("i64", f"freeze {value}", value)
+
+    def _any(self, op: vec.AnyOp) -> Value:
+        mask = reduce(partial(self.f.binary, "or"), self.inputs(op))
+        return self.f.call("i1", f"llvm.vector.reduce.or.{ir.suffix(mask.type)}", mask)
 
     def _apply(self, op: pointwise.ApplyOp) -> Value:
         name = op.FUNCTION.name

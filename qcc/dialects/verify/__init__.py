@@ -307,5 +307,6 @@ def _check_control_flow(op: Operation) -> None:
         counts = op.lb.type == INDEX and index_expr(op.lb) == 0 and index_expr(op.step) == 1
         expect(counts, "a loop counts from 0 in steps of 1")
     elif isinstance(op, scf.IfOp):
-        expect(isinstance(op.cond.owner, vec.TestOp), "the condition must come from vec.test")
+        tested = isinstance(op.cond.owner, vec.TestOp | vec.AnyOp)
+        expect(tested, "the condition must come from vec.test or vec.any")
         expect(op.true_region.blocks and (op.false_region.blocks or not op.results), "no region")

@@ -45,7 +45,8 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([kernel.ReadOp, kernel.IndexOp, kernel.HoldsOp, kernel.YieldOp], DECOMPOSE, TILE),
     ([tile.CallOp], BUFFERIZE, VECTORIZE),
     ([tile.PrefetchAheadOp], BUFFERIZE, BUFFERIZE),
-    ([scf.IfOp, vec.TestOp, vec.PlaceOp, *_SYNCHRONIZATION, *roles.OPS], TILE, OUTLINE),
+    ([scf.IfOp, vec.TestOp, vec.AnyOp], TILE, OUTLINE),
+    ([vec.PlaceOp, *_SYNCHRONIZATION, *roles.OPS], TILE, OUTLINE),
     ([vec.LaunchOp], OUTLINE, OUTLINE),
 ]
 _LEVELS = {op: (first, last) for ops, first, last in _ROWS for op in ops}

@@ -18,7 +18,7 @@ EXACT = {
     "log1p": mpmath.log1p, "log2": lambda x: mpmath.log(x, 2), "log10": mpmath.log10,
     "arctan2": mpmath.atan2,
 }  # fmt: skip
-PERIODIC = ("sin", "cos", "tan")
+NEAREST_TO_A_TURN = {"float32": [16367173 * 2.0**72], "float64": [6381956970095103 * 2.0**797]}
 
 
 @cache
@@ -44,7 +44,11 @@ def cases(dtype):
     random, (ends, other_ends) = np.random.default_rng(0), every_pair(np.dtype(dtype))
     turns = random.integers(1, 600_000, 100) * (np.pi / 2)  # where the reduction cancels most
     x = [random.uniform(-limit, limit, 150) for limit in (1, 7, 100, 1e6)]
-    x = np.concatenate([*x, turns, [88.7, 709.7], awkward(dtype, 450), ends], dtype=dtype)
+    huge = 2 ** random.uniform(25, np.finfo(dtype).maxexp - 1e-3, 400) * random.choice([-1, 1], 400)
+    x = np.concatenate(
+        [*x, huge, NEAREST_TO_A_TURN[dtype], turns, [88.7, 709.7], awkward(dtype, 450), ends],
+        dtype=dtype,
+    )
     y = np.concatenate([random.permutation(x[: -ends.size]), other_ends])
     exact = {}
     for name, function in EXACT.items():
@@ -64,15 +68,29 @@ def test_bounds_and_special_values(dtype, target):
     for name, actual in elementary(dtype, target)(x, y).items():
         with np.errstate(all="ignore"):
             rounded, error = exact[name].astype(dtype), abs(actual - exact[name])
-        far = np.isfinite(x) & (abs(x) > 1e9) & (name in PERIODIC)
-        special = (~np.isfinite(rounded) | (exact[name] == 0)) & ~far
+        special = ~np.isfinite(rounded) | (exact[name] == 0)
         assert_same_bits(actual[special], rounded[special])
-        assert np.isfinite(actual[far]).all(), name
-        usual = ~special & ~far
-        assert (error[usual] / np.spacing(abs(rounded[usual]))).max() <= 4, name
+        assert (error[~special] / np.spacing(abs(rounded[~special]))).max() <= 4, name
         if name in ("sin", "cos"):
-            assert error[usual].max() <= 2e-7 and abs(actual[far]).max() <= 1
+            assert error[~special].max() <= 2e-7
     assert_exact_at_powers(dtype, target)
+
+
+def test_a_small_angle_has_the_same_bits_beside_a_large_one(anywhere, random):
+    x = random.uniform(-100, 100, 70).astype("f4")
+    program = compiled(qcc.sin, x, target=anywhere)
+    alone = program(x)
+    x[::7] = 1e20
+    assert_same_bits(np.delete(program(x), np.s_[::7]), np.delete(alone, np.s_[::7]))
+    assert program(x)[0] == pytest.approx(0.6565767)
+
+
+@pytest.mark.parametrize("stage", ["expand-math", "vectorize"])
+def test_the_branch_for_large_angles_survives_a_dump(stage, tmp_path):
+    x = np.array([1, 1.7e18, 1e20, -3e38], "bfloat16")
+    (path := tmp_path / "cos.mlir").write_text(qcc.compile(qcc.cos, x).ir(stage))
+    for actual in (qcc.evaluate(path, x), qcc.compile(path)(x)):
+        assert_same_bits(actual, np.cos(x.astype("f8")).astype(x.dtype))
 
 
 def assert_exact_at_powers(dtype, target):

@@ -1,28 +1,11 @@
 """Expands sin, cos, tan and arctan2."""
 
 import math
-from fractions import Fraction
 
 from qcc.passes.tile.math import polynomials
-from qcc.passes.tile.math.value import Value, pieces, where
-from qcc.symbolic.dtypes import F32, F64
-
-_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487")
-
-
-def _quarter_turns(x: Value) -> tuple[Value, Value]:
-    """Returns the low bits of an integer n, and the small r for which |x| is n pi/2 + r.
-
-    It works in float64, where a product of n and a leading piece of pi/2 is exact for n up to 2^51
-    with a fused multiply-add, and up to 2^30 without.
-    """
-    rest, narrow = abs(x).to(F64), x.dtype == F32
-    n, turns = (rest * (2 / math.pi)).nearest_integer()
-    widths = [53] * (1 if narrow else 2) if "fma" in x.native else [23] * (2 if narrow else 3)
-    for piece in pieces(_HALF_PI, *widths):
-        rest = n.fma(-piece, rest)
-    # Where n is too large the rest means nothing, but the result must still be finite.
-    return turns.to(x.bits.dtype), rest.to(x.dtype).at_least(-1).at_most(1)
+from qcc.passes.tile.math.angles import quarter_turns
+from qcc.passes.tile.math.value import Value, where
+from qcc.symbolic.dtypes import F32
 
 
 def _sine_and_cosine(r: Value) -> tuple[Value, Value]:
@@ -40,16 +23,16 @@ def _sine(turns: Value, r: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return _sine(*_quarter_turns(x)).times_sign_of(x)
+    return _sine(*quarter_turns(x)).times_sign_of(x)
 
 
 def cos(x: Value) -> Value:
-    turns, r = _quarter_turns(x)
+    turns, r = quarter_turns(x)
     return _sine(turns + 1, r)
 
 
 def tan(x: Value) -> Value:
-    turns, r = _quarter_turns(x)
+    turns, r = quarter_turns(x)
     (sine, cosine), odd = _sine_and_cosine(r), (turns & 1) > 0
     return (where(odd, -cosine, sine) / where(odd, sine, cosine)).times_sign_of(x)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from xdsl.dialects.builtin import i1
 from xdsl.ir import SSAValue
 
-from qcc.dialects.builder import Builder, family
+from qcc.dialects import vec
+from qcc.dialects.builder import Builder, family, named
 from qcc.dialects.fields import Scalar
 from qcc.dialects.types import dtype_of, with_dtype
 from qcc.symbolic import dtypes
@@ -129,3 +131,17 @@ def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> 
     model = chosen if isinstance(chosen, Value) else otherwise
     assert isinstance(model, Value)
     return condition.apply("select", model.like(chosen), model.like(otherwise))
+
+
+def where_rarely(
+    condition: Value, chosen: Callable[[], Sequence[Value]], otherwise: Sequence[Value]
+) -> list[Value]:
+    """Is `where` for several values, of which `chosen` is computed only if an element needs it."""
+    builder, usual = condition.builder, [value.ssa for value in otherwise]
+
+    def mended() -> list[SSAValue]:
+        return [where(condition, *pair).ssa for pair in zip(chosen(), otherwise, strict=True)]
+
+    needed = named(builder.value(vec.AnyOp, [condition.ssa], i1), "rare")
+    results = builder.branch_on(needed, mended, lambda: usual)
+    return [replace(condition, ssa=result) for result in results]
