@@ -55,6 +55,7 @@ from qcc.dialects.types import (
     is_scalar,
     memory_of,
 )
+from qcc.symbolic import summation
 from qcc.symbolic.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I16, I32, I64, U8
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.functions import EXTREMES
@@ -253,6 +254,22 @@ class ContractOp(FoldOp):
     def k_size(self) -> Expr:
         """The K extent, over all groups together."""
         return self.length * (self.group.bounds[0] if self.group else 1)
+
+    @property
+    def terms(self) -> Expr:
+        """How many values are added to give `term`: products, or else groups."""
+        return (self.group or self).bounds[0]
+
+    @property
+    def has_long_sum(self) -> bool:
+        """Whether `term` is a float32 sum that may need parts (`symbolic/summation.py`)."""
+        is_sum = self.group is None or self.group.kind.data == "sum"
+        return is_sum and dtype_of(self.term) == F32 and summation.may_be_long(self.terms)
+
+    @property
+    def part_length(self) -> int:
+        """The K of each part of a long sum."""
+        return summation.PART * (self.length.at({}) if self.group else 1)
 
     @property
     def position(self) -> Expr:

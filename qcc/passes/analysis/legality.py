@@ -121,7 +121,10 @@ def _check_threads(problem: Problem, device: Device, options: Options) -> None:
 
 
 def _check_split(problem: Problem, atom: Atom, options: Options) -> None:
-    require(problem.is_splittable, "split needs a graph's product, whose K is static")
+    require(
+        problem.is_splittable or problem.part,
+        "split needs a graph's product, whose K is static, or a float sum that may be long",
+    )
     require(not atom.reads_in_place, f"{atom.name} takes no split")
     require(
         options.split % options.block[2] == 0, f"split must be a multiple of {options.block[2]}"

@@ -60,6 +60,9 @@ class Problem:
     group: int | None
     """A block's K must be a multiple of this, so that it holds whole groups."""
 
+    part: int | None
+    """The K of each part, if a float32 sum may be too long to be taken whole."""
+
     packed: bool
     """Whether every right operand is a constant, which `pack` will lay out for the atom."""
 
@@ -136,6 +139,7 @@ class Problem:
 
     @property
     def is_splittable(self) -> bool:
+        """Whether the parts of K can be tasks of their own."""
         return bool(self.atom) and not self.threads and all(k.constant for k in self.k_sizes)
 
     @property
@@ -172,6 +176,8 @@ class Problem:
         bits = tuple(ranges.significant_bits(read.result)[0] for read in reads if read and packed)
         stored = bits or [width(dtype_of(read.result)) for read in reads if read]
         lengths = [c.length.at({}) for c in op.contractions if c.group]
+        part = min((c.part_length for c in op.contractions if c.has_long_sum), default=None)
+        run = math.lcm(*(run_length(c) or 1 for c in op.contractions))
         return Problem(
             op.label.data,
             op.has_user_contraction,
@@ -182,6 +188,7 @@ class Problem:
             atom=atom,
             k_sizes=tuple(contraction.k_size for contraction in op.contractions),
             group=math.lcm(*lengths) if lengths else None,
+            part=part,
             packed=packed,
             lhs_packed=bool(atom and atom.registers)
             and all(packable(op, c, 0, target) for c in op.contractions),
@@ -200,7 +207,7 @@ class Problem:
             threads=task.thread_count if task else None,
             prologue=(loads, sum(map(_instructions, prologue)) - loads),
             local=(all(map(_is_local, inputs[0])), all(map(_is_local, inputs[1]))),
-            run=math.lcm(*(run_length(c) or 1 for c in op.contractions)),
+            run=math.gcd(run, part or 0),
             gathered=any(is_gathered(c, target) for c in op.contractions),
             converted=not packed and any(narrow_weights(operand) for operand in inputs[1]),
         )

@@ -325,9 +325,12 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
     return down * m, across * n, math.lcm(k, steps * atom.shape[2])
 
 
-def _depth(k_size: int, most: int, step: int) -> int:
-    """Returns the K of the fewest equal blocks that have about `most` or less."""
-    return multiple(2**24, step, -(-k_size // -(-k_size // max(most, step))))
+def _depth(problem: Problem, most: int, step: int) -> int:
+    """Returns the K of the fewest equal blocks that have about `most` or less. Those of a long sum
+    make up one of its parts."""
+    k_size = problem.part or max(map(estimate, problem.k_sizes))
+    blocks = math.ceil(k_size / max(most, step))
+    return multiple(2**24, step, math.ceil(k_size / blocks))
 
 
 def _cache_blocks(problem: Problem, atom: Atom, tile: tuple[int, ...], small: bool) -> list[Block]:
@@ -355,7 +358,7 @@ def _panel_depth(problem: Problem, tile: tuple[int, ...], most: int) -> int:
         step = math.lcm(step, problem.run)
     elif parts := [k for k in range(step, most + 1, step) if problem.run % k == 0]:
         step = most = parts[-1]
-    return _depth(max(map(estimate, problem.k_sizes)), most, step)
+    return _depth(problem, most, step)
 
 
 def _with_width(
@@ -390,7 +393,7 @@ def _row_major_blocks(
     widths = [multiple(min(l2 // share, most), tile[1]) for share in (4096, 8192)]
     shapes = [(widths[0], multiple(1024 // item, step, k_size))]
     if not (problem.threads or atom.registers):  # tiles' operands and spill already fill L2
-        shapes += [(w, _depth(k_size, l2 // 2 // (w * item), step)) for w in widths]
+        shapes += [(w, _depth(problem, l2 // 2 // (w * item), step)) for w in widths]
     return [(rows, *shape) for shape in shapes]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.problem import Given, Problem, estimate, power_of_two
+from qcc.symbolic.expr import at_most
 from qcc.targets import Atom, Target
 from qcc.targets.target import Device
 
@@ -30,13 +31,22 @@ _SPLIT_COLUMNS, _SHORTEST_SPLIT_K, _SHORTEST_PART = 32, 2048, 512
 
 
 def split(problem: Problem, device: Device) -> int:
-    """Returns the length of the parts of K, if the columns alone would leave half of the processors
-    idle. The rows and the batch have no say, since it sets the order of a float sum."""
+    """Returns the length of the parts of K, or 0 for one sum. The rows and the batch have no say,
+    since it sets the order of a float sum."""
+    # A second set of accumulators halves a large tile, so the models' own K is spared that.
+    spared = problem.part and all(at_most(k, 8 * problem.part) for k in problem.k_sizes)
+    accurate = None if spared else problem.part
+    return min(filter(None, (_parallel_part(problem, device), accurate)), default=0)
+
+
+def _parallel_part(problem: Problem, device: Device) -> int | None:
+    """Returns a length for the parts, if the columns alone would leave half of the processors
+    idle."""
     if not (problem.is_splittable and problem.columns.constant):
-        return 0
+        return None
     k_size, across = max(map(estimate, problem.k_sizes)), estimate(problem.columns) / _SPLIT_COLUMNS
     if k_size < _SHORTEST_SPLIT_K or 2 * across > device.processors:
-        return 0
+        return None
     return max(_SHORTEST_PART, power_of_two(math.ceil(k_size * across / device.processors)) // 2)
 
 
@@ -152,7 +162,8 @@ def _contraction(
     length = options.get("split", 0)
     if variant == "small":
         options.setdefault("max_rows", 4 * m)
-        parts = math.ceil(max(map(estimate, problem.k_sizes)) / length) if length else 1
+        is_apart = length and problem.is_splittable
+        parts = math.ceil(max(map(estimate, problem.k_sizes)) / length) if is_apart else 1
         tile, warps = _narrow_tile(problem, device, atom, parts)
     else:
         most = options.setdefault("max_rows", filled) if variant == "medium" else None

@@ -15,7 +15,7 @@ from qcc.passes.settings import Settings
 from qcc.passes.tile.tiling import tasks
 from qcc.passes.tile.tiling.contraction import ContractionNest
 from qcc.passes.tile.tiling.pointwise import PointwiseNest
-from qcc.passes.tile.tiling.split import PartsApart, PartsInTurn
+from qcc.passes.tile.tiling.split import PartsApart
 
 
 def tile(program: ModuleOp, settings: Settings) -> None:
@@ -50,8 +50,8 @@ def _tile_kernel(op: MapOp, problem: Problem, hints: list[PrefetchAheadOp]) -> N
         check(problem, variant, options)
         label = f"{problem.name}_{variant}" if len(variants) > 1 else problem.name
         kind = ContractionNest if problem.atom else PointwiseNest
-        if options.split:
-            kind = PartsApart if variant == "small" else PartsInTurn
+        if options.split and variant == "small" and problem.is_splittable:
+            kind = PartsApart
         nest = kind(builder, op, problem.using(options.atom), options, number)
         if op.is_stage:
             return nest.emit_stage(hints)

@@ -15,8 +15,8 @@ from qcc.passes.kernel.pack import row_order
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.operands import Operand, Step
 from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Window
-from qcc.symbolic.dtypes import F32, F64
-from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, ceildiv, maximum, minimum
+from qcc.symbolic.dtypes import F32, F64, DType
+from qcc.symbolic.expr import ZERO, Expr, ceildiv, maximum, minimum
 from qcc.symbolic.layout import Storage
 from qcc.symbolic.memory import Memory, Tile
 from qcc.symbolic.shapes import static
@@ -31,19 +31,21 @@ class Accumulation:
         self.nest, self.builder, self.options = nest, nest.builder, nest.options
         self.contraction, self.operands = contraction, (lhs, rhs)
         self.atom = cast(Atom, nest.problem.atom)
-        k_size, size = contraction.k_size, self.options.block[2]
-        self.k_blocks = ONE if at_most(k_size, size) else maximum(ceildiv(k_size, size), 1)
-        self._keeps_block = contraction is not nest.op.contractions[-1] or self.k_blocks != 1
+        self.blocks = lhs.blocks
+        self._keeps_block = contraction is not nest.op.contractions[-1] or self.blocks.count != 1
         if self.options.epilogue:
             shape = self.options.block if self._keeps_block else self.options.tile
-            self.spill = self._allocate(contraction.term, shape, "acc_spill")
+            self.spill = self._allocate(dtype_of(contraction.term), shape, "acc_spill")
+            if self.blocks.part:
+                self._totals = self._allocate(F64, shape, "totals")
             if contraction.group and self.atom.registers:
-                self._group_spill = self._allocate(contraction.result, self.options.tile, "group")
+                dtype = dtype_of(contraction.result)
+                self._group_spill = self._allocate(dtype, self.options.tile, "group")
 
-    def _allocate(self, like: SSAValue, sizes: tuple[int, ...], name: str) -> SSAValue:
+    def _allocate(self, dtype: DType, sizes: tuple[int, ...], name: str) -> SSAValue:
         shape, order = static(sizes[:2]), row_order(self.atom, 2) if self.atom.registers else ()
         storage = Storage(shape, order) if order else None
-        return self.nest.allocate(Memory(dtype_of(like), shape, storage, "L0C"), name)
+        return self.nest.allocate(Memory(dtype, shape, storage, "L0C"), name)
 
     def spilled_at(self, place: Place) -> tuple[Expr, Expr]:
         """Returns the subscripts of a tile in the spill, which holds the whole block if a tile's
@@ -77,11 +79,40 @@ class Accumulation:
         )
         self.nest.store(self.accumulate(step, acc)[0], self.spill, at)
 
+    def flush_spill(self, place: Place, block: Expr) -> None:
+        """At the end of each part of a long sum, adds a spilled tile to its float64 total. The next
+        part then starts from zero, and after the last the epilogue finds the total."""
+        if not self.blocks.part:
+            return
+        nest, builder, blocks = self.nest, self.builder, self.blocks
+        (height, width, _), (top, left) = self.options.tile, self.spilled_at(place)
+        narrow, wide = (TileType(Tile(dtype, (1, width), "UB")) for dtype in (F32, F64))
+
+        def flush_row(row: Expr, _: object) -> None:
+            at = top + row, left
+            part = builder.cast(nest.load(self.spill, at, narrow), F64)
+            (total,) = builder.branch(
+                [block - blocks.per_part],
+                lambda: [builder.apply("add", nest.load(self._totals, at, wide), part)],
+                lambda: [part],
+            )
+            nest.store(total, self._totals, at)
+            (following,) = builder.branch(
+                [blocks.is_last(block)],
+                lambda: [builder.cast(total, F32)],
+                lambda: [builder.literal(0, narrow)],
+            )
+            nest.store(following, self.spill, at)
+
+        rows = minimum(nest.problem.rows - place.start(ROWS), height)
+        ends = maximum(blocks.ends_part(block), blocks.is_last(block))
+        builder.branch([*blocks.is_long, ends], lambda: builder.loop("r", rows, flush_row))
+
     def accumulate(self, step: Step, acc: Values) -> Values:
         """Adds one block of K. Each group is summed from zero, and scaled before it is added."""
         if (group := self.contraction.group) is None:
             zero_filled = all(side.copies and side.is_plain for side in self.operands)
-            k_size = self.operands[0].block_k(step.block)
+            k_size = self.blocks.length(step.block)
             return self._multiply(
                 step, ZERO, Expr.of(self.options.block[2]) if zero_filled else k_size, acc
             )
@@ -93,7 +124,7 @@ class Accumulation:
         return self.builder.loop("g", self._group_count(step), add_group, acc)
 
     def _group_count(self, step: Step) -> Expr:
-        return self.operands[0].block_k(step.block) // self.contraction.length
+        return self.blocks.length(step.block) // self.contraction.length
 
     def _group_product(self, step: Step, g: Expr) -> SSAValue:
         length = self.contraction.length
@@ -111,7 +142,7 @@ class Accumulation:
         self, group: ReduceOp, step: Step, g: Expr, window: Window, product: SSAValue, acc: SSAValue
     ) -> SSAValue:
         reductions = self.nest.reductions
-        number = step.block * (self.options.block[2] // self.contraction.length.at({})) + g
+        number = self.blocks.start(step.block) // self.contraction.length + g
         scaled = reductions.element(group, window, number, {self.contraction.result: product})
         sums_floats = group.kind.data == "sum" and dtype_of(acc) in (F32, F64)
         if sums_floats and "fma" in self.nest.problem.target.native:

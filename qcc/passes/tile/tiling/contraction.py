@@ -14,7 +14,7 @@ size, the block is one tile high and the accumulators never leave the registers.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -23,14 +23,17 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects.builder import Values
 from qcc.dialects.kernel import ContractOp
+from qcc.dialects.types import dtype_of, with_dtype
 from qcc.passes.analysis.cycles import narrows_last_panel
 from qcc.passes.tile.tiling.accumulate import Accumulation
 from qcc.passes.tile.tiling.epilogue import Epilogue
+from qcc.passes.tile.tiling.k_blocks import KBlocks
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.operands import Operand, Step
 from qcc.passes.tile.tiling.overlap import OverlappedEpilogue
 from qcc.passes.tile.tiling.staging import StagedOperand
 from qcc.passes.tile.tiling.window import COLUMNS, ROWS, Place, Span, Window
+from qcc.symbolic.dtypes import F64
 from qcc.symbolic.expr import ZERO, Expr, minimum
 from qcc.symbolic.schedule import OPERANDS
 
@@ -72,7 +75,28 @@ class ContractionNest(Nest):
             product.stage_tiles(step.place, block)
             return product.accumulate(replace(step, block=block), acc)
 
-        return self.builder.loop("kb", product.k_blocks, k_block, product.start(step))[0]
+        if product.blocks.part:
+            return self._sum_of_parts(product.blocks, k_block, product.start(step)[0])
+        return self.builder.loop("kb", product.blocks.count, k_block, product.start(step))[0]
+
+    def _sum_of_parts(
+        self, blocks: KBlocks, add_block: Callable[[Expr, Values], Values], zeros: SSAValue
+    ) -> SSAValue:
+        """One loop takes all blocks, so that a GPU's pipeline never drains."""
+        builder, dtype = self.builder, dtype_of(zeros)
+        wide = dtype if self.problem.target.device else F64
+
+        def added(total: SSAValue, part: SSAValue) -> SSAValue:
+            return builder.apply("add", total, builder.cast(part, wide))
+
+        def k_block(block: Expr, carried: Values) -> Values:
+            total, (part,) = carried[0], add_block(block, carried[1:])
+            ends = [*blocks.is_long, blocks.ends_part(block)]
+            return builder.branch(ends, lambda: [added(total, part), zeros], lambda: [total, part])
+
+        start = builder.literal(0, with_dtype(zeros, wide))
+        total, part = builder.loop("kb", blocks.count, k_block, [start, zeros])
+        return builder.cast(added(total, part), dtype)
 
 
 class _SpillingLoops:
@@ -81,7 +105,7 @@ class _SpillingLoops:
 
     def __init__(self, nest: Nest, product: Accumulation, epilogue: Epilogue | None):
         self.nest, self.builder, self.options = nest, nest.builder, nest.options
-        self.product, self.epilogue = product, epilogue
+        self.product, self.blocks, self.epilogue = product, product.blocks, epilogue
         self.outer = OPERANDS.index(self.options.stationary)
         self.inner = 1 - self.outer
 
@@ -96,7 +120,7 @@ class _SpillingLoops:
 
         if self.epilogue and self.outer == ROWS:
             self.epilogue.prepare_block(corner)
-        self.builder.loop("kb", self.product.k_blocks, k_block)
+        self.builder.loop("kb", self.blocks.count, k_block)
 
     def _inner_loop(self, first: Place, block: Expr) -> None:
         epilogue, count = self.epilogue, first.spans[self.inner].count
@@ -107,7 +131,7 @@ class _SpillingLoops:
         def plain(number: Expr, _: object) -> None:
             self._tile(place := first.at(self.inner, number), block, None)
             if epilogue:
-                self.builder.branch([self._is_last(block)], partial(epilogue.run, place))
+                self.builder.branch([self.blocks.is_last(block)], partial(epilogue.run, place))
 
         def overlapped(number: Expr, _: object) -> None:
             assert epilogue is not None
@@ -118,15 +142,15 @@ class _SpillingLoops:
         else:
             self.builder.loop("ij"[self.inner], count, plain)
 
-    def _is_last(self, block: Expr) -> Expr:
-        return block + 1 - self.product.k_blocks
-
     def _overlapped_tile(self, epilogue: Epilogue, place: Place, block: Expr) -> None:
         """Builds a tile, and the epilogue of the one before it. If the tile lies past the block's
         end, or is too short to hide that epilogue, the epilogue runs first."""
         branch, problem, number = self.builder.branch, self.nest.problem, place.numbers[self.inner]
         (full, width), part = self.options.tile[:2], self.options.overlapped_subtile
-        previous, pending = place.at(self.inner, number - 1), [number - 1, self._is_last(block)]
+        previous, pending = (
+            place.at(self.inner, number - 1),
+            [number - 1, self.blocks.is_last(block)],
+        )
         tiles_left = place.spans[self.inner].count - number
         rows_left = minimum(problem.rows - place.start(ROWS), tiles_left * full)
         next_height = max((height for height in self._heights() if height < full), default=0)
@@ -169,6 +193,7 @@ class _SpillingLoops:
             self.builder.branch(taller, lambda: self._columns(step), lambda: choose(*lower))
 
         choose(*self._heights())
+        self.product.flush_spill(place, block)
 
     def _columns(self, step: Step) -> None:
         """Builds a tile. If at most half of its columns exist, they are taken an atom at a time."""

@@ -13,6 +13,7 @@ from qcc.dialects.builder import named
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import memory_of
 from qcc.passes.analysis.operands import main_read, plain_read
+from qcc.passes.tile.tiling.k_blocks import KBlocks
 from qcc.passes.tile.tiling.lowering import NOTHING, Known
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.overlap import OverlappedEpilogue
@@ -51,6 +52,7 @@ class Operand:
         self.nest, self.contraction, self.side = nest, contraction, side
         self.value, self.options = contraction.inputs[side], nest.options
         self.atom, self.name = cast(Atom, nest.problem.atom), OPERANDS[side]
+        self.blocks = KBlocks.of(contraction, nest.problem, nest.options)
         self.read = main_read(contraction, side)
         self.is_plain = plain_read(self.value) is not None
         self.storage = memory_of(self.read.source).storage if self.read else None
@@ -62,13 +64,6 @@ class Operand:
         """The least K that can be loaded."""
         whole_runs = self.packing and self.packing.axis and self.name not in self.options.stage
         return math.lcm(self.atom.shape[2], self.packing.span if self.packing and whole_runs else 1)
-
-    def block_k(self, block: Expr) -> Expr:
-        """Returns how much of one block of K exists."""
-        k_size, size = self.contraction.k_size, self.options.block[2]
-        if k_size.constant and k_size.constant % size == 0:
-            return Expr.of(size)
-        return minimum(k_size - block * size, size)
 
     def oriented(self, outer: T, k: T) -> tuple[T, T]:
         return (k, outer) if self.side else (outer, k)
@@ -89,7 +84,7 @@ class Operand:
     def load(self, step: Step, k: Expr, size: int, known: Known = NOTHING) -> SSAValue:
         """Loads the tile that starts `k` into the step's block of K, with zeros beyond K's end."""
         outer = step.place.start(self.side) + step.left * self.side
-        k, k_size = step.block * self.options.block[2] + k, self.contraction.k_size
+        k, k_size = self.blocks.start(step.block) + k, self.contraction.k_size
         count = step.width if self.side else step.height
         # Packing pads K with zeros, and the loops reach no further than the next whole atom.
         whole = (self.storage and self.is_plain) or k_size.divisor % self.atom.shape[2] == 0
@@ -118,7 +113,7 @@ class Operand:
         width = options.tile[1] * (self.packing.bits if self.packing else 8) // 8
         # The tiles of rows each fetch a share of the next panel, so memory is never idle. With one
         # tile, or at the stream's end, the pace is 0 and one line is asked for repeatedly.
-        count, whole = place.spans[ROWS].count, self.block_k(step.block)
+        count, whole = place.spans[ROWS].count, self.blocks.length(step.block)
         following = start + whole * width if options.stationary == "rhs" else self._next_block(step)
         following = let("following", minimum(following, memory.elements - 1))
         more = minimum(count - 1, maximum(memory.elements - following - 16 * width, 0))
@@ -139,7 +134,7 @@ class Operand:
     def _prefetch_rows(self, step: Step, size: int, k: Expr) -> None:
         """Fetches the same columns of later rows."""
         assert self.read is not None
-        source, first = self.read.source, step.block * self.options.block[2] + k + _ROWS_AHEAD
+        source, first = self.read.source, self.blocks.start(step.block) + k + _ROWS_AHEAD
         for row in range(size):
             at = self.indices(step.place.batch, step.place.start(COLUMNS) + step.left, first + row)
             bytes_ = step.width * memory_of(source).dtype.itemsize
@@ -147,13 +142,12 @@ class Operand:
 
     def _packed_offset(self, batch: Expr, column: Expr, block: Expr) -> Expr:
         assert self.read is not None
-        corner = self.indices(batch, column, block * self.options.block[2])
+        corner = self.indices(batch, column, self.blocks.start(block))
         at = [recombine(index) for index in exprs_at(self.read, "at", corner)]
         return memory_of(self.read.source).offset(at)
 
     def _next_block(self, step: Step) -> Expr:
         """Returns the offset of the same panel in the next block of K, or else of columns."""
-        _, columns, k_size = self.options.block
-        blocks = ceildiv(self.contraction.k_size, k_size)
+        columns, blocks = self.options.block[1], self.blocks.count
         column = step.place.start(COLUMNS) + (step.block + 1) // blocks * columns
         return self._packed_offset(step.place.batch, column, (step.block + 1) % blocks)

@@ -5,7 +5,7 @@ one element, the reduction is vectorized along its own axis instead, into a row 
 Those are combined in a tree: in registers on a CPU, and through shared memory on a GPU.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, cast
@@ -20,8 +20,9 @@ from qcc.passes.analysis import legality
 from qcc.passes.analysis.problem import Problem, estimate, is_vector_reduction, power_of_two
 from qcc.passes.tile.tiling.lowering import TileLowering
 from qcc.passes.tile.tiling.window import D1, Window
-from qcc.symbolic.dtypes import BOOL
-from qcc.symbolic.expr import ONE, ZERO, Expr, axis
+from qcc.symbolic import summation
+from qcc.symbolic.dtypes import BOOL, F32
+from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, axis, ceildiv, minimum
 from qcc.symbolic.functions import REDUCTIONS, identity
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.schedule import Options
@@ -66,13 +67,31 @@ class Reductions:
         if op in self.vectorized:
             return self._reduce_in_vectors(op, window)
 
-        def step(number: Expr, carried: Values) -> Values:
-            return [self.combine(op, carried[0], self.element(op, window, number))]
+        def step(number: Expr, acc: SSAValue) -> SSAValue:
+            return self.combine(op, acc, self.element(op, window, number))
 
         if _runs_over_taps(op):
             steps = (self.element(op, window, Expr.of(n)) for n in range(op.bounds[0].at({})))
             return reduce(partial(self.combine, op), steps, self.start(op, window))
-        return self.builder.loop("r", op.bounds[0], step, [self.start(op, window)])[0]
+        return self._fold(op, op.bounds[0], step, self.start(op, window))
+
+    def _fold(
+        self, op: ReduceOp, count: Expr, step: Callable[[Expr, SSAValue], SSAValue], start: SSAValue
+    ) -> SSAValue:
+        """Builds a loop of steps. A float32 sum that may be long is taken in parts."""
+        loop, length = self.builder.loop, summation.PART
+
+        def steps(first: Expr, count: Expr, start: SSAValue) -> SSAValue:
+            return loop("r", count, lambda n, acc: [step(first + n, acc[0])], [start])[0]
+
+        def add_part(number: Expr, total: Values) -> Values:
+            first, zeros = number * length, self.builder.literal(0, start.type)
+            return [self.combine(op, total[0], steps(first, minimum(count - first, length), zeros))]
+
+        sums_floats = op.kind.data == "sum" and dtype_of(start) == F32
+        if not sums_floats or at_most(count, length):
+            return steps(ZERO, count, start)
+        return loop("part", ceildiv(count, length), add_part, [start])[0]
 
     def _reduce_in_vectors(self, op: ReduceOp, window: Window) -> SSAValue:
         """Reduces in steps of several vectors. A single thread takes the remainder a vector at a
@@ -95,11 +114,10 @@ class Reductions:
     def _steps(
         self, op: ReduceOp, row: Window, first: Expr, count: Expr, start: SSAValue
     ) -> SSAValue:
-        def step(number: Expr, carried: Values) -> Values:
-            value = self.element(op, row, first + number * row.shape[1] + D1)
-            return [self.combine(op, value, carried[0])]
+        def step(number: Expr, acc: SSAValue) -> SSAValue:
+            return self.combine(op, self.element(op, row, first + number * row.shape[1] + D1), acc)
 
-        return self.builder.loop("r", count, step, [start])[0]
+        return self._fold(op, count, step, start)
 
     def _masked_step(self, op: ReduceOp, row: Window, partials: SSAValue) -> SSAValue:
         count, width = op.bounds[0], row.shape[1]

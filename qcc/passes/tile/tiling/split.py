@@ -1,7 +1,7 @@
-"""The loop nests of a contraction whose K is summed in parts, which are added first to last.
+"""The loop nests of a contraction of few rows, whose parts of K are tasks of their own.
 
-With few rows, each part is a task that stores its sums, and a second launch adds them and runs the
-epilogue. With many rows one task takes the parts in turn, which gives the same bits.
+Each stores its sums, and a second launch adds them, first to last, and runs the epilogue. That
+gives the same bits as one task that takes the parts in turn.
 """
 
 from collections.abc import Sequence
@@ -25,23 +25,6 @@ from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Span, Wi
 from qcc.symbolic.expr import Expr, ceildiv, maximum, minimum
 from qcc.symbolic.memory import Memory, Tile
 from qcc.symbolic.schedule import SPLIT_SUFFIX, Options
-
-
-class PartsInTurn(ContractionNest):
-    def sum_over_k(self, product: Accumulation, step: Step) -> SSAValue:
-        """One loop takes all blocks, so that its pipeline never drains."""
-        builder, (start,) = self.builder, product.start(step)
-        blocks = self.options.split // self.options.block[2]
-
-        def k_block(block: Expr, carried: Values) -> Values:
-            product.stage_tiles(step.place, block)
-            total, (part,) = carried[0], product.accumulate(replace(step, block=block), carried[1:])
-            ends = maximum(block % blocks + 1 - blocks, block + 1 - product.k_blocks)
-            return builder.branch(
-                [ends], lambda: [builder.apply("add", total, part), start], lambda: [total, part]
-            )
-
-        return builder.loop("kb", product.k_blocks, k_block, [start, start])[0]
 
 
 class PartsApart(ContractionNest):
@@ -75,9 +58,9 @@ class PartsApart(ContractionNest):
             product.stage_tiles(step.place, block := self.first_block + number)
             return product.accumulate(replace(step, block=block), acc)
 
-        blocks = self.options.split // self.options.block[2]
-        is_even = product.k_blocks == blocks * self.parts
-        left = maximum(product.k_blocks - self.first_block, 0)
+        blocks = product.blocks.per_part
+        is_even = product.blocks.count == blocks * self.parts
+        left = maximum(product.blocks.count - self.first_block, 0)
         count = Expr.of(blocks) if is_even else self.builder.let("blocks", minimum(left, blocks))
         return self.builder.loop("kb", count, k_block, product.start(step))[0]
 

@@ -52,8 +52,8 @@ class StagedOperand(Operand):
 
     def _stage(self, place: Place, block: Expr, tiles: Expr) -> None:
         builder, options = self.nest.builder, self.options
-        outer, k = place.start(self.side), block * options.block[2]
-        extents = tiles * options.tile[self.side], self.block_k(block)
+        outer, k = place.start(self.side), self.blocks.start(block)
+        extents = tiles * options.tile[self.side], self.blocks.length(block)
         body, _ = loop_block(extents, ["mn"[self.side], "k"])
         with builder.inside(body, isolated=True):
             i, j = map(variable, body.args, extents)

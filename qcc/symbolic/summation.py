@@ -1,0 +1,17 @@
+"""How a long float32 sum keeps its accuracy: blocked summation.
+
+Each addition to a running sum may be off by half of that sum's last place, so n terms can lose n/2
+ulp, and 2^24 ones stop growing altogether. A long sum is therefore taken in parts, each from zero.
+The parts lie at fixed positions, so that its bits depend on neither the tile nor the thread.
+"""
+
+from qcc.symbolic.expr import Expr, at_most
+
+LONGEST_WHOLE_SUM = 8192
+"""Up to this many terms are added one after another."""
+PART = 2048
+"""The terms in each part of a longer sum."""
+
+
+def may_be_long(terms: Expr) -> bool:
+    return not at_most(terms, LONGEST_WHOLE_SUM)
