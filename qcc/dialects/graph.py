@@ -20,7 +20,17 @@ from xdsl.parser import Parser
 from xdsl.traits import Pure
 
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Elements, Exprs, Flag, Number, Numbers, Scalar, Subscripts, Text
+from qcc.dialects.fields import (
+    Elements,
+    Exprs,
+    Flag,
+    Literals,
+    Number,
+    Numbers,
+    Scalar,
+    Subscripts,
+    Text,
+)
 from qcc.dialects.types import MemoryType, TensorType, check_result, dtype_of, memory_of
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.constants import Constant
@@ -349,9 +359,13 @@ class AttentionOp(Op):
 
     %y = qcc.attention %q, %k, %v, %scale causal window [512] : !qcc.tensor<f32[8, n, 64]>
 
-    Each head of k and v serves as many adjacent heads of q. Two more operands may follow the
-    scale: a mask of the scores' shape, which is boolean or added, and a scalar that caps the scores
-    by tanh. A query that sees no key gives zeros, or with `nan` what the formula gives.
+    Each head of k and v serves as many adjacent heads of q. A scalar that caps the scores by tanh
+    may follow the scale, and masks of the scores' shape, which apply in order. A float mask is
+    added, and the sum rounded to its type. Where a boolean one is false, the score is replaced: by
+    that mask's entry in `fills [-10000.0]`, or else by minus infinity.
+
+    A query that sees no key gives zeros, or with `nan` what the formula gives. With `no_nan`, any
+    query whose softmax is NaN gives zeros.
     """
 
     name = "qcc.attention"
@@ -362,14 +376,21 @@ class AttentionOp(Op):
     others = var_operand_def(TensorType)
     causal = opt_prop_def(Flag)
     window = opt_prop_def(Exprs)
+    fills = opt_prop_def(Literals)
     nan = opt_prop_def(Flag)
+    no_nan = opt_prop_def(Flag)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* causal? window? nan? :"
+    SYNTAX: ClassVar = "%* causal? window? fills? nan? no_nan? :"
+
+    @classmethod
+    def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
+        if "fills" in fields:
+            fields["fills"] = tuple(Scalar.parse(text, dtypes.F32) for text in fields["fills"])
 
     @property
-    def mask(self) -> SSAValue | None:
-        return next((value for value in self.others if memory_of(value).shape), None)
+    def masks(self) -> list[SSAValue]:
+        return [value for value in self.others if memory_of(value).shape]
 
     @property
     def cap(self) -> SSAValue | None:
@@ -387,13 +408,15 @@ class AttentionOp(Op):
         expect(len(q) == len(k) >= 3 and self.group, "the heads of k divide those of q")
         expect(k[:-1] == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]), "the shapes do not match")
         expect(all(map(shapes.is_attention_depth, (k[-1], v[-1]))), "d is static, from 1 to 256")
-        expect(len(self.others) == bool(self.mask) + bool(self.cap), "it has too many operands")
+        expect(len(self.others) == len(self.masks) + bool(self.cap), "it has one cap at most")
         for number in filter(None, (self.scale, self.cap)):
             expect(memory_of(number) == Memory(dtypes.F32, ()), "a scale or a cap is one f32")
-        masks = [Memory(dtype, (*q[:-1], k[-2])) for dtype in (dtypes.BOOL, dtypes.F32)]
-        expect(
-            not self.mask or memory_of(self.mask) in masks, "a mask is an i1 or f32 for each score"
-        )
+        kinds = [Memory(t, (*q[:-1], k[-2])) for t in (dtypes.BOOL, *shapes.ATTENTION_DTYPES)]
+        fit = all(memory_of(mask) in kinds for mask in self.masks)
+        expect(fit, "a mask is an i1 or a float for each score")
+        booleans = sum(dtype_of(mask) == dtypes.BOOL for mask in self.masks)
+        expect(not self.fills or len(self.fills.data) == booleans, "each i1 mask has one fill")
+        expect(not (self.nan and self.no_nan), "nan and no_nan exclude each other")
         expect(
             not self.window or (self.causal and len(self.window.data) == 1),
             "a window is one causal size",

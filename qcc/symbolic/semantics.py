@@ -138,15 +138,15 @@ def _attention(op: Instance) -> Array:
     q, k, v, scale = (array.astype(F64) for array in op.arrays[:4])
     k, v = (np.repeat(x, q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
     scores = q @ k.mT * scale
+    fills = iter(op.fields.get("fills") or ())
     for other in sorted(op.arrays[4:], key=np.ndim):
         if not other.ndim:
             scores = np.tanh(scores / other) * other
+        elif other.dtype == bool:
+            fill = next(fills, None)
+            scores = np.where(other, scores, -np.inf if fill is None else fill.array)
         else:  # rounded, since a large mask absorbs the score
-            scores = (
-                np.where(other, scores, -np.inf)
-                if other.dtype == bool
-                else scores.astype(F32) + other
-            )
+            scores = (scores.astype(F32) + other.astype(F32)).astype(other.dtype).astype(F32)
     if op.fields.get("causal"):
         queries, keys = scores.shape[-2:]
         behind = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
@@ -154,8 +154,11 @@ def _attention(op: Instance) -> Array:
         scores = np.where((behind >= 0) & (behind < window), scores, -np.inf)
     top = scores.max(-1, keepdims=True, initial=np.finfo(F32).min).astype(F64)
     weights = np.exp(scores - top)
-    least = 0 if op.fields.get("nan") and k.shape[-2] else 1
-    return dtypes.cast(weights @ v / np.maximum(weights.sum(-1, keepdims=True), least), op.dtype)
+    total = weights.sum(-1, keepdims=True)
+    result = weights @ v / np.maximum(total, 0 if op.fields.get("nan") and k.shape[-2] else 1)
+    if op.fields.get("no_nan"):
+        result = np.where(np.isnan(total), 0, result)
+    return dtypes.cast(result, op.dtype)
 
 
 MEANINGS: dict[str, Callable[[Instance], Array]] = {

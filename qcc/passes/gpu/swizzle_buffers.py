@@ -4,6 +4,7 @@
 this pass counts their wavefronts under a few swizzles, and keeps the best.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -129,7 +130,9 @@ class _Requests:
             np.broadcast_to(run.offset.evaluate(lambda var: lanes if var == thread else 0), _LANES)
             for run in dict.fromkeys(plan.runs)
         ]
-        return _Requests(np.array(starts), plan.length, item, _trips(op))
+        length = math.gcd(plan.length, _VECTOR_BYTES)  # an instruction moves a power of two
+        pieces = [start + first for start in starts for first in range(0, plan.length, length)]
+        return _Requests(np.array(pieces), length, item, _trips(op))
 
     @property
     def least(self) -> float:

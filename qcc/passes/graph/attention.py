@@ -22,9 +22,11 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import graph, tile
 from qcc.dialects.builder import Builder, loop_block
+from qcc.dialects.fields import Scalar
 from qcc.dialects.types import SCALARS, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
+from qcc.passes.graph.softmax import HEADROOM
 from qcc.symbolic.dtypes import BOOL, F32
 from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, maximum, minimum, product
 from qcc.symbolic.indexing import unflatten
@@ -94,7 +96,7 @@ class _Attention:
     def store(self, value: SSAValue, buffer: SSAValue, *at: Expr) -> None:
         kernels.store(self.builder, value, buffer, at)
 
-    def number(self, value: float) -> SSAValue:
+    def number(self, value: float | Scalar) -> SSAValue:
         return self.builder.literal(value, SCALARS[F32])
 
     def of_column(self, column: Expr, last: Expr) -> Indices:
@@ -122,14 +124,14 @@ class _Attention:
 
     def masked(self, score: SSAValue, column: Expr, key: Expr) -> SSAValue:
         builder, unseen = self.builder, self.number(-np.inf)
-        if self.op.mask:
-            mask = self.read(self.op.mask, *self.of_column(column, key))
-            is_boolean = dtype_of(mask) == BOOL
-            score = (
-                builder.select(mask, score, unseen)
-                if is_boolean
-                else builder.apply("add", score, mask)
-            )
+        fills = iter(self.op.fields().get("fills", ()))
+        for tensor in self.op.masks:
+            mask = self.read(tensor, *self.of_column(column, key))
+            if dtype_of(mask) == BOOL:
+                score = builder.select(mask, score, self.number(next(fills, -np.inf)))
+            else:
+                added = builder.apply("add", score, builder.cast(mask, F32))
+                score = builder.cast(builder.cast(added, dtype_of(mask)), F32)
         # Multiplied by the group's size, the bounds on the column's query need no division.
         first = (key - (self.length - self.queries)) * self.group
         bounds = [column - first] if self.op.causal else []
@@ -147,8 +149,11 @@ class _Attention:
         largest = kernels.make_reduction(self.builder, "max", None, count, score)
         return self.builder.apply("maximum", largest, self.number(_LOWEST))
 
-    def weight(self, score: SSAValue, top: SSAValue) -> SSAValue:
+    def relative(self, score: SSAValue, top: SSAValue) -> SSAValue:
         return self.builder.apply("exp", self.builder.apply("sub", score, top))
+
+    def weight(self, score: SSAValue, top: SSAValue) -> SSAValue:
+        return self.builder.apply("mul", self.relative(score, top), self.number(HEADROOM))
 
     def total(self, count: Expr, weight: Element) -> SSAValue:
         return kernels.make_reduction(self.builder, "sum", "steps", count, weight)
@@ -177,8 +182,8 @@ class _Running:
         """Finds the factors for the next block, given its top score."""
         owner, old = self.owner, self.owner.read(self.top, c)
         highest = owner.builder.apply("maximum", old, top)
-        owner.store(owner.weight(old, highest), self.old, c)
-        owner.store(owner.weight(top, highest), self.new, c)
+        owner.store(owner.relative(old, highest), self.old, c)
+        owner.store(owner.relative(top, highest), self.new, c)
         owner.store(highest, self.top, c)
 
     def merge(self, total: Element, acc: Element) -> None:
@@ -198,20 +203,20 @@ class _Running:
         owner.fill(self.acc, self._at(self.count, owner.width), element)
 
     def finish(self) -> None:
-        """Only a query that sees no key has a total below 1."""
+        """Only a query that sees no key has a total below the top score's weight."""
         owner, builder = self.owner, self.owner.builder
 
         def reciprocal(c: Expr) -> SSAValue:
-            total, one = owner.read(self.total, c), owner.number(1)
+            total = owner.read(self.total, c)
             undefined = builder.holds([owner.length - 1 if owner.op.nan else -ONE])
-            return builder.apply(
-                "div", one, builder.select(undefined, total, builder.apply("maximum", total, one))
-            )
+            positive = builder.apply("maximum", total, owner.number(HEADROOM))
+            return builder.apply("div", owner.number(1), builder.select(undefined, total, positive))
 
         def write(c: Expr, d: Expr) -> None:
-            value = builder.apply(
-                "mul", owner.read(self.acc, *self._at(c, d)), owner.read(self.total, c)
-            )
+            scale = owner.read(self.total, c)
+            value = builder.apply("mul", owner.read(self.acc, *self._at(c, d)), scale)
+            if owner.op.no_nan:
+                value = builder.select(builder.apply("ne", scale, scale), owner.number(0), value)
             value = builder.cast(value, dtype_of(owner.result))
             owner.store(value, owner.result, *owner.of_column(self.first + c, d))
 
@@ -259,7 +264,7 @@ class _ManyQueries(_Attention):
             value = self.capped(
                 self.contract(self.depth, lambda d: keys(key, d), lambda d: read(self.q, d, c))
             )
-            return value if self.op.mask else self.masked(value, self.first + c, start + key)
+            return value if self.op.masks else self.masked(value, self.first + c, start + key)
 
         def mask(key: Expr, c: Expr) -> SSAValue:  # a stage of its own can transpose the mask
             return self.masked(read(scores, key, c), self.first + c, start + key)
@@ -269,7 +274,7 @@ class _ManyQueries(_Attention):
             self.running.rescale(value, c)
 
         self.fill(scores, both, score)
-        if self.op.mask:
+        if self.op.masks:
             self.fill(scores, both, mask)
         self.stage([self.count], top)
         self.fill(scores, both, lambda key, c: self.weight(read(scores, key, c), read(tops, c)))

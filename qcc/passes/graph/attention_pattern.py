@@ -2,12 +2,13 @@
 
     softmax((q * a) @ (k.mT * b) / c + mask) @ v   becomes   qcc.attention q, k, v, a b / c, mask
 
-Each step of the scores is optional, and must have no other use. Casts between floats are dropped.
+Each step of the scores is optional, and must have no other use. The op applies the masks as the
+model does: in order, adding or replacing, and rounding to 16 bits where that makes a large mask
+absorb a score. Other roundings of the scores and the weights are dropped.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from typing import cast
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -15,16 +16,19 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import graph
 from qcc.dialects.base import Op
+from qcc.dialects.fields import Scalar
+from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.graph.matching import Apply, Matcher
 from qcc.passes.graph.rewriter import Rewriter
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import F32
+from qcc.symbolic.dtypes import BOOL, F32, DType, cast
 from qcc.symbolic.expr import ONE
+from qcc.symbolic.shapes import Shape
 
-_VANISHING = -1e30
-"""Adding a number below this to a score is as good as replacing the score by it."""
 _SCALES = 2.0**-30, 2.0**30
+_STEPS = "qcc.add", "qcc.select", "qcc.mul", "qcc.div", "qcc.cast"
+_MOST_STEPS = 24
 _ZEROS_FOR_NAN = Apply("select", Apply("ne", "weights", "weights"), 0, "weights")
 
 
@@ -32,12 +36,45 @@ def _is_narrow(value: SSAValue) -> bool:
     return dtype_of(value) in shapes.ATTENTION_DTYPES
 
 
+def _cast_from(value: SSAValue) -> SSAValue | None:
+    op = value.owner
+    return op.inputs[0] if isinstance(op, CastOp) and _is_narrow(op.inputs[0]) else None
+
+
 def _uncast(value: SSAValue) -> SSAValue:
-    while (
-        isinstance(op := value.owner, Op) and op.name == "qcc.cast" and _is_narrow(op.operands[0])
-    ):
-        value = op.operands[0]
+    while source := _cast_from(value):
+        value = source
     return value
+
+
+def _unwidened(value: SSAValue) -> SSAValue:
+    """Looks through the casts that change no value."""
+    while dtype_of(value) == F32 and (source := _cast_from(value)):
+        value = source
+    return value
+
+
+@dataclass(frozen=True)
+class _Addition:
+    addend: SSAValue
+    dtype: DType
+    """What the sum is rounded to."""
+
+    def mask(self, rewriter: Rewriter) -> SSAValue:
+        return rewriter.cast(self.addend, self.dtype)
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    condition: SSAValue
+    keeps: bool
+    """Whether the scores stay where the condition holds."""
+    fill: Scalar
+
+    def mask(self, rewriter: Rewriter) -> SSAValue:
+        if self.keeps:
+            return self.condition
+        return rewriter.apply("xor", self.condition, rewriter.one(BOOL))
 
 
 @dataclass
@@ -46,60 +83,76 @@ class _Scores:
 
     matcher: Matcher
     scale: float = 1.0
-    added: list[SSAValue] = field(default_factory=list[SSAValue])
-    choices: list[tuple[SSAValue, bool, float]] = field(
-        default_factory=list[tuple[SSAValue, bool, float]]
-    )
-    """Each has a condition, whether the scores are kept where it holds, and what replaces them."""
+    steps: list[_Addition | _Replacement] = field(default_factory=list[_Addition | _Replacement])
+    """The masks, from the first that applies to the last."""
+    dtype: DType = F32
+    """The 16-bit type, if any, that the scores are rounded to on the way to the softmax."""
 
     def matmul(self, value: SSAValue) -> graph.MatmulOp | None:
-        value = self.unscaled(self._unmasked(value))
+        while masked := self._before_mask(value):
+            value = masked
+        value = self.unscaled(value, _uncast)
         op = value.owner
-        return (
-            op if isinstance(op, graph.MatmulOp) and value.has_one_use() and not op.hf32 else None
-        )
+        if isinstance(op, graph.MatmulOp) and value.has_one_use() and not op.hf32:
+            return op
+        return None
 
-    def _leads_to_matmul(self, value: SSAValue) -> bool:
-        return _Scores(self.matcher).matmul(value) is not None
-
-    def _unmasked(self, value: SSAValue) -> SSAValue:
-        while (value := _uncast(value)).has_one_use() and isinstance(op := value.owner, Op):
-            if op.name not in ("qcc.add", "qcc.select"):
-                break
-            shape, pair = memory_of(value).shape, op.operands[-2:]
-            kept = (n for n in (0, 1) if memory_of(pair[n]).shape == shape)
-            if (side := next((n for n in kept if self._leads_to_matmul(pair[n])), None)) is None:
-                break
+    def _before_mask(self, value: SSAValue) -> SSAValue | None:
+        """Takes one step back, through a cast or a mask, and returns the scores before it."""
+        self.dtype = self.dtype if dtype_of(value) == F32 else dtype_of(value)
+        op = value.owner
+        if not value.has_one_use() or not isinstance(op, Op):
+            return None
+        if op.name not in ("qcc.add", "qcc.select"):
+            return _cast_from(value)
+        first, second = op.operands[-2:]
+        for scores, other in (first, second), (second, first):
+            if memory_of(scores).shape != memory_of(value).shape or not self._has_matmul(scores):
+                continue
             if op.name == "qcc.add":
-                self.added.append(pair[1 - side])
-            elif (fill := self.matcher.number(pair[1 - side]) or 0) <= _VANISHING:
-                self.choices.append((op.operands[0], side == 0, fill))
-            else:
-                break
-            value = pair[side]
+                self.steps.insert(0, _Addition(other, self.dtype))
+                return scores
+            if (number := self.matcher.number(other)) is not None:
+                fill = Scalar.of(cast(cast(np.array(number), self.dtype), F32), F32)
+                self.steps.insert(0, _Replacement(op.operands[0], scores is first, fill))
+                return scores
+        return None
+
+    def _has_matmul(self, value: SSAValue) -> bool:
+        """Whether an operand is the scores, and not a mask: a matmul is a few steps back."""
+        level = [value]
+        for _ in range(_MOST_STEPS):
+            ops = [v.owner for v in level if v.has_one_use() and isinstance(v.owner, Op)]
+            if any(isinstance(op, graph.MatmulOp) for op in ops):
+                return True
+            level = [operand for op in ops if op.name in _STEPS for operand in op.operands]
+        return False
+
+    def unscaled(self, value: SSAValue, uncast: Callable[[SSAValue], SSAValue]) -> SSAValue:
+        value = uncast(value)
+        while scaled := self._before_scale(value):
+            value = uncast(scaled)
         return value
 
-    def unscaled(self, value: SSAValue) -> SSAValue:
-        while (value := _uncast(value)).has_one_use() and isinstance(op := value.owner, Op):
-            sides = {"qcc.mul": (0, 1), "qcc.div": (0,)}.get(op.name, ())
-            numbers = {n: self.matcher.number(op.operands[1 - n]) for n in sides}
-            side = next(
-                (n for n, x in numbers.items() if _SCALES[0] <= abs(x or 0) <= _SCALES[1]), None
-            )
-            if side is None or memory_of(op.operands[side]).shape != memory_of(value).shape:
-                break
-            self.scale *= cast(float, numbers[side]) ** (-1 if op.name == "qcc.div" else 1)
-            value = op.operands[side]
-        return value
+    def _before_scale(self, value: SSAValue) -> SSAValue | None:
+        op = value.owner
+        if not value.has_one_use() or not isinstance(op, Op):
+            return None
+        for side in {"qcc.mul": (0, 1), "qcc.div": (0,)}.get(op.name, ()):
+            scaled, number = op.operands[side], self.matcher.number(op.operands[1 - side]) or 0
+            is_moderate = _SCALES[0] <= abs(number) <= _SCALES[1]
+            if is_moderate and memory_of(scaled).shape == memory_of(value).shape:
+                self.scale *= 1 / number if op.name == "qcc.div" else number
+                return scaled
+        return None
 
-    def mask(self, rewriter: Rewriter) -> SSAValue | None:
-        terms = [rewriter.cast(value, F32) for value in self.added]
-        for condition, is_kept, fill in self.choices:
-            pair = [
-                rewriter.constant(np.array(x, F32)) for x in ((0, fill) if is_kept else (fill, 0))
-            ]
-            terms.append(rewriter.apply("select", condition, *pair))
-        return reduce(partial(rewriter.apply, "add"), terms) if terms else None
+    def masks(self, rewriter: Rewriter, shape: Shape) -> list[SSAValue]:
+        masks = (step.mask(rewriter) for step in self.steps)
+        return [rewriter.make(graph.BroadcastOp, [mask], dtype_of(mask), shape) for mask in masks]
+
+    @property
+    def fills(self) -> tuple[Scalar, ...]:
+        return tuple(step.fill for step in self.steps if isinstance(step, _Replacement))
 
 
 def recognize_attention(function: FuncOp, matcher: Matcher) -> None:
@@ -115,14 +168,12 @@ def _rewrite(mix: graph.MatmulOp, matcher: Matcher) -> None:
     softmax, shape = _uncast(weights).owner, memory_of(mix.lhs).shape
     if not isinstance(softmax, graph.SoftmaxOp) or softmax.axes.data != (len(shape) - 1,):
         return
-    alone = len(list(weights.uses)) == (3 if guarded else 1)
-    if not (
-        alone
-        and _is_narrow(weights)
-        and (first := (scores := _Scores(matcher)).matmul(softmax.source))
-    ):
+    scores, is_alone = _Scores(matcher), len(list(weights.uses)) == (3 if guarded else 1)
+    first = scores.matmul(softmax.source) if is_alone and _is_narrow(weights) else None
+    if first is None:
         return
-    q, keys, v = scores.unscaled(first.lhs), scores.unscaled(first.rhs), _uncast(mix.rhs)
+    q, keys = (scores.unscaled(side, _unwidened) for side in (first.lhs, first.rhs))
+    v = _unwidened(mix.rhs)
     given = [memory_of(value).shape for value in (q, keys, v)]
     fits = all(map(shapes.is_attention_depth, (given[0][-1], given[2][-1])))
     if len(shape) < 3 or not (fits and _is_narrow(q)) or any(s[:-2] != shape[:-2] for s in given):
@@ -130,12 +181,10 @@ def _rewrite(mix: graph.MatmulOp, matcher: Matcher) -> None:
     rewriter, rank = Rewriter(mix), len(shape)
     k = rewriter.transpose(keys, [*range(rank - 2), rank - 1, rank - 2])
     operands = [q, *_shared_heads(k, v), rewriter.constant(np.array(scores.scale, F32))]
-    if mask := scores.mask(rewriter):
-        operands.append(rewriter.make(graph.BroadcastOp, [mask], F32, shape))
+    operands += scores.masks(rewriter, shape)
+    fields = {"fills": scores.fills or None, "no_nan" if guarded else "nan": True}
     result = memory_of(mix.result)
-    rewriter.replace(
-        rewriter.make(graph.AttentionOp, operands, F32, result.shape, nan=not guarded or None)
-    )
+    rewriter.replace(rewriter.make(graph.AttentionOp, operands, F32, result.shape, **fields))
 
 
 def _shared_heads(k: SSAValue, v: SSAValue) -> tuple[SSAValue, SSAValue]:

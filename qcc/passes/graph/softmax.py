@@ -4,20 +4,27 @@
     scale = 1 / sum(weights)            softmax(x) @ v  becomes   (weights @ v) * scale
 
 As in FlashAttention, the second form scales each row of the result rather than each score, and the
-matmul need not wait for the sum.
+matmul need not wait for the sum. Its weights are scaled down by a power of two, which changes no
+bit of the result, so that `weights @ v` is finite wherever the weighted mean is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from qcc.dialects import graph
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
+from qcc.passes.analysis.problem import power_of_two
 from qcc.passes.graph.rewriter import Rewriter
-from qcc.symbolic.dtypes import F32, working_dtype
-from qcc.symbolic.expr import ONE
+from qcc.symbolic.dtypes import F16, F32, working_dtype
+from qcc.symbolic.expr import ONE, Expr
+
+HEADROOM = 2.0**-20
+"""The weight of a row's largest score, if the row's length is not known. A million weights then add
+up to 1 at most."""
 
 
 def expand_softmaxes(function: FuncOp) -> None:
@@ -31,16 +38,27 @@ def _expand(op: graph.SoftmaxOp) -> None:
     x = rewriter.cast(op.source, wide)
     largest = rewriter.reduce("max", x, axes, empty=1)
     weights = rewriter.apply("exp", rewriter.apply("sub", x, largest))
-    total = rewriter.reduce("sum", weights, axes)
-    # Only an empty row's total is below 1, and a matmul with such rows must give zeros.
-    scale = rewriter.reciprocal(rewriter.apply("maximum", total, rewriter.one(wide)))
+    *rows, length = memory_of(x).shape or (ONE,)
+    along_rows = memory_of(largest).shape == (*rows, ONE)
+    matmuls = list(_matmuls_of(op.result)) if along_rows else []
+    top_weight = rewriter.constant(np.array(_top_weight(matmuls, length), wide))
+    if _top_weight(matmuls, length) != 1:
+        weights = rewriter.apply("mul", weights, top_weight)
+    # Only an empty row's total is below the top weight, and a matmul of such rows gives zeros.
+    total = rewriter.apply("maximum", rewriter.reduce("sum", weights, axes), top_weight)
+    scale = rewriter.reciprocal(total)
     result = rewriter.cast(rewriter.apply("mul", weights, scale), dtype)
-    one_scale_per_row = memory_of(scale).shape == (*memory_of(x).shape[:-1], ONE)
-    if one_scale_per_row and (matmuls := list(_matmuls_of(op.result))):
-        rounded = rewriter.cast(weights, dtype)
-        for matmul in matmuls:
-            _scale_after(matmul, rounded, scale)
+    operands = {dtype_of(m.lhs): rewriter.cast(weights, dtype_of(m.lhs)) for m in matmuls}
+    for matmul in matmuls:
+        _scale_after(matmul, operands[dtype_of(matmul.lhs)], scale)
     rewriter.replace(result)
+
+
+def _top_weight(matmuls: Sequence[graph.MatmulOp], length: Expr) -> float:
+    """float16 has no room below its weights, and its values are too small to need any."""
+    if not matmuls or any(dtype_of(matmul.lhs) == F16 for matmul in matmuls):
+        return 1.0
+    return HEADROOM if length.constant is None else 1 / power_of_two(max(length.constant, 1))
 
 
 def _matmuls_of(softmax: SSAValue) -> Iterator[graph.MatmulOp]:
@@ -69,6 +87,6 @@ def _is_matrix_vector(op: graph.MatmulOp) -> bool:
 
 def _scale_after(op: graph.MatmulOp, weights: SSAValue, scale: SSAValue) -> None:
     rewriter, result = Rewriter(op), memory_of(op.result)
-    operands = [rewriter.cast(weights, dtype_of(op.lhs)), op.rhs]
+    operands = [weights, op.rhs]
     accumulator = rewriter.make(graph.MatmulOp, operands, result.dtype, result.shape, **op.fields())
     rewriter.replace(rewriter.apply("mul", accumulator, scale))

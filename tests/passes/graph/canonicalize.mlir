@@ -170,10 +170,11 @@ func.func @f(%x: !qcc.tensor<f32[m, n]>, %v: !qcc.tensor<f32[n, 8]>) -> !qcc.ten
 // CHECK-NOT:  qcc.softmax
 // CHECK:      qcc.reduce_axis "max" %x axis 1 empty 1
 // CHECK:      %exp = qcc.exp
-// CHECK-NEXT: qcc.reduce_axis "sum" %exp axis 1
+// CHECK:      %mul = qcc.mul %exp, %const
+// CHECK-NEXT: qcc.reduce_axis "sum" %mul axis 1
 // CHECK:      %div = qcc.div
-// CHECK-NEXT: %matmul = qcc.matmul %exp, %v
-// CHECK-NEXT: %mul = qcc.mul %matmul, %div
+// CHECK-NEXT: %matmul = qcc.matmul %mul, %v
+// CHECK-NEXT: qcc.mul %matmul, %div
 
 // -----
 
