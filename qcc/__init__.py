@@ -9,7 +9,6 @@ from importlib import import_module as _import_module
 from qcc import formats, ops, tile
 from qcc.api.driver import compile, evaluate, load
 from qcc.api.just_in_time import jit
-from qcc.api.pickles import alias_released_modules as _alias_released_modules
 from qcc.api.program import Program
 from qcc.api.tuning import tune
 from qcc.frontend.trace.creation import arange, asarray, full, ones, zeros
@@ -75,6 +74,7 @@ from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.windows import avg_pool, conv, conv_transpose, max_pool, resize
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error, InternalError
+from qcc.support.migrations import alias_moved_modules as _alias_moved_modules
 from qcc.symbolic.schedule import Schedule
 
 __version__ = "0.1.0"
@@ -161,7 +161,7 @@ __all__ = [
     "zeros",
 ]  # fmt: skip
 
-_alias_released_modules()
+_alias_moved_modules()
 
 
 def __getattr__(name: str) -> object:

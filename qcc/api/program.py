@@ -176,5 +176,5 @@ class Program:
 
 
 def unpickle(data: bytes) -> Program:
-    """Pickles name this function by its path; see `pickles.py` before moving it."""
+    """Pickles name this function by its path; see `support/migrations.py` before moving it."""
     return Program(saving.parse(data))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -18,7 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Imported after parsing, so that --help is quick. A cached chat needs no compiler.
         module = import_module(f"qcc.cli.{'chat' if options.command == 'chat' else 'commands'}")
-        getattr(module, options.command)(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            getattr(module, options.command)(options)
         sys.stdout.flush()
     except qcc.Error as error:
         print(f"qcc: {error}", file=sys.stderr)
@@ -28,3 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `qcc ir ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"qcc: warning: {message}", file=sys.stderr)

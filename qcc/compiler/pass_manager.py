@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc import evaluator, targets
-from qcc.compiler import executables
-from qcc.dialects import module
+from qcc.compiler import executables, fitting
+from qcc.dialects import graph, kernel, module, tile
 from qcc.dialects.types import memory_of
 from qcc.dialects.verify import place, verify
 from qcc.dialects.verify.levels import Level
 from qcc.passes import PASSES, Settings
+from qcc.passes.kernel import naming
+from qcc.passes.kernel.naming import KernelNames
 from qcc.runtime.cpu.fold import NativeFold
 from qcc.runtime.signature import Parameter
 from qcc.support import garbage, progress
@@ -20,13 +22,8 @@ from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, Target
 
 STAGES = (module.INPUT_STAGE, *PASSES)
-_IMPLIED = {
-    "collapse": ("decompose", "reuse-buffers"),
-    "tile": ("tile", "bufferize", "deduplicate", "prefetch"),
-    "pipeline": ("tile", "stage-shared", "stage-operands"),
-}
-"""For a pass: a stage, and then passes that a list may leave out. Those run before it, and from
-that stage on before any later pass."""
+_NEEDED_BY = {"reuse-buffers": kernel.ReuseOp | graph.CommitOp, "stage-operands": tile.StageOp}
+"""The passes that IR with these ops may not skip."""
 _FIRST_LOWERED = STAGES.index("decompose")
 _FIRST_FOR_TARGET = STAGES.index("legalize")
 
@@ -62,25 +59,19 @@ def _check_order(program: ModuleOp, name: str) -> None:
         raise InvalidIR(
             f"{place(program)}`{name}` runs {wanted}, and this IR is at `{module.stage(program)}`"
         )
-
-
-def _with_implied(names: Sequence[str], start: int) -> list[str]:
-    """Returns the passes to run for a list of them, on IR that has reached stage `start`."""
-    passes: list[str] = []
-    for name in names:
-        for first, (since, *implied) in _IMPLIED.items():
-            due = position(name) >= position(first) and start < position(implied[-1])
-            if due and (name == first or start >= position(since)):
-                passes += [other for other in implied if position(other) > start]
-        passes.append(name)
-        start = max(start, position(name))
-    return passes
+    for needed, kinds in _NEEDED_BY.items():
+        is_skipped = reached(program) < position(needed) < position(name)
+        if is_skipped and any(isinstance(op, kinds) for op in program.walk()):
+            raise InvalidIR(f"{place(program)}this IR needs `{needed}` before `{name}`")
 
 
 def run_pass(
     name: str, program: ModuleOp, target: Target, schedule: Schedule | None = None
 ) -> None:
-    settings = Settings(target, schedule or Schedule(), evaluator.evaluate_op, _compile_fold)
+    schedule = schedule or Schedule()
+    if schedule.kernels and naming.keys(program):
+        schedule = KernelNames(program).by_label(schedule)
+    settings = Settings(target, schedule, evaluator.evaluate_op, _compile_fold)
     with reporting_bugs(f"pass `{name}`"):
         PASSES[name](program, settings)
     module.note(program, "stage", STAGES[max(reached(program), position(name))])
@@ -146,7 +137,29 @@ class Pipeline:
         portable = asked == "host" and not kept
         early = reached(source) < _FIRST_FOR_TARGET
         module.note(source, "target", "host" if portable and early else target.name)
-        return Pipeline(source, target, schedule)
+        pipeline = Pipeline(source, target, schedule)
+        return pipeline if schedule.strict or not schedule.kernels else pipeline._fitted()
+
+    def _fitted(self) -> "Pipeline":
+        """Returns the pipeline with those of its schedule's entries that can be carried out."""
+        fused = replace(self, source=self._fused())
+
+        def attempt(schedule: Schedule) -> None:
+            replace(fused, schedule=schedule).after("schedule")
+
+        return replace(
+            self, schedule=fitting.fit(self.schedule, KernelNames(fused.source), attempt)
+        )
+
+    def _fused(self) -> ModuleOp:
+        """Returns the first IR whose kernels have their names."""
+        return self.after(STAGES[max(reached(self.source), position("fuse"))])
+
+    def by_label(self, schedule: Schedule) -> Schedule:
+        return KernelNames(self._fused()).by_label(schedule) if schedule.kernels else schedule
+
+    def by_structure(self, schedule: Schedule) -> Schedule:
+        return KernelNames(self._fused()).by_structure(schedule) if schedule.kernels else schedule
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -165,7 +178,6 @@ class Pipeline:
     def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
         """Runs passes on a copy of the source, and yields that same copy after each."""
         program = self.source.clone()
-        names = _with_implied(names, reached(program))
         for name in names:
             _check_order(program, name)
             run_pass(name, program, self.target, self.schedule)

@@ -167,7 +167,7 @@ class Recipe:
             "caches": astuple(target.caches),
             "spare_units": target.spare_units,
             "cycles": {atom.name: atom.cycles for atom in target.atoms},
-            "schedule": self.schedule.kernels,
+            "schedule": self.pipeline.by_structure(self.pipeline.schedule).kernels,
         }
         return Container(table, [constant.array for constant in constants])
 
@@ -187,15 +187,16 @@ class Recipe:
 
         known = targets.TARGETS.get(table["target"])
         target = _as_fitted(known, table) if known else table["target"]
-        return Recipe(module, target, Schedule(table["schedule"]), saved=saved)
+        # It was checked when it was saved, so what no longer fits is no mistake of the user's.
+        return Recipe(module, target, Schedule(table["schedule"], strict=False), saved=saved)
 
 
 def _as_fitted(target: Target, table: dict[str, Any]) -> Target:
     """With all that `host.fitted` took from the machine, so that the IR is the stored code's."""
-    cycles: dict[str, float] = table.get("cycles", {})
+    cycles: dict[str, float] = table["cycles"]
     atoms = tuple(replace(atom, cycles=cycles.get(atom.name, atom.cycles)) for atom in target.atoms)
-    spare = table.get("spare_units", target.spare_units)
-    return replace(target, caches=Caches(*table["caches"]), atoms=atoms, spare_units=spare)
+    caches = Caches(*table["caches"])
+    return replace(target, caches=caches, atoms=atoms, spare_units=table["spare_units"])
 
 
 def _emitted(graph: Graph) -> ModuleOp:

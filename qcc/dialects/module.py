@@ -87,6 +87,10 @@ def note(module: ModuleOp, key: str, text: str) -> None:
     module.attributes[f"qcc.{key}"] = StringAttr(text)
 
 
+def erase_note(module: ModuleOp, key: str) -> None:
+    module.attributes.pop(f"qcc.{key}", None)
+
+
 def noted(module: ModuleOp, key: str) -> str | None:
     text = module.attributes.get(f"qcc.{key}")
     expect(text is None or isinstance(text, StringAttr), f"qcc.{key} must be a string")

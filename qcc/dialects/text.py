@@ -21,6 +21,7 @@ from qcc.dialects import fields, graph, kernel, language, roles, tile, types, ve
 from qcc.dialects.pointwise import FAMILIES
 from qcc.support import files
 from qcc.support.errors import Error, InvalidIR, reporting_bugs
+from qcc.support.names import without_folder
 from qcc.symbolic.constants import Constant
 
 _QCC_OPS = [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
@@ -48,10 +49,11 @@ def location(file: str, line: int) -> FileLineColLoc:
 
 
 def origins(module: ModuleOp) -> list[tuple[str, int] | None]:
-    """Returns each op's source location, which the printed IR leaves out."""
+    """Returns each op's source location, which the printed IR leaves out. It is for storing, so it
+    does not name the author's folders."""
     return [
-        (at.filename.data, at.line.data) if isinstance(at := op.location, FileLineColLoc) else None
-        for op in module.walk()
+        (without_folder(at.filename.data), at.line.data) if isinstance(at, FileLineColLoc) else None
+        for at in (op.location for op in module.walk())
     ]
 
 

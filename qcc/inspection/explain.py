@@ -159,6 +159,8 @@ class _Writer:
         yield from _row("fuses", ", ".join(stage.functions) or "a copy", indent)
         yield from _row("from", _origins(stage.origins), indent)
         yield from _row("boundary", stage.stopped, indent)
+        if stage.key:  # on one line, to be copied
+            yield f"{'  ' * indent}{'key':9}{stage.key}"
         for name, options in stage.variants:
             yield from _row(name if stage.variants[1:] else "schedule", _schedule(options), indent)
 

@@ -19,6 +19,7 @@ from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import Problem, capacity
 from qcc.passes.analysis.routines import Unit
+from qcc.passes.kernel import naming
 from qcc.passes.kernel.reuse_buffers import original
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F64
@@ -54,6 +55,8 @@ class Stage:
     """What a CPU's cost model knows of it."""
     runs: Expr = field(default=ONE, compare=False)
     """How often one launch runs it."""
+    key: str = field(default="", compare=False)
+    """Its name in a schedule that outlasts this compiler, unless it is another's helper."""
 
 
 @dataclass
@@ -144,8 +147,9 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
         )
     reasons, found = dict[str, str](), dict[str, Kernel]()
     home, problems = pipeline.target.local_memory.name, dict[str, Problem]()
+    keys = naming.keys(pipeline.source)
     for program in pipeline.stages(pipeline.passes[: pipeline.passes.index(_STAGED) + 1], False):
-        stage = module.stage(program)
+        stage, keys = module.stage(program), keys or naming.keys(program)
         if stage == "schedule" and not pipeline.target.device:
             constant = kernels.constants(program)
             problems = {
@@ -166,7 +170,10 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
                 allocs = (op.result for op in task.walk() if isinstance(op, tile.AllocOp))
                 found[label].local[variant] = [Buffer(_name(v), home, memory_of(v)) for v in allocs]
     for item in found.values():
-        item.stages = [replace(stage, problem=problems.get(stage.label)) for stage in item.stages]
+        item.stages = [
+            replace(stage, problem=problems.get(stage.label), key=keys.get(stage.label, ""))
+            for stage in item.stages
+        ]
     return list(found.values())
 
 

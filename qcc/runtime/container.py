@@ -13,13 +13,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from qcc.support import pages
+from qcc.support import migrations, pages
 from qcc.support.arrays import ALIGNMENT, laid_out, long_lived_empty
 from qcc.support.errors import InvalidFile
 from qcc.support.files import Bytes
 from qcc.symbolic.dtypes import U8, Array
 
-VERSION = 2
+VERSION = 3
 _MAGIC = b"\x89QCC\r\n\x1a\n"
 _HEAD = struct.Struct("<8sII")  # magic, version, CRC-32 of all that follows
 _LENGTHS = struct.Struct("<QQ")  # of the file, and of the table
@@ -95,7 +95,8 @@ def _verify_checksum(wanted: int, chunks: Iterable[Bytes]) -> None:
 def _parse(data: Array) -> Container:
     end = _TABLE + _LENGTHS.unpack(data[_HEAD.size : _TABLE].tobytes())[1]
     try:
-        table = json.loads(data[_TABLE:end].tobytes())
+        version = _HEAD.unpack(data[: _HEAD.size].tobytes())[1]
+        table = migrations.program_table(json.loads(data[_TABLE:end].tobytes()), version)
         return Container(table, [data[end + at :][:size] for at, size in table.pop("blobs")])
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InvalidFile(f"its table cannot be read: {error!r}") from None

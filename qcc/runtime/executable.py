@@ -91,12 +91,12 @@ class Executable:
                 tuple(map(_parameter, table["results"])),
                 tuple(Requirement(load_expr(terms), text) for terms, text in table["requirements"]),
                 tuple(table["updated"]),
-                tuple(SizeArgument(*item) for item in table.get("size_arguments", ())),
-                Nesting(table["nesting"]) if table.get("nesting") else None,
-                tuple(SizeElement(*item) for item in table.get("size_elements", ())),
-                tuple(table.get("contiguous", ())),
+                tuple(SizeArgument(*item) for item in table["size_arguments"]),
+                Nesting(table["nesting"]) if table["nesting"] else None,
+                tuple(SizeElement(*item) for item in table["size_elements"]),
+                tuple(table["contiguous"]),
             )
-            routines = blobs[1 + table["constants"] :][: table.get("routines", 0)]
+            routines = blobs[1 + table["constants"] :][: table["routines"]]
             return Executable(
                 *(table[key] for key in ("name", "target", "triple")),
                 features=tuple(table["features"]),
@@ -107,7 +107,7 @@ class Executable:
                 launches=list(map(_launch, table["launches"])),
                 checks=[(load_expr(offset), message) for offset, message in table["checks"]],
                 routines=[blob.tobytes() for blob in routines],
-                compiled_as=table.get("prefix", ""),
+                compiled_as=table["prefix"],
             )
         except (LookupError, TypeError, ValueError) as error:
             raise InvalidFile(f"its table describes no program: {error!r}") from None
@@ -122,22 +122,38 @@ def routine_symbol(name: str, number: int) -> str:
 
 
 def store_expr(value: Expr) -> list[Any]:
-    """Serializes an expression as a list of terms, each a coefficient and then its factors."""
+    """Serializes an expression as a list of terms, each a coefficient and then its factors. Any
+    `definitions` go before them, each as `["define", terms]`, and are then factors by number."""
+    definitions, body = value.definitions()
+    return [*(["define", _store_terms(item)] for item in definitions), *_store_terms(body)]
+
+
+def _store_terms(value: Expr) -> list[Any]:
     return [[c, *map(_store_factor, monomial)] for monomial, c in value.terms.items()]
 
 
 def _store_factor(factor: Factor) -> Any:
     if isinstance(factor, Var):
         return factor.key
-    return [factor.op, store_expr(factor.left), store_expr(factor.right)]
+    return [factor.op, _store_terms(factor.left), _store_terms(factor.right)]
 
 
-def load_expr(terms: Any) -> Expr:
-    return total(product(map(_factor, factors)) * int(c) for c, *factors in terms)
+def load_expr(stored: Any) -> Expr:
+    definitions: list[Expr] = []
 
+    def load_terms(terms: Any) -> Expr:
+        return total(product(map(load_factor, factors)) * int(c) for c, *factors in terms)
 
-def _factor(item: Any) -> Expr:
-    return size(item) if isinstance(item, str) else OPERATIONS[item[0]](*map(load_expr, item[1:]))
+    def load_factor(item: Any) -> Expr:
+        if isinstance(item, int):
+            return definitions[item]
+        if isinstance(item, str):
+            return size(item)
+        return OPERATIONS[item[0]](*map(load_terms, item[1:]))
+
+    for _, terms in (item for item in stored if item[0] == "define"):
+        definitions.append(load_terms(terms))
+    return load_terms(stored[len(definitions) :])
 
 
 def _store_parameter(parameter: Parameter) -> list[Any]:

@@ -28,6 +28,19 @@ class InvalidIR(InvalidValue):
     """IR does not parse, does not verify, or is not what a pass expects."""
 
 
+class InvalidSchedule(InvalidValue):
+    """A schedule's entry for one kernel cannot be carried out."""
+
+    kernel = ""
+    """The label of that kernel."""
+
+    @staticmethod
+    def of(kernel: str, problem: str) -> "InvalidSchedule":
+        error = InvalidSchedule(problem)
+        error.kernel = kernel
+        return error
+
+
 class InvalidFile(InvalidValue):
     """A saved program or a model is damaged, or is something else."""
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import Any, cast
 
-from qcc.support import files
+from qcc.support import files, migrations
 from qcc.support.errors import InvalidType, InvalidValue
 
-VERSION = 1
+VERSION = 2
 VARIANTS = ("small", "medium", "wide")
 EVERY_KERNEL = "*"
 SPLIT_SUFFIX = "_split"
@@ -148,12 +148,23 @@ class Schedule:
 
     >>> Schedule({"kernel0": {"wide": {"tile": (4, 16, 8)}}})
 
-    The kernel name "*" stands for every kernel that has a contraction.
+    A kernel is named by its key, which `explain` gives, or by its label. "*" stands for every
+    kernel that has a contraction. An entry that fits no kernel is refused, or with `strict=False`
+    left out and reported.
     """
 
     _text: str  # canonical JSON, which makes the schedule immutable and hashable
+    strict: bool = field(compare=False)
 
-    def __init__(self, kernels: Mapping[str, Mapping[str, Mapping[str, Any]]] | None = None):
+    def __init__(
+        self,
+        kernels: Mapping[str, Mapping[str, Mapping[str, Any]]] | None = None,
+        *,
+        strict: bool = True,
+    ):
+        if not isinstance(strict, bool):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise InvalidType(f"strict must be True or False, got {strict!r}")
+        object.__setattr__(self, "strict", strict)
         checked: dict[str, dict[str, Any]] = {}
         for kernel, variants in _table({} if kernels is None else kernels, "schedule").items():
             checked[kernel] = {}
@@ -168,7 +179,10 @@ class Schedule:
         object.__setattr__(self, "_text", json.dumps(checked, sort_keys=True))
 
     def __repr__(self) -> str:
-        return f"Schedule({self.kernels})"
+        return f"Schedule({self.kernels}{'' if self.strict else ', strict=False'})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.pickled_schedule(state))
 
     @property
     def kernels(self) -> dict[str, dict[str, dict[str, Any]]]:
@@ -194,18 +208,22 @@ class Schedule:
             for kernel, variants in self.kernels.items()
         ]
         body = ",\n".join(entries)
-        return f'{{\n  "version": {VERSION},\n  "kernels": {{\n{body}\n  }}\n}}\n'
+        strict = "" if self.strict else '  "strict": false,\n'
+        return f'{{\n  "version": {VERSION},\n{strict}  "kernels": {{\n{body}\n  }}\n}}\n'
 
     @staticmethod
     def load(path: files.PathLike) -> Schedule:
         text = files.read_text(files.as_path(path, "schedule"))
         try:
-            content = _table(json.loads(text), "the file")
-            if unknown := content.keys() - {"version", "kernels"}:
-                raise InvalidValue(f"unknown key {min(unknown)!r}; keys are version, kernels")
+            content = migrations.schedule_file(_table(json.loads(text), "the file"))
+            if unknown := content.keys() - {"version", "strict", "kernels"}:
+                raise InvalidValue(
+                    f"unknown key {min(unknown)!r}; keys are version, strict, kernels"
+                )
             if content.get("version") != VERSION:
-                raise InvalidValue(f"expected version {VERSION}, got {content.get('version')!r}")
-            return Schedule(content.get("kernels"))
+                got = content.get("version")
+                raise InvalidValue(f"expected a version from 1 to {VERSION}, got {got!r}")
+            return Schedule(content.get("kernels"), strict=content.get("strict", True))
         except (ValueError, InvalidType, RecursionError) as error:
             raise InvalidValue(f"{path}: not a valid schedule: {error}") from None
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import qcc
@@ -17,12 +18,13 @@ from qcc.api import saving
 from qcc.cli import main
 from qcc.compiler.recipe import Recipe
 from qcc.runtime import cache, container
-from qcc.support import files
+from qcc.support import files, migrations
 from qcc.targets import host
 from qcc.targets.target import Caches
 from tests.formats.make import W
 from tests.support.data import assert_same_bits, product
 from tests.support.machines import compiled
+from tests.support.transformer import Builder
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -230,3 +232,26 @@ def test_processes_share_an_empty_cache_and_a_hit_imports_no_compiler(misses):
     code = "assert qcc.compile(lambda x: x + np.arange(99), np.int64(0))(np.int64(1))[-1] == 99"
     assert [process.wait() for process in [python(code) for _ in range(8)]] == [0] * 8
     assert python(f"{code}\nassert 'xdsl' not in sys.modules").wait() == 0
+
+
+def test_nothing_that_is_shipped_names_the_authors_folders(here):
+    (folder := here / "private_folder").mkdir()
+    code = "def f(x, ids): return x[5:9] * 2, x[ids] @ x[:3]"
+    exec(compile(code, str(folder / "f.py"), "exec"), names := {})
+    traced = qcc.compile(names["f"], qcc.Spec("n", "f4"), qcc.Spec(3, "i8"))
+    b = Builder()
+    onnx.save(b.model(b.Gather(b.input("x", "f4", ["n"]), np.int64(4))), folder / "m.onnx")
+    (folder / "f.mlir").write_text(traced.ir())
+    sources = {"f.py": traced, **{n: qcc.compile(folder / n) for n in ("m.onnx", "f.mlir")}}
+    for name, program in sources.items():
+        program.save("a.qcc")
+        program.export("a.o")
+        stored = [pickle.dumps(program), *(Path(f"a.{e}").read_bytes() for e in ("qcc", "o", "h"))]
+        assert not any(b"private_folder" in data for data in stored)
+        assert name.encode() in stored[0]
+
+
+def test_an_old_files_folders_are_dropped_when_it_is_saved_again():
+    source = {"origins": [None, ["/home/a/f.py", 3], ["C:\\b\\m.onnx: node '/x/Add'", 0]]}
+    origins = migrations.program_table({"source": source}, 2)["source"]["origins"]
+    assert origins == [None, ("f.py", 3), ("m.onnx: node '/x/Add'", 0)]

@@ -30,7 +30,7 @@ def test_a_faster_schedule_wins_and_can_be_used(monkeypatch, here, random):
     only(monkeypatch, {"group": 2}, {"group": 3}, {"tile": (1, 1, 1)}, {"stages": 0})
     monkeypatch.setattr(search, "_gain", lambda old, new, *_: cost(old) / cost(new))
     schedule = qcc.tune(layer, SPEC, sizes={"m": 100}, budget=600)
-    assert schedule.kernels == {"kernel0": {"wide": {"group": 2}}}
+    assert schedule.kernels == {"matmul(i8[?, 64], const i8[64, 96])": {"wide": {"group": 2}}}
     schedule.save("tuned.json")
     x = integers(random, (100, 64))
     assert_same_bits(qcc.compile(layer, SPEC, schedule="tuned.json")(x), product(x, W))

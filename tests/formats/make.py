@@ -21,7 +21,7 @@ if __name__ == "__main__":
         assert not path.exists()
         (program := qcc.compile(names["layer"], *specs, target=target)).save(path)
     main(["ir", str(path), "-o", str(path.with_name(f"{VERSION}-graph") / "layer.mlir")])
-    qcc.Schedule({"kernel0": {"wide": {"group": 2}}}).save(
+    qcc.Schedule({"matmul(i8[?, 12], const i8[12, 10])": {"wide": {"group": 2}}}).save(
         path.with_name(f"{VERSION}-schedule.json")
     )
     objects = {

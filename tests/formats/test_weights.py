@@ -140,7 +140,7 @@ def test_a_schedule_that_counts_kernels_keeps_grouped_products_apart(random):
         return tuple(product(x, w, ones[0, :4], ones, group_size=32) for w in weights)
 
     schedule = qcc.Schedule({"kernel1": {"wide": {"group": 2}}})
-    assert "main_kernel0: 4 x 48, K = 64, K = 64" in qcc.compile(pair, x).explain()
+    assert "kernel0: 4 x 48, K = 64, K = 64" in qcc.compile(pair, x).explain()
     assert "kernel1: 4 x 48, K = 64\n" in qcc.compile(pair, x, schedule=schedule).explain()
 
 

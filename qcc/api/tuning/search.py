@@ -13,6 +13,7 @@ import numpy as np
 from qcc.api import driver
 from qcc.api.program import Program
 from qcc.api.tuning.moves import Change, moves
+from qcc.compiler.pass_manager import Pipeline
 from qcc.compiler.recipe import Recipe
 from qcc.inspection.kernels import Stage, describe
 from qcc.inspection.timing import generated, race, sizes_for
@@ -53,8 +54,9 @@ def search(
     if given:  # they may be indices, which must stay in range
         samples = [given, [np.flip(array).copy() for array in given]]
     expected = [_outputs(first, inputs) for inputs in samples]
-    outcome, seen = Outcome(recipe.schedule), {recipe.schedule}
-    pending = _neighbours(recipe, sizes, rng)
+    pipeline = recipe.pipeline
+    outcome = Outcome(pipeline.by_label(pipeline.schedule))
+    seen, pending = {outcome.schedule}, _neighbours(pipeline, outcome.schedule, sizes, rng)
     with progress.bar("qcc: tuning") as show:
         while pending and (spent := time.monotonic() - start) < budget:
             show(spent / budget, f"{outcome.tried} tried, {outcome.speed_up:.2f}x")
@@ -80,13 +82,11 @@ def search(
                     schedule,
                     outcome.speed_up * gain,
                 )
-                pending = _neighbours(changed, sizes, rng)
+                pending = _neighbours(changed.pipeline, schedule, sizes, rng)
     outcome.speed_up = 1.0 if best is first else _gain(first, best, samples[0], 12)
-    return (
-        outcome
-        if outcome.speed_up > 1
-        else replace(outcome, schedule=recipe.schedule, speed_up=1.0)
-    )
+    if outcome.speed_up <= 1:
+        outcome = replace(outcome, schedule=pipeline.schedule, speed_up=1.0)
+    return replace(outcome, schedule=pipeline.by_structure(outcome.schedule))
 
 
 def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
@@ -123,17 +123,19 @@ def _active_variant(stage: Stage, sizes: Mapping[str, int]) -> tuple[str, Option
     return next(fitting, stage.variants[-1])
 
 
-def _neighbours(recipe: Recipe, sizes: Mapping[str, int], rng: random.Random) -> list[Schedule]:
+def _neighbours(
+    pipeline: Pipeline, start: Schedule, sizes: Mapping[str, int], rng: random.Random
+) -> list[Schedule]:
     """Returns the schedules one change away, in random order. Structurally equal kernels change
     together, so that they still share their code."""
     families: dict[object, list[Stage]] = {}
-    for stage in (s for kernel in describe(recipe.pipeline) for s in kernel.stages if s.k_sizes):
+    for stage in (s for kernel in describe(pipeline) for s in kernel.stages if s.k_sizes):
         families.setdefault(replace(stage, label="", origins=(), stopped=""), []).append(stage)
     found: list[Schedule] = []
     for stages in families.values():
         variant, options = _active_variant(stages[0], sizes)
-        for change in moves(options, recipe.pipeline.target):
-            if schedule := _changed(recipe.schedule, [s.label for s in stages], variant, change):
+        for change in moves(options, pipeline.target):
+            if schedule := _changed(start, [s.label for s in stages], variant, change):
                 found.append(schedule)
     rng.shuffle(found)
     return found

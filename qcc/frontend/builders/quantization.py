@@ -239,15 +239,14 @@ def matmul(
         raise InvalidType(f"zero points go only with integer operands, got {a.dtype}")
     fields = {"zero_points": points if any(points) else None, "hf32": bool(hf32) or None}
     result = Node("matmul", (a, b), dtype, shape, fields)
-    # A view of zeros counts as a zero point here: stored schedules number the kernel of its sums.
-    wide_a, x, y = cast(a, I32, lazily=True), cast(x, I32), cast(y, I32)
+    wide_a = cast(a, I32, lazily=True)
     if not _is_zero(x):
+        x = cast(x, I32)
         column_sums = reductions.reduce("sum", cast(b, I32, lazily=True), -2, keepdims=True)
         result, wide_a = apply("sub", result, apply("mul", x, column_sums)), apply("sub", wide_a, x)
     if not _is_zero(y):
-        result = apply(
-            "sub", result, apply("mul", y, reductions.reduce("sum", wide_a, -1, keepdims=True))
-        )
+        row_sums = reductions.reduce("sum", wide_a, -1, keepdims=True)
+        result = apply("sub", result, apply("mul", cast(y, I32), row_sums))
     return views.squeeze(result, [-2] * row + [-1] * column)
 
 

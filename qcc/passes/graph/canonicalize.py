@@ -21,13 +21,12 @@ from qcc.passes.settings import Settings
 
 
 def canonicalize(program: ModuleOp, settings: Settings) -> None:
-    inline_layers(program, settings.has_plain_names)  # `outline-layers` finds them again
+    inline_layers(program, marked_too=False)  # `outline-layers` finds them again
     function = module.entry(program)
     # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
     if function.attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
-        if not settings.has_plain_names:
-            recognize_attention(function, Matcher(function.body.block))
-            module.remove_unused(function.body.block)
+        recognize_attention(function, Matcher(function.body.block))
+        module.remove_unused(function.body.block)
         recognize_operators(function)
     for body in module.bodies(program):
         expand_softmaxes(body)

@@ -59,7 +59,7 @@ def _decompose_function(
     if settings.target.lanes == 1:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
-        if isinstance(op, _COMPUTING) or (_has_few_parts(op) and not settings.has_plain_names):
+        if isinstance(op, _COMPUTING) or _has_few_parts(op):
             result = _as_kernel(cast(Op, op))
             _copy_location(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
@@ -78,7 +78,7 @@ def _decompose_function(
             kernels.erase(op)
         elif isinstance(op, func.ReturnOp):
             is_entry = function is module.entry(program)
-            _copy_results(op, is_entry, settings)
+            _copy_results(op, is_entry)
             if is_entry:
                 _finish_entry(program, op)
         elif isinstance(op, scf.ForOp):
@@ -89,12 +89,11 @@ def _decompose_function(
     function.update_function_type()  # a result may now be a buffer
 
 
-def _copy_results(op: func.ReturnOp, is_entry: bool, settings: Settings) -> None:
+def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
     """With a copy for each of the program's results, no other kernel's place in memory is fixed. A
     call can write its results anywhere, and so can a buffer's stores. A layer's are tensors that
     `fuse` would keep anyway."""
-    of_entry = graph.CallOp if settings.has_plain_names else graph.CallOp | tile.AllocOp
-    writers = of_entry if is_entry else kernel.MapOp | tile.AllocOp
+    writers = (graph.CallOp if is_entry else kernel.MapOp) | tile.AllocOp
     for number, value in enumerate(op.operands):
         if not isinstance(value.owner, writers) or value in op.operands[:number]:
             op.operands[number] = kernels.copy(op, value)

@@ -28,8 +28,7 @@ from qcc.passes.settings import Settings
 
 def outline_layers(program: ModuleOp, settings: Settings) -> None:
     entry = module.entry(program)
-    plain = not any(isinstance(op, tile.ParallelOp | graph.CallOp) for op in entry.body.ops)
-    if not plain or settings.has_plain_names:
+    if any(isinstance(op, tile.ParallelOp | graph.CallOp) for op in entry.body.ops):
         return
     taken = {function.sym_name.data for function in module.functions(program)}
     found = layers.find(entry, kernels.constants(program))

@@ -16,15 +16,14 @@ from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import LoopValues
-from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, LiteralOp, LookupOp
-from qcc.dialects.types import TensorType, dtype_of, memory_of
+from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import agreement, kernels
 from qcc.passes.analysis.agreement import kind_of, sides_of
 from qcc.passes.analysis.carries import separate_carries
 from qcc.passes.analysis.operands import plain_read, typical
-from qcc.passes.kernel import extremes, guards
+from qcc.passes.kernel import extremes, guards, naming
 from qcc.passes.kernel.merging import is_movable, merge, merge_siblings
 from qcc.passes.kernel.splitting import split_divided_loop
 from qcc.passes.settings import Settings
@@ -96,11 +95,6 @@ class Site:
 def fuse(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     original = kernels.maps(program)
-    in_graph = any(isinstance(arg.type, TensorType) for arg in module.entry(program).args)
-    has_attention = in_graph and any(op.is_stage for op in original)
-    is_plain = settings.has_plain_names or not (
-        has_attention or any(map(guards.is_choice, original))
-    )
     epilogues = _after_contractions(program, constant)
     expanding = _expanding_constants(op for op in original if op in constant)
     for producer in agreement.inlining_order(original, constant, settings.target):
@@ -124,7 +118,7 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
                 _is_weight(producer, s, constant) for s in sites
             )
             obstacle = None if weights else "it is computed while compiling"
-        elif not settings.has_plain_names and _scales_groups(producer):
+        elif _scales_groups(producer):
             obstacle = _REPEATED
         else:
             obstacle = _obstacle(producer, epilogues, settings.target)
@@ -140,9 +134,8 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     )
     running = [op for op in kernels.maps(program) if op not in constant]
     merge_siblings([op for op in running if not _is_grouped(op)], constant)
-    grouped = [op for op in running if op.parent and _is_grouped(op)]
-    merge_siblings([] if settings.has_plain_names else grouped, constant)
-    _label(program, constant, is_plain and all(op.parent for op in grouped))
+    merge_siblings([op for op in running if op.parent and _is_grouped(op)], constant)
+    naming.name_kernels(program, constant)
     for op in (op for op in kernels.maps(program) if op not in constant):
         while split := split_divided_loop(
             op, [index for read in op.reads for index in read.exprs("at")]
@@ -155,15 +148,6 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
 
 def _is_grouped(op: MapOp) -> bool:
     return any(contraction.group for contraction in op.contractions)
-
-
-def _label(program: ModuleOp, constant: set[Operation], is_plain: bool) -> None:
-    """Numbers each function's kernels. See `Settings.has_plain_names` for the prefixes."""
-    prefixes = {function: f"{function.sym_name.data}_" for function in module.calls(program)}
-    prefixes[module.entry(program)] = "" if is_plain and not prefixes else "main_"
-    for function, prefix in prefixes.items():
-        for number, op in enumerate(op for op in kernels.maps_in(function) if op not in constant):
-            op.properties["label"] = Text(f"{prefix}kernel{number}")
 
 
 def _after_contractions(program: ModuleOp, constant: set[Operation]) -> Epilogues:

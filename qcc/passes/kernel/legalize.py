@@ -27,7 +27,7 @@ from qcc.passes.analysis.operands import narrow_weights
 from qcc.passes.analysis.problem import FEW_ROWS, Given, estimate
 from qcc.passes.analysis.values import Values
 from qcc.passes.settings import Settings
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidSchedule, InvalidValue
 from qcc.symbolic import folding
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import (
@@ -63,8 +63,13 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
 def _atom(op: MapOp, known: set[Operation], values: Values, settings: Settings) -> Atom:
     label, shared = op.label.data, op.has_user_contraction
     options = [settings.schedule.options(label, variant, shared) for variant in VARIANTS]
-    asked = _requested_atom(op, options, settings.target)
-    usable = _usable_atoms(op, asked, known, values, settings)
+    try:
+        asked = _requested_atom(op, options, settings.target)
+        usable = _usable_atoms(op, asked, known, values, settings)
+    except InvalidValue as error:
+        if any("atom" in given for given in options):
+            raise InvalidSchedule.of(label, str(error)) from None
+        raise
     # A schedule that names no atom stays legal, whichever one the weights allow.
     sizes = [given[key] for given in options for key in ("tile", "block") if key in given]
     usable = [atom for atom in usable if all(divides(atom.shape, size) for size in sizes)] or usable

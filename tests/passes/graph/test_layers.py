@@ -141,7 +141,7 @@ def test_a_schedule_names_a_layers_kernel_or_one_of_the_flat_graphs(random):
 
     assert scheduled("layer0_kernel1") == [("layer0_kernel1", 3)]
     assert scheduled("main_kernel0") == [("main_kernel0", 1)]
-    assert scheduled("kernel9") == [("kernel9", 1)]
+    assert scheduled("kernel9") == [("layer0_kernel1", 3)]  # as it is launched in the third call
 
 
 def test_every_calls_weights_count(random):

@@ -21,6 +21,7 @@ from qcc.passes.kernel.chaining.shared_loops import (
     intermediates,
     readers,
 )
+from qcc.passes.kernel.naming import CHAIN
 from qcc.symbolic.expr import ONE, Expr, ceildiv, minimum, product
 from qcc.symbolic.indexing import unflatten
 
@@ -37,7 +38,7 @@ class Chain:
 
 
 def task_label(first: MapOp) -> str:
-    return f"{first.label.data}_chain"
+    return f"{first.label.data}_{CHAIN}"
 
 
 @contextmanager

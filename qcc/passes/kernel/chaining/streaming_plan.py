@@ -29,7 +29,7 @@ from qcc.passes.kernel.chaining.shared_loops import (
     written_axes,
 )
 from qcc.passes.settings import Settings
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidSchedule
 from qcc.symbolic.expr import Expr, product
 from qcc.symbolic.schedule import Schedule
 
@@ -92,7 +92,7 @@ def plan(stages: dict[MapOp, SharedLoops], settings: Settings) -> Plan | None:
     used, limit = _bytes(made), settings.target.local_memory.limit * 3 // 4
     if asked and used > limit:
         problem = f"tile {asked} needs {used} bytes of shared memory, and {limit} are free"
-        raise InvalidValue(f"schedule of {label}, wide: {problem}")
+        raise InvalidSchedule.of(label, f"schedule of {label}, wide: {problem}")
     return made if used <= limit else None
 
 
@@ -100,10 +100,12 @@ def _scheduled_tile(label: str, schedule: Schedule) -> tuple[int, ...] | None:
     given = schedule.options(label, "wide", starred=False)
     tile = given.get("tile") or given.get("block")
     if schedule.kernels.get(label, {}).keys() - {"wide"} or any(v != tile for v in given.values()):
-        raise InvalidValue(f"schedule of {label}: a streamed chain takes only a `wide` tile")
+        raise InvalidSchedule.of(
+            label, f"schedule of {label}: a streamed chain takes only a `wide` tile"
+        )
     if tile and (len(tile) != 2 or any(size % _TILE_STEP for size in tile)):
         problem = f"a streamed chain's tile is two multiples of {_TILE_STEP}, got {tile}"
-        raise InvalidValue(f"schedule of {label}, wide: {problem}")
+        raise InvalidSchedule.of(label, f"schedule of {label}, wide: {problem}")
     return tile
 
 

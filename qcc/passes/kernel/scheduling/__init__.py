@@ -5,7 +5,6 @@ partial results for each task, and a kernel that combines them.
 """
 
 import math
-import re
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
@@ -15,13 +14,13 @@ from xdsl.ir import Operation
 from qcc.dialects import module, tile
 from qcc.dialects.base import expect
 from qcc.dialects.fields import Number, Variants
-from qcc.dialects.kernel import ROLES, MapOp
+from qcc.dialects.kernel import MapOp
 from qcc.passes.analysis import kernels, legality
 from qcc.passes.analysis.problem import Given, Problem
-from qcc.passes.kernel import extremes
+from qcc.passes.kernel import extremes, naming
 from qcc.passes.kernel.scheduling import cpu_model, gpu_model
 from qcc.passes.settings import Settings
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidSchedule, InvalidValue
 from qcc.symbolic.dtypes import I32
 from qcc.symbolic.expr import Expr, ceildiv, product
 from qcc.symbolic.schedule import EVERY_KERNEL, VARIANTS, Options, Schedule
@@ -41,16 +40,17 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
     _record(added, constant, settings)
     streamed = [task for task in tasks if task.schedule]
     _check_names([op.label.data for op in (*ops, *added, *streamed)], settings.schedule)
+    module.erase_note(program, naming.KEYS)
 
 
-def _check_names(names: list[str], given: Schedule) -> None:
+def _check_names(labels: list[str], given: Schedule) -> None:
     """Refuses a schedule that names an unknown kernel. An unknown helper of a known kernel is
-    ignored, since which helpers exist depends on the target and on the release."""
-    helper = re.compile(rf"(_({'|'.join(ROLES)})\d*)+$")
-    for name in given.kernels.keys() - {EVERY_KERNEL, *names}:
-        if helper.sub("", name) not in names:
-            listed = ", ".join(names)
-            raise InvalidValue(f"schedule: there is no kernel {name!r}; kernels are {listed}")
+    ignored, since which helpers exist depends on the target."""
+    for name in sorted(given.kernels.keys() - {EVERY_KERNEL, *labels}):
+        served, suffixes = naming.split_suffixes(name)
+        if served not in labels or naming.CHAIN in suffixes:
+            known = f"kernels are {', '.join(labels)}, and `explain` gives their keys"
+            raise InvalidSchedule.of(name, f"schedule: there is no kernel {name!r}; {known}")
 
 
 def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> None:
@@ -77,7 +77,8 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     given = {v: settings.schedule.options(problem.name, v, problem.starred) for v in VARIANTS}
     asked = [variant for variant in VARIANTS if given[variant]]
     if not contracts and set(asked) - {"wide"}:
-        raise InvalidValue(f"schedule of {problem.name}: with no contraction, it is only `wide`")
+        message = f"schedule of {problem.name}: with no contraction, it is only `wide`"
+        raise InvalidSchedule.of(problem.name, message)
     usual = {"small", "medium"} if settings.target.device and rows is None else {"small"}
     wanted = {"wide", *asked, *(usual if contracts and problem.columns != 1 else ())}
     chosen = _completed(problem, {v: given[v] for v in VARIANTS if v in wanted})
@@ -128,5 +129,6 @@ def _options(problem: Problem, variant: str, given: Given) -> Options:
             cpu_model.complete(problem, variant, given := dict(given))
         legality.check(problem, variant, options := Options(**given))
     except InvalidValue as error:
-        raise InvalidValue(f"schedule of {problem.name}, {variant}: {error}") from None
+        message = f"schedule of {problem.name}, {variant}: {error}"
+        raise InvalidSchedule.of(problem.name, message) from None
     return options
