@@ -32,6 +32,7 @@ class Program:
         self.threads = content.threads or min(host.usable_cores(), MAX_THREADS)
         self._count = -1 if self.signature.nesting else len(self.signature.arguments)
         self._call = loading.callable_for(executable, self.threads, content.simulate)
+        self._file = content.file if content.runs_from_file else None
 
     def __repr__(self) -> str:
         return f"<qcc.Program {self.name}{self.signature} for {self.target}>"
@@ -48,6 +49,8 @@ class Program:
             arrays = tuple(arguments.in_order(self.signature, arrays, named))
             if nesting := self.signature.nesting:
                 return nesting.nested_results(self.call_flat(arrays, nesting.flat_out(out)))
+        if self._file:
+            self._file.check()
         if pytorch.COMPILER in sys.modules:  # `pytorch.untraced` would slow every call
             return pytorch.call_untraced(self._call, arrays, out)
         return self._call(arrays, out)
@@ -57,6 +60,8 @@ class Program:
         """Run on the leaves of nested arguments, in the signature's order, and return leaves."""
         if len(arguments) != len(self.signature.arguments):
             raise InvalidType(f"the program takes {self.signature}, got {len(arguments)} arguments")
+        if self._file:
+            self._file.check()
         return self._call(arguments, out)
 
     @pytorch.untraced
@@ -87,6 +92,8 @@ class Program:
         if not hasattr(self._call, "capture"):
             kind = "simulated" if self._content.simulate else f"for {self.target}"
             raise InvalidValue(f"{method} needs a program that runs on a GPU; this one is {kind}")
+        if self._file:
+            self._file.check()
         leaves = tuple(arguments.in_order(self.signature, arrays, named))
         if nesting := self.signature.nesting:
             return (leaves, nesting.flat_out(out)), nesting.nested_results
@@ -94,7 +101,7 @@ class Program:
 
     @property
     def _recipe(self) -> Recipe:
-        return self._content.recipe.checked()
+        return self._content.checked_recipe()
 
     @property
     def target(self) -> str:

@@ -1,17 +1,21 @@
 """A program as a `.qcc` file: its executable, and the recipe that it was compiled from."""
 
+import os
 from collections.abc import Generator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from qcc.compiler.recipe import Recipe
+from qcc.frontend.graph import SMALLEST_MAPPED
 from qcc.runtime.container import Container
 from qcc.runtime.executable import Executable
 from qcc.support import files
+from qcc.support.arrays import is_mapped, owned
 from qcc.support.errors import InvalidFile
+from qcc.support.stamps import Watch
 from qcc.targets import host
 
 
@@ -21,9 +25,20 @@ class Saved:
     recipe: Recipe
     threads: int | None
     simulate: bool
+    file: Watch | None = None
+    """The `.qcc` file that it is mapped from."""
+
+    @property
+    def runs_from_file(self) -> bool:
+        return self.file is not None and any(map(is_mapped, self.executable.constants))
+
+    def checked_recipe(self) -> Recipe:
+        if self.file:
+            self.file.check()
+        return self.recipe.checked()
 
     def pieces(self) -> list[files.Bytes]:
-        code, source = self.executable.stored(), self.recipe.checked().stored()
+        code, source = self.executable.stored(), self.checked_recipe().stored()
         options = {"threads": self.threads, "simulate": self.simulate, "source": source.table}
         return Container(code.table | options, [*code.blobs, *source.blobs]).pieces()
 
@@ -31,7 +46,17 @@ class Saved:
 def read(path: Path) -> Saved:
     host.check_system()
     with files.accessing(path), path.open("rb") as file, _naming(str(path)):
-        return _restored(Container.mapped(file), str(path))
+        watch = Watch(path, os.fstat(file.fileno()))
+        watch.wait_out_tick()
+        saved = _restored(Container.mapped(file), str(path))
+    return replace(saved, executable=_detached_if_small(saved.executable), file=watch)
+
+
+def _detached_if_small(executable: Executable) -> Executable:
+    """Copying a few weights once is cheaper than watching their file at each call."""
+    if sum(array.nbytes for array in executable.constants) >= SMALLEST_MAPPED:
+        return executable
+    return replace(executable, constants=list(map(owned, executable.constants)))
 
 
 def parse(data: bytes) -> Saved:

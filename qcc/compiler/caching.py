@@ -70,9 +70,11 @@ def executable(source: Source, options: object, compile: Callable[[], Code]) -> 
         return found
     graph = source.graph
     code_key, code = _find_code(cache.key(source.structure, options), graph.weights)
-    if code is None:
-        cache.keep(code_key, _stored(code := compile(), graph.weights), trimming=False)
+    is_new, code = code is None, code or compile()
     made = code.with_weights().renamed(identifier(graph.name))
+    source.check_unchanged()  # or a mixture of two versions would be kept under the first's key
+    if is_new:
+        cache.keep(code_key, _stored(code, graph.weights), trimming=False)
     table = {"code": code_key, "code_version": code.version, "name": made.name}
     cache.keep(weights_key, Container(table, made.constants), cache.WEIGHTS)
     return made

@@ -109,7 +109,9 @@ class Recipe:
     def executable(self, memory: dict[str, Container] | None = None) -> Executable:
         """`memory` is for a graph that will come again with other weights."""
         if self.source is None or not (cache.capacity() or memory is not None):
-            return self._compile().with_weights()
+            made = self._compile().with_weights()
+            self.checked()  # mapped weights may have been written to meanwhile
+            return made
         if memory is not None:
             return caching.with_new_weights(self.source, self._options, self._compile, memory)
         return caching.executable(self.source, self._options, self._compile)

@@ -103,6 +103,7 @@ class GraphSource:
 
         if _in_parallel(read_again, self._mapped) != self._digests:
             raise InvalidFile(
-                "a file that the weights are mapped from has changed since they were compiled. The "
-                "program still runs; to save, export or inspect it, compile it again"
+                "a file that the weights are mapped from has changed since they were compiled, or "
+                "meanwhile. A finished program still runs; to save, export or inspect it, compile "
+                "it again"
             )

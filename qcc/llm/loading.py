@@ -92,7 +92,6 @@ def load(
     recipe = new_recipe()
     if (executable := recipe.cached()) is None:
         executable = _compiled(new_recipe)
-        checkpoint.check_unchanged()
         checkpoint.release_pages()
         gc.collect()  # the IR has cycles, and holds the tensors
         pages.release_heap()

@@ -52,6 +52,29 @@ def _wait_out_tick(changed_ns: int) -> None:
         time.sleep(tick - age)
 
 
+class Watch:
+    """Notices, for the price of one `stat`, that a file was written into, as `cp` does. A file that
+    was removed or replaced by renaming is still mapped, and whole."""
+
+    def __init__(self, path: Path, status: os.stat_result):
+        self._path, self._status = os.fspath(path.absolute()), status
+
+    def wait_out_tick(self) -> None:
+        _wait_out_tick(self._status.st_ctime_ns)
+
+    def check(self) -> None:
+        try:
+            then, now = self._status, os.stat(self._path)
+        except OSError:
+            return
+        is_changed = then.st_mtime_ns != now.st_mtime_ns or then.st_size != now.st_size
+        if is_changed and os.path.samestat(then, now):
+            raise self.refusal()
+
+    def refusal(self) -> InvalidFile:
+        return InvalidFile(f"{self._path}: it has changed since it was loaded; load it again")
+
+
 class MappedFile:
     """A file's bytes, mapped for reading, and what identifies them."""
 
@@ -86,19 +109,13 @@ class MappedFile:
         return found
 
     def check_unchanged(self) -> None:
-        """A file that was removed or replaced is still mapped. One that was written to is lost."""
-        if not pages.is_readable(self.data) or self._was_written():
-            raise InvalidFile(f"{self._path}: it has changed since it was loaded; load it again")
-
-    def _was_written(self) -> bool:
-        if not self._has_times:
-            return self._checksums != self._read_checksums()
-        try:
-            then, now = self._status, self._path.stat()
-        except OSError:
-            return False
-        is_same_file = os.path.samestat(then, now)
-        return is_same_file and (then.st_size, then.st_mtime_ns) != (now.st_size, now.st_mtime_ns)
+        watch = Watch(self._path, self._status)
+        if not pages.is_readable(self.data):
+            raise watch.refusal()
+        if self._has_times:
+            watch.check()
+        elif self._checksums != self._read_checksums():
+            raise watch.refusal()
 
 
 def _sample_checksum(file: BinaryIO, size: int) -> int:

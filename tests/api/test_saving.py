@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -255,3 +256,21 @@ def test_an_old_files_folders_are_dropped_when_it_is_saved_again():
     source = {"origins": [None, ["/home/a/f.py", 3], ["C:\\b\\m.onnx: node '/x/Add'", 0]]}
     origins = migrations.program_table({"source": source}, 2)["source"]["origins"]
     assert origins == [None, ("f.py", 3), ("m.onnx: node '/x/Add'", 0)]
+
+
+@pytest.mark.parametrize("rows", [12, 2**17])
+def test_a_file_that_is_written_into_never_gives_other_numbers(rows):
+    def saved(number, path):
+        table = np.full((rows, 10), number, "f4")
+        qcc.compile(lambda i: qcc.take(table, i, 0), np.int64(0)).save(path)
+
+    saved(1, "a.qcc"), saved(2, "b.qcc")
+    program = qcc.load("a.qcc")
+    assert program(5).tolist() == [1] * 10
+    shutil.copyfile("b.qcc", "a.qcc")
+    uses = [lambda: program.save("c.qcc"), program.explain]
+    if rows == 12:
+        assert program(5).tolist() == [1] * 10
+    for use in uses if rows == 12 else [*uses, lambda: program(5), lambda: program.call_flat([5])]:
+        with pytest.raises(qcc.Error, match=r"a\.qcc: it has changed since it was loaded"):
+            use()

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import qcc
+from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
 from qcc.frontend.onnx.wire import without_weights
 from tests.support.data import assert_same_bits, integers, product
@@ -127,3 +128,17 @@ def test_a_damaged_mapped_model_is_named(random, monkeypatch):
     os.truncate("m.onnx", SIZE // 2)
     with pytest.raises(qcc.Error, match=r"m\.onnx: not a readable ONNX model"):
         qcc.compile("m.onnx")
+
+
+@pytest.mark.parametrize("megabytes", ["0", "100"])
+def test_a_file_that_changes_during_a_compile_is_refused(megabytes, random, here, monkeypatch):
+    monkeypatch.setenv("QCC_CACHE_MB", megabytes)
+    monkeypatch.setenv("QCC_CACHE_DIR", str(here / "cache"))
+    w, x = integers(random, SHAPE), integers(random, (2, SHAPE[0]))
+    np.save("w.npy", w)
+    mapped, compile_ = np.load("w.npy", mmap_mode="r"), Recipe._compile
+    with monkeypatch.context() as patch, pytest.raises(qcc.Error, match="has changed"):
+        patch.setattr(Recipe, "_compile", lambda self: np.save("w.npy", ~w) or compile_(self))
+        qcc.compile(lambda x: x @ mapped, x)
+    np.save("w.npy", w)
+    assert_same_bits(qcc.compile(lambda x: x @ mapped, x)(x), product(x, w))
