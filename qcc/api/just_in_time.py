@@ -92,25 +92,36 @@ class Jitted:
             with self._lock:
                 if len(self._recent) >= _MAX_REMEMBERED:
                     self._recent.clear()
-                family = self._family(values, list(named))
-                program = self._program(family, values, list(named))
-                self._recent[key] = program, family.state
+                program, _ = self._recent[key] = self._guarded_program(values, list(named))
         return program(*filter(_is_array, values), out=out)
 
-    def _family(self, values: Sequence[Any], names: list[str]) -> _Family:
-        constants = [value for value in values if not _is_array(value)]
+    def _guarded_program(self, values: Sequence[Any], names: list[str]) -> tuple[Program, Snapshot]:
         try:
-            hash(tuple(constants))
+            hash(tuple(value for value in values if not _is_array(value)))
         except TypeError:
             kinds = ", ".join(type(value).__name__ for value in values)
             problem = f"{describe(self._function)}: an argument is an array or is hashable"
             raise InvalidType(f"{problem}; got ({kinds})") from None
         key = tuple(names), *map(_kind, values)
-        if key not in self._families or not self._families[key].state.holds():
+        family = self._families.get(key)
+        if family is None or not family.state.holds():
             self._drop_stale_families()
             # The state is taken before tracing, so a function that changes it is traced again.
-            self._families[key] = _Family(Snapshot(reach([self._function, *constants]), True))
-        return self._families[key]
+            family = _Family(self._state(values))
+        try:
+            with family.state.running():
+                program = self._program(family, values, names)
+        finally:
+            if not family.programs:
+                family.state.release()
+        if family.state.reached.has_cache and family.state.holds():
+            family.state = self._state(values)  # with what tracing has put in the cache
+        self._families[key] = family
+        return program, family.state
+
+    def _state(self, values: Sequence[Any]) -> Snapshot:
+        constants = (value for value in values if not _is_array(value))
+        return Snapshot(reach([self._function, *constants]), freeze=True)
 
     def _drop_stale_families(self) -> None:
         stale = [key for key, family in self._families.items() if not family.state.holds()]

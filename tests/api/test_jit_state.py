@@ -65,6 +65,7 @@ CHANGES = {
     "shadow": lambda block, patch: setattr(block, "shift", 1.0),
     "class": lambda block, patch: patch.setattr(Block, "shift", 1.0),
     "method": lambda block, patch: patch.setattr(Block, "__call__", lambda self, x: -x),
+    "code": lambda block, patch: patch.setattr(gain, "__code__", (lambda: 5).__code__),
     "global": lambda block, patch: patch.setattr(sys.modules[__name__], "GAIN", 3.0),
 }
 
@@ -125,6 +126,43 @@ def test_a_function_that_changes_what_it_reads_runs_each_time():
         np.testing.assert_equal(function(X), X * step + int(drawn.integers(99)))
 
 
+def test_a_generator_that_is_not_drawn_from_causes_no_compiles():
+    random = np.random.default_rng(0)
+    function = qcc.jit(lambda x: x + 1 if x.ndim else x + random.normal(), target="generic")
+    function(X)
+    programs = function.programs
+    function(random.random(3, "f4"))
+    assert function.programs == programs
+
+
+def test_what_a_memoized_function_holds_is_guarded():
+    table = functools.cache(lambda: np.ones(3, "f4"))
+    function = qcc.jit(lambda x: x * table(), target="generic")
+    function(X)
+    table()[1] = 5
+    assert function(X).tolist() == [1, 10, 3]
+
+
+def test_entries_and_attributes_that_are_not_read_are_left_alone():
+    state = {"scale": 2, "step": 0, "cache": np.zeros(LARGE, "f4")}
+    options = SimpleNamespace(log=np.zeros(LARGE, "f4"))
+
+    @qcc.jit(target="generic")
+    def function(x, cache):
+        cache[:3] += x * state["scale"] + getattr(options, "shift", 0)
+
+    function(X, state["cache"])
+    programs = function.programs
+    state["step"] = options.log[0] = 1
+    function(X, state["cache"])
+    assert function.programs == programs
+    state["scale"] = 3
+    function(X, state["cache"])
+    options.shift = 1
+    function(X, state["cache"])
+    np.testing.assert_equal(state["cache"][:3], X * 10 + 1)
+
+
 def test_a_tally_causes_no_compiles():
     traces, count = [], 0
 
@@ -160,6 +198,12 @@ def test_a_tile_kernel_sees_new_values():
         np.testing.assert_equal(y, X * factor)
 
 
+def validated(n):
+    if not isinstance(n, int):
+        raise TypeError(f"got {type(n).__name__}")
+    return True
+
+
 def caught(n):
     try:
         return n in {1, 2, 3}
@@ -178,6 +222,7 @@ def caught(n):
         (lambda n: (n, 1) == (2, 1), 3),
         (lambda n: n == Fraction(3), 3),
         (caught, 3),
+        (validated, 2),
     ],
 )
 def test_a_run_time_size_takes_an_integers_branch(question, programs):

@@ -29,6 +29,8 @@ from qcc.symbolic.dtypes import BOOL
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_UNSEEN: Any = object()
+
 
 @dataclass(frozen=True)
 class _Function:
@@ -70,9 +72,9 @@ def _call(caller: Activation, function: Callable[..., Any], arguments: Any) -> A
     operands = [_operands(leaf) for leaf in leaves]
     key = key_of(function), structure, *map(_kind, leaves, operands)
     flat = [node for own in operands for node in own]
-    if key not in caller.layers or (caller.layers[key] and not caller.layers[key].state.holds()):
-        caller.layers[key] = _speculate(caller, function, arguments, flat)
-    found: _Function | None = caller.layers[key]
+    found: _Function | None = caller.layers.get(key, _UNSEEN)
+    if found is _UNSEEN or (found and not found.state.holds()):
+        found = caller.layers[key] = _speculate(caller, function, arguments, flat)
     arrays = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray))
     are_contiguous = all(map(is_c_contiguous, arrays))
     if found is None or (found.depends_on_strides and not are_contiguous):
@@ -180,7 +182,7 @@ def _speculate(
     if before.reached.has_iterator or _could_tell_arrays_apart(before.reached, leaves):
         return None
     try:
-        with activation(function, must_be_pure=True) as own:
+        with activation(function, must_be_pure=True) as own, before.running():
             returned = function(*given, **named)
         results = _flattened(returned)[1]
         fields = _fields(parameters, operands, results) if _are_new(results, own) else None

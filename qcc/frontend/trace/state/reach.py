@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import array
 import functools
+import gc
 import io
-import pickle
-import random
+import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +21,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import (
     BuiltinMethodType,
-    CellType,
+    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -32,20 +33,28 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.trace.scalars import Scalar
+from qcc.frontend.trace.state import variables
 from qcc.frontend.trace.state.freezing import owner_of
 from qcc.frontend.trace.state.names import names_in
 from qcc.frontend.trace.state.values import is_library, package_of
+from qcc.frontend.trace.state.variables import MISSING, Variable
 from qcc.frontend.trace.tensor import Tensor
 from qcc.support.arrays import Array
 
-MISSING = object()
-"""The value of a variable that is not bound."""
-
-_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, np.dtype)
+_PLAIN = (int, float, complex, str, bytes, type(None), CodeType, np.generic, np.dtype)
 _SEQUENCES = (list, set, deque, bytearray, array.array)
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 _NOT_CALLED = {"__repr__", "__annotations__", "__dataclass_fields__", "__slotnames__"}
+_STATEFUL_MODULES = {
+    "numpy": {"random"},
+    "numpy.random": None,
+    "random": None,
+    "os": {"environ", "getenv"},
+}
+"""The libraries' modules that do lead to state: by these names, or by any."""
+_MODULE_INTERNALS = {"__builtins__", "__loader__", "__spec__", "__warningregistry__"}
+_CACHED_FUNCTION = type(functools.cache(id))
 _WRAPPED: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     BuiltinMethodType: ("__self__",),
@@ -56,16 +65,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A global, a closure's cell, an attribute, or other state that one call reads."""
-
-    place: tuple[int, str]
-    """The id of what holds it, and its name there."""
-    get: Callable[[], Any]
-    set: Callable[[Any], Any] | None = None
 
 
 @dataclass
@@ -87,6 +86,10 @@ class Reach:
     instance_dicts: list[Mapping[str, Any]] = field(default_factory=list[Mapping[str, Any]])
     arrays: list[Array] = field(default_factory=list[Array])
     traced: list[Tensor | Scalar] = field(default_factory=list[Tensor | Scalar])
+    generators: list[Variable] = field(default_factory=list[Variable])
+    """The states of random generators, which matter only to a function that draws."""
+    has_cache: bool = False
+    """Whether a memoized function is in reach, whose cache a run may add to."""
     has_iterator: bool = False
     """An iterator's state can be neither read nor restored."""
     calls_type: bool = False
@@ -97,7 +100,10 @@ class Reach:
     def places(self) -> set[Any]:
         """Names the state, so that what two searches have found can be compared."""
         holders = [*self.containers, *map(owner_of, self.arrays)]
-        return {*(variable.place for variable in self.variables), *map(id, holders)}
+        return {
+            *(variable.place for variable in (*self.variables, *self.generators)),
+            *map(id, holders),
+        }
 
 
 def reach(roots: Iterable[Any], writes: bool = False, reflects: bool = False) -> Reach:
@@ -112,6 +118,7 @@ class _Search:
     def __init__(self, writes: bool, read: set[str]):
         self.read, self.mentioned = {"__wrapped__", *read}, set[str]()
         self.found, self.writes = Reach(names=self.read), writes
+        self.subscripted: set[str] = set()
         self.values: list[Any] = []
         self.namespaces: list[_Namespace] = []
         self.seen: dict[int, Any] = {}
@@ -126,23 +133,33 @@ class _Search:
                 if id(value) not in self.seen and not _is_plain(value):
                     self.seen[id(value)] = value
                     self._visit(value)
-            for namespace in self.namespaces:
+            for namespace in self.namespaces:  # which grows meanwhile
                 self._follow_used_names(namespace)
 
     def _follow_used_names(self, namespace: _Namespace) -> None:
         takes_all = namespace.is_reflected and not self.read.isdisjoint(_REFLECTION)
         used = namespace.pending & self.read | namespace.pending & self.mentioned
-        for name in sorted(namespace.pending if takes_all else used):
+        for name in list(namespace.pending if takes_all else used):
             variable = namespace.variable(name)
-            if takes_all or name in self.read or self.writes or not _is_tally(variable.get()):
+            value, is_read = variable.get(), takes_all or self.writes or name in self.read
+            if not is_read and name in self.subscripted and type(value) is dict:
+                if self._watch(variable):  # its keys are names like any others
+                    self._add_dict(value)
+            elif is_read or name in self.subscripted or not _is_tally(value):
                 namespace.pending.remove(name)
                 self._follow(variable)
 
-    def _follow(self, variable: Variable) -> None:
-        if variable.place not in self.places:
+    def _watch(self, variable: Variable) -> bool:
+        """Returns whether the variable is new."""
+        is_new = variable.place not in self.places
+        if is_new:
             self.places.add(variable.place)
             self.found.variables.append(variable)
-            self.values.append(variable.get())
+        return is_new
+
+    def _follow(self, variable: Variable) -> None:
+        self._watch(variable)
+        self.values.append(variable.get())
 
     def _visit(self, value: Any) -> None:
         if issubclass(type(value), Tensor | Scalar):
@@ -170,28 +187,35 @@ class _Search:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._add_dict(vars(function))
+        if function is os.getenv:
+            self.values.append(os.environ)
         if is_library(function.__globals__.get("__name__")):
             return
         names, scope = names_in(function.__code__), function.__globals__
         self.read |= names.read
         self.mentioned |= names.mentioned
+        self.subscripted |= names.subscripted
         self.found.calls_type |= names.calls_type
-        self.values += [function.__defaults__, function.__kwdefaults__]
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):  # a reloader replaces these
+            self._follow(variables.attribute(function, name))
         self.values += [sys.modules.get(name) for name in names.modules]
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        self.namespaces.append(_Namespace(lambda name: _cell(cells[name]), set(cells)))
+        self.namespaces.append(_Namespace(lambda name: variables.cell(cells[name]), set(cells)))
         own = {name for name in names.mentioned if name in scope or name in names.assigned}
         if not names.read.isdisjoint(("globals", "eval")):
             own = {name for name in scope if not name.startswith("__")}
             self.read |= own
-        self.namespaces.append(_Namespace(functools.partial(_entry, scope), own))
+        self.namespaces.append(_Namespace(functools.partial(variables.entry, scope), own))
 
     def _visit_module(self, module: ModuleType) -> None:
         if not is_library(module.__name__):
             self._add_dict(vars(module), is_reflected=True)
-        elif module.__name__ in ("numpy", "numpy.random", "random", "os"):  # these do have state
-            names = {"random", "environ"} if module.__name__ in ("numpy", "os") else vars(module)
-            self.namespaces.append(_Namespace(functools.partial(_entry, vars(module)), set(names)))
+        elif module.__name__ in _STATEFUL_MODULES:
+            names = set(_STATEFUL_MODULES[module.__name__] or vars(module))
+            self.values += [getattr(module, n) for n in names & self.read]  # which may import it
+            self.namespaces.append(
+                _Namespace(functools.partial(variables.entry, vars(module)), names)
+            )
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -202,9 +226,9 @@ class _Search:
             special = {name for name in names if name.startswith("__") and name.endswith("__")}
             for name in special:  # operators call these
                 if callable(vars(base)[name]):
-                    self._follow(_class_attribute(base, name))
+                    self._follow(variables.class_attribute(base, name))
             self.found.instance_dicts.append(vars(base))
-            variable = functools.partial(_class_attribute, base)
+            variable = functools.partial(variables.class_attribute, base)
             self.namespaces.append(_Namespace(variable, names - special, is_reflected=True))
 
     def _visit_contents(self, value: Any) -> None:
@@ -212,6 +236,16 @@ class _Search:
         if isinstance(value, np.ndarray):
             self.found.arrays.append(value)
             self.values += list(value.flat) if value.dtype == object else []
+            buffer = owner_of(value).base
+            self.values += [buffer] if _is_torch_tensor(buffer) else []
+        elif isinstance(value, np.void):  # an element of a structured array is a view
+            self.values.append(value.base)
+        elif _is_torch_tensor(value):
+            self._visit_torch_tensor(value)
+        elif isinstance(value, _CACHED_FUNCTION):
+            self.found.has_cache = True
+            for held in gc.get_referents(value):
+                self.values += held.values() if isinstance(held, dict) else [held]
         elif isinstance(value, tuple | frozenset):
             self.values += value
         elif isinstance(value, (dict, MappingProxyType, *_SEQUENCES)):
@@ -219,12 +253,21 @@ class _Search:
             self.values += value.values() if isinstance(value, Mapping) else value
         elif isinstance(value, weakref.ref):
             self.values.append(value())
-        elif hidden := _hidden_state(value):
-            self.found.variables.append(hidden)
+        elif isinstance(value, ContextVar):
+            self._follow(Variable((id(value), ""), functools.partial(value.get, MISSING)))
+        elif state := variables.generator_state(value):
+            self.found.generators.append(state)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.found.has_iterator |= is_library(type(value).__module__)
         for kind, names in _WRAPPED.items():
             self.values += [getattr(value, name) for name in names if isinstance(value, kind)]
+
+    def _visit_torch_tensor(self, tensor: Any) -> None:
+        if not tensor.is_inference():
+            self._follow(Variable((id(tensor), ""), lambda: (tensor._version, tensor.data_ptr())))
+        if tensor.is_cpu:  # a write through `.data` is not counted
+            data = tensor.new_empty(0, dtype=sys.modules["torch"].uint8)
+            self.found.arrays.append(np.from_dlpack(data.set_(tensor.untyped_storage())))
 
     def _visit_attributes(self, value: Any) -> None:
         kind = type(value)
@@ -239,9 +282,12 @@ class _Search:
             if isinstance(member, MemberDescriptorType)
         }
         if slots:
-            self.namespaces.append(_Namespace(functools.partial(_slot, value), slots, True))
-        if kind.__dictoffset__ and isinstance(attributes := getattr(value, "__dict__", 0), dict):
-            namespace = self._add_dict(attributes, is_reflected=True)
+            self.namespaces.append(
+                _Namespace(functools.partial(variables.attribute, value), slots, True)
+            )
+        if kind.__dictoffset__ or isinstance(value, threading.local):
+            self.found.variables.append(variables.attribute(value, "__dict__"))
+            namespace = self._add_dict(vars(value), is_reflected=True)
             # A library's code is not searched, and may read any attribute of its own objects.
             is_opaque = is_library(kind.__module__) and callable(value)
             if is_opaque or isinstance(value, Mapping) or hasattr(kind, "__getattr__"):
@@ -249,73 +295,29 @@ class _Search:
 
     def _add_dict(self, entries: dict[str, Any], is_reflected: bool = False) -> _Namespace:
         self.found.instance_dicts.append(entries)
-        names = {name for name in entries if name == "__wrapped__" or str(name)[:2] != "__"}
-        self.namespaces.append(_Namespace(functools.partial(_entry, entries), names, is_reflected))
+        names = set(entries) - _MODULE_INTERNALS
+        self.namespaces.append(
+            _Namespace(functools.partial(variables.entry, entries), names, is_reflected)
+        )
         return self.namespaces[-1]
+
+
+def _is_torch_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
 def _is_plain(value: Any) -> bool:
     kind = type(value)
-    return value is MISSING or (issubclass(kind, _PLAIN) and not kind.__dictoffset__)
+    return value is MISSING or (
+        issubclass(kind, _PLAIN) and kind is not np.void and not kind.__dictoffset__
+    )
 
 
 def _is_tally(value: Any) -> bool:
     """Whether adding to a value runs none of the user's code, which might read it."""
     if isinstance(value, list | dict):
         return all(map(_is_tally, value.values() if isinstance(value, dict) else value))
-    return is_library(type(value).__module__) and not isinstance(value, ModuleType | FunctionType)
-
-
-def _variable(
-    holder: Any, name: str, get: Callable[[], Any], put: Callable[..., Any], delete: Any
-) -> Variable:
-    return Variable((id(holder), name), get, lambda v: delete() if v is MISSING else put(v))
-
-
-def _entry(entries: dict[str, Any], name: str) -> Variable:
-    get = functools.partial(entries.get, name, MISSING)
-    put = functools.partial(entries.__setitem__, name)
-    return _variable(entries, name, get, put, lambda: entries.pop(name))
-
-
-def _slot(holder: Any, name: str) -> Variable:
-    get = functools.partial(getattr, holder, name, MISSING)
-    put = functools.partial(object.__setattr__, holder, name)
-    return _variable(holder, name, get, put, lambda: object.__delattr__(holder, name))
-
-
-def _class_attribute(kind: type, name: str) -> Variable:
-    get = functools.partial(vars(kind).get, name, MISSING)
-    put = functools.partial(setattr, kind, name)
-    return _variable(kind, name, get, put, lambda: delattr(kind, name))
-
-
-def _cell(cell: CellType) -> Variable:
-    def get() -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return MISSING
-
-    put = functools.partial(setattr, cell, "cell_contents")
-    return _variable(cell, "", get, put, lambda: delattr(cell, "cell_contents"))
-
-
-def _hidden_state(value: Any) -> Variable | None:
-    """Returns the state of the library objects that keep theirs in no attribute."""
-    place = id(value), ""
-    if isinstance(value, ContextVar):
-        return Variable(place, functools.partial(value.get, MISSING))
-    if type(value) is random.Random:
-        return Variable(place, value.getstate, value.setstate)
-    if type(value).__module__.startswith("numpy.random"):
-        bits = getattr(value, "bit_generator", None) or getattr(value, "_bit_generator", None)
-        return bits and Variable(
-            place,
-            lambda: pickle.dumps(bits.state),
-            lambda s: setattr(bits, "state", pickle.loads(s)),
-        )
-    if any(base.__module__ == "torch._C" for base in type(value).__mro__):
-        if hasattr(value, "_version") and not value.is_inference():  # a tensor counts its updates
-            return Variable(place, lambda: (value._version, value.data_ptr()))
-    return None
+    kind = type(value)
+    is_bare = is_library(kind.__module__) and not kind.__dictoffset__
+    return is_bare or issubclass(kind, Tensor | Scalar)

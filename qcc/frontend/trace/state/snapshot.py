@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -47,6 +48,17 @@ class Snapshot:
         self._compared = [sampled.get(id(array), array) for array in arrays]
         self._forms, self._bytes = list(map(_form, arrays)), self._current_bytes()
         self._arrays = arrays
+        self._draws: list[Any] = []
+        self._is_spent = reached.has_iterator
+
+    @contextmanager
+    def running(self) -> Generator[None]:
+        """Encloses a run of the function. If that draws random numbers, no later run is alike."""
+        self._draws = [generator.get() for generator in self.reached.generators]
+        try:
+            yield
+        finally:
+            self._is_spent |= self._draws != [g.get() for g in self.reached.generators]
 
     def _current(self) -> Iterator[Any]:
         return chain(map(operator.call, self._getters), *self._live)
@@ -56,7 +68,7 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Whether nothing has changed. It runs on each call of `jit`, so its loops are C's."""
-        if list(map(len, self._sized)) != self._lengths or self.reached.has_iterator:
+        if list(map(len, self._sized)) != self._lengths or self._is_spent:
             return False
         if not all(map(operator.is_, self._current(), self._values)):
             if not all(map(_are_alike, self._current(), self._values)):
@@ -82,7 +94,8 @@ class Snapshot:
             undo()
 
     def _undo_steps(self) -> Iterator[tuple[Any, Callable[[], Any]]]:
-        for variable, old in zip(self.reached.variables, self._values, strict=False):
+        variables = zip(self.reached.variables, self._values, strict=False)
+        for variable, old in (*variables, *zip(self.reached.generators, self._draws, strict=False)):
             if not _are_alike(variable.get(), old):
                 yield variable.place, partial(variable.set or id, old)
         for container, old in zip(self.reached.containers, self._contents, strict=True):
