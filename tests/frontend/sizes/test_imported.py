@@ -185,3 +185,12 @@ def test_a_computed_zero_in_a_reshape_copies_the_inputs_size(name):
     check(model, program, x=floats(4, *shape[1:]), other=floats(0))
     if name == "beside -1":
         check(model, program, x=floats(4, 6), other=floats(3))
+
+
+def test_a_zero_that_would_reshape_an_empty_input_otherwise_is_refused():
+    b = Builder(19)
+    x = b.input("x", "f4", ["n", "k"])
+    model = b.model(b.Reshape(x, b.Concat(as_list(b, length(b, x, 1)), i64(-1), axis=0)))
+    check(model, program := qcc.compile(model), x=floats(3, 2))
+    with pytest.raises(qcc.Error, match="would stand for the input's n"):
+        program(floats(3, 0))

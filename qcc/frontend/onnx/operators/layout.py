@@ -84,32 +84,29 @@ def reshape(op: Operation) -> Node:
 def _with_zeros_copied(sizes: list[Expr], shape: shapes.Shape) -> list[Expr]:
     """Returns a shape in which a size that is 0, now or at a call, is the input's on that axis.
 
-    A choice at each call is opaque to the solver, so exporters' usual reshapes are spared it: those
-    whose sizes are factors of the input's count, and those that cut an axis into windows. A 0 in
-    the first means that the input is empty, and in the second it is refused."""
+    A choice at each call hides a size from the solver, so exporters' usual reshapes are spared it.
+    Those regroup the input's sizes, so that only an empty input gives a 0, or count windows."""
     sizes = [shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     known, count = solver(), solver().simplify(product(shape))
-    axes = [
-        axis
-        for axis, (size, own) in enumerate(zip(sizes, shape, strict=False))
-        if size.variables and size != known.simplify(own) and not known.proves(size - 1)
-    ]
     if product(sizes) == count:
         return sizes
-    if -1 in sizes:
-        axes = [axis for axis in axes if exact_quotient(count, sizes[axis]) is None]
-    if product(shape[a] if a in axes else size for a, size in enumerate(sizes)) != product(shape):
-        axes = [axis for axis in axes if not _counts_windows(sizes[axis], count)]
-    for axis in axes:
-        checked_shape((sizes[axis],))
-        sizes[axis] = known.maximum(sizes[axis], shape[axis] * (1 - sizes[axis]))
+    for axis, (size, own) in enumerate(zip(tuple(sizes), shape, strict=False)):
+        if not size.variables or size == known.simplify(own) or known.proves(size - 1):
+            continue
+        is_factor = -1 in sizes and exact_quotient(count, size) is not None
+        if is_factor or _counts_windows(size, sizes):
+            why = f"the size {size} is 0, which here would stand for the input's {own}"
+            known.require(size - known.minimum(own, ONE), why)
+        else:
+            checked_shape((size,))
+            sizes[axis] = known.maximum(size, own * (1 - size))
     return sizes
 
 
-def _counts_windows(size: Expr, count: Expr) -> bool:
-    """Whether a size is a quotient of the sizes that a count is made of, as `height // 7` is."""
-    is_quotient = isinstance(size.factor, Call) and size.factor.op == "floordiv"
-    return is_quotient and set(size.variables) <= set(count.variables)
+def _counts_windows(size: Expr, sizes: list[Expr]) -> bool:
+    """Whether a size is a quotient by another of the sizes, as in `(height // 7, 7)`."""
+    quotient = size.factor
+    return isinstance(quotient, Call) and quotient.op == "floordiv" and quotient.right in sizes
 
 
 def _resolved(sizes: list[Expr], x: Node, copies: bool) -> list[Expr]:
