@@ -32,16 +32,23 @@ def backend(
         fw_compiler=forward, bw_compiler=_backward, keep_inference_input_mutations=True
     )
     written = aliasing.written_inputs(graph.graph)
+    try:
+        compiled = compile(graph, examples)
+    except InternalError as error:
+        return _left_to_pytorch(graph, error, settings)
     if any(map(aliasing.uses_storage_offset, graph.graph.nodes)):
         aliasing.guard_storage_offsets(graph.graph)
         # AOTAutograd gives a written input a new storage, in which its offset is lost.
-        if any(examples[number].storage_offset() for number in written):
+        if _writes_an_input() and any(examples[number].storage_offset() for number in written):
             why = "it writes an input that starts inside its storage, and uses a storage offset"
             return _left_to_pytorch(graph, InvalidValue(why), settings)
-    try:
-        return aliasing.guarded(compile(graph, examples), graph, written)
-    except InternalError as error:
-        return _left_to_pytorch(graph, error, settings)
+    return aliasing.guarded(compiled, graph, written)
+
+
+def _writes_an_input() -> bool:
+    """`written_inputs` cannot tell under `inference_mode`, and then lists every tensor."""
+    facts = TracingContext.get().fw_metadata
+    return facts is None or any(info.mutates_data for info in facts.input_info)
 
 
 def _left_to_pytorch(graph: fx.GraphModule, error: Error, options: Options) -> fx.GraphModule:

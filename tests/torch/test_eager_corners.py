@@ -170,6 +170,13 @@ def test_an_input_at_another_storage_offset(name, dynamic):
         torch.testing.assert_close((run(ours), ours), (function(theirs), theirs))
 
 
+@torch.inference_mode()
+def test_a_storage_offset_under_inference_mode():
+    assert compiled(OFFSETS["absolute"])(torch.arange(10.0)[2:]).tolist() == [3, 4]
+    run = torch.compile(OFFSETS["read after a write"], backend="qcc")
+    assert run(torch.arange(10.0)[2:]).tolist() == [4, 5]
+
+
 def test_an_exported_size_that_is_scaled_in_floats():
     model = Calling(lambda x: F.interpolate(x, scale_factor=1.15, mode="linear"))
     program = qcc.compile(model, qcc.Spec((1, 2, "n"), "float32"))

@@ -141,9 +141,8 @@ def _written(past: Node | None, new: Node, starts: Node, total: Expr) -> Node:
         past, (batch, heads, past.shape[2], depth), "the past must fit the keys"
     )
     room = solver().maximum(total - past.shape[2], ZERO)
-    solver().require(
-        length - solver().minimum(room, ONE), "with no new keys, the past must hold all"
-    )
+    why = "with no new keys, the past must have the total length"
+    solver().require(length - solver().minimum(room, ONE), why)
     cache = arranging.pad(past, [(0, 0), (0, 0), (0, room), (0, 0)])
     kept = apply("lt", indexing.positions(cache.shape, 2), views.expand_dims(starts, [1, 2, 3]))
     if length == 0:
@@ -183,9 +182,8 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
             first = apply("add", slicing.index(cast(op[9], I64), (0, 0)), iota(length))
             places = where(is_later, cast(op[9], I64), first)
         q = rotated(q, op[7], op[8], places, interleaved)
-        k = rotated(
-            k, op[7], op[8], slicing.window(places, len(places.shape) - 1, ZERO, added), interleaved
-        )
+        key_places = slicing.window(places, len(places.shape) - 1, ZERO, added)
+        k = rotated(k, op[7], op[8], key_places, interleaved)
     kept = where(call(np.equal, dim(added), 0), ends, starts)
     caches = [_written(op.optional(n), x, kept, total) for n, x in ((3, k), (4, v))]
     width, column = op.attribute("local_window_size", -1), views.expand_dims(own, [1, 3])
