@@ -72,7 +72,7 @@ class Jitted:
 
     @property
     def programs(self) -> list[Program]:
-        """The programs that have been compiled so far."""
+        """The programs that have been compiled, but for those that were dropped."""
         return [program for family in self._families.values() for _, program in family.programs]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -124,11 +124,13 @@ class Jitted:
         return Snapshot(reach([self._function, *constants]), freeze=True)
 
     def _drop_stale_families(self) -> None:
-        stale = [key for key, family in self._families.items() if not family.state.holds()]
-        if stale:
-            self._recent.clear()
-        for key in stale:
-            self._families.pop(key).state.release()
+        families, self._families = self._families, {}
+        for key, family in families.items():
+            if family.state.holds():
+                self._families[key] = family
+            else:
+                self._recent.clear()
+                family.state.release()
 
     def _program(self, family: _Family, values: Sequence[Any], names: list[str]) -> Program:
         arrays = [value for value in values if _is_array(value)]

@@ -112,6 +112,15 @@ def test_a_large_array_is_read_only_while_a_program_depends_on_it():
     assert w.flags.writeable
 
 
+def test_every_function_sees_that_a_shared_array_was_writable():
+    w = np.ones(LARGE, "f4")
+    functions = [qcc.jit(lambda x: x * w[:3], target="generic") for _ in range(2)]
+    for value in (2, 5):
+        w.flags.writeable = True
+        w[1] = value
+        assert [function(X)[1] for function in functions] == [2 * value] * 2
+
+
 def test_a_function_that_changes_what_it_reads_runs_each_time():
     steps, random = 0, np.random.default_rng(0)
 

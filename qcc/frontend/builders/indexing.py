@@ -132,12 +132,6 @@ class Picks:
         return put(self.view, self.indices, value, self.axis)
 
 
-def index(node: Node, key: Any) -> Node:
-    """Returns `node[key]`, for a key with arrays in it."""
-    picks = Picks.of(node, key)
-    return pick(picks.view, picks.indices, picks.axis)
-
-
 def _parts(item: Any) -> list[Any]:
     """Returns a subscript's part for each axis. That of an array is a pair: the indices, and the
     size that the axis must have if they come from a mask."""

@@ -13,15 +13,15 @@ from qcc.frontend.builders import arithmetic, sizes, views
 from qcc.frontend.builders.ratios import Ratio
 from qcc.frontend.graph import RECORDER, Node, at_user_line, constant, solver
 from qcc.frontend.trace.scalars import Scalar, Size
-from qcc.frontend.trace.tensor import Tensor, operand
+from qcc.frontend.trace.tensor import Tensor, computed, operand
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.dtypes import F64, I64, INTEGERS, as_dtype
 from qcc.symbolic.expr import Expr
 
 
-def _finished(node: Node) -> Any:
+def _finished(node: Node, *operands: Any) -> Any:
     if RECORDER.get():
-        return Tensor(node)
+        return computed(node, operands, array=True)
     if not node.is_static or node.op == "dim":
         raise InvalidType("a run-time size can be used only in a function that is being compiled")
     return np.array(eager.compute(node))
@@ -39,7 +39,7 @@ def asarray(value: Any, dtype: Any = None) -> Any:
         return value if dtype is None else value.astype(dtype, copy=False)
     if isinstance(value, list | tuple) and _holds_scalar(value):
         return np.concatenate([asarray(item, dtype)[None] for item in value])
-    return _finished(_converted(value, dtype))
+    return _finished(_converted(value, dtype), value)
 
 
 def _holds_scalar(value: Any) -> bool:

@@ -378,23 +378,22 @@ class Tensor:
             return computed(result)
         if not arrays:
             return self._view(result, keeps_scalar=False)
-        if picks is None or self.is_scalar or not all(map(_may_be_scalar, arrays)):
-            # NumPy puts the indices' axes outermost in memory, wherever they are in the shape.
-            is_leading = picks is None or not picks.axis or len(result.shape) < len(self.shape)
-            layout = layouts.allocated(result.shape, is_leading and _is_c_ordered((self, arrays)))
-            return Tensor(result).like(layout)
-        if all(cast(Tensor, index).is_scalar for index in arrays):
-            step = assignment.Pick(picks.indices, picks.axis)
-            made = self._view(picks.view)._picked(result, step)
-        else:
-            made = self._alias(result, None)
-        made._picked_by = weakref.ref(self), key
-        return made
+        if picks and not self.is_scalar and all(map(_may_be_scalar, arrays)):
+            made = self._picked(picks, result, cast(list[Tensor], arrays))
+            made._picked_by = weakref.ref(self), key
+            return made
+        # NumPy puts the indices' axes outermost in memory, wherever they are in the shape.
+        is_moved = picks and picks.axis and any(index.shape for index in picks.indices)
+        in_c_order = not is_moved and _is_c_ordered((self, arrays))
+        return Tensor(result).like(layouts.allocated(result.shape, in_c_order))
 
-    def _picked(self, view: Node, pick: assignment.Pick) -> Tensor:
-        end = pick.axis + len(pick.indices)
-        layout = self.layout and self.layout[: pick.axis] + self.layout[end:]
-        return self._sharing(view, (pick,), layout)
+    def _picked(self, picks: indexing.Picks, result: Node, indices: list[Tensor]) -> Tensor:
+        """Wraps what tensors of rank 0 pick, which is a view if they are scalars."""
+        if not all(index.is_scalar for index in indices):
+            return self._alias(result, None)
+        whole, end = self._view(picks.view), picks.axis + len(picks.indices)
+        layout = whole.layout and whole.layout[: picks.axis] + whole.layout[end:]
+        return whole._sharing(result, (assignment.Pick(picks.indices, picks.axis),), layout)
 
     @at_user_line()
     def __len__(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qcc
+from qcc import tile
 from tests.frontend.trace.random_programs import defined, drawn_inputs, drawn_source
 
 Y = np.array([[1, 2], [3, 4]])
@@ -114,3 +115,15 @@ def test_random_programs_compiled(seed, random):
         return qcc.compile(function, *inputs, target="generic")(*inputs)
 
     assert any(check_random_program(random, run) for _ in range(4))
+
+
+def test_a_view_of_an_accumulator_is_not_left_behind():
+    def kernel(x, y):
+        a, b = (tile.copy_in(x, [0, 0], [2, 2], location) for location in ("L0A", "L0B"))
+        acc = tile.zeros_acc([2, 2], "float32")
+        view = acc.T
+        tile.matmul_acc(acc, a, b)
+        tile.copy_out(view, y, [0, 0])
+
+    with pytest.raises(qcc.Error, match="cannot be changed in place"):
+        tile.jit(kernel).compile(*[Y.astype("f4")] * 2)

@@ -2,10 +2,10 @@
 
 import gc
 import inspect
+import operator
 import sys
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,8 +15,10 @@ import numpy as np
 from qcc.support.arrays import Array
 
 _LOCK = threading.RLock()
-_HOLDERS: Counter[int] = Counter()
-"""How many live `Freeze`s hold each array that was writable, by its id."""
+_HOLDERS: dict[int, set[threading.Event]] = {}
+"""For the id of each frozen array, what to set to tell its `Freeze`s that it has been writable."""
+
+_is_writable = operator.attrgetter("flags.writeable")
 
 
 class Freeze:
@@ -26,18 +28,26 @@ class Freeze:
     def __init__(self, arrays: Sequence[Array]):
         related = [*arrays, *_overlapping_views(arrays)]
         distinct = {id(base): base for array in related for base in _with_bases(array)}
+        self._broken = threading.Event()
         with _LOCK:
-            self.arrays = [a for key, a in distinct.items() if a.flags.writeable or key in _HOLDERS]
-            for array in self.arrays:
-                _HOLDERS[id(array)] += 1
+            self._arrays = [a for key, a in distinct.items() if _is_writable(a) or key in _HOLDERS]
+            for array in self._arrays:
+                holders = _HOLDERS.setdefault(id(array), set())
+                for broken in holders if _is_writable(array) else ():
+                    broken.set()  # freezing it again would hide that from them
+                holders.add(self._broken)
                 array.flags.writeable = False
-        self.release = weakref.finalize(self, _thaw, self.arrays)
+        self.release = weakref.finalize(self, _thaw, self._arrays, self._broken)
+
+    def is_intact(self) -> bool:
+        """Whether nobody has made one of the arrays writable again."""
+        return not (self._broken.is_set() or any(map(_is_writable, self._arrays)))
 
 
-def _thaw(arrays: Sequence[Array]) -> None:
+def _thaw(arrays: Sequence[Array], holder: threading.Event) -> None:
     with _LOCK:
         for array in sorted(arrays, key=lambda a: len(_with_bases(a))):  # NumPy wants bases first
-            _HOLDERS[id(array)] -= 1
+            _HOLDERS[id(array)].remove(holder)
             if not _HOLDERS[id(array)]:
                 del _HOLDERS[id(array)]
                 with suppress(ValueError):  # another program still depends on its base

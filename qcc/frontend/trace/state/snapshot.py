@@ -21,7 +21,6 @@ _LARGEST_COMPARED = 2**16
 _SAMPLES = 16
 
 _form = operator.attrgetter("shape", "dtype")
-_is_writable = operator.attrgetter("flags.writeable")
 
 
 class Snapshot:
@@ -43,7 +42,6 @@ class Snapshot:
         arrays = [array for array in reached.arrays if not is_mapped(array)]
         large = [array for array in arrays if freeze and array.nbytes > _LARGEST_COMPARED]
         self._freeze = Freeze(large) if large else None
-        self._frozen = self._freeze.arrays if self._freeze else []
         sampled = {id(array): _sample(array) for array in large}
         self._compared = [sampled.get(id(array), array) for array in arrays]
         self._forms, self._bytes = list(map(_form, arrays)), self._current_bytes()
@@ -76,7 +74,7 @@ class Snapshot:
         return not self._arrays or (
             list(map(_form, self._arrays)) == self._forms
             and self._current_bytes() == self._bytes
-            and not any(map(_is_writable, self._frozen))
+            and (self._freeze is None or self._freeze.is_intact())
         )
 
     def release(self) -> None:
