@@ -31,7 +31,7 @@ from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
-from qcc.dialects.fields import Exprs, Field, Flag, Scalar
+from qcc.dialects.fields import Exprs, Field, Flag, Number, Scalar
 from qcc.dialects.syntax import Reader, Writer, operand
 from qcc.dialects.types import INDEX, QuickChecks, dtype_of
 from qcc.support.errors import Error, InvalidIR
@@ -292,7 +292,10 @@ def index_expr(value: SSAValue) -> Expr:
         raise InvalidIR("an index value comes from a loop or from an op of the vec dialect")
     if "value" in op.properties:
         return op.exprs("value")[0]
-    return variable(value, Expr.of(op.fields()["count"]) if "count" in op.properties else None)
+    count = op.properties.get("count")
+    if isinstance(count, Exprs):
+        return variable(value, op.exprs("count")[0])
+    return variable(value, Expr.of(count.data) if isinstance(count, Number) else None)
 
 
 def expect(condition: object, message: str) -> None:

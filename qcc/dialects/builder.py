@@ -19,7 +19,7 @@ from qcc.dialects.pointwise import FAMILIES, Family, LiteralOp, dialect_for
 from qcc.dialects.types import INDEX, SCALARS, dtype_of, with_dtype
 from qcc.support.errors import InvalidIR
 from qcc.symbolic.dtypes import BOOL, DType
-from qcc.symbolic.expr import Expr, at_most
+from qcc.symbolic.expr import Expr, at_most, maximum
 from qcc.symbolic.functions import FUNCTIONS
 from qcc.symbolic.indexing import unproven
 
@@ -139,6 +139,16 @@ class Builder:
         if not any(value.calls()):
             return value
         return variable(named(self.value(vec.LetOp, [], INDEX, named=(value,)), name))
+
+    def load_index(
+        self, source: SSAValue, at: Sequence[Expr], count: Expr, name: str | None = "index"
+    ) -> Expr:
+        """Loads an element of an integer tensor as a variable from 0 to `count` - 1, or else 0."""
+        count = maximum(count, 1)
+        if count == 1:
+            return Expr.of(0)
+        op = self.make(vec.LoadIndexOp, [source], [INDEX], at=at, count=[count])
+        return variable(named(op.result, name), count)
 
     def thread(self, count: int) -> Expr:
         if count == 1:

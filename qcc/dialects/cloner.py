@@ -87,6 +87,8 @@ class Cloner:
         elif isinstance(op, vec.LetOp):
             (value,) = op.exprs("named", self.index)
             self.indices[op.result] = self.builder.let(op.result.name_hint, value)
+        elif isinstance(op, vec.LoadIndexOp):
+            self.indices[op.result] = self._load_index(op)
         elif isinstance(op, vec.ThreadOp):
             self.indices[op.result] = self.builder.thread(op.count.data)
         elif isinstance(op, scf.ForOp):
@@ -116,6 +118,11 @@ class Cloner:
         copy = self.builder.make(type(op), values, op.result_types, body, **fields)
         copy.location = op.location
         self.define(op.results, copy.results)
+
+    def _load_index(self, op: vec.LoadIndexOp) -> Expr:
+        at, (count,) = op.exprs("at", self.index), op.exprs("count", self.index)
+        at = tuple(map(recombine, at))
+        return self.builder.load_index(self.value(op.source), at, count, op.result.name_hint)
 
     def _region(self, op: Op, extents: tuple[Expr, ...]) -> Block:
         block, variables = loop_block(extents, [arg.name_hint for arg in op.block.args])

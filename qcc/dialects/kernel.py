@@ -44,6 +44,7 @@ from xdsl.traits import (
 from qcc.dialects.base import LoopValues, Op, expect, variable
 from qcc.dialects.fields import Exprs, Flag, Literal, Number, Text, Variants
 from qcc.dialects.graph import check_reduction
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import (
     INDEX,
@@ -100,7 +101,11 @@ class ScalarBodyOp(LoopsOp):
     def check_scalar_body(self, others: tuple[type[Op], ...]) -> None:
         for op in self.block.ops:
             scalar = isinstance(op, PointwiseOp | PositionOp) and is_scalar(op.result)
-            expect(scalar or isinstance(op, others), f"{op.name} cannot be inside {self.name}")
+            allowed = scalar or isinstance(op, (LoadIndexOp, *others))
+            expect(allowed, f"{op.name} cannot be inside {self.name}")
+            if isinstance(op, LoadIndexOp):
+                nearby = all(use.operation.parent is self.block for use in op.result.uses)
+                expect(nearby, "a loaded index is used only in its own block")
 
 
 @irdl_op_definition
@@ -131,6 +136,15 @@ class MapOp(ScalarBodyOp):
     @property
     def reads(self) -> list["ReadOp"]:
         return [op for op in self.walk() if isinstance(op, ReadOp)]
+
+    @property
+    def loaded_indices(self) -> list[LoadIndexOp]:
+        return [op for op in self.walk() if isinstance(op, LoadIndexOp)]
+
+    @property
+    def sources(self) -> list[SSAValue]:
+        """The tensors from which it reads elements or loads indices."""
+        return [op.source for op in self.walk() if isinstance(op, ReadOp | LoadIndexOp)]
 
     @property
     def writes(self) -> list["WriteOp | StoreOp"]:
@@ -503,6 +517,13 @@ def _scalars(op: Operation) -> Iterator[SSAValue]:
     return (value for value in op.operands if is_scalar(value))
 
 
+def _is_in_slice(value: SSAValue, user: Operation) -> bool:
+    """Whether an operand is computed along with its user: a scalar, or the kernel's own index."""
+    if isinstance(value.owner, LoadIndexOp):
+        return value.owner.parent is user.parent
+    return is_scalar(value)
+
+
 def computing(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> list[Op]:
     """Returns the backward slice of these scalars, in block order. A fold counts as one op.
 
@@ -517,7 +538,7 @@ def computing(values: Iterable[SSAValue], known: Container[SSAValue] = ()) -> li
     while pending:
         if (op := pending.pop()) not in needed and op.results[0] not in known:
             needed.add(op)
-            pending += [cast(Op, value.owner) for value in _scalars(op)]
+            pending += [cast(Op, value.owner) for value in op.operands if _is_in_slice(value, op)]
     count = sum(op.parent is block for op in needed)
     before, after = list[Op](), list[Op]()
     while len(before) + len(after) < count:
@@ -534,9 +555,9 @@ def reads_of(value: SSAValue) -> list[ReadOp]:
 
 
 def loops_used(value: SSAValue) -> set[SSAValue]:
-    """Returns the loop variables that one operand of a contraction depends on."""
+    """Returns the loop variables and the loaded indices that a scalar depends on."""
     ops = (inner for op in computing([value]) for inner in op.walk())
-    indexed = (op for op in ops if isinstance(op, ReadOp | PositionOp))
+    indexed = (op for op in ops if isinstance(op, ReadOp | PositionOp | LoadIndexOp))
     return {index for op in indexed for index in op.index_operands}
 
 

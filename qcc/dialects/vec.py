@@ -24,6 +24,7 @@ from xdsl.traits import HasParent, MemoryAllocEffect, MemoryReadEffect, MemoryWr
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Flag, Number, Numbers, Text
 from qcc.dialects.kernel import check_lookup
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.tile import ParallelOp, check_copy
 from qcc.dialects.types import INDEX, BufferType, TileType, dtype_of, is_vector, lanes_of, memory_of
@@ -546,5 +547,5 @@ class LaunchOp(Op):
 OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
-    AnyOp, IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp,
+    AnyOp, IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp, LoadIndexOp,
 ]  # fmt: skip

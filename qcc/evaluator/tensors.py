@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc.dialects import graph, kernel
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.syntax import operand
 from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.evaluator.machine import (
@@ -138,7 +139,7 @@ def _call(machine: Machine, op: graph.CallOp) -> list[Array]:
 Access = kernel.ReadOp | kernel.WriteOp | kernel.StoreOp
 
 
-def _position(op: Access, tensor: Any) -> Exprs:
+def _position(op: Access | LoadIndexOp, tensor: Any) -> Exprs:
     """A tensor is held as an array of its own shape, and a buffer as it lies in memory."""
     at = op.at.data
     if isinstance(tensor.type, BufferType):
@@ -148,6 +149,8 @@ def _position(op: Access, tensor: Any) -> Exprs:
 
 def _strided_view(machine: Machine, op: Access, tensor: Any) -> Array | None:
     """Returns the accessed elements as a strided view, which is far faster than a gather."""
+    if any(isinstance(value.owner, LoadIndexOp) for value in op.index_operands):
+        return None
     (position,), array = _position(op, tensor).data, np.ascontiguousarray(machine[tensor])
     indices = {operand(n): machine[value] for n, value in enumerate(op.index_operands)}
     fixed = {var: Expr.of(int(index)) for var, index in indices.items() if not np.ndim(index)}
@@ -178,6 +181,21 @@ def _read(machine: Machine, op: kernel.ReadOp) -> Array:
     (positions,) = machine.indices(op, _position(op, op.source))
     positions = positions + indirect_offset(machine, op)
     return gather(op, machine[op.source], positions, predicate_mask(machine, op))
+
+
+def _load_index(machine: Machine, op: LoadIndexOp) -> Any:
+    """Gives an integer in a task, and in a kernel an array over its batch."""
+    inside = np.asarray(True)
+    for predicate in machine.indices(op, Exprs(op.bounds_checks(op.at.data))):
+        inside = inside & (predicate >= 0)
+    (positions,), (count,) = (
+        machine.indices(op, _position(op, op.source)),
+        machine.indices(op, op.count),
+    )
+    elements = np.where(inside, gather(op, np.asarray(machine[op.source]), positions, inside), 0)
+    last = min(count - 1, np.iinfo(elements.dtype).max)
+    index = elements.clip(0, last).astype(I64)
+    return index if index.ndim else int(index)
 
 
 def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
@@ -213,6 +231,7 @@ HANDLERS: Handlers = {
     kernel.ContractOp: _contract,
     kernel.YieldOp: operands,
     kernel.ReadOp: _read,
+    LoadIndexOp: _load_index,
     kernel.IndexOp: lambda m, op: np.asarray(m.indices(op, op.at)[0], I64),
     kernel.HoldsOp: predicate_mask,
     kernel.WriteOp: _write,

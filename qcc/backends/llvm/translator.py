@@ -14,10 +14,10 @@ from qcc.backends.llvm.indices import Indices
 from qcc.backends.llvm.ir import Function, Value, Values, i64
 from qcc.dialects import pointwise, vec
 from qcc.dialects.base import Op, expect
-from qcc.dialects.types import dtype_of, lanes_of
+from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.dialects.verify import place
 from qcc.support.errors import InvalidIR
-from qcc.symbolic.dtypes import BOOL
+from qcc.symbolic.dtypes import BOOL, SIGNED
 from qcc.symbolic.expr import Expr, Var
 from qcc.targets import Atom, Target
 
@@ -36,6 +36,7 @@ class Translator:
             pointwise.LookupOp: self._lookup,
             vec.IndexOp: lambda op: self.indices(op).value(op.value.data[0]),
             vec.LetOp: self._let,
+            vec.LoadIndexOp: self._load_index,
             vec.TestOp: lambda op: self.indices(op).holds(op.predicates.data),
             vec.AnyOp: self._any,
             vec.ShuffleOp: lambda op: arithmetic.shuffle(self.f, self.inputs(op), op.lanes.data),
@@ -147,6 +148,23 @@ class Translator:
         expression inside loops."""
         value = self.indices(op).value(op.named.data[0])
         return self.f.invariant("i64", f"freeze {value}", value)
+
+    def _load_index(self, op: vec.LoadIndexOp) -> Value:
+        f, indices, memory = self.f, self.indices(op), memory_of(op.source)
+
+        def load() -> Values:
+            pointer = self.address(op, op.source, memory.offset(op.at.data))
+            element = f.load(arithmetic.stored(memory.dtype), pointer, memory.dtype.itemsize)
+            return [f.convert("sext" if memory.dtype in SIGNED else "zext", element, "i64")]
+
+        if checks := op.bounds_checks(op.at.data):
+            (value,) = f.branch(indices.holds(checks), load, lambda: [i64(0)])
+        else:
+            (value,) = load()
+        value, last = f.emit("i64", f"freeze {value}"), indices.value(op.count.data[0] - 1)
+        if memory.dtype in SIGNED:
+            value = indices.binary("smax", value, i64(0))
+        return f.call("i64", "llvm.umin.i64", value, last)
 
     def _any(self, op: vec.AnyOp) -> Value:
         mask = reduce(partial(self.f.binary, "or"), self.inputs(op))

@@ -224,6 +224,9 @@ class _Verifier:
             expect(op.parent_op() is self.entry, "it belongs directly in the public function")
         elif isinstance(op, vec.LaunchOp | tile.ParallelOp):
             expect(not in_kernel, "it cannot be inside a kernel")
+        elif isinstance(op, vec.LoadIndexOp):
+            in_map = isinstance(op.parent_op(), kernel.MapOp | kernel.FoldOp)
+            expect(in_kernel or in_map, "it belongs inside a kernel")
         elif isinstance(op, vec.PlaceOp):
             expect(op.local == in_kernel, "a task's buffers, and only they, are local")
             if op.local and self.target and self.target.device:
@@ -282,7 +285,7 @@ def _expressions(op: Operation) -> Iterator[Expr]:
 def _check_indices(op: Op) -> None:
     for count in (*op.exprs("extents"), *op.exprs("tasks")):
         expect(not at_most(count, -1), f"a loop cannot have {count} iterations")
-    if isinstance(op, vec.IndexOp | vec.TestOp | vec.BulkCopyOp):
+    if isinstance(op, vec.IndexOp | vec.TestOp | vec.BulkCopyOp | vec.LoadIndexOp):
         expect(not _varies_by_thread(op), "it must be the same for all threads of a task")
 
 

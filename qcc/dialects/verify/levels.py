@@ -37,6 +37,7 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([*vec.OPS, *FAMILIES["vec"].ops], VECTORIZE, OUTLINE),
     # The exceptions, which override the rows above.
     ([func.FuncOp, func.ReturnOp, scf.ForOp, scf.YieldOp, vec.IndexOp], INPUT, OUTLINE),
+    ([vec.LoadIndexOp], INPUT, OUTLINE),
     ([graph.ConstantOp, graph.RequireOp], INPUT, OUTLINE),
     ([tile.ParallelOp], INPUT, VECTORIZE),
     ([graph.AssertOp, tile.AllocOp, vec.LetOp], DECOMPOSE, OUTLINE),
@@ -89,6 +90,8 @@ def check_graph_op(op: Operation) -> None:
     because no subscript goes unchecked."""
     if isinstance(op, tile.ParallelOp):
         return expect(not op.properties.keys() - {"label", "extents"}, "the compiler picks threads")
+    if tile.enclosing_kernel(op) and isinstance(op, vec.LoadIndexOp):
+        return
     if tile.enclosing_kernel(op) and isinstance(op, scf.ForOp | scf.YieldOp | vec.IndexOp):
         return
     tensors = all(isinstance(t, TensorType) and not t.data.storage for t in op.result_types)

@@ -12,6 +12,7 @@ from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.types import SCALARS, BufferType, TensorType, dtype_of, memory_of
 from qcc.symbolic.dtypes import FLOATS, I32, widened
 from qcc.symbolic.expr import Expr
@@ -72,7 +73,7 @@ def constants(program: ModuleOp) -> set[Operation]:
             continue
         if isinstance(op, _NEVER_FOLDED):
             continue
-        sources = [read.source for read in op.reads] if isinstance(op, MapOp) else op.operands
+        sources = op.sources if isinstance(op, MapOp) else op.operands
         if all(is_constant(value, found) for value in sources) and _is_foldable(op):
             found.add(op)
     return found
@@ -90,7 +91,8 @@ def is_returned(op: Operation) -> bool:
 def _is_foldable(op: Operation) -> bool:
     sizes = [size for value in op.results for size in memory_of(value).shape]
     sizes += [e for inner in op.walk() if isinstance(inner, Op) for e in _expressions(inner)]
-    counts = any(isinstance(inner, kernel.PositionOp) for inner in op.walk())  # it may be huge
+    # Its result may be huge.
+    counts = any(isinstance(inner, kernel.PositionOp | LoadIndexOp) for inner in op.walk())
     return is_static(sizes) and not counts
 
 
@@ -219,9 +221,10 @@ def axes(value: SSAValue) -> list[tuple[str, Expr]]:
 
 
 def recompute(builder: Builder, value: SSAValue, indices: LoopValues) -> SSAValue:
-    """Clones the computation of a kernel's scalar, with other values for the kernel's loops."""
+    """Clones the computation of a kernel's scalar, with other values for the kernel's loops, and
+    perhaps for its loaded indices."""
     cloner = Cloner(builder, indices)
-    cloner.run(kernel.computing([value]))
+    cloner.run(kernel.computing([value], known=indices))
     return cloner.value(value)
 
 

@@ -81,6 +81,9 @@ def _is_updated(buffer: SSAValue) -> bool:
 
 
 def _access_of(op: Operation) -> MemoryAccess | None:
+    if isinstance(op, vec.LoadIndexOp):
+        may_change = memory_of(op.source).location != GLOBAL or _is_updated(op.source)
+        return MemoryAccess(op.source, writes=False) if may_change else None
     if not isinstance(op, tile.LoadOp | tile.StoreOp | tile.CopyOp | vec.BulkCopyOp):
         return None
     place, memory = op.buffer.owner, memory_of(op.buffer)

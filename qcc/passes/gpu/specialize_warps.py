@@ -198,7 +198,7 @@ class _Producer(_Role):
             slot, mbarriers = self.step(ring) % ring.slots, self.mbarriers[id(ring)]
             for stage, copy in zip(ring.stages, ring.copies, strict=True):
                 copy.start(self.builder, self.value(stage.buffer), slot, mbarriers, self.index)
-        elif isinstance(op, vec.LetOp):
+        elif isinstance(op, vec.LetOp | vec.LoadIndexOp):
             super().visit(op)
 
     def _iterate(self, loop: Operation, step: Expr) -> None:

@@ -23,20 +23,22 @@ def _writers(tensor: SSAValue) -> Iterator[Operation]:
 
 def is_movable(op: MapOp) -> bool:
     """Whether a kernel can be moved later: it neither stores, nor reads what a task stores."""
-    return not op.stores and not (op.is_stage and any(any(_writers(r.source)) for r in op.reads))
+    return not op.stores and not (op.is_stage and any(any(_writers(s)) for s in op.sources))
 
 
 def merge(first: MapOp, second: MapOp) -> MapOp | None:
     """Merges two kernels at the position of one of them, if the other can legally move there."""
     if not (is_movable(first) and is_movable(second)) or first.parent is not second.parent:
         return None
+    loads = first.loaded_indices + second.loaded_indices
+    if any(load.source.owner in (first, second) for load in loads):
+        return None
     block, between = first.parent, _ops_between(first, second)
     first, second, span = cast(MapOp, between[0]), cast(MapOp, between[-1]), set(between)
     if not any((ancestor_in(block, user) or first) in span for user in kernels.users(first)):
         return _merge(first, second, second)
-    sources = [read.source for read in second.reads]
-    writers = (op for source in sources for op in _writers(source) if op.parent is block)
-    defined = not any(source.owner in span for source in sources)
+    writers = (op for source in second.sources for op in _writers(source) if op.parent is block)
+    defined = not any(value.owner in span for op in second.walk() for value in op.operands)
     ready = defined and all(op.is_before_in_block(first) for op in writers)
     return _merge(first, second, first) if ready else None
 

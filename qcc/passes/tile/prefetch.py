@@ -16,6 +16,7 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects.base import expect, index_expr
 from qcc.dialects.kernel import Access, LoopsOp, MapOp, kernel_of
+from qcc.dialects.loaded_index import loaded_variables
 from qcc.dialects.tile import ParallelOp, PrefetchAheadOp
 from qcc.dialects.types import memory_of
 from qcc.dialects.vec import LetOp
@@ -179,7 +180,8 @@ def _row_prefetches(task: ParallelOp, stages: Mapping[MapOp, Problem]) -> Shares
     others = {op: problem for op, problem in stages.items() if not problem.streams_rhs}
     for own in filter(None, map(_rows, _accesses(others))):
         start = own.start.substitute(lets)
-        if number in start.variables:
+        is_loaded = bool(loaded_variables(start))
+        if number in start.variables and not is_loaded:
             rows[replace(own, start=start.substitute({number: Expr.of(number) + 1}))] = None
     able = [op for op, problem in stages.items() if not problem.atom and problem.rows != 1]
     return {max(able, key=lambda op: stages[op].work): list(rows)} if able else {}
