@@ -11,7 +11,7 @@ PARTS = {
     "floats": "floats", "spectral": "spectral", "models": "models", "older": "older_cpus",
     "shipping": "shipping", "amx": "matrix_units", "compile": "compiling", "conv": "convolutions",
     "attention": "attention", "exports": "exports", "formats": "formats",
-    "llm": "language_models", "torch": "pytorch", "gpu-calls": "gpu_calls",
+    "llm": "language_models", "torch": "pytorch", "gpu-calls": "gpu_calls", "sums": "sums",
 }  # fmt: skip
 """Each one's module, whose `report` yields the name and the rows of each table."""
 

@@ -88,6 +88,7 @@ _INT4 = {
     "m, k, n": "{case}", "qcc µs": "{qcc_us:.0f}", "MatMulNBits µs": "{peer_us:.0f}",
     "Speed-up": "{speedup:.2f}",
 }  # fmt: skip
+_OVER_C = {"qcc ms": "{qcc_ms:.2f}", "C ms": "{c_ms:.2f}", "Speed-up": "{speedup:.2f}"}
 _CONVOLUTIONS = {
     "Channels first, over ONNX Runtime": "{first_speedup:.2f}",
     "Channels last, over oneDNN": "{last_speedup:.2f}", "Best over best": "{best_speedup:.2f}",
@@ -184,6 +185,8 @@ TABLES = {
         "In cache": "{cache_lowest:.2f} to {cache_highest:.2f}",
         "From memory": "{memory_lowest:.2f} to {memory_highest:.2f}",
     }),
+    "sums.add_at": Table({"Rows of the table, width": "{case}"} | _OVER_C),
+    "sums.cumsum": Table({"A million elements": "{case}"} | _OVER_C),
     "models.minilm": Table({
         "Model": "{case}", "Threads": "{threads}", "1 x 16": _time("short"),
         "1 x 128": _time("long"), "8 x 128": _time("batch"),

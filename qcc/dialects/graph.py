@@ -158,7 +158,8 @@ class ScatterOp(Op):
     %keys = qcc.scatter %cache, %slots, %new axes [1, 2] : !qcc.tensor<f32[2, capacity, 64]>
 
     An index counts through the axes from the first number up to the second, as if they were one.
-    `combine "sum"`, or another reduction, combines each value with the element that is there.
+    `combine "sum"`, or another reduction, combines each value with the element that is there. The
+    value may then have another dtype, to which the element is cast for each step.
     """
 
     name = "qcc.scatter"
@@ -181,10 +182,11 @@ class ScatterOp(Op):
         whole, indices, axes = memory_of(self.source), memory_of(self.indices), self.axes.data
         expect(len(axes) == 2 and 0 <= axes[0] < axes[1] <= len(whole.shape), "no such axes")
         expect(indices.dtype == dtypes.I64, "indices are i64")
+        dtype = memory_of(self.value).dtype if self.combine else whole.dtype
         if self.combine:
-            check_reduction(self.combine.data, whole.dtype)
+            check_reduction(self.combine.data, dtype)
         before, _, after = self.shapes
-        wanted = Memory(whole.dtype, (*before, *indices.shape, *after))
+        wanted = Memory(dtype, (*before, *indices.shape, *after))
         expect(memory_of(self.value) == wanted, f"the value must be {TensorType(wanted)}")
         check_result(self.result, whole.dtype, whole.shape)
 

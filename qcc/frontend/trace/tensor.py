@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 import numpy as np
 
 from qcc.frontend.builders import (
+    accumulation,
     arithmetic,
     assignment,
     conform,
@@ -431,8 +432,10 @@ class Tensor:
     __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
 
     @at_user_line()
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Tensor:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = f"numpy.{ufunc.__name__}"
+        if method == "at" and ufunc in accumulation.UFUNCS:
+            return _ufunc_at(ufunc, *inputs)
         if method != "__call__":
             raise InvalidType(f"{name}.{method} is not supported on traced tensors")
         if options:
@@ -566,6 +569,23 @@ Scalar.on_tensors = functools.partial(Tensor.__array_ufunc__, cast(Any, None))
 
 def _tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else Tensor(node(value))
+
+
+def _ufunc_at(ufunc: np.ufunc, target: Any, key: Any, given: Any) -> None:
+    if not isinstance(target, Tensor) or target.is_scalar:
+        raise InvalidType(
+            f"numpy.{ufunc.__name__}.at can write traced values only into a traced array; start "
+            "from qcc.zeros(shape) or qcc.asarray(array)"
+        )
+    value, key = node(given), _unwrapped(key)  # here NumPy gives a Python number its own dtype
+    if indexing.has_arrays(key):
+        picks = indexing.Picks.of(target.node, key)
+        view = target._view(picks.view)
+        view.assign(accumulation.ufunc_at(ufunc, picks, value))
+    else:  # no element is picked twice
+        view = target._view(slicing.index(target.node, key))
+        result = arithmetic.call(ufunc, view.node, assignment.fitted(value, view.node.shape))
+        view.assign(arithmetic.cast(result, view.dtype))
 
 
 def _may_be_scalar(index: Any) -> bool:

@@ -55,14 +55,16 @@ def _scan(builder: Builder, op: graph.ScanOp) -> SSAValue:
 def _scatter(builder: Builder, op: graph.ScatterOp) -> SSAValue:
     result = builder.make(kernel.ReuseOp, [op.source], [BufferType(memory_of(op.result))]).result
     outer, indexed, inner = op.shapes
+    dtype = dtype_of(op.result)
 
     def body(before: Indices, step: Indices, after: Indices) -> None:
         index = kernels.read(builder, op.indices, step)
         value = kernels.read(builder, op.value, (*before, *step, *after))
         at, among = (*before, *[ZERO] * len(indexed), *after), (product(indexed), product(inner))
         if op.combine:
-            old = builder.value(kernel.ReadOp, [result, index], value.type, at=at, among=among)
-            value = builder.apply(REDUCTIONS[op.combine.data], old, value)
+            old = builder.value(kernel.ReadOp, [result, index], SCALARS[dtype], at=at, among=among)
+            old = builder.cast(old, dtype_of(value))
+            value = builder.cast(builder.apply(REDUCTIONS[op.combine.data], old, value), dtype)
         builder.make(kernel.StoreOp, [value, result, index], at=at, among=among)
 
     _ordered(builder, "scatter", (outer, memory_of(op.indices).shape, inner), body)

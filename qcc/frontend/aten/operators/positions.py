@@ -7,9 +7,9 @@ import numpy as np
 from qcc.frontend import eager
 from qcc.frontend.aten.operation import Declined, Operation, converted, operator
 from qcc.frontend.builders import assignment, indexing, layers, slicing, views
+from qcc.frontend.builders.accumulation import accumulate
 from qcc.frontend.builders.arithmetic import call, cast, where
 from qcc.frontend.graph import Node, constant
-from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, I64, U8
 from qcc.symbolic.expr import ONE, ZERO, product
 from qcc.symbolic.functions import identity
@@ -56,18 +56,19 @@ def gather(op: Operation) -> Node:
 @operator("scatter scatter_add.default scatter_reduce.two")
 def scatter(op: Operation) -> Node:
     kind = "sum" if op.name == "scatter_add" else op.get("reduce")
-    if kind not in (None, *_REDUCTIONS) or (kind and op.dtype == BOOL):
+    if kind not in (None, *_REDUCTIONS) or (op.dtype == BOOL and not op.get("include_self", True)):
         raise Declined(f"qcc has no scatter that takes the {kind} of {op.dtype}")
     if 0 in op["index"].shape:
         return op[0]
-    dtype = op.math_dtype if kind in ("add", "sum", "multiply", "prod") else op.dtype
     index, places = _places(op)
-    x, value = converted(op.x, dtype), converted(converted(op[3], op.dtype), dtype)
+    x, value = op.x, converted(op[3], op.dtype)
     for axis, count in enumerate(index.shape if value.shape else ()):
         value = slicing.window(value, axis, ZERO, count)
-    if kind and not op.get("include_self", True):
+    if not kind:
+        return indexing.put(x, places, value)
+    if not op.get("include_self", True):
         x = indexing.put(x, places, cast(identity(_REDUCTIONS[kind], x.dtype), x.dtype))
-    return indexing.put(x, places, value, 0, kind and _REDUCTIONS[kind])
+    return accumulate(x, places, value, 0, _REDUCTIONS[kind])
 
 
 @operator("index_add.default index_copy.default")
@@ -78,15 +79,14 @@ def put_slices(op: Operation) -> Node:
     source = op["source"] if op["source"].shape else views.reshaped(op["source"], [ONE])
     if op.name == "index_copy":
         return indexing.put(x, [_from_front(index)], source, op.axis)
-    if dtype == BOOL:
-        raise InvalidValue("qcc has no scatter that adds bools")
-    if op["alpha"] != 1:
-        source = converted(call(np.multiply, op.operand("source"), op.operand("alpha")), dtype)
-    elif len(x.shape) > 1 and op.axis in (0, len(x.shape) - 1) and index.dtype == I64:
-        # PyTorch hands this case to `scatter_add`. In the others it rounds after each addition.
-        dtype = op.math_dtype
-    x, source = converted(x, dtype), converted(source, dtype)
-    return indexing.put(x, [_from_front(index)], source, op.axis, "sum")
+    is_scaled = op["alpha"] != 1
+    if is_scaled:
+        source = call(np.multiply, op.operand("source"), op.operand("alpha"))
+    # PyTorch hands this case to `scatter_add`. In the others it rounds after each addition.
+    is_outer_axis = len(x.shape) > 1 and op.axis in (0, len(x.shape) - 1)
+    round_once = is_outer_axis and index.dtype == I64 and not is_scaled
+    source = converted(source, dtype)
+    return accumulate(x, [_from_front(index)], source, op.axis, "sum", round_once=round_once)
 
 
 @operator("max_unpool2d.default max_unpool3d.default")
@@ -123,12 +123,11 @@ def put(op: Operation) -> Node:
             views.reshaped(value, []),
         )
         return where(mask, call(np.add, x, value) if op["accumulate"] else value, x)
-    if op["accumulate"] and op.dtype == BOOL:
-        raise Declined("qcc has no scatter that adds bools")
     picks = _picks(x, indices)
     value = assignment.fitted(value, picks.shape)
-    made = indexing.put(
-        picks.view, picks.indices, value, picks.axis, "sum" if op["accumulate"] else None
-    )
+    if op["accumulate"]:
+        made = accumulate(picks.view, picks.indices, value, picks.axis, "sum", round_once=False)
+    else:
+        made = picks.replaced(value)
     is_moved = picks.view is not x
     return views.transpose(made, list(np.argsort(picks.view.fields["order"]))) if is_moved else made

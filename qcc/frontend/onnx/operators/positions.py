@@ -3,6 +3,7 @@
 import numpy as np
 
 from qcc.frontend.builders import arranging, conform, layers, ordering, slicing, views
+from qcc.frontend.builders.accumulation import accumulate
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.indexing import pick, positions, put
 from qcc.frontend.builders.sizes import as_expr, checked_shape, dim, iota, range_length
@@ -103,16 +104,19 @@ def scan(op: Operation) -> Node:
     return views.flip(result, axis) if reverse else result
 
 
-_COMBINERS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 @operator("ScatterElements", "Scatter", "ScatterND")
 def scatter(op: Operation) -> Node:
     data, updates = same_dtype([op[0], op[2]])
     indices = _of_tuples(op, 0) if op.proto.op_type == "ScatterND" else _along_axis(op)
-    if (kind := op.choice("reduction", *_COMBINERS, "sub")) == "sub":
+    kind = op.choice("reduction", "none", *_REDUCTIONS, "sub")
+    if kind == "sub":
         kind, updates = "add", apply("neg", updates)
-    return put(data, indices, updates, 0, _COMBINERS[kind])
+    if kind == "none":
+        return put(data, indices, updates)
+    return accumulate(data, indices, updates, 0, _REDUCTIONS[kind])
 
 
 @operator("TensorScatter")
