@@ -36,7 +36,7 @@ def add_at(table, indices, values):
 
 
 def _row(case, calls):
-    seconds = race(calls, rounds=8)
+    seconds = race(calls, rounds=12)
     times = {f"{name}_ms": 1e3 * value for name, value in seconds.items()}
     return {"case": case, "speedup": seconds["c"] / seconds["qcc"]} | times
 

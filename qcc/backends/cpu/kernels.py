@@ -84,10 +84,17 @@ def define_kernel(
     task, scratch = f.parameter("i64", "task"), f.parameter("ptr", "scratch", "noalias align 64")
     known = {size: f.parameter("i64", size) for size in sizes}
     buffers = [f.parameter("ptr", arg.name_hint, "noalias") for arg in block.args[1:]]
-    kind = _TileKernel if any(atom.registers for atom in target.atoms) else _Kernel
-    kind(f, target, known, scratch).run(block, [task, *buffers])
+    _translator_for(kernel, target)(f, target, known, scratch).run(block, [task, *buffers])
     f.finish()
     _define_worker(module, name, ["i64"] * len(sizes) + ["ptr"] * len(buffers))
+
+
+def _translator_for(kernel: FuncOp, target: Target) -> "type[_Kernel]":
+    ops = list(kernel.walk())
+    scatters = any(isinstance(op, vec.StoreOp) and op.among for op in ops)
+    if scatters and not any(isinstance(op, vec.MmaOp) for op in ops):
+        return _ScatterKernel
+    return _TileKernel if any(atom.registers for atom in target.atoms) else _Kernel
 
 
 def _define_worker(module: Module, kernel: str, types: list[str]) -> None:
@@ -195,6 +202,30 @@ class _Kernel(Translator):
             parameters = [helper.parameter(value.type, None) for value in arguments]
             helper.finish(body(Translator(helper, self.target, {}), *parameters))
         return self.f.call(type_, name, *arguments)
+
+
+class _ScatterKernel(_Kernel):
+    """Translates a scatter, whose steps are a few instructions each, and may load what the step
+    before has stored."""
+
+    def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
+        super().__init__(f, target, sizes, scratch)
+        self._positions: dict[tuple[Block | None, SSAValue, Value], Value] = {}
+
+    def masks_part(self, type_: str, count: int) -> bool:
+        return False  # a masked store is not forwarded to a later load
+
+    def position(self, op: vec.LoadOp | vec.StoreOp, count: Value) -> Value:
+        """Clamping every index would double a step's time. So a branch leaves that to those that
+        are negative or out of range."""
+        key = op.parent, op.values[-1], count
+        if key not in self._positions:
+            index = self.picked_index(op)
+            in_range = self.f.compare("icmp ult", index, count)
+            (self._positions[key],) = self.f.branch(
+                in_range, lambda: [index], lambda: [self.clamped(index, count)], likely=True
+            )
+        return self._positions[key]
 
 
 def _vector_type(value: SSAValue) -> str:

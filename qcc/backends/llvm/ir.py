@@ -262,6 +262,7 @@ class Function:
         condition: Value,
         then: Callable[[], Values | None],
         otherwise: Callable[[], Values | None],
+        likely: bool = False,
     ) -> Values:
         name, text = self.fresh("if"), list[str]()
         arms: list[list[tuple[Value, str]]] = []
@@ -272,7 +273,8 @@ class Function:
                 self.enter(f"{arm}.end")
                 self.do(f"br label %{name}.end")
             text += lines
-        self.do(f"br {condition}, label %{name}.then, label %{name}.else")
+        weights = ', !prof !{!"branch_weights", i32 2000, i32 1}' if likely else ""
+        self.do(f"br {condition}, label %{name}.then, label %{name}.else{weights}")
         self._regions[-1].lines += text
         self.label(f"{name}.end")
         return [self.emit(a[0].type, self._phi(a, b)) for a, b in zip(*arms, strict=True)]

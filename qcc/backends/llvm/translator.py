@@ -247,12 +247,22 @@ class Translator:
         return self.f.advance(pointer, self._indirect_offset(op), item), align
 
     def _indirect_offset(self, op: vec.LoadOp | vec.StoreOp) -> Value:
-        f, indices = self.f, self.indices(op)
-        count, stride = map(indices.value, op.among.data if op.among else ())
-        index = f.emit("i64", f"freeze {f.elements(self.values[op.values[-1]])[0]}")
+        count, stride = map(self.indices(op).value, op.among.data if op.among else ())
+        return self.f.binary("mul", self.position(op, count), stride)
+
+    def position(self, op: vec.LoadOp | vec.StoreOp, count: Value) -> Value:
+        """Emits the place that a gather or a scatter picks among `count`."""
+        return self.clamped(self.picked_index(op), count)
+
+    def picked_index(self, op: vec.LoadOp | vec.StoreOp) -> Value:
+        return self.f.emit("i64", f"freeze {self.f.elements(self.values[op.values[-1]])[0]}")
+
+    def clamped(self, index: Value, count: Value) -> Value:
+        """Counts a negative index from the end, and keeps the result in range."""
+        f, indices = self.f, self.indices()
         index = f.select(f.compare("icmp slt", index, i64(0)), f.binary("add", index, count), index)
         index = indices.binary("smin", index, f.binary("sub", count, i64(1)))
-        return f.binary("mul", indices.binary("smax", index, i64(0)), stride)
+        return indices.binary("smax", index, i64(0))
 
     def _load_part(self, type_: str, pointer: Value, count: int, align: int) -> Value:
         lanes, item = ir.split(type_)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -172,6 +173,8 @@ class Problem:
         task = tile.enclosing_kernel(op)
         outside = [inner for inner in op.walk() if not isinstance(inner.parent_op(), ContractOp)]
         scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
+        if op.ordered:
+            scalars = _in_vectors(op, scalars)
         batch, rows, columns = op.bounds
         bits = tuple(ranges.significant_bits(read.result)[0] for read in reads if read and packed)
         stored = bits or [width(dtype_of(read.result)) for read in reads if read]
@@ -221,6 +224,12 @@ def packings(bits: int, signed: bool, atom: Atom, target: Target, k_divisor: int
     along_k = Packing(bits, signed, 1, min(atom.shape[2], _WORD))
     dense = [along_k] if 4 != bits < 8 and k_divisor % along_k.span == 0 else []
     return dense + ([Packing(4, signed, 0, atom.shape[1])] if bits <= 4 else [])
+
+
+def _in_vectors(op: MapOp, scalars: Sequence[SSAValue]) -> list[SSAValue]:
+    """Leaves out those that are the same for a whole row, as a scatter's index is."""
+    column, stored = op.block.args[2], [write.value for write in op.writes]
+    return stored + [value for value in scalars if column in kernel.loops_used(value)]
 
 
 def _stored_bytes(bits: int, target: Target) -> float:

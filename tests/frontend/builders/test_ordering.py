@@ -116,3 +116,12 @@ def test_a_scatter_into_a_cache_needs_no_copy_of_it():
     specs = ((2, "capacity", 64), "float32"), (("n",), "int64"), ((2, "n", 64), "float32")
     program = qcc.compile(write, *(qcc.Spec(*spec) for spec in specs), threads=1)
     assert program.workspace_size(capacity=10**6, n=4) < 10**4
+
+
+@pytest.mark.parametrize("width", [1, 3, 16])
+def test_a_narrow_scan_keeps_its_total_in_a_register(width, anywhere, random):
+    program = compiled(lambda x: x.cumsum(1), qcc.Spec((2, "n", width), "int16"), target=anywhere)
+    assert "tile.load %out" not in program.ir("tile")
+    for n in 0, 1, 37:
+        x = integers(random, (2, n, width), "int16")
+        assert_same_bits(run(program, x), x.cumsum(1))

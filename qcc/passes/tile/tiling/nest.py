@@ -6,6 +6,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from qcc.dialects import tile
+from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, loop_block
 from qcc.dialects.kernel import MapOp, ReduceOp, indirect_indices
 from qcc.dialects.types import memory_of
@@ -166,14 +167,20 @@ class Nest(TileLowering):
     def finish(self, window: Window, known: Known = NOTHING) -> None:
         """Computes and stores one tile of the kernel's results."""
         with self.guarded():
-            writes = self.op.writes
-            picks = [index for write in writes for index in indirect_indices(write)]
-            tiles = self.compute([*(write.value for write in writes), *picks], window, known)
-            values, indices = tiles[: len(writes)], tiles[len(writes) :]
-            if (padding := self.columns - self.problem.columns) != 0:
-                values = [self.zero_beyond(value, window, along=1) for value in values]
-                window = replace(window, extent=(window.extent[0], window.extent[1] + padding))
-            self.write(window, values, dict(zip(picks, indices, strict=True)))
+            self.store_results(window, known)
+
+    def store_results(self, window: Window, known: Known) -> dict[Op, SSAValue]:
+        """Does that with no version for interior tiles, and returns what each write stores."""
+        writes = self.op.writes
+        picks = [index for write in writes for index in indirect_indices(write)]
+        tiles = self.compute([*(write.value for write in writes), *picks], window, known)
+        values, indices = tiles[: len(writes)], tiles[len(writes) :]
+        padding = self.columns - self.problem.columns
+        if padding != 0:
+            values = [self.zero_beyond(value, window, along=1) for value in values]
+            window = replace(window, extent=(window.extent[0], window.extent[1] + padding))
+        self.write(window, values, dict(zip(picks, indices, strict=True)))
+        return dict(zip(writes, values, strict=True))
 
 
 def _block_order(task: Expr, batch: Expr, blocks: Sequence[Expr], group: int) -> tuple[Expr, ...]:

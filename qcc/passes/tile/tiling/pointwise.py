@@ -1,13 +1,17 @@
 """The loop nest of a kernel that has no contraction."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
+from qcc.dialects.builder import Values
+from qcc.dialects.kernel import ReadOp, StoreOp
+from qcc.passes.analysis.recurrences import recurrences
 from qcc.passes.tile.tiling.lowering import Known
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.window import COLUMNS, Span, Window
-from qcc.symbolic.expr import Expr, ceildiv
+from qcc.symbolic.expr import ZERO, Expr, at_most, ceildiv
 
 
 class PointwiseNest(Nest):
@@ -15,6 +19,9 @@ class PointwiseNest(Nest):
         def window(i: Expr | int, j: Expr | int) -> Window:
             return self.window(batch, rows.start(i), columns.start(j), self.options.tile)
 
+        carried = recurrences(self.op)
+        if carried and at_most(self.columns, self.options.tile[1]):
+            return self._recurrence(rows.count, lambda i: window(i, 0), carried)
         uniform = self._hoisted(self.invariants(1, 2), window(0, 0), {})
 
         def row(i: Expr, _: object) -> None:
@@ -30,6 +37,19 @@ class PointwiseNest(Nest):
             self.builder.loop("j", columns.count, column)
 
         self.builder.loop("i", rows.count, row)
+
+    def _recurrence(
+        self, steps: Expr, window: Callable[[Expr], Window], carried: dict[ReadOp, StoreOp]
+    ) -> None:
+        """Builds the steps of a kernel that is one tile wide, and keeps its state in registers."""
+
+        def step(number: Expr, state: Values) -> Values:
+            known = {read.result: value for read, value in zip(carried, state, strict=True)}
+            stored = self.store_results(window(number), known)
+            return [stored[store] for store in carried.values()]
+
+        fills = [(read.fields()["fill"], window(ZERO).type(read.result)) for read in carried]
+        self.builder.loop("i", steps, step, [self.builder.literal(*fill) for fill in fills])
 
     def _hoisted(self, values: list[SSAValue], window: Window, known: Known) -> Known:
         return {**known, **dict(zip(values, self.compute(values, window, known), strict=True))}
