@@ -26,9 +26,10 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Exprs, Flag, Literal
-from qcc.dialects.types import INDEX, BufferType, MemoryType, TensorType, memory_of
+from qcc.dialects.fields import Exprs, Flag, Literal, Text
+from qcc.dialects.types import INDEX, BufferType, MemoryType, TensorType, check_result, memory_of
 from qcc.symbolic import locations
+from qcc.symbolic.dtypes import I64
 from qcc.symbolic.expr import at_most
 from qcc.symbolic.memory import GLOBAL
 
@@ -102,4 +103,63 @@ class MatmulOp(Op):
         expect(memory_of(self.result) == wanted, f"the result must be {TensorType(wanted)}")
 
 
-OPS: list[type[Op]] = [CopyInOp, CopyOutOp, MatmulOp]
+@irdl_op_definition
+class ArangeOp(Op):
+    """Counts up from an index. A result with no axis is that index.
+
+    %rows = tile.arange [64*%block] : !qcc.tensor<i64[64], UB>
+    """
+
+    name = "tile.arange"
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "at :"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == 1, "it takes one expression")
+        check_result(self.result, I64, memory_of(self.result).shape[:1])
+
+
+@irdl_op_definition
+class TakeOp(Op):
+    """Gathers rows of a buffer. Its indices are clamped as a gather's are, and an empty buffer
+    gives zeros.
+
+    %rows = tile.take %table, %ids : !qcc.tensor<f32[16, 384], UB>
+    """
+
+    name = "tile.take"
+    table = operand_def(MemoryType)
+    indices = operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(MemoryReadEffect())
+    SYNTAX: ClassVar = "%* :"
+
+    def check(self) -> None:
+        table, indices = memory_of(self.table), memory_of(self.indices)
+        expect(table.location == GLOBAL and table.shape, "it takes rows of a global tensor")
+        expect(indices.dtype == I64, "indices are i64")
+        check_result(self.result, table.dtype, (*indices.shape, *table.shape[1:]))
+
+
+@irdl_op_definition
+class CheckOp(Op):
+    """Fails the call, once the kernel has ended, if an index expression is negative.
+
+    tile.check [7 - %expert] "a loaded index is out of range"
+    """
+
+    name = "tile.check"
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    message = prop_def(Text)
+    traits = traits_def(MemoryWriteEffect())
+    SYNTAX: ClassVar = "at message"
+
+    def check(self) -> None:
+        expect(len(self.at.data) == 1, "it takes one expression")
+
+
+OPS: list[type[Op]] = [CopyInOp, CopyOutOp, MatmulOp, ArangeOp, TakeOp, CheckOp]

@@ -1,5 +1,7 @@
 """Evaluates the tile language's ops. A local tensor is an array, and a buffer is flat."""
 
+import math
+
 import numpy as np
 from xdsl.ir import SSAValue
 
@@ -7,7 +9,9 @@ from qcc.dialects import language
 from qcc.dialects.types import dtype_of
 from qcc.evaluator.machine import Handlers, Machine, operands
 from qcc.evaluator.tensors import shape_of
-from qcc.symbolic.dtypes import Array
+from qcc.support.errors import InvalidIndex
+from qcc.symbolic import folding
+from qcc.symbolic.dtypes import I64, Array
 from qcc.symbolic.semantics import matmul
 
 
@@ -43,7 +47,27 @@ def _matmul(machine: Machine, op: language.MatmulOp) -> Array:
     return sum((addend.astype(dtype) for addend in addends), product)
 
 
+def _arange(machine: Machine, op: language.ArangeOp) -> Array:
+    (start,), shape = machine.indices(op, op.at), shape_of(machine, op.result)
+    return np.asarray(np.arange(math.prod(shape), dtype=I64).reshape(shape) + start)
+
+
+def _take(machine: Machine, op: language.TakeOp) -> Array:
+    table = machine[op.table].reshape(shape_of(machine, op.table))
+    if not len(table):
+        return np.zeros(shape_of(machine, op.result), table.dtype)
+    return np.array(table[folding.picked(machine[op.indices], len(table), 1)])
+
+
+def _check(machine: Machine, op: language.CheckOp) -> None:
+    if machine.indices(op, op.at)[0] < 0:
+        raise InvalidIndex(op.message.data)
+
+
 HANDLERS: Handlers = {
+    language.ArangeOp: _arange,
+    language.TakeOp: _take,
+    language.CheckOp: _check,
     language.CopyInOp: _copy_in,
     language.CopyOutOp: _copy_out,
     language.MatmulOp: _matmul,

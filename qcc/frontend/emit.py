@@ -112,6 +112,10 @@ class _Emitter:
     def node(self, node: Node) -> None:
         if node.op == "loop":
             return self._loop(node)
+        if node.op == "load_index":
+            source, count = self.values[node.operands[0]], Expr.of(node.fields["count"])
+            self.loops[node.fields["variable"].factor] = self.builder.load_index(source, [], count)
+            return None
         fields: dict[str, Any] = dict(node.fields)
         if "at" in fields:
             fields["at"] = [offset.substitute(self.loops) for offset in fields["at"]]
@@ -120,7 +124,7 @@ class _Emitter:
         if "table" in fields:
             fields["table"] = tuple(Scalar.of(number, node.dtype) for number in fields["table"])
         operands = [self.values[operand] for operand in node.operands]
-        types = [] if node.op == "tile.copy_out" else [TensorType(node.memory)]
+        types = [] if node.op in ("tile.copy_out", "tile.check") else [TensorType(node.memory)]
         op = self.builder.make(_OPS[node.op], operands, types, **fields)
         if node.line:
             op.location = text.location(*node.line)

@@ -1,87 +1,9 @@
 """The tile language, for authors who choose tiles and buffers themselves. Its names follow
 Ascend's asc2. docs/tile.md is its manual."""
 
-from qcc.frontend.trace.functions import (
-    abs,
-    clip,
-    dequantize,
-    erf,
-    exp,
-    gelu,
-    layer_norm,
-    log,
-    max,
-    mean,
-    min,
-    quantize,
-    relu,
-    rms_norm,
-    round,
-    sigmoid,
-    silu,
-    softmax,
-    sqrt,
-    sum,
-    tanh,
-    where,
-)
-from qcc.tile.indices import block_idx, block_num, ceildiv, maximum, minimum
+from qcc.frontend import tile as _language
+from qcc.frontend.tile import *  # noqa: F403
 from qcc.tile.kernel import Kernel, jit
-from qcc.tile.loops import range
-from qcc.tile.operations import (
-    GlobalTensor,
-    LocalTensor,
-    TensorLocation,
-    copy,
-    copy_in,
-    copy_out,
-    full,
-    matmul,
-    matmul_acc,
-    zeros,
-    zeros_acc,
-)
 
-__all__ = [
-    "GlobalTensor",
-    "Kernel",
-    "LocalTensor",
-    "TensorLocation",
-    "abs",
-    "block_idx",
-    "block_num",
-    "ceildiv",
-    "clip",
-    "copy",
-    "copy_in",
-    "copy_out",
-    "dequantize",
-    "erf",
-    "exp",
-    "full",
-    "gelu",
-    "jit",
-    "layer_norm",
-    "log",
-    "matmul",
-    "matmul_acc",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "quantize",
-    "range",
-    "relu",
-    "rms_norm",
-    "round",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "sqrt",
-    "sum",
-    "tanh",
-    "where",
-    "zeros",
-    "zeros_acc",
-]  # fmt: skip
+__all__ = ["Kernel", "jit"]
+__all__ += _language.__all__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,10 @@ from qcc.api import driver
 from qcc.api.just_in_time import Jitted, check_options
 from qcc.api.program import Program
 from qcc.frontend.builders.sizes import Symbolic, as_integer
-from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line, recording
+from qcc.frontend.graph import RECORDER, Graph, Node, at_user_line
+from qcc.frontend.tile import indices
+from qcc.frontend.tile.operations import GlobalTensor
+from qcc.frontend.tile.trace import Trace
 from qcc.frontend.trace import tracer
 from qcc.runtime import pytorch
 from qcc.runtime.gpu.frameworks import framework_of
@@ -22,10 +26,7 @@ from qcc.runtime.launches import MAX_BLOCKS
 from qcc.runtime.signature import Spec
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.symbolic.dtypes import BOOL
-from qcc.symbolic.expr import Expr, size
-from qcc.tile import indices
-from qcc.tile.operations import GlobalTensor
-from qcc.tile.trace import Trace
+from qcc.symbolic.expr import Expr, maximum, size
 
 _BLOCKS = "blocks_"
 
@@ -37,21 +38,22 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 class Kernel:
-    """A tile kernel. `kernel[blocks](*arrays)` runs it. Non-array arguments are constants."""
+    """A tile kernel. `kernel[blocks](*arrays)` runs it, and `kernel[a, b]` a grid of blocks.
+    Non-array arguments are constants."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]):
         functools.update_wrapper(self, function)
         self._function, self.options = function, options
 
     @at_user_line()
-    def __getitem__(self, blocks: int) -> Callable[..., None]:
-        count = _count(blocks)
+    def __getitem__(self, blocks: int | tuple[int, ...]) -> Callable[..., None]:
+        counts = [_count(count) for count in _axes(blocks)]
+        _count(math.prod(counts))
 
         @pytorch.untraced
         def launch(*given: Any, **named: Any) -> None:
-            self._launcher.run(
-                given, named | {_BLOCKS: _block_count_array(count, (*given, *named.values()))}
-            )
+            grid = _grid_array(counts, (*given, *named.values()))
+            self._launcher.run(given, named | {_BLOCKS: grid})
 
         return launch
 
@@ -74,7 +76,7 @@ class Kernel:
         """Compile to a program with the kernel's parameters, which updates those that it writes.
 
         `blocks` is a number, or a function of some run-time sizes by their names, such as
-        `lambda m: tile.ceildiv(m, 64)`.
+        `lambda m: tile.ceildiv(m, 64)`. For a grid, either gives a tuple.
         """
         check_options(None, options)
         return driver.compile(self.graph(inputs, blocks), **self.options | options)
@@ -85,12 +87,12 @@ class Kernel:
                 "a tile kernel takes its run-time sizes from its arrays, not qcc.Size"
             )
         specs = [tracer.spec_of(value, f"input {n}") for n, value in enumerate(inputs)]
-        return _trace(self._function, specs, _blocks(blocks, specs))
+        return _trace(self._function, specs, _grid(blocks, specs))
 
     @cached_property
     def _launcher(self) -> Jitted:
-        """The jitted function behind launches. The number of blocks is passed as the length of an
-        empty array, so that it becomes a run-time size once it changes, as any size does."""
+        """The jitted function behind launches. The grid is passed as the shape of an empty array,
+        so that a number of blocks becomes a run-time size once it changes, as any size does."""
 
         @functools.wraps(self._function)
         def function(*given: Any, **named: Any) -> Any:
@@ -102,48 +104,64 @@ class Kernel:
         function.__dict__["__signature__"] = inspect.Signature(
             sorted([*own, added], key=lambda parameter: parameter.kind)
         )
-        return Jitted(function, self.options, lambda f, specs: _trace(f, specs, specs[-1].sizes[0]))
+        return Jitted(
+            function, self.options, lambda f, specs: _trace(f, specs, specs[-1].sizes[:-1])
+        )
+
+
+def _axes(blocks: Any) -> Sequence[Any]:
+    axes: Sequence[Any] = blocks if isinstance(blocks, tuple | list) else [blocks]
+    if not 1 <= len(axes) <= indices.MAX_AXES:
+        raise InvalidValue(f"a grid has from 1 to {indices.MAX_AXES} axes, got {len(axes)}")
+    return axes
 
 
 def _count(blocks: Any) -> int:
-    if not 0 <= (count := as_integer(blocks, "the number of blocks")) <= MAX_BLOCKS:
+    count = as_integer(blocks, "the number of blocks")
+    if not 0 <= count <= MAX_BLOCKS:
         raise InvalidValue(f"the number of blocks must be from 0 to {MAX_BLOCKS}, got {blocks}")
     return count
 
 
-def _block_count_array(count: int, values: Sequence[Any]) -> Any:
-    """Returns an empty array of length `count`, on the same device as the other arguments."""
+def _grid_array(counts: Sequence[int], values: Sequence[Any]) -> Any:
+    """Returns an empty array of shape (*counts, 0), on the same device as the other arguments."""
     for value in values:
         if kind := framework_of(value, "an argument"):
-            return kind().empty((count, 0), BOOL, kind().describe(value).device)
-    return np.empty((count, 0), BOOL)
+            return kind().empty((*counts, 0), BOOL, kind().describe(value).device)
+    return np.empty((*counts, 0), BOOL)
 
 
-def _blocks(blocks: Any, specs: Sequence[Spec]) -> Expr:
+def _grid(blocks: Any, specs: Sequence[Spec]) -> list[Expr]:
     sizes = [name for spec in specs for name in spec.shape if isinstance(name, str)]
-    if isinstance(blocks, str) or callable(blocks):
-        names = [blocks] if isinstance(blocks, str) else list(inspect.signature(blocks).parameters)
-        for name in set(names) - set(sizes):
+
+    def named_size(name: str) -> indices.Index:
+        if name not in sizes:
             known = ", ".join(dict.fromkeys(sizes)) or "none"
             raise InvalidValue(f"blocks: {name!r} is not a run-time size; the inputs have {known}")
-        values = [indices.Index(size(name)) for name in names]
-        blocks = blocks(*values) if callable(blocks) else values[0]
-    return (
-        indices.maximum(blocks, 0).expr if isinstance(blocks, Symbolic) else Expr.of(_count(blocks))
-    )
+        return indices.Index(size(name))
+
+    def resolved(value: Any) -> Any:
+        if callable(value):
+            return value(*map(named_size, inspect.signature(value).parameters))
+        return named_size(value) if isinstance(value, str) else value
+
+    grid = [
+        maximum(count.expr, 0) if isinstance(count, Symbolic) else Expr.of(_count(count))
+        for count in map(resolved, _axes(resolved(blocks)))
+    ]
+    _count(math.prod(count.constant or 1 for count in grid))
+    return grid
 
 
-def _trace(function: Callable[..., Any], specs: Sequence[Spec], blocks: Expr) -> Graph:
+def _trace(function: Callable[..., Any], specs: Sequence[Spec], grid: Sequence[Expr]) -> Graph:
     inputs = tracer.input_nodes(function, specs)
-    trace = Trace(blocks)
+    trace = Trace(grid)
     name = tracer.describe(function)
-    with recording(trace):
-        returned = function(*map(GlobalTensor, inputs.values()))
-    with at_user_line():
-        trace.check_loops()
+    returned = trace.run(function, *map(GlobalTensor, inputs.values()))
     if returned is not None:
         raise InvalidType(f"{name} is a kernel, so it returns nothing; use tile.copy_out")
     if len(trace.scopes) > 1:
         raise InvalidTile(f"{name} ends inside a tile.range loop")
-    task = Node("loop", (), BOOL, (), {"count": blocks, "body": trace.scopes[0].nodes})
+    (kernel,) = trace.scopes
+    task = Node("loop", (), BOOL, (), {"count": kernel.count, "body": kernel.nodes})
     return tracer.finished(function, Graph(tracer.name_of(function), inputs, (), {}, task))

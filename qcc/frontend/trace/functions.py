@@ -23,7 +23,7 @@ from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
 from qcc.frontend.trace.scalars import Scalar
-from qcc.frontend.trace.tensor import Tensor, computed, operand
+from qcc.frontend.trace.tensor import RunTimeNumber, Tensor, computed, operand
 from qcc.support.errors import InvalidType, InvalidValue
 
 
@@ -40,9 +40,9 @@ def traced(
     is a scalar, unless it is always an `array`.
     """
     built = build(*map(operand, values))
-    is_traced = builtins.any(isinstance(value, Tensor | Scalar) for value in values) or (
-        lazily and RECORDER.get()
-    )
+    is_traced = builtins.any(
+        isinstance(value, Tensor | Scalar | RunTimeNumber) for value in values
+    ) or (lazily and RECORDER.get())
 
     def finish(result: Node) -> Any:
         if is_traced:

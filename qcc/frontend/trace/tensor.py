@@ -25,7 +25,6 @@ from qcc.frontend.builders import (
     views,
 )
 from qcc.frontend.builders.arithmetic import Operand
-from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.trace import layouts, numpy_calls
 from qcc.frontend.trace.layouts import Layout
@@ -41,13 +40,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ROUND_COPIES_INTEGERS = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 
 
+class RunTimeNumber:
+    """An index or a condition of the tile language, which stands for a number beside a tile."""
+
+    @property
+    def operand(self) -> Operand:
+        raise NotImplementedError
+
+
 def operand(value: Any) -> Operand:
     if isinstance(value, Tensor):
         return value.node
-    if isinstance(value, Scalar):
+    if isinstance(value, Scalar | RunTimeNumber):
         return value.operand
-    if isinstance(value, Symbolic):  # an index of the tile language, whose `int` refuses this
-        return int(cast(Any, value))
     return value if type(value) in (int, float) else constant(value)
 
 

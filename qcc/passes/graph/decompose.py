@@ -18,7 +18,7 @@ from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph import attention, sequences
+from qcc.passes.graph import attention, sequences, task_checks
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
@@ -31,7 +31,8 @@ from qcc.symbolic.shapes import Slice
 
 _COMPUTING = (
     PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
-    graph.DimOp, graph.IotaOp, language.MatmulOp, language.CopyInOp,
+    graph.DimOp, graph.IotaOp, language.MatmulOp, language.CopyInOp, language.ArangeOp,
+    language.TakeOp,
 )  # fmt: skip
 
 _MOST_CHOICES = 4
@@ -76,6 +77,8 @@ def _decompose_function(
         elif isinstance(op, language.CopyOutOp):
             _copy_location(_as_store(op), op)
             kernels.erase(op)
+        elif isinstance(op, tile.ParallelOp):
+            task_checks.decompose(op)
         elif isinstance(op, func.ReturnOp):
             is_entry = function is module.entry(program)
             _copy_results(op, is_entry)
@@ -144,6 +147,11 @@ def _as_kernel(op: Op) -> SSAValue:
             start, *step = op.at.data
             value = start + total(a * b for a, b in zip(step, at, strict=True))
             return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+        if isinstance(op, language.ArangeOp):
+            value = total([*op.exprs("at"), *at])
+            return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+        if isinstance(op, language.TakeOp):
+            return _lookup_in_task(builder, op, at)
         if isinstance(op, graph.ConcatOp):
             return _choice(builder, op, at)
         if isinstance(op, graph.TakeOp):
@@ -243,6 +251,18 @@ def _lookup(builder: Builder, op: graph.TakeOp, at: Indices) -> SSAValue:
         SCALARS[dtype_of(op.table)],
         at=(*at[:axis], ZERO, *at[end:]),
         among=(shape[axis], product(shape[axis + 1 :])),
+    )
+
+
+def _lookup_in_task(builder: Builder, op: language.TakeOp, at: Indices) -> SSAValue:
+    (rows, *row), dtype = memory_of(op.table).shape, dtype_of(op.table)
+    rank, zero = len(memory_of(op.indices).shape), Scalar.of(0, dtype)
+    if rows == 0:
+        return builder.literal(zero, SCALARS[dtype])
+    fields = {"at": (ZERO, *at[rank:]), "among": (rows, product(row)), "fill": zero}
+    operands = [op.table, kernels.read(builder, op.indices, at[:rank])]
+    return builder.value(
+        kernel.ReadOp, operands, SCALARS[dtype], **with_predicates(fields, [rows - 1])
     )
 
 

@@ -28,7 +28,7 @@ from qcc.support.errors import InvalidValue
 from qcc.symbolic import folding
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import I32, I64, U8, integer_range
-from qcc.symbolic.expr import ONE, ZERO, Expr, maximum, minimum, product
+from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, maximum, minimum, product
 from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.solver import Requirement, Solver
 
@@ -264,6 +264,8 @@ def _accumulated_k(value: SSAValue, inside: set[Operation]) -> Expr:
     if isinstance(op, language.MatmulOp):
         earlier = (_accumulated_k(added, inside) for added in op.inputs[2:])
         return sum(earlier, memory_of(op.inputs[0]).shape[1])
+    if isinstance(op, graph.BroadcastOp):  # which moves it to another location
+        return _accumulated_k(op.source, inside)
     loop = op.parent_op() if isinstance(op, Block) else op
     if not isinstance(loop, scf.ForOp) or loop in inside:
         return ZERO
@@ -278,7 +280,9 @@ def _accumulated_k(value: SSAValue, inside: set[Operation]) -> Expr:
 
 def _largest_trip_count(count: Expr) -> Expr:
     """Returns the largest value of a trip count that depends on enclosing loops. That is taken to
-    be at their first or last iteration."""
+    be at their first or last iteration, unless it is a `tile.when`'s."""
+    if at_most(count, 1):
+        return ONE
     while loops := [var for var in count.variables if var.kind == "value"]:
         ends = ZERO, cast(Expr, loops[0].extent) - 1
         count = maximum(*(count.substitute({loops[0]: end}) for end in ends))

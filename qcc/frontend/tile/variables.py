@@ -9,12 +9,16 @@ from typing import Any, cast
 import numpy as np
 
 from qcc.frontend.builders.sizes import Symbolic
+from qcc.frontend.graph import Node
+from qcc.frontend.tile.indices import Condition
+from qcc.frontend.tile.trace import Trace
 from qcc.frontend.trace.tensor import Tensor
+from qcc.symbolic.expr import Expr
 
 Snapshot = dict[str, Any]
 """A snapshot holds comparable values, by paths such as `state.totals[0]`."""
 
-_TRACER = "qcc.tile.kernel", "_trace"
+_TRACER = "qcc.frontend.tile.trace", "run"
 _DEPTH, _ITEMS, _ELEMENTS = 4, 256, 4096
 
 
@@ -33,11 +37,26 @@ def snapshot(frame: FrameType | None) -> Snapshot:
     return found
 
 
+def changes(before: Snapshot, after: Snapshot, trace: Trace) -> dict[str, tuple[Any, Any]]:
+    """Returns the old and new value of each variable that a finished scope has set, except those
+    whose use will be refused."""
+
+    def is_usable(value: Any) -> bool:
+        if isinstance(value, Node):
+            return value in trace.usable or not value.location
+        return not isinstance(value, Expr) or all(map(trace.is_in_scope, value.variables))
+
+    pairs = {name: (before[name], new) for name, new in after.items() if name in before}
+    return {name: (old, new) for name, (old, new) in pairs.items() if old != new and is_usable(new)}
+
+
 def _visit(found: Snapshot, path: str, value: Any, depth: int) -> None:
     if isinstance(value, Tensor):
         found[path] = None if value.storage.undefined_by else value.node
     elif isinstance(value, Symbolic):
         found[path] = value.expr
+    elif isinstance(value, Condition):
+        found[path] = value.margin.expr
     elif isinstance(value, int | float | str | bytes | Enum | np.generic | np.dtype | None):
         found[path] = repr(value)
     elif isinstance(value, np.ndarray):

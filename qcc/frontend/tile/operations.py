@@ -11,14 +11,14 @@ import numpy as np
 from qcc.frontend.builders import arithmetic
 from qcc.frontend.builders.sizes import Symbolic, as_integer
 from qcc.frontend.graph import Node, at_user_line, constant
+from qcc.frontend.tile import checks, indices
+from qcc.frontend.tile.trace import Trace
 from qcc.frontend.trace.tensor import Tensor
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, locations, shapes
 from qcc.symbolic.dtypes import DType
 from qcc.symbolic.expr import Expr, product
 from qcc.symbolic.memory import GLOBAL, Memory
-from qcc.tile import indices
-from qcc.tile.trace import Trace
 
 
 class TensorLocation(StrEnum):
@@ -83,13 +83,20 @@ class LocalTensor(Tensor):
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
 
-def _tile(value: Any, name: str) -> Node:
+def tile_node(value: Any, name: str) -> Node:
     if not isinstance(value, LocalTensor):
         raise InvalidType(f"{name} must be a LocalTensor, got {type(value).__name__}")
     return value.node
 
 
-def _make_tile(op: str, operands: Sequence[Node], memory: Memory, **fields: Any) -> LocalTensor:
+def global_node(tensor: Any, reader: str) -> Node:
+    if not isinstance(tensor, GlobalTensor | np.ndarray):
+        hint = "; tile.copy moves tiles" * isinstance(tensor, LocalTensor)
+        raise InvalidType(f"{reader} reads a global tensor, got {type(tensor).__name__}{hint}")
+    return tensor.node if isinstance(tensor, GlobalTensor) else constant(tensor)
+
+
+def make_tile(op: str, operands: Sequence[Node], memory: Memory, **fields: Any) -> LocalTensor:
     node = Node(op, tuple(operands), memory.dtype, memory.shape, fields, location=memory.location)
     return cast(LocalTensor, Tensor(node))
 
@@ -115,7 +122,7 @@ def _shape(value: Any) -> shapes.Shape:
     return shapes.static(sizes)
 
 
-def _offsets(value: Any, whole: Node, part: shapes.Shape, trace: Trace) -> tuple[Expr, ...]:
+def checked_offsets(value: Any, whole: Node, part: shapes.Shape, trace: Trace) -> tuple[Expr, ...]:
     rank, shown = len(whole.shape), shapes.show(whole.shape)
     if len(_items(value, "offsets")) != rank:
         raise InvalidTile(f"a tensor of shape {shown} needs {rank} offsets, got {len(value)}")
@@ -141,22 +148,14 @@ def copy_in(
 
     An out-of-bounds part reads as `pad_value`. A tile of lower rank lacks the leading axes.
     """
-    trace = Trace.current("copy_in")
-    if not isinstance(tensor, GlobalTensor | np.ndarray):
-        hint = "; tile.copy moves tiles" * isinstance(tensor, LocalTensor)
-        raise InvalidType(f"copy_in reads a global tensor, got {type(tensor).__name__}{hint}")
-    source = tensor.node if isinstance(tensor, GlobalTensor) else constant(tensor)
+    trace, source = Trace.current("copy_in"), global_node(tensor, "copy_in")
     memory = Memory(source.dtype, _shape(shape), None, _location(location))
     locations.check_move(GLOBAL, memory.location)
     fill = np.asarray(_number(pad_value, source.dtype, "pad_value").array)
     bits = int(fill.view(dtypes.unsigned_like(fill.dtype)))
-    return _make_tile(
-        "tile.copy_in",
-        [source],
-        memory,
-        at=_offsets(offsets, source, memory.shape, trace),
-        fill=bits,
-    )
+    at = checked_offsets(offsets, source, memory.shape, trace)
+    checks.check_offsets(at, source, memory.shape)
+    return make_tile("tile.copy_in", [source], memory, at=at, fill=bits)
 
 
 @at_user_line()
@@ -165,19 +164,21 @@ def copy(src: Any, offsets: Any = None, shape: Any = None, location: Any = None)
 
     The part that lies outside `src` reads as 0.
     """
-    trace, source = Trace.current("copy"), _tile(src, "src")
+    trace, source = Trace.current("copy"), tile_node(src, "src")
     if location is not None:
         locations.check_move(source.memory.location, _location(location))
     sizes = source.shape if shape is None else _shape(shape)
-    at = _offsets([0] * len(source.shape) if offsets is None else offsets, source, sizes, trace)
+    at = checked_offsets(
+        [0] * len(source.shape) if offsets is None else offsets, source, sizes, trace
+    )
     memory = Memory(source.dtype, sizes, None, _location(location or source.location))
-    return _make_tile("tile.copy_in", [source], memory, at=at, fill=0)
+    return make_tile("tile.copy_in", [source], memory, at=at, fill=0)
 
 
 @at_user_line()
 def copy_out(src: Any, tensor: Any, offsets: Any) -> None:
     """Writes a tile to a global tensor of its dtype, except for the part that is out of bounds."""
-    trace, source = Trace.current("copy_out"), _tile(src, "src")
+    trace, source = Trace.current("copy_out"), tile_node(src, "src")
     if not isinstance(tensor, GlobalTensor):
         raise InvalidType(f"copy_out writes to a global tensor, got {type(tensor).__name__}")
     locations.check_move(source.memory.location, GLOBAL)
@@ -186,30 +187,53 @@ def copy_out(src: Any, tensor: Any, offsets: Any) -> None:
             f"a tile of {source.dtype} cannot be stored in a tensor of {tensor.dtype}; "
             f"convert it with .to('{tensor.dtype}')"
         )
-    at = _offsets(offsets, tensor.node, source.shape, trace)
-    _make_tile("tile.copy_out", [source, tensor.node], source.memory, at=at)
+    at = checked_offsets(offsets, tensor.node, source.shape, trace)
+    checks.check_offsets(at, tensor.node, source.shape)
+    make_tile("tile.copy_out", [source, tensor.node], source.memory, at=at)
 
 
 @at_user_line()
 def matmul(input: Any, other: Any, bias: Any = None, *, hf32: bool = False) -> LocalTensor:
     """Returns L0A times L0B, plus a bias in BT, in L0C. Floats accumulate in float32 or float64,
     and 8-bit integers in int32. `hf32` first rounds float32 operands to ten fraction bits."""
-    operands = [_tile(input, "input"), _tile(other, "other")]
-    operands += [] if bias is None else [_tile(bias, "bias")]
+    operands = [tile_node(input, "input"), tile_node(other, "other")]
+    operands += [] if bias is None else [tile_node(bias, "bias")]
     result = locations.product(operands[0].memory, operands[1].memory, hf32)
     if operands[2:]:
         locations.check_bias(operands[2].memory, result)
-    return _make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None)
+    return make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None)
 
 
 @at_user_line()
 def matmul_acc(acc: Any, a: Any, b: Any, *, hf32: bool = False) -> Any:
     """Add `a @ b` to an accumulator, in place."""
-    operands = _tile(a, "a"), _tile(b, "b"), _tile(acc, "acc")
+    operands = tile_node(a, "a"), tile_node(b, "b"), tile_node(acc, "acc")
     result = locations.product(operands[0].memory, operands[1].memory, hf32)
     locations.check_accumulator(operands[2].memory, result)
-    acc.rebind(_make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None).node)
+    acc.rebind(make_tile("tile.matmul", operands, result, hf32=bool(hf32) or None).node)
     return acc
+
+
+@at_user_line()
+def dot(a: Any, b: Any, acc: Any = None) -> LocalTensor:
+    """Returns `a @ b`, plus `acc`, in L0C. The tiles may be in any location, and stay as they are.
+    Floats of two dtypes are both converted to the wider."""
+    lhs, rhs = tile_node(a, "a"), tile_node(b, "b")
+    if lhs.dtype != rhs.dtype and lhs.dtype in dtypes.FLOATS and rhs.dtype in dtypes.FLOATS:
+        wide = dtypes.F64 if dtypes.F64 in (lhs.dtype, rhs.dtype) else dtypes.F32
+        lhs, rhs = arithmetic.cast(lhs, wide), arithmetic.cast(rhs, wide)
+    operands = [_moved(lhs, "L0A"), _moved(rhs, "L0B")]
+    result = locations.product(operands[0].memory, operands[1].memory, False)
+    if acc is not None:
+        operands.append(_moved(tile_node(acc, "acc"), "L0C"))
+        locations.check_accumulator(operands[2].memory, result)
+    return make_tile("tile.matmul", operands, result, hf32=None)
+
+
+def _moved(node: Node, location: str) -> Node:
+    """Views a tile in another location. There is a node even if it is there already, since a
+    loop's first iteration may find it elsewhere than the second does."""
+    return Node("broadcast", (node,), node.dtype, node.shape, location=location)
 
 
 @at_user_line()
@@ -223,18 +247,31 @@ def zeros_acc(shape: Any, dtype: Any, *, bias: Any = None) -> LocalTensor:
             f"got {memory.dtype}{shapes.show(memory.shape)}"
         )
     if bias is not None:
-        locations.check_bias(_tile(bias, "bias").memory, memory)
-    return _make_tile(
+        locations.check_bias(tile_node(bias, "bias").memory, memory)
+    return make_tile(
         "broadcast", [arithmetic.cast(0 if bias is None else bias.node, memory.dtype)], memory
     )
 
 
 @at_user_line()
 def full(shape: Any, value: Any, dtype: Any) -> LocalTensor:
-    """Returns a tile in UB, with one value everywhere."""
+    """Returns a tile in UB, with one number or index everywhere."""
     Trace.current("full")
     memory = Memory(dtypes.as_dtype(dtype), _shape(shape), None, "UB")
-    return _make_tile("broadcast", [_number(value, memory.dtype, "value")], memory)
+    if isinstance(value, indices.Index):
+        return make_tile("broadcast", [arithmetic.cast(value.operand, memory.dtype)], memory)
+    return make_tile("broadcast", [_number(value, memory.dtype, "value")], memory)
+
+
+@at_user_line()
+def arange(start: Any, stop: Any = None, *, dtype: Any = "int64") -> LocalTensor:
+    """Returns the integers from `start` up to `stop`, or from 0, in UB. Their count is static."""
+    trace = Trace.current("arange")
+    start, stop = (0, start) if stop is None else (start, stop)
+    first = indices.checked(start, "the start of tile.arange", trace)
+    count = indices.checked(stop, "the end of tile.arange", trace) - first
+    node = indices.positions(_shape([indices.shown(count)]), first)
+    return cast(LocalTensor, Tensor(arithmetic.cast(node, dtypes.as_dtype(dtype))))
 
 
 def zeros(shape: Any, dtype: Any) -> LocalTensor:

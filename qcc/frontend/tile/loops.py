@@ -12,16 +12,16 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from inspect import CO_GENERATOR
-from typing import Any, cast
+from typing import Any
 
 from qcc.frontend.graph import Node, at_user_line, loop_variable, user_line
+from qcc.frontend.tile import checks, indices
+from qcc.frontend.tile.trace import Scope, Trace
+from qcc.frontend.tile.variables import Snapshot, changes, snapshot
 from qcc.support.errors import InvalidTile, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL
 from qcc.symbolic.expr import Expr, at_most, maximum
-from qcc.tile import indices
-from qcc.tile.trace import Scope, Trace
-from qcc.tile.variables import Snapshot, snapshot
 
 _ADVICE = "compute it from the loop's variable, or unroll the loop with Python's own range"
 _NESTED = ("body", "carried", "following")
@@ -161,8 +161,15 @@ def _emit_loop(
     live_out = set(following) & trace.usable
     made = {*iterations.of, *iterations.of.values()}
     if not at_most(1, count):
-        changes = _changes(states[0], states[2], made - live_out, trace)
-        live_out -= _wrong_without_iterations(starts, following, changes)
+        ending = made - live_out
+        changed = {
+            name: (old, new)
+            for name, (old, new) in changes(states[0], states[2], trace).items()
+            if not isinstance(new, Node) or (new.location and new not in ending)
+        }
+        live_out -= _wrong_without_iterations(starts, following, changed)
+    if indices.is_from_data(count):
+        count = checks.checked_trip_count(count, iterations.body, trace)
     fields = {"count": count, "depth": len(trace.scopes), "body": iterations.body}
     fields |= {"carried": list(iterations.carried.values()), "following": following}
     Node("loop", tuple(starts), BOOL, (), fields, location="UB")
@@ -183,28 +190,13 @@ def _check_variables(iterations: _IterationPair, first: Snapshot, second: Snapsh
             )
 
 
-def _changes(
-    before: Snapshot, after: Snapshot, ending: set[Node], trace: Trace
-) -> dict[str, tuple[Any, Any]]:
-    """Returns the variables that the loop has set, except those whose use will be refused."""
-
-    def is_usable(value: Any) -> bool:
-        if isinstance(value, Node):
-            return value in trace.usable and value not in ending
-        loops = (v for v in value.variables if v.kind == "loop") if isinstance(value, Expr) else ()
-        return all(cast(int, var.key) < len(trace.scopes) for var in loops)
-
-    pairs = {name: (before[name], new) for name, new in after.items() if name in before}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1] and is_usable(pair[1])}
-
-
 def _wrong_without_iterations(
-    starts: list[Node], following: list[Node], changes: dict[str, tuple[Any, Any]]
+    starts: list[Node], following: list[Node], changed: dict[str, tuple[Any, Any]]
 ) -> set[Node]:
     """Returns the carried values that would be wrong if the loop ran zero times, when every
     variable must keep the value that it had before."""
     wrong = {node for node in following if following.count(node) > 1}
-    for name, (old, new) in changes.items():
+    for name, (old, new) in changed.items():
         if new not in following:
             raise InvalidTile(
                 f"`{name}` is set inside this tile.range loop, which may not run at all; give the "

@@ -1,0 +1,117 @@
+"""`tile.when`: code that runs only if a condition on indices holds.
+
+It is a loop of one trip or none. So a variable that it assigns a new tile is loop-carried, and
+keeps its old tile if the body does not run.
+"""
+
+import ast
+import linecache
+import sys
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from types import FrameType
+from typing import Any
+
+from qcc.frontend.graph import Node, at_user_line
+from qcc.frontend.tile import indices
+from qcc.frontend.tile.trace import Scope, Trace
+from qcc.frontend.tile.variables import Snapshot, changes, snapshot
+from qcc.support.errors import InvalidTile
+from qcc.symbolic.dtypes import BOOL
+from qcc.symbolic.expr import Expr, maximum, minimum
+
+
+@at_user_line()
+def when(condition: Any) -> "_When":
+    """Runs the body of a `with` only if a comparison of indices holds."""
+    trace = Trace.current("when")
+    margin = indices.checked(indices.margin_of(condition), "a condition", trace)
+    return _When(trace, minimum(maximum(margin + 1, 0), 1))
+
+
+class _When:
+    def __init__(self, trace: Trace, trips: Expr):
+        self.trace, self.trips = trace, trips
+
+    def __enter__(self) -> None:
+        self.frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
+        with at_user_line():
+            _refuse_jumps(self.frame)
+        self.before = snapshot(self.frame)
+        self.trace.scopes.append(Scope(self.trips))
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            with at_user_line():
+                self.trace.check_loops()
+                self._finish(snapshot(self.frame))
+
+    def _finish(self, after: Snapshot) -> None:
+        trace = self.trace
+        body = trace.scopes.pop().nodes
+        made = list(_walk(body))
+        starts = _starts(changes(self.before, after, trace), set(made), trace)
+        carried = [Node("carried", (), n.dtype, n.shape, location=n.location) for n in starts]
+        # Reading the carried tile, rather than its start, lets the body update it in place.
+        pairs = zip(starts.values(), carried, strict=True)
+        renamed = {old: new for old, new in pairs if _can_stand_for(new, old)}
+        for node in made:
+            node.operands = tuple(renamed.get(operand, operand) for operand in node.operands)
+        fields = {"count": self.trips, "depth": len(trace.scopes), "body": body}
+        fields |= {"carried": carried, "following": list(starts)}
+        Node("loop", tuple(starts.values()), BOOL, (), fields, location="UB")
+        trace.usable -= set(made) - set(starts)
+
+
+def _walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        yield from _walk(node.body)
+
+
+def _can_stand_for(new: Node, old: Node) -> bool:
+    return old.location == new.location or (old.location, new.location) == ("UB", "L0C")
+
+
+def _starts(changed: dict[str, tuple[Any, Any]], made: set[Node], trace: Trace) -> dict[Node, Node]:
+    """Maps each new tile that outlives the body to the old one that it replaces."""
+    replaced: dict[Node, list[Any]] = {}
+    for name, (old, new) in changed.items():
+        if not isinstance(new, Node) or new not in made:
+            raise InvalidTile(
+                f"`{name}` is set inside this tile.when, which may not run; only a tile that is "
+                "computed there can replace another, so give the new value a name of its own"
+            )
+        replaced.setdefault(new, []).append(old)
+    return {
+        new: old
+        for new, (old, *others) in replaced.items()
+        if old in trace.usable
+        and (old.dtype, old.shape) == (new.dtype, new.shape)
+        and all(other is old for other in others)
+    }
+
+
+def _refuse_jumps(frame: FrameType) -> None:
+    """A jump out of the body would be taken while tracing, whatever the condition. Python does not
+    tell a context manager of it, so only the source shows it."""
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    for statement in _with_statements(source):
+        in_header = statement.lineno <= frame.f_lineno <= (statement.items[-1].context_expr.lineno)
+        if in_header and _jumps(statement, (ast.Return, ast.Break, ast.Continue)):
+            raise InvalidTile(
+                "the body of a tile.when cannot be left by `return`, `break` or `continue`; put "
+                "the code that follows under the opposite condition"
+            )
+
+
+@lru_cache(maxsize=4)
+def _with_statements(source: str) -> list[ast.With]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.With)]
+
+
+def _jumps(node: ast.AST, kinds: tuple[type[ast.stmt], ...]) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return False
+    inner = (ast.Return,) if isinstance(node, ast.For | ast.While) else kinds
+    return isinstance(node, kinds) or any(_jumps(n, inner) for n in ast.iter_child_nodes(node))

@@ -1,0 +1,75 @@
+"""Records a tile kernel's nodes and open loops while it is being traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qcc.frontend.graph import RECORDER, Node, at_user_line, recording
+from qcc.support.errors import InvalidTile
+from qcc.symbolic.expr import Expr, Var, product
+
+
+@dataclass(eq=False)
+class Scope:
+    """A loop or a `when` that is being traced, or the kernel itself."""
+
+    count: Expr
+    nodes: list[Node] = field(default_factory=list[Node])
+
+
+class Trace:
+    def __init__(self, grid: Sequence[Expr]):
+        self.grid = grid
+        """The number of blocks along each axis. The first varies fastest."""
+        self.scopes = [Scope(product(grid))]
+        self.usable: set[Node] = set()
+        """The tiles that still have a value."""
+        self.abandoned: tuple[str, int] | None = None
+        """The file and line of a loop whose body was left early, if there is one."""
+
+    @staticmethod
+    def current(what: str) -> Trace:
+        if not isinstance(trace := RECORDER.get(), Trace):
+            raise InvalidTile(f"tile.{what} works only inside a kernel, under @tile.jit")
+        return trace
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with recording(self):
+            returned = function(*arguments)
+        with at_user_line():
+            self.check_loops()
+        return returned
+
+    def loaded_variable(self, count: int) -> Var:
+        """Returns a variable for the index that the next node loads. It is named by its place, so
+        that both traces of a loop's body agree on it."""
+        place = f"{len(self.scopes) - 1}.{len(self.scopes[-1].nodes)}"
+        return Var("loaded", place, Expr.of(count))
+
+    def is_in_scope(self, var: Var) -> bool:
+        return var.kind == "size" or int(str(var.key).partition(".")[0]) < len(self.scopes)
+
+    def __call__(self, node: Node) -> None:
+        """Record a node. One that depends only on constants belongs to no scope."""
+        self.check_loops()
+        if any(operand.location and operand not in self.usable for operand in node.operands):
+            raise InvalidTile(
+                "this tile has no value here: it was made inside a tile.range or a tile.when that "
+                "has ended, or by another kernel. A loop keeps a variable's value only if each "
+                "iteration computes it from the one before, as in `total = total + x`. A tile.when "
+                "keeps it only if the variable held a tile of that shape and dtype before"
+            )
+        if node.location and node.op in ("matmul", "einsum"):
+            raise InvalidTile("tiles are multiplied with `@`, tile.matmul or tile.dot")
+        if node.location and node.op != "carried":
+            self.scopes[-1].nodes.append(node)
+            self.usable.add(node)
+
+    def check_loops(self) -> None:
+        if self.abandoned:
+            raise InvalidTile(
+                "the tile.range loop at {}:{} was left by `break` or `return`; it must run to its "
+                "end".format(*self.abandoned)
+            )
