@@ -111,7 +111,7 @@ def bench(options: Namespace) -> None:
     if options.roofline and files.suffix(options.roofline) != ".svg":
         raise InvalidValue(f"{options.roofline}: the name must end in .svg")
     recipe = sources.load(options, given or None).permitted()
-    if options.roofline and recipe.pipeline.target.device:
+    if options.roofline and recipe.pipeline.target.is_gpu:
         raise InvalidValue(
             "--roofline needs the instructions' limits, which only a CPU's bench has"
         )

@@ -31,7 +31,7 @@ class MachineCode:
     @cached_property
     @reporting_bugs("the back end")
     def llvm_ir(self) -> str:
-        translate = nvptx.translate if self.target.device else entry.translate
+        translate = nvptx.translate if self.target.is_gpu else entry.translate
         return str(translate(self.lowered, self.target, self.name))
 
     @cached_property
@@ -44,7 +44,7 @@ class MachineCode:
             stage = module.stage(program)
             text.save(program, folder / f"{STAGES.index(stage):02}-{stage}.mlir", saved)
         files.write(folder / f"{len(STAGES)}-llvm.ll", self.llvm_ir)
-        ending = "ptx" if self.target.device else "s"
+        ending = "ptx" if self.target.is_gpu else "s"
         files.write(folder / f"{len(STAGES) + 1}-assembly.{ending}", self.assembly)
 
     def timed(self) -> tuple[Executable, dict[str, Array]]:
@@ -59,7 +59,7 @@ class MachineCode:
 
     @cached_property
     def without_weights(self) -> Code:
-        if self.target.device:
+        if self.target.is_gpu:
             return executables.for_gpu(self.lowered, self.target, self.assembly)
         return executables.for_cpu(self.lowered, self.target)
 

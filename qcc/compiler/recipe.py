@@ -120,7 +120,7 @@ class Recipe:
     def _compile(self) -> caching.Code:
         from qcc.compiler import workers
 
-        on_cpu = self.source and not targets.find(self.target).device
+        on_cpu = self.source and not targets.find(self.target).is_gpu
         size = len(self.source.graph.nodes()) if self.source and on_cpu else 0
         with workers.Workers(workers.useful_count(size)) as helpers, recording_facts() as late:
             if self.pipeline.is_lowered:
@@ -132,7 +132,7 @@ class Recipe:
         from qcc.compiler import separate
 
         program, target = self._before_tiling[0], self.pipeline.target
-        if target.device or "code" in vars(self) or not separate.has_several_kernels(program):
+        if target.is_gpu or "code" in vars(self) or not separate.has_several_kernels(program):
             return None
         # A kernel on its own has lost its name and its source lines, which a refusal must give.
         with suppress(InvalidValue):

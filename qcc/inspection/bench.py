@@ -64,7 +64,7 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     work = [_work(k, variant, sizes, target) for k, variant in zip(kernels, variants, strict=True)]
     footprint = sum(array.nbytes for array in (*executable.constants, *inputs))
     footprint = min(max(footprint, _SMALLEST_READ), _LARGEST_READ)
-    if target.device:
+    if target.is_gpu:
         seconds, launch_times, bandwidth = _measure_on_gpu(executable, inputs)
         peaks, threads = dict[str, float](), 1
     else:
@@ -182,7 +182,7 @@ def table(report: Report) -> str:
     call = f"One call: {1e6 * report.seconds:.1f} us on {report.target}"
     peaks = [f"{name} {amount(n, 'ops')}/s" for name, n in report.operations_per_second.items()]
     bandwidth = f"{1e-9 * report.bytes_per_second:.1f} GB/s"
-    if targets.find(report.target).device:
+    if targets.find(report.target).is_gpu:
         lines += ["", call + sizes, f"The GPU copies {bandwidth}"]
     else:
         lines += ["", f"{call}, threads = {report.threads}{sizes}"]

@@ -150,7 +150,7 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
     keys = naming.keys(pipeline.source)
     for program in pipeline.stages(pipeline.passes[: pipeline.passes.index(_STAGED) + 1], False):
         stage, keys = module.stage(program), keys or naming.keys(program)
-        if stage == "schedule" and not pipeline.target.device:
+        if stage == "schedule" and not pipeline.target.is_gpu:
             constant = kernels.constants(program)
             problems = {
                 op.label.data: Problem.of(op, pipeline.target, constant)

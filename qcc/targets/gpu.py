@@ -123,8 +123,7 @@ _NATIVE = frozenset(
 def _gpu(name: str, description: str, ptx: str, atoms: tuple[Atom, ...], device: Device) -> Target:
     return Target(
         name, description, "nvptx64-nvidia-cuda", name, (ptx,), 16, 255, atoms, _NATIVE,
-        device=device, async_copies=True, scalar_registers=True, optimizing_assembler=True,
-        software_prefetch=False,
+        device=device, async_copies=True,
     )  # fmt: skip
 
 

@@ -104,11 +104,6 @@ class Target:
     async_copies: bool = False
     """Whether operands reach local memory by asynchronous copies, which move aligned vectors of a
     row and convert nothing. Otherwise they are packed in the order in which the atom loads them."""
-    scalar_registers: bool = False
-    """Whether a thread's vector is only a row of scalar registers, so shuffles are free."""
-    optimizing_assembler: bool = False
-    """Whether the assembler hoists loop invariants and schedules instructions by itself."""
-    software_prefetch: bool = True
     proven: bool = True
     """Whether its code has been seen to run on silicon. If not, `host` checks it first."""
     default: bool = True
@@ -116,7 +111,14 @@ class Target:
     named."""
 
     @property
+    def is_gpu(self) -> bool:
+        """Whether a task is a block of threads. A thread's vector is then a row of scalar
+        registers, and the assembler hoists invariants and schedules instructions by itself."""
+        return self.device is not None
+
+    @property
     def lanes(self) -> int:
+        """The threads in a warp."""
         return self.device.lanes if self.device else 1
 
     @property

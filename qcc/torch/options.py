@@ -26,7 +26,7 @@ class Options:
                 raise InvalidType(f"the option {name!r} must be True or False, got {value!r}")
         is_fast(self.precision)
         driver.check_options(self.threads, self.simulate)
-        if self.simulate and not (self.target and targets.find(self.target).device):
+        if self.simulate and not (self.target and targets.find(self.target).is_gpu):
             raise InvalidValue("the option 'simulate' needs a GPU as the option 'target'")
         if self.target not in (None, "cuda"):
             targets.find(self.target)

@@ -15,7 +15,7 @@ def moves(options: Options, target: Target) -> Iterator[Change]:
     current = target.atom(options.atom or "")
     for atom in (a for a in target.atoms if a != current and a.dtypes == current.dtypes):
         yield dict.fromkeys(options.as_dict().keys() - {"max_rows"}) | {"atom": atom.name}
-    yield from _on_gpu(options) if target.device else _on_cpu(options)
+    yield from _on_gpu(options) if target.is_gpu else _on_cpu(options)
 
 
 def _with_size(sizes: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
@@ -27,7 +27,7 @@ def _tiles(options: Options, target: Target) -> Iterator[Change]:
     step = target.atom(options.atom or "").shape[0]
     tiles = [_with_size(tile, a, size) for a in range(3) for size in (tile[a] // 2, tile[a] * 2)]
     tiles += [(rows * 2, columns // 2, k_size), (rows // 2, columns * 2, k_size)]
-    tiles += [(rows + step, columns, k_size), (rows - step, columns, k_size)] * (not target.device)
+    tiles += [(rows + step, columns, k_size), (rows - step, columns, k_size)] * (not target.is_gpu)
     dependent = dict.fromkeys(("block", "epilogue", "overlap", "warps", "interleave", "stages"))
     yield from (dependent | {"tile": other} for other in tiles if min(other) > 0)
 

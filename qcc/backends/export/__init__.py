@@ -72,7 +72,7 @@ def write(file: Path, name: str, versions: Sequence[Version], fortran: bool) -> 
     _check_companions(file, fortran)
     with files.replacing(file) as drafts:
         draft = drafts / file.name
-        if versions[0].target.device:
+        if versions[0].target.is_gpu:
             return _write_for_gpu(draft, name, versions[0])
         ranks = {target: number for number, target in enumerate(TARGETS)}
         _write_for_cpu(draft, name, sorted(versions, key=lambda v: -ranks.get(v.target.name, 0)))

@@ -190,7 +190,7 @@ class Translator:
         return self.f.convert("bitcast", self.values[op.inputs[0]], type_)
 
     def _unpack(self, op: vec.UnpackOp) -> Value:
-        value, scalar = self.values[op.value], self.target.device is not None
+        value, scalar = self.values[op.value], self.target.is_gpu
         field = op.shifts.data, op.bits.data, bool(op.signed)
         return arithmetic.unpack(self.f, value, *field, dtype_of(op.result), scalar)
 

@@ -229,7 +229,7 @@ class _Verifier:
             expect(in_kernel or in_map, "it belongs inside a kernel")
         elif isinstance(op, vec.PlaceOp):
             expect(op.local == in_kernel, "a task's buffers, and only they, are local")
-            if op.local and self.target and self.target.device:
+            if op.local and self.target and self.target.is_gpu:
                 end = op.offset.data[0] + memory_of(op.result).bytes
                 expect(not end.variables, "a buffer in shared memory has a static offset and size")
         elif op.dialect_name() != "qcc" and not isinstance(

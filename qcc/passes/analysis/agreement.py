@@ -34,7 +34,7 @@ def is_tiny(op: MapOp, target: Target) -> bool:
     """Whether a kernel is a batch of float matmuls, each small enough for a CPU to unroll."""
     sizes = [*op.bounds[1:], *(contraction.k_size for contraction in op.contractions)]
     floats = any(dtype_of(contraction.result) != I32 for contraction in op.contractions)
-    return floats and are_tiny(sizes) and len(op.loops) > 2 and target.lanes == 1
+    return floats and are_tiny(sizes) and len(op.loops) > 2 and not target.is_gpu
 
 
 def are_tiny(sizes: Iterable[Expr]) -> bool:

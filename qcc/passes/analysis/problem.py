@@ -219,7 +219,7 @@ class Problem:
 def packings(bits: int, signed: bool, atom: Atom, target: Target, k_divisor: int) -> list[Packing]:
     """Returns the ways to pack a right operand of so many bits, densest first. The members of a run
     are in different registers of one thread, so that a shift extracts a whole register's worth."""
-    if target.scalar_registers:
+    if target.is_gpu:
         return [Packing(4, signed, 1, atom.shape[2] // 2)] if bits <= 4 else []
     along_k = Packing(bits, signed, 1, min(atom.shape[2], _WORD))
     dense = [along_k] if 4 != bits < 8 and k_divisor % along_k.span == 0 else []
@@ -233,7 +233,7 @@ def _in_vectors(op: MapOp, scalars: Sequence[SSAValue]) -> list[SSAValue]:
 
 
 def _stored_bytes(bits: int, target: Target) -> float:
-    return bits / 8 if bits >= 8 or not target.scalar_registers else 0.5 if bits <= 4 else 1
+    return bits / 8 if bits >= 8 or not target.is_gpu else 0.5 if bits <= 4 else 1
 
 
 def _is_local(operand: SSAValue) -> bool:

@@ -37,8 +37,9 @@ _USUAL_TRIPS = 8
 
 
 def swizzle_buffers(program: ModuleOp, settings: Settings) -> None:
-    tasks = (op for op in program.walk() if isinstance(op, tile.ParallelOp))
-    for task in list(tasks) if settings.target.device else ():
+    if not settings.target.is_gpu:
+        return
+    for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         for op in [op for op in task.block.ops if isinstance(op, vec.PlaceOp)]:
             users = list(kernels.users(op))
             plain = all(isinstance(user, Access) and not user.among for user in users)

@@ -57,7 +57,7 @@ def _decompose_function(
     settings: Settings,
     attentions: Iterator[int],
 ) -> None:
-    if settings.target.lanes == 1:  # one thread can keep a task's partial results
+    if not settings.target.is_gpu:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
         if isinstance(op, _COMPUTING) or _has_few_parts(op):

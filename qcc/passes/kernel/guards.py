@@ -31,7 +31,7 @@ def is_choice(op: MapOp) -> bool:
 def are_cheap(op: MapOp, target: Target) -> bool:
     """Whether a kernel's predicated reads can be vector loads."""
     types = (dtype_of(read.result) for read in op.reads if read.inside)
-    return target.scalar_registers or all(map(target.masks, types))
+    return target.is_gpu or all(map(target.masks, types))
 
 
 def _guarded_reads(producer: MapOp) -> list[ReadOp]:

@@ -202,7 +202,7 @@ def _is_wasteful(op: MapOp, contraction: ContractOp, target: Target) -> bool:
     registers."""
     atom, (_, rows, columns) = target.atom(contraction.fields()["atom"]), op.bounds
     tiny = op.is_stage and are_tiny((rows, columns, contraction.k_size)) and atom.shape[2] == 1
-    if target.lanes > 1 or not tiny or contraction.group:
+    if target.is_gpu or not tiny or contraction.group:
         return False
     vectors, rest = divmod(columns.at({}), atom.shape[1])
     one_tile = rows.at({}) * vectors * len(op.contractions) <= target.registers // 2

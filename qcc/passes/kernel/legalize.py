@@ -190,7 +190,7 @@ def _float_rank(op: MapOp, atom: Atom, target: Target) -> tuple[float, ...]:
     sizes = op.bounds[2], op.contractions[0].k_size
     counts = (-(-estimate(size) // step) for size, step in zip(sizes, atom.shape[1:], strict=True))
     cycles = atom.cycles / atom.shape[0] * math.prod(counts)
-    width = 0 if target.scalar_registers else math.prod(atom.shape)
+    width = 0 if target.is_gpu else math.prod(atom.shape)
     return fit, not atom.hf32, copied and atom.shape[2] == 1, cycles, width
 
 

@@ -45,7 +45,7 @@ def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
     for commit in commits:
         if original(commit.value) is not commit.input:
             _copy_back(commit)
-    if settings.target.lanes > 1:  # its launches go on, and only the call's end reads the flags
+    if settings.target.is_gpu:  # its launches go on, and only the call's end reads the flags
         flags = list(dict.fromkeys(op.flag for op in ops if isinstance(op, graph.AssertOp)))
         for op in (op for commit in commits for op in _history(commit.value) if flags):
             for store in _stores(op):

@@ -78,8 +78,9 @@ Shares = dict[MapOp, list[Region]]
 
 def prefetch(program: ModuleOp, settings: Settings) -> None:
     target, constant = settings.target, kernels.constants(program)
-    tasks = [op for op in program.walk() if isinstance(op, ParallelOp)]
-    for task in tasks if target.software_prefetch else ():
+    if target.is_gpu:
+        return
+    for task in [op for op in program.walk() if isinstance(op, ParallelOp)]:
         ops = [op for op in task.block.ops if isinstance(op, MapOp)]
         expect(all(op.schedule for op in ops), f"{task.label.data} needs its stages' schedules")
         stages = {op: Problem.of(op, target, constant) for op in ops}

@@ -140,7 +140,7 @@ class _Vectorizer(Cloner):
         valid, predicates = self._split_mask(op) if field == "at" else ([None, None], ())
         longest = self.target.vector_bytes // memory.dtype.itemsize
         # A GPU's vector is only a row of scalar registers, so any of them can share an access.
-        scalar = self.target.scalar_registers
+        scalar = self.target.is_gpu
         return access.plan(
             memory.offset(op.exprs(field, self.index), byte),
             layout,
@@ -277,7 +277,7 @@ class _Vectorizer(Cloner):
         valid, predicates = self._split_mask(op)
         if (
             predicates
-            or self.target.scalar_registers
+            or self.target.is_gpu
             or plan.length >= longest
             or len(np.unique(plan.where[0])) < lanes
         ):

@@ -32,7 +32,7 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
         op for f in module.bodies(program) for op in f.body.ops if isinstance(op, tile.ParallelOp)
     ]
     for task in tasks:
-        if settings.target.device:
+        if settings.target.is_gpu:
             stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
             task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
     _record(ops, constant, settings)
@@ -62,7 +62,7 @@ def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> N
 def _partial_shape(op: MapOp, settings: Settings) -> tuple[Expr, int]:
     """Returns the shape of the partial results: a row for each task, as long as a subtile."""
     cause = "is for a CPU, since it has a write that reduces; start from the graph instead"
-    expect(not settings.target.device, f"{op.label.data} {cause}")
+    expect(not settings.target.is_gpu, f"{op.label.data} {cause}")
     variants: list[Options] = [options for _, options in op.fields()["schedule"]]
     width = max(math.prod(legality.largest_subtile(options)) for options in variants)
     if task := tile.enclosing_kernel(op):
@@ -79,7 +79,7 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     if not contracts and set(asked) - {"wide"}:
         message = f"schedule of {problem.name}: with no contraction, it is only `wide`"
         raise InvalidSchedule.of(problem.name, message)
-    usual = {"small", "medium"} if settings.target.device and rows is None else {"small"}
+    usual = {"small", "medium"} if settings.target.is_gpu and rows is None else {"small"}
     wanted = {"wide", *asked, *(usual if contracts and problem.columns != 1 else ())}
     chosen = _completed(problem, {v: given[v] for v in VARIANTS if v in wanted})
     if chosen.keys() == {"small", "wide"} and not asked and _are_alike(*chosen.values()):

@@ -24,7 +24,7 @@ def tile(program: ModuleOp, settings: Settings) -> None:
         ops = list(kernels.maps_in(function))
         problems = {op: Problem.of(op, settings.target, constant) for op in ops}
         for task in (op for op in function.body.ops if isinstance(op, ParallelOp)):
-            if settings.target.lanes == 1:  # each task is a thread's, from a pool
+            if not settings.target.is_gpu:  # each task is a thread's, from a pool
                 task.properties["workers"] = Exprs((tasks.workers(task, problems),))
         for op in ops:
             hints = _prefetch_hints(op)

@@ -242,7 +242,7 @@ class Accumulation:
 
     def _contract(self, *operands: SSAValue) -> SSAValue:
         fields: dict[str, Any] = {"atom": self.atom.name}
-        if self.nest.problem.target.lanes > 1:
+        if self.nest.problem.target.is_gpu:
             fields |= {"warps": self.options.warps, "interleave": self.options.interleave}
         op = self.builder.make(tile.ContractOp, operands, [operands[-1].type], **fields)
         return named(op.result, "acc")

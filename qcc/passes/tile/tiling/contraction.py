@@ -84,7 +84,7 @@ class ContractionNest(Nest):
     ) -> SSAValue:
         """One loop takes all blocks, so that a GPU's pipeline never drains."""
         builder, dtype = self.builder, dtype_of(zeros)
-        wide = dtype if self.problem.target.device else F64
+        wide = dtype if self.problem.target.is_gpu else F64
 
         def added(total: SSAValue, part: SSAValue) -> SSAValue:
             return builder.apply("add", total, builder.cast(part, wide))

@@ -24,7 +24,7 @@ class KBlocks:
     @staticmethod
     def of(contraction: ContractOp, problem: Problem, options: Options) -> "KBlocks":
         k_size, size = contraction.k_size, options.block[2]
-        if problem.target.device:
+        if problem.target.is_gpu:
             return KBlocks(k_size, size, options.split or None)
         if not contraction.has_long_sum:
             return KBlocks(k_size, size)

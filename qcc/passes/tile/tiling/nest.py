@@ -59,7 +59,7 @@ class Nest(TileLowering):
         """Whether a loop with steps of `width` leaves its remainder to steps of `unit`. Masks that
         are known only at run time would not spare the work of a step's empty vectors."""
         ragged = self.columns.constant is None and self.columns.divisor % width != 0
-        plain = self.columns == self.problem.columns and not self.problem.target.scalar_registers
+        plain = self.columns == self.problem.columns and not self.problem.target.is_gpu
         return ragged and plain and width > unit and width % unit == 0
 
     def emit(self, label: str, max_rows: int | None = None) -> None:
@@ -73,7 +73,7 @@ class Nest(TileLowering):
         with self.builder.inside(body, isolated=True):
             self.partials = self._partials(task, tasks)
             self._block(_block_order(task, problem.batch, blocks, options.group), blocks[0])
-        if problem.target.lanes > 1:
+        if problem.target.is_gpu:
             fields = {"threads": legality.threads(problem, options.warps)}
         else:
             fields = {"workers": [cpu_model.workers([(problem, Expr.of(1))])]}
@@ -146,7 +146,7 @@ class Nest(TileLowering):
     def invariants(self, *loops: int) -> list[SSAValue]:
         """Returns the scalars to hoist out of these loops."""
         args = [self.op.block.args[number] for number in loops]
-        stays = self.problem.target.optimizing_assembler or self.op.ordered
+        stays = self.problem.target.is_gpu or self.op.ordered
         return [] if stays else invariants(self.op, args)
 
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:

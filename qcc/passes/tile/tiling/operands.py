@@ -102,7 +102,7 @@ class Operand:
         """Returns a function that, at a position in the block of K, prefetches what later steps
         will load. It does nothing unless the operand is one stream."""
         nest, options, place = self.nest, self.options, step.place
-        if not (self.read and nest.problem.target.software_prefetch):
+        if not self.read or nest.problem.target.is_gpu:
             return lambda k: None
         if not (self.storage and self.storage.block):
             streams = nest.problem.streams_rhs and options.lookahead and not options.stage

@@ -37,7 +37,7 @@ class Partials:
             fits = len(shape) == 2 and (shape[1].constant or 0) >= math.prod(
                 legality.largest_subtile(options)
             )
-            expect(fits and problem.target.lanes == 1, "`schedule` must split this reduction")
+            expect(fits and not problem.target.is_gpu, "`schedule` must split this reduction")
             rows = ONE if shape[0] == tasks else ceildiv(shape[0] - task, tasks)
             self._start_rows(write, rows, tasks)
 

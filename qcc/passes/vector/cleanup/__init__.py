@@ -28,7 +28,7 @@ def cleanup(program: ModuleOp, settings: Settings) -> None:
         module.remove_unused(function.body.block)
         for block in list(function.body.block.walk_blocks()):
             _interleave_stores(block)
-            if target.optimizing_assembler:
+            if target.is_gpu:
                 _sink(block, arithmetic=True)
             else:
                 # The arithmetic that a hoisted store shares must sink along with it.
