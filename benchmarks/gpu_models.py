@@ -68,7 +68,7 @@ def language_model(options):
         checkpoints.write_gguf(path, config, checkpoints.random_tensors(config), "Q4_0")
         model, reference = (llm.load(path, context=256, **own) for own in (options, {}))
         program, ids = model.program, np.arange(past + 1, dtype=np.int32)
-        shape = 2, model.config.key_heads, model.context, model.config.depth
+        shape = 2, model.config.kv_heads, model.context, model.config.head_dim
         cache = [gpu.tensor(np.zeros(shape, np.float16)) for _ in range(model.config.layers)]
         program.call_flat((gpu.tensor(ids[:past]), *cache, 0, 1))
         step = gpu.tensor(ids[past:]), *cache, past, 1

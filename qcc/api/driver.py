@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,20 @@ from qcc.api.program import MAX_THREADS, Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.frontend import model_file
-from qcc.frontend.builders.blocks.linear import is_fast
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
+from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
 from qcc.runtime import arguments, pytorch
 from qcc.runtime.loading import lacking
 from qcc.runtime.nesting import Tree, leaves, tree_of
-from qcc.runtime.signature import checked_size_value
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
 from qcc.support.extras import require
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, host
+
+_AS_WRITTEN = ImportOptions(per_token=False, fast=False, fixed={})
 
 
 def compile(
@@ -50,13 +52,13 @@ def compile(
     `precision="fast"` lets a model's `MatMulNBits` round its activations, as `qcc.linear` may.
     """
     check_options(threads, simulate)
-    made_from = recipe(source, inputs, target, schedule, activation_scales, sizes, precision)
-    return build(made_from, threads, simulate)
+    options = ImportOptions.of(activation_scales, precision, sizes)
+    return build(recipe(source, inputs, target, schedule, options), threads, simulate)
 
 
 def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:
     check_options(threads, simulate)
-    made_from = made_from.permitted()
+    made_from = made_from.with_permitted_target()
     return Program(Saved(made_from.executable(), made_from, threads and int(threads), simulate))
 
 
@@ -68,10 +70,10 @@ def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = F
     """
     check_options(threads, simulate)
     saved = saving.read(files.as_path(path, "path"))
-    saved = replace(
-        saved, threads=int(threads or 0) or saved.threads, simulate=simulate or saved.simulate
-    )
-    if not saved.simulate and (problem := lacking(saved.executable)):
+    threads = int(threads) if threads else saved.threads
+    saved = replace(saved, threads=threads, simulate=simulate or saved.simulate)
+    problem = None if saved.simulate else lacking(saved.executable)
+    if problem:
         raise Unavailable(
             f"{path}: {problem}; qcc.compile(path, target='host') compiles a .qcc again"
         )
@@ -83,19 +85,21 @@ def evaluate(source: Any, *arrays: Any) -> Any:
     from qcc import evaluator
     from qcc.dialects import module
 
-    prepared = recipe(source, arrays if callable(source) else ()).pipeline
-    signature = module.signature(prepared.source)
+    pipeline = recipe(source, arrays if callable(source) else ()).pipeline
+    signature = module.signature(pipeline.source)
     given = arguments.in_order(signature, arrays, {})
-    inputs, given = arguments.checked_arguments(signature, given), signature.split(given)[0]
-    updates = arguments.checked_updates(signature, given)
-    # At the graph level, `decompose` is what refuses a sum that could overflow.
-    checked = prepared.source if prepared.is_lowered else prepared.after("decompose")
-    module.signature(checked).sizes_of(inputs)
-    arguments.mark_written(signature, given, None)
+    inputs = arguments.checked_arguments(signature, given)
+    given_arrays, _ = signature.split(given)
+    updates = arguments.checked_updates(signature, given_arrays)
+    # `decompose` adds conditions on the sizes, such as that no sum can overflow.
+    with_conditions = pipeline.source if pipeline.is_lowered else pipeline.after("decompose")
+    module.signature(with_conditions).sizes_of(inputs)
+    arguments.mark_written(signature, given_arrays, None)
     try:
         with reporting_bugs("the evaluator"):
-            results = evaluator.evaluate(prepared.reference(), prepared.target, inputs)
-        arguments.write_back(updates, signature.split(inputs)[0])
+            results = evaluator.evaluate(pipeline.reference(), pipeline.target, inputs)
+        input_arrays, _ = signature.split(inputs)
+        arguments.write_back(updates, input_arrays)
     except MemoryError as error:
         raise OutOfMemory(f"no memory to evaluate this: {error}") from None
     flat = arguments.returned(results)
@@ -107,64 +111,77 @@ def recipe(
     inputs: Sequence[Any],
     target: str = UNSPECIFIED,
     schedule: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
-    precision: Any = "exact",
+    options: ImportOptions = _AS_WRITTEN,
 ) -> Recipe:
+    """Returns the recipe for any source that `compile` takes."""
     host.check_system()
-    fixed = dict(sorted(_checked_sizes(sizes).items()))
-    options = model_file.Options(model_file.wants_per_token(scales), is_fast(precision), fixed)
-    is_file = isinstance(source, str | os.PathLike) and files.suffix(source) == ".onnx"
-    if scales is not None and not (is_file or model_file.is_model(source)):
-        raise InvalidValue("activation_scales goes only with an ONNX model")
+    _check_options_apply(source, options)
     if pytorch.is_model(source):
         graph = _from_pytorch(source, inputs, options)
         options.warn_if_unused(graph)
-        return Recipe.of(GraphSource(graph), target, as_schedule(schedule))
-    if options.fast and not (is_file or model_file.is_model(source)):
+    elif model_file.is_model(source):
+        if inputs:
+            raise InvalidValue("a model declares its own inputs, so none may be given")
+        graph = model_file.translate(source, options)
+    elif isinstance(source, str | os.PathLike):
+        return _from_file(_checked_path(source, inputs), target, schedule, options)
+    else:
+        graph = _from_function(source, inputs, options)
+    return Recipe.of(GraphSource(graph), target, as_schedule(schedule))
+
+
+def _check_options_apply(source: Any, options: ImportOptions) -> None:
+    is_path = isinstance(source, str | os.PathLike)
+    is_onnx = files.suffix(source) == ".onnx" if is_path else model_file.is_model(source)
+    if options.per_token and not is_onnx:
+        raise InvalidValue("activation_scales goes only with an ONNX model")
+    if options.fast and not is_onnx and not pytorch.is_model(source):
         raise InvalidValue(
             "precision goes only with an ONNX or PyTorch model; a function gives it to qcc.linear"
         )
-    if model_file.is_model(source):
-        if inputs:
-            raise InvalidValue("a model declares its own inputs, so none may be given")
-        return Recipe.of(
-            GraphSource(model_file.translate(source, options)),
-            target,
-            as_schedule(schedule),
-        )
-    if isinstance(source, Program):
-        raise InvalidType(
-            "source is already a compiled Program; pass its function, a dump or its saved file"
-        )
-    if isinstance(source, Graph) or callable(source):
-        graph = source if isinstance(source, Graph) else traced(source, inputs, fixed)
-        return Recipe.of(GraphSource(graph), target, as_schedule(schedule))
-    if not isinstance(source, str | os.PathLike):
-        raise InvalidType(
-            f"source must be a function, a path or an ONNX model, got {type(source).__name__}"
-        )
+
+
+def _checked_path(source: Any, inputs: Sequence[Any]) -> Path:
     if "\n" in str(source):
         raise InvalidValue("source is the path of a .mlir file, not its text")
     path = files.as_path(source, "source")
     with files.accessing(path):
         path.stat()
-    if (suffix := files.suffix(path)) not in (".onnx", ".mlir", ".qcc"):
+    if files.suffix(path) not in (".onnx", ".mlir", ".qcc"):
         raise InvalidValue(f"{path}: expected a .onnx, .pt2, .mlir or .qcc file")
     if inputs:
         raise InvalidValue(f"{path} declares its own inputs, so none may be given")
+    return path
+
+
+def _from_file(path: Path, target: str, schedule: Any, options: ImportOptions) -> Recipe:
+    suffix = files.suffix(path)
     if suffix == ".onnx":
         return Recipe.of(model_file.ModelFile(path, options), target, as_schedule(schedule))
-    if fixed:
+    if options.fixed:
         raise InvalidValue(f"{path}: sizes are fixed in a function or an ONNX model, not in its IR")
     if suffix == ".qcc":
-        return overridden(saving.read(path).recipe, target, schedule)
+        return with_given_options(saving.read(path).recipe, target, schedule)
     from qcc.dialects import text
 
     return Recipe(text.load(path).clone, target, as_schedule(schedule))
 
 
-def _from_pytorch(source: Any, inputs: Sequence[Any], options: model_file.Options) -> Graph:
+def _from_function(source: Any, inputs: Sequence[Any], options: ImportOptions) -> Graph:
+    if isinstance(source, Graph):  # it has been traced already
+        return source
+    if isinstance(source, Program):
+        raise InvalidType(
+            "source is already a compiled Program; pass its function, a dump or its saved file"
+        )
+    if not callable(source):
+        raise InvalidType(
+            f"source must be a function, a path or an ONNX model, got {type(source).__name__}"
+        )
+    return traced(source, inputs, options.fixed)
+
+
+def _from_pytorch(source: Any, inputs: Sequence[Any], options: ImportOptions) -> Graph:
     require("torch", "PyTorch's models", "torch")
     from qcc.frontend.aten import exported
 
@@ -179,10 +196,11 @@ def _from_pytorch(source: Any, inputs: Sequence[Any], options: model_file.Option
 
 
 def traced(function: Any, inputs: Sequence[Any], fixed: Mapping[str, int]) -> Graph:
-    trees = list(map(_tree_of_inputs, inputs))
-    flat = [
-        leaf for tree, value in zip(trees, inputs, strict=True) for leaf in leaves(tree, value, "")
-    ]
+    """Traces a function on specs or example arrays, which may be nested."""
+    trees = [_tree_of_inputs(value) for value in inputs]
+    flat: list[Any] = []
+    for tree, value in zip(trees, inputs, strict=True):
+        flat += leaves(tree, value, "")
     specs = with_fixed_sizes(specs_of(flat), fixed)
     with pytorch.advising_export(function):
         return trace(function, specs, trees)
@@ -195,10 +213,10 @@ def _tree_of_inputs(value: Any) -> Tree:
     return None if plain else tree
 
 
-def overridden(made: Recipe, target: str, schedule: Any) -> Recipe:
+def with_given_options(made_from: Recipe, target: str, schedule: Any) -> Recipe:
     """Returns the recipe with its target and schedule replaced by whichever of them are given."""
-    given = as_schedule(schedule) if schedule else None
-    return made.changed(None if target is UNSPECIFIED else target, given)
+    new_target = None if target is UNSPECIFIED else target
+    return made_from.with_options(new_target, as_schedule(schedule) if schedule else None)
 
 
 def as_schedule(schedule: Any) -> Schedule:
@@ -208,13 +226,6 @@ def as_schedule(schedule: Any) -> Schedule:
         kind = type(schedule).__name__
         raise InvalidType(f"schedule must be a qcc.Schedule or a path, got {kind}")
     return Schedule.load(schedule)
-
-
-def _checked_sizes(sizes: Any) -> dict[str, int]:
-    if not isinstance(sizes, Mapping | None):
-        raise InvalidType(f"sizes must be a dict such as {{'batch': 1}}, got {sizes!r:.60}")
-    given: dict[str, Any] = dict(sizes or {})  # pyright: ignore[reportUnknownArgumentType]
-    return {name: checked_size_value(f"size {name}", value) for name, value in given.items()}
 
 
 def check_options(threads: Any, simulate: Any) -> None:

@@ -35,7 +35,8 @@ class Saved:
     def checked_recipe(self) -> Recipe:
         if self.file:
             self.file.check()
-        return self.recipe.checked()
+        self.recipe.check_weights_unchanged()
+        return self.recipe
 
     def pieces(self) -> list[files.Bytes]:
         code, source = self.executable.stored(), self.checked_recipe().stored()

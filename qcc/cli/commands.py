@@ -110,7 +110,7 @@ def bench(options: Namespace) -> None:
     given = arrays.read(options.arrays)
     if options.roofline and files.suffix(options.roofline) != ".svg":
         raise InvalidValue(f"{options.roofline}: the name must end in .svg")
-    recipe = sources.load(options, given or None).permitted()
+    recipe = sources.load(options, given or None).with_permitted_target()
     if options.roofline and recipe.pipeline.target.is_gpu:
         raise InvalidValue(
             "--roofline needs the instructions' limits, which only a CPU's bench has"
@@ -126,7 +126,7 @@ def bench(options: Namespace) -> None:
 
 def tune(options: Namespace) -> None:
     given = arrays.read(options.arrays)
-    recipe = sources.load(options, given or None).permitted()
+    recipe = sources.load(options, given or None).with_permitted_target()
     inputs = _inputs(options, module.signature(recipe.pipeline.source), given) if given else None
     found = search(recipe, dict(options.size), options.budget, options.threads, inputs)
     wrong = f", {len(found.wrong)} of them rejected as wrong" * bool(found.wrong)

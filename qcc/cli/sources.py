@@ -16,6 +16,7 @@ from qcc.api import driver
 from qcc.api.just_in_time import Jitted
 from qcc.api.program import Program
 from qcc.compiler.recipe import Recipe
+from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tracer import input_names, specs_of, with_fixed_sizes
 from qcc.runtime import pytorch
@@ -50,15 +51,7 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
     if files.suffix(file) != ".py":
         if files.suffix(options.source) == ".py":
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
-        return driver.recipe(
-            options.source,
-            list(specs.values()),
-            target,
-            options.schedule,
-            options.activation_scales,
-            _fixed(options),
-            options.precision or "exact",
-        )
+        return _model(options.source, list(specs.values()), target, options)
     if options.activation_scales:
         raise InvalidValue("--activation-scales goes only with an ONNX model")
     with _users_code(Path(file)):
@@ -73,21 +66,13 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
                 if callable(found)
                 else list(specs.values())
             )
-            return driver.recipe(
-                found,
-                inputs,
-                target,
-                options.schedule,
-                None,
-                _fixed(options),
-                options.precision or "exact",
-            )
+            return _model(found, inputs, target, options)
         if options.precision == "fast":
             raise InvalidValue("--precision goes only with an ONNX, PyTorch or language model")
         if isinstance(found, Program):
             if option := "--input" if specs else "--size" * bool(_fixed(options)):
                 raise InvalidValue(f"{options.source} is already compiled, so it takes no {option}")
-            return driver.overridden(found._recipe, target, options.schedule)  # pyright: ignore[reportPrivateUsage]
+            return driver.with_given_options(found._recipe, target, options.schedule)  # pyright: ignore[reportPrivateUsage]
         schedule = options.schedule
         if isinstance(found, Jitted | Kernel):
             target = options.target or found.options.get("target", "host")
@@ -100,6 +85,11 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         if isinstance(found, Kernel):
             return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
         return driver.recipe(function, inputs, target, schedule)
+
+
+def _model(source: Any, inputs: list[Any], target: str, options: argparse.Namespace) -> Recipe:
+    given = options.activation_scales, options.precision or "exact", _fixed(options)
+    return driver.recipe(source, inputs, target, options.schedule, ImportOptions.of(*given))
 
 
 def _refuse_blocks(options: argparse.Namespace) -> None:

@@ -1,14 +1,16 @@
-"""What a program is compiled from. xDSL is imported only when its IR is needed, which running
-cached or saved code does not."""
+"""A recipe is what a program is compiled from: a source, a target and a schedule.
+
+It makes the IR, the code and the executable on demand. xDSL is imported only when the IR is needed,
+which running cached or saved code does not.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qcc import targets
 from qcc.compiler import caching, self_check
@@ -31,16 +33,23 @@ if TYPE_CHECKING:
     from qcc.compiler.workers import Workers
 
 
+class _WholeProgram(NamedTuple):
+    ir: ModuleOp
+    """The last stage that has all kernels in view. After it, each can be lowered alone."""
+    facts: list[Fact]
+    """What the passes so far have assumed about the values of the weights."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     module: Callable[[], ModuleOp]
-    """Makes the input IR anew."""
+    """Returns a new copy of the input IR."""
     target: str | Target
     schedule: Schedule
     source: caching.Source | None = None
     """The graph, if there is one. Only code that is compiled from a graph is cached."""
     saved: Container | None = None
-    """What `stored` gives, for a recipe that came from there."""
+    """The stored form that it was restored from, which saving it again needs no IR for."""
 
     def __post_init__(self) -> None:
         if self.target == "host":
@@ -48,31 +57,32 @@ class Recipe:
 
     @staticmethod
     def of(source: caching.Source, target: str | Target, schedule: Schedule) -> Recipe:
-        return Recipe(lambda: _emitted(source.graph), target, schedule, source)
+        return Recipe(lambda: _emit(source.graph), target, schedule, source)
 
-    def checked(self) -> Recipe:
-        """Returns the recipe, if it would still make the program that it made before."""
+    def check_weights_unchanged(self) -> None:
+        """Raises if weights that are mapped from a file have been written to since."""
         if self.source:
             self.source.check_unchanged()
-        return self
 
-    def changed(self, target: str | Target | None, schedule: Schedule | None = None) -> Recipe:
+    def with_options(self, target: str | Target | None, schedule: Schedule | None = None) -> Recipe:
+        """Returns the recipe with another target or schedule. None keeps its own."""
         if target is None and schedule is None:
             return self
         target = self.target if target is None else target
         return replace(self, target=target, schedule=schedule or self.schedule, saved=None)
 
-    def permitted(self) -> Recipe:
-        """Returns the recipe to run in this process. If the system denies permission for the host's
-        best target, `host` becomes the next best."""
+    def with_permitted_target(self) -> Recipe:
+        """Asks the system for any permission that the host's best target needs, as AMX does. If it
+        is denied, `host` means the next best from then on."""
         if self.target != "host":
             return self
         # IR may record a target of its own, and a graph cannot.
         target = targets.find("host") if self.source else self.pipeline.target
-        if not host.request_permission(target.features):
+        denial = host.request_permission(target.features)
+        if not denial:
             return self
         targets.DENIED.add(target.name)
-        return self.changed(self.target)
+        return self.with_options("host")  # a new recipe, which resolves the name again
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -81,11 +91,10 @@ class Recipe:
         return Pipeline.of(self.module(), self.target, self.schedule)
 
     @cached_property
-    def _before_tiling(self) -> tuple[ModuleOp, list[Fact]]:
-        """The last IR that has the whole program in view, and what it assumes of the weights."""
+    def _before_tiling(self) -> _WholeProgram:
         pipeline = self.pipeline
         with recording_facts() as facts:
-            return pipeline.after("prefetch"), facts
+            return _WholeProgram(pipeline.after("prefetch"), facts)
 
     @cached_property
     @garbage.seldom_collected()
@@ -94,67 +103,71 @@ class Recipe:
         from qcc.compiler.machine_code import MachineCode
         from qcc.compiler.pass_manager import lower
 
-        if (pipeline := self.pipeline).is_lowered:
+        pipeline = self.pipeline
+        if pipeline.is_lowered:
             return MachineCode(pipeline)
-        return MachineCode(pipeline, lower(self._before_tiling[0].clone(), pipeline.target))
+        return MachineCode(pipeline, lower(self._before_tiling.ir.clone(), pipeline.target))
 
     @property
-    def _options(self) -> object:
+    def _cache_options(self) -> object:
+        """All that decides the code, apart from the source."""
         return targets.find(self.target).identity, targets.for_folding().name, self.schedule
 
     def cached(self) -> Executable | None:
         """Returns the executable, if the cache has its code and its packed weights."""
-        return caching.find_whole(self.source, self._options) if self.source else None
+        return caching.find_whole(self.source, self._cache_options) if self.source else None
 
     def executable(self, memory: dict[str, Container] | None = None) -> Executable:
-        """`memory` is for a graph that will come again with other weights."""
-        if self.source is None or not (cache.capacity() or memory is not None):
-            made = self._compile().with_weights()
-            self.checked()  # mapped weights may have been written to meanwhile
-            return made
-        if memory is not None:
-            return caching.with_new_weights(self.source, self._options, self._compile, memory)
-        return caching.executable(self.source, self._options, self._compile)
+        """Finds the executable in the cache, or compiles it. For a graph that will come again with
+        other weights, the caller keeps the code in `memory`."""
+        source = self.source
+        if source and memory is not None:
+            return caching.with_new_weights(source, self._cache_options, self._compile, memory)
+        if source and cache.capacity():
+            return caching.executable(source, self._cache_options, self._compile)
+        executable = self._compile().with_weights()
+        self.check_weights_unchanged()
+        return executable
 
     @garbage.seldom_collected()
     def _compile(self) -> caching.Code:
-        from qcc.compiler import workers
-
-        on_cpu = self.source and not targets.find(self.target).is_gpu
-        size = len(self.source.graph.nodes()) if self.source and on_cpu else 0
-        with workers.Workers(workers.useful_count(size)) as helpers, recording_facts() as late:
+        with self._start_workers() as workers, recording_facts() as later_facts:
             if self.pipeline.is_lowered:
                 return self.code.without_weights
-            code = self._compile_separately(helpers) or self.code.without_weights
-        return replace(code, facts=self._before_tiling[1] + late)
+            code = self._compile_separately(workers) or self.code.without_weights
+        return replace(code, facts=self._before_tiling.facts + later_facts)
 
-    def _compile_separately(self, helpers: Workers) -> caching.Code | None:
+    def _start_workers(self) -> Workers:
+        """Only a graph for a CPU gets any. They start first, to import the compiler meanwhile."""
+        from qcc.compiler.workers import Workers, useful_count
+
+        ops = 0
+        if self.source and not targets.find(self.target).is_gpu:
+            ops = len(self.source.graph.nodes())
+        return Workers(useful_count(ops), preload="qcc.compiler.separate")
+
+    def _compile_separately(self, workers: Workers) -> caching.Code | None:
+        """Returns None if the program must be compiled as one module instead."""
         from qcc.compiler import separate
 
-        program, target = self._before_tiling[0], self.pipeline.target
-        if target.is_gpu or "code" in vars(self) or not separate.has_several_kernels(program):
+        program, target = self._before_tiling.ir, self.pipeline.target
+        if target.is_gpu or not separate.has_several_kernels(program):
             return None
-        # A kernel on its own has lost its name and its source lines, which a refusal must give.
-        with suppress(InvalidValue):
-            return separate.compile(program.clone(), target, helpers)
-        return None
+        try:
+            return separate.compile(program.clone(), target, workers)
+        except InvalidValue:
+            return None  # a refusal must name its kernel and line, which only the whole module has
 
     def export(self, file: Path, name: str | None, fortran: bool, names: Sequence[str]) -> None:
+        """Writes an object with a version for each target in `names`, or else for its own."""
         from qcc.backends import export
 
-        if not isinstance(names, str | list | tuple):
-            raise InvalidType(f"targets must be a list of names, got {names!r}")
-        if "host" in names:
-            self_check.settle_host()
-        chosen = {
-            t.name: t for t in map(targets.find, [names] if isinstance(names, str) else names)
-        }
-        recipes = [self.changed(target) for target in chosen.values()] or [self]
+        recipes = [self.with_options(target) for target in _distinct_targets(names)] or [self]
         name = export.check(file, name, [recipe.pipeline.target for recipe in recipes], fortran)
         export.write(file, name, [recipe.code for recipe in recipes], fortran)
 
     def stored(self) -> Container:
-        """The input IR and its large constants, and the choices that were made for it."""
+        """Returns the input IR and its large constants, and the choices that were made for it."""
         if self.saved:
             return self.saved
         from qcc.dialects import text
@@ -188,20 +201,31 @@ class Recipe:
             return source
 
         known = targets.TARGETS.get(table["target"])
-        target = _as_fitted(known, table) if known else table["target"]
+        target = _with_stored_measurements(known, table) if known else table["target"]
         # It was checked when it was saved, so what no longer fits is no mistake of the user's.
         return Recipe(module, target, Schedule(table["schedule"], strict=False), saved=saved)
 
 
-def _as_fitted(target: Target, table: dict[str, Any]) -> Target:
-    """With all that `host.fitted` took from the machine, so that the IR is the stored code's."""
+def _distinct_targets(names: Any) -> list[Target]:
+    if not isinstance(names, str | list | tuple):
+        raise InvalidType(f"targets must be a list of names, got {names!r}")
+    if "host" in names:
+        self_check.settle_host()
+    listed: Sequence[str] = [names] if isinstance(names, str) else names
+    by_name = {target.name: target for target in map(targets.find, listed)}
+    return list(by_name.values())
+
+
+def _with_stored_measurements(target: Target, table: dict[str, Any]) -> Target:
+    """Restores what `host.fitted` measured on the machine that compiled the program, so that the
+    passes make the IR of the stored code again."""
     cycles: dict[str, float] = table["cycles"]
     atoms = tuple(replace(atom, cycles=cycles.get(atom.name, atom.cycles)) for atom in target.atoms)
     caches = Caches(*table["caches"])
     return replace(target, caches=caches, atoms=atoms, spare_units=table["spare_units"])
 
 
-def _emitted(graph: Graph) -> ModuleOp:
+def _emit(graph: Graph) -> ModuleOp:
     from qcc.frontend.emit import emit
 
     return emit(graph)

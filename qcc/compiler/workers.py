@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -31,24 +31,26 @@ T = TypeVar("T")
 _OPS_PER_WORKER = 60
 """A worker takes half a second to start, in which a graph of this many ops is about compiled."""
 _MOST_WORKERS = 7
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
 
 def useful_count(ops: int) -> int:
+    """Returns how many workers would speed up the compile of a graph of so many ops."""
     text = os.environ.get("QCC_COMPILE_PROCESSES") or str(host.usable_cores())
     if not re.fullmatch(r"[1-9][0-9]{0,3}", text):
         raise InvalidValue(f"QCC_COMPILE_PROCESSES must be a number from 1 up, got {text!r}")
     # Where Python is embedded, `sys.executable` is the host program.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    return min(int(text) - 1, ops // _OPS_PER_WORKER, _MOST_WORKERS) * is_python
+    return min(int(text) - 1, ops // _OPS_PER_WORKER, _MOST_WORKERS) if is_python else 0
 
 
 class Workers:
-    """Starts its processes at once, so that they import the compiler while the first passes run."""
+    """Starts its processes at once, so that they import `preload`, the module of their jobs, while
+    the first passes run."""
 
-    def __init__(self, count: int):
+    def __init__(self, count: int, preload: str):
         self._processes: list[subprocess.Popen[Any]] = []
-        command = [sys.executable, "-P", "-c", _START, *map(str, sys.path)]
+        command = [sys.executable, "-P", "-c", _START, preload, *map(str, sys.path)]
         pipes: Any = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         settings = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         with suppress(OSError):
@@ -75,8 +77,8 @@ class Workers:
                 shared = process, lock, cache.key(), waiting, results
                 threading.Thread(target=_feed, args=shared, daemon=True).start()
         with progress.bar("qcc: compiling") as show:
-            while taken := _take(waiting):
-                results[taken[0]] = taken[1]()
+            for number, job in _drain(waiting):
+                results[number] = job()
                 show(len(results) / len(jobs), f"{len(results)} of {len(jobs)} kernels")
         for lock in busy:
             with lock:
@@ -84,11 +86,11 @@ class Workers:
         return [results[n] if n in results else job() for n, job in enumerate(jobs)]
 
 
-def _take(waiting: deque[T]) -> T | None:
-    try:
-        return waiting.popleft()
-    except IndexError:
-        return None
+def _drain(waiting: deque[T]) -> Iterator[T]:
+    """Takes items until none is left, from a queue that other threads take from too."""
+    with suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 def _feed(
@@ -103,9 +105,9 @@ def _feed(
         # Another key means that qcc's files have changed, or that floats are rounded another way.
         if pickle.load(replies) == version:
             with busy:
-                while taken := _take(waiting):
-                    _send(taken[1], requests)
-                    results[taken[0]] = pickle.load(replies)
+                for number, job in _drain(waiting):
+                    _send(job, requests)
+                    results[number] = pickle.load(replies)
 
 
 def _send(value: object, pipe: IO[bytes]) -> None:
@@ -113,10 +115,10 @@ def _send(value: object, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def serve() -> None:
+def serve(preload: str) -> None:
     """A worker's whole life. An error ends it, and so does the end of its input."""
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    import_module("qcc.compiler.separate")
+    import_module(preload)
     _send(cache.key(), replies)
     while True:
         _send(pickle.load(sys.stdin.buffer)(), replies)

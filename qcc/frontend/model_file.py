@@ -2,10 +2,7 @@
 
 import hashlib
 import tempfile
-import warnings
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -13,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders.blocks.linear import rounds_activations
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
+from qcc.frontend.import_options import ImportOptions
 from qcc.support import files, pages
-from qcc.support.errors import InvalidFile, InvalidValue, Unavailable
+from qcc.support.errors import InvalidFile, Unavailable
 
 OLDEST_ONNX = 1, 19
 """An extra's floor binds only those who install the extra, so it is checked here too."""
@@ -28,30 +25,6 @@ _CHUNK = 2**18
 _LONGEST_WORD = 16
 _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
-NOTHING_TO_ROUND = "there is no product of floats by constant, block-quantized weights"
-
-
-@dataclass(frozen=True)
-class Options:
-    per_token: bool
-    fast: bool
-    fixed: Mapping[str, int]
-    """Static sizes for some of the model's dimensions."""
-
-    @property
-    def operators(self) -> list[bytes]:
-        """For each option that is on, how the names of the ONNX operators that it changes begin."""
-        return [b"DynamicQuantize"] * self.per_token + [b"MatMulNBits"] * self.fast
-
-    def warn_if_unused(self, graph: Graph, has_row_scales: bool = False) -> None:
-        if self.per_token and not has_row_scales:
-            warnings.warn(
-                'activation_scales="per_token" changes nothing: no product in this model has a '
-                "dynamically quantized left operand",
-                stacklevel=2,
-            )
-        if self.fast and not rounds_activations(graph):
-            warnings.warn(f'precision="fast" changes nothing: {NOTHING_TO_ROUND}', stacklevel=2)
 
 
 def is_model(source: Any) -> bool:
@@ -59,18 +32,7 @@ def is_model(source: Any) -> bool:
     return type(source).__name__ in ("ModelProto", "ONNXProgram")
 
 
-def wants_per_token(activation_scales: Any) -> bool:
-    if not isinstance(activation_scales, str | None) or activation_scales not in (
-        None,
-        "per_token",
-    ):
-        raise InvalidValue(
-            f"activation_scales must be 'per_token' or None, got {activation_scales!r}"
-        )
-    return activation_scales == "per_token"
-
-
-def translate(source: Any, options: Options) -> Graph:
+def translate(source: Any, options: ImportOptions) -> Graph:
     proto = getattr(source, "model_proto", source)
     return _importer().translate(proto, {}, None, options)
 
@@ -93,12 +55,18 @@ def _importer() -> ModuleType:
     return onnx
 
 
+def _changed_operators(options: ImportOptions) -> list[bytes]:
+    """For each option that is on, how the names of the ONNX operators that it changes begin."""
+    return [b"DynamicQuantize"] * options.per_token + [b"MatMulNBits"] * options.fast
+
+
 class ModelFile:
     """Keeps a model's file mapped, so that the program can show its IR after the file is gone."""
 
-    def __init__(self, path: Path, options: Options):
+    def __init__(self, path: Path, options: ImportOptions):
         self.path, self.options = path, options
-        hashed, tail, absent = hashlib.sha256(), b"", {_EXTERNAL, *options.operators}
+        self._imported: GraphSource | None = None
+        hashed, tail, absent = hashlib.sha256(), b"", {_EXTERNAL, *_changed_operators(options)}
         with files.accessing(path), path.open("rb") as file:
             self._mapping, self._absolute = pages.mapped(file), path.absolute()
             while chunk := file.read(_CHUNK):
@@ -109,9 +77,12 @@ class ModelFile:
         # The importer must find any external data, and warns of an option with nothing to change.
         self._needs_importer = absent != {_EXTERNAL}
 
-    @cached_property
+    @property
     def _source(self) -> GraphSource:
-        return GraphSource(_importer().translate(*self._parsed(), self.path, self.options))
+        if self._imported is None:
+            graph = _importer().translate(*self._parsed(), self.path, self.options)
+            self._imported = GraphSource(graph)
+        return self._imported
 
     @property
     def graph(self) -> Graph:
@@ -122,8 +93,8 @@ class ModelFile:
         return self._source.structure
 
     def check_unchanged(self) -> None:
-        if "_source" in vars(self):
-            self._source.check_unchanged()
+        if self._imported is not None:
+            self._imported.check_unchanged()
 
     def _parsed(self) -> Any:
         """Parses the file in a call of its own, to free its bytes before the tensors are copied."""

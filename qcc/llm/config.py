@@ -13,7 +13,7 @@ from qcc.symbolic.dtypes import Array
 MOST_LAYERS = 512
 LONGEST_CONTEXT = 2**32
 _LARGEST_SIZE = 2**24
-_LARGEST_DEPTH = 2**12
+_LARGEST_HEAD_DIM = 2**12
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,11 @@ class Rope:
 @dataclass(frozen=True)
 class Config:
     vocabulary: int
-    width: int
-    hidden: int
-    """The width inside the feed-forward block."""
+    hidden_size: int
+    intermediate_size: int
     heads: int
-    key_heads: int
-    depth: int
+    kv_heads: int
+    head_dim: int
     context: int
     eps: float
     score_scale: float
@@ -44,8 +43,8 @@ class Config:
     logit_cap: float | None = None
 
     def __post_init__(self) -> None:
-        if self.heads % self.key_heads:
-            raise InvalidFile(f"{self.key_heads} key heads cannot serve {self.heads} heads")
+        if self.heads % self.kv_heads:
+            raise InvalidFile(f"{self.kv_heads} key heads cannot serve {self.heads} heads")
 
     @property
     def layers(self) -> int:
@@ -62,7 +61,7 @@ def as_count(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-class Options:
+class FileSettings:
     """A file's settings, each checked as it is read. None counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = ""):
@@ -78,8 +77,8 @@ class Options:
             raise self._refusal(key, f"an integer from 1 to {most}", value)
         return value
 
-    def depth(self, key: str, default: int) -> int:
-        if (value := self.size(key, default, _LARGEST_DEPTH)) % 2:
+    def head_dim(self, key: str, default: int) -> int:
+        if (value := self.size(key, default, _LARGEST_HEAD_DIM)) % 2:
             raise self._refusal(key, "even", value)
         return value
 
@@ -116,13 +115,13 @@ class Options:
         return InvalidFile(f"the setting {self._prefix}{key} {problem}")
 
 
-def rope(depth: int, parameters: Mapping[str, Any], divisors: Array | None = None) -> Rope:
+def rope(head_dim: int, parameters: Mapping[str, Any], divisors: Array | None = None) -> Rope:
     """Takes the parameters that transformers calls `rope_parameters`."""
-    given = Options({"rope_type": parameters.get("type"), **parameters})
+    given = FileSettings({"rope_type": parameters.get("type"), **parameters})
     kind = given.only("rope_type", "default", "linear", "llama3", "yarn", "dynamic")
     given.only("partial_rotary_factor", 1)
     theta = given.positive("rope_theta")
-    plain = theta ** -(np.arange(0, depth, 2) / depth) / (1 if divisors is None else divisors)
+    plain = theta ** -(np.arange(0, head_dim, 2) / head_dim) / (1 if divisors is None else divisors)
     if kind in ("default", "dynamic"):  # which differs only past the declared context
         return Rope(tuple(plain.tolist()))
     # A scaling slows each frequency by the factor, but for the share of it that is kept.
@@ -133,7 +132,7 @@ def rope(depth: int, parameters: Mapping[str, Any], divisors: Array | None = Non
         turns, reach = trained * plain / (2 * math.pi), 0
         kept = _ramp(turns, given.number("low_freq_factor"), given.number("high_freq_factor"))
     elif kind == "yarn":
-        kept, gain = _yarn(depth, theta, factor, trained, given)
+        kept, gain = _yarn(head_dim, theta, factor, trained, given)
     return Rope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), gain, reach)
 
 
@@ -146,11 +145,11 @@ def _ramp(values: Array, low: float, high: float) -> Array:
 
 
 def _yarn(
-    depth: int, theta: float, factor: float, trained: int, given: Options
+    head_dim: int, theta: float, factor: float, trained: int, given: FileSettings
 ) -> tuple[Array, float]:
     def position(turns: float) -> float:
         """Returns which frequency turns so often over the context that was trained."""
-        return depth / 2 * math.log(trained / (2 * math.pi * turns)) / (math.log(theta) or 1)
+        return head_dim / 2 * math.log(trained / (2 * math.pi * turns)) / (math.log(theta) or 1)
 
     low = position(given.number("beta_fast", 0) or 32)
     high = position(given.number("beta_slow", 0) or 1)
@@ -160,5 +159,5 @@ def _yarn(
     usual = yarn_gain(factor)
     if own and shared:
         usual = yarn_gain(factor, own) / yarn_gain(factor, shared)
-    kept = 1 - _ramp(np.arange(depth // 2), max(low, 0), min(high, depth - 1))
+    kept = 1 - _ramp(np.arange(head_dim // 2), max(low, 0), min(high, head_dim - 1))
     return kept, given.positive("attention_factor", usual)

@@ -1,4 +1,4 @@
-"""The decoder, in the public graph language. Every architecture is a `Config` and some weights."""
+"""The decoder, in the graph language. Every architecture is a `Config` and some weights."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 import qcc
-from qcc.llm.config import Config
+from qcc.frontend.builders import rotary
+from qcc.frontend.trace.functions import traced
+from qcc.llm.config import Config, Rope
 
 Weights = Mapping[str, Any]
 _ACTIVATIONS = {
@@ -24,13 +26,16 @@ def step(
     """Appends tokens to the `past` ones in the cache, and returns logits for the `last` few."""
     end = past + tokens.shape[0]
     x = _embedded(tokens, weights) * config.embedding_scale
-    turns = {rope: _turns(rope, qcc.arange(past, end)) for rope in dict.fromkeys(config.ropes)}
-    for w, held, rope, window in zip(
+    rope_tables = {
+        rope: _rope_tables(rope, qcc.arange(past, end)) for rope in dict.fromkeys(config.ropes)
+    }
+    for w, kv_cache, rope, window in zip(
         weights["layers"], cache, config.ropes, config.windows, strict=True
     ):
-        q, new = _project(x, w["project"], *turns[rope], config, precision, held.dtype)
-        held[:, :, past:end] = new
-        x = _attend(x, q, held, end, window, w["attend"], config, precision)
+        cos, sin = rope_tables[rope]
+        q, new_kv = _project(x, w["project"], cos, sin, config, precision, kv_cache.dtype)
+        kv_cache[:, :, past:end] = new_kv
+        x = _attend(x, q, kv_cache, end, window, w["attend"], config, precision)
         x = _feed_forward(x, w["feed_forward"], config, precision)
     x = x[x.shape[0] - last :]
     logits = _linear(_norm(x, weights, "norm", config), weights, "head", precision)
@@ -44,11 +49,10 @@ def _project(
     """Returns the queries, and the keys and values as the cache holds them."""
     x = _norm(x, w, "norm", config)
     q, k, v = (
-        _linear(x, w, name, precision).reshape(x.shape[0], -1, config.depth) for name in "qkv"
+        _linear(x, w, name, precision).reshape(x.shape[0], -1, config.head_dim) for name in "qkv"
     )
-    q, k = (
-        _rotated(_norm(y, w, name, config), cos, sin) for y, name in ((q, "q_norm"), (k, "k_norm"))
-    )
+    q = traced(rotary.rope, _norm(q, w, "q_norm", config), cos[:, None], sin[:, None])
+    k = traced(rotary.rope, _norm(k, w, "k_norm", config), cos[:, None], sin[:, None])
     q, k, v = _scaled(q, w, "q_scale"), _scaled(k, w, "k_scale"), _scaled(v, w, "v_scale")
     return q.swapaxes(0, 1), qcc.concat([k[None], v[None]]).swapaxes(1, 2).astype(dtype)
 
@@ -57,14 +61,14 @@ def _project(
 def _attend(
     x: Any,
     q: Any,
-    held: Any,
+    kv_cache: Any,
     end: Any,
     window: int | None,
     w: Weights,
     config: Config,
     precision: str,
 ) -> Any:
-    keys, values = held[:, :, :end]
+    keys, values = kv_cache[:, :, :end]
     mixed = qcc.attention(q, keys, values, causal=True, window=window, scale=config.score_scale)
     mixed = _scaled(mixed.swapaxes(0, 1), w, "result_scale")
     y = _linear(mixed.reshape(x.shape[0], -1), w, "out", precision)
@@ -74,9 +78,8 @@ def _attend(
 @qcc.layer
 def _feed_forward(x: Any, w: Weights, config: Config, precision: str) -> Any:
     y = _norm(x, w, "norm", config)
-    y = _ACTIVATIONS[config.activation](_linear(y, w, "gate", precision)) * _linear(
-        y, w, "up", precision
-    )
+    gate = _ACTIVATIONS[config.activation](_linear(y, w, "gate", precision))
+    y = gate * _linear(y, w, "up", precision)
     return x + _norm(_linear(y, w, "down", precision), w, "post_norm", config)
 
 
@@ -106,13 +109,6 @@ def _norm(x: Any, w: Weights, name: str, config: Config) -> Any:
     return qcc.rms_norm(x, w[name], eps=config.eps) if name in w else x
 
 
-def _turns(rope: Any, positions: Any) -> tuple[Any, Any]:
+def _rope_tables(rope: Rope, positions: Any) -> tuple[Any, Any]:
     angles = positions.astype("float32")[:, None] * np.array(rope.frequencies, "float32")
     return qcc.cos(angles) * rope.gain, qcc.sin(angles) * rope.gain
-
-
-def _rotated(x: Any, cos: Any, sin: Any) -> Any:
-    """Applies RoPE, which turns each element of a head's first half with one of its second."""
-    halves, signs = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], "float32")
-    turned = halves * cos[:, None, None] + halves[:, :, ::-1] * (sin[:, None, None] * signs)
-    return turned.reshape(x.shape)

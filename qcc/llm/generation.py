@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from qcc.llm.guessing import Guesser
+from qcc.llm.prompt_lookup import PromptLookupDrafter
 from qcc.llm.sampling import Sampler
 from qcc.llm.session import Session
 from qcc.llm.text.tokenizer import Stream, Unspoken, checked_tokens
@@ -30,38 +30,39 @@ class Statistics:
 
 def tokens(
     session: Session, prompt: Sequence[int], sample: Sampler, limit: int | None,
-    ends: Collection[int], guess: bool, noted: Statistics,
+    ends: Collection[int], guess: bool, statistics: Statistics,
 ) -> Generator[int]:  # fmt: skip
     """Yields tokens. Whenever it pauses, the session holds the prompt and all but the last of them,
     as it would with no guesses."""
     room, started = session.context + 1 - len(prompt), time.perf_counter()
     limit, cause = (room, "context") if limit is None or limit > room else (limit, "max_tokens")
-    noted.reused_tokens = session.shared_prefix(prompt)
-    logits, guesser = session.resume(prompt), Guesser(prompt)
-    noted.prompt_tokens, noted.prompt_seconds = len(prompt), time.perf_counter() - started
-    started, ahead, guessed = time.perf_counter(), list[tuple[int, Array]](), 0
+    statistics.reused_tokens = session.shared_prefix(prompt)
+    logits, drafter = session.resume(prompt), PromptLookupDrafter(prompt)
+    statistics.prompt_tokens, statistics.prompt_seconds = len(prompt), time.perf_counter() - started
+    started, ahead, drafted = time.perf_counter(), list[tuple[int, Array]](), 0
     history = list(prompt)
-    while noted.tokens < limit:
-        if (token := sample(logits, history)) in ends:
-            noted.end = "stop"
+    while statistics.tokens < limit:
+        token = sample(logits, history)
+        if token in ends:
+            statistics.end = "stop"
             return
-        noted.tokens, noted.seconds = noted.tokens + 1, time.perf_counter() - started
+        statistics.tokens, statistics.seconds = statistics.tokens + 1, time.perf_counter() - started
         version = session.version
         yield token
         if session.version != version:
             raise InvalidValue("the session was changed while it was generating")
         history.append(token)
-        guesser.append(token)
-        if noted.tokens == limit:
+        drafter.append(token)
+        if statistics.tokens == limit:
             break
         if not ahead or ahead[0][0] != token:
-            guesser.report(guessed, guessed - len(ahead))
-            guesses = guesser.guesses(limit - noted.tokens - 1) if guess else []
-            ahead = list(zip([token, *guesses], session.preview([token, *guesses]), strict=True))
-            guessed, noted.steps = len(guesses), noted.steps + 1
+            drafter.report(drafted, drafted - len(ahead))
+            draft = drafter.draft(limit - statistics.tokens - 1) if guess else []
+            ahead = list(zip([token, *draft], session.preview([token, *draft]), strict=True))
+            drafted, statistics.steps = len(draft), statistics.steps + 1
         session.accept(token)
         logits = ahead.pop(0)[1]
-    noted.end = cause
+    statistics.end = cause
 
 
 def checked_stops(stop: Any, vocabulary: int) -> tuple[list[str], set[int]]:
@@ -77,7 +78,7 @@ def checked_stops(stop: Any, vocabulary: int) -> tuple[list[str], set[int]]:
 
 
 def text(
-    ids: Iterable[int], stream: Stream, stops: Sequence[str], noted: Statistics
+    ids: Iterable[int], stream: Stream, stops: Sequence[str], statistics: Statistics
 ) -> Generator[str]:
     """Yields the text before the first stop string. What may be the start of one is held back."""
 
@@ -85,31 +86,31 @@ def text(
         yield from map(stream.push, ids)
         yield stream.flush()
 
-    held: list[str] = []  # characters, and the texts of special tokens
+    pending: list[str] = []  # characters, and the texts of special tokens
     for piece in pieces():
-        held += [piece] if isinstance(piece, Unspoken) else piece
-        matches = [_match(held, stop) for stop in stops]
+        pending += [piece] if isinstance(piece, Unspoken) else piece
+        matches = [_match(pending, stop) for stop in stops]
         if found := [at for at, is_whole in matches if is_whole]:
-            held, noted.end = held[: min(found)], "stop"
+            pending, statistics.end = pending[: min(found)], "stop"
             break
-        end = min((at for at, _ in matches), default=len(held))
-        if ready := _spoken(held[:end]):
+        end = min((at for at, _ in matches), default=len(pending))
+        if ready := _spoken(pending[:end]):
             yield ready
-        del held[:end]
-    if rest := _spoken(held):
+        del pending[:end]
+    if rest := _spoken(pending):
         yield rest
 
 
-def _spoken(held: Sequence[str]) -> str:
-    return "".join(item for item in held if not isinstance(item, Unspoken))
+def _spoken(pending: Sequence[str]) -> str:
+    return "".join(item for item in pending if not isinstance(item, Unspoken))
 
 
-def _match(held: Sequence[str], stop: str) -> tuple[int, bool]:
+def _match(pending: Sequence[str], stop: str) -> tuple[int, bool]:
     """Returns where a stop string starts, or may yet, and whether all of it is there. It sees only
     those special tokens that it spells out."""
-    seen = ["" if isinstance(item, Unspoken) and item not in stop else item for item in held]
+    seen = ["" if isinstance(item, Unspoken) and item not in stop else item for item in pending]
     for at in (at for at, item in enumerate(seen) if item):
         rest = "".join(seen[at:])
         if rest.startswith(stop) or stop.startswith(rest):
             return at, len(rest) >= len(stop)
-    return len(held), False
+    return len(pending), False

@@ -41,7 +41,7 @@ def _add_to_layer(config: Config, layer: Layer, rope: Rope) -> None:
         return
     exponents = np.floor(np.log2(_LARGEST_BOUND / bounds))
     scales = np.exp2(exponents.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).astype(F32)
-    for_queries, for_results = (1 / scales).repeat(config.heads // config.key_heads, 1)
+    for_queries, for_results = (1 / scales).repeat(config.heads // config.kv_heads, 1)
     project |= {"k_scale": scales[0], "v_scale": scales[1], "q_scale": for_queries}
     layer["attend"]["result_scale"] = for_results
 
@@ -49,16 +49,16 @@ def _add_to_layer(config: Config, layer: Layer, rope: Rope) -> None:
 def _bounds(config: Config, project: dict[str, Any], role: str) -> Array:
     """Bounds a projection's magnitude, as (key heads, head size)."""
     lora = project.get(f"{role}_lora", {})
-    bounds = row_norms(project[role], lora, project["norm"]) * config.width**0.5
+    bounds = row_norms(project[role], lora, project["norm"]) * config.hidden_size**0.5
     bounds = (bounds + abs(lora.get("up_bias", 0))) * abs(lora.get("row_scale", 1))
-    return (bounds + abs(project.get(f"{role}_bias", 0))).reshape(config.key_heads, config.depth)
+    return (bounds + abs(project.get(f"{role}_bias", 0))).reshape(config.kv_heads, config.head_dim)
 
 
 def _key_bounds(config: Config, project: dict[str, Any], rope: Rope) -> Array:
     if "k_norm" in project:
-        per_head = abs(project["k_norm"].astype(float)) * config.depth**0.5
-        bounds = np.tile(per_head, (config.key_heads, 1))
+        per_head = abs(project["k_norm"].astype(float)) * config.head_dim**0.5
+        bounds = np.tile(per_head, (config.kv_heads, 1))
     else:
         bounds = _bounds(config, project, "k")
     # RoPE rotates each channel with the one that is half a head away.
-    return np.hypot(bounds, np.roll(bounds, config.depth // 2, 1)) * rope.gain
+    return np.hypot(bounds, np.roll(bounds, config.head_dim // 2, 1)) * rope.gain

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,6 +37,7 @@ class StepSource:
     def __init__(self, checkpoint: Checkpoint, weights: Any, precision: str):
         host.check_system()
         self._checkpoint, self._precision = checkpoint, precision
+        self._graph: Graph | None = None
         self._format = checked_format(weights)
         self._cache_dtype = "float16" if is_fast(precision) else "float32"
         with checkpoint.reading():
@@ -44,17 +45,25 @@ class StepSource:
 
     @property
     def graph(self) -> Graph:
+        if self._graph is None:
+            self._graph = self._trace()
         return self._graph
 
-    @cached_property
-    def _graph(self) -> Graph:
+    def release_memory(self) -> None:
+        """Drops the graph and the tensors that it has read. They are read again on demand."""
+        self._graph = None
+        self._checkpoint.release_pages()
+        gc.collect()  # the IR has cycles, and holds the tensors
+        pages.release_heap()
+
+    def _trace(self) -> Graph:
         self.check_unchanged()
         with self._checkpoint.reading():
             config, weights = self._checkpoint.config, self._checkpoint.weights(self._format)
         if self._cache_dtype == "float16":
             kv_scales.add_scales(config, weights["layers"])
-        held = Spec((2, config.key_heads, "capacity", config.depth), self._cache_dtype)
-        inputs = Spec(("count",), "int32"), [held] * config.layers, Size("past"), Size("last")
+        kv_cache = Spec((2, config.kv_heads, "capacity", config.head_dim), self._cache_dtype)
+        inputs = Spec(("count",), "int32"), [kv_cache] * config.layers, Size("past"), Size("last")
         return driver.traced(partial(decoder.step, config, self._precision, weights), inputs, {})
 
     @cached_property
@@ -83,27 +92,25 @@ def load(
     checkpoint = open_checkpoint(source)
     with checkpoint.reading():
         config, tokenizer = checkpoint.config, checkpoint.tokenizer()
-        if (context := context or min(config.context, _USUAL_CONTEXT)) > config.context:
+        context = context or min(config.context, _USUAL_CONTEXT)
+        if context > config.context:
             raise InvalidValue(f"context is {context}, and the model's limit is {config.context}")
-
-    def new_recipe() -> Recipe:
-        return Recipe.of(StepSource(checkpoint, weights, precision), target, Schedule()).permitted()
-
-    recipe = new_recipe()
-    if (executable := recipe.cached()) is None:
-        executable = _compiled(new_recipe)
-        checkpoint.release_pages()
-        gc.collect()  # the IR has cycles, and holds the tensors
-        pages.release_heap()
+    step = StepSource(checkpoint, weights, precision)
+    recipe = Recipe.of(step, target, Schedule()).with_permitted_target()
+    executable = recipe.cached()
+    if executable is None:
+        executable = _compile(recipe)
+        step.release_memory()
     program = Program(Saved(executable, recipe, threads and int(threads), simulate))
     return Model(program, config, tokenizer, context)
 
 
-def _compiled(new_recipe: Callable[[], Recipe]) -> Executable:
-    """Compiles from a recipe that is then dropped, with the compiler's copies of the weights. The
-    cache's copy is preferred, since it takes only the pages that are read, and shares them."""
-    built = new_recipe().executable()
-    if mapped := new_recipe().cached():
+def _compile(recipe: Recipe) -> Executable:
+    """Returns the cache's copy of the executable where there is one, since that takes only the
+    pages that are read, and shares them with other processes."""
+    built = replace(recipe).executable()  # by a copy, so that the model keeps no IR
+    mapped = recipe.cached()
+    if mapped:
         return mapped
     if cache.capacity():
         size = sum(array.nbytes for array in built.constants)
@@ -131,6 +138,7 @@ def load_tokenizer(source: Any) -> Tokenizer:
     """Loads only the tokenizer of a checkpoint, which need have no tensors."""
     checkpoint = open_checkpoint(source, weights=False)
     with checkpoint.reading():
-        if (tokenizer := checkpoint.tokenizer()) is None:
+        tokenizer = checkpoint.tokenizer()
+        if tokenizer is None:
             raise InvalidValue("it has no tokenizer: no tokenizer.json, or no vocabulary in GGUF")
     return tokenizer

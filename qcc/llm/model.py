@@ -23,8 +23,8 @@ class Model:
         """None if the checkpoint has none."""
 
     def __repr__(self) -> str:
-        sizes = f"{self.config.layers} layers of width {self.config.width}, context {self.context}"
-        return f"<qcc.llm.Model: {sizes}, for {self.program.target}>"
+        sizes = f"{self.config.layers} layers of width {self.config.hidden_size}"
+        return f"<qcc.llm.Model: {sizes}, context {self.context}, for {self.program.target}>"
 
     def session(self) -> Session:
         return Session(self.program, self.config, self.context)
@@ -42,7 +42,8 @@ class Model:
         `max_tokens`, or when the context is full. Given a session, it reuses the longest common
         prefix. `guess` changes only the speed. `statistics` is filled in as it goes.
         """
-        if (tokenizer := self.tokenizer) is None:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
             raise InvalidValue(
                 "this checkpoint has no tokenizer.json or vocabulary, so only `session.feed` works"
             )
@@ -51,15 +52,17 @@ class Model:
         strings, ends = generation.checked_stops(stop, self.config.vocabulary)
         ends |= tokenizer.stop_tokens | tokenizer.added_among(strings)
         strings = [spelling for given in strings for spelling in tokenizer.spellings(given)]
-        if not isinstance(noted := Statistics() if statistics is None else statistics, Statistics):
+        statistics = Statistics() if statistics is None else statistics
+        if not isinstance(statistics, Statistics):
             raise InvalidType(f"statistics must be an llm.Statistics, got {statistics!r:.60}")
-        vars(noted).update(vars(Statistics()))
-        if not isinstance(session := self.session() if session is None else session, Session):
+        vars(statistics).update(vars(Statistics()))
+        session = self.session() if session is None else session
+        if not isinstance(session, Session):
             raise InvalidType(f"session must be from model.session(), got {type(session).__name__}")
         if session.program is not self.program:
             raise InvalidValue("the session belongs to another model")
         text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt)
-        ids = session.checked(tokenizer.prompt(text), 0)
+        ids = session.tokens_that_fit(tokenizer.prompt(text), 0)
         continues = text.continues if isinstance(text, ChatText) else True
-        made = generation.tokens(session, ids, sampler, limit, ends, guess, noted)
-        return generation.text(made, Stream(tokenizer, continues), strings, noted)
+        made = generation.tokens(session, ids, sampler, limit, ends, guess, statistics)
+        return generation.text(made, Stream(tokenizer, continues), strings, statistics)

@@ -1,5 +1,6 @@
 """One sequence of tokens, and its cache of keys and values."""
 
+import math
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
@@ -30,19 +31,21 @@ class Session:
         self._lock = threading.RLock()
         self.version = 0
         """Counts the changes, so that a generator can tell that another has used the session."""
-        shape = 2, config.key_heads, context, config.depth
+        shape = 2, config.kv_heads, context, config.head_dim
         dtype = program.signature.inputs[1].dtype
         try:
             self._cache = [sparse_empty(shape, dtype) for _ in range(config.layers)]
         except MemoryError:
             raise OutOfMemory(f"no memory for the cache of a context of {context}") from None
-        widths = 3 * config.hidden + 2 * (config.heads + config.key_heads) * config.depth
-        rows = _CHUNK_WORK // (config.layers * config.width * widths)
+        widths = (
+            3 * config.intermediate_size + 2 * (config.heads + config.kv_heads) * config.head_dim
+        )
+        rows = _CHUNK_WORK // (config.layers * config.hidden_size * widths)
         self._chunk = max((n for n in _CHUNK_ROWS if n <= rows), default=_CHUNK_ROWS[0])
 
     def __copy__(self) -> "Session":
         fork = Session(self.program, self._config, self.context)
-        with self._alone():
+        with self._exclusive():
             for new, old in zip(fork._cache, self._cache, strict=True):
                 new[:, :, : self.length] = old[:, :, : self.length]
             fork._tokens = self.tokens
@@ -52,7 +55,7 @@ class Session:
         return self.__copy__()
 
     @contextmanager
-    def _alone(self) -> Generator[None]:
+    def _exclusive(self) -> Generator[None]:
         if not self._lock.acquire(blocking=False):
             raise InvalidValue("another thread is using this session; give each thread its own")
         try:
@@ -75,15 +78,16 @@ class Session:
         """Forgets all but the first tokens."""
         if checked_count(length, "length") > self.length:
             raise InvalidValue(f"cannot rewind to {length} tokens, since there are {self.length}")
-        with self._alone():
+        with self._exclusive():
             del self._tokens[length:]
             self.version += 1
 
     def feed(self, ids: Any, *, all_logits: bool = False) -> Array:
         """Appends tokens, and returns the logits of the last, or a row of them for each. If it is
         refused or interrupted, the session stays as it was."""
-        with self._alone():
-            logits = self.preview(tokens := self.checked(ids, self.length), all_logits)
+        with self._exclusive():
+            tokens = self.tokens_that_fit(ids, self.length)
+            logits = self.preview(tokens, all_logits)
             self.accept(*tokens)
         return logits if all_logits else logits[0]
 
@@ -91,10 +95,10 @@ class Session:
 
     def preview(self, tokens: Sequence[int], all_logits: bool = True) -> Array:
         """Returns rows of logits, and fills the cache past the session's length."""
-        steps = -(-len(tokens) // self._chunk)
-        size = -(-len(tokens) // steps)
+        steps = math.ceil(len(tokens) / self._chunk)
+        size = math.ceil(len(tokens) / steps)
         logits = aligned_empty((len(tokens) if all_logits else 1, self._config.vocabulary), F32)
-        with self._alone():
+        with self._exclusive():
             self.version += 1
             for start in range(0, len(tokens), size):
                 chunk, end = np.array(tokens[start : start + size], I32), start + size
@@ -106,9 +110,10 @@ class Session:
         """Appends the next of the tokens that were previewed."""
         self._tokens += tokens
 
-    def checked(self, ids: Any, past: int) -> list[int]:
-        """Returns tokens that can follow so many others."""
-        if not (tokens := checked_tokens(ids, self._config.vocabulary)):
+    def tokens_that_fit(self, ids: Any, past: int) -> list[int]:
+        """Returns the ids as a list, if they are tokens that fit after `past` others."""
+        tokens = checked_tokens(ids, self._config.vocabulary)
+        if not tokens:
             raise InvalidValue("there are no tokens to feed")
         if past + len(tokens) > self.context:
             after = f", {len(tokens)} after {past}," if past else ""
@@ -124,6 +129,7 @@ class Session:
 
     def resume(self, ids: Sequence[int]) -> Array:
         """Makes the session hold just these tokens, and returns the logits of the last."""
-        with self._alone():
-            self.rewind(self.shared_prefix(tokens := self.checked(ids, 0)))
+        with self._exclusive():
+            tokens = self.tokens_that_fit(ids, 0)
+            self.rewind(self.shared_prefix(tokens))
             return self.feed(tokens[self.length :])

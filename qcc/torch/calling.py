@@ -10,14 +10,18 @@ from qcc.frontend.aten.subgraph import Interface, Order, Result
 from qcc.runtime import loading
 from qcc.runtime.executable import Executable
 from qcc.support.errors import InvalidValue, Unavailable
-from qcc.torch.options import Options
+from qcc.torch.options import BackendOptions
 
 _MOST_LAYOUTS = 1024
 
 
 class Compiled:
     def __init__(
-        self, executable: Executable, interface: Interface, device: torch.device, options: Options
+        self,
+        executable: Executable,
+        interface: Interface,
+        device: torch.device,
+        options: BackendOptions,
     ):
         self._executable, self._interface = executable, interface
         self._device, self._options = device, options

@@ -14,7 +14,7 @@ from qcc.frontend.aten.subgraph import COPY
 from qcc.support import garbage
 from qcc.support.errors import Error, InternalError, InvalidValue, reporting_bugs
 from qcc.torch import aliasing, graph_breaks, partitioning, reports
-from qcc.torch.options import Options
+from qcc.torch.options import BackendOptions
 from qcc.torch.piece import Piece
 
 
@@ -23,7 +23,7 @@ def backend(
     options: Mapping[str, Any] | None = None, mode: str | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
     """What `torch.compile(model, backend="qcc", options={...})` calls for each graph."""
-    settings = Options.of(options, mode)
+    settings = BackendOptions.of(options, mode)
     graph_break = graph_breaks.around(graph)
     if graph_break and not settings.fallback:
         reports.note(graph_break)
@@ -51,7 +51,9 @@ def _writes_an_input() -> bool:
     return facts is None or any(info.mutates_data for info in facts.input_info)
 
 
-def _left_to_pytorch(graph: fx.GraphModule, error: Error, options: Options) -> fx.GraphModule:
+def _left_to_pytorch(
+    graph: fx.GraphModule, error: Error, options: BackendOptions
+) -> fx.GraphModule:
     if not options.fallback:
         raise error
     reports.note(reports.Fallback("a graph", str(error), None))
@@ -77,7 +79,7 @@ def _backward(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
 @garbage.seldom_collected()
 @reporting_bugs("the back end of torch.compile")
 def _forward(
-    options: Options, is_whole: bool, module: fx.GraphModule, _: Sequence[Any]
+    options: BackendOptions, is_whole: bool, module: fx.GraphModule, _: Sequence[Any]
 ) -> Callable[..., Any]:
     """`is_whole` says that the graph is all of a function, with no break before or after it."""
     graph = module.graph

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _SAMPLES, _FEWEST_SAMPLES = 1024, 4
 """Elements compared at each call, in all and of each tensor. Each may miss the caches."""
-_RESTLESS = 4
+_CHANGES_TO_UNFREEZE = 4
 """A tensor that changes before this many calls in a row is state, and is read at each call."""
 
 
@@ -69,7 +69,7 @@ class _Snapshot:
         )
         self._versions, self._sample = _versions(tensors), self._memory[self._places].tobytes()
 
-    def changed(self, tensors: Sequence[torch.Tensor]) -> set[int]:
+    def changed_tensors(self, tensors: Sequence[torch.Tensor]) -> set[int]:
         versions, sample = _versions(tensors), self._memory[self._places]
         if versions == self._versions and sample.tobytes() == self._sample:
             return set()
@@ -97,7 +97,7 @@ class Frozen(Generic[T]):
         """Returns what was made of the weights among these arguments, as they are now."""
         tensors = [arguments[number] for number in self._positions]
         entry = self._entries.get(tuple(map(torch.Tensor.data_ptr, tensors)))
-        if entry is not None and not (tensors and entry.snapshot.changed(tensors)):
+        if entry is not None and not (tensors and entry.snapshot.changed_tensors(tensors)):
             entry.streaks.clear()
             return entry.made
         with self._lock:
@@ -106,12 +106,16 @@ class Frozen(Generic[T]):
     def _renewed(self, arguments: Sequence[Any]) -> T:
         weights, entries = {number: arguments[number] for number in self._positions}, self._entries
         tensors, streaks = list(weights.values()), dict[int, int]()
-        if old := entries.get(key := tuple(map(torch.Tensor.data_ptr, tensors))):
-            if not (changed := old.snapshot.changed(tensors)):  # another thread was first
+        key = tuple(map(torch.Tensor.data_ptr, tensors))
+        if old := entries.get(key):
+            changed = old.snapshot.changed_tensors(tensors)
+            if not changed:  # another thread was first
                 return old.made
             streaks = {n: old.streaks.get(n, 0) + 1 for n in changed}
             del old, entries[key]
-        thawed = {self._positions[n] for n, count in streaks.items() if count == _RESTLESS}
+        thawed = {
+            self._positions[n] for n, count in streaks.items() if count == _CHANGES_TO_UNFREEZE
+        }
         if unversioned := {number for number, tensor in weights.items() if tensor.is_inference()}:
             reports.warn_once(
                 "weights made under inference_mode have no versions, so are not frozen"

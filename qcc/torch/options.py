@@ -11,7 +11,7 @@ from qcc.support.errors import InvalidType, InvalidValue
 
 
 @dataclass(frozen=True)
-class Options:
+class BackendOptions:
     freeze: bool = False
     fallback: bool = True
     precision: str = "exact"
@@ -32,13 +32,13 @@ class Options:
             targets.find(self.target)
 
     @staticmethod
-    def of(given: Mapping[str, Any] | None, mode: str | None) -> "Options":
-        known = [field.name for field in fields(Options)]
+    def of(given: Mapping[str, Any] | None, mode: str | None) -> "BackendOptions":
+        known = [field.name for field in fields(BackendOptions)]
         if mode not in (None, "default"):
             raise InvalidValue(f"qcc has no mode {mode!r}; its options are {', '.join(known)}")
         for name in (name for name in given or () if name not in known):
             raise InvalidValue(f"qcc has no option {name!r}; it has {', '.join(known)}")
-        return Options(**given or {})
+        return BackendOptions(**given or {})
 
     @property
     def fast(self) -> bool:

@@ -13,7 +13,7 @@ from qcc.compiler.recipe import Recipe
 from qcc.frontend.aten import subgraph
 from qcc.frontend.builders.blocks.linear import rounds_activations
 from qcc.frontend.digest import GraphSource
-from qcc.frontend.model_file import NOTHING_TO_ROUND
+from qcc.frontend.import_options import NOTHING_TO_ROUND
 from qcc.runtime.container import Container
 from qcc.support import garbage
 from qcc.support.errors import Error, InvalidIndex, InvalidValue, reporting_bugs
@@ -21,13 +21,13 @@ from qcc.symbolic.schedule import Schedule
 from qcc.torch import reports
 from qcc.torch.calling import Compiled
 from qcc.torch.freezing import Frozen
-from qcc.torch.options import Options
+from qcc.torch.options import BackendOptions
 
 
 class Piece:
     def __init__(
         self, part: Any, symbols: Sequence[Any], literals: Mapping[int, torch.Tensor],
-        weights: Sequence[int], device: torch.device, options: Options,
+        weights: Sequence[int], device: torch.device, options: BackendOptions,
     ):  # fmt: skip
         """`literals` and `weights` go by their positions among the part's arguments."""
         self._part: fx.GraphModule = part
@@ -50,7 +50,7 @@ class Piece:
         if options.fast and not rounds_activations(graph):
             reports.warn_once(f'"precision" changes nothing in a graph where {NOTHING_TO_ROUND}')
         target = options.target or ("cuda" if self._device.type == "cuda" else "host")
-        return Recipe.of(GraphSource(graph), target, Schedule()).permitted(), interface
+        return Recipe.of(GraphSource(graph), target, Schedule()).with_permitted_target(), interface
 
     @garbage.seldom_collected()
     def _compile(self, weights: Mapping[int, torch.Tensor]) -> Compiled | None:

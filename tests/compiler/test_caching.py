@@ -207,7 +207,7 @@ class Process:
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.sweep("fails")
 def test_a_worker_takes_jobs_and_its_failures_are_made_good(fails, tmp_path):
-    with workers.Workers(1) as helpers:
+    with workers.Workers(1, "qcc.compiler.separate") as helpers:
         (process,) = helpers._processes
         ran = helpers.run([Process(tmp_path, fails)] * 2)
     assert set(ran) == ({os.getpid()} if fails else {os.getpid(), process.pid})

@@ -10,7 +10,7 @@ import pytest
 import qcc
 from qcc import llm
 from qcc.llm import generation
-from qcc.llm.guessing import Guesser
+from qcc.llm.prompt_lookup import PromptLookupDrafter
 from qcc.llm.sampling import Sampler
 from tests.support import checkpoints as made
 from tests.support.data import assert_same_bits
@@ -72,15 +72,15 @@ def test_a_prompt_past_the_context(file, model):
 
 
 def test_an_answer_ends_when_the_context_is_full(file):
-    model, noted = llm.load(file, context=8), llm.Statistics()
-    text(model, "a", statistics=noted)
-    assert (noted.prompt_tokens, noted.tokens, noted.end) == (2, 7, "context")
+    model, statistics = llm.load(file, context=8), llm.Statistics()
+    text(model, "a", statistics=statistics)
+    assert (statistics.prompt_tokens, statistics.tokens, statistics.end) == (2, 7, "context")
 
 
 def test_a_session_is_forked_and_serves_one_thread(model):
     (session := model.session()).feed([5, 6])
     assert_same_bits(copy.copy(session).feed([7]), model.session().feed([5, 6, 7]))
-    with session._alone(), ThreadPoolExecutor(1) as pool:
+    with session._exclusive(), ThreadPoolExecutor(1) as pool:
         assert "another thread" in str(pool.submit(session.feed, [8]).exception())
     assert session.tokens == [5, 6]
 
@@ -95,24 +95,24 @@ def test_sessions_run_at_once(model):
 def test_guessing_changes_no_text(temperature, model):
     steps = tokens = 0
     for prompt in "the", "sea", "a b a b a b", "1234", "x" * 40, "end":
-        noted, options = (
+        statistics, options = (
             llm.Statistics(),
             {"temperature": temperature, "seed": 3, "max_tokens": 300},
         )
-        guessed = text(model, prompt, statistics=noted, **options)
+        guessed = text(model, prompt, statistics=statistics, **options)
         assert guessed == text(model, prompt, guess=False, **options)
-        steps, tokens = steps + noted.steps + 1, tokens + noted.tokens
+        steps, tokens = steps + statistics.steps + 1, tokens + statistics.tokens
     assert temperature or steps < 0.9 * tokens
 
 
 def test_guessing_backs_off(random):
     """Every three tokens have come before, and hardly ever say what follows."""
     tokens, wasted = random.integers(6, size=3000).tolist(), 0
-    guesser = Guesser(tokens[:2000])
+    drafter = PromptLookupDrafter(tokens[:2000])
     for token in tokens[2000:]:
-        guesses = guesser.guesses(7)
-        guesser.report(len(guesses), int(guesses[:1] == [token]))
-        guesser.append(token)
+        guesses = drafter.draft(7)
+        drafter.report(len(guesses), int(guesses[:1] == [token]))
+        drafter.append(token)
         wasted += len(guesses)
     assert wasted < 60
 
@@ -135,16 +135,16 @@ def test_tokens_are_drawn_in_proportion(options, kept):
 
 
 def test_stop_strings_span_pieces():
-    stream, noted = SimpleNamespace(push=str, flush=str), llm.Statistics()
-    pieces = generation.text(["a E", "N", "x E", "ND b"], stream, ["END"], noted)
-    assert (list(pieces), noted.end) == (["a ", "ENx "], "stop")
+    stream, statistics = SimpleNamespace(push=str, flush=str), llm.Statistics()
+    pieces = generation.text(["a E", "N", "x E", "ND b"], stream, ["END"], statistics)
+    assert (list(pieces), statistics.end) == (["a ", "ENx "], "stop")
 
 
 def test_a_stop_token_ends_an_answer(model):
     text(model, session=(session := model.session()))
-    start, noted = len(model.tokenizer.prompt("the sea")), llm.Statistics()
-    text(model, stop=[last := session.tokens[start + 5]], statistics=noted)
-    assert (noted.tokens, noted.end) == (session.tokens[start:].index(last), "stop")
+    start, statistics = len(model.tokenizer.prompt("the sea")), llm.Statistics()
+    text(model, stop=[last := session.tokens[start + 5]], statistics=statistics)
+    assert (statistics.tokens, statistics.end) == (session.tokens[start:].index(last), "stop")
 
 
 @pytest.mark.parametrize("calls", [0, 1, 4])

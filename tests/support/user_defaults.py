@@ -88,7 +88,7 @@ def _use_a_worker_once(patch):
 
 def _run_in_a_worker(jobs):
     results = {}
-    with workers.Workers(1) as helpers:
+    with workers.Workers(1, "qcc.compiler.separate") as helpers:
         (process,) = helpers._processes
         workers._feed(process, threading.Lock(), cache.key(), deque(enumerate(jobs)), results)
     if len(results) < len(jobs):

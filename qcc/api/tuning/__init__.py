@@ -5,6 +5,7 @@ from typing import Any
 
 from qcc.api import driver
 from qcc.api.program import Program
+from qcc.frontend.import_options import ImportOptions
 from qcc.support import files
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED
@@ -28,7 +29,8 @@ def tune(
     from qcc.api.tuning.search import search
 
     if isinstance(source, Program) and not inputs and activation_scales is None:
-        recipe = driver.overridden(source._recipe, target, schedule)  # pyright: ignore[reportPrivateUsage]
+        recipe = driver.with_given_options(source._recipe, target, schedule)  # pyright: ignore[reportPrivateUsage]
     else:
-        recipe = driver.recipe(source, inputs, target, schedule, activation_scales)
+        options = ImportOptions.of(activation_scales, "exact", None)
+        recipe = driver.recipe(source, inputs, target, schedule, options)
     return search(recipe, sizes, budget, threads).schedule

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.builders import conform
-from qcc.frontend.builders.functions.powers import corrected_power
+from qcc.frontend.builders.powers import corrected_power
 from qcc.frontend.builders.sizes import Weak
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue

@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.builders import (
-    arranging,
     conform,
-    layers,
     quantization,
     reductions,
-    slicing,
     views,
 )
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
@@ -22,11 +19,11 @@ from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, DType, working_dtype
-from qcc.symbolic.expr import ONE, ZERO, Expr
+from qcc.symbolic.expr import ONE, Expr
 
 
 @dataclass(frozen=True)
-class Options:
+class AttentionOptions:
     causal: Any
     window: Any
     scale: Any
@@ -42,7 +39,7 @@ class Options:
             raise InvalidValue(f"attention: softcap must be positive, got {self.softcap}")
 
 
-def attention(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
+def attention(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions) -> Node:
     k, v = _conforming(q, k, v)
     narrow = all(x.dtype in shapes.ATTENTION_DTYPES and not x.location for x in (q, k, v))
     short = all(shapes.is_attention_depth(x.shape[-1]) for x in (q, k, v))
@@ -51,26 +48,7 @@ def attention(q: Node, k: Node, v: Node, mask: Node | None, options: Options) ->
     return _spelled_out(q, k, v, mask, options)
 
 
-def rotated(x: Node, cos: Node, sin: Node, interleaved: bool) -> Node:
-    """Applies RoPE: turns pairs of the first elements of each head, one for each cosine."""
-    count, last, wide = cos.shape[-1], len(x.shape) - 1, working_dtype(x.dtype)
-    solver().require(x.shape[-1] - 2 * count, f"{count} angles are too many for {x.shape[-1]}")
-    places = ((n, Expr.of(2)) if interleaved else (n * count, ONE) for n in (ZERO, ONE))
-    a, b = (cast(slicing.window(x, last, start, count, step), wide) for start, step in places)
-    cos, sin = cast(cos, wide), cast(sin, wide)
-    parts = [
-        cast(apply("sub", apply("mul", a, cos), apply("mul", b, sin)), x.dtype),
-        cast(apply("add", apply("mul", a, sin), apply("mul", b, cos)), x.dtype),
-    ]
-    if interleaved:
-        pairs = arranging.stack(parts, -1)
-        parts = [views.reshaped(pairs, [*pairs.shape[:-2], 2 * count])]
-    if (rest := x.shape[-1] - 2 * count) != 0:
-        parts.append(slicing.window(x, last, 2 * count, rest))
-    return layers.concat(parts, -1) if parts[1:] else parts[0]
-
-
-def _as_op(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
+def _as_op(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions) -> Node:
     batch = conform.common_shape(*(x.shape[:-3] for x in (q, k, v)))
     q, k, v = (views.spread_to(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
     scale = q.shape[-1].at({}) ** -0.5 if options.scale is None else options.scale
@@ -96,7 +74,7 @@ def _width(window: Any) -> Expr:
     return Expr.of(min(width.offset, 2**48)) if not width.variables else width
 
 
-def _spelled_out(q: Node, k: Node, v: Node, mask: Node | None, options: Options) -> Node:
+def _spelled_out(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions) -> Node:
     wide, heads = working_dtype(q.dtype), k.shape[-3]
     # The query heads that share a key head get an axis of their own, along which it broadcasts.
     keys, values = (views.expand_dims(cast(x, wide, lazily=True), -3) for x in (k, v))
@@ -140,7 +118,7 @@ def _grouped(x: Node, heads: Expr) -> Node:
     return views.reshape(x, [*x.shape[:-3], heads, group, *x.shape[-2:]])
 
 
-def _scaled(scores: Node, depth: Expr, options: Options) -> Node:
+def _scaled(scores: Node, depth: Expr, options: AttentionOptions) -> Node:
     if options.scale is None:
         root = apply("sqrt", cast(dim(solver().maximum(depth, ONE)), F64))
         scale = cast(apply("div", cast(1, F64), root), scores.dtype)

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from qcc.frontend.graph import Graph, Node, solving
-from qcc.frontend.model_file import Options
+from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.onnx.inputs import Inputs, NeedsSizes
 from qcc.frontend.onnx.integrity import check_integrity
 from qcc.frontend.onnx.model import Mapped, Model, parse
@@ -23,7 +23,7 @@ def translate(
     proto: onnx.ModelProto,
     mapped: Mapped,
     path: Path | None,
-    options: Options,
+    options: ImportOptions,
 ) -> Graph:
     """When an input turns out to decide a shape, this starts again, with its elements as sizes."""
     check_integrity(proto, str(path or "the model"))

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from qcc.frontend.builders import slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant
-from qcc.frontend.model_file import Options
+from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.onnx.wire import without_weights
 from qcc.support import files, pages
 from qcc.support.arrays import aligned, is_mapped
@@ -83,7 +83,9 @@ def _read_by(node: onnx.NodeProto) -> Iterator[str]:
 
 
 class Model:
-    def __init__(self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, options: Options):
+    def __init__(
+        self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, options: ImportOptions
+    ):
         self.proto, self.path, self.per_token, self.fast = (
             proto,
             path,

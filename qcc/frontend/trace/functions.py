@@ -435,7 +435,7 @@ def attention(
 
     def build(*values: Any) -> Node:
         q, k, v, *masks = map(arithmetic.strong, values)
-        options = attention_builder.Options(causal, window, scale, softcap)
+        options = attention_builder.AttentionOptions(causal, window, scale, softcap)
         return attention_builder.attention(q, k, v, next(iter(masks), None), options)
 
     return traced(build, q, k, v, *(() if mask is None else (mask,)))

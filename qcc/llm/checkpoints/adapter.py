@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from qcc.llm.config import Options
+from qcc.llm.config import FileSettings
 from qcc.llm.matrices import row_norms
 from qcc.support.errors import InvalidFile, InvalidValue
 from qcc.symbolic.dtypes import F32, FLOATS, Array
@@ -31,7 +31,7 @@ _PLAIN_INITIALIZATIONS = True, False, "gaussian", "eva", "orthogonal"
 
 class Adapter:
     def __init__(self, settings: dict[str, Any]):
-        self.settings, self._given = settings, Options(settings)
+        self.settings, self._given = settings, FileSettings(settings)
         self._given.only("peft_type", "LORA")
         self._given.only("init_lora_weights", *_PLAIN_INITIALIZATIONS)
         for key in sorted(settings.keys() - _APPLIED - _SHOWN_BY_TENSORS - _WITHOUT_EFFECT):
@@ -66,7 +66,9 @@ class Adapter:
     def _scaling(self, module: str, rank: int) -> float:
         alphas = self._given.table("alpha_pattern")
         pattern = _first_match(alphas, module)
-        alpha = Options(alphas).number(pattern) if pattern else self._given.number("lora_alpha", 8)
+        alpha = (
+            FileSettings(alphas).number(pattern) if pattern else self._given.number("lora_alpha", 8)
+        )
         return alpha / (rank**0.5 if self._given.get("use_rslora") else rank)
 
 

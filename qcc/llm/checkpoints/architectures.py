@@ -3,7 +3,15 @@
 from typing import Any
 
 from qcc.llm.checkpoints.checkpoint import Names
-from qcc.llm.config import LONGEST_CONTEXT, MOST_LAYERS, Config, Options, Rope, context_limit, rope
+from qcc.llm.config import (
+    LONGEST_CONTEXT,
+    MOST_LAYERS,
+    Config,
+    FileSettings,
+    Rope,
+    context_limit,
+    rope,
+)
 from qcc.support.errors import InvalidFile
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
@@ -32,9 +40,9 @@ _TRAINED = "original_max_position_embeddings"
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the text model's settings, with its architecture's defaults."""
-    kind = Options({"model_type": "", **settings}).only("model_type", *_DEFAULTS, "gemma3")
+    kind = FileSettings({"model_type": "", **settings}).only("model_type", *_DEFAULTS, "gemma3")
     if kind == "gemma3":
-        kind, settings = "gemma3_text", Options(settings).table("text_config")
+        kind, settings = "gemma3_text", FileSettings(settings).table("text_config")
     return {
         "rope_theta": 10000,
         "rms_norm_eps": 1e-6,
@@ -45,36 +53,36 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def config(settings: dict[str, Any]) -> Config:
-    given, is_gemma = Options(settings), settings["model_type"] == "gemma3_text"
-    width, heads = given.size("hidden_size"), given.size("num_attention_heads")
-    depth, kinds = given.depth("head_dim", width // heads), _layer_kinds(given)
+    given, is_gemma = FileSettings(settings), settings["model_type"] == "gemma3_text"
+    hidden_size, heads = given.size("hidden_size"), given.size("num_attention_heads")
+    head_dim, kinds = given.head_dim("head_dim", hidden_size // heads), _layer_kinds(given)
     given.only("attn_logit_softcapping", None)
     given.only("use_bidirectional_attention", False)
     given.only("is_causal", True)
     given.only("per_layer_config", {})
     declared = given.size("max_position_embeddings", most=LONGEST_CONTEXT)
-    ropes = {kind: _rope(given, depth, kind, declared) for kind in set(kinds)}
+    ropes = {kind: _rope(given, head_dim, kind, declared) for kind in set(kinds)}
     return Config(
         vocabulary=given.size("vocab_size"),
-        width=width,
-        hidden=given.size("intermediate_size"),
+        hidden_size=hidden_size,
+        intermediate_size=given.size("intermediate_size"),
         heads=heads,
-        key_heads=given.size("num_key_value_heads", heads),
-        depth=depth,
+        kv_heads=given.size("num_key_value_heads", heads),
+        head_dim=head_dim,
         context=context_limit(declared, ropes.values()),
         eps=given.number("rms_norm_eps"),
-        score_scale=(given.positive("query_pre_attn_scalar") if is_gemma else depth) ** -0.5,
+        score_scale=(given.positive("query_pre_attn_scalar") if is_gemma else head_dim) ** -0.5,
         ropes=tuple(ropes[kind] for kind in kinds),
         windows=tuple(given.window("sliding_window") if k == _SLIDING else None for k in kinds),
         activation=_ACTIVATIONS[
             given.only("hidden_activation" if is_gemma else "hidden_act", *_ACTIVATIONS)
         ],
-        embedding_scale=width**0.5 if is_gemma else 1.0,
+        embedding_scale=hidden_size**0.5 if is_gemma else 1.0,
         logit_cap=given.number("final_logit_softcapping", 0) or None if is_gemma else None,
     )
 
 
-def _layer_kinds(given: Options) -> list[str]:
+def _layer_kinds(given: FileSettings) -> list[str]:
     kind, layers = given.get("model_type"), range(given.size("num_hidden_layers", most=MOST_LAYERS))
     has_window = given.get("sliding_window") and (
         not kind.startswith("qwen") or given.get("use_sliding_window")
@@ -85,7 +93,8 @@ def _layer_kinds(given: Options) -> list[str]:
         if not isinstance(listed, list) or len(listed) != len(layers):
             raise InvalidFile(f"layer_types must list {len(layers)} layers")
         return [
-            Options({"layer_types": item}).only("layer_types", _FULL, _SLIDING) for item in listed
+            FileSettings({"layer_types": item}).only("layer_types", _FULL, _SLIDING)
+            for item in listed
         ]
     if kind == "gemma3_text":
         period = given.size("sliding_window_pattern", 6)
@@ -94,7 +103,7 @@ def _layer_kinds(given: Options) -> list[str]:
     return [_SLIDING if n >= first else _FULL for n in layers]
 
 
-def _rope(given: Options, depth: int, kind: str, declared: int) -> Rope:
+def _rope(given: FileSettings, head_dim: int, kind: str, declared: int) -> Rope:
     is_local = kind == _SLIDING and given.get("model_type") == "gemma3_text"
     modern = given.table("rope_parameters")
     parameters = {
@@ -102,7 +111,7 @@ def _rope(given: Options, depth: int, kind: str, declared: int) -> Rope:
         if is_local
         else given.get("rope_theta"),
         "partial_rotary_factor": given.get("partial_rotary_factor"),
-        **(Options(modern).table(kind) if modern.keys() & {_FULL, _SLIDING} else modern),
+        **(FileSettings(modern).table(kind) if modern.keys() & {_FULL, _SLIDING} else modern),
     }
     if not is_local and (scaling := given.table("rope_scaling")):
         parameters |= {"rope_type": scaling.get("type"), **scaling}
@@ -110,7 +119,7 @@ def _rope(given: Options, depth: int, kind: str, declared: int) -> Rope:
     trained = given.size(_TRAINED, parameters.get(_TRAINED) or declared, LONGEST_CONTEXT)
     if parameters.get("factor") is None and trained != declared:
         parameters["factor"] = declared / trained
-    return rope(depth, parameters | {_TRAINED: trained})
+    return rope(head_dim, parameters | {_TRAINED: trained})
 
 
 def layer_names(kind: str) -> Names:

@@ -158,12 +158,18 @@ class Checkpoint(ABC):
 
     def _shape(self, role: str) -> tuple[int, ...]:
         c = self.config
-        queries, keys = c.heads * c.depth, c.key_heads * c.depth
-        rows = {"q": queries, "k": keys, "v": keys, "gate": c.hidden, "up": c.hidden}
+        queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        rows = {
+            "q": queries,
+            "k": keys,
+            "v": keys,
+            "gate": c.intermediate_size,
+            "up": c.intermediate_size,
+        }
         rows |= {"embedding": c.vocabulary, "head": c.vocabulary}
-        others = {"out": (c.width, queries), "down": (c.width, c.hidden)}
-        others |= {"q_norm": (c.depth,), "k_norm": (c.depth,)}
-        return (rows[role], c.width) if role in rows else others.get(role, (c.width,))
+        others = {"out": (c.hidden_size, queries), "down": (c.hidden_size, c.intermediate_size)}
+        others |= {"q_norm": (c.head_dim,), "k_norm": (c.head_dim,)}
+        return (rows[role], c.hidden_size) if role in rows else others.get(role, (c.hidden_size,))
 
 
 def _checked(tensor: Any, shape: tuple[int, ...], name: str) -> Any:

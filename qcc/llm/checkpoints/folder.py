@@ -15,7 +15,7 @@ from qcc.formats import Weight
 from qcc.llm.checkpoints import adapter, architectures, quantization, safetensors_file, shards
 from qcc.llm.checkpoints.adapter import Adapter
 from qcc.llm.checkpoints.checkpoint import Checkpoint, Names
-from qcc.llm.config import Config, Options
+from qcc.llm.config import Config, FileSettings
 from qcc.llm.text import vocabularies
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import files
@@ -83,7 +83,7 @@ class Folder(Checkpoint):
             scheme = {"quant_method": "gptq", **files.read_json(beside)}
         for settings in self._text_settings, self._settings:
             for key in "compression_config", "quantization_config":
-                scheme |= Options(settings).table(key)
+                scheme |= FileSettings(settings).table(key)
         quantization.check(scheme)
         return scheme
 

@@ -19,7 +19,7 @@ from qcc.llm.config import (
     LONGEST_CONTEXT,
     MOST_LAYERS,
     Config,
-    Options,
+    FileSettings,
     Rope,
     context_limit,
     rope,
@@ -77,10 +77,10 @@ class GgufModel(Checkpoint):
 
     @cached_property
     def _architecture(self) -> str:
-        Options(self._plain).only("general.type", "model")
-        Options(self._plain).only("prism.hadamard.version", None)
+        FileSettings(self._plain).only("general.type", "model")
+        FileSettings(self._plain).only("prism.hadamard.version", None)
         known = "llama", "mistral", "qwen2", "qwen3", "gemma3"
-        return Options({"general.architecture": "", **self._plain}).only(
+        return FileSettings({"general.architecture": "", **self._plain}).only(
             "general.architecture", *known
         )
 
@@ -92,43 +92,43 @@ class GgufModel(Checkpoint):
     @cached_property
     def config(self) -> Config:
         given, is_gemma = (
-            Options(self._plain, f"{self._architecture}."),
+            FileSettings(self._plain, f"{self._architecture}."),
             self._architecture == "gemma3",
         )
-        width, heads = given.size("embedding_length"), given.size("attention.head_count")
-        depth = given.depth("attention.key_length", width // heads)
+        hidden_size, heads = given.size("embedding_length"), given.size("attention.head_count")
+        head_dim = given.head_dim("attention.key_length", hidden_size // heads)
         for key in _HEAD_SIZES:
-            given.only(key, depth)
+            given.only(key, head_dim)
         for key, values in _NEUTRAL.items():
             given.only(key, *values)
         windows = self._windows(given, layers := given.size("block_count", most=MOST_LAYERS))
-        usual = self._rope(given, depth)
+        usual = self._rope(given, head_dim)
         local = (
-            rope(depth, {"rope_theta": given.get("rope.freq_base_swa", 10000)})
+            rope(head_dim, {"rope_theta": given.get("rope.freq_base_swa", 10000)})
             if is_gemma
             else usual
         )
         gain = given.positive("rope.scaling.attn_factor", 1)
         ropes = [local if window else usual for window in windows]
-        scaled_by = width // heads if is_gemma and layers == _GEMMA_27B_LAYERS else depth
+        scaled_by = hidden_size // heads if is_gemma and layers == _GEMMA_27B_LAYERS else head_dim
         return Config(
             vocabulary=self._tensors[self.take("token_embd.weight")].shape[0],
-            width=width,
-            hidden=given.size("feed_forward_length"),
+            hidden_size=hidden_size,
+            intermediate_size=given.size("feed_forward_length"),
             heads=heads,
-            key_heads=given.size("attention.head_count_kv", heads),
-            depth=depth,
+            kv_heads=given.size("attention.head_count_kv", heads),
+            head_dim=head_dim,
             context=context_limit(given.size("context_length", most=LONGEST_CONTEXT), ropes),
             eps=given.number("attention.layer_norm_rms_epsilon"),
             score_scale=given.number("attention.scale", 0) or scaled_by**-0.5,
             ropes=tuple(replace(own, gain=own.gain * gain) for own in ropes),
             windows=windows,
             activation="gelu_tanh" if is_gemma else "silu",
-            embedding_scale=width**0.5 if is_gemma else 1.0,
+            embedding_scale=hidden_size**0.5 if is_gemma else 1.0,
             logit_cap=given.number("final_logit_softcapping", 0) or None,
         )
 
-    def _windows(self, given: Options, layers: int) -> tuple[int | None, ...]:
+    def _windows(self, given: FileSettings, layers: int) -> tuple[int | None, ...]:
         """The pattern is a flag for each layer, or else how often one sees the whole context."""
         has_window = given.get("attention.sliding_window")
         size = given.window("attention.sliding_window") if has_window else None
@@ -142,7 +142,7 @@ class GgufModel(Checkpoint):
             raise InvalidFile(f"{key} has {len(slides)} entries, for {layers} layers")
         return tuple(size if flag else None for flag in slides)
 
-    def _rope(self, given: Options, depth: int) -> Rope:
+    def _rope(self, given: FileSettings, head_dim: int) -> Rope:
         kind = given.only("rope.scaling.type", "linear", "none", "yarn")
         factor = given.number("rope.scaling.factor", 0) or given.number("rope.scale_linear", 0) or 1
         parameters = {ours: given.get(f"rope.scaling.{theirs}") for theirs, ours in _YARN.items()}
@@ -156,9 +156,11 @@ class GgufModel(Checkpoint):
             or given.size("context_length", most=LONGEST_CONTEXT),
         }
         divisors = self._vector(_DIVISORS, "") if _DIVISORS in self._tensors else None
-        if divisors is not None and (divisors.shape != (depth // 2,) or not (divisors > 0).all()):
-            raise InvalidFile(f"{_DIVISORS} must hold {depth // 2} positive numbers")
-        return rope(depth, parameters, divisors)
+        if divisors is not None and (
+            divisors.shape != (head_dim // 2,) or not (divisors > 0).all()
+        ):
+            raise InvalidFile(f"{_DIVISORS} must hold {head_dim // 2} positive numbers")
+        return rope(head_dim, parameters, divisors)
 
     @cached_property
     def layer_names(self) -> Names:
@@ -200,18 +202,20 @@ class GgufModel(Checkpoint):
 
     def _in_halves(self, rows: Array, role: str) -> Array:
         """Llama's files interleave the two halves of each head of Q and K. This undoes that."""
-        depth, is_llama = (
-            self.config.depth if role in ("q", "k") else 0,
+        head_dim, is_llama = (
+            self.config.head_dim if role in ("q", "k") else 0,
             self._architecture in ("llama", "mistral"),
         )
-        if not (depth and is_llama) or len(rows) % depth:
+        if not (head_dim and is_llama) or len(rows) % head_dim:
             return rows
-        return rows.reshape(-1, depth // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        return (
+            rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        )
 
 
 def _check_split(parts: list[tuple[dict[str, Any], dict[str, Tensor]]]) -> None:
     """Checks that the files are those of one split, each in its place."""
-    first = Options(parts[0][0])
+    first = FileSettings(parts[0][0])
     count = first.size("split.count") if first.get("split.count") else 1
     if count != len(parts):
         raise InvalidFile(
@@ -238,7 +242,7 @@ def _plain_value(key: str, value: Any) -> Any:
     return items[0] if key.endswith(_PER_LAYER) and len(set(items)) == 1 else items
 
 
-def _attention_factor(given: Options, factor: float) -> float | None:
+def _attention_factor(given: FileSettings, factor: float) -> float | None:
     """Converters copy transformers' `attention_factor` here, which replaces YaRN's gain. They also
     copy the `attn_factor` of a few models, which is the inverse of that gain, and which
     transformers and llama.cpp both ignore."""

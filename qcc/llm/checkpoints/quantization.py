@@ -8,7 +8,7 @@ import numpy as np
 
 from qcc import formats
 from qcc.formats import Weight
-from qcc.llm.config import Options, as_count
+from qcc.llm.config import FileSettings, as_count
 from qcc.support.errors import InvalidFile, InvalidValue
 from qcc.symbolic.dtypes import F32, I32, NARROW_FLOATS, Array
 
@@ -18,7 +18,7 @@ _COMPRESSED_FORMATS = "pack-quantized", "int-quantized", "float-quantized", "nai
 
 def check(scheme: dict[str, Any]) -> None:
     """Refuses the settings that change a model even where its tensors are plain floats."""
-    given = Options(scheme)
+    given = FileSettings(scheme)
     given.only("transform_config", {})
     for key in "adapter", "rotation":  # GPTQModel's
         given.only(key, None)
@@ -32,7 +32,7 @@ def read(scheme: dict[str, Any], parts: Parts, shape: tuple[int, ...], module: s
     readers = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": compressed}
     if not scheme:
         raise InvalidFile(f"it has {', '.join(parts)}, and the model has no quantization_config")
-    given = Options({"quant_method": "", **scheme})
+    given = FileSettings({"quant_method": "", **scheme})
     try:
         weight = readers[given.only("quant_method", *readers)](given, parts, shape)
     except KeyError as error:
@@ -42,13 +42,13 @@ def read(scheme: dict[str, Any], parts: Parts, shape: tuple[int, ...], module: s
     return weight
 
 
-def _group_size(given: Options, k: int, count: int) -> Any:
+def _group_size(given: FileSettings, k: int, count: int) -> Any:
     """Layers may differ from the model's setting, which matters only for a short last group."""
     size = as_count(given.get("group_size", -1))
     return size if type(size) is int and size > 0 and -(-k // size) == count else None
 
 
-def _gptq(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
+def _gptq(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
     key = "checkpoint_format" if given.get("checkpoint_format") else "format"
     codes, zeros, scales = (parts.pop(name) for name in ("qweight", "qzeros", "scales"))
     given.only("is_marlin_format", False)
@@ -60,7 +60,7 @@ def _gptq(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
     )  # fmt: skip
 
 
-def _awq(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
+def _awq(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
     for key in "version", "format":
         given.only(key, "gemm", "GEMM")
     given.only("bits", 4)
@@ -71,7 +71,7 @@ def _awq(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
     )
 
 
-def _fp8(given: Options, parts: Parts, shape: tuple[int, ...]) -> Weight:
+def _fp8(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
     scale = parts.pop("weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale")
     # GPTQModel, whose settings name a method, may store what it multiplied the weights by.
     usual = "inverse" if given.get("weight_scale_method") else "multiplier"
@@ -92,21 +92,21 @@ def _reciprocal(scale: Array) -> Array:
     return result
 
 
-def _block(given: Options, key: str) -> Any:
+def _block(given: FileSettings, key: str) -> Any:
     sizes = given.get(key)
     return list(map(as_count, sizes)) if isinstance(sizes, list) else sizes
 
 
-def _compressed(given: Options, parts: Parts, shape: tuple[int, ...], module: str) -> Weight:
+def _compressed(given: FileSettings, parts: Parts, shape: tuple[int, ...], module: str) -> Weight:
     given.only("format", *_COMPRESSED_FORMATS, "mixed-precision")
-    Options(given.table("sparsity_config"), "").only("format", "dense")
+    FileSettings(given.table("sparsity_config"), "").only("format", "dense")
     codes, scale = (
         parts.pop("weight_packed" if "weight_packed" in parts else "weight"),
         parts.pop("weight_scale"),
     )
     group = _matching_group(given, module, codes, shape[1])
     group.only("format", *_COMPRESSED_FORMATS)
-    own = Options(group.table("weights"))
+    own = FileSettings(group.table("weights"))
     if own.get("strategy") == "block":
         return formats.from_fp8(codes, scale, block=_block(own, "block_structure"))
     parts.pop("weight_shape", None)
@@ -117,27 +117,27 @@ def _compressed(given: Options, parts: Parts, shape: tuple[int, ...], module: st
     )  # fmt: skip
 
 
-def _matching_group(given: Options, module: str, codes: Array, k: int) -> Options:
+def _matching_group(given: FileSettings, module: str, codes: Array, k: int) -> FileSettings:
     """Of the groups of layers whose codes would look like these, returns the one that targets the
     module most closely. Its name may have changed with transformers' version, so none need."""
     table = given.table("config_groups")
-    groups = [Options(Options(table).table(name)) for name in table]
+    groups = [FileSettings(FileSettings(table).table(name)) for name in table]
     fitting = [group for group in groups if _describes(group, codes, k)]
     if not fitting:
         raise InvalidFile(f"no entry of config_groups describes its codes of {codes.dtype}")
     return min(fitting, key=partial(_precedence, module))
 
 
-def _describes(group: Options, codes: Array, k: int) -> bool:
+def _describes(group: FileSettings, codes: Array, k: int) -> bool:
     if not (settings := group.table("weights")):  # it quantizes only activations
         return False
-    own = Options(settings)
+    own = FileSettings(settings)
     if (own.only("type", "int", "float") == "float") != (codes.dtype in NARROW_FLOATS):
         return False
     return codes.dtype != I32 or codes.shape[-1:] == (-(-k * own.size("num_bits") // 32),)
 
 
-def _precedence(module: str, group: Options) -> tuple[int, str]:
+def _precedence(module: str, group: FileSettings) -> tuple[int, str]:
     """As in compressed-tensors: an exact name, then expressions in their sorted order, and then a
     class. The least comes first."""
     targets = group.get("targets", [])

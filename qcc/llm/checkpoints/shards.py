@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qcc.llm.checkpoints import adapter
-from qcc.llm.config import Options
+from qcc.llm.config import FileSettings
 from qcc.support import files
 from qcc.support.errors import InvalidFile, MissingFile
 
@@ -21,7 +21,7 @@ def find(folder: Path, settings: dict[str, Any]) -> Shards:
     main = _main_file(folder, settings)
     if main.suffix != ".json":
         return Shards([main], [])
-    places = Options(files.read_json(main)).table("weight_map")
+    places = FileSettings(files.read_json(main)).table("weight_map")
     return Shards(sorted({_beside(main, name) for name in places.values()}), list(places))
 
 

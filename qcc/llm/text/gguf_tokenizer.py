@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from qcc.llm.config import Options
+from qcc.llm.config import FileSettings
 from qcc.llm.text.stop_tokens import TURN_ENDS
 from qcc.support.errors import InvalidFile, InvalidValue
 
@@ -49,7 +49,7 @@ _COMPOSING = "qwen2", "deepseek-r1-qwen", "command-r", "mpt", "olmo"
 """These families normalize to NFC, which only recent files say."""
 
 
-def check(given: Options) -> None:
+def check(given: FileSettings) -> None:
     """Refuses what `build` would not honour."""
     if given.get("model") == "gpt2":
         if given.get("pre") is None:
@@ -61,7 +61,9 @@ def check(given: Options) -> None:
         raise InvalidFile("the setting tokenizer.ggml.tokens is missing")
 
 
-def build(given: Options, ids: Mapping[str, int], templates: Iterable[str]) -> tokenizers.Tokenizer:
+def build(
+    given: FileSettings, ids: Mapping[str, int], templates: Iterable[str]
+) -> tokenizers.Tokenizer:
     """`ids` has the tokens that the file names, by their roles, such as "bos"."""
     tokens: list[str] = given.get("tokens").decoded()
     vocabulary = {text: number for number, text in enumerate(tokens)}
@@ -98,7 +100,7 @@ def build(given: Options, ids: Mapping[str, int], templates: Iterable[str]) -> t
     return made
 
 
-def _unicode_normalizers(given: Options) -> list[normalizers.Normalizer]:
+def _unicode_normalizers(given: FileSettings) -> list[normalizers.Normalizer]:
     steps = (
         (normalizers.NFC, given.get("normalizer.nfc", given.get("pre") in _COMPOSING)),
         (normalizers.StripAccents, given.get("normalizer.strip_accents")),
@@ -107,7 +109,7 @@ def _unicode_normalizers(given: Options) -> list[normalizers.Normalizer]:
     return [step() for step, is_wanted in steps if is_wanted]
 
 
-def _byte_level(given: Options, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+def _byte_level(given: FileSettings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
     pairs = (
         (text[:at], text[at + 1 :])
         for text in given.get("merges").decoded()
@@ -129,7 +131,7 @@ def _byte_level(given: Options, vocabulary: dict[str, int]) -> tokenizers.Tokeni
 
 
 def _sentence_piece(
-    given: Options, vocabulary: dict[str, int], unknown: str | None
+    given: FileSettings, vocabulary: dict[str, int], unknown: str | None
 ) -> tokenizers.Tokenizer:
     """SentencePiece joins the pair that makes the best piece, so every cut of a piece is a
     merge."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from qcc.llm.config import Options
+from qcc.llm.config import FileSettings
 from qcc.llm.text import folder_tokenizer, gguf_tokenizer, lazy
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import files
@@ -81,7 +81,7 @@ def _folder_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def of_gguf(settings: Mapping[str, Any], place: Path) -> Tokenizer | None:
-    given = Options(settings, "tokenizer.ggml.")
+    given = FileSettings(settings, "tokenizer.ggml.")
     if (kind := given.only("model", "none", "no_vocab", "gpt2", "llama")) not in ("gpt2", "llama"):
         return None
     gguf_tokenizer.check(given)

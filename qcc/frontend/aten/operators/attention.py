@@ -38,7 +38,7 @@ def whole(op: Operation) -> Node:
     if k.shape[-3] != v.shape[-3] or not solver().proves(q.shape[-3] - k.shape[-3]):
         raise Declined("its heads broadcast")
     is_square = solver().simplify(q.shape[-2] - k.shape[-2]) == 0
-    options = attention.Options(op["is_causal"] and is_square, None, op["scale"], None)
+    options = attention.AttentionOptions(op["is_causal"] and is_square, None, op["scale"], None)
     return attention.attention(q, k, v, _mask(op, op["is_causal"] and not is_square), options)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from qcc.frontend.builders import arranging, attention, conform, indexing, layers, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders.rotary import rope
 from qcc.frontend.builders.sizes import dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.frontend.onnx.operation import Operation, operator
@@ -87,7 +88,7 @@ def standard_attention(op: Operation) -> tuple[Node, ...] | None:
         tests + [m for m in masks if m.dtype == BOOL], [m for m in masks if m.dtype != BOOL]
     )
     window = left + 1 if causal and left >= 0 else None
-    options = attention.Options(
+    options = attention.AttentionOptions(
         causal, window, op.attribute("scale", None), op.attribute("softcap", 0) or None
     )
     result = attention.attention(q, k, v, mask, options)
@@ -98,7 +99,7 @@ def rotated(x: Node, cos: Node, sin: Node, places: Node | None, interleaved: boo
     """Turns (batch, heads, length, d), by tables that are looked up at any `places`."""
     angles = (layers.take(table, places, 0) if places else table for table in (cos, sin))
     cos, sin = (views.expand_dims(table, -3) for table in angles)
-    return attention.rotated(x, cos, sin, interleaved)
+    return rope(x, cos, sin, interleaved)
 
 
 def _rotary(op: Operation, cos: Node, sin: Node, places: Node | None, heads: int) -> Node:

@@ -65,7 +65,7 @@ def _attended(
     if mask:
         added.append(where(_seen(mask, q.shape[0], k.shape[2]), cast(0, F32), hidden))
     causal, scale = bool(op.attribute("unidirectional", 0)), op.attribute("scale", 0) or None
-    options = attention.Options(causal, None, scale, None)
+    options = attention.AttentionOptions(causal, None, scale, None)
     return merge_heads(attention.attention(q, k, v, combined([], added), options))
 
 
@@ -191,7 +191,7 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
         raise InvalidValue("local_window_size = 0 hides every key")
     tests = within(column, total, max(width - 1, -1), 0)
     tests.append(apply("lt", iota(total), views.expand_dims(ends, [1, 2, 3])))
-    options = attention.Options(
+    options = attention.AttentionOptions(
         True, None, *(op.attribute(n, 0) or None for n in ("scale", "softcap"))
     )
     k, v = (slicing.window(cache, 2, ZERO, total) for cache in caches)

@@ -1,0 +1,54 @@
+"""The options of `qcc.compile` that change how a model is imported."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qcc.frontend.builders.blocks.linear import is_fast, rounds_activations
+from qcc.frontend.graph import Graph
+from qcc.runtime.signature import checked_size_value
+from qcc.support.errors import InvalidType, InvalidValue
+
+NOTHING_TO_ROUND = "there is no product of floats by constant, block-quantized weights"
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    per_token: bool
+    """Whether dynamic quantizers get a scale for each row."""
+    fast: bool
+    """Whether products by block-quantized weights may round their activations."""
+    fixed: Mapping[str, int]
+    """Static sizes for some of the model's dimensions."""
+
+    @staticmethod
+    def of(activation_scales: Any, precision: Any, sizes: Any) -> "ImportOptions":
+        """Checks the arguments of `qcc.compile` that have these names."""
+        fixed = _checked_sizes(sizes)
+        return ImportOptions(_is_per_token(activation_scales), is_fast(precision), fixed)
+
+    def warn_if_unused(self, graph: Graph, has_row_scales: bool = False) -> None:
+        if self.per_token and not has_row_scales:
+            warnings.warn(
+                'activation_scales="per_token" changes nothing: no product in this model has a '
+                "dynamically quantized left operand",
+                stacklevel=2,
+            )
+        if self.fast and not rounds_activations(graph):
+            warnings.warn(f'precision="fast" changes nothing: {NOTHING_TO_ROUND}', stacklevel=2)
+
+
+def _is_per_token(scales: Any) -> bool:
+    if not isinstance(scales, str | None) or scales not in (None, "per_token"):
+        raise InvalidValue(f"activation_scales must be 'per_token' or None, got {scales!r}")
+    return scales == "per_token"
+
+
+def _checked_sizes(sizes: Any) -> dict[str, int]:
+    """Returns them in order of name, since they are part of a key in the cache."""
+    if not isinstance(sizes, Mapping | None):
+        raise InvalidType(f"sizes must be a dict such as {{'batch': 1}}, got {sizes!r:.60}")
+    given: dict[str, Any] = dict(sizes or {})  # pyright: ignore[reportUnknownArgumentType]
+    checked = {name: checked_size_value(f"size {name}", value) for name, value in given.items()}
+    return dict(sorted(checked.items()))
