@@ -91,6 +91,7 @@ def write_model(name):
     Path(name).write_bytes(b.model(b.Add(b.input("x", "float32", [X.size]), w)).SerializeToString())
 
 
+@pytest.mark.filterwarnings("ignore:activation_scales")  # the model has no quantizer
 def test_suffixes_in_any_case(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     write_model("MODEL.ONNX")
