@@ -162,6 +162,10 @@ TABLES = {
         "One row, µs": "{one_row_us:.0f}", "Of the reading limit": "{share:.0%}",
         "Four rows over one": "{four_rows:.2f}", "256 rows, of plain int8": "{of_int8:.0%}",
     }),
+    "experts.routed": Table({
+        "Rows, k, n": "{case}", "Routed, µs": "{routed_us:.0f}", "Fixed, µs": "{fixed_us:.0f}",
+        "Of the fixed rate": "{share:.0%}",
+    }),
     "floats.blas": Table({
         "m, k, n": "{case}", "Faster peer, GFLOPS": "{peer_gflops:.0f}",
         "Constant weights": "{constant:.2f}", "Run-time weights": "{run_time:.2f}",

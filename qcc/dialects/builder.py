@@ -141,14 +141,23 @@ class Builder:
         return variable(named(self.value(vec.LetOp, [], INDEX, named=(value,)), name))
 
     def load_index(
-        self, source: SSAValue, at: Sequence[Expr], count: Expr, name: str | None = "index"
+        self,
+        source: SSAValue,
+        at: Sequence[Expr],
+        count: Expr,
+        name: str | None = "index",
+        shared: bool = False,
     ) -> Expr:
-        """Loads an element of an integer tensor as a variable from 0 to `count` - 1, or else 0."""
+        """Loads an element of an integer tensor as a variable from 0 to `count` - 1, or else 0.
+        An equal load may be `shared` where nothing writes the tensor, as within one kernel."""
         count = maximum(count, 1)
         if count == 1:
             return Expr.of(0)
-        op = self.make(vec.LoadIndexOp, [source], [INDEX], at=at, count=[count])
-        return variable(named(op.result, name), count)
+        if shared:
+            result = self.value(vec.LoadIndexOp, [source], INDEX, at=tuple(at), count=(count,))
+        else:
+            result = self.make(vec.LoadIndexOp, [source], [INDEX], at=at, count=[count]).result
+        return variable(named(result, name), count)
 
     def thread(self, count: int) -> Expr:
         if count == 1:

@@ -20,7 +20,7 @@ from qcc.symbolic import masks
 from qcc.symbolic.expr import Expr, at_most
 from qcc.symbolic.indexing import recombine, unproven
 
-_VALUE_NUMBERED = (PointwiseOp, kernel.ReadOp, kernel.IndexOp)
+_VALUE_NUMBERED = (PointwiseOp, kernel.ReadOp, kernel.IndexOp, kernel.LiveOp)
 
 
 def with_predicates(fields: dict[str, Any], predicates: Iterable[Expr]) -> dict[str, Any]:
@@ -122,7 +122,8 @@ class Cloner:
     def _load_index(self, op: vec.LoadIndexOp) -> Expr:
         at, (count,) = op.exprs("at", self.index), op.exprs("count", self.index)
         at = tuple(map(recombine, at))
-        return self.builder.load_index(self.value(op.source), at, count, op.result.name_hint)
+        source, in_kernel = self.value(op.source), isinstance(op.parent_op(), kernel.ScalarBodyOp)
+        return self.builder.load_index(source, at, count, op.result.name_hint, shared=in_kernel)
 
     def _region(self, op: Op, extents: tuple[Expr, ...]) -> Block:
         block, variables = loop_block(extents, [arg.name_hint for arg in op.block.args])

@@ -19,6 +19,7 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.traits import Pure
 
+from qcc.dialects import routing
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import (
     Elements,
@@ -131,7 +132,8 @@ class TakeOp(Op):
 
     %rows = qcc.take %table, %ids axis 0 : !qcc.tensor<f32[m, 384]>
 
-    An index out of range fails the call. With `clamped`, it picks the nearest end.
+    An index out of range fails the call, with `message "text"` if there is one. With `clamped`, it
+    picks the nearest end.
     """
 
     name = "qcc.take"
@@ -139,9 +141,10 @@ class TakeOp(Op):
     indices = operand_def(TensorType)
     axis = prop_def(Number)
     clamped = opt_prop_def(Flag)
+    message = opt_prop_def(Text)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* 'axis' axis clamped? :"
+    SYNTAX: ClassVar = "%* 'axis' axis clamped? message? :"
 
     def check(self) -> None:
         table, indices = memory_of(self.table), memory_of(self.indices)
@@ -644,5 +647,5 @@ OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
     DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, ArgsortOp,
-    AttentionOp,
+    AttentionOp, *routing.OPS,
 ]  # fmt: skip

@@ -100,7 +100,7 @@ class ScalarBodyOp(LoopsOp):
 
     def check_scalar_body(self, others: tuple[type[Op], ...]) -> None:
         for op in self.block.ops:
-            scalar = isinstance(op, PointwiseOp | PositionOp) and is_scalar(op.result)
+            scalar = isinstance(op, PointwiseOp | PositionOp | LiveOp) and is_scalar(op.result)
             allowed = scalar or isinstance(op, (LoadIndexOp, *others))
             expect(allowed, f"{op.name} cannot be inside {self.name}")
             if isinstance(op, LoadIndexOp):
@@ -400,6 +400,30 @@ class IndexOp(PositionOp):
 
 
 @irdl_op_definition
+class LiveOp(Op):
+    """Gives its operand where the predicate is >= 0. Elsewhere it is unspecified, as is whatever
+    is written from it, so a kernel may skip those rows.
+
+    %y = qcc.live %sum where [%rows - %i - 1] : f32
+
+    It then writes zeros there, unless they are `unread`.
+    """
+
+    name = "qcc.live"
+    value = operand_def()
+    variables = var_operand_def(INDEX)
+    where = prop_def(Exprs)
+    unread = opt_prop_def(Flag)
+    result = result_def()
+    traits = traits_def(Pure(), HasParent(ScalarBodyOp))
+    SYNTAX: ClassVar = "% 'where' where unread? :"
+
+    def check(self) -> None:
+        expect(len(self.where.data) == 1, "it takes one predicate")
+        expect(is_scalar(self.value) and self.value.type == self.result.type, "it keeps its type")
+
+
+@irdl_op_definition
 class WriteOp(Op):
     """Sets one element of one of the kernel's results: `qcc.write %y to 0 [%i, %j]`
 
@@ -557,7 +581,7 @@ def reads_of(value: SSAValue) -> list[ReadOp]:
 def loops_used(value: SSAValue) -> set[SSAValue]:
     """Returns the loop variables and the loaded indices that a scalar depends on."""
     ops = (inner for op in computing([value]) for inner in op.walk())
-    indexed = (op for op in ops if isinstance(op, ReadOp | PositionOp | LoadIndexOp))
+    indexed = (op for op in ops if isinstance(op, ReadOp | PositionOp | LoadIndexOp | LiveOp))
     return {index for op in indexed for index in op.index_operands}
 
 
@@ -569,6 +593,7 @@ OPS: list[type[Op]] = [
     ReadOp,
     IndexOp,
     HoldsOp,
+    LiveOp,
     WriteOp,
     StoreOp,
     ReuseOp,

@@ -233,6 +233,7 @@ HANDLERS: Handlers = {
     kernel.ReadOp: _read,
     LoadIndexOp: _load_index,
     kernel.IndexOp: lambda m, op: np.asarray(m.indices(op, op.at)[0], I64),
+    kernel.LiveOp: lambda m, op: m[op.value],
     kernel.HoldsOp: predicate_mask,
     kernel.WriteOp: _write,
     kernel.StoreOp: _write,

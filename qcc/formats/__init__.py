@@ -4,10 +4,11 @@ from qcc.formats.checkpoints import from_awq, from_compressed_tensors, from_fp8,
 from qcc.formats.gguf import from_gguf
 from qcc.formats.layout import Format
 from qcc.formats.rounding import quantize
+from qcc.formats.stacks import stack
 from qcc.frontend.builders.blocks.fields import Field, packed
 from qcc.frontend.builders.blocks.weights import Weight
 
 __all__ = [
     "Field", "Format", "Weight", "from_awq", "from_compressed_tensors", "from_fp8", "from_gguf",
-    "from_gptq", "packed", "quantize",
+    "from_gptq", "packed", "quantize", "stack",
 ]  # fmt: skip

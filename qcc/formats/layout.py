@@ -59,15 +59,15 @@ class Format:
         return int(np.lcm.reduce([len(part.places) for part in (*self.scales, *self.offsets)]))
 
     def read(self, blocks: Any, name: str = "this format") -> Weight:
-        """Makes a weight of uint8 rows, each of which is whole blocks."""
+        """Makes a weight of uint8 rows, each of which is whole blocks. Three axes give a stack."""
         data = as_array(blocks, "blocks")
         if data.dtype != U8:
             raise InvalidType(f"blocks must be uint8, got {data.dtype}")
-        if data.ndim != 2 or data.shape[1] % self.size:
+        if data.ndim not in (2, 3) or data.shape[-1] % self.size:
             raise InvalidValue(
                 f"{name} takes rows of whole blocks of {self.size} bytes, got shape {data.shape}"
             )
-        shape = len(data), data.shape[1] // self.size * self.elements
+        shape = *data.shape[:-1], data.shape[-1] // self.size * self.elements
         return Weight(shape, self, (kept(data),), data.nbytes)
 
     def decode(self, k: int, *tensors: Node) -> Decoded:

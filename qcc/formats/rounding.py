@@ -7,6 +7,7 @@ import numpy as np
 
 from qcc.formats import checkpoints, gguf
 from qcc.formats.layout import Format
+from qcc.formats.stacks import stack
 from qcc.frontend.builders.blocks.fields import Field
 from qcc.frontend.builders.blocks.weights import Weight
 from qcc.frontend.trace.functions import quantize_blocks
@@ -22,10 +23,14 @@ _LARGEST = dtypes.largest(F32)
 
 
 def quantize(array: Any, type: Any) -> Weight:
-    """Rounds an (n, k) matrix to one of GGUF's types, or to "FP8" in blocks of 128 x 128."""
+    """Rounds an (n, k) matrix, or a stack of them, to one of GGUF's types, or to "FP8" in blocks of
+    128 x 128."""
     matrix = as_array(array, "array")
-    if matrix.dtype not in FLOATS or matrix.ndim != 2:
-        raise InvalidType(f"quantize takes a matrix of floats, got {matrix.dtype}{matrix.shape}")
+    if matrix.dtype not in FLOATS or matrix.ndim not in (2, 3):
+        given = f"{matrix.dtype}{matrix.shape}"
+        raise InvalidType(f"quantize takes a matrix of floats, or a stack of them, got {given}")
+    if matrix.ndim == 3:
+        return stack([quantize(member, type) for member in matrix])
     if str(type).upper() == "FP8":
         return checkpoints.from_fp8(*quantize_blocks(_finite(matrix), _FP8_BLOCK, dtype=E4M3))
     name, format_ = gguf.named(type)

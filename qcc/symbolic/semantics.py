@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.support.errors import InvalidIndex
 from qcc.symbolic import dtypes, functions
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I64, U64, Array, DType, working_dtype
 from qcc.symbolic.expr import ONE, Expr
@@ -74,7 +75,10 @@ def _take(op: Instance) -> Array:
     indices, axis = op.arrays[1], op.fields["axis"]
     if op.fields.get("clamped"):
         indices = indices.clip(-op.source.shape[axis], op.source.shape[axis] - 1)
-    return functions.take(op.source, indices, axis)
+    try:
+        return functions.take(op.source, indices, axis)
+    except InvalidIndex as error:
+        raise InvalidIndex(op.fields.get("message") or str(error)) from None
 
 
 def _scatter(op: Instance) -> Array:
@@ -180,6 +184,8 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "dim": lambda op: _counted(op, op.fields["at"][0], ONE, 1).reshape(()),
     "iota": lambda op: _counted(op, *op.fields["at"], *op.extents),
     "take": _take,
+    "pick": lambda op: op.source[op.arrays[1].clip(0, len(op.source) - 1)],
+    "ragged": lambda op: op.source,
     "scatter": _scatter,
     "scan": _scan,
     "argsort": lambda op: np.argsort(op.source, kind="stable"),

@@ -5,7 +5,7 @@ from enum import IntEnum
 from xdsl.dialects import func, scf
 from xdsl.ir import Attribute, Operation
 
-from qcc.dialects import graph, kernel, language, roles, tile, vec
+from qcc.dialects import graph, kernel, language, roles, routing, tile, vec
 from qcc.dialects.base import expect
 from qcc.dialects.pointwise import FAMILIES, PointwiseOp
 from qcc.dialects.types import TensorType, TileType, is_scalar, is_vector
@@ -44,6 +44,7 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([graph.ConcatOp, graph.CallOp, graph.CommitOp], INPUT, DECOMPOSE),
     ([kernel.WriteOp, kernel.ReuseOp], DECOMPOSE, DECOMPOSE),
     ([kernel.ReadOp, kernel.IndexOp, kernel.HoldsOp, kernel.YieldOp], DECOMPOSE, TILE),
+    ([kernel.LiveOp], DECOMPOSE, TILE),
     ([tile.CallOp], BUFFERIZE, VECTORIZE),
     ([tile.PrefetchAheadOp], BUFFERIZE, BUFFERIZE),
     ([scf.IfOp, vec.TestOp, vec.AnyOp], TILE, OUTLINE),
@@ -103,6 +104,8 @@ def check_graph_op(op: Operation) -> None:
     whole = isinstance(
         op,
         graph.TakeOp
+        | routing.PickOp
+        | routing.RaggedOp
         | graph.ConcatOp
         | graph.WindowOp
         | graph.SlidingOp

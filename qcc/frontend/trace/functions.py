@@ -1,6 +1,7 @@
 """The functions of the graph language. On plain arrays they compute at once, in NumPy."""
 
 import builtins
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from qcc.frontend.builders import (
 )
 from qcc.frontend.builders import attention as attention_builder
 from qcc.frontend.builders.blocks import linear as products
-from qcc.frontend.builders.blocks import scaling, weights
+from qcc.frontend.builders.blocks import routed, scaling, weights
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
 from qcc.frontend.trace.scalars import Scalar
@@ -321,7 +322,7 @@ def take(table: Any, indices: Any, axis: Any = None) -> Any:
     """Computes `numpy.take`. An index out of range is an error, when compiling or when called.
     Of a `qcc.formats.Weight` it gives rows, in float32."""
     if isinstance(table, weights.Weight):
-        if axis not in (None, 0, -2):
+        if axis not in (None, 0, -len(table.shape)):
             raise InvalidValue(f"take looks up the rows of a Weight, and the axis is {axis}")
         return traced(lambda ids: weights.rows(table, arithmetic.strong(ids)), indices)
     return traced(
@@ -363,19 +364,41 @@ def quantize_blocks(
     return traced(lambda value: scaling.quantize_blocks(arithmetic.strong(value), *options), x)
 
 
-def linear(x: Any, w: Any, bias: Any = None, *, precision: str = "exact") -> Any:
+def linear(
+    x: Any, w: Any, bias: Any = None, *, experts: Any = None, precision: str = "exact"
+) -> Any:
     """Returns `x @ w.T + bias` in float32, for an array or a `qcc.formats.Weight`. With
-    `precision="fast"`, x may be rounded: the error is then up to 1% of the result."""
+    `precision="fast"`, x may be rounded: the error is then up to 1% of the result.
 
-    def build(*given: arithmetic.Operand) -> Node:
-        first, *rest = map(arithmetic.strong, given)
-        matrix = w if isinstance(w, weights.Weight) else rest.pop(0)
-        return products.linear(
-            first, matrix, rest[0] if rest else None, products.is_fast(precision)
-        )
+    With `experts` of shape (..., top), w is a stack (experts, n, k), and each row of the result
+    (..., top, n) comes from its own matrix and bias. x is (..., k) or (..., top, k).
+    """
 
-    others = (value for value in (w, bias) if not isinstance(value, weights.Weight | None))
-    return traced(build, x, *others)
+    def build(x: Node, w: Any, bias: Node | None, experts: Node | None) -> Node:
+        if experts is None:
+            return products.linear(x, w, bias, products.is_fast(precision))
+        return routed.linear(x, w, bias, experts, products.is_fast(precision))
+
+    return _traced_with_weights(build, x, w, bias, experts)
+
+
+def ragged_matmul(x: Any, w: Any, counts: Any) -> Any:
+    """Multiplies the first `counts[0]` rows of x by `w[0]`, the next `counts[1]` by `w[1]`, and so
+    on. Rows that are left over give zeros. The dtypes are those of `matmul`."""
+    return _traced_with_weights(routed.ragged_matmul, x, w, counts)
+
+
+def _traced_with_weights(build: Callable[..., Node], x: Any, w: Any, *others: Any) -> Any:
+    """Like `traced`, but w may be a `Weight`, and the others None. Those reach `build` as is."""
+    values = x, w, *others
+    is_operand = [True, not isinstance(w, weights.Weight), *(v is not None for v in others)]
+
+    def with_nodes(*operands: arithmetic.Operand) -> Node:
+        nodes = map(arithmetic.strong, operands)
+        pairs = zip(values, is_operand, strict=True)
+        return build(*(next(nodes) if converted else value for value, converted in pairs))
+
+    return traced(with_nodes, *itertools.compress(values, is_operand))
 
 
 def dequantize(

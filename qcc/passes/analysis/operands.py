@@ -6,6 +6,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
+from qcc.dialects.loaded_index import loaded_variables
 from qcc.dialects.pointwise import CastOp, LookupOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
@@ -167,6 +168,8 @@ def _reads_operand(read: ReadOp, op: MapOp, side: int, shape: tuple[Expr, ...]) 
     loops = Expr.of(op.loops[0]), Expr.of(op.loops[1 + side]), contraction.position
     extents = op.bounds[0], op.bounds[1 + side], contraction.k_size
     at = read.exprs("at")
+    for picked in loaded_variables(*at[:1]):  # it stands for the batch
+        loops, extents = (Expr.of(picked), *loops[1:]), (picked.extent, *extents[1:])
     whole = len(at) == 3 and all(
         (size == 1 and index == 0) or (index == loop and size == extent)
         for index, loop, size, extent in zip(at, loops, shape, extents, strict=True)

@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc.dialects import kernel, tile
 from qcc.dialects.base import expect
 from qcc.dialects.kernel import ContractOp, MapOp, ReduceOp, kernel_of
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import ApplyOp, LiteralOp
 from qcc.dialects.types import dtype_of, is_scalar, memory_of
 from qcc.passes.analysis import ranges
@@ -281,7 +282,7 @@ def power_of_two(size: int) -> int:
 
 
 def _instructions(op: Operation) -> int:
-    if isinstance(op, LiteralOp | ContractOp):
+    if isinstance(op, LiteralOp | ContractOp | LoadIndexOp | kernel.LiveOp):
         return 0
     if isinstance(op, ReduceOp):
         return estimate(op.bounds[0]) * sum(map(_instructions, op.block.ops))

@@ -15,10 +15,11 @@ from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_predicates
 from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import PointwiseOp
+from qcc.dialects.routing import PickOp, RaggedOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph import attention, sequences, task_checks
+from qcc.passes.graph import attention, routing, sequences, task_checks
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
@@ -32,7 +33,7 @@ from qcc.symbolic.shapes import Slice
 _COMPUTING = (
     PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
     graph.DimOp, graph.IotaOp, language.MatmulOp, language.CopyInOp, language.ArangeOp,
-    language.TakeOp,
+    language.TakeOp, PickOp, RaggedOp,
 )  # fmt: skip
 
 _MOST_CHOICES = 4
@@ -60,7 +61,9 @@ def _decompose_function(
     if not settings.target.is_gpu:  # one thread can keep a task's partial results
         extremes.decompose(function)
     for op in (op for op in ops if op.parent):
-        if isinstance(op, _COMPUTING) or _has_few_parts(op):
+        if isinstance(op, graph.TakeOp) and routing.takes_matrices(op):
+            kernels.replace(op, [_located(op, routing.taken_matrices)])
+        elif isinstance(op, _COMPUTING) or _has_few_parts(op):
             result = _as_kernel(cast(Op, op))
             _copy_location(cast(Operation, result.owner), op)
             kernels.replace(op, [result])
@@ -156,6 +159,10 @@ def _as_kernel(op: Op) -> SSAValue:
             return _choice(builder, op, at)
         if isinstance(op, graph.TakeOp):
             return _lookup(builder, op, at)
+        if isinstance(op, PickOp):
+            return routing.picked_element(builder, op, at)
+        if isinstance(op, RaggedOp):
+            return routing.ragged_element(builder, op, at)
         if isinstance(op, language.CopyInOp):
             fields = _tile_access(op, op.source, at)
             return builder.value(kernel.ReadOp, [op.source], SCALARS[dtype_of(result)], **fields)

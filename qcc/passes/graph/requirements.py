@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from qcc.dialects import graph, kernel, language, module
+from qcc.dialects import graph, kernel, language, module, routing
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.builder import named
 from qcc.dialects.fields import Exprs
@@ -89,6 +89,9 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
             known.require_nonzero(step, f"a slice's step cannot be zero, and one is {step}")
     elif isinstance(op, graph.TakeOp):
         _require_indices(known, op, memory_of(op.table).shape[op.axis.data], constants)
+    elif isinstance(op, routing.PickOp):
+        size, count = memory_of(op.stack).shape[0], memory_of(op.indices).elements
+        known.require(size - minimum(count, 1), "nothing can be picked from an empty stack")
     elif isinstance(op, graph.ScatterOp):
         _require_indices(known, op, product(op.shapes[1]), constants)
     elif isinstance(op, graph.ArgsortOp):
@@ -187,7 +190,7 @@ def _assert_in_range(op: Indexed, size: Expr, count: Expr) -> None:
     for inner in cast(Operation, flag.owner).walk():
         inner.location = op.location
     message = f"an index{_input_name_clause(op.indices)} is out of range for an axis of size {size}"
-    builder.make(graph.AssertOp, [flag], message=message)
+    builder.make(graph.AssertOp, [flag], message=op.fields().get("message") or message)
 
 
 def _place_for_check(op: Indexed) -> Operation:

@@ -69,15 +69,19 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
     # A packed tensor is padded along the loops that its kernel already has.
     if op.ordered or any(memory_of(write.tensor).storage for write in op.writes):
         return [op.loops[0]], [op.loops[1]], [op.loops[2]]
-    loops = [var for var in op.loops if var.extent != 1]
+    # A task loads each index once, so the loops that an index depends on join the batch.
+    loading = {index for load in op.loaded_indices for index in load.index_operands}
+    batch = [var for var in op.loops if var.extent != 1]
+    loops = [var for var in batch if var.key not in loading]
     lhs, rhs = (
         {index for c in op.contractions for index in kernel.loops_used(c.inputs[side])}
         for side in (0, 1)
     )
     positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
     predicates = [p for inner in op.walk() for p in cast(Op, inner).exprs("inside")]
+    predicates += [p for inner in op.block.ops for p in cast(Op, inner).exprs("where")]
     if not op.contractions and (square := _transposed_loops(op, loops)):
-        return [var for var in loops if var not in square], square[:1], square[1:]
+        return [var for var in batch if var not in square], square[:1], square[1:]
     columns: list[Var] = []
     for var in reversed([var for var in loops if var.key not in lhs]):
         if not columns or _continues(var, columns[0], positions + predicates):
@@ -91,7 +95,7 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
         if not predicates and (narrow or (var.key in rhs and width.divisor % _VECTOR == 0)):
             columns.insert(0, var)
     rows = [var for var in loops if var.key not in rhs and var not in columns]
-    return [var for var in loops if var not in rows + columns], rows, columns
+    return [var for var in batch if var not in rows + columns], rows, columns
 
 
 def _transposed_loops(op: MapOp, loops: list[Var]) -> list[Var] | None:

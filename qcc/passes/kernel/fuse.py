@@ -17,6 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.base import LoopValues
 from qcc.dialects.kernel import ContractOp, FoldOp, MapOp, ReadOp, ReduceOp, kernel_of
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import ApplyOp, LiteralOp, LookupOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import agreement, kernels
@@ -110,6 +111,8 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
             obstacle = _REPEATED
         elif producer in constant and _is_reused_out_of_order(producer, constant):
             obstacle = "it is computed while compiling"
+        elif _strands_loaded_index(producer):
+            obstacle = "an index that is loaded from data would not be the same for a whole task"
         elif _is_view_or_literal(producer):
             obstacle = None
         elif producer in constant:
@@ -289,6 +292,27 @@ def _would_nest_divisions(op: MapOp) -> bool:
     return own > 0 and any(divisions(*site.at) > MAX_DIVISIONS for site in _sites(op))
 
 
+def _strands_loaded_index(op: MapOp) -> bool:
+    """Whether inlining would put a loaded index where it cannot be: in a kernel whose loops are
+    fixed, under the loop of a fold, or outside the block that uses it."""
+    readers = cast(list[ReadOp], kernels.users(op))
+    if any(isinstance(inner, FoldOp) for inner in op.block.ops):
+        if any(_own_loaded_indices(read) for read in readers):
+            return True
+    loops = {index for load in op.loaded_indices for index in load.index_operands}
+    for site in _sites(op) if op.loaded_indices else ():
+        pairs = zip(op.block.args, site.at, strict=True)
+        used = {var for loop, index in pairs if loop in loops for var in index.variables}
+        uniform = all(var.kind == "size" or var in site.kernel.loops for var in used)
+        if site.kernel.ordered or site.kernel.is_stage or not uniform:
+            return True
+    return False
+
+
+def _own_loaded_indices(read: ReadOp) -> list[Operation]:
+    return [op for op in kernel.computing([read.result]) if isinstance(op, LoadIndexOp)]
+
+
 def _sites(producer: MapOp) -> list[Site]:
     """Returns the places where a kernel's result is read. No read may be a gather."""
     by_block: dict[object, list[SSAValue]] = {}
@@ -296,8 +320,8 @@ def _sites(producer: MapOp) -> list[Site]:
         by_block.setdefault(user.parent, []).append(user.results[0])
     found: dict[object, Site] = {}
     for block, values in by_block.items():
-        # Such a read is its own backward slice, so this only puts the reads in block order.
-        for read in cast(list[ReadOp], kernel.computing(values)):
+        # None of them is in another's backward slice, so this only puts them in block order.
+        for read in (op for op in kernel.computing(values) if isinstance(op, ReadOp)):
             at = read.exprs("at")
             key = block, at, read.exprs("inside"), read.fill
             found.setdefault(key, Site([], at)).reads.append(read)

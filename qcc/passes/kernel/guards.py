@@ -15,7 +15,7 @@ from qcc.dialects.cloner import Cloner, with_predicates
 from qcc.dialects.fields import Scalar
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, kernel_of
 from qcc.dialects.pointwise import ApplyOp, CastOp
-from qcc.dialects.types import dtype_of
+from qcc.dialects.types import dtype_of, is_scalar
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel import splitting
 from qcc.symbolic.dtypes import NARROW
@@ -47,7 +47,7 @@ def prepare(producer: MapOp, follows_contraction: bool) -> bool:
     takes_predicates = not any(
         isinstance(op, FoldOp)
         or "among" in op.properties
-        or any(dtype_of(r) in NARROW for r in op.results)
+        or any(is_scalar(r) and dtype_of(r) in NARROW for r in op.results)
         for op in ops
     )
     if takes_predicates and (is_view or not (follows_contraction or costly)):

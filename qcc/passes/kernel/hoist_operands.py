@@ -25,10 +25,12 @@ from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import are_tiny
+from qcc.passes.analysis.batches import BatchAxis
 from qcc.passes.analysis.equality import fingerprint
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.operands import (
@@ -57,7 +59,8 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
             expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
             for side in (0, 1):
                 if value := _to_hoist(contraction, side, constant, settings.target):
-                    _hoist(op, contraction, side, value, hoisted, settings.target)
+                    batch = BatchAxis.of(op, value, constant)
+                    _hoist(batch, contraction, side, value, hoisted, settings.target)
                 elif not side and is_gathered(contraction, settings.target):
                     _convert_source(op, contraction, settings.target)
                 elif side and _is_wasteful(op, contraction, settings.target):
@@ -65,7 +68,8 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
             if contraction.group and not settings.target.async_copies:
                 for inner in list(contraction.group.block.ops):
                     if isinstance(inner, ReadOp) and kernels.is_constant(inner.source, constant):
-                        _hoist_group_constant(op, contraction.group, inner)
+                        batch = BatchAxis.of(op, inner.result, constant)
+                        _hoist_group_constant(batch, contraction.group, inner)
     kernels.remove_unused(program)
 
 
@@ -108,7 +112,12 @@ def _is_contiguous(contraction: ContractOp, operand: SSAValue, step: int) -> boo
 def _is_constant(
     op: MapOp, contraction: ContractOp, value: SSAValue, known: set[Operation]
 ) -> bool:
-    sizes = [contraction.k_size, *(extent for _, extent in kernels.loops_needed(op, value))]
+    _, (_, rows), (_, columns) = kernels.loops_needed(op, value)
+    batch = BatchAxis.of(op, value, known)
+    sizes = [contraction.k_size, batch.extent, rows, columns]
+    loads = any(isinstance(inner, LoadIndexOp) for inner in kernel.computing([value]))
+    if loads and not batch.load:
+        return False
     counts = any(isinstance(inner, kernel.PositionOp) for inner in kernel.computing([value]))
     return (
         not counts
@@ -126,27 +135,28 @@ def _narrowest(operand: SSAValue) -> SSAValue:
 
 
 def _hoist(
-    op: MapOp,
+    batch: BatchAxis,
     contraction: ContractOp,
     side: int,
     value: SSAValue,
     hoisted: dict[object, ReadOp],
     target: Target,
 ) -> None:
+    op = batch.op
     role, own, loops = ("lhs", "rhs")[side], 1 + side, kernels.loops_needed(op, value)
     expect(loops[2 - side][1] == 1, f"{op.label.data}: an operand depends on both row and column")
     task = tile.enclosing_kernel(op)
     builder = kernels.before(task if task and side else op)  # a constant leaves its task
 
     def element(at: Indices) -> SSAValue:
-        indices = {op.block.args[0]: at[0], op.block.args[own]: at[1]}
+        indices = {**batch.at(at[0]), op.block.args[own]: at[1]}
         return kernels.recompute(builder, value, {**indices, **contraction.at_position(at[2])})
 
     key = side, contraction.length, contraction.k_size, _fingerprint(contraction, value)
     if key in hoisted:  # through its read, since a merge replaces the tensor
         tensor = hoisted[key].source
     else:
-        new_loops = [loops[0], loops[own], ("k", contraction.k_size)]
+        new_loops = [batch.loop, loops[own], ("k", contraction.k_size)]
         tensor = kernels.make_tensor(
             builder, kernels.helper_name(op, role), new_loops, element, "L0A"
         )
@@ -156,7 +166,7 @@ def _hoist(
     outer = kernels.subscripts(op, loops)
     end = cast(Operation, contraction.block.last_op)
     cloner = Cloner(kernels.before(end))
-    at = outer[0], outer[own], contraction.position
+    at = batch.subscript(cloner.builder), outer[own], contraction.position
     cloner.values[value] = kernels.read(cloner.builder, named(tensor, role), at)
     hoisted[key] = cast(ReadOp, cloner.values[value].owner)
     # The other operand may share ops with this one, so the value's users are cloned.
@@ -233,27 +243,29 @@ def _hoist_into_previous_stage(op: MapOp, contraction: ContractOp) -> None:
     end.operands[1] = kernels.read(kernels.before(end), named(host.outputs[-1], "rhs"), at)
 
 
-def _hoist_group_constant(op: MapOp, group: ReduceOp, read: ReadOp) -> None:
+def _hoist_group_constant(batch: BatchAxis, group: ReduceOp, read: ReadOp) -> None:
     """Hoists a constant that is read for each group, such as its scales, into a tensor indexed
     [batch, column, group], since it is needed along with the weights. One that several groups in a
     row share is stored once."""
-    (batch, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
+    op = batch.op
+    (_, row, column), needed = op.block.args, kernels.loops_needed(op, read.result)
     shared = _groups_sharing(read, group.loops[0])
-    loops = [needed[0], needed[2], ("g", ceildiv(group.bounds[0], shared))]
+    loops = [batch.loop, needed[2], ("g", ceildiv(group.bounds[0], shared))]
     static = kernels.is_static([*read.at.data, *(extent for _, extent in loops)])
     if not (static and read.is_plain) or column not in read.variables or row in read.variables:
         return
     builder = kernels.before(op)
 
     def element(at: Indices) -> SSAValue:
-        indices = {batch: at[0], column: at[1], group.block.args[0]: at[2] * shared}
+        indices = {**batch.at(at[0]), column: at[1], group.block.args[0]: at[2] * shared}
         return kernels.recompute(builder, read.result, indices)
 
     tensor = kernels.make_tensor(builder, kernels.helper_name(op, "groups"), loops, element)
     outer, step = kernels.subscripts(op, needed), group.loops[0]
-    at = outer[0], outer[2], Expr.of(0 if step.extent == 1 else step) // shared
+    reader = kernels.before(read)
+    at = batch.subscript(reader), outer[2], Expr.of(0 if step.extent == 1 else step) // shared
     named(tensor, read.source.name_hint)
-    kernels.replace(read, [kernels.read(kernels.before(read), tensor, at)])
+    kernels.replace(read, [kernels.read(reader, tensor, at)])
 
 
 def _groups_sharing(read: ReadOp, group: Var) -> int:

@@ -21,6 +21,7 @@ from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, TensorType, dtype_of
 from qcc.passes.analysis import kernels, ranges
+from qcc.passes.analysis.batches import BatchAxis
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.legality import divides
 from qcc.passes.analysis.operands import narrow_weights
@@ -56,7 +57,7 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
         known, values = kernels.constants(program), Values(program, settings)
         for contraction in pending:
             op = kernel_of(contraction)
-            _legalize(op, contraction, _atom(op, known, values, settings))
+            _legalize(op, contraction, _atom(op, known, values, settings), known)
     kernels.remove_unused(program)
 
 
@@ -230,7 +231,7 @@ def _convert(builder: Builder, value: SSAValue, dtype: DType) -> SSAValue:
     return named(builder.bitcast(builder.apply("xor", value, top_bit), dtype), "shifted")
 
 
-def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
+def _legalize(op: MapOp, contraction: ContractOp, atom: Atom, known: set[Operation]) -> None:
     builder, length = kernels.before(contraction), contraction.length
     # Groups lie end to end, so each is filled up to whole atoms here, with zeros on the left.
     padded = round_up(length, atom.shape[2]) if contraction.group else length
@@ -249,7 +250,8 @@ def _legalize(op: MapOp, contraction: ContractOp, atom: Atom) -> None:
     cast(Operation, result.owner).location = contraction.location
     for side, operand in enumerate(contraction.inputs):
         if shift := _shift(operand, atom.dtypes[side]):
-            excess = _shift_correction(builder, op, contraction, atom, 1 - side, shift)
+            batch = BatchAxis.of(op, contraction.inputs[1 - side], known)
+            excess = _shift_correction(builder, batch, contraction, atom, 1 - side, shift)
             result = builder.apply("sub", result, excess)
     kernels.replace(contraction, [result])
 
@@ -261,18 +263,20 @@ def _leading_ones(op: MapOp, count: int, size: int, atom: Atom) -> SSAValue:
 
 
 def _shift_correction(
-    reader: Builder, op: MapOp, contraction: ContractOp, atom: Atom, side: int, shift: int
+    reader: Builder, batch: BatchAxis, contraction: ContractOp, atom: Atom, side: int, shift: int
 ) -> SSAValue:
     """Returns `shift` times the sum of one operand over K, as a read of a new kernel. Groups become
     part of that kernel's batch."""
+    op = batch.op
     builder, operand, group = kernels.before(op), contraction.inputs[side], contraction.group
     loops, groups = kernels.loops_needed(op, operand), group.bounds[0] if group else ONE
-    batch, *rest = kernels.subscripts(op, loops)
-    loops[0] = loops[0][0], loops[0][1] * groups
+    _, *rest = kernels.subscripts(op, loops)
+    loops[0] = batch.loop[0], batch.extent * groups
 
     def element(at: Indices) -> SSAValue:
         def inputs(k: Expr) -> list[SSAValue]:
-            indices = dict(zip(op.block.args, (at[0] // groups, *at[1:]), strict=True))
+            indices = dict(zip(op.block.args[1:], at[1:], strict=True))
+            indices |= batch.at(at[0] // groups)
             indices |= {group.block.args[0]: at[0] % groups} if group else {}
             value = kernels.recompute(builder, operand, indices | {contraction.block.args[0]: k})
             one = builder.literal(1, SCALARS[atom.dtypes[1 - side]])
@@ -283,6 +287,5 @@ def _shift_correction(
 
     name = ("row_sums", "column_sums")[side]
     sums = named(kernels.make_tensor(builder, kernels.helper_name(op, name), loops, element), name)
-    return kernels.read(
-        reader, sums, [batch * groups + Expr.of(group.loops[0] if group else 0), *rest]
-    )
+    position = batch.subscript(reader) * groups + Expr.of(group.loops[0] if group else 0)
+    return kernels.read(reader, sums, [position, *rest])

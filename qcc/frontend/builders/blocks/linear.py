@@ -1,5 +1,6 @@
 """Builds `qcc.linear`: exactly, or with its activations quantized to int8 in groups."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qcc.frontend.builders import conform, layers, quantization, reductions, views
@@ -39,50 +40,78 @@ def rounds_activations(graph: Graph) -> bool:
 
 
 def linear(x: Node, w: Weight | Node, bias: Node | None, fast: bool) -> Node:
-    for name, node in ("x", x), ("w", w), ("bias", bias):
-        if isinstance(node, Node) and node.dtype not in FLOATS:
-            raise InvalidType(f"linear: {name} must be floats, got {node.dtype}")
-    shape = w.shape if isinstance(w, Node) else shapes.static(w.shape)
+    check_floats(x, w, bias)
+    shape = shape_of(w)
     why = f"linear: x has shape {shapes.show(x.shape)}, and w has shape {shapes.show(shape)}"
     if len(shape) != 2 or not x.shape:
+        raise InvalidValue(why + "; a stack needs `experts`" * (len(shape) == 3))
+    x = conform.to_shape(x, shape[1:], why)
+    if x.shape[-1] != shape[1]:
         raise InvalidValue(why)
-    if (x := conform.to_shape(x, shape[1:], why)).shape[-1] != shape[1]:
-        raise InvalidValue(why)
-    result = _by_floats(x, w) if isinstance(w, Node) else _by_weight(x, w, fast)
+    if isinstance(w, Weight) and w.order is not None:
+        x = layers.take(x, weights.as_node(w.order), -1, clamped=True)
+    result = views.reshaped(product(x, w, fast), [*x.shape[:-1], shape[0]])
     if bias is None:
         return result
     return apply("add", result, cast(conform.broadcastable(bias, result.shape), F32))
 
 
-def _by_floats(x: Node, w: Node) -> Node:
-    return quantization.matmul(cast(x, F32), cast(views.transpose(w), F32, lazily=True), 0, 0)
+def check_floats(x: Node, w: Weight | Node, bias: Node | None) -> None:
+    for name, node in ("x", x), ("w", w), ("bias", bias):
+        if isinstance(node, Node) and node.dtype not in FLOATS:
+            raise InvalidType(f"linear: {name} must be floats, got {node.dtype}")
 
 
-def _by_weight(x: Node, w: Weight, fast: bool) -> Node:
-    if w.order is not None:
-        x = layers.take(x, weights.as_node(w.order), -1, clamped=True)
-    parts = w.decoded()
-    if fast and parts.codes.dtype in (I8, U8) and all(w.shape):
-        lengths = [w.shape[1], *(part.length for part in (*parts.scales, *parts.offsets))]
-        if size := next((n for n in _GROUPS if not any(length % n for length in lengths)), None):
-            result = _by_codes(_quantized(x, size), parts, size)
-            return views.reshape(result, [*x.shape[:-1], w.shape[0]])
-    return _by_floats(x, weights.dequantized(parts))
+def shape_of(w: Weight | Node) -> shapes.Shape:
+    return w.shape if isinstance(w, Node) else shapes.static(w.shape)
 
 
-def _by_codes(x: _Quantized, parts: Decoded, size: int) -> Node:
+def product(
+    x: Node,
+    w: Weight | Node,
+    fast: bool,
+    sort: Callable[[Node, int], Node] = lambda rows, rank: rows,
+    pick: Callable[[Node], Node] = lambda stack: stack,
+) -> Node:
+    """Returns `x @ w.T`, for an x whose columns are in the order of w's codes.
+
+    A routed product has a `sort`, which puts rows of some rank into tiles, and a `pick`, which
+    gives each tile's member of a stack. Everything else is the same, and so are the bits.
+    """
+    if isinstance(w, Weight):
+        parts = w.decoded()
+        size = _group_size(w, parts) if fast else None
+        if size:
+            rows = _Quantized(*(sort(part, 2) for part in _quantized(x, size)))
+            return _by_codes(rows, parts, size, pick)
+        w = weights.dequantized(parts)
+    matrix = cast(views.swap_axes(w, -2, -1), F32, lazily=True)
+    return quantization.matmul(cast(sort(x, 1), F32), pick(matrix), 0, 0)
+
+
+def _group_size(w: Weight, parts: Decoded) -> int | None:
+    """Returns how many activations share a scale, if the weight can be multiplied in integers."""
+    if parts.codes.dtype not in (I8, U8) or not all(w.shape):
+        return None
+    lengths = [w.shape[-1], *(part.length for part in (*parts.scales, *parts.offsets))]
+    return next((n for n in _GROUPS if not any(length % n for length in lengths)), None)
+
+
+def _by_codes(x: _Quantized, parts: Decoded, size: int, pick: Callable[[Node], Node]) -> Node:
     """Multiplies each group in integers. Zero points and offsets meet the group's sum:
 
     x . (scale (code - zero) + offset) = scale (x . code - zero sum(x)) + offset sum(x)
     """
-    n, k = parts.codes.shape
+    *stack, n, k = parts.codes.shape
 
     def per_group(*factors: Grouped) -> Node:
-        shape = Expr.of(k // size), Expr.of(1), n
-        turned = ((views.expand_dims(views.transpose(v), 1), length) for v, length in factors)
-        return weights.product([scaling.spread(v, shape, [g // size, 1, 1]) for v, g in turned])
+        shape, spread = (*stack, k // size, Expr.of(1), n), list[Node]()
+        for values, length in factors:
+            turned = views.expand_dims(views.swap_axes(values, -2, -1), -2)
+            spread.append(scaling.spread(turned, shape, [*[1] * len(stack), length // size, 1, 1]))
+        return pick(weights.product(spread))
 
-    codes = views.transpose(views.reshape(parts.codes, [n, k // size, size]), [1, 2, 0])
+    codes = pick(views.move_axis(views.reshape(parts.codes, [*stack, n, k // size, size]), -3, -1))
     products = quantization.matmul(_by_group(x.codes), codes, 0, 0)
     terms = apply("mul", cast(products, F32), _by_group(x.scales))
     if isinstance(zero := parts.zero, Grouped):

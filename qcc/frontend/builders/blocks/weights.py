@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn, Protocol
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.builders import layers, slicing, views
+from qcc.frontend.builders import indexing, layers, slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.blocks import scaling
 from qcc.frontend.builders.blocks.fields import Field, packed
@@ -76,9 +76,9 @@ class Planar:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
-    """A constant (n, k) matrix in a format. `qcc.formats` makes these."""
+    """A constant (n, k) matrix in a format, or a stack of them. `qcc.formats` makes these."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     encoding: Encoding
     tensors: tuple[Array | Node, ...]
     """Nobody changes these. Inside a `qcc.layer`, they are its arguments."""
@@ -101,7 +101,7 @@ class Weight:
     def decoded(self, ids: Node | None = None) -> Decoded:
         """Decodes the rows that the indices pick, or all of them."""
         nodes = (layers.take(t, ids, 0) if ids else t for t in map(as_node, self.tensors))
-        return self.encoding.decode(self.shape[1], *nodes)
+        return self.encoding.decode(self.shape[-1], *nodes)
 
 
 def as_node(value: Array | Node) -> Node:
@@ -132,8 +132,12 @@ def dequantized(parts: Decoded) -> Node:
 
 
 def rows(weight: Weight, ids: Node | None) -> Node:
-    """Dequantizes the rows that the indices pick, or all of them."""
+    """Dequantizes the rows that the indices pick, or all of them. Of a stack they pick matrices."""
     result = dequantized(weight.decoded(ids))
     if weight.order is None:
         return result
-    return layers.take(result, argsort(as_node(weight.order), 0), -1, clamped=True)
+    columns = argsort(as_node(weight.order), -1)
+    if len(weight.shape) == 2:
+        return layers.take(result, columns, -1, clamped=True)
+    columns = layers.take(columns, ids, 0) if ids else columns
+    return indexing.take_along_axis(result, views.expand_dims(columns, -2))

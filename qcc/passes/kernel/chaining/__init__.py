@@ -25,6 +25,7 @@ def chain(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     for function, find in product(module.bodies(program), (rows.find, slices.find)):
         ops = [op for op in function.body.ops if isinstance(op, MapOp) and op not in constant]
+        ops = [op for op in ops if not op.loaded_indices]  # their tasks follow their batch
         for found in find(ops, constant, settings):
             if isinstance(found, Chain):
                 join(found)

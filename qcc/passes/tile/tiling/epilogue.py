@@ -104,7 +104,7 @@ class Epilogue:
             memory = memory_of(access.tensor)
             down, along = map(memory.offset(access.exprs("at")).stride, op.loops[1:])
             if along == 1 and down != 0 and memory.location == GLOBAL:
-                indices = dict(zip(op.block.args, (batch, top + row, left), strict=True))
+                indices = self.nest.indices(batch, top + row, left)
                 at, size = exprs_at(access, "at", indices), shape[1] * memory.dtype.itemsize
                 self.nest.prefetch(access.tensor, at, size, level=2)
 

@@ -11,6 +11,7 @@ from qcc.dialects import kernel, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, family, named
 from qcc.dialects.kernel import ReadOp, ReduceOp
+from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import BufferType, TileType, memory_of
 from qcc.passes.tile.tiling.window import Window
@@ -46,6 +47,8 @@ class TileLowering:
         """Returns the tiles of some scalars."""
         tiles = dict(known)
         for op in kernel.computing(values, known):
+            if isinstance(op, LoadIndexOp):  # the window has it
+                continue
             result = op.results[0]
             tiles[result] = named(self._on_tiles(op, window, tiles), result.name_hint)
         return [tiles[value] for value in values]
@@ -65,6 +68,8 @@ class TileLowering:
         if isinstance(op, kernel.HoldsOp):
             every, inside = self.builder.literal(True, type_), self.predicates(op, window)
             return self.builder.value(tile.MaskOp, [every], type_, inside=inside or None)
+        if isinstance(op, kernel.LiveOp):
+            return tiles[op.value]
         if isinstance(op, LiteralOp):
             return self.builder.literal(op.value.data, type_)
         inputs = [tiles[value] for value in op.operands]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from qcc.dialects import tile
-from qcc.dialects.base import Op
+from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.builder import Builder, loop_block
 from qcc.dialects.kernel import MapOp, ReduceOp, indirect_indices
 from qcc.dialects.types import memory_of
@@ -14,6 +14,7 @@ from qcc.passes.analysis import legality
 from qcc.passes.analysis.invariants import invariants
 from qcc.passes.analysis.problem import Problem
 from qcc.passes.kernel.scheduling import cpu_model
+from qcc.passes.tile.tiling import loaded_indices
 from qcc.passes.tile.tiling.lookahead import Lookahead
 from qcc.passes.tile.tiling.lowering import NOTHING, Known, TileLowering, indirection
 from qcc.passes.tile.tiling.partials import Partials
@@ -30,6 +31,8 @@ class Nest(TileLowering):
     """`reductions` and `partials` belong to the task that is being built."""
     first_block = ZERO
     """The block of K at which that task starts."""
+    loaded: LoopValues
+    """That task's value of each of the kernel's loaded indices."""
 
     def __init__(
         self,
@@ -116,11 +119,41 @@ class Nest(TileLowering):
     def _block(self, at: Sequence[Expr], row_blocks: Expr) -> None:
         let, (tiles, shares) = self.builder.let, (self.tile_counts, self._shares)
         self.reductions = Reductions(self, self.op, self.problem, self.options)
-        self.task(
-            let("batch", at[0]),
-            self._rows(let("block_row", at[1]), tiles[0], row_blocks, shares[0]),
-            self._columns(let("block_column", at[2]), tiles[1], shares[1]),
-        )
+        batch = let("batch", at[0])
+        self.loaded = loaded_indices.load(self.builder, self.op, self.kernel_batch(batch))
+        live = loaded_indices.live_rows(self.op, self.loaded)
+        row_tiles = tiles[0] if live is None else ceildiv(live, self.options.tile[0])
+        block_row = let("block_row", at[1])
+        rows = self._rows(block_row, row_tiles, row_blocks, shares[0])
+        columns = self._columns(let("block_column", at[2]), tiles[1], shares[1])
+        if live is None:
+            return self.task(batch, rows, columns)
+        whole, self.problem = self.problem, replace(self.problem, rows=live)
+        has_rows = [rows.count - 1, live - rows.start(0) - 1]
+        self.builder.branch(has_rows, lambda: self.task(batch, rows, columns))
+        self.problem = whole
+        if loaded_indices.are_skipped_rows_read(self.op):
+            self.builder.branch([-block_row], lambda: self.clear_rows(batch, live, columns))
+
+    def clear_rows(self, batch: Expr, first: Expr, columns: Span) -> None:
+        """Writes zeros to some columns of the rows from `first` on."""
+        height, width = self.options.tile[:2]
+        height = height if self.problem.target.is_gpu else 1
+
+        def clear_tile(i: Expr, j: Expr) -> None:
+            window = self.window(batch, first + i * height, columns.start(j), (height, width))
+            zeros = [self.builder.literal(0, window.type(write.value)) for write in self.op.writes]
+            with self.guarded():
+                self.write(window, zeros)
+
+        def clear_row(i: Expr, _: object) -> None:
+            self.builder.loop("j", columns.count, lambda j, _: clear_tile(i, j))
+
+        self.builder.loop("i", ceildiv(self.problem.rows - first, height), clear_row)
+
+    def kernel_batch(self, batch: Expr) -> Expr:
+        """Returns the value of the kernel's batch loop for a member of the tasks' batch."""
+        return batch
 
     def _rows(self, block: Expr, tiles: Expr, blocks: Expr, share: int) -> Span:
         """Returns a block's tiles of rows. They are divided evenly, since each block fetches the
@@ -138,8 +171,11 @@ class Nest(TileLowering):
             count = minimum(tiles - block * share, share)
         return Span(block * share, count, self.options.tile[1])
 
+    def indices(self, batch: Expr, row: Expr, column: Expr) -> LoopValues:
+        return {**dict(zip(self.op.block.args, (batch, row, column), strict=True)), **self.loaded}
+
     def window(self, batch: Expr, row: Expr, column: Expr, shape: Sequence[int]) -> Window:
-        indices = dict(zip(self.op.block.args, (batch, row + D0, column + D1), strict=True))
+        indices = self.indices(batch, row + D0, column + D1)
         valid = self.problem.rows - row, self.problem.columns - column
         return Window(indices, (shape[0], shape[1]), valid)
 
@@ -159,7 +195,7 @@ class Nest(TileLowering):
                 continue
             at = window.exprs(write, "at")
             if memory_of(write.tensor).storage:  # an axis of size 1 has no subscript, but padding
-                at = tuple(window.indices.values())
+                at = tuple(window.indices[loop] for loop in self.op.block.args)
             mask = *window.mask, *self.predicates(write, window)
             picks = [indices[index] for index in indirect_indices(write)]
             self.store(value, write.tensor, at, mask, picks, **indirection(write, window))

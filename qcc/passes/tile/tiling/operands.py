@@ -70,7 +70,8 @@ class Operand:
 
     def indices(self, batch: Expr, outer: Expr, k: Expr) -> LoopValues:
         loops = self.nest.op.block.args
-        return {loops[0]: batch, loops[1 + self.side]: outer, **self.contraction.at_position(k)}
+        own = {loops[0]: batch, loops[1 + self.side]: outer}
+        return {**own, **self.nest.loaded, **self.contraction.at_position(k)}
 
     def remaining(self, outer: Expr) -> Expr:
         return self.nest.op.bounds[1 + self.side] - outer

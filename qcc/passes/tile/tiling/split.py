@@ -48,10 +48,16 @@ class PartsApart(ContractionNest):
         super().emit(label + SPLIT_SUFFIX, max_rows)
         self._second.emit(label, max_rows)
 
+    def kernel_batch(self, batch: Expr) -> Expr:
+        return batch // self.parts
+
+    def clear_rows(self, batch: Expr, first: Expr, columns: Span) -> None:
+        """The second launch does that."""
+
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         self._number = batch
         self.first_block = batch % self.parts * (self.options.split // self.options.block[2])
-        super().task(batch // self.parts, rows, columns)
+        super().task(self.kernel_batch(batch), rows, columns)
 
     def sum_over_k(self, product: Accumulation, step: Step) -> SSAValue:
         def k_block(number: Expr, acc: Values) -> Values:
