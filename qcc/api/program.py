@@ -9,12 +9,14 @@ import html
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 from qcc.api import saving
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.runtime import abi, arguments, loading, pytorch
+from qcc.runtime.tensors import TensorCall
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.targets import host
@@ -63,6 +65,16 @@ class Program:
         if self._file:
             self._file.check()
         return self._call(arguments, out)
+
+    @pytorch.untraced
+    def _call_on_tensors(self, inputs: list[Any], sizes: tuple[int, ...], out: list[Any]) -> None:
+        if self._file:
+            self._file.check()
+        self._tensor_call(inputs, sizes, out)
+
+    @cached_property
+    def _tensor_call(self) -> TensorCall:
+        return TensorCall(self.signature, self._call)
 
     @pytorch.untraced
     def enqueue(self, /, *arrays: Any, out: Any = None, **named: Any) -> Any:

@@ -182,6 +182,13 @@ class Signature:
         sizes = [argument.checked(given[argument.position]) for argument in self.size_arguments]
         return arrays, (*sizes, *(element.value(arrays) for element in self.size_elements))
 
+    def join(self, arrays: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
+        """Returns a call's arguments, given its arrays and the values of its size arguments."""
+        given = list(arrays)
+        for argument, value in zip(self.size_arguments, sizes, strict=True):
+            given.insert(argument.position, value)
+        return given
+
     def sizes_of(self, given: Sequence[Any]) -> dict[str, int]:
         """Returns the run-time sizes that a call's arguments imply."""
         arrays, values = self.split(given)

@@ -52,17 +52,20 @@ def _write(
     key: str, read: list[torch.Tensor], written: list[torch.Tensor], sizes: list[int]
 ) -> None:
     """`written` has the inputs that are updated, and then the results."""
-    signature, sources, targets = (program := _PROGRAMS[key]).signature, iter(read), iter(written)
-    given: list[Any] = [
+    program = _PROGRAMS[key]
+    signature, sources, targets = program.signature, iter(read), iter(written)
+    inputs = [
         next(targets if n in signature.updated else sources) for n in range(len(signature.inputs))
     ]
-    for argument, size in zip(signature.size_arguments, sizes, strict=True):
-        given.insert(argument.position, size)
-    program.call_flat(given, tuple(targets) or None)
+    program.call_flat(signature.join(inputs, sizes), tuple(targets) or None)
 
 
 def _call(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
-    _write(key, inputs, results := _allocate(key, inputs, sizes), sizes)
+    program = _PROGRAMS[key]
+    pairs = zip(program.signature.size_arguments, sizes, strict=True)
+    checked = tuple([argument.checked(size) for argument, size in pairs])
+    results = _allocate(key, inputs, sizes)
+    program._call_on_tensors(inputs, checked, results)  # pyright: ignore[reportPrivateUsage]
     return results
 
 

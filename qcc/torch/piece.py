@@ -8,20 +8,51 @@ import torch
 from torch import fx
 
 from qcc.api import driver
-from qcc.api.program import Program
+from qcc.api.program import MAX_THREADS, Program
 from qcc.compiler.recipe import Recipe
 from qcc.frontend.aten import subgraph
 from qcc.frontend.builders.blocks.linear import rounds_activations
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.import_options import NOTHING_TO_ROUND
+from qcc.runtime import loading
 from qcc.runtime.container import Container
+from qcc.runtime.executable import Executable
+from qcc.runtime.tensors import TensorCall
 from qcc.support import garbage
-from qcc.support.errors import Error, InvalidIndex, InvalidValue, reporting_bugs
+from qcc.support.errors import (
+    Error,
+    InvalidIndex,
+    InvalidType,
+    InvalidValue,
+    Unavailable,
+    reporting_bugs,
+)
 from qcc.symbolic.schedule import Schedule
 from qcc.torch import reports
-from qcc.torch.calling import Compiled
 from qcc.torch.freezing import Frozen
 from qcc.torch.options import BackendOptions
+from qcc.torch.strides import StrideAdapter
+
+
+class _Compiled:
+    """A piece's code for one set of weights. It is loaded for each count of threads that PyTorch is
+    set to."""
+
+    def __init__(self, executable: Executable, adapter: StrideAdapter, options: BackendOptions):
+        self.executable, self.adapter, self._options = executable, adapter, options
+        self._calls: dict[int, TensorCall] = {}
+        problem = None if options.simulate else loading.lacking(executable)
+        if problem:
+            raise Unavailable(problem)
+        self.call()  # so that a failure to load is one to compile
+
+    def call(self) -> TensorCall:
+        threads = self._options.threads or torch.get_num_threads()
+        if threads not in self._calls:
+            executable, simulate = self.executable, self._options.simulate
+            call = loading.callable_for(executable, min(threads, MAX_THREADS), simulate)
+            self._calls[threads] = TensorCall(executable.signature, call)
+        return self._calls[threads]
 
 
 class Piece:
@@ -53,11 +84,13 @@ class Piece:
         return Recipe.of(GraphSource(graph), target, Schedule()).with_permitted_target(), interface
 
     @garbage.seldom_collected()
-    def _compile(self, weights: Mapping[int, torch.Tensor]) -> Compiled | None:
+    def _compile(self, weights: Mapping[int, torch.Tensor]) -> _Compiled | None:
         self._latest = {number: weakref.ref(tensor) for number, tensor in weights.items()}
         try:
             recipe, interface = self._recipe(weights)
-            made = Compiled(recipe.executable(self._code), interface, self._device, self._options)
+            executable = recipe.executable(self._code)
+            adapter = StrideAdapter(interface, executable.signature, self._device)
+            made = _Compiled(executable, adapter, self._options)
         except Error as error:
             if not isinstance(error, InvalidIndex):  # which PyTorch reports in its own way
                 self._give_up(error)
@@ -79,13 +112,14 @@ class Piece:
     def run(self, *given: Any) -> Sequence[torch.Tensor]:
         """Takes the part's arguments, and then the symbols' values."""
         arguments = given[: self._count]
-        if (compiled := self._frozen.current(arguments)) is None:
+        compiled = self._frozen.current(arguments)
+        if compiled is None:
             return self._part(*arguments)
         try:
-            return compiled(arguments, given[self._count :])
+            return compiled.adapter.run(compiled.call(), arguments, given[self._count :])
         except InvalidIndex:
-            if compiled.updates:  # it may have written some of them
+            if compiled.executable.signature.updated:  # it may have written some of them
                 raise
-        except InvalidValue as error:
+        except (InvalidType, InvalidValue) as error:  # nothing has been written
             self._give_up(error)
         return self._part(*arguments)  # which raises PyTorch's own error, if the call is wrong

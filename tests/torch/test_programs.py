@@ -149,3 +149,15 @@ def test_an_operator_fails_only_when_its_gradient_is_needed(compile):
 def test_a_recurrent_layer_is_unrolled():
     layer, x = nn.LSTM(3, 4).eval(), torch.randn(2, 1, 3)
     np.testing.assert_allclose(qcc.compile(layer, x)(x)[0], layer(x)[0].detach(), atol=1e-6)
+
+
+def test_an_operator_checks_what_it_passes_by_address():
+    specs = qcc.Spec(("m", 3), "float32"), qcc.Spec(("m", 3), "float32"), qcc.Size("k")
+    operator = qcc.torch.as_op(qcc.compile(lambda x, y, k: x - y * k, *specs))
+    x = torch.arange(6.0).reshape(2, 3)
+    with_gaps, negated = torch.arange(12.0).reshape(3, 4).T[::2], torch._neg_view(x)
+    torch.testing.assert_close(operator(with_gaps, negated, 2), with_gaps + 2 * x)
+    refusals = {"expected shape": (x[:1], 1), "expected dtype": (x.half(), 1), "'k'": (x, -1)}
+    for message, others in refusals.items():
+        with pytest.raises(qcc.Error, match=message):
+            operator(x, *others)

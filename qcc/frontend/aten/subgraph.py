@@ -38,7 +38,7 @@ class Result:
 class Interface:
     """How a call's tensors and symbols become the arguments of the graph."""
 
-    inputs: list[tuple[int, torch.dtype, Order | None]]
+    inputs: list[tuple[int, Order | None]]
     """A position among the arguments, and the order of its axes unless that is C's."""
     sizes: list[tuple[int, int]]
     """A position among the symbols, and a sign: one that may be negative is two sizes."""
@@ -102,8 +102,8 @@ def _stored(value: Node, order: Order | None) -> Node:
 
 def _inputs(
     importer: Importer, nodes: Sequence[fx.Node], constants: Mapping[int, torch.Tensor]
-) -> tuple[dict[str, Node], list[tuple[int, torch.dtype, Order | None]]]:
-    inputs, passed = dict[str, Node](), list[tuple[int, torch.dtype, Order | None]]()
+) -> tuple[dict[str, Node], list[tuple[int, Order | None]]]:
+    inputs, passed = dict[str, Node](), list[tuple[int, Order | None]]()
     for number, node in enumerate(nodes):
         if number in constants:
             importer.values[node] = weights.narrowed(tensors.copied(constants[number]))
@@ -118,7 +118,7 @@ def _inputs(
             inputs[node.name] = declared = Node("input", (), tensors.dtype_of(fake.dtype), named)
             value = conform.to_shape(declared, shape, f"{node.name} is not of the expected shape")
             importer.values[node] = views.transpose(value, list(np.argsort(order)))
-            passed.append((number, fake.dtype, None if list(order) == sorted(order) else order))
+            passed.append((number, None if list(order) == sorted(order) else order))
     return inputs, passed
 
 

@@ -1,0 +1,65 @@
+"""Adapts a piece's tensors to its program, which sees each as dense, with its axes in the order
+that they have in memory. Results get the strides that they would have in eager mode."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from qcc.frontend.aten.subgraph import Interface, Result
+from qcc.runtime.signature import Signature
+from qcc.runtime.tensors import TensorCall
+
+_MOST_CACHED_SIZES = 1024
+
+
+class _Layout:
+    """A result's shape and strides, at one call's sizes."""
+
+    def __init__(self, result: Result, sizes: Mapping[str, int], device: torch.device):
+        shape = [size.at(sizes) for size in result.shape]
+        strides = [stride.at(sizes) for stride in result.strides]
+        options: dict[str, Any] = {"dtype": result.dtype, "device": device}
+        is_c_order = result.order is None or list(result.order) == sorted(result.order)
+        self.permutation = None if is_c_order else result.order
+        self.allocate = partial(torch.empty_strided, shape, strides, **options)
+        self.with_gaps = None
+        """Allocates the result, if it has gaps and so must be copied from a dense one."""
+        if result.order is None:
+            self.with_gaps = self.allocate if all(strides) else None
+            self.allocate = partial(torch.empty, shape, **options)
+
+
+class StrideAdapter:
+    def __init__(self, interface: Interface, signature: Signature, device: torch.device):
+        self._interface = interface
+        names = [argument.size for argument in signature.size_arguments]
+
+        @lru_cache(_MOST_CACHED_SIZES)
+        def layouts(values: tuple[int, ...]) -> list[_Layout]:
+            sizes = dict(zip(names, values, strict=True))
+            return [_Layout(result, sizes, device) for result in interface.results]
+
+        self._layouts = layouts
+
+    def run(
+        self, call: TensorCall, arguments: Sequence[Any], symbols: Sequence[int]
+    ) -> list[torch.Tensor]:
+        inputs = [
+            arguments[number] if order is None else arguments[number].permute(order)
+            for number, order in self._interface.inputs
+        ]
+        sizes = tuple([max(symbols[number] * sign, 0) for number, sign in self._interface.sizes])
+        layouts = self._layouts(sizes)
+        results: list[torch.Tensor] = []
+        dense: list[torch.Tensor] = []
+        for layout in layouts:
+            result = layout.allocate()
+            results.append(result)
+            dense.append(result.permute(layout.permutation) if layout.permutation else result)
+        call(inputs, sizes, dense)
+        for number, layout in enumerate(layouts):
+            if layout.with_gaps:
+                results[number] = layout.with_gaps().copy_(results[number])
+        return results
