@@ -56,8 +56,8 @@ class ParallelOp(LoopsOp):
     tile.parallel "kernel0" (%task in 48) workers [m] { ... }
 
     `workers` is the largest number of CPU threads that is worth using. `threads` is the number of
-    GPU threads that cooperate on one task. `schedule` records the subtile into which `chain` split
-    long rows.
+    GPU threads that cooperate on one task. `schedule` records the blocks of attention, or the
+    subtile into which `chain` split long rows.
     """
 
     name = "tile.parallel"

@@ -32,6 +32,12 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return (position, *reversed(indices)) if shape else ()
 
 
+def broadcast_indices(shape: Sequence[Expr], at: Sequence[Expr]) -> list[Expr]:
+    """Returns the indices, in a tensor of this shape, of the element that is broadcast to `at`."""
+    pairs = zip(shape, at[len(at) - len(shape) :], strict=True)
+    return [ZERO if size == 1 else index for size, index in pairs]
+
+
 def unproven(predicates: Iterable[Expr]) -> tuple[Expr, ...]:
     """Returns the predicates that cannot be proved to be >= 0."""
     return tuple(dict.fromkeys(predicate for predicate in predicates if not at_most(0, predicate)))

@@ -9,11 +9,14 @@ from functools import lru_cache
 from typing import Any, cast
 
 from qcc.support import files, migrations
-from qcc.support.errors import InvalidType, InvalidValue
+from qcc.support.errors import InvalidSchedule, InvalidType, InvalidValue
 
 VERSION = 2
+_ATTENTION_BLOCKS = range(16, 513, 16)
 VARIANTS = ("small", "medium", "wide")
 EVERY_KERNEL = "*"
+ATTENTION = "attention"
+"""It names every `qcc.attention` in a program."""
 SPLIT_SUFFIX = "_split"
 """It names the launch that sums the parts of K, before the kernel's own."""
 OPERANDS = ("lhs", "rhs")
@@ -195,6 +198,18 @@ class Schedule:
         kernels = _parsed(self._text)
         shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if starred else {}
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
+
+    def attention_block(self) -> tuple[int, ...] | None:
+        """Returns the rows of a task of attention and the keys of a step, if they are given."""
+        entry, place = _parsed(self._text).get(ATTENTION, {}), f"schedule of {ATTENTION}"
+        given = self.options(ATTENTION, "wide", starred=False)
+        if entry.keys() - {"wide"} or given.keys() - {"block"}:
+            raise InvalidSchedule.of(ATTENTION, f"{place}: it takes only a `wide` block")
+        block = given.get("block")
+        if block and (len(block) != 2 or not all(size in _ATTENTION_BLOCKS for size in block)):
+            problem = f"a block is two multiples of 16, up to {_ATTENTION_BLOCKS[-1]}, got {block}"
+            raise InvalidSchedule.of(ATTENTION, f"{place}, wide: {problem}")
+        return block
 
     def save(self, path: files.PathLike) -> None:
         files.write(files.as_path(path, "path"), self.text())

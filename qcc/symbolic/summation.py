@@ -11,6 +11,9 @@ LONGEST_WHOLE_SUM = 8192
 """Up to this many terms are added one after another."""
 PART = 2048
 """The terms in each part of a longer sum."""
+HEADROOM = 2.0**-20
+"""The weight of the largest score in a softmax whose length is not known. A million weights then
+add up to 1 at most."""
 
 
 def may_be_long(terms: Expr) -> bool:

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import qcc
-from examples import tile_gemm, tile_matmul
+from examples import tile_attention, tile_experts, tile_gemm, tile_matmul
 from qcc import tile
 from qcc.cli import main
 from qcc.dialects import text
-from tests.support.data import BF16, assert_same_bits, integers, product
+from tests.support.data import BF16, assert_same_bits, integers, product, softmax
 from tests.support.gpu import assemble, opcodes
 from tests.support.graphs import pick
 from tests.support.machines import EVERYWHERE, fenced
@@ -369,11 +369,29 @@ def test_buffers_share_space_by_liveness():
 def test_the_examples_and_the_command(tmp_path, monkeypatch):
     tile_matmul.main()
     tile_gemm.main()
+    tile_attention.main()
+    tile_experts.main()
     monkeypatch.chdir(tmp_path)
     a, b = np.ones((64, 128), "f4"), np.ones((128, 256), "f4")
     np.savez("in.npz", a_gm=a, b_gm=b, c_gm=np.zeros((64, 256), "f4"))
     assert main(["run", f"{tile_matmul.__file__}:with_operator", "in.npz", "-o", "c.npy"]) == 0
     assert_same_bits(np.load("c.npy"), a @ b)
+
+
+def test_the_example_of_attention(anywhere):
+    q, k, v = tile_attention.inputs(heads=2, kv_heads=1, queries=35, keys=100, head_dim=8)
+    kernel, grid = tile_attention.attention.__wrapped__, tile_attention.grid(2, 35)
+    out = launch(kernel, grid, q, k, v, np.zeros_like(q), target=anywhere)
+    scores = np.where(np.tri(35, 100, 65, bool), q.astype("f8") @ k.mT / 8**0.5, -np.inf)
+    np.testing.assert_allclose(out, softmax(scores) @ v, atol=1e-5)
+
+
+def test_the_example_of_experts(anywhere):
+    options = {"target": anywhere, "simulate": anywhere == "sm_80"}
+    kernel = tile.jit(tile_experts.experts.__wrapped__, **options)
+    arrays = tile_experts.inputs(tokens=30, count=3, top=2, hidden_size=8, intermediate_size=70)
+    actual = tile_experts.mixture(kernel, *arrays)
+    np.testing.assert_allclose(actual, tile_experts.reference(*arrays), atol=1e-5)
 
 
 def _through_a_generator(count):

@@ -64,8 +64,9 @@ def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
         product(node.shape[a] for a in sorted_axes(node, axis)).constant,
         _accumulator_dtype(node.dtype),
     )
-    long = dtype == F32 and (count is None or count > _LONGEST_FLOAT32_SUM)
-    return reduce("sum", cast(node, F64 if long else dtype), axis, keepdims)
+    # A tile's size that is not static is still no more than a block's.
+    is_long = not node.location if count is None else count > _LONGEST_FLOAT32_SUM
+    return reduce("sum", cast(node, F64 if is_long and dtype == F32 else dtype), axis, keepdims)
 
 
 def result_dtype(node: Node, dtype: Any) -> DType:

@@ -41,6 +41,8 @@ def _take_run_time_part(node: Node, axis: int, item: Any) -> tuple[Node, Subscri
     static subscript that is left to apply."""
     size = node.shape[axis]
     if isinstance(item, slice):
+        if node.location and item.start is item.stop is item.step is None:
+            return node, Slice()  # the solver would respell a tile's size, not knowing its sign
         ends = [
             None if e is None else as_expr(e, "a slice's end")
             for e in (item.start, item.stop, item.step)

@@ -11,7 +11,7 @@ import numpy as np
 
 from qcc.frontend.builders.arithmetic import call
 from qcc.frontend.builders.sizes import Symbolic, Weak, as_expr, as_integer
-from qcc.frontend.graph import Node, at_user_line, loop_variable
+from qcc.frontend.graph import Node, at_user_line
 from qcc.frontend.tile.trace import Scope, Trace
 from qcc.frontend.trace import functions
 from qcc.frontend.trace.disguise import Disguised, note_inspection
@@ -20,7 +20,6 @@ from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.symbolic import expr
 from qcc.symbolic.dtypes import I64
 from qcc.symbolic.expr import ONE, ZERO, Expr, Var, at_most
-from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.solver import magnitude
 
 MAX_AXES = 3
@@ -243,9 +242,7 @@ def _grid_axis(axis: Any) -> int:
 def block_idx(axis: Any = 0) -> Any:
     """Returns this block's number along an axis of the grid, from 0."""
     trace = Trace.current("block_idx")
-    kernel = trace.scopes[0]
-    numbers = unflatten(Expr.of(loop_variable(0, kernel.count)), trace.grid[::-1])[::-1]
-    return Index((*numbers, ZERO, ZERO)[_grid_axis(axis)], frozenset([kernel]))
+    return Index((*trace.block, ZERO, ZERO)[_grid_axis(axis)], frozenset(trace.scopes[:1]))
 
 
 @at_user_line()

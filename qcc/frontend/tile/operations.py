@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from qcc.frontend.builders import arithmetic
-from qcc.frontend.builders.sizes import Symbolic, as_integer
+from qcc.frontend.builders.sizes import Symbolic, as_expr, as_integer
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.tile import checks, indices
 from qcc.frontend.tile.trace import Trace
@@ -114,6 +114,8 @@ def _items(value: Any, name: str) -> Sequence[Any]:
 
 
 def _shape(value: Any) -> shapes.Shape:
+    if Trace.current("jit").has_run_time_shapes:
+        return tuple(map(as_expr, value))
     if any(isinstance(size, Symbolic) for size in _items(value, "shape")):
         raise InvalidTile(f"a tile's shape is static, got {shapes.show(value)}")
     sizes = [as_integer(size, "a tile's size") for size in value]

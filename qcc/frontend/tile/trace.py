@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qcc.frontend.graph import RECORDER, Node, at_user_line, recording
+from qcc.frontend.graph import RECORDER, Node, at_user_line, loop_variable, recording
 from qcc.support.errors import InvalidTile
 from qcc.symbolic.expr import Expr, Var, product
+from qcc.symbolic.indexing import unflatten
 
 
 @dataclass(eq=False)
@@ -20,10 +21,15 @@ class Scope:
 
 
 class Trace:
-    def __init__(self, grid: Sequence[Expr]):
+    def __init__(self, grid: Sequence[Expr], has_run_time_shapes: bool = False):
+        self.has_run_time_shapes = has_run_time_shapes
+        """Whether a tile's size may be an index, as in `qcc.library`."""
         self.grid = grid
         """The number of blocks along each axis. The first varies fastest."""
         self.scopes = [Scope(product(grid))]
+        task = Expr.of(loop_variable(0, product(grid)))
+        self.block = unflatten(task, grid[::-1])[::-1]
+        """The block's number along each axis."""
         self.usable: set[Node] = set()
         """The tiles that still have a value."""
         self.abandoned: tuple[str, int] | None = None

@@ -27,7 +27,7 @@ from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import FLOATS, I8, I64, NARROW, NARROW_INTEGERS
 from qcc.symbolic.expr import ZERO, Expr, product, total
 from qcc.symbolic.functions import identity
-from qcc.symbolic.indexing import flatten, in_bounds, unflatten
+from qcc.symbolic.indexing import broadcast_indices, flatten, in_bounds, unflatten
 from qcc.symbolic.shapes import Slice
 
 _COMPUTING = (
@@ -73,7 +73,7 @@ def _decompose_function(
             kernels.replace(op, [_as_update(op)])
         elif isinstance(op, graph.AttentionOp):
             label = f"attention{next(attentions)}"
-            build = partial(attention.decompose, label=label, target=settings.target)
+            build = partial(attention.decompose, label=label, settings=settings)
             kernels.replace(op, [_located(op, build)])
         elif type(op) in sequences.DECOMPOSITIONS:
             kernels.replace(op, [_located(op, sequences.DECOMPOSITIONS[type(op)])])
@@ -274,9 +274,7 @@ def _lookup_in_task(builder: Builder, op: language.TakeOp, at: Indices) -> SSAVa
 
 
 def _broadcast_indices(tensor: SSAValue, at: Indices) -> Indices:
-    shape = memory_of(tensor).shape
-    pairs = zip(shape, at[len(at) - len(shape) :], strict=True)
-    return [ZERO if size == 1 else index for size, index in pairs]
+    return broadcast_indices(memory_of(tensor).shape, at)
 
 
 def _contraction(

@@ -21,10 +21,7 @@ from qcc.passes.analysis.problem import power_of_two
 from qcc.passes.graph.rewriter import Rewriter
 from qcc.symbolic.dtypes import F16, F32, working_dtype
 from qcc.symbolic.expr import ONE, Expr
-
-HEADROOM = 2.0**-20
-"""The weight of a row's largest score, if the row's length is not known. A million weights then add
-up to 1 at most."""
+from qcc.symbolic.summation import HEADROOM
 
 
 def expand_softmaxes(function: FuncOp) -> None:

@@ -7,13 +7,13 @@ passes see a schedule in terms of labels alone.
 """
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from qcc.dialects import graph, kernel, module
+from qcc.dialects import graph, kernel, module, tile
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ROLES, ContractOp, MapOp, ReduceOp
 from qcc.dialects.syntax import DTYPE_NAMES
@@ -22,7 +22,7 @@ from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import sides_of
 from qcc.support.errors import InvalidSchedule
 from qcc.symbolic.expr import Expr, product
-from qcc.symbolic.schedule import EVERY_KERNEL, Schedule
+from qcc.symbolic.schedule import ATTENTION, EVERY_KERNEL, Schedule
 
 KEYS = "keys"
 """The module's note `qcc.keys`, which holds `LABEL: KEY; ...` from `fuse` until `schedule`."""
@@ -50,6 +50,12 @@ def name_kernels(program: ModuleOp, constant: set[Operation]) -> None:
 def keys(program: ModuleOp) -> dict[str, str]:
     """Returns the key of each label, in the order in which the kernels first run."""
     return dict(re.findall(r"(\w+): ([^;]+)", module.noted(program, KEYS) or ""))
+
+
+def scheduled_tasks(tasks: Iterable[tile.ParallelOp]) -> list[str]:
+    """Returns the names of the tasks that take options of their own, besides their stages'."""
+    labels = (task.label.data for task in tasks if task.schedule)
+    return list(dict.fromkeys(ATTENTION if n.startswith(ATTENTION) else n for n in labels))
 
 
 def split_suffixes(name: str) -> tuple[str, str]:
@@ -124,7 +130,9 @@ class KernelNames:
     def is_known(self, name: str) -> bool:
         """IR that was written without keys may have any label."""
         served = (split_suffixes(label)[0] for label in self.labels(name))
-        return name == EVERY_KERNEL or not self._keys or any(s in self._keys for s in served)
+        if name in (EVERY_KERNEL, ATTENTION):  # `schedule` sees whether there is any
+            return True
+        return not self._keys or any(label in self._keys for label in served)
 
     def _is_general(self, name: str) -> bool:
         """Whether a name is a whole key, whose options those for one kernel override."""

@@ -1,5 +1,7 @@
 """`qcc.attention`, against a loop over queries."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -97,6 +99,33 @@ def test_a_querys_bits_depend_neither_on_threads_nor_on_keys_that_it_cannot_see(
     assert_same_bits(three(q, k, v), whole)
     for start, end in (0, 1), (127, 129), (399, 400), (250, 333):
         assert_same_bits(three(q[:, start:end], k[:, :end], v[:, :end]), whole[:, start:end])
+
+
+def with_block(options, strict=True):
+    return qcc.Schedule({"attention": {"wide": options}}, strict=strict)
+
+
+def test_a_schedule_sets_the_blocks(anywhere, random):
+    q, k, v = inputs(random, 30, 100)
+    schedule, causal = with_block({"block": (16, 48)}), partial(qcc.attention, causal=True)
+    many, one = (
+        compiled(lambda *a: causal(*a), rows, k, v, target=anywhere, schedule=schedule)
+        for rows in (q, q[:, -1:])
+    )
+    assert '"attention0" (%task in 8) schedule [wide(block = [16, 48]' in many.ir("decompose")
+    np.testing.assert_allclose(run(many, q, k, v), reference(q, k, v, causal=True), atol=5e-6)
+    assert_same_bits(one(q[:, -1:], k, v), many(q, k, v)[:, -1:])
+
+
+@pytest.mark.parametrize("options", [{"block": (16, 40)}, {"block": (16, 16, 16)}, {"group": 2}])
+def test_an_illegal_schedule_is_refused_or_left_out(options, random):
+    arrays = inputs(random, 1, 2)
+    with pytest.raises(qcc.Error, match=r"schedule of attention.*block"):
+        qcc.compile(lambda *a: qcc.attention(*a), *arrays, schedule=with_block(options))
+    with pytest.warns(RuntimeWarning, match="schedule of attention"):
+        qcc.compile(lambda *a: qcc.attention(*a), *arrays, schedule=with_block(options, False))
+    with pytest.raises(qcc.Error, match="no kernel 'attention'"):
+        qcc.compile(np.negative, arrays[0], schedule=with_block(options))
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,9 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
     _record(ops, constant, settings)
     added = [extremes.split(op, *_partial_shape(op, settings)) for op in ops if op.extremes]
     _record(added, constant, settings)
-    streamed = [task for task in tasks if task.schedule]
-    _check_names([op.label.data for op in (*ops, *added, *streamed)], settings.schedule)
+    labels = [op.label.data for op in (*ops, *added)]
+    _check_names([*labels, *naming.scheduled_tasks(tasks)], settings.schedule)
+    settings.schedule.attention_block()  # which refuses an illegal one
     module.erase_note(program, naming.KEYS)
 
 
