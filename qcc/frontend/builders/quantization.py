@@ -114,23 +114,6 @@ def multipliable(x: Node) -> Node:
     return x if x.dtype == I4 else cast(x, dtypes.widened(x.dtype), lazily=True)
 
 
-def quantize_rows(x: Operand) -> tuple[Node, Node]:
-    x = arithmetic.strong(x)
-    if x.dtype not in FLOATS or not x.shape:
-        raise InvalidType(
-            f"quantize_rows takes rows of floats, got {x.dtype}{shapes.show(x.shape)}"
-        )
-    x = cast(x, working_dtype(x.dtype))
-    largest = apply(
-        "maximum", reductions.reduce("max", apply("abs", x), -1, empty=1), cast(0, x.dtype)
-    )
-    scale = cast(apply("div", largest, cast(127, x.dtype)), F32)
-    divisor = arithmetic.where(
-        apply("eq", scale, cast(0, F32)), 1.0, scale
-    )  # it may have underflowed
-    return quantize(x, views.expand_dims(divisor, -1), 0, I8, None), scale
-
-
 def dequantize(q: Operand, scale: Operand, zero_point: Operand, axis: Any, group_size: Any) -> Node:
     is_float, scale = isinstance(q, Node) and q.dtype in dtypes.NARROW_FLOATS, _scale(scale)
     q, zero = (

@@ -10,6 +10,7 @@ import numpy as np
 
 from qcc.frontend import eager
 from qcc.frontend.builders import (
+    absmax,
     arithmetic,
     contractions,
     layers,
@@ -352,7 +353,7 @@ def quantize(
 
 def quantize_rows(x: Any) -> tuple[Any, Any]:
     """Returns int8 codes, and for each row the float32 scale `absmax(row) / 127`."""
-    return traced(quantization.quantize_rows, x)
+    return traced(absmax.quantize_rows, x)
 
 
 def quantize_blocks(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from qcc.frontend.builders import conform, layers, quantization, reductions, views
+from qcc.frontend.builders import absmax, conform, layers, quantization, reductions, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
@@ -15,8 +15,6 @@ from qcc.symbolic.expr import Expr
 
 _GROUPS = range(128, 0, -16)
 """So many activations may share a scale. With more, a huge one would spoil too many others."""
-_LEAST_SCALE = 2.0**-126
-"""The smallest normal number, whose reciprocal is finite."""
 
 
 class _Quantized(NamedTuple):
@@ -140,11 +138,8 @@ def _quantized(x: Node, size: int) -> _Quantized:
     """Products of one x share its codes, so that they can merge."""
     if (key := ("quantized", size)) not in x.derived:
         groups = views.reshape(cast(x, F32), [*(x.shape[:-1] or [1]), x.shape[-1] // size, size])
-        largest = reductions.reduce("max", apply("abs", groups), -1, keepdims=True)
-        scales = apply(
-            "maximum", apply("mul", largest, cast(1 / 127, F32)), cast(_LEAST_SCALE, F32)
-        )
-        steps = apply("round", apply("mul", groups, apply("div", cast(1, F32), scales)))
+        quotient, scales = absmax.normalize(groups, absmax.row_magnitudes(groups), fast=True)
+        steps, scales = apply("round", quotient), views.expand_dims(scales, -1)
         sums = apply("mul", reductions.reduce("sum", steps, -1, keepdims=True), scales)
         codes = steps.derived["activation codes"] = cast(steps, I8)
         x.derived[key] = _Quantized(codes, scales, sums)

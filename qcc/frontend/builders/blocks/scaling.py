@@ -1,17 +1,24 @@
 """Quantizes and dequantizes by blocks of the last axes. A last block may be short."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from qcc.frontend.builders import arranging, conform, quantization, reductions, slicing, views
-from qcc.frontend.builders.arithmetic import apply, call, cast, clip, where
+from qcc.frontend.builders import (
+    absmax,
+    arranging,
+    conform,
+    quantization,
+    reductions,
+    slicing,
+    views,
+)
+from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
-from qcc.symbolic.dtypes import E8M0, F32, FLOATS, I8, I16, I32, NARROW, U8, DType
+from qcc.symbolic.dtypes import E8M0, F32, FLOATS, I8, I16, NARROW, DType
 from qcc.symbolic.expr import ZERO, Expr, ceildiv
 
 
@@ -57,13 +64,6 @@ def _magnitudes(x: Node, block: Sequence[int]) -> Node:
     return reductions.reduce("max", blocks, list(range(1, 2 * len(pairs), 2)))
 
 
-def _power_of_two(magnitude: Node, limit: float) -> Node:
-    """Returns OCP's shared exponent: the magnitude's, less that of the codes' largest value."""
-    exponent = call(np.right_shift, views.view(apply("abs", magnitude), I32), 23)
-    shared = clip(call(np.subtract, exponent, int(np.log2(limit))), 0, 0xFE)
-    return views.view(cast(where(call(np.equal, exponent, 0xFF), 0xFF, shared), U8), E8M0)
-
-
 def quantize_blocks(x: Node, block: Any, dtype: Any, scale_dtype: Any) -> tuple[Node, Node]:
     codes, kept = dtypes.as_dtype(dtype), dtypes.as_dtype(scale_dtype)
     if x.dtype not in FLOATS or not _is_signed_code(codes) or kept not in (*FLOATS, E8M0):
@@ -71,14 +71,10 @@ def quantize_blocks(x: Node, block: Any, dtype: Any, scale_dtype: Any) -> tuple[
             "quantize_blocks takes floats, and gives signed codes of up to 16 bits, with scales "
             f"that are floats or {E8M0}; got {x.dtype}, {codes} and {kept}"
         )
-    x, sizes, limit = cast(x, F32), checked_block(block, len(x.shape)), dtypes.largest(codes)
-    magnitude = _magnitudes(x, sizes)
-    if kept == E8M0:
-        scale = _power_of_two(magnitude, limit)
-    else:
-        scale = cast(call(np.divide, magnitude, limit), kept)
-    divisor = where(call(np.equal, wide := cast(scale, F32), 0), 1, wide)
-    return quantization.to_codes(apply("div", x, spread(divisor, x.shape, sizes)), 0, codes), scale
+    x, sizes = cast(x, F32), checked_block(block, len(x.shape))
+    to_elements = partial(spread, shape=x.shape, block=sizes)
+    quotient, scale = absmax.normalize(x, _magnitudes(x, sizes), codes, kept, to_elements)
+    return quantization.to_codes(quotient, 0, codes), scale
 
 
 def _is_signed_code(dtype: DType) -> bool:
