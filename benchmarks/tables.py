@@ -189,6 +189,10 @@ TABLES = {
         "In cache": "{cache_lowest:.2f} to {cache_highest:.2f}",
         "From memory": "{memory_lowest:.2f} to {memory_highest:.2f}",
     }),
+    "recurrences.lstm": Table({
+        "Width, steps, batch": "{case}", "qcc, ms": "{qcc:.2f}", "PyTorch, ms": "{pytorch:.2f}",
+        "ONNX Runtime, ms": "{onnx_runtime:.2f}", "Over the faster": "{ratio:.2f}",
+    }),
     "sums.add_at": Table({"Rows of the table, width": "{case}"} | _OVER_C),
     "sums.cumsum": Table({"A million elements": "{case}"} | _OVER_C),
     "models.minilm": Table({

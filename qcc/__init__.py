@@ -11,6 +11,7 @@ from qcc.api.driver import compile, evaluate, load
 from qcc.api.just_in_time import jit
 from qcc.api.program import Program
 from qcc.api.tuning import tune
+from qcc.frontend.trace.control import as_size, cond, fori_loop, scan, while_loop
 from qcc.frontend.trace.creation import arange, asarray, full, ones, zeros
 from qcc.frontend.trace.functions import (
     abs,
@@ -95,12 +96,14 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "as_size",
     "asarray",
     "attention",
     "avg_pool",
     "clip",
     "compile",
     "concat",
+    "cond",
     "conv",
     "conv_transpose",
     "cos",
@@ -112,6 +115,7 @@ __all__ = [
     "evaluate",
     "exp",
     "expm1",
+    "fori_loop",
     "formats",
     "full",
     "gelu",
@@ -143,6 +147,7 @@ __all__ = [
     "resize",
     "rms_norm",
     "round",
+    "scan",
     "sigmoid",
     "silu",
     "sin",
@@ -160,6 +165,7 @@ __all__ = [
     "unpack_int4",
     "var",
     "where",
+    "while_loop",
     "zeros",
 ]  # fmt: skip
 

@@ -31,8 +31,9 @@ class MachineCode:
     @cached_property
     @reporting_bugs("the back end")
     def llvm_ir(self) -> str:
-        translate = nvptx.translate if self.target.is_gpu else entry.translate
-        return str(translate(self.lowered, self.target, self.name))
+        if self.target.is_gpu:
+            return str(nvptx.translate(self.lowered, self.target, self.name))
+        return str(entry.Entry(self.lowered, self.target, self.name).translate())
 
     @cached_property
     def assembly(self) -> str:

@@ -61,7 +61,7 @@ def compile(program: ModuleOp, target: Target, workers: Workers) -> Code:
     """Compiles a program that is ready for `tile`, and takes it apart in doing so."""
     for unit in [op for op in module.entry(program).body.ops if isinstance(op, routines.Unit)]:
         routines.outline(program, unit, routines.key_and_buffers(unit)[1])
-    sizes, named = module.signature(program).sizes, module.routines(program)
+    sizes, named = module.signature(program).all_sizes, module.routines(program)
     jobs = [_job(routine, module.stage(program), sizes, target) for routine in named.values()]
     objects = _cached(jobs, target, workers)
     run_pass("place-buffers", program, target)

@@ -131,6 +131,20 @@ class Text(Field[str]):
 
 
 @irdl_attr_definition
+class Names(Field[tuple[str, ...]]):
+    """A list of run-time sizes: `["m", "n"]`."""
+
+    name = "qcc.names"
+
+    @classmethod
+    def read(cls, reader: Reader) -> tuple[str, ...]:
+        return reader.list(lambda: Text.read(reader))
+
+    def write(self, writer: Writer) -> None:
+        writer.list(self.data, lambda name: writer.text(quoted(name)))
+
+
+@irdl_attr_definition
 class TypeField(Field[Attribute]):
     name = "qcc.type"
 
@@ -319,5 +333,5 @@ class Elements(Field[Constant]):
 
 FIELDS = [
     Exprs, Flag, Number, Numbers, Text, TypeField, Subscripts, Variants, Literal, Literals,
-    Elements,
+    Elements, Names,
 ]  # fmt: skip

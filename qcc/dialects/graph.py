@@ -85,13 +85,16 @@ class CallOp(Op):
     """Calls the function of a layer, whose `qcc.constants` lists the arguments that are weights.
 
     %y = qcc.call "layer0" %x, %w : !qcc.tensor<f32[m, 768]>
+
+    After `decompose`, `updates [2]` lists the operands that it writes in place.
     """
 
     name = "qcc.call"
     arguments = var_operand_def(MemoryType)
     callee = prop_def(Text)
+    updates = opt_prop_def(Numbers)
     outputs = var_result_def(TensorType)
-    SYNTAX: ClassVar = "callee %* :"
+    SYNTAX: ClassVar = "callee %* updates? :?"
 
 
 @irdl_op_definition
@@ -112,7 +115,7 @@ class RequireOp(Op):
 
 @irdl_op_definition
 class AssertOp(Op):
-    """Fails the call, at its end, if a kernel has found an index out of range and set this flag.
+    """Fails the call if a kernel has found an index out of range and set this flag.
 
     qcc.assert %stray "an index in 'ids' is out of range"
     """

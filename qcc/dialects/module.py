@@ -11,15 +11,16 @@ Until `tile` the function returns tensors. After it, result buffers follow its i
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeGuard, cast
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 
-from qcc.dialects import graph, kernel, vec
+from qcc.dialects import control, graph, kernel, plan, vec
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
@@ -27,15 +28,18 @@ from qcc.runtime.nesting import Nesting
 from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument, SizeElement
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
-from qcc.symbolic.expr import ZERO, Expr, round_up
+from qcc.symbolic.expr import ZERO, Expr, at_most, round_up
 from qcc.symbolic.indexing import envelope
-from qcc.symbolic.solver import Requirement
+from qcc.symbolic.solver import Requirement, magnitude
 
 FORMAT = 1
 INPUT_STAGE = "input"
 RECOGNIZE_OPERATORS = "qcc.recognize_operators"
 """A unit attribute of the public function. It lets `canonicalize` rewrite the operators that are
 spelled out in it, which changes last bits."""
+ALLOCATES = "qcc.allocates"
+"""A unit attribute of the public function, from `decompose` on: some tensor's size is bound during
+the call, so its memory comes from an allocator."""
 KEPT_LAYER = "qcc.layer"
 """A unit attribute of a function that the user has made a layer. `canonicalize` inlines others."""
 
@@ -72,11 +76,24 @@ def mark_constant_arguments(function: FuncOp, numbers: Sequence[int]) -> None:
     function.attributes["qcc.constants"] = ArrayAttr([IntegerAttr(n, 64) for n in numbers])
 
 
+def mark_invariant_arguments(function: FuncOp, numbers: Sequence[int]) -> None:
+    function.attributes["qcc.invariants"] = ArrayAttr([IntegerAttr(n, 64) for n in numbers])
+
+
 def is_constant_argument(value: SSAValue) -> bool:
     """Whether a value is an argument of a function for which every call passes a constant."""
+    return _is_marked(value, "qcc.constants")
+
+
+def is_invariant_argument(value: SSAValue) -> bool:
+    """Whether a value is an argument of a loop's body that is the same in every trip."""
+    return _is_marked(value, "qcc.invariants")
+
+
+def _is_marked(value: SSAValue, key: str) -> bool:
     if not isinstance(value, BlockArgument) or (function := value.owner.parent_op()) is None:
         return False
-    marked: Any = function.attributes.get("qcc.constants")
+    marked: Any = function.attributes.get(key)
     return isinstance(marked, ArrayAttr) and any(
         isinstance(item, IntegerAttr) and cast(Any, item).value.data == value.index
         for item in cast(Any, marked).data
@@ -125,14 +142,64 @@ def routines(module: ModuleOp) -> dict[str, FuncOp]:
     return _private(module, launched=False)
 
 
-def calls(module: ModuleOp) -> dict[FuncOp, list[graph.CallOp]]:
+def calls(module: ModuleOp) -> dict[FuncOp, list[control.Call]]:
+    """Returns each function on tensors that is called, with its calls. It comes after the functions
+    that it calls itself."""
+    callees, seen = routines(module), set[FuncOp]()
+    sites: dict[FuncOp, list[control.Call]] = defaultdict(list)
+    order: list[FuncOp] = []
+
+    def visit(function: FuncOp) -> None:
+        for op in (op for block in function.body.blocks for op in block.ops):
+            for callee in filter(None, map(callees.get, control.callees(op))):
+                sites[callee].append(cast(control.Call, op))
+                if callee not in seen:
+                    seen.add(callee)
+                    visit(callee)
+                    order.append(callee)
+
+    if callees:
+        visit(entry(module))
+    return {function: sites[function] for function in order}
+
+
+def layers(module: ModuleOp) -> dict[FuncOp, list[graph.CallOp]]:
     """Returns the function of each layer, with its calls."""
-    found: dict[FuncOp, list[graph.CallOp]] = {}
-    if callees := routines(module):
-        for op in entry(module).body.ops:
-            if isinstance(op, graph.CallOp):
-                found.setdefault(callees[op.callee.data], []).append(op)
-    return found
+    found = calls(module).items()
+    return {f: cast(Any, sites) for f, sites in found if isinstance(sites[0], graph.CallOp)}
+
+
+def unfolded(module: ModuleOp, repeating: bool = True) -> Iterator[Operation]:
+    """Yields the public function's ops in order, with those of a function in place of each call.
+    Unless `repeating`, a layer's come only at its first call."""
+    callees, seen = routines(module), set[str]()
+
+    def visit(function: FuncOp) -> Iterator[Operation]:
+        for op in function.body.ops:
+            if not isinstance(op, control.Call):
+                yield op
+            for name in control.callees(op):
+                if repeating or name not in seen:
+                    seen.add(name)
+                    yield from visit(callees[name])
+
+    return visit(entry(module))
+
+
+def planned(block: Block) -> Iterator[Operation]:
+    """Yields a function's ops, and those in its loops and branches, but none in a kernel."""
+    for op in block.ops:
+        yield op
+        if isinstance(op, plan.Nest | scf.IfOp):
+            for inner in (inner for region in op.regions for inner in region.blocks):
+                yield from planned(inner)
+
+
+def bound_sizes(module: ModuleOp) -> tuple[str, ...]:
+    """Returns the sizes that the program binds itself: its loops' indices, and those from data."""
+    blocks = (block for function in bodies(module) for block in function.body.blocks)
+    names = (name for block in blocks for op in planned(block) for name in plan.assigned(op))
+    return tuple(dict.fromkeys(names))
 
 
 def bodies(module: ModuleOp) -> list[FuncOp]:
@@ -226,7 +293,8 @@ def signature(module: ModuleOp) -> Signature:
     given = _strings(function, "qcc.outputs")
     if len(given) == len(outputs) == len(set(given) - set(names)):
         labels = given
-    requirements = [op for op in function.body.block.ops if isinstance(op, graph.RequireOp)]
+    bound = bound_sizes(module)
+    requirements = [op for op in function.body.ops if is_precondition(op, bound)]
     return Signature(
         _parameters(names, function.body.block.args),
         _parameters(labels, outputs),
@@ -236,7 +304,16 @@ def signature(module: ModuleOp) -> Signature:
         nesting(function),
         size_elements(function),
         _named_inputs(function, "qcc.contiguous"),
+        bound,
+        ALLOCATES in function.attributes,
     )
+
+
+def is_precondition(op: Operation, bound: Sequence[str]) -> TypeGuard[graph.RequireOp]:
+    """Whether an op of the public function is a condition that a call checks before it starts."""
+    if not isinstance(op, graph.RequireOp) or not isinstance(op.parent_op(), FuncOp):
+        return False
+    return control.names_in(op.predicate.data).isdisjoint(bound)
 
 
 def _parameters(names: Iterable[str], values: Iterable[SSAValue]) -> tuple[Parameter, ...]:
@@ -246,15 +323,31 @@ def _parameters(names: Iterable[str], values: Iterable[SSAValue]) -> tuple[Param
 
 def placed_bytes(function: FuncOp) -> Expr:
     """Returns the bytes of the arena that the public function uses, or a kernel of its scratch."""
-    end = ZERO
+    end, structured = ZERO, is_structured(function.body.block)
     for op in function.body.block.ops:
         if isinstance(op, vec.PlaceOp):
-            end = envelope(end, op.offset.data[0] + round_up(memory_of(op.result).bytes, ALIGNMENT))
+            end = envelope(end, op.offset.data[0] + room_for(op.result, structured))
     return end
+
+
+def is_structured(block: Block) -> bool:
+    return any(isinstance(op, plan.Nest | control.AsSizeOp) for op in block.ops)
+
+
+def room_for(buffer: SSAValue, structured: bool) -> Expr:
+    """Returns the bytes to set aside for a buffer. A structured program may never reach it, and
+    then a size such as `n - 5` can be negative, since no condition has been checked."""
+    size = memory_of(buffer).bytes
+    parts = size, *(side for call in size.calls() for side in (call.left, call.right))
+    if structured and not all(at_most(0, part) for part in parts):
+        size = magnitude(size)
+    return round_up(size, ALIGNMENT)
 
 
 def _has_effect(op: Operation) -> bool:
     passive = scf.YieldOp | kernel.YieldOp | kernel.WriteOp
+    if control.is_barrier(op):
+        return True
     return any(not inner.results and not isinstance(inner, passive) for inner in op.walk())
 
 
@@ -268,12 +361,3 @@ def remove_unused(block: Block) -> None:
             for region in op.regions:
                 for inner in region.blocks:
                     remove_unused(inner)
-
-
-def checks(module: ModuleOp) -> tuple[tuple[Expr, str], ...]:
-    """Returns each `qcc.assert`'s flag, as an offset in the arena, and its message."""
-    asserts = [op for op in entry(module).body.block.ops if isinstance(op, graph.AssertOp)]
-    expect(all(isinstance(op.flag.owner, vec.PlaceOp) for op in asserts), "a flag is in the arena")
-    return tuple(
-        (cast(vec.PlaceOp, op.flag.owner).offset.data[0], op.message.data) for op in asserts
-    )

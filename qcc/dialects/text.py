@@ -17,14 +17,14 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from qcc.dialects import fields, graph, kernel, language, roles, tile, types, vec
+from qcc.dialects import control, fields, graph, kernel, language, plan, roles, tile, types, vec
 from qcc.dialects.pointwise import FAMILIES
 from qcc.support import files
 from qcc.support.errors import Error, InvalidIR, reporting_bugs
 from qcc.support.names import without_folder
 from qcc.symbolic.constants import Constant
 
-_QCC_OPS = [*graph.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
+_QCC_OPS = [*graph.OPS, *control.OPS, *kernel.OPS, *FAMILIES["qcc"].ops]
 DIALECTS = (
     Dialect("qcc", [*_QCC_OPS], [types.TensorType, *fields.FIELDS]),
     Dialect(
@@ -33,6 +33,7 @@ DIALECTS = (
         [types.BufferType, types.TileType],
     ),
     Dialect("vec", [*vec.OPS, *roles.OPS, *FAMILIES["vec"].ops], []),
+    Dialect("plan", [*plan.OPS], []),
 )
 
 

@@ -31,6 +31,7 @@ from xdsl.traits import (
     RecursiveMemoryEffect,
 )
 
+from qcc.dialects import plan
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Flag, Literal, Number, Numbers, Text, TypeField, Variants
 from qcc.dialects.kernel import (
@@ -107,7 +108,8 @@ class AllocOp(Op):
 
     def check(self) -> None:
         memory, local = memory_of(self.result), enclosing_kernel(self) is not None
-        expect(local or isinstance(self.parent_op(), FuncOp), "it belongs directly in the function")
+        is_between_kernels = isinstance(self.parent_op(), FuncOp | plan.Nest)
+        expect(local or is_between_kernels, "it belongs directly in the function")
         expect(local == (memory.location != GLOBAL), "a task's buffers, and only they, are local")
 
 

@@ -8,13 +8,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import graph, module
-from qcc.evaluator import language, tensors, tiles, vectors
+from qcc.evaluator import control, language, tensors, tiles, vectors
 from qcc.evaluator.machine import Machine, unspecified
 from qcc.support import progress
 from qcc.symbolic.dtypes import Array
+from qcc.symbolic.expr import product
 from qcc.targets import Target
 
 _HANDLERS = language.HANDLERS | tensors.HANDLERS | tiles.HANDLERS | vectors.HANDLERS
+_HANDLERS |= control.HANDLERS
 
 
 def evaluate(program: ModuleOp, target: Target | None, given: Sequence[Array]) -> list[Array]:
@@ -34,15 +36,18 @@ def evaluate(program: ModuleOp, target: Target | None, given: Sequence[Array]) -
             return machine.run_ops([returned])
 
         if cast(Operation, block.last_op).operands or commits:
-            shapes = (result.shape_at(sizes) for result in signature.results)
-            pairs = zip(run(inputs), shapes, strict=True)
-            results = [np.array(result, order="C").reshape(shape) for result, shape in pairs]
-        else:
-            results = [unspecified(r.shape_at(sizes), r.dtype) for r in signature.results]
-            run([array.reshape(-1) for array in (*inputs, *results)])
-    for op in commits:
-        machine[op.input][...] = machine[op.value].reshape(machine[op.input].shape)
-    return results
+            results = [np.array(result, order="C") for result in run(inputs)]
+        else:  # a result whose size is bound later is allocated then
+            known = sizes | dict.fromkeys(signature.bound, 0)
+            outputs = [
+                unspecified([max(product(r.shape).at(known), 0)], r.dtype)
+                for r in signature.results
+            ]
+            run([*(array.reshape(-1) for array in inputs), *outputs])
+            results = [machine[value] for value in block.args[len(inputs) :]]
+    control.commit(machine, commits)
+    pairs = zip(results, signature.results, strict=True)
+    return [array.reshape(result.shape_at(machine.sizes)) for array, result in pairs]
 
 
 def steps(
@@ -51,7 +56,8 @@ def steps(
     """Runs IR on tensors, and yields each op with the values so far. The caller may change them."""
     signature = module.signature(program)
     sizes, inputs = signature.sizes_of(given), signature.split(given)[0]
-    machine, block = Machine(_HANDLERS, sizes, target, {}), module.entry(program).body.block
+    machine = Machine(_HANDLERS, sizes, target, module.routines(program))
+    block = module.entry(program).body.block
     machine.values.update(zip(block.args, inputs, strict=True))
     for op in block.ops:
         with np.errstate(all="ignore"):

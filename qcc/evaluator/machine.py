@@ -44,7 +44,7 @@ class Machine:
         target: Target | None,
         kernels: Mapping[str, func.FuncOp],
     ):
-        self.handlers, self.sizes = _COMMON | handlers, sizes
+        self.handlers, self.sizes = _COMMON | handlers, dict(sizes)
         self.target, self.kernels = target, kernels
         self.values: dict[SSAValue, Any] = {}
         self.threads = 1

@@ -1,11 +1,10 @@
 """Evaluates the `qcc` dialect. A kernel's body runs once, with each loop along its own axis."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from qcc.dialects import graph, kernel
 from qcc.dialects.base import Op, expect
@@ -19,7 +18,6 @@ from qcc.evaluator.machine import (
     check_bounds,
     gather,
     indirect_offset,
-    no_effect,
     operands,
     predicate_mask,
     scatter,
@@ -126,16 +124,6 @@ def _contract(machine: Machine, op: kernel.ContractOp) -> Array:
     return folding.contract(dtype_of(op.result), axis, *inputs)
 
 
-def _call(machine: Machine, op: graph.CallOp) -> list[Array]:
-    """A buffer, which is flat, may stand for a tensor on either side."""
-
-    def shaped(arrays: list[Array], values: Sequence[SSAValue]) -> list[Array]:
-        return [a.reshape(shape_of(machine, v)) for a, v in zip(arrays, values, strict=True)]
-
-    block = machine.kernels[op.callee.data].body.block
-    return shaped(machine.run(block, shaped(operands(machine, op), block.args)), op.results)
-
-
 Access = kernel.ReadOp | kernel.WriteOp | kernel.StoreOp
 
 
@@ -221,10 +209,7 @@ HANDLERS: Handlers = {
     **{op: _graph_op for op in graph.OPS if op.name.removeprefix("qcc.") in semantics.MEANINGS},
     graph.SliceOp: _slice,
     graph.ConstantOp: _constant,
-    graph.RequireOp: no_effect,  # the signature has checked it
     graph.AssertOp: _assert,
-    graph.CallOp: _call,
-    graph.CommitOp: no_effect,  # until every other op has seen the old value
     kernel.ReuseOp: lambda m, op: m[op.source].flatten(),
     kernel.ReduceOp: _reduce,
     kernel.MapOp: _map,

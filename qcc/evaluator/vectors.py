@@ -40,9 +40,10 @@ def _place(machine: Machine, op: vec.PlaceOp) -> Array:
     if name not in machine.memories:
         places = (other for other in op.parent_block().ops if isinstance(other, vec.PlaceOp))  # pyright: ignore[reportOptionalMemberAccess]
         ends = (machine.number(p.offset.data[0] + memory_of(p.result).bytes) for p in places)
-        machine.memories[name] = unspecified([max(ends)], dtypes.U8)
+        machine.memories[name] = unspecified([max(0, *ends)], dtypes.U8)
     memory, start = memory_of(op.result), machine.number(op.offset.data[0])
-    return machine.memories[name][start : start + machine.number(memory.bytes)].view(memory.dtype)
+    size = max(machine.number(memory.bytes), 0)  # it may be for a branch that is not taken
+    return machine.memories[name][start : start + size].view(memory.dtype)
 
 
 def _access(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend import graph as graphs
 from qcc.frontend.graph import Graph, Node
 from qcc.runtime.signature import SizeArgument, SizeElement
 from qcc.support import pages
@@ -24,11 +25,14 @@ _PARALLEL_BYTES = 2**25
 def digest(graph: Graph) -> str:
     """Hashes a graph's structure, which is all but the values of its weights."""
     nodes = [*graph.inputs.values(), *(node for node in graph.nodes() if node.op != "input")]
-    numbers = {node: number for number, node in enumerate(nodes)}
-    parts = [(n.op, n.operands, n.dtype, n.shape, _fields(n), n.location) for n in nodes]
+    numbers: dict[object, int] = {node: number for number, node in enumerate(nodes)}
+    parts: list[Any] = [(n.op, n.operands, n.dtype, n.shape, _fields(n), n.location) for n in nodes]
     interface = graph.inputs, graph.results, graph.outputs, graph.size_arguments
     interface += graph.updates, graph.nesting and graph.nesting.text, graph.size_elements
-    interface += (graph.contiguous,)
+    interface += graph.contiguous, graph.binders
+    calls = list(dict.fromkeys(node.call for node in nodes if node.call))
+    numbers |= {call: number for number, call in enumerate(calls)}
+    parts += [(c.op, c.fields, c.types, [vars(f) for f in c.functions]) for c in calls]
     whole = interface, graph.conditions, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 
@@ -37,14 +41,14 @@ def _fields(node: Node) -> Any:
     return is_transposed(node.array) if node.array is not None and node.is_weight else node.fields
 
 
-def _plain(value: Any, numbers: Mapping[Node, int]) -> Any:
+def _plain(value: Any, numbers: Mapping[object, int]) -> Any:
     def each(*items: Any) -> list[Any]:
         return [_plain(item, numbers) for item in items]
 
     match value:
         case None | int() | str() | Slice():
             return value
-        case Node():
+        case Node() | graphs.Call():
             return "node", numbers.get(value)  # a loop may carry a tile that nothing reads
         case tuple() | list():
             return each(*value)

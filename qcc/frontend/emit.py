@@ -7,12 +7,13 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, Region, SSAValue
 
-from qcc.dialects import graph, language, module, text, tile
+from qcc.dialects import control, graph, language, module, text, tile
+from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES
 from qcc.dialects.types import BufferType, TensorType
-from qcc.frontend.graph import Graph, Node, loop_variable
+from qcc.frontend.graph import LAYER, Call, Function, Graph, Node, ancestry, loop_variable
 from qcc.support.arrays import is_transposed
 from qcc.support.names import identifier
 from qcc.symbolic.constants import Constant
@@ -20,22 +21,21 @@ from qcc.symbolic.dtypes import Array
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import static
+from qcc.symbolic.solver import Requirement
 
 _OPS = {
-    op.name.removeprefix("qcc."): op for op in (*graph.OPS, *language.OPS, *FAMILIES["qcc"].ops)
+    op.name.removeprefix("qcc."): op
+    for op in (*graph.OPS, *control.OPS, *language.OPS, *FAMILIES["qcc"].ops)
 }
+_WITHOUT_RESULTS = "tile.copy_out", "tile.check", "as_size"
 
 
 def emit(traced: Graph) -> ModuleOp:
     kind = BufferType if traced.task else TensorType
     block = Block(arg_types=[kind(node.memory) for node in traced.inputs.values()])
-    emitter, nodes = _Emitter(Builder(block), traced), traced.nodes(callees=False)
+    emitter, nodes = _Emitter(Builder(block), traced, {}), traced.nodes(callees=False)
     for (name, node), argument in zip(traced.inputs.items(), block.args, strict=True):
         emitter.values[node] = named(argument, name)
-    for condition in traced.conditions:
-        emitter.builder.make(
-            graph.RequireOp, predicate=[condition.margin], message=condition.message
-        )
     emitter.outside_tasks(nodes)
     if traced.task:
         emitter.task(traced.task, identifier(traced.name))
@@ -43,6 +43,7 @@ def emit(traced: Graph) -> ModuleOp:
         values = emitter.values[node], emitter.values[traced.inputs[name]]
         emitter.builder.make(graph.CommitOp, values)
     emitter.builder.add(func.ReturnOp(*(emitter.values[node] for node in traced.results)))
+    _add_conditions(block, traced.conditions)
     program = module.create(traced.name, block, list(traced.inputs))
     program.body.block.add_ops(emitter.functions.values())
     if traced.recognize_operators:
@@ -64,12 +65,15 @@ def emit(traced: Graph) -> ModuleOp:
     return program
 
 
+def _add_conditions(block: Block, conditions: Sequence[Requirement]) -> None:
+    for condition in conditions:
+        control.add_requirement(block, condition)
+
+
 class _Emitter:
-    def __init__(self, builder: Builder, traced: Graph):
-        self.builder, self.traced = builder, traced
-        self.functions: dict[Node, func.FuncOp] = {}
-        """The function of each `qcc.layer`, under its first parameter."""
-        self.calls: dict[Node, graph.CallOp] = {}
+    def __init__(self, builder: Builder, traced: Graph, functions: dict[Function, func.FuncOp]):
+        self.builder, self.traced, self.functions = builder, traced, functions
+        self.calls: dict[Call, Op] = {}
         self.values: dict[Node, SSAValue] = {}
         self.loops: dict[Var, Expr] = {}
 
@@ -78,35 +82,39 @@ class _Emitter:
             if node.array is not None:
                 name, data = self.traced.names.get(node, "const"), self.traced.constants[node]
                 self.values[node] = _constant(self.builder, node.array, data, name)
-            elif node.op == "call":
-                self._call(node)
-            elif node.op == "result":
-                self.values[node] = self.calls[node.operands[0]].outputs[node.fields["number"]]
+            elif call := node.call:
+                if call not in self.calls:
+                    self.calls[call] = self._call(call, node)
+                self.values[node] = self.calls[call].results[node.fields["number"]]
             elif node.op not in ("input", "parameter", "loop") and not node.location:
                 self.node(node)
 
-    def _call(self, node: Node) -> None:
-        if (key := node.fields["parameters"][0]) not in self.functions:
-            self.functions[key] = self._function(node)
-        callee, operands = self.functions[key], [self.values[n] for n in node.operands]
-        types, name = callee.function_type.outputs.data, callee.sym_name.data
-        self.calls[node] = self.builder.make(graph.CallOp, operands, types, callee=name)
-        if node.line:
-            self.calls[node].location = text.location(*node.line)
+    def _call(self, call: Call, result: Node) -> Op:
+        names = [self._function(function).sym_name.data for function in call.functions]
+        callees = dict(zip(("then", "otherwise") if names[1:] else ("callee",), names, strict=True))
+        operands = [self.values[operand] for operand in result.operands]
+        types = [TensorType(node.memory) for node in call.types]
+        op = self.builder.make(_OPS[call.op], operands, types, **callees, **call.fields)
+        if result.line:
+            op.location = text.location(*result.line)
+        return op
 
-    def _function(self, call: Node) -> func.FuncOp:
-        block = Block(arg_types=[TensorType(node.memory) for node in call.operands])
-        inner = _Emitter(Builder(block), self.traced)
-        inner.values.update(zip(call.fields["parameters"], block.args, strict=True))
-        inner.outside_tasks(call.body)
-        block.add_op(returned := func.ReturnOp(*(inner.values[n] for n in call.fields["results"])))
-        taken = {identifier(self.traced.name), *(f.sym_name.data for f in self.functions.values())}
-        name = module.fresh_name(taken, f"layer{len(self.functions)}")
-        made = func.FuncOp(
-            name, (block.arg_types, returned.operand_types), Region(block), "private"
-        )
-        module.mark_constant_arguments(made, call.fields["weights"])
-        made.attributes[module.KEPT_LAYER] = UnitAttr()
+    def _function(self, function: Function) -> func.FuncOp:
+        if function in self.functions:
+            return self.functions[function]
+        block = Block(arg_types=[TensorType(node.memory) for node in function.parameters])
+        inner = _Emitter(Builder(block), self.traced, self.functions)
+        inner.values.update(zip(function.parameters, block.args, strict=True))
+        inner.outside_tasks(ancestry(function.roots, callees=False))
+        block.add_op(returned := func.ReturnOp(*(inner.values[n] for n in function.results)))
+        _add_conditions(block, function.conditions)
+        number = sum(other.name == function.name for other in self.functions)
+        name = module.fresh_name({identifier(self.traced.name)}, f"{function.name}{number}")
+        types = block.arg_types, returned.operand_types
+        made = self.functions[function] = func.FuncOp(name, types, Region(block), "private")
+        if function.name == LAYER:
+            module.mark_constant_arguments(made, function.weights)
+            made.attributes[module.KEPT_LAYER] = UnitAttr()
         return made
 
     def node(self, node: Node) -> None:
@@ -124,7 +132,7 @@ class _Emitter:
         if "table" in fields:
             fields["table"] = tuple(Scalar.of(number, node.dtype) for number in fields["table"])
         operands = [self.values[operand] for operand in node.operands]
-        types = [] if node.op in ("tile.copy_out", "tile.check") else [TensorType(node.memory)]
+        types = [] if node.op in _WITHOUT_RESULTS else [TensorType(node.memory)]
         op = self.builder.make(_OPS[node.op], operands, types, **fields)
         if node.line:
             op.location = text.location(*node.line)

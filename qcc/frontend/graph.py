@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,10 +27,15 @@ from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import Shape
 from qcc.symbolic.solver import Requirement, Solver
 
+T = TypeVar("T")
+
 _LIBRARIES = ("qcc", "numpy", "torch", "contextlib")
 _SERIAL = itertools.count()
 _KEEPS_LOCATION = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
 """The ops that leave a tile in its location."""
+
+LAYER = "layer"
+"""The name of a layer's `Function`."""
 
 SMALLEST_MAPPED = 2**20
 """In bytes. Smaller weights are copied from their file."""
@@ -39,22 +44,64 @@ RECORDER: ContextVar[Callable[[Node], None] | None] = ContextVar("recorder", def
 """While a function is being traced, this is told of each new node."""
 
 
-_SOLVER: ContextVar[Solver | None] = ContextVar("solver", default=None)
+class Scope(Solver):
+    """A solver that also knows the nodes that bind sizes, up to the node that is being built. A
+    branch or a loop's body gets a fork of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.binders: list[Node] = []
+        self.shared: dict[Hashable, Any] = {}
+        """What builders have made, and would share rather than make again."""
+        self._visible: set[Var] = set()
+
+    def new_size(self, stem: str, in_scope: bool = True) -> Expr:
+        """Returns a name for a size that the program binds."""
+        self.bound.append(Var("size", f"_{stem}{len(self.bound)}"))
+        size = Expr.of(self.bound[-1])
+        if in_scope:
+            self.bring_into_scope(size)
+        return size
+
+    def bring_into_scope(self, size: Expr) -> None:
+        self._visible.update(size.variables)
+
+    def is_late(self, size: Expr) -> bool:
+        """Whether a size is known only during the call."""
+        return any(var in self.bound for var in size.variables)
+
+    def is_in_scope(self, size: Expr) -> bool:
+        return all(var in self._visible or var not in self.bound for var in size.variables)
 
 
-def solver() -> Solver:
+_SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def solver() -> Scope:
     """Returns the solver of the graph that is being built. Arrays, whose sizes are all static,
     get one that is then dropped."""
-    return _SOLVER.get() or Solver()
+    return _SCOPE.get() or Scope()
 
 
 @contextmanager
-def solving() -> Generator[Solver]:
-    token = _SOLVER.set(made := Solver())
+def solving(scope: Scope | None = None) -> Generator[Scope]:
+    token = _SCOPE.set(scope := scope or Scope())
     try:
-        yield made
+        yield scope
     finally:
-        _SOLVER.reset(token)
+        _SCOPE.reset(token)
+
+
+def shared(key: Hashable, build: Callable[[], T]) -> T:
+    """Builds something once in a scope."""
+    made = solver().shared
+    if key not in made:
+        made[key] = build()
+    return made[key]
+
+
+def next_serial() -> int:
+    return next(_SERIAL)
 
 
 @contextmanager
@@ -98,8 +145,8 @@ def at_line(error: Error, line: tuple[str, int] | None) -> Error:
 @dataclass(eq=False)
 class Node:
     op: str
-    """This is "input", "constant", "loop", "carried", "call", "parameter", "result", or an op's
-    name without any "qcc."."""
+    """This is "input", "constant", "loop", "carried", "parameter", "result", or an op's name
+    without any "qcc."."""
 
     operands: tuple[Node, ...]
     dtype: DType
@@ -136,26 +183,66 @@ class Node:
         return self.array is not None and (self.array.size > 1 or "is_scale" in self.fields)
 
     @property
+    def sizes(self) -> tuple[Expr, ...]:
+        """The expressions in its shape and its fields."""
+        names = "at", "steps", "window"
+        return *self.shape, *(item for name in names for item in self.fields.get(name) or ())
+
+    @property
     def is_static(self) -> bool:
-        """Whether no run-time size enters into its shape or its fields."""
-        positions = (
-            *self.fields.get("at", ()),
-            *(self.fields.get("steps") or ()),
-            *(self.fields.get("window") or ()),
-        )
-        return not any(item.variables for item in (*self.shape, *positions))
+        return not any(item.variables for item in self.sizes)
 
     @property
     def body(self) -> list[Node]:
         """The nodes in a "loop", in order. The loop's operands initialize the nodes in its field
-        "carried", which take the values of those in "following" after each iteration.
-
-        Or those of the function that a "call" calls, from its "parameters" to its "results"."""
+        "carried", which take the values of those in "following" after each iteration."""
         return self.fields.get("body", [])
+
+    @property
+    def call(self) -> Call | None:
+        """The call that a "result" is one of. Its operands are the call's."""
+        return self.fields.get("call")
 
     @property
     def memory(self) -> Memory:
         return Memory(self.dtype, self.shape, None, self.location or GLOBAL)
+
+
+@dataclass(eq=False)
+class Function:
+    """A layer, a side of a branch or a loop's body. It uses nothing from outside but constants."""
+
+    name: str
+    parameters: Sequence[Node]
+    results: Sequence[Node]
+    binders: Sequence[Node] = ()
+    conditions: Sequence[Requirement] = ()
+    weights: Sequence[int] = ()
+    """The parameters for which every call passes a constant."""
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.parameters, *self.results, *self.binders]
+
+
+@dataclass(eq=False)
+class Call:
+    """An op that calls functions: a "call", an "if" or a "loop"."""
+
+    op: str
+    functions: Sequence[Function]
+    fields: dict[str, Any] = field(default_factory=dict[str, Any])
+    types: Sequence[Node] = ()
+    """A node of each result's type, since a result that nothing uses is not in the graph."""
+
+    def results(self, operands: Sequence[Node], types: Sequence[tuple[DType, Shape]]) -> list[Node]:
+        self.types = [Node("parameter", (), *type_) for type_ in types]
+        fields = ({"call": self, "number": number} for number in range(len(types)))
+        return [Node("result", tuple(operands), *t, f) for t, f in zip(types, fields, strict=True)]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.types, *(node for function in self.functions for node in function.roots)]
 
 
 def loop_variable(depth: int, count: Expr | None = None) -> Var:
@@ -227,6 +314,8 @@ class Graph:
     size_elements: tuple[SizeElement, ...] = ()
     contiguous: tuple[str, ...] = ()
     """The inputs that must be C-contiguous: NumPy would run the function otherwise if not."""
+    binders: tuple[Node, ...] = ()
+    """The nodes that bind sizes. Others depend on them by those names alone."""
 
     @cached_property
     def constants(self) -> dict[Node, Constant]:
@@ -245,15 +334,18 @@ class Graph:
 
     def nodes(self, callees: bool = True) -> list[Node]:
         """Returns the nodes that the results depend on, in topological order."""
-        roots = [*self.results, *self.updates.values(), *([self.task] if self.task else [])]
-        return ancestry(roots, callees)
+        roots = [*self.results, *self.updates.values(), *self.binders]
+        return ancestry([*roots, self.task] if self.task else roots, callees)
 
 
 def ancestry(nodes: Iterable[Node], callees: bool = True) -> list[Node]:
     """Returns these nodes and all that they depend on, in the order in which they were made."""
-    found, pending = set[Node](), list(nodes)
+    found, calls, pending = set[Node](), set[Call](), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += [*node.operands, *(node.body if callees or node.op != "call" else ())]
+            pending += [*node.operands, *node.body]
+            if callees and node.call and node.call not in calls:
+                calls.add(node.call)
+                pending += node.call.roots
     return sorted(found, key=lambda node: node.serial)

@@ -1,33 +1,29 @@
 """Finishes a graph with all that the solver learned while it was built."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from qcc.frontend.graph import Graph, Node
+from qcc.frontend.graph import Graph, Node, Scope
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.expr import ZERO, Expr, Var
 from qcc.symbolic.solver import Requirement, Solver
 
 
-def solved(graph: Graph, solver: Solver, merge_aliases: bool = False) -> Graph:
+def solved(graph: Graph, solver: Scope, merge_aliases: bool = False) -> Graph:
     """Returns the graph with its conditions, and with each size in its simplest form. Its nodes are
     changed in place.
 
     Inputs keep their declared sizes. With `merge_aliases`, a name that must equal another name or
     a number gives way to that, as suits a model whose exporter left its dimensions unnamed.
     """
+    graph = replace(graph, binders=tuple(solver.binders))
     if not solver.conditions:
         return graph
     aliases = solver.aliases if merge_aliases else {}
-    nodes, replaced = graph.nodes(), dict[Node, Node]()
+    nodes = graph.nodes()
     inputs = {name: _split_input(node, solver, aliases) for name, node in graph.inputs.items()}
-    for node in nodes:
-        node.operands = tuple(replaced.get(operand, operand) for operand in node.operands)
-        node.shape = tuple(map(solver.simplify, node.shape))
-        node.fields = {k: _simplified(v, solver.simplify) for k, v in node.fields.items()}
-        if _is_whole_window(node):
-            replaced[node] = node.operands[0]
+    replaced = simplify_nodes(nodes, solver)
     return replace(
         graph,
         inputs=inputs,
@@ -35,6 +31,21 @@ def solved(graph: Graph, solver: Solver, merge_aliases: bool = False) -> Graph:
         updates={name: _as_declared(node, inputs[name]) for name, node in graph.updates.items()},
         conditions=_conditions(solver, aliases),
     )
+
+
+def simplify_nodes(
+    nodes: Sequence[Node], solver: Solver, kept: Container[Node] = ()
+) -> dict[Node, Node]:
+    """Rewrites nodes in place, in order. Returns what stands for each that has become a no-op."""
+    replaced: dict[Node, Node] = {}
+    for node in (node for node in nodes if node not in kept):
+        node.operands = tuple(replaced.get(operand, operand) for operand in node.operands)
+        node.shape = tuple(map(solver.simplify, node.shape))
+        for owner in (node, node.call) if node.call else (node,):
+            owner.fields = {k: _simplified(v, solver.simplify) for k, v in owner.fields.items()}
+        if _is_whole_window(node):
+            replaced[node] = node.operands[0]
+    return replaced
 
 
 def _split_input(node: Node, solver: Solver, aliases: Mapping[Var, Expr]) -> Node:

@@ -126,7 +126,7 @@ def _measure_on_gpu(
     """Returns the same from the GPU's own clock, and the bandwidth of its memory."""
     with cast(Cuda, loading.callable_for(executable, 1, simulate=False)).resident(inputs) as call:
         rounds = np.array([call.seconds() for _ in range(_BURSTS // 10)])
-        names = [s.launch.kernel.removeprefix(f"{executable.prefix}_") for s in call.plan.steps]
+        names = [s.launch.kernel.removeprefix(f"{executable.prefix}_") for s in call.launches]
         best = rounds.min(axis=0)
         each = {name: float(best[np.equal(names, name)].mean()) for name in names}
         return float(rounds.sum(axis=1).min()), each, call.bandwidth(_LARGEST_READ)

@@ -93,12 +93,7 @@ def variant_of(task: str, known: Iterable[str]) -> tuple[str, str]:
 def launches(program: ModuleOp) -> list[Unit]:
     """Returns the kernels in the order in which they run, so a layer's recur. After
     `fold-constants`, these are what `explain`, `verify` and `bench` all report on."""
-    callees = {call: f for f, calls in module.calls(program).items() for call in calls}
-    outer = module.entry(program).body.ops
-    ops = (
-        op for o in outer for op in (callees[o].body.ops if isinstance(o, graph.CallOp) else [o])
-    )
-    return [op for op in ops if isinstance(op, Unit)]
+    return [op for op in module.unfolded(program) if isinstance(op, Unit)]
 
 
 def functions(pipeline: Pipeline) -> dict[str, str]:

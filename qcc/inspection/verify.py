@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc import evaluator
 from qcc.compiler.machine_code import MachineCode
 from qcc.compiler.pass_manager import Pipeline, lower, position, reached
-from qcc.dialects import graph, kernel, module
+from qcc.dialects import control, graph, kernel, module
 from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
@@ -120,7 +120,10 @@ class Checker:
         on the compiled code's operands, so that no difference is passed on."""
         program = self._on_tensors.clone()
         count, function = len(set(launches(program))), module.entry(program)
-        inline_layers(program)
+        sites = module.layers(program)
+        inline_layers(
+            program, keeps=lambda layer: any(map(control.updated_positions, sites[layer]))
+        )
         returned, producers = cast(Operation, function.body.block.last_op), _producers(function)
         returned.operands = tensors = list(dict.fromkeys([*returned.operands, *producers]))
         function.update_function_type()

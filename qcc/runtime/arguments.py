@@ -178,6 +178,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
 def checked_outputs(
     signature: Signature, out: Any, shapes: Sequence[tuple[int, ...]], inputs: Sequence[Any]
 ) -> list[Array]:
+    signature.check_takes_out()
     given = listed(out, len(shapes))
     others = [
         (f"argument '{p.name}'", value if type(value) is np.ndarray else as_array(value, p.name))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field, fields, is_dataclass, replace
+from typing import Any, cast, get_args
 
 import numpy as np
 
+from qcc.runtime import plan as steps
 from qcc.runtime.container import Container
-from qcc.runtime.launches import Launch, TensorMap
 from qcc.runtime.nesting import Nesting
+from qcc.runtime.plan import Buffer, Failure, Steps, TensorMap
 from qcc.runtime.signature import Parameter, Signature, SizeArgument, SizeElement
 from qcc.support.errors import InvalidFile
 from qcc.symbolic.dtypes import U8, Array, as_dtype
@@ -32,9 +33,10 @@ class Executable:
     constants: Sequence[Array]
     workspace: Expr
     """The workspace's size in bytes, in terms of the run-time sizes and `abi.THREADS`."""
-    launches: Sequence[Launch] = ()
-    checks: Sequence[tuple[Expr, str]] = ()
-    """The arena offset and message of each flag that a call sets if an index is out of range."""
+    plan: Steps = ()
+    """What a GPU's host does. A CPU's plan is compiled into its image."""
+    failures: Mapping[int, Failure] = field(default_factory=dict[int, Failure])
+    """What each status of a CPU's image means."""
     routines: Sequence[bytes] = ()
     """Object files that each export `ROUTINE`, which the image imports as a `routine_symbol`."""
     compiled_as: str = ""
@@ -69,6 +71,8 @@ class Executable:
             "requirements": [[store_expr(r.margin), r.message] for r in signature.requirements],
             "updated": signature.updated,
             "contiguous": signature.contiguous,
+            "bound": signature.bound,
+            "allocates": signature.allocates,
             "size_arguments": list(map(astuple, signature.size_arguments)),
             "size_elements": list(map(astuple, signature.size_elements)),
             "nesting": signature.nesting and signature.nesting.text,
@@ -76,8 +80,8 @@ class Executable:
             "routines": len(self.routines),
             "prefix": self.prefix,
             "workspace": store_expr(self.workspace),
-            "launches": list(map(_store_launch, self.launches)),
-            "checks": [[store_expr(offset), message] for offset, message in self.checks],
+            "plan": _store(self.plan),
+            "failures": _store(tuple(self.failures.items())),
         }
         image, *routines = (np.frombuffer(code, U8) for code in (self.image, *self.routines))
         return Container(table, [image, *self.constants, *routines])
@@ -95,6 +99,8 @@ class Executable:
                 Nesting(table["nesting"]) if table["nesting"] else None,
                 tuple(SizeElement(*item) for item in table["size_elements"]),
                 tuple(table["contiguous"]),
+                tuple(table["bound"]),
+                table["allocates"],
             )
             routines = blobs[1 + table["constants"] :][: table["routines"]]
             return Executable(
@@ -104,8 +110,8 @@ class Executable:
                 image=blobs[0].tobytes(),
                 constants=blobs[1 : 1 + table["constants"]],
                 workspace=load_expr(table["workspace"]),
-                launches=list(map(_launch, table["launches"])),
-                checks=[(load_expr(offset), message) for offset, message in table["checks"]],
+                plan=_load(table["plan"]),
+                failures=dict(_load(table["failures"])),
                 routines=[blob.tobytes() for blob in routines],
                 compiled_as=table["prefix"],
             )
@@ -165,29 +171,23 @@ def _parameter(item: Any) -> Parameter:
     return Parameter(name, as_dtype(dtype), tuple(map(load_expr, shape)))
 
 
-def _store_launch(launch: Launch) -> list[Any]:
-    return [
-        launch.kernel,
-        store_expr(launch.blocks),
-        launch.threads,
-        launch.shared_bytes,
-        [[base, store_expr(offset)] for base, offset in launch.buffers],
-        [[list(map(store_expr, predicates)), holds] for predicates, holds in launch.conditions],
-        *(astuple(view.converted(store_expr)) for view in launch.maps),
-    ]
+_PARTS = {kind.__name__: kind for kind in (*get_args(steps.Step), Buffer, TensorMap, Failure)}
 
 
-def _launch(item: Any) -> Launch:
-    kernel, blocks, threads, shared_bytes, buffers, conditions, *maps = item
-    return Launch(
-        kernel,
-        load_expr(blocks),
-        threads,
-        shared_bytes,
-        tuple((base, load_expr(offset)) for base, offset in buffers),
-        tuple((tuple(map(load_expr, predicates)), holds) for predicates, holds in conditions),
-        tuple(
-            TensorMap(buffer, item, sizes, strides, tuple(box)).converted(load_expr)
-            for buffer, item, sizes, strides, box in maps
-        ),
-    )
+def _store(part: Any) -> Any:
+    """Serializes a plan: a step is `{"Loop": fields}`, and an expression `{"Expr": terms}`."""
+    if isinstance(part, Expr):
+        return {"Expr": store_expr(part)}
+    if is_dataclass(part):
+        return {type(part).__name__: [_store(getattr(part, item.name)) for item in fields(part)]}
+    if isinstance(part, tuple):
+        items = list(map(_store, cast(tuple[Any, ...], part)))
+        return {"Buffer": items} if isinstance(part, Buffer) else items
+    return part
+
+
+def _load(stored: Any) -> Any:
+    if isinstance(stored, dict):
+        ((kind, content),) = cast(dict[str, Any], stored).items()
+        return load_expr(content) if kind == "Expr" else _PARTS[kind](*map(_load, content))
+    return tuple(map(_load, cast(list[Any], stored))) if isinstance(stored, list) else stored

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.runtime import abi
 from qcc.runtime.nesting import Nesting
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
@@ -150,6 +151,10 @@ class Signature:
     size_elements: tuple[SizeElement, ...] = ()
     contiguous: tuple[int, ...] = ()
     """The positions of the inputs that must be C-contiguous."""
+    bound: tuple[str, ...] = ()
+    """The sizes that the program binds itself: its loops' indices, and those from data."""
+    allocates: bool = False
+    """Whether some tensor has such a size, so that its memory comes from an allocator."""
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"
@@ -172,6 +177,36 @@ class Signature:
             else:
                 names += [str(var.key) for item in argument.shape for var in item.variables]
         return tuple(dict.fromkeys([*names, *(element.size for element in self.size_elements)]))
+
+    @property
+    def all_sizes(self) -> tuple[str, ...]:
+        """The sizes that each kernel takes."""
+        return *self.sizes, *self.bound
+
+    def is_late(self, *values: Expr) -> bool:
+        """Whether any of these is known only during the call."""
+        return any(var.key in self.bound for value in values for var in value.variables)
+
+    @cached_property
+    def late_results(self) -> tuple[int, ...]:
+        """The positions of the results that the program allocates."""
+        return tuple(n for n, result in enumerate(self.results) if self.is_late(*result.shape))
+
+    def early_shapes(self, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], ...]:
+        """Returns the results' shapes, of which a late one is empty."""
+        return tuple((0,) if self.is_late(*r.shape) else r.shape_at(sizes) for r in self.results)
+
+    def extras(self, is_exported: bool) -> list[str]:
+        """Returns what a CPU's entry takes after its pool."""
+        is_monitored = bool(self.bound) and not is_exported
+        return [abi.ALLOCATOR] * self.allocates + [abi.MONITOR] * is_monitored
+
+    def check_takes_out(self) -> None:
+        for result in (self.results[number] for number in self.late_results):
+            raise InvalidValue(
+                f"the size of the result '{result.name}' is known only during the call, so the "
+                "program allocates it, and takes no out="
+            )
 
     def split(self, given: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...]]:
         """Splits a call's arguments into its arrays and its checked sizes."""
@@ -276,5 +311,5 @@ class Signature:
             if bound.at(sizes) > MAX_MAGNITUDE:
                 got = self._described(bound, sizes)
                 raise InvalidValue(f"the arithmetic on these sizes could pass 2^62; got {got}")
-        for result in self.results:
-            shapes.check(shapes.static(result.shape_at(sizes)))
+        for shape in self.early_shapes(sizes):
+            shapes.check(shapes.static(shape))

@@ -20,6 +20,10 @@ class InvalidIndex(InvalidValue, IndexError):
     """A subscript or an axis is out of range."""
 
 
+class Contradiction(InvalidValue):
+    """A condition on sizes that no call can meet."""
+
+
 class InvalidAttribute(InvalidType, AttributeError):
     """A traced tensor was asked for something that only a real array has."""
 

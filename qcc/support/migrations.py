@@ -2,6 +2,7 @@
 an old form. `tests/formats` has a sample of each."""
 
 import sys
+from functools import reduce
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from qcc.support.names import without_folder
 
 Table = dict[str, Any]
+
+_INDEX_OUT_OF_RANGE = 161004
 
 _MOVED_MODULES = {
     "qcc.program": "qcc.api.program",
@@ -33,10 +36,41 @@ def program_table(table: Table, version: int) -> Table:
     added: Table = {"routines": 0, "prefix": "", "nesting": None}
     added |= {"size_arguments": [], "size_elements": []}
     source: Table = {"cycles": {}, "spare_units": False} | table["source"]
-    added["contiguous"] = []  # and version 2 this one
+    added |= {"contiguous": [], "bound": [], "allocates": False}  # and version 2 these
+    added |= _plan(table)
     # Versions 1 and 2 hold whole paths, which saving the program again must not pass on.
     source["origins"] = [at and (without_folder(at[0]), at[1]) for at in source["origins"]]
     return added | table | {"source": source}
+
+
+def _plan(table: Table) -> Table:
+    """Versions 1 and 2 list a GPU's launches, and the flags in the arena that a call may set."""
+    checks = table["checks"]
+    if not table["triple"].startswith("nvptx"):  # its code has one status for all of its flags
+        message = ", or ".join(dict.fromkeys(message for _, message in checks))
+        failure = {"Failure": [_INDEX_OUT_OF_RANGE, message]}
+        return {"plan": [], "failures": [[_INDEX_OUT_OF_RANGE, failure]]}
+    arena = len(table["inputs"]) + len(table["results"]) + table["constants"]
+    flags = [{"Check": [{"Buffer": [arena, {"Expr": at}]}, message, ""]} for at, message in checks]
+    return {"plan": [*map(_launch, table["launches"]), *flags], "failures": []}
+
+
+def _launch(stored: list[Any]) -> Table:
+    kernel, blocks, threads, shared_bytes, buffers, conditions, *views = stored
+
+    def expressions(items: list[Any]) -> list[Table]:
+        return [{"Expr": terms} for terms in items]
+
+    maps = [{"TensorMap": [*v[:2], *map(expressions, v[2:4]), v[4]]} for v in views]
+    buffers = [{"Buffer": [base, {"Expr": offset}]} for base, offset in buffers]
+    shared = {"Expr": [[shared_bytes]]}
+    step = {"Launch": [kernel, {"Expr": blocks}, buffers, shared, threads, None, maps]}
+    for predicates, hold in reversed(conditions):
+        if not hold:  # then their minimum is negative
+            least = reduce(lambda a, b: [[1, ["min", a, b]]], predicates)
+            predicates = [[*([-factor, *rest] for factor, *rest in least), [-1]]]
+        step = {"When": [expressions(predicates), [step]]}
+    return step
 
 
 def schedule_file(content: Table) -> Table:

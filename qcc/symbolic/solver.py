@@ -17,8 +17,9 @@ from copy import copy
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial, reduce
+from typing import Self
 
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import Contradiction
 from qcc.symbolic.expr import (
     ONE,
     OPERATIONS,
@@ -53,6 +54,8 @@ class Solver:
         """The names that were equated with another name, or with a number."""
         self.origin: Callable[[], str] = str
         """Says where a new condition comes from, to go before its message."""
+        self.bound: list[Var] = []
+        """The sizes that the program itself binds, in order. Every fork shares this list."""
         self._definitions: dict[Factor, Expr] = {}
         self._equations: list[Expr] = []
         self._facts: dict[Expr, None] = {}
@@ -125,13 +128,31 @@ class Solver:
         if self.proves(predicate):
             return
         if self.proves(-predicate - 1):
-            raise InvalidValue(message)
+            raise Contradiction(message)
         self.conditions.append(Requirement(predicate, self.origin() + message))
         self._learn(self.simplify(predicate))
 
+    def _fork(self) -> Self:
+        fork = type(self)()
+        vars(fork).update({name: copy(value) for name, value in vars(self).items()})
+        fork.bound = self.bound
+        return fork
+
     def checkpoint(self) -> Callable[[], None]:
         """Returns a function that forgets all that has been required since."""
-        return partial(vars(self).update, {name: copy(value) for name, value in vars(self).items()})
+        return partial(vars(self).update, vars(self._fork()))
+
+    def assuming(self, guard: Expr) -> Self:
+        """Returns a solver of its own for code that runs only where `guard >= 0`."""
+        fork = self._fork()
+        if not (fork.proves(guard) or fork.proves(-guard - 1)):
+            fork.conditions.append(Requirement(guard, ""))
+            fork._learn(fork.simplify(guard))
+        return fork
+
+    def _age(self, value: Expr) -> int:
+        """Returns how many sizes must have been bound for a value to be known."""
+        return max((self.bound.index(v) + 1 for v in value.variables if v in self.bound), default=0)
 
     def require_nonzero(self, value: Expr, message: str) -> None:
         self.require(self.absolute(value) - 1, message)
@@ -143,7 +164,7 @@ class Solver:
         if (difference := right - left) == 0:
             return
         if difference.offset % ((difference - difference.offset).divisor or 1):
-            raise InvalidValue(message)  # as 2 m + 1 and 2 n are
+            raise Contradiction(message)  # as 2 m + 1 and 2 n are
         self.require(difference, message)
         self.require(-difference, message)
         self._define(left, right)
@@ -172,7 +193,9 @@ class Solver:
 
     def _define(self, left: Expr, right: Expr) -> None:
         """Turns an equation into a rewrite of one of its factors, if it can be solved for one."""
-        if (found := next(_solutions(left, right), None)) is None:
+        # A rewrite applies to earlier ops too, so it must not need a size that is bound later.
+        usable = (s for s in _solutions(left, right) if self._age(s[1]) <= self._age(Expr.of(s[0])))
+        if (found := next(usable, None)) is None:
             return
         factor, value = found
         self._definitions[factor] = value

@@ -22,7 +22,7 @@ from qcc.frontend.tile.trace import Trace
 from qcc.frontend.trace import tracer
 from qcc.runtime import pytorch
 from qcc.runtime.gpu.frameworks import framework_of
-from qcc.runtime.launches import MAX_BLOCKS
+from qcc.runtime.gpu.launches import MAX_BLOCKS
 from qcc.runtime.signature import Spec
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.symbolic.dtypes import BOOL

@@ -32,7 +32,7 @@ def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str,
     prefixes = [f"{name}.{identifier(target.name)}" for target in targets]
     for (program, target), prefix in zip(versions, prefixes, strict=True):
         result.attributes = kernels.attributes(target)
-        entry.define(result, program, target, prefix, linkage="internal ")
+        entry.Entry(program, target, prefix, is_exported=True).define(result)
         constants |= entry.constants(program, prefix)
 
     result.attributes = kernels.attributes(baseline(targets[0]))
@@ -44,7 +44,7 @@ def translate(versions: Sequence[Version], name: str) -> tuple[Module, dict[str,
     arrays = ["ptr"] * len(signature.inputs + signature.results)
     sizes = ["i64"] * len(signature.sizes)
     _define_entry(result, name, prefixes, "workspace_size", [*sizes, "ptr"], i64(0))
-    types = [*arrays, *sizes, "ptr", "i64", "ptr"]
+    types = [*arrays, *sizes, "ptr", "i64", "ptr", *["ptr"] * signature.allocates]
     _define_entry(result, name, prefixes, "run", types, i32(abi.UNSUPPORTED_CPU))
     return result, constants
 

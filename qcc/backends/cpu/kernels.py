@@ -17,7 +17,8 @@ from qcc.dialects import vec
 from qcc.dialects.base import Op
 from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import dtype_of, lanes_of
-from qcc.symbolic.expr import Expr
+from qcc.support.arrays import ALIGNMENT
+from qcc.symbolic.expr import Expr, round_up
 from qcc.targets import Atom, Target
 from qcc.targets.cpu import X86
 
@@ -53,6 +54,10 @@ def attributes(target: Target) -> str:
     if is_x86:
         values["tune-cpu"] = _X86_WITHOUT_TIMINGS
     return " ".join(["nounwind", *(f'"{key}"="{value}"' for key, value in values.items())])
+
+
+def scratch_stride(local_bytes: Expr) -> Expr:
+    return round_up(local_bytes + COUNTER_BYTES, ALIGNMENT)
 
 
 def slot(f: Function, block: Value, number: int) -> Value:

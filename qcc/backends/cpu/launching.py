@@ -1,55 +1,85 @@
 """Launches kernels on a CPU's pool of threads, from a program's entry or from a routine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cache
 
 from xdsl.dialects.builtin import ModuleOp
 
+from qcc.backends import planning
 from qcc.backends.cpu import kernels
+from qcc.backends.llvm.indices import Indices
 from qcc.backends.llvm.ir import Function, Module, Value, i64
-from qcc.backends.llvm.translator import Translator
-from qcc.dialects import module, vec
+from qcc.dialects import module
 from qcc.dialects.base import expect
+from qcc.runtime import plan
 from qcc.runtime.executable import ROUTINE
+from qcc.runtime.plan import Buffer, Step
+from qcc.symbolic.expr import Var
 from qcc.targets import Target
 
 NULL = Value("ptr", "null")
 POOL_THREADS, POOL_CONTEXT, POOL_FUNCTION = 1, 2, 3
 
 
-class Launcher(Translator):
-    pool = arguments = threads = NULL
-    timer: str | None = None
+class Launcher:
+    """Compiles the launches of a plan, and the choices among a kernel's variants. The sizes live in
+    the block of arguments that all launches share."""
+
+    timer: tuple[str, list[str]] | None = None
+    """The array in which each kernel adds up its nanoseconds and its launches, and their order."""
 
     def __init__(
-        self, f: Function, target: Target, sizes: Mapping[str, Value], program: ModuleOp, name: str
+        self,
+        f: Function,
+        name: str,
+        sizes: Sequence[str],
+        bases: Sequence[Value],
+        arguments: Value,
+        threads: Value,
+        pool: Value,
     ):
-        super().__init__(f, target, sizes)
-        self.program, self.name = program, name
-        self.handlers[vec.LaunchOp] = self._launch
+        self.f, self.name, self.sizes, self.bases = f, name, sizes, bases
+        self.arguments, self.threads, self.pool = arguments, threads, pool
 
-    def _launch(self, op: vec.LaunchOp) -> None:
+    def size_slot(self, name: str) -> Value:
+        return kernels.slot(self.f, self.arguments, kernels.FIRST_ARGUMENT + self.sizes.index(name))
+
+    def size(self, var: Var) -> Value:
+        return self.f.load("i64", self.size_slot(str(var.key)))
+
+    def indices(self) -> Indices:
+        return Indices(self.f, cache(self.size))
+
+    def address(self, buffer: Buffer) -> Value:
+        return self.indices().address(self.bases[buffer.base], "i8", buffer.offset)
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self.step(step)
+
+    def step(self, step: Step) -> None:
+        if isinstance(step, plan.When):
+            holds = self.indices().holds(step.predicates)
+            self.f.branch(holds, lambda: self.run(step.steps), lambda: None)
+        else:
+            assert isinstance(step, plan.Launch)
+            self.launch(step)
+
+    def launch(self, step: plan.Launch) -> None:
         f, indices = self.f, self.indices()
-        expect(op.thread_count == 1, "a CPU runs each task on one thread")
-        tasks = indices.value(op.tasks.data[0])
-        worth = indices.value(op.workers.data[0]) if op.workers else tasks
-        for number, value in enumerate(self.inputs(op), kernels.FIRST_ARGUMENT + len(self.sizes)):
-            f.store(value, kernels.slot(f, self.arguments, number))
-        worker = Value("ptr", f"@{self.name}.{op.kernel.data}.worker")
+        expect(step.threads == 1, "a CPU runs each task on one thread")
+        tasks = indices.value(step.tasks)
+        worth = tasks if step.workers is None else indices.value(step.workers)
+        for number, buffer in enumerate(step.buffers, kernels.FIRST_ARGUMENT + len(self.sizes)):
+            f.store(self.address(buffer), kernels.slot(f, self.arguments, number))
         started = kernels.now(f) if self.timer else None
-        f.call(
-            "void",
-            f"{self.name}.launch",
-            worker,
-            self.arguments,
-            tasks,
-            worth,
-            self.threads,
-            self.pool,
-        )
+        worker = Value("ptr", f"@{step.kernel}.worker")
+        given = worker, self.arguments, tasks, worth, self.threads, self.pool
+        f.call("void", f"{self.name}.launch", *given)
         if self.timer and started:
-            kernels.count_time(
-                f, self.timer, list(module.kernels(self.program)).index(op.kernel.data), started
-            )
+            symbol, order = self.timer
+            number = order.index(step.kernel.removeprefix(f"{self.name}."))
+            kernels.count_time(f, symbol, number, started)
 
 
 def define_launch(result: Module, name: str) -> None:
@@ -93,10 +123,7 @@ def translate_routine(program: ModuleOp, target: Target, sizes: Sequence[str]) -
     f = Function(result, ROUTINE, "void")
     arguments, threads, pool = (f.parameter(type_, None) for type_ in ("ptr", "i64", "ptr"))
     buffers = [f.parameter("ptr", None) for _ in block.args]
-    slots = enumerate(sizes, kernels.FIRST_ARGUMENT)
-    known = {size: f.load("i64", kernels.slot(f, arguments, number)) for number, size in slots}
-    launcher = Launcher(f, target, known, program, ROUTINE)
-    launcher.arguments, launcher.threads, launcher.pool = arguments, threads, pool
-    launcher.run(block, buffers)
+    launcher = Launcher(f, ROUTINE, sizes, buffers, arguments, threads, pool)
+    launcher.run(planning.plan_of(program, f"{ROUTINE}."))
     f.finish()
     return result

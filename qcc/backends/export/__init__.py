@@ -111,9 +111,7 @@ def _write_for_gpu(file: Path, name: str, code: Version) -> None:
     else:
         files.fill(file, text)
     if files.suffix(file) != ".s":
-        executable = replace(
-            code.executable(), name=name, launches=nvptx.launches(code.lowered, name)
-        )
+        executable = replace(code.executable(), name=name, plan=nvptx.plan_of(code.lowered, name))
         offsets, weights = laid_out(executable.constants)
         files.fill(file.with_suffix(".weights"), weights)
         assert code.target.device is not None

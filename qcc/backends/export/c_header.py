@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from qcc.backends.export import c_sizes
 from qcc.runtime import abi
-from qcc.runtime.signature import Signature
+from qcc.runtime.signature import Parameter, Signature
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import DType
 from qcc.symbolic.expr import product
+from qcc.symbolic.shapes import MAX_RANK
 from qcc.targets import Target
 
 _POOL = """\
@@ -80,6 +81,25 @@ _STATUS = f"""\
 #define QCC_DRIVER_ERROR {abi.DRIVER_ERROR} /* from CUDA */
 #endif"""
 
+ALLOCATOR = f"""\
+#ifndef QCC_ALLOCATOR_DEFINED
+#define QCC_ALLOCATOR_DEFINED
+#define QCC_OUT_OF_MEMORY {abi.OUT_OF_MEMORY}
+typedef struct qcc_allocator {{
+  /* Returns memory that is aligned to 16 bytes, or NULL. */
+  void *(*allocate)(size_t bytes, void *context);
+  void (*release)(void *memory, void *context);
+  void *context;
+}} qcc_allocator;
+
+/* A result whose size is known only during the call. After QCC_SUCCESS, `data` is from the
+   allocator, and the caller releases it. After any other status, nothing is left to release. */
+typedef struct qcc_result {{
+  void *data;
+  int64_t shape[{MAX_RANK}];
+}} qcc_result;
+#endif"""
+
 _RESERVED = set(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl
     complex concept const const_cast consteval constexpr constinit continue co_await co_return
@@ -89,18 +109,19 @@ _RESERVED = set(
     requires restrict return short signed sizeof static static_assert static_cast stderr stdin
     stdout struct switch template this thread_local throw true try typedef typeid typename typeof
     union unix unsigned using virtual void volatile while workspace workspace_bytes xor
-    xor_eq module stream""".split()
+    xor_eq module stream allocator""".split()
 )
 
 
 def text(name: str, signature: Signature, targets: Sequence[Target]) -> str:
     pointers, sizes = parameters(signature)
-    run = [*pointers, *sizes, "void *workspace", "size_t workspace_bytes", "const qcc_pool *pool"]
+    run = [*pointers, *sizes, *_tail(signature).values()]
     needs = (
         f"{t.name} ({', '.join(t.features) or 'any CPU of this architecture'})" for t in targets
     )
+    types = "\n\n".join([_POOL, *[ALLOCATOR] * signature.allocates])
     body = f"""\
-{_POOL}
+{types}
 
 /* Bytes of workspace for one call with this pool. NULL means the calling thread alone.
    It is 0 where {name}_run would refuse the sizes or the CPU. */
@@ -121,19 +142,28 @@ const char *{name}_missing_feature(void);"""
     return framed(name, "; ".join(needs), body)
 
 
+def _tail(signature: Signature) -> dict[str, str]:
+    """Returns the declarations of the parameters that follow the sizes, by their names."""
+    types = {"workspace": "void *", "workspace_bytes": "size_t ", "pool": "const qcc_pool *"}
+    types |= {"allocator": "const qcc_allocator *"} if signature.allocates else {}
+    return {name: type_ + name for name, type_ in types.items()}
+
+
 def _by_number(name: str, signature: Signature) -> str:
     """Nested arguments have as many leaves as a model has layers, too many to name in a call."""
     arrays, declared = (*signature.inputs, *signature.results), parameters(signature)[1]
     sizes = c_names(signature)[len(arrays) :]
     expressions = c_sizes.Expressions(name, dict(zip(signature.sizes, sizes, strict=True)))
-    cases = "".join(
-        f"    case {number}: return (size_t)"
-        f"({expressions.text(product(array.shape) * array.dtype.itemsize)});\n"
-        for number, array in enumerate(arrays)
-    )
-    pointers = [f"({_c_type(a.dtype)} *)qcc_arrays[{n}]" for n, a in enumerate(arrays)]
-    tail = ["void *workspace", "size_t workspace_bytes", "const qcc_pool *pool"]
-    run = ", ".join(["void *const *qcc_arrays", *declared, *tail])
+    counts = [
+        "sizeof(qcc_result)"
+        if signature.is_late(*array.shape)
+        else expressions.text(product(array.shape) * array.dtype.itemsize)
+        for array in arrays
+    ]
+    cases = "".join(f"    case {n}: return (size_t)({count});\n" for n, count in enumerate(counts))
+    pointers = [f"({_pointee(a, signature)} *)qcc_arrays[{n}]" for n, a in enumerate(arrays)]
+    tail = _tail(signature)
+    run = ", ".join(["void *const *qcc_arrays", *declared, *tail.values()])
     return f"""\
 {expressions.helpers()}
 
@@ -149,7 +179,7 @@ static inline size_t {name}_array_bytes({", ".join(["int qcc_array", *declared])
 }}
 
 static inline int32_t {name}_run_arrays({run}) {{
-  return {name}_run({", ".join([*pointers, *sizes, "workspace", "workspace_bytes", "pool"])});
+  return {name}_run({", ".join([*pointers, *sizes, *tail])});
 }}"""
 
 
@@ -180,7 +210,7 @@ def parameters(signature: Signature) -> tuple[list[str], list[str]]:
     """Returns the C declarations of the arrays, and those of the run-time sizes."""
     arrays, names = (*signature.inputs, *signature.results), c_names(signature)
     pointers = [
-        f"{'const ' * signature.is_read_only(number)}{_c_type(array.dtype)} *{names[number]}"
+        f"{'const ' * signature.is_read_only(number)}{_pointee(array, signature)} *{names[number]}"
         for number, array in enumerate(arrays)
     ]
     return pointers, [f"int64_t {size}" for size in names[len(arrays) :]]
@@ -189,8 +219,12 @@ def parameters(signature: Signature) -> tuple[list[str], list[str]]:
 def described(signature: Signature) -> str:
     pairs = zip(c_names(signature), (*signature.inputs, *signature.results), strict=False)
     lines = [f"{name}: {a.dtype}[{', '.join(map(str, a.shape))}]" for name, a in pairs]
-    lines += [_comment(requirement.message) for requirement in signature.requirements]
+    lines += [comment(requirement.message) for requirement in signature.requirements]
     return "".join(f"\n     {line}" for line in lines)
+
+
+def _pointee(array: Parameter, signature: Signature) -> str:
+    return "qcc_result" if signature.is_late(*array.shape) else _c_type(array.dtype)
 
 
 def _c_type(dtype: DType) -> str:
@@ -216,6 +250,6 @@ def c_names(signature: Signature) -> list[str]:
     return names
 
 
-def _comment(text: str) -> str:
+def comment(text: str) -> str:
     """Returns the text without characters that could end a C comment or splice its lines."""
     return re.sub(r"[^\w ,.()+<>=-]", " ", text, flags=re.ASCII)

@@ -1,12 +1,14 @@
 """A C header that loads a GPU program's kernels and launches them, through the driver API."""
 
 from collections.abc import Sequence
+from textwrap import indent
 
-from qcc.backends.export import c_header, c_sizes
+from qcc.backends.export import c_header, c_sizes, cuda_steps
+from qcc.runtime import plan
 from qcc.runtime.executable import Executable
-from qcc.runtime.launches import ARGUMENT_ALIGNMENT, MAX_BLOCKS, MAX_MAP_SIZE, Launch, TensorMap
-from qcc.runtime.signature import MAX_MAGNITUDE
-from qcc.symbolic.expr import Expr, product
+from qcc.runtime.gpu.launches import ARGUMENT_ALIGNMENT
+from qcc.runtime.signature import MAX_MAGNITUDE, Parameter
+from qcc.symbolic.expr import product
 from qcc.symbolic.shapes import MAX_ELEMENTS
 from qcc.targets.target import Device
 
@@ -25,15 +27,15 @@ def gpus(device: Device, cubin: bool) -> str:
 def text(executable: Executable, offsets: Sequence[int], weight_bytes: int, runs_on: str) -> str:
     """Returns the header. `offsets` gives each constant's position in the file of weights."""
     writer = _Writer(executable, offsets)
-    parts = (
-        writer.load_functions(weight_bytes),
-        writer.workspace_size_function(),
-        writer.enqueue_function(),
-        writer.check_function(),
-        writer.run_function(),
-    )
+    parts = [writer.load_functions(weight_bytes), writer.workspace_size_function()]
+    if writer.needs_host:
+        parts.append(writer.plan_function("run", writer.why_it_waits()))
+    else:
+        parts.append(writer.plan_function("enqueue", "Enqueues the program on the stream"))
+        parts += [writer.check_function(), writer.run_function()]
+    heap = [c_header.ALLOCATOR, cuda_steps.HEAP] if executable.signature.allocates else []
     target = f"{executable.target}: {runs_on}"
-    body = "\n\n".join([writer.expressions.helpers(), *parts])
+    body = "\n\n".join([writer.expressions.helpers(), *heap, *parts])
     return c_header.framed(executable.name, target, body, ["cuda.h"])
 
 
@@ -45,19 +47,21 @@ class _Writer:
         names, count = c_header.c_names(self.signature), len(self.signature.sizes)
         self.arrays = names[: len(names) - count]
         self.sizes = dict(zip(self.signature.sizes, names[len(self.arrays) :], strict=True))
-        self.expressions = c_sizes.Expressions(self.name, self.sizes)
-        self.kernels = list(dict.fromkeys((s.kernel, s.shared_bytes) for s in executable.launches))
-        self.bases = [
+        self.bound = {name: f"qcc_size{n}" for n, name in enumerate(self.signature.bound)}
+        self.expressions = c_sizes.Expressions(self.name, self.sizes | self.bound)
+        bases = [
             *(f"(uint64_t)(uintptr_t){array}" for array in self.arrays),
             *(f"module->weights + {offset}" for offset in offsets),
             "qcc_arena",
         ]
-
-    def value(self, value: Expr) -> str:
-        return self.expressions.text(value)
-
-    def holds(self, predicates: Sequence[Expr]) -> str:
-        return " && ".join(f"{self.value(predicate)} >= 0" for predicate in predicates) or "1"
+        steps = executable.plan
+        self.wait = plan.first_wait(steps)
+        self.needs_host = bool(self.wait or self.signature.allocates)
+        self.checks = list(dict.fromkeys(step for step in steps if isinstance(step, plan.Check)))
+        self.statements = cuda_steps.Statements(
+            self.expressions, self.sizes | self.bound, bases, steps, self.needs_host
+        )
+        self.value, self.kernels = self.statements.value, self.statements.kernels
 
     def load_functions(self, weight_bytes: int) -> str:
         name = self.name
@@ -65,7 +69,7 @@ class _Writer:
             f"""
   if (!status) status = cuModuleGetFunction(&module->kernels[{n}], module->code, "{kernel}");
   if (!status) status = cuFuncSetAttribute(module->kernels[{n}], shared, {shared});"""
-            for n, (kernel, shared) in enumerate(self.kernels)
+            for n, (kernel, shared) in enumerate(self.kernels.items())
         )
         return f"""\
 /* The kernels and the weights, in one context. Any number of calls may share it. */
@@ -105,13 +109,12 @@ static inline CUresult {name}_load({name}_module *module, const void *image, con
         signature, sizes = self.signature, c_header.parameters(self.signature)[1]
         tests = [f"(uint64_t){size} <= {MAX_ELEMENTS}u" for size in self.sizes.values()]
         for array in (*signature.inputs, *signature.results):
-            if product(array.shape).constant is None:  # in floating point, which cannot wrap
+            if product(array.shape).constant is None and not signature.is_late(*array.shape):
                 count = " * ".join(f"(double)({self.value(size)})" for size in array.shape)
                 tests.append(f"{count} <= {MAX_ELEMENTS}.0")
         for bound in signature.magnitudes:
-            in_doubles = bound.format(lambda var: f"(double){self.sizes[str(var.key)]}")
-            tests.append(f"{in_doubles} <= {MAX_MAGNITUDE}.0")
-        tests.append(self.holds([requirement.margin for requirement in signature.requirements]))
+            tests.append(f"{self.statements.in_doubles(bound)} <= {MAX_MAGNITUDE}.0")
+        tests.append(self.statements.holds([item.margin for item in signature.requirements]))
         valid = "\n      && ".join(dict.fromkeys(tests))
         return f"""\
 /* Bytes of device memory for one call, at any alignment. It is 0 for sizes that are refused. */
@@ -123,32 +126,63 @@ static inline size_t {self.name}_workspace_size({", ".join(sizes) or "void"}) {{
     def call_parameters(self) -> str:
         pointers, sizes = c_header.parameters(self.signature)
         tail = ["void *workspace", "size_t workspace_bytes", f"const {self.name}_module *module"]
-        return ", ".join([*pointers, *sizes, *tail, "CUstream stream"])
+        allocator = ["const qcc_allocator *allocator"] * self.signature.allocates
+        return ", ".join([*pointers, *sizes, *tail, "CUstream stream", *allocator])
 
-    def enqueue_function(self) -> str:
+    def why_it_waits(self) -> str:
+        place = f", first at {c_header.comment(self.wait.origin).strip()}" if self.wait else ""
+        return f"Waits for the stream{place}, so it cannot be captured.\n   It runs the program"
+
+    def plan_function(self, role: str, summary: str) -> str:
         name, signature = self.name, self.signature
-        checks = "".join(
-            f"""
-  if (!{pointer} && {self.value(product(array.shape))} != 0) return QCC_NULL_POINTER;
-  if ((uintptr_t){pointer} % {ARGUMENT_ALIGNMENT}) return QCC_INVALID_SIZE;"""
-            for pointer, array in zip(
-                self.arrays, signature.inputs + signature.results, strict=True
+        arrays = zip(self.arrays, signature.inputs + signature.results, strict=True)
+        checks = "".join(self._pointer_checks(*pair) for pair in arrays)
+        variables = "".join(f"  int64_t {size} = 0;\n" for size in self.bound.values())
+        if signature.allocates:
+            variables += (
+                f"  qcc_slot qcc_heap[{len(self.statements.slots) + 1}] = {{{{NULL, 0}}}};\n"
             )
+            checks += "  if (!allocator || !allocator->allocate || !allocator->release)"
+            checks += " return QCC_NULL_POINTER;\n"
+        unused = "".join(
+            f"  (void){item};\n" for item in ("qcc_arena", "stream", *self.bound.values())
         )
-        launches = "".join(map(self.launch, self.executable.launches))
+        steps = indent(self.statements.text(self.executable.plan), "  ")
         return f"""\
-/* Enqueues the program on the stream, and returns a QCC_ status. Arrays are in device memory, in C
+/* {summary}, and returns a QCC_ status. Arrays are in device memory, in C
    order and aligned to {ARGUMENT_ALIGNMENT} bytes, and no result may overlap another array.
 {c_header.described(signature)} */
-static inline int32_t {name}_enqueue({self.call_parameters()}) {{
+static inline int32_t {name}_{role}({self.call_parameters()}) {{
   const size_t qcc_needed = {name}_workspace_size({", ".join(self.sizes.values())});
   const uint64_t qcc_arena = ((uint64_t)(uintptr_t)workspace + 255) / 256 * 256;
-  (void)qcc_arena;
-  (void)stream;
-  if (!module || !module->code || !workspace) return QCC_NULL_POINTER;
-  if (!qcc_needed || workspace_bytes < qcc_needed) return QCC_INVALID_SIZE;{checks}
-{launches}  return QCC_SUCCESS;
+  int32_t qcc_status = QCC_SUCCESS;
+{variables}{unused}  if (!module || !module->code || !workspace) return QCC_NULL_POINTER;
+  if (!qcc_needed || workspace_bytes < qcc_needed) return QCC_INVALID_SIZE;
+{checks}{steps}  goto qcc_end;
+qcc_end:
+{self._hand_over() if signature.allocates else ""}  return qcc_status;
 }}"""
+
+    def _pointer_checks(self, pointer: str, array: Parameter) -> str:
+        if self.signature.is_late(*array.shape):
+            return f"  if (!{pointer}) return QCC_NULL_POINTER;\n"
+        return f"""\
+  if (!{pointer} && {self.value(product(array.shape))} != 0) return QCC_NULL_POINTER;
+  if ((uintptr_t){pointer} % {ARGUMENT_ALIGNMENT}) return QCC_INVALID_SIZE;
+"""
+
+    def _hand_over(self) -> str:
+        """Gives the caller the results that were allocated, and releases the rest of the heap."""
+        signature, slots = self.signature, self.statements.slots
+        lines = ["if (cuStreamSynchronize(stream) && !qcc_status) qcc_status = QCC_DRIVER_ERROR;"]
+        for number in signature.late_results:
+            base = len(signature.inputs) + number
+            record, memory = self.arrays[base], f"{slots[base]}.memory"
+            shape = enumerate(map(self.value, signature.results[number].shape))
+            lines += [f"{record}->shape[{axis}] = {size};" for axis, size in shape]
+            lines.append(f"if (!qcc_status) {{ {record}->data = {memory}; {memory} = NULL; }}")
+        release = "if ({0}.memory) allocator->release({0}.memory, allocator->context);"
+        return "".join(f"  {line}\n" for line in [*lines, *map(release.format, slots.values())])
 
     def check_function(self) -> str:
         parameters = [*c_header.parameters(self.signature)[1], "void *workspace", "CUstream stream"]
@@ -159,11 +193,11 @@ static inline int32_t {name}_enqueue({self.call_parameters()}) {{
             f"""
   {{
     uint8_t qcc_flag;
-    if (cuStreamSynchronize(stream) || cuMemcpyDtoH(&qcc_flag, qcc_arena + {self.value(offset)}, 1))
+    if (cuStreamSynchronize(stream) || cuMemcpyDtoH(&qcc_flag, {address}, 1))
       return QCC_DRIVER_ERROR;
     if (qcc_flag) return QCC_INDEX_OUT_OF_RANGE;
   }}"""
-            for offset, _ in self.executable.checks
+            for address in (self.statements.address(check.flag) for check in self.checks)
         )
         return f"""\
 /* Says whether an index was out of range in the last call or replay that used this workspace. Only
@@ -184,56 +218,6 @@ static inline int32_t {self.name}_check({", ".join(parameters)}) {{
         return f"""\
 /* Enqueues the program, and then checks it unless the stream is capturing a graph. */
 static inline int32_t {name}_run({self.call_parameters()}) {{
-  const int32_t qcc_status = {name}_enqueue({arguments});{checking * bool(self.executable.checks)}
+  const int32_t qcc_status = {name}_enqueue({arguments});{checking * bool(self.checks)}
   return qcc_status;
 }}"""
-
-    def tensor_map(self, number: int, view: TensorMap[Expr], first_buffer: int) -> str:
-        sizes, strides = (
-            ", ".join(f"(cuuint64_t)({self.value(size)})" for size in items)
-            for items in (view.sizes, view.strides)
-        )
-        too_large = " || ".join(f"qcc_sizes[{n}] > {MAX_MAP_SIZE}" for n in range(len(view.sizes)))
-        return f"""
-    {{
-      const cuuint64_t qcc_sizes[] = {{{sizes}}}, qcc_strides[] = {{{strides}}};
-      const cuuint32_t qcc_box[] = {{{", ".join(map(str, view.box))}}}, qcc_steps[] = {{1, 1, 1}};
-      if ({too_large}) return QCC_INVALID_SIZE;
-      if (cuTensorMapEncodeTiled(qcc_maps + {number}, CU_TENSOR_MAP_DATA_TYPE_UINT{8 * view.item},
-            {len(view.sizes)}, (void *)(uintptr_t)qcc_values[{first_buffer + view.buffer}],
-            qcc_sizes, qcc_strides, qcc_box, qcc_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-        return QCC_DRIVER_ERROR;
-    }}"""
-
-    def launch(self, launch: Launch) -> str:
-        blocks = self.value(launch.blocks)
-        tests = [
-            f"{'!' * (not holds)}({self.holds(predicates)})"
-            for predicates, holds in launch.conditions
-        ]
-        values = [f"(uint64_t){size}" for size in self.sizes.values()]
-        values += [
-            self.bases[base] + f" + (uint64_t)({self.value(offset)})" * (offset != 0)
-            for base, offset in launch.buffers
-        ]
-        pointers = [f"qcc_values + {n}" for n in range(len(values))]
-        pointers += [f"qcc_maps + {n}" for n in range(len(launch.maps))]
-        # C99 cannot ask for the alignment that a tensor map needs.
-        room = f"""
-    char qcc_room[{128 * len(launch.maps) + 128}];
-    CUtensorMap *qcc_maps = (CUtensorMap *)(((uintptr_t)qcc_room + 127) / 128 * 128);"""
-        maps = "".join(self.tensor_map(*item, len(self.sizes)) for item in enumerate(launch.maps))
-        kernel = self.kernels.index((launch.kernel, launch.shared_bytes))
-        return f"""\
-  if ({" && ".join([*tests, f"{blocks} > 0"])}) {{
-    const int64_t qcc_blocks = {blocks};{room * bool(maps)}
-    uint64_t qcc_values[] = {{{", ".join(values)}}};
-    void *qcc_arguments[] = {{{", ".join(pointers)}}};{maps}
-    if (qcc_blocks > {MAX_BLOCKS}) return QCC_INVALID_SIZE;
-    if (cuLaunchKernel(module->kernels[{kernel}], (unsigned)qcc_blocks, 1, 1,
-                       {launch.threads}, 1, 1, {launch.shared_bytes}, stream, qcc_arguments, NULL))
-      return QCC_DRIVER_ERROR;
-  }}
-"""

@@ -279,6 +279,26 @@ class Function:
         self.label(f"{name}.end")
         return [self.emit(a[0].type, self._phi(a, b)) for a, b in zip(*arms, strict=True)]
 
+    def while_loop(self, condition: Callable[[], Value], body: Callable[[], None]) -> None:
+        """Emits a loop whose state is in memory."""
+        name = self.fresh("while")
+        self.enter(f"{name}.test")
+        with self._region() as lines:
+            self.do(f"br {condition()}, label %{name}.body, label %{name}.end")
+            self.label(f"{name}.body")
+            body()
+            self.do(f"br label %{name}.test")
+        self._regions[-1].lines += lines
+        self.label(f"{name}.end")
+
+    def negated(self, condition: Value) -> Value:
+        return self.binary("xor", condition, Value("i1", "true"))
+
+    def jump_if(self, condition: Value, label: str) -> None:
+        name = self.fresh("pass")
+        self.do(f"br {condition}, label %{label}, label %{name}")
+        self.label(name)
+
     def return_if(self, condition: Value, result: Value | None = None) -> None:
         name = self.fresh("check")
         self.do(f"br {condition}, label %{name}.leave, label %{name}.pass")

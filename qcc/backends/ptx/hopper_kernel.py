@@ -4,25 +4,20 @@ from collections.abc import Callable
 from typing import cast
 
 from xdsl.dialects import func
-from xdsl.ir import BlockArgument
 
 from qcc.backends.llvm.ir import Function, Value, Values, i64
+from qcc.backends.planning import tensor_map
 from qcc.backends.ptx import hopper
 from qcc.backends.ptx.kernel import Kernel, special_register
 from qcc.dialects import roles, vec
 from qcc.dialects.base import expect
 from qcc.dialects.pointwise import LiteralOp
-from qcc.dialects.types import dtype_of, memory_of
-from qcc.runtime.launches import Launch, TensorMap
+from qcc.dialects.types import memory_of
+from qcc.runtime.plan import Launch
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import flatten
 from qcc.targets import Target
 from qcc.targets.target import Device
-
-
-def tensor_map(op: roles.TensorCopyOp) -> TensorMap[Expr]:
-    item, number = dtype_of(op.source).itemsize, cast(BlockArgument, op.source).index - 1
-    return TensorMap(number, item, op.sizes.data, tuple(s * item for s in op.strides.data), op.box)
 
 
 class HopperKernel(Kernel):

@@ -9,7 +9,7 @@ from qcc.backends.llvm.ir import Function, Value, i32, i64
 from qcc.backends.llvm.translator import Translator
 from qcc.dialects import vec
 from qcc.dialects.types import dtype_of, lanes_of
-from qcc.runtime.launches import ARGUMENT_ALIGNMENT
+from qcc.runtime.gpu.launches import ARGUMENT_ALIGNMENT
 from qcc.symbolic.expr import Expr
 from qcc.targets import Target
 

@@ -1,37 +1,35 @@
-"""Translates kernels for an NVIDIA GPU, where a task is a thread block, and plans launches."""
+"""Translates kernels for an NVIDIA GPU, where a task is a thread block."""
 
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Sequence
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
 
+from qcc.backends import planning
 from qcc.backends.llvm.ir import Function, Module
-from qcc.backends.ptx.hopper_kernel import HopperKernel, tensor_map
+from qcc.backends.ptx.hopper_kernel import HopperKernel
 from qcc.backends.ptx.kernel import Kernel, special_register
-from qcc.dialects import graph, module, roles, vec
-from qcc.dialects.base import Op, expect
-from qcc.dialects.verify import place
-from qcc.runtime.launches import MAX_BLOCKS, MAX_PARAMETERS, Launch, TensorMap
-from qcc.support.errors import InvalidIR, InvalidValue
-from qcc.symbolic.expr import ZERO, Expr
+from qcc.dialects import module, vec
+from qcc.dialects.base import expect
+from qcc.runtime.gpu.launches import MAX_BLOCKS, MAX_PARAMETERS
+from qcc.runtime.plan import Launch, Steps, launches
+from qcc.support.errors import InvalidValue
 from qcc.targets import Target
 
 _GLOBAL = "ptr addrspace(1)"
-Conditions = tuple[tuple[tuple[Expr, ...], bool], ...]
 
 
 def translate(program: ModuleOp, target: Target, name: str) -> Module:
     result = Module(target.triple, "convergent nounwind")
     result.parts["shared"] = "@qcc_shared = external addrspace(3) global [0 x i8], align 1024"
-    sizes, kernels = module.signature(program).sizes, module.kernels(program)
-    planned = {launch.kernel: launch for launch in launches(program, name)}
+    sizes, kernels = module.signature(program).all_sizes, module.kernels(program)
+    planned = {launch.kernel: launch for launch in launches(plan_of(program, name))}
     for kernel, function in kernels.items():
         if launch := planned.get(f"{name}_{kernel}"):
             limit = target.device.shared_bytes if target.device else 0
             expect(
-                launch.shared_bytes <= limit, f"{kernel} needs over {limit} bytes of shared memory"
+                launch.local_bytes.at({}) <= limit,
+                f"{kernel} needs over {limit} bytes of shared memory",
             )
             _check_parameters(kernel, len(launch.buffers) + len(sizes) + 24 * len(launch.maps))
             _define_kernel(result, launch, function, target, sizes)
@@ -47,48 +45,8 @@ def _check_parameters(kernel: str, count: int) -> None:
         )
 
 
-def launches(program: ModuleOp, name: str) -> list[Launch]:
-    block, kernels = module.entry(program).body.block, module.kernels(program)
-    bases = [*block.args, *(op.result for op in block.ops if isinstance(op, graph.ConstantOp))]
-
-    def located(buffer: SSAValue) -> tuple[int, Expr]:
-        if isinstance(buffer.owner, vec.PlaceOp):
-            return len(bases), buffer.owner.offset.data[0]
-        return bases.index(buffer), ZERO
-
-    return [
-        Launch(
-            f"{name}_{op.kernel.data}",
-            op.tasks.data[0],
-            op.thread_count,
-            module.placed_bytes(kernels[op.kernel.data]).at({}),
-            tuple(map(located, op.buffers)),
-            conditions,
-            _tensor_maps(kernels[op.kernel.data]),
-        )
-        for op, conditions in _guarded_launches(block, ())
-    ]
-
-
-def _tensor_maps(kernel: func.FuncOp) -> tuple[TensorMap[Expr], ...]:
-    copies = (op for op in kernel.walk() if isinstance(op, roles.TensorCopyOp))
-    return tuple(dict.fromkeys(map(tensor_map, copies)))
-
-
-def _guarded_launches(
-    block: Block, conditions: Conditions
-) -> Iterator[tuple[vec.LaunchOp, Conditions]]:
-    passive = graph.ConstantOp | graph.RequireOp | graph.AssertOp | vec.PlaceOp | vec.TestOp
-    for op in block.ops:
-        if isinstance(op, vec.LaunchOp):
-            yield op, conditions
-        elif isinstance(op, scf.IfOp):
-            predicates = cast(Op, op.cond.owner).exprs("predicates")
-            for region, holds in zip(op.regions, (True, False), strict=True):
-                for inner in region.blocks:
-                    yield from _guarded_launches(inner, (*conditions, (predicates, holds)))
-        elif not isinstance(op, passive | scf.YieldOp | func.ReturnOp):
-            raise InvalidIR(f"{place(op)}{op.name} cannot run outside a GPU's kernels")
+def plan_of(program: ModuleOp, name: str) -> Steps:
+    return planning.plan_of(program, f"{name}_")
 
 
 def _define_kernel(

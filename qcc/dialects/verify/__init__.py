@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from qcc.dialects import graph, kernel, language, module, tile, vec
+from qcc.dialects import control, graph, kernel, language, module, plan, tile, vec
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.fields import Exprs
 from qcc.dialects.pointwise import PointwiseOp
@@ -33,6 +33,7 @@ from qcc.dialects.types import (
     memory_of,
 )
 from qcc.dialects.verify.atoms import check_atom
+from qcc.dialects.verify.calls import Scopes, check_callee
 from qcc.dialects.verify.levels import Level, check_graph_op, check_level
 from qcc.support.errors import Error, InvalidIR
 from qcc.symbolic.expr import Expr, Var, at_most
@@ -49,8 +50,10 @@ def place(op: Operation) -> str:
 
 
 _SELF_CONTAINED = PointwiseOp, graph.ViewOp, graph.MatmulOp, graph.ReduceAxisOp, graph.SoftmaxOp
-_ONLY_IN_ENTRY = graph.ConstantOp, graph.RequireOp, graph.AssertOp, graph.CallOp, tile.CallOp
-_ONLY_IN_ENTRY += graph.UpdateSliceOp, graph.ScatterOp, graph.CommitOp, kernel.ReuseOp
+_BETWEEN_KERNELS = (
+    graph.ConstantOp, graph.RequireOp, graph.AssertOp, graph.CallOp, graph.UpdateSliceOp,
+    graph.ScatterOp, graph.CommitOp, kernel.ReuseOp, tile.CallOp, *control.OPS, *plan.OPS,
+)  # fmt: skip
 
 
 def verify(program: ModuleOp, target: Target | None, level: Level) -> None:
@@ -59,7 +62,7 @@ def verify(program: ModuleOp, target: Target | None, level: Level) -> None:
     known = isinstance(version, IntegerAttr) and cast(Any, version).value.data == module.FORMAT
     expect(known, f"{place(program)}this qcc reads IR of format {module.FORMAT}, not {version}")
     _check_dominance(program.body.block, set())
-    _Verifier(program, target, level).block(program.body.block)
+    _Verifier(program, target, level).module()
 
 
 def _check_dominance(block: Block, outside: set[SSAValue]) -> None:
@@ -82,19 +85,31 @@ class _Verifier:
             self.entry = module.entry(program)
             expect(len(self.entry.body.blocks) == 1, "the function needs a body of one block")
             _check_name_lists(self.entry)
-            self.sizes = _bound_sizes(self.entry)
+            self.sizes = _given_sizes(self.entry)
+            """The sizes that are in scope at the op that is being checked."""
         except Error as error:
             raise InvalidIR(f"{place(program)}{error}") from None
+        self.scopes, self.current = Scopes(program, self.sizes), self.entry
 
-    def block(self, block: Block) -> None:
-        for op in block.ops:
+    def module(self) -> None:
+        others = (op for op in self.program.ops if not isinstance(op, func.FuncOp))
+        self.ops(others)
+        # Once functions are inlined, a size is a variable of the whole call.
+        everywhere = self.sizes | set(module.bound_sizes(self.program))
+        for function in self.scopes.in_order():
+            self.current, scope = function, self.scopes.of.get(function, everywhere)
+            self.sizes = set(scope if self.level < Level.BUFFERIZE else everywhere)
+            self.ops([self.current])
+
+    def ops(self, ops: Iterable[Operation]) -> None:
+        for op in ops:
             try:
                 if not self._repeats(op):
                     self.op(op)
             except (Error, VerifyException) as error:
                 raise InvalidIR(f"{place(op)}{op.name}: {error}") from None
             for inner in (inner for region in op.regions for inner in region.blocks):
-                self.block(inner)
+                self.ops(inner.ops)
 
     def _repeats(self, op: Operation) -> bool:
         """Whether an equal graph op has been checked in this block, as most of a deep model's have.
@@ -117,8 +132,10 @@ class _Verifier:
         for value in op.results:
             if is_vector(value):
                 dtype_of(value), lanes_of(value)  # pyright: ignore[reportUnusedExpression]
+        if isinstance(op, control.AsSizeOp | control.Call) and self.level < Level.BUFFERIZE:
+            self.control_flow(op)
         for var in (var for value in _expressions(op) for var in value.variables):
-            expect(var.kind != "size" or var in self.sizes, f"no input has the size {var.key}")
+            expect(var.kind != "size" or var.key in self.sizes, f"no input has the size {var.key}")
             on_tile = isinstance(op, tile.MaskedOp | tile.StageOp)
             expect(var.kind != "axis" or on_tile, "d0 and d1 need a tile")
         if isinstance(op, func.FuncOp):
@@ -149,7 +166,8 @@ class _Verifier:
             sum(f.sym_name.data == name for f in module.functions(self.program)) == 1, "name taken"
         )
         if function is not self.entry and self.level < Level.BUFFERIZE:
-            return self.layer(function)
+            expect(function in self.scopes.of, "nothing calls it")
+            return check_callee(function, self.graph_level)
         if function is not self.entry:
             buffers = arguments[module.is_kernel(function) :]
             expect(all(isinstance(v.type, BufferType) for v in buffers), "it takes only buffers")
@@ -167,37 +185,25 @@ class _Verifier:
             fits = nesting.fits(count, len(module.results(function)))
             expect(fits, "qcc.nesting does not describe these arguments and results")
 
-    def layer(self, function: func.FuncOp) -> None:
-        returned = cast(Operation, function.body.block.last_op).operands
-        calls = (op for op in self.entry.body.ops if isinstance(op, graph.CallOp))
-        expect(any(op.callee.data == function.sym_name.data for op in calls), "nothing calls it")
-        expect(all(isinstance(v.type, TensorType) for v in function.args), "it takes only tensors")
-        expect(all(isinstance(v.type, MemoryType) for v in returned), "it returns only tensors")
-        tasks = any(isinstance(op, tile.ParallelOp) for op in function.body.ops)
-        expect(not (self.graph_level and tasks), "a layer holds only graph ops")
-
-    def call(self, op: graph.CallOp) -> None:
-        """Where `chain` has made a tensor a buffer, that may stand for it."""
-        callee = module.routines(self.program).get(op.callee.data)
-        last = callee and callee.body.blocks.first and callee.body.block.last_op
-        expect(isinstance(last, func.ReturnOp), "no function has that name")
-        assert callee and last
-        for ours, theirs in (op.operands, callee.args), (op.results, last.operands):
-            typed = all(isinstance(value.type, MemoryType) for value in theirs)
-            same = typed and list(map(memory_of, ours)) == list(map(memory_of, theirs))
-            expect(same, f"its types are not those of {op.callee.data}")
-        for value, argument in zip(op.operands, callee.args, strict=True):
-            known = isinstance(value.owner, graph.ConstantOp)
-            expect(known or not module.is_constant_argument(argument), "a weight is a qcc.constant")
+    def control_flow(self, op: control.AsSizeOp | control.Call) -> None:
+        op.check()
+        fields = (field for field in op.properties.values() if isinstance(field, Exprs))
+        unbound = control.names_in(item for field in fields for item in field.data) - self.sizes
+        expect(not unbound, f"no input has the size {min(unbound, default='')}")
+        self.scopes.declare(op, self.current)
+        if isinstance(op, control.Call):
+            self.scopes.call(op, self.sizes)
+        self.sizes.update(control.binds(op))
 
     def commit(self, op: graph.CommitOp) -> None:
         named = [self.entry.args[number] for number in module.updated(self.entry)]
-        expect(op.input in named, "qcc.updates must name its input")
+        allowed = named if self.current is self.entry else self.current.args
+        expect(op.input in allowed, "qcc.updates must name its input")
         commits = sum(
             isinstance(use.operation, graph.CommitOp) and use.index == 1 for use in op.input.uses
         )
         expect(commits == 1, "an input is committed to once")
-        makers = graph.Update | kernel.ReuseOp | tile.AllocOp
+        makers = graph.Update | kernel.ReuseOp | tile.AllocOp | control.Call
         expect(isinstance(op.value.owner, makers), "its value comes from a qcc.update_slice")
         shared = sum(isinstance(use.operation, graph.CommitOp) for use in op.value.uses) > 1
         expect(not shared, "each input needs a qcc.update_slice of its own")
@@ -218,10 +224,11 @@ class _Verifier:
                 buffer not in inputs or (updated and (in_kernel or self.level >= Level.BUFFERIZE)),
                 "a task stores only to inputs that qcc.updates names",
             )
-        elif isinstance(op, graph.ConstantOp) and self.level < Level.BUFFERIZE:
+        elif isinstance(op, _BETWEEN_KERNELS) and self.level < Level.BUFFERIZE:
             expect(op.parent_op() is function, "it belongs directly in a function")
-        elif isinstance(op, _ONLY_IN_ENTRY):
-            expect(op.parent_op() is self.entry, "it belongs directly in the public function")
+        elif isinstance(op, _BETWEEN_KERNELS):
+            between = op.parent_op() is function or isinstance(op.parent_op(), plan.Nest)
+            expect(between and function is self.entry, "it belongs directly in the public function")
         elif isinstance(op, vec.LaunchOp | tile.ParallelOp):
             expect(not in_kernel, "it cannot be inside a kernel")
         elif isinstance(op, vec.LoadIndexOp):
@@ -242,8 +249,6 @@ class _Verifier:
             expect(wanted == tuple(op.operand_types), "no kernel of that name takes these buffers")
         elif isinstance(op, graph.CommitOp):
             self.commit(op)
-        elif isinstance(op, graph.CallOp):
-            self.call(op)
         elif isinstance(op, tile.CallOp):
             callee = module.routines(self.program).get(op.routine.data)
             wanted = callee and callee.function_type.inputs.data
@@ -260,7 +265,7 @@ def _check_name_lists(function: func.FuncOp) -> None:
         expect(strings, f"{key} must be a list of strings")
 
 
-def _bound_sizes(function: func.FuncOp) -> set[Var]:
+def _given_sizes(function: func.FuncOp) -> set[str]:
     names, arguments = module.input_names(function), function.body.block.args
     expect(len(set(names)) == len(names) <= len(arguments), "each input has one name of its own")
     sizes = [size for value in arguments[: len(names)] for size in memory_of(value).shape]
@@ -268,8 +273,7 @@ def _bound_sizes(function: func.FuncOp) -> set[Var]:
         plain = size.constant is not None or isinstance(size.factor, Var)
         expect(plain, f"an input's size is a number or a name, not {size}")
     given = *module.size_arguments(function), *module.size_elements(function)
-    passed = {Var("size", item.size) for item in given}
-    return passed | {var for size in sizes for var in size.variables}
+    return {item.size for item in given} | control.names_in(sizes)
 
 
 def _expressions(op: Operation) -> Iterator[Expr]:

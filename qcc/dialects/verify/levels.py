@@ -5,7 +5,7 @@ from enum import IntEnum
 from xdsl.dialects import func, scf
 from xdsl.ir import Attribute, Operation
 
-from qcc.dialects import graph, kernel, language, roles, routing, tile, vec
+from qcc.dialects import control, graph, kernel, language, plan, roles, routing, tile, vec
 from qcc.dialects.base import expect
 from qcc.dialects.pointwise import FAMILIES, PointwiseOp
 from qcc.dialects.types import TensorType, TileType, is_scalar, is_vector
@@ -42,6 +42,9 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([tile.ParallelOp], INPUT, VECTORIZE),
     ([graph.AssertOp, tile.AllocOp, vec.LetOp], DECOMPOSE, OUTLINE),
     ([graph.ConcatOp, graph.CallOp, graph.CommitOp], INPUT, DECOMPOSE),
+    ([control.IfOp, control.LoopOp], INPUT, DECOMPOSE),
+    ([control.AsSizeOp], INPUT, OUTLINE),
+    ([*plan.OPS], BUFFERIZE, OUTLINE),
     ([kernel.WriteOp, kernel.ReuseOp], DECOMPOSE, DECOMPOSE),
     ([kernel.ReadOp, kernel.IndexOp, kernel.HoldsOp, kernel.YieldOp], DECOMPOSE, TILE),
     ([kernel.LiveOp], DECOMPOSE, TILE),
@@ -96,11 +99,12 @@ def check_graph_op(op: Operation) -> None:
     if tile.enclosing_kernel(op) and isinstance(op, scf.ForOp | scf.YieldOp | vec.IndexOp):
         return
     tensors = all(isinstance(t, TensorType) and not t.data.storage for t in op.result_types)
-    allowed = tensors and (isinstance(op, PointwiseOp) or type(op) in graph.OPS + language.OPS)
+    known = isinstance(op, PointwiseOp) or type(op) in graph.OPS + language.OPS + control.OPS
+    allowed = tensors and known and not control.updated_positions(op)
     expect(allowed, "this is not a graph op on dense tensors; lower IR must name its qcc.stage")
     buffers = type(op) in language.OPS or all(isinstance(t, TensorType) for t in op.operand_types)
     expect(buffers, "a buffer is read by tile.copy_in")
-    expect(not isinstance(op, graph.CallOp) or not tile.enclosing_kernel(op), "tasks make no calls")
+    expect(not isinstance(op, control.Call) or not tile.enclosing_kernel(op), "tasks make no calls")
     whole = isinstance(
         op,
         graph.TakeOp

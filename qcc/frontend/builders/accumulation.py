@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcc.frontend.builders import assignment, indexing
+from qcc.frontend.builders import assignment, indexing, subscripts
 from qcc.frontend.builders.arithmetic import apply, cast, promote
 from qcc.frontend.graph import Node
 from qcc.symbolic import dtypes
@@ -54,7 +54,7 @@ def _is_exact(array: dtypes.Array, dtype: DType) -> bool:
     return np.array_equal(dtypes.cast(array, dtype), array)
 
 
-def ufunc_at(ufunc: np.ufunc, picks: indexing.Picks, value: Node) -> Node:
+def ufunc_at(ufunc: np.ufunc, picks: subscripts.Picks, value: Node) -> Node:
     """Returns what the view of `picks` holds after `ufunc.at`."""
     if ufunc is np.subtract:
         value = apply("neg", promote(ufunc, [picks.view, value])[1])

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend import eager
-from qcc.frontend.builders import conform, indexing, layers, slicing, views
+from qcc.frontend.builders import conform, control, indexing, layers, selection, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast
 from qcc.frontend.builders.sizes import as_expr, as_integer, checked_shape, dim, iota
 from qcc.frontend.graph import Node, constant, solver
-from qcc.support.errors import InvalidType, InvalidValue
+from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, INTEGERS
 from qcc.symbolic.expr import ONE, ZERO, Expr
@@ -137,8 +137,12 @@ def repeat(a: Node, repeats: Any, axis: Any = None) -> Node:
     if axis is None:
         a, axis = views.reshape(a, -1), 0
     axis = views.axis_number(axis, len(a.shape))
-    if isinstance(repeats, Node) and (repeats := eager.value_of(repeats)) is None:
-        raise InvalidType("repeats cannot be a traced tensor, since it decides the result's shape")
+    if isinstance(repeats, Node) and eager.value_of(repeats) is None:
+        if repeats.shape in ((), (ONE,)):
+            count = control.as_size(views.reshaped(repeats, []), "repeats")
+            return _repeated(a, axis, count, whole=False)
+        return layers.take(a, selection.repeated_positions(repeats, a.shape[axis]), axis, True)
+    repeats = eager.value_of(repeats) if isinstance(repeats, Node) else repeats
     if len(counts := _items(repeats)) == 1:
         return _repeated(a, axis, as_expr(counts[0], "repeats"), whole=False)
     given, size = constant(counts), a.shape[axis]

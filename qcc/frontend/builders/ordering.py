@@ -33,7 +33,7 @@ def scan(kind: str, a: Node, axis: Any = None, dtype: Any = None) -> Node:
     return Node("scan", (a,), a.dtype, a.shape, {"kind": kind, "axis": axis})
 
 
-def _keys(x: Node) -> Node:
+def sort_keys(x: Node) -> Node:
     """Returns integers that are ordered as the elements are. NaNs are last, and zeros are equal."""
     if (x := cast(x, dtypes.widened(x.dtype))).dtype not in FLOATS:
         return cast(x, I8) if x.dtype == BOOL else x
@@ -46,7 +46,7 @@ def _keys(x: Node) -> Node:
 
 
 def _descending(x: Node) -> Node:
-    return call(np.invert, _keys(x))
+    return call(np.invert, sort_keys(x))
 
 
 def _order(keys: Node) -> Node:
@@ -72,7 +72,7 @@ def argsort(
 ) -> Node:
     _check_options(kind, order)
     a, axis = _along(a, axis, "argsort")
-    return views.swap_axes(_order(_keys(views.swap_axes(a, axis, -1))), axis, -1)
+    return views.swap_axes(_order(sort_keys(views.swap_axes(a, axis, -1))), axis, -1)
 
 
 def sort(
@@ -81,7 +81,7 @@ def sort(
     _check_options(kind, order)
     a, axis = _along(a, axis, "sort")
     rows = views.swap_axes(a, axis, -1)
-    return views.swap_axes(_picked(rows, _order(_keys(rows))), axis, -1)
+    return views.swap_axes(_picked(rows, _order(sort_keys(rows))), axis, -1)
 
 
 def top_k(x: Node, k: Any, axis: Any = -1, largest: bool = True) -> tuple[Node, Node]:
@@ -90,7 +90,7 @@ def top_k(x: Node, k: Any, axis: Any = -1, largest: bool = True) -> tuple[Node, 
     why = f"top_k: k must be from 0 to the size of the axis, {rows.shape[-1]}, and is {count}"
     for margin in count, rows.shape[-1] - count:
         solver().require(margin, why)
-    places = _lowest(rows, count, _descending if largest else _keys)
+    places = _lowest(rows, count, _descending if largest else sort_keys)
     return views.swap_axes(_picked(rows, places), axis, -1), views.swap_axes(places, axis, -1)
 
 

@@ -41,6 +41,8 @@ class Weak:
     node: Node
     size: Expr | None = None
     """Its value, if the solver can express that."""
+    wraps: bool = False
+    """Whether it comes from data, and so is converted as a tensor is, with no check."""
 
     @staticmethod
     def of(size: Expr) -> Weak:
@@ -52,7 +54,7 @@ class Weak:
 
     def check_fits(self, dtype: DType) -> None:
         """NumPy refuses a Python integer that does not fit beside an array."""
-        if self.kind is float or dtype not in INTEGERS or dtype == I64:
+        if self.kind is float or self.wraps or dtype not in INTEGERS or dtype == I64:
             return
         if self.size is None:
             raise InvalidType(

@@ -1,7 +1,8 @@
 """Instantiates nested graphs: a model's local functions, the function bodies that define standard
-operators, and the branches of an `If`. Their values get fresh names in the model's one scope."""
+operators, and the graphs of an `If`, a `Loop` or a `Scan`. Their values get fresh names in the
+model's one scope."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from onnx import helper
 
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.onnx.operation import Operation, label_of
-from qcc.frontend.onnx.values import as_node
+from qcc.frontend.onnx.values import Value, as_node
 from qcc.support.errors import InvalidValue
 
 MAX_DEPTH = 40
@@ -76,8 +77,11 @@ def of_function(
     return _indexed(op, Body(nodes, renamer.each(function.output), max(versions, default=op.opset)))
 
 
-def of_branch(op: Operation, name: str) -> Body:
+def of_attribute(op: Operation, name: str, inputs: Sequence[Value]) -> Body:
     graph = _Renamer(op, {}, {}).graph(op.attribute(name))
+    if len(graph.input) != len(inputs):
+        raise InvalidValue(f"its {name} must have {len(inputs)} inputs, and has {len(graph.input)}")
+    op.model.values.update(zip((item.name for item in graph.input), inputs, strict=True))
     op.model.initializers.update((tensor.name, tensor) for tensor in graph.initializer)
     return _indexed(op, Body(list(graph.node), [item.name for item in graph.output], op.opset))
 
@@ -125,6 +129,9 @@ class _Renamer:
         self._names = dict(outer)
         for tensor in new.initializer:
             tensor.name = self._define(tensor.name)
+        stored = {tensor.name for tensor in old.initializer}
+        for item in (item for item in old.input if item.name not in stored):
+            new.input.add(name=self._define(item.name))
         new.node.extend(map(self.node, old.node))
         for name in self.each(item.name for item in old.output):
             new.output.add(name=name)

@@ -1,11 +1,7 @@
-"""Choices that are made at run time: an `If`, and axes that come from an input.
-
-A program has no branches. So every alternative is computed, and flags that are 0 or 1 pick one.
-"""
+"""Axes that come from an input. Every case is computed, and flags that are 0 or 1 pick one."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate, combinations, permutations
 from typing import cast as as_type
@@ -23,10 +19,6 @@ from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, I32, I64
 from qcc.symbolic.expr import ZERO, Expr, maximum, minimum, product, total
 
-_BRANCHES = "else_branch", "then_branch"
-_USUAL_SIZE = 2520
-"""It is large, and divides by all numbers up to 10, so it passes the usual guards."""
-_BOTH = " (both branches of its If are computed, unless sizes= decides between them)"
 _MOST_CASES = 8
 _AXES_INPUT = {
     "Squeeze": 1,
@@ -37,46 +29,6 @@ _AXES_INPUT = {
     "Pad": 3,
 }
 """Which input holds an operator's axes. For a reduction it is input 1."""
-
-
-def branches(op: Operation, run: Callable[[str], Results]) -> Results:
-    condition = op.values[0]
-    if op[0].dtype != BOOL or product(op[0].shape) != 1:
-        raise InvalidValue("its condition must be one bool")
-    if op.is_known(0):
-        return run(_BRANCHES[bool(op.known(0).item())])
-    if isinstance(condition, Sizes):
-        return _by_sizes(solver().simplify(condition.items.item()), run)
-    pairs = zip(*map(run, _BRANCHES[::-1]), strict=True)
-    return tuple(a and b and _selected(op[0], as_node(a), as_node(b)) for a, b in pairs)
-
-
-def _selected(condition: Node, then: Node, otherwise: Node) -> Node:
-    if then.shape != otherwise.shape:
-        raise InvalidValue("its result's shape depends on data")
-    return apply("select", views.reshaped(condition, []), then, otherwise)
-
-
-def _by_sizes(flag: Expr, run: Callable[[str], Results]) -> Results:
-    """Where both branches cannot be one program, each call must take that of large sizes."""
-    if flag.constant is not None:
-        return run(_BRANCHES[flag.constant])
-    usual = flag.at({str(var.key): _USUAL_SIZE for var in flag.variables})
-    flags = (flag, 1 - flag) if usual else (1 - flag, flag)
-    first = len(solver().conditions)
-    results, undo = run(_BRANCHES[usual]), solver().checkpoint()
-    try:
-        pairs = zip(results, run(_BRANCHES[1 - usual]), strict=True)
-        if solver().proves(-flags[0]):
-            raise InvalidValue("it rules out the first")
-        own = solver().conditions[first:]
-        solver().conditions[first:] = [replace(c, message=c.message + _BOTH) for c in own]
-        return tuple(a and b and _chosen(flags, [a, b]) for a, b in pairs)
-    except Error as error:
-        undo()
-        why = f"these sizes take its other branch, which needs them fixed by sizes= ({error})"
-    solver().require(flags[0] - 1, why)
-    return results
 
 
 def over_axes(op: Operation) -> Results | None:
@@ -100,9 +52,7 @@ def over_axes(op: Operation) -> Results | None:
             undo()
     why = f"{op.proto.input[number]!r} must name distinct axes that it can take, of {rank}"
     solver().require(reduce(maximum, flags, ZERO) - 1, why)
-    return tuple(
-        _chosen(flags, as_type(list[Value], values)) for values in zip(*cases, strict=True)
-    )
+    return tuple(chosen(flags, as_type(list[Value], values)) for values in zip(*cases, strict=True))
 
 
 def _names(axes: Sequence[Expr], case: Sequence[int], rank: int, is_ordered: bool) -> Expr:
@@ -122,7 +72,7 @@ def _picked(flags: Sequence[Expr], sizes: Sequence[Expr]) -> Expr:
     return reduce(maximum, (f * size for f, size in zip(flags, sizes, strict=True)))
 
 
-def _chosen(flags: Sequence[Expr], values: Sequence[Value]) -> Value:
+def chosen(flags: Sequence[Expr], values: Sequence[Value]) -> Value:
     nodes = list(map(as_node, values))
     if len({(node.dtype, len(node.shape)) for node in nodes}) > 1:
         shown = " and ".join(f"{node.dtype}{shapes.show(node.shape)}" for node in nodes)

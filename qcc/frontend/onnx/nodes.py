@@ -1,20 +1,22 @@
 """Translates nodes in order: by an operator's function, or by the nested graph that defines it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import onnx
 
 from qcc.frontend.graph import Node, recording, solver
-from qcc.frontend.onnx import bodies, choices, codes, sizes
+from qcc.frontend.onnx import bodies, choices, codes, control, sizes
 from qcc.frontend.onnx.bodies import Body
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.onnx.operation import Operation, Results, check_folded, key_of, label_of, listed
 from qcc.frontend.onnx.operators import OPERATORS
 from qcc.frontend.onnx.support import unsupported
+from qcc.frontend.onnx.values import Value
 from qcc.support.errors import Error, InvalidFile, InvalidValue
 
+_VARIABLE = ("input", "parameter", "result", "as_size", "iota")
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)
 
 
@@ -39,8 +41,8 @@ def translate_nodes(
 
 def _record(model: Model, place: str, made: Node) -> None:
     made.line = place, 0
-    if made.op != "input" and all(operand in model.constants for operand in made.operands):
-        if made.is_static and made.op != "iota":
+    if made.op not in _VARIABLE and all(operand in model.constants for operand in made.operands):
+        if made.is_static:
             model.constants.add(made)
             if made.op == "broadcast":
                 check_folded(made.shape, made.dtype)
@@ -57,17 +59,24 @@ def _define(model: Model, node: onnx.NodeProto, results: Results) -> None:
 
 
 def _results(op: Operation, depth: int) -> Results:
-    def run(body: Body) -> Results:
+    def translate(body: Body) -> None:
         if depth >= bodies.MAX_DEPTH:
             raise InvalidValue(bodies.TOO_DEEP)
         translate_nodes(op.model, body.nodes, body.opset, depth + 1)
+
+    def run(body: Body) -> Results:
+        translate(body)
         wanted = zip(body.outputs, op.proto.output, strict=False)
         return tuple(op.model.value(inner) if outer else None for inner, outer in wanted)
 
+    def run_attribute(name: str, inputs: Sequence[Value]) -> list[Value]:
+        translate(body := bodies.of_attribute(op, name, inputs))
+        return list(map(op.model.value, body.outputs))
+
     if function := op.model.function_of(op.proto):
         return run(bodies.of_function(op, function))
-    if (key := key_of(op.proto)) == "If":
-        return choices.branches(op, lambda name: run(bodies.of_branch(op, name)))
+    if (key := key_of(op.proto)) in control.OPERATORS:
+        return control.OPERATORS[key](op, run_attribute)
     if key in OPERATORS and (made := _by_operator(op)) is not None:
         op.check_attributes()
         return listed(made)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from qcc.frontend.onnx import bodies
+from qcc.frontend.onnx import bodies, control
 from qcc.frontend.onnx.model import MAX_NODES, Model
 from qcc.frontend.onnx.operation import key_of, label_of
 from qcc.frontend.onnx.operators import OPERATORS
@@ -13,7 +13,6 @@ from qcc.support.errors import InvalidValue
 
 FIRST_OPSET, LAST_OPSET = 7, 29
 _REASONS = {
-    **dict.fromkeys(("Loop", "Scan"), "a loop"),
     **dict.fromkeys(("RNN", "GRU", "LSTM"), "a recurrent layer"),
     **dict.fromkeys(
         ("NonZero", "Unique", "Compress", "NonMaxSuppression"), "its result's shape depends on data"
@@ -35,7 +34,9 @@ def check_support(model: Model) -> None:
     standard = {node.op_type for node in nodes if key_of(node) == node.op_type}
     unknown: dict[str, list[str]] = defaultdict(list)
     for node in nodes:
-        is_known = key_of(node) in (*OPERATORS, "If") or bodies.schema_with_body(node, LAST_OPSET)
+        is_known = key_of(node) in (*OPERATORS, *control.OPERATORS) or bodies.schema_with_body(
+            node, LAST_OPSET
+        )
         if not is_known or key_of(node) in _REASONS:
             unknown[key_of(node)].append(label_of(node))
     if unknown.keys() - OPERATORS.keys():  # the others work on constants

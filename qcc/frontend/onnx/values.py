@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from qcc.frontend import eager
 from qcc.frontend.builders import layers, views
 from qcc.frontend.builders.arithmetic import cast
 from qcc.frontend.builders.sizes import dim, require_fits
 from qcc.frontend.graph import Node, constant, solver
+from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import I32, I64, Array, DType
+from qcc.symbolic.expr import Expr, product
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,17 @@ def as_node(value: Value) -> Node:
     parts = [dim(size) for size in value.items.flat]
     whole = layers.concat([views.reshape(p, 1) for p in parts], 0) if parts[1:] else parts[0]
     return cast(views.reshape(whole, value.items.shape), value.dtype)
+
+
+def sizes_of(value: Value, constants: Container[Node]) -> Sizes | None:
+    """Returns a value as integer sizes, if it is such, or a short constant."""
+    if value.dtype not in (I32, I64):
+        return None
+    if isinstance(value, Sizes):
+        return value
+    if value not in constants or product(value.shape).at({}) > shapes.MAX_RANK:
+        return None
+    return Sizes(
+        np.asarray(np.frompyfunc(Expr.of, 1, 1)(eager.compute(value).astype(object)), object),
+        value.dtype,
+    )

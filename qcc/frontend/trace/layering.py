@@ -1,9 +1,8 @@
 """`qcc.layer`: a function that is traced once, and compiled once, however often a model calls it.
 
-A call becomes a "call" node, which holds the function's nodes, and a "result" node for each result.
-That needs a pure function, so the first call is speculative: it runs on stand-ins for the tensors.
-If it has an effect, or does what the IR's functions cannot express, its effects are undone and it
-is traced in place, as if it had no decorator.
+The IR's functions are pure, so the first call is speculative: it runs on stand-ins for the tensors.
+What it writes to those becomes further results. If it has another effect, or loops or branches, its
+effects are undone and it is traced in place, as if it had no decorator.
 """
 
 import functools
@@ -15,26 +14,28 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from qcc.frontend.builders.blocks.weights import Weight, as_node
-from qcc.frontend.graph import Node, ancestry, constant
+from qcc.frontend.graph import LAYER, Call, Function, Node, ancestry, constant, solver
 from qcc.frontend.trace.scalars import Scalar, Size
 from qcc.frontend.trace.state.reach import Reach, reach
 from qcc.frontend.trace.state.snapshot import Snapshot
 from qcc.frontend.trace.state.values import argument_key, key_of
-from qcc.frontend.trace.storage import ACTIVATION, Activation, OutsideWrite, Storage, activation
+from qcc.frontend.trace.storage import ACTIVATION, Activation, NotALayer, Storage, activation
 from qcc.frontend.trace.tensor import Tensor, is_c_contiguous
 from qcc.support.arrays import is_masked, is_transposed
 from qcc.support.errors import InvalidType
 from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import BOOL
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _UNSEEN: Any = object()
+_IN_PLACE = object()
 
 
 @dataclass(frozen=True)
 class _Function:
-    fields: dict[str, Any]
+    function: Function
+    written: Sequence[int]
+    """The positions of the arguments' leaves whose new values are its last results."""
     returned: Any
     """What it returned on the stand-ins."""
     depends_on_strides: bool
@@ -56,19 +57,19 @@ def layer(function: F) -> F:
     @functools.wraps(function)
     def call(*given: Any, **named: Any) -> Any:
         caller = ACTIVATION.get()
-        if caller is None or caller.must_be_pure:  # the IR's functions make no calls
+        if caller is None or caller.is_layer:  # a layer makes no calls
             return function(*given, **named)
         called = _call(caller, function, (given, named))
-        return function(*given, **named) if called is None else called
+        return function(*given, **named) if called is _IN_PLACE else called
 
     return cast(F, call)
 
 
 def _call(caller: Activation, function: Callable[..., Any], arguments: Any) -> Any:
-    """Returns the results of a "call" node, or None if the function must be traced in place."""
+    """Returns the results of a call, or `_IN_PLACE` if the function must be traced in place."""
     structure, leaves = _flattened(arguments)
     if not any(isinstance(leaf, Tensor) for leaf in leaves) or not all(map(_can_pass, leaves)):
-        return None
+        return _IN_PLACE
     operands = [_operands(leaf) for leaf in leaves]
     key = key_of(function), structure, *map(_kind, leaves, operands)
     flat = [node for own in operands for node in own]
@@ -78,10 +79,20 @@ def _call(caller: Activation, function: Callable[..., Any], arguments: Any) -> A
     arrays = (leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray))
     are_contiguous = all(map(is_c_contiguous, arrays))
     if found is None or (found.depends_on_strides and not are_contiguous):
-        return None
+        return _IN_PLACE
+    seen = [*leaves, *found.state.reached.traced]
+    if not all(_is_sole_owner(leaves[position], seen) for position in found.written):
+        return _IN_PLACE
     if found.depends_on_strides:
         caller.stride_dependent += flat
-    return _results(found, flat, are_contiguous)
+    return _results(found, leaves, flat, are_contiguous)
+
+
+def _is_sole_owner(leaf: Any, seen: Sequence[Any]) -> bool:
+    """Whether a tensor is all of its storage, and nothing else that a layer sees shares that."""
+    if not isinstance(leaf, Tensor) or leaf.storage.aliases or leaf.node is not leaf.storage.value:
+        return False
+    return sum(isinstance(other, Tensor) and other.storage is leaf.storage for other in seen) == 1
 
 
 def _is_container(value: Any) -> bool:
@@ -177,23 +188,32 @@ def _speculate(
     """Traces a function on stand-ins. Returns None, with nothing changed, if that will not do."""
     parameters = [Node("parameter", (), node.dtype, node.shape) for node in operands]
     remaining, leaves = iter(parameters), _flattened(arguments)[1]
-    given, named = _rebuilt(arguments, (_stand_in(leaf, remaining) for leaf in leaves), {})
+    stand_ins = [_stand_in(leaf, remaining) for leaf in leaves]
+    storages = {s.storage: number for number, s in enumerate(stand_ins) if isinstance(s, Tensor)}
+    given, named = _rebuilt(arguments, iter(stand_ins), {})
     before = Snapshot(reach([given, named, function], writes=True))
     if before.reached.has_iterator or _could_tell_arrays_apart(before.reached, leaves):
         return None
+    forget, binders = solver().checkpoint(), len(solver().binders)
     try:
-        with activation(function, must_be_pure=True) as own, before.running():
+        with activation(Activation(function, True, storages)) as own, before.running():
             returned = function(*given, **named)
-        results = _flattened(returned)[1]
-        fields = _fields(parameters, operands, results) if _are_new(results, own) else None
-    except (OutsideWrite, Exception):  # such as reading an array's values, which a stand-in lacks
+        results = [] if returned is None else _flattened(returned)[1]
+        changed = [storage.read() for storage in own.overwritten]
+        made = _function(parameters, operands, results, changed) if _are_new(results, own) else None
+    except (NotALayer, Exception):  # such as reading an array's values, which a stand-in lacks
+        forget()
         return before.restore()
+    if len(solver().binders) > binders:  # it has taken a size from data
+        made = None
     objects = [leaf for leaf in leaves if not isinstance(leaf, Tensor | np.ndarray)]
     after = reach([objects, function], writes=True)
-    if fields is None or _has_effects(before, (given, named), [function, caller.function], after):
+    if made is None or _has_effects(before, (given, named), [function, caller.function], after):
+        forget()
         return before.restore()
     copies = any(s.is_reshaped_copy for result in results for s in result.storage.group)
-    return _Function(fields, returned, bool(own.stride_dependent) or copies, Snapshot(after))
+    written = [storages[storage] for storage in own.overwritten]
+    return _Function(made, written, returned, bool(own.stride_dependent) or copies, Snapshot(after))
 
 
 def _could_tell_arrays_apart(code: Reach, leaves: Sequence[Any]) -> bool:
@@ -219,41 +239,35 @@ def _has_effects(before: Snapshot, arguments: Any, readers: Sequence[Any], after
 
 def _are_new(results: Sequence[Any], own: Activation) -> bool:
     """Whether the results are tensors that share their elements with nothing else."""
-    if not results or not all(isinstance(result, Tensor) for result in results):
+    if not all(isinstance(result, Tensor) for result in results):
         return False
     groups = [result.storage.group[0] for result in results]
     return len(set(groups)) == len(groups) and all(r.storage.is_local_to(own) for r in results)
 
 
-def _fields(
-    parameters: list[Node], operands: Sequence[Node], results: Sequence[Tensor]
-) -> dict[str, Any] | None:
-    """Returns the fields of a "call" node, or None if the IR's functions cannot express it."""
-    own, nodes = set(parameters), [result.node for result in results]
-    body = [node for node in ancestry(nodes) if node not in own]
-    if not all(map(_suits_function, body)):
+def _function(
+    parameters: list[Node], operands: Sequence[Node], results: Sequence[Tensor], changed: list[Node]
+) -> Function | None:
+    """Returns None if the IR's functions cannot express it."""
+    nodes = [*(result.node for result in results), *changed]
+    body = set(ancestry(nodes, callees=False)).difference(parameters)
+    if not nodes or any(node.op in ("input", "parameter", "result", "as_size") for node in body):
         return None
-    return {
-        "parameters": parameters,
-        "weights": tuple(number for number, node in enumerate(operands) if _is_weight(node)),
-        "body": [*parameters, *body],
-        "results": nodes,
-    }
+    weights = tuple(number for number, node in enumerate(operands) if _is_weight(node))
+    return Function(LAYER, parameters, nodes, weights=weights)
 
 
-def _suits_function(node: Node) -> bool:
-    """Only the public function can reach the program's inputs, check an index, update memory in
-    place or call another."""
-    if node.op == "take":
-        return bool(node.fields["clamped"]) or node.operands[1].array is not None
-    return node.op not in ("input", "parameter", "call", "update_slice", "scatter")
-
-
-def _results(function: _Function, operands: Sequence[Node], are_contiguous: bool) -> Any:
-    call = Node("call", tuple(operands), BOOL, (), dict(function.fields))
+def _results(
+    traced: _Function, leaves: Sequence[Any], operands: Sequence[Node], are_contiguous: bool
+) -> Any:
+    types = [(node.dtype, node.shape) for node in traced.function.results]
+    nodes = Call("call", [traced.function]).results(operands, types)
+    for position, node in zip(reversed(traced.written), reversed(nodes), strict=False):
+        leaves[position].storage.write(node)
+    if traced.returned is None:
+        return None
     results: list[Tensor] = []
-    for number, traced in enumerate(_flattened(function.returned)[1]):
-        node = Node("result", (call,), traced.dtype, traced.node.shape, {"number": number})
-        layout = traced.layout if are_contiguous or traced.ndim < 2 else None
-        results.append(Tensor(node).like(layout, traced.is_scalar))
-    return _rebuilt(function.returned, iter(results), {})
+    for node, model in zip(nodes, _flattened(traced.returned)[1], strict=False):
+        layout = model.layout if are_contiguous or model.ndim < 2 else None
+        results.append(Tensor(node).like(layout, model.is_scalar))
+    return _rebuilt(traced.returned, iter(results), {})

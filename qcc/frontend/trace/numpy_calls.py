@@ -14,6 +14,7 @@ from qcc.frontend.builders import (
     indexing,
     ordering,
     reductions,
+    selection,
     statistics,
 )
 from qcc.frontend.graph import Node, constant
@@ -41,14 +42,14 @@ def _operands(value: Any) -> Any:
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("a", "A", "b", "m", "x", "arr", "ary", "array", "indices"), _node),
+    **dict.fromkeys(("a", "A", "b", "m", "x", "ar", "arr", "ary", "array", "indices"), _node),
     **dict.fromkeys(("prepend", "append"), _node),
     **dict.fromkeys(("arrays", "tup"), _nodes),
     "constant_values": _operands,
 }
 """The parameters that hold tensors."""
 
-BUILDERS: dict[Any, Callable[..., Node | list[Node]]] = {
+BUILDERS: dict[Any, Callable[..., Node | list[Node] | tuple[Node, ...]]] = {
     np.argmax: partial(statistics.position_of, "max"),
     np.argmin: partial(statistics.position_of, "min"),
     np.any: partial(statistics.truth, "max"),
@@ -75,6 +76,11 @@ BUILDERS: dict[Any, Callable[..., Node | list[Node]]] = {
     np.diff: arranging.diff,
     np.tril: partial(arranging.triangle, np.less_equal),
     np.triu: partial(arranging.triangle, np.greater_equal),
+    np.nonzero: selection.nonzero,
+    np.flatnonzero: selection.flatnonzero,
+    np.argwhere: selection.argwhere,
+    np.count_nonzero: selection.count_nonzero,
+    np.unique: selection.unique,
     np.take_along_axis: indexing.take_along_axis,
 }
 
@@ -83,7 +89,7 @@ def name_of(function: Any) -> str:
     return f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
 
 
-def build(function: Any, args: Any, kwargs: Any) -> Node | list[Node]:
+def build(function: Any, args: Any, kwargs: Any) -> Node | list[Node] | tuple[Node, ...]:
     """Builds a call, in whose arguments nodes stand for the tensors."""
     builder = BUILDERS[function]
     try:

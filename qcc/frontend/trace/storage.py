@@ -3,43 +3,66 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Container, Generator, Hashable, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from qcc.frontend.graph import Node, at_line, user_line
 from qcc.support.errors import InvalidType
 
 
-class OutsideWrite(BaseException):
-    """Stops a function that must be pure. It is no `Exception`, which the function might catch."""
+class NotALayer(BaseException):
+    """Stops a function that has done what a layer cannot. It is no `Exception`, which the function
+    might catch."""
 
 
 @dataclass(eq=False)
 class Activation:
-    """One run of a traced function, which owns the storages that it makes."""
+    """One run of a traced function, a layer, a branch or a loop's body. It owns the storages that
+    it makes."""
 
     function: Callable[..., Any]
-    must_be_pure: bool = False
+    is_layer: bool = False
+    arguments: Container[Storage] = ()
+    """The storages from outside that a layer may write."""
+    overwritten: dict[Storage, Node] = field(default_factory=dict["Storage", Node])
+    """The first value of each storage from outside that it has written."""
     stride_dependent: list[Node] = field(default_factory=list[Node])
     """The values that were written to, where other strides would have led to other elements."""
     layers: dict[Hashable, Any] = field(default_factory=dict[Hashable, Any])
     """What `qcc.layer` has traced during this run."""
+
+    def undo(self) -> None:
+        for storage, value in self.overwritten.items():
+            storage.value = value
 
 
 ACTIVATION: ContextVar[Activation | None] = ContextVar("activation", default=None)
 
 
 @contextmanager
-def activation(function: Callable[..., Any], must_be_pure: bool = False) -> Generator[Activation]:
-    made = Activation(function, must_be_pure)
+def activation(made: Activation) -> Generator[Activation]:
     token = ACTIVATION.set(made)
     try:
         yield made
     finally:
         ACTIVATION.reset(token)
+
+
+@contextmanager
+def region_activation(values: Mapping[Storage, Node]) -> Generator[Activation]:
+    """Runs a branch or a loop's body, in which these storages hold other values. Its writes to what
+    is outside are undone at its end."""
+    outer = cast(Activation, ACTIVATION.get())
+    with activation(Activation(outer.function, stride_dependent=outer.stride_dependent)) as run:
+        for storage, value in values.items():
+            run.overwritten[storage], storage.value = storage.value, value
+        try:
+            yield run
+        finally:
+            run.undo()
 
 
 class Merge:
@@ -85,9 +108,9 @@ class Storage:
 
     @property
     def is_private(self) -> bool:
-        """Whether only one tensor can see it."""
+        """Whether only one tensor can see it, and no branch or loop lies between."""
         self._tensors = [tensor for tensor in self._tensors if tensor() is not None]
-        return len(self._tensors) == 1 and not self.is_input
+        return len(self._tensors) == 1 and not self.is_input and self.owner is ACTIVATION.get()
 
     def is_local_to(self, owner: Activation) -> bool:
         """Whether it surely shares nothing with the function's arguments, or with its closure."""
@@ -105,8 +128,11 @@ class Storage:
 
     def write(self, value: Node) -> None:
         current = ACTIVATION.get()
-        if current and current.must_be_pure and not self.is_local_to(current):
-            raise OutsideWrite
+        if current and current.is_layer:
+            if not all(s.owner is current or s in current.arguments for s in self.group):
+                raise NotALayer
+        if current and self.owner is not current:
+            current.overwritten.setdefault(self, self.value)
         if current and (self.is_reshaped_copy or any(merge() for merge in self.merges)):
             current.stride_dependent.append(self.value)
         for alias in self.aliases:

@@ -22,9 +22,11 @@ from qcc.frontend.builders import (
     quantization,
     reductions,
     slicing,
+    subscripts,
     views,
 )
 from qcc.frontend.builders.arithmetic import Operand
+from qcc.frontend.builders.sizes import Weak
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.trace import layouts, numpy_calls
 from qcc.frontend.trace.layouts import Layout
@@ -50,7 +52,7 @@ class RunTimeNumber:
 
 def operand(value: Any) -> Operand:
     if isinstance(value, Tensor):
-        return value.node
+        return Weak(value.node, wraps=True) if value.is_weak else value.node
     if isinstance(value, Scalar | RunTimeNumber):
         return value.operand
     return value if type(value) in (int, float) else constant(value)
@@ -172,6 +174,8 @@ class Tensor:
         self.layout: Layout | None = layouts.dense(node.shape)
         self.is_scalar = False
         """Whether NumPy would have an immutable scalar here, and not an array of rank 0."""
+        self.is_weak = False
+        """Whether it stands for a Python number that a loop or a branch has given."""
         self._picked_by: tuple[weakref.ref[Tensor], Any] | None = None
         """The tensor and the key, if this is a view by a subscript that is data."""
         self._merge: Merge | None = None
@@ -366,6 +370,7 @@ class Tensor:
     any, all, var, std, repeat = map(_numpy_method, (np.any, np.all, np.var, np.std, np.repeat))
 
     cumsum, cumprod, argsort = map(_numpy_method, (np.cumsum, np.cumprod, np.argsort))
+    nonzero = _numpy_method(np.nonzero)
 
     @_method
     def sort(self, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
@@ -375,8 +380,8 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         items = _items(key)
         arrays = [i for i in items if isinstance(i, Tensor | np.ndarray | list | tuple | range)]
-        if indexing.has_arrays(_unwrapped(key)):
-            picks = indexing.Picks.of(self.node, _unwrapped(key))
+        if subscripts.has_arrays(_unwrapped(key)):
+            picks = subscripts.Picks.of(self.node, _unwrapped(key))
             result = indexing.pick(picks.view, picks.indices, picks.axis)
         else:
             picks, result = None, slicing.index(self.node, key)
@@ -393,7 +398,7 @@ class Tensor:
         in_c_order = not is_moved and _is_c_ordered((self, arrays))
         return Tensor(result).like(layouts.allocated(result.shape, in_c_order))
 
-    def _picked(self, picks: indexing.Picks, result: Node, indices: list[Tensor]) -> Tensor:
+    def _picked(self, picks: subscripts.Picks, result: Node, indices: list[Tensor]) -> Tensor:
         """Wraps what tensors of rank 0 pick, which is a view if they are scalars."""
         if not all(index.is_scalar for index in indices):
             return self._alias(result, None)
@@ -450,7 +455,11 @@ class Tensor:
             result = quantization.matmul(node(inputs[0]), node(inputs[1]), 0, 0)
             ordered = _is_c_ordered(inputs, skipped=2)  # only the batches follow the operands
             return Tensor(result).like(layouts.allocated(result.shape, ordered), not result.shape)
-        return computed(arithmetic.call(ufunc, *map(operand, inputs)), *inputs)
+        operands = list(map(operand, inputs))
+        made = computed(arithmetic.call(ufunc, *operands), *inputs)
+        are_numbers = not any(isinstance(value, Node) for value in operands)
+        made.is_weak = are_numbers and isinstance(self, Tensor) and made.dtype != dtypes.BOOL
+        return made
 
     @classmethod
     @at_user_line()
@@ -465,6 +474,8 @@ class Tensor:
         name = function.__name__
         if name in ("shape", "ndim") or (name == "size" and len(args) == 1 and not kwargs):
             return getattr(self, name)
+        if name == "where" and len(args) == 1:
+            return np.nonzero(self)
         if name == "einsum" and not kwargs.keys() - {"optimize"}:
             return _einsum(args[0], args[1:], bool(kwargs.get("optimize")))
         if name in ("concatenate", "concat") and not kwargs.keys() - {"axis"} and len(args) < 3:
@@ -476,6 +487,8 @@ class Tensor:
         if function in numpy_calls.BUILDERS:
             named = {key: _unwrapped(value) for key, value in kwargs.items()}
             built = numpy_calls.build(function, _unwrapped(args), named)
+            if isinstance(built, tuple):
+                return tuple(map(Tensor, built))
             if not isinstance(built, Node):
                 whole = _tensor(args[0] if args else kwargs["ary"])
                 return [whole._view(part) for part in built]
@@ -503,14 +516,15 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise InvalidType(
             "a traced tensor has no value, so Python control flow (if, while, and, or, not, max) "
-            "cannot depend on it; use qcc.where, qcc.maximum, & or |"
+            "cannot depend on it; use qcc.cond, qcc.while_loop, qcc.where, qcc.maximum, & or |"
         )
 
     @at_user_line()
     def _no_value(self, *_: object, **__: object) -> NoReturn:
         raise InvalidType(
             "a traced tensor has no value, so it cannot become a number or an array; to look it up "
-            "in a NumPy array, write qcc.take(table, ids, axis=0), not table[ids]"
+            "in a NumPy array, write qcc.take(table, ids, axis=0), not table[ids]; for a shape or "
+            "a slice, use qcc.as_size"
         )
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
@@ -528,8 +542,10 @@ class Tensor:
             if self.storage.undefined_by is value.storage:  # view or copy, it ends up the same
                 self.storage.undefined_by = None
         if isinstance(key, Tensor | np.ndarray) and key.dtype == dtypes.BOOL:
-            return self._assign_where(node(key), arithmetic.cast(operand(value), self.dtype))
-        if indexing.has_arrays(arrays := _unwrapped(key)):
+            new = arithmetic.cast(operand(value), self.dtype)
+            if all(size == 1 for size in new.shape[::-1][self.ndim - key.ndim :]):
+                return self._assign_where(node(key), new)  # which needs no count of the picks
+        if subscripts.has_arrays(arrays := _unwrapped(key)):
             return self._assign_at(arrays, arithmetic.cast(operand(value), self.dtype))
         assignment.require_inside(self.node.shape, key)
         view = self._view(slicing.index(self.node, key))
@@ -537,7 +553,7 @@ class Tensor:
             view.assign(arithmetic.cast(operand(value), self.dtype))
 
     def _assign_at(self, key: Any, value: Node) -> None:
-        picks = indexing.Picks.of(self.node, key)
+        picks = subscripts.Picks.of(self.node, key)
         assignment.require_inside(self.node.shape, picks.slices)
         view = self._view(picks.view)
         view.assign(picks.replaced(assignment.fitted(value, picks.shape)))
@@ -552,10 +568,8 @@ class Tensor:
     def _assign_where(self, mask: Node, value: Node) -> None:
         shape, rank = self.node.shape, len(mask.shape)
         why = f"a mask of shape {shapes.show(mask.shape)} does not fit shape {shapes.show(shape)}"
-        if rank > len(shape) or any(size != 1 for size in value.shape[::-1][len(shape) - rank :]):
-            raise InvalidValue(
-                f"{why}, or its value is not the same for every element that it picks"
-            )
+        if rank > len(shape):
+            raise InvalidValue(why)
         mask = conform.to_shape(mask, shape[:rank], why)
         if mask.shape != shape[:rank]:
             raise InvalidValue(why)
@@ -583,8 +597,8 @@ def _ufunc_at(ufunc: np.ufunc, target: Any, key: Any, given: Any) -> None:
             "from qcc.zeros(shape) or qcc.asarray(array)"
         )
     value, key = node(given), _unwrapped(key)  # here NumPy gives a Python number its own dtype
-    if indexing.has_arrays(key):
-        picks = indexing.Picks.of(target.node, key)
+    if subscripts.has_arrays(key):
+        picks = subscripts.Picks.of(target.node, key)
         view = target._view(picks.view)
         view.assign(accumulation.ufunc_at(ufunc, picks, value))
     else:  # no element is picked twice

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.graph import Graph, Node, recording, solving, user_line
+from qcc.frontend.graph import Graph, Node, Scope, recording, solving, user_line
 from qcc.frontend.solving import solved
 from qcc.frontend.trace.scalars import Scalar, Size
-from qcc.frontend.trace.storage import Storage, activation
+from qcc.frontend.trace.storage import Activation, Storage, activation
 from qcc.frontend.trace.tensor import Tensor, node
 from qcc.runtime import arguments, nesting
 from qcc.runtime.gpu.frameworks import framework_of
@@ -32,7 +32,7 @@ def trace(
     inputs = {n: _input_node(spec) for n, spec in declared.items() if isinstance(spec, Spec)}
     tensors = {name: Tensor(item, Storage(item, is_input=True)) for name, item in inputs.items()}
     given = iter((declared | tensors).values())
-    with recording(lambda _: None), solving() as solver, activation(function) as run:
+    with recording(lambda _: None), solving() as solver, activation(Activation(function)) as run:
         solver.origin = _line_prefix
         returned = function(*[nesting.built(tree, given) for tree in trees])
         updates = {name: t.node for name, t in tensors.items() if t.node is not inputs[name]}
@@ -51,7 +51,24 @@ def trace(
     outputs = _distinct(nesting.names(tree, "out"), inputs) if tree else ()
     graph = replace(graph, outputs=tuple(outputs), nesting=Nesting.of(nested, tree))
     graph = replace(graph, contiguous=_must_be_contiguous(graph, run.stride_dependent))
+    graph = replace(graph, binders=tuple(solver.binders))
+    _check_nothing_escapes(function, graph, solver)
     return solved(finished(function, graph), solver)
+
+
+def _check_nothing_escapes(function: Callable[..., Any], graph: Graph, scope: Scope) -> None:
+    """What a branch or a loop's body makes is gone at its end, but for its results."""
+    for item in graph.nodes(callees=False) if scope.bound else ():
+        names_own_sizes = (
+            item.call or any(value.call for value in item.operands) or item.op == "dim"
+        )
+        if item.op == "parameter" or not (
+            names_own_sizes or all(map(scope.is_in_scope, item.sizes))
+        ):
+            raise InvalidValue(
+                f"{describe(function)} uses a tensor from inside a branch or a loop's body after "
+                "it has ended; return that tensor from there"
+            )
 
 
 def _must_be_contiguous(graph: Graph, written: Sequence[Node]) -> tuple[str, ...]:

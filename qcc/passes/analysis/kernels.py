@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from qcc.dialects import graph, kernel, module, tile
+from qcc.dialects import control, graph, kernel, module, tile
 from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
@@ -28,7 +28,7 @@ MATRIX_LOOPS = ("batch", "row", "column")
 
 _NEVER_FOLDED = (
     tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
-    graph.ScatterOp, graph.ScanOp, graph.ArgsortOp, graph.AttentionOp,
+    control.IfOp, control.LoopOp, graph.ScatterOp, graph.ScanOp, graph.ArgsortOp, graph.AttentionOp,
 )  # fmt: skip
 
 
@@ -42,11 +42,8 @@ class Name(NamedTuple):
 
 def maps(program: ModuleOp) -> list[MapOp]:
     """Returns every kernel, in the order in which each first runs."""
-    firsts: dict[Operation, Operation] = {c[0]: f for f, c in module.calls(program).items()}
-    ops = module.entry(program).body.ops
-    return [
-        m for op in ops for m in ([op] if isinstance(op, MapOp) else maps_in(firsts.get(op, op)))
-    ]
+    ops = module.unfolded(program, repeating=False)
+    return [m for op in ops for m in ([op] if isinstance(op, MapOp) else maps_in(op))]
 
 
 def maps_in(parent: Operation) -> Iterator[MapOp]:
@@ -118,6 +115,11 @@ def users(op: Operation) -> list[Operation]:
 def before(op: Operation) -> Builder:
     assert op.parent is not None
     return Builder(op.parent, op)
+
+
+def after(op: Operation) -> Builder:
+    assert op.parent is not None
+    return Builder(op.parent, op.next_op)
 
 
 def erase(op: Operation) -> None:
@@ -213,6 +215,26 @@ def copy(before_op: Operation, value: SSAValue) -> SSAValue:
     return make_tensor(
         builder, "copy", axes(value), lambda at: read(builder, value, at), memory.location
     )
+
+
+def stored(builder: Builder, value: SSAValue, origin: Operation) -> SSAValue:
+    """Returns a buffer that holds a value. `fuse` cannot move a store, so it is computed here."""
+    buffer = allocate(builder, memory_of(value), value.name_hint)
+
+    def body(at: Indices) -> None:
+        store(builder, read(builder, value, at), buffer, at)
+
+    for inner in make_map(builder, "store", axes(value), [], body).walk():
+        inner.location = origin.location
+    return buffer
+
+
+def materialize(op: Operation) -> None:
+    """Makes an op's users read its result from a buffer."""
+    (value,) = op.results
+    uses, buffer = list(value.uses), stored(after(op), value, op)
+    for use in uses:
+        use.operation.operands[use.index] = buffer
 
 
 def axes(value: SSAValue) -> list[tuple[str, Expr]]:

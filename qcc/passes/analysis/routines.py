@@ -1,13 +1,13 @@
 """Moves code into functions and out of them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from qcc.dialects import graph, module, tile
-from qcc.dialects.builder import named
+from qcc.dialects.builder import Builder
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.types import memory_of
 from qcc.passes.analysis import kernels
@@ -17,24 +17,21 @@ Unit = MapOp | tile.ParallelOp
 """What one launch runs: a kernel, or a task with its stages."""
 
 
-def inline(call: Operation, callee: FuncOp) -> None:
+def paste(builder: Builder, callee: FuncOp, arguments: Sequence[SSAValue]) -> list[SSAValue]:
+    """Adds a copy of a function's ops, and returns what they give."""
     *ops, returned = callee.body.block.ops
-    values: dict[SSAValue, SSAValue] = dict(zip(callee.args, call.operands, strict=True))
-    builder = kernels.before(call)
+    values: dict[SSAValue, SSAValue] = dict(zip(callee.args, arguments, strict=True))
     for op in ops:
         builder.add(op.clone(values))
-    for result, value in zip(call.results, returned.operands, strict=True):
-        result.replace_all_uses_with(named(values[value], result.name_hint))
-    kernels.erase(call)
+    return [values[value] for value in returned.operands]
 
 
-def inline_layers(program: ModuleOp, marked_too: bool = True) -> None:
-    for callee, calls in module.calls(program).items():
-        if module.KEPT_LAYER in callee.attributes and not marked_too:
-            continue
-        for call in calls:
-            inline(call, callee)
-        kernels.erase(callee)
+def inline_layers(program: ModuleOp, keeps: Callable[[FuncOp], bool]) -> None:
+    for callee, calls in module.layers(program).items():
+        if not keeps(callee):
+            for call in calls:
+                kernels.replace(call, paste(kernels.before(call), callee, call.operands))
+            kernels.erase(callee)
 
 
 def is_constant(buffer: SSAValue) -> bool:

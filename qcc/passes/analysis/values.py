@@ -36,7 +36,7 @@ def sources(op: Operation) -> list[SSAValue]:
 
 class Values:
     def __init__(self, program: ModuleOp, settings: Settings):
-        self._calls, self._settings = module.calls(program), settings
+        self._calls, self._settings = module.layers(program), settings
         self.functions: dict[Operation, Function | None] = {}
         """What computes each op's result from its `sources`."""
         self._known: dict[tuple[SSAValue, graph.CallOp | None], Constant] = {}

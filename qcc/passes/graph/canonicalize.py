@@ -8,9 +8,14 @@ has its spelled-out GELUs, norms and attention rewritten (see `patterns`, `atten
 Those rewrites change last bits, so a function without the attribute is computed as it is written.
 """
 
-from xdsl.dialects.builtin import ModuleOp
+from typing import cast
 
-from qcc.dialects import module
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+
+from qcc.dialects import graph, module
+from qcc.passes.analysis import routines
 from qcc.passes.analysis.routines import inline_layers
 from qcc.passes.graph.attention_pattern import recognize_attention
 from qcc.passes.graph.layouts import propagate_layouts
@@ -21,14 +26,28 @@ from qcc.passes.settings import Settings
 
 
 def canonicalize(program: ModuleOp, settings: Settings) -> None:
-    inline_layers(program, marked_too=False)  # `outline-layers` finds them again
-    function = module.entry(program)
+    inline_layers(program, _is_kept)  # `outline-layers` finds the others again
     # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
-    if function.attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
-        recognize_attention(function, Matcher(function.body.block))
-        module.remove_unused(function.body.block)
-        recognize_operators(function)
+    if module.entry(program).attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
+        for body in module.bodies(program):
+            recognize_attention(body, Matcher(body.body.block))
+            module.remove_unused(body.body.block)
+            recognize_operators(body)
     for body in module.bodies(program):
         expand_softmaxes(body)
         propagate_layouts(body)
         module.remove_unused(body.body.block)
+
+
+def _is_kept(layer: FuncOp) -> bool:
+    """A call that an index fails must leave the inputs as they were. So in a program that writes
+    them, a layer's run-time indices are checked by the public function, before any write."""
+    entry = module.entry(cast(ModuleOp, layer.parent_op()))
+    looks_up = any(map(_has_run_time_indices, layer.body.ops))
+    return module.KEPT_LAYER in layer.attributes and not (looks_up and module.updated(entry))
+
+
+def _has_run_time_indices(op: Operation) -> bool:
+    if not isinstance(op, graph.TakeOp | graph.ScatterOp) or "clamped" in op.properties:
+        return False
+    return not routines.is_constant(op.indices)

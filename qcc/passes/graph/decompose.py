@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, cast
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Block, Operation, SSAValue
 
-from qcc.dialects import graph, kernel, language, module, tile
+from qcc.dialects import control, graph, kernel, language, module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_predicates
@@ -19,7 +19,8 @@ from qcc.dialects.routing import PickOp, RaggedOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph import attention, routing, sequences, task_checks
+from qcc.passes.graph import attention, in_place, routing, sequences, task_checks
+from qcc.passes.graph.loop_invariants import store_invariants
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
@@ -44,11 +45,27 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     for function in module.bodies(program):
         expand_softmaxes(function)  # in case `canonicalize` was skipped
     kernels.remove_unused(program)
-    ops = {function: list(function.walk()) for function in module.bodies(program)}
+    _mark_allocation(program)
     add_requirements(program, settings)
+    in_place.update_in_place(program)
+    store_invariants(program)
+    ops = {function: _outside_kernels(function) for function in module.bodies(program)}
     attentions = itertools.count()
     for function, own in ops.items():
         _decompose_function(program, function, own, settings, attentions)
+
+
+def _outside_kernels(function: func.FuncOp) -> list[Operation]:
+    """Checks and stores have been added as kernels already."""
+    return [op for op in function.walk() if not isinstance(op.parent_op(), kernel.ScalarBodyOp)]
+
+
+def _mark_allocation(program: ModuleOp) -> None:
+    """Decides this on the graph, so that the interface is the same whatever each target fuses."""
+    if bound := module.bound_sizes(program):
+        results = (v for body in module.bodies(program) for op in body.body.ops for v in op.results)
+        if not control.names_in(s for v in results for s in memory_of(v).shape).isdisjoint(bound):
+            module.entry(program).attributes[module.ALLOCATES] = UnitAttr()
 
 
 def _decompose_function(
@@ -87,6 +104,10 @@ def _decompose_function(
             _copy_results(op, is_entry)
             if is_entry:
                 _finish_entry(program, op)
+            _move_commits_last(op)
+        elif isinstance(op, control.LoopOp):  # it takes over the memory of what changes its size
+            for position in op.carried.data:
+                op.operands[position] = kernels.copy(op, op.operands[position])
         elif isinstance(op, scf.ForOp):
             op.operands = [*op.operands[:3], *(kernels.copy(op, value) for value in op.iter_args)]
         elif isinstance(op, scf.YieldOp):
@@ -99,9 +120,11 @@ def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
     """With a copy for each of the program's results, no other kernel's place in memory is fixed. A
     call can write its results anywhere, and so can a buffer's stores. A layer's are tensors that
     `fuse` would keep anyway."""
-    writers = (graph.CallOp if is_entry else kernel.MapOp) | tile.AllocOp
+    writers = (graph.CallOp | control.IfOp if is_entry else kernel.MapOp) | tile.AllocOp
     for number, value in enumerate(op.operands):
-        if not isinstance(value.owner, writers) or value in op.operands[:number]:
+        writer = value.owner
+        is_written = isinstance(writer, writers) and not control.binds(cast(Operation, writer))
+        if not is_written or value in op.operands[:number]:
             op.operands[number] = kernels.copy(op, value)
 
 
@@ -109,14 +132,20 @@ def _finish_entry(program: ModuleOp, returned: func.ReturnOp) -> None:
     for value, result in zip(returned.operands, module.signature(program).results, strict=False):
         named(value, result.name)
     ops, end = list(module.entry(program).body.ops), kernels.before(returned)
-    commits = [op for op in ops if isinstance(op, graph.CommitOp)]
+    needs_order = any(
+        isinstance(op, graph.CommitOp | control.AsSizeOp | control.LoopOp) for op in ops
+    )
     for check in (op for op in ops if isinstance(op, graph.AssertOp)):
         end.add(check.clone())  # after every kernel, so that no later buffer takes its flag's place
-        if not commits:  # otherwise it must also come before the inputs are written
+        if not needs_order:  # otherwise it must also come before what a stray index would spoil
             kernels.erase(check)
-    for commit in commits:
+
+
+def _move_commits_last(returned: func.ReturnOp) -> None:
+    ops = cast(Block, returned.parent).ops
+    for commit in [op for op in ops if isinstance(op, graph.CommitOp)]:
         commit.detach()
-        end.add(commit)
+        kernels.before(returned).add(commit)
 
 
 def _copy_location(new: Operation, old: Operation) -> None:

@@ -17,7 +17,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from qcc.dialects import graph, module, tile
+from qcc.dialects import control, graph, module, tile
 from qcc.dialects.builder import named
 from qcc.dialects.types import memory_of
 from qcc.passes.analysis import kernels
@@ -28,7 +28,8 @@ from qcc.passes.settings import Settings
 
 def outline_layers(program: ModuleOp, settings: Settings) -> None:
     entry = module.entry(program)
-    if any(isinstance(op, tile.ParallelOp | graph.CallOp) for op in entry.body.ops):
+    structured = tile.ParallelOp | control.Call | control.AsSizeOp
+    if any(isinstance(op, structured) for op in entry.body.ops):
         return
     taken = {function.sym_name.data for function in module.functions(program)}
     found = layers.find(entry, kernels.constants(program))

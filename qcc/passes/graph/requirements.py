@@ -2,6 +2,9 @@
 
 What the solver cannot prove from the graph's own `qcc.require`s becomes another one. This is what
 makes a graph safe to run, whoever wrote it: no loop or address depends on an unchecked size.
+
+A function's conditions are lifted to its caller where they can be, and so are checked before
+anything is written. `n - 1 - i >= 0` in a loop of m trips becomes `m == 0 or n - m >= 0`.
 """
 
 from collections.abc import Sequence
@@ -14,8 +17,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from qcc.dialects import graph, kernel, language, module, routing
-from qcc.dialects.base import Op, expect, index_expr
+from qcc.dialects import control, graph, kernel, language, module, plan, routing
+from qcc.dialects.base import Op, index_expr
 from qcc.dialects.builder import named
 from qcc.dialects.fields import Exprs
 from qcc.dialects.pointwise import CastOp
@@ -24,7 +27,7 @@ from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.values import Values
 from qcc.passes.settings import Settings
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidIR, InvalidValue
 from qcc.symbolic import folding
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import I32, I64, U8, integer_range
@@ -53,17 +56,82 @@ class _Constants:
 
 
 def add_requirements(program: ModuleOp, settings: Settings) -> None:
-    function, known = module.entry(program), Solver()
-    constants, stated = _Constants(program, settings), set[Requirement]()
-    for op in [op for body in module.bodies(program) for op in body.walk()]:
-        try:
-            _require_well_defined(known, op)
-            _check(known, op, constants)
-        except InvalidValue as error:
-            raise InvalidValue(f"{place(op)}{error}") from None
-        if isinstance(op, graph.RequireOp):
-            stated.add(Requirement(op.predicate.data[0], op.message.data))
-    _add_conditions(function, [item for item in known.conditions if item not in stated])
+    entry = module.entry(program)
+    for condition in _Checker(program, settings).conditions(entry, Solver()):
+        control.add_requirement(entry.body.block, condition)
+
+
+class _Checker:
+    def __init__(self, program: ModuleOp, settings: Settings):
+        self._constants, self._functions = _Constants(program, settings), module.routines(program)
+        self._entry = module.entry(program)
+        self._of_layers: dict[str, list[Requirement]] = {}
+
+    def conditions(self, function: FuncOp, known: Solver) -> list[Requirement]:
+        """Returns all that a function needs beyond what is known, and erases those that it states
+        itself."""
+        first, lifted = len(known.conditions), list[Requirement]()
+        for op in list(function.walk()):
+            try:
+                _require_well_defined(known, op)
+                _check(known, op, self._constants)
+                lifted += self._of_call(known, op)
+            except InvalidValue as error:
+                if function is self._entry or isinstance(error, InvalidIR):
+                    raise type(error)(f"{place(op)}{error}") from None
+                return [*known.conditions[first:], Requirement(-ONE, str(error))]  # if it is run
+        for op in [op for op in function.body.ops if isinstance(op, graph.RequireOp)]:
+            kernels.erase(op)
+        return [*known.conditions[first:], *lifted]
+
+    def _of_call(self, known: Solver, op: Operation) -> list[Requirement]:
+        if isinstance(op, graph.CallOp):
+            for condition in self._of_layer(op.callee.data):
+                known.require(condition.margin, condition.message)
+        if not isinstance(op, control.IfOp | control.LoopOp):
+            return []
+        lifted: list[Requirement] = []
+        for name, guard in _guards(op):
+            function, inner = self._functions[name], known.assuming(guard)
+            own = {size for other in (op, *function.body.ops) for size in plan.assigned(other)}
+            for condition in self.conditions(function, inner):
+                if (margin := _lifted(op, guard, condition.margin, own)) is None:
+                    control.add_requirement(function.body.block, condition)
+                elif not known.proves(margin):
+                    lifted.append(Requirement(margin, condition.message))
+        return lifted
+
+    def _of_layer(self, name: str) -> list[Requirement]:
+        """A layer assumes nothing, since its calls may stand in different branches."""
+        if name not in self._of_layers:
+            self._of_layers[name] = self.conditions(self._functions[name], Solver())
+        return self._of_layers[name]
+
+
+def _guards(op: control.IfOp | control.LoopOp) -> list[tuple[str, Expr]]:
+    """Returns each function that an op calls, with a predicate that holds whenever it does."""
+    if isinstance(op, control.IfOp):
+        (predicate,) = op.predicate.data
+        return [(op.then.data, predicate), (op.otherwise.data, -predicate - 1)]
+    return [(op.callee.data, op.trips.data[0] - 1 - Expr.of(op.variable) if op.trips else ZERO)]
+
+
+def _lifted(op: Operation, guard: Expr, margin: Expr, own: set[str]) -> Expr | None:
+    """Returns a predicate, without the function's `own` sizes, that holds exactly if the margin
+    does whenever the function runs. There may be none."""
+    if isinstance(op, control.LoopOp):
+        index = op.variable
+        slope = margin.stride(index)
+        if op.flag or slope is None or slope.constant is None:
+            return None
+        guard = guard.substitute({index: ZERO})
+        margin = margin.substitute({index: guard if slope.constant < 0 else ZERO})
+    # Where the guard fails, so may the conditions that keep a division defined.
+    divides = any(call.op not in ("min", "max") for call in margin.calls())
+    if divides or not own.isdisjoint(control.names_in([margin])):
+        return None
+    lifted = maximum(margin, -guard - 1)
+    return None if lifted.constant is not None and lifted.constant < 0 else lifted
 
 
 def _check(known: Solver, op: Operation, constants: _Constants) -> None:
@@ -105,15 +173,6 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
 
 
 _CONTRACTIONS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
-
-
-def _add_conditions(function: FuncOp, conditions: Sequence[Requirement]) -> None:
-    """Puts them after the graph's own, which they may assume."""
-    others = (op for op in function.body.ops if not isinstance(op, graph.RequireOp))
-    last = [op for op in function.body.ops if isinstance(op, graph.RequireOp)][-1:]
-    builder = kernels.before(cast(Operation, last[0].next_op) if last else next(others))
-    for condition in conditions:
-        builder.make(graph.RequireOp, predicate=[condition.margin], message=condition.message)
 
 
 def _require_well_defined(known: Solver, op: Operation) -> None:
@@ -163,8 +222,6 @@ def _require_indices(known: Solver, op: Indexed, size: Expr, constants: _Constan
         for index in {end for data in values for end in data.ask(folding.extremes)}:
             _require_index(known, index, size)
     elif count != 0:
-        in_entry = op.parent_op() is module.entry(constants.program)
-        expect(in_entry, "only the public function can take by run-time indices")
         known.require(size - minimum(count, 1), empty)
         _assert_in_range(op, size, count)
 
@@ -197,15 +254,17 @@ def _place_for_check(op: Indexed) -> Operation:
     """Returns the op that a check should precede: the first update, if the indices can be computed
     before that."""
     ops = list(cast(Block, op.parent).ops)
+    if any(isinstance(other, control.AsSizeOp | control.IfOp | control.LoopOp) for other in ops):
+        return op  # what follows may depend on it, and its sizes may not be bound any sooner
     if not any(isinstance(other, graph.CommitOp) for other in ops):
         return ops[-1]
-    first = next(other for other in ops if isinstance(other, graph.Update))
+    first = next(other for other in ops if isinstance(other, graph.Update | graph.CallOp))
     needed, late = {op.indices.owner}, list[Operation]()
     for other in reversed(ops[ops.index(first) :]):
         if other in needed:
             needed.update(value.owner for value in other.operands)
             late.append(other)
-    if any(isinstance(other, graph.Update) for other in late):
+    if any(isinstance(other, graph.Update | graph.CallOp) for other in late):
         return op
     for other in reversed(late):
         other.detach()
@@ -219,7 +278,9 @@ def _input_name_clause(value: SSAValue) -> str:
         value = op.operands[0]
     if not isinstance(value, BlockArgument):
         return ""
-    return f" in '{module.input_names(cast(FuncOp, value.block.parent_op()))[value.index]}'"
+    function = cast(FuncOp, value.block.parent_op())
+    is_public = function is module.entry(cast(ModuleOp, function.parent_op()))
+    return f" in '{module.input_names(function)[value.index]}'" if is_public else ""
 
 
 def _operand_ranges(op: Op) -> list[Range]:

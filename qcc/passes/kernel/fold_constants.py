@@ -22,13 +22,13 @@ from qcc.symbolic.constants import Constant
 
 
 def fold_constants(program: ModuleOp, settings: Settings) -> None:
-    constant, calls = kernels.constants(program), module.calls(program)
+    constant, calls = kernels.constants(program), module.layers(program)
     ops, values = [op for op in kernels.maps(program) if op in constant], Values(program, settings)
     runs = {op: len(calls.get(cast(func.FuncOp, op.parent_op()), [None])) for op in ops}
     values.functions.update(native_folds.compiled(runs, settings))
     for function, sites in calls.items():
         _fold_layer(function, sites, constant, values)
-    for op in (op for op in ops if op.parent_op() is module.entry(program)):
+    for op in (op for op in ops if op.parent and op.parent_op() not in calls):
         for result in (result for result in op.outputs if _is_needed(result, constant)):
             result.replace_all_uses_with(_constant_like(result, values.in_call(result, None), op))
     kernels.remove_unused(program)

@@ -5,7 +5,7 @@ from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import kernel
+from qcc.dialects import control, kernel
 from qcc.dialects.base import ancestor_in
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of
@@ -39,6 +39,7 @@ def merge(first: MapOp, second: MapOp) -> MapOp | None:
         return _merge(first, second, second)
     writers = (op for source in second.sources for op in _writers(source) if op.parent is block)
     defined = not any(value.owner in span for op in second.walk() for value in op.operands)
+    defined = defined and not any(map(control.is_barrier, between))
     ready = defined and all(op.is_before_in_block(first) for op in writers)
     return _merge(first, second, first) if ready else None
 
@@ -103,7 +104,7 @@ def merge_into_producer(op: MapOp, constant: set[Operation]) -> MapOp | None:
     must read no buffer, since a buffer's stores may come later."""
     sources = {read.source.owner for read in op.reads} - constant
     host = op.prev_op if any(isinstance(source, MapOp) for source in sources) else None
-    while host is not None and host not in sources:
+    while host is not None and host not in sources and not control.is_barrier(host):
         host = host.prev_op
     tensors = all(isinstance(read.source.type, TensorType) for read in op.reads)
     if not (isinstance(host, MapOp) and is_movable(host) and tensors):

@@ -13,7 +13,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from qcc.dialects import graph, kernel, module, tile
+from qcc.dialects import kernel, module, tile
 from qcc.dialects.fields import Text
 from qcc.dialects.kernel import ROLES, ContractOp, MapOp, ReduceOp
 from qcc.dialects.syntax import DTYPE_NAMES
@@ -37,7 +37,7 @@ Entry = dict[str, dict[str, Any]]
 def name_kernels(program: ModuleOp, constant: set[Operation]) -> None:
     """Numbers each function's kernels, and records their keys."""
     prefixes = {function: f"{function.sym_name.data}_" for function in module.calls(program)}
-    prefixes[module.entry(program)] = "main_" if prefixes else ""
+    prefixes[module.entry(program)] = "main_" if module.layers(program) else ""
     for function, prefix in prefixes.items():
         for number, op in enumerate(op for op in kernels.maps_in(function) if op not in constant):
             op.properties["label"] = Text(f"{prefix}kernel{number}")
@@ -166,10 +166,8 @@ class KernelNames:
 
 def _launched(program: ModuleOp) -> Iterator[str]:
     """Yields the kernels' labels as they run, so that a layer's recur."""
-    layers = module.routines(program)
-    for op in module.entry(program).body.ops:
-        parent = layers[op.callee.data] if isinstance(op, graph.CallOp) else op
-        own = [op] if isinstance(op, MapOp) else kernels.maps_in(parent)
+    for op in module.unfolded(program):
+        own = [op] if isinstance(op, MapOp) else kernels.maps_in(op)
         yield from (item.label.data for item in own)
 
 

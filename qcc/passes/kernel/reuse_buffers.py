@@ -6,6 +6,9 @@
 An input is overwritten only on the way to the value that `qcc.commit` gives it, and only after
 every check of an index, so that a refused call changes nothing. Where that fails, its new value is
 built in the arena, and copied back at the end. On a GPU, the stores test the flags themselves.
+
+The same goes for each function that updates its arguments, as a loop's body does its state. To its
+caller, such a call is the one writer of those buffers.
 """
 
 from functools import partial, reduce
@@ -14,7 +17,7 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from qcc.dialects import graph, kernel, module, tile
+from qcc.dialects import control, graph, kernel, module, tile
 from qcc.dialects.base import ancestor_in, expect
 from qcc.dialects.builder import named
 from qcc.dialects.graph import CommitOp
@@ -27,17 +30,27 @@ from qcc.symbolic.dtypes import BOOL, NARROW, unsigned_like
 
 
 def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
-    ops = list(module.entry(program).body.ops)
-    if not (updates := [op for op in ops if isinstance(op, ReuseOp)]):
-        return
-    order, constant = {op: number for number, op in enumerate(ops)}, kernels.constants(program)
+    constant, entry = kernels.constants(program), module.entry(program)
+    for function in module.bodies(program):
+        ops = list(function.body.ops)
+        checks = [op for op in ops if isinstance(op, graph.AssertOp) and function is entry]
+        _decide(ops, checks, constant)
+        if settings.target.is_gpu:  # its launches go on, and only the call's end reads the flags
+            _guard_stores(ops, list(dict.fromkeys(op.flag for op in checks)))
+
+
+def _decide(ops: list[Operation], checks: list[graph.AssertOp], constant: set[Operation]) -> None:
+    order = {op: number for number, op in enumerate(ops)}
     commits = [op for op in ops if isinstance(op, CommitOp)]
     committed = {op: commit.input for commit in commits for op in _history(commit.value)}
-    checked = _last_check(ops, order)
-    for op in updates:
+    first_tests = {op.flag: order[op] for op in reversed(checks)}
+    checked = max(first_tests.values(), default=-1)
+    for op in (op for op in ops if isinstance(op, ReuseOp)):
         writers, origin = sorted(_writers(op), key=order.__getitem__), original(op.source)
         if isinstance(origin, BlockArgument):
             is_free = committed.get(op) is origin and order[writers[0]] > checked
+            # A GPU's stores test the flags, and another function cannot see them.
+            is_free = is_free and not (checks and isinstance(writers[0], graph.CallOp))
         else:
             is_free = origin.owner not in constant
         if not (is_free and _is_last_use(op, writers, order)):
@@ -45,11 +58,13 @@ def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
     for commit in commits:
         if original(commit.value) is not commit.input:
             _copy_back(commit)
-    if settings.target.is_gpu:  # its launches go on, and only the call's end reads the flags
-        flags = list(dict.fromkeys(op.flag for op in ops if isinstance(op, graph.AssertOp)))
-        for op in (op for commit in commits for op in _history(commit.value) if flags):
-            for store in _stores(op):
-                _keep_if_flagged(store, flags)
+
+
+def _guard_stores(ops: list[Operation], flags: list[SSAValue]) -> None:
+    commits = [op for op in ops if isinstance(op, CommitOp) and flags]
+    for update in (update for commit in commits for update in _history(commit.value)):
+        for store in _stores(update):
+            _keep_if_flagged(store, flags)
 
 
 def original(value: SSAValue) -> SSAValue:
@@ -65,29 +80,29 @@ def _history(value: SSAValue) -> list[ReuseOp]:
     return found
 
 
-def _last_check(ops: list[Operation], order: dict[Operation, int]) -> int:
-    """Returns the position at which the last flag is first tested."""
-    firsts = {op.flag: order[op] for op in reversed(ops) if isinstance(op, graph.AssertOp)}
-    return max(firsts.values(), default=-1)
-
-
-def _stores(op: ReuseOp) -> list[StoreOp]:
+def _stores(op: Operation) -> list[StoreOp]:
     return [user for user in kernels.users(op) if isinstance(user, StoreOp)]
 
 
-def _writers(op: ReuseOp) -> list[MapOp]:
-    """Returns the kernel that writes, or the pieces that it was split into."""
-    expect(stores := _stores(op), "a qcc.store writes the buffer of a qcc.reuse")
-    return list(dict.fromkeys(map(kernel.kernel_of, stores)))
+def _writers(op: ReuseOp | tile.AllocOp) -> list[Operation]:
+    """Returns the call or the kernel that writes, or the pieces that the kernel was split into."""
+    calls = [
+        u.operation for u in op.result.uses if u.index in control.updated_positions(u.operation)
+    ]
+    writers = [*calls, *dict.fromkeys(map(kernel.kernel_of, _stores(op)))]
+    expect(writers, "a qcc.store writes the buffer of a qcc.reuse")
+    return writers
 
 
-def _is_last_use(op: ReuseOp, writers: list[MapOp], order: dict[Operation, int]) -> bool:
+def _is_last_use(op: ReuseOp, writers: list[Operation], order: dict[Operation, int]) -> bool:
     """A kernel that writes may itself read the old value, at the very elements that it writes."""
     written = {(store.parent, store.exprs("at")) for store in _stores(op) if not store.among}
 
     def is_done(user: Operation) -> bool:
         if isinstance(user, CommitOp):
             return user.value is not op.source
+        if isinstance(user, ReuseOp):  # a loop may start two of its states from one value
+            return user is op
         if isinstance(user, ReadOp) and user.parent_op() in writers:
             return user.is_plain and (user.parent, user.exprs("at")) in written
         return order.get(cast(Operation, ancestor_in(op.parent, user)), -1) < order[writers[0]]
@@ -116,17 +131,30 @@ def _copy(source: SSAValue, buffer: SSAValue, place: Operation, name: kernels.Na
         inner.location = place.location
 
 
-def _copy_first(op: ReuseOp, writer: MapOp) -> None:
+def _copy_first(op: ReuseOp, writer: Operation) -> None:
     buffer = kernels.before(op).make(tile.AllocOp, [], op.result_types).result
-    if writer.ordered or writer.bounds != memory_of(buffer).shape:  # or none of it is left
-        _copy(op.source, buffer, op, kernels.helper_name(writer, "copy"))
+    is_whole = isinstance(writer, MapOp) and writer.bounds == memory_of(buffer).shape
+    if not is_whole or cast(MapOp, writer).ordered:  # or none of it is left
+        _copy(op.source, buffer, op, _helper_name(op.result, writer, "copy"))
     kernels.replace(op, [buffer])
 
 
+def _helper_name(buffer: SSAValue, writer: Operation, role: str) -> kernels.Name:
+    if isinstance(writer, MapOp):
+        return kernels.helper_name(writer, role)
+    position = list(writer.operands).index(buffer)
+    return kernels.Name(f"{control.callees(writer)[0]}_{role}{position}")
+
+
 def _copy_back(commit: CommitOp) -> None:
-    stores = (use.operation for use in commit.value.uses if isinstance(use.operation, StoreOp))
-    served = next(op for op in map(kernel.kernel_of, stores) if not op.role)
+    writers = _writers(cast(ReuseOp, commit.value.owner))
+    served = next(op for op in writers if not (isinstance(op, MapOp) and op.role))
     type_ = BufferType(memory_of(commit.input))
     buffer = kernels.before(commit).make(ReuseOp, [commit.input], [type_]).result
-    _copy(commit.value, named(buffer, "state"), commit, kernels.helper_name(served, "copy_back"))
+    _copy(
+        commit.value,
+        named(buffer, "state"),
+        commit,
+        _helper_name(commit.value, served, "copy_back"),
+    )
     commit.operands[0] = buffer

@@ -6,10 +6,12 @@
 
 A tensor that a loop carries gets one buffer, which each iteration overwrites.
 
-A layer's buffers must join the program's arena, so its calls are inlined. Each of its kernels first
-becomes a routine, and so is still lowered once.
+The buffers of layers, branches and loops must join the program's arena, so their functions are
+inlined (see `structure`). Each of their kernels first becomes a routine, and so is still lowered
+once, and the passes that follow need not look inside loops.
 """
 
+from itertools import takewhile
 from typing import cast
 
 from xdsl.dialects import func, scf
@@ -17,7 +19,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from qcc.dialects import graph, module, tile
+from qcc.dialects import control, graph, module
 from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import MapOp, ReuseOp, StoreOp, WriteOp
@@ -27,27 +29,32 @@ from qcc.passes.analysis import kernels, routines
 from qcc.passes.analysis.carries import carries
 from qcc.passes.analysis.routines import Unit
 from qcc.passes.settings import Settings
+from qcc.passes.tile import structure
+from qcc.passes.tile.run_once import run_invariants_once
 
 Buffers = dict[SSAValue, SSAValue]
 
 
 def bufferize(program: ModuleOp, settings: Settings) -> None:
-    entry, layers = module.entry(program), module.calls(program)
+    entry, called = module.entry(program), module.calls(program)
     folded = kernels.maps(program) == kernels.running(program)
     expect(folded, "`fold-constants` must run before `bufferize`")
     module.set_names(entry, module.input_names(entry))  # before results join them
-    _bufferize(entry)
-    for function in layers:
-        _bufferize(function)
+    functions, bound = module.routines(program), set(module.bound_sizes(program))
+    for function in called:
+        _bufferize(function, functions)
         for unit in [op for op in function.body.ops if isinstance(op, Unit)]:
             routines.outline(program, unit, routines.key_and_buffers(unit)[1])
-        calls = [op for op in entry.body.ops if isinstance(op, tile.CallOp)]
-        for call in (call for call in calls if call.routine.data == function.sym_name.data):
-            routines.inline(call, function)
+    _bufferize(entry, functions)
+    for function in functions.values():
         kernels.erase(function)
+    if called or bound:
+        _finish_entry(entry.body.block)
+        structure.reserve_results(entry, bound)
+        run_invariants_once(program)
 
 
-def _bufferize(function: func.FuncOp) -> None:
+def _bufferize(function: func.FuncOp, functions: structure.Functions) -> None:
     block, ops = function.body.block, list(kernels.maps_in(function))
     constants = [op.result for op in block.ops if isinstance(op, graph.ConstantOp)]
     for value in (*block.args, *constants):
@@ -56,23 +63,39 @@ def _bufferize(function: func.FuncOp) -> None:
     loops = [op for op in function.walk() if isinstance(op, scf.ForOp)]
     for loop in loops:
         buffers |= _carried_buffers(loop)
-    for op in ops:
+    calls = [op for op in block.ops if isinstance(op, control.Call)]
+    for op in (*ops, *calls):
         buffers |= {result: _allocate(result) for result in op.outputs if result not in buffers}
-        _store_results(op, buffers)
-    for call in (calls := [op for op in block.ops if isinstance(op, graph.CallOp)]):
-        buffers |= {result: _allocate(result) for result in call.outputs if result not in buffers}
-        passed = [*call.operands, *(buffers[result] for result in call.outputs)]
-        kernels.before(call).make(tile.CallOp, passed, routine=call.callee.data)
+        if isinstance(op, MapOp):
+            _store_results(op, buffers)
     for tensor, buffer in buffers.items():
         tensor.replace_all_uses_with(buffer)
-    for op in (*ops, *calls):
-        kernels.erase(op)
     for op in [op for op in block.ops if isinstance(op, ReuseOp | graph.CommitOp)]:
         kernels.replace(op, op.operands[: len(op.results)])
+    for call in calls:
+        structure.lower(call, [buffers[result] for result in call.outputs], functions)
+    for op in (*ops, *calls):
+        kernels.erase(op)
     for loop in reversed(loops):
         _drop_carries(loop)
     module.remove_unused(block)
     function.update_function_type()
+
+
+def _finish_entry(block: Block) -> None:
+    """Brings constants out of loops and branches. A GPU tests its flags only at the call's end, so
+    those of inlined layers are kept until then."""
+    ops, constants = list(module.planned(block)), dict[object, SSAValue]()
+    for op in (op for op in ops if isinstance(op, graph.ConstantOp) and op.parent is not block):
+        if (key := (id(op.elements.data), op.result.type)) not in constants:
+            block.insert_op_before(moved := op.clone(), cast(Operation, block.first_op))
+            constants[key] = moved.result
+        kernels.replace(op, [constants[key]])
+    *body, returned = block.ops
+    last = set(takewhile(lambda op: isinstance(op, graph.AssertOp), reversed(body)))
+    tested = {cast(graph.AssertOp, op).flag for op in last}
+    for check in (op for op in body if isinstance(op, graph.AssertOp) and op.flag not in tested):
+        kernels.before(returned).add(check.clone())
 
 
 def _buffer_type(value: SSAValue) -> BufferType:
@@ -81,7 +104,7 @@ def _buffer_type(value: SSAValue) -> BufferType:
 
 def _result_buffers(block: Block) -> Buffers:
     results = list((returned := cast(Operation, block.last_op)).operands)
-    written = all(isinstance(value.owner, MapOp | AllocOp | graph.CallOp) for value in results)
+    written = all(isinstance(value.owner, MapOp | AllocOp | control.Call) for value in results)
     expect(written and len(set(results)) == len(results), "each result needs its own kernel")
     kernels.erase(returned)
     block.add_op(func.ReturnOp())
@@ -90,6 +113,8 @@ def _result_buffers(block: Block) -> Buffers:
 
 def _allocate(tensor: SSAValue) -> SSAValue:
     op = cast(Operation, tensor.owner)
+    if structure.changes_size(tensor):
+        return structure.heap_buffer(kernels.before(op), tensor)
     alloc = kernels.before(op).make(AllocOp, [], [_buffer_type(tensor)])
     for write in op.writes if isinstance(op, MapOp) else ():
         if write.tensor is tensor:

@@ -31,7 +31,9 @@ def deduplicate(program: ModuleOp, settings: Settings) -> None:
             if not (isinstance(op, tile.CallOp) and op.routine.data == name):
                 kernels.before(op).make(tile.CallOp, group[op], routine=name)
                 kernels.erase(op)
-    calls = (op for op in module.entry(program).body.ops if isinstance(op, tile.CallOp))
+    calls = (
+        op for op in module.planned(module.entry(program).body.block) if isinstance(op, tile.CallOp)
+    )
     called = {op.routine.data for op in calls}
     for name, routine in module.routines(program).items():
         if name not in called:
@@ -47,7 +49,7 @@ def _groups(program: ModuleOp) -> list[Group]:
             key, buffers = key_and_buffers(first)
             if buffers == list(routine.args):
                 of_routine[name] = groups[key]
-    for op in module.entry(program).body.ops:
+    for op in module.planned(module.entry(program).body.block):
         if isinstance(op, Unit):
             key, buffers = key_and_buffers(op)
             groups[key][op] = buffers

@@ -1,7 +1,8 @@
 """Gives each buffer its offset: global ones in the caller's arena, local ones in a task's scratch.
 
 Sizes may be run-time values, so the arena is a sequence of slots. A slot is as large as the largest
-of its buffers, and is reused once the buffer in it is dead.
+of its buffers, and is reused once the buffer in it is dead. A buffer whose size is bound during the
+call goes to a slot of the heap instead, which grows when it must.
 """
 
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 
-from qcc.dialects import module, tile, vec
+from qcc.dialects import control, module, plan, tile, vec
 from qcc.dialects.base import ancestor_in
 from qcc.dialects.types import memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel.pack import ALIASING_BYTES
 from qcc.passes.settings import Settings
+from qcc.passes.tile import structure
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.errors import InvalidTile
 from qcc.symbolic.expr import ZERO, Expr, round_up
@@ -40,13 +42,25 @@ class Slot:
 
 def place_buffers(program: ModuleOp, settings: Settings) -> None:
     top = module.entry(program).body.block
-    _place(top, _slots(top, [op for op in top.ops if isinstance(op, tile.AllocOp)]))
+    allocs = [op for op in module.planned(top) if isinstance(op, tile.AllocOp)]
+    bound = module.bound_sizes(program)
+    late = {op for op in allocs if not control.sizes_used(op).isdisjoint(bound)}
+    _place_on_heap(_slots(top, [op for op in allocs if op in late], grows=True))
+    _place(top, _slots(top, [op for op in allocs if op not in late]))
     for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
         _check_fit(task, slots, settings.target)
         for slot in slots[:-1] if settings.target.local_memory.cached else ():
             slot.size += _SKEW * (slot.size.divisor % ALIASING_BYTES == 0)
         _place(task.block, slots)
+
+
+def _place_on_heap(slots: list[Slot]) -> None:
+    for number, slot in enumerate(slots):
+        for op in slot.buffers:
+            heap = kernels.before(op).make(plan.HeapOp, [], op.result_types, slot=number)
+            kernels.replace(op, heap.results)
+            structure.reserve(heap.result)
 
 
 def _is_swizzled_in_lines(slot: Slot) -> bool:
@@ -66,7 +80,7 @@ def _place(block: Block, slots: list[Slot]) -> None:
         offset += slot.size
 
 
-def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
+def _slots(block: Block, allocs: list[tile.AllocOp], grows: bool = False) -> list[Slot]:
     order = {op: position for position, op in enumerate(block.walk())} if allocs else {}
 
     def live_range(op: tile.AllocOp) -> tuple[int, int]:
@@ -76,15 +90,14 @@ def _slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
         first, last = (pick(users or [op], key=order.__getitem__) for pick in (min, max))
         return order[first], order[next(last.walk(reverse=True, region_first=True))]
 
-    slots: list[Slot] = []
+    slots, is_structured = list[Slot](), module.is_structured(block)
     for (start, end), op in sorted(
         ((live_range(op), op) for op in allocs), key=lambda item: item[0]
     ):
-        size = round_up(memory_of(op.result).bytes, ALIGNMENT)
+        size = module.room_for(op.result, is_structured)
         # Sizes that depend on run-time sizes in different ways would add up, not overlap.
-        free = [
-            s for s in slots if s.busy_until < start and s.size.terms.keys() == size.terms.keys()
-        ]
+        alike = (s for s in slots if grows or s.size.terms.keys() == size.terms.keys())
+        free = [s for s in alike if s.busy_until < start]
         fitting = [slot for slot in free if envelope(size, slot.size) == slot.size]
         if not free:
             slots.append(slot := Slot(size, [], 0))

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from qcc.runtime import abi, arguments
-from qcc.runtime.cpu import loader, pool, shortcut
+from qcc.runtime.cpu import loader, pool, shortcut, structured
 from qcc.runtime.executable import ROUTINE, Executable, constant_symbol, routine_symbol
 from qcc.support import arrays
 from qcc.support.arrays import pointer
-from qcc.support.errors import InvalidIndex, InvalidValue, OutOfMemory
+from qcc.support.errors import InvalidValue, OutOfMemory
 from qcc.symbolic.dtypes import U8, Array
 from qcc.symbolic.expr import Expr
 
@@ -23,12 +23,12 @@ Shapes = tuple[tuple[int, ...], ...]
 _ALIGNED_RESULT_BYTES = 2**14
 """Aligning a result takes a microsecond, which whole-line stores repay from about this size."""
 
-_MAX_PLANS = 1024
+_MAX_BINDINGS = 1024
 _MAX_ARGUMENTS = 1000  # ctypes passes 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Binding:
     """What follows from the shapes of the inputs and from the size arguments."""
 
     sizes: tuple[ctypes.c_int64, ...]
@@ -57,7 +57,7 @@ class Native:
             raise InvalidValue(
                 f"at most {_MAX_ARGUMENTS} arrays and sizes can be passed, got {count}"
             )
-        self._signature, self._checks = signature, executable.checks
+        self._signature, self._failures = signature, executable.failures
         self._workspace = executable.workspace.substitute({abi.THREADS: Expr.of(threads)})
         self._constants = list(map(arrays.aligned, executable.constants))
         imports = {
@@ -69,23 +69,24 @@ class Native:
         self._library = loader.link(executable.image, imports, [f"{name}_run"])
         self._address = self._library[f"{name}_run"]
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32)(self._address)
-        self._shortcut = shortcut.function() if count + 3 <= shortcut.MAX_ARGUMENTS else None
+        has_shortcut = count + 3 <= shortcut.MAX_ARGUMENTS and not signature.bound
+        self._shortcut = shortcut.function() if has_shortcut else None
         self._pool = pool.pool(threads)
-        self._plans: dict[tuple[object, ...], Plan] = {}
-        self._last: Plan | None = None
+        self._bindings: dict[tuple[object, ...], Binding] = {}
+        self._last: Binding | None = None
         self._idle: list[Workspace] = []
         """Those that no call is using."""
 
     def __call__(self, given: Sequence[Any], out: Any) -> Any:
         """Most calls are like the last. The shortcut checks that, and runs them."""
-        if (plan := self._last) is None or self._shortcut is None:
+        if (binding := self._last) is None or self._shortcut is None:
             return self._call_checked(given, out)
         if out is None:
-            outputs = self._allocate(plan)
-        elif len(outputs := out if type(out) is tuple else (out,)) != len(plan.shapes):
+            outputs = self._allocate(binding)
+        elif len(outputs := out if type(out) is tuple else (out,)) != len(binding.shapes):
             return self._call_checked(given, out)
-        workspace = self._take_workspace(plan)
-        status = self._shortcut((*given, *outputs), plan.words, workspace.words)
+        workspace = self._take_workspace(binding)
+        status = self._shortcut((*given, *outputs), binding.words, workspace.words)
         self._idle.append(workspace)
         if status:
             del outputs
@@ -102,20 +103,24 @@ class Native:
             for p, value in zip(signature.inputs, given, strict=True)
         ]
         shapes = tuple([array.shape for array in inputs])
-        plan = self._plans.get(shapes + values) or self._plan(shapes, values)
+        binding = self._bindings.get(shapes + values) or self._bind(shapes, values)
         updates = arguments.checked_updates(signature, given)
         if out is None:
-            results = outputs = self._allocate(plan)
+            results = outputs = self._allocate(binding)
         else:
-            outputs = arguments.checked_outputs(signature, out, plan.shapes, given)
+            outputs = arguments.checked_outputs(signature, out, binding.shapes, given)
             results = [o if _is_dense(o) else np.empty(o.shape, o.dtype) for o in outputs]
         arguments.mark_written(signature, given, out)
-        self._launch(plan, map(pointer, (*inputs, *results)))
+        for number in signature.late_results:
+            results[number] = structured.result_record(signature.results[number])
+        self._launch(binding, map(pointer, (*inputs, *results)))
+        for number in signature.late_results:
+            results[number] = structured.adopted(results[number], signature.results[number])
         arguments.write_back(updates, inputs)
         for output, result in zip(outputs, results, strict=True):
             if output is not result:
                 output[...] = result
-        self._last = plan if not values and all(map(operator.is_, inputs, given)) else None
+        self._last = binding if not values and all(map(operator.is_, inputs, given)) else None
         return arguments.returned(outputs if out is None else out)
 
     def at_addresses(
@@ -123,13 +128,13 @@ class Native:
     ) -> None:
         """Runs on the inputs' and the results' memory. The caller answers for dtypes and
         layouts."""
-        plan = self._plans.get(shapes + sizes) or self._plan(shapes, sizes)
-        self._launch(plan, map(ctypes.c_void_p, addresses))
+        binding = self._bindings.get(shapes + sizes) or self._bind(shapes, sizes)
+        self._launch(binding, map(ctypes.c_void_p, addresses))
 
-    def _plan(self, given: Shapes, passed: tuple[int, ...]) -> Plan:
+    def _bind(self, given: Shapes, passed: tuple[int, ...]) -> Binding:
         signature = self._signature
         sizes = signature.bind(given, passed)
-        shapes = tuple(result.shape_at(sizes) for result in signature.results)
+        shapes = signature.early_shapes(sizes)
         allocations: list[tuple[Any, ...]] = []
         for shape, result in zip(shapes, signature.results, strict=True):
             large = math.prod(shape) * result.dtype.itemsize >= _ALIGNED_RESULT_BYTES
@@ -139,46 +144,54 @@ class Native:
         )
         forms = [(s, p.dtype, n >= len(given) or n in signature.updated) for n, (s, p) in every]
         values = [sizes[name] for name in signature.sizes]
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        plan = self._plans[given + passed] = Plan(
+        if len(self._bindings) >= _MAX_BINDINGS:
+            self._bindings.clear()
+        binding = self._bindings[given + passed] = Binding(
             tuple(map(ctypes.c_int64, values)),
             shapes,
             tuple(allocations),
             self._workspace.at(sizes),
             shortcut.plan(self._address, values, forms),
         )
-        return plan
+        return binding
 
-    def _allocate(self, plan: Plan) -> list[Array]:
+    def _allocate(self, binding: Binding) -> list[Array]:
         try:
-            return [make(shape, dtype) for make, shape, dtype in plan.allocations]
+            return [make(shape, dtype) for make, shape, dtype in binding.allocations]
         except MemoryError as error:
             raise OutOfMemory(f"no memory for the result: {error}") from None
 
-    def _take_workspace(self, plan: Plan) -> Workspace:
+    def _take_workspace(self, binding: Binding) -> Workspace:
         try:
-            if (workspace := self._idle.pop()).size >= plan.workspace:
+            if (workspace := self._idle.pop()).size >= binding.workspace:
                 return workspace
         except IndexError:
             pass
         try:
-            return Workspace(arrays.long_lived_empty((plan.workspace,), U8), self._pool)
+            return Workspace(arrays.long_lived_empty((binding.workspace,), U8), self._pool)
         except (MemoryError, ValueError):
-            raise OutOfMemory(f"no memory for a workspace of {plan.workspace} bytes") from None
+            raise OutOfMemory(f"no memory for a workspace of {binding.workspace} bytes") from None
 
-    def _launch(self, plan: Plan, pointers: Iterable[ctypes.c_void_p]) -> None:
-        workspace = self._take_workspace(plan)
-        status = self._run(*pointers, *plan.sizes, *workspace.arguments)
+    def _launch(self, binding: Binding, pointers: Iterable[ctypes.c_void_p]) -> None:
+        workspace = self._take_workspace(binding)
+        call = structured.StructuredCall(self._signature) if self._signature.bound else None
         try:
-            if status == abi.INDEX_OUT_OF_RANGE:
-                arena = workspace.memory[-arrays.address(workspace.memory) % arrays.ALIGNMENT :]
-                sizes = dict(zip(self._signature.sizes, (s.value for s in plan.sizes), strict=True))
-                raise InvalidIndex(next(text for at, text in self._checks if arena[at.at(sizes)]))
-            if status:
-                raise InvalidValue(f"the program refused these sizes, with status {status}")
+            extras = call.arguments if call else ()
+            status = self._run(*pointers, *binding.sizes, *workspace.arguments, *extras)
         finally:
             self._idle.append(workspace)
+        if status:
+            sizes = dict(zip(self._signature.sizes, (s.value for s in binding.sizes), strict=True))
+            raise self._error(status, sizes | (call.sizes if call else {}))
+
+    def _error(self, status: int, sizes: dict[str, int]) -> BaseException:
+        if status in self._failures:
+            return self._failures[status].error(sizes)
+        if status == abi.INTERRUPTED:
+            return structured.interruption()
+        if status == abi.OUT_OF_MEMORY:
+            return OutOfMemory("no memory for the threads' scratch")
+        return InvalidValue(f"the program refused these sizes, with status {status}")
 
 
 def _is_dense(array: Array) -> bool:

@@ -9,15 +9,15 @@ from typing import Any
 
 from qcc.runtime import arguments
 from qcc.runtime.gpu import staged
-from qcc.runtime.gpu.code import Code, Plan
+from qcc.runtime.gpu.code import Binding, Code
 from qcc.runtime.gpu.driver import driver
 from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
 from qcc.runtime.gpu.graphs import Graph
-from qcc.runtime.gpu.loaded import Launcher, Loaded, free_pending
+from qcc.runtime.gpu.loaded import Launcher, Loaded, free_pending, launch_one
 from qcc.runtime.gpu.resident import Resident, Session
 from qcc.runtime.signature import Parameter
 from qcc.support.errors import InvalidType, InvalidValue, Unavailable
-from qcc.symbolic.dtypes import U8, Array
+from qcc.symbolic.dtypes import U8, Array, DType
 
 _REMEMBERED = 8
 
@@ -36,7 +36,7 @@ class _Known:
     allocators: Sequence[Callable[[], Any]]
     """For the results unless they are given, and then for the arena if there is one."""
     loaded: Loaded
-    plan: Plan
+    binding: Binding
     launcher: Launcher
 
     def addresses(self, tensors: Sequence[Any], has_out: bool) -> list[int] | None:
@@ -58,7 +58,7 @@ class _Call:
 
     library: Framework
     device: int
-    plan: Plan
+    binding: Binding
     given: Sequence[Any]
     outputs: Sequence[Any]
     tensors: Sequence[Any]
@@ -72,6 +72,30 @@ class _Call:
     @property
     def addresses(self) -> list[int]:
         return list(map(self.library.address, self.tensors))
+
+
+class _StreamMemory:
+    """A GPU's memory, for a plan that depends on data. It allocates through the caller's library,
+    which orders that on the stream."""
+
+    def __init__(self, call: _Call, loaded: Loaded, stream: int):
+        self._call, self._loaded, self._stream = call, loaded, stream
+        self.results: dict[int | None, Any] = {}
+        self._heap: list[Any] = []
+
+    def read(self, address: int, data: Array) -> None:
+        if int(self._loaded.cuda.call("cuStreamIsCapturing", self._stream)):
+            self._loaded.code.refuse_if_it_waits("captured")
+        self._loaded.cuda.call("cuStreamSynchronize", self._stream)
+        self._loaded.memory.read(address, data)
+
+    def allocate_array(
+        self, shape: tuple[int, ...], dtype: DType, result: int | None = None
+    ) -> int:
+        library = self._call.library
+        tensor = self.results[result] = library.empty(shape, dtype, self._call.device)
+        self._heap.append(tensor)
+        return library.address(tensor)
 
 
 class Cuda:
@@ -91,6 +115,8 @@ class Cuda:
         for known in self._known:
             if addresses := known.addresses(given, out is not None):
                 return self._call_again(known, addresses, every, out, waits)
+        if not waits:
+            self._code.refuse_if_it_waits("enqueued")
         if call := self._on_device(every, out):
             return self._enqueue(call, every, out, waits)
         if not waits:
@@ -104,47 +130,63 @@ class Cuda:
     def _call_again(
         self, known: _Known, addresses: list[int], every: Sequence[Any], out: Any, waits: bool
     ) -> Any:
-        library, plan = known.library, known.plan
+        library, binding = known.library, known.binding
         tensors, stream = [make() for make in known.allocators], library.stream(known.device)
         addresses += map(library.address, tensors)
         arguments.mark_written(self._code.signature, every, out)
         known.launcher(addresses, stream)
-        if plan.flags:
-            known.loaded.check_flags(plan, addresses[-1], stream, waits)
+        if binding.flags:
+            known.loaded.check_flags(binding, addresses[-1], stream, waits)
         if out is not None:
             return arguments.returned(out)
-        count = len(plan.shapes)
+        count = len(binding.shapes)
         return tensors[0] if count == 1 else tuple(tensors[:count]) or None
 
     def _enqueue(self, call: _Call, every: Sequence[Any], out: Any, waits: bool) -> Any:
-        signature, library, plan = self._code.signature, call.library, call.plan
+        signature, library, binding = self._code.signature, call.library, call.binding
         with driver().context(call.device) as context:
             loaded, stream = self._load(context), library.stream(call.device)
-            launcher = self._launcher(loaded, plan)
             arguments.mark_written(signature, call.given, call.outputs or None)
-            launcher(call.addresses, stream)
-            if plan.flags:
-                loaded.check_flags(plan, call.addresses[-1], stream, waits)
-            self._remember(call, every, loaded, launcher)
-        results = call.tensors[len(call.given) :][: len(plan.shapes)]
+            results = self._launch(call, loaded, stream, waits)
+            if binding.launches is not None:
+                self._remember(call, every, loaded, self._launcher(loaded, binding))
         updated = [(call.given[number], call.tensors[number]) for number in signature.updated]
         for output, result in (*updated, *zip(call.outputs, results, strict=False)):
             if output is not result:
                 library.assign(output, result, call.device)
         return arguments.returned(results if out is None else out)
 
-    def _launcher(self, loaded: Loaded, plan: Plan) -> Launcher:
-        if (found := plan.launchers.get(loaded)) is None:
-            found = plan.launchers[loaded] = Launcher(loaded, plan.steps)
+    def _launch(self, call: _Call, loaded: Loaded, stream: int, waits: bool) -> list[Any]:
+        """Enqueues a call, and returns its results."""
+        binding, code, first = call.binding, self._code, len(call.given)
+        results = list(call.tensors[first:][: len(binding.shapes)])
+        if binding.launches is not None:
+            self._launcher(loaded, binding)(call.addresses, stream)
+        else:
+            bases, memory = (
+                loaded.with_constants(call.addresses),
+                _StreamMemory(call, loaded, stream),
+            )
+            for step in code.follower(binding, bases, memory).launches(code.steps):
+                launch_one(loaded, step, bases, stream)
+            for number in code.signature.late_results:
+                results[number] = memory.results[number]
+        if binding.flags:
+            loaded.check_flags(binding, call.addresses[-1], stream, waits)
+        return results
+
+    def _launcher(self, loaded: Loaded, binding: Binding) -> Launcher:
+        if (found := binding.launchers.get(loaded)) is None:
+            found = binding.launchers[loaded] = Launcher(loaded, binding.launches or ())
         return found
 
     def _remember(
         self, call: _Call, every: Sequence[Any], loaded: Loaded, launcher: Launcher
     ) -> None:
-        library, device, plan, signature = (
+        library, device, binding, signature = (
             call.library,
             call.device,
-            call.plan,
+            call.binding,
             self._code.signature,
         )
         plain = len(every) == len(call.given) and not signature.size_elements
@@ -155,17 +197,18 @@ class Cuda:
         written = *signature.updated, *range(len(every), len(given))
         pairs = ((a, b) for a in written for b in range(len(given)) if a != b)
         apart = [(a, given[a].nbytes, b, given[b].nbytes) for a, b in pairs]
-        results = zip(plan.shapes, signature.results, strict=True)
+        results = zip(binding.shapes, signature.results, strict=True)
         made = [] if call.outputs else [(shape, result.dtype) for shape, result in results]
-        made += [((plan.arena,), U8)] * bool(plan.arena)
+        made += [((binding.arena,), U8)] * bool(binding.arena)
         allocators = [library.allocator(*pair, device) for pair in made]
         context = int(loaded.cuda.call("cuCtxGetId", loaded.context))
         call_kind = library, kinds, bool(call.outputs), apart, device, context
-        known = _Known(*call_kind, allocators, loaded, plan, launcher)
+        known = _Known(*call_kind, allocators, loaded, binding, launcher)
         others = (old for old in self._known if (old.kinds, old.context) != (kinds, context))
         self._known = [known, *others][:_REMEMBERED]
 
     def capture(self, every: Sequence[Any], out: Any) -> Graph:
+        self._code.refuse_if_it_waits("captured")
         call, signature = self._on_device(every, out), self._code.signature
         if not (call and call.is_direct):
             raise InvalidValue(
@@ -176,11 +219,9 @@ class Cuda:
         free_pending()
 
         def enqueue(stream: int) -> None:
-            self._launcher(loaded, call.plan)(call.addresses, stream)
-            if call.plan.flags:
-                loaded.check_flags(call.plan, call.addresses[-1], stream, waits=False)
+            self._launch(call, loaded, stream, waits=False)
 
-        results = call.tensors[len(call.given) :][: len(call.plan.shapes)]
+        results = call.tensors[len(call.given) :][: len(call.binding.shapes)]
         written = partial(arguments.mark_written, signature, call.given, results)
         with driver().context(call.device) as context:
             loaded, stream = self._load(context), partial(call.library.stream, call.device)
@@ -194,6 +235,8 @@ class Cuda:
         """Returns None for a call on arrays in CPU memory."""
         signature = self._code.signature
         given, sizes = signature.split(every)
+        if out is not None:
+            signature.check_takes_out()
         outputs = [] if out is None else arguments.listed(out, len(signature.results))
         values = (*given, *outputs)
         kinds = list(map(framework_of, values, self._names))
@@ -213,11 +256,12 @@ class Cuda:
 
     @contextmanager
     def resident(self, inputs: Sequence[Array]) -> Generator[Resident]:
+        self._code.refuse_if_it_waits("timed kernel by kernel")
         inputs, sizes = self._code.signature.split(inputs)
         with driver().context(None) as context, ExitStack() as cleanup:
             session = Session(self._load(context), cleanup)
-            plan = self._code.plan(tuple(array.shape for array in inputs), sizes)
-            yield Resident(session, plan, staged.place(self._code, plan, session, inputs))
+            binding = self._code.bind(tuple(array.shape for array in inputs), sizes)
+            yield Resident(session, binding, staged.place(self._code, binding, session, inputs))
 
     def _load(self, context: Any) -> Loaded:
         cuda = driver()
@@ -249,9 +293,9 @@ class Cuda:
         seen = [library.describe(value) for value in (*given, *outputs)]
         parameters, device = (*signature.inputs, *signature.results), seen[0].device
         self._check(seen, parameters)
-        plan = self._code.plan(tuple(tensor.shape for tensor in seen[:count]), sizes)
-        self._check_outputs(seen, plan.shapes)
-        shapes = [*(tensor.shape for tensor in seen[:count]), *plan.shapes]
+        binding = self._code.bind(tuple(tensor.shape for tensor in seen[:count]), sizes)
+        self._check_outputs(seen, binding.shapes)
+        shapes = [*(tensor.shape for tensor in seen[:count]), *binding.shapes]
         tensors = [*given, *outputs]
         for number, parameter in enumerate(parameters):
             if number >= len(seen) or not seen[number].direct:  # a strided or misaligned view
@@ -261,9 +305,9 @@ class Cuda:
                 if number < count:
                     library.assign(fresh, given[number], device)
                 tensors[number : number + 1] = [fresh]
-        if plan.arena:
-            tensors.append(library.empty([plan.arena], U8, device))
-        return _Call(library, device, plan, given, outputs, tensors)
+        if binding.arena:
+            tensors.append(library.empty([binding.arena], U8, device))
+        return _Call(library, device, binding, given, outputs, tensors)
 
     def _check(self, seen: Sequence[Described], parameters: Sequence[Parameter]) -> None:
         for tensor, parameter, name in zip(seen, parameters, self._names, strict=False):

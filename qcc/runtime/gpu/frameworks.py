@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from qcc.runtime.arguments import overlaps_itself
-from qcc.runtime.launches import ARGUMENT_ALIGNMENT
+from qcc.runtime.gpu.launches import ARGUMENT_ALIGNMENT
 from qcc.support.errors import InvalidType
 from qcc.symbolic.dtypes import BF16, Array, DType
 

@@ -1,6 +1,7 @@
 """A program's kernels and constants within one CUDA context, and their launches."""
 
 import ctypes
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from qcc.runtime.gpu.code import Code, Plan
+from qcc.runtime.gpu.code import Binding, Code
 from qcc.runtime.gpu.driver import Driver
-from qcc.runtime.launches import Step, TensorMap
+from qcc.runtime.gpu.launches import SizedLaunch
+from qcc.runtime.plan import TensorMap, launches
 from qcc.support import arrays
 from qcc.support.errors import Error, InvalidIndex
-from qcc.symbolic.dtypes import U8, Array
+from qcc.symbolic.dtypes import U8, Array, DType
 
 _PENDING_FREES: list[tuple[Driver, Any, ExitStack]] = []
 """These are the GPU resources of dropped programs. Freeing them must wait for the GPU, which would
@@ -47,6 +49,11 @@ class Allocations:
         self.cleanup.callback(self.cuda.call, "cuMemFree", address)
         return int(address)
 
+    def allocate_array(
+        self, shape: tuple[int, ...], dtype: DType, result: int | None = None
+    ) -> int:
+        return self.allocate(math.prod(shape) * dtype.itemsize)
+
     def write(self, address: int, data: Array) -> None:
         if data.size:
             self.cuda.call("cuMemcpyHtoD", address, arrays.address(data), data.size)
@@ -75,12 +82,13 @@ def free_pending() -> None:
 class Loaded:
     def __init__(self, cuda: Driver, context: Any, code: Code):
         self.cuda, self.context, self.code = cuda, context, code
+        self._arrays = len(code.signature.inputs) + len(code.signature.results)
         self.memory = Allocations(cuda, freed_with(self, cuda, context))
         module, self.functions = self._module(code.ptx.encode() + b"\0"), dict[str, Any]()
         limit = cuda.bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        for launch in code.launches:
+        for launch in launches(code.steps):
             function = cuda.call("cuModuleGetFunction", module, launch.kernel.encode())
-            cuda.call("cuFuncSetAttribute", function, limit, launch.shared_bytes)
+            cuda.call("cuFuncSetAttribute", function, limit, launch.local_bytes.at({}))
             self.functions[launch.kernel] = function
         self.constants = [self.memory.allocate(array.nbytes) for array in code.constants]
         for address, array in zip(self.constants, code.constants, strict=True):
@@ -92,17 +100,24 @@ class Loaded:
         # A copy from pageable memory may return early, and not every stream waits for it.
         cuda.call("cuCtxSynchronize")
 
+    def with_constants(self, addresses: Sequence[int]) -> list[int]:
+        """Returns a plan's bases, given the addresses of the arrays and of any arena."""
+        return [*addresses[: self._arrays], *self.constants, *(addresses[self._arrays :] or [0])]
+
+    def without_constants(self, bases: Sequence[int]) -> list[int]:
+        return [*bases[: self._arrays], *bases[self._arrays + len(self.constants) :]]
+
     def _module(self, ptx: bytes) -> Any:
         module = self.cuda.call("cuModuleLoadData", ptx)
         self.memory.cleanup.callback(self.cuda.call, "cuModuleUnload", module)
         return module
 
-    def check_flags(self, plan: Plan, arena: int, stream: int, waits: bool) -> None:
+    def check_flags(self, binding: Binding, arena: int, stream: int, waits: bool) -> None:
         """Reports an index that was out of range in a call, or else keeps it for `check_kept`."""
         if waits and not int(self.cuda.call("cuStreamIsCapturing", stream)):
             self.cuda.call("cuStreamSynchronize", stream)
-            return plan.check(self.memory.read, arena)
-        for number, (offset, _) in enumerate(plan.flags):
+            return binding.check(self.memory.read, arena)
+        for number, (offset, _) in enumerate(binding.flags):
             block, pointers = _parameters([arena + offset, self._kept + number], 0)
             self.cuda.call("cuLaunchKernel", self._keeper, *[1] * 6, 0, stream, pointers, 0)
             del block
@@ -114,7 +129,7 @@ class Loaded:
             if flags.any():
                 self.memory.write(self._kept, np.zeros_like(flags))
                 self.cuda.call("cuCtxSynchronize")
-                raise InvalidIndex(self.code.checks[int(flags.argmax())][1])
+                raise InvalidIndex(self.code.checks[int(flags.argmax())].message)
 
 
 def _parameters(values: Sequence[int], maps: int) -> tuple[Any, int]:
@@ -130,17 +145,19 @@ def _parameters(values: Sequence[int], maps: int) -> tuple[Any, int]:
 class Launcher:
     """Launches some steps. Their arguments are laid out once, so a call only sets addresses."""
 
-    def __init__(self, loaded: Loaded, steps: Sequence[Step]):
+    def __init__(self, loaded: Loaded, steps: Sequence[SizedLaunch]):
         self._cuda, self._lock = loaded.cuda, threading.Lock()
         self._launch = loaded.cuda.bindings.cuLaunchKernel
         signature, self._steps = loaded.code.signature, list[tuple[Any, ...]]()
         first = len(signature.inputs) + len(signature.results)
-        fixed, end = [*[0] * first, *loaded.constants, 0], first + len(loaded.constants)
+        end = first + len(loaded.constants)
+        heap = [0] * max((base - end for step in steps for base, _ in step.offsets), default=0)
+        fixed = [*[0] * first, *loaded.constants, 0, *heap]
         for step in steps:
             launch, start = step.launch, len(step.sizes)
             block, pointers = _parameters(step.arguments(fixed), len(step.maps))
             varying = [
-                (start + n, base if base < first else -1, offset)
+                (start + n, base if base < first else base - len(loaded.constants), offset)
                 for n, (base, offset) in enumerate(step.offsets)
                 if not first <= base < end
             ]
@@ -148,13 +165,13 @@ class Launcher:
                 (n - len(step.maps), start + view.buffer, _encoder(loaded.cuda, view))
                 for n, view in enumerate(step.maps)
             ]
-            shape = step.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+            shape = step.blocks, 1, 1, launch.threads, 1, 1, step.shared_bytes
             self._steps.append(
                 (block, varying, maps, (loaded.functions[launch.kernel], *shape), pointers)
             )
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        """The addresses start with the inputs and the results, and end with the arena."""
+        """The addresses are those of every base but the constants."""
         with self._lock:  # the driver reads the arguments while other threads run
             for block, varying, maps, head, pointers in self._steps:
                 for place, base, offset in varying:
@@ -163,6 +180,10 @@ class Launcher:
                     block[place] = encode(block[buffer])[0]
                 if status := self._launch(*head, stream, pointers, 0)[0]:
                     self._cuda.check("cuLaunchKernel", status)
+
+
+def launch_one(loaded: Loaded, step: SizedLaunch, bases: Sequence[int], stream: int) -> None:
+    Launcher(loaded, [step])(loaded.without_constants(bases), stream)
 
 
 def _encoder(cuda: Driver, view: TensorMap[int]) -> Any:

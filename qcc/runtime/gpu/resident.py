@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 
-from qcc.runtime.gpu.code import Plan
-from qcc.runtime.gpu.loaded import Allocations, Launcher, Loaded
-from qcc.runtime.launches import Step
+from qcc.runtime.gpu.code import Binding
+from qcc.runtime.gpu.launches import SizedLaunch
+from qcc.runtime.gpu.loaded import Allocations, Launcher, Loaded, launch_one
 
 _BURST = 8
 """Timing makes this many calls between two waits, so that a wait's cost counts for little."""
@@ -23,16 +23,20 @@ class Session(Allocations):
     def constants(self) -> Sequence[int]:
         return self.loaded.constants
 
-    def launch(self, step: Step, bases: Sequence[int]) -> None:
-        Launcher(self.loaded, [step])(bases, 0)
+    def launch(self, step: SizedLaunch, bases: Sequence[int]) -> None:
+        launch_one(self.loaded, step, bases, 0)
 
 
 class Resident:
     """A call whose inputs stay on the GPU, for timing."""
 
-    def __init__(self, session: Session, plan: Plan, bases: Sequence[int]):
-        self.session, self.cuda, self.plan, self.bases = session, session.cuda, plan, bases
-        self._launchers = [Launcher(session.loaded, [step]) for step in plan.steps]
+    def __init__(self, session: Session, binding: Binding, bases: Sequence[int]):
+        self.session, self.cuda, loaded = session, session.cuda, session.loaded
+        self.launches, self.bases = (
+            list(loaded.code.launches(binding)),
+            loaded.without_constants(bases),
+        )
+        self._launchers = [Launcher(loaded, [step]) for step in self.launches]
 
     def __call__(self) -> None:
         for launcher in self._launchers * _BURST:

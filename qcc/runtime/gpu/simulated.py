@@ -1,5 +1,6 @@
 """Runs a program's PTX in the simulator."""
 
+import math
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 from qcc import simulator
 from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Code
-from qcc.runtime.launches import Step
+from qcc.runtime.gpu.launches import SizedLaunch
 from qcc.support.errors import SimulatedFault
-from qcc.symbolic.dtypes import Array
+from qcc.symbolic.dtypes import Array, DType
 
 
 class Simulated:
@@ -46,6 +47,11 @@ class _Session:
     def allocate(self, size: int) -> int:
         return self._memory.allocate(size)
 
+    def allocate_array(
+        self, shape: tuple[int, ...], dtype: DType, result: int | None = None
+    ) -> int:
+        return self.allocate(math.prod(shape) * dtype.itemsize)
+
     def write(self, address: int, data: Array) -> None:
         if data.size:
             self._memory.write(address, data)
@@ -54,9 +60,9 @@ class _Session:
         if data.size:
             data[:] = self._memory.read(address, data.size)
 
-    def launch(self, step: Step, bases: Sequence[int]) -> None:
+    def launch(self, step: SizedLaunch, bases: Sequence[int]) -> None:
         launch = step.launch
-        shape = step.blocks, launch.threads, launch.shared_bytes
+        shape = step.blocks, launch.threads, step.shared_bytes
         maps = (
             simulator.TensorMap(
                 step.address(m.buffer, bases), m.item, m.sizes, m.strides, m.box, 128

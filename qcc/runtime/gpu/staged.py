@@ -1,24 +1,22 @@
 """Runs a call on NumPy arrays: copies them to a device, launches, and copies results back."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from qcc.runtime import arguments
-from qcc.runtime.gpu.code import Code, Plan
-from qcc.runtime.launches import Step
+from qcc.runtime.gpu.code import Binding, Code
+from qcc.runtime.gpu.launches import Memory, SizedLaunch
 from qcc.support.arrays import as_bytes
 from qcc.symbolic.dtypes import Array
 
 
-class Session(Protocol):
+class Session(Memory, Protocol):
     """The interface to a GPU or the simulator, for the duration of one call."""
 
     def constants(self) -> Sequence[int]: ...
     def allocate(self, size: int) -> int: ...
     def write(self, address: int, data: Array) -> None: ...
-    def read(self, address: int, data: Array) -> None: ...
-    def launch(self, step: Step, bases: Sequence[int]) -> None: ...
+    def launch(self, step: SizedLaunch, bases: Sequence[int]) -> None: ...
 
 
 def upload(session: Session, array: Array) -> int:
@@ -27,14 +25,14 @@ def upload(session: Session, array: Array) -> int:
     return address
 
 
-def place(code: Code, plan: Plan, session: Session, inputs: Sequence[Array]) -> list[int]:
+def place(code: Code, binding: Binding, session: Session, inputs: Sequence[Array]) -> list[int]:
     """Uploads the inputs and allocates the rest. Returns the launches' base addresses."""
-    pairs = zip(plan.shapes, code.signature.results, strict=True)
+    pairs = zip(binding.shapes, code.signature.results, strict=True)
     return [
         *(upload(session, array) for array in inputs),
-        *(session.allocate(math.prod(shape) * result.dtype.itemsize) for shape, result in pairs),
+        *(session.allocate_array(shape, result.dtype) for shape, result in pairs),
         *session.constants(),
-        session.allocate(plan.arena),
+        session.allocate(binding.arena),
     ]
 
 
@@ -42,17 +40,18 @@ def call(code: Code, session: Session, given: Sequence[Any], out: Any) -> Any:
     signature = code.signature
     given, sizes = signature.split(given)
     inputs = list(map(arguments.checked_input, signature.inputs, given))
-    plan = code.plan(tuple(array.shape for array in inputs), sizes)
-    outputs = None if out is None else arguments.checked_outputs(signature, out, plan.shapes, given)
+    binding = code.bind(tuple(array.shape for array in inputs), sizes)
+    outputs = (
+        None if out is None else arguments.checked_outputs(signature, out, binding.shapes, given)
+    )
     updates = arguments.checked_updates(signature, given)
-    results = [
-        arguments.empty(s, r.dtype) for s, r in zip(plan.shapes, signature.results, strict=True)
-    ]
-    bases = place(code, plan, session, inputs)
+    bases = place(code, binding, session, inputs)
+    arena, follower = bases[-1], code.follower(binding, bases, session)
     arguments.mark_written(signature, given, out)
-    for step in plan.steps:
+    for step in follower.launches(code.steps):
         session.launch(step, bases)
-    plan.check(session.read, bases[-1])
+    binding.check(session.read, arena)
+    results = [arguments.empty(r.shape_at(follower.sizes), r.dtype) for r in signature.results]
     for address, result in zip(bases[len(inputs) :], results, strict=False):
         session.read(address, as_bytes(result))
     for number in updates:

@@ -15,7 +15,7 @@ from tests.support.lowering import dumped
 
 def blocks(program, **sizes):
     shapes = tuple(p.shape_at(sizes) for p in program.signature.inputs)
-    return [step.blocks for step in program._call._code.plan(shapes).steps]
+    return [step.blocks for step in program._call._code.bind(shapes).launches]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16"])

@@ -6,7 +6,7 @@ import numpy as np
 
 from qcc.frontend import eager
 from qcc.frontend.aten.operation import Declined, Operation, converted, operator
-from qcc.frontend.builders import assignment, indexing, layers, slicing, views
+from qcc.frontend.builders import assignment, indexing, layers, slicing, subscripts, views
 from qcc.frontend.builders.accumulation import accumulate
 from qcc.frontend.builders.arithmetic import call, cast, where
 from qcc.frontend.graph import Node, constant
@@ -100,10 +100,10 @@ def unpool(op: Operation) -> Node:
     return views.reshape(made, op.shape)
 
 
-def _picks(x: Node, indices: Sequence[Node | None]) -> indexing.Picks:
+def _picks(x: Node, indices: Sequence[Node | None]) -> subscripts.Picks:
     if any(index is not None and index.dtype in (BOOL, U8) for index in indices):
         raise Declined("a mask's values decide how many elements it picks")
-    return indexing.Picks.of(x, tuple(slice(None) if i is None else i for i in indices))
+    return subscripts.Picks.of(x, tuple(slice(None) if i is None else i for i in indices))
 
 
 @operator("index.Tensor _unsafe_index.Tensor")

@@ -112,7 +112,7 @@ def _workspace(op: MapOp, memory: Memory) -> SSAValue:
 
     if function is module.entry(program):
         return allocate(op)
-    for call in module.entry(program).body.ops:
+    for call in list(module.planned(module.entry(program).body.block)):
         if isinstance(call, tile.CallOp) and call.routine.data == function.sym_name.data:
             call.operands = [*call.operands, allocate(call)]
     argument = named(block.insert_arg(type_, len(block.args)), "parts")

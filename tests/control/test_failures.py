@@ -1,0 +1,168 @@
+"""What is refused while tracing, what fails a call, and what a loop runs only once."""
+
+import os
+import signal
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import qcc
+from tests.control.programs import COUNT, ROWS, VECTOR, W, floats, ints
+from tests.support.machines import compiled, fenced
+
+BIG = qcc.Spec((), "int64")
+
+
+@pytest.mark.parametrize("count", [-1, 2**60, 2**48 + 1, -(2**63)])
+def test_a_size_from_data_is_checked(count, anywhere):
+    program = compiled(lambda n: qcc.arange(qcc.as_size(n)), BIG, target=anywhere)
+    with pytest.raises(ValueError, match=rf"test_failures.py:\d+: a size must be.*; got {count}$"):
+        program(np.int64(count))
+    assert program(np.int64(3)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("count", [2**40, 2**23])
+def test_a_tensor_that_cannot_be_allocated_fails_the_call(count):
+    program = qcc.compile(lambda n: qcc.ones((qcc.as_size(n),) * 2), BIG)
+    with pytest.raises(MemoryError, match=f"= {count}"):
+        program(np.int64(count))
+    assert program(np.int64(2)).tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("counts", [[1, -1, 2], [2**62, 2**62, 2**62], [2**60, 0, 0]])
+def test_bad_repeats_are_refused(counts):
+    program = qcc.compile(np.repeat, floats(3), np.array(counts))
+    with pytest.raises(ValueError, match="repeats"):
+        program(floats(3), np.array(counts))
+
+
+def test_a_subscript_by_a_size_from_data_is_checked(anywhere):
+    program = compiled(lambda x, n: x[qcc.as_size(n)], VECTOR, COUNT, target=anywhere)
+    with pytest.raises(ValueError, match="out of range"):
+        program(fenced(floats(4)), np.int32(4))
+
+
+def test_a_lookup_fails_in_the_trip_that_makes_it(anywhere):
+    def chase(following, start):
+        return qcc.while_loop(lambda at: at != 0, lambda at: following[at], start)
+
+    program = compiled(chase, ints(0, 0, 0), COUNT, target=anywhere)
+    assert program(ints(0, 2, 0), np.int32(1)) == 0
+    with pytest.raises(IndexError, match="out of range for an axis of size 3"):
+        program(ints(0, 2, 9), np.int32(1))  # clamped, it would go round for ever
+
+
+def test_a_condition_on_the_callers_sizes_is_checked_before_any_write():
+    def fill(x, count):
+        def body(i, _):
+            x[i] = 7
+
+        qcc.fori_loop(0, count, body, None)
+
+    program, x = qcc.compile(fill, VECTOR, qcc.Size("count")), np.zeros(3, np.float32)
+    with pytest.raises(ValueError, match=r"out of range.*count = 4"):
+        program(x, 4)
+    program(x[:0], 0)
+    assert not x.any()
+    program(x, 2)
+    assert x.tolist() == [7, 7, 0]
+
+
+def test_a_side_that_always_fails_does_so_only_when_it_is_taken(anywhere):
+    program = compiled(
+        lambda x: qcc.cond(x[0] > 0, lambda: x[5], x.sum), floats(2), target=anywhere
+    )
+    assert program(np.float32([-1, 3])) == 2
+    with pytest.raises(ValueError, match="index 5"):
+        program(np.float32([1, 3]))
+
+
+def test_the_workspace_is_sound_where_an_untaken_side_has_negative_sizes():
+    def function(x):
+        n = x.shape[0]
+        wide = lambda: np.sort(qcc.ones(((n - 40) // 2, 8), "float32") @ W + x[0], 0).sum()  # noqa: E731
+        return qcc.cond(n >= 40, wide, lambda: np.sort(x * 2)[::-1].cumsum().sum())
+
+    program = qcc.compile(function, VECTOR)
+    for x in floats(3), floats(50):
+        np.testing.assert_allclose(program(x), function(x), 1e-4)
+
+
+def test_ctrl_c_stops_an_endless_loop_and_the_program_still_works():
+    program = qcc.compile(lambda x: qcc.while_loop(lambda y: y != 0, lambda y: y * x, x), floats())
+    for _ in range(2):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            program(np.float32(1))
+        assert program(np.float32(0.25)) == 0
+
+
+def test_a_result_that_the_program_allocates_takes_no_out():
+    program = qcc.compile(lambda x: x[x > 0], VECTOR)
+    with pytest.raises(ValueError, match="takes no out="):
+        program(floats(3), out=floats(3))
+
+
+def leaks(x):
+    rows = []
+    qcc.fori_loop(0, 3, lambda i, s: rows.append(s + x[i]) or s, x[0])
+    return rows[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: qcc.cond(x > 0, x.sum, x.max), r"one boolean, of shape \(\); got bool\(4,\)"),
+        (lambda x: qcc.cond(x[0] > 0, x.sum, x.argmax), r"float32\(\) and int64\(\)"),
+        (lambda x: qcc.cond(x[0] > 0, lambda: x, lambda: x[1:]), "one dtype and shape"),
+        (lambda x: qcc.cond(x[0] > 0, lambda: (x, x), lambda: x), "a tuple of 2, got one tensor"),
+        (lambda x: qcc.cond(x[0] > 0, x, x), "takes functions"),
+        (lambda x: qcc.fori_loop(0, 3, lambda i, s: s[1:], x), r"turns float32\(4,\) into"),
+        (lambda x: qcc.fori_loop(0, x[0], lambda i, s: s, x), "must be one integer"),
+        (lambda x: qcc.while_loop(np.any, lambda s: {"a": s}, x), "the state's structure"),
+        (lambda x: qcc.while_loop(np.any, lambda s: s, "text"), "tensors and numbers, got str"),
+        (lambda x: qcc.scan(lambda s, a: s, x, x), "must return a pair"),
+        (lambda x: qcc.scan(lambda s, a: (s, s), x, (x, x[1:])), "must agree"),
+        (lambda x: qcc.scan(lambda s, a: (s, s), x), "needs xs, or a length"),
+        (lambda x: qcc.scan(lambda s, a: (s, x[x > a]), x, x), "must have one shape"),
+        (lambda x: qcc.zeros(qcc.as_size(x[0])), "must be one integer"),
+        (leaks, "after it has ended"),
+    ],
+)
+def test_misuse_is_refused(function, message):
+    with pytest.raises(qcc.Error, match=message):
+        qcc.compile(function, floats(4))
+
+
+def launch_counts(program, *inputs):
+    """How often each kernel function of a CPU program runs in one call."""
+    from qcc.runtime import loading
+
+    executable, counters = program._recipe.code.timed()
+    loading.callable_for(executable, 1, simulate=False)(inputs, None)
+    return Counter(int(launches) for _, launches in counters.values() if launches)
+
+
+def test_what_no_trip_changes_runs_once():
+    def function(x, a):
+        return qcc.fori_loop(0, 7, lambda i, x: x * np.exp(a).sum(0) + 1, x)
+
+    program, x, a = qcc.compile(function, floats(8), ROWS), floats(8), floats(5, 8)
+    np.testing.assert_allclose(program(x, a), function(x, a), 1e-4)
+    assert launch_counts(program, x, a)[7] == 1
+
+
+def test_state_is_updated_in_place():
+    def function(table):
+        def body(i, table):
+            table[i] = table[i - 1] * 2
+            return table
+
+        return qcc.fori_loop(1, 9, body, table)
+
+    text = qcc.compile(function, floats(9, 4096)).ir("reuse-buffers").partition("private")[2]
+    assert (
+        "qcc.reuse" in text and "copy_back" not in text and "alloc : !tile.buffer<f32[9" not in text
+    )
