@@ -32,7 +32,7 @@ test-slow: .venv/dev.installed .venv/torch-tests.installed .venv/gpu-peers.insta
 
 test-models: .venv/dev.installed .venv/models.installed
 	$(PYTEST) -m "not slow" tests/frontend/onnx/test_exports.py tests/torch/test_architectures.py \
-	    tests/llm/test_transformers.py
+	    tests/llm/test_transformers.py tests/llm/test_transformers_prompts.py
 
 # The three targets above in one run, which collects once and shares its fixtures.
 test-ci: install-ci
