@@ -166,3 +166,16 @@ def test_state_is_updated_in_place():
     assert (
         "qcc.reuse" in text and "copy_back" not in text and "alloc : !tile.buffer<f32[9" not in text
     )
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("float32", 1), ("float32", 37), ("int8", 9)])
+def test_a_matrix_that_a_loop_only_reads_is_packed_once(dtype, rows, cpu, random):
+    def function(x, w):
+        return qcc.fori_loop(0, 3, lambda i, x: (qcc.matmul(x, w.T) % 5).astype(dtype), x)
+
+    x, w = (random.integers(-4, 5, shape).astype(dtype) for shape in ((rows, 70), (70, 70)))
+    program, expected = compiled(function, x, w, target=cpu), x.astype(int)
+    for _ in range(3):
+        expected = expected @ w.T.astype(int) % 5
+    assert (program(fenced(x), fenced(w)) == expected).all()
+    assert rows == 1 or "plan.when [-_done0]" in program.ir("bufferize")

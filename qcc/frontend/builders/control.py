@@ -126,7 +126,7 @@ class Region:
     def captures(self) -> set[Node]:
         return self._nodes()[1]
 
-    def closed(self, name: str, captured: Sequence[Node], shapes_: Sequence[Shape]) -> Function:
+    def closed(self, name: str, captured: Sequence[Node], declared: Sequence[Shape]) -> Function:
         """Returns its function, whose results have these shapes. Its nodes are copies, since they
         are rewritten by what holds only here."""
         outer = [*self._parameters, *captured]
@@ -136,7 +136,7 @@ class Region:
             copies[node] = node if node.array is not None else _copied(node, copies)
         replaced = simplify_nodes(ancestry(copies.values()), self.solver, kept=parameters)
         results = [replaced.get(copies[node], copies[node]) for node in self.results]
-        results = list(map(conform.respelled, results, shapes_))
+        results = list(map(conform.respelled, results, declared))
         binders = [copies[node] for node in self.solver.binders[self._binders :]]
         conditions = self.solver.conditions[self._conditions :]
         return Function(name, parameters, results, binders, conditions)

@@ -163,8 +163,8 @@ def _agreed(values: Sequence[arithmetic.Operand]) -> list[Node]:
             converted = arithmetic.cast(values[number], model.dtype)
             nodes[number] = views.spread_to(converted, model.shape)
     if not all(_may_match(model, value) for value in nodes):
-        shown_ = " and ".join(map(_shown, nodes))
-        raise InvalidType(f"the two sides of cond must give one dtype and shape, got {shown_}")
+        types = " and ".join(map(_shown, nodes))
+        raise InvalidType(f"the two sides of cond must give one dtype and shape, got {types}")
     return nodes
 
 

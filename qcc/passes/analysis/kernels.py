@@ -81,6 +81,21 @@ def is_constant(value: SSAValue, constant: set[Operation]) -> bool:
     return value.owner in constant or module.is_constant_argument(value)
 
 
+def is_packed_once(value: SSAValue, constant: set[Operation]) -> bool:
+    """Whether a tensor can be laid out at no cost to its readers: while compiling, or in the first
+    trip of a loop that never changes it."""
+    if is_constant(value, constant):
+        return True
+    if not is_static(memory_of(value).shape):
+        return False
+    op = value.owner
+    if not isinstance(op, MapOp) or op.is_stage or op.role is None:
+        return module.is_invariant_argument(value)
+    sources = [read.source for read in op.reads]
+    is_fixed = any(map(module.is_invariant_argument, sources)) and _is_foldable(op)
+    return is_fixed and all(is_packed_once(source, constant) for source in sources)
+
+
 def is_returned(op: Operation) -> bool:
     return any(isinstance(user, func.ReturnOp) for user in users(op))
 

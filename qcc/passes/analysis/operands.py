@@ -36,10 +36,11 @@ def main_read(contraction: ContractOp, side: int) -> ReadOp | None:
 
 
 def is_fixed(read: ReadOp, constant: set[Operation]) -> bool:
-    """Whether a read is of a constant, and the same in every task and at every run-time size."""
+    """Whether a read is of a constant or a loop's invariant, and the same in every task and at
+    every run-time size."""
     op = kernel_of(read)
     own = all(op.is_ancestor(cast(Block, index.owner)) for index in read.index_operands)
-    known = kernels.is_constant(read.source, constant)
+    known = kernels.is_packed_once(read.source, constant)
     return own and known and read.is_plain and kernels.is_static(read.at.data)
 
 

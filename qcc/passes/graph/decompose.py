@@ -48,7 +48,7 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     _mark_allocation(program)
     add_requirements(program, settings)
     in_place.update_in_place(program)
-    store_invariants(program)
+    store_invariants(program, settings.target)
     ops = {function: _outside_kernels(function) for function in module.bodies(program)}
     attentions = itertools.count()
     for function, own in ops.items():

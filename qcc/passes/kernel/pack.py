@@ -48,10 +48,13 @@ def pack(program: ModuleOp, settings: Settings) -> None:
             for side in (0, 1):
                 if (tensor := packable(op, contraction, side, settings.target)) is None:
                     continue
-                memory, weights = memory_of(tensor), side and kernels.is_constant(tensor, constant)
-                packing = (
-                    _packing(contraction, atom, variants, settings.target) if weights else None
+                memory, weights = (
+                    memory_of(tensor),
+                    side and kernels.is_packed_once(tensor, constant),
                 )
+                packing = None
+                if side and kernels.is_constant(tensor, constant):
+                    packing = _packing(contraction, atom, variants, settings.target)
                 if weights and not settings.target.async_copies:
                     storage = _panels(memory, atom, variants, step, packing)
                 elif weights and atom.reads_in_place:
