@@ -21,7 +21,10 @@ from tests.support.gpu import FakeBindings, fake_torch
 from tests.support.transformer import transformer
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {
+    page.name: page.read_text()
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md"))
+}
 LANGUAGES = {"python", "sh", "c", "json", "mlir", "text"}
 FENCE = re.compile(r"^[ >]*(```+|~~~+)(.*?)\n(.*?)^[ >]*\1", re.M | re.S)
 

@@ -254,7 +254,8 @@ def test_nothing_that_is_shipped_names_the_authors_folders(here):
 
 def test_an_old_files_folders_are_dropped_when_it_is_saved_again():
     source = {"origins": [None, ["/home/a/f.py", 3], ["C:\\b\\m.onnx: node '/x/Add'", 0]]}
-    origins = migrations.program_table({"source": source}, 2)["source"]["origins"]
+    table = {"source": source, "triple": "x86_64", "checks": []}
+    origins = migrations.program_table(table, 2)["source"]["origins"]
     assert origins == [None, ("f.py", 3), ("m.onnx: node '/x/Add'", 0)]
 
 

@@ -32,7 +32,7 @@ def test_a_bug_is_an_internal_error(monkeypatch, tmp_path, capsys):
     bug = raising(cause := KeyError("planted"))
     for owner, name, step in [
         (pass_manager, "verify", "the verifier"),
-        (entry, "translate", "the back end"),
+        (entry.Entry, "translate", "the back end"),
         (evaluator, "evaluate", "the evaluator"),
     ]:
         with monkeypatch.context() as patch:
@@ -44,7 +44,7 @@ def test_a_bug_is_an_internal_error(monkeypatch, tmp_path, capsys):
                 assert caught.value.__cause__ is cause
 
     with monkeypatch.context() as patch:
-        patch.setattr(entry, "translate", lambda *arguments: "not LLVM IR")
+        patch.setattr(entry.Entry, "translate", lambda *arguments: "not LLVM IR")
         with pytest.raises(InternalError, match="LLVM refuses"):
             qcc.compile(double, X)
 

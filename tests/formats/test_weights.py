@@ -131,7 +131,7 @@ def test_products_of_one_input_are_one_kernel(precision, anywhere, random):
     assert error(np.array(run(program, x)), np.array(project(x))) < 1e-6
 
 
-def test_a_schedule_that_counts_kernels_keeps_grouped_products_apart(random):
+def test_grouped_products_merge_whatever_the_schedule_names(random):
     x, ones = np.ones((4, 64), "i1"), np.ones((2, 48), "f4")
     weights = random.integers(-8, 8, (2, 64, 48), "i1")
 
@@ -139,9 +139,9 @@ def test_a_schedule_that_counts_kernels_keeps_grouped_products_apart(random):
         product = qcc.ops.grouped_quant_matmul
         return tuple(product(x, w, ones[0, :4], ones, group_size=32) for w in weights)
 
-    schedule = qcc.Schedule({"kernel1": {"wide": {"group": 2}}})
+    schedule = qcc.Schedule({"kernel0": {"wide": {"group": 2}}})
     assert "kernel0: 4 x 48, K = 64, K = 64" in qcc.compile(pair, x).explain()
-    assert "kernel1: 4 x 48, K = 64\n" in qcc.compile(pair, x, schedule=schedule).explain()
+    assert "kernel0: 4 x 48, K = 64, K = 64" in qcc.compile(pair, x, schedule=schedule).explain()
 
 
 def test_a_huge_activation_spoils_only_its_own_run(random):

@@ -183,7 +183,7 @@ def test_an_index_past_its_own_axis_is_an_error():
         (lambda x: np.pad(x, 1, "mean"), "mode must be one of"),
         (lambda x: np.pad(x, -1), "cannot be negative"),
         (lambda x: np.pad(x, (1, 2, 3)), "pad_width must be"),
-        (lambda x: x.repeat(x.argmax(1), 0), "cannot be a traced tensor"),
+        (lambda x: x.repeat(x.max(1), 0), "repeats must be"),
         (lambda x: x.repeat([1, 2], 1), "or 6 counts"),
         (lambda x: x[[0], [6]], "index 6 is out of range for an axis of size 6"),
         (lambda x: x[:, [True, False]], "mask of size 2"),

@@ -58,9 +58,9 @@ def test_a_branch_of_another_rank_needs_its_sizes_fixed():
     assert qcc.compile(made, sizes={"n": 2})([1, 2]) == 3
 
 
-def test_a_guard_does_not_spare_its_branchs_conditions():
-    with pytest.raises(qcc.Error, match="both branches of its If are computed"):
-        qcc.compile(branching("TopK (x, two)", "Neg (x)"))([1])
+def test_a_guard_spares_its_branchs_conditions():
+    program = qcc.compile(branching("TopK (x, two)", "Neg (x)"))
+    assert [program(x).tolist() for x in ([1], [1, 3, 2])] == [[-1], [3, 2]]
 
 
 def test_an_input_serves_as_sizes_of_any_sign(here):

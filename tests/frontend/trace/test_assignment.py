@@ -194,7 +194,7 @@ def setting(view, key, value=0):
         (setting(lambda x: np.broadcast_to(x, (2, 5, 8)), 0), "read-only"),
         (setting(lambda x: np.einsum("ii->i", x[:, :5]), 0), "cannot be changed in place"),
         (setting(lambda x: x, 0, np.ones(3)), "do not broadcast"),
-        (setting(lambda x: x, TABLE > 3, np.ones(36)), "not the same for every element"),
+        (setting(lambda x: x, TABLE > 3, np.ones(35)), "broadcast"),
     ],
 )
 def test_what_is_refused(function, message):
