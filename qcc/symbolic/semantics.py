@@ -90,11 +90,17 @@ def _scatter(op: Instance) -> Array:
         base.reshape(before, count, after).copy(),
         values.reshape(before, len(places), after),
     )
-    if kind := op.fields.get("combine"):
+    kind = op.fields.get("combine")
+    if not kind:
+        result[:, places] = values
+    elif base.dtype in FLOATS or base.dtype == values.dtype:
         key: Any = slice(None), places
         functions.combiner(kind).at(result, key, values)
-    else:
-        result[:, places] = values
+    else:  # NumPy's casts back to integers would not saturate
+        for step, place in enumerate(places):
+            old = dtypes.cast(result[:, place], values.dtype)
+            new = functions.combiner(kind)(old, values[:, step])
+            result[:, place] = dtypes.cast(new, base.dtype)
     return result.reshape(base.shape)
 
 

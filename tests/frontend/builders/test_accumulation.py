@@ -54,6 +54,26 @@ def test_16_bit_floats_are_rounded_once(dtype, anywhere, random):
     assert_same_bits(run(program, table, indices, values), expected.astype(dtype))
 
 
+def test_floats_saturate_into_integers_as_in_a_cast():
+    def total(*arrays):
+        return reduced(*arrays, [np.add])[0]
+
+    arrays = np.array([1, 250], "u1"), np.array([0, 1, 0]), np.array([-3, 9, 2.5])
+    for result in qcc.evaluate(total, *arrays), qcc.compile(total, *arrays)(*arrays):
+        assert result.tolist() == [2, 255]
+
+
+def test_one_row_of_16_bit_floats_is_updated_in_place(random):
+    table, row = random.random((50, 8)).astype("f2"), random.random(8, "f4")
+
+    def update(table, index, row):
+        np.add.at(table, index, row)
+        return index, row
+
+    check(update, table, np.array([-2]), row)
+    assert "f32[50, 8]" not in qcc.compile(update, table, np.array([0]), row).ir()
+
+
 def test_subscripts_views_and_broadcast_values(anywhere, random):
     def update(x, i, j, v):
         np.add.at(x, (i, j), v[:, :1])
