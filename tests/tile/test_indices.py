@@ -190,6 +190,40 @@ def test_an_index_is_loaded_after_the_kernel_has_written_it(anywhere):
     assert launch(kernel, 1, np.ones(6, "i4"), target=anywhere).tolist() == [1, 2, 4, 8, 16, 32]
 
 
+def test_temporaries_may_be_used_again(anywhere):
+    def kernel(x, y):
+        for step in tile.range(4):
+            with tile.when(step < 1):
+                at = step * 2
+                part = tile.copy_in(x, [at], [1])
+                tile.copy_out(part, y, [step])
+            with tile.when(step >= 1):
+                at = step * 2 + 1
+                part = tile.copy_in(x, [at], [1])
+                tile.copy_out(-part, y, [step])
+            part = tile.copy_in(y, [step], [1])
+            tile.copy_out(part * 10, y, [step])
+
+    y = launch(kernel, 1, np.arange(1, 9), np.zeros(4, int), target=anywhere)
+    assert y.tolist() == [10, -40, -60, -80]
+
+
+def test_a_loop_that_would_leave_its_tensor_makes_no_trip(anywhere):
+    def kernel(count, x, y):
+        total = tile.zeros([1], "i8")
+        for row in tile.range(tile.load_index(count, [0])):
+            for column in tile.range(x.shape[1]):
+                total = total + tile.copy_in(x, [row, column], [1])
+        tile.copy_out(total, y, [0])
+
+    x, y = fenced(np.ones((3, 1000), int)), np.ones(1, int)
+    program = compiled(kernel, y, x, y, target=anywhere)
+    with pytest.raises(IndexError, match="axis of size 3"):
+        program(np.array([2**31 - 1]), x, y)
+    program(np.array([0]), x, y)
+    assert y[0] == 0
+
+
 def taken_and_summed(pages, table, lengths, y):
     paged_sums(pages, table, lengths, y)
     with tile.when(tile.block_idx() == 0):
@@ -270,6 +304,7 @@ def overflows(x):
         (returns_early, "cannot be left by `return`"),
         (overflows, "overflow int32"),
         (lambda x: 1 if tile.block_idx() < 2 else 0, "use `with tile.when"),
+        (lambda x: 1 if tile.when(True) else 0, "goes in a `with`"),
         (lambda x: tile.when(tile.arange(1) < 2), "comparison of indices"),
         (lambda x: tile.take(x, tile.zeros([2], "f4")), "must be integers"),
         (lambda x: tile.load_index(np.ones(2), [0]), "must be integers"),

@@ -7,14 +7,13 @@ keeps its old tile if the body does not run.
 import ast
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from qcc.frontend.graph import Node, at_user_line
 from qcc.frontend.tile import indices
-from qcc.frontend.tile.trace import Scope, Trace
+from qcc.frontend.tile.trace import Scope, Trace, walk
 from qcc.frontend.tile.variables import Snapshot, changes, snapshot
 from qcc.support.errors import InvalidTile
 from qcc.symbolic.dtypes import BOOL
@@ -33,12 +32,16 @@ class _When:
     def __init__(self, trace: Trace, trips: Expr):
         self.trace, self.trips = trace, trips
 
+    @at_user_line()
+    def __bool__(self) -> NoReturn:
+        raise InvalidTile("tile.when goes in a `with`, not in an `if`")
+
     def __enter__(self) -> None:
         self.frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
         with at_user_line():
             _refuse_jumps(self.frame)
         self.before = snapshot(self.frame)
-        self.trace.scopes.append(Scope(self.trips))
+        self.trace.scopes.append(Scope(self.trips, is_conditional=True))
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is None:
@@ -49,8 +52,11 @@ class _When:
     def _finish(self, after: Snapshot) -> None:
         trace = self.trace
         body = trace.scopes.pop().nodes
-        made = list(_walk(body))
-        starts = _starts(changes(self.before, after, trace), set(made), trace)
+        made = list(walk(body))
+        changed = changes(self.before, after, trace)
+        # A temporary that a loop's first trace has left behind is nothing for its second to keep.
+        names = trace.defined_before.setdefault(trace.place, set(self.before))
+        starts = _starts({n: pair for n, pair in changed.items() if n in names}, set(made), trace)
         carried = [Node("carried", (), n.dtype, n.shape, location=n.location) for n in starts]
         # Reading the carried tile, rather than its start, lets the body update it in place.
         pairs = zip(starts.values(), carried, strict=True)
@@ -61,12 +67,6 @@ class _When:
         fields |= {"carried": carried, "following": list(starts)}
         Node("loop", tuple(starts.values()), BOOL, (), fields, location="UB")
         trace.usable -= set(made) - set(starts)
-
-
-def _walk(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        yield from _walk(node.body)
 
 
 def _can_stand_for(new: Node, old: Node) -> bool:
@@ -97,7 +97,7 @@ def _refuse_jumps(frame: FrameType) -> None:
     tell a context manager of it, so only the source shows it."""
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
     for statement in _with_statements(source):
-        in_header = statement.lineno <= frame.f_lineno <= (statement.items[-1].context_expr.lineno)
+        in_header = statement.lineno <= frame.f_lineno <= statement.items[-1].context_expr.lineno
         if in_header and _jumps(statement, (ast.Return, ast.Break, ast.Continue)):
             raise InvalidTile(
                 "the body of a tile.when cannot be left by `return`, `break` or `continue`; put "

@@ -1,7 +1,7 @@
 """Checks of indices that come from data. One that fails makes the call fail, once the kernel has
 ended. Until then the kernel goes on, within its arrays, and skips the loops that would run away."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -46,11 +46,20 @@ def check_offsets(offsets: Sequence[Expr], whole: Node, part: Sequence[Expr]) ->
 def checked_trip_count(count: Expr, body: Sequence[Node], trace: Trace) -> Expr:
     """Makes the checks of a loop's last trip before the loop, which makes no trip if one fails."""
     step, trips = loop_variable(len(trace.scopes)), count
-    checks = (node.fields for node in body if node.op == "tile.check")
-    for margin, message in dict.fromkeys((c["at"][0], c["message"]) for c in checks):
+    for margin, message in dict.fromkeys(_checks_in(body)):
         at_last = margin.substitute({step: maximum(count - 1, 0)})
         if step in margin.variables and all(map(trace.is_in_scope, at_last.variables)):
             check(maximum(at_last, -count), message)
             passes = call(np.less_equal, 0, indices.positions((), at_last))
             trips *= as_index(passes, 2, trace)
     return trips
+
+
+def _checks_in(body: Sequence[Node]) -> Iterator[tuple[Expr, str]]:
+    """Yields the margins and messages of a body's checks, and of its inner loops' first trips."""
+    for node in body:
+        if node.op == "tile.check":
+            yield node.fields["at"][0], node.fields["message"]
+        for margin, message in _checks_in(node.body):
+            first = margin.substitute({loop_variable(node.fields["depth"]): ZERO})
+            yield maximum(first, -node.fields["count"]), message

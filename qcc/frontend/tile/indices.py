@@ -11,7 +11,7 @@ import numpy as np
 
 from qcc.frontend.builders.arithmetic import call
 from qcc.frontend.builders.sizes import Symbolic, Weak, as_expr, as_integer
-from qcc.frontend.graph import Node, at_user_line
+from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.tile.trace import Scope, Trace
 from qcc.frontend.trace import functions
 from qcc.frontend.trace.disguise import Disguised, note_inspection
@@ -205,7 +205,10 @@ def scopes_of(*values: Any) -> frozenset[Scope]:
 
 @at_user_line()
 def _apply(operation: Callable[[Expr, Expr], Expr], left: Any, right: Any) -> Any:
-    return shown(operation(_expr(left), _expr(right)), scopes_of(left, right))
+    """What is computed inside a `when` belongs to it, since it may not be computed at all."""
+    trace = RECORDER.get()
+    branches = [s for s in trace.scopes if s.is_conditional] if isinstance(trace, Trace) else []
+    return shown(operation(_expr(left), _expr(right)), scopes_of(left, right).union(branches))
 
 
 def _expr(value: Any, what: str = "an index") -> Expr:

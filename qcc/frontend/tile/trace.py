@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,14 @@ class Scope:
 
     count: Expr
     nodes: list[Node] = field(default_factory=list[Node])
+    is_conditional: bool = False
+
+
+def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Yields these nodes in order, and after each loop those in its body."""
+    for node in nodes:
+        yield node
+        yield from walk(node.body)
 
 
 class Trace:
@@ -32,6 +40,8 @@ class Trace:
         """The block's number along each axis."""
         self.usable: set[Node] = set()
         """The tiles that still have a value."""
+        self.defined_before: dict[tuple[int, ...], set[str]] = {}
+        """The variables that existed before the `when` at each place, in its first trace."""
         self.abandoned: tuple[str, int] | None = None
         """The file and line of a loop whose body was left early, if there is one."""
 
@@ -48,11 +58,14 @@ class Trace:
             self.check_loops()
         return returned
 
+    @property
+    def place(self) -> tuple[int, ...]:
+        """Where the next node will be. Both traces of a loop's body agree on that."""
+        return tuple(len(scope.nodes) for scope in self.scopes)
+
     def loaded_variable(self, count: int) -> Var:
-        """Returns a variable for the index that the next node loads. It is named by its place, so
-        that both traces of a loop's body agree on it."""
-        place = f"{len(self.scopes) - 1}.{len(self.scopes[-1].nodes)}"
-        return Var("loaded", place, Expr.of(count))
+        """Returns a variable for the index that the next node loads, named by depth and place."""
+        return Var("loaded", f"{len(self.scopes) - 1}.{self.place[-1]}", Expr.of(count))
 
     def is_in_scope(self, var: Var) -> bool:
         return var.kind == "size" or int(str(var.key).partition(".")[0]) < len(self.scopes)

@@ -1,6 +1,7 @@
 """Takes snapshots of a Python frame's variables, to see which of them a loop's body changes."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
 from types import FrameType, ModuleType
@@ -10,8 +11,8 @@ import numpy as np
 
 from qcc.frontend.builders.sizes import Symbolic
 from qcc.frontend.graph import Node
-from qcc.frontend.tile.indices import Condition
-from qcc.frontend.tile.trace import Trace
+from qcc.frontend.tile.indices import Condition, scopes_of
+from qcc.frontend.tile.trace import Scope, Trace
 from qcc.frontend.trace.tensor import Tensor
 from qcc.symbolic.expr import Expr
 
@@ -20,6 +21,12 @@ Snapshot = dict[str, Any]
 
 _TRACER = "qcc.frontend.tile.trace", "run"
 _DEPTH, _ITEMS, _ELEMENTS = 4, 256, 4096
+
+
+@dataclass(frozen=True)
+class _IndexValue:
+    expr: Expr
+    scopes: frozenset[Scope] = field(compare=False)
 
 
 def snapshot(frame: FrameType | None) -> Snapshot:
@@ -44,7 +51,7 @@ def changes(before: Snapshot, after: Snapshot, trace: Trace) -> dict[str, tuple[
     def is_usable(value: Any) -> bool:
         if isinstance(value, Node):
             return value in trace.usable or not value.location
-        return not isinstance(value, Expr) or all(map(trace.is_in_scope, value.variables))
+        return not isinstance(value, _IndexValue) or value.scopes <= set(trace.scopes)
 
     pairs = {name: (before[name], new) for name, new in after.items() if name in before}
     return {name: (old, new) for name, (old, new) in pairs.items() if old != new and is_usable(new)}
@@ -53,10 +60,10 @@ def changes(before: Snapshot, after: Snapshot, trace: Trace) -> dict[str, tuple[
 def _visit(found: Snapshot, path: str, value: Any, depth: int) -> None:
     if isinstance(value, Tensor):
         found[path] = None if value.storage.undefined_by else value.node
-    elif isinstance(value, Symbolic):
-        found[path] = value.expr
     elif isinstance(value, Condition):
-        found[path] = value.margin.expr
+        _visit(found, path, value.margin, depth)
+    elif isinstance(value, Symbolic):
+        found[path] = _IndexValue(value.expr, scopes_of(value))
     elif isinstance(value, int | float | str | bytes | Enum | np.generic | np.dtype | None):
         found[path] = repr(value)
     elif isinstance(value, np.ndarray):

@@ -52,7 +52,6 @@ class StageBuilder:
             self._stage(stage, stage)
 
     def _loop(self, loop: Node) -> None:
-        """Each carried tile has one buffer, so no stage may read it after its update's."""
         carried = loop.fields["carried"]
         for old, new in zip(carried, loop.fields["following"], strict=True):
             self.buffers[old] = self.buffers[new] = self._buffer(old)
@@ -74,7 +73,7 @@ class StageBuilder:
             return None
         reads = list(self.plan.reads(node))
         live = {source for other in later for source, _ in self.plan.reads(other)}
-        live |= {source for source, aligned in reads if not aligned}
+        live |= {source for source, aligned in reads if not aligned} | self.plan.carried
         for source, _ in reads:
             if source in block and source not in live and source.dtype == node.dtype:
                 return self.buffers[source]

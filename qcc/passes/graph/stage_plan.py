@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from qcc.dialects.base import expect
 from qcc.frontend.graph import Node
+from qcc.frontend.tile.trace import walk
 from qcc.symbolic.dtypes import I64
 
 VIEWS = ("transpose", "reshape", "broadcast")
@@ -44,22 +46,31 @@ def is_position(node: Node) -> bool:
     return compares or node.dtype == I64
 
 
-def _walk(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        yield from _walk(node.body)
-
-
 class StagePlan:
     def __init__(self, nodes: Sequence[Node], layout: TileLayout):
-        self.layout, self._nodes = layout, list(_walk(nodes))
-        self.stored = set[Node]()
-        for node in self._nodes:
-            self.stored.update(node.fields.get("carried", ()), node.fields.get("following", ()))
+        self.layout, self._nodes = layout, list(walk(nodes))
+        loops = [node for node in self._nodes if node.op == "loop"]
+        self.carried = {
+            node for loop in loops for node in (*loop.fields["carried"], *loop.fields["following"])
+        }
+        self.stored = set(self.carried)
         for user in (node for node in self._nodes if node.op not in VIEWS):
             for operand in user.operands:
                 if self._needs_buffer(viewed(operand), user):
                     self.stored.add(viewed(operand))
+        for loop in loops:
+            self._check_updates_in_place(loop)
+
+    def _check_updates_in_place(self, loop: Node) -> None:
+        """A carried tile has one buffer, so nothing may need an element that is overwritten."""
+        olds = dict(zip(loop.fields["following"], loop.fields["carried"], strict=True))
+        overwritten = set[Node]()
+        for stage in self.stages(loop.body):
+            updated = {olds[node] for node in stage if node in olds}
+            for source, aligned in (read for node in stage for read in self.reads(node)):
+                is_intact = source not in overwritten and (aligned or source not in updated)
+                expect(is_intact, "a library's loop must be able to update its tiles in place")
+            overwritten |= updated
 
     @cached_property
     def _uses(self) -> Counter[Node]:
