@@ -1,14 +1,34 @@
 """Builds reductions by index: `ufunc.at`, `bincount`, and the importers' scatters that reduce."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import assignment, indexing, subscripts
-from qcc.frontend.builders.arithmetic import apply, cast, promote
-from qcc.frontend.graph import Node
-from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import BF16, BOOL, F16, F32, FLOATS, INTEGERS, NARROW_FLOATS, U8, DType
+from qcc.frontend import eager
+from qcc.frontend.builders import assignment, conform, indexing, reductions, subscripts, views
+from qcc.frontend.builders.arithmetic import apply, call, cast, promote, where
+from qcc.frontend.builders.control import as_size
+from qcc.frontend.builders.sizes import as_expr
+from qcc.frontend.graph import Node, constant, solver
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import dtypes, shapes
+from qcc.symbolic.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I64,
+    INTEGERS,
+    NARROW_FLOATS,
+    U8,
+    U64,
+    DType,
+)
+from qcc.symbolic.expr import Expr
+from qcc.symbolic.shapes import Shape
 
 UFUNCS = {
     np.add: "sum",
@@ -64,3 +84,38 @@ def ufunc_at(ufunc: np.ufunc, picks: subscripts.Picks, value: Node) -> Node:
         value = apply("neg", cast(value, dtypes.widened(value.dtype)))
     value = assignment.fitted(value, picks.shape)
     return accumulate(picks.view, picks.indices, value, picks.axis, UFUNCS[ufunc])
+
+
+def bincount(x: Node, weights: Node | None = None, minlength: Any = 0) -> Node:
+    if len(x.shape) != 1 or x.dtype not in (*INTEGERS, BOOL):
+        raise InvalidType(
+            f"bincount takes a vector of integers, got {x.dtype}{shapes.show(x.shape)}"
+        )
+    least = as_expr(minlength, "minlength")
+    solver().require(least, f"bincount: minlength must not be negative, and is {least}")
+    value = cast(1, I64) if weights is None else _checked_weights(weights, x.shape)
+    # The cap keeps a uint64 from turning negative, and the largest int64 from wrapping below.
+    bins = cast(call(np.minimum, x, 2**62) if x.dtype in (I64, U64) else x, I64)
+    zeros = views.broadcast_to(cast(0, value.dtype), [solver().maximum(_bin_count(bins), least)])
+    return indexing.put(zeros, [bins], value, 0, "sum")
+
+
+def _checked_weights(weights: Node, shape: Shape) -> Node:
+    why = (
+        f"bincount: weights must have shape {shapes.show(shape)}, got {shapes.show(weights.shape)}"
+    )
+    if len(weights.shape) == 1:
+        weights = conform.to_shape(weights, shape, why)
+    if weights.shape != shape:
+        raise InvalidValue(why)
+    return cast(weights, F64)
+
+
+def _bin_count(bins: Node) -> Expr:
+    """Returns the largest element plus 1. A negative element takes its place, and is refused."""
+    lowest, highest = (reductions.reduce(kind, bins, 0, empty=1) for kind in ("min", "max"))
+    count = call(np.maximum, call(np.add, highest, 1), 0)
+    count = where(call(np.less, lowest, 0), lowest, count)
+    if bins.array is not None:
+        count = constant(eager.compute(count))
+    return as_size(count, "the elements of bincount, and its length,")

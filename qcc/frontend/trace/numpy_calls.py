@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.builders import (
+    accumulation,
     arithmetic,
     arranging,
     contractions,
@@ -45,6 +46,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("a", "A", "b", "m", "x", "ar", "arr", "ary", "array", "indices"), _node),
     **dict.fromkeys(("prepend", "append"), _node),
     **dict.fromkeys(("arrays", "tup"), _nodes),
+    "weights": lambda value: None if value is None else _node(value),
     "constant_values": _operands,
 }
 """The parameters that hold tensors."""
@@ -58,6 +60,7 @@ BUILDERS: dict[Any, Callable[..., Node | list[Node] | tuple[Node, ...]]] = {
     np.var: statistics.var,
     np.std: statistics.std,
     np.linalg.norm: statistics.norm,
+    np.bincount: accumulation.bincount,
     np.cumsum: partial(ordering.scan, "sum"),
     np.cumprod: partial(ordering.scan, "prod"),
     np.sort: ordering.sort,

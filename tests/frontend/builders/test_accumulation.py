@@ -119,9 +119,42 @@ def test_a_bad_index_changes_nothing(anywhere):
         (lambda x, i: np.add.at(x, x, 1), "must be integers"),
         (lambda x, i: np.add.at(x, i, np.ones(3)), "broadcast"),
         (lambda x, i: np.add.at(np.broadcast_to(x, (2, 4)), i, 1), "read-only"),
+        (lambda x, i: np.bincount(x), "vector of integers"),
+        (lambda x, i: np.bincount(i, x[:1]), "weights must have shape"),
+        (lambda x, i: np.bincount(i, minlength=-1), "must not be negative"),
         (lambda x, i: np.divide.at(x, i, 2), "divide.at is not supported"),
     ],
 )
 def test_refusals(function, message):
     with pytest.raises(qcc.Error, match=message):
         qcc.compile(function, np.zeros(4), np.zeros(4, int))
+
+
+@pytest.mark.sweep("dtype")
+@pytest.mark.parametrize("dtype", ["i8", "u1", "?"])
+def test_bincount(dtype, anywhere, random):
+    def counts(x, w, least):
+        return np.bincount(x), np.bincount(x, w, least), np.bincount([2, 0, 2], weights=w[:3])
+
+    specs = qcc.Spec(("n",), dtype), qcc.Spec(("n",), "f4"), qcc.Size("least")
+    program = compiled(counts, *specs, target=anywhere)
+    for count, high, least in (3, 1, 0), (5, 9, 20), (300, 256, 2):
+        given = random.integers(high, size=count).astype(dtype), random.random(count, "f4"), least
+        for actual, expected in zip(program(*given), counts(*given), strict=True):
+            assert_same_bits(actual, expected)
+
+
+def test_bincount_refuses_what_is_no_bin(anywhere):
+    program = compiled(lambda x: np.bincount(x), qcc.Spec(("n",), "i8"), target=anywhere)
+    for stray in -1, -(2**63), 2**60, 2**63 - 1:
+        with pytest.raises(qcc.Error, match="elements of bincount"):
+            program(np.array([3, stray, 0]))
+    assert_same_bits(program(np.zeros(0, "i8")), np.zeros(0, "i8"))
+
+
+def test_bins_with_a_minlength_meet_tensors_of_that_size():
+    ids, scale = np.array([3, 0, 3]), np.arange(5)
+    program = qcc.compile(lambda x: np.bincount(x, minlength=5) * scale, ids)
+    assert program(ids).tolist() == [0, 0, 0, 6, 0]
+    with pytest.raises(qcc.Error):
+        program(ids + 2)
