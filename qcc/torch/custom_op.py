@@ -107,7 +107,7 @@ def as_op(program: Program) -> Callable[..., Any]:
     for array in (*signature.inputs, *signature.results):
         if array.dtype not in COMPUTED:
             raise InvalidType(f"as_op takes no narrow types, and the program has {array}")
-    if signature.size_elements:
+    if signature.size_elements or signature.late_results:
         raise InvalidValue("the values of this program's inputs decide its results' shapes")
     _PROGRAMS[key] = program
     names, nesting = [argument.name for argument in signature.arguments], signature.nesting

@@ -161,3 +161,8 @@ def test_an_operator_checks_what_it_passes_by_address():
     for message, others in refusals.items():
         with pytest.raises(qcc.Error, match=message):
             operator(x, *others)
+
+
+def test_an_operator_cannot_have_sizes_from_data():
+    with pytest.raises(qcc.Error, match="decide its results' shapes"):
+        qcc.torch.as_op(qcc.compile(lambda x: np.bincount(x), np.arange(3)))
