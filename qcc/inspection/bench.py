@@ -59,26 +59,29 @@ class Report:
 def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     target = recipe.pipeline.target
     kernels, executable = describe(recipe.pipeline), recipe.executable()
-    sizes = executable.signature.sizes_of(inputs)
-    variants = [_variant(kernel, sizes) for kernel in kernels]
-    work = [_work(k, variant, sizes, target) for k, variant in zip(kernels, variants, strict=True)]
+    signature = executable.signature
+    sizes = signature.sizes_of(inputs)
+    early = sizes | dict.fromkeys(signature.bound, 0)  # no work is counted for such a size
+    variants, names = [_variant(kernel, early) for kernel in kernels], functions(recipe.pipeline)
+    work = [_work(k, variant, early, target) for k, variant in zip(kernels, variants, strict=True)]
     footprint = sum(array.nbytes for array in (*executable.constants, *inputs))
     footprint = min(max(footprint, _SMALLEST_READ), _LARGEST_READ)
     if target.is_gpu:
-        seconds, launch_times, bandwidth = _measure_on_gpu(executable, inputs)
+        seconds, launch_times, counts, bandwidth = _measure_on_gpu(executable, inputs)
         peaks, threads = dict[str, float](), 1
     else:
-        seconds, launch_times = _measure(recipe, inputs, threads)
+        seconds, launch_times, counts = _measure(recipe, inputs, threads)
         peaks, bandwidth = _limits(target, set[str]().union(*work), footprint)
 
-    rows, names = list[Row](), functions(recipe.pipeline)
+    rows, launches = list[Row](), _launches(kernels, variants, names, counts)
     for kernel, variant, operations in zip(kernels, variants, work, strict=True):
         label = task_label(kernel.label, variant)
         time = launch_times.get(names.get(label, ""))
+        count = launches[kernel.label] if signature.bound else kernel.count
         if time is not None and label + SPLIT_SUFFIX not in (k.label for k in kernels):
             time += launch_times.get(names.get(label + SPLIT_SUFFIX, ""), 0)
         moved, arithmetic = (
-            kernel.moved.at(sizes),
+            max(kernel.moved.at(early), 0),
             {a: n / peaks.get(a, math.inf) for a, n in operations.items()},
         )
         # A vector holds more elements of a type that is narrower than float32.
@@ -88,10 +91,10 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
         row = Row(
             kernel=kernel.label,
             variant=variant,
-            launches=kernel.count * (time is not None),
-            seconds=kernel.count * (time or 0.0),
-            operations=kernel.count * operations.total(),
-            bytes=kernel.count * moved,
+            launches=count * (time is not None),
+            seconds=count * (time or 0.0),
+            operations=count * operations.total(),
+            bytes=count * moved,
             instruction=max(arithmetic, key=arithmetic.__getitem__),
             bound=bound,
             share_of_limit=floors[bound] / threads / time if time else 0.0,
@@ -100,10 +103,27 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     return Report(target.name, threads, sizes, seconds, peaks, bandwidth, rows)
 
 
+def _launches(
+    kernels: Sequence[Kernel],
+    variants: Sequence[str],
+    names: Mapping[str, str],
+    counts: Mapping[str, int],
+) -> dict[str, int]:
+    """Returns how often each kernel ran in a program that loops. Equal kernels share a function,
+    and are taken to have shared its launches evenly."""
+    called = [names.get(task_label(k.label, v), "") for k, v in zip(kernels, variants, strict=True)]
+    sharers = Counter(called)
+    return {
+        kernel.label: math.ceil(counts.get(name, 0) / sharers[name])
+        for kernel, name in zip(kernels, called, strict=True)
+    }
+
+
 def _measure(
     recipe: Recipe, inputs: Sequence[Array], threads: int
-) -> tuple[float, dict[str, float]]:
-    """Returns the best time of a call, and of one launch of each function that the call runs."""
+) -> tuple[float, dict[str, float], dict[str, int]]:
+    """Returns the best time of a call, that of one launch of each function that the call runs, and
+    how often it launches each."""
     executable, counters = recipe.code.timed()
     timed, best = loading.callable_for(executable, threads, simulate=False), dict[str, float]()
 
@@ -117,19 +137,19 @@ def _measure(
 
     plain = loading.callable_for(recipe.executable(), threads, simulate=False)
     seconds = race({"counted": counted, "plain": partial(plain, inputs, None)}, rounds=5)
-    return seconds["plain"], best
+    return seconds["plain"], best, {name: int(count) for name, (_, count) in counters.items()}
 
 
 def _measure_on_gpu(
     executable: Executable, inputs: Sequence[Array]
-) -> tuple[float, dict[str, float], float]:
+) -> tuple[float, dict[str, float], dict[str, int], float]:
     """Returns the same from the GPU's own clock, and the bandwidth of its memory."""
     with cast(Cuda, loading.callable_for(executable, 1, simulate=False)).resident(inputs) as call:
         rounds = np.array([call.seconds() for _ in range(_BURSTS // 10)])
         names = [s.launch.kernel.removeprefix(f"{executable.prefix}_") for s in call.launches]
         best = rounds.min(axis=0)
         each = {name: float(best[np.equal(names, name)].mean()) for name in names}
-        return float(rounds.sum(axis=1).min()), each, call.bandwidth(_LARGEST_READ)
+        return float(rounds.sum(axis=1).min()), each, Counter(names), call.bandwidth(_LARGEST_READ)
 
 
 def _variant(kernel: Kernel, sizes: Mapping[str, int]) -> str:

@@ -54,9 +54,11 @@ def _row(title: str, text: str, indent: int = 1) -> list[str]:
 
 
 def _runs(kernel: Kernel) -> list[str]:
-    return _row("runs", f"{kernel.count} times, once in each call of its layer") * (
-        kernel.count > 1
-    )
+    if kernel.is_invariant:
+        return _row("runs", "once, since no trip of its loop changes it")
+    if kernel.count > 1:
+        return _row("runs", f"{kernel.count} times, once in each call of its layer")
+    return _row("runs", kernel.when)
 
 
 def _origins(places: Sequence[str]) -> str:

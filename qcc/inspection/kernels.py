@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from qcc.compiler.pass_manager import Pipeline, position, reached
-from qcc.dialects import graph, kernel, module, tile, vec
+from qcc.dialects import control, graph, kernel, module, tile, vec
 from qcc.dialects.base import index_expr
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.pointwise import ApplyOp, CastOp
@@ -21,7 +21,9 @@ from qcc.passes.analysis.problem import Problem, capacity
 from qcc.passes.analysis.routines import Unit
 from qcc.passes.kernel import naming
 from qcc.passes.kernel.reuse_buffers import original
+from qcc.passes.tile import run_once
 from qcc.support.errors import InvalidValue
+from qcc.support.names import without_folder
 from qcc.symbolic.dtypes import F64
 from qcc.symbolic.expr import ONE, Expr, product, total
 from qcc.symbolic.memory import GLOBAL, Memory
@@ -65,7 +67,7 @@ class Kernel:
 
     label: str
     count: int
-    """How often a call of the program launches it."""
+    """How often a call of the program launches it, if each branch and loop runs once."""
     stages: list[Stage]
     reads: list[Buffer]
     writes: list[Buffer]
@@ -78,6 +80,10 @@ class Kernel:
     """Whether the kernel computes in float64, though none of its inputs has that type."""
     local: dict[str, list[Buffer]] = field(default_factory=dict[str, list[Buffer]])
     """The task-local buffers of each variant."""
+    when: str = ""
+    """The loop or the branch that it stands in, in words."""
+    is_invariant: bool = False
+    """Whether it runs only in its loop's first trip."""
 
     @property
     def products(self) -> Expr:
@@ -159,6 +165,12 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
         elif stage == "fold-constants":
             buffers, counts = _layer_buffers(program), Counter(launches(program))
             found = {op.label.data: _kernel(op, n, reasons, buffers) for op, n in counts.items()}
+            contexts = _contexts(program)
+            for op in counts:
+                found[op.label.data].when = contexts.get(op.parent_op(), "")
+        elif stage == "bufferize":
+            for label in _invariant_labels(program) & found.keys():
+                found[label].is_invariant = True
         elif stage == _STAGED:
             for task in (op for op in program.walk() if isinstance(op, tile.ParallelOp)):
                 label, variant = variant_of(task.label.data, found)
@@ -172,10 +184,34 @@ def describe(pipeline: Pipeline) -> list[Kernel]:
     return list(found.values())
 
 
+def _contexts(program: ModuleOp) -> dict[Operation | None, str]:
+    """Says when each side of a branch, and each loop's body, runs."""
+    found: dict[Operation | None, str] = {}
+    for function, (call, *_) in module.calls(program).items():
+        origin = without_folder(place(call)).removesuffix(": ")
+        at = f" at {origin}" if origin else ""
+        if isinstance(call, control.LoopOp):
+            trips = "".join(
+                f", which has {'at most ' * bool(call.flag)}{n}" for n in call.exprs("trips")
+            )
+            found[function] = f"in each trip of the loop{at}{trips}"
+        elif isinstance(call, control.IfOp):
+            truth = "true" if call.then.data == function.sym_name.data else "false"
+            found[function] = f"if the condition{at} is {truth}"
+    return found
+
+
+def _invariant_labels(program: ModuleOp) -> set[str]:
+    routines, ops = module.routines(program), module.planned(module.entry(program).body.block)
+    calls = (op for op in ops if isinstance(op, tile.CallOp) and run_once.is_guarded(op))
+    units = (unit for call in calls for unit in routines[call.routine.data].body.ops)
+    return {unit.label.data for unit in units if isinstance(unit, Unit)}
+
+
 def _layer_buffers(program: ModuleOp) -> dict[SSAValue, Buffer]:
     """A layer is shown reading what its first call passes, and writing what its last one gives."""
     buffers: dict[SSAValue, Buffer] = {}
-    for function, calls in module.calls(program).items():
+    for function, calls in reversed(module.calls(program).items()):
         inner = *function.args, *cast(Operation, function.body.block.last_op).operands
         for value, outer in zip(inner, (*calls[0].operands, *calls[-1].results), strict=True):
             buffers[value] = buffers.setdefault(outer, _buffer(outer))
@@ -222,8 +258,9 @@ def _kernel(
     writes = dict.fromkeys(
         w.tensor for op in maps for w in op.writes if memory_of(w.tensor).location == GLOBAL
     )
-    for value in (*reads, *writes):
-        buffers.setdefault(value, _buffer(value))
+    for value in (*reads, *writes):  # an update is of what its function was passed
+        own = _buffer(value)
+        buffers.setdefault(value, replace(own, home=buffers.get(original(value), own).home))
     inner = [op for stage in maps for op in stage.walk()]
     # A gather moves only the elements that it picks, not its whole table.
     moved = [

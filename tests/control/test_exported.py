@@ -173,3 +173,18 @@ def test_a_program_that_waits_runs_on_tensors_and_says_why_it_is_not_captured(to
     for method in program.capture, program.enqueue:
         with pytest.raises(ValueError, match=r"^test_exported.py:\d+: .* waits for the GPU"):
             method(*on_gpu(torch, *inputs))
+
+
+def test_a_lookup_in_a_counted_loop_is_checked_after_the_call(torch):  # noqa: F811
+    def walk(following, at):
+        return qcc.fori_loop(
+            0, 3, lambda i, at: qcc.cond(i > 0, lambda: following[at], lambda: at), at
+        )
+
+    start = np.int32([1])
+    program = qcc.compile(walk, np.int32([0, 0, 0]), start, target="cuda")
+    assert program.enqueue(*on_gpu(torch, np.int32([1, 2, 0]), start)).get() == [0]
+    program.check_indices()
+    program.enqueue(*on_gpu(torch, np.int32([1, 2, 0]), start + 6))  # only one trip is out of range
+    with pytest.raises(IndexError, match="out of range"):
+        program.check_indices()

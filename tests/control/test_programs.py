@@ -1,6 +1,7 @@
 """Each program gives what Python does: on every kind of target, at every stage, and once saved."""
 
 import pickle
+import re
 from copy import deepcopy
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import qcc
+from qcc.cli import main
 from tests.control import reference
 from tests.control.programs import PROGRAMS
 from tests.support.lowering import dumped
@@ -65,3 +67,20 @@ def test_dumps_evaluate_and_compile_again(name, tmp_path):
     for stage in ("canonicalize", "bufferize"):
         check(name, qcc.compile(paths[stage]))
     assert "kernel" in program.explain()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["solve", "prefixes", "masks"])
+def test_the_commands_take_such_programs(name, here, capsys):
+    build(name).save("p.qcc")
+    for command in ["verify"], ["bench"], ["tune", "--budget", "0.5"], ["ir", "-o", "p.html"]:
+        assert not main([command[0], "p.qcc", *command[1:]]), capsys.readouterr().err
+
+
+def test_explain_says_when_each_kernel_runs():
+    text = " ".join(build("solve").explain().split())
+    assert "runs once, since no trip of its loop changes it" in text
+    assert re.search(r"runs in each trip of the loop at programs.py:\d+", text)
+    assert re.search(
+        r"runs +if the condition at programs.py:\d+ is false", build("collatz").explain()
+    )

@@ -16,7 +16,7 @@ from qcc.api.tuning.moves import Change, moves
 from qcc.compiler.pass_manager import Pipeline
 from qcc.compiler.recipe import Recipe
 from qcc.inspection.kernels import Stage, describe
-from qcc.inspection.timing import generated, race, sizes_for
+from qcc.inspection.timing import DEFAULT_SIZE, generated, race, sizes_for
 from qcc.runtime.gpu.cuda import Cuda
 from qcc.support import progress
 from qcc.support.arrays import as_bytes
@@ -54,7 +54,7 @@ def search(
     if given:  # they may be indices, which must stay in range
         samples = [given, [np.flip(array).copy() for array in given]]
     expected = [_outputs(first, inputs) for inputs in samples]
-    pipeline = recipe.pipeline
+    pipeline, sizes = recipe.pipeline, sizes | dict.fromkeys(signature.bound, DEFAULT_SIZE)
     outcome = Outcome(pipeline.by_label(pipeline.schedule))
     seen, pending = {outcome.schedule}, _neighbours(pipeline, outcome.schedule, sizes, rng)
     with progress.bar("qcc: tuning") as show:
@@ -93,12 +93,18 @@ def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
     """Returns the bytes of the results and inputs after one run. The results are poisoned first, so
     that a kernel which writes nothing is caught."""
     signature, inputs = program.signature, [array.copy() for array in inputs]
+    if signature.late_results:
+        return [array.tobytes() for array in (*_as_tuple(program.call_flat(inputs)), *inputs)]
     sizes = signature.sizes_of(inputs)
     out = tuple(np.empty(result.shape_at(sizes), result.dtype) for result in signature.results)
     for array in out:
         as_bytes(array)[:] = 0xA5
     program.call_flat(inputs, out)
     return [array.tobytes() for array in (*out, *inputs)]
+
+
+def _as_tuple(results: Any) -> tuple[Array, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 @contextmanager
@@ -108,7 +114,8 @@ def _timed(program: Program, inputs: Sequence[Array]) -> Generator[Callable[[], 
             yield run
     else:
         inputs = [array.copy() for array in inputs] if program.signature.updated else inputs
-        yield partial(program.call_flat, inputs, program.call_flat(inputs))
+        out = None if program.signature.late_results else program.call_flat(inputs)
+        yield partial(program.call_flat, inputs, out)
 
 
 def _gain(old: Program, new: Program, inputs: Sequence[Array], rounds: int) -> float:

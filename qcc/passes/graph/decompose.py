@@ -20,6 +20,7 @@ from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.graph import attention, in_place, routing, sequences, task_checks
+from qcc.passes.graph.lifted_checks import lift_checks
 from qcc.passes.graph.loop_invariants import store_invariants
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
@@ -47,6 +48,8 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     kernels.remove_unused(program)
     _mark_allocation(program)
     add_requirements(program, settings)
+    if settings.target.is_gpu:
+        lift_checks(program)
     in_place.update_in_place(program)
     store_invariants(program, settings.target)
     ops = {function: _outside_kernels(function) for function in module.bodies(program)}

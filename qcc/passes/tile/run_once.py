@@ -23,9 +23,11 @@ from qcc.dialects import control, kernel, module, plan, tile
 from qcc.passes.analysis import kernels
 from qcc.symbolic.expr import ONE, ZERO, size
 
+_DONE = "_done"
+
 
 def run_invariants_once(program: ModuleOp) -> None:
-    names = (f"_done{number}" for number in itertools.count())
+    names = (f"{_DONE}{number}" for number in itertools.count())
     settled: set[Operation] = set()
     for loop in [op for op in module.entry(program).walk() if isinstance(op, plan.LoopOp)]:
         body = _Body(program, loop, settled)
@@ -88,3 +90,10 @@ def _guard(loop: plan.LoopOp, calls: list[tile.CallOp], done: str) -> None:
         when = kernels.before(call).make(plan.WhenOp, [], [], Block(), predicates=[-size(done)])
         call.detach()
         when.block.add_op(call)
+
+
+def is_guarded(call: tile.CallOp) -> bool:
+    """Whether this pass has made a call run once."""
+    when = call.parent_op()
+    names = control.names_in(when.predicates.data) if isinstance(when, plan.WhenOp) else set[str]()
+    return any(name.startswith(_DONE) for name in names)
