@@ -1,5 +1,6 @@
-"""Solves -laplace(u) = f on a curved mesh, by conjugate gradients around the compiled ax_helm.
+"""Solves -laplace(u) = f on a curved mesh, by conjugate gradients around ax_helm.
 
+The whole solve is one compiled program: its loop, its gather-scatter and its test of convergence.
 The error falls exponentially as lx, the number of nodes along an element's edge, rises.
 """
 
@@ -29,7 +30,8 @@ class Mesh:
         # Neighbouring elements share the nodes on their faces.
         grid, side = corners * (lx - 1) + local, ELEMENTS * (lx - 1) + 1
         self.numbers = np.ravel_multi_index(grid, [side] * 3)
-        self.inside = self.gather(((grid > 0) & (grid < side - 1)).all(axis=0)) > 0
+        self.inside = np.zeros(side**3)
+        self.inside[self.numbers] = ((grid > 0) & (grid < side - 1)).all(axis=0)
 
         steps = "il,ekjl->ekji", "jl,ekli->ekji", "kl,elji->ekji"
         rows = [np.stack([np.einsum(s, self.d, p) for s in steps], -1) for p in self.points]
@@ -38,42 +40,57 @@ class Mesh:
         inverse = np.linalg.inv(jacobian)
         metric = inverse @ inverse.mT * self.mass[..., None, None]
         pairs = (0, 0), (1, 1), (2, 2), (0, 1), (0, 2), (1, 2)
-        self.metrics = [np.ascontiguousarray(metric[..., a, b]) for a, b in pairs]
-
-    def gather(self, field):
-        return np.bincount(self.numbers.ravel(), field.ravel())
+        self.metrics = np.stack([metric[..., a, b] for a, b in pairs])
 
 
-def conjugate_gradients(operator, b, tolerance=1e-13):
-    x, residual, direction = np.zeros_like(b), b.copy(), b.copy()
-    norm, steps = b @ b, 0
-    while norm > tolerance**2 * (b @ b):
+def conjugate_gradients(operator, b, tolerance=1e-13, most_steps=10_000):
+    def goes_on(state):
+        *_, norm, steps = state
+        return (norm > tolerance**2 * (b @ b)) & (steps < most_steps)
+
+    def step(state):
+        x, residual, direction, previous, steps = state
         image = operator(direction)
-        length = norm / (direction @ image)
+        length = previous / (direction @ image)
         x += length * direction
         residual -= length * image
-        norm, previous = residual @ residual, norm
-        direction, steps = residual + norm / previous * direction, steps + 1
+        norm = residual @ residual
+        return x, residual, residual + norm / previous * direction, norm, steps + 1
+
+    x, *_, steps = qcc.while_loop(goes_on, step, (np.zeros_like(b), b, b, b @ b, 0))
     return x, steps
+
+
+def poisson(f, mass, metrics, d, numbers, inside):
+    """Returns u as a field, and the count of steps. `numbers` names the node at each point of a
+    field, and `inside` is 0 at the nodes on the boundary, where u is 0 too."""
+
+    def assemble(field):
+        total = np.zeros_like(inside)
+        np.add.at(total, numbers, field)
+        return total * inside
+
+    def stiffness(u):
+        return assemble(sem.ax_helm(u[numbers], d.T, d.T, d.T, d, d, d, np.ones_like(f), *metrics))
+
+    u, steps = conjugate_gradients(stiffness, assemble(f * mass))
+    return u[numbers], steps
+
+
+def compiled(lx):
+    """Returns the solver for any mesh of such elements."""
+    shape = "elements", lx, lx, lx
+    field, metrics = qcc.Spec(shape, "float64"), qcc.Spec((6, *shape), "float64")
+    d, inside = qcc.Spec((lx, lx), "float64"), qcc.Spec("nodes", "float64")
+    return qcc.compile(poisson, field, field, metrics, d, qcc.Spec(shape, "int64"), inside)
 
 
 def solve(lx):
     mesh = Mesh(lx)
-    d, field = mesh.d, qcc.Spec(("elements", lx, lx, lx), "float64")
-
-    def stiffness(u, h1, *metrics):
-        return sem.ax_helm(u, d.T, d.T, d.T, d, d, d, h1, *metrics)
-
-    program, ones = qcc.compile(stiffness, *[field] * 8), np.ones_like(mesh.mass)
-
-    def operator(u):
-        return mesh.gather(program(u[mesh.numbers], ones, *mesh.metrics)) * mesh.inside
-
     exact = solution(*mesh.points)
-    u, steps = conjugate_gradients(
-        operator, mesh.gather(3 * np.pi**2 * exact * mesh.mass) * mesh.inside
-    )
-    return abs(u[mesh.numbers] - exact).max(), steps
+    f = 3 * np.pi**2 * exact
+    u, steps = compiled(lx)(f, mesh.mass, mesh.metrics, mesh.d, mesh.numbers, mesh.inside)
+    return abs(u - exact).max(), steps
 
 
 if __name__ == "__main__":

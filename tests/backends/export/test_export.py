@@ -98,7 +98,7 @@ def test_the_examples(example, here):
     need("make", "cc", "gfortran")
     folder = ROOT / "examples" / example
     printed = shell("make", "-C", folder, f"BUILD={here}", f"QCC={sys.executable} -m qcc")
-    assert "agrees" in printed
+    assert printed.count("agrees") == {"c": 1, "fortran": 2}[example]
 
 
 def test_any_names_make_valid_interfaces():
