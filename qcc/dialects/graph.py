@@ -19,7 +19,7 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.traits import Pure
 
-from qcc.dialects import routing
+from qcc.dialects import composites, routing
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import (
     Elements,
@@ -650,5 +650,5 @@ OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
     DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, ArgsortOp,
-    AttentionOp, *routing.OPS,
+    AttentionOp, *composites.OPS, *routing.OPS,
 ]  # fmt: skip

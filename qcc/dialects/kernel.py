@@ -235,12 +235,16 @@ class ReduceOp(FoldOp):
 
 @irdl_op_definition
 class ContractOp(FoldOp):
-    """The sum, over one loop, of the product of the two values that its body yields."""
+    """The sum, over one loop, of the product of the two values that its body yields.
+
+    `windows` says that the left operand's rows overlap in memory, as a convolution's do.
+    """
 
     name = "qcc.contract"
     atom = opt_prop_def(Text)
+    windows = opt_prop_def(Flag)
     traits = traits_def(HasParent(MapOp, ReduceOp), Pure())
-    SYNTAX: ClassVar = "loops atom? : body"
+    SYNTAX: ClassVar = "loops windows? atom? : body"
 
     @property
     def inputs(self) -> tuple[SSAValue, ...]:

@@ -19,8 +19,8 @@ def compute(node: Node) -> Array:
             continue
         arrays = [values[operand] for operand in item.operands]
         with np.errstate(all="ignore"):
-            _check_requirements(item, arrays)
             instance = semantics.Instance(arrays, item.fields, item.dtype, item.shape)
+            _check_requirements(item, instance)
             values[item] = semantics.compute(item.op, instance)
     return values[node]
 
@@ -33,13 +33,15 @@ def value_of(node: Node) -> Array | None:
     return None if source.array is None else compute(node)
 
 
-def _check_requirements(node: Node, arrays: Sequence[Array]) -> None:
+def _check_requirements(node: Node, instance: semantics.Instance) -> None:
     """Refuses what the compiler would, but goes by the operands' values instead of their types."""
-    fields = node.fields
+    fields, arrays = node.fields, instance.arrays
     if node.op == "reduce_axis" and fields["kind"] != "sum" and not fields["empty"]:
         if not arrays[0].shape[fields["axis"]]:
             raise InvalidValue(f"the {fields['kind']} of no elements has no value")
-    elif node.op in ("matmul", "einsum") and node.dtype == I32:
+    elif node.op in ("matmul", "einsum", "conv") and node.dtype == I32:
+        if node.op == "conv":
+            arrays = [semantics.patches(instance), arrays[1]]
         if np.any(_accumulator_bound(node, [array.astype(F64) for array in arrays]) >= 2**31):
             raise InvalidValue("the sum could overflow int32")
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from qcc.support.errors import InvalidIndex
-from qcc.symbolic import dtypes, functions
-from qcc.symbolic.dtypes import F32, F64, FLOATS, I64, U64, Array, DType, working_dtype
+from qcc.symbolic import composites, dtypes, functions, summation
+from qcc.symbolic.dtypes import F32, F64, FLOATS, I32, I64, U64, Array, DType, working_dtype
 from qcc.symbolic.expr import ONE, Expr
 from qcc.symbolic.functions import FUNCTIONS
 from qcc.symbolic.shapes import Shape, numpy_key
@@ -110,9 +110,14 @@ def _scan(op: Instance) -> Array:
 
 def _sliding(op: Instance) -> Array:
     axis, extents = op.fields["axis"], op.extents
-    starts = np.arange(extents[axis])[:, None] * op.fields["step"]
-    picked = op.source.take(starts + np.arange(extents[-1]) * op.fields["dilation"], axis)
-    return np.moveaxis(picked, axis + 1, -1)
+    shape = extents[axis], extents[-1]
+    return _windows(op.source, axis, shape, op.fields["step"], op.fields["dilation"])
+
+
+def _windows(x: Array, axis: int, shape: tuple[int, int], step: int, dilation: int) -> Array:
+    """`shape` is the count of windows and their taps, which become the last axis."""
+    places = np.arange(shape[0])[:, None] * step + np.arange(shape[1]) * dilation
+    return np.moveaxis(x.take(places, axis), axis + 1, -1)
 
 
 def _counted(op: Instance, start: Expr, step: Expr, count: int) -> Array:
@@ -142,6 +147,47 @@ def _softmax(op: Instance) -> Array:
     x, axes = dtypes.cast(op.source, working_dtype(op.dtype)), op.fields["axes"]
     weights = np.asarray(FUNCTIONS["exp"].meaning(x - _reduce_axes("max", x, axes)))
     return dtypes.cast(np.asarray(weights * (1 / _reduce_axes("sum", weights, axes))), op.dtype)
+
+
+def _norm(op: Instance) -> Array:
+    (x, eps), axes, results = op.arrays, op.fields["axes"], dict[str | None, Array]()
+
+    def mean(terms: Array) -> Array:
+        count = math.prod(terms.shape[axis] for axis in axes)
+        wide = summation.accumulator(op.dtype, Expr.of(count))
+        return (_reduce_axes("sum", terms.astype(wide), axes) / wide.type(count)).astype(op.dtype)
+
+    if op.fields.get("centred"):
+        results["mean"] = mean(x)
+        x = x - results["mean"]
+    results["scale"] = 1 / np.sqrt(mean(x * x) + eps)
+    results[None] = x * results["scale"]
+    return results[op.fields.get("statistic")]
+
+
+def patches(op: Instance) -> Array:
+    """Returns the windows that a convolution multiplies, indexed [group, position, K]."""
+    x, (images, *counts, groups, _) = op.source, op.extents
+    taps, rank = op.fields["taps"], len(counts)
+    for axis, count in enumerate(counts):
+        step, dilation = op.fields["steps"][axis], op.fields["dilations"][axis]
+        x = _windows(x, axis + 1, (count, taps[axis]), step, dilation)
+    rows, channels = images * math.prod(counts), x.shape[rank + 1] // groups
+    x = x.reshape(rows, groups, channels, math.prod(taps))
+    return x.transpose(1, 0, 3, 2).reshape(groups, rows, channels * math.prod(taps))
+
+
+def _conv(op: Instance) -> Array:
+    return matmul(patches(op), op.arrays[1], op.dtype).swapaxes(0, 1).reshape(op.extents)
+
+
+def _scaled_matmul(op: Instance) -> Array:
+    lhs, rhs, *factors = op.arrays
+    products = matmul(lhs, rhs, I32).astype(F32)
+    terms = composites.scaled(
+        products, op.fields["scaling"], factors, lambda name, a, b: FUNCTIONS[name].meaning(a, b)
+    )
+    return functions.reduce("sum", terms, terms.ndim - 3)
 
 
 def _attention(op: Instance) -> Array:
@@ -178,6 +224,9 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "matmul": _matmul,
     "einsum": lambda op: Equation.parse(op.fields["letters"]).compute(op.arrays, op.dtype),
     "reduce_axis": lambda op: functions.reduce(op.fields["kind"], op.source, op.fields["axis"]),
+    "conv": _conv,
+    "scaled_matmul": _scaled_matmul,
+    "norm": _norm,
     "softmax": _softmax,
     "attention": _attention,
     "transpose": lambda op: op.source.transpose(op.fields["order"]),

@@ -5,6 +5,7 @@ ulp, and 2^24 ones stop growing altogether. A long sum is therefore taken in par
 The parts lie at fixed positions, so that its bits depend on neither the tile nor the thread.
 """
 
+from qcc.symbolic.dtypes import F32, F64, DType
 from qcc.symbolic.expr import Expr, at_most
 
 LONGEST_WHOLE_SUM = 8192
@@ -14,7 +15,14 @@ PART = 2048
 HEADROOM = 2.0**-20
 """The weight of the largest score in a softmax whose length is not known. A million weights then
 add up to 1 at most."""
+_LONGEST_FLOAT32_REDUCTION = 2**14
 
 
 def may_be_long(terms: Expr) -> bool:
     return not at_most(terms, LONGEST_WHOLE_SUM)
+
+
+def accumulator(dtype: DType, terms: Expr) -> DType:
+    """Returns the dtype in which an axis is summed. Along a long one, float32 would lose digits."""
+    is_long = terms.constant is None or terms.constant > _LONGEST_FLOAT32_REDUCTION
+    return F64 if dtype == F32 and is_long else dtype

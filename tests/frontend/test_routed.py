@@ -92,6 +92,17 @@ def test_random_routings_stay_inside_their_arrays(seed):
         np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_every_size_may_be_known_only_at_run_time():
+    specs = [qcc.Spec(shape, "f4") for shape in (("b", "t", "k"), ("e", "n", "k"))]
+    program = qcc.compile(
+        lambda x, w, ids: qcc.linear(x, w, experts=ids), *specs, qcc.Spec(("b", "t", "top"), "u1")
+    )
+    x, ids = floats(RANDOM, 2, 9, K), RANDOM.integers(0, EXPERTS, (2, 9, 3), "u1")
+    expected = np.einsum("btk,btenk->bten", x, W[ids])
+    np.testing.assert_allclose(call_fenced(program, x, W, ids), expected, atol=1e-3)
+
+
 def gated(x, ids, gate, up, down, precision="fast"):
     def linear(x, w):
         return qcc.linear(x, w, experts=ids, precision=precision)

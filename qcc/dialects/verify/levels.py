@@ -5,7 +5,18 @@ from enum import IntEnum
 from xdsl.dialects import func, scf
 from xdsl.ir import Attribute, Operation
 
-from qcc.dialects import control, graph, kernel, language, plan, roles, routing, tile, vec
+from qcc.dialects import (
+    composites,
+    control,
+    graph,
+    kernel,
+    language,
+    plan,
+    roles,
+    routing,
+    tile,
+    vec,
+)
 from qcc.dialects.base import expect
 from qcc.dialects.pointwise import FAMILIES, PointwiseOp
 from qcc.dialects.types import TensorType, TileType, is_scalar, is_vector
@@ -108,6 +119,8 @@ def check_graph_op(op: Operation) -> None:
     whole = isinstance(
         op,
         graph.TakeOp
+        | composites.ConvOp
+        | composites.ScaledMatmulOp
         | routing.PickOp
         | routing.RaggedOp
         | graph.ConcatOp

@@ -15,6 +15,7 @@ from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import FLOATS, I64, INTEGERS, U64, working_dtype
+from qcc.symbolic.expr import ONE
 
 
 def _check_floats(x: Node, name: str) -> None:
@@ -46,17 +47,17 @@ def log_softmax(x: Node, axes: Any) -> Node:
 
 def normalized(x: Node, axes: Sequence[int], eps: Any, centred: bool) -> tuple[Node, Node, Node]:
     """Returns the normalized tensor, the mean and the reciprocal deviation, in float32 at least.
-
-    The mean is subtracted before squaring, since the difference of two sums would cancel.
-    """
+    Without `centred` there is no mean, and the input stands in for it."""
     _check_floats(x, "a norm")
-    mean = wide = cast(x, working_dtype(x.dtype))
-    if centred:
-        wide = apply("sub", wide, mean := reductions.mean(wide, axes, keepdims=True))
-    variance = reductions.mean(apply("mul", wide, wide), axes, keepdims=True)
-    deviation = apply("sqrt", apply("add", variance, cast(eps, wide.dtype)))
-    scale = apply("div", cast(1, wide.dtype), deviation)
-    return apply("mul", wide, scale), mean, scale
+    wide, numbers = cast(x, working_dtype(x.dtype)), tuple(reductions.sorted_axes(x, axes))
+    operands, fields = (wide, cast(eps, wide.dtype)), {"axes": numbers, "centred": centred or None}
+    reduced = tuple(ONE if axis in numbers else size for axis, size in enumerate(x.shape))
+
+    def statistic(name: str) -> Node:
+        return Node("norm", operands, wide.dtype, reduced, fields | {"statistic": name})
+
+    result = Node("norm", operands, wide.dtype, x.shape, fields)
+    return result, statistic("mean") if centred else wide, statistic("scale")
 
 
 def norm(x: Node, weight: Node | None, bias: Node | None, eps: Any, centred: bool) -> Node:

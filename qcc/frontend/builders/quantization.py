@@ -1,5 +1,6 @@
 """Builds quantization, matmul with zero points, and int4 packing from the other graph ops."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -195,11 +196,18 @@ def pack_int4(values: Operand) -> Node:
 
 
 def matmul(
-    a: Operand, b: Operand, a_zero_point: Operand, b_zero_point: Operand, hf32: bool = False
+    a: Operand,
+    b: Operand,
+    a_zero_point: Operand,
+    b_zero_point: Operand,
+    hf32: bool = False,
+    substitute: Callable[[Node], Node] | None = None,
 ) -> Node:
     """Builds a matmul, whose zero points become rank-one terms:
 
     (a - x)(b - y) = ab - x sum(b) - y sum(a - x)
+
+    `substitute` may give another op, such as a convolution, in place of the matmul `ab`.
     """
     a, b = (multipliable(arithmetic.strong(side)) for side in (a, b))
     if floats := a.dtype in FLOATS and b.dtype in FLOATS:
@@ -222,6 +230,7 @@ def matmul(
         raise InvalidType(f"zero points go only with integer operands, got {a.dtype}")
     fields = {"zero_points": points if any(points) else None, "hf32": bool(hf32) or None}
     result = Node("matmul", (a, b), dtype, shape, fields)
+    result = substitute(result) if substitute else result
     wide_a = cast(a, I32, lazily=True)
     if not _is_zero(x):
         x = cast(x, I32)

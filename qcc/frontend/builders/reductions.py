@@ -7,6 +7,7 @@ from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import summation
 from qcc.symbolic.dtypes import (
     BF16,
     BOOL,
@@ -25,8 +26,6 @@ from qcc.symbolic.dtypes import (
 )
 from qcc.symbolic.expr import ONE, product
 from qcc.symbolic.semantics import adjacent_order
-
-_LONGEST_FLOAT32_SUM = 2**14
 
 
 def sorted_axes(node: Node, axis: Any) -> list[int]:
@@ -59,14 +58,12 @@ def _accumulator_dtype(dtype: DType) -> DType:
 
 
 def _sum(node: Node, axis: Any, keepdims: bool) -> Node:
-    """Sums in a wider dtype. Along a long axis, a float32 accumulator would lose digits."""
-    count, dtype = (
-        product(node.shape[a] for a in sorted_axes(node, axis)).constant,
-        _accumulator_dtype(node.dtype),
-    )
+    count = product(node.shape[a] for a in sorted_axes(node, axis))
+    dtype = _accumulator_dtype(node.dtype)
     # A tile's size that is not static is still no more than a block's.
-    is_long = not node.location if count is None else count > _LONGEST_FLOAT32_SUM
-    return reduce("sum", cast(node, F64 if is_long and dtype == F32 else dtype), axis, keepdims)
+    if not (node.location and count.constant is None):
+        dtype = summation.accumulator(dtype, count)
+    return reduce("sum", cast(node, dtype), axis, keepdims)
 
 
 def result_dtype(node: Node, dtype: Any) -> DType:

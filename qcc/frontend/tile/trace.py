@@ -80,7 +80,7 @@ class Trace:
                 "iteration computes it from the one before, as in `total = total + x`. A tile.when "
                 "keeps it only if the variable held a tile of that shape and dtype before"
             )
-        if node.location and node.op in ("matmul", "einsum"):
+        if node.location and node.op in ("matmul", "einsum", "conv", "scaled_matmul"):
             raise InvalidTile("tiles are multiplied with `@`, tile.matmul or tile.dot")
         if node.location and node.op != "carried":
             self.scopes[-1].nodes.append(node)

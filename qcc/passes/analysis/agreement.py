@@ -55,12 +55,15 @@ def agree(op: MapOp, sides: list[Sides], tiny: bool) -> bool:
 
 def inlining_order(ops: list[MapOp], constant: set[Operation], target: Target) -> list[MapOp]:
     """Returns the order in which `fuse` tries to inline kernels: last to first, so that each sees
-    its final consumers. Tiny matmuls come after the rest. Among them, those with the fewest columns
-    go first, since they would be the slowest as kernels of their own."""
+    its final consumers. Constants follow, since what reads them decides whether they are folded.
+    Tiny matmuls come last. Among them, those with the fewest columns go first, since they would be
+    the slowest as kernels of their own."""
 
     def rank(op: MapOp) -> int:
-        if op in constant or not is_tiny(op, target):
+        if op in constant:
             return -1
+        if not is_tiny(op, target):
+            return -2
         lhs = sides_of(op.contractions[0])[0]
         return len(list(takewhile(lambda loop: loop not in lhs, reversed(op.block.args))))
 

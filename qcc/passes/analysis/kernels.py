@@ -14,6 +14,7 @@ from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
 from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.types import SCALARS, BufferType, TensorType, dtype_of, memory_of
+from qcc.symbolic import indexing
 from qcc.symbolic.dtypes import FLOATS, I32, widened
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.memory import GLOBAL, Memory
@@ -185,14 +186,19 @@ def make_tensor(
 
 
 def make_contraction(
-    builder: Builder, k_size: Expr, inputs: Callable[[Expr], Values], atom: str | None = None
+    builder: Builder,
+    k_size: Expr,
+    inputs: Callable[[Expr], Values],
+    atom: str | None = None,
+    windows: bool = False,
 ) -> SSAValue:
     block, (step,) = loop_block([k_size], ["k"])
     with builder.inside(block, isolated=True):
         values = builder.make(kernel.YieldOp, inputs(step)).operands
     given = widened(dtype_of(values[0]))
     dtype = matmul_dtype(given, given) if given in FLOATS else I32
-    op = builder.make(ContractOp, [], [SCALARS[dtype]], block, extents=[k_size], atom=atom)
+    fields = {"extents": [k_size], "atom": atom, "windows": windows or None}
+    op = builder.make(ContractOp, [], [SCALARS[dtype]], block, **fields)
     return named(op.result, "acc")
 
 
@@ -215,6 +221,11 @@ def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
         if not op.elements.data.is_variable:
             return builder.literal(op.array.reshape(()), scalar)
     return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
+
+
+def broadcast_indices(tensor: SSAValue, at: Indices) -> Indices:
+    """Returns the subscripts of a tensor that is broadcast to a shape with these."""
+    return indexing.broadcast_indices(memory_of(tensor).shape, at)
 
 
 def store(builder: Builder, value: SSAValue, buffer: SSAValue, at: Indices) -> None:

@@ -11,7 +11,7 @@ from qcc.dialects.pointwise import CastOp, LookupOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.symbolic.dtypes import FLOATS, width
-from qcc.symbolic.expr import Expr, Var, product
+from qcc.symbolic.expr import Expr, Var
 from qcc.targets import Target
 
 _TYPICAL_SIZE = 2048
@@ -59,18 +59,7 @@ def typical(size: Expr) -> int:
 def has_windows(contraction: ContractOp) -> bool:
     """Whether the rows of the left operand overlap in memory, as a convolution's do. Hoisting it
     would make a tensor several times the size of its source."""
-    op, k = kernel_of(contraction), contraction.loops[0]
-    (batch, row, _), reads = op.loops, reads_of(contraction.inputs[0])
-
-    def overlaps(read: ReadOp) -> bool:
-        memory = memory_of(read.source)
-        used = memory.offset(read.exprs("at")).variables
-        count = contraction.k_size * product(
-            cast(Expr, v.extent) for v in (batch, row) if v in used
-        )
-        return k in used and row in used and typical(count) > 1.5 * typical(memory.elements)
-
-    return not op.is_stage and not contraction.group and bool(reads) and any(map(overlaps, reads))
+    return bool(contraction.windows) and not (kernel_of(contraction).is_stage or contraction.group)
 
 
 def is_readable(contraction: ContractOp, operand: SSAValue, step: int, alignment: int = 1) -> bool:

@@ -13,29 +13,31 @@ from qcc.dialects import control, graph, kernel, language, module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_predicates
-from qcc.dialects.fields import Scalar
+from qcc.dialects.composites import ConvOp, ScaledMatmulOp
+from qcc.dialects.fields import Flag, Scalar
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.routing import PickOp, RaggedOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph import attention, in_place, routing, sequences, task_checks
+from qcc.passes.graph import attention, in_place, products, routing, sequences, task_checks
 from qcc.passes.graph.lifted_checks import lift_checks
 from qcc.passes.graph.loop_invariants import store_invariants
+from qcc.passes.graph.norms import expand_norms
 from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
 from qcc.passes.settings import Settings
-from qcc.symbolic.dtypes import FLOATS, I8, I64, NARROW, NARROW_INTEGERS
+from qcc.symbolic.dtypes import FLOATS, I64, NARROW
 from qcc.symbolic.expr import ZERO, Expr, product, total
 from qcc.symbolic.functions import identity
-from qcc.symbolic.indexing import broadcast_indices, flatten, in_bounds, unflatten
+from qcc.symbolic.indexing import flatten, in_bounds, unflatten
 from qcc.symbolic.shapes import Slice
 
 _COMPUTING = (
     PointwiseOp, graph.MatmulOp, graph.EinsumOp, graph.ReduceAxisOp, graph.ViewOp, graph.TakeOp,
     graph.DimOp, graph.IotaOp, language.MatmulOp, language.CopyInOp, language.ArangeOp,
-    language.TakeOp, PickOp, RaggedOp,
+    language.TakeOp, PickOp, RaggedOp, ConvOp, ScaledMatmulOp,
 )  # fmt: skip
 
 _MOST_CHOICES = 4
@@ -45,6 +47,7 @@ _MOST_CHOICES = 4
 def decompose(program: ModuleOp, settings: Settings) -> None:
     for function in module.bodies(program):
         expand_softmaxes(function)  # in case `canonicalize` was skipped
+        expand_norms(function)
     kernels.remove_unused(program)
     _mark_allocation(program)
     add_requirements(program, settings)
@@ -80,12 +83,15 @@ def _decompose_function(
 ) -> None:
     if not settings.target.is_gpu:  # one thread can keep a task's partial results
         extremes.decompose(function)
+    windowed = products.readers_of_windows(ops)
     for op in (op for op in ops if op.parent):
         if isinstance(op, graph.TakeOp) and routing.takes_matrices(op):
             kernels.replace(op, [_located(op, routing.taken_matrices)])
         elif isinstance(op, _COMPUTING) or _has_few_parts(op):
             result = _as_kernel(cast(Op, op))
             _copy_location(cast(Operation, result.owner), op)
+            if op in windowed:
+                _mark_windows(cast(kernel.MapOp, result.owner))
             kernels.replace(op, [result])
         elif isinstance(op, graph.ConcatOp):
             kernels.replace(op, [_as_stores(op)])
@@ -117,6 +123,11 @@ def _decompose_function(
             op.operands = [kernels.copy(op, value) for value in op.operands]
     module.remove_unused(function.body.block)
     function.update_function_type()  # a result may now be a buffer
+
+
+def _mark_windows(op: kernel.MapOp) -> None:
+    for contraction in op.contractions:
+        contraction.properties["windows"] = Flag(True)
 
 
 def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
@@ -171,9 +182,13 @@ def _as_kernel(op: Op) -> SSAValue:
 
     def element(at: Indices) -> SSAValue:
         if isinstance(op, graph.MatmulOp | language.MatmulOp):
-            return _matmul(builder, op, at)
+            return products.matmul(builder, op, at)
         if isinstance(op, graph.EinsumOp):
-            return _einsum(builder, op, at)
+            return products.einsum(builder, op, at)
+        if isinstance(op, ConvOp):
+            return products.convolution(builder, op, at)
+        if isinstance(op, ScaledMatmulOp):
+            return products.scaled_matmul(builder, op, at)
         if isinstance(op, graph.ReduceAxisOp):
             return _reduction(builder, op, at)
         if isinstance(op, graph.ViewOp):
@@ -199,7 +214,8 @@ def _as_kernel(op: Op) -> SSAValue:
             fields = _tile_access(op, op.source, at)
             return builder.value(kernel.ReadOp, [op.source], SCALARS[dtype_of(result)], **fields)
         inputs = [
-            kernels.read(builder, value, _broadcast_indices(value, at)) for value in op.operands
+            kernels.read(builder, value, kernels.broadcast_indices(value, at))
+            for value in op.operands
         ]
         scalar = builder.value(type(op), inputs, SCALARS[dtype_of(result)], **op.fields())
         return named(scalar, result.name_hint)
@@ -305,59 +321,6 @@ def _lookup_in_task(builder: Builder, op: language.TakeOp, at: Indices) -> SSAVa
     )
 
 
-def _broadcast_indices(tensor: SSAValue, at: Indices) -> Indices:
-    return broadcast_indices(memory_of(tensor).shape, at)
-
-
-def _contraction(
-    builder: Builder, op: Op, k_size: Expr, subscripts: Callable[[Expr], Sequence[Indices]]
-) -> SSAValue:
-    if k_size == 0:
-        return builder.literal(0, SCALARS[dtype_of(op.results[0])])
-
-    def operand(tensor: SSAValue, at: Indices) -> SSAValue:
-        value = kernels.read(builder, tensor, at)
-        value = builder.cast(value, I8) if dtype_of(value) in NARROW_INTEGERS else value
-        return builder.apply("hf32", value) if "hf32" in op.properties else value
-
-    def operands(k: Expr) -> list[SSAValue]:
-        return list(map(operand, op.operands, subscripts(k)))
-
-    return kernels.make_contraction(builder, k_size, operands)
-
-
-def _matmul(builder: Builder, op: Op, at: Indices) -> SSAValue:
-    (*batch, row, column), (lhs, rhs, *addends) = at, op.operands
-
-    def subscripts(k: Expr) -> list[Indices]:
-        return [
-            _broadcast_indices(lhs, [*batch, row, k]),
-            _broadcast_indices(rhs, [*batch, k, column]),
-        ]
-
-    result = _contraction(builder, op, memory_of(lhs).shape[-1], subscripts)
-    for tensor in addends:
-        value = kernels.read(builder, tensor, _broadcast_indices(tensor, at))
-        result = builder.apply("add", result, builder.cast(value, dtype_of(result)))
-    return result
-
-
-def _einsum(builder: Builder, op: graph.EinsumOp, at: Indices) -> SSAValue:
-    equation = op.equation
-    sizes = equation.sizes([memory_of(value).shape for value in op.inputs])
-    summed = [sizes[letter] for letter in equation.summed]
-
-    def subscripts(k: Expr) -> list[Indices]:
-        index = dict(
-            zip(equation.output + equation.summed, (*at, *unflatten(k, summed)), strict=True)
-        )
-        return [[index[letter] for letter in letters] for letters in equation.inputs]
-
-    if not summed:
-        return kernels.read(builder, op.inputs[0], subscripts(ZERO)[0])
-    return _contraction(builder, op, product(summed), subscripts)
-
-
 def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValue:
     axis = op.axis.data
     count = memory_of(op.source).shape[axis]
@@ -395,4 +358,4 @@ def _source_indices(op: graph.ViewOp, at: Indices) -> Indices:
             else size * (item < 0) + item
             for item, size in zip(op.subscripts.data, source, strict=True)
         ]
-    return _broadcast_indices(op.source, at)
+    return kernels.broadcast_indices(op.source, at)

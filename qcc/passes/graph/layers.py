@@ -18,19 +18,22 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from qcc.dialects import graph
+from qcc.dialects.composites import ConvOp, NormOp, ScaledMatmulOp
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.equality import fingerprint
 from qcc.passes.kernel.chaining.slices import MAX_K
-from qcc.passes.kernel.fuse import MAX_COPIES
+from qcc.passes.kernel.inlining.obstacles import MAX_COPIES
 from qcc.symbolic.dtypes import FLOATS
 
 FEWEST_INSTANCES = 3
 _FEWEST_SAVED_OPS = 12
+_COMPOSITE_OPS = 7
+"""A norm or a block-scaled product takes as long to compile as about so many plain ops."""
 _MOST_PIECES = 64
 _NORM_DEPTH = 3
-"""A norm's first reduction is at most this many ops from its input: a cast, a square and itself."""
+"""In a spelled-out norm, the first reduction follows at most a cast and a square."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,12 @@ def find(function: FuncOp, constant: set[Operation]) -> list[list[Instance]]:
         for found in layers.values()
         if len(found) >= FEWEST_INSTANCES and found[0].results
         if any(map(flow.multiplies_weights, found[0].own))
-        if (len(found) - 1) * len(found[0].own) >= _FEWEST_SAVED_OPS
+        if (len(found) - 1) * sum(map(_expanded_ops, found[0].own)) >= _FEWEST_SAVED_OPS
     ]
+
+
+def _expanded_ops(op: Operation) -> int:
+    return _COMPOSITE_OPS if isinstance(op, NormOp | ScaledMatmulOp) else 1
 
 
 def _outline(op: Operation) -> Hashable:
@@ -138,18 +145,24 @@ class _Flow:
         readers, source = self._readers[value], self._latest.get(value)
         if memory_of(value).elements == 1 or len(readers) > MAX_COPIES:
             return True
+        if any(
+            isinstance(op, ScaledMatmulOp) and value in map(_base, op.factors) for op in readers
+        ):
+            return False  # the products that share these scales may merge
         if all(map(self.multiplies_weights, readers)):
             return True
         is_epilogue = isinstance(source, graph.TakeOp) or self.multiplies_weights(source)
         repeated = any(self.multiplies_weights(op) or self._starts_norm(op) for op in readers)
-        return is_epilogue and repeated and len(readers) > 1
+        is_read_again = len(readers) > 1 or isinstance(readers[0], NormOp)
+        return is_epilogue and repeated and is_read_again
 
     def multiplies_weights(self, op: Operation | None) -> bool:
         """Whether an op is a matmul by weights, and too large for a chain of slices."""
-        if not isinstance(op, graph.MatmulOp):
+        if not isinstance(op, graph.MatmulOp | ConvOp | ScaledMatmulOp):
             return False
-        shape, k_size = memory_of(op.result).shape, memory_of(op.lhs).shape[-1].constant
-        tiny = len(shape) > 2 and kernels.is_static(shape[1:]) and k_size in range(MAX_K + 1)
+        shape, k_size = memory_of(op.result).shape, memory_of(op.rhs).shape[-2].constant
+        is_batch = len(shape) > 2 and not isinstance(op, ScaledMatmulOp)
+        tiny = is_batch and kernels.is_static(shape[1:]) and k_size in range(MAX_K + 1)
         return not tiny and (self._is_weight(op.rhs) or op.lhs.owner in self._constant)
 
     def _is_weight(self, value: SSAValue) -> bool:
@@ -159,6 +172,8 @@ class _Flow:
         return is_matrix or value.owner in self._constant
 
     def _starts_norm(self, op: Operation, depth: int = _NORM_DEPTH) -> bool:
+        if isinstance(op, NormOp):
+            return True
         if isinstance(op, graph.ReduceAxisOp):  # a whole tensor's extreme would fuse
             return op.kind.data == "sum" or memory_of(op.result).elements != 1
         readers = self._readers[op.results[0]] if isinstance(op, PointwiseOp) and depth > 1 else ()

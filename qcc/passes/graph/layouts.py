@@ -17,6 +17,7 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import graph
 from qcc.dialects.base import Op
+from qcc.dialects.composites import NormOp
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.graph.rewriter import Rewriter
@@ -134,6 +135,11 @@ def _reduce(rewriter: Rewriter, op: graph.ReduceAxisOp, source: _Stored) -> _Sto
     return _remade(rewriter, op, [source.value], source.without([axis]), axis=source.order[axis])
 
 
+def _norm(rewriter: Rewriter, op: NormOp, source: _Stored) -> _Stored:
+    axes = tuple(sorted(source.order[axis] for axis in op.axes.data))
+    return _remade(rewriter, op, [source.value, op.eps], source.order, axes=axes)
+
+
 def _take(rewriter: Rewriter, op: graph.TakeOp, source: _Stored) -> _Stored | None:
     if len(memory_of(op.indices).shape) != 1:
         return None
@@ -190,6 +196,7 @@ _RULES: dict[type[Op], Callable[[Rewriter, Op], _Stored | None]] = {
         (graph.SliceOp, _slice),
         (graph.BroadcastOp, _broadcast),
         (graph.ReduceAxisOp, _reduce),
+        (NormOp, _norm),
         (graph.TakeOp, _take),
         (graph.SlidingOp, _sliding),
         (graph.ReshapeOp, _reshape),

@@ -10,11 +10,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import control, graph, module, plan
+from qcc.dialects.composites import ConvOp, ScaledMatmulOp
 from qcc.dialects.pointwise import ApplyOp, PointwiseOp
 from qcc.passes.analysis import kernels
 from qcc.targets import Target
 
-_COSTLY = graph.MatmulOp | graph.EinsumOp | graph.ReduceAxisOp
+_COSTLY = graph.MatmulOp | graph.EinsumOp | graph.ReduceAxisOp | ConvOp | ScaledMatmulOp
 _PURE = _COSTLY | PointwiseOp | graph.ViewOp | graph.ConcatOp | graph.ConstantOp | graph.TakeOp
 
 

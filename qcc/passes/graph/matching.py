@@ -19,6 +19,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from qcc.dialects import graph
 from qcc.dialects.base import Op
+from qcc.dialects.composites import ConvOp
 from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes.analysis.kernels import is_static
 from qcc.support.errors import InvalidIndex
@@ -133,6 +134,7 @@ def _is_foldable(op: Operation) -> bool:
         op,
         graph.WindowOp
         | graph.SlidingOp
+        | ConvOp
         | graph.Update
         | graph.AttentionOp
         | graph.DimOp

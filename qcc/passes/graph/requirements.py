@@ -20,6 +20,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from qcc.dialects import control, graph, kernel, language, module, plan, routing
 from qcc.dialects.base import Op, index_expr
 from qcc.dialects.builder import named
+from qcc.dialects.composites import ConvOp
 from qcc.dialects.fields import Exprs
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.types import SCALARS, MemoryType, dtype_of, memory_of
@@ -138,7 +139,10 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
     if isinstance(op, graph.RequireOp):
         return known.require(op.predicate.data[0], op.message.data)
     exact = any(dtype_of(result) == I32 for result in op.results if op.name in _CONTRACTIONS)
-    if isinstance(op, graph.MatmulOp) and exact:
+    if isinstance(op, ConvOp):
+        for size, (count, *window) in zip(memory_of(op.lhs).shape[1:-1], op.axes, strict=True):
+            _require_windows_fit(known, size, count, *window)
+    if isinstance(op, graph.MatmulOp | ConvOp) and exact:
         _require_exact_matmul(known, constants, op)
     elif isinstance(op, graph.EinsumOp) and exact and op.equation.summed:
         sizes = op.equation.sizes([memory_of(value).shape for value in op.inputs])
@@ -149,8 +153,8 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
         _require_inside(known, op, op.result)
     elif isinstance(op, graph.SlidingOp):
         size, shape = memory_of(op.source).shape[op.axis.data], memory_of(op.result).shape
-        last = (shape[op.axis.data] - 1) * op.step.data + (shape[-1] - 1) * op.dilation.data
-        known.require(size - 1 - last, f"the windows must fit an axis of size {size}")
+        window = shape[-1], op.step.data, op.dilation.data
+        _require_windows_fit(known, size, shape[op.axis.data], *window)
     elif isinstance(op, graph.UpdateSliceOp):
         _require_inside(known, op, op.value)
         for step in op.strides:
@@ -172,7 +176,7 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
         known.require(size - 1, f"the {op.kind.data} of no elements has no value")
 
 
-_CONTRACTIONS = {op.name for op in (graph.MatmulOp, graph.EinsumOp, language.MatmulOp)}
+_CONTRACTIONS = {op.name for op in (graph.MatmulOp, ConvOp, graph.EinsumOp, language.MatmulOp)}
 
 
 def _require_well_defined(known: Solver, op: Operation) -> None:
@@ -187,6 +191,13 @@ def _require_well_defined(known: Solver, op: Operation) -> None:
                     known.require(side, f"{side} must not be negative in {Expr.of(call)}")
     for size in (size for size in sizes if not known.proves(size)):
         known.require(size, f"a size cannot be negative, and one is {size}")
+
+
+def _require_windows_fit(
+    known: Solver, size: Expr, count: Expr, taps: Expr | int, step: int, dilation: int
+) -> None:
+    last = (count - 1) * step + (taps - 1) * dilation
+    known.require(size - 1 - last, f"the windows must fit an axis of size {size}")
 
 
 def _require_in_range(known: Solver, op: graph.SliceOp) -> None:
@@ -306,12 +317,15 @@ def _require_k(known: Solver, op: Op, k_size: Expr) -> None:
     known.require(limit - k_size, f"{message} at most {limit}")
 
 
-def _require_exact_matmul(known: Solver, constants: _Constants, op: graph.MatmulOp) -> None:
+def _require_exact_matmul(
+    known: Solver, constants: _Constants, op: graph.MatmulOp | ConvOp
+) -> None:
     """Bounds K, unless the values of a constant operand rule out an overflow that types allow."""
-    k_size, ranges = memory_of(op.lhs).shape[-1], _operand_ranges(op)
+    k_size, ranges = memory_of(op.rhs).shape[-2], _operand_ranges(op)
     if k_size.constant is not None and k_size.constant > _largest_k(ranges):
         points = op.fields().get("zero_points", (0, 0, 0, 0))
-        for side, axis in ((1, -2), (0, -1)):
+        matrices = [(1, -2)] if isinstance(op, ConvOp) else [(1, -2), (0, -1)]
+        for side, axis in matrices:
             if values := constants.of(operand := op.operands[side]):
                 shape = tuple(size.at({}) for size in memory_of(operand).shape)
                 own = points[2 * side : 2 * side + 2]

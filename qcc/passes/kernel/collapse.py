@@ -37,6 +37,7 @@ def collapse_kernel(op: MapOp) -> MapOp:
     if _is_transposed(op):
         end = cast(Op, op.contractions[0].block.last_op)
         end.operands = end.operands[::-1]
+        op.contractions[0].properties.pop("windows", None)
     groups = _groups(op)
     shapes = [[cast(Expr, var.extent) for var in group] for group in groups]
 

@@ -246,7 +246,7 @@ def _legalize(op: MapOp, contraction: ContractOp, atom: Atom, known: set[Operati
             rhs,
         ]
 
-    result = kernels.make_contraction(builder, padded, inputs, atom.name)
+    result = kernels.make_contraction(builder, padded, inputs, atom.name, bool(contraction.windows))
     cast(Operation, result.owner).location = contraction.location
     for side, operand in enumerate(contraction.inputs):
         if shift := _shift(operand, atom.dtypes[side]):
@@ -282,7 +282,8 @@ def _shift_correction(
             one = builder.literal(1, SCALARS[atom.dtypes[1 - side]])
             return [one, value] if side else [_convert(builder, value, atom.dtypes[0]), one]
 
-        summed = kernels.make_contraction(builder, contraction.length, inputs)
+        windows = bool(contraction.windows) and not side
+        summed = kernels.make_contraction(builder, contraction.length, inputs, windows=windows)
         return builder.apply("mul", summed, builder.literal(shift, SCALARS[I32]))
 
     name = ("row_sums", "column_sums")[side]

@@ -54,7 +54,7 @@ def test_a_quantized_network_runs_in_integers(form, here, random):
         )
     program = qcc.compile("int.onnx")
     assert_agrees(program, "int.onnx", {"x": normal(random, 3, 3, 10, 10)}, 0.02)
-    assert re.findall(r"qcc.matmul.*<(\w+)\[", program.ir()) == ["i32"] * 3
+    assert re.findall(r"qcc.(?:conv|matmul).*<(\w+)\[", program.ir()) == ["i32"] * 3
     if form != "dynamic":  # the pool and the Gemm's rows are summed, and no convolution's windows
         assert len(re.findall(r"fuses .*\bsum\b", program.explain())) <= 2
 

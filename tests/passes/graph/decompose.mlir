@@ -37,3 +37,47 @@ func.func @f(%x: !qcc.tensor<f32[m, 4]>) -> !qcc.tensor<f32[m, 4]> {
 // CHECK:      qcc.map "exp"
 // CHECK:      qcc.reduce "sum"
 // CHECK:      qcc.map "mul"
+
+// -----
+
+// A convolution is a contraction that says whether its windows overlap.
+func.func @conv(%x: !qcc.tensor<f32[1, 9, 4]>, %w: !qcc.tensor<f32[1, 12, 8]>) -> (!qcc.tensor<f32[1, 7, 1, 8]>, !qcc.tensor<f32[1, 3, 1, 8]>) {
+  %y = qcc.conv %x, %w taps [3] steps [1] dilations [1] : !qcc.tensor<f32[1, 7, 1, 8]>
+  %z = qcc.conv %x, %w taps [3] steps [3] dilations [1] : !qcc.tensor<f32[1, 3, 1, 8]>
+  func.return %y, %z : !qcc.tensor<f32[1, 7, 1, 8]>, !qcc.tensor<f32[1, 3, 1, 8]>
+}
+// CHECK: qcc.contract (%k in 12) windows : f32
+// CHECK: qcc.contract (%{{k.*}} in 12) : f32
+
+// -----
+
+// So does a product of a sliding view, which is how a convolution may be spelled out.
+func.func @frames(%x: !qcc.tensor<f32[9]>, %w: !qcc.tensor<f32[3, 8]>) -> !qcc.tensor<f32[7, 8]> {
+  %frames = qcc.sliding %x axis 0 step 1 dilation 1 : !qcc.tensor<f32[7, 3]>
+  %y = qcc.matmul %frames, %w : !qcc.tensor<f32[7, 8]>
+  func.return %y : !qcc.tensor<f32[7, 8]>
+}
+// CHECK: qcc.contract (%k in 3) windows : f32
+
+// -----
+
+// A block-scaled product is one kernel, with its contraction inside the sum of its groups.
+func.func @scaled(%x: !qcc.tensor<i8[4, m, 32]>, %w: !qcc.tensor<i8[4, 32, 8]>, %s: !qcc.tensor<f32[4, 1, 8]>) -> !qcc.tensor<f32[m, 8]> {
+  %y = qcc.scaled_matmul %x, %w, %s scaling "mul" : !qcc.tensor<f32[m, 8]>
+  func.return %y : !qcc.tensor<f32[m, 8]>
+}
+// CHECK: qcc.reduce "sum" (%r in 4) order "steps" : f32
+// CHECK-NEXT: qcc.contract (%k in 32) : i32
+// CHECK: qcc.read %s[%r, 0, %j]
+// CHECK-NEXT: qcc.mul
+
+// -----
+
+// A norm and its statistics share their reductions.
+func.func @norm(%x: !qcc.tensor<f32[m, 8]>, %eps: !qcc.tensor<f32[]>) -> (!qcc.tensor<f32[m, 8]>, !qcc.tensor<f32[m, 1]>) {
+  %y = qcc.norm %x, %eps axes [1] : !qcc.tensor<f32[m, 8]>
+  %s = qcc.norm %x, %eps axes [1] statistic "scale" : !qcc.tensor<f32[m, 1]>
+  func.return %y, %s : !qcc.tensor<f32[m, 8]>, !qcc.tensor<f32[m, 1]>
+}
+// CHECK: qcc.reduce "sum"
+// CHECK-NOT: qcc.reduce

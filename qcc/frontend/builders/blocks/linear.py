@@ -34,7 +34,7 @@ def is_fast(precision: Any) -> bool:
 
 def rounds_activations(graph: Graph) -> bool:
     """Whether `precision="fast"` has changed any product."""
-    return any("activation codes" in node.derived for node in graph.nodes())
+    return any(node.op == "scaled_matmul" for node in graph.nodes())
 
 
 def linear(x: Node, w: Weight | Node, bias: Node | None, fast: bool) -> Node:
@@ -110,18 +110,18 @@ def _by_codes(x: _Quantized, parts: Decoded, size: int, pick: Callable[[Node], N
         return pick(weights.product(spread))
 
     codes = pick(views.move_axis(views.reshape(parts.codes, [*stack, n, k // size, size]), -3, -1))
-    products = quantization.matmul(_by_group(x.codes), codes, 0, 0)
-    terms = apply("mul", cast(products, F32), _by_group(x.scales))
-    if isinstance(zero := parts.zero, Grouped):
-        terms = apply("add", terms, apply("mul", _times(x.sums, 1), apply("neg", per_group(zero))))
+    zero, steps = parts.zero, [("mul", [_by_group(x.scales)])]
+    if isinstance(zero, Grouped):
+        steps.append(("add_product", [_times(x.sums, 1), apply("neg", per_group(zero))]))
     elif zero:
-        terms = apply("add", terms, _times(x.sums, -zero))
-    terms = apply("mul", terms, per_group(*parts.scales))
+        steps.append(("add", [_times(x.sums, -zero)]))
+    steps.append(("mul", [per_group(*parts.scales)]))
     if parts.offsets:
-        terms = apply(
-            "add", terms, apply("mul", _times(x.sums, parts.sign), per_group(*parts.offsets))
-        )
-    return reductions.reduce("sum", terms, -3)
+        steps.append(("add_product", [_times(x.sums, parts.sign), per_group(*parts.offsets)]))
+    factors = (factor for _, own in steps for factor in own)
+    fields = {"scaling": " ".join(name for name, _ in steps)}
+    shape = (*x.codes.shape[:-2], n)
+    return Node("scaled_matmul", (_by_group(x.codes), codes, *factors), F32, shape, fields)
 
 
 def _times(x: Node, number: int) -> Node:
@@ -141,6 +141,5 @@ def _quantized(x: Node, size: int) -> _Quantized:
         quotient, scales = absmax.normalize(groups, absmax.row_magnitudes(groups), fast=True)
         steps, scales = apply("round", quotient), views.expand_dims(scales, -1)
         sums = apply("mul", reductions.reduce("sum", steps, -1, keepdims=True), scales)
-        codes = steps.derived["activation codes"] = cast(steps, I8)
-        x.derived[key] = _Quantized(codes, scales, sums)
+        x.derived[key] = _Quantized(cast(steps, I8), scales, sums)
     return x.derived[key]

@@ -137,7 +137,7 @@ def _by_expert(ids: Node, experts: Expr) -> Tiles:
     ranks = call(np.subtract, reductions.total(apply("mul", chosen, seen), 1), 1)
     runs = _Runs(reductions.total(chosen, 0), slots, height)
     places = runs.places(flat, ranks)
-    unused = views.broadcast_to(cast(0, I64), [runs.tiles * height])
+    unused = Node("broadcast", (cast(0, I64),), I64, (runs.tiles * height,))
     sources = views.reshaped(indexing.put(unused, [places], iota(slots)), [runs.tiles, height])
     return Tiles(ids.shape, height, runs.experts, sources, places, runs.tile_counts)
 

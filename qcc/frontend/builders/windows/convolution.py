@@ -1,7 +1,7 @@
-"""Builds a convolution as a matmul of a view of the input's windows by the weights.
+"""Builds a convolution: its padding, layout, zero points and bias, around a `qcc.conv`.
 
-It works channels-last: each position is a row, and K runs over the taps and then the channels. The
-view is only addressing, and is never stored.
+It works channels-last, as a matmul in which each position is a row, and K runs over the taps and
+then the channels. A depthwise one is a sum over a view of the input's windows instead.
 """
 
 from collections.abc import Sequence
@@ -122,8 +122,8 @@ def _convolved(given: Operands, x: Node, w: Node, axes: Sequence[Axis], groups: 
             extra = Expr.of(-channels.at({}) % 4)
             x = geometry.padded(x, len(axes) + 1, ZERO, extra, given.fill)
             w = _with_channels(w, extra)
-        patches = geometry.slid(x, 1, axes, counts, given.fill)
-        result = _by_matmul(given, patches, w, Expr.of(groups))
+        x = geometry.padded_for(x, 1, axes, counts, given.fill)
+        result = _channels_last(given, x, w, axes, Expr.of(groups))
     if given.bias is None:
         return result
     if given.bias.shape != (outputs,):
@@ -158,8 +158,22 @@ def _depthwise(given: Operands, patches: Node, w: Node) -> Node:
     return reductions.reduce("sum", apply("mul", x, views.reshaped(w, [*w.shape, *ones])), 2)
 
 
-def _by_matmul(given: Operands, patches: Node, w: Node, groups: Expr) -> Node:
-    """The patches are indexed [batch, *position, channel, *tap]. Groups join the matmul's batch."""
+def _channels_last(given: Operands, x: Node, w: Node, axes: Sequence[Axis], groups: Expr) -> Node:
+    """Builds a `qcc.conv`, with the dtypes and zero points of the matmul that it stands for. That
+    multiplies patches, indexed [batch, *position, channel, *tap], and its batch has the groups."""
+    patches = geometry.as_windows(x, 1, axes, [axis.count() for axis in axes])
+
+    def convolution(matmul: Node) -> Node:
+        operands = cast(x, matmul.operands[0].dtype, lazily=True), matmul.operands[1]
+        shape = (*outer, groups, matmul.shape[-1])
+        fields = {
+            "taps": tuple(axis.taps for axis in axes),
+            "steps": tuple(axis.stride for axis in axes),
+            "dilations": tuple(axis.dilation for axis in axes),
+            "zero_points": matmul.fields["zero_points"],
+        }
+        return views.swap_axes(Node("conv", operands, matmul.dtype, shape, fields), -3, -2)
+
     rank, (outputs, channels, *taps) = len(w.shape) - FIRST_SPATIAL, w.shape
     outer, k_size = patches.shape[: rank + 1], channels * product(taps)
     patches = views.reshaped(patches, [*outer, groups, channels, *taps])
@@ -171,8 +185,8 @@ def _by_matmul(given: Operands, patches: Node, w: Node, groups: Expr) -> Node:
     if isinstance(point, Node) and (values := eager.value_of(point)) is not None:
         point = constant(values)  # so that zeros are seen, and need no sums of the windows
     lhs, rhs = views.swap_axes(patches, -3, -2), views.swap_axes(w, -2, -1)
-    result = views.swap_axes(quantization.matmul(lhs, rhs, given.x_point, point), -3, -2)
-    result = views.reshaped(result, [*outer, outputs])
+    result = quantization.matmul(lhs, rhs, given.x_point, point, substitute=convolution)
+    result = views.reshaped(views.swap_axes(result, -3, -2), [*outer, outputs])
     order = 0, rank + 1, *range(1, rank + 1)
     shape = shapes.transpose(result.shape, order)
     return Node("transpose", (result,), result.dtype, shape, {"order": order, "layout": True})

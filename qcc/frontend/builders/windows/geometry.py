@@ -94,11 +94,21 @@ def padded(x: Node, number: int, before: Expr, after: Expr, fill: Node) -> Node:
 def slid(x: Node, first: int, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node) -> Node:
     """Pads the spatial axes, which start at `first`, and views them as windows. The taps along each
     become a new last axis."""
+    return as_windows(padded_for(x, first, axes, counts, fill), first, axes, counts)
+
+
+def padded_for(
+    x: Node, first: int, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node
+) -> Node:
     for number, (axis, count) in enumerate(zip(axes, counts, strict=True), first):
         reach = (count - 1) * axis.stride + axis.span - axis.before - axis.length
         plain = solver().proves(axis.after - reach)
         after = axis.after if plain else solver().maximum(reach, ZERO)
         x = padded(x, number, axis.before, after, fill)
+    return x
+
+
+def as_windows(x: Node, first: int, axes: Sequence[Axis], counts: Sequence[Expr]) -> Node:
     for number, (axis, count) in enumerate(zip(axes, counts, strict=True), first):
         shape = (*shapes.take(x.shape, (count,), number), Expr.of(axis.taps))
         fields = {"axis": number, "step": axis.stride, "dilation": axis.dilation}

@@ -1,0 +1,1 @@
+"""The analyses by which `fuse` decides whether to inline a kernel."""
