@@ -27,7 +27,7 @@ from qcc.support.extras import require
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, host
 
-_AS_WRITTEN = ImportOptions(per_token=False, fast=False, fixed={})
+_DEFAULT_OPTIONS = ImportOptions(per_token=False, fast=False, fixed={})
 
 
 def compile(
@@ -111,7 +111,7 @@ def recipe(
     inputs: Sequence[Any],
     target: str = UNSPECIFIED,
     schedule: Any = None,
-    options: ImportOptions = _AS_WRITTEN,
+    options: ImportOptions = _DEFAULT_OPTIONS,
 ) -> Recipe:
     """Returns the recipe for any source that `compile` takes."""
     host.check_system()
