@@ -33,7 +33,8 @@ def _is_only_gathered(value: SSAValue) -> bool:
 def takes_matrices(op: graph.TakeOp) -> bool:
     """Whether a gather is the `w[ids]` of `x @ w[ids]`, and so need not copy the matrices."""
     is_stack = op.axis.data == 0 and len(memory_of(op.table).shape) == 3
-    return is_stack and _is_only_rhs(op.result)
+    is_folded = isinstance(op.indices.owner, graph.ConstantOp)
+    return is_stack and not is_folded and _is_only_rhs(op.result)
 
 
 def _is_only_rhs(value: SSAValue) -> bool:
