@@ -10,15 +10,23 @@ Until `tile` the function returns tensors. After it, result buffers follow its i
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeGuard, cast
+from dataclasses import asdict
+from functools import cache
+from typing import Any, TypeGuard, TypeVar, cast, get_type_hints
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ArrayAttr, BytesAttr, IntegerAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    BytesAttr,
+    DictionaryAttr,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+)
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
 
 from qcc.dialects import control, graph, kernel, plan, vec
 from qcc.dialects.base import expect
@@ -31,6 +39,8 @@ from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, at_most, round_up
 from qcc.symbolic.indexing import envelope
 from qcc.symbolic.solver import Requirement, magnitude
+
+Record = TypeVar("Record", SizeArgument, SizeElement)
 
 FORMAT = 1
 INPUT_STAGE = "input"
@@ -231,8 +241,7 @@ def _named_inputs(function: FuncOp, key: str) -> tuple[int, ...]:
 def _strings(function: FuncOp, key: str) -> list[str]:
     names: Any = function.attributes.get(key, ArrayAttr([]))
     expect(isinstance(names, ArrayAttr), f"{key} must be a list of strings")
-    # xDSL reads a string with escapes as bytes.
-    texts = [n.data.decode() if isinstance(n, BytesAttr) else n.data for n in names.data]
+    texts = list(map(_plain, names.data))
     expect(all(isinstance(text, str) for text in texts), f"{key} must be a list of strings")
     return texts
 
@@ -241,40 +250,65 @@ def set_names(function: FuncOp, names: Sequence[str], key: str = "inputs") -> No
     function.attributes[f"qcc.{key}"] = ArrayAttr([StringAttr(name) for name in names])
 
 
+_field_types = cache(get_type_hints)
+
+
+def _set_records(function: FuncOp, key: str, records: Sequence[Any]) -> None:
+    def attribute(value: int | str) -> Attribute:
+        return StringAttr(value) if isinstance(value, str) else IntegerAttr(value, 64)
+
+    entries = [DictionaryAttr({k: attribute(v) for k, v in asdict(r).items()}) for r in records]
+    if entries:
+        function.attributes[key] = ArrayAttr(entries)
+
+
+def _records(function: FuncOp, key: str, kind: type[Record]) -> tuple[Record, ...]:
+    """Reads a list of dictionaries, each with the fields of a dataclass."""
+    wanted, entries = _field_types(kind), cast(Any, function.attributes.get(key, ArrayAttr([])))
+    problem = f"each entry of {key} has {', '.join(wanted)}"
+    expect(isinstance(entries, ArrayAttr), problem)
+    expect(all(isinstance(entry, DictionaryAttr) for entry in entries.data), problem)
+    found = [{name: _plain(value) for name, value in entry.data.items()} for entry in entries.data]
+    expect(all({k: type(v) for k, v in fields.items()} == wanted for fields in found), problem)
+    expect(all(SIZE_NAME.fullmatch(fields["size"]) for fields in found), "a size is an identifier")
+    return tuple(kind(**fields) for fields in found)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BytesAttr):  # xDSL reads a string with escapes as bytes
+        return value.data.decode()
+    if isinstance(value, IntegerAttr):
+        return cast(Any, value).value.data
+    return value.data if isinstance(value, StringAttr) else value
+
+
 def set_size_arguments(function: FuncOp, arguments: Sequence[SizeArgument]) -> None:
-    if arguments:
-        set_names(function, [f"{a.position} {a.name} {a.size}" for a in arguments], "sizes")
+    _set_records(function, "qcc.sizes", arguments)
 
 
 def size_arguments(function: FuncOp) -> tuple[SizeArgument, ...]:
-    """Reads `qcc.sizes = ["5 past n"]`: argument 5 is called past, and is the run-time size n."""
-    found: list[SizeArgument] = []
-    for text in _strings(function, "qcc.sizes"):
-        parts = re.fullmatch(rf"([0-9]{{1,6}}) (\S+) ({SIZE_NAME.pattern})", text)
-        expect(parts, f"qcc.sizes lists a position, an argument and a size, got {text!r}")
-        position, name, size = cast(re.Match[str], parts).groups()
-        expect(not found or found[-1].position < int(position), "qcc.sizes must be in order")
-        expect(int(position) <= len(input_names(function)) + len(found), "qcc.sizes leaves a gap")
-        found.append(SizeArgument(int(position), name, size))
-    return tuple(found)
+    """Reads `qcc.sizes = [{position = 5, name = "past", size = "n"}]`."""
+    found, previous = _records(function, "qcc.sizes", SizeArgument), -1
+    for earlier, argument in enumerate(found):
+        expect(previous < argument.position, "qcc.sizes must be in order")
+        expect(argument.position <= len(input_names(function)) + earlier, "qcc.sizes leaves a gap")
+        previous = argument.position
+    return found
 
 
 def set_size_elements(function: FuncOp, elements: Sequence[SizeElement]) -> None:
-    if elements:
-        texts = [f"{e.input} {e.index} {e.sign:+} {e.size}" for e in elements]
-        set_names(function, texts, "elements")
+    _set_records(function, "qcc.elements", elements)
 
 
 def size_elements(function: FuncOp) -> tuple[SizeElement, ...]:
-    """Reads `qcc.elements = ["2 0 +1 k"]`: the size k is element 0 of input 2, or else 0."""
-    found: list[SizeElement] = []
-    for text in _strings(function, "qcc.elements"):
-        parts = re.fullmatch(rf"([0-9]{{1,6}}) ([0-9]{{1,6}}) ([+-]1) ({SIZE_NAME.pattern})", text)
-        expect(parts, f"qcc.elements lists an input, an index, a sign and a size, got {text!r}")
-        number, index, sign, size = cast(re.Match[str], parts).groups()
-        expect(int(number) < len(input_names(function)), f"there is no input {number}")
-        found.append(SizeElement(int(number), int(index), int(sign), size))
-    return tuple(found)
+    """Reads `qcc.elements = [{input = 2, index = 0, sign = 1, size = "k"}]`."""
+    found = _records(function, "qcc.elements", SizeElement)
+    for element in found:
+        expect(
+            0 <= element.input < len(input_names(function)), f"there is no input {element.input}"
+        )
+        expect(element.index >= 0 and abs(element.sign) == 1, "an element has an index and a sign")
+    return found
 
 
 def nesting(function: FuncOp) -> Nesting | None:

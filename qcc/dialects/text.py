@@ -19,7 +19,7 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from qcc.dialects import control, fields, graph, kernel, language, plan, roles, tile, types, vec
 from qcc.dialects.pointwise import FAMILIES
-from qcc.support import files
+from qcc.support import files, migrations
 from qcc.support.errors import Error, InvalidIR, reporting_bugs
 from qcc.support.names import without_folder
 from qcc.symbolic.constants import Constant
@@ -99,6 +99,7 @@ def _is_raised_by_qcc(error: Exception) -> bool:
 def parse(text: str, name: str = "<ir>") -> ModuleOp:
     """Parse, without verifying. Large constants are looked for beside the file `name`."""
     _check_strings(text, name)
+    text = migrations.module_text(text)
     parser = None
     try:
         parser = _LocatingParser(context(), text, name)

@@ -1,6 +1,7 @@
 """Brings what earlier releases stored up to today's forms, as it is loaded. No other module knows
 an old form. `tests/formats` has a sample of each."""
 
+import re
 import sys
 from functools import reduce
 from importlib import import_module
@@ -12,6 +13,8 @@ from qcc.support.names import without_folder
 Table = dict[str, Any]
 
 _INDEX_OUT_OF_RANGE = 161004
+_SIZE_ARGUMENT = re.compile(r'"(\d+) ([^\s"]+) (\w+)"')
+_SIZE_ELEMENT = re.compile(r'"(\d+) (\d+) \+?(-?1) (\w+)"')
 
 _MOVED_MODULES = {
     "qcc.program": "qcc.api.program",
@@ -71,6 +74,18 @@ def _launch(stored: list[Any]) -> Table:
             predicates = [[*([-factor, *rest] for factor, *rest in least), [-1]]]
         step = {"When": [expressions(predicates), [step]]}
     return step
+
+
+def module_text(text: str) -> str:
+    """Released IR has each entry of `qcc.sizes` and `qcc.elements` as one string."""
+
+    def upgraded(attribute: re.Match[str]) -> str:
+        entries = _SIZE_ELEMENT.sub(
+            r'{input = \1, index = \2, sign = \3, size = "\4"}', attribute[0]
+        )
+        return _SIZE_ARGUMENT.sub(r'{position = \1, name = "\2", size = "\3"}', entries)
+
+    return re.sub(r'qcc\.(?:sizes|elements)\s*=\s*\[(?:\s*"[^"\n]*"\s*,?)+', upgraded, text)
 
 
 def schedule_file(content: Table) -> Table:

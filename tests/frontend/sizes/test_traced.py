@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -198,3 +199,15 @@ def test_a_huge_broadcast_view_is_not_copied():
     assert qcc.compile(lambda x: x * qcc.asarray(huge)[0, :3], vector(3))(vector(3))[2] == 6
     with pytest.raises(qcc.Error, match=r"argument 'x'.*memory"):
         qcc.compile(lambda x: x[0, 0], qcc.Spec(("m", "n"), "float32"))(huge)
+
+
+def test_released_ir_names_its_sizes_in_strings(here):
+    Path("f.mlir").write_text("""
+    func.func @f(%x: !qcc.tensor<i64[1]>) -> !qcc.tensor<i64[]> attributes {qcc.inputs = ["x"],
+        qcc.sizes = ["1 past n"], qcc.elements = ["0 0 +1 k", "0 0 -1 j"]} {
+      %y = qcc.dim [10*n + k - j] : !qcc.tensor<i64[]>
+      func.return %y : !qcc.tensor<i64[]>
+    }""")
+    program = qcc.compile("f.mlir")
+    assert [program(np.array([x]), past=2) for x in (3, -4)] == [23, 16]
+    assert '{position = 1 : i64, name = "past", size = "n"}' in program.ir()
