@@ -119,7 +119,8 @@ class Entry:
         symbols = [Value("ptr", f"@{symbol}") for symbol in constants(self.program, self.name)]
         bases = [*arrays, *symbols, heap.aligned(f, memory)]
         runner = Runner(f, self.name, signature, self.steps, bases, threads, pool, extras)
-        runner.failures = None if self.is_exported else plan.failures(self.steps)
+        if not self.is_exported:
+            runner.statuses = {item: status for status, item in plan.failures(self.steps).items()}
         runner.timer = (self.timer, list(module.kernels(self.program))) if self.timer else None
         runner.run_all(checks.sizes, self.workspace)
 

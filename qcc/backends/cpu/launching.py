@@ -40,12 +40,15 @@ class Launcher:
     ):
         self.f, self.name, self.sizes, self.bases = f, name, sizes, bases
         self.arguments, self.threads, self.pool = arguments, threads, pool
+        self.fixed: dict[str, Value] = {}
+        """The sizes that cannot change here. Arithmetic on them is emitted once."""
 
     def size_slot(self, name: str) -> Value:
         return kernels.slot(self.f, self.arguments, kernels.FIRST_ARGUMENT + self.sizes.index(name))
 
     def size(self, var: Var) -> Value:
-        return self.f.load("i64", self.size_slot(str(var.key)))
+        name = str(var.key)
+        return self.fixed.get(name) or self.f.load("i64", self.size_slot(name))
 
     def indices(self) -> Indices:
         return Indices(self.f, cache(self.size))
@@ -124,6 +127,7 @@ def translate_routine(program: ModuleOp, target: Target, sizes: Sequence[str]) -
     arguments, threads, pool = (f.parameter(type_, None) for type_ in ("ptr", "i64", "ptr"))
     buffers = [f.parameter("ptr", None) for _ in block.args]
     launcher = Launcher(f, ROUTINE, sizes, buffers, arguments, threads, pool)
+    launcher.fixed = {size: f.load("i64", launcher.size_slot(size)) for size in sizes}
     launcher.run(planning.plan_of(program, f"{ROUTINE}."))
     f.finish()
     return result

@@ -1,10 +1,9 @@
 """Compiles a whole plan for a CPU: its loops, checks and allocations, around its launches."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial, reduce
 
 from qcc.backends.cpu import heap, kernels
-from qcc.backends.cpu.launching import Launcher
+from qcc.backends.cpu.launching import NULL, Launcher
 from qcc.backends.cpu.limits import may_exceed
 from qcc.backends.llvm.ir import Function, Value, i32, i64
 from qcc.runtime import abi, plan
@@ -27,7 +26,7 @@ def has_late_scratch(step: Step, signature: Signature) -> bool:
 
 
 class Runner(Launcher):
-    failures: Mapping[int, Failure] | None = None
+    statuses: Mapping[Failure, int] = {}
     """The status of each failure, where the caller can tell them apart."""
 
     def __init__(
@@ -54,7 +53,7 @@ class Runner(Launcher):
 
     def run_all(self, sizes: Mapping[str, Value], workspace: Workspace) -> None:
         """Finishes the function."""
-        f, self._workspace = self.f, workspace
+        f, self._workspace, self.fixed = self.f, workspace, dict(sizes)
         for name in self.sizes:
             f.store(sizes.get(name, i64(0)), self.size_slot(name))
         self._use_workspace_scratch()
@@ -99,7 +98,8 @@ class Runner(Launcher):
                     f.store(value, self.size_slot(name))
             case plan.Read():
                 stored = f.load(f"i{8 * step.bytes}", self.address(step.buffer), step.bytes)
-                f.store(value := f.convert("zext", stored, "i64"), self.size_slot(step.size))
+                value = f.convert("zext", stored, "i64")
+                f.store(value, self.size_slot(step.size))
                 self._fail_if(f.compare("icmp ugt", value, i64(MAX_ELEMENTS)), step)
             case plan.Require():
                 self._limit(magnitude(step.margin), MAX_MAGNITUDE, step)
@@ -132,28 +132,25 @@ class Runner(Launcher):
         f, monitor = self.f, self._monitor
         if monitor is None:
             return
-        now, due = kernels.now(f), f.load("i64", self._next_poll)
+        now, due, function = kernels.now(f), f.load("i64", self._next_poll), f.load("ptr", monitor)
 
         def ask() -> None:
-            function = f.load("ptr", monitor)
-            stops = f.compare(
-                "icmp ne", f.emit("i32", f"call i32 {function.text}(ptr null)"), i32(0)
-            )
-            self._exit_if(stops, abi.INTERRUPTED)
+            answer = f.emit("i32", f"call i32 {function.text}(ptr null)")
+            self._exit_if(f.compare("icmp ne", answer, i32(0)), abi.INTERRUPTED)
 
         def when_due() -> None:
             f.store(f.binary("add", now, i64(_POLL_NANOSECONDS)), self._next_poll)
-            tests = (
-                f.compare("icmp ne", due, i64(0)),
-                f.compare("icmp ne", f.load("i64", monitor), i64(0)),
-            )
-            f.branch(reduce(partial(f.binary, "and"), tests), ask, lambda: None)
+            has_run_long = f.compare("icmp ne", due, i64(0))  # the first trip only starts the clock
+            can_ask = f.compare("icmp ne", function, NULL)
+            f.branch(f.binary("and", has_run_long, can_ask), ask, lambda: None)
 
         f.branch(f.compare("icmp sge", now, due), when_due, lambda: None)
 
     def _with_scratch(self, step: plan.Launch | plan.Routine) -> None:
         f, is_late = self.f, has_late_scratch(step, self._signature)
         if is_late:
+            is_huge = may_exceed(f, step.local_bytes, MAX_ELEMENTS, self.size)
+            self._exit_if(is_huge, abi.OUT_OF_MEMORY)
             stride = self.indices().value(kernels.scratch_stride(step.local_bytes))
             has_room = self._heap.reserve(_SCRATCH, f.binary("mul", stride, self.threads))
             self._exit_if(f.negated(has_room), abi.OUT_OF_MEMORY)
@@ -183,8 +180,7 @@ class Runner(Launcher):
     def _fail_if(self, condition: Value, step: Step) -> None:
         failure = Failure.of(step)
         assert failure is not None
-        own = (status for status, other in (self.failures or {}).items() if other == failure)
-        self._exit_if(condition, next(own, failure.status))
+        self._exit_if(condition, self.statuses.get(failure, failure.status))
 
     def _exit_if(self, condition: Value, status: int) -> None:
         self.f.store(i32(status), self._status, 4)

@@ -19,7 +19,7 @@ from qcc.runtime.gpu.frameworks import framework_of
 from qcc.runtime.nesting import Nesting, Tree
 from qcc.runtime.signature import SizeArgument, Spec
 from qcc.support.errors import Error, InvalidType, InvalidValue
-from qcc.symbolic.expr import Var
+from qcc.symbolic.expr import Expr, Var
 
 
 def trace(
@@ -58,13 +58,13 @@ def trace(
 
 def _check_nothing_escapes(function: Callable[..., Any], graph: Graph, scope: Scope) -> None:
     """What a branch or a loop's body makes is gone at its end, but for its results."""
-    for item in graph.nodes(callees=False) if scope.bound else ():
-        names_own_sizes = (
-            item.call or any(value.call for value in item.operands) or item.op == "dim"
-        )
-        if item.op == "parameter" or not (
-            names_own_sizes or all(map(scope.is_in_scope, item.sizes))
-        ):
+    nodes = graph.nodes(callees=False) if scope.bound else []
+    calls = {item.call for item in nodes if item.call}
+    bound_by_calls = {name for call in calls for name in call.fields.get("binds") or ()}
+    for item in nodes:
+        used = (var for size in item.sizes for var in size.variables)
+        strays = {var.key for var in used if not scope.is_in_scope(Expr.of(var))}
+        if item.op == "parameter" or strays - bound_by_calls:
             raise InvalidValue(
                 f"{describe(function)} uses a tensor from inside a branch or a loop's body after "
                 "it has ended; return that tensor from there"

@@ -52,10 +52,8 @@ def _lift(call: control.Call, callees: list[FuncOp]) -> None:
     zero = builder.make(graph.ConstantOp, [], [_FLAG], elements=Constant.of(np.zeros((), U8)))
     if isinstance(call, control.LoopOp):
         fields["carried"] += tuple(range(len(call.operands), len(call.operands) + count))
-    operands, types = (
-        [*call.operands, *[zero.result] * count],
-        [*call.result_types, *[_FLAG] * count],
-    )
+    operands = [*call.operands, *[zero.result] * count]
+    types = [*call.result_types, *[_FLAG] * count]
     new = builder.make(type(call), operands, types, **fields)
     new.location = call.location
     for flag, message in zip(new.results[-count:], messages, strict=True):
@@ -65,10 +63,8 @@ def _lift(call: control.Call, callees: list[FuncOp]) -> None:
 
 def _return_flag(function: FuncOp, message: str) -> None:
     block = function.body.block
-    end, flag = (
-        cast(Operation, block.last_op),
-        cast(SSAValue, block.insert_arg(_FLAG, len(block.args))),
-    )
+    end = cast(Operation, block.last_op)
+    flag: SSAValue = block.insert_arg(_FLAG, len(block.args))
     for check in (check for check in _checks(function) if check.message.data == message):
         flag = kernels.before(end).apply("maximum", flag, check.flag)
         kernels.erase(check)

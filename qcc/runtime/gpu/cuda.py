@@ -163,10 +163,8 @@ class Cuda:
         if binding.launches is not None:
             self._launcher(loaded, binding)(call.addresses, stream)
         else:
-            bases, memory = (
-                loaded.with_constants(call.addresses),
-                _StreamMemory(call, loaded, stream),
-            )
+            bases = loaded.with_constants(call.addresses)
+            memory = _StreamMemory(call, loaded, stream)
             for step in code.follower(binding, bases, memory).launches(code.steps):
                 launch_one(loaded, step, bases, stream)
             for number in code.signature.late_results:
@@ -183,12 +181,8 @@ class Cuda:
     def _remember(
         self, call: _Call, every: Sequence[Any], loaded: Loaded, launcher: Launcher
     ) -> None:
-        library, device, binding, signature = (
-            call.library,
-            call.device,
-            call.binding,
-            self._code.signature,
-        )
+        library, device, binding = call.library, call.device, call.binding
+        signature = self._code.signature
         plain = len(every) == len(call.given) and not signature.size_elements
         given = *every, *call.outputs
         if not (plain and all(a is b for a, b in zip(given, call.tensors, strict=False))):
