@@ -484,7 +484,9 @@ class StoreOp(Op):
 
     def check(self) -> None:
         check_lookup(self)
-        expect(not self.among or kernel_of(self).ordered, "only an ordered kernel can scatter")
+        is_unsort = isinstance(self.value.owner, LiveOp)  # whose indices all differ
+        in_order = not self.among or kernel_of(self).ordered or is_unsort
+        expect(in_order, "only an ordered kernel can scatter")
         _check_write(self)
 
 

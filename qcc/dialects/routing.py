@@ -55,4 +55,29 @@ class RaggedOp(Op):
         check_result(self.result, source.dtype, source.shape)
 
 
-OPS: list[type[Op]] = [PickOp, RaggedOp]
+@irdl_op_definition
+class UnsortOp(Op):
+    """Moves the first rows of each tile, as many as its count says, to the rows of the result that
+    `places` names. A row of the result that is not named exactly once is unspecified.
+
+    %y = qcc.unsort %products, %counts, %places : !qcc.tensor<f32[m, 8, 1024]>
+    """
+
+    name = "qcc.unsort"
+    source = operand_def(TensorType)
+    counts = operand_def(TensorType)
+    places = operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* :"
+
+    def check(self) -> None:
+        source, counts, places = map(memory_of, self.operands)
+        expect(len(source.shape) == 3, "it takes a batch of rows")
+        expect((counts.dtype, counts.shape) == (I64, source.shape[:1]), "each has an i64 count")
+        expect((places.dtype, places.shape) == (I64, source.shape[:2]), "a row has an i64 place")
+        rows = memory_of(self.result).shape[:-1]
+        check_result(self.result, source.dtype, (*rows, source.shape[2]))
+
+
+OPS: list[type[Op]] = [PickOp, RaggedOp, UnsortOp]

@@ -104,6 +104,14 @@ def _scatter(op: Instance) -> Array:
     return result.reshape(base.shape)
 
 
+def _unsort(op: Instance) -> Array:
+    (tiles, counts, places), (*rows, columns) = op.arrays, op.extents
+    result = np.zeros((math.prod(rows), columns), op.dtype)
+    live = np.arange(tiles.shape[1]) < counts[:, None]
+    result[places[live].clip(-len(result), len(result) - 1)] = tiles[live]
+    return result.reshape(op.extents)
+
+
 def _scan(op: Instance) -> Array:
     return functions.combiner(op.fields["kind"]).accumulate(op.source, op.fields["axis"], op.dtype)
 
@@ -240,6 +248,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "iota": lambda op: _counted(op, *op.fields["at"], *op.extents),
     "take": _take,
     "pick": lambda op: op.source[op.arrays[1].clip(0, len(op.source) - 1)],
+    "unsort": _unsort,
     "ragged": lambda op: op.source,
     "scatter": _scatter,
     "scan": _scan,

@@ -122,6 +122,7 @@ def check_graph_op(op: Operation) -> None:
         | composites.ConvOp
         | composites.ScaledMatmulOp
         | routing.PickOp
+        | routing.UnsortOp
         | routing.RaggedOp
         | graph.ConcatOp
         | graph.WindowOp

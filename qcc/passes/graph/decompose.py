@@ -16,7 +16,7 @@ from qcc.dialects.cloner import with_predicates
 from qcc.dialects.composites import ConvOp, ScaledMatmulOp
 from qcc.dialects.fields import Flag, Scalar
 from qcc.dialects.pointwise import PointwiseOp
-from qcc.dialects.routing import PickOp, RaggedOp
+from qcc.dialects.routing import PickOp, RaggedOp, UnsortOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
@@ -87,6 +87,8 @@ def _decompose_function(
     for op in (op for op in ops if op.parent):
         if isinstance(op, graph.TakeOp) and routing.takes_matrices(op):
             kernels.replace(op, [_located(op, routing.taken_matrices)])
+        elif isinstance(op, UnsortOp):
+            kernels.replace(op, [_located(op, routing.unsorted)])
         elif isinstance(op, _COMPUTING) or _has_few_parts(op):
             result = _as_kernel(cast(Op, op))
             _copy_location(cast(Operation, result.owner), op)

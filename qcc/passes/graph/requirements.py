@@ -161,6 +161,9 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
             known.require_nonzero(step, f"a slice's step cannot be zero, and one is {step}")
     elif isinstance(op, graph.TakeOp):
         _require_indices(known, op, memory_of(op.table).shape[op.axis.data], constants)
+    elif isinstance(op, routing.UnsortOp):
+        rows, count = product(memory_of(op.result).shape[:-1]), memory_of(op.places).elements
+        known.require(rows - minimum(count, 1), "nothing can be placed in an empty tensor")
     elif isinstance(op, routing.PickOp):
         size, count = memory_of(op.stack).shape[0], memory_of(op.indices).elements
         known.require(size - minimum(count, 1), "nothing can be picked from an empty stack")

@@ -1,4 +1,4 @@
-"""Expands `qcc.pick` and `qcc.ragged` into scalar code with loaded indices."""
+"""Expands `qcc.pick`, `qcc.ragged` and `qcc.unsort` into scalar code with loaded indices."""
 
 from xdsl.ir import SSAValue
 
@@ -8,6 +8,7 @@ from qcc.dialects.types import SCALARS, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.symbolic.dtypes import I64
+from qcc.symbolic.expr import product
 
 
 def picked_element(builder: Builder, op: routing.PickOp, at: Indices) -> SSAValue:
@@ -20,6 +21,24 @@ def ragged_element(builder: Builder, op: routing.RaggedOp, at: Indices) -> SSAVa
     value = kernels.read(builder, op.source, at)
     fields = {"where": (count - row - 1,), "unread": _is_only_gathered(op.result) or None}
     return builder.value(kernel.LiveOp, [value], value.type, **fields)
+
+
+def unsorted(builder: Builder, op: routing.UnsortOp) -> SSAValue:
+    """Scatters the rows into a buffer, so that their producer stores them there itself."""
+    memory = memory_of(op.result)
+    buffer = kernels.allocate(builder, memory, op.result.name_hint)
+
+    def body(at: Indices) -> None:
+        batch, row, column = at
+        count = builder.load_index(op.counts, [batch], memory_of(op.source).shape[1] + 1, "rows")
+        value, live = kernels.read(builder, op.source, at), (count - row - 1,)
+        value = builder.value(kernel.LiveOp, [value], value.type, where=live, unread=True)
+        operands = value, buffer, kernels.read(builder, op.places, [batch, row])
+        among = product(memory.shape[:-1]), memory.shape[-1]
+        builder.make(kernel.StoreOp, operands, at=[column], among=among, inside=live)
+
+    kernels.make_map(builder, "unsort", kernels.axes(op.source), [], body)
+    return buffer
 
 
 def _is_only_gathered(value: SSAValue) -> bool:

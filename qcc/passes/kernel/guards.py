@@ -14,6 +14,7 @@ from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.cloner import Cloner, with_predicates
 from qcc.dialects.fields import Scalar
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, kernel_of
+from qcc.dialects.loaded_index import loaded_variables
 from qcc.dialects.pointwise import ApplyOp, CastOp
 from qcc.dialects.types import dtype_of, is_scalar
 from qcc.passes.analysis import kernels
@@ -94,7 +95,8 @@ def split_slow_kernels(program: ModuleOp, target: Target) -> None:
 def _slow_predicates(op: MapOp, target: Target) -> list[Expr]:
     """A kernel that only moves data gains nothing from predicates. In another, those on the
     innermost loop stay if they are cheap, and if the pieces would be several kernels."""
-    found, loops = splitting.predicates(op), [loop for loop in op.loops if loop.extent != 1]
+    found = [predicate for predicate in splitting.predicates(op) if not loaded_variables(predicate)]
+    loops = [loop for loop in op.loops if loop.extent != 1]
     if all(inner.name == "qcc.select" for inner in op.walk() if isinstance(inner, ApplyOp)):
         return found
     if not loops or (are_cheap(op, target) and not splitting.has_equal_pieces(op, loops[-1])):

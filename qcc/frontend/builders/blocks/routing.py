@@ -40,7 +40,8 @@ class Tiles:
     sources: Node | None = None
     """The slot in each row of each tile. If nothing is sorted, each slot is a tile."""
     places: Node | None = None
-    """Each slot's position among the rows of all tiles."""
+    """Each slot's position among the rows of all tiles, if some slots are in none. The result is
+    then gathered, where otherwise the tiles store it in place."""
     counts: Node | None = None
     """How many rows each tile has."""
     _sorted: dict[Node, Node] = field(default_factory=dict[Node, Node])
@@ -71,13 +72,17 @@ class Tiles:
 
     def unsort(self, tiles: Node) -> Node:
         """Returns each slot's row of a result."""
-        columns = tiles.shape[-1]
-        if self.counts is not None:
-            tiles = Node("ragged", (tiles, self.counts), tiles.dtype, tiles.shape)
-        rows = views.reshaped(tiles, [tiles.shape[0] * self.height, columns])
-        rows = rows if self.places is None else _lookup(rows, self.places)
-        result = views.reshaped(rows, [*self.slots, columns])
-        self._sorted[result] = tiles
+        shape = (*self.slots, tiles.shape[-1])
+        if self.counts is None or self.sources is None:
+            result, ragged = views.reshaped(tiles, shape), tiles
+        else:
+            ragged = Node("ragged", (tiles, self.counts), tiles.dtype, tiles.shape)
+            if self.places is None:
+                result = Node("unsort", (tiles, self.counts, self.sources), tiles.dtype, shape)
+            else:
+                rows = views.reshaped(ragged, [tiles.shape[0] * self.height, shape[-1]])
+                result = _lookup(rows, self.places)
+        self._sorted[result] = ragged
         return result
 
     def computed_in_tiles(self, x: Node) -> Node | None:
@@ -139,7 +144,7 @@ def _by_expert(ids: Node, experts: Expr) -> Tiles:
     places = runs.places(flat, ranks)
     unused = Node("broadcast", (cast(0, I64),), I64, (runs.tiles * height,))
     sources = views.reshaped(indexing.put(unused, [places], iota(slots)), [runs.tiles, height])
-    return Tiles(ids.shape, height, runs.experts, sources, places, runs.tile_counts)
+    return Tiles(ids.shape, height, runs.experts, sources, None, runs.tile_counts)
 
 
 def by_counts(counts: Node, rows: Expr) -> tuple[Tiles, Node]:

@@ -35,6 +35,8 @@ def live_rows(op: MapOp, loaded: LoopValues) -> Expr | None:
 
 
 def are_skipped_rows_read(op: MapOp) -> bool:
+    if any(write.exprs("among") for write in op.writes):  # a scatter has no place for them
+        return False
     return any(isinstance(inner, LiveOp) and not inner.unread for inner in op.block.ops)
 
 
