@@ -10,6 +10,7 @@ from qcc.frontend import eager
 from qcc.frontend.builders import conform, control, indexing, layers, selection, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast
 from qcc.frontend.builders.sizes import as_expr, as_integer, checked_shape, dim, iota
+from qcc.frontend.builders.views import as_list, is_sequence
 from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
@@ -17,14 +18,6 @@ from qcc.symbolic.dtypes import BOOL, INTEGERS
 from qcc.symbolic.expr import ONE, ZERO, Expr
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
-
-
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list | range) or bool(getattr(value, "ndim", 0))
-
-
-def _items(value: Any) -> list[Any]:
-    return list(value) if _is_sequence(value) else [value]
 
 
 def _with_rank(x: Node, rank: int) -> Node:
@@ -56,7 +49,7 @@ def vstack(tup: Sequence[Node]) -> Node:
 
 def split(ary: Node, indices_or_sections: Any, axis: Any = 0) -> list[Node]:
     axis = views.axis_number(axis, len(ary.shape))
-    if _is_sequence(indices_or_sections):
+    if is_sequence(indices_or_sections):
         return [_part(ary, axis, *ends) for ends in pairwise([None, *indices_or_sections, None])]
     count = as_integer(indices_or_sections, "the count of sections")
     why = f"an axis of size {ary.shape[axis]} does not split into {count} equal sections"
@@ -85,7 +78,7 @@ def pad(array: Node, pad_width: Any, mode: Any = "constant", *, constant_values:
 
 def _pairs(value: Any, rank: int, name: str) -> list[list[Any]]:
     """Broadcasts a number, a pair or a list of pairs to a pair for each axis."""
-    rows = list(map(_items, value)) if any(map(_is_sequence, _items(value))) else [_items(value)]
+    rows = list(map(as_list, value)) if any(map(is_sequence, as_list(value))) else [as_list(value)]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
         raise InvalidValue(f"pad: {name} must be a number, a pair, or {rank} pairs")
     return [[row[0], row[-1]] for row in (rows if len(rows) == rank else rows * rank)]
@@ -126,7 +119,7 @@ def _repeated(x: Node, axis: int, count: Expr, whole: bool) -> Node:
 
 
 def tile(A: Node, reps: Any) -> Node:
-    counts = [as_expr(count, "each of reps") for count in _items(reps)]
+    counts = [as_expr(count, "each of reps") for count in as_list(reps)]
     result = _with_rank(A, len(counts))
     for axis, count in enumerate(counts, len(result.shape) - len(counts)):
         result = _repeated(result, axis, count, whole=True)
@@ -143,7 +136,7 @@ def repeat(a: Node, repeats: Any, axis: Any = None) -> Node:
             return _repeated(a, axis, count, whole=False)
         return layers.take(a, selection.repeated_positions(repeats, a.shape[axis]), axis, True)
     repeats = eager.value_of(repeats) if isinstance(repeats, Node) else repeats
-    if len(counts := _items(repeats)) == 1:
+    if len(counts := as_list(repeats)) == 1:
         return _repeated(a, axis, as_expr(counts[0], "repeats"), whole=False)
     given, size = constant(counts), a.shape[axis]
     why = f"repeats must be one count, or {size} counts that are not negative"
@@ -157,7 +150,7 @@ def repeat(a: Node, repeats: Any, axis: Any = None) -> Node:
 def roll(a: Node, shift: Any, axis: Any = None) -> Node:
     if axis is None:
         return views.reshaped(roll(views.reshape(a, -1), shift, 0), a.shape)
-    shifts, axes = _items(shift), _items(axis)
+    shifts, axes = as_list(shift), as_list(axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InvalidValue(f"roll: {len(shifts)} shifts do not match {len(axes)} axes")
     for distance, number in zip(cycle(shifts), axes * len(shifts) if len(axes) == 1 else axes):

@@ -19,8 +19,13 @@ from qcc.symbolic.dtypes import BOOL, DType
 from qcc.symbolic.expr import ONE, Expr, product
 
 
-def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list | range) or bool(getattr(value, "ndim", 0))
+
+
+def as_list(value: Any) -> list[Any]:
+    """NumPy takes axes and shapes as one number, or as any sequence of them."""
+    return list(value) if is_sequence(value) else [value]
 
 
 def axis_number(axis: Any, rank: int) -> int:
@@ -36,7 +41,7 @@ def reshaped(node: Node, shape: Sequence[Expr]) -> Node:
 
 
 def reshape(node: Node, shape: Any) -> Node:
-    sizes, count = [as_expr(size) for size in _items(shape)], product(node.shape)
+    sizes, count = [as_expr(size) for size in as_list(shape)], product(node.shape)
     why = f"cannot reshape {shapes.show(node.shape)} into {shapes.show(sizes)}"
     if sum(size == -1 for size in sizes) == 1:
         others = product(checked_shape(tuple(size for size in sizes if size != -1)))
@@ -54,7 +59,7 @@ def reshape(node: Node, shape: Any) -> Node:
 
 def transpose(node: Node, axes: Any = None) -> Node:
     rank = len(node.shape)
-    given = reversed(range(rank)) if axes is None else _items(axes)
+    given = reversed(range(rank)) if axes is None else as_list(axes)
     order = tuple(axis_number(axis, rank) for axis in given)
     shape = shapes.transpose(node.shape, order)
     if order == tuple(range(rank)):
@@ -77,12 +82,12 @@ def move_axis(node: Node, source: Any, destination: Any) -> Node:
 
 def flip(node: Node, axis: Any = None) -> Node:
     axes = range(rank := len(node.shape))
-    flipped = axes if axis is None else [axis_number(item, rank) for item in _items(axis)]
+    flipped = axes if axis is None else [axis_number(item, rank) for item in as_list(axis)]
     return index(node, tuple(slice(None, None, -1 if a in flipped else 1) for a in axes))
 
 
 def broadcast_to(node: Node, shape: Any) -> Node:
-    target = checked_shape(tuple(map(as_expr, _items(shape))))
+    target = checked_shape(tuple(map(as_expr, as_list(shape))))
     return Node("broadcast", (conform.broadcastable(node, target),), node.dtype, target)
 
 
@@ -93,9 +98,9 @@ def spread_to(node: Node, shape: Sequence[Expr]) -> Node:
 
 
 def expand_dims(node: Node, axis: Any) -> Node:
-    rank = len(node.shape) + len(_items(axis))
-    new, old = {axis_number(item, rank) for item in _items(axis)}, iter(node.shape)
-    if len(new) != len(_items(axis)):
+    rank = len(node.shape) + len(as_list(axis))
+    new, old = {axis_number(item, rank) for item in as_list(axis)}, iter(node.shape)
+    if len(new) != len(as_list(axis)):
         raise InvalidValue(f"axes {axis} repeat")
     return reshaped(node, [ONE if number in new else next(old) for number in range(rank)])
 
@@ -104,7 +109,7 @@ def squeeze(node: Node, axis: Any = None) -> Node:
     if axis is None and any(size.constant is None for size in node.shape):
         raise InvalidValue(f"squeeze of shape {shapes.show(node.shape)} needs an axis")
     ones = {number for number, size in enumerate(node.shape) if size == 1}
-    chosen = ones if axis is None else {axis_number(a, len(node.shape)) for a in _items(axis)}
+    chosen = ones if axis is None else {axis_number(a, len(node.shape)) for a in as_list(axis)}
     for wide in chosen - ones:
         problem = f"axis {wide} of shape {shapes.show(node.shape)} does not have size 1"
         node = conform.to_shape(node, (ONE, *node.shape[wide + 1 :]), problem)

@@ -151,3 +151,11 @@ def test_a_tangle_of_reshapes_is_cut_into_kernels():
     program = qcc.compile(function, x)
     assert_same_bits(program(x), function(x))
     assert max(map(len, program.ir("fuse").splitlines())) < 4000
+
+
+def test_axes_and_shapes_may_be_arrays():
+    def rearranged(x):
+        return np.flip(x.transpose(np.argsort([2, 0, 1])), range(2)).reshape(np.array([6, -1]))
+
+    x = np.arange(24.0).reshape(2, 3, 4)
+    np.testing.assert_array_equal(qcc.evaluate(rearranged, x), rearranged(x))
