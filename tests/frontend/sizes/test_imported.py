@@ -187,6 +187,17 @@ def test_a_computed_zero_in_a_reshape_copies_the_inputs_size(name):
         check(model, program, x=floats(4, 6), other=floats(3))
 
 
+def test_a_computed_minus_one_in_a_reshape_stands_for_the_rest():
+    b = Builder(19)
+    x, other = b.input("x", "f4", ["n", 6]), b.input("other", "f4", ["m"])
+    model = b.model(b.Neg(b.Reshape(x, b.Concat(b.Sub(b.Shape(other), i64(2)), i64(2), axis=0))))
+    program = qcc.compile(model)
+    for m in 1, 8:
+        check(model, program, x=floats(2, 6), other=floats(m))
+    with pytest.raises(qcc.Error, match="cannot reshape"):
+        program(floats(2, 6), floats(5))
+
+
 def test_a_zero_that_would_reshape_an_empty_input_otherwise_is_refused():
     b = Builder(19)
     x = b.input("x", "f4", ["n", "k"])

@@ -76,9 +76,19 @@ def size(op: Operation) -> Value:
 def reshape(op: Operation) -> Node:
     x, copies = op[0], not op.attribute("allowzero", 0)
     sizes = list(map(as_expr, op.sizes(1)))
-    if _from_elements(op, *sizes):
+    if _from_elements(op, *sizes) or _may_infer_a_size(sizes, x.shape):
         return indexing.refolded(views.reshape(x, [product(x.shape)]), _resolved(sizes, x, copies))
     return views.reshape(x, _with_zeros_copied(sizes, x.shape) if copies else sizes)
+
+
+def _may_infer_a_size(sizes: list[Expr], shape: shapes.Shape) -> bool:
+    """Whether a computed size may be -1 at some call, and stand for the rest of the elements."""
+    known = solver()
+    if -1 in sizes or product(sizes) == known.simplify(product(shape)):
+        return False
+    own = list(map(known.simplify, shape))
+    computed = (s for s in sizes if s.variables and s not in own and not _counts_windows(s, sizes))
+    return not all(map(known.proves, computed))
 
 
 def _with_zeros_copied(sizes: list[Expr], shape: shapes.Shape) -> list[Expr]:
