@@ -33,7 +33,14 @@ from qcc.dialects.base import expect
 from qcc.dialects.builder import named
 from qcc.dialects.types import INDEX, memory_of
 from qcc.runtime.nesting import Nesting
-from qcc.runtime.signature import SIZE_NAME, Parameter, Signature, SizeArgument, SizeElement
+from qcc.runtime.signature import (
+    SIZE_NAME,
+    STORAGE_OFFSET,
+    Parameter,
+    Signature,
+    SizeArgument,
+    SizeElement,
+)
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, at_most, round_up
@@ -307,7 +314,8 @@ def size_elements(function: FuncOp) -> tuple[SizeElement, ...]:
         expect(
             0 <= element.input < len(input_names(function)), f"there is no input {element.input}"
         )
-        expect(element.index >= 0 and abs(element.sign) == 1, "an element has an index and a sign")
+        has_index = element.index >= 0 or element.index == STORAGE_OFFSET
+        expect(has_index and abs(element.sign) == 1, "an element has an index and a sign")
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qcc.runtime.signature import Signature, SizeArgument, checked_size_value
+from qcc.runtime.signature import STORAGE_OFFSET, Signature, SizeArgument, checked_size_value
 from qcc.support.errors import InvalidType, OutOfMemory
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import BOOL, FLOATS, Array
@@ -21,6 +21,7 @@ def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str
         raise InvalidType(f"sizes must be a dict such as {{'m': 128}}, got {given!r}")
     usual = dict.fromkeys(signature.sizes, DEFAULT_SIZE)
     usual |= {element.size: int(element.sign > 0) for element in signature.size_elements}
+    usual |= {item.size: 0 for item in signature.size_elements if item.index == STORAGE_OFFSET}
     free = [name for name in signature.sizes if name not in (given or {})]
     sizes = usual | {n: checked_size_value(f"size {n}", v) for n, v in (given or {}).items()}
     for requirement in signature.requirements:
@@ -56,7 +57,8 @@ def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> 
             raise OutOfMemory(f"no memory for an input of shape {shape}") from None
         inputs.append(np.asarray(values).astype(dtype))
     arrays = signature.split(inputs)[0]
-    for element in sorted(signature.size_elements, key=lambda item: sizes[item.size]):
+    elements = [item for item in signature.size_elements if item.index != STORAGE_OFFSET]
+    for element in sorted(elements, key=lambda item: sizes[item.size]):
         arrays[element.input].flat[element.index] = element.sign * sizes[element.size]
     return inputs
 

@@ -136,8 +136,8 @@ def checked_updates(signature: Signature, given: Sequence[Any]) -> dict[int, Arr
 
 def not_contiguous(what: str) -> InvalidValue:
     return InvalidValue(
-        f"{what} must be C-contiguous: the function writes to a tensor that it also reshapes, and "
-        "with other strides NumPy might copy there. Pass np.ascontiguousarray of it"
+        f"{what} must be C-contiguous: the result depends on its strides, through `as_strided` or "
+        "a write to a reshape that NumPy might copy. Pass np.ascontiguousarray of it"
     )
 
 

@@ -105,6 +105,10 @@ class SizeArgument:
         return checked_size_value(f"argument '{self.name}'", value)
 
 
+STORAGE_OFFSET = -1
+"""In place of an element's index: the storage offset of a PyTorch tensor, and 0 for an array."""
+
+
 @dataclass(frozen=True)
 class SizeElement:
     """A run-time size that is an element of a small integer input. Sizes are never negative, so an
@@ -118,6 +122,8 @@ class SizeElement:
     def value(self, arrays: Sequence[Any]) -> int:
         """An array that has no such element gives 0, and is then refused for its shape or dtype."""
         array = arrays[self.input]
+        if self.index == STORAGE_OFFSET:
+            return array.storage_offset() if hasattr(array, "storage_offset") else 0
         try:
             items = np.ravel(array.tolist() if hasattr(array, "tolist") else array)
             number = operator.index(items[self.index])
@@ -294,7 +300,9 @@ class Signature:
         for argument in (a for a in self.size_arguments if a.size == name):
             return f" (argument '{argument.name}')"
         for element in (e for e in self.size_elements if e.size == name):
-            return f" (from element {element.index} of '{self.inputs[element.input].name}')"
+            is_offset = element.index == STORAGE_OFFSET
+            part = "the storage offset" if is_offset else f"element {element.index}"
+            return f" (from {part} of '{self.inputs[element.input].name}')"
         owner = next(parameter for parameter in self.inputs if size(name) in parameter.shape)
         return f" (axis {owner.shape.index(size(name))} of '{owner.name}')"
 

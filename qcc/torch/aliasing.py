@@ -24,17 +24,6 @@ def guard_storage_offsets(graph: fx.Graph) -> None:
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-def uses_storage_offset(node: fx.Node) -> bool:
-    """Whether a node of Dynamo's graph asks for an offset, or gives `as_strided` one."""
-    if node.op not in ("call_function", "call_method"):
-        return False
-    name = getattr(node.target, "__name__", str(node.target))
-    if not name.startswith("as_strided"):
-        return "storage_offset" in name
-    position = 4 if name.startswith("as_strided_scatter") else 3
-    return any(x is not None for x in (*node.args[position:], node.kwargs.get("storage_offset")))
-
-
 def written_inputs(graph: fx.Graph) -> list[int]:
     """Returns the positions of the inputs whose versions Dynamo's tracing has changed."""
     fakes = (node.meta.get("example_value") for node in graph.find_nodes(op="placeholder"))

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 from qcc.frontend.aten.importer import described, fake_of
+from qcc.frontend.aten.storage import uses_storage_offset
 from qcc.frontend.aten.subgraph import COPY
 from qcc.support import garbage
 from qcc.support.errors import Error, InternalError, InvalidValue, reporting_bugs
@@ -36,7 +37,7 @@ def backend(
         compiled = compile(graph, examples)
     except InternalError as error:
         return _left_to_pytorch(graph, error, settings)
-    if any(map(aliasing.uses_storage_offset, graph.graph.nodes)):
+    if any(map(uses_storage_offset, graph.graph.nodes)):
         aliasing.guard_storage_offsets(graph.graph)
         # AOTAutograd gives a written input a new storage, in which its offset is lost.
         if _writes_an_input() and any(examples[number].storage_offset() for number in written):

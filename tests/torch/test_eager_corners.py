@@ -131,6 +131,26 @@ def test_a_number_is_rounded_to_16_bits_where_eager_mode_rounds_it(dtype):
     assert_same_as_eager(with_number, x, torch.tensor(0.3))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_floor_division_rounds_each_step(dtype):
+    corners = torch.tensor([0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
+    drawn = torch.randn(2000, 2) * torch.tensor([300, 1])
+    a, b = torch.cat([torch.cartesian_prod(corners, corners), drawn]).to(dtype).T.contiguous()
+    assert_same_as_eager(lambda a, b: (a // b,), a, b)
+
+
+def test_binary_cross_entropy_takes_only_probabilities():
+    def losses(x, target):
+        weighted = F.binary_cross_entropy(x, target, x + 1, reduction="none")
+        return weighted, F.binary_cross_entropy(x, target)
+
+    run, valid = compiled(losses), torch.tensor([0, 0.25, 1])
+    torch.testing.assert_close(run(valid, valid.flip(0)), losses(valid, valid.flip(0)))
+    for pair in (valid * 2, valid), (valid, valid - 0.5), (valid * torch.nan, valid):
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            run(*pair)
+
+
 @pytest.mark.parametrize("shape", [(), (2,), (2, 2)], ids=str)
 def test_a_16_bit_scatter_sums_as_eager_mode_does(shape):
     def sums(x, index, ones):
@@ -168,6 +188,24 @@ def test_an_input_at_another_storage_offset(name, dynamic):
     for start in 0, 2, 3:
         ours, theirs = (torch.arange(8.0 + start)[start:] for _ in "ab")
         torch.testing.assert_close((run(ours), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("exported_at", [0, 2])
+def test_a_program_refuses_another_storage_offset_than_its_examples(exported_at):
+    model = Calling(OFFSETS["of a view"])
+    same, other = (torch.arange(10.0)[start:][:8] for start in (exported_at, 2 - exported_at))
+    program = qcc.compile(model, same)
+    assert program(same).tolist() == [4, 5]
+    with pytest.raises(qcc.Error, match="storage offset of 'x'"):
+        program(other)
+
+
+def test_a_program_with_as_strided_refuses_other_strides():
+    model = Calling(lambda x: x.as_strided((2,), (2,)) + 0)
+    program = qcc.compile(model, torch.ones(4))
+    assert program(torch.arange(8.0)[3:7]).tolist() == [3, 5]
+    with pytest.raises(qcc.Error, match="C-contiguous"):
+        program(torch.arange(8.0)[::2])
 
 
 @torch.inference_mode()

@@ -17,7 +17,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from qcc.frontend.aten import size_one, tensors, weights
+from qcc.frontend.aten import size_one, storage, tensors, weights
 from qcc.frontend.aten.importer import Importer, described, fake_of, is_scalar
 from qcc.frontend.aten.symbols import expression
 from qcc.frontend.builders import conform
@@ -28,7 +28,7 @@ from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.tracer import spec_of, trace, with_fixed_sizes
 from qcc.runtime import nesting
-from qcc.runtime.signature import SIZE_NAME, Spec
+from qcc.runtime.signature import SIZE_NAME, STORAGE_OFFSET, SizeElement, Spec
 from qcc.support import files
 from qcc.support.errors import InvalidFile, InvalidType, InvalidValue
 from qcc.symbolic.expr import Expr, total
@@ -161,7 +161,17 @@ class _Translation:
         )
         declared = nesting.leaves(nesting.tree_of(arguments), arguments, "")
 
+        arrays = [node for node in declared if isinstance(specs[node], Spec)]
+        strided = {number: self._strided_reads(node) for number, node in enumerate(arrays)}
+        offsets = [
+            SizeElement(number, STORAGE_OFFSET, 1, f"{arrays[number].name}_offset")
+            for number, reads in strided.items()
+            if any(map(storage.uses_storage_offset, reads))
+        ]
+
         def model(*given: Any) -> Any:
+            for offset in offsets:
+                self._require_storage_offset(arrays[offset.input], Size(offset.size).expr)
             values = nesting.leaves(nesting.tree_of(given), given, "")
             return self._run(dict(zip(declared, values, strict=True)))
 
@@ -173,7 +183,26 @@ class _Translation:
             [spec for node in declared if (spec := specs[node]) is not None], fixed
         )
         graph = trace(model, flat, [nesting.tree_of(value) for value in arguments.values()])
-        return replace(graph, recognize_operators=True)
+        contiguous = tuple(name for number, name in enumerate(graph.inputs) if strided[number])
+        return replace(
+            graph, recognize_operators=True, contiguous=contiguous, size_elements=tuple(offsets)
+        )
+
+    def _strided_reads(self, node: fx.Node) -> list[fx.Node]:
+        """Returns each `as_strided` of an input that the model itself has. Those of the functional
+        graph include replayed views, which do not depend on the layout."""
+        position = self._users.index(node)
+        reads = list(storage.strided_reads(size_one.user_inputs(self._original)[position]))
+        if reads and not fake_of(node).is_contiguous():
+            raise InvalidValue(
+                f"the model calls as_strided on {node.name}, so export it on a contiguous example"
+            )
+        return reads
+
+    def _require_storage_offset(self, node: fx.Node, offset: Expr) -> None:
+        exported = Expr.of(int(fake_of(node).storage_offset()))
+        why = f"as_strided counts from the storage's start, and was exported at offset {exported}"
+        solver().require(solver().minimum(offset - exported, exported - offset), why)
 
     def _arguments(self, leaves: Sequence[fx.Node | None]) -> dict[str, Any]:
         """Returns the inputs under the names that `forward` has for them."""

@@ -35,7 +35,7 @@ def diverging(program: ExportedProgram, module: torch.nn.Module | None) -> list[
     squeezes = any(map(_squeezes_run_time_size, program.graph.nodes))
     if module is None and not squeezes:
         return []
-    fakes = [fake_of(node) for node in _user_inputs(program)]
+    fakes = [fake_of(node) for node in user_inputs(program)]
     examples = _example_sizes(fakes)
     exported = partial(_run_graph, _WithExportedRanks, program)
     if module is None:
@@ -80,7 +80,7 @@ class _WithExportedRanks(fx.Interpreter):
         return x.reshape([sizes[expression(size)] for size in result.shape])
 
 
-def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     nodes = program.graph.find_nodes(op="placeholder")
     pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
@@ -141,7 +141,7 @@ def _run_graph(
     interpreter: type[fx.Interpreter], program: ExportedProgram, inputs: list[Any]
 ) -> list[Any]:
     signature, state = program.graph_signature, {**program.state_dict, **program.constants}
-    users = dict(zip((node.name for node in _user_inputs(program)), inputs, strict=True))
+    users = dict(zip((node.name for node in user_inputs(program)), inputs, strict=True))
     arguments = [
         users[spec.arg.name] if spec.kind == InputKind.USER_INPUT else state[spec.target or ""]
         for spec in signature.input_specs

@@ -8,13 +8,13 @@ import torch
 from qcc.frontend import eager
 from qcc.frontend.aten.operation import Declined, Operation, converted, operator
 from qcc.frontend.aten.tensors import dtype_of
-from qcc.frontend.builders import arithmetic, layers, views
+from qcc.frontend.builders import arithmetic, layers, reductions, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.functions import activations, elementary
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.graph import Node, constant
 from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import BOOL, FLOATS, I64
+from qcc.symbolic.dtypes import BOOL, F32, FLOATS, I64, DType
 from qcc.symbolic.expr import ONE
 
 _FUNCTIONS = "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh erf sigmoid silu"
@@ -89,25 +89,50 @@ def multiply(op: Operation) -> Node:
     return call(np.multiply, op.operand(0), op.factor(1))
 
 
+def _failing_where(is_invalid: Node, x: Node) -> Node:
+    """Returns x. An element that PyTorch refuses fails the call, as an index out of range."""
+    zeros = constant(np.zeros(1, x.dtype))
+    return call(np.add, x, layers.take(zeros, cast(is_invalid, I64), 0))
+
+
 def _divisor(b: Node) -> Node:
-    """PyTorch refuses an integer division by zero. Here it is an index out of range."""
+    """PyTorch refuses an integer division by zero."""
     if b.dtype in FLOATS or ((values := eager.value_of(b)) is not None and values.all()):
         return b
-    zeros = constant(np.zeros(1, b.dtype))
-    return call(np.add, b, layers.take(zeros, cast(call(np.equal, b, 0), I64), 0))
+    return _failing_where(call(np.equal, b, 0), b)
+
+
+def _floor_quotient_in_16_bits(a: Term, b: Term, dtype: DType) -> Node:
+    """Python's float `//`, with each step rounded to 16 bits as PyTorch does for two tensors."""
+
+    def rounded(x: Term) -> Term:
+        return Term(cast(cast(x.node, dtype), F32))
+
+    rest, plain = Term(call(np.fmod, a.node, b.node)), a / b
+    quotient = rounded(rounded(a - rest) / b)
+    differ_in_sign = (b < 0).choose(rest > 0, rest < 0)
+    quotient = differ_in_sign.choose(rounded(quotient - 1), quotient)
+    below = quotient.apply("floor")
+    nearest = (quotient - below > 0.5).choose(below + 1, below)
+    signed = where(call(np.equal, quotient.node, 0), (plain * 0).node, nearest.node)
+    return where(call(np.equal, b.node, 0), plain.node, signed)
 
 
 @operator("div floor_divide")
 def divide(op: Operation) -> Node:
     a, b = op.operand(0), _divisor(op.factor(1))
-    if (mode := op.get("rounding_mode")) == "floor" or op.name == "floor_divide":
+    mode = "floor" if op.name == "floor_divide" else op.get("rounding_mode")
+    is_rounded = op.dtype != op.math_dtype and not set(b.shape) <= {ONE}
+    if mode == "floor" and is_rounded:
+        return _floor_quotient_in_16_bits(Term(a), Term(b), op.dtype)
+    if mode == "floor":
         return call(np.floor_divide, a, b)
     if a.dtype not in FLOATS:
         return arithmetic.truncated_quotient(a, b)
     quotient = apply("div", a, b)
     if not mode:
         return quotient
-    return apply("trunc", quotient if set(b.shape) <= {ONE} else cast(quotient, op.dtype))
+    return apply("trunc", cast(quotient, op.dtype) if is_rounded else quotient)
 
 
 @operator("remainder fmod")
@@ -200,6 +225,22 @@ def hard_sigmoid(op: Operation) -> Node:
 def softplus(op: Operation) -> Node:
     x, (beta, threshold) = Term(op.operand(0)), _static(op, 1)
     return (x * beta > threshold).choose(x, Term(activations.softplus((x * beta).node)) / beta).node
+
+
+@operator("binary_cross_entropy")
+def binary_cross_entropy(op: Operation) -> Node:
+    x, target = Term(op.operand(0)), Term(op.operand(1))
+    target = Term(views.reshape(target.node, x.node.shape))
+    log, log_of_rest = (
+        term.apply("maximum", -100) for term in (x.apply("log"), (-x).apply("log1p"))
+    )
+    loss = ((target - 1) * log_of_rest - target * log).node
+    are_probabilities = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    loss = _failing_where(call(np.logical_not, are_probabilities.node), loss)
+    if op["weight"] is not None:
+        loss = call(np.multiply, loss, op.operand("weight"))
+    reduce = (None, reductions.mean, reductions.total)[op["reduction"]]
+    return reduce(loss) if reduce else loss
 
 
 @operator("log_sigmoid_forward")
