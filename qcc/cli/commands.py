@@ -115,7 +115,8 @@ def bench(options: Namespace) -> None:
         raise InvalidValue(
             "--roofline needs the instructions' limits, which only a CPU's bench has"
         )
-    program = driver.build(recipe, options.threads)
+    default_threads = None if recipe.pipeline.target.is_gpu else 1
+    program = driver.build(recipe, default_threads if options.threads is None else options.threads)
     report = benchmark.bench(recipe, _inputs(options, program.signature, given), program.threads)
     print(
         json.dumps(asdict(report), indent=2) if options.json else benchmark.table(report).rstrip()

@@ -123,7 +123,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="batch=1", help="fixes a run-time size",
     )  # fmt: skip
     option("run verify tune chat", "--threads", type=int, help="default: all cores")
-    option("bench", "--threads", type=int, default=1, help="default: 1")
+    option("bench", "--threads", type=int, help="default: 1")
     option(
         "run verify chat",
         "--simulate",

@@ -21,6 +21,7 @@ from qcc.frontend.graph import Graph
 from qcc.runtime import cache
 from qcc.runtime.container import Container
 from qcc.runtime.executable import Executable
+from qcc.support import notices
 from qcc.support.arrays import owned
 from qcc.support.names import identifier
 from qcc.symbolic import constants
@@ -52,6 +53,8 @@ class Code:
     executable: Executable
     constants: Sequence[Constant]
     facts: Sequence[Fact] = ()
+    notices: Sequence[str] = ()
+    """The warnings that compiling it gave."""
 
     @property
     def version(self) -> str:
@@ -68,14 +71,22 @@ def executable(source: Source, options: object, compile: Callable[[], Code]) -> 
     weights_key = cache.key(source.digest(), options)
     if found := _find_whole(weights_key):
         return found
-    graph = source.graph
+    with notices.recording() as import_notices:
+        graph = source.graph
     code_key, code = _find_code(cache.key(source.structure, options), graph.weights)
+    if code:
+        notices.warn(*code.notices)
     is_new, code = code is None, code or compile()
     made = code.with_weights().renamed(identifier(graph.name))
     source.check_unchanged()  # or a mixture of two versions would be kept under the first's key
     if is_new:
         cache.keep(code_key, _stored(code, graph.weights), trimming=False)
-    table = {"code": code_key, "code_version": code.version, "name": made.name}
+    table = {
+        "code": code_key,
+        "code_version": code.version,
+        "name": made.name,
+        "notices": [*import_notices, *code.notices],
+    }
     cache.keep(weights_key, Container(table, made.constants), cache.WEIGHTS)
     return made
 
@@ -102,6 +113,7 @@ def _find_whole(key: str) -> Executable | None:
     code = weights and cache.find(weights.table["code"])
     if not weights or not code or code.table["code_version"] != weights.table["code_version"]:
         return None
+    notices.warn(*weights.table["notices"])
     found = Executable.restored(code).renamed(weights.table["name"])
     return replace(found, constants=weights.blobs)
 
@@ -134,7 +146,7 @@ def _stored(code: Code, weights: Sequence[Constant]) -> Container:
     every = constants.in_order([*code.constants, *(fact.constant for fact in code.facts)])
     Pickler(data := io.BytesIO()).dump((every, code.constants, code.facts))
     stored = code.executable.stored()
-    table = stored.table | {"code_version": code.version}
+    table = stored.table | {"code_version": code.version, "notices": code.notices}
     return Container(table, [*stored.blobs, np.frombuffer(data.getbuffer(), np.uint8)])
 
 
@@ -144,4 +156,4 @@ def _restored(stored: Container, weights: Sequence[Constant]) -> Code:
             return weights[pid]
 
     _, derived, facts = Unpickler(io.BytesIO(stored.blobs[-1].data)).load()
-    return Code(Executable.restored(stored), derived, facts)
+    return Code(Executable.restored(stored), derived, facts, stored.table["notices"])

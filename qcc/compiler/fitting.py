@@ -1,9 +1,9 @@
 """Applies a schedule that is not strict: its entries count wherever they fit a kernel."""
 
-import warnings
 from collections.abc import Callable
 
 from qcc.passes.kernel.naming import KernelNames
+from qcc.support import notices
 from qcc.support.errors import InvalidSchedule
 from qcc.symbolic.schedule import EVERY_KERNEL, Schedule
 
@@ -24,10 +24,8 @@ def fit(schedule: Schedule, names: KernelNames, attempt: Callable[[Schedule], No
                 raise
             problems.append(f"{name} ({error})")
     if problems:
-        warnings.warn(
+        notices.warn(
             "these entries of the schedule fit no kernel, and are left out: "
-            f"{'; '.join(problems)}. `qcc tune` writes a new schedule",
-            RuntimeWarning,
-            stacklevel=2,
+            f"{'; '.join(problems)}. `qcc tune` writes a new schedule"
         )
     return Schedule(entries)

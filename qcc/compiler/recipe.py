@@ -18,7 +18,7 @@ from qcc.frontend.graph import Graph
 from qcc.runtime import cache
 from qcc.runtime.container import Container
 from qcc.runtime.executable import Executable
-from qcc.support import garbage
+from qcc.support import garbage, notices
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.constants import Fact, recording_facts
 from qcc.symbolic.schedule import Schedule
@@ -131,11 +131,15 @@ class Recipe:
 
     @garbage.seldom_collected()
     def _compile(self) -> caching.Code:
-        with self._start_workers() as workers, recording_facts() as later_facts:
+        with (
+            self._start_workers() as workers,
+            recording_facts() as later_facts,
+            notices.recording() as warned,
+        ):
             if self.pipeline.is_lowered:
                 return self.code.without_weights
             code = self._compile_separately(workers) or self.code.without_weights
-        return replace(code, facts=self._before_tiling.facts + later_facts)
+        return replace(code, facts=self._before_tiling.facts + later_facts, notices=warned)
 
     def _start_workers(self) -> Workers:
         """Only a graph for a CPU gets any. They start first, to import the compiler meanwhile."""

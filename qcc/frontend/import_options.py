@@ -1,6 +1,5 @@
 """The options of `qcc.compile` that change how a model is imported."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from qcc.frontend.builders.blocks.linear import is_fast, rounds_activations
 from qcc.frontend.graph import Graph
 from qcc.runtime.signature import checked_size_value
+from qcc.support import notices
 from qcc.support.errors import InvalidType, InvalidValue
 
 NOTHING_TO_ROUND = "there is no product of floats by constant, block-quantized weights"
@@ -30,13 +30,12 @@ class ImportOptions:
 
     def warn_if_unused(self, graph: Graph, has_row_scales: bool = False) -> None:
         if self.per_token and not has_row_scales:
-            warnings.warn(
+            notices.warn(
                 'activation_scales="per_token" changes nothing: no product in this model has a '
-                "dynamically quantized left operand",
-                stacklevel=2,
+                "dynamically quantized left operand"
             )
         if self.fast and not rounds_activations(graph):
-            warnings.warn(f'precision="fast" changes nothing: {NOTHING_TO_ROUND}', stacklevel=2)
+            notices.warn(f'precision="fast" changes nothing: {NOTHING_TO_ROUND}')
 
 
 def _is_per_token(scales: Any) -> bool:

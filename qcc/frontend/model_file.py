@@ -22,7 +22,6 @@ OLDEST_ONNX = 1, 19
 _SMALLEST_MAPPED_MODEL = 2**26
 """In bytes. A smaller model's weights are copied, so that its file may then be overwritten."""
 _CHUNK = 2**18
-_LONGEST_WORD = 16
 _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
 
@@ -55,27 +54,20 @@ def _importer() -> ModuleType:
     return onnx
 
 
-def _changed_operators(options: ImportOptions) -> list[bytes]:
-    """For each option that is on, how the names of the ONNX operators that it changes begin."""
-    return [b"DynamicQuantize"] * options.per_token + [b"MatMulNBits"] * options.fast
-
-
 class ModelFile:
     """Keeps a model's file mapped, so that the program can show its IR after the file is gone."""
 
     def __init__(self, path: Path, options: ImportOptions):
         self.path, self.options = path, options
         self._imported: GraphSource | None = None
-        hashed, tail, absent = hashlib.sha256(), b"", {_EXTERNAL, *_changed_operators(options)}
+        hashed, tail, self._has_external_data = hashlib.sha256(), b"", False
         with files.accessing(path), path.open("rb") as file:
             self._mapping, self._absolute = pages.mapped(file), path.absolute()
             while chunk := file.read(_CHUNK):
                 hashed.update(chunk)
-                absent = {word for word in absent if word not in tail + chunk}
-                tail = chunk[-_LONGEST_WORD:]
+                self._has_external_data |= _EXTERNAL in tail + chunk
+                tail = chunk[-len(_EXTERNAL) :]
         self._digest = hashed.digest()
-        # The importer must find any external data, and warns of an option with nothing to change.
-        self._needs_importer = absent != {_EXTERNAL}
 
     @property
     def _source(self) -> GraphSource:
@@ -118,6 +110,6 @@ class ModelFile:
             return copy.read()
 
     def digest(self) -> str:
-        if self._needs_importer:
+        if self._has_external_data:  # which only the importer can find
             return self._source.digest()
         return repr((self._digest, self.path.stem, self.options))

@@ -18,7 +18,7 @@ def test_a_graph_with_no_weights(name, value, caplog):
 
 
 def test_precision_for_a_module_of_floats():
-    with pytest.warns(UserWarning, match='precision="fast" changes nothing'):
+    with pytest.warns(RuntimeWarning, match='precision="fast" changes nothing'):
         qcc.compile(nn.Linear(2, 2), torch.ones(2), precision="fast")
 
 
