@@ -168,9 +168,36 @@ def loop(op: Operation, run: Run) -> Results:
     always = all(_is_true(op, flag) for flag in (first, probe.results[0]))
     if trips is None and always:
         raise InvalidValue("it has no count of trips, and a condition that is always true")
+    rows, uniform = _with_uniform_rows(trips, [first, *initial], rows, trip)
     if always or not rows:
-        return tuple(_counted(trips, not always, [first, *initial], trip)[1:])
-    return tuple(_until_done(trips, [first, *initial], rows, trip)[1:])
+        return tuple(_counted(trips, not always, [first, *initial], uniform)[1:])
+    return tuple(_until_done(trips, [first, *initial], rows, uniform)[1:])
+
+
+def _with_uniform_rows(
+    trips: Expr | None, initial: Sequence[Node], rows: list[Node], trip: Trip
+) -> tuple[list[Node], Trip]:
+    """Returns rows whose shapes mean something outside the loop, and a trip that gives those. A
+    slice from i to i + 1 might be clamped, so each trip is held to the shapes of the first."""
+    if _are_in_scope(rows):
+        return rows, trip
+    probe = Loop(trips)
+    with probe.tracing():
+        _, first_rows = trip(probe, ZERO, initial)
+    if not _are_in_scope(first_rows):
+        raise InvalidValue("the shape of one of its scan outputs depends on data")
+
+    def uniform(made: Loop, index: Expr, state: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        following, given = trip(made, index, state)
+        why = "each trip must give a scan output the same shape"
+        pairs = zip(given, first_rows, strict=True)
+        return following, [conform.to_shape(row, like.shape, why) for row, like in pairs]
+
+    return first_rows, uniform
+
+
+def _are_in_scope(rows: Sequence[Node]) -> bool:
+    return all(solver().is_in_scope(size) for row in rows for size in row.shape)
 
 
 def _is_true(op: Operation, flag: Node) -> bool:
@@ -198,8 +225,6 @@ def _until_done(
 ) -> list[Node]:
     """Stacks the rows of a loop that may stop at any trip. It runs in chunks, each as long as all
     before it, so that the time and the memory are linear in the trips that do run."""
-    if not all(solver().is_in_scope(size) for row in rows for size in row.shape):
-        raise InvalidValue("the shape of one of its scan outputs depends on the trip")
     count = len(initial)
 
     def chunk(_: Loop, __: Expr, state: Sequence[Node]) -> tuple[list[Node], list[Node]]:

@@ -68,6 +68,23 @@ def test_a_loop_over_an_axis_needs_no_allocator():
     assert not program.signature.late_results and "allocates" not in program.ir("decompose")
 
 
+def test_a_scan_output_may_be_a_slice_at_the_index():
+    text = """
+    g (int64 count, bool go, float[5] x) => (float[?, 1] rows) {
+      rows = Loop(count, go) <body = b (int64 i, bool on) => (bool more, float[1] row) {
+        more = Identity(on)
+        one = Constant<value = int64[1] {1}>()
+        start = Reshape(i, one)
+        stop = Add(start, one)
+        row = Slice(x, start, stop)
+      }>
+    }"""
+    x = floats(1, 2, 3, 4, 5)
+    program = check(text, [(5, True, x), (2, True, x)])
+    with pytest.raises(qcc.Error, match="each trip must give a scan output the same shape"):
+        program(np.int64(6), np.True_, x)
+
+
 def test_what_a_loop_carries_may_grow(anywhere):
     text = """
     g (int64 count, float[n] x) => (float[?] y) {

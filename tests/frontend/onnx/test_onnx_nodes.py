@@ -22,9 +22,10 @@ pytestmark = pytest.mark.slow
 SHARES = 8
 CAUSES = [
     r"element type \w+ is not supported", "unsupported operators",
-    r"operator \w+ (\(a loop\) )?is not",
+    r"operator \w+ is not",
     "must be a constant", "at most 8 cases", "depends on data", "training mode", "needs an axis",
     "reduction = 'mean'", "inverse = 1", "1 to 3 spatial axes", "ONNX Runtime disagree",
+    "from opset 9 on",
 ]  # fmt: skip
 """What a refusal may say. docs/onnx.md lists these causes."""
 
