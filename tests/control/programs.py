@@ -235,3 +235,19 @@ def layer_that_writes(q, x, cache, past):
 def layer_that_looks_up_in_a_loop(q, x, ids):
     step = q.layer(lambda x, ids, w: np.tanh(x[ids] @ w))
     return q.fori_loop(0, 2, lambda i, x: step(x, ids, W), step(x, ids, W.T.copy()))
+
+
+@program(Spec(4, "float32"), calls=[(floats(4),)])
+def condition_that_writes(q, x):
+    def goes_on(count):
+        x[0] += 1
+        return count < 3
+
+    return q.while_loop(goes_on, lambda count: count + 1, np.int32(0))
+
+
+@program(Spec(4, "float32"), calls=[(floats(4),)])
+def results_of_known_branches_are_copies(q, x):
+    y = q.cond(x.shape[0] > 2, lambda: x, lambda: -x)
+    y += 1
+    return y

@@ -7,26 +7,31 @@ import numpy as np
 from numpy import arange, asarray, zeros  # noqa: F401
 
 
+def _copied(value):
+    """Unlike `deepcopy`, it parts the arrays that a tuple holds twice."""
+    return tuple(map(_copied, value)) if type(value) is tuple else deepcopy(value)
+
+
 def as_size(x):
     assert x >= 0
     return int(x)
 
 
 def cond(predicate, if_true, if_false, *operands):
-    return if_true(*operands) if predicate else if_false(*operands)
+    return _copied(if_true(*operands) if predicate else if_false(*operands))
 
 
 def while_loop(condition, body, state):
-    state = deepcopy(state)
+    state = _copied(state)
     while condition(state):
-        state = deepcopy(body(state))
+        state = _copied(body(state))
     return state
 
 
 def fori_loop(lower, upper, body, state):
-    state = deepcopy(state)
+    state = _copied(state)
     for index in range(lower, upper):
-        state = deepcopy(body(index, state))
+        state = _copied(body(index, state))
     return state
 
 
@@ -35,9 +40,9 @@ def scan(body, state, xs=None, *, length=None, reverse=False):
     order = range(len(xs) if length is None else length)[:: -1 if reverse else 1]
     ys = {}
     for index in order:
-        state, ys[index] = deepcopy(body(deepcopy(state), None if xs is None else xs[index].copy()))
+        state, ys[index] = _copied(body(_copied(state), None if xs is None else xs[index].copy()))
     if not ys:
-        y = body(deepcopy(state), None if xs is None else np.ones(xs.shape[1:], xs.dtype))[1]
+        y = body(_copied(state), None if xs is None else np.ones(xs.shape[1:], xs.dtype))[1]
         return state, None if y is None else np.zeros((0, *np.shape(y)), np.asarray(y).dtype)
     return state, None if ys[0] is None else np.stack([ys[index] for index in sorted(ys)])
 

@@ -29,9 +29,11 @@ Writes = dict[Storage, Node]
 
 
 def _is_tracing(what: str, *functions: Any) -> bool:
-    for function in (f for f in functions if not callable(f)):
-        raise InvalidType(f"{what} takes functions, got {type(function).__name__}")
-    if (current := ACTIVATION.get()) and current.is_layer:
+    for function in functions:
+        if not callable(function):
+            raise InvalidType(f"{what} takes functions, got {type(function).__name__}")
+    current = ACTIVATION.get()
+    if current and current.is_layer:
         raise NotALayer
     return current is not None
 
@@ -97,7 +99,7 @@ def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) 
     guards = holds, -holds - 1
     for guard, function in zip(guards, (if_true, if_false), strict=True):
         if solver().proves(guard):
-            return function(*operands)
+            return eager_control.copied(function(*operands))
     sides = [
         _Side(guard, f, operands) for guard, f in zip(guards, (if_true, if_false), strict=True)
     ]
@@ -265,13 +267,16 @@ def while_loop(condition: Function, body: Function, state: Any) -> Any:
     def test(state: Any) -> Node:
         return _truth(condition(state), "while_loop's condition")
 
+    first = test(carried.before())  # only once, since a condition may write
+
     def new_loop() -> Loop:
-        first, loop = test(carried.before()), Loop(None, has_flag=True)
+        loop = Loop(None, has_flag=True)
         loop.carried(first)
         return loop
 
     def trip(_: Loop, state: Any) -> tuple[Any, Node]:
-        carried.leaves_of(state := body(state))
+        state = body(state)
+        carried.leaves_of(state)  # refuses another structure, before the condition trips over it
         return state, test(state)
 
     loop, goes_on = carried.trace(new_loop, trip)
@@ -298,17 +303,18 @@ def fori_loop(lower: Any, upper: Any, body: Function, state: Any) -> Any:
     def trip(loop: Loop, state: Any) -> tuple[Any, None]:
         if isinstance(start, Expr):
             return body(shown(start + loop.index), state), None
-        return body(
-            _tensor(arithmetic.apply("add", start, dim(loop.index)), is_weak=True), state
-        ), None
+        index = arithmetic.apply("add", start, dim(loop.index))
+        return body(_tensor(index, is_weak=True), state), None
 
-    return carried.after(carried.trace(partial(Loop, trips), trip)[0].finish())
+    loop, _ = carried.trace(partial(Loop, trips), trip)
+    return carried.after(loop.finish())
 
 
 def _bound(value: Any) -> Expr | Node:
     if isinstance(value, Size) or not isinstance(value, Tensor | Scalar):
         return as_expr(value, "each of fori_loop's bounds")
-    if (found := node(value)).shape or found.dtype not in INTEGERS:
+    found = node(value)
+    if found.shape or found.dtype not in INTEGERS:
         raise InvalidType(f"each of fori_loop's bounds must be one integer, got {_shown(found)}")
     return arithmetic.cast(found, I64)
 

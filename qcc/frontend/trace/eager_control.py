@@ -19,8 +19,8 @@ def _is_true(value: Any, what: str) -> bool:
     return bool(value)
 
 
-def _copied(value: Any) -> Any:
-    """A body may write to its state, and the caller's arrays must not see that."""
+def copied(value: Any) -> Any:
+    """States and results are values, as they are in a program: a write to one reaches no other."""
     return trees.rebuilt(value, map(copy, trees.leaves(value)))
 
 
@@ -31,37 +31,38 @@ def pair(returned: Any) -> tuple[Any, Any]:
 
 
 def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
-    return (if_true if _is_true(predicate, "cond's predicate") else if_false)(*operands)
+    taken = if_true if _is_true(predicate, "cond's predicate") else if_false
+    return copied(taken(*operands))
 
 
 def while_loop(condition: Function, body: Function, state: Any) -> Any:
-    state = _copied(state)
+    state = copied(state)
     while _is_true(condition(state), "while_loop's condition"):
-        state = _copied(body(state))
+        state = copied(body(state))
     return state
 
 
 def fori_loop(lower: Any, upper: Any, body: Function, state: Any) -> Any:
-    state = _copied(state)
+    state = copied(state)
     for index in range(*(as_integer(b, "each of fori_loop's bounds") for b in (lower, upper))):
-        state = _copied(body(index, state))
+        state = copied(body(index, state))
     return state
 
 
 def scan(body: Function, state: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
-    inputs = list(map(np.asarray, trees.leaves(xs)))
+    inputs = [np.array(x) for x in trees.leaves(xs)]  # copies, since the body may write to xs
     lengths = {array.shape[:1] for array in inputs}
     lengths |= set() if length is None else {(as_integer(length, "scan's length"),)}
     if len(lengths) != 1 or not min(lengths) >= (0,):
         raise InvalidValue("scan needs xs, or a length, and they must agree along the first axis")
-    (count,), state, rows = lengths.pop(), _copied(state), list[Any]()
+    (count,), state, rows = lengths.pop(), copied(state), list[Any]()
     for position in reversed(range(count)) if reverse else range(count):
-        state, y = pair(body(state, trees.rebuilt(xs, (copy(x[position]) for x in inputs))))
-        state = _copied(state)
-        rows.append(_copied(y))
+        state, y = pair(body(state, trees.rebuilt(xs, (x[position] for x in inputs))))
+        state = copied(state)
+        rows.append(copied(y))
     if not count:  # only the body can say what it would have given
         zeros = (np.zeros(x.shape[1:], x.dtype) for x in inputs)
         with np.errstate(all="ignore"):
-            rows.append(pair(body(_copied(state), trees.rebuilt(xs, zeros)))[1])
+            rows.append(pair(body(copied(state), trees.rebuilt(xs, zeros)))[1])
     columns = zip(*map(trees.leaves, reversed(rows) if reverse else rows), strict=True)
     return state, trees.rebuilt(rows[0], (np.stack(column)[:count] for column in columns))

@@ -200,10 +200,11 @@ class Scalar(Disguised):
         note_inspection()
         raise InvalidType(
             f"{self._subject()} is only known at run time, so Python and NumPy cannot take its "
-            "value. Use qcc.minimum, qcc.maximum and qcc.where for choices, // or math.trunc for "
-            "int, math.prod for np.prod, qcc.asarray(n, dtype) for a cast, qcc.zeros and "
-            "qcc.arange for new arrays, and qcc.asarray(array)[:n] to slice a NumPy array; or give "
-            "that axis a fixed size in its qcc.Spec"
+            "value. Use qcc.minimum, qcc.maximum and qcc.where for choices, qcc.cond for if, "
+            "qcc.fori_loop for range, // or math.trunc for int, math.prod for np.prod, "
+            "qcc.asarray(n, dtype) for a cast, qcc.zeros and qcc.arange for new arrays, and "
+            "qcc.asarray(array)[:n] to slice a NumPy array; or give that axis a fixed size in its "
+            "qcc.Spec"
         )
 
     def _subject(self) -> str:
