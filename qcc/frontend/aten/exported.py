@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from qcc.frontend.aten import size_one, storage, tensors, weights
@@ -151,7 +151,7 @@ class _Translation:
         self._importer, self._names = Importer(fast), names
         nodes = self._program.graph.find_nodes(op="placeholder")
         self._inputs = dict(zip(nodes, self._program.graph_signature.input_specs, strict=True))
-        self._users = [n for n, spec in self._inputs.items() if spec.kind == InputKind.USER_INPUT]
+        self._users = size_one.user_inputs(self._program)
 
     def graph(self, fixed: Mapping[str, int]) -> Graph:
         symbols: dict[Any, str] = {}
