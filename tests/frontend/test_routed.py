@@ -43,7 +43,7 @@ def by_each_matrix(product, x, ids, target=RUNNABLE[0]):
 @pytest.mark.parametrize("target", ANYWHERE, ids=name_of)
 @pytest.mark.parametrize("tokens", [23, 1])
 @pytest.mark.parametrize("precision", ["fast", "exact"])
-@pytest.mark.sweep("tokens")
+@pytest.mark.sweep("tokens", "precision")
 def test_a_row_has_the_bits_of_linear(precision, tokens, target):
     assert_has_the_bits_of_linear("Q4_K", precision, tokens, target)
 
