@@ -167,6 +167,15 @@ def _captured(regions: Sequence[Region]) -> list[Node]:
 
 def branch(predicate: Expr, then: Region, otherwise: Region) -> list[Node]:
     """Returns the results of the region that the predicate picks. They agree in dtype and rank."""
+    # A side may write a tensor and also return it. As one result, that is updated in place.
+    pairs = list(zip(then.results, otherwise.results, strict=True))
+    distinct = list(dict.fromkeys(pairs))
+    then.results, otherwise.results = [a for a, _ in distinct], [b for _, b in distinct]
+    results = dict(zip(distinct, _branch(predicate, then, otherwise), strict=True))
+    return [results[pair] for pair in pairs]
+
+
+def _branch(predicate: Expr, then: Region, otherwise: Region) -> list[Node]:
     regions, binds, declared = (then, otherwise), list[Expr](), list[Shape]()
     for pair in zip(then.results, otherwise.results, strict=True):
         axes = zip(*(node.shape for node in pair), strict=True)
