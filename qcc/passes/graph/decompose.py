@@ -84,7 +84,8 @@ def _decompose_function(
     if not settings.target.is_gpu:  # one thread can keep a task's partial results
         extremes.decompose(function)
     windowed = products.readers_of_windows(ops)
-    for op in (op for op in ops if op.parent):
+    early = [op for op in ops if _unmerged_table(op)]  # while their reshapes are still there
+    for op in (op for op in (*early, *ops) if op.parent):
         if isinstance(op, graph.TakeOp) and routing.takes_matrices(op):
             kernels.replace(op, [_located(op, routing.taken_matrices)])
         elif isinstance(op, UnsortOp):
@@ -302,13 +303,27 @@ def _as_update(op: graph.UpdateSliceOp) -> SSAValue:
 def _lookup(builder: Builder, op: graph.TakeOp, at: Indices) -> SSAValue:
     shape, axis = memory_of(op.table).shape, op.axis.data
     end = axis + len(memory_of(op.indices).shape)
+    table = _unmerged_table(op) or op.table
+    indexed_axes = len(memory_of(table).shape) - len(shape) + 1
     return builder.value(
         kernel.ReadOp,
-        [op.table, kernels.read(builder, op.indices, at[axis:end])],
-        SCALARS[dtype_of(op.table)],
-        at=(*at[:axis], ZERO, *at[end:]),
+        [table, kernels.read(builder, op.indices, at[axis:end])],
+        SCALARS[dtype_of(table)],
+        at=(*at[:axis], *[ZERO] * indexed_axes, *at[end:]),
         among=(shape[axis], product(shape[axis + 1 :])),
     )
+
+
+def _unmerged_table(op: Operation) -> SSAValue | None:
+    """Returns x for a gather such as `x[rows, columns]`, whose table is x with those axes merged.
+    Nothing is inlined into a gather, so that reshape would copy all of x."""
+    if not isinstance(op, graph.TakeOp) or not isinstance(op.table.owner, graph.ReshapeOp):
+        return None
+    source, axis = op.table.owner.source, op.axis.data
+    old, new = memory_of(source).shape, memory_of(op.table).shape
+    end = axis + 1 + len(old) - len(new)
+    merges = end > axis + 1 and (old[:axis], old[end:]) == (new[:axis], new[axis + 1 :])
+    return source if merges and not isinstance(source.owner, graph.ConstantOp) else None
 
 
 def _lookup_in_task(builder: Builder, op: language.TakeOp, at: Indices) -> SSAValue:
