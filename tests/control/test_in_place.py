@@ -1,4 +1,4 @@
-"""A trip that touches a row of its state does not copy the rest, which would take quadratic time."""
+"""A trip that touches a row of its state does not copy the rest, in quadratic time."""
 
 import re
 from functools import partial
