@@ -60,15 +60,19 @@ def is_true(flag: Expr) -> Expr:
     """Returns a predicate for a size that is 0 or 1. That of `a < b` is `b - a - 1`, from which
     the solver learns more than from the flag."""
     for value, is_negated in (flag, False), (1 - flag, True):
-        for op, limit in ("min", ONE), ("max", ZERO):
-            call = value.factor
-            if isinstance(call, expr.Call) and call.op == op and limit in (call.left, call.right):
-                value = call.left + call.right - limit
-            elif op == "min":
-                break
-        else:
-            return -value if is_negated else value - 1
+        uncapped = _without_limit(value, "min", ONE)
+        if uncapped is not value:
+            gap = _without_limit(uncapped, "max", ZERO)
+            return -gap if is_negated else gap - 1
     return flag - 1
+
+
+def _without_limit(value: Expr, op: str, limit: Expr) -> Expr:
+    """Returns x for `op(x, limit)`, and any other value itself."""
+    call = value.factor
+    if isinstance(call, expr.Call) and call.op == op and limit in (call.left, call.right):
+        return call.left + call.right - limit
+    return value
 
 
 class Region:

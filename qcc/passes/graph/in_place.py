@@ -27,6 +27,8 @@ from qcc.symbolic.expr import ZERO
 
 Ties = dict[int, int]
 """Maps the number of a result to the position of the operand whose memory it takes."""
+_IN_MEMORY = Block | graph.Update | control.Call | kernel.ReuseOp | tile.AllocOp
+"""The owners of values that lie in memory, whatever is fused."""
 
 
 def update_in_place(program: ModuleOp) -> None:
@@ -70,7 +72,8 @@ def _updated(callees: Sequence[FuncOp]) -> Ties:
     for number, values in enumerate(zip(*map(_returned, callees), strict=True)):
         origins = list(map(_origin, values))
         positions = {v.index if isinstance(v, BlockArgument) else None for v in origins}
-        if len(positions) > 1 or (position := positions.pop()) is None:
+        position = positions.pop() if len(positions) == 1 else None
+        if position is None:
             continue
         if position not in ties.values() and not module.is_constant_argument(origins[0]):
             ties[number] = position
@@ -138,9 +141,7 @@ def _commit(value: SSAValue, argument: SSAValue, end: Operation) -> None:
 def _starting_as(source: SSAValue, call: Operation) -> SSAValue:
     """Returns a buffer that a call may write. What is yet to be computed goes straight into it."""
     builder, memory = kernels.before(call), memory_of(source)
-    if not isinstance(
-        source.owner, Block | graph.Update | control.Call | kernel.ReuseOp | tile.AllocOp
-    ):
+    if not isinstance(source.owner, _IN_MEMORY):
         return kernels.stored(builder, source, call)
     reuse = builder.make(kernel.ReuseOp, [source], [BufferType(memory)])
     reuse.location = call.location
