@@ -167,11 +167,6 @@ class Node:
             self.location = located[0] if self.op in _KEEPS_LOCATION else "UB"
         record(self)
 
-    @cached_property
-    def derived(self) -> dict[Any, Any]:
-        """What builders have made of this node, and would share rather than make again."""
-        return {}
-
     @property
     def array(self) -> Array | None:
         return self.fields.get("array")

@@ -245,3 +245,21 @@ def test_gguf_blocks_with_three_axes_are_a_stack():
 def test_refusals_name_the_cause(call, cause):
     with pytest.raises(qcc.Error, match=cause):
         call()
+
+
+def test_experts_are_checked_only_in_the_branch_that_is_taken(random):
+    stack = qcc.formats.quantize(random.normal(size=(4, 16, 32)).astype("f"), "Q8_0")
+
+    def function(x, ids, uses):
+        def routed():
+            return qcc.linear(x, stack, experts=ids).sum(1)
+
+        return [qcc.cond(use, routed, lambda: x[:, :16]) for use in uses]
+
+    x, ids = random.normal(size=(9, 32)).astype("f"), random.integers(0, 4, (9, 2))
+    program = qcc.compile(function, x, ids, np.ones(2, bool))
+    expected = np.einsum("mk,mtnk->mn", x, stack.dequantize()[ids])
+    np.testing.assert_allclose(program(x, ids, [False, True])[1], expected, atol=1e-4)
+    assert (program(x, ids + 4, [False, False])[1] == x[:, :16]).all()
+    with pytest.raises(IndexError, match="an expert is out of range"):
+        program(x, ids + 4, [False, True])

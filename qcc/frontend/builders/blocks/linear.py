@@ -7,7 +7,7 @@ from qcc.frontend.builders import absmax, conform, layers, quantization, reducti
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
-from qcc.frontend.graph import Graph, Node
+from qcc.frontend.graph import Graph, Node, shared
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, FLOATS, I8, U8
@@ -125,9 +125,9 @@ def _by_codes(x: _Quantized, parts: Decoded, size: int, pick: Callable[[Node], N
 
 
 def _times(x: Node, number: int) -> Node:
-    if (key := ("times", number)) not in x.derived:
-        x.derived[key] = x if number == 1 else apply("mul", x, cast(number, F32))
-    return _by_group(x.derived[key])
+    if number == 1:
+        return _by_group(x)
+    return _by_group(shared((_times, x, number), lambda: apply("mul", x, cast(number, F32))))
 
 
 def _by_group(x: Node) -> Node:
@@ -136,10 +136,12 @@ def _by_group(x: Node) -> Node:
 
 def _quantized(x: Node, size: int) -> _Quantized:
     """Products of one x share its codes, so that they can merge."""
-    if (key := ("quantized", size)) not in x.derived:
+
+    def build() -> _Quantized:
         groups = views.reshape(cast(x, F32), [*(x.shape[:-1] or [1]), x.shape[-1] // size, size])
         quotient, scales = absmax.normalize(groups, absmax.row_magnitudes(groups), fast=True)
         steps, scales = apply("round", quotient), views.expand_dims(scales, -1)
         sums = apply("mul", reductions.reduce("sum", steps, -1, keepdims=True), scales)
-        x.derived[key] = _Quantized(cast(steps, I8), scales, sums)
-    return x.derived[key]
+        return _Quantized(cast(steps, I8), scales, sums)
+
+    return shared((_quantized, x, size), build)

@@ -18,7 +18,7 @@ import numpy as np
 from qcc.frontend.builders import indexing, layers, ordering, reductions, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.sizes import dim, iota
-from qcc.frontend.graph import Node, constant, solver
+from qcc.frontend.graph import Node, constant, shared, solver
 from qcc.support.errors import InvalidType
 from qcc.symbolic.dtypes import I32, I64, INTEGERS, U64
 from qcc.symbolic.expr import ONE, Expr, ceildiv, maximum, minimum, product
@@ -123,10 +123,7 @@ def _varies_by_row(node: Node) -> bool:
 
 def by_expert(ids: Node, experts: Expr) -> Tiles:
     """Routes each slot to the expert that it names. Products with the same ids share the work."""
-    key = "tiles", experts
-    if key not in ids.derived:
-        ids.derived[key] = _by_expert(ids, experts)
-    return ids.derived[key]
+    return shared((by_expert, ids, experts), lambda: _by_expert(ids, experts))
 
 
 def _by_expert(ids: Node, experts: Expr) -> Tiles:
@@ -149,10 +146,7 @@ def _by_expert(ids: Node, experts: Expr) -> Tiles:
 
 def by_counts(counts: Node, rows: Expr) -> tuple[Tiles, Node]:
     """Gives each expert its count of consecutive rows. Also returns which rows have an expert."""
-    key = "tiles of runs", rows
-    if key not in counts.derived:
-        counts.derived[key] = _by_counts(counts, rows)
-    return counts.derived[key]
+    return shared((by_counts, counts, rows), lambda: _by_counts(counts, rows))
 
 
 def _by_counts(given: Node, rows: Expr) -> tuple[Tiles, Node]:
