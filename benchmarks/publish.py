@@ -32,7 +32,7 @@ def _name(machine):
 def machines(published):
     """A row for each machine and set of versions."""
     runs = defaultdict(list)
-    for name in MAIN, *OTHERS, AMX:
+    for name in dict.fromkeys([MAIN, *OTHERS, AMX, *sorted(published)]):
         for part in published[name].parts.values():
             versions = ", ".join(" ".join(item) for item in part["versions"].items())
             runs[name, _name(part["machine"]), versions].append(part["date"])
