@@ -105,6 +105,21 @@ def test_a_result_that_the_program_allocates_takes_no_out():
         program(floats(3), out=floats(3))
 
 
+def rebinds(x):
+    def double():
+        nonlocal x
+        x = x * 2
+
+    qcc.cond(x[0] > 0, double, lambda: None)
+    return x
+
+
+def leaks_its_index(x):
+    indices = []
+    qcc.fori_loop(0, 3, lambda i, s: indices.append(i), None)
+    return x * indices[0]
+
+
 def leaks(x):
     rows = []
     qcc.fori_loop(0, 3, lambda i, s: rows.append(s + x[i]) or s, x[0])
@@ -129,6 +144,8 @@ def leaks(x):
         (lambda x: qcc.scan(lambda s, a: (s, x[x > a]), x, x), "must have one shape"),
         (lambda x: qcc.zeros(qcc.as_size(x[0])), "must be one integer"),
         (leaks, "after it has ended"),
+        (rebinds, "after it has ended"),
+        (leaks_its_index, "after it has ended"),
     ],
 )
 def test_misuse_is_refused(function, message):
@@ -179,3 +196,16 @@ def test_a_matrix_that_a_loop_only_reads_is_packed_once(dtype, rows, cpu, random
         expected = expected @ w.T.astype(int) % 5
     assert (program(fenced(x), fenced(w)) == expected).all()
     assert rows == 1 or "plan.when [-_done0]" in program.ir("bufferize")
+
+
+def test_each_side_gets_containers_of_its_own():
+    def bump(parts):
+        parts["x"] = parts["x"] + 1
+        return parts
+
+    def function(x):
+        parts = {"x": x}
+        return qcc.cond(x[0] > 0, bump, lambda parts: parts, parts)["x"], parts["x"]
+
+    for call in function, qcc.compile(function, floats(1)):
+        assert np.ravel([call(np.float32([x])) for x in (-5, 5)]).tolist() == [-5, -5, 6, 5]

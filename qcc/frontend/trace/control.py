@@ -99,10 +99,13 @@ def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) 
     guards = holds, -holds - 1
     for guard, function in zip(guards, (if_true, if_false), strict=True):
         if solver().proves(guard):
-            return eager_control.copied(function(*operands))
-    sides = [
-        _Side(guard, f, operands) for guard, f in zip(guards, (if_true, if_false), strict=True)
-    ]
+            return eager_control.run_side(function, operands)
+    sides = _Side(guards[0], if_true, operands), _Side(guards[1], if_false, operands)
+    return _joined(holds, sides)
+
+
+def _joined(predicate: Expr, sides: Sequence["_Side"]) -> Any:
+    """Returns what a branch gives, and carries out its writes."""
     working = [side for side in sides if side.failure is None]
     if not working:
         raise cast(Error, sides[0].failure)
@@ -117,7 +120,7 @@ def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) 
         side.region.results += (side.writes.get(storage, storage.value) for storage in storages)
     for side in (side for side in sides if side.failure):
         side.region.fail(str(side.failure), working[0].region.results)
-    results = control.branch(holds, *(side.region for side in sides))
+    results = control.branch(predicate, *(side.region for side in sides))
     for storage, value in zip(storages, results[len(columns) :], strict=True):
         storage.write(value)
     tensors = (
@@ -137,7 +140,7 @@ class _Leaf:
 class _Side:
     def __init__(self, guard: Expr, function: Function, operands: Sequence[Any]):
         def run() -> Any:
-            returned = function(*operands)
+            returned = function(*trees.with_new_containers(operands))
             return trees.rebuilt(returned, map(_Leaf, trees.leaves(returned)))
 
         self.region, self.failure = Region(guard), None

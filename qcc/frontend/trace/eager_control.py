@@ -1,6 +1,6 @@
 """Control flow on plain arrays, as Python runs it, so that a function also works untraced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any
 
@@ -30,9 +30,13 @@ def pair(returned: Any) -> tuple[Any, Any]:
     return returned[0], returned[1]
 
 
+def run_side(function: Function, operands: Sequence[Any]) -> Any:
+    """As in JAX, a side may change its operands' containers, and nothing else sees that."""
+    return copied(function(*trees.with_new_containers(operands)))
+
+
 def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
-    taken = if_true if _is_true(predicate, "cond's predicate") else if_false
-    return copied(taken(*operands))
+    return run_side(if_true if _is_true(predicate, "cond's predicate") else if_false, operands)
 
 
 def while_loop(condition: Function, body: Function, state: Any) -> Any:

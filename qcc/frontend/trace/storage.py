@@ -12,6 +12,11 @@ from typing import Any, cast
 from qcc.frontend.graph import Node, at_line, user_line
 from qcc.support.errors import InvalidType
 
+ESCAPED = (
+    "a tensor or a size from inside a branch or a loop's body is used after it has ended; return "
+    "it from there, and do not keep it in a variable or a container outside"
+)
+
 
 class NotALayer(BaseException):
     """Stops a function that has done what a layer cannot. It is no `Exception`, which the function
@@ -33,6 +38,8 @@ class Activation:
     """The values that were written to, where other strides would have led to other elements."""
     layers: dict[Hashable, Any] = field(default_factory=dict[Hashable, Any])
     """What `qcc.layer` has traced during this run."""
+    has_ended: bool = False
+    """Whether it was a branch or a loop's body, whose own tensors mean nothing any more."""
 
     def undo(self) -> None:
         for storage, value in self.overwritten.items():
@@ -63,6 +70,7 @@ def region_activation(values: Mapping[Storage, Node]) -> Generator[Activation]:
             yield run
         finally:
             run.undo()
+            run.has_ended = True
 
 
 class Merge:
@@ -117,6 +125,8 @@ class Storage:
         return all(storage.owner is owner and not storage.is_input for storage in self.group)
 
     def read(self) -> Node:
+        if self.owner and self.owner.has_ended and self.value.array is None:
+            raise at_line(InvalidType(ESCAPED), user_line())
         if self.undefined_by:
             error = InvalidType(
                 "this tensor cannot be changed in place, since another that is used later may "

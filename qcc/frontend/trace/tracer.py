@@ -12,7 +12,7 @@ import numpy as np
 from qcc.frontend.graph import Graph, Node, Scope, recording, solving, user_line
 from qcc.frontend.solving import solved
 from qcc.frontend.trace.scalars import Scalar, Size
-from qcc.frontend.trace.storage import Activation, Storage, activation
+from qcc.frontend.trace.storage import ESCAPED, Activation, Storage, activation
 from qcc.frontend.trace.tensor import Tensor, node
 from qcc.runtime import arguments, nesting
 from qcc.runtime.gpu.frameworks import framework_of
@@ -65,10 +65,7 @@ def _check_nothing_escapes(function: Callable[..., Any], graph: Graph, scope: Sc
         used = (var for size in item.sizes for var in size.variables)
         strays = {var.key for var in used if not scope.is_in_scope(Expr.of(var))}
         if item.op == "parameter" or strays - bound_by_calls:
-            raise InvalidValue(
-                f"{describe(function)} uses a tensor from inside a branch or a loop's body after "
-                "it has ended; return that tensor from there"
-            )
+            raise InvalidType(f"{describe(function)}: {ESCAPED}")
 
 
 def _must_be_contiguous(graph: Graph, written: Sequence[Node]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ def _children(value: Any) -> dict[Any, Any] | None:
         return value
     if value is None or isinstance(value, tuple | list):
         return dict(enumerate(value or ()))
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
 
@@ -53,3 +53,7 @@ def rebuilt(model: Any, values: Iterator[Any]) -> Any:
     for key, part in parts.items():
         (type(made).__setitem__ if isinstance(made, dict) else object.__setattr__)(made, key, part)
     return made
+
+
+def with_new_containers(value: Any) -> Any:
+    return rebuilt(value, iter(leaves(value)))
