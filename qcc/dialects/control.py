@@ -120,6 +120,9 @@ class LoopOp(Op):
 Call = graph.CallOp | IfOp | LoopOp
 """The ops that call functions on tensors."""
 
+Structured = AsSizeOp | IfOp | LoopOp
+"""The ops that make a function more than a straight line."""
+
 OPS: list[type[Op]] = [AsSizeOp, IfOp, LoopOp]
 
 
@@ -143,7 +146,7 @@ def binds(op: Operation) -> tuple[str, ...]:
 
 def is_barrier(op: Operation) -> bool:
     """Whether no kernel may move from after an op to before it."""
-    return isinstance(op, AsSizeOp | IfOp | LoopOp | graph.RequireOp) or bool(updated_positions(op))
+    return isinstance(op, Structured | graph.RequireOp) or bool(updated_positions(op))
 
 
 def names_in(values: Iterable[Expr]) -> set[str]:

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from collections import Counter
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -209,3 +210,30 @@ def test_each_side_gets_containers_of_its_own():
 
     for call in function, qcc.compile(function, floats(1)):
         assert np.ravel([call(np.float32([x])) for x in (-5, 5)]).tolist() == [-5, -5, 6, 5]
+
+
+def test_layers_that_look_up_and_write_share_their_code_and_check_first(anywhere):
+    @qcc.layer
+    def step(x, cache, slots, w):
+        cache[slots + 1] = x @ w
+        return x + cache[slots]
+
+    def function(ids, caches, slots):
+        x = qcc.take(W, ids, axis=0)
+        for number, cache in enumerate(caches):
+            x = step(x, cache, slots[number], W * number)
+        return x
+
+    ids, slots, caches = ints(7, 0), ints([0, 2], [1, 3], [4, 1]), [floats(6, 8) for _ in range(3)]
+    program, expected = compiled(function, ids, caches, slots, target=anywhere), deepcopy(caches)
+    np.testing.assert_allclose(
+        program(ids, caches, slots), function(ids, expected, slots), 1e-5, 1e-6
+    )
+    np.testing.assert_allclose(caches, expected, 1e-5, 1e-6)
+    before = deepcopy(caches)
+    for bad in (ints(8, 0), slots), (ids[::-1], slots + ints([0], [0], [1])):
+        with pytest.raises(IndexError, match="out of range"):
+            program(bad[0], caches, bad[1])
+        assert np.array_equal(caches, before)
+    text = program.ir("reuse-buffers")
+    assert "copy_back" not in text and text.count("qcc.call") == 3 * (anywhere != "sm_80")

@@ -200,6 +200,7 @@ def _speculate(
             returned = function(*given, **named)
         results = [] if returned is None else _flattened(returned)[1]
         changed = [storage.read() for storage in own.overwritten]
+        own.undo()  # these writes are results now, and no effects
         made = _function(parameters, operands, results, changed) if _are_new(results, own) else None
     except (NotALayer, Exception):  # such as reading an array's values, which a stand-in lacks
         forget()

@@ -8,15 +8,12 @@ has its spelled-out GELUs, norms and attention rewritten (see `patterns`, `atten
 Those rewrites change last bits, so a function without the attribute is computed as it is written.
 """
 
-from typing import cast
-
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation
 
-from qcc.dialects import graph, module
-from qcc.passes.analysis import routines
+from qcc.dialects import module
 from qcc.passes.analysis.routines import inline_layers
+from qcc.passes.graph import index_checks
 from qcc.passes.graph.attention_pattern import recognize_attention
 from qcc.passes.graph.layouts import propagate_layouts
 from qcc.passes.graph.matching import Matcher
@@ -26,7 +23,11 @@ from qcc.passes.settings import Settings
 
 
 def canonicalize(program: ModuleOp, settings: Settings) -> None:
-    inline_layers(program, _is_kept)  # `outline-layers` finds the others again
+    def is_kept(layer: FuncOp) -> bool:
+        is_marked = module.KEPT_LAYER in layer.attributes
+        return is_marked and not index_checks.must_inline(program, layer, settings.target)
+
+    inline_layers(program, is_kept)  # `outline-layers` finds the others again
     # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
     if module.entry(program).attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:
         for body in module.bodies(program):
@@ -37,17 +38,3 @@ def canonicalize(program: ModuleOp, settings: Settings) -> None:
         expand_softmaxes(body)
         propagate_layouts(body)
         module.remove_unused(body.body.block)
-
-
-def _is_kept(layer: FuncOp) -> bool:
-    """A call that an index fails must leave the inputs as they were. So in a program that writes
-    them, a layer's run-time indices are checked by the public function, before any write."""
-    entry = module.entry(cast(ModuleOp, layer.parent_op()))
-    looks_up = any(map(_has_run_time_indices, layer.body.ops))
-    return module.KEPT_LAYER in layer.attributes and not (looks_up and module.updated(entry))
-
-
-def _has_run_time_indices(op: Operation) -> bool:
-    if not isinstance(op, graph.TakeOp | graph.ScatterOp) or "clamped" in op.properties:
-        return False
-    return not routines.is_constant(op.indices)

@@ -17,27 +17,24 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from qcc.dialects import control, graph, kernel, language, module, plan, routing
+from qcc.dialects import control, graph, language, module, plan, routing
 from qcc.dialects.base import Op, index_expr
-from qcc.dialects.builder import named
 from qcc.dialects.composites import ConvOp
 from qcc.dialects.fields import Exprs
-from qcc.dialects.pointwise import CastOp
-from qcc.dialects.types import SCALARS, MemoryType, dtype_of, memory_of
+from qcc.dialects.types import MemoryType, dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.values import Values
+from qcc.passes.graph.index_checks import Indexed, add_check
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidIR, InvalidValue
 from qcc.symbolic import folding
 from qcc.symbolic.constants import Constant
-from qcc.symbolic.dtypes import I32, I64, U8, integer_range
+from qcc.symbolic.dtypes import I32, integer_range
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, maximum, minimum, product
-from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.solver import Requirement, Solver
 
 Range = tuple[int, int]
-Indexed = graph.TakeOp | graph.ScatterOp
 _LOW, _HIGH = integer_range(I32)
 
 
@@ -237,64 +234,7 @@ def _require_indices(known: Solver, op: Indexed, size: Expr, constants: _Constan
             _require_index(known, index, size)
     elif count != 0:
         known.require(size - minimum(count, 1), empty)
-        _assert_in_range(op, size, count)
-
-
-def _assert_in_range(op: Indexed, size: Expr, count: Expr) -> None:
-    """Adds a kernel that checks the indices. Lookups clamp them, so it can run last, unless inputs
-    are written in place."""
-    builder = kernels.before(_place_for_check(op))
-    shape, wide = memory_of(op.indices).shape, SCALARS[I64]
-
-    def is_out_of_range(position: Expr) -> SSAValue:
-        index = kernels.read(builder, op.indices, unflatten(position, shape))
-        end = builder.value(kernel.IndexOp, [], wide, at=(size,))
-        below = builder.apply("lt", index, builder.apply("neg", end))
-        return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
-
-    def any_out_of_range(_: object) -> SSAValue:
-        if count == 1:
-            return is_out_of_range(ZERO)
-        return kernels.make_reduction(builder, "max", None, count, is_out_of_range)
-
-    flag = named(kernels.make_tensor(builder, "check", [], any_out_of_range), "stray")
-    for inner in cast(Operation, flag.owner).walk():
-        inner.location = op.location
-    message = f"an index{_input_name_clause(op.indices)} is out of range for an axis of size {size}"
-    builder.make(graph.AssertOp, [flag], message=op.fields().get("message") or message)
-
-
-def _place_for_check(op: Indexed) -> Operation:
-    """Returns the op that a check should precede: the first update, if the indices can be computed
-    before that."""
-    ops = list(cast(Block, op.parent).ops)
-    if any(isinstance(other, control.AsSizeOp | control.IfOp | control.LoopOp) for other in ops):
-        return op  # what follows may depend on it, and its sizes may not be bound any sooner
-    if not any(isinstance(other, graph.CommitOp) for other in ops):
-        return ops[-1]
-    first = next(other for other in ops if isinstance(other, graph.Update | graph.CallOp))
-    needed, late = {op.indices.owner}, list[Operation]()
-    for other in reversed(ops[ops.index(first) :]):
-        if other in needed:
-            needed.update(value.owner for value in other.operands)
-            late.append(other)
-    if any(isinstance(other, graph.Update | graph.CallOp) for other in late):
-        return op
-    for other in reversed(late):
-        other.detach()
-        kernels.before(first).add(other)
-    return first
-
-
-def _input_name_clause(value: SSAValue) -> str:
-    """Returns " in 'ids'" for a view or cast of the input `ids`, and nothing for other values."""
-    while isinstance(op := value.owner, graph.ViewOp | CastOp):
-        value = op.operands[0]
-    if not isinstance(value, BlockArgument):
-        return ""
-    function = cast(FuncOp, value.block.parent_op())
-    is_public = function is module.entry(cast(ModuleOp, function.parent_op()))
-    return f" in '{module.input_names(function)[value.index]}'" if is_public else ""
+        add_check(constants.program, op, size)
 
 
 def _operand_ranges(op: Op) -> list[Range]:

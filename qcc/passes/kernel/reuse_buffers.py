@@ -33,7 +33,10 @@ def reuse_buffers(program: ModuleOp, settings: Settings) -> None:
     constant, entry = kernels.constants(program), module.entry(program)
     for function in module.bodies(program):
         ops = list(function.body.ops)
-        checks = [op for op in ops if isinstance(op, graph.AssertOp) and function is entry]
+        # Only a straight program promises that a failed call has written nothing.
+        is_straight = not any(isinstance(op, control.Structured) for op in ops)
+        promises = function is entry and is_straight
+        checks = [op for op in ops if isinstance(op, graph.AssertOp) and promises]
         _decide(ops, checks, constant)
         if settings.target.is_gpu:  # its launches go on, and only the call's end reads the flags
             _guard_stores(ops, list(dict.fromkeys(op.flag for op in checks)))
@@ -49,8 +52,6 @@ def _decide(ops: list[Operation], checks: list[graph.AssertOp], constant: set[Op
         writers, origin = sorted(_writers(op), key=order.__getitem__), original(op.source)
         if isinstance(origin, BlockArgument):
             is_free = committed.get(op) is origin and order[writers[0]] > checked
-            # A GPU's stores test the flags, and another function cannot see them.
-            is_free = is_free and not (checks and isinstance(writers[0], graph.CallOp))
         else:
             is_free = origin.owner not in constant
         if not (is_free and _is_last_use(op, writers, order)):
