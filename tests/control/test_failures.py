@@ -1,8 +1,6 @@
 """What is refused while tracing, what fails a call, and what a loop runs only once."""
 
-import os
-import signal
-import threading
+import sys
 from collections import Counter
 from copy import deepcopy
 
@@ -12,6 +10,7 @@ import pytest
 import qcc
 from tests.control.programs import COUNT, ROWS, VECTOR, W, floats, ints
 from tests.support.machines import compiled, fenced
+from tests.support.tools import shell
 
 BIG = qcc.Spec((), "int64")
 
@@ -91,13 +90,24 @@ def test_the_workspace_is_sound_where_an_untaken_side_has_negative_sizes():
         np.testing.assert_allclose(program(x), function(x), 1e-4)
 
 
-def test_ctrl_c_stops_an_endless_loop_and_the_program_still_works():
-    program = qcc.compile(lambda x: qcc.while_loop(lambda y: y != 0, lambda y: y * x, x), floats())
-    for _ in range(2):
+INTERRUPTED = """
+import os, signal, threading
+import numpy as np, qcc
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
+program = qcc.compile(lambda x: qcc.while_loop(lambda y: y != 0, lambda y: y * x, x), np.float32(0))
+for _ in range(2):
+    try:
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            program(np.float32(1))
-        assert program(np.float32(0.25)) == 0
+        program(np.float32(1))
+    except KeyboardInterrupt:
+        print("stopped", program(np.float32(0.25)))
+"""
+
+
+def test_ctrl_c_stops_an_endless_loop_and_the_program_still_works():
+    """In a process of its own, so that a failure is a timeout and not a hang."""
+    assert shell(sys.executable, "-c", INTERRUPTED) == "stopped 0.0\n" * 2
 
 
 def test_a_result_that_the_program_allocates_takes_no_out():
