@@ -19,10 +19,9 @@ from qcc.frontend.graph import Graph
 from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
 from qcc.runtime import arguments, pytorch
-from qcc.runtime.executable import Executable
 from qcc.runtime.loading import lacking
 from qcc.runtime.nesting import Tree, leaves, tree_of
-from qcc.support import files, notices
+from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
 from qcc.support.extras import require
 from qcc.symbolic.schedule import Schedule
@@ -61,7 +60,6 @@ def build(made_from: Recipe, threads: int | None = None, simulate: bool = False)
     check_options(threads, simulate)
     made_from = made_from.with_permitted_target()
     executable = made_from.executable()
-    warn_if_threads_unused(threads, executable)
     return Program(Saved(executable, made_from, threads and int(threads), simulate))
 
 
@@ -73,7 +71,6 @@ def load(path: files.PathLike, *, threads: int | None = None, simulate: bool = F
     """
     check_options(threads, simulate)
     saved = saving.read(files.as_path(path, "path"))
-    warn_if_threads_unused(threads, saved.executable)
     threads = int(threads) if threads else saved.threads
     saved = replace(saved, threads=threads, simulate=simulate or saved.simulate)
     problem = None if saved.simulate else lacking(saved.executable)
@@ -230,11 +227,6 @@ def as_schedule(schedule: Any) -> Schedule:
         kind = type(schedule).__name__
         raise InvalidType(f"schedule must be a qcc.Schedule or a path, got {kind}")
     return Schedule.load(schedule)
-
-
-def warn_if_threads_unused(threads: int | None, executable: Executable) -> None:
-    if threads and executable.on_gpu:
-        notices.warn(f"threads changes nothing: {executable.target} is a GPU")
 
 
 def check_options(threads: Any, simulate: Any) -> None:

@@ -101,7 +101,6 @@ def load(
     if executable is None:
         executable = _compile(recipe)
         step.release_memory()
-    driver.warn_if_threads_unused(threads, executable)
     program = Program(Saved(executable, recipe, threads and int(threads), simulate))
     return Model(program, config, tokenizer, context)
 

@@ -49,14 +49,6 @@ def test_a_released_schedules_unmatched_entry_is_reported_from_the_cache(cached,
         assert len(seen) == 1
 
 
-def test_threads_on_a_gpu(here):
-    with pytest.warns(RuntimeWarning, match="threads changes nothing"):
-        program = qcc.compile(lambda x: -x, np.ones(4), target="sm_80", simulate=True, threads=2)
-    program.save("negate.qcc")
-    with pytest.warns(RuntimeWarning, match="threads changes nothing"):
-        qcc.load("negate.qcc", threads=2)
-
-
 @pytest.mark.parametrize(
     "option", [["--precision", "fast"], ["--activation-scales", "per_token"], ["--blocks", "2"]]
 )
