@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import qcc
@@ -25,6 +26,8 @@ def test_qualified_names():
     texts = (page.read_text() for page in PAGES if page.name not in ABOUT_THE_IR)
     names = {name for text in texts for name in re.findall(r"(?<=`)qcc(?:\.\w+)+", text)}
     names -= {RECOGNIZE_OPERATORS}  # an attribute of the IR
+    if find_spec("torch") is None:  # `make test` does not install it, and CI does
+        names = {name for name in names if not name.startswith("qcc.torch")}
     assert len(names) > 50
     assert [name for name in sorted(names) if not exists(name)] == []
 
