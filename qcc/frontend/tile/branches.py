@@ -4,15 +4,12 @@ It is a loop of one trip or none. So a variable that it assigns a new tile is lo
 keeps its old tile if the body does not run.
 """
 
-import ast
-import linecache
 import sys
-from functools import lru_cache
-from types import FrameType
 from typing import Any, NoReturn
 
 from qcc.frontend.graph import Node, at_user_line
 from qcc.frontend.tile import indices
+from qcc.frontend.tile.jumps import has_jumped
 from qcc.frontend.tile.trace import Scope, Trace, walk
 from qcc.frontend.tile.variables import Snapshot, changes, snapshot
 from qcc.support.errors import InvalidTile
@@ -38,14 +35,18 @@ class _When:
 
     def __enter__(self) -> None:
         self.frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
-        with at_user_line():
-            _refuse_jumps(self.frame)
+        self.entered_at = self.frame.f_lasti
         self.before = snapshot(self.frame)
         self.trace.scopes.append(Scope(self.trips, is_conditional=True))
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is None:
             with at_user_line():
+                if has_jumped(self.frame, self.entered_at):  # while tracing, whatever the condition
+                    raise InvalidTile(
+                        "the body of a tile.when cannot be left by `return`, `break` or "
+                        "`continue`; put the code that follows under the opposite condition"
+                    )
                 self.trace.check_loops()
                 self._finish(snapshot(self.frame))
 
@@ -90,28 +91,3 @@ def _starts(changed: dict[str, tuple[Any, Any]], made: set[Node], trace: Trace) 
         and (old.dtype, old.shape) == (new.dtype, new.shape)
         and all(other is old for other in others)
     }
-
-
-def _refuse_jumps(frame: FrameType) -> None:
-    """A jump out of the body would be taken while tracing, whatever the condition. Python does not
-    tell a context manager of it, so only the source shows it."""
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    for statement in _with_statements(source):
-        in_header = statement.lineno <= frame.f_lineno <= statement.items[-1].context_expr.lineno
-        if in_header and _jumps(statement, (ast.Return, ast.Break, ast.Continue)):
-            raise InvalidTile(
-                "the body of a tile.when cannot be left by `return`, `break` or `continue`; put "
-                "the code that follows under the opposite condition"
-            )
-
-
-@lru_cache(maxsize=4)
-def _with_statements(source: str) -> list[ast.With]:
-    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.With)]
-
-
-def _jumps(node: ast.AST, kinds: tuple[type[ast.stmt], ...]) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return False
-    inner = (ast.Return,) if isinstance(node, ast.For | ast.While) else kinds
-    return isinstance(node, kinds) or any(_jumps(n, inner) for n in ast.iter_child_nodes(node))
