@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,14 @@ from qcc.runtime import arguments, pytorch
 from qcc.runtime.loading import lacking
 from qcc.runtime.nesting import Tree, leaves, tree_of
 from qcc.support import files
-from qcc.support.errors import InvalidType, InvalidValue, OutOfMemory, Unavailable, reporting_bugs
+from qcc.support.errors import (
+    InternalError,
+    InvalidType,
+    InvalidValue,
+    OutOfMemory,
+    Unavailable,
+    reporting_bugs,
+)
 from qcc.support.extras import require
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, host
@@ -191,9 +197,12 @@ def _from_pytorch(source: Any, inputs: Sequence[Any], options: ImportOptions) ->
     try:
         return exported.translate(source, inputs, options.fixed, options.fast)
     except InvalidType as refusal:
-        with suppress(Exception):  # its `forward` may be written in qcc's own functions
+        try:  # its `forward` may be written in qcc's own functions
             return traced(source, inputs, options.fixed)
-        raise refusal
+        except InternalError:
+            raise
+        except Exception:
+            raise refusal from None
 
 
 def traced(function: Any, inputs: Sequence[Any], fixed: Mapping[str, int]) -> Graph:

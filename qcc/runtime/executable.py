@@ -57,6 +57,22 @@ class Executable:
     def on_gpu(self) -> bool:
         return self.triple.startswith("nvptx")
 
+    @property
+    def wait(self) -> steps.Read | steps.Check | None:
+        """The first step at which the host must wait for a GPU."""
+        return steps.first_wait(self.plan)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the host reads or allocates between a GPU's launches."""
+        return bool(self.wait or self.signature.allocates)
+
+    @property
+    def late_checks(self) -> list[steps.Check]:
+        """The checks whose flags are left to test after a GPU's call."""
+        checks = (step for step in self.plan if isinstance(step, steps.Check))
+        return [] if self.needs_host else list(dict.fromkeys(checks))
+
     def stored(self) -> Container:
         """Serializes the executable. The image is the first blob, and the constants and the
         routines follow it."""

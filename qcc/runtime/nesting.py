@@ -6,7 +6,7 @@ A tree is plain data, for JSON: None for a leaf, and else a kind, its keys and i
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -18,7 +18,9 @@ Tree = Any
 _DEEPEST = 32
 
 
-def tree_of(value: Any, depth: int = 0) -> Tree:
+def tree_of(value: Any, depth: int = 0, allows_none: bool = False) -> Tree:
+    if value is None and allows_none and depth:
+        return ["none", [], []]
     if not isinstance(value, Mapping | tuple | list):
         return None
     if depth == _DEEPEST:
@@ -28,7 +30,7 @@ def tree_of(value: Any, depth: int = 0) -> Tree:
     for key in (key for key in keys if type(key) not in (str, int)):
         raise InvalidType(f"the keys of a dict of tensors are strings or integers, got {key!r}")
     kind = "dict" if isinstance(value, Mapping) else "list" if isinstance(value, list) else "tuple"
-    return [kind, keys, [tree_of(items[key], depth + 1) for key in keys]]
+    return [kind, keys, [tree_of(items[key], depth + 1, allows_none) for key in keys]]
 
 
 def leaves(tree: Tree, value: Any, what: str) -> list[Any]:
@@ -37,6 +39,8 @@ def leaves(tree: Tree, value: Any, what: str) -> list[Any]:
     if tree is None:
         return [value]
     kind, keys, subtrees = tree
+    if kind == "none":
+        return []
     if kind == "dict" and not (isinstance(value, Mapping) and set(value) == set(keys)):
         got = list(value) if isinstance(value, Mapping) else type(value).__name__
         raise InvalidType(f"{what}: expected a dict with the keys {keys}, got {got}")
@@ -55,7 +59,7 @@ def built(tree: Tree, values: Iterator[Any]) -> Any:
     return dict(zip(keys, parts, strict=True)) if kind == "dict" else _KINDS[kind](parts)
 
 
-_KINDS = {"tuple": tuple, "list": list}
+_KINDS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "list": list, "none": lambda _: None}
 
 
 def names(tree: Tree, stem: str) -> list[str]:
@@ -91,7 +95,8 @@ class Nesting:
         try:
             trees, returned = self.trees
             counts = [len(names(tree, "")) for tree in trees.values()]
-            if any(tree_of(built(t, repeat(0))) != t for t in (*trees.values(), returned)):
+            every = *trees.values(), returned
+            if any(tree_of(built(t, repeat(0)), allows_none=True) != t for t in every):
                 return False
             return sum(counts) == arguments and (
                 not returned or len(names(returned, "")) == results

@@ -210,7 +210,8 @@ class Failure:
 
     def error(self, sizes: Mapping[str, int]) -> Error:
         kinds = {abi.INDEX_OUT_OF_RANGE: InvalidIndex, abi.OUT_OF_MEMORY: OutOfMemory}
-        got = ", ".join(f"{name} = " * self.names_sizes + str(sizes[name]) for name in self.sizes)
+        form = "{name} = {value}" if self.names_sizes else "{value}"
+        got = ", ".join(form.format(name=name, value=sizes[name]) for name in self.sizes)
         text = f"{self.message}; got {got}" if got else self.message
         return kinds.get(self.status, InvalidValue)(text)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
+from qcc.support.errors import Contradiction, InvalidIndex, InvalidType, InvalidValue
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import F32, F64, FLOATS, I4, I8, I32, U8, DType
 from qcc.symbolic.expr import ONE, Expr, ceildiv, exact_quotient, maximum, minimum, product, total
@@ -79,7 +79,7 @@ def matmul_dtype(left: DType, right: DType) -> DType:
 
 def reshape(shape: Shape, target: Shape) -> Shape:
     if product(shape) != product(target):
-        raise InvalidValue(f"cannot reshape {show(shape)} into {show(target)}")
+        raise Contradiction(f"cannot reshape {show(shape)} into {show(target)}")
     return target
 
 

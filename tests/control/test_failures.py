@@ -247,3 +247,95 @@ def test_layers_that_look_up_and_write_share_their_code_and_check_first(anywhere
         assert np.array_equal(caches, before)
     text = program.ir("reuse-buffers")
     assert "copy_back" not in text and text.count("qcc.call") == 3 * (anywhere != "sm_80")
+
+
+def writes_an_array(v):
+    plain = np.zeros(2, "f4")
+    qcc.cond(v[0] > 9, lambda: plain.fill(1), lambda: None)
+    return v + plain
+
+
+def writes_a_large_array(v):
+    plain = np.zeros(2**15, "f4")
+    qcc.cond(v[0] > 9, lambda: plain.put(12345, 1), lambda: None)
+    return v + plain.sum()
+
+
+def picks_another_tensor(v):
+    best, other = v, v * 2
+
+    def pick():
+        nonlocal best
+        best = other
+
+    qcc.cond(v[0] > 9, pick, lambda: None)
+    return best
+
+
+def counts_in_a_variable(v):
+    count = 0
+
+    def body(_, state):
+        nonlocal count
+        count += 1
+        return state
+
+    return qcc.fori_loop(0, 3, body, v) * count
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (writes_an_array, "changes a variable"),
+        (writes_a_large_array, "changes a variable"),
+        (picks_another_tensor, "changes a variable"),
+        (counts_in_a_variable, "changes a variable"),
+        (lambda v: qcc.cond(v[0] > 0, lambda: -1, lambda: v[0] > 0), "one dtype and shape"),
+        (lambda v: qcc.fori_loop(0, (v > 9).sum(), lambda i, s: v[i] > 0, 5), "must keep"),
+        (lambda v: qcc.fori_loop(0, 2, lambda i, s: v.astype("f2") + s / 1e3, 1e6), "must keep"),
+        (lambda v: qcc.fori_loop(0, 1, lambda i, s: v + np.sum(s), 1.0), "more with it than"),
+        (lambda v: qcc.fori_loop(0, 1, lambda i, s: s + v[7], v), "out of range"),
+    ],
+)
+def test_what_a_program_could_not_do_as_python_does_is_refused(function, message):
+    with pytest.raises(qcc.Error, match=message):
+        qcc.compile(function, np.ones(2, "f4"))
+
+
+def test_a_body_may_fill_a_memo_and_start_from_a_number():
+    memo, traces = {}, []
+
+    def function(v):
+        def body(state, x):
+            traces.append(1)
+            return state * 0.5 + x * memo.setdefault("scale", np.float32(3)), None
+
+        return qcc.scan(body, 1.0, v)
+
+    v = np.arange(6, dtype="f4").reshape(3, 2)
+    np.testing.assert_equal(qcc.compile(function, v)(v), function(v))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n, x: qcc.fori_loop(0, n, lambda i, s: s + x[7], x[0]),
+        lambda n, x: qcc.while_loop(lambda s: s < n, lambda s: s + x[7], x[0]),
+        lambda n, x: qcc.cond(n > 0, lambda: x.reshape(2, 2).sum(), lambda: x[0]),
+    ],
+)
+def test_a_body_that_cannot_work_fails_only_the_calls_that_run_it(function):
+    program = qcc.compile(function, BIG, x := np.ones(5, "f4"))
+    assert program(np.int64(0), x) == 1
+    with pytest.raises(qcc.Error, match=r"out of range|cannot reshape"):
+        program(np.int64(2), x)
+
+
+def test_a_loop_of_no_trips_takes_no_memory_for_what_it_would_do_once():
+    def function(trips, k):
+        n = qcc.as_size(k)
+        return qcc.fori_loop(0, trips, lambda i, s: s + np.cumsum(qcc.arange(n))[i], k)
+
+    program = qcc.compile(function, BIG, BIG)
+    assert program(np.int64(0), np.int64(2**45)) == 2**45
+    assert program(np.int64(4), np.int64(5)) == 5 + 0 + 1 + 3 + 6

@@ -1,6 +1,7 @@
 """Indices in the tile language: as values, as conditions, and loaded from data."""
 
 import operator
+import textwrap
 
 import numpy as np
 import pytest
@@ -315,3 +316,42 @@ def overflows(x):
 def test_what_is_refused(kernel, message):
     with pytest.raises(qcc.Error, match=rf"test_indices.py:\d+.*{message}"):
         tile.jit(kernel)[2](np.zeros(8, "i4"))
+
+
+@pytest.mark.parametrize(
+    ("body", "jumps"),
+    [
+        ("with when: return\nwrite()", True),
+        ("with when: return 3", True),
+        ("with when: return\nnothing = None\nwrite()", True),
+        ("for _ in range(2):\n with when: break", True),
+        ("for _ in range(2):\n with when: continue\n write()", True),
+        ("with when, when: return\nwrite()", True),
+        ("for _ in range(2):\n with when: write()", False),
+        ("with when:\n for _ in range(2): break\n write()", False),
+        ("with when, when: write()", False),
+        ("if x.ndim:\n with when: write()\nelse: write()", False),
+    ],
+)
+def test_a_jump_out_of_when_is_found_in_code_that_has_no_file(body, jumps):
+    body = body.replace("when", "tile.when(tile.block_idx() > 0)")
+    body = body.replace("write()", "tile.copy_out(tile.full([1], 7, 'i4'), x, [tile.block_idx()])")
+    names, x = {"tile": tile}, np.zeros(2, "i4")
+    exec("def kernel(x):\n" + textwrap.indent(body, "    "), names)
+    if jumps:
+        with pytest.raises(qcc.Error, match="cannot be left by"):
+            tile.jit(names["kernel"])[2](x)
+    else:
+        tile.jit(names["kernel"])[2](x)
+        assert x.tolist() == [0, 7]
+
+
+def test_a_division_by_a_loaded_zero_fails_the_call():
+    @tile.jit
+    def kernel(x):
+        tile.copy_out(tile.arange(1).to("i4") + 7 // tile.load_index(x, [0]), x, [1])
+
+    kernel[1](x := np.array([2, 0], "i4"))
+    assert x[1] == 3
+    with pytest.raises(qcc.Error, match="divided by a loaded index that is 0"):
+        kernel[1](np.zeros(2, "i4"))

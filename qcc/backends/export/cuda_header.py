@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from textwrap import indent
 
 from qcc.backends.export import c_header, c_sizes, cuda_steps
-from qcc.runtime import plan
 from qcc.runtime.executable import Executable
 from qcc.runtime.gpu.launches import ARGUMENT_ALIGNMENT
 from qcc.runtime.signature import MAX_MAGNITUDE, Parameter
@@ -54,12 +53,10 @@ class _Writer:
             *(f"module->weights + {offset}" for offset in offsets),
             "qcc_arena",
         ]
-        steps = executable.plan
-        self.wait = plan.first_wait(steps)
-        self.needs_host = bool(self.wait or self.signature.allocates)
-        self.checks = list(dict.fromkeys(step for step in steps if isinstance(step, plan.Check)))
+        self.wait, self.needs_host = executable.wait, executable.needs_host
+        self.checks = executable.late_checks
         self.statements = cuda_steps.Statements(
-            self.expressions, self.sizes | self.bound, bases, steps, self.needs_host
+            self.expressions, self.sizes | self.bound, bases, executable.plan, self.needs_host
         )
         self.value, self.kernels = self.statements.value, self.statements.kernels
 

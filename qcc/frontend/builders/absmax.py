@@ -20,9 +20,11 @@ _LEAST_SCALE = 2.0**-126
 
 def row_magnitudes(x: Node) -> Node:
     """Returns the largest magnitude in each row, or 0 if the rows are empty."""
+    # As integers, magnitudes keep their order and NaN is the largest, so no step must test for it.
+    bits = views.view(apply("abs", x), dtypes.signed_like(x.dtype))
     if x.shape[-1].constant:
-        return reductions.reduce("max", apply("abs", x), -1)
-    return call(np.maximum, reductions.reduce("max", apply("abs", x), -1, empty=1), 0)
+        return views.view(reductions.reduce("max", bits, -1), x.dtype)
+    return views.view(call(np.maximum, reductions.reduce("max", bits, -1, empty=1), 0), x.dtype)
 
 
 def _along_rows(scale: Node) -> Node:

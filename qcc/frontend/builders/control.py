@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import reduce
+from typing import NamedTuple
 
 from qcc.frontend import eager, graph
 from qcc.frontend.builders import conform, slicing, views
@@ -16,7 +17,7 @@ from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Call, Function, Node, ancestry, solver
 from qcc.frontend.solving import simplify_nodes
 from qcc.runtime.plan import checked_size
-from qcc.support.errors import InvalidType, InvalidValue
+from qcc.support.errors import Error, InvalidType, InvalidValue
 from qcc.symbolic import expr, shapes
 from qcc.symbolic.dtypes import BOOL, FLOATS, I64, INTEGERS, U64
 from qcc.symbolic.expr import ONE, ZERO, Expr, maximum, product
@@ -56,6 +57,13 @@ def _bound_to(x: Node, message: str) -> Expr:
     return size
 
 
+def require_no_trips(trips: Expr, failure: Error) -> None:
+    """Defers the failure of a loop's body to the calls in which it would run."""
+    if solver().proves(trips - 1):
+        raise failure
+    solver().require(-trips, str(failure))
+
+
 def is_true(flag: Expr) -> Expr:
     """Returns a predicate for a size that is 0 or 1. That of `a < b` is `b - a - 1`, from which
     the solver learns more than from the flag."""
@@ -73,6 +81,12 @@ def _without_limit(value: Expr, op: str, limit: Expr) -> Expr:
     if isinstance(call, expr.Call) and call.op == op and limit in (call.left, call.right):
         return call.left + call.right - limit
     return value
+
+
+class _Nodes(NamedTuple):
+    computed: list[Node]
+    """Those of a region's function, in order."""
+    captured: set[Node]
 
 
 class Region:
@@ -110,8 +124,7 @@ class Region:
     def is_outside(self, node: Node) -> bool:
         return node.serial < self._start or node.op == "input"
 
-    def _nodes(self) -> tuple[list[Node], set[Node]]:
-        """Returns the nodes that its function computes, in order, and those that it captures."""
+    def nodes(self) -> _Nodes:
         roots = [*self.results, *self.solver.binders[self._binders :]]
         constant = _constants(roots)
         own, captured, pending = set[Node](), set[Node](), roots
@@ -125,10 +138,7 @@ class Region:
             else:
                 own.add(node)
                 pending += node.operands
-        return sorted(own, key=lambda node: node.serial), captured
-
-    def captures(self) -> set[Node]:
-        return self._nodes()[1]
+        return _Nodes(sorted(own, key=lambda node: node.serial), captured)
 
     def closed(self, name: str, captured: Sequence[Node], declared: Sequence[Shape]) -> Function:
         """Returns its function, whose results have these shapes. Its nodes are copies, since they
@@ -136,7 +146,7 @@ class Region:
         outer = [*self._parameters, *captured]
         parameters = [Node("parameter", (), node.dtype, node.shape) for node in outer]
         copies = {old: _whole(new, new.shape) for old, new in zip(outer, parameters, strict=True)}
-        for node in self._nodes()[0]:
+        for node in self.nodes().computed:
             copies[node] = node if node.array is not None else _copied(node, copies)
         replaced = simplify_nodes(ancestry(copies.values()), self.solver, kept=parameters)
         results = [replaced.get(copies[node], copies[node]) for node in self.results]
@@ -165,7 +175,7 @@ def _constants(roots: Iterable[Node]) -> set[Node]:
 
 
 def _captured(regions: Sequence[Region]) -> list[Node]:
-    nodes = set[Node]().union(*(region.captures() for region in regions))
+    nodes = set[Node]().union(*(region.nodes().captured for region in regions))
     return sorted(nodes, key=lambda node: node.serial)
 
 
@@ -264,7 +274,7 @@ class Loop(Region):
     def _batch_products(self) -> None:
         """Multiplies all trips' rows by a fixed matrix at once, before the loop, where they share
         each load of it. A recurrent layer's input product is half of its work."""
-        for node in (node for node in self._nodes()[0] if node.op == "matmul"):
+        for node in (node for node in self.nodes().computed if node.op == "matmul"):
             (lhs, matrix), source = node.operands, node.operands[0]
             while source.op == "reshape":
                 source = source.operands[0]

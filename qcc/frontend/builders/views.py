@@ -13,7 +13,7 @@ from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.sizes import as_expr, as_integer, checked_shape
 from qcc.frontend.builders.slicing import index
 from qcc.frontend.graph import Node, constant, solver
-from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
+from qcc.support.errors import Contradiction, InvalidIndex, InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import BOOL, DType
 from qcc.symbolic.expr import ONE, Expr, product
@@ -53,7 +53,7 @@ def reshape(node: Node, shape: Any) -> Node:
     if product(target) != count:
         node = conform.to_shape(reshaped(node, [count]), [product(target)], why)
     if product(target) != product(node.shape):
-        raise InvalidValue(why)
+        raise Contradiction(why)
     return reshaped(node, target)
 
 

@@ -14,7 +14,7 @@ from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx.choices import chosen
 from qcc.frontend.onnx.operation import Operation, Results
 from qcc.frontend.onnx.values import Sizes, Value, as_node, settled, sizes_of
-from qcc.support.errors import Error, InvalidValue
+from qcc.support.errors import Contradiction, Error, InvalidIndex, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, I64
 from qcc.symbolic.expr import ONE, ZERO, Expr, product
@@ -164,7 +164,14 @@ def loop(op: Operation, run: Run) -> Results:
         nodes = [_scalar(goes_on, "its body's condition", BOOL), *map(as_node, outputs)]
         return nodes[: len(state)], nodes[len(state) :]
 
-    probe, rows = _traced(trips, True, [first, *initial], trip)
+    try:
+        probe, rows = _traced(trips, True, [first, *initial], trip)
+    except (InvalidIndex, Contradiction) as error:
+        if len(op.proto.output) > len(initial):  # only the body can give a scan output its type
+            raise
+        starts = control.as_size(first, "a condition")
+        control.require_no_trips(starts if trips is None else starts * trips, error)
+        return tuple(initial)
     always = all(_is_true(op, flag) for flag in (first, probe.results[0]))
     if trips is None and always:
         raise InvalidValue("it has no count of trips, and a condition that is always true")

@@ -8,15 +8,10 @@ import numpy as np
 from qcc.frontend.builders.arithmetic import call, cast
 from qcc.frontend.graph import Node, loop_variable
 from qcc.frontend.tile import indices
+from qcc.frontend.tile.indices import check
 from qcc.frontend.tile.trace import Trace
-from qcc.symbolic.dtypes import BOOL, I32
-from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, maximum
-
-
-def check(margin: Expr, message: str) -> None:
-    """Fails the call if the margin is negative."""
-    if not at_most(0, margin):
-        Node("tile.check", (), BOOL, (), {"at": (margin,), "message": message}, location="UB")
+from qcc.symbolic.dtypes import I32
+from qcc.symbolic.expr import ONE, ZERO, Expr, maximum
 
 
 def as_index(scalar: Node, count: int, trace: Trace) -> Expr:

@@ -18,7 +18,7 @@ from qcc.frontend.trace.disguise import Disguised, note_inspection
 from qcc.frontend.trace.tensor import RunTimeNumber, Tensor
 from qcc.support.errors import InvalidTile, InvalidType, InvalidValue
 from qcc.symbolic import expr
-from qcc.symbolic.dtypes import I64
+from qcc.symbolic.dtypes import BOOL, I64
 from qcc.symbolic.expr import ONE, ZERO, Expr, Var, at_most
 from qcc.symbolic.solver import magnitude
 
@@ -29,12 +29,20 @@ _LARGEST = 2**48
 """This limit is beyond any tensor's size, and low enough that addresses fit in 64 bits."""
 
 
+def check(margin: Expr, message: str) -> None:
+    """Fails the call if the margin is negative."""
+    if not at_most(0, margin):
+        Node("tile.check", (), BOOL, (), {"at": (margin,), "message": message}, location="UB")
+
+
 def _divide(left: Expr, right: Expr, operation: Callable[[Expr, Expr], Expr]) -> Expr:
     if not at_most(0, left) or not at_most(0, right) or right == 0:
         raise InvalidValue(
             "an index can be divided only if it is surely not negative, and only by what is "
             "positive; use tile.maximum(index, 0)"
         )
+    if is_from_data(right):
+        check(right - 1, "an index is divided by a loaded index that is 0")
     return operation(left, right)
 
 

@@ -8,7 +8,7 @@ from qcc.frontend.builders import arithmetic, reductions
 from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Node, at_user_line
 from qcc.frontend.tile import checks
-from qcc.frontend.tile.indices import LOADED_LIMIT, Index, positions
+from qcc.frontend.tile.indices import LOADED_LIMIT, Index, check, positions
 from qcc.frontend.tile.operations import (
     LocalTensor,
     checked_offsets,
@@ -32,7 +32,7 @@ def load_index(tensor: Any, offsets: Any) -> Any:
     trace, source = Trace.current("load_index"), global_node(tensor, "load_index")
     at, shape = checked_offsets(offsets, source, (), trace), shapes.show(source.shape)
     for margin in in_bounds(at, source.shape):
-        checks.check(margin, f"an offset of tile.load_index is out of range for shape {shape}")
+        check(margin, f"an offset of tile.load_index is out of range for shape {shape}")
     element = make_tile(
         "tile.copy_in", [source], Memory(source.dtype, (), None, "UB"), at=at, fill=0
     )
@@ -66,5 +66,5 @@ def _checked(values: Node, count: Expr, message: str, trace: Trace) -> Node:
         "or", arithmetic.call(np.less, values, 0), arithmetic.apply("le", end, values)
     )
     any_stray = reductions.extreme("max", arithmetic.cast(is_stray, U8), None)
-    checks.check(-checks.as_index(any_stray, 2, trace), message)
+    check(-checks.as_index(any_stray, 2, trace), message)
     return arithmetic.where(is_stray, 0, values)

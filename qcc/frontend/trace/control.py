@@ -5,22 +5,25 @@ branch, or further state of the loop, which is then traced again.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic, conform, control, views
+from qcc.frontend.builders import arithmetic, conform, control
 from qcc.frontend.builders.control import Loop, Region
 from qcc.frontend.builders.sizes import Weak, as_expr, dim
 from qcc.frontend.graph import Node, at_user_line, solver
 from qcc.frontend.trace import eager_control, trees
 from qcc.frontend.trace.scalars import Scalar, Size, shown
-from qcc.frontend.trace.storage import ACTIVATION, NotALayer, Storage, region_activation
+from qcc.frontend.trace.state.effects import without_effects
+from qcc.frontend.trace.storage import ACTIVATION, Activation, NotALayer, Storage, region_activation
 from qcc.frontend.trace.tensor import Tensor, node, operand
+from qcc.frontend.trace.weak_numbers import adopted, could_tell_spread, kind_of
 from qcc.support.errors import Contradiction, Error, InvalidIndex, InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BOOL, FLOATS, I64, INTEGERS
+from qcc.symbolic.dtypes import BOOL, I64, INTEGERS
 from qcc.symbolic.expr import Expr
 
 Function = Callable[..., Any]
@@ -28,14 +31,27 @@ Writes = dict[Storage, Node]
 """The last value that a region gives each storage from outside it."""
 
 
-def _is_tracing(what: str, *functions: Any) -> bool:
+_DEFERRED = InvalidIndex, Contradiction
+"""The errors in a side or a body that count only if it runs."""
+
+
+def _check_functions(what: str, *functions: Any) -> None:
     for function in functions:
         if not callable(function):
             raise InvalidType(f"{what} takes functions, got {type(function).__name__}")
+
+
+def _leave_layer() -> None:
+    """A layer's function holds no control flow, so its code must be traced in place."""
     current = ACTIVATION.get()
     if current and current.is_layer:
         raise NotALayer
-    return current is not None
+
+
+def _tracing(what: str, *functions: Function) -> AbstractContextManager[None]:
+    """Encloses the traces of the functions of one branch or loop."""
+    _leave_layer()
+    return without_effects(what, functions, cast(Activation, ACTIVATION.get()).function)
 
 
 def _run(region: Region, function: Callable[[], Any], carried: Writes) -> tuple[Any, Writes]:
@@ -84,7 +100,7 @@ def as_size(x: Any) -> Any:
         solver().require(x.expr, f"a size cannot be negative, and one is {x}")
         return x
     if isinstance(x, Tensor | Scalar):
-        _is_tracing("as_size")
+        _leave_layer()
     return shown(control.as_size(node(x)))
 
 
@@ -94,13 +110,14 @@ def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) 
     Only that one runs. The predicate is a boolean scalar, or a comparison of sizes."""
     if not isinstance(predicate, Tensor | Scalar):
         return eager_control.cond(predicate, if_true, if_false, *operands)
-    _is_tracing("cond", if_true, if_false)
+    _check_functions("cond", if_true, if_false)
+    _leave_layer()
     holds = _predicate(predicate)
     guards = holds, -holds - 1
     for guard, function in zip(guards, (if_true, if_false), strict=True):
         if solver().proves(guard):
             return eager_control.run_side(function, operands)
-    sides = _Side(guards[0], if_true, operands), _Side(guards[1], if_false, operands)
+    sides = [_Side(*pair, operands) for pair in zip(guards, (if_true, if_false), strict=True)]
     return _joined(holds, sides)
 
 
@@ -145,8 +162,9 @@ class _Side:
 
         self.region, self.failure = Region(guard), None
         try:
-            self.returned, self.writes = _run(self.region, run, {})
-        except (InvalidIndex, Contradiction) as error:  # which counts only if it is taken
+            with _tracing("cond", function):
+                self.returned, self.writes = _run(self.region, run, {})
+        except _DEFERRED as error:
             self.failure = error
 
 
@@ -162,11 +180,8 @@ def _agreed(values: Sequence[arithmetic.Operand]) -> list[Node]:
     """Returns the sides' values for one result, in one type. A Python number takes the other's."""
     typed = [value for value in values if isinstance(value, Node)]
     nodes = list(map(arithmetic.strong, values))
-    model = typed[0] if typed else max(nodes, key=lambda value: value.dtype in FLOATS)
-    for number in (n for n, value in enumerate(values) if _is_weak(value)):
-        if nodes[number].dtype in INTEGERS or model.dtype in FLOATS:
-            converted = arithmetic.cast(values[number], model.dtype)
-            nodes[number] = views.spread_to(converted, model.shape)
+    model = typed[0] if typed else max(nodes, key=lambda value: kind_of(value.dtype))
+    nodes = [adopted(value, model) for value in values]
     if not all(_may_match(model, value) for value in nodes):
         types = " and ".join(map(_shown, nodes))
         raise InvalidType(f"the two sides of cond must give one dtype and shape, got {types}")
@@ -188,6 +203,8 @@ class _State:
         self._what, self._model, self._leaves = what, state, trees.leaves(state)
         self._initial = [_value(leaf, f"{what}'s state") for leaf in self._leaves]
         self._storages: list[Storage] = []
+        self._spread: list[int] = []
+        """The positions of the numbers that have become tensors with axes."""
 
     def _as_user_sees(self, values: Sequence[Node]) -> Any:
         kinds = zip(values, self._initial, self._leaves, strict=False)
@@ -212,6 +229,13 @@ class _State:
         with loop.tracing():
             loop.results += map(self._conformed, own, following)
         loop.results += (writes[storage] for storage in outer)
+        given = [*loop.results, *(leaf for leaf in trees.leaves(extra) if isinstance(leaf, Node))]
+        for number in self._spread:
+            if could_tell_spread(own[number], given, loop.results[number]):
+                raise InvalidType(
+                    f"{self._what}'s body turns a number in its state into {_shown(own[number])}, "
+                    "and does more with it than arithmetic; start from a tensor of that type"
+                )
         return loop, extra
 
     def _trip(
@@ -229,19 +253,19 @@ class _State:
         before = list(self._initial)
         for number, (first, later) in enumerate(zip(before, following, strict=True)):
             start, model = arithmetic.strong(first), arithmetic.strong(later)
-            if not _is_weak(first) or (start.dtype in FLOATS and model.dtype not in FLOATS):
+            if not _is_weak(first) or not all(map(solver().is_in_scope, model.shape)):
                 continue
-            if isinstance(later, Node) and all(map(solver().is_in_scope, model.shape)):
-                converted = arithmetic.cast(first, model.dtype)
-                self._initial[number] = views.spread_to(converted, model.shape)
-            elif _is_weak(later) and start.dtype != model.dtype:
-                self._initial[number] = Weak(arithmetic.cast(start, model.dtype))
+            converted = adopted(first, model)
+            if not _is_weak(later) and converted.dtype == model.dtype:
+                self._initial[number] = converted
+                if model.shape:
+                    self._spread.append(number)
+            elif converted.dtype != start.dtype:
+                self._initial[number] = Weak(converted)
         return any(old is not new for old, new in zip(before, self._initial, strict=True))
 
     def _conformed(self, carried: Node, value: arithmetic.Operand) -> Node:
-        found = arithmetic.strong(value)
-        if _is_weak(value) and (found.dtype in INTEGERS or carried.dtype in FLOATS):
-            found = views.spread_to(arithmetic.cast(value, carried.dtype), carried.shape)
+        found = adopted(value, carried)
         why = (
             f"{self._what}'s body must keep the state's dtypes and shapes, and turns "
             f"{_shown(carried)} into {_shown(found)}"
@@ -263,14 +287,16 @@ class _State:
 @at_user_line()
 def while_loop(condition: Function, body: Function, state: Any) -> Any:
     """Sets `state = body(state)` for as long as `condition(state)` is true, and returns it."""
-    if not _is_tracing("while_loop", condition, body):
+    _check_functions("while_loop", condition, body)
+    if ACTIVATION.get() is None:
         return eager_control.while_loop(condition, body, state)
     carried = _State("while_loop", state)
 
     def test(state: Any) -> Node:
         return _truth(condition(state), "while_loop's condition")
 
-    first = test(carried.before())  # only once, since a condition may write
+    with _tracing("while_loop", condition):
+        first = test(carried.before())  # only once, since a condition may write
 
     def new_loop() -> Loop:
         loop = Loop(None, has_flag=True)
@@ -282,7 +308,12 @@ def while_loop(condition: Function, body: Function, state: Any) -> Any:
         carried.leaves_of(state)  # refuses another structure, before the condition trips over it
         return state, test(state)
 
-    loop, goes_on = carried.trace(new_loop, trip)
+    try:
+        with _tracing("while_loop", condition, body):
+            loop, goes_on = carried.trace(new_loop, trip)
+    except _DEFERRED as error:
+        control.require_no_trips(control.as_size(first, "a condition"), error)
+        return carried.before()
     loop.results.insert(0, goes_on)
     return carried.after(loop.finish()[1:])
 
@@ -290,8 +321,10 @@ def while_loop(condition: Function, body: Function, state: Any) -> Any:
 @at_user_line()
 def fori_loop(lower: Any, upper: Any, body: Function, state: Any) -> Any:
     """Sets `state = body(i, state)` for each i in `range(lower, upper)`, and returns it."""
-    if not _is_tracing("fori_loop", body):
+    _check_functions("fori_loop", body)
+    if ACTIVATION.get() is None:
         return eager_control.fori_loop(lower, upper, body, state)
+    _leave_layer()
     start, stop = _bound(lower), _bound(upper)
     if isinstance(start, Expr) and isinstance(stop, Expr):
         trips = stop - start
@@ -309,7 +342,12 @@ def fori_loop(lower: Any, upper: Any, body: Function, state: Any) -> Any:
         index = arithmetic.apply("add", start, dim(loop.index))
         return body(_tensor(index, is_weak=True), state), None
 
-    loop, _ = carried.trace(partial(Loop, trips), trip)
+    try:
+        with _tracing("fori_loop", body):
+            loop, _ = carried.trace(partial(Loop, trips), trip)
+    except _DEFERRED as error:
+        control.require_no_trips(trips, error)
+        return carried.before()
     return carried.after(loop.finish())
 
 
@@ -328,8 +366,10 @@ def scan(
 ) -> tuple[Any, Any]:
     """Sets `state, y = body(state, x)` for each x along the first axis of `xs`. Returns the last
     state, and the ys, stacked in the order of `xs`."""
-    if not _is_tracing("scan", body):
+    _check_functions("scan", body)
+    if ACTIVATION.get() is None:
         return eager_control.scan(body, state, xs, length, reverse)
+    _leave_layer()
     inputs = [arithmetic.strong(_value(leaf, "scan's xs")) for leaf in trees.leaves(xs)]
     trips = _length(inputs, length)
     carried = _State("scan", state)
@@ -342,7 +382,8 @@ def scan(
         state, ys = eager_control.pair(body(state, trees.rebuilt(xs, rows)))
         return state, (ys, [arithmetic.strong(_value(y, "scan's ys")) for y in trees.leaves(ys)])
 
-    loop, (ys, rows) = carried.trace(partial(Loop, trips), trip)
+    with _tracing("scan", body):
+        loop, (ys, rows) = carried.trace(partial(Loop, trips), trip)
     for row in rows:
         loop.stack(row, position(loop.index))
     results = loop.finish()

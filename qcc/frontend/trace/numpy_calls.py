@@ -17,6 +17,7 @@ from qcc.frontend.builders import (
     reductions,
     selection,
     statistics,
+    views,
 )
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.trace.scalars import Scalar
@@ -86,6 +87,29 @@ BUILDERS: dict[Any, Callable[..., Node | list[Node] | tuple[Node, ...]]] = {
     np.unique: selection.unique,
     np.take_along_axis: indexing.take_along_axis,
 }
+METHODS: dict[str, Callable[..., Any]] = {
+    "reshape": lambda x, shape: x.reshape(shape),
+    "ravel": lambda x: x.ravel(),
+    "astype": lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
+    "flip": lambda x, axis=None: x._view(views.flip(x.node, axis)) if x.ndim else x[()],
+    **dict.fromkeys(("round", "around"), lambda x, decimals=0: x.round(decimals)),
+}
+VIEWS: dict[str, Callable[..., Node]] = {
+    "transpose": views.transpose,
+    "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
+    "swapaxes": views.swap_axes,
+    "moveaxis": views.move_axis,
+    "broadcast_to": views.broadcast_to,
+    "expand_dims": views.expand_dims,
+    "squeeze": views.squeeze,
+}
+IN_C_ORDER = ("take", "repeat", "dot", "tensordot", "outer", "argmax", "argmin", "argsort")
+"""The functions whose results are in C order, whatever their operands' order is."""
+NEVER_SCALAR = (
+    "where", "zeros_like", "ones_like", "full_like", "tensordot", "roll", "pad", "tile",
+    "broadcast_to", "expand_dims",
+)  # fmt: skip
+"""The functions that give an array even of rank 0."""
 
 
 def name_of(function: Any) -> str:

@@ -203,8 +203,8 @@ class Scalar(Disguised):
             "value. Use qcc.minimum, qcc.maximum and qcc.where for choices, qcc.cond for if, "
             "qcc.fori_loop for range, // or math.trunc for int, math.prod for np.prod, "
             "qcc.asarray(n, dtype) for a cast, qcc.zeros and qcc.arange for new arrays, and "
-            "qcc.asarray(array)[:n] to slice a NumPy array; or give that axis a fixed size in its "
-            "qcc.Spec"
+            "qcc.asarray(array)[i] or [:n] to subscript a NumPy array; or give that axis a fixed "
+            "size in its qcc.Spec"
         )
 
     def _subject(self) -> str:

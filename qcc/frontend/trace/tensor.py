@@ -30,6 +30,7 @@ from qcc.frontend.builders.sizes import Weak
 from qcc.frontend.graph import Node, at_user_line, constant
 from qcc.frontend.trace import layouts, numpy_calls
 from qcc.frontend.trace.layouts import Layout
+from qcc.frontend.trace.numpy_calls import IN_C_ORDER, METHODS, NEVER_SCALAR, VIEWS
 from qcc.frontend.trace.scalars import Scalar, Size, shown
 from qcc.frontend.trace.storage import Merge, Storage
 from qcc.support.errors import InvalidAttribute, InvalidType, InvalidValue
@@ -482,7 +483,7 @@ class Tensor:
             axis = args[1] if args[1:] else kwargs.get("axis", 0)
             return computed(layers.concat(list(map(node, args[0])), axis), args[0])
         wrap = functools.partial(
-            computed, in_c_order=name in _IN_C_ORDER, array=name in _NEVER_SCALAR
+            computed, in_c_order=name in IN_C_ORDER, array=name in NEVER_SCALAR
         )
         if function in numpy_calls.BUILDERS:
             named = {key: _unwrapped(value) for key, value in kwargs.items()}
@@ -495,14 +496,14 @@ class Tensor:
             if name == "diff" and built is self.node:  # of order 0
                 return self
             return wrap(built, args, list(kwargs.values()))
-        if name not in _FUNCTIONS | _VIEWS | _METHODS:
+        if name not in _FUNCTIONS | VIEWS | METHODS:
             raise InvalidType(f"{numpy_calls.name_of(function)} is not supported on traced tensors")
         try:
-            if name in _METHODS:
-                return _METHODS[name](_tensor(args[0]), *args[1:], **kwargs)
-            if name in _VIEWS:
-                view = _VIEWS[name](node(args[0]), *args[1:], **kwargs)
-                return _tensor(args[0])._view(view, keeps_scalar=name not in _NEVER_SCALAR)
+            if name in METHODS:
+                return METHODS[name](_tensor(args[0]), *args[1:], **kwargs)
+            if name in VIEWS:
+                view = VIEWS[name](node(args[0]), *args[1:], **kwargs)
+                return _tensor(args[0])._view(view, keeps_scalar=name not in NEVER_SCALAR)
             result = _FUNCTIONS[name](node(args[0]), *args[1:], **kwargs)
             return wrap(result, args, list(kwargs.values()))
         except InvalidType:
@@ -641,22 +642,6 @@ def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
     return views.broadcast_to(value, x.shape)
 
 
-_METHODS: dict[str, Callable[..., Tensor]] = {
-    "reshape": lambda x, shape: x.reshape(shape),
-    "ravel": lambda x: x.ravel(),
-    "astype": lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
-    "flip": lambda x, axis=None: x._view(views.flip(x.node, axis)) if x.ndim else x[()],
-    **dict.fromkeys(("round", "around"), lambda x, decimals=0: x.round(decimals)),
-}
-_VIEWS: dict[str, Callable[..., Node]] = {
-    "transpose": views.transpose,
-    "matrix_transpose": lambda x: views.swap_axes(x, -2, -1),
-    "swapaxes": views.swap_axes,
-    "moveaxis": views.move_axis,
-    "broadcast_to": views.broadcast_to,
-    "expand_dims": views.expand_dims,
-    "squeeze": views.squeeze,
-}
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
     "take": lambda table, indices, axis=None: layers.take(table, node(indices), axis),
@@ -669,10 +654,3 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("max", "amax"), functools.partial(reductions.extreme, "max")),
     **dict.fromkeys(("min", "amin"), functools.partial(reductions.extreme, "min")),
 }
-_IN_C_ORDER = ("take", "repeat", "dot", "tensordot", "outer", "argmax", "argmin", "argsort")
-"""The functions whose results are in C order, whatever their operands' order is."""
-_NEVER_SCALAR = (
-    "where", "zeros_like", "ones_like", "full_like", "tensordot", "roll", "pad", "tile",
-    "broadcast_to", "expand_dims",
-)  # fmt: skip
-"""The functions that give an array even of rank 0."""

@@ -113,7 +113,7 @@ def _line_prefix() -> str:
 
 def _results(function: Callable[..., Any], returned: Any) -> tuple[tuple[Node, ...], Tree]:
     """Returns the results, and their tree unless they are one tensor or a flat sequence."""
-    tree = nesting.tree_of(returned)
+    tree = nesting.tree_of(returned, allows_none=True)
     results = nesting.leaves(tree, returned, "")
     if not results or not all(
         isinstance(r, Tensor | Scalar | np.ndarray | np.generic) for r in results

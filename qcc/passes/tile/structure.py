@@ -21,6 +21,7 @@ from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.types import BufferType, memory_of
 from qcc.passes.analysis import kernels, routines
+from qcc.passes.tile.run_once import is_guarded
 from qcc.symbolic.expr import Expr, size
 
 Functions = Mapping[str, FuncOp]
@@ -119,6 +120,9 @@ def reserve(buffer: SSAValue) -> None:
     users = {ancestor_in(block, use.operation) for use in buffer.uses}
     first = next((op for op in block.ops if op in users), block.last_op)
     assert first is not None
+    writer = next((op for op in first.walk() if buffer in op.operands), None)
+    if isinstance(writer, tile.CallOp) and is_guarded(writer):
+        first = writer  # so that a loop with no trips takes no memory
     kernels.before(first).make(plan.ReserveOp, [buffer]).location = first.location
 
 

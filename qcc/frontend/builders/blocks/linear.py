@@ -10,7 +10,7 @@ from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
 from qcc.frontend.graph import Graph, Node, shared
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import F32, FLOATS, I8, U8
+from qcc.symbolic.dtypes import F32, FLOATS, I8, I32, U8
 from qcc.symbolic.expr import Expr
 
 _GROUPS = range(128, 0, -16)
@@ -141,7 +141,8 @@ def _quantized(x: Node, size: int) -> _Quantized:
         groups = views.reshape(cast(x, F32), [*(x.shape[:-1] or [1]), x.shape[-1] // size, size])
         quotient, scales = absmax.normalize(groups, absmax.row_magnitudes(groups), fast=True)
         steps, scales = apply("round", quotient), views.expand_dims(scales, -1)
-        sums = apply("mul", reductions.reduce("sum", steps, -1, keepdims=True), scales)
-        return _Quantized(cast(steps, I8), scales, sums)
+        codes = cast(steps, I8)
+        sums = cast(reductions.reduce("sum", cast(codes, I32), -1, keepdims=True), F32)
+        return _Quantized(codes, scales, apply("mul", sums, scales))
 
     return shared((_quantized, x, size), build)

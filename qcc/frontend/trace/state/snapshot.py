@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ import numpy as np
 from qcc.frontend.trace.state.freezing import Freeze, owner_of
 from qcc.frontend.trace.state.reach import Reach
 from qcc.frontend.trace.state.values import key_of
+from qcc.frontend.trace.state.variables import MISSING
 from qcc.support.arrays import Array, is_mapped
 
 _LARGEST_COMPARED = 2**16
@@ -27,10 +29,11 @@ class Snapshot:
     """Variables and the items of containers are compared by identity, and arrays by their bytes.
 
     With `freeze`, large arrays are made read-only instead, so that checking them takes constant
-    time. A few of their elements are still compared, for memory that is written past NumPy.
+    time. A few of their elements are still compared, for memory that is written past NumPy. With
+    `checksums`, large arrays are compared by a checksum, which needs no copy of them.
     """
 
-    def __init__(self, reached: Reach, freeze: bool = False):
+    def __init__(self, reached: Reach, freeze: bool = False, checksums: bool = False):
         self.reached = reached
         self._getters = [variable.get for variable in reached.variables]
         self._sized = [*reached.containers, *reached.instance_dicts]
@@ -44,6 +47,7 @@ class Snapshot:
         self._freeze = Freeze(large) if large else None
         sampled = {id(array): _sample(array) for array in large}
         self._compared = [sampled.get(id(array), array) for array in arrays]
+        self._content = _checksum if checksums else np.ndarray.tobytes
         self._forms, self._bytes = list(map(_form, arrays)), self._current_bytes()
         self._arrays = arrays
         self._draws: list[Any] = []
@@ -62,7 +66,7 @@ class Snapshot:
         return chain(map(operator.call, self._getters), *self._live)
 
     def _current_bytes(self) -> list[bytes]:
-        return list(map(np.ndarray.tobytes, self._compared))
+        return list(map(self._content, self._compared))
 
     def holds(self) -> bool:
         """Whether nothing has changed. It runs on each call of `jit`, so its loops are C's."""
@@ -86,6 +90,18 @@ class Snapshot:
         """Returns the places that have changed, as `Reach.places` names them."""
         return {place for place, _ in self._undo_steps()}
 
+    def additions(self) -> set[Any]:
+        """Returns the places that have at most been filled in, as a memo is."""
+        variables = zip(self.reached.variables, self._values, strict=False)
+        found: set[Any] = {v.place for v, old in variables if old is MISSING}
+        for container, old in zip(self.reached.containers, self._contents, strict=True):
+            if isinstance(container, dict):
+                if all(_are_alike(container.get(key, MISSING), value) for key, value in old):
+                    found.add(id(container))
+        for entries, names in zip(self.reached.instance_dicts, self._names, strict=True):
+            found.update((id(entries), name) for name in entries.keys() - names)
+        return found
+
     def restore(self) -> None:
         """Undoes the changes that have been made since."""
         for _, undo in list(self._undo_steps()):
@@ -105,12 +121,18 @@ class Snapshot:
                 for name in entries.keys() - names:
                     yield (id(entries), name), partial(entries.pop, name, None)
         for array, old in zip(self._compared, self._bytes, strict=True):
-            if np.ndarray.tobytes(array) != old:
+            if self._content(array) != old:
                 yield id(owner_of(array)), partial(_overwrite, array, old)
 
 
 def _are_alike(new: Any, old: Any) -> bool:
     return new is old or (type(new) is type(old) and key_of(new) == key_of(old))
+
+
+def _checksum(array: Array) -> bytes:
+    if array.nbytes <= _LARGEST_COMPARED or array.dtype.hasobject:
+        return array.tobytes()
+    return zlib.crc32(array.ravel("K").view(np.uint8).data).to_bytes(4)
 
 
 def _parts(container: Any) -> list[Any]:
