@@ -16,6 +16,7 @@ from qcc.api import saving
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.runtime import abi, arguments, loading, pytorch
+from qcc.runtime.gpu.code import KernelLaunch, listed
 from qcc.runtime.tensors import TensorCall
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue
@@ -149,6 +150,14 @@ class Program:
         """Returns the bytes of workspace that one call uses at these run-time sizes."""
         values = self.signature.checked_sizes(sizes)
         return self._content.executable.workspace.at(values | {str(abi.THREADS.key): self.threads})
+
+    def launches(self, /, **sizes: int) -> list[KernelLaunch]:
+        """Returns the launches of one call on a GPU, in order. A size that is left out is 1, or the
+        nearest that the program allows."""
+        executable = self._content.executable
+        if not executable.on_gpu:
+            raise InvalidValue(f"launches needs a program for a GPU; this one is for {self.target}")
+        return listed(executable, self.signature.completed_sizes(sizes))
 
     def explain(self, /, **sizes: int) -> str:
         """Returns a report on each kernel: what was fused into it and why fusion stopped, its

@@ -16,9 +16,9 @@ from qcc.dialects import kernel, vec
 from qcc.dialects.base import Op, variable
 from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES, Family, LiteralOp, dialect_for
-from qcc.dialects.types import INDEX, SCALARS, dtype_of, with_dtype
+from qcc.dialects.types import INDEX, SCALARS, dtype_of, lanes_of, vector, with_dtype
 from qcc.support.errors import InvalidIR
-from qcc.symbolic.dtypes import BOOL, DType
+from qcc.symbolic.dtypes import BOOL, Array, DType
 from qcc.symbolic.expr import Expr, at_most, maximum
 from qcc.symbolic.functions import FUNCTIONS
 from qcc.symbolic.indexing import unproven
@@ -128,6 +128,17 @@ class Builder:
         if isinstance(known := condition.owner, LiteralOp):
             return chosen if known.value.data.bits else otherwise
         return chosen if chosen is otherwise else self.apply("select", condition, chosen, otherwise)
+
+    def gather(self, sources: Values, positions: Array) -> SSAValue:
+        """Returns a vector of the lanes at these positions in the sources, laid end to end."""
+        lanes = lanes_of(sources[0])
+        numbers = list(dict.fromkeys((positions // lanes).tolist()))
+        used = list(dict.fromkeys(sources[n] for n in numbers))
+        start = {n: used.index(sources[n]) * lanes for n in numbers}
+        picks = tuple(start[p // lanes] + p % lanes for p in positions.tolist())
+        if len(used) == 1 and picks == tuple(range(lanes)):
+            return used[0]
+        return self.value(vec.ShuffleOp, used, vector(dtype_of(used[0]), len(picks)), lanes=picks)
 
     def index(self, value: Expr | int) -> SSAValue:
         value = Expr.of(value)

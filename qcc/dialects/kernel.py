@@ -70,6 +70,7 @@ ROLES = {
     "row_sums": "it sums an operand of {}, to undo a shift of the other's sign",
     "column_sums": "it sums an operand of {}, to undo a shift of the other's sign",
     "combine": "it combines the partial results of the tasks of {}",
+    "parts": "it reduces parts of the long axis of {}, so that many blocks can share that",
     "copy": "it copies the tensor that {} updates, whose old value is still needed",
     "copy_back": "it writes to an argument what {} could not write in place",
     "piece": "it does the work of {} on one subtile of a long row",
@@ -156,6 +157,11 @@ class MapOp(ScalarBodyOp):
         return [op for op in self.writes if op.reduce]
 
     @property
+    def spans(self) -> list[int]:
+        """The size of each `qcc.across`."""
+        return [op.size.data for op in self.block.ops if isinstance(op, AcrossOp)]
+
+    @property
     def stores(self) -> bool:
         return any(isinstance(op, StoreOp) for op in self.block.ops)
 
@@ -176,7 +182,7 @@ class MapOp(ScalarBodyOp):
         return whole and not write.reduce and write.exprs("at") == loops
 
     def check(self) -> None:
-        self.check_scalar_body((ReadOp, ContractOp, ReduceOp, WriteOp, StoreOp))
+        self.check_scalar_body((ReadOp, ContractOp, ReduceOp, AcrossOp, WriteOp, StoreOp))
         expect((self.role is None) == (self.serves is None), "role and serves go together")
         expect(not self.role or self.role.data in ROLES, f"a role is one of {', '.join(ROLES)}")
         written = sorted(op.output.data for op in self.writes if isinstance(op, WriteOp))
@@ -312,6 +318,35 @@ class ContractOp(FoldOp):
             alone = sum(isinstance(op, ContractOp) for op in group.walk()) == 1
             expect(alone and isinstance(group.parent_op(), MapOp), "groups do not nest or share")
             expect(self.length.constant, "a group's length is static")
+
+
+@irdl_op_definition
+class AcrossOp(Op):
+    """Reduces a scalar over adjacent points of its kernel, each of which gets the result. The last
+    loop is cut into groups of so many points.
+
+    %top = qcc.across "max" %v size 32 : f32
+
+    The points of a group may all write such a result to one element. With `prefix` it is a scan:
+    each point gets the reduction of those up to itself.
+    """
+
+    name = "qcc.across"
+    value = operand_def()
+    kind = prop_def(Text)
+    size = prop_def(Number)
+    prefix = opt_prop_def(Flag)
+    result = result_def()
+    traits = traits_def(Pure(), HasParent(MapOp))
+    SYNTAX: ClassVar = "kind % 'size' size prefix? :"
+
+    def check(self) -> None:
+        expect(is_scalar(self.value) and self.value.type == self.result.type, "it keeps its type")
+        check_reduction(self.kind.data, dtype_of(self.result))
+        op, size = kernel_of(self), self.size.data
+        expect(len(op.bounds) == 3 and not op.ordered, "its kernel has three independent loops")
+        is_group = size > 0 and size.bit_count() == 1 and op.bounds[-1].divisor % size == 0
+        expect(is_group or op.bounds[-1] == size, "it spans the last loop, or 2^n of its points")
 
 
 @irdl_op_definition
@@ -456,7 +491,8 @@ class WriteOp(Op):
     def _check_no_race(self) -> None:
         """Checks that the subscripts use every loop along which the value may differ."""
         varying = set(loops_used(self.value)) - set(self.index_operands)
-        for loop in kernel_of(self).loops:
+        op = kernel_of(self)
+        for loop in op.loops[:-1] if op.spans else op.loops:
             racing = loop.key in varying and loop.extent != 1
             expect(not racing, "its subscripts lack a loop, so several points write one element")
 
@@ -595,6 +631,7 @@ OPS: list[type[Op]] = [
     MapOp,
     ReduceOp,
     ContractOp,
+    AcrossOp,
     YieldOp,
     ReadOp,
     IndexOp,

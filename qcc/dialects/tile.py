@@ -34,6 +34,7 @@ from xdsl.traits import (
 from qcc.dialects import plan
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs, Flag, Literal, Number, Numbers, Text, TypeField, Variants
+from qcc.dialects.graph import check_reduction
 from qcc.dialects.kernel import (
     LoopsOp,
     MapOp,
@@ -409,6 +410,52 @@ class FoldOp(Op):
 
 
 @irdl_op_definition
+class AcrossOp(Op):
+    """Cuts each row into groups, and gives every element the reduction of its group.
+
+    %top = tile.across "max" %a size 32 : !tile.tile<4x64xf32, UB>
+
+    With `prefix` it is a scan. With `in_warps`, each warp reduces only the elements that it holds.
+    """
+
+    name = "tile.across"
+    value = operand_def(TileType)
+    kind = prop_def(Text)
+    size = prop_def(Number)
+    prefix = opt_prop_def(Flag)
+    in_warps = opt_prop_def(Flag)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "kind % 'size' size prefix? in_warps? :"
+
+    def check(self) -> None:
+        expect(self.value.type == self.result.type, "the result has the operand's type")
+        check_reduction(self.kind.data, dtype_of(self.result))
+        given, size = tile_of(self.value), self.size.data
+        expect(size > 0 and given.shape[1] % size == 0, "a row holds whole groups")
+        expect(given.layout or not self.in_warps, "in_warps needs a layout")
+
+
+@irdl_op_definition
+class RowsOp(Op):
+    """Changes the width of a tile whose rows each hold one value, from or to a single column.
+
+    %wide = tile.rows %top : !tile.tile<64x128xf32, L0C>
+    """
+
+    name = "tile.rows"
+    value = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% :"
+
+    def check(self) -> None:
+        old, new = tile_of(self.value), tile_of(self.result)
+        expect((old.dtype, old.shape[0]) == (new.dtype, new.shape[0]), "only the columns change")
+        expect(1 in (old.shape[1], new.shape[1]), "its operand or its result is one column")
+
+
+@irdl_op_definition
 class SliceOp(Op):
     """Extracts a subtile of adjacent columns.
 
@@ -438,5 +485,5 @@ def enclosing_kernel(op: Operation) -> ParallelOp | None:
 OPS: list[type[Op]] = [
     ParallelOp, CallOp,
     AllocOp, GuardedOp, LoadOp, StoreOp, CopyOp, MaskOp, PrefetchOp, ContractOp, FoldOp,
-    SliceOp, PrefetchAheadOp, StageOp, IotaOp,
+    AcrossOp, RowsOp, SliceOp, PrefetchAheadOp, StageOp, IotaOp,
 ]  # fmt: skip

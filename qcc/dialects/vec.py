@@ -450,6 +450,26 @@ class ShuffleOp(Op):
 
 
 @irdl_op_definition
+class ExchangeOp(Op):
+    """Gives the vector of another lane of the warp, as PTX's `shfl.sync.bfly` does. That lane's
+    number is this one's XOR the mask.
+
+    %other = vec.exchange %v mask 16 : vector<1xf32>
+    """
+
+    name = "vec.exchange"
+    value = operand_def(VectorType)
+    mask = prop_def(Number)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% 'mask' mask :"
+
+    def check(self) -> None:
+        expect(self.value.type == self.result.type, "the result has the operand's type")
+        expect(0 < self.mask.data < 32, "a mask is from 1 to 31")
+
+
+@irdl_op_definition
 class UnpackOp(Op):
     """Extracts a bit field from each byte, at that lane's shift, and extends it.
 
@@ -548,4 +568,5 @@ OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
     AnyOp, IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp, LoadIndexOp,
+    ExchangeOp,
 ]  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from xdsl.ir import Operation
 
-from qcc.dialects import graph, kernel
+from qcc.dialects import graph, kernel, tile
 from qcc.dialects.base import Op, expect
 from qcc.dialects.fields import Exprs
 from qcc.dialects.loaded_index import LoadIndexOp
@@ -91,6 +91,21 @@ def _fold_body(machine: Machine, op: kernel.FoldOp) -> tuple[int, list[Array]]:
 def _reduce(machine: Machine, op: kernel.ReduceOp) -> Array:
     axis, (values,) = _fold_body(machine, op)
     return folding.reduce(op.kind.data, axis, values)
+
+
+def _across(machine: Machine, op: kernel.AcrossOp) -> Array:
+    owner = kernel.kernel_of(op)
+    columns = _grid(machine.indices(owner, owner.extents)[2], 2, _rank(owner))
+    values, _ = np.broadcast_arrays(machine[op.value], columns)
+    return reduce_groups(op, values.swapaxes(2, -1), op.size.data).swapaxes(2, -1)
+
+
+def reduce_groups(op: kernel.AcrossOp | tile.AcrossOp, values: Array, size: int) -> Array:
+    """Gives each element the reduction of its group along the last axis."""
+    kind, groups = op.kind.data, values.reshape(*values.shape[:-1], -1, size)
+    if op.prefix:
+        return functions.combiner(kind).accumulate(groups, -1, groups.dtype).reshape(values.shape)
+    return folding.reduce(kind, groups.ndim - 1, groups).repeat(size, -1).reshape(values.shape)
 
 
 def initialize_reductions(machine: Machine, unit: Operation) -> None:
@@ -196,6 +211,7 @@ def _write(machine: Machine, op: kernel.WriteOp | kernel.StoreOp) -> None:
         machine.values[op.tensor] = np.broadcast_to(kept, shape)
     elif (
         isinstance(op, kernel.WriteOp)
+        and not kernel.kernel_of(op).spans
         and (view := _strided_view(machine, op, op.tensor)) is not None
     ):
         view[...] = value
@@ -212,6 +228,7 @@ HANDLERS: Handlers = {
     graph.AssertOp: _assert,
     kernel.ReuseOp: lambda m, op: m[op.source].flatten(),
     kernel.ReduceOp: _reduce,
+    kernel.AcrossOp: _across,
     kernel.MapOp: _map,
     kernel.ContractOp: _contract,
     kernel.YieldOp: operands,

@@ -21,9 +21,10 @@ from qcc.evaluator.machine import (
     unpacked,
     unspecified,
 )
-from qcc.evaluator.tensors import initialize_reductions
+from qcc.evaluator.tensors import initialize_reductions, reduce_groups
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.expr import Expr, axis
+from qcc.symbolic.layout import Digit, coordinates, count, primes, within_groups
 from qcc.symbolic.semantics import matmul
 
 
@@ -91,6 +92,16 @@ def _slice(machine: Machine, op: tile.SliceOp) -> Array:
     return _broadcast_value(machine, op.value)[:, op.start.data :][:, : tile_of(op.result).shape[1]]
 
 
+def _across(machine: Machine, op: tile.AcrossOp) -> Array:
+    values, layout = _broadcast_value(machine, op.value), tile_of(op.value).layout
+    if layout is None or not op.in_warps:
+        return reduce_groups(op, values, op.size.data)
+    inner = within_groups((*layout.local, *layout.lane), op.size.data)
+    outer = [d for d in primes([Digit(1, values.shape[1])]) if d not in inner]
+    columns = coordinates((*inner, *outer), np.arange(values.shape[1]))[1]
+    return reduce_groups(op, values[:, columns], count(inner))[:, np.argsort(columns)]
+
+
 def _contract(machine: Machine, op: tile.ContractOp) -> Array:
     product = matmul(
         _broadcast_value(machine, op.lhs), _broadcast_value(machine, op.rhs), dtype_of(op.result)
@@ -122,6 +133,8 @@ HANDLERS: Handlers = {
     tile.MaskOp: lambda m, op: _zeroed(m[op.value], _mask_of(m, op)),
     tile.StageOp: _stage,
     tile.PrefetchAheadOp: no_effect,
+    tile.AcrossOp: _across,
+    tile.RowsOp: lambda m, op: _broadcast_value(m, op.value)[:, :1],
     tile.SliceOp: _slice,
     tile.IotaOp: lambda m, op: np.asarray(m.indices(op, op.at, _axes(op))[0], np.int64),
     tile.PrefetchOp: no_effect,

@@ -94,6 +94,10 @@ def _shuffle(machine: Machine, op: vec.ShuffleOp) -> Array:
     return np.hstack([_broadcast_value(machine, value) for value in op.sources])[:, op.lanes.data]
 
 
+def _exchange(machine: Machine, op: vec.ExchangeOp) -> Array:
+    return _broadcast_value(machine, op.value)[np.arange(machine.threads) ^ op.mask.data]
+
+
 def _unpack(machine: Machine, op: vec.UnpackOp) -> Array:
     spare, bytes_ = 8 - op.bits.data, machine[op.value].view(dtypes.I8 if op.signed else dtypes.U8)
     highest = bytes_ << np.array([spare - shift for shift in op.shifts.data], bytes_.dtype)
@@ -157,6 +161,7 @@ HANDLERS: Handlers = {
     vec.DescribeOp: no_effect,
     **roles.HANDLERS,
     vec.ShuffleOp: _shuffle,
+    vec.ExchangeOp: _exchange,
     vec.UnpackOp: _unpack,
     vec.MaskOp: _mask,
     vec.MmaOp: _mma,

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from qcc.passes.gpu.insert_barriers import insert_barriers
 from qcc.passes.gpu.pipeline import pipeline
 from qcc.passes.gpu.specialize_warps import specialize_warps
+from qcc.passes.gpu.split_reductions import split_reductions
 from qcc.passes.gpu.stage_shared import stage_shared
 from qcc.passes.gpu.swizzle_buffers import swizzle_buffers
 from qcc.passes.graph.canonicalize import canonicalize
@@ -18,6 +19,7 @@ from qcc.passes.kernel.fold_constants import fold_constants
 from qcc.passes.kernel.fuse import fuse
 from qcc.passes.kernel.hoist_operands import hoist_operands
 from qcc.passes.kernel.legalize import legalize
+from qcc.passes.kernel.merge_rows import merge_rows
 from qcc.passes.kernel.pack import pack
 from qcc.passes.kernel.reuse_buffers import reuse_buffers
 from qcc.passes.kernel.scheduling import schedule
@@ -48,6 +50,8 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     "collapse": collapse,
     "legalize": legalize,
     "hoist-operands": hoist_operands,
+    "split-reductions": split_reductions,
+    "merge-rows": merge_rows,
     "schedule": schedule,
     "pack": pack,
     "fold-constants": fold_constants,

@@ -19,6 +19,7 @@ from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import DType, as_dtype
 from qcc.symbolic.expr import Expr, Var, size
 from qcc.symbolic.shapes import Shape
+from qcc.symbolic.smallest_sizes import smallest_sizes
 from qcc.symbolic.solver import Requirement, magnitude
 
 _NO_BROADCAST = " (a size of 1 broadcasts only if it is fixed when compiling, by sizes= or a Spec)"
@@ -295,6 +296,13 @@ class Signature:
                 )
         self.check(values := {n: checked_size_value(f"size {n}", v) for n, v in given.items()})
         return values
+
+    def completed_sizes(self, given: Mapping[str, Any]) -> dict[str, int]:
+        """Gives each size that is left out the value nearest to 1 that the conditions allow."""
+        fixed = {name: checked_size_value(f"size {name}", v) for name, v in given.items()}
+        margins = [requirement.margin for requirement in self.requirements]
+        free = [name for name in self.sizes if name not in fixed]
+        return self.checked_sizes(smallest_sizes(margins, fixed, free))
 
     def _origin(self, name: str) -> str:
         for argument in (a for a in self.size_arguments if a.size == name):

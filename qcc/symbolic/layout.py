@@ -95,6 +95,11 @@ def transposed(digits: Sequence[Digit]) -> Digits:
     return tuple(Digit(None if d.axis is None else 1 - d.axis, d.size, d.stride) for d in digits)
 
 
+def within_groups(digits: Sequence[Digit], size: int) -> Digits:
+    """Returns the prime digits that move within a group of `size` adjacent columns."""
+    return tuple(digit for digit in primes(digits) if digit.axis == 1 and digit.stride < size)
+
+
 def coordinates(digits: Sequence[Digit], number: Any, rank: int = 2) -> list[Any]:
     """Returns the position that `number` (an integer, an array or an `Expr`) stands for."""
     position = [number * 0] * rank

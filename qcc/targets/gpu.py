@@ -115,9 +115,8 @@ _WGMMA = tuple(
     _wgmma(128, dtype, f"f32.{name}.{name}", _M16N8K32[0]) for name, dtype in _FP8.items()
 )
 
-_NATIVE = frozenset(
-    {"fma", "round", "f16", "bf16", "fast_exp2", "fast_reciprocal", "load_matrices"}
-)
+_FAST = ("fast_exp2", "fast_reciprocal", "fast_maximum", "fast_minimum")
+_NATIVE = frozenset({"fma", "round", "f16", "bf16", "load_matrices", *_FAST})
 
 
 def _gpu(name: str, description: str, ptx: str, atoms: tuple[Atom, ...], device: Device) -> Target:

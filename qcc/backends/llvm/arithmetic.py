@@ -18,6 +18,7 @@ _HALF_TYPES = {F16: "half", BF16: "bfloat"}
 _FLOAT_INTRINSICS = {
     "abs": "fabs", "sqrt": "sqrt", "fma": "fma",
     "round": "roundeven", "floor": "floor", "ceil": "ceil", "trunc": "trunc",
+    "fast_maximum": "maximum", "fast_minimum": "minimum",
 }  # fmt: skip
 
 _SCALAR_INTRINSICS = {

@@ -34,6 +34,7 @@ class Kernel(Translator):
             vec.CommitOp: lambda op: self._nvvm("cp.async.commit.group"),
             vec.WaitOp: lambda op: self._nvvm("cp.async.wait.group", i32(op.pending.data)),
             vec.CopyOp: self._copy,
+            vec.ExchangeOp: self._exchange,
             vec.LoadMatricesOp: self._load_matrices,
         }
 
@@ -63,6 +64,20 @@ class Kernel(Translator):
         self._nvvm(
             f"{name}.s", target, source, self.f.invariant("i32", f"trunc {size} to i32", size)
         )
+
+    def _exchange(self, op: vec.ExchangeOp) -> Value:
+        """A shuffle moves one word, so narrower vectors are widened for it."""
+        f, value = self.f, self.values[op.value]
+        lanes, item = ir.split(value.type)
+        bits = lanes * ir.bits(item)
+        count, name = math.ceil(bits / 32), "llvm.nvvm.shfl.sync.bfly.i32"
+        packed = f.convert("zext", f.convert("bitcast", value, f"i{bits}"), f"i{32 * count}")
+        words = [
+            f.call("i32", name, i32(-1), word, i32(op.mask.data), i32(31), attributes="convergent")
+            for word in f.elements(f.convert("bitcast", packed, ir.vector(count, "i32")))
+        ]
+        packed = f.convert("bitcast", f.vector(words), packed.type)
+        return f.convert("bitcast", f.convert("trunc", packed, f"i{bits}"), value.type)
 
     def _load_matrices(self, op: vec.LoadMatricesOp) -> Value:
         dtype, lanes = dtype_of(op.result), lanes_of(op.result)

@@ -12,6 +12,9 @@ from qcc.targets.target import Device
 MAX_ATOMS = 1024
 MAX_VECTORS = 512
 
+LARGEST_GROUP = 128
+"""A row that is reduced whole may also have groups, of a power of two up to this."""
+
 SHALLOW_BLOCK = 16
 """A block with at most this much of K has few enough rows to be staged one panel at a time."""
 
@@ -43,6 +46,8 @@ def check(problem: Problem, variant: str, options: Options) -> None:
     device = problem.target.device
     if extra := sorted(given & (_CPU_OPTIONS if device else _GPU_OPTIONS)):
         raise InvalidValue(f"{extra[0]} is not an option on a {'GPU' if device else 'CPU'}")
+    if problem.span > 1:
+        _check_span(problem, options)
     if problem.atom:
         _check_contraction(problem, problem.atom, options)
     if device:
@@ -52,6 +57,16 @@ def check(problem: Problem, variant: str, options: Options) -> None:
         math.prod(subtile) // math.gcd(subtile[1], problem.lanes) // threads(problem, options.warps)
     )
     require(vectors <= MAX_VECTORS, f"a step of {subtile} takes more than {MAX_VECTORS} vectors")
+
+
+def _check_span(problem: Problem, options: Options) -> None:
+    span, why = problem.span, f"it reduces groups of {problem.span} columns, so"
+    if problem.atom:
+        fits = options.epilogue and options.block[1] % span == 0 and not options.overlap
+        return require(fits, f"{why} it needs whole ones in a block, an epilogue, and no overlap")
+    covers = problem.columns == span and options.tile[1] >= span
+    require(covers or options.tile[1] % span == 0, f"{why} a tile must hold whole ones")
+    require(options.tile[1] % math.gcd(span, LARGEST_GROUP) == 0, f"{why} a tile must be aligned")
 
 
 def largest_subtile(options: Options) -> tuple[int, ...]:

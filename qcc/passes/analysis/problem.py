@@ -40,7 +40,7 @@ FEW_ROWS = 4
 """Up to this many rows, an atom of one row can beat a matrix atom."""
 
 _WORD = 4
-_COSTLY_OPS = 16
+_COSTLY_OPS, _ACROSS_OPS = 16, 6
 _SHORTEST_VECTOR_REDUCTION = 16
 
 
@@ -97,6 +97,9 @@ class Problem:
 
     only_extremes: bool
     """Whether every write of the kernel is a whole-tensor minimum or maximum."""
+
+    span: int
+    """The size of the largest `qcc.across`, whose points one step must take together, or else 1."""
 
     ordered: bool
     """Whether the rows must be computed in order."""
@@ -204,8 +207,10 @@ class Problem:
             widest=max(dtype_of(value).itemsize for value in scalars),
             narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
             transposes=not op.ordered and any(_is_transposed(op, read) for read in op.reads),
-            reduces_in_vectors=not atom and any(map(is_vector_reduction, op.block.ops)),
+            reduces_in_vectors=not (atom or op.ordered)
+            and any(map(is_vector_reduction, op.block.ops)),
             only_extremes=op.extremes == op.writes,
+            span=max(op.spans, default=1),
             ordered=bool(op.ordered),
             work=sum(map(_instructions, op.block.ops)),
             threads=task.thread_count if task else None,
@@ -286,4 +291,6 @@ def _instructions(op: Operation) -> int:
         return 0
     if isinstance(op, ReduceOp):
         return estimate(op.bounds[0]) * sum(map(_instructions, op.block.ops))
+    if isinstance(op, kernel.AcrossOp):
+        return _ACROSS_OPS
     return _COSTLY_OPS if isinstance(op, ApplyOp) and op.FUNCTION.costly else 1

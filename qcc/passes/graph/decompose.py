@@ -104,8 +104,9 @@ def _decompose_function(
             label = f"attention{next(attentions)}"
             build = partial(attention.decompose, label=label, settings=settings)
             kernels.replace(op, [_located(op, build)])
-        elif type(op) in sequences.DECOMPOSITIONS:
-            kernels.replace(op, [_located(op, sequences.DECOMPOSITIONS[type(op)])])
+        elif isinstance(op, sequences.Sequential):
+            build = partial(sequences.decompose, target=settings.target)
+            kernels.replace(op, [_located(op, build)])
         elif isinstance(op, language.CopyOutOp):
             _copy_location(_as_store(op), op)
             kernels.erase(op)

@@ -1,7 +1,6 @@
 """Decomposes the ops whose steps depend on each other into ordered kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -11,17 +10,19 @@ from qcc.dialects.cloner import with_predicates
 from qcc.dialects.fields import Scalar
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
-from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.kernels import Indices, Name
+from qcc.passes.graph.rank_sort import RankSort
 from qcc.symbolic.dtypes import FLOATS, I32, I64
 from qcc.symbolic.expr import ONE, ZERO, Expr, minimum, product, total
 from qcc.symbolic.functions import REDUCTIONS, identity
 from qcc.symbolic.indexing import flatten, unflatten
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import Shape
+from qcc.targets import Target
 
 
 def _ordered(
-    builder: Builder, label: str, shapes: Sequence[Shape], body: Callable[..., None]
+    builder: Builder, label: Name | str, shapes: Sequence[Shape], body: Callable[..., None]
 ) -> None:
     """Builds an ordered kernel. Each of its three loops runs over a shape, and `body` takes the
     indices into those."""
@@ -34,7 +35,13 @@ def _ordered(
 
 
 def _scan(builder: Builder, op: graph.ScanOp) -> SSAValue:
-    memory, axis, kind = memory_of(op.result), op.axis.data, op.kind.data
+    return scan_in_order(builder, "scan", op.kind.data, op.source, op.axis.data)
+
+
+def scan_in_order(
+    builder: Builder, name: Name | str, kind: str, source: SSAValue, axis: int
+) -> SSAValue:
+    memory = memory_of(source)
     result = kernels.allocate(builder, memory, kind)
     # Unlike 0.0, a negative zero leaves every float as it is.
     start = -0.0 if kind == "sum" and memory.dtype in FLOATS else identity(kind, memory.dtype)
@@ -44,11 +51,11 @@ def _scan(builder: Builder, op: graph.ScanOp) -> SSAValue:
         fields = with_predicates({"at": (*before, step - 1, *after), "fill": fill}, [step - 1])
         earlier = builder.value(kernel.ReadOp, [result], SCALARS[memory.dtype], **fields)
         at = *before, step, *after
-        value = builder.apply(REDUCTIONS[kind], earlier, kernels.read(builder, op.source, at))
+        value = builder.apply(REDUCTIONS[kind], earlier, kernels.read(builder, source, at))
         kernels.store(builder, value, result, at)
 
     shape = memory.shape
-    _ordered(builder, "scan", (shape[:axis], shape[axis : axis + 1], shape[axis + 1 :]), body)
+    _ordered(builder, name, (shape[:axis], shape[axis : axis + 1], shape[axis + 1 :]), body)
     return result
 
 
@@ -141,12 +148,10 @@ class _MergeSort:
         )
 
 
-def _argsort(builder: Builder, op: graph.ArgsortOp) -> SSAValue:
-    return _MergeSort(builder, op.source).build()
+Sequential = graph.ScanOp | graph.ScatterOp | graph.ArgsortOp
 
 
-DECOMPOSITIONS: dict[type, Callable[[Builder, Any], SSAValue]] = {
-    graph.ScanOp: _scan,
-    graph.ScatterOp: _scatter,
-    graph.ArgsortOp: _argsort,
-}
+def decompose(builder: Builder, op: Sequential, target: Target) -> SSAValue:
+    if isinstance(op, graph.ArgsortOp):
+        return (RankSort if target.is_gpu else _MergeSort)(builder, op.source).build()
+    return _scan(builder, op) if isinstance(op, graph.ScanOp) else _scatter(builder, op)

@@ -31,10 +31,10 @@ def fuse(program: ModuleOp, settings: Settings) -> None:
     guards.split_slow_kernels(program, settings.target)
     separate_carries(program)
     constant = kernels.constants(program)
-    extremes.fuse_with_producers(_running(program, constant), constant)
-    _merge_siblings(_running(program, constant), constant)
+    extremes.fuse_with_producers(_not_folded(program, constant), constant)
+    _merge_siblings(_not_folded(program, constant), constant)
     naming.name_kernels(program, constant)
-    for op in _running(program, constant):
+    for op in _not_folded(program, constant):
         _split_divided_loops(op)
     kernels.remove_unused(program)
     for function in module.bodies(program):
@@ -90,5 +90,5 @@ def _split_divided_loops(op: MapOp | None) -> None:
         op = split_divided_loop(op, [index for read in op.reads for index in read.exprs("at")])
 
 
-def _running(program: ModuleOp, constant: set[Operation]) -> list[MapOp]:
+def _not_folded(program: ModuleOp, constant: set[Operation]) -> list[MapOp]:
     return [op for op in kernels.maps(program) if op not in constant]

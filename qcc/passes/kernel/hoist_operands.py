@@ -45,7 +45,7 @@ from qcc.passes.analysis.operands import (
 from qcc.passes.kernel.collapse import collapse_kernel
 from qcc.passes.kernel.merging import fits_previous_epilogue, merge_into_epilogue
 from qcc.passes.settings import Settings
-from qcc.symbolic.expr import ONE, Expr, Var, ceildiv, product
+from qcc.symbolic.expr import ONE, ZERO, Expr, Var, ceildiv, product
 from qcc.targets import Target
 
 _SHORTEST_RUN = 16
@@ -282,5 +282,5 @@ def _groups_sharing(read: ReadOp, group: Var) -> int:
 
 def _fingerprint(contraction: ContractOp, value: SSAValue) -> Hashable:
     """Returns a key that is equal for operands that two contractions compute in the same way."""
-    k = contraction.block.args[0]
-    return fingerprint(kernel.computing([value]), lambda free: "k" if free is k else free)
+    names = {loop: f"k{n}" for n, loop in enumerate(contraction.at_position(ZERO))}
+    return fingerprint(kernel.computing([value]), lambda free: names.get(free, free))

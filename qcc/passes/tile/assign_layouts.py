@@ -24,6 +24,7 @@ from qcc.dialects.types import TileType, dtype_of, memory_of, tile_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.legality import adjacent_columns
 from qcc.passes.settings import Settings
+from qcc.passes.tile.join_warps import join_warps
 from qcc.symbolic.expr import axis
 from qcc.symbolic.layout import (
     Digit,
@@ -48,11 +49,14 @@ def assign_layouts(program: ModuleOp, settings: Settings) -> None:
     tasks = [op for op in program.walk() if isinstance(op, tile.ParallelOp)]
     for kernel in [team for task in tasks for team in roles.roles_of(task) or [task]]:
         _unshare_zeros(kernel)
-        for group in _groups(kernel):
-            layout = _fixed_layout(group, target) or _group_layout(group, kernel, target)
+        for group in sorted(_groups(kernel), key=lambda group: tile_of(group[0]).shape[1] == 1):
+            layout = _fixed_layout(group, target) or _column_layout(group)
+            layout = layout or _group_layout(group, kernel, target)
             for value in group:
                 type_ = TileType(replace(tile_of(value), layout=layout))
                 Rewriter.replace_value_with_new_type(value, type_)
+        for op in [op for op in kernel.walk() if isinstance(op, tile.AcrossOp)]:
+            join_warps(op, target)
         for op in (op for op in kernel.walk() if isinstance(op, tile.CopyOp)):
             moved = op.tile_type.data
             digits = Digit(1, moved.shape[1]), Digit(0, moved.shape[0])
@@ -75,7 +79,7 @@ def _unshare_zeros(kernel: Team) -> None:
 
 def _ties(op: Operation) -> Iterator[Sequence[SSAValue]]:
     """Yields the lists of an op's values that must share a layout."""
-    if isinstance(op, PointwiseOp | tile.MaskOp):
+    if isinstance(op, PointwiseOp | tile.MaskOp | tile.AcrossOp):
         yield (*op.values, *op.results)
     elif isinstance(op, tile.LoadOp):
         yield (*op.values[1:], op.result)
@@ -114,6 +118,21 @@ def _fixed_layout(group: list[SSAValue], target: Target) -> Layout | None:
     }
     expect(len(layouts) <= 1, "one tile is used by contractions that want different layouts")
     return layouts.pop() if layouts else None
+
+
+def _column_layout(group: list[SSAValue]) -> Layout | None:
+    """Gives a value for each row to the threads that hold that row of a wider tile."""
+    near = (op for value in group for op in (value.owner, *(use.operation for use in value.uses)))
+    sides = (v for op in near if isinstance(op, tile.RowsOp) for v in (op.value, op.result))
+    wide = next((tile_of(v).layout for v in sides if tile_of(v).shape[1] > 1), None)
+    if wide is None or tile_of(group[0]).shape[1] > 1:
+        return None
+
+    def shared(digits: Digits) -> Digits:
+        return merged([d if d.axis == 0 else Digit(None, d.size) for d in digits])
+
+    rows = merged([digit for digit in wide.local if digit.axis == 0])
+    return Layout(rows, (), shared(wide.lane), shared(wide.warp))
 
 
 def interleaved(atom: Atom, operand: int, ways: int) -> Layout:
@@ -161,6 +180,8 @@ def _repeated(op: tile.ContractOp, atom: Atom, operand: int) -> Layout:
 def _group_layout(group: list[SSAValue], kernel: Team, target: Target) -> Layout:
     lanes = target.vector_bytes // max(dtype_of(value).itemsize for value in group)
     shared = kernel.thread_count > 1
+    if any(isinstance(value.owner, tile.AcrossOp) and value.owner.prefix for value in group):
+        lanes = math.prod(tile_of(group[0]).shape)  # a scan needs a thread's elements adjacent
     fast = int(not (shared and any(map(_is_staged_transposed, group))))
     digits = primes(_memory_order(group, fast))
     if shared and any(_is_transposing_load(value.owner, fast) for value in group):

@@ -12,10 +12,11 @@ from qcc.dialects.base import Op, expect
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Scalar
-from qcc.dialects.pointwise import FAMILIES, CastOp, PointwiseOp
+from qcc.dialects.pointwise import FAMILIES, CastOp, LiteralOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes.analysis import access
 from qcc.passes.settings import Settings
+from qcc.passes.vector.across import Packed, reduce_groups, same_rows, scan_groups
 from qcc.passes.vector.unpacking import Unpacker, members
 from qcc.symbolic import masks
 from qcc.symbolic.dtypes import BOOL, I64, NARROW_INTEGERS, Array
@@ -49,6 +50,7 @@ class _Vectorizer(Cloner):
         super().__init__(builder)
         self.target, self.thread = target, ZERO
         self.registers: dict[SSAValue, Values] = {}
+        self.packed: dict[SSAValue, Packed] = {}
         self.unpacker = Unpacker(builder)
 
     def define(self, old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
@@ -77,6 +79,8 @@ class _Vectorizer(Cloner):
                 op.results,
                 [self.unpacker.widen(v, _vector(op.result)) for v in self.flat(op.inputs)],
             )
+        elif isinstance(op, PointwiseOp) and (packed := self._packed_pointwise(op)):
+            self._define_packed(op.result, packed)
         elif isinstance(op, PointwiseOp) and isinstance(op.result.type, TileType):
             self.define(op.results, self._pointwise(op))
         elif isinstance(op, tile.LoadOp) and self._stays_in_place(op):
@@ -99,6 +103,14 @@ class _Vectorizer(Cloner):
             self.define(op.results, self._contract(op))
         elif isinstance(op, tile.FoldOp):
             self.define(op.results, self._fold(op))
+        elif isinstance(op, tile.AcrossOp) and op.prefix:
+            registers, target = self.registers[op.value], self.target
+            self.define(op.results, scan_groups(self.builder, op, registers, self.thread, target))
+        elif isinstance(op, tile.RowsOp):
+            self._define_packed(op.result, same_rows(op, self.registers[op.value]))
+        elif isinstance(op, tile.AcrossOp):
+            registers = self.registers[op.value]
+            self._define_packed(op.result, reduce_groups(self.builder, op, registers, self.target))
         elif isinstance(op, tile.SliceOp):
             self.define(op.results, self._slice(op))
         elif isinstance(op, tile.PrefetchOp):
@@ -118,6 +130,29 @@ class _Vectorizer(Cloner):
             self.builder.value(cls, [self.registers[v][n] for v in op.inputs], type_, **fields)
             for n in range(count(_layout(op.result).register))
         ]
+
+    def _define_packed(self, value: SSAValue, packed: Packed) -> None:
+        self.packed[value] = packed
+        self.define([value], packed.registers(self.builder))
+
+    def _packed_pointwise(self, op: PointwiseOp) -> Packed | None:
+        """Computes on the results of reductions without spreading them, if nothing else varies."""
+        given = [self.packed.get(v) for v in op.inputs if not isinstance(v.owner, LiteralOp)]
+        first = given[0] if given else None
+        if not first or not all(p and p.is_like(first) for p in given):
+            return None
+        cls, lanes = FAMILIES["vec"].counterpart(op), lanes_of(first.vectors[0])
+
+        def operand(value: SSAValue, number: int) -> SSAValue:
+            if isinstance(value.owner, LiteralOp):
+                return self.builder.literal(value.owner.value.data, vector(dtype_of(value), lanes))
+            return self.packed[value].vectors[number]
+
+        inputs = ([operand(v, n) for v in op.inputs] for n in range(len(first.vectors)))
+        type_ = vector(dtype_of(op.result), lanes)
+        return Packed(
+            [self.builder.value(cls, v, type_, **op.fields()) for v in inputs], first.where
+        )
 
     def _load_packed(self, op: tile.LoadOp) -> Values:
         storage = cast(Storage, memory_of(op.buffer).storage)
@@ -179,7 +214,7 @@ class _Vectorizer(Cloner):
             self.builder.make(vec.LoadMatricesOp, inputs, types, at=[r.offset]) for r in plan.runs
         )
         sources = [named(load.result, op.result.name_hint) for load in loads]
-        return [self._gather(sources, positions) for positions in plan.where]
+        return [self.builder.gather(sources, positions) for positions in plan.where]
 
     def _copy(self, op: tile.CopyOp) -> None:
         source = self._plan(op, op.source, "at")
@@ -189,18 +224,6 @@ class _Vectorizer(Cloner):
         for run, to in zip(source.runs, target.runs, strict=True):
             fields = _fields(run) | {"to": [to.offset], "count": source.length}
             self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
-
-    def _gather(self, sources: Values, positions: Array) -> SSAValue:
-        """A vector of the lanes at these positions in the sources, laid end to end."""
-        lanes = lanes_of(sources[0])
-        numbers = list(dict.fromkeys((positions // lanes).tolist()))
-        used = list(dict.fromkeys(sources[n] for n in numbers))
-        start = {n: used.index(sources[n]) * lanes for n in numbers}
-        picks = tuple(start[p // lanes] + p % lanes for p in positions.tolist())
-        if len(used) == 1 and picks == tuple(range(lanes)):
-            return used[0]
-        type_ = vector(dtype_of(used[0]), len(picks))
-        return self.builder.value(vec.ShuffleOp, used, type_, lanes=picks)
 
     def _load(self, op: tile.LoadOp, byte: int = 0) -> Values:
         plan, buffer = self._plan(op, op.buffer, "at", byte), self.value(op.buffer)
@@ -218,9 +241,9 @@ class _Vectorizer(Cloner):
             loaded = {run: self._fill(value, run, op.fill.data) for run, value in loaded.items()}
         sources, place = [loaded[run] for run in plan.runs], np.arange(len(plan.runs) * plan.length)
         for where in steps:
-            sources = [self._gather(sources, place[positions]) for positions in where]
+            sources = [self.builder.gather(sources, place[positions]) for positions in where]
             place = np.argsort(where.reshape(-1))
-        return [self._gather(sources, place[positions]) for positions in plan.where]
+        return [self.builder.gather(sources, place[positions]) for positions in plan.where]
 
     def _stays_in_place(self, op: tile.LoadOp) -> bool:
         return any(
@@ -250,12 +273,12 @@ class _Vectorizer(Cloner):
         types, sources = [vector(dtype_of(buffer), plan.length)], list[SSAValue]()
         firsts = np.unique(plan.where // plan.length, return_index=True)[1]
         for run, first in zip(plan.runs, firsts, strict=True):
-            index = self._gather(self.registers[op.values[1]], np.array([first]))
+            index = self.builder.gather(self.registers[op.values[1]], np.array([first]))
             fields = _fields(run) | {"among": op.exprs("among")}
             sources.append(
                 self.builder.make(vec.LoadOp, [buffer, index], types, None, **fields).result
             )
-        return [self._gather(sources, positions) for positions in plan.where]
+        return [self.builder.gather(sources, positions) for positions in plan.where]
 
     def _fill(self, value: SSAValue, run: access.Run, fill: Scalar) -> SSAValue:
         builder, lanes = self.builder, np.arange(lanes_of(value))
@@ -293,8 +316,10 @@ class _Vectorizer(Cloner):
         holders[plan.where.reshape(-1)] = np.arange(plan.where.size)
         for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
             if run.first is None or not at_most(run.first, 0):
-                value = self._gather(self.registers[op.value], positions)
-                picks = [self._gather(self.registers[v], positions[:1]) for v in op.values[2:]]
+                value = self.builder.gather(self.registers[op.value], positions)
+                picks = [
+                    self.builder.gather(self.registers[v], positions[:1]) for v in op.values[2:]
+                ]
                 fields = _fields(run) | {"among": op.exprs("among") or None}
                 self.builder.make(
                     vec.StoreOp, [value, self.value(op.buffer), *picks], [], None, **fields
@@ -372,10 +397,12 @@ class _Vectorizer(Cloner):
         lanes = lanes_of(values[0])
         for left in [len(values) * lanes >> n for n in range(1, lanes.bit_length())]:
             rows = 2 * np.arange(left + -left % lanes).clip(max=left - 1).reshape(-1, lanes)
-            pairs = [[self._gather(values, row + n) for n in (0, 1)] for row in rows]
+            pairs = [[self.builder.gather(values, row + n) for n in (0, 1)] for row in rows]
             values = [self.builder.apply("add", *pair) for pair in pairs]
         places = _register_grid(_layout(op.parts))[*layout.positions()]
-        return [self._gather(values, row) for row in places.reshape(count(layout.register), -1)]
+        return [
+            self.builder.gather(values, row) for row in places.reshape(count(layout.register), -1)
+        ]
 
     def _slice(self, op: tile.SliceOp) -> Values:
         old, new = _layout(op.value), _layout(op.result)
@@ -383,7 +410,7 @@ class _Vectorizer(Cloner):
         place, (rows, columns) = np.empty(tile_of(op.value).shape, int), new.positions()
         place[*old.positions()] = np.arange(count(old.local))
         picks = place[rows, columns + op.start.data].reshape(count(new.register), -1)
-        return [self._gather(self.registers[op.value], row) for row in picks]
+        return [self.builder.gather(self.registers[op.value], row) for row in picks]
 
     def _prefetch(self, op: tile.PrefetchOp) -> None:
         memory = memory_of(op.buffer)

@@ -1,8 +1,8 @@
 """A compiled GPU program, and what it caches for each set of input shapes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,11 +44,8 @@ class Code:
         self.ptx, self.target = executable.image.decode(), executable.target
         self.steps, self.constants = executable.plan, executable.constants
         self.signature, self.arena = executable.signature, executable.workspace
-        self.wait = plan.first_wait(self.steps)
-        self.needs_host = bool(self.wait or self.signature.allocates)
-        """Whether the host reads or allocates between its launches."""
-        checks = (step for step in self.steps if isinstance(step, plan.Check))
-        self.checks = [] if self.needs_host else list(dict.fromkeys(checks))
+        self.wait, self.needs_host = executable.wait, executable.needs_host
+        self.checks = executable.late_checks
         self._bindings: dict[tuple[object, ...], Binding] = {}
 
     def bind(self, given: Shapes, passed: tuple[int, ...] = ()) -> Binding:
@@ -89,3 +86,30 @@ class Code:
                 f"a tensor's size changes in a loop or a branch, so a call allocates memory, and "
                 f"cannot be {what}"
             )
+
+
+class KernelLaunch(NamedTuple):
+    """What `Program.launches` says of a launch."""
+
+    name: str
+    blocks: int
+    threads: int
+    """In each block."""
+    shared_bytes: int
+
+
+def listed(executable: Executable, sizes: Mapping[str, int]) -> list[KernelLaunch]:
+    Code(executable).refuse_if_it_waits("listed before it runs")
+    steps, prefix = (
+        Follower(executable.signature, sizes).launches(executable.plan),
+        executable.prefix,
+    )
+    return [
+        KernelLaunch(
+            step.launch.kernel.removeprefix(f"{prefix}_"),
+            step.blocks,
+            step.launch.threads,
+            step.shared_bytes,
+        )
+        for step in steps
+    ]

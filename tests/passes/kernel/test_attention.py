@@ -191,7 +191,7 @@ def test_a_gpu_looks_up_a_bias_within_the_task(random):
     program = compiled(
         lambda q, k, picks: attention(q, k, k, qcc.take(table, picks)), *specs, target="sm_80"
     )
-    assert launches(program) == 2  # the second checks the indices
+    assert len(program.launches(m=5, n=70)) == 2  # the second checks the indices
     expected = softmax(q.astype("f8") @ k.T + table[picks]) @ k
     np.testing.assert_allclose(program(q, k, picks), expected, atol=3e-5)
 

@@ -12,9 +12,10 @@ from xdsl.ir import Operation
 
 from qcc.dialects import kernel
 from qcc.dialects.kernel import MapOp, ReduceOp
-from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.types import dtype_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import estimate
+from qcc.passes.analysis.rows import has_short_groups, is_along_rows
 from qcc.passes.kernel.chaining import streaming_plan
 from qcc.passes.kernel.chaining.join import Chain
 from qcc.passes.kernel.chaining.shared_loops import (
@@ -74,7 +75,7 @@ def _starting_loops(op: MapOp, target: Target) -> SharedLoops | None:
         fits = (
             bool(lengths)
             and min(map(estimate, lengths)) >= _SHORTEST_ROW
-            and _reduces_contiguous_axis(op)
+            and all(map(is_along_rows, _reductions(op)))
         )
         single_row = False
     choices = [SharedLoops(tuple(loops[:-1]), loops[-1])] if loops else []
@@ -90,18 +91,6 @@ def _has_long_rows(op: MapOp, length: Expr) -> bool:
     if length.constant is None:
         return True
     return length.constant > MAX_K and (k_size <= _SHORT_K or 8 * k_size <= length.constant)
-
-
-def _reduces_contiguous_axis(op: MapOp) -> bool:
-    """Whether every reduction runs along rows. One along columns is better vectorized across many
-    results."""
-    return all(
-        any(
-            memory_of(read.source).offset(read.exprs("at")).stride(reduction.loops[0]) in (1, None)
-            for read in kernel.reads_of(reduction.yielded[0])
-        )
-        for reduction in _reductions(op)
-    )
 
 
 def _can_slice(op: MapOp, loops: SharedLoops) -> bool:
@@ -183,6 +172,8 @@ def _matmul_chain(
 
 
 def _reduction_chain(stages: dict[MapOp, SharedLoops], target: Target) -> Chain | None:
+    if all(map(has_short_groups, filter(_reductions, stages))):
+        return None  # `merge-rows` keeps those in registers
     size = _row_bytes(stages)
     pays = len(stages) > 2 and sum(map(len, map(_reductions, stages))) > 1
     rows = max(1, min(target.caches.l1 // 3 // size, 32))

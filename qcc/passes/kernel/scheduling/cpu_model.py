@@ -103,7 +103,8 @@ def _dot_products(problem: Problem, atom: Atom, variant: str, options: Given) ->
     if variant != "wide":  # each result needs a horizontal sum, which a long K amortizes
         options.setdefault("max_rows", down * max(2, min(k_size // 512, 6)))
     rows = multiple(24 * spills, tile[0])
-    columns = multiple(_TASK_COLUMNS, tile[1], estimate(problem.columns))
+    step = math.lcm(tile[1], problem.span)
+    columns = multiple(_TASK_COLUMNS, step, estimate(problem.columns))
     options.setdefault("block", (rows, columns, multiple(2**24, tile[2], max(k_size, 8192))))
 
 
@@ -173,6 +174,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
         problem.threads and not problem.reduces_in_vectors and best[1] < step
     ):  # short rows, several at once
         best = min(step // max(best[1], lanes), power_of_two(estimate(problem.rows))), best[1]
+    if problem.span > 1:
+        best = min(_groups_at_once(problem), power_of_two(estimate(problem.rows))), problem.span
     elements = min(_TASK_ELEMENTS, _TASK_WORK // problem.work)
     tile = options.setdefault("tile", dividing(best, (1, 1), options.get("block")))
     width = multiple(elements, tile[1], columns + step)
@@ -182,6 +185,12 @@ def _pointwise(problem: Problem, options: Given) -> None:
     if problem.transposes:  # a square uses whole cache lines in both directions
         height, width = (multiple(problem.target.caches.line, size) for size in tile)
     options.setdefault("block", (height, width))
+
+
+def _groups_at_once(problem: Problem) -> int:
+    """Returns how many groups to reduce in one step. They share its shuffles, and hide its long
+    chain of latencies, while their elements fit in the registers."""
+    return max(1, problem.target.registers // 2 * problem.lanes // problem.span)
 
 
 def _is_tiny(problem: Problem, atom: Atom) -> bool:
@@ -255,6 +264,9 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     most = lanes * _VECTORS_IN_FLIGHT
     width = tile[1] if tile[1] <= most else math.gcd(tile[1], most)
     height = 1 if small else math.gcd(tile[0], most // width)
+    if problem.span > 1 and not small:
+        most = _groups_at_once(problem) * problem.span // max(width, problem.span)
+        height = dividing((max(most, 1),), (1,), tile[:1])[0]
     spills = options.setdefault("epilogue", (height, width)) is not None
     options.setdefault("edges", "shrink" if spills else "mask")
     if spills and not small and atom.registers and not problem.row_major:
@@ -278,6 +290,7 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     # A step's share of the next block is largest when the block has the fewest tiles of rows.
     lines = tile[1] * tile[2] * problem.weight_bytes / problem.target.caches.line
     options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))
+    block = block[0], multiple(2**24, math.lcm(tile[1], problem.span), block[1]), block[2]
     options.setdefault("block", block if spills else (tile[0], *block[1:]))
 
 
@@ -287,6 +300,7 @@ def _can_overlap(problem: Problem, atom: Atom, tile: tuple[int, ...]) -> bool:
     they take a cycle each."""
     roomy = problem.target.registers >= 32 and atom.shape[0] == 1 and not atom.scratch_registers
     plain = problem.packed and not (problem.group or problem.widened or problem.threads)
+    plain = plain and problem.span == 1
     k_size, vectors = estimate(problem.k_sizes[-1]), tile[0] * tile[1] // problem.lanes
     long = k_size >= 2 * vectors * tile[2] and k_size / atom.shape[2] * atom.cycles >= problem.work
     return problem.target.spare_units and roomy and plain and atom.shape[2] > 1 and long

@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 
 from qcc.passes.analysis import legality
-from qcc.passes.analysis.problem import Given, Problem, estimate, power_of_two
+from qcc.passes.analysis.problem import Given, Problem, estimate, multiple, power_of_two
 from qcc.symbolic.expr import at_most
 from qcc.targets import Atom, Target
 from qcc.targets.target import Device
 
 _LARGE_ROWS = 4096
-_WARPS = 4
+_WARPS, _MOST_WARPS = 4, 16
+_ROW_VECTORS = 4
+"""With so many loads in flight for each thread, a processor's blocks saturate the memory."""
 _SHARED_ELEMENTS = 1024
 
 _LOAD_COST = 64
@@ -51,7 +53,9 @@ def _parallel_part(problem: Problem, device: Device) -> int | None:
 
 
 def complete(problem: Problem, device: Device, variant: str, options: Given) -> None:
-    if problem.atom is None:
+    if problem.span > 1:
+        _whole_rows(problem, options)
+    elif problem.atom is None:
         _pointwise(problem, options)
     elif problem.threads:
         _stage(problem, problem.atom, problem.threads // device.lanes, options)
@@ -128,9 +132,26 @@ def _shareable(problem: Problem, block: tuple[int, ...], warps: int) -> tuple[st
     )
 
 
+def _whole_rows(problem: Problem, options: Given) -> None:
+    """Completes the options of a kernel that keeps rows in registers. They follow from the length
+    alone, since they set the order of its sums."""
+    length, lanes, warp = problem.span, problem.lanes, problem.target.lanes
+    if length < warp * lanes:
+        count = _WARPS
+    else:
+        count = min(power_of_two(math.ceil(length / (warp * lanes * _ROW_VECTORS))), _MOST_WARPS)
+    vectors = math.prod(options.setdefault("warps", (1, count))) * warp * lanes
+    if length < vectors and count == _WARPS:
+        tile = vectors // power_of_two(length), power_of_two(length)
+    else:
+        tile = 1, multiple(2**24, math.lcm(vectors, legality.LARGEST_GROUP), length)
+    options.setdefault("block", options.setdefault("tile", options.get("block", tile)))
+
+
 def _pointwise(problem: Problem, options: Given) -> None:
-    serial = problem.reduces_in_vectors or (problem.ordered and problem.columns == 1)
-    usual = 1 if serial else _WARPS
+    one_thread = problem.ordered and problem.columns == 1
+    serial = problem.reduces_in_vectors or one_thread
+    usual = 1 if one_thread else _WARPS
     count = problem.threads // problem.target.lanes if problem.threads else usual
     warps = options.setdefault("warps", (1, count))
     threads, lanes = math.prod(warps) * problem.target.lanes, problem.lanes

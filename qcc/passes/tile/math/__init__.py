@@ -4,9 +4,11 @@ LLVM would turn the others into scalar library calls. Afterwards, 16-bit floats 
 converted: their arithmetic is done in float32 and rounded, which gives NumPy's bits.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import module
 from qcc.dialects.base import expect
@@ -21,7 +23,9 @@ from qcc.passes.tile.math.remainders import floor_divide, fmod, remainder
 from qcc.passes.tile.math.trigonometry import arctan2, cos, sin, tan
 from qcc.passes.tile.math.value import Value, where
 from qcc.symbolic.dtypes import F32, F64
-from qcc.symbolic.functions import FUNCTIONS
+from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
+
+Combine = Callable[[SSAValue, SSAValue], SSAValue]
 
 _FORMULAS: dict[str, Formula] = FORMULAS | {
     formula.__name__: formula for formula in (sin, cos, tan, arctan2, fmod, remainder, floor_divide)
@@ -32,6 +36,18 @@ def expand_math(program: ModuleOp, settings: Settings) -> None:
     for function in module.bodies(program):
         _Expander(Builder(function.body.block), settings.target.native).rewrite(function)
         module.remove_unused(function.body.block)
+
+
+def reducer(builder: Builder, native: frozenset[str], kind: str) -> Combine:
+    """Returns a reduction's step in primitives, for tiles or vectors. Which of two zeros is the
+    extreme does not matter to it, so it may use a GPU's one instruction."""
+
+    def combine(first: SSAValue, second: SSAValue) -> SSAValue:
+        if dtype_of(first) == F32 and f"fast_{REDUCTIONS[kind]}" in native:
+            return builder.apply(f"fast_{REDUCTIONS[kind]}", first, second)
+        return _apply(REDUCTIONS[kind], [Value(builder, native, v) for v in (first, second)]).ssa
+
+    return combine
 
 
 class _Expander(Cloner):

@@ -32,7 +32,8 @@ class Accumulation:
         self.contraction, self.operands = contraction, (lhs, rhs)
         self.atom = cast(Atom, nest.problem.atom)
         self.blocks = lhs.blocks
-        self._keeps_block = contraction is not nest.op.contractions[-1] or self.blocks.count != 1
+        is_last = contraction is nest.op.contractions[-1]
+        self._keeps_block = not is_last or self.blocks.count != 1 or nest.finishes_blocks
         if self.options.epilogue:
             shape = self.options.block if self._keeps_block else self.options.tile
             self.spill = self._allocate(dtype_of(contraction.term), shape, "acc_spill")

@@ -26,7 +26,7 @@ from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import dtype_of, with_dtype
 from qcc.passes.analysis.cycles import narrows_last_panel
 from qcc.passes.tile.tiling.accumulate import Accumulation
-from qcc.passes.tile.tiling.epilogue import Epilogue
+from qcc.passes.tile.tiling.epilogue import Epilogue, finish_block
 from qcc.passes.tile.tiling.k_blocks import KBlocks
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.operands import Operand, Step
@@ -43,6 +43,10 @@ class ContractionNest(Nest):
         corner, products = Place(batch, (rows, columns)), self.products()
         if not self.options.epilogue:
             return self._in_registers(products, corner)
+        if self.finishes_blocks:
+            for product in products:
+                _SpillingLoops(self, product, None).emit(corner)
+            return finish_block(self, products, corner)
         epilogue = Epilogue(self, products)
         for product in products:
             is_last = product is products[-1]

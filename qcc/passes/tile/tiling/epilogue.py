@@ -13,7 +13,7 @@ from qcc.dialects.kernel import ReadOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.tile.tiling.accumulate import Accumulation
 from qcc.passes.tile.tiling.nest import Nest
-from qcc.passes.tile.tiling.window import COLUMNS, D1, ROWS, Place, exprs_at
+from qcc.passes.tile.tiling.window import COLUMNS, D1, ROWS, Place, Window, exprs_at
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, ceildiv, minimum
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import static
@@ -88,12 +88,7 @@ class Epilogue:
             value: nest.load(buffer, [at[1] + self._invariant_at(place)], window.type(buffer))
             for value, buffer in self._row_invariants.items()
         }
-        for item in self._products:
-            corner = item.spilled_at(place)
-            subscripts = corner[0] + at[0], corner[1] + at[1]
-            acc = nest.load(item.spill, subscripts, window.type(item.spill))
-            known[item.contraction.term] = named(acc, "acc")
-        nest.finish(window, known)
+        nest.finish(window, known | _spilled(self._products, place, at, window))
 
     def _prefetch(self, batch: Expr, top: Expr, left: Expr, shape: Sequence[int]) -> None:
         """Prefetches a later subtile of the results, and of the inputs that are as large. They are
@@ -107,6 +102,39 @@ class Epilogue:
                 indices = self.nest.indices(batch, top + row, left)
                 at, size = exprs_at(access, "at", indices), shape[1] * memory.dtype.itemsize
                 self.nest.prefetch(access.tensor, at, size, level=2)
+
+
+def finish_block(nest: Nest, products: Sequence[Accumulation], corner: Place) -> None:
+    """Builds the epilogue of a whole block, a group of columns at a time."""
+    builder, size, sizes = nest.builder, nest.problem.span, (nest.problem.rows, nest.columns)
+    top, left = corner.start(ROWS), corner.start(COLUMNS)
+    height, _ = cast(tuple[int, int], nest.options.epilogue)
+    rows, columns = (
+        minimum(span.count * span.size, size - span.start(0))
+        for span, size in zip(corner.spans, sizes, strict=True)
+    )
+
+    def group(row: Expr, column: Expr) -> None:
+        window = nest.window(corner.batch, top + row, left + column, (height, size))
+        window = window.reaching(COLUMNS)
+        nest.finish(window, _spilled(products, corner, (row, column), window))
+
+    def row(number: Expr, _: object) -> None:
+        builder.loop("c", columns // size, lambda c, _: group(number * height, c * size))
+
+    builder.loop("r", ceildiv(rows, height), row)
+
+
+def _spilled(
+    products: Sequence[Accumulation], place: Place, at: tuple[Expr, Expr], window: Window
+) -> dict[SSAValue, SSAValue]:
+    """Loads each product's subtile at `at` within a tile."""
+    loaded: dict[SSAValue, SSAValue] = {}
+    for item in products:
+        top, left = item.spilled_at(place)
+        acc = item.nest.load(item.spill, (top + at[0], left + at[1]), window.type(item.spill))
+        loaded[item.contraction.term] = named(acc, "acc")
+    return loaded
 
 
 def _subtile_count(valid: Expr, size: int, subtile: int) -> Expr:

@@ -56,12 +56,17 @@ class TileLowering:
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
         raise NotImplementedError
 
+    def across(self, op: kernel.AcrossOp, value: SSAValue, window: Window) -> SSAValue:
+        raise NotImplementedError
+
     def _on_tiles(self, op: Op, window: Window, tiles: Known) -> SSAValue:
         type_ = window.type(op.results[0])
         if isinstance(op, ReadOp):
             return self._read(op, window, [tiles[value] for value in op.values[1:]])
         if isinstance(op, ReduceOp):
             return self.reduce(op, window)
+        if isinstance(op, kernel.AcrossOp):
+            return self.across(op, tiles[op.value], window)
         if isinstance(op, kernel.IndexOp):
             at = tuple(map(recombine, window.exprs(op, "at")))
             return self.builder.value(tile.IotaOp, [], type_, at=at)

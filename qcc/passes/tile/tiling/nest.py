@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from qcc.dialects import tile
 from qcc.dialects.base import LoopValues, Op
 from qcc.dialects.builder import Builder, loop_block
-from qcc.dialects.kernel import MapOp, ReduceOp, indirect_indices
+from qcc.dialects.kernel import AcrossOp, MapOp, ReduceOp, indirect_indices
 from qcc.dialects.types import memory_of
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.invariants import invariants
@@ -18,9 +18,9 @@ from qcc.passes.tile.tiling import loaded_indices
 from qcc.passes.tile.tiling.lookahead import Lookahead
 from qcc.passes.tile.tiling.lowering import NOTHING, Known, TileLowering, indirection
 from qcc.passes.tile.tiling.partials import Partials
-from qcc.passes.tile.tiling.reductions import Reductions
-from qcc.passes.tile.tiling.window import D0, D1, Span, Window
-from qcc.symbolic.expr import ZERO, Expr, ceildiv, minimum, product
+from qcc.passes.tile.tiling.reductions import Reductions, mask_with_identity, reduce_across
+from qcc.passes.tile.tiling.window import D0, D1, ROWS, Span, Window
+from qcc.symbolic.expr import ZERO, Expr, Var, axis, ceildiv, minimum, product
 from qcc.symbolic.indexing import flatten, unflatten
 from qcc.symbolic.schedule import Options
 
@@ -58,12 +58,17 @@ class Nest(TileLowering):
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
         raise NotImplementedError
 
+    @property
+    def finishes_blocks(self) -> bool:
+        """Whether the epilogue waits for a whole block, since its subtiles would cut a group."""
+        return bool(self.options.epilogue and self.options.epilogue[1] % self.problem.span)
+
     def has_remainder_loop(self, width: int, unit: int) -> bool:
         """Whether a loop with steps of `width` leaves its remainder to steps of `unit`. Masks that
         are known only at run time would not spare the work of a step's empty vectors."""
         ragged = self.columns.constant is None and self.columns.divisor % width != 0
         plain = self.columns == self.problem.columns and not self.problem.target.is_gpu
-        return ragged and plain and width > unit and width % unit == 0
+        return ragged and plain and width > unit and width % unit == 0 and not self.op.spans
 
     def emit(self, label: str, max_rows: int | None = None) -> None:
         problem, options, blocks = self.problem, self.options, list(self._blocks)
@@ -188,6 +193,15 @@ class Nest(TileLowering):
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
         return self.reductions.reduce(op, window)
 
+    def across(self, op: AcrossOp, value: SSAValue, window: Window) -> SSAValue:
+        kind, size = op.kind.data, op.size.data
+        if (
+            self.problem.columns == size != window.shape[1]
+        ):  # the whole row, in a tile that may be wider
+            value = mask_with_identity(self.builder, kind, value, window.reaching(ROWS))
+            size = window.shape[1]
+        return reduce_across(self.builder, kind, value, size, bool(op.prefix))
+
     def write(self, window: Window, values: Sequence[SSAValue], indices: Known = NOTHING) -> None:
         for write, value in zip(self.op.writes, values, strict=True):
             if write.reduce:
@@ -196,9 +210,18 @@ class Nest(TileLowering):
             at = window.exprs(write, "at")
             if memory_of(write.tensor).storage:  # an axis of size 1 has no subscript, but padding
                 at = tuple(window.indices[loop] for loop in self.op.block.args)
-            mask = *window.mask, *self.predicates(write, window)
+            mask = *window.mask, *self.predicates(write, window), *self._first_in_group(at)
             picks = [indices[index] for index in indirect_indices(write)]
             self.store(value, write.tensor, at, mask, picks, **indirection(write, window))
+
+    def _first_in_group(self, at: Sequence[Expr]) -> tuple[Expr, ...]:
+        """Returns the predicate by which only one of a group's points stores what they share."""
+        for size in sorted(self.op.spans, reverse=True):
+            group, within = Var("digit", 0), Var("digit", 1, Expr.of(size))
+            column = {axis(1): Expr.of(group) * size + Expr.of(within)}
+            if not any(within in index.substitute(column).variables for index in at):
+                return (-(D1 % size),)
+        return ()
 
     def finish(self, window: Window, known: Known = NOTHING) -> None:
         """Computes and stores one tile of the kernel's results."""

@@ -2,13 +2,13 @@
 
 Usually each element of a tile has a reduction of its own, and they all step together. For a tile of
 one element, the reduction is vectorized along its own axis instead, into a row of partial results.
-Those are combined in a tree: in registers on a CPU, and through shared memory on a GPU.
+Those are combined in a tree: in registers, and on a GPU by shuffles.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, cast
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -21,10 +21,9 @@ from qcc.passes.analysis.problem import Problem, estimate, is_vector_reduction, 
 from qcc.passes.tile.tiling.lowering import TileLowering
 from qcc.passes.tile.tiling.window import D1, Window
 from qcc.symbolic import summation
-from qcc.symbolic.dtypes import BOOL, F32
+from qcc.symbolic.dtypes import BOOL, F32, FLOATS, working_dtype
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, axis, ceildiv, minimum
 from qcc.symbolic.functions import REDUCTIONS, identity
-from qcc.symbolic.memory import Memory
 from qcc.symbolic.schedule import Options
 from qcc.symbolic.shapes import static
 
@@ -38,17 +37,10 @@ class Reductions:
         self.threads = legality.threads(problem, options.warps)
         one_element = problem.reduces_in_vectors and options.tile == (1, 1)
         self.vectorized = [op for op in kernel.block.ops if one_element and is_vector_reduction(op)]
-        self.buffers = {
-            op: self._allocate(cast(ReduceOp, op)) for op in self.vectorized if self.threads > 1
-        }
 
     def _width(self, op: ReduceOp) -> int:
         vectors = power_of_two(-(-estimate(op.bounds[0]) // (self.threads * self.lanes)))
         return self.threads * self.lanes * min(vectors, _FAN_IN)
-
-    def _allocate(self, op: ReduceOp) -> SSAValue:
-        memory = Memory(dtype_of(op.result), static([self._width(op)]), None, "UB")
-        return self.lowering.allocate(memory, "partials")
 
     def start(self, op: ReduceOp, window: Window) -> SSAValue:
         number = identity(op.kind.data, dtype_of(op.result))
@@ -102,7 +94,9 @@ class Reductions:
         row = Window(indices, (1, width), static([1, width]))
         partials = self._steps(op, row, ZERO, count // width, self.start(op, row))
         if self.threads > 1:
-            return self._reduce_across_threads(op, self._masked_step(op, row, partials), window)
+            partials = self._masked_step(op, row, partials)
+            whole = reduce_across(self.builder, op.kind.data, partials, width)
+            return self.builder.value(tile.RowsOp, [whole], window.type(whole))
         lanes = self.lanes
         row, partials = (
             Window(indices, (1, lanes), static([1, lanes])),
@@ -133,20 +127,6 @@ class Reductions:
 
         return self.builder.branch([count % width - 1], step, lambda: [partials])[0]
 
-    def _reduce_across_threads(self, op: ReduceOp, value: SSAValue, window: Window) -> SSAValue:
-        buffer, width = self.buffers[op], self._width(op)
-        while width > 1:
-            self.lowering.store(value, buffer, [D1])
-            # What is left must still be shared by the threads, or be held by each.
-            smaller = width // _FAN_IN if width // _FAN_IN >= self.threads else 1
-            type_ = replace(window, shape=(1, smaller)).type(value)
-            parts = (
-                self.lowering.load(buffer, [D1 + start], type_)
-                for start in range(0, width, smaller)
-            )
-            value, width = reduce(partial(self.combine, op), parts), smaller
-        return value
-
 
 def _runs_over_taps(op: ReduceOp) -> bool:
     """Whether a reduction is short, and has divisions in its subscripts, which unrolling folds."""
@@ -163,6 +143,15 @@ def mask_with_identity(builder: Builder, kind: str, value: SSAValue, window: Win
     inside = builder.make(tile.MaskOp, [every], [every.type], inside=mask).result
     neutral = builder.literal(identity(kind, dtype_of(value)), value.type)
     return builder.apply("select", inside, value, neutral)
+
+
+def reduce_across(
+    builder: Builder, kind: str, value: SSAValue, size: int, prefix: bool = False
+) -> SSAValue:
+    """Gives each element the reduction of its group of columns."""
+    dtype, fields = dtype_of(value), {"kind": kind, "size": size, "prefix": prefix or None}
+    wide = builder.cast(value, working_dtype(dtype) if dtype in FLOATS else dtype)
+    return builder.cast(builder.value(tile.AcrossOp, [wide], wide.type, **fields), dtype)
 
 
 def reduce_halves(builder: Builder, kind: str, value: SSAValue, until: int) -> SSAValue:
