@@ -105,6 +105,26 @@ class ScaledMatmulOp(Op):
 
 
 @irdl_op_definition
+class EitherOp(Op):
+    """Two approximations of one value, of which `canonicalize` keeps the faster: the second where
+    the target multiplies 16-bit floats on tensor cores, and otherwise the first.
+
+    %y = qcc.either %in_integers, %in_halves : !qcc.tensor<f32[m, 64]>
+    """
+
+    name = "qcc.either"
+    in_integers = operand_def(TensorType)
+    in_halves = operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "%* :"
+
+    def check(self) -> None:
+        for operand in self.operands:
+            check_result(self.result, dtype_of(operand), memory_of(operand).shape)
+
+
+@irdl_op_definition
 class NormOp(Op):
     """Multiplies by `1 / sqrt(mean(x * x) + eps)`, over the given axes together. A `centred` one
     first subtracts the mean, since the difference of two sums would cancel.
@@ -138,4 +158,4 @@ class NormOp(Op):
         check_result(self.result, source.dtype, shape)
 
 
-OPS: list[type[Op]] = [ConvOp, ScaledMatmulOp, NormOp]
+OPS: list[type[Op]] = [ConvOp, ScaledMatmulOp, EitherOp, NormOp]

@@ -198,6 +198,7 @@ class StoreOp(MaskedOp):
 class CopyOp(MaskedOp):
     """Starts an asynchronous copy of a tile from global to local memory. The copy moves whole
     bytes, writes zeros where it is masked, and is complete after a `vec.commit` and a `vec.wait`.
+    Where a row's elements are packed or permuted, the last subscript counts its bytes.
 
     tile.copy %x[128*%i + d0, 64*%k + d1] to %block[%k mod 4, d0, d1]
         inside [m - 128*%i - d0 - 1] as !tile.tile<128x64xi8, L1>
@@ -318,7 +319,8 @@ class StageOp(ScalarBodyOp):
     In the mask, `d0` and `d1` stand for the two loops. K is padded with zeros to a whole atom. The
     contraction loads the buffer for that atom, `step` rows or columns at a time. With `phase [%kb]`
     the buffer is a ring, whose slot is the phase modulo the number of slots, and the copy may be
-    asynchronous. `lookahead` allows a prefetch of the columns that follow.
+    asynchronous. `lookahead` allows a prefetch of the columns that follow. A buffer of `scales`
+    is indexed [group, column] instead.
     """
 
     name = "tile.stage"
@@ -331,9 +333,11 @@ class StageOp(ScalarBodyOp):
     step = prop_def(Number)
     interleave = opt_prop_def(Number)
     lookahead = opt_prop_def(Flag)
+    scales = opt_prop_def(Flag)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
     SYNTAX: ClassVar = (
-        "operand 'to' % loops inside? phase? 'atom' atom 'step' step interleave? lookahead? body"
+        "operand 'to' % loops inside? phase? 'atom' atom 'step' step interleave? lookahead? "
+        "scales? body"
     )
 
     @property

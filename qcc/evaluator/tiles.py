@@ -41,7 +41,8 @@ def _mask_of(machine: Machine, op: tile.MaskedOp) -> Array:
 
 
 def _positions(machine: Machine, op: tile.MaskedOp, buffer: SSAValue, at: Exprs) -> Array:
-    (offset,) = machine.indices(op, Exprs((memory_of(buffer).offset(at.data),)), _axes(op))
+    memory = memory_of(buffer).as_copied if isinstance(op, tile.CopyOp) else memory_of(buffer)
+    (offset,) = machine.indices(op, Exprs((memory.offset(at.data),)), _axes(op))
     return np.broadcast_to(offset + indirect_offset(machine, op), op.tile_type.data.shape)
 
 

@@ -80,7 +80,8 @@ class Format:
 
         codes, zero = self._codes(blocks)
         scales, offsets = ([*map(grouped, parts)] for parts in (self.scales, self.offsets))
-        return Decoded(views.reshape(codes, [*rows, k]), scales, zero, offsets, self.sign)
+        codes = views.reshape(codes, [*rows, k])
+        return Decoded(codes, scales, zero, offsets, self.sign, self.codes.bits)
 
     def _codes(self, blocks: Node) -> tuple[Node, int]:
         """Returns the codes and their zero point. A table of small integers is made unsigned, for

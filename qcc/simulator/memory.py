@@ -1,14 +1,18 @@
 """Global memory, and the simpler spaces that no other thread can write."""
 
+import itertools
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from qcc.simulator.faults import Fault, forbid
+from qcc.simulator.visibility import Tickets, View
 
 # Each allocation sits in the middle of its own 2**40 bytes, so no stray index reaches another.
 REGION = 40
-SEVERAL = -1  # in place of a writer's id
+SEVERAL, ATOMIC = -1, -(2**31)  # in place of a writer's id
+_TOO_EARLY = "before griddepcontrol.wait, while the launch before this one may still be running"
 
 
 def check_aligned(threads: np.ndarray, addresses: np.ndarray, size: int, space: str) -> None:
@@ -18,7 +22,7 @@ def check_aligned(threads: np.ndarray, addresses: np.ndarray, size: int, space: 
 def ordered(base: int) -> int:
     """Returns the id that replaces a writer's, once a barrier has ordered its store before the
     block's other threads."""
-    return SEVERAL - 1 - base % (2**31 - 2)
+    return SEVERAL - 1 - base % (2**31 - 3)
 
 
 class Allocation:
@@ -30,6 +34,11 @@ class Allocation:
         self.writers: np.ndarray | None = None
         self.recent: list[tuple[np.ndarray, int]] = []
         """The rows that have been stored since the last barrier, with their size."""
+        self.unreleased: list[tuple[np.ndarray, int]] = []
+        """Likewise for those that the running block has stored, and that have no ticket."""
+        self.tickets = np.zeros(0, np.int32)
+        self.unfinished: np.ndarray | None = None
+        """Marks what the launches that this one may overlap have written."""
 
     def rows(
         self, threads: np.ndarray, addresses: np.ndarray, size: int, used: np.ndarray | int
@@ -39,10 +48,46 @@ class Allocation:
         forbid(outside, threads, cause, addresses)
         return (addresses - self.base) // size
 
+    def _foreign(self, threads: np.ndarray, rows: np.ndarray, size: int, view: View) -> np.ndarray:
+        """Marks the bytes that another block has written, and has not handed to these threads."""
+        if self.writers is None:
+            return np.zeros((len(rows), size), bool)
+        writers = self.writers.reshape(-1, size).take(rows, axis=0)
+        is_own = (writers > view.first) & (writers <= view.first + len(view.waiting))
+        foreign = (writers != 0) & ~is_own & (writers != ordered(view.first))
+        foreign &= (writers != SEVERAL) & (writers != ATOMIC)
+        if np.count_nonzero(foreign):
+            foreign &= ~view.holds(threads, self.tickets.reshape(-1, size).take(rows, axis=0))
+        return foreign
+
+    def _check_visible(
+        self, threads: np.ndarray, addresses: np.ndarray, size: int, view: View, is_cached: bool
+    ) -> None:
+        rows = (addresses - self.base) // size
+        if self.unfinished is not None:
+            unfinished = self.unfinished.reshape(-1, size).take(rows, axis=0)
+            cause = "a read through the non-coherent cache of what an overlapping launch writes"
+            forbid(unfinished & is_cached, threads, cause, addresses)
+            early = unfinished & view.waiting[threads, None]
+            forbid(early, threads, f"a read {_TOO_EARLY}", addresses)
+        cause = "global race: a read of another block's write, with no release and acquire between"
+        forbid(self._foreign(threads, rows, size, view), threads, cause, addresses)
+        if is_cached and self.writers is not None:
+            cause = "a read through the non-coherent cache of what this launch has written"
+            forbid(self.writers.reshape(-1, size).take(rows, axis=0), threads, cause, addresses)
+
     def load(
-        self, threads: np.ndarray, addresses: np.ndarray, size: int, used: np.ndarray | None
+        self,
+        threads: np.ndarray,
+        addresses: np.ndarray,
+        size: int,
+        used: np.ndarray | None,
+        view: View,
+        is_cached: bool,
     ) -> np.ndarray:
         rows = self.rows(threads, addresses, size, size if used is None else used)
+        if self.writers is not None or self.unfinished is not None:
+            self._check_visible(threads, addresses, size, view, is_cached)
         data = self.data.reshape(-1, size).take(rows, axis=0)
         unwritten = self.unwritten.reshape(-1, size).take(rows, axis=0)
         if used is not None:
@@ -52,17 +97,44 @@ class Allocation:
         forbid(unwritten, threads, "read of uninitialized global memory", addresses)
         return data
 
-    def store(self, threads: np.ndarray, addresses: np.ndarray, new: np.ndarray, base: int) -> None:
-        size = new.shape[1]
-        rows = self.rows(threads, addresses, size, size)
+    def _start_writing(self, threads: np.ndarray, addresses: np.ndarray, view: View) -> np.ndarray:
+        forbid(view.waiting[threads], threads, f"a write {_TOO_EARLY}", addresses)
         if self.writers is None:
-            self.writers = np.zeros(len(self.data), np.int32)
-        data, writers = self.data.reshape(-1, size), self.writers.reshape(-1, size)
+            self.writers, self.tickets = np.zeros((2, len(self.data)), np.int32)
+        return self.writers
+
+    def atomic_cell(
+        self, thread: np.ndarray, address: np.ndarray, size: int, view: View
+    ) -> np.ndarray:
+        self.load(thread, address, size, None, view, is_cached=False)
+        span = slice(start := int(address[0]) - self.base, start + size)
+        self._start_writing(thread, address, view)[span] = ATOMIC
+        return self.data[span]
+
+    def release(self, threads: np.ndarray, view: View, ticket: int) -> None:
+        """Gives a ticket to what these threads have stored, or have passed a barrier after."""
+        for rows, size in self.unreleased if self.writers is not None else ():
+            writers = cast(np.ndarray, self.writers).reshape(-1, size)[rows]
+            tickets = self.tickets.reshape(-1, size)
+            is_before = np.isin(writers, [*(view.first + threads + 1), ordered(view.first)])
+            tickets[rows] = np.where(is_before & (tickets[rows] == 0), ticket, tickets[rows])
+
+    def store(
+        self, threads: np.ndarray, addresses: np.ndarray, new: np.ndarray, view: View
+    ) -> None:
+        size, base = new.shape[1], view.first
+        rows = self.rows(threads, addresses, size, size)
+        writers = self._start_writing(threads, addresses, view).reshape(-1, size)
+        data, tickets = self.data.reshape(-1, size), self.tickets.reshape(-1, size)
         # Ids wrap only in grids too large to simulate.
         ids = ((base + threads) % (2**31 - 1) + 1).astype(np.int32)[:, None]
         previous = writers.take(rows, axis=0)
         contested = (previous != 0) & (previous != ids) & (previous != ordered(base))
+        if view.all_acquired or view.acquired:
+            contested &= ~view.holds(threads, tickets[rows]) & (previous != ATOMIC)
+            tickets[rows] = 0
         self.recent.append((rows, size))
+        self.unreleased.append((rows, size))
         cause = "global race: two threads write different values to one byte"
         forbid(contested & (data.take(rows, axis=0) != new), threads, cause, addresses)
         data[rows] = new
@@ -80,6 +152,12 @@ class Memory:
 
     def __init__(self):
         self._allocations: dict[int, Allocation] = {}
+        self.view = View(0, np.zeros(1024, bool))
+        """That of the running block."""
+        self._left_at: dict[int, Tickets] = {}
+        self._tickets = itertools.count(1)
+        self._is_overtaken = False
+        """Whether the last launch let the next start before it had itself waited."""
 
     def allocate(self, nbytes: int, offset: int = 0) -> int:
         """Returns the address of `nbytes` uninitialized bytes, `offset` past a multiple of 256."""
@@ -106,42 +184,76 @@ class Memory:
             )
         return allocation.data[span].copy()
 
+    def check_span(self, address: int, nbytes: int) -> None:
+        self._span(address, nbytes)
+
     def _span(self, address: int, nbytes: int) -> tuple[Allocation, slice]:
         allocation = self._allocations.get(address >> REGION)
         if not allocation or not allocation.start <= address <= address + nbytes <= allocation.end:
             raise Fault(f"the {nbytes} bytes at {address:#x} are out of bounds")
         return allocation, slice(address - allocation.base, address - allocation.base + nbytes)
 
-    def order_block(self, base: int | None) -> None:
-        """Orders recent stores at a barrier of the block whose first thread is `base`. With None,
-        at the end of a block, it only forgets which stores are recent."""
+    def start_launch(self, is_dependent: bool) -> None:
+        """Clears the race detector. A launch is ordered after all earlier ones, but a dependent one
+        only from its griddepcontrol.wait on."""
+        for allocation in self._allocations.values():
+            marks = [allocation.unfinished] * self._is_overtaken + [allocation.writers]
+            marks = [mark != 0 for mark in marks if mark is not None and is_dependent]
+            allocation.unfinished = np.any(marks, axis=0) if marks else None
+            allocation.writers = None
+        self._left_at, self._is_overtaken = {}, False
+
+    def start_block(self, first: int, threads: int, is_dependent: bool) -> None:
+        self.view = View(first, np.full(threads, is_dependent))
+        for allocation in self._allocations.values():
+            allocation.recent, allocation.unreleased = [], []
+
+    def let_dependents_start(self, threads: np.ndarray) -> None:
+        self._is_overtaken |= bool(self.view.waiting[threads].any())
+
+    def order_block(self) -> None:
+        """Orders recent stores at a barrier of the running block."""
+        self.view.order()
         for allocation in self._allocations.values():
             while allocation.recent:
                 rows, size = allocation.recent.pop()
-                if base is not None and allocation.writers is not None:
-                    allocation.writers.reshape(-1, size)[rows] = ordered(base)
+                if allocation.writers is not None:
+                    allocation.writers.reshape(-1, size)[rows] = ordered(self.view.first)
 
-    def forget_writers(self) -> None:
-        """Clears the race detector, since a launch is ordered after all earlier ones."""
+    def release(self, threads: np.ndarray) -> None:
+        ticket = next(self._tickets)
         for allocation in self._allocations.values():
-            allocation.writers = None
+            allocation.release(threads, self.view, ticket)
+        self.view.release(threads, ticket)
+
+    def atomic_cell(self, thread: np.ndarray, address: np.ndarray, size: int) -> np.ndarray:
+        """Returns the bytes that one thread's atomic reads and writes."""
+        ((allocation, _),), number = self._split(thread, address, size), int(thread[0])
+        left = self._left_at.setdefault(int(address[0]), set())
+        self.view.seen[number] |= left
+        left.update(self.view.released.get(number, ()), self.view.all_released)
+        return allocation.atomic_cell(thread, address, size, self.view)
 
     def load(
-        self, threads: np.ndarray, addresses: np.ndarray, size: int, used: np.ndarray | None = None
+        self,
+        threads: np.ndarray,
+        addresses: np.ndarray,
+        size: int,
+        used: np.ndarray | None = None,
+        is_cached: bool = False,
     ) -> np.ndarray:
-        """Returns `size` bytes for each thread. Those past its `used` are zero, and not read."""
+        """Returns `size` bytes for each thread. Those past its `used` are zero, and not read.
+        `is_cached` is whether they come through the non-coherent cache."""
         data = np.empty((len(threads), size), np.uint8)
         for allocation, part in self._split(threads, addresses, size):
-            part_used = None if used is None else used[part]
-            data[part] = allocation.load(threads[part], addresses[part], size, part_used)
+            own = threads[part], addresses[part], size, None if used is None else used[part]
+            data[part] = allocation.load(*own, self.view, is_cached)
         return data
 
-    def store(
-        self, threads: np.ndarray, addresses: np.ndarray, data: np.ndarray, base: int
-    ) -> None:
-        """Stores a row for each thread. `base` is the grid index of the block's first thread."""
+    def store(self, threads: np.ndarray, addresses: np.ndarray, data: np.ndarray) -> None:
+        """Stores a row for each thread."""
         for allocation, part in self._split(threads, addresses, data.shape[1]):
-            allocation.store(threads[part], addresses[part], data[part], base)
+            allocation.store(threads[part], addresses[part], data[part], self.view)
 
     def _split(
         self, threads: np.ndarray, addresses: np.ndarray, size: int

@@ -1,4 +1,4 @@
-"""Checks a launch, lays out its variables, and runs its blocks one after another."""
+"""Checks a launch, lays out its variables, and runs its blocks one after another, in any order."""
 
 import math
 import operator
@@ -40,9 +40,14 @@ class Module:
         shared_bytes: int,
         arguments: Sequence[int | bytes],
         memory: Memory,
+        order: Sequence[int] | None = None,
+        dependent: bool = False,
     ) -> Statistics:
         """Runs `grid` blocks of `threads` threads. A float argument is passed as its bits, and a
-        struct or a tensor map as its bytes."""
+        struct or a tensor map as its bytes.
+
+        The blocks run in this `order`, or else in a shuffled one. A `dependent` launch may start
+        before the last one has ended, as with CUDA's programmatic stream serialization."""
         if name not in self._programs:
             raise Fault(f"no kernel is named {name}; the module has {', '.join(self._programs)}")
         program = self._programs[name]
@@ -50,18 +55,23 @@ class Module:
         layout = Layout(program, memory)
         self._check_shared(name, layout.dynamic_start - shared.START, shared_bytes)
         parameters = layout.pass_arguments(arguments)
-        memory.forget_writers()
+        if order is None:
+            order = np.random.default_rng(grid).permutation(grid).tolist()
+        if sorted(order or ()) != list(range(grid)):
+            raise Fault(f"{name}: an order must list each of the {grid} blocks once")
+        memory.start_launch(dependent)
         statistics = Statistics()
-        for index in range(grid):
+        for index in order or ():
             end = layout.dynamic_start + shared_bytes
             block_shared = shared.SharedMemory(end, threads, program.has_clocks)
             local = PrivateMemory("local", threads, layout.local_bytes)
-            memory.order_block(None)
+            memory.start_block(index * threads, threads, dependent)
             spaces = Spaces(memory, block_shared, local, parameters)
             block = Block(index, threads, spaces, statistics)
             layout.fill_registers(block, grid)
             with np.errstate(all="ignore"):
                 Scheduler(program, block, self.step_limit).run()
+            memory.let_dependents_start(np.arange(threads))  # as its exit does
         return statistics
 
     def _check_shared(self, name: str, static: int, dynamic: int) -> None:

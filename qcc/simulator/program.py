@@ -12,6 +12,7 @@ from qcc.simulator.faults import Violation, fault_at
 
 # Importing these fills the table of instructions.
 from qcc.simulator.instructions import (  # noqa: F401
+    atomics,
     barriers,
     bits,
     bulk,

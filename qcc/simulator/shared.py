@@ -81,6 +81,11 @@ class SharedMemory:
         self.land(threads, self.claim(threads, addresses, data), data)
         self.unfenced.reshape(-1, data.shape[1])[addresses // data.shape[1]] = True
 
+    def atomic_cell(self, thread: np.ndarray, address: np.ndarray, size: int) -> np.ndarray:
+        """Atomics race with plain writes, as reads do, and not with each other."""
+        self.load(thread, address, size)
+        return self.data[int(address[0]) :][:size]
+
     def read_async(self, thread: int, addresses: np.ndarray, size: int, by: Agent) -> np.ndarray:
         """Starts a read through the async proxy. It lasts until its queue is waited for."""
         threads = np.full(len(addresses), thread)

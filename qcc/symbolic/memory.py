@@ -1,7 +1,7 @@
 """The contents of the IR's types: a tensor in memory, and a tile in registers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcc.symbolic.dtypes import DType
 from qcc.symbolic.expr import Expr, product
@@ -41,6 +41,14 @@ class Memory:
     @property
     def bytes(self) -> Expr:
         return self.elements * self.dtype.itemsize
+
+    @property
+    def as_copied(self) -> "Memory":
+        """The same memory as rows of bytes, which hides how each row is packed and permuted."""
+        storage = self.storage
+        if storage is None or any(digit.axis == 0 for digit in storage.block):
+            return self
+        return replace(self, storage=Storage(storage.stored, (), storage.swizzle))
 
     def offset(self, subscripts: Sequence[Expr], byte: int = 0) -> Expr:
         """Returns an element's offset in storage. A single subscript is that offset already."""

@@ -234,6 +234,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "reduce_axis": lambda op: functions.reduce(op.fields["kind"], op.source, op.fields["axis"]),
     "conv": _conv,
     "scaled_matmul": _scaled_matmul,
+    "either": lambda op: op.arrays[0],
     "norm": _norm,
     "softmax": _softmax,
     "attention": _attention,

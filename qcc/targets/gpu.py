@@ -116,7 +116,7 @@ _WGMMA = tuple(
 )
 
 _FAST = ("fast_exp2", "fast_reciprocal", "fast_maximum", "fast_minimum")
-_NATIVE = frozenset({"fma", "round", "f16", "bf16", "load_matrices", *_FAST})
+_NATIVE = frozenset({"fma", "round", "f16", "bf16", "half_pairs", "load_matrices", *_FAST})
 
 
 def _gpu(name: str, description: str, ptx: str, atoms: tuple[Atom, ...], device: Device) -> Target:

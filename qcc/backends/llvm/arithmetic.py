@@ -86,6 +86,10 @@ def apply(f: Function, name: str, dtype: DType, inputs: Values) -> Value:
     """Emits the primitive function `name`. `dtype` is the type of its last operand."""
     if name == "select":
         return f.select(*inputs)
+    if dtype == BF16 and name in ("add", "sub", "mul"):
+        type_ = ir.vector(ir.split(inputs[0].type)[0], _HALF_TYPES[dtype])
+        result = f.binary(f"f{name}", *(f.convert("bitcast", value, type_) for value in inputs))
+        return f.convert("bitcast", result, inputs[0].type)
     expect(dtype not in _HALF_TYPES, f"vec.{name} on {dtype}: `expand-math` must run first")
     return _float(f, name, inputs) if dtype in FLOATS else _integer(f, name, dtype, inputs)
 

@@ -7,9 +7,11 @@ from xdsl.ir import SSAValue
 from qcc.backends.llvm import ir
 from qcc.backends.llvm.ir import Function, Value, i32, i64
 from qcc.backends.llvm.translator import Translator
-from qcc.dialects import vec
+from qcc.backends.ptx import permutes
+from qcc.dialects import pointwise, vec
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.runtime.gpu.launches import ARGUMENT_ALIGNMENT
+from qcc.symbolic.dtypes import U8, U16
 from qcc.symbolic.expr import Expr
 from qcc.targets import Target
 
@@ -49,6 +51,21 @@ class Kernel(Translator):
         take that as permission to read past the end."""
         elements = math.gcd(offset.divisor, lanes)
         return math.gcd(ARGUMENT_ALIGNMENT, elements * dtype_of(buffer).itemsize)
+
+    def _apply(self, op: pointwise.ApplyOp) -> Value:
+        if op.FUNCTION.name == "or" and dtype_of(op.result) == U16 and _has_words(op.result):
+            widened, other = (value.owner for value in op.inputs)
+            if isinstance(widened, pointwise.CastOp) and isinstance(other, pointwise.LiteralOp):
+                (codes,), (high, low) = widened.inputs, divmod(other.value.data.bits, 256)
+                if dtype_of(codes) == U8 and not low:
+                    return permutes.widen(self.f, self.values[codes], high)
+        return super()._apply(op)
+
+    def _lookup(self, op: pointwise.LookupOp) -> Value:
+        table = [entry.bits for entry in op.table.data]
+        if dtype_of(op.result).itemsize == 1 and len(table) == 16 and _has_words(op.result):
+            return permutes.look_up(self.f, table, self.inputs(op)[0])
+        return super()._lookup(op)
 
     def _copy(self, op: vec.CopyOp) -> None:
         item, count = dtype_of(op.source).itemsize, op.count.data
@@ -104,6 +121,11 @@ class Kernel(Translator):
         for lane, element in enumerate(f.elements(value)):
             at = f.advance(pointer, i64(lane), item)
             _store_if(f, f.compare("icmp sgt", first, i64(lane)), element, at)
+
+
+def _has_words(value: SSAValue) -> bool:
+    """Whether so many bytes are whole words."""
+    return lanes_of(value) % 4 == 0
 
 
 def _load_if(f: Function, condition: Value, type_: str, pointer: Value) -> Value:

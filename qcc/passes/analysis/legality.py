@@ -209,9 +209,23 @@ def stages_whole_block(problem: Problem, options: Options, side: int) -> bool:
     return OPERANDS[side] != options.stationary or long_rows
 
 
+def slot_bytes(problem: Problem, atom: Atom, block: tuple[int, ...]) -> int:
+    """Returns the shared memory in which a GPU stages one block of K, of every operand."""
+    rows, columns, k_size = block
+    rhs = atom.dtypes[1].itemsize
+    rhs = min(rhs, problem.weight_bytes) if problem.packed else rhs
+    scales = sum(item * math.ceil(k_size / length) for item, length in problem.scales)
+    each = (rows * problem.lhs_bytes + columns * rhs) * k_size + columns * scales
+    return len(problem.k_sizes) * math.ceil(each)
+
+
 def scratch_bytes(problem: Problem, atom: Atom, options: Options) -> int:
+    if problem.target.async_copies:
+        staged = (
+            options.tile[side] * (name in options.stage) for side, name in enumerate(OPERANDS)
+        )
+        return options.stages * slot_bytes(problem, atom, (*staged, options.block[2]))
     lhs, rhs, acc = (dtype.itemsize for dtype in atom.dtypes)
-    rhs = min(rhs, problem.weight_bytes) if problem.target.async_copies and problem.packed else rhs
     staged = sum(
         item * (options.block if stages_whole_block(problem, options, side) else options.tile)[side]
         for side, item in enumerate((lhs, rhs))

@@ -26,6 +26,7 @@ from qcc.passes.analysis.operands import (
     run_length,
     runs_along,
 )
+from qcc.passes.analysis.scales import scale_reads
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import width
 from qcc.symbolic.expr import Expr, upper_bound
@@ -83,6 +84,12 @@ class Problem:
     rhs_bits: tuple[int, ...]
     """For each right operand that will be packed, how many bits hold an element."""
 
+    lhs_bytes: int
+    """The size of an element of the left operand, as it is staged."""
+
+    scales: tuple[tuple[int, int], ...]
+    """The bytes and the length of a group, of each scale that is staged with a product's codes."""
+
     widest: int
     """The size in bytes of the widest scalar outside the contractions."""
 
@@ -136,9 +143,8 @@ class Problem:
         assert self.atom is not None
         steps = [self.atom.shape[1], self.atom.shape[2]]
         for bits in self.rhs_bits:
-            for best in packings(bits, False, self.atom, self.target, self.group or self.k_divisor)[
-                :1
-            ]:
+            k_divisor, has_scales = self.group or self.k_divisor, bool(self.scales)
+            for best in packings(bits, False, self.atom, self.target, k_divisor, has_scales)[:1]:
                 steps[best.axis] = math.lcm(steps[best.axis], best.span)
         return steps[0], steps[1]
 
@@ -185,6 +191,7 @@ class Problem:
         lengths = [c.length.at({}) for c in op.contractions if c.group]
         part = min((c.part_length for c in op.contractions if c.has_long_sum), default=None)
         run = math.lcm(*(run_length(c) or 1 for c in op.contractions))
+        scales = max((_staged_scales(c, target) for c in op.contractions), key=len, default=())
         return Problem(
             op.label.data,
             op.has_user_contraction,
@@ -202,7 +209,9 @@ class Problem:
             widened=widened,
             row_major=not packed
             and any(runs_along(c.inputs[1], op.loops[2]) for c in op.contractions),
-            weight_bytes=min((_stored_bytes(n, target) for n in stored), default=1),
+            weight_bytes=min((_stored_bytes(n, target, bool(scales)) for n in stored), default=1),
+            lhs_bytes=max((_staged_bytes(c, target) for c in op.contractions), default=0),
+            scales=scales,
             rhs_bits=bits,
             widest=max(dtype_of(value).itemsize for value in scalars),
             narrowest=min(dtype_of(write.value).itemsize for write in op.writes),
@@ -222,9 +231,13 @@ class Problem:
         )
 
 
-def packings(bits: int, signed: bool, atom: Atom, target: Target, k_divisor: int) -> list[Packing]:
+def packings(
+    bits: int, signed: bool, atom: Atom, target: Target, k_divisor: int, has_scales: bool
+) -> list[Packing]:
     """Returns the ways to pack a right operand of so many bits, densest first. The members of a run
     are in different registers of one thread, so that a shift extracts a whole register's worth."""
+    if target.is_gpu and has_scales:  # zero scales pad K, so any run fits
+        return [Packing(max(bits, 4), signed, 1, atom.shape[2])] if bits <= 6 else []
     if target.is_gpu:
         return [Packing(4, signed, 1, atom.shape[2] // 2)] if bits <= 4 else []
     along_k = Packing(bits, signed, 1, min(atom.shape[2], _WORD))
@@ -238,8 +251,20 @@ def _in_vectors(op: MapOp, scalars: Sequence[SSAValue]) -> list[SSAValue]:
     return stored + [value for value in scalars if column in kernel.loops_used(value)]
 
 
-def _stored_bytes(bits: int, target: Target) -> float:
-    return bits / 8 if bits >= 8 or not target.is_gpu else 0.5 if bits <= 4 else 1
+def _stored_bytes(bits: int, target: Target, has_scales: bool) -> float:
+    if target.is_gpu and bits < 8:
+        return max(bits, 4) / 8 if bits <= (6 if has_scales else 4) else 1
+    return bits / 8
+
+
+def _staged_bytes(contraction: ContractOp, target: Target) -> int:
+    read = main_read(contraction, 0) if target.async_copies else None
+    return dtype_of(read.result if read else contraction.inputs[0]).itemsize
+
+
+def _staged_scales(contraction: ContractOp, target: Target) -> tuple[tuple[int, int], ...]:
+    reads = scale_reads(contraction) if target.async_copies else {}
+    return tuple((dtype_of(read.result).itemsize, length) for read, length in reads.items())
 
 
 def _is_local(operand: SSAValue) -> bool:

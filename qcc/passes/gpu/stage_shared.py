@@ -30,7 +30,6 @@ from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import recombine
 from qcc.symbolic.layout import Storage, Swizzle
 from qcc.symbolic.memory import Memory, Tile
-from qcc.symbolic.packing import Packing
 from qcc.targets import Target
 
 _BANK_BYTES = 128
@@ -50,7 +49,8 @@ def _lower(run: list[tile.StageOp], target: Target) -> None:
     """Lowers consecutive `tile.stage` ops, so that all of their copies start before any wait."""
     after, copies = kernels.before(cast(Operation, run[-1].next_op)), [op for op in run if op.phase]
     for op in run:
-        _swizzle_buffer(op, target)
+        if not op.scales:
+            _swizzle_buffer(op, target)
     if copies:
         after.make(vec.CommitOp)
         after.make(vec.WaitOp, pending=0)
@@ -72,13 +72,14 @@ def _read(op: tile.StageOp) -> ReadOp:
     return cast(ReadOp, read)
 
 
-def _packing(op: tile.StageOp) -> Packing | None:
-    return memory_of(_read(op).source).packing if op.phase else None
-
-
 def _swizzle_buffer(op: tile.StageOp, target: Target) -> None:
     memory = memory_of(op.buffer)
-    storage = Storage(memory.shape, packing=_packing(op))
+    storage, source = (
+        Storage(memory.shape),
+        memory_of(_read(op).source).storage if op.phase else None,
+    )
+    if source and all(digit.axis for digit in source.block):  # a copy keeps each row as it is
+        storage = replace(storage, block=source.block, packing=source.packing)
     swizzle = _swizzle(op, storage.stored[-1].at({}), target)
     laid_out = replace(memory, storage=replace(storage, swizzle=swizzle))
     Rewriter.replace_value_with_new_type(op.buffer, BufferType(laid_out))
@@ -92,6 +93,8 @@ def _swizzle(op: tile.StageOp, length: int, target: Target) -> Swizzle | None:
     chunk, ways = target.vector_bytes // item, op.interleave.data if op.interleave else 1
     lanes = layout.primes(interleaved(atom, op.side, ways).lane)
     rows = [d for d in lanes if d.axis == op.side and d.stride * length * item >= _BANK_BYTES]
+    if item == 2 * atom.dtypes[op.side].itemsize:  # four lanes read two vectors of a row
+        chunk, rows = 2 * chunk, rows[:2]
     while rows and length % (chunk * power_of_two(layout.count(rows))):
         rows.pop()
     return Swizzle(chunk, layout.merged([replace(d, axis=0) for d in rows])) if rows else None
@@ -99,23 +102,21 @@ def _swizzle(op: tile.StageOp, length: int, target: Target) -> Swizzle | None:
 
 def _copy(op: tile.StageOp) -> None:
     read, (slots, outer, k_size) = _read(op), (size.at({}) for size in memory_of(op.buffer).shape)
-    k = D1
-    if packing := _packing(op):  # a run is one byte, which its first member names
-        k_size, k = (
-            k_size // packing.count,
-            D1 // packing.stride * packing.span + D1 % packing.stride,
-        )
-    shape, (limits, _) = (outer, k_size), masks.limits(op.exprs("inside"))
-    rows, columns = (limit or Expr.of(size) for limit, size in zip(limits, shape, strict=True))
+    (rows, columns), _ = masks.limits(op.exprs("inside"))
+    *outside, first = exprs_at(read, "at", dict(zip(op.block.args, (D0, D1), strict=True)))
+    rows, columns = rows or Expr.of(outer), columns or Expr.of(k_size)
+    if packing := memory_of(op.buffer).packing:
+        k_size, columns = packing.bytes * k_size // packing.count, packing.byte_index(columns)
+        first = packing.byte_index(first - D1) + D1
+    shape = outer, k_size
     # A task's rows and columns are never empty, though its part of K may be.
     mask = masks.of_extent([rows], shape)
     mask += masks.of_extent([Expr.of(outer), columns], shape, may_be_empty=True)
-    indices = dict(zip(op.block.args, (D0, k), strict=True))
     kernels.before(op).make(
         tile.CopyOp,
         [read.source, op.buffer],
-        at=[recombine(index) for index in exprs_at(read, "at", indices)],
-        to=(op.exprs("phase")[0] % slots, D0, k),
+        at=[recombine(index) for index in (*outside, first)],
+        to=(op.exprs("phase")[0] % slots, D0, D1),
         inside=mask or None,
         moved=TileType(Tile(dtype_of(op.buffer), shape, "L1")),
     )

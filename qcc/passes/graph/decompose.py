@@ -45,8 +45,9 @@ _MOST_CHOICES = 4
 
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
+    products.choose_approximations(program, settings.target)  # in case `canonicalize` was skipped
     for function in module.bodies(program):
-        expand_softmaxes(function)  # in case `canonicalize` was skipped
+        expand_softmaxes(function)
         expand_norms(function)
     kernels.remove_unused(program)
     _mark_allocation(program)

@@ -6,12 +6,13 @@ that is marked as reading `windows`. So later passes see what they are, and need
 
 from collections.abc import Callable, Iterable, Sequence
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import graph
+from qcc.dialects import graph, module
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder
-from qcc.dialects.composites import ConvOp, ScaledMatmulOp
+from qcc.dialects.composites import ConvOp, EitherOp, ScaledMatmulOp
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import SCALARS, dtype_of, memory_of
 from qcc.passes.analysis import kernels
@@ -20,6 +21,17 @@ from qcc.symbolic.composites import scaled
 from qcc.symbolic.dtypes import F32, I8, NARROW_INTEGERS
 from qcc.symbolic.expr import ZERO, Expr, product
 from qcc.symbolic.indexing import unflatten
+from qcc.targets import Target
+
+
+def choose_approximations(program: ModuleOp, target: Target) -> None:
+    """Replaces each `qcc.either` by the operand that suits the target."""
+    for function in module.bodies(program):
+        choices = [op for op in function.body.ops if isinstance(op, EitherOp)]
+        for op in choices:
+            kernels.replace(op, [op.in_halves if "half_pairs" in target.native else op.in_integers])
+        if choices:
+            module.remove_unused(function.body.block)
 
 
 def matmul(builder: Builder, op: Op, at: Indices) -> SSAValue:

@@ -38,17 +38,22 @@ from qcc.passes.analysis.operands import (
     is_fixed,
     is_gathered,
     is_readable,
+    main_read,
     narrow_weights,
     packable,
     plain_read,
 )
+from qcc.passes.analysis.problem import estimate
+from qcc.passes.analysis.scales import GROUPS
 from qcc.passes.kernel.collapse import collapse_kernel
 from qcc.passes.kernel.merging import fits_previous_epilogue, merge_into_epilogue
 from qcc.passes.settings import Settings
+from qcc.symbolic.dtypes import BF16, FLOATS
 from qcc.symbolic.expr import ONE, ZERO, Expr, Var, ceildiv, product
 from qcc.targets import Target
 
 _SHORTEST_RUN = 16
+_FEW_GPU_ROWS = 64
 
 
 def hoist_operands(program: ModuleOp, settings: Settings) -> None:
@@ -61,6 +66,8 @@ def hoist_operands(program: ModuleOp, settings: Settings) -> None:
                 if value := _to_hoist(contraction, side, constant, settings.target):
                     batch = BatchAxis.of(op, value, constant)
                     _hoist(batch, contraction, side, value, hoisted, settings.target)
+                    if side and _stages_scales(contraction, settings.target):
+                        _hoist_scales(op, contraction, constant)
                 elif not side and is_gathered(contraction, settings.target):
                     _convert_source(op, contraction, settings.target)
                 elif side and _is_wasteful(op, contraction, settings.target):
@@ -84,7 +91,8 @@ def _to_hoist(
         return value
     if target.async_copies:  # which move aligned vectors, and convert nothing
         step = target.vector_bytes // dtype_of(operand).itemsize
-        return None if narrow or is_readable(contraction, operand, step, step) else operand
+        stays = narrow or is_readable(contraction, operand, step, step)
+        return None if stays or (not side and _rounds_few_rows(contraction, step)) else operand
     atom = target.atom(contraction.fields()["atom"])
     if atom.registers and not side and kernel.reads_of(operand):  # to be packed in fragments
         laid_out = isinstance(operand.owner, ReadOp) and packable(op, contraction, side, target)
@@ -97,6 +105,56 @@ def _to_hoist(
         side or nearby or not kernel.reads_of(operand) or _is_contiguous(contraction, operand, step)
     )
     return None if stays else operand
+
+
+def _rounds_few_rows(contraction: ContractOp, step: int) -> bool:
+    """Whether a left operand is only rounded, for weights that are widened. There may be so few
+    rows that a launch for that would cost more than rounding them in every block. A kernel that
+    computes the rows can round them for nothing."""
+    read, rows = plain_read(contraction.inputs[0]), kernel.kernel_of(contraction).bounds[1]
+    if not read or dtype_of(read.result) not in FLOATS or estimate(rows, 1) > _FEW_GPU_ROWS:
+        return False
+    if isinstance(read.source.owner, MapOp):
+        return False
+    is_widened = dtype_of(contraction.inputs[1]) == BF16 and narrow_weights(contraction.inputs[1])
+    return bool(is_widened) and is_readable(contraction, read.result, step, step)
+
+
+def _stages_scales(contraction: ContractOp, target: Target) -> bool:
+    is_half = dtype_of(contraction.inputs[1]).itemsize == 2
+    has_columns = kernel.kernel_of(contraction).bounds[2] != 1
+    return target.async_copies and is_half and has_columns and not contraction.group
+
+
+def _hoist_scales(op: MapOp, contraction: ContractOp, known: set[Operation]) -> None:
+    """Hoists what a group's codes are combined with, so that it is copied along with them."""
+    codes, ops = main_read(contraction, 1), kernel.computing([contraction.inputs[1]])
+    of_codes = [inner for inner in ops if codes in kernel.reads_of(inner.results[0])]
+    operands = (value for inner in of_codes if inner is not codes for value in inner.values)
+    scales = [_narrowest(v) for v in operands if v.owner not in of_codes and kernel.reads_of(v)]
+    lengths = {scale: _group_length(scale, contraction.loops[0]) for scale in scales}
+    if all(length and _is_constant(op, contraction, v, known) for v, length in lengths.items()):
+        for scale, length in lengths.items():
+            _hoist_scale(BatchAxis.of(op, scale, known), contraction, scale, length)
+
+
+def _group_length(scale: SSAValue, k: Var) -> int:
+    reads = kernel.reads_of(scale)
+    return next((n for n in GROUPS if all(_is_shared(read, k, n) for read in reads)), 0)
+
+
+def _hoist_scale(batch: BatchAxis, contraction: ContractOp, scale: SSAValue, length: int) -> None:
+    op, builder = batch.op, kernels.before(batch.op)
+
+    def element(at: Indices) -> SSAValue:
+        indices = {**batch.at(at[0]), **contraction.at_position(at[1] * length)}
+        return kernels.recompute(builder, scale, indices | {op.block.args[2]: at[2]})
+
+    loops = [batch.loop, ("g", ceildiv(contraction.k_size, length)), kernels.loops_of(op)[2]]
+    tensor = kernels.make_tensor(builder, kernels.helper_name(op, "groups"), loops, element)
+    reader = kernels.before(cast(Operation, scale.owner))
+    at = batch.subscript(reader), contraction.position // length, Expr.of(op.loops[2])
+    scale.replace_all_uses_with(kernels.read(reader, named(tensor, "scales"), at))
 
 
 def _is_contiguous(contraction: ContractOp, operand: SSAValue, step: int) -> bool:
@@ -273,11 +331,19 @@ def _groups_sharing(read: ReadOp, group: Var) -> int:
     offset = memory_of(read.source).offset(read.exprs("at"))
     divisors = {call.right.constant for call in offset.calls() if call.left.factor == group}
     for count in sorted(filter(None, [*divisors, cast(Expr, group.extent).constant]), reverse=True):
-        within = Var("digit", 0, Expr.of(count))
-        stepped = offset.substitute({group: Expr.of(Var("digit", 1)) * count + Expr.of(within)})
-        if within not in stepped.variables:
+        if _is_shared(read, group, count):
             return count
     return 1
+
+
+def _is_shared(read: ReadOp, loop: Var, count: int) -> bool:
+    """Whether so many steps of a loop in a row read the same element."""
+    offset, within = (
+        memory_of(read.source).offset(read.exprs("at")),
+        Var("digit", 0, Expr.of(count)),
+    )
+    stepped = offset.substitute({loop: Expr.of(Var("digit", 1)) * count + Expr.of(within)})
+    return within not in stepped.variables
 
 
 def _fingerprint(contraction: ContractOp, value: SSAValue) -> Hashable:

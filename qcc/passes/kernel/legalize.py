@@ -27,6 +27,7 @@ from qcc.passes.analysis.legality import divides
 from qcc.passes.analysis.operands import narrow_weights
 from qcc.passes.analysis.problem import FEW_ROWS, Given, estimate
 from qcc.passes.analysis.values import Values
+from qcc.passes.kernel.widening import widen_by_bias
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidSchedule, InvalidValue
 from qcc.symbolic import folding
@@ -57,6 +58,8 @@ def legalize(program: ModuleOp, settings: Settings) -> None:
         known, values = kernels.constants(program), Values(program, settings)
         for contraction in pending:
             op = kernel_of(contraction)
+            if "half_pairs" in settings.target.native:
+                widen_by_bias(contraction)
             _legalize(op, contraction, _atom(op, known, values, settings), known)
     kernels.remove_unused(program)
 

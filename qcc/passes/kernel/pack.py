@@ -21,6 +21,7 @@ from qcc.dialects.types import TensorType, memory_of
 from qcc.passes.analysis import kernels, ranges
 from qcc.passes.analysis.operands import main_read, packable
 from qcc.passes.analysis.problem import packings
+from qcc.passes.analysis.scales import scale_reads
 from qcc.passes.settings import Settings
 from qcc.symbolic.expr import Expr, round_up
 from qcc.symbolic.layout import Digit, Digits, Storage, Swizzle, merged, significant, transposed
@@ -30,6 +31,8 @@ from qcc.symbolic.schedule import Options
 from qcc.targets import Atom, Target
 
 _COPY_K = 16
+_SECTORS = 64
+"""So many codes fill whole sectors of a GPU's memory."""
 ALIASING_BYTES = 1024
 """Rows whose distance is a multiple of this compete for the same few cache sets."""
 
@@ -59,6 +62,9 @@ def pack(program: ModuleOp, settings: Settings) -> None:
                     storage = _panels(memory, atom, variants, step, packing)
                 elif weights and atom.reads_in_place:
                     storage = _slots(memory, variants[-1].tile, step)
+                elif side and settings.target.async_copies and scale_reads(contraction):
+                    storage = _codes(memory, atom, packing)
+                    _pad_scales(contraction, variants)
                 elif atom.registers and not side:
                     storage = _fragments(memory, atom, variants, step)
                 else:
@@ -78,15 +84,29 @@ def _packing(
 ) -> Packing | None:
     """Returns the densest packing of constant weights whose runs no tile cuts."""
     bits = ranges.significant_bits(cast(ReadOp, main_read(contraction, 1)).result)
-    return next(
-        (
-            packing
-            for packing in packings(*bits, atom, target, contraction.length.divisor)
-            if packing.stride
-            and all(o.tile[1 + packing.axis] % packing.span == 0 for o in variants)
-        ),
-        None,
-    )
+    has_scales = bool(scale_reads(contraction))
+    for packing in packings(*bits, atom, target, contraction.length.divisor, has_scales):
+        if packing.stride and all(o.tile[1 + packing.axis] % packing.span == 0 for o in variants):
+            return packing
+    return None
+
+
+def _codes(memory: Memory, atom: Atom, packing: Packing | None) -> Storage:
+    """Returns rows of codes that a GPU widens. Each thread's share of an atom is one word, so that
+    `ldmatrix` fetches four of them, and one mask extracts four codes."""
+    batch, columns, k_size = memory.shape
+    fragment = (digit for digit in atom.layouts[1].digits if digit.axis == 0)
+    order = transposed(tuple(fragment)) if memory.dtype.itemsize == 1 else ()
+    padded = round_up(k_size, math.lcm(_SECTORS, packing.span if packing else 1))
+    return Storage((batch, columns, padded), order, None, packing)
+
+
+def _pad_scales(contraction: ContractOp, variants: list[Options]) -> None:
+    width = math.lcm(*(options.tile[1] for options in variants))
+    for read in scale_reads(contraction):
+        *outer, columns = memory_of(read.source).shape
+        if isinstance(read.source.owner, MapOp) and read.source.has_one_use():
+            _store(read.source, Storage((*outer, round_up(columns, width))))
 
 
 def fragment_order(atom: Atom, columns: int) -> Digits:

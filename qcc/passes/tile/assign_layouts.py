@@ -38,6 +38,7 @@ from qcc.symbolic.layout import (
     significant,
     transposed,
 )
+from qcc.symbolic.memory import Tile
 from qcc.targets import Atom, Target
 
 Team = tile.ParallelOp | roles.RoleOp
@@ -59,11 +60,17 @@ def assign_layouts(program: ModuleOp, settings: Settings) -> None:
             join_warps(op, target)
         for op in (op for op in kernel.walk() if isinstance(op, tile.CopyOp)):
             moved = op.tile_type.data
-            digits = Digit(1, moved.shape[1]), Digit(0, moved.shape[0])
-            layout = _distributed(
-                digits, target.vector_bytes // moved.dtype.itemsize, kernel, target
-            )
+            layout = _copy_layout(moved, kernel, target)
             op.properties["moved"] = TypeField(TileType(replace(moved, layout=layout)))
+
+
+def _copy_layout(moved: Tile, kernel: Team, target: Target) -> Layout:
+    """Each thread moves whole vectors, even if that leaves some threads idle."""
+    (rows, columns), threads = moved.shape, kernel.thread_count
+    lanes = math.gcd(target.vector_bytes // moved.dtype.itemsize, columns)
+    idle = threads // math.gcd(threads, rows * columns // lanes)
+    digits = Digit(1, columns), Digit(0, rows), Digit(None, idle)
+    return _distributed(digits, lanes, kernel, target)
 
 
 def _unshare_zeros(kernel: Team) -> None:

@@ -157,7 +157,9 @@ class _Vectorizer(Cloner):
     def _load_packed(self, op: tile.LoadOp) -> Values:
         storage = cast(Storage, memory_of(op.buffer).storage)
         packing, at = cast(Packing, storage.packing), op.exprs("at", self.index)
-        loads = [self._load_matrices(op) or self._load(op, byte) for byte in range(packing.bytes)]
+        loads = [
+            self._load_matrices(op, byte) or self._load(op, byte) for byte in range(packing.bytes)
+        ]
         places = members(storage.member(at), _layout(op.result), self.thread)
         runs = zip(zip(*loads, strict=True), places, strict=True)
         return [self.unpacker.extract(packing, run, lanes) for run, lanes in runs]
@@ -172,10 +174,12 @@ class _Vectorizer(Cloner):
         self, op: tile.MaskedOp, buffer: SSAValue, field: str, byte: int = 0
     ) -> access.Access:
         memory, layout = memory_of(buffer), _layout(op.tile_type)
+        memory = memory.as_copied if isinstance(op, tile.CopyOp) else memory
         valid, predicates = self._split_mask(op) if field == "at" else ([None, None], ())
         longest = self.target.vector_bytes // memory.dtype.itemsize
         # A GPU's vector is only a row of scalar registers, so any of them can share an access.
         scalar = self.target.is_gpu
+        holders = self._is_first_holder(op.tile_type) if isinstance(op, tile.StoreOp) else []
         return access.plan(
             memory.offset(op.exprs(field, self.index), byte),
             layout,
@@ -184,20 +188,20 @@ class _Vectorizer(Cloner):
             longest=longest if scalar else max(longest, count(layout.element)),
             across_registers=scalar and not isinstance(op, tile.CopyOp),
             stores=not isinstance(op, tile.LoadOp),
-            predicates=(*predicates, *self._is_first_holder(op)),
+            predicates=(*predicates, *holders),
             skips=isinstance(op, tile.LoadOp) and self.target.masks(memory.dtype),
             scattered=cast(Any, op.properties["varying"]).data
             if "varying" in op.properties
             else (),
         )
 
-    def _is_first_holder(self, op: tile.MaskedOp) -> list[Expr]:
-        """Of the threads that hold the same elements, one stores them."""
-        digits = _layout(op.tile_type).thread if isinstance(op, tile.StoreOp) else ()
+    def _is_first_holder(self, type_: TileType) -> list[Expr]:
+        """Of the threads that hold the same elements, one stores or copies them."""
+        digits = _layout(type_).thread
         shared = [(n, digit) for n, digit in enumerate(digits) if digit.axis is None]
         return [-(self.thread // count(digits[:n]) % digit.size) for n, digit in shared]
 
-    def _load_matrices(self, op: tile.LoadOp) -> Values | None:
+    def _load_matrices(self, op: tile.LoadOp, byte: int = 0) -> Values | None:
         memory = memory_of(op.buffer)
         if (
             "load_matrices" not in self.target.native
@@ -206,7 +210,7 @@ class _Vectorizer(Cloner):
             or memory.dtype.itemsize > 2
         ):
             return None
-        offset, word = memory.offset(op.exprs("at", self.index)), 4 // memory.dtype.itemsize
+        offset, word = memory.offset(op.exprs("at", self.index), byte), 4 // memory.dtype.itemsize
         if (plan := access.plan_matrices(offset, _layout(op.result), self.thread, word)) is None:
             return None
         inputs, types = [self.value(op.buffer)], [vector(memory.dtype, plan.length)]
@@ -221,9 +225,13 @@ class _Vectorizer(Cloner):
         target = self._plan(op, op.buffer, "to")
         same = source.length == target.length and np.array_equal(source.where, target.where)
         expect(same, "a copy needs rows that are contiguous in both of its buffers")
-        for run, to in zip(source.runs, target.runs, strict=True):
-            fields = _fields(run) | {"to": [to.offset], "count": source.length}
-            self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
+
+        def start() -> None:
+            for run, to in zip(source.runs, target.runs, strict=True):
+                fields = _fields(run) | {"to": [to.offset], "count": source.length}
+                self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
+
+        self.builder.branch(self._is_first_holder(op.tile_type), start)
 
     def _load(self, op: tile.LoadOp, byte: int = 0) -> Values:
         plan, buffer = self._plan(op, op.buffer, "at", byte), self.value(op.buffer)

@@ -63,7 +63,7 @@ class Barrier:
                 shared.order_warps(together.nonzero()[0])
             else:
                 shared.order_block()
-                block.spaces.memory.order_block(block.index * block.size)
+                block.spaces.memory.order_block()
         elif waits:
             block.waits.append(Wait(chosen, self.is_over, lambda: self._deadlock(block)))
 

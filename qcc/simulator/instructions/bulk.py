@@ -109,8 +109,7 @@ def store_box(operands: Operands, rank: str, hint: str | None) -> Step:
         inside = np.arange(16) < used[:, None]
         if count := np.count_nonzero(inside):
             addresses, threads = (targets[:, None] + np.arange(16))[inside], np.full(count, thread)
-            base = block.index * block.size
-            block.spaces.memory.store(threads, addresses, data[inside][:, None], base)
+            block.spaces.memory.store(threads, addresses, data[inside][:, None])
 
     return _in_turn(step)
 

@@ -1,4 +1,4 @@
-"""Instructions that threads execute together: shuffles, ldmatrix, stmatrix and mma."""
+"""Instructions that threads execute together: shuffles, reductions, ldmatrix, stmatrix and mma."""
 
 import numpy as np
 
@@ -89,6 +89,31 @@ def shuffle(operands: Operands, mode: str) -> Step:
         absent = all_bits(present >> lanes & 1 == 0, value.dtype)
         block.write(target, value, mask_of(block, a.slot)[sources] | absent)
         block.write(in_range, valid)
+
+    return step
+
+
+_REDUCERS = {
+    "add": np.add, "min": np.minimum, "max": np.maximum,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
+
+
+@instruction("redux.sync.(add|min|max|and|or|xor).([usb]32)")
+def reduce_lanes(operands: Operands, kind: str, type_: str) -> Step:
+    result, source, members = operands.expect(3)
+    target, value = operands.target(result, "b32"), operands.source(source, "b32")
+    mask = operands.source(members, "b32")
+
+    def step(block: Block) -> None:
+        teams = (block.threads >> 5 << 32) | require_members(block, mask).astype(np.int64)
+        values = block.read(value, "the operand").view(np.int32 if type_ == "s32" else np.uint32)
+        totals = np.empty_like(values)
+        for team in np.unique(teams):
+            totals[teams == team] = _REDUCERS[kind].reduce(
+                values[teams == team], dtype=totals.dtype
+            )
+        block.scatter(target, totals.view(np.uint32))
 
     return step
 

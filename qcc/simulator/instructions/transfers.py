@@ -20,7 +20,12 @@ SHAPE = "(?:.v([24]))?.([bsu](?:8|16|32|64)|f32|f64)"
 
 
 def load_from(
-    block: Block, space: str | None, threads: np.ndarray, addresses: np.ndarray, size: int
+    block: Block,
+    space: str | None,
+    threads: np.ndarray,
+    addresses: np.ndarray,
+    size: int,
+    is_cached: bool = False,
 ) -> np.ndarray:
     spaces = block.spaces
     if space is None:
@@ -34,7 +39,7 @@ def load_from(
         private = spaces.local if space == "local" else spaces.parameters
         data = private.load(threads, addresses, size)
     else:
-        data = spaces.memory.load(threads, addresses, size)
+        data = spaces.memory.load(threads, addresses, size, None, is_cached)
         if space == "global":
             block.statistics.count_global(threads, addresses, data.size)
     return data
@@ -52,7 +57,7 @@ def store_to(
     elif space == "local":
         block.spaces.local.store(threads, addresses, data)
     else:
-        block.spaces.memory.store(threads, addresses, data, block.index * block.size)
+        block.spaces.memory.store(threads, addresses, data)
         block.statistics.count_global(threads, addresses, data.size)
 
 
@@ -85,7 +90,8 @@ def load(operands: Operands, space: str | None, hints: str, count: str | None, k
     size = access_size(len(targets), kind)
 
     def step(block: Block) -> None:
-        data = load_from(block, space, block.threads, address(block), size).view(dtype)
+        data = load_from(block, space, block.threads, address(block), size, ".nc" in hints)
+        data = data.view(dtype)
         for target, column in zip(targets, data.T, strict=True):
             block.scatter(target, column.astype(BITS[target.bits]))
 
@@ -124,6 +130,21 @@ def map_to_block(operands: Operands) -> Step:
 def prefetch(operands: Operands) -> Step:
     operands.address(operands.expect(1)[0])
     return lambda block: None
+
+
+@instruction("cp.async.bulk.prefetch.L2.global")
+def prefetch_range(operands: Operands) -> Step:
+    """Unlike a plain prefetch, it is not said to be harmless outside an allocation."""
+    place, count = operands.expect(2)
+    address, length = operands.address(place), operands.source(count, "b32")
+
+    def step(block: Block) -> None:
+        starts, sizes = address(block), block.read(length, "the size")
+        forbid((starts | sizes) % 16, block.threads, "a bulk prefetch is aligned to 16 bytes")
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            block.spaces.memory.check_span(start, size)
+
+    return step
 
 
 @instruction("cp.async.(ca|cg).shared(?:::cta)?.global(.L2::cache_hint)?(?:.L2::(?:64|128|256)B)?")

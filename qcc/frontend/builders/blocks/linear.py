@@ -1,4 +1,4 @@
-"""Builds `qcc.linear`: exactly, or with its activations quantized to int8 in groups."""
+"""Builds `qcc.linear`: exactly, or with activations rounded to int8 in groups or to bfloat16."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
 from qcc.frontend.graph import Graph, Node, shared
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import F32, FLOATS, I8, I32, U8
+from qcc.symbolic.dtypes import BF16, F32, FLOATS, I8, I32, U8
 from qcc.symbolic.expr import Expr
 
 _GROUPS = range(128, 0, -16)
@@ -81,7 +81,12 @@ def product(
         size = _group_size(w, parts) if fast else None
         if size:
             rows = _Quantized(*(sort(part, 2) for part in _quantized(x, size)))
-            return _by_codes(rows, parts, size, pick)
+            in_integers = _by_codes(rows, parts, size, pick)
+            halves = shared((product, x), lambda: cast(x, BF16))
+            matrix = pick(views.swap_axes(weights.in_halves(parts), -2, -1))
+            in_halves = quantization.matmul(sort(halves, 1), matrix, 0, 0)
+            sides = in_integers, views.reshaped(in_halves, in_integers.shape)
+            return Node("either", sides, F32, in_integers.shape)
         w = weights.dequantized(parts)
     matrix = cast(views.swap_axes(w, -2, -1), F32, lazily=True)
     return quantization.matmul(cast(sort(x, 1), F32), pick(matrix), 0, 0)

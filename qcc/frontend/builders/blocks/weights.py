@@ -5,6 +5,7 @@ A weight holds the bytes of its file. Every format decodes them, with ordinary g
 folds for as long as they do not widen them.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -20,7 +21,8 @@ from qcc.frontend.builders.blocks.fields import Field, packed
 from qcc.frontend.builders.ordering import argsort
 from qcc.frontend.graph import Node, owned_constant
 from qcc.support.errors import InvalidAttribute
-from qcc.symbolic.dtypes import F32, U8, Array
+from qcc.symbolic.dtypes import BF16, F32, U8, Array, DType
+from qcc.symbolic.shapes import Shape
 
 
 class Grouped(NamedTuple):
@@ -39,6 +41,8 @@ class Decoded:
     zero: Grouped | int = 0
     offsets: Sequence[Grouped] = ()
     sign: int = 1
+    bits: int = 8
+    """How many bits a code has."""
 
 
 class Encoding(Hashable, Protocol):
@@ -108,22 +112,46 @@ def as_node(value: Array | Node) -> Node:
     return value if isinstance(value, Node) else owned_constant(value)
 
 
-def product(factors: Sequence[Node]) -> Node:
-    return reduce(partial(apply, "mul"), (cast(node, F32, lazily=True) for node in factors))
+def product(factors: Sequence[Node], dtype: DType = F32) -> Node:
+    return reduce(partial(apply, "mul"), (cast(node, dtype, lazily=True) for node in factors))
 
 
-def dequantized(parts: Decoded) -> Node:
-    """Returns the rows in float32, in the codes' own order of columns."""
-    shape = parts.codes.shape
+def _spread(factors: Sequence[Grouped], shape: Shape, length: int = 1) -> list[Node]:
+    """Views each factor with a number for every `length` elements of a row."""
+    *rows, k = shape
+    shape, ones = (*rows, k // length), [1] * len(rows)
+    return [scaling.spread(values, shape, [*ones, size // length]) for values, size in factors]
+
+
+def in_halves(parts: Decoded) -> Node:
+    """Returns the rows in bfloat16, from one scale and at most one offset for each group.
+
+    With an offset, codes count from their middle. Otherwise two terms that nearly cancel would each
+    be rounded, which more than doubles the error.
+    """
+    shape, zero = parts.codes.shape, parts.zero
+    length = math.gcd(shape[-1].at({}), *(part.length for part in (*parts.scales, *parts.offsets)))
+    scale, offsets = product(_spread(parts.scales, shape, length)), list[Node]()
+    if parts.offsets:
+        middle = 2 ** (parts.bits - 1) * (parts.codes.dtype == U8 and zero == 0)
+        at_middle = apply("mul", scale, cast(middle, F32))
+        offset = product(_spread(parts.offsets, shape, length))
+        offsets.append(apply("add" if parts.sign > 0 else "sub", at_middle, offset))
+        zero = zero or middle
+    rounded = [Grouped(cast(node, BF16, lazily=True), length) for node in (scale, *offsets)]
+    return dequantized(Decoded(parts.codes, rounded[:1], zero, rounded[1:]), BF16)
+
+
+def dequantized(parts: Decoded, dtype: DType = F32) -> Node:
+    """Returns the rows, in the codes' own order of columns."""
 
     def per_element(*factors: Grouped) -> Node:
-        ones = [1] * (len(shape) - 1)
-        return product([scaling.spread(values, shape, [*ones, size]) for values, size in factors])
+        return product(_spread(factors, parts.codes.shape), dtype)
 
-    result = cast(parts.codes, F32, lazily=True)
+    result = cast(parts.codes, dtype, lazily=True)
     if zero := parts.zero:
         result = apply(
-            "sub", result, per_element(zero) if isinstance(zero, Grouped) else cast(zero, F32)
+            "sub", result, per_element(zero) if isinstance(zero, Grouped) else cast(zero, dtype)
         )
     result = apply("mul", result, per_element(*parts.scales))
     if not parts.offsets:

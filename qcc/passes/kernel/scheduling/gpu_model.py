@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.problem import Given, Problem, estimate, multiple, power_of_two
@@ -30,6 +31,8 @@ which is 128 registers of accumulators."""
 
 
 _SPLIT_COLUMNS, _SHORTEST_SPLIT_K, _SHORTEST_PART = 32, 2048, 512
+_WIDENED_COLUMNS, _WIDENED_K = 64, 256
+"""The block of few rows by codes. A warp's two atoms share each load of the rows."""
 
 
 def split(problem: Problem, device: Device) -> int:
@@ -46,10 +49,13 @@ def _parallel_part(problem: Problem, device: Device) -> int | None:
     idle."""
     if not (problem.is_splittable and problem.columns.constant):
         return None
-    k_size, across = max(map(estimate, problem.k_sizes)), estimate(problem.columns) / _SPLIT_COLUMNS
+    # A block that widens its weights is bound by latency, so each processor needs several.
+    width = 4 * _WIDENED_COLUMNS if problem.scales else _SPLIT_COLUMNS
+    k_size, across = max(map(estimate, problem.k_sizes)), estimate(problem.columns) / width
     if k_size < _SHORTEST_SPLIT_K or 2 * across > device.processors:
         return None
-    return max(_SHORTEST_PART, power_of_two(math.ceil(k_size * across / device.processors)) // 2)
+    even = math.ceil(k_size * across / device.processors)
+    return max(_SHORTEST_PART, power_of_two(even) // (1 if problem.scales else 2))
 
 
 def complete(problem: Problem, device: Device, variant: str, options: Given) -> None:
@@ -175,7 +181,7 @@ def _pointwise(problem: Problem, options: Given) -> None:
 def _contraction(
     problem: Problem, device: Device, atom: Atom, variant: str, options: Given
 ) -> None:
-    (m, n, k), item = atom.shape, atom.dtypes[0].itemsize
+    m, n, k = atom.shape
     options.setdefault("atom", atom.name)
     # From this many rows on, the largest tiles keep most processors busy.
     across = math.ceil(estimate(problem.columns) / (32 * n)) * estimate(problem.batch, 1)
@@ -195,18 +201,16 @@ def _contraction(
     # Whole cache lines of K make the fewest barriers. Few rows need more in flight still, unless
     # one warp would then hold the addresses of several products' copies, and spill.
     is_deep = variant == "small" and (len(problem.k_sizes) == 1 or math.prod(warps) > 1)
-    k_size = min(
-        (8 if is_deep else 4) * k,
-        max(k, power_of_two(max(map(estimate, problem.k_sizes)))),
+    k_size, stages = (8 if is_deep else 4) * k, 6 if variant == "small" else 4
+    if problem.scales and variant == "small":
+        k_size, stages = _WIDENED_K // len(problem.k_sizes), 3
+    least = problem.granule[1] if problem.scales else k
+    k_size = max(
+        least, min(power_of_two(k_size), power_of_two(max(map(estimate, problem.k_sizes))))
     )
-    stages = options.get(
-        "stages", 1 if problem.converted or problem.gathered else 6 if variant == "small" else 4
-    )
+    stages = options.get("stages", 1 if problem.converted or problem.gathered else stages)
     tile = (options.get("tile") or options.get("block") or tile)[:2]
-    while (
-        k_size > k
-        and len(problem.k_sizes) * stages * sum(tile) * k_size * item > device.shared_bytes
-    ):
+    while k_size > least and stages * _slot(problem, atom, (*tile, k_size)) > device.shared_bytes:
         k_size //= 2
     tile = options.setdefault(
         "tile", options.get("block") or (*tile, math.gcd(k_size, problem.group or 0))
@@ -218,12 +222,17 @@ def _contraction(
     warps = max(warps[0], tile[0] // (4 * m)), max(warps[1], tile[1] // (8 * n))
     warps = options.setdefault("warps", tuple(map(math.gcd, warps, (tile[0] // m, tile[1] // n))))
     options.setdefault("stage", _shareable(problem, block, math.prod(warps)))
-    fitting = device.shared_bytes // (len(problem.k_sizes) * sum(tile[:2]) * block[2] * item)
+    fitting = device.shared_bytes // _slot(problem, atom, (*tile[:2], block[2]))
     steps = max(math.ceil(estimate(size) / block[2]) for size in problem.k_sizes)
     options.setdefault("stages", max(1, min(stages, fitting, steps + 1)) if options["stage"] else 1)
     wanted = problem.target.vector_bytes // problem.narrowest // legality.adjacent_columns(atom)
     options.setdefault("interleave", math.gcd(max(wanted, 1), tile[1] // n // warps[1]))
     options.setdefault("group", 1 if variant == "small" else 8)
+
+
+def _slot(problem: Problem, atom: Atom, block: tuple[int, ...]) -> int:
+    """Weights with no scales count at the atom's width, which leaves room for several blocks."""
+    return legality.slot_bytes(replace(problem, packed=bool(problem.scales)), atom, block)
 
 
 def _narrow_tile(
@@ -232,6 +241,11 @@ def _narrow_tile(
     """Returns a tile and its warps for few rows. Loading the weights is then the whole cost, so
     every processor must stream a share of them."""
     atoms = estimate(problem.batch, 1) * math.ceil(estimate(problem.columns, 4096) / atom.shape[1])
+    if (
+        problem.scales
+        and parts * atoms * atom.shape[1] / _WIDENED_COLUMNS >= 0.9 * device.processors
+    ):
+        return (atom.shape[0], _WIDENED_COLUMNS), (1, _WARPS)
     across = next(
         (a for a in (8, 4, 2)[parts > 1 :] if parts * atoms / a >= 0.9 * device.processors), 1
     )

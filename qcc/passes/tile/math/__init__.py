@@ -1,7 +1,8 @@
 """Rewrites pointwise ops in the primitives that the target has.
 
 LLVM would turn the others into scalar library calls. Afterwards, 16-bit floats are only moved and
-converted: their arithmetic is done in float32 and rounded, which gives NumPy's bits.
+converted: their arithmetic is done in float32 and rounded, which gives NumPy's bits. So do a
+GPU's own sums and products of bfloat16, which stay.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from qcc.passes.tile.math.formulas import FORMULAS, ROUNDINGS, Formula
 from qcc.passes.tile.math.remainders import floor_divide, fmod, remainder
 from qcc.passes.tile.math.trigonometry import arctan2, cos, sin, tan
 from qcc.passes.tile.math.value import Value, where
-from qcc.symbolic.dtypes import F32, F64
+from qcc.symbolic.dtypes import BF16, F32, F64
 from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
 
 Combine = Callable[[SSAValue, SSAValue], SSAValue]
@@ -76,6 +77,8 @@ def _apply(name: str, inputs: list[Value]) -> Value:
     x, dtype = inputs[0], inputs[-1].dtype
     if dtype in HALVES and name in ("neg", "abs"):
         return (x.bits ^ -0x8000 if name == "neg" else x.bits & 0x7FFF).view(dtype)
+    if dtype == BF16 and name in ("add", "sub", "mul") and "half_pairs" in x.native:
+        return x.apply(name, inputs[1])
     if dtype in HALVES and name != "select":
         wide = [cast(v, F32) if (n := _number(v)) is None else v.like(n, F32) for v in inputs]
         result = _apply(name, wide)

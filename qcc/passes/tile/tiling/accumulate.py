@@ -112,7 +112,7 @@ class Accumulation:
     def accumulate(self, step: Step, acc: Values) -> Values:
         """Adds one block of K. Each group is summed from zero, and scaled before it is added."""
         if (group := self.contraction.group) is None:
-            zero_filled = all(side.copies and side.is_plain for side in self.operands)
+            zero_filled = all(side.is_zero_filled for side in self.operands)
             k_size = self.blocks.length(step.block)
             return self._multiply(
                 step, ZERO, Expr.of(self.options.block[2]) if zero_filled else k_size, acc

@@ -60,6 +60,11 @@ class Operand:
         self.streaming = self.name in self.options.stream
 
     @property
+    def is_zero_filled(self) -> bool:
+        """Whether a whole block of it can be multiplied, though K ends within that."""
+        return False
+
+    @property
     def k_step(self) -> int:
         """The least K that can be loaded."""
         whole_runs = self.packing and self.packing.axis and self.name not in self.options.stage
