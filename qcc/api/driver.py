@@ -18,6 +18,7 @@ from qcc.frontend.graph import Graph
 from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.trace.tracer import specs_of, trace, with_fixed_sizes
 from qcc.runtime import arguments, pytorch
+from qcc.runtime.gpu.frameworks import ordinal_of
 from qcc.runtime.loading import lacking
 from qcc.runtime.nesting import Tree, leaves, tree_of
 from qcc.support import files
@@ -59,7 +60,14 @@ def compile(
     """
     check_options(threads, simulate)
     options = ImportOptions.of(activation_scales, precision, sizes)
-    return build(recipe(source, inputs, target, schedule, options), threads, simulate)
+    made_from = recipe(source, inputs, target_for(target, inputs), schedule, options)
+    return build(made_from, threads, simulate)
+
+
+def target_for(target: Any, arguments: Sequence[Any]) -> Any:
+    """`cuda` means the GPU that the tensors are on."""
+    ordinal = ordinal_of(arguments) if target == "cuda" else None
+    return f"cuda:{ordinal}" if ordinal else target
 
 
 def build(made_from: Recipe, threads: int | None = None, simulate: bool = False) -> Program:

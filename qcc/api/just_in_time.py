@@ -65,7 +65,7 @@ class Jitted:
     ):
         functools.update_wrapper(self, function)
         self._function, self.options, self._trace = function, options, tracer
-        self._signature = inspect.signature(function)
+        self._signature, self._on_gpu = inspect.signature(function), options.get("target") == "cuda"
         self._families: dict[Any, _Family] = {}
         self._recent: dict[Any, tuple[Program, Snapshot]] = {}
         self._lock = threading.RLock()
@@ -86,7 +86,7 @@ class Jitted:
 
     def run(self, given: Sequence[Any], named: dict[str, Any], out: Any = None) -> Any:
         values = (*given, *named.values())
-        key = tuple(named), *map(_summary, values)
+        key = tuple(named), self._on_gpu and self._target(values), *map(_summary, values)
         program, state = self._recent.get(key, (None, None))
         if program is None or state is None or not state.holds():
             with self._lock:
@@ -102,7 +102,7 @@ class Jitted:
             kinds = ", ".join(type(value).__name__ for value in values)
             problem = f"{describe(self._function)}: an argument is an array or is hashable"
             raise InvalidType(f"{problem}; got ({kinds})") from None
-        key = tuple(names), *map(_kind, values)
+        key = tuple(names), self._target(values), *map(_kind, values)
         family = self._families.get(key)
         if family is None or not family.state.holds():
             self._drop_stale_families()
@@ -118,6 +118,9 @@ class Jitted:
             family.state = self._state(values)  # with what tracing has put in the cache
         self._families[key] = family
         return program, family.state
+
+    def _target(self, values: Sequence[Any]) -> Any:
+        return driver.target_for(self.options.get("target", targets.UNSPECIFIED), values)
 
     def _state(self, values: Sequence[Any]) -> Snapshot:
         constants = (value for value in values if not _is_array(value))
@@ -136,6 +139,7 @@ class Jitted:
         arrays = [value for value in values if _is_array(value)]
         exact = [spec_of(value, f"argument {n}") for n, value in enumerate(arrays)]
         function = self._bind_constants(values, names)
+        options = self.options | {"target": self._target(values)}
         for _, program in family.programs:
             if _accepts(program, exact):
                 return program
@@ -149,23 +153,23 @@ class Jitted:
         for specs in dict.fromkeys(map(tuple, attempts)):
             # Nothing can make `type(size)` say `int`.
             if list(specs) != exact and not family.state.reached.calls_type:
-                program = self._general_program(function, specs)
+                program = self._general_program(function, specs, options)
                 if program and _accepts(program, exact):
                     family.programs.append((list(specs), program))
                     return program
                 family.state.restore()
-        program = driver.compile(self._trace(function, exact), **self.options)
+        program = driver.compile(self._trace(function, exact), **options)
         family.programs.append((exact, program))
         return program
 
     def _general_program(
-        self, function: Callable[..., Any], specs: Sequence[Spec]
+        self, function: Callable[..., Any], specs: Sequence[Spec], options: dict[str, Any]
     ) -> Program | None:
         """Returns None if the function cannot do with run-time sizes as it does with integers."""
         try:
             with watching_inspections() as inspections:
                 graph = self._trace(function, specs)
-            return None if inspections else driver.compile(graph, **self.options)
+            return None if inspections else driver.compile(graph, **options)
         except InternalError:
             raise
         except Exception:

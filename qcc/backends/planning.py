@@ -93,6 +93,8 @@ class _Planner:
                 memory = memory_of(op.buffer)
                 base = self._buffer(op.buffer).base
                 return steps.Reserve(base, memory.elements, memory.dtype.itemsize)
+            case plan.ClearOp():
+                return steps.Clear(self._buffer(op.buffer), memory_of(op.buffer).bytes)
             case plan.MoveOp():
                 return steps.Swap(*(buffer.base for buffer in self._buffers(op)))
             case _:
@@ -109,6 +111,7 @@ class _Planner:
             op.thread_count,
             op.workers.data[0] if op.workers else None,
             tuple(dict.fromkeys(map(tensor_map, copies))),
+            any(isinstance(inner, vec.AwaitLaunchOp) for inner in kernel.walk()),
         )
 
 

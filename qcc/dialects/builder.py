@@ -170,6 +170,11 @@ class Builder:
             result = self.make(vec.LoadIndexOp, [source], [INDEX], at=at, count=[count]).result
         return variable(named(result, name), count)
 
+    def arrive(self, counters: SSAValue, at: Expr, tasks: Expr) -> Expr:
+        """Returns a variable that is 1 in the last of so many tasks to get here, and else 0."""
+        op = self.make(vec.ArriveOp, [counters], [INDEX], at=[at], tasks=[tasks])
+        return variable(named(op.result, "is_last"))
+
     def thread(self, count: int) -> Expr:
         if count == 1:
             return Expr.of(0)

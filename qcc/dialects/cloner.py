@@ -60,8 +60,8 @@ class Cloner:
             mask = masks.unproven(mask, op.tile_type.data.shape)
         return with_predicates(fields, mask)
 
-    def rewrite(self, function: func.FuncOp) -> None:
-        """Replace a function's body by its copy."""
+    def rewrite(self, function: func.FuncOp | tile.ParallelOp) -> None:
+        """Replace a function's or a task's body by its copy."""
         block = function.body.block
         old = list(block.ops)
         self.run(old)
@@ -89,6 +89,9 @@ class Cloner:
             self.indices[op.result] = self.builder.let(op.result.name_hint, value)
         elif isinstance(op, vec.LoadIndexOp):
             self.indices[op.result] = self._load_index(op)
+        elif isinstance(op, vec.ArriveOp):
+            at, tasks = (op.exprs(name, self.index)[0] for name in ("at", "tasks"))
+            self.indices[op.result] = self.builder.arrive(self.value(op.counters), at, tasks)
         elif isinstance(op, vec.ThreadOp):
             self.indices[op.result] = self.builder.thread(op.count.data)
         elif isinstance(op, scf.ForOp):
@@ -104,7 +107,7 @@ class Cloner:
         values = self.flat(op.values)
         if isinstance(op, kernel.HoldsOp):
             return self.define(op.results, [self.builder.holds(fields.get("inside", ()))])
-        if op.name == "qcc.select" and isinstance(values[0].owner, LiteralOp):
+        if op.name in ("qcc.select", "tile.select") and isinstance(values[0].owner, LiteralOp):
             return self.define(op.results, [self.builder.select(*values)])
         if isinstance(op, kernel.ReadOp) and any(at_most(p, -1) for p in fields.get("inside", ())):
             return self.define(op.results, [self.builder.literal(fields["fill"], op.result.type)])

@@ -372,6 +372,9 @@ class AttentionOp(Op):
     added, and the sum rounded to its type. Where a boolean one is false, the score is replaced: by
     that mask's entry in `fills [-10000.0]`, or else by minus infinity.
 
+    Sinks may come next, of the shape (..., heads): each is a score that has no value. Last may come
+    a scalar integer, which is clamped to the length of k, and says how many of the keys exist.
+
     A query that sees no key gives zeros, or with `nan` what the formula gives. With `no_nan`, any
     query whose softmax is NaN gives zeros.
     """
@@ -398,11 +401,22 @@ class AttentionOp(Op):
 
     @property
     def masks(self) -> list[SSAValue]:
-        return [value for value in self.others if memory_of(value).shape]
+        return self._of_rank(len(memory_of(self.q).shape))
+
+    @property
+    def sinks(self) -> SSAValue | None:
+        return next(iter(self._of_rank(len(memory_of(self.q).shape) - 2)), None)
 
     @property
     def cap(self) -> SSAValue | None:
-        return next((value for value in self.others if not memory_of(value).shape), None)
+        return next((value for value in self._of_rank(0) if dtype_of(value) != dtypes.I64), None)
+
+    @property
+    def length(self) -> SSAValue | None:
+        return next((value for value in self._of_rank(0) if dtype_of(value) == dtypes.I64), None)
+
+    def _of_rank(self, rank: int) -> list[SSAValue]:
+        return [value for value in self.others if len(memory_of(value).shape) == rank]
 
     @property
     def group(self) -> int:
@@ -416,7 +430,10 @@ class AttentionOp(Op):
         expect(len(q) == len(k) >= 3 and self.group, "the heads of k divide those of q")
         expect(k[:-1] == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]), "the shapes do not match")
         expect(all(map(shapes.is_attention_depth, (k[-1], v[-1]))), "d is static, from 1 to 256")
-        expect(len(self.others) == len(self.masks) + bool(self.cap), "it has one cap at most")
+        single = sum(map(bool, (self.cap, self.sinks, self.length)))
+        expect(len(self.others) == len(self.masks) + single, "it has one cap, sinks and length")
+        sinks = not self.sinks or memory_of(self.sinks) == Memory(dtypes.F32, q[:-2])
+        expect(sinks, "sinks are an f32 for each head")
         for number in filter(None, (self.scale, self.cap)):
             expect(memory_of(number) == Memory(dtypes.F32, ()), "a scale or a cap is one f32")
         kinds = [Memory(t, (*q[:-1], k[-2])) for t in (dtypes.BOOL, *shapes.ATTENTION_DTYPES)]

@@ -173,7 +173,15 @@ class MapOp(ScalarBodyOp):
     def has_user_contraction(self) -> bool:
         """Whether "*" in a schedule stands for it: it has a contraction of the user's own shape."""
         added = self.role is not None and self.role.data in ("row_sums", "column_sums", "piece")
-        return bool(self.contractions) and not added
+        return bool(self.contractions) and not (added or self.is_for_registers)
+
+    @property
+    def is_for_registers(self) -> bool:
+        """Whether it is a stage whose loops must stay the rows and columns of its task's tiles."""
+        task = self.parent_op()
+        while task and not isinstance(task, LoopsOp):
+            task = task.parent_op()
+        return bool(task and "in_registers" in task.properties)
 
     def is_direct(self, write: "WriteOp | StoreOp") -> bool:
         """Whether the loops are simply the axes of the tensor that is written."""

@@ -95,6 +95,15 @@ class ReserveOp(Op):
 
 
 @irdl_op_definition
+class ClearOp(Op):
+    """Fills a buffer of a GPU with zeros: `plan.clear %counters`"""
+
+    name = "plan.clear"
+    buffer = operand_def(BufferType)
+    SYNTAX: ClassVar = "%"
+
+
+@irdl_op_definition
 class MoveOp(Op):
     """Hands one heap buffer's memory to another, with no copy: `plan.move %next to %state`"""
 
@@ -122,4 +131,4 @@ def assigned(op: Operation) -> tuple[str, ...]:
 
 Nest = WhenOp | LoopOp
 
-OPS: list[type[Op]] = [WhenOp, LoopOp, AssignOp, HeapOp, ReserveOp, MoveOp]
+OPS: list[type[Op]] = [WhenOp, LoopOp, AssignOp, HeapOp, ReserveOp, ClearOp, MoveOp]

@@ -59,7 +59,9 @@ class ParallelOp(LoopsOp):
 
     `workers` is the largest number of CPU threads that is worth using. `threads` is the number of
     GPU threads that cooperate on one task. `schedule` records the blocks of attention, or the
-    subtile into which `chain` split long rows.
+    subtile into which `chain` split long rows. The stages of a `pinned` task have options from the
+    user, and are tiled one by one as those say. Those of a task `in_registers` were made for
+    tiles that only registers can hold.
     """
 
     name = "tile.parallel"
@@ -67,8 +69,10 @@ class ParallelOp(LoopsOp):
     workers = opt_prop_def(Exprs)
     threads = opt_prop_def(Number)
     schedule = opt_prop_def(Variants)
+    pinned = opt_prop_def(Flag)
+    in_registers = opt_prop_def(Flag)
     traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
-    SYNTAX: ClassVar = "label loops schedule? workers? threads? body"
+    SYNTAX: ClassVar = "label loops schedule? workers? threads? pinned? in_registers? body"
 
     @property
     def thread_count(self) -> int:
@@ -100,18 +104,22 @@ class AllocOp(Op):
     """Allocates a buffer. Its contents start unspecified, in each iteration of a loop around it.
 
     %acc = tile.alloc : !tile.buffer<i32[6, 64], L0C>
+
+    A `zeroed` one holds the counters of `vec.arrive`, which start as zeros and end so.
     """
 
     name = "tile.alloc"
+    zeroed = opt_prop_def(Flag)
     result = result_def(BufferType)
     traits = traits_def(MemoryAllocEffect())
-    SYNTAX: ClassVar = ":"
+    SYNTAX: ClassVar = "zeroed? :"
 
     def check(self) -> None:
         memory, local = memory_of(self.result), enclosing_kernel(self) is not None
         is_between_kernels = isinstance(self.parent_op(), FuncOp | plan.Nest)
         expect(local or is_between_kernels, "it belongs directly in the function")
         expect(local == (memory.location != GLOBAL), "a task's buffers, and only they, are local")
+        expect(not (local and self.zeroed), "only a global buffer is zeroed")
 
 
 @irdl_op_definition
@@ -461,7 +469,7 @@ class RowsOp(Op):
 
 @irdl_op_definition
 class SliceOp(Op):
-    """Extracts a subtile of adjacent columns.
+    """Extracts a subtile of adjacent columns. Its layout may differ, within each thread.
 
     %upper = tile.slice %a from 8 : !tile.tile<1x8xf32, UB>
     """

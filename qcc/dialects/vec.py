@@ -226,7 +226,8 @@ class LoadMatricesOp(Op):
     """Loads 1, 2 or 4 matrices from local memory across a warp, as PTX's `ldmatrix` does. Each
     matrix has 8 rows of 16 bytes.
 
-    Lane 8 n + r names row r of matrix n. Lane 4 r + w receives word w of row r of each matrix.
+    Lane 8 n + r names row r of matrix n. Lane 4 r + w receives word w of row r of each matrix. If
+    they are `transposed`, it receives 16-bit element r of rows 2 w and 2 w + 1.
 
     %a = vec.load_matrices %block[128*(%thread mod 16) + ...] : vector<16xi8>
     """
@@ -235,14 +236,16 @@ class LoadMatricesOp(Op):
     buffer = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
+    transposed = opt_prop_def(Flag)
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at :"
+    SYNTAX: ClassVar = "% at transposed? :"
 
     def check(self) -> None:
         _single(self.at)
         dtype = dtype_of(self.result)
         expect(dtype == dtype_of(self.buffer) and dtype.itemsize <= 2, "wrong element type")
+        expect(not self.transposed or dtype.itemsize == 2, "only 16-bit elements are transposed")
         expect(lanes_of(self.result) * dtype.itemsize in (4, 8, 16), "a lane gets 1, 2 or 4 words")
         expect(memory_of(self.buffer).location != GLOBAL, "the buffer must be local")
 
@@ -250,7 +253,8 @@ class LoadMatricesOp(Op):
 @irdl_op_definition
 class CopyOp(Op):
     """Starts an asynchronous copy of 4, 8 or 16 bytes, as PTX's `cp.async` does. Elements beyond
-    `first` are not read, and become zeros.
+    `first` are not read, and become zeros. A thread for which a predicate of `when` is negative
+    copies nothing.
 
     vec.copy %x[768*%row + 16*%chunk] to %block[16*%thread] count 16 first [16*m - 16*%row]
     """
@@ -263,8 +267,9 @@ class CopyOp(Op):
     to = prop_def(Exprs)
     count = prop_def(Number)
     first = opt_prop_def(Exprs)
+    when = opt_prop_def(Exprs)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
-    SYNTAX: ClassVar = "% at 'to' % to 'count' count first?"
+    SYNTAX: ClassVar = "% at 'to' % to 'count' count first? when?"
 
     def check(self) -> None:
         _single(self.at, self.to, self.first)
@@ -276,7 +281,8 @@ class CopyOp(Op):
 @irdl_op_definition
 class DescribeOp(Op):
     """Makes a matrix descriptor, for an atom that reads its operand from local memory. The
-    subscripts are those of the operand's first element.
+    subscripts are those of the operand's first element. K is the last axis, or the one before it in
+    a `transposed` right operand.
 
     %w = vec.describe %ring[%k mod 4, 0, 0] : vector<1xi64>
     """
@@ -285,15 +291,17 @@ class DescribeOp(Op):
     buffer = operand_def(BufferType)
     variables = var_operand_def(INDEX)
     at = prop_def(Exprs)
+    transposed = opt_prop_def(Flag)
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
-    SYNTAX: ClassVar = "% at :"
+    SYNTAX: ClassVar = "% at transposed? :"
 
     def check(self) -> None:
         memory = memory_of(self.buffer)
         whole = len(self.at.data) == len(memory.shape) and memory.location != GLOBAL
         swizzled = memory.storage and memory.storage.swizzle == Swizzle.of_lines(memory.dtype)
         expect(whole and swizzled, "it takes a corner of a local buffer of swizzled lines")
+        expect(not self.transposed or memory.dtype.itemsize == 2, "only 16 bits are transposed")
 
 
 @irdl_op_definition
@@ -390,6 +398,36 @@ class BarrierOp(Op):
     """Waits for all threads of the task, and makes their writes visible: `vec.barrier`"""
 
     name = "vec.barrier"
+
+
+@irdl_op_definition
+class ArriveOp(Op):
+    """Counts this task among so many that share a counter. It gives 1 to the last of them, which
+    then sees what they all stored before it, and 0 to the others. The counter ends at zero again.
+
+    %is_last = vec.arrive %counters[%tile] tasks [8] : index
+    """
+
+    name = "vec.arrive"
+    counters = operand_def(BufferType)
+    variables = var_operand_def(INDEX)
+    at = prop_def(Exprs)
+    tasks = prop_def(Exprs)
+    result = result_def(INDEX)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+    SYNTAX: ClassVar = "% at 'tasks' tasks :"
+
+    def check(self) -> None:
+        _single(self.at, self.tasks)
+        memory = memory_of(self.counters)
+        expect((memory.dtype, memory.location) == (I32, GLOBAL), "counters are global, and i32")
+
+
+@irdl_op_definition
+class AwaitLaunchOp(Op):
+    """Waits for the launch before this one, and lets the next start: `vec.await_launch`"""
+
+    name = "vec.await_launch"
 
 
 @irdl_op_definition
@@ -568,5 +606,5 @@ OPS: list[type[Op]] = [
     IndexOp, LetOp, TestOp, ThreadOp, PlaceOp, LoadOp, StoreOp, PrefetchOp, ShuffleOp, MaskOp,
     MmaOp, LaunchOp, LoadMatricesOp, CopyOp, CommitOp, WaitOp, BarrierOp, UnpackOp,
     AnyOp, IotaOp, DescribeOp, MbarrierInitOp, BulkCopyOp, MbarrierWaitOp, LoadIndexOp,
-    ExchangeOp,
+    ExchangeOp, ArriveOp, AwaitLaunchOp,
 ]  # fmt: skip

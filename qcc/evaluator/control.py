@@ -112,5 +112,6 @@ HANDLERS: Handlers = {
     plan.AssignOp: _assign,
     plan.HeapOp: lambda m, op: unspecified([0], dtype_of(op.result)),
     plan.ReserveOp: lambda m, op: m.values.update({op.buffer: _fresh(m, op.buffer)}),
+    plan.ClearOp: lambda m, op: m[op.buffer].fill(0),
     plan.MoveOp: lambda m, op: m.values.update({op.target: m[op.source]}),
 }

@@ -112,7 +112,7 @@ def _contract(machine: Machine, op: tile.ContractOp) -> Array:
 
 def _alloc(machine: Machine, op: tile.AllocOp) -> Array:
     memory = memory_of(op.result)
-    return unspecified([machine.number(memory.elements)], memory.dtype)
+    return (np.zeros if op.zeroed else unspecified)([machine.number(memory.elements)], memory.dtype)
 
 
 def _parallel(machine: Machine, op: tile.ParallelOp) -> None:

@@ -54,6 +54,8 @@ def _access(
     active = lane < (machine.indices(op, first)[0] if first else lanes)
     if isinstance(op, vec.LoadOp) and op.skip:
         active = active & (lane >= machine.indices(op, op.skip)[0])
+    for predicate in machine.indices(op, op.when) if isinstance(op, vec.CopyOp) and op.when else ():
+        active = active & (predicate >= 0)
     moved = indirect_offset(
         machine, op, lambda _: _broadcast_value(machine, indirect_indices(op)[0])[:, :1]
     )
@@ -78,15 +80,16 @@ def _copy(machine: Machine, op: vec.CopyOp) -> None:
     active, positions = _access(machine, op, op.source, op.at, op.first, op.count.data)
     moved = np.zeros(active.shape, dtype_of(op.source))
     moved[active] = machine[op.source][positions]
-    machine[op.buffer][_access(machine, op, op.buffer, op.to, None, op.count.data)[1]] = (
-        moved.ravel()
-    )
+    active, positions = _access(machine, op, op.buffer, op.to, None, op.count.data)
+    machine[op.buffer][positions] = moved[active]
 
 
 def _load_matrices(machine: Machine, op: vec.LoadMatricesOp) -> Array:
     word = 4 // dtype_of(op.result).itemsize
     _, positions = _access(machine, op, op.buffer, op.at, None, 4 * word)
     rows = machine[op.buffer][positions].reshape(-1, 4, 32, word)  # [warp, matrix, lane, element]
+    if op.transposed:
+        rows = rows.reshape(-1, 4, 8, 8).mT.reshape(rows.shape)
     return rows.transpose(0, 2, 1, 3).reshape(machine.threads, -1)[:, : lanes_of(op.result)]
 
 
@@ -114,7 +117,8 @@ def _described(machine: Machine, op: vec.DescribeOp, side: int, shape: tuple[int
     *slot, row, k = op.at.data
     offset = memory_of(op.buffer).offset([*slot, row + Expr.of(axis(0)), k + Expr.of(axis(1))])
     warps, grids = np.arange(machine.threads)[:, None] // 32, np.indices(shape).reshape(2, 1, -1)
-    axes = grids[::-1] if side else (grids[0] + warps % 4 * shape[0], grids[1])
+    right = grids if op.transposed else grids[::-1]
+    axes = right if side else (grids[0] + warps % 4 * shape[0], grids[1])
     positions = machine.indices(op, Exprs((offset,)), list(axes))[0]
     return machine[op.buffer][positions[::32]].reshape(-1, *shape)
 
@@ -135,6 +139,16 @@ def _mma(machine: Machine, op: vec.MmaOp) -> Array:
         return machine[op.acc] + matmul(lhs, rhs.mT, dtype_of(op.result)).reshape(1, -1)
     product = matmul(matrices[0], matrices[1], dtype_of(op.result))
     return machine[op.acc] + product[:, *atom.layouts[2].positions()].reshape(machine.threads, -1)
+
+
+def _arrive(machine: Machine, op: vec.ArriveOp) -> int:
+    counters, (at,), (tasks,) = (
+        machine[op.counters].reshape(-1),
+        *(machine.indices(op, field) for field in (op.at, op.tasks)),
+    )
+    check_bounds(op, at, counters.size)
+    counters[at] = (counters[at] + 1) % tasks
+    return int(counters[at] == 0)
 
 
 def _launch(machine: Machine, op: vec.LaunchOp) -> None:
@@ -159,6 +173,8 @@ HANDLERS: Handlers = {
     vec.LoadMatricesOp: _load_matrices,
     **dict.fromkeys((vec.PrefetchOp, vec.CommitOp, vec.WaitOp, vec.BarrierOp), no_effect),
     vec.DescribeOp: no_effect,
+    vec.AwaitLaunchOp: no_effect,
+    vec.ArriveOp: _arrive,
     **roles.HANDLERS,
     vec.ShuffleOp: _shuffle,
     vec.ExchangeOp: _exchange,

@@ -19,7 +19,7 @@ from qcc.runtime import loading
 from qcc.runtime.executable import Executable
 from qcc.runtime.gpu.cuda import Cuda
 from qcc.symbolic.dtypes import F32, Array
-from qcc.symbolic.schedule import SPLIT_SUFFIX
+from qcc.symbolic.schedule import JOINER
 from qcc.targets import Target
 
 _SMALLEST_READ, _LARGEST_READ = 2**19, 2**28
@@ -78,12 +78,14 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
         label = task_label(kernel.label, variant)
         time = launch_times.get(names.get(label, ""))
         count = launches[kernel.label] if signature.bound else kernel.count
-        if time is not None and label + SPLIT_SUFFIX not in (k.label for k in kernels):
-            time += launch_times.get(names.get(label + SPLIT_SUFFIX, ""), 0)
-        moved, arithmetic = (
-            max(kernel.moved.at(early), 0),
-            {a: n / peaks.get(a, math.inf) for a, n in operations.items()},
-        )
+        moved = max(kernel.moved.at(early), 0)
+        if time and JOINER in names[label]:  # kernels that share a launch, by their bytes
+            sharers = (
+                k for k in kernels if names.get(task_label(k.label, variant)) == names[label]
+            )
+            together = sum(k.count * k.moved.at(early) for k in sharers) / counts[names[label]]
+            time *= moved / together
+        arithmetic = {a: n / peaks.get(a, math.inf) for a, n in operations.items()}
         # A vector holds more elements of a type that is narrower than float32.
         density = 4 / kernel.narrowest if kernel.products == 0 else 1
         floors = {"arithmetic": sum(arithmetic.values()) / density, "memory": moved / bandwidth}

@@ -27,7 +27,7 @@ from qcc.support.names import without_folder
 from qcc.symbolic.dtypes import F64
 from qcc.symbolic.expr import ONE, Expr, product, total
 from qcc.symbolic.memory import GLOBAL, Memory
-from qcc.symbolic.schedule import SPLIT_SUFFIX, VARIANTS, Options
+from qcc.symbolic.schedule import JOINER, VARIANTS, Options
 
 _STAGED = "stage-operands"
 """After this pass, a task has all of its local buffers."""
@@ -105,7 +105,8 @@ def launches(program: ModuleOp) -> list[Unit]:
 def functions(pipeline: Pipeline) -> dict[str, str]:
     """Returns the name of the function that runs each kernel, or each `LABEL_VARIANT` of one that
     has several variants. Equal kernels share a function."""
-    labels, tasks, launched, callers = list[str](), list[str](), list[str](), iter(list[str]())
+    labels, callers = list[str](), iter(list[str]())
+    own, tasks, launched = dict[str, str](), list[str](), list[str]()
     for program in pipeline.stages(pipeline.passes, False):
         stage, entry = module.stage(program), module.entry(program)
         if stage == "fold-constants":
@@ -113,27 +114,35 @@ def functions(pipeline: Pipeline) -> dict[str, str]:
         elif stage == "deduplicate":
             kept = {op.label.data for op in launches(program)}
             callers = iter([label for label in labels if label not in kept])
+        elif stage == "tile":
+            own = dict(_task_labels(program, labels, callers))
         elif stage == pipeline.passes[-2]:
-            tasks = list(_task_labels(program, labels, callers))
+            tasks = [task for _, launch in _tasks(program) for task in launch]
         elif stage == pipeline.passes[-1]:
             launched = [op.kernel.data for op in entry.walk() if isinstance(op, vec.LaunchOp)]
-    return dict(zip(tasks, launched, strict=True))
+    pairs = zip(tasks, launched, strict=True)
+    names = {member: name for task, name in pairs for member in task.split(JOINER)}
+    return {label: names[task] for label, task in own.items()}
 
 
-def _task_labels(program: ModuleOp, labels: Sequence[str], callers: Iterator[str]) -> Iterator[str]:
-    """Yields the label of each task, in the order of their launches. A routine's tasks are named
-    for the first of its kernels, so `callers` gives the kernel that each call stands for."""
+def _tasks(program: ModuleOp) -> Iterator[tuple[Operation, list[str]]]:
+    """Yields each task or call in order, with the labels of the tasks that it launches."""
     routines = module.routines(program)
     for op in module.entry(program).walk():
-        if isinstance(op, tile.ParallelOp):
-            yield op.label.data
-        elif isinstance(op, tile.CallOp):
-            caller = next(callers)
-            for task in routines[op.routine.data].walk():
-                if isinstance(task, tile.ParallelOp):
-                    own = task.label.data
-                    whole = own if own in labels else own.removesuffix(SPLIT_SUFFIX)
-                    yield task_label(caller, variant_of(whole, labels)[1]) + own[len(whole) :]
+        if isinstance(op, tile.ParallelOp | tile.CallOp):
+            code = routines[op.routine.data] if isinstance(op, tile.CallOp) else op
+            yield op, [task.label.data for task in code.walk() if isinstance(task, tile.ParallelOp)]
+
+
+def _task_labels(
+    program: ModuleOp, labels: Sequence[str], callers: Iterator[str]
+) -> Iterator[tuple[str, str]]:
+    """Yields the label that each launch stands for, and its task's. A routine's tasks are named for
+    the first of its kernels, so `callers` gives the kernel that each call stands for."""
+    for op, tasks in _tasks(program):
+        caller = next(callers) if isinstance(op, tile.CallOp) else None
+        for task in tasks:
+            yield task_label(caller, variant_of(task, labels)[1]) if caller else task, task
 
 
 def task_label(label: str, variant: str) -> str:

@@ -1,23 +1,33 @@
 """Attention for one head of keys, by the online softmax of FlashAttention.
 
-Each block of keys gives a partial result of its own, and those are merged from first to last.
-Blocks lie at fixed positions, every sum runs in order, and a block that a query cannot see changes
-nothing. So a query has the same bits whether one task does all of that (`prefill`), or each block
-is a task and another merges them (`split` and `merge`, as in Flash-Decoding).
+In float32, each block of keys gives a partial result of its own, and those are merged from first to
+last. Blocks lie at fixed positions, every sum runs in order, and a block that a query cannot see
+changes nothing. So on a CPU a query has the same bits whether one task does all of that
+(`prefill`), or each block is a task and another merges them (`split` and `merge`).
+
+On tensor cores the weights are rounded to the values' type, and one accumulator takes every block.
+A GPU's few queries share their keys among tasks as in Flash-Decoding (`split_and_merge`).
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qcc.frontend import tile
+from qcc.frontend.builders.arithmetic import apply
 from qcc.frontend.tile import GlobalTensor
-from qcc.symbolic.dtypes import BOOL, F32
+from qcc.frontend.trace.tensor import Tensor
+from qcc.symbolic.dtypes import BOOL, F16, F32
 from qcc.symbolic.summation import HEADROOM
 
 LOWEST = float(np.finfo(F32).min)
+_LEAST_SUM = 2.0**-100
+"""Only a row that sees no key has a smaller sum of weights."""
+FEWEST_STEPS = 4
+"""So many blocks of keys are worth a task of their own."""
 
 
 class Partial(NamedTuple):
@@ -30,8 +40,8 @@ class Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
-    """A row of `q`, `out` and the masks is one query of one of the `group` heads that share `k` and
-    `v`, with the heads varying fastest. The options are those of the op `qcc.attention`."""
+    """A row of `q`, `out`, `sinks` and the masks is one query of one of the `group` heads that
+    share `k` and `v`, with the heads varying fastest. The options are those of `qcc.attention`."""
 
     q: GlobalTensor
     k: GlobalTensor
@@ -39,38 +49,53 @@ class Attention:
     out: GlobalTensor
     scale: GlobalTensor
     cap: GlobalTensor | None
+    sinks: GlobalTensor | None
     masks: Sequence[GlobalTensor]
     fills: Sequence[Any]
     group: int
+    length: Any
+    """How many keys there are."""
     past: Any
-    """The position of the first query among the keys."""
+    """The position of the first query among them."""
     causal: bool
     window: Any
     nan: bool
     no_nan: bool
     block_rows: int
     block_keys: int
+    on_tensor_cores: bool
 
     def prefill(self) -> None:
         """A task takes a block of rows, and loops over the blocks of keys that they can see."""
-        row = tile.block_idx() * self.block_rows
-        rows = tile.minimum(self.q.shape[0] - row, self.block_rows)
-        end = self.k.shape[0]
-        if self.causal:
-            end = tile.maximum(self.past + tile.ceildiv(row + rows, self.group), 0)
-        q, state = self.queries(row, rows), self.empty(rows)
-        for block in tile.range(self.first_block(row), tile.ceildiv(end, self.block_keys)):
-            state = self.merged(state, self.attend(q, row, block, end))
-        self.write(state, row)
+        number = tile.block_idx()
+        if self.on_tensor_cores and self.causal:  # the longest start first
+            number = tile.maximum(tile.block_num() - 1 - number, 0)
+        row = number * self.block_rows
+        last = tile.ceildiv(self.end(row), self.block_keys)
+        self.write(self.online(row, self.first_block(row), last), row)
 
-    def attend(self, q: Any, row: Any, block: Any, end: Any) -> Partial:
+    def online(self, row: Any, first: Any, last: Any) -> Partial:
+        q, state, end = self.queries(row, self.rows(row)), self.empty(self.rows(row)), self.end(row)
+        for block in tile.range(first, last):
+            if self.on_tensor_cores:
+                state = self.updated(state, self.scores(q, row, block, end), block)
+            else:
+                state = self.merged(state, self.attend(self.scores(q, row, block, end), block))
+        return state
+
+    def scores(self, q: Any, row: Any, block: Any, end: Any) -> Any:
         key = block * self.block_keys
-        keys = tile.minimum(end - key, self.block_keys)
-        k = tile.copy_in(self.k, [key, 0], [keys, self.k.shape[1]]).to(F32)
-        scores = self.masked(self.capped(tile.dot(q, k.T)), row, key)
+        scores = tile.dot(
+            q, self.block_of(self.k, block, tile.minimum(end - key, self.block_keys)).T
+        )
+        if self.on_tensor_cores:
+            scores = scores * tile.copy_in(self.scale, [], [])
+        return self.masked(self.capped(scores), row, key)
+
+    def attend(self, scores: Any, block: Any) -> Partial:
         row_max = tile.maximum(scores.max(axis=1), LOWEST)
         weights = tile.exp(scores - row_max[:, None]) * HEADROOM
-        v = tile.copy_in(self.v, [key, 0], [keys, self.v.shape[1]]).to(F32)
+        v = self.block_of(self.v, block, scores.shape[1])
         return Partial(row_max, weights.sum(axis=1), tile.dot(weights, v))
 
     @staticmethod
@@ -82,11 +107,27 @@ class Attention:
         acc = state.acc * rescale[:, None] + block.acc * block_rescale[:, None]
         return Partial(row_max, row_sum, acc)
 
+    def updated(self, state: Partial, scores: Any, block: Any) -> Partial:
+        """Any number near the largest score can stand for it. One below keeps float16's weights
+        from underflow, and one above gives bfloat16's sums their headroom."""
+        shift = -5 if self.v.dtype == F16 else -math.log(HEADROOM)
+        row_max = tile.maximum(state.row_max, scores.max(axis=1) + shift)
+        rescale, weights = self.exp(state.row_max - row_max), self.exp(scores - row_max[:, None])
+        row_sum = state.row_sum * rescale + weights.sum(axis=1)
+        v = self.block_of(self.v, block, scores.shape[1])
+        acc = state.acc * rescale[:, None] + tile.dot(weights.to(v.dtype), v)
+        return Partial(row_max, row_sum, acc)
+
     def write(self, state: Partial, row: Any) -> None:
-        # Only a row that sees no key has a sum below the weight of its largest score.
-        positive = tile.maximum(state.row_sum, HEADROOM)
-        is_undefined = self.nan and self.k.shape[0] > 0
-        inverse = 1 / tile.where(is_undefined, state.row_sum, positive)
+        row_sum, rescale = state.row_sum, None
+        if self.sinks is not None:
+            sink = tile.copy_in(self.sinks, [row], row_sum.shape)
+            row_max = tile.maximum(state.row_max, sink)
+            rescale, weight = self.exp(state.row_max - row_max), self.exp(sink - row_max)
+            row_sum = row_sum * rescale + weight * (1 if self.on_tensor_cores else HEADROOM)
+        is_undefined = self.nan and self.length > 0
+        inverse = 1 / tile.where(is_undefined, row_sum, tile.maximum(row_sum, _LEAST_SUM))
+        inverse = inverse if rescale is None else inverse * rescale
         out = state.acc * inverse[:, None]
         if self.no_nan:
             out = tile.where(np.isnan(inverse)[:, None], 0, out)
@@ -95,10 +136,9 @@ class Attention:
     def split(self, partials: Partial) -> None:
         """A task takes one query and one block of keys, and stores its partial result."""
         query, number = tile.block_idx(0), tile.block_idx(1)
-        q, block = self.queries(query * self.group, self.group), self.first_block(0) + number
-        result = self.attend(q, query * self.group, block, self.k.shape[0])
-        for part, tensor in zip(result, partials, strict=True):
-            tile.copy_out(part, tensor, [query, number, 0, 0][: tensor.ndim])
+        row, block = query * self.group, self.first_block(0) + number
+        scores = self.scores(self.queries(row, self.group), row, block, self.length)
+        _store(self.attend(scores, block), partials, query, number)
 
     def merge(self, partials: Partial) -> None:
         """A task merges the partial results that `split` has stored for one query."""
@@ -109,9 +149,52 @@ class Attention:
             state = self.merged(state, Partial(*parts))
         self.write(state, query * self.group)
 
+    def split_and_merge(self, partials: Partial, arrive: Callable[[Any], Any]) -> None:
+        """A task takes a block of rows and a share of their keys. The last to end merges them."""
+        part, number = tile.block_idx(0), tile.block_idx(1)
+        row = number * self.block_rows
+        first, last = self.first_block(row), tile.ceildiv(self.end(row), self.block_keys)
+        blocks = tile.maximum(last - first, 1)
+        share = tile.maximum(tile.ceildiv(blocks, tile.block_num(0)), FEWEST_STEPS)
+        parts, start = tile.ceildiv(blocks, share), first + part * share
+        with tile.when(part < parts):
+            state = self.online(row, start, tile.minimum(start + share, last))
+            _store(state, partials, number, part)
+            with tile.when(arrive(parts) > 0):
+                self.write(self.all_merged(partials, number, parts), row)
+
+    def all_merged(self, partials: Partial, number: Any, parts: Any) -> Partial:
+        """No load waits for another part's arithmetic, as it would in a loop of merges."""
+        shape = parts, self.rows(number * self.block_rows), self.v.shape[1]
+        maxima, sums, accs = (
+            tile.copy_in(part, [number, 0, 0, 0][: part.ndim], shape[: part.ndim - 1])
+            for part in partials
+        )
+        row_max = maxima.max(axis=0)
+        weights = self.exp(maxima - row_max)
+        return Partial(row_max, (weights * sums).sum(0), (weights[:, :, None] * accs).sum(0))
+
+    def rows(self, row: Any) -> Any:
+        return tile.minimum(self.q.shape[0] - row, self.block_rows)
+
+    def end(self, row: Any) -> Any:
+        """Returns how many keys a block of rows can see."""
+        if not self.causal:
+            return self.length
+        return tile.maximum(self.past + tile.ceildiv(row + self.rows(row), self.group), 0)
+
     def queries(self, row: Any, rows: Any) -> Any:
         q = tile.copy_in(self.q, [row, 0], [rows, self.q.shape[1]])
-        return q.to(F32) * tile.copy_in(self.scale, [], [])
+        return q if self.on_tensor_cores else q.to(F32) * tile.copy_in(self.scale, [], [])
+
+    def block_of(self, tensor: GlobalTensor, block: Any, keys: Any) -> Any:
+        part = tile.copy_in(tensor, [block * self.block_keys, 0], [keys, tensor.shape[1]])
+        return part if self.on_tensor_cores else part.to(F32)
+
+    def exp(self, x: Any) -> Any:
+        if not self.on_tensor_cores:
+            return tile.exp(x)
+        return Tensor(apply("fast_exp2", (x * math.log2(math.e)).node))
 
     def empty(self, rows: Any) -> Partial:
         acc = tile.zeros([rows, self.v.shape[1]], F32)
@@ -146,3 +229,8 @@ class Attention:
         if self.window is not None:
             is_seen = is_seen & (distance < self.window * self.group)
         return tile.where(is_seen, scores, -np.inf)
+
+
+def _store(result: Partial, partials: Partial, *at: Any) -> None:
+    for part, tensor in zip(result, partials, strict=True):
+        tile.copy_out(part, tensor, [*at, 0, 0][: tensor.ndim])

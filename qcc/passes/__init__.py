@@ -5,6 +5,8 @@ from collections.abc import Callable
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.passes.gpu.insert_barriers import insert_barriers
+from qcc.passes.gpu.merge_launches import merge_launches
+from qcc.passes.gpu.overlap_launches import overlap_launches
 from qcc.passes.gpu.pipeline import pipeline
 from qcc.passes.gpu.specialize_warps import specialize_warps
 from qcc.passes.gpu.split_reductions import split_reductions
@@ -63,6 +65,7 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     "specialize-warps": specialize_warps,
     "stage-shared": stage_shared,
     "stage-operands": stage_operands,
+    "merge-launches": merge_launches,
     "pipeline": pipeline,
     "split-edges": split_edges,
     "expand-math": expand_math,
@@ -73,5 +76,6 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     # Vectors
     "vectorize": vectorize,
     "cleanup": cleanup,
+    "overlap-launches": overlap_launches,
     "outline": outline,
 }

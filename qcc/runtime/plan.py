@@ -57,6 +57,8 @@ class Launch:
     workers: Expr | None = None
     """How many of a CPU's threads the work is worth."""
     maps: tuple[TensorMap[Expr], ...] = ()
+    is_dependent: bool = False
+    """Whether it may start before the launch before it ends, since it waits for that itself."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,14 @@ class Reserve:
 
 
 @dataclass(frozen=True)
+class Clear:
+    """Fills some of a GPU's memory with zeros."""
+
+    buffer: Buffer
+    bytes: Expr
+
+
+@dataclass(frozen=True)
 class Swap:
     """Exchanges the memory of two slots of the heap."""
 
@@ -139,7 +149,7 @@ class Swap:
     second: int
 
 
-Step = Launch | Routine | When | Loop | Assign | Read | Require | Check | Reserve | Swap
+Step = Launch | Routine | When | Loop | Assign | Read | Require | Check | Reserve | Clear | Swap
 Steps = tuple[Step, ...]
 
 

@@ -18,6 +18,8 @@ EVERY_KERNEL = "*"
 ATTENTION = "attention"
 """It names every `qcc.attention` in a program."""
 SPLIT_SUFFIX = "_split"
+JOINER = "__"
+"""It stands between the labels of kernels that share a launch."""
 """It names the launch that sums the parts of K, before the kernel's own."""
 OPERANDS = ("lhs", "rhs")
 
@@ -199,17 +201,18 @@ class Schedule:
         shared = kernels.get(EVERY_KERNEL, {}).get(variant, {}) if starred else {}
         return checked_options(shared | kernels.get(kernel, {}).get(variant, {}), kernel)
 
-    def attention_block(self) -> tuple[int, ...] | None:
-        """Returns the rows of a task of attention and the keys of a step, if they are given."""
+    def attention_options(self) -> dict[str, Any]:
+        """Returns attention's `block`, which is the rows of a task and the keys of a step, and its
+        `atom`, if they are given."""
         entry, place = _parsed(self._text).get(ATTENTION, {}), f"schedule of {ATTENTION}"
         given = self.options(ATTENTION, "wide", starred=False)
-        if entry.keys() - {"wide"} or given.keys() - {"block"}:
-            raise InvalidSchedule.of(ATTENTION, f"{place}: it takes only a `wide` block")
+        if entry.keys() - {"wide"} or given.keys() - {"block", "atom"}:
+            raise InvalidSchedule.of(ATTENTION, f"{place}: it takes only a `wide` block and atom")
         block = given.get("block")
         if block and (len(block) != 2 or not all(size in _ATTENTION_BLOCKS for size in block)):
             problem = f"a block is two multiples of 16, up to {_ATTENTION_BLOCKS[-1]}, got {block}"
             raise InvalidSchedule.of(ATTENTION, f"{place}, wide: {problem}")
-        return block
+        return given
 
     def save(self, path: files.PathLike) -> None:
         files.write(files.as_path(path, "path"), self.text())

@@ -200,11 +200,16 @@ def _scaled_matmul(op: Instance) -> Array:
 
 def _attention(op: Instance) -> Array:
     q, k, v, scale = (array.astype(F64) for array in op.arrays[:4])
-    k, v = (np.repeat(x, q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
-    scores = q @ k.mT * scale
+    others = [other for other in op.arrays[4:] if other.dtype != np.int64]
+    count = next((max(int(x), 0) for x in op.arrays[4:] if x.dtype == np.int64), None)
+    k, v = (np.repeat(x[..., :count, :], q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
+    scores, sinks = q @ k.mT * scale, np.array(-np.inf)
     fills = iter(op.fields.get("fills") or ())
-    for other in sorted(op.arrays[4:], key=np.ndim):
-        if not other.ndim:
+    for other in sorted(others, key=np.ndim):
+        other = other[..., : k.shape[-2]] if other.ndim == q.ndim else other
+        if other.ndim == q.ndim - 2:
+            sinks = other[..., None, None]
+        elif not other.ndim:
             scores = np.tanh(scores / other) * other
         elif other.dtype == bool:
             fill = next(fills, None)
@@ -217,8 +222,9 @@ def _attention(op: Instance) -> Array:
         (window,) = [size.at(op.sizes) for size in op.fields.get("window") or ()] or [keys]
         scores = np.where((behind >= 0) & (behind < window), scores, -np.inf)
     top = scores.max(-1, keepdims=True, initial=np.finfo(F32).min).astype(F64)
+    top = np.maximum(top, sinks)
     weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
+    total = weights.sum(-1, keepdims=True) + np.exp(sinks - top)
     result = weights @ v / np.maximum(total, 0 if op.fields.get("nan") and k.shape[-2] else 1)
     if op.fields.get("no_nan"):
         result = np.where(np.isnan(total), 0, result)

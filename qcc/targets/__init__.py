@@ -1,6 +1,7 @@
 """The machines that qcc compiles for, as tables."""
 
 import difflib
+import re
 from functools import cache
 
 from qcc.support.errors import InvalidType, InvalidValue
@@ -13,6 +14,8 @@ from qcc.targets.target import Target
 __all__ = ["TARGETS", "UNSPECIFIED", "Atom", "Target", "find"]
 
 TARGETS = {target.name: target for target in (*CPU_TARGETS, *GPU_TARGETS)}
+
+_CUDA = re.compile(r"cuda(?::([0-9]{1,3}))?")
 
 
 class _Default(str):
@@ -31,8 +34,9 @@ def find(name: object) -> Target:
         raise InvalidType(f"target must be a name such as 'host', got {name!r}")
     if name == "host":
         return _host()
-    if name == "cuda":  # with no GPU, the one that runs on the most
-        return next((t for t in reversed(GPU_TARGETS) if not host.missing(t)), GPU_TARGETS[0])
+    if match := _CUDA.fullmatch(name):  # with no GPU, the one that runs on the most
+        fitted = (host.fitted_to_gpu(t, int(match[1] or 0)) for t in reversed(GPU_TARGETS))
+        return next(filter(None, fitted), GPU_TARGETS[0])
     if name not in TARGETS:
         names = ["host", "cuda", *TARGETS]
         close = difflib.get_close_matches(name.lower(), names, n=1)

@@ -105,12 +105,13 @@ def _wgmma(columns: int, dtype: DType, types: str, left: Layout) -> Atom:
 # They are not the default until they have been seen to run on hardware.
 _WGMMA = tuple(
     _wgmma(columns, *row)
-    for columns in (128, 256)
+    for columns in (64, 128, 256)
     for row in (
         (I8, "s32.s8.s8", _M16N8K32[0]),
         (F16, "f32.f16.f16", _M16N8K16[0]),
         (BF16, "f32.bf16.bf16", _M16N8K16[0]),
     )
+    if columns > 64 or row[0] != I8  # 64 is for attention's heads
 ) + tuple(  # 256 columns would leave no registers to promote into
     _wgmma(128, dtype, f"f32.{name}.{name}", _M16N8K32[0]) for name, dtype in _FP8.items()
 )
@@ -120,8 +121,9 @@ _NATIVE = frozenset({"fma", "round", "f16", "bf16", "half_pairs", "load_matrices
 
 
 def _gpu(name: str, description: str, ptx: str, atoms: tuple[Atom, ...], device: Device) -> Target:
+    native = _NATIVE | {"dependent_launch"} if device.capability >= (9, 0) else _NATIVE
     return Target(
-        name, description, "nvptx64-nvidia-cuda", name, (ptx,), 16, 255, atoms, _NATIVE,
+        name, description, "nvptx64-nvidia-cuda", name, (ptx,), 16, 255, atoms, native,
         device=device, async_copies=True,
     )  # fmt: skip
 
@@ -129,7 +131,7 @@ def _gpu(name: str, description: str, ptx: str, atoms: tuple[Atom, ...], device:
 GPU_TARGETS = (
     # Its shared memory is that of the smallest later GPU, so that the code runs on all of them.
     _gpu(
-        "sm_80", "NVIDIA Ampere, and every later GPU", "ptx70", _ATOMS,
+        "sm_80", "NVIDIA Ampere, and every later GPU", "ptx75", _ATOMS,
         Device(shared_bytes=99 * 1024, processors=108, capability=(8, 0)),
     ),
     _gpu(

@@ -119,19 +119,34 @@ def _from_llvm() -> frozenset[str]:
         return frozenset()
 
 
-@cache
-def gpu_capability() -> tuple[int, int] | None:
-    """The first GPU's compute capability, if there is a GPU and a way to reach it."""
+def _gpu_attributes(ordinal: int, *names: str) -> tuple[int, ...] | None:
+    """Asks the driver, if there is such a GPU and a way to reach it."""
     try:
         cuda: Any = import_module("cuda.bindings.driver")
-        failed = cuda.cuInit(0)[0]
+        if cuda.cuInit(0)[0]:
+            return None
     except (ImportError, RuntimeError):
         return None
-    names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
-    major, minor = (
-        cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, n), 0) for n in names
-    )
-    return None if failed or major[0] or minor[0] else (major[1], minor[1])
+    attributes = (getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names)
+    answers = [cuda.cuDeviceGetAttribute(attribute, ordinal) for attribute in attributes]
+    return None if any(status for status, _ in answers) else tuple(value for _, value in answers)
+
+
+@cache
+def gpu_capability(ordinal: int = 0) -> tuple[int, int] | None:
+    found = _gpu_attributes(ordinal, "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR")
+    return (found[0], found[1]) if found else None
+
+
+def fitted_to_gpu(target: Target, ordinal: int) -> Target | None:
+    """Returns a target with a GPU's own processors and shared memory, if it runs on that."""
+    device, capability = target.device, gpu_capability(ordinal)
+    if not (device and capability and device.runs_on(capability)):
+        return None
+    names = "MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+    processors, shared = _gpu_attributes(ordinal, *names) or (device.processors, 0)
+    own = replace(device, processors=processors, shared_bytes=max(shared, device.shared_bytes))
+    return replace(target, device=own)
 
 
 def missing(target: Target) -> list[str]:

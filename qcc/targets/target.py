@@ -89,8 +89,8 @@ class Target:
     native: frozenset[str] = frozenset()
     """Which of these are single instructions: "fma", "round" (in all four directions), "f16" and
     "bf16" (casts from and to float32), "half_pairs" (bfloat16's `+ - *`, two at a time), the
-    optional functions, and "load_matrices" (a warp loads fragments from local memory). The passes
-    do without the others."""
+    optional functions, "load_matrices" (a warp loads fragments from local memory) and
+    "dependent_launch" (see `overlap-launches`). The passes do without the others."""
 
     caches: Caches = Caches()
     core: Core = Core()

@@ -80,7 +80,7 @@ class Piece:
         )
         if options.fast and not rounds_activations(graph):
             reports.warn_once(f'"precision" changes nothing in a graph where {NOTHING_TO_ROUND}')
-        target = options.target or ("cuda" if self._device.type == "cuda" else "host")
+        target = options.target or (str(self._device) if self._device.type == "cuda" else "host")
         return Recipe.of(GraphSource(graph), target, Schedule()).with_permitted_target(), interface
 
     @garbage.seldom_collected()

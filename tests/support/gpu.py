@@ -77,7 +77,8 @@ class FakeBindings:
         self.CUresult, self.real = driver.CUresult, driver
         self.capabilities, self.memory = capabilities, simulator.Memory()
         self.stack, self.live, self.launches, self.failures = [], set(), [], {}
-        self.captures, self.clock = {}, 0
+        self.captures, self.clock, self.graphs, self.copied = {}, 0, 0, 0
+        self.limits = {True: (132, 227 * 1024), False: (108, 99 * 1024)}
 
     def __getattr__(self, name):
         real = getattr(self.real, name)
@@ -108,7 +109,10 @@ class FakeBindings:
         return ordinal
 
     def _DeviceGetAttribute(self, attribute, device):
-        return self.capabilities[device]["MINOR" in attribute.name]
+        if "CAPABILITY" in attribute.name:
+            return self.capabilities[device]["MINOR" in attribute.name]
+        processors, shared = self.limits[self.capabilities[device][0] == 9]
+        return processors if "MULTIPROCESSOR_COUNT" in attribute.name else shared
 
     def _DevicePrimaryCtxRetain(self, device):
         return 100 + device
@@ -150,6 +154,7 @@ class FakeBindings:
         return self.captures.pop(stream)
 
     def _GraphInstantiate(self, graph, flags):
+        self.graphs += 1
         return list(graph)
 
     def _GraphDestroy(self, graph):
@@ -196,9 +201,11 @@ class FakeBindings:
         self.live.remove(address)
 
     def _MemcpyHtoD(self, address, source, size):
+        self.copied += size
         self.memory.write(address, np.frombuffer(ctypes.string_at(source, size), np.uint8))
 
     def _MemcpyDtoH(self, target, address, size):
+        self.copied += size
         ctypes.memmove(target, self.memory.read(address, size).tobytes(), size)
 
     def _ModuleLoadData(self, image):
@@ -217,7 +224,21 @@ class FakeBindings:
         assert "MAX_DYNAMIC_SHARED_SIZE_BYTES" in attribute.name
         function.shared = value
 
-    def _LaunchKernel(self, function, *arguments):
+    def _enqueue(self, stream, work):
+        self.captures[stream].append(work) if stream in self.captures else work()
+
+    def _MemsetD8Async(self, address, value, size, stream):
+        self._enqueue(stream, partial(self.memory.write, address, np.full(size, value, np.uint8)))
+
+    def _LaunchKernelEx(self, config, function, parameters, extra):
+        (attribute,) = config.attrs[: config.numAttrs]
+        assert "PROGRAMMATIC_STREAM_SERIALIZATION" in attribute.id.name
+        assert attribute.value.programmaticStreamSerializationAllowed == 1
+        sizes = (getattr(config, f"{of}Dim{axis}") for of in ("grid", "block") for axis in "XYZ")
+        rest = config.sharedMemBytes, int(config.hStream), parameters, extra
+        self._LaunchKernel(function, *sizes, *rest, dependent=True)
+
+    def _LaunchKernel(self, function, *arguments, dependent=False):
         blocks, gy, gz, threads, by, bz, shared, stream, parameters, extra = arguments
         assert (gy, gz, by, bz, extra) == (1, 1, 1, 1, 0) and blocks > 0
         assert shared <= function.shared and function.owner.context == self.stack[-1]
@@ -226,7 +247,7 @@ class FakeBindings:
         self.clock += 1
         shape = function.name, blocks, threads, shared
         launch = partial(function.owner.module.launch, *shape, values, self.memory)
-        self.captures[stream].append(launch) if stream in self.captures else launch()
+        self._enqueue(stream, partial(launch, dependent=dependent))
 
 
 def parameter_sizes(ptx, kernel):
@@ -236,7 +257,8 @@ def parameter_sizes(ptx, kernel):
 
 def read_parameters(address, sizes):
     pointers = (ctypes.c_uint64 * len(sizes)).from_address(address)
-    pairs = zip(pointers, sizes, strict=True)
+    pairs = list(zip(pointers, sizes, strict=True))
+    assert not any(pointer % min(size, 64) for pointer, size in pairs)
     return [int.from_bytes(ctypes.string_at(*pair), "little") for pair in pairs]
 
 

@@ -113,7 +113,7 @@ class Runner(Launcher):
                 self._fail_if(f.negated(self._heap.reserve(step.base, size)), step)
             case plan.Swap():
                 self._heap.swap(step.first, step.second)
-            case plan.When():
+            case plan.When() | plan.Clear():
                 super().step(step)
 
     def _loop(self, loop: plan.Loop) -> None:

@@ -116,5 +116,8 @@ def _write_for_gpu(file: Path, name: str, code: Version) -> None:
         files.fill(file.with_suffix(".weights"), weights)
         assert code.target.device is not None
         runs_on = cuda_header.gpus(code.target.device, cubin=files.suffix(file) == ".cubin")
+        shared = code.target.local_memory.limit
+        if shared > TARGETS[code.target.name].local_memory.limit:
+            runs_on += f", with {shared // 1024} KiB of shared memory for a block"
         header = cuda_header.text(executable, offsets, sum(map(len, weights)), runs_on)
         files.fill(file.with_suffix(".h"), header)

@@ -1,6 +1,7 @@
 """Translates one kernel for Hopper, which adds wgmma, bulk copies, mbarriers and warp roles."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 from xdsl.dialects import func
@@ -10,12 +11,12 @@ from qcc.backends.planning import tensor_map
 from qcc.backends.ptx import hopper
 from qcc.backends.ptx.kernel import Kernel, special_register
 from qcc.dialects import roles, vec
-from qcc.dialects.base import expect
+from qcc.dialects.base import Op, expect
 from qcc.dialects.pointwise import LiteralOp
 from qcc.dialects.types import memory_of
 from qcc.runtime.plan import Launch
 from qcc.symbolic.expr import Expr
-from qcc.symbolic.indexing import flatten
+from qcc.symbolic.layout import Storage
 from qcc.targets import Target
 from qcc.targets.target import Device
 
@@ -84,8 +85,10 @@ class HopperKernel(Kernel):
 
     def _describe(self, op: vec.DescribeOp) -> Value:
         # The hardware applies the swizzle, so the corner's address has none.
-        origin = flatten(op.at.data, memory_of(op.buffer).shape)
-        return hopper.describe(self.f, self.address(op, op.buffer, origin))
+        memory = memory_of(op.buffer)
+        origin = replace(cast(Storage, memory.storage), swizzle=None).offset(op.at.data)
+        slab = memory.shape[-2].at({}) * hopper.LINE_BYTES if op.transposed else 0
+        return hopper.describe(self.f, self.address(op, op.buffer, origin), slab)
 
     def _product(self, op: vec.MmaOp) -> Value:
         atom, (lhs, rhs, acc) = self.target.atom(op.atom.data), self.inputs(op)
@@ -94,7 +97,8 @@ class HopperKernel(Kernel):
             start = None if is_zero else acc
             return hopper.start_multiplying(self.f, atom, lhs, rhs, start, acc.type)
         if atom.reads_in_place:
-            return hopper.multiply(self.f, atom, lhs, rhs, acc)
+            transposed = "transposed" in cast(Op, op.rhs.owner).properties
+            return hopper.multiply(self.f, atom, lhs, rhs, acc, transposed)
         return self.mma(atom, lhs, rhs, acc)
 
     def _init_mbarriers(self, op: vec.MbarrierInitOp) -> None:

@@ -5,9 +5,11 @@ import math
 from xdsl.ir import SSAValue
 
 from qcc.backends.llvm import ir
+from qcc.backends.llvm.indices import Indices
 from qcc.backends.llvm.ir import Function, Value, i32, i64
 from qcc.backends.llvm.translator import Translator
 from qcc.backends.ptx import permutes
+from qcc.backends.ptx.inline import inline_asm
 from qcc.dialects import pointwise, vec
 from qcc.dialects.types import dtype_of, lanes_of
 from qcc.runtime.gpu.launches import ARGUMENT_ALIGNMENT
@@ -16,6 +18,7 @@ from qcc.symbolic.expr import Expr
 from qcc.targets import Target
 
 _SHARED = "ptr addrspace(3)"
+_LIMIT_RANGE = 2**30
 
 
 def special_register(f: Function, register: str, limit: int) -> Value:
@@ -35,6 +38,8 @@ class Kernel(Translator):
             vec.BarrierOp: lambda op: self._barrier(),
             vec.CommitOp: lambda op: self._nvvm("cp.async.commit.group"),
             vec.WaitOp: lambda op: self._nvvm("cp.async.wait.group", i32(op.pending.data)),
+            vec.ArriveOp: self._arrive_last,
+            vec.AwaitLaunchOp: lambda op: self._await_launch(),
             vec.CopyOp: self._copy,
             vec.ExchangeOp: self._exchange,
             vec.LoadMatricesOp: self._load_matrices,
@@ -42,6 +47,26 @@ class Kernel(Translator):
 
     def _barrier(self) -> None:
         self._nvvm("barrier.cta.sync.aligned.all", i32(0))
+
+    def _arrive_last(self, op: vec.ArriveOp) -> Value:
+        """One thread releases and acquires for all, between two barriers. `inc` wraps to zero."""
+        f, counter = self.f, self.address(op, op.counters, op.at.data[0])
+        last = f.convert("trunc", self.indices(op).value(op.tasks.data[0] - 1), "i32")
+
+        def count() -> list[Value]:
+            text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+            earlier = inline_asm(f, text, "=r,l,r", counter, last, type_="i32")
+            return [f.compare("icmp eq", earlier, last)]
+
+        self._barrier()
+        is_first = f.compare("icmp eq", special_register(f, "tid.x", 1024), i64(0))
+        (is_last,) = f.branch(is_first, count, lambda: [Value("i1", "false")])
+        is_last = inline_asm(f, "bar.red.or.pred $0, 0, $1;", "=b,b", is_last, type_="i1")
+        return f.convert("zext", is_last, "i64")
+
+    def _await_launch(self) -> None:
+        inline_asm(self.f, "griddepcontrol.wait;", "")
+        inline_asm(self.f, "griddepcontrol.launch_dependents;", "")
 
     def _nvvm(self, name: str, *arguments: Value) -> None:
         self.f.call("void", f"llvm.nvvm.{name}", *arguments)
@@ -68,6 +93,12 @@ class Kernel(Translator):
         return super()._lookup(op)
 
     def _copy(self, op: vec.CopyOp) -> None:
+        if not op.when:
+            return self._start_copy(op)
+        takes_part = self.indices(op).holds(op.when.data)
+        self.f.branch(takes_part, lambda: self._start_copy(op), lambda: None)
+
+    def _start_copy(self, op: vec.CopyOp) -> None:
         item, count = dtype_of(op.source).itemsize, op.count.data
         source = self.address(op, op.source, op.at.data[0])
         target = self.address(op, op.buffer, op.to.data[0])
@@ -76,11 +107,23 @@ class Kernel(Translator):
         if op.first is None:
             return self._nvvm(name, target, source)
         indices = self.indices(op)
+        if op.first.data[0].divisor % count == 0:  # all of it or none, which takes one comparison
+            text = f"{name.rpartition('.')[0]} [$0], [$1], {count * item}, $2;"
+            is_outside = self._is_not_positive(indices, op.first.data[0] // count)
+            inline_asm(self.f, text, "l,l,b", target, source, is_outside)
+            return
         first = indices.binary("smax", indices.value(op.first.data[0] * item), i64(0))
         size = indices.binary("smin", first, i64(count * item))
         self._nvvm(
             f"{name}.s", target, source, self.f.invariant("i32", f"trunc {size} to i32", size)
         )
+
+    def _is_not_positive(self, indices: Indices, value: Expr) -> Value:
+        """A thread's limits differ by constants, so they share the rest, cut down to 32 bits."""
+        f, offset = self.f, min(value.offset, 0) % -_LIMIT_RANGE
+        rest = indices.binary("smax", indices.value(value - offset), i64(0))
+        rest = indices.binary("smin", rest, i64(_LIMIT_RANGE))
+        return f.compare("icmp sle", f.invariant("i32", f"trunc {rest} to i32", rest), i32(-offset))
 
     def _exchange(self, op: vec.ExchangeOp) -> Value:
         """A shuffle moves one word, so narrower vectors are widened for it."""
@@ -99,7 +142,9 @@ class Kernel(Translator):
     def _load_matrices(self, op: vec.LoadMatricesOp) -> Value:
         dtype, lanes = dtype_of(op.result), lanes_of(op.result)
         count = lanes * dtype.itemsize // 4
-        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}.b16.p3"
+        name = (
+            f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * bool(op.transposed)}.b16.p3"
+        )
         pointer = self.address(op, op.buffer, op.at.data[0])
         words = self.f.call_for_vector(name, ir.vector(count, "i32"), pointer)
         return self.f.convert("bitcast", words, ir.vector(lanes, f"i{8 * dtype.itemsize}"))

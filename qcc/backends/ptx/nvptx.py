@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from qcc.backends import planning
 from qcc.backends.llvm.ir import Function, Module
@@ -55,9 +56,9 @@ def _define_kernel(
     bounds = f' "nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="1"'
     f, block = Function(result, launch.kernel, "ptx_kernel void", bounds), kernel.body.block
     known = {size: f.parameter("i64", size) for size in sizes}
-    written = {op.buffer for op in kernel.walk() if isinstance(op, vec.StoreOp)}
+    arrives = any(isinstance(op, vec.ArriveOp) for op in kernel.walk())
     buffers = [
-        f.parameter(_GLOBAL, arg.name_hint, "noalias" if arg in written else "noalias readonly")
+        f.parameter(_GLOBAL, arg.name_hint, _attributes(arg, launch, arrives))
         for arg in block.args[1:]
     ]
     if any(atom.reads_in_place for atom in target.atoms):
@@ -66,3 +67,13 @@ def _define_kernel(
         translator = Kernel(f, target, known)
     translator.run(block, [special_register(f, "ctaid.x", MAX_BLOCKS), *buffers])
     f.finish()
+
+
+def _attributes(buffer: SSAValue, launch: Launch, arrives: bool) -> str:
+    """LLVM loads through the read-only cache from a `noalias` buffer that the kernel never writes.
+    That is wrong for one that another block, or the launch before, writes meanwhile."""
+    users = {type(use.operation) for use in buffer.uses}
+    if users & {vec.StoreOp, vec.ArriveOp}:
+        return "" if arrives else "noalias"
+    may_change = launch.is_dependent and not module.is_constant_argument(buffer)
+    return "" if may_change else "noalias readonly"

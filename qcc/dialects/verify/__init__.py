@@ -224,6 +224,9 @@ class _Verifier:
                 buffer not in inputs or (updated and (in_kernel or self.level >= Level.BUFFERIZE)),
                 "a task stores only to inputs that qcc.updates names",
             )
+        elif isinstance(op, plan.ClearOp):
+            on_gpu = not self.target or self.target.is_gpu
+            expect(on_gpu and not in_kernel, "it belongs between a GPU's kernels")
         elif isinstance(op, _BETWEEN_KERNELS) and self.level < Level.BUFFERIZE:
             expect(op.parent_op() is function, "it belongs directly in a function")
         elif isinstance(op, _BETWEEN_KERNELS):

@@ -51,7 +51,7 @@ _ROWS: list[tuple[list[type], Level, Level]] = [
     ([vec.LoadIndexOp], INPUT, OUTLINE),
     ([graph.ConstantOp, graph.RequireOp], INPUT, OUTLINE),
     ([tile.ParallelOp], INPUT, VECTORIZE),
-    ([graph.AssertOp, tile.AllocOp, vec.LetOp], DECOMPOSE, OUTLINE),
+    ([graph.AssertOp, tile.AllocOp, vec.LetOp, vec.ArriveOp], DECOMPOSE, OUTLINE),
     ([graph.ConcatOp, graph.CallOp, graph.CommitOp], INPUT, DECOMPOSE),
     ([control.IfOp, control.LoopOp], INPUT, DECOMPOSE),
     ([control.AsSizeOp], INPUT, OUTLINE),

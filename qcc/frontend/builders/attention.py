@@ -18,7 +18,7 @@ from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, DType, working_dtype
+from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, I64, DType, working_dtype
 from qcc.symbolic.expr import ONE, Expr
 
 
@@ -39,16 +39,41 @@ class AttentionOptions:
             raise InvalidValue(f"attention: softcap must be positive, got {self.softcap}")
 
 
-def attention(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions) -> Node:
+def attention(
+    q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions,
+    sinks: Node | None = None,
+) -> Node:  # fmt: skip
     k, v = _conforming(q, k, v)
+    sinks = sinks and _checked_sinks(sinks, q)
     narrow = all(x.dtype in shapes.ATTENTION_DTYPES and not x.location for x in (q, k, v))
     short = all(shapes.is_attention_depth(x.shape[-1]) for x in (q, k, v))
     if narrow and short and q.shape[-1] == k.shape[-1] and shapes.attention_group(q.shape, k.shape):
-        return _as_op(q, k, v, mask, options)
-    return _spelled_out(q, k, v, mask, options)
+        return _as_op(q, k, v, mask, options, sinks)
+    return _spelled_out(q, k, v, mask, options, sinks)
 
 
-def _as_op(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions) -> Node:
+def over_cache(
+    q: Node, k: Node, v: Node, length: Node, options: AttentionOptions, dtype: DType
+) -> Node:
+    """Attends to the first `length` keys, without the host knowing how many those are."""
+    op = _as_op(q, k, v, None, options, None)
+    return Node("attention", (*op.operands, cast(length, I64)), dtype, op.shape, op.fields)
+
+
+def _checked_sinks(sinks: Node, q: Node) -> Node:
+    if sinks.dtype not in FLOATS:
+        raise InvalidType(f"attention: sinks are floats, got {sinks.dtype}")
+    heads, shown = q.shape[-3], shapes.show(sinks.shape)
+    why = f"attention: sinks need one logit for each of the {heads} heads, got the shape {shown}"
+    if len(sinks.shape) != 1:
+        raise InvalidValue(why)
+    solver().equate(sinks.shape[0], heads, why)
+    return views.reshaped(sinks, [heads])
+
+
+def _as_op(
+    q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions, sinks: Node | None
+) -> Node:
     batch = conform.common_shape(*(x.shape[:-3] for x in (q, k, v)))
     q, k, v = (views.spread_to(x, (*batch, *x.shape[-3:])) for x in (q, k, v))
     scale = q.shape[-1].at({}) ** -0.5 if options.scale is None else options.scale
@@ -57,6 +82,8 @@ def _as_op(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptio
         operands.append(views.spread_to(_checked_mask(mask, F32), (*q.shape[:-1], k.shape[-2])))
     if options.softcap is not None:
         operands.append(cast(float(options.softcap), F32))
+    if sinks is not None:
+        operands.append(views.spread_to(cast(sinks, F32), q.shape[:-2]))
     window = None if options.window is None else [_width(options.window)]
     fields = {"causal": bool(options.causal or window) or None, "window": window}
     return Node("attention", tuple(operands), q.dtype, (*q.shape[:-1], v.shape[-1]), fields)
@@ -74,7 +101,9 @@ def _width(window: Any) -> Expr:
     return Expr.of(min(width.offset, 2**48)) if not width.variables else width
 
 
-def _spelled_out(q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions) -> Node:
+def _spelled_out(
+    q: Node, k: Node, v: Node, mask: Node | None, options: AttentionOptions, sinks: Node | None
+) -> Node:
     wide, heads = working_dtype(q.dtype), k.shape[-3]
     # The query heads that share a key head get an axis of their own, along which it broadcasts.
     keys, values = (views.expand_dims(cast(x, wide, lazily=True), -3) for x in (k, v))
@@ -86,7 +115,8 @@ def _spelled_out(q: Node, k: Node, v: Node, mask: Node | None, options: Attentio
         scores = masked(scores, _grouped(conform.broadcastable(mask, whole), heads))
     if options.causal or options.window is not None:
         scores = masked(scores, _visible(q.shape[-2], k.shape[-2], options.window))
-    mixed = _softmax_times(scores, values)
+    sinks = sinks and _grouped(views.reshaped(cast(sinks, wide), [*sinks.shape, ONE, ONE]), heads)
+    mixed = _softmax_times(scores, values, sinks)
     merged = views.reshaped(mixed, (*mixed.shape[:-4], *q.shape[-3:-1], mixed.shape[-1]))
     return cast(merged, q.dtype)
 
@@ -146,10 +176,13 @@ def _visible(queries: Expr, keys: Expr, window: Any) -> Node:
     return call(np.logical_and, seen, call(np.less, own, iota(keys, _width(window))))
 
 
-def _softmax_times(scores: Node, values: Node) -> Node:
+def _softmax_times(scores: Node, values: Node, sinks: Node | None) -> Node:
     """A query that sees no key has weights of 0, and so gives zeros."""
     largest = reductions.reduce("max", scores, -1, keepdims=True, empty=1)
     largest = call(np.maximum, largest, float(np.finfo(scores.dtype).min))
+    largest = call(np.maximum, largest, sinks) if sinks else largest
     weights = call(np.exp, call(np.subtract, scores, largest))
-    total = call(np.maximum, reductions.reduce("sum", weights, -1, keepdims=True), 1)
+    total = reductions.reduce("sum", weights, -1, keepdims=True)
+    total = call(np.add, total, call(np.exp, call(np.subtract, sinks, largest))) if sinks else total
+    total = call(np.maximum, total, 1)
     return call(np.multiply, quantization.matmul(weights, values, 0, 0), call(np.reciprocal, total))

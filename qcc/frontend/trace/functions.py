@@ -449,17 +449,21 @@ def attention(
     window: Any = None,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: Any = None,
 ) -> Any:
     """Returns `softmax(q @ k.mT * scale + mask) @ v`, for shapes (..., heads, length, d).
 
     k and v may have fewer heads, and a narrower float type. A boolean mask says which keys take
     part. With `causal`, the last query sees the last key, and each earlier one a key less. `window`
     is causal too, and lets a query see that many keys at most. A query that sees none gives zeros.
+    `sinks` has a logit for each head, which takes part in the softmax and has no value.
     """
+    given = {name: x for name, x in {"mask": mask, "sinks": sinks}.items() if x is not None}
 
     def build(*values: Any) -> Node:
-        q, k, v, *masks = map(arithmetic.strong, values)
+        q, k, v, *others = map(arithmetic.strong, values)
+        nodes = dict(zip(given, others, strict=True))
         options = attention_builder.AttentionOptions(causal, window, scale, softcap)
-        return attention_builder.attention(q, k, v, next(iter(masks), None), options)
+        return attention_builder.attention(q, k, v, nodes.get("mask"), options, nodes.get("sinks"))
 
-    return traced(build, q, k, v, *(() if mask is None else (mask,)))
+    return traced(build, q, k, v, *given.values())

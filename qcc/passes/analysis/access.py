@@ -127,22 +127,28 @@ def _direction(
     return next(fitting, None)
 
 
-def plan_matrices(offset: Expr, layout: Layout, thread: Expr, word: int) -> Access | None:
+def plan_matrices(
+    offset: Expr, layout: Layout, thread: Expr, word: int, transposed: bool
+) -> Access | None:
     """Returns a plan for `vec.load_matrices` (PTX's ldmatrix), if each thread holds whole words and
-    every four lanes hold 16 adjacent bytes."""
+    every four lanes hold 16 adjacent bytes. If it is `transposed`, every fourth lane holds the next
+    16 bits instead."""
     digits, lanes = primes(layout.local), primes(layout.lane)
     inner = [n for n in range(len(digits)) if count(digits[: n + 1]) <= word]
-    row = [*(digits[n] for n in inner), *lanes[:2]]
+    row, naming = [*(digits[n] for n in inner), *lanes[:2]], lanes[2:]
     if count(layout.lane) != 32 or count(row) != 4 * word or any(d.axis is None for d in digits):
         return None
+    if transposed and word != 2:
+        return None
+    row, naming = (naming, row) if transposed else (row, naming)
     first = coordinates(layout.thread, thread)
     starts = [offset.substitute(_at(first, [digit], [Expr.of(1)])) for digit in digits]
     unmoved = offset.substitute(_at(first, [], []))  # a packing's digit leaves the address here
     others = [n for n in range(len(digits)) if n not in inner and starts[n] != unmoved]
     picked = [n for n in others if digits[n].size == 2][:2]
     others = [n for n in others if n not in picked]
-    # Each lane names a row: the one that starts in lane 4 * (lane mod 8), of matrix lane / 8.
-    origin = coordinates((*lanes[2:], Digit(None, 4), *layout.warp), thread)
+    # Each lane names row lane mod 8 of matrix lane / 8.
+    origin = coordinates((*naming, Digit(None, 4), *layout.warp), thread)
     matrix = coordinates([digits[n] for n in picked], thread // 8)
     origin = [a + b for a, b in zip(origin, matrix, strict=True)]
     variables = [Var("digit", n, Expr.of(digit.size)) for n, digit in enumerate(row)]

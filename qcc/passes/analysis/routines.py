@@ -50,13 +50,33 @@ def key_and_buffers(unit: Unit) -> tuple[Hashable, list[SSAValue]]:
 
 def outline(program: ModuleOp, unit: Unit, buffers: Sequence[SSAValue]) -> FuncOp:
     """Moves a unit into a routine of its own, and calls that."""
-    taken = {function.sym_name.data for function in module.functions(program)}
-    name = module.fresh_name(taken, f"{unit.label.data}_routine")
-    constants = [number for number, buffer in enumerate(buffers) if is_constant(buffer)]
-    kernels.before(unit).make(tile.CallOp, buffers, routine=name)
+    place = kernels.after(unit)
     unit.detach()
-    routine = module.private_function(name, Block([unit]), buffers)
-    if constants:
-        module.mark_constant_arguments(routine, constants)
+    routine = make(program, unit.label.data, Block([unit]), buffers)
+    place.make(tile.CallOp, buffers, routine=routine.sym_name.data)
+    return routine
+
+
+def make(program: ModuleOp, label: str, body: Block, buffers: Sequence[SSAValue]) -> FuncOp:
+    """Adds a routine, whose arguments stand for these buffers."""
+    taken = {function.sym_name.data for function in module.functions(program)}
+    routine = function_of(module.fresh_name(taken, f"{label}_routine"), body, buffers)
     program.body.block.add_op(routine)
     return routine
+
+
+def function_of(name: str, body: Block, buffers: Sequence[SSAValue]) -> FuncOp:
+    """Makes a block a function, which knows which of its buffers are constants."""
+    constants = [n for n, buffer in enumerate(buffers, len(body.args)) if is_constant(buffer)]
+    function = module.private_function(name, body, buffers)
+    if constants:
+        module.mark_constant_arguments(function, constants)
+    return function
+
+
+def remove_uncalled(program: ModuleOp) -> None:
+    planned = module.planned(module.entry(program).body.block)
+    called = {op.routine.data for op in planned if isinstance(op, tile.CallOp)}
+    for name, routine in module.routines(program).items():
+        if name not in called:
+            kernels.erase(routine)

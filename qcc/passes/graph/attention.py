@@ -4,9 +4,12 @@
   are column-major: queries lie along the vectors, so keys and values are read in place, and the
   softmax needs no reduction across lanes.
 - For a few queries, each block of keys is a task, and a second kernel merges their results.
+- On a GPU, a few queries take one launch. With 16-bit operands the tiles are row-major, and `tile`
+  keeps them in the tensor cores' registers.
 """
 
 import contextvars
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,26 +20,34 @@ from xdsl.ir import SSAValue
 
 from qcc.dialects import graph, tile
 from qcc.dialects.builder import Builder, loop_block
-from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.frontend.builders.sizes import as_expr
 from qcc.frontend.graph import Node
-from qcc.frontend.tile import GlobalTensor
+from qcc.frontend.tile import GlobalTensor, block_idx
 from qcc.frontend.tile.indices import shown
 from qcc.frontend.tile.trace import Trace
-from qcc.library.attention import Attention, Partial
+from qcc.library.attention import FEWEST_STEPS, Attention, Partial
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.problem import estimate
 from qcc.passes.graph.stage_builder import StageBuilder, TileLayout
+from qcc.passes.graph.stage_plan import ARRIVE
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidSchedule
-from qcc.symbolic.dtypes import F32
+from qcc.symbolic.dtypes import BOOL, F32, I32
 from qcc.symbolic.expr import ZERO, Expr, Var, ceildiv, maximum, minimum, product
 from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.memory import Memory
-from qcc.symbolic.schedule import ATTENTION, SPLIT_SUFFIX, Options
+from qcc.symbolic.schedule import ATTENTION, EVERY_KERNEL, SPLIT_SUFFIX, Options
+from qcc.targets import Target
 
 _FEW = 4
 """Up to this many queries of one key head would leave the lanes of a vector mostly empty."""
+_FEW_ON_GPU, _MOST_PARTS = 8, 32
+_TASKS_EACH = 4
+"""So many warps on each of a GPU's processors keep its memory busy."""
+_LENGTH, _IS_LAST = 3, 4
+"""The numbers of the variables that a task has beside those of its grid's axes."""
 
 
 def decompose(builder: Builder, op: graph.AttentionOp, label: str, settings: Settings) -> SSAValue:
@@ -44,28 +55,61 @@ def decompose(builder: Builder, op: graph.AttentionOp, label: str, settings: Set
     if memory_of(result).elements == 0:
         return result
     queries, length = memory_of(op.q).shape[-2], memory_of(op.k).shape[-2]
-    most = max(1, _FEW // op.group)
+    device = settings.target.device
+    most = _FEW_ON_GPU if device else max(1, _FEW // op.group)
     is_few = minimum(maximum(most + 1 - queries, 0), 1)
-    if length == queries and queries.variables:  # a few queries then have as few keys
+    has_few_keys = length == queries and queries.variables  # wherever the queries are few
+    if has_few_keys or (op.length and not device):
         is_few = ZERO
     tasks = _Tasks(builder, op, result, settings)
-    if is_few != 0:
+    if is_few != 0 and device:
+        tasks.few_queries_at_once(label, is_few, device.processors)
+    elif is_few != 0:
         tasks.few_queries(label, queries * is_few)
     if is_few != 1:
         tasks.many_queries(label, 1 - is_few)
     return result
 
 
-def _block(op: graph.AttentionOp, settings: Settings) -> tuple[int, ...]:
-    """Returns how many rows a task takes, and how many keys a step does."""
+def _is_for_tensor_cores(op: graph.AttentionOp, target: Target) -> bool:
+    (dtype, *others), depths = set(map(dtype_of, (op.q, op.k, op.v))), _depths(op)
+    return target.is_gpu and dtype.itemsize == 2 and not others and min(depths) > 1
+
+
+def _depths(op: graph.AttentionOp) -> list[int]:
+    return [memory_of(value).shape[-1].at({}) for value in (op.k, op.v)]
+
+
+def _options(op: graph.AttentionOp, settings: Settings) -> Options:
+    """The block is how many rows a task takes, and how many keys a step does."""
+    given, depths = dict[str, Any](), _depths(op)
     with suppress(InvalidSchedule):  # `schedule` refuses it, with every other illegal entry
-        given = settings.schedule.attention_block()
-        if given:
-            return given
+        given = settings.schedule.attention_options()
+    atom = _wgmma(op, given.get("atom"), settings)
     if settings.target.local_memory.cached:
-        return 64, 128
-    head_dims = memory_of(op.k).shape[-1] + memory_of(op.v).shape[-1]
-    return 32 if head_dims.at({}) <= 256 else 16, 32
+        block = 64, 128
+    elif not _is_for_tensor_cores(op, settings.target):
+        block = 32 if sum(depths) <= 256 else 16, 32
+    elif atom:
+        block = 128, 128 if max(depths) <= 128 else 64
+    else:
+        block = 128 if max(depths) <= 128 else 64, 64 if max(depths) <= 64 else 32
+    block = given.get("block", block)
+    return Options(block, block, atom)
+
+
+def _wgmma(op: graph.AttentionOp, asked: str | None, settings: Settings) -> str | None:
+    """Returns the wgmma that a schedule names for attention, or for every product if it fits."""
+    name = asked or settings.schedule.options(EVERY_KERNEL, "wide", starred=False).get("atom")
+    atoms = (atom for atom in settings.target.atoms if atom.reads_in_place)
+    fitting = [atom.name for atom in atoms if atom.dtypes[0] == dtype_of(op.q)]
+    fitting *= _is_for_tensor_cores(op, settings.target)
+    if asked and asked not in fitting:
+        options = (
+            f"one of {', '.join(fitting)}" if fitting else "a wgmma, for 16-bit operands on sm_90a"
+        )
+        raise InvalidSchedule.of(ATTENTION, f"schedule of {ATTENTION}: its atom is {options}")
+    return name if name in fitting else None
 
 
 class _Tasks:
@@ -74,13 +118,17 @@ class _Tasks:
     def __init__(
         self, builder: Builder, op: graph.AttentionOp, result: SSAValue, settings: Settings
     ):
-        self.builder, self.group, self.block = builder, op.group, _block(op, settings)
-        *self.heads, self.length, _ = memory_of(op.k).shape
+        self.builder, self.group, self.options = builder, op.group, _options(op, settings)
+        *self.heads, self.capacity, _ = memory_of(op.k).shape
+        self.given_length, self.loaded_length = op.length, Var("block", _LENGTH, self.capacity + 1)
+        self.length = Expr.of(self.loaded_length) if op.length else self.capacity
         self.head: Indices = ()
         """The batch and key head of the task that is being built."""
         self.tensors: dict[Node, tuple[SSAValue, Callable[[Indices], Indices]]] = {}
-        self.is_cached = settings.target.local_memory.cached
-        self.layout = TileLayout(skew=16 if self.is_cached else 8, longest=max(self.block))
+        self.is_cached, self.block = settings.target.local_memory.cached, self.options.block
+        on_tensor_cores = _is_for_tensor_cores(op, settings.target)
+        skew = 16 if self.is_cached else 0 if on_tensor_cores else 8
+        self.layout = TileLayout(skew, longest=max(self.block))
         self.attention = Attention(
             q=self._by_rows(op.q),
             k=self._by_head(op.k),
@@ -88,9 +136,11 @@ class _Tasks:
             out=self._by_rows(result),
             scale=self._scalar(op.scale),
             cap=self._scalar(op.cap) if op.cap else None,
+            sinks=self._of_heads(op.sinks, memory_of(op.q).shape[-2]) if op.sinks else None,
             masks=[self._by_rows(mask) for mask in op.masks],
             fills=[fill.array for fill in op.fields().get("fills", ())],
             group=op.group,
+            length=shown(self.length),
             past=shown(self.length - memory_of(op.q).shape[-2]),
             causal=op.causal is not None,
             window=shown(op.window.data[0]) if op.window else None,
@@ -98,6 +148,7 @@ class _Tasks:
             no_nan=op.no_nan is not None,
             block_rows=self.block[0],
             block_keys=self.block[1],
+            on_tensor_cores=on_tensor_cores,
         )
 
     def _view(
@@ -124,29 +175,70 @@ class _Tasks:
 
         return self._view(value, (queries * self.group, columns), subscripts)
 
+    def _of_heads(self, value: SSAValue, queries: Expr) -> GlobalTensor:
+        """Views a number for each head as one for each row."""
+
+        def subscripts(at: Indices) -> Indices:
+            return *self.head[:-1], self.head[-1] * self.group + at[0] % self.group
+
+        return self._view(value, (queries * self.group,), subscripts)
+
     def many_queries(self, label: str, is_used: Expr) -> None:
         blocks = ceildiv(self.attention.q.node.shape[0], self.block[0]) * is_used
-        layout = replace(self.layout, column_major=True, widens_operands=self.is_cached)
-        self._task(label, self.attention.prefill, [blocks], layout)
+        layout = replace(self.layout, widens_operands=self.is_cached)
+        layout = replace(layout, column_major=not self.attention.on_tensor_cores)
+        self._task(label, self.attention.prefill, [blocks], layout, self.options)
+
+    def few_queries_at_once(self, label: str, is_used: Expr, processors: int) -> None:
+        """The grid and the buffers do not depend on the count of keys, so one CUDA graph serves a
+        cache as it grows."""
+        rows, depth = self.attention.q.node.shape[0], self.attention.v.node.shape[1].at({})
+        height, keys = block = 16, 32 if depth <= 128 else 16
+        attention = replace(self.attention, block_rows=height, block_keys=keys)
+        blocks, wanted = ceildiv(rows, height) * is_used, _TASKS_EACH * processors
+        parts = min(math.ceil(wanted / estimate(product(self.heads), 1)), _MOST_PARTS)
+        parts = min(parts, math.ceil(estimate(self.capacity, 2**20) / (FEWEST_STEPS * keys)) or 1)
+        partials = self._partials((blocks, Expr.of(parts), Expr.of(height)))
+        memory = BufferType(Memory(I32, (*self.heads, blocks)))
+        counters = self._by_head(self.builder.make(tile.AllocOp, [], [memory], zeroed=True).result)
+
+        def arrive(tasks: Any) -> Any:
+            is_last, number = Var("block", _IS_LAST, Expr.of(2)), as_expr(block_idx(1))
+            fields = {"at": (number,), "tasks": as_expr(tasks), "is_last": is_last}
+            Node(ARRIVE, (counters.node,), BOOL, (), fields, location="UB")
+            return shown(Expr.of(is_last))
+
+        kernel = partial(attention.split_and_merge, partials, arrive)
+        layout = replace(self.layout, longest=max(parts, height, keys))
+        options = Options(block, block)
+        self._task(label + SPLIT_SUFFIX, kernel, [Expr.of(parts), blocks], layout, options)
+
+    def _partials(self, shape: Sequence[Expr]) -> Partial:
+        shapes = shape, shape, (*shape, self.attention.v.node.shape[1])
+        buffers = (
+            kernels.allocate(self.builder, Memory(F32, (*self.heads, *sizes)), name)
+            for name, sizes in zip(Partial._fields, shapes, strict=True)
+        )
+        return Partial(*map(self._by_head, buffers))
 
     def few_queries(self, label: str, queries: Expr) -> None:
         attention = self.attention
         first = as_expr(attention.first_block(0))
         blocks = maximum(ceildiv(self.length, self.block[1]) - first, 0)
-        shape = (*self.heads, queries, blocks, Expr.of(self.group))
-        shapes = shape, shape, (*shape, attention.v.node.shape[1])
-        buffers = [
-            kernels.allocate(self.builder, Memory(F32, sizes), name)
-            for name, sizes in zip(Partial._fields, shapes, strict=True)
-        ]
-        partials = Partial(*map(self._by_head, buffers))
+        partials = self._partials((queries, blocks, Expr.of(self.group)))
+        shared = self.layout, self.options
         split = partial(attention.split, partials)
         if blocks != 0:
-            self._task(label + SPLIT_SUFFIX, split, [queries, blocks], self.layout)
-        self._task(f"{label}_merge", partial(attention.merge, partials), [queries], self.layout)
+            self._task(label + SPLIT_SUFFIX, split, [queries, blocks], *shared)
+        self._task(f"{label}_merge", partial(attention.merge, partials), [queries], *shared)
 
     def _task(
-        self, label: str, kernel: Callable[[], None], grid: Sequence[Expr], layout: TileLayout
+        self,
+        label: str,
+        kernel: Callable[[], None],
+        grid: Sequence[Expr],
+        layout: TileLayout,
+        options: Options,
     ) -> None:
         """Runs a kernel on a grid, for each batch and key head."""
         trace = Trace(grid, has_run_time_shapes=True)
@@ -163,8 +255,12 @@ class _Tasks:
                 var: self.builder.let("block", index) if count.variables else index
                 for var, count, index in zip(variables, grid, reversed(at), strict=False)
             }
+            if self.given_length:
+                loaded = self.builder.load_index(self.given_length, (), self.capacity + 1, "length")
+                block[self.loaded_length] = loaded
             stages = StageBuilder(self.builder, ATTENTION, self.tensors, layout)
             stages.build(trace.scopes[0].nodes, block)
         fields: dict[str, Any] = {"label": label, "extents": [product(extents)]}
-        fields["schedule"] = (("wide", Options(self.block, self.block)),)
+        fields["schedule"] = (("wide", options),)
+        fields["in_registers"] = self.attention.on_tensor_cores or None
         self.builder.make(tile.ParallelOp, [], [], body, **fields)

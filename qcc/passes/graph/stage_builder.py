@@ -11,11 +11,11 @@ from functools import reduce
 from xdsl.ir import SSAValue
 
 from qcc.dialects.builder import Builder
-from qcc.dialects.types import SCALARS
+from qcc.dialects.types import SCALARS, memory_of
 from qcc.frontend.graph import Node, loop_variable
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph.stage_plan import VIEWS, StagePlan, TileLayout, is_load, is_position
+from qcc.passes.graph.stage_plan import ARRIVE, VIEWS, StagePlan, TileLayout, is_load, is_position
 from qcc.symbolic.expr import ZERO, Expr, Var, round_up, total, upper_bound
 from qcc.symbolic.indexing import broadcast_indices
 from qcc.symbolic.memory import Memory
@@ -45,11 +45,19 @@ class StageBuilder:
             if stage[0].op == "loop":
                 self._loop(stage[0])
                 continue
+            if stage[0].op == ARRIVE:
+                self._arrive(stage[0])
+                continue
             later = [node for following in stages[number + 1 :] for node in following]
             for node in stage:
                 if node.op != "tile.copy_out" and node not in self.buffers:
                     self.buffers[node] = self._dead_buffer(node, nodes, later) or self._buffer(node)
             self._stage(stage, stage)
+
+    def _arrive(self, node: Node) -> None:
+        counters, at = self._place(node, ())
+        tasks, counter = node.fields["tasks"].substitute(self.loops), memory_of(counters).offset(at)
+        self.loops[node.fields["is_last"]] = self.builder.arrive(counters, counter, tasks)
 
     def _loop(self, loop: Node) -> None:
         carried = loop.fields["carried"]
@@ -93,7 +101,8 @@ class StageBuilder:
             return size.constant or min(upper_bound(size) or longest, longest)
 
         *outer, last = (Expr.of(bound(size)) for size in self._extents(node))
-        pitch = round_up(last, 2 * self.layout.skew) + self.layout.skew if outer else last
+        skew = self.layout.skew
+        pitch = round_up(last, 2 * skew) + skew if outer and skew else last
         memory = Memory(node.dtype, (*outer, pitch), None, "UB")
         return kernels.allocate(self.builder, memory, node.op.removeprefix("tile."))
 
@@ -169,7 +178,8 @@ class StageBuilder:
         def element(step: Expr) -> SSAValue:
             return self._element(source, [*at[:axis], step, *at[axis:]])
 
-        count, order = source.shape[axis].substitute(self.loops), "steps" if kind == "sum" else None
+        count = source.shape[axis].substitute(self.loops)
+        order = "steps" if kind == "sum" and self.layout.skew else None
         return kernels.make_reduction(self.builder, kind, order, count, element)
 
     def _predicates(self, node: Node, at: Indices) -> list[Expr]:

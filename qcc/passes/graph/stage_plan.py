@@ -15,13 +15,16 @@ from qcc.frontend.tile.trace import walk
 from qcc.symbolic.dtypes import I64
 
 VIEWS = ("transpose", "reshape", "broadcast")
+ARRIVE = "arrive"
+"""The op of a node that stands for `vec.arrive`."""
 _FOLDS = ("tile.matmul", "reduce_axis")
 
 
 @dataclass(frozen=True)
 class TileLayout:
     skew: int
-    """A buffer's pitch is an odd multiple of this, which spreads rows over cache sets or banks."""
+    """A buffer's pitch is an odd multiple of this, which spreads rows over cache sets or banks.
+    It is 0 for tiles that will stay in registers, whose sums then keep no order."""
     longest: int
     """A bound on the sizes that are not static."""
     column_major: bool = False
@@ -78,7 +81,7 @@ class StagePlan:
         return Counter(viewed(operand) for user in users for operand in user.operands)
 
     def _needs_buffer(self, node: Node, user: Node) -> bool:
-        if not (node.location and node.shape) or is_position(node):
+        if not (node.location and len(node.shape) in (1, 2)) or is_position(node):
             return False
         if is_load(node):
             return self.layout.widens_operands and node.op == "cast" and user.op == "tile.matmul"
@@ -108,7 +111,7 @@ class StagePlan:
         earlier stage if it can, which saves a loop, and on a GPU a barrier."""
         stages: list[list[Node]] = []
         for node in nodes:
-            if node in self.stored or node.op in ("tile.copy_out", "loop"):
+            if node in self.stored or node.op in ("tile.copy_out", "loop", ARRIVE):
                 stage = self._stage_to_join(stages, node) if len(node.shape) == 1 else None
                 if stage:
                     stage.append(node)
@@ -123,6 +126,6 @@ class StagePlan:
             alignments = [aligned for source, aligned in reads if source in stage]
             if stage[0].shape == node.shape and all(alignments):
                 return stage
-            if alignments or stage[0].op == "loop":
+            if alignments or stage[0].op in ("loop", ARRIVE):
                 return None
         return None

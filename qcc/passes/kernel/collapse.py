@@ -70,6 +70,8 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
     # A packed tensor is padded along the loops that its kernel already has.
     if op.ordered or any(memory_of(write.tensor).storage for write in op.writes):
         return [op.loops[0]], [op.loops[1]], [op.loops[2]]
+    if op.is_for_registers:
+        return [], list(op.loops[:-1]), list(op.loops[-1:])
     # A task loads each index once, so the loops that an index depends on join the batch.
     loading = {index for load in op.loaded_indices for index in load.index_operands}
     batch = [var for var in op.loops if var.extent != 1]

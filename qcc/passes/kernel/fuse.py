@@ -86,7 +86,7 @@ def _merge_siblings(ops: list[MapOp], constant: set[Operation]) -> None:
 
 def _split_divided_loops(op: MapOp | None) -> None:
     """Splits each loop that the subscripts divide, as those of a reshape do."""
-    while op is not None:
+    while op is not None and not op.is_for_registers:
         op = split_divided_loop(op, [index for read in op.reads for index in read.exprs("at")])
 
 

@@ -27,7 +27,7 @@ from qcc.dialects.cloner import Cloner
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, ReduceOp
 from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import CastOp
-from qcc.dialects.types import dtype_of, memory_of
+from qcc.dialects.types import TensorType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.agreement import are_tiny
 from qcc.passes.analysis.batches import BatchAxis
@@ -57,9 +57,8 @@ _FEW_GPU_ROWS = 64
 
 
 def hoist_operands(program: ModuleOp, settings: Settings) -> None:
-    constant = kernels.constants(program)
+    constant, hoisted = kernels.constants(program), dict[object, ReadOp]()
     for op in kernels.running(program):
-        hoisted: dict[object, ReadOp] = {}
         for contraction in op.contractions:
             expect(contraction.atom, f"{op.label.data} needs the atom that `legalize` picks")
             for side in (0, 1):
@@ -210,7 +209,11 @@ def _hoist(
         indices = {**batch.at(at[0]), op.block.args[own]: at[1]}
         return kernels.recompute(builder, value, {**indices, **contraction.at_position(at[2])})
 
-    key = side, contraction.length, contraction.k_size, _fingerprint(contraction, value)
+    # Any product can share what needs no packing for its own tiles.
+    tensors = all(isinstance(read.source.type, TensorType) for read in kernel.reads_of(value))
+    is_plain = target.async_copies and not side and contraction.k_size.divisor % _SHORTEST_RUN == 0
+    scope = (op.parent, op.bounds[:2]) if tensors and is_plain and not op.loaded_indices else op
+    key = scope, side, contraction.length, contraction.k_size, _fingerprint(contraction, value)
     if key in hoisted:  # through its read, since a merge replaces the tensor
         tensor = hoisted[key].source
     else:
@@ -349,4 +352,5 @@ def _is_shared(read: ReadOp, loop: Var, count: int) -> bool:
 def _fingerprint(contraction: ContractOp, value: SSAValue) -> Hashable:
     """Returns a key that is equal for operands that two contractions compute in the same way."""
     names = {loop: f"k{n}" for n, loop in enumerate(contraction.at_position(ZERO))}
+    names |= {loop: f"i{n}" for n, loop in enumerate(kernel.kernel_of(contraction).block.args)}
     return fingerprint(kernel.computing([value]), lambda free: names.get(free, free))

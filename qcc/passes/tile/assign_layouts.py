@@ -52,6 +52,7 @@ def assign_layouts(program: ModuleOp, settings: Settings) -> None:
         _unshare_zeros(kernel)
         for group in sorted(_groups(kernel), key=lambda group: tile_of(group[0]).shape[1] == 1):
             layout = _fixed_layout(group, target) or _column_layout(group)
+            layout = layout or _like_accumulators(group[0], kernel, target)
             layout = layout or _group_layout(group, kernel, target)
             for value in group:
                 type_ = TileType(replace(tile_of(value), layout=layout))
@@ -132,9 +133,25 @@ def _column_layout(group: list[SSAValue]) -> Layout | None:
     near = (op for value in group for op in (value.owner, *(use.operation for use in value.uses)))
     sides = (v for op in near if isinstance(op, tile.RowsOp) for v in (op.value, op.result))
     wide = next((tile_of(v).layout for v in sides if tile_of(v).shape[1] > 1), None)
-    if wide is None or tile_of(group[0]).shape[1] > 1:
-        return None
+    return None if wide is None or tile_of(group[0]).shape[1] > 1 else _of_rows(wide)
 
+
+def _like_accumulators(value: SSAValue, kernel: Team, target: Target) -> Layout | None:
+    """Gives a tile in L0C to the threads that hold the same rows of a GPU's accumulators."""
+    (rows, columns), is_accumulator = tile_of(value).shape, tile_of(value).location == "L0C"
+    for op in kernel.walk() if target.is_gpu and is_accumulator else ():
+        if isinstance(op, tile.ContractOp) and tile_of(op.acc).shape[0] == rows:
+            atom = target.atom(op.atom.data)
+            if columns == 1:
+                return _of_rows(_repeated(op, atom, 2))
+            fields = op.fields()
+            unit = atom.shape[1] * fields.get("warps", (1, 1))[1] * fields.get("interleave", 1)
+            if columns % unit == 0:
+                return _repeated(op, atom, 2, (rows, columns))
+    return None
+
+
+def _of_rows(wide: Layout) -> Layout:
     def shared(digits: Digits) -> Digits:
         return merged([d if d.axis == 0 else Digit(None, d.size) for d in digits])
 
@@ -163,10 +180,10 @@ def interleaved(atom: Atom, operand: int, ways: int) -> Layout:
     return Layout(spread(layout.element), (Digit(1, ways, low),), spread(layout.lane))
 
 
-def _repeated(op: tile.ContractOp, atom: Atom, operand: int) -> Layout:
+def _repeated(op: tile.ContractOp, atom: Atom, operand: int, shape: Sequence[int] = ()) -> Layout:
     """Returns an operand's layout: each warp repeats the atom over a rectangle of the
     accumulator."""
-    fields, shape = op.fields(), tile_of(op.operands[operand]).shape
+    fields, shape = op.fields(), shape or tile_of(op.operands[operand]).shape
     base = interleaved(atom, operand, fields.get("interleave", 1))
     down, across = fields.get("warps", (1, 1))
     # The warps that differ only along an axis that this operand lacks all hold the same part.

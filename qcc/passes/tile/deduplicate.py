@@ -31,13 +31,7 @@ def deduplicate(program: ModuleOp, settings: Settings) -> None:
             if not (isinstance(op, tile.CallOp) and op.routine.data == name):
                 kernels.before(op).make(tile.CallOp, group[op], routine=name)
                 kernels.erase(op)
-    calls = (
-        op for op in module.planned(module.entry(program).body.block) if isinstance(op, tile.CallOp)
-    )
-    called = {op.routine.data for op in calls}
-    for name, routine in module.routines(program).items():
-        if name not in called:
-            kernels.erase(routine)
+    routines.remove_uncalled(program)
 
 
 def _groups(program: ModuleOp) -> list[Group]:

@@ -21,9 +21,11 @@ from qcc.passes.settings import Settings
 from qcc.passes.tile import structure
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.errors import InvalidTile
-from qcc.symbolic.expr import ZERO, Expr, round_up
+from qcc.symbolic.dtypes import U8
+from qcc.symbolic.expr import ZERO, Expr, round_up, total
 from qcc.symbolic.indexing import envelope
 from qcc.symbolic.layout import Swizzle
+from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import show
 from qcc.targets import Target
 
@@ -45,8 +47,10 @@ def place_buffers(program: ModuleOp, settings: Settings) -> None:
     allocs = [op for op in module.planned(top) if isinstance(op, tile.AllocOp)]
     bound = module.bound_sizes(program)
     late = {op for op in allocs if not control.sizes_used(op).isdisjoint(bound)}
+    counters = [op for op in allocs if op.zeroed and op not in late]
     _place_on_heap(_slots(top, [op for op in allocs if op in late], grows=True))
-    _place(top, _slots(top, [op for op in allocs if op not in late]))
+    others = _slots(top, [op for op in allocs if not (op.zeroed or op in late)])
+    _place(top, [*_counter_slots(top, counters), *others])
     for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
         _check_fit(task, slots, settings.target)
@@ -60,7 +64,24 @@ def _place_on_heap(slots: list[Slot]) -> None:
         for op in slot.buffers:
             heap = kernels.before(op).make(plan.HeapOp, [], op.result_types, slot=number)
             kernels.replace(op, heap.results)
-            structure.reserve(heap.result)
+            reserved = structure.reserve(heap.result)
+            if op.zeroed:
+                kernels.after(reserved).make(plan.ClearOp, heap.results)
+
+
+def _counter_slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
+    """Counters share their slots with nothing else, so one clearing serves a whole call. They come
+    first in the arena, and one more buffer stands for them all."""
+    slots = _slots(block, allocs)
+    if slots:
+        users = [user for op in allocs for user in kernels.users(op)]
+        first = users[0] if len(allocs) == 1 else block.first_op
+        first = tile.enclosing_kernel(cast(Operation, first)) or cast(Operation, first)
+        memory = Memory(U8, (total(slot.size for slot in slots),))
+        every = kernels.allocate(kernels.before(first), memory, "counters")
+        kernels.before(first).make(plan.ClearOp, [every])
+        slots[0].buffers.append(cast(tile.AllocOp, every.owner))
+    return slots
 
 
 def _is_swizzled_in_lines(slot: Slot) -> bool:

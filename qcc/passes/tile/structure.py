@@ -112,7 +112,7 @@ def _move(
         builder.make(plan.AssignOp, sizes=tuple(values), to=list(values.values()))
 
 
-def reserve(buffer: SSAValue) -> None:
+def reserve(buffer: SSAValue) -> plan.ReserveOp:
     """Allocates a buffer just before its first use, by when its sizes are bound."""
     owner = buffer.owner
     block = owner if isinstance(buffer, BlockArgument) else cast(Operation, owner).parent
@@ -123,7 +123,9 @@ def reserve(buffer: SSAValue) -> None:
     writer = next((op for op in first.walk() if buffer in op.operands), None)
     if isinstance(writer, tile.CallOp) and is_guarded(writer):
         first = writer  # so that a loop with no trips takes no memory
-    kernels.before(first).make(plan.ReserveOp, [buffer]).location = first.location
+    reserved = kernels.before(first).make(plan.ReserveOp, [buffer])
+    reserved.location = first.location
+    return reserved
 
 
 def reserve_results(entry: FuncOp, bound: set[str]) -> None:

@@ -12,7 +12,7 @@ from qcc.dialects import module, tile, vec
 from qcc.dialects.base import expect
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.types import BufferType
-from qcc.passes.analysis import kernels
+from qcc.passes.analysis import kernels, routines
 from qcc.passes.analysis.equality import fingerprint
 from qcc.passes.settings import Settings
 
@@ -23,8 +23,12 @@ def outline(program: ModuleOp, settings: Settings) -> None:
     for op in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         buffers, fields = _captured(op), op.fields()
         name = module.fresh_name(taken, fields["label"])
-        function = module.private_function(name, op.body.detach_block(0), buffers)
-        first = names.setdefault(fingerprint([function], id), name)
+        # Only a kernel that starts early treats constants differently.
+        starts_early = any(isinstance(inner, vec.AwaitLaunchOp) for inner in op.walk())
+        make = routines.function_of if starts_early else module.private_function
+        function = make(name, op.body.detach_block(0), buffers)
+        key = fingerprint([function], id), tuple(map(module.is_constant_argument, function.args))
+        first = names.setdefault(key, name)
         if first == name:
             taken.add(name)
             program.body.block.add_op(function)
@@ -39,13 +43,13 @@ def outline(program: ModuleOp, settings: Settings) -> None:
 
 def _inline_routines(program: ModuleOp) -> None:
     """Inlines the routines that `deduplicate` made, which by now hold only launches."""
-    routines = module.routines(program)
+    functions = module.routines(program)
     for op in [op for op in module.entry(program).walk() if isinstance(op, tile.CallOp)]:
-        block, cloner = routines[op.routine.data].body.block, Cloner(kernels.before(op))
+        block, cloner = functions[op.routine.data].body.block, Cloner(kernels.before(op))
         cloner.values.update(zip(block.args, op.buffers, strict=True))
         cloner.run(list(block.ops)[:-1])
         kernels.erase(op)
-    for routine in routines.values():
+    for routine in functions.values():
         kernels.erase(routine)
 
 

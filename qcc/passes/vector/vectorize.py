@@ -1,6 +1,7 @@
 """Unrolls each tile into the vectors that one thread holds, as its layout says."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -211,11 +212,15 @@ class _Vectorizer(Cloner):
         ):
             return None
         offset, word = memory.offset(op.exprs("at", self.index), byte), 4 // memory.dtype.itemsize
-        if (plan := access.plan_matrices(offset, _layout(op.result), self.thread, word)) is None:
+        planned = partial(access.plan_matrices, offset, _layout(op.result), self.thread, word)
+        straight = planned(transposed=False)
+        if (plan := straight or planned(transposed=True)) is None:
             return None
         inputs, types = [self.value(op.buffer)], [vector(memory.dtype, plan.length)]
+        fields: dict[str, Any] = {"transposed": not straight or None}
         loads = (
-            self.builder.make(vec.LoadMatricesOp, inputs, types, at=[r.offset]) for r in plan.runs
+            self.builder.make(vec.LoadMatricesOp, inputs, types, at=[run.offset], **fields)
+            for run in plan.runs
         )
         sources = [named(load.result, op.result.name_hint) for load in loads]
         return [self.builder.gather(sources, positions) for positions in plan.where]
@@ -225,13 +230,10 @@ class _Vectorizer(Cloner):
         target = self._plan(op, op.buffer, "to")
         same = source.length == target.length and np.array_equal(source.where, target.where)
         expect(same, "a copy needs rows that are contiguous in both of its buffers")
-
-        def start() -> None:
-            for run, to in zip(source.runs, target.runs, strict=True):
-                fields = _fields(run) | {"to": [to.offset], "count": source.length}
-                self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
-
-        self.builder.branch(self._is_first_holder(op.tile_type), start)
+        shared = {"count": source.length, "when": self._is_first_holder(op.tile_type) or None}
+        for run, to in zip(source.runs, target.runs, strict=True):
+            fields = _fields(run) | {"to": [to.offset], **shared}
+            self.builder.make(vec.CopyOp, self.flat(op.values), **fields)
 
     def _load(self, op: tile.LoadOp, byte: int = 0) -> Values:
         plan, buffer = self._plan(op, op.buffer, "at", byte), self.value(op.buffer)
@@ -262,17 +264,17 @@ class _Vectorizer(Cloner):
 
     def _describe(self, op: tile.LoadOp) -> Values:
         """Each descriptor names the corner of a whole warpgroup's part."""
-        layout, values = _layout(op.result), list[SSAValue]()
+        layout, buffer, values = _layout(op.result), self.value(op.buffer), list[SSAValue]()
+        is_right = any(use.index == 1 for use in op.result.uses)
+        is_transposed = is_right and axis(1) in op.at.data[-1].variables
         origin = coordinates(layout.thread, self.thread // roles.WARPGROUP * roles.WARPGROUP)
         for number in range(count(layout.register)):
             starts = coordinates(layout.register, number)
             corner = {axis(a): Expr.of(origin[a] + starts[a]) for a in (0, 1)}
             at = [index.substitute(corner) for index in op.exprs("at", self.index)]
-            values.append(
-                self.builder.make(
-                    vec.DescribeOp, self.flat(op.values), [vector(I64, 1)], at=at
-                ).result
-            )
+            fields: dict[str, Any] = {"at": at, "transposed": is_transposed or None}
+            described = self.builder.make(vec.DescribeOp, [buffer], [vector(I64, 1)], **fields)
+            values.append(described.result)
         return values
 
     def _look_up(self, op: tile.LoadOp) -> Values:
@@ -414,10 +416,14 @@ class _Vectorizer(Cloner):
 
     def _slice(self, op: tile.SliceOp) -> Values:
         old, new = _layout(op.value), _layout(op.result)
-        expect(count(old.thread) == count(new.thread) == 1, "threads cannot share a sliced tile")
-        place, (rows, columns) = np.empty(tile_of(op.value).shape, int), new.positions()
-        place[*old.positions()] = np.arange(count(old.local))
-        picks = place[rows, columns + op.start.data].reshape(count(new.register), -1)
+        width = tile_of(op.value).shape[1]
+        held, wanted = (
+            rows * width + columns for rows, columns in (old.positions(), new.positions())
+        )
+        where = (wanted[0][:, None] + op.start.data == held[0]).argmax(1)
+        stays = np.array_equal(held[:, where], wanted + op.start.data)
+        expect(stays, "a thread must hold its part of a slice already")
+        picks = where.reshape(count(new.register), -1)
         return [self.builder.gather(self.registers[op.value], row) for row in picks]
 
     def _prefetch(self, op: tile.PrefetchOp) -> None:

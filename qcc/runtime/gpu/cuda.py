@@ -12,8 +12,10 @@ from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Binding, Code
 from qcc.runtime.gpu.driver import driver
 from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
+from qcc.runtime.gpu.freeing import free_pending
 from qcc.runtime.gpu.graphs import Graph
-from qcc.runtime.gpu.loaded import Launcher, Loaded, free_pending, launch_one
+from qcc.runtime.gpu.launcher import Launcher
+from qcc.runtime.gpu.loaded import Loaded
 from qcc.runtime.gpu.resident import Resident, Session
 from qcc.runtime.signature import Parameter
 from qcc.support.errors import InvalidType, InvalidValue, Unavailable
@@ -166,7 +168,7 @@ class Cuda:
             bases = loaded.with_constants(call.addresses)
             memory = _StreamMemory(call, loaded, stream)
             for step in code.follower(binding, bases, memory).launches(code.steps):
-                launch_one(loaded, step, bases, stream)
+                loaded.launch(step, bases, stream)
             for number in code.signature.late_results:
                 results[number] = memory.results[number]
         if binding.flags:
@@ -175,7 +177,7 @@ class Cuda:
 
     def _launcher(self, loaded: Loaded, binding: Binding) -> Launcher:
         if (found := binding.launchers.get(loaded)) is None:
-            found = binding.launchers[loaded] = Launcher(loaded, binding.launches or ())
+            found = binding.launchers[loaded] = loaded.launcher(binding.launches or ())
         return found
 
     def _remember(

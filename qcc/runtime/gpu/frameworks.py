@@ -3,6 +3,7 @@ so they are ordered on the caller's stream like any of its own tensors."""
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -149,3 +150,18 @@ def framework_of(value: Any, what: str) -> type[Framework] | None:
             "torch.from_dlpack and cupy.from_dlpack convert without a copy"
         )
     return None
+
+
+def ordinal_of(values: Sequence[Any]) -> int | None:
+    """Returns the GPU that the first GPU tensor among some values is on."""
+    owners = ((framework_of(value, "an argument"), value) for value in values)
+    return next((kind().describe(value).device for kind, value in owners if kind), None)
+
+
+def current_streams(device: int) -> list[int]:
+    """Returns this thread's stream in each framework that is imported and can use the GPU."""
+    streams: list[int] = []
+    for kind in Torch, CuPy:
+        with suppress(KeyError, AssertionError, RuntimeError):
+            streams.append(kind().stream(device))
+    return streams

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from qcc.runtime.gpu.loaded import Loaded, freed_with
+from qcc.runtime.gpu.freeing import OWN_CAPTURES, freed_with
+from qcc.runtime.gpu.loaded import Loaded
 
 
 class Graph:
@@ -26,6 +27,8 @@ class Graph:
             # The caller's stream may be the default one, which cannot capture.
             own = cuda.call("cuStreamCreate", 1)  # CU_STREAM_NON_BLOCKING
             cleanup.callback(cuda.call, "cuStreamDestroy", own)
+            OWN_CAPTURES.add(int(own))
+            cleanup.callback(OWN_CAPTURES.discard, int(own))
             cuda.call("cuStreamBeginCapture", own, modes.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             try:
                 enqueue(int(own))

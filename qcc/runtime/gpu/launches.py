@@ -34,6 +34,10 @@ class SizedLaunch:
     sizes: tuple[int, ...]
     offsets: tuple[tuple[int, int], ...]
     maps: tuple[TensorMap[int], ...]
+    cleared: tuple[tuple[int, int, int], ...]
+    """The base, offset and bytes of what is filled with zeros first."""
+    overlaps: bool
+    """Whether it is launched as a dependent of the launch just before it."""
 
     def address(self, buffer: int, bases: Sequence[int]) -> int:
         number, offset = self.offsets[buffer]
@@ -73,6 +77,8 @@ class Follower:
         self.sizes = {name: sizes.get(name, 0) for name in signature.all_sizes}
         self.bases = [] if bases is None else bases
         self._capacities: dict[int, int] = {}
+        self._cleared: list[tuple[int, int, int]] = []
+        self._follows_launch = False
 
     def launches(self, steps: Sequence[Step]) -> Iterator[SizedLaunch]:
         """Yields each launch, which must be enqueued before the next is asked for."""
@@ -108,6 +114,8 @@ class Follower:
                 raise InvalidIndex(step.message)
             case plan.Reserve():
                 self._reserve(step)
+            case plan.Clear() if size := step.bytes.at(self.sizes):
+                self._cleared.append((step.buffer.base, step.buffer.offset.at(self.sizes), size))
             case plan.Swap():
                 self._swap(step.first, step.second)
             case _:
@@ -161,5 +169,8 @@ class Follower:
                 f"{launch.kernel} reads an operand that is too large for a tensor map at these "
                 "sizes; give it an atom other than wgmma"
             )
-        shared = launch.local_bytes.at({})
-        yield SizedLaunch(launch, blocks, shared, tuple(sizes.values()), offsets, maps)
+        shared, cleared = launch.local_bytes.at({}), tuple(self._cleared)
+        overlaps = launch.is_dependent and self._follows_launch and not (cleared or self._memory)
+        self._cleared, self._follows_launch = [], True
+        arguments = tuple(sizes.values()), offsets, maps
+        yield SizedLaunch(launch, blocks, shared, *arguments, cleared, overlaps)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from qcc.runtime.gpu.code import Binding
 from qcc.runtime.gpu.launches import SizedLaunch
-from qcc.runtime.gpu.loaded import Allocations, Launcher, Loaded, launch_one
+from qcc.runtime.gpu.loaded import Allocations, Loaded
 
 _BURST = 8
 """Timing makes this many calls between two waits, so that a wait's cost counts for little."""
@@ -24,7 +24,7 @@ class Session(Allocations):
         return self.loaded.constants
 
     def launch(self, step: SizedLaunch, bases: Sequence[int]) -> None:
-        launch_one(self.loaded, step, bases, 0)
+        self.loaded.launch(step, bases, 0)
 
 
 class Resident:
@@ -36,7 +36,7 @@ class Resident:
             list(loaded.code.launches(binding)),
             loaded.without_constants(bases),
         )
-        self._launchers = [Launcher(loaded, [step]) for step in self.launches]
+        self._launchers = [loaded.launcher([step]) for step in self.launches]
 
     def __call__(self) -> None:
         for launcher in self._launchers * _BURST:

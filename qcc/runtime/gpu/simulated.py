@@ -5,6 +5,8 @@ from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from qcc import simulator
 from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Code
@@ -70,5 +72,8 @@ class _Session:
             for m in step.maps
         )
         arguments = [*step.arguments(bases), *(view.encoded() for view in maps)]
-        counted = self._module.launch(launch.kernel, *shape, arguments, self._memory)
-        self.statistics[launch.kernel] = counted
+        for base, offset, size in step.cleared:
+            self._memory.write(bases[base] + offset, np.zeros(size, np.uint8))
+        self.statistics[launch.kernel] = self._module.launch(
+            launch.kernel, *shape, arguments, self._memory, dependent=step.overlaps
+        )

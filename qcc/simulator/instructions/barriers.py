@@ -8,7 +8,7 @@ import numpy as np
 from qcc.simulator.block import Block, Step, Wait
 from qcc.simulator.clocks import MOST_AGENTS, Agent
 from qcc.simulator.faults import Violation, forbid
-from qcc.simulator.instructions.collectives import lanes_of
+from qcc.simulator.instructions.collectives import lanes_of, require_whole_warps
 from qcc.simulator.instructions.decoding import instruction
 from qcc.simulator.operands import Operands, constant
 
@@ -47,6 +47,7 @@ class Barrier:
     expected: int
     arrived: int = 0
     waiting: list[np.ndarray] = field(default_factory=list)
+    votes: list[bool] = field(default_factory=list)
     clock: np.ndarray = field(default_factory=_no_clock)
 
     def arrive(self, block: Block, chosen: np.ndarray, waits: bool) -> None:
@@ -91,13 +92,38 @@ def barrier(operands: Operands, kind: str) -> Step:
             if not 0 <= name < 16 or (count and count[0] % 32):
                 raise Violation("a barrier's number is from 0 to 15, and it counts whole warps")
             expected = count[0] // 32 if count else len(warps_of(block.live))
-            if (found := block.objects.get(name)) is None or found.is_over():
-                found = block.objects[name] = Barrier(expected)
+            found = _current(block, name, expected)
             if count and found.expected != expected:
                 raise Violation("the threads at a barrier differ in its count")
             found.arrive(block, chosen, waits=kind == "sync")
 
     return step
+
+
+@instruction("bar(?:.cta)?.red.(and|or).pred", "barrier(?:.cta)?.red.(and|or)(?:.aligned)?.pred")
+def vote_at_barrier(operands: Operands, kind: str) -> Step:
+    """A barrier of the whole block, which also combines a predicate from each thread."""
+    result, name, vote = operands.expect(3)
+    target, source = operands.target(result, "pred"), operands.source(vote, "pred")
+    number = operands.source(name, "b32")
+
+    def step(block: Block) -> None:
+        require_whole_warps(block)
+        active, name = block.active, int(block.read(number, "the barrier")[0])
+        found = _current(block, name, len(warps_of(block.live)))
+        found.votes += block.read(source, "the vote").tolist()
+        found.arrive(block, active, waits=True)
+        block.activate(np.any(found.waiting, axis=0))  # those that came earlier get it too
+        block.write(target, np.full(block.size, (any if kind == "or" else all)(found.votes)))
+        block.activate(active)
+
+    return step
+
+
+def _current(block: Block, name: int, expected: int) -> Barrier:
+    if (found := block.objects.get(name)) is None or found.is_over():
+        found = block.objects[name] = Barrier(expected)
+    return found
 
 
 @dataclass

@@ -66,8 +66,11 @@ def wait_for_groups(operands: Operands) -> Step:
     return step
 
 
-def matrix_in_shared(block: Block, descriptors: np.ndarray, rows: int) -> np.ndarray:
-    """Returns, for each warpgroup, the rows of 32 bytes that its descriptor names."""
+def matrix_in_shared(
+    block: Block, descriptors: np.ndarray, rows: int, transposed: bool = False
+) -> np.ndarray:
+    """Returns, for each warpgroup, the rows of 32 bytes that its descriptor names. A `transposed`
+    matrix has 16-bit elements, and its columns are contiguous."""
     matrices, shared = [], block.spaces.shared
     for threads, words in zip(
         block.threads.reshape(-1, GROUP), descriptors.reshape(-1, GROUP), strict=True
@@ -79,8 +82,15 @@ def matrix_in_shared(block: Block, descriptors: np.ndarray, rows: int) -> np.nda
             raise Violation("a descriptor's base offset is not supported")
         width, (row, half) = SWIZZLE_BYTES[word >> 62], np.indices((rows, 2))
         at = start + row // 8 * stride + row % 8 * width + half * (leading if width == 16 else 16)
+        if transposed:
+            k, byte = np.indices((16, rows // 8)) * [[[1]], [[16]]]
+            across, down = (stride, leading) if width == 16 else (leading, stride)
+            at = start + k // 8 * down + k % 8 * width + byte // width * across + byte % width
         queue = _queue(block, int(threads[0]) // GROUP)
         data = shared.read_async(threads[0], swizzled(at, width).ravel(), 16, queue)
+        data = (
+            data.view(np.uint16).reshape(16, rows).T.copy().view(np.uint8) if transposed else data
+        )
         matrices.append(data.reshape(rows, 32))
     return np.stack(matrices)
 
@@ -124,8 +134,9 @@ def multiply(operands: Operands, columns: str, total: str, *kinds: str) -> Step:
     in_registers, n = operands.texts[1].startswith("{"), int(columns)
     count = 4 if total == "s32" else 8 - in_registers if "16" in kinds[0] else 6
     d, a, b, keep, *flags = operands.expect(count)
-    if list(map(constant, flags)) != [1, 1, 0, 0][: len(flags)]:
-        raise Violation("negated and transposed operands are not supported")
+    if any(constant(sign) != 1 for sign in flags[:2]):
+        raise Violation("negated operands are not supported")
+    transposes = [False, False, *(bool(constant(flag)) for flag in flags[2:])][-2:]
     accumulators = [operands.target(text, total) for text in elements(d, n // 2)]
     left = [operands.source(text, "b32" if in_registers else "b64") for text in elements(a, 1, 4)]
     right, keeps = operands.source(b, "b64"), operands.source(keep, "pred")
@@ -136,8 +147,8 @@ def multiply(operands: Operands, columns: str, total: str, *kinds: str) -> Step:
             words = _read(block, left).reshape(2, 2, -1, 4, 8, 4).transpose(2, 3, 1, 4, 0, 5)
             lhs = words.reshape(-1, 64, 8)
         else:
-            lhs = matrix_in_shared(block, _read(block, left), 64)
-        rhs = matrix_in_shared(block, _read(block, [right]), n)
+            lhs = matrix_in_shared(block, _read(block, left), 64, transposes[0])
+        rhs = matrix_in_shared(block, _read(block, [right]), n, transposes[1])
         matrices = _numbers(lhs, kinds[0]) @ _numbers(rhs, kinds[1]).mT
         pairs = matrices.reshape(-1, 2, 8, n // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4)
         return pairs.reshape(n // 2, -1)

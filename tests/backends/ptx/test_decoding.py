@@ -14,15 +14,20 @@ from tests.support.lowering import dumped
 
 
 def blocks(program, **sizes):
-    shapes = tuple(p.shape_at(sizes) for p in program.signature.inputs)
-    return [step.blocks for step in program._call._code.bind(shapes).launches]
+    return [launch.blocks for launch in program.launches(**sizes)]
+
+
+def is_split(program):
+    counted = (each.instructions for each in program._call.statistics.values())
+    return any(name.startswith("atom") for names in counted for name in names)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16"])
 def test_one_row_by_narrow_weights_fills_the_gpu(dtype, tmp_path):
     w = np.ones((8192, 512), dtype)
     program = simulated(lambda x: x @ w + 1, qcc.Spec(("m", 8192), dtype))
-    assert 132 <= blocks(program, m=1)[0] <= 4 * 132 and len(blocks(program, m=4096)) == 1
+    (count,) = blocks(program, m=1)
+    assert 132 <= count <= 4 * 132 and len(blocks(program, m=4096)) == 1
     assert not any(report.spills for report in assemble(program, tmp_path).values())
 
 
@@ -30,9 +35,9 @@ def test_a_split_float_sum_has_the_same_bits_for_any_count_of_rows(random):
     x, w = (random.normal(size=shape).astype("f2") for shape in ((70, 2200), (2200, 24)))
     program = simulated(lambda x: x @ w, qcc.Spec(("m", 2200), "float16"))
     many = program(x)
-    assert not any("split" in name for name in program._call.statistics)
+    assert not is_split(program)
     assert_same_bits(program(x[:3]), many[:3])
-    assert any("split" in name for name in program._call.statistics)
+    assert is_split(program)
     np.testing.assert_allclose(many, x.astype("f8") @ w, atol=1e-4)
 
 
@@ -63,7 +68,7 @@ def test_groups_are_split_in_layers_that_repeat(random):
     x = random.normal(size=(2, 2048)).astype("f4")
     program, expected = simulated(model, x), qcc.evaluate(model, x)
     assert np.linalg.norm(program(x) - expected) < 0.02 * np.linalg.norm(expected)
-    assert any("split" in name for name in program._call.statistics)
+    assert is_split(program)
 
 
 def test_a_schedule_with_no_room_for_a_split_has_none():

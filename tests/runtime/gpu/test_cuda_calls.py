@@ -55,9 +55,32 @@ def test_numpy_arrays_go_over_and_back_and_nothing_leaks(cuda):
     assert len(cuda.live) == 1 and not cuda.stack  # the packed weights
     del program
     gc.collect()
-    assert len(cuda.live) == 1  # a collection may come in the middle of a graph's capture
+    assert not cuda.live
+
+
+def test_freeing_waits_while_a_graph_may_be_captured(cuda, torch):
+    program = qcc.compile(layer, X, SHIFT, target="cuda")
+    program(X, SHIFT)
+    cuda.captures[7000] = []  # PyTorch's stream
+    del program
+    gc.collect()
+    assert len(cuda.live) == 1
+    cuda.captures.clear()
     qcc.compile(lambda x: x, X, target="cuda")(X)
     assert not cuda.live
+
+
+def test_cuda_is_the_gpu_that_the_tensors_are_on(cuda, torch):
+    cuda.limits = {True: (114, 227 * 1024), False: (84, 163 * 1024)}
+    first, second = (targets.find(name) for name in ("cuda", "cuda:1"))
+    assert (first.name, first.device.processors) == ("sm_90a", 114)
+    assert (second.name, second.device.shared_bytes) == ("sm_80", 163 * 1024)
+    assert first.identity != targets.find("sm_90a").identity
+    jitted = qcc.jit(layer, target="cuda")
+    for device in 0, 1, 0:
+        assert_same_bits(jitted(*tensors(torch, device=device)).get(), EXPECTED)
+    assert [program.target for program in jitted.programs] == ["sm_90a", "sm_80"]
+    assert qcc.compile(layer, *tensors(torch, device=1), target="cuda").target == "sm_80"
 
 
 def test_tensors_are_used_in_place_on_the_callers_stream_and_context(cuda, torch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qcc
-from qcc.runtime.gpu import driver, loaded
+from qcc.runtime.gpu import driver, freeing, loaded
 from tests.support.gpu import FakeBindings, fake_torch, tool
 from tests.support.tools import shell
 
@@ -105,7 +105,7 @@ def test_graphs_keep_the_results_nesting_and_do_not_pile_up(cuda):
     program = qcc.compile(lambda x: {"a": x + 1, "b": x * 2}, IDS, target="sm_80")
     for _ in range(5):
         assert program.capture(x=indices(IDS)).replay()["b"].get().tolist() == [6, 0, 14]
-    assert len(loaded._PENDING_FREES) <= 1
+    assert len(freeing._PENDING) <= 1
     assert program.enqueue(indices(IDS))["a"].get().tolist() == [4, 1, 8]
 
 

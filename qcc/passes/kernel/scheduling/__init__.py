@@ -13,7 +13,7 @@ from xdsl.ir import Operation
 
 from qcc.dialects import module, tile
 from qcc.dialects.base import expect
-from qcc.dialects.fields import Number, Variants
+from qcc.dialects.fields import Flag, Number, Variants
 from qcc.dialects.kernel import MapOp
 from qcc.passes.analysis import kernels, legality
 from qcc.passes.analysis.problem import Given, Problem
@@ -35,12 +35,15 @@ def schedule(program: ModuleOp, settings: Settings) -> None:
         if settings.target.is_gpu:
             stages = [Problem.of(op, settings.target, constant) for op in kernels.maps_in(task)]
             task.properties["threads"] = Number(gpu_model.task_threads(stages, settings.target))
-    _record(ops, constant, settings)
+            given = (settings.schedule.options(s.name, "wide", s.starred) for s in stages)
+            if any(given) and not task.schedule:
+                task.properties["pinned"] = Flag(True)
+    record(ops, constant, settings)
     added = [extremes.split(op, *_partial_shape(op, settings)) for op in ops if op.extremes]
-    _record(added, constant, settings)
+    record(added, constant, settings)
     labels = [op.label.data for op in (*ops, *added)]
     _check_names([*labels, *naming.scheduled_tasks(tasks)], settings.schedule)
-    settings.schedule.attention_block()  # which refuses an illegal one
+    settings.schedule.attention_options()  # which refuses an illegal one
     module.erase_note(program, naming.KEYS)
 
 
@@ -54,7 +57,7 @@ def _check_names(labels: list[str], given: Schedule) -> None:
             raise InvalidSchedule.of(name, f"schedule: there is no kernel {name!r}; {known}")
 
 
-def _record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> None:
+def record(ops: list[MapOp], constant: set[Operation], settings: Settings) -> None:
     for op in ops:
         problem = Problem.of(op, settings.target, constant)
         op.properties["schedule"] = Variants(_variants(problem, settings))

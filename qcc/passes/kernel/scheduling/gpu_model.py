@@ -239,17 +239,11 @@ def _narrow_tile(
     problem: Problem, device: Device, atom: Atom, parts: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Returns a tile and its warps for few rows. Loading the weights is then the whole cost, so
-    every processor must stream a share of them."""
+    every processor must stream a share of them. All have as many warps, to share a launch."""
     atoms = estimate(problem.batch, 1) * math.ceil(estimate(problem.columns, 4096) / atom.shape[1])
-    if (
-        problem.scales
-        and parts * atoms * atom.shape[1] / _WIDENED_COLUMNS >= 0.9 * device.processors
-    ):
-        return (atom.shape[0], _WIDENED_COLUMNS), (1, _WARPS)
-    across = next(
-        (a for a in (8, 4, 2)[parts > 1 :] if parts * atoms / a >= 0.9 * device.processors), 1
-    )
-    return (atom.shape[0], across * atom.shape[1]), (1, min(across, _WARPS))
+    fills_gpu = parts * atoms / (2 * _WARPS) >= 0.9 * device.processors
+    across = 2 * _WARPS if problem.scales or (fills_gpu and parts == 1) else _WARPS
+    return (atom.shape[0], across * atom.shape[1]), (1, _WARPS)
 
 
 def _square_tile(

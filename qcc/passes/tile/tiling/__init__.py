@@ -15,12 +15,16 @@ from qcc.passes.settings import Settings
 from qcc.passes.tile.tiling import tasks
 from qcc.passes.tile.tiling.contraction import ContractionNest
 from qcc.passes.tile.tiling.pointwise import PointwiseNest
+from qcc.passes.tile.tiling.registers import keep_in_registers
 from qcc.passes.tile.tiling.split import PartsApart
 
 
 def tile(program: ModuleOp, settings: Settings) -> None:
     constant = kernels.constants(program)
     for function in module.bodies(program):
+        for task in (op for op in function.body.ops if isinstance(op, ParallelOp)):
+            if settings.target.is_gpu:
+                keep_in_registers(task, constant, settings)
         ops = list(kernels.maps_in(function))
         problems = {op: Problem.of(op, settings.target, constant) for op in ops}
         for task in (op for op in function.body.ops if isinstance(op, ParallelOp)):

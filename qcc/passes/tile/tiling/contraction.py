@@ -61,18 +61,22 @@ class ContractionNest(Nest):
         return kind(self, contraction, side)
 
     def _in_registers(self, products: Sequence[Accumulation], corner: Place) -> None:
+        def whole_tile(step: Step, window: Window) -> None:
+            self.finish(window, {p.contraction.term: self.sum_over_k(p, step) for p in products})
+
+        self.each_tile(corner, whole_tile)
+
+    def each_tile(self, corner: Place, build: Callable[[Step, Window], None]) -> None:
+        """Loops over a block that is one tile high."""
+
         def column(j: Expr, _: object) -> None:
             place, (height, width, _) = corner.at(COLUMNS, j), self.options.tile
             step = Step(place, ZERO, height, self.problem.rows - place.start(ROWS), width)
-            known = {p.contraction.term: self.sum_over_k(p, step) for p in products}
             starts = place.start(ROWS), place.start(COLUMNS)
             window = self.window(place.batch, *starts, self.options.tile)
-            self.finish_tile(place, replace(window, location="L0C"), known)
+            build(step, replace(window, location="L0C"))
 
         self.builder.loop("j", corner.spans[COLUMNS].count, column)
-
-    def finish_tile(self, place: Place, window: Window, known: dict[SSAValue, SSAValue]) -> None:
-        self.finish(window, known)
 
     def sum_over_k(self, product: Accumulation, step: Step) -> SSAValue:
         def k_block(block: Expr, acc: Values) -> Values:

@@ -98,7 +98,7 @@ class TileLowering:
 
     def predicates(self, access: Op, window: Window) -> tuple[Expr, ...]:
         """Returns a scalar access's own predicates, in terms of the tile."""
-        found = unproven(window.exprs(access, "inside"))
+        found = unproven(map(recombine, window.exprs(access, "inside")))
         self._predicated |= bool(found)
         return found
 

@@ -1,10 +1,9 @@
-"""The loop nests of a contraction of few rows, whose parts of K are tasks of their own.
+"""The loop nest of a contraction of few rows, whose parts of K are tasks of their own.
 
-Each stores its sums, and a second launch adds them, first to last, and runs the epilogue. That
-gives the same bits as one task that takes the parts in turn.
+Each stores its sums. Whichever ends last then adds them all, first to last, and runs the epilogue.
+That gives the same bits as one task that takes the parts in turn, and no task waits for another.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -22,14 +21,15 @@ from qcc.passes.tile.tiling.accumulate import Accumulation
 from qcc.passes.tile.tiling.contraction import ContractionNest
 from qcc.passes.tile.tiling.operands import Step
 from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Span, Window
-from qcc.symbolic.expr import Expr, ceildiv, maximum, minimum
+from qcc.symbolic.dtypes import I32
+from qcc.symbolic.expr import Expr, ceildiv, maximum, minimum, product
+from qcc.symbolic.indexing import flatten
 from qcc.symbolic.memory import Memory, Tile
-from qcc.symbolic.schedule import SPLIT_SUFFIX, Options
+from qcc.symbolic.schedule import Options
 
 
 class PartsApart(ContractionNest):
-    """Builds the first launch, in which a part counts as a member of the batch, and then has a
-    `_Combining` build the second."""
+    """A part counts as a member of the tasks' batch."""
 
     def __init__(
         self, builder: Builder, op: MapOp, problem: Problem, options: Options, number: int
@@ -42,22 +42,33 @@ class PartsApart(ContractionNest):
         )
         shape = batch, rows, problem.columns
         self.sums = {c: _workspace(op, Memory(dtype_of(c.term), shape)) for c in op.contractions}
-        self._second = _Combining(self, problem)
-
-    def emit(self, label: str, max_rows: int | None = None) -> None:
-        super().emit(label + SPLIT_SUFFIX, max_rows)
-        self._second.emit(label, max_rows)
+        most_rows = problem.rows.constant or options.max_rows or 0
+        self._tiles = problem.batch, ceildiv(most_rows, options.tile[0]), self.tile_counts[1]
+        self.counters = _workspace(op, Memory(I32, (product(self._tiles),)), zeroed=True)
 
     def kernel_batch(self, batch: Expr) -> Expr:
         return batch // self.parts
 
     def clear_rows(self, batch: Expr, first: Expr, columns: Span) -> None:
-        """The second launch does that."""
+        clear, own = super().clear_rows, self.kernel_batch(batch)
+        self.builder.branch([-(batch % self.parts)], lambda: clear(own, first, columns))
 
     def task(self, batch: Expr, rows: Span, columns: Span) -> None:
-        self._number = batch
         self.first_block = batch % self.parts * (self.options.split // self.options.block[2])
-        super().task(self.kernel_batch(batch), rows, columns)
+        corner, products = Place(self.kernel_batch(batch), (rows, columns)), self.products()
+
+        def store_sums(step: Step, window: Window) -> None:
+            sums = {p.contraction: self.sum_over_k(p, step) for p in products}
+            for contraction, value in sums.items():
+                self.store(value, self.sums[contraction], _at(batch, step.place), window.mask)
+
+        def finish(step: Step, window: Window) -> None:
+            self.finish(window, {c.term: self._total(c, step.place, window) for c in self.sums})
+
+        self.each_tile(corner, store_sums)
+        counter = flatten((corner.batch, rows.first, columns.first), self._tiles)
+        is_last = self.builder.arrive(self.counters, counter, Expr.of(self.parts))
+        self.builder.branch([is_last - 1], lambda: self.each_tile(corner, finish))
 
     def sum_over_k(self, product: Accumulation, step: Step) -> SSAValue:
         def k_block(number: Expr, acc: Values) -> Values:
@@ -70,25 +81,8 @@ class PartsApart(ContractionNest):
         count = Expr.of(blocks) if is_even else self.builder.let("blocks", minimum(left, blocks))
         return self.builder.loop("kb", count, k_block, product.start(step))[0]
 
-    def finish_tile(self, place: Place, window: Window, known: dict[SSAValue, SSAValue]) -> None:
-        for contraction, sums in self.sums.items():
-            self.store(known[contraction.term], sums, _at(self._number, place), window.mask)
-
-
-class _Combining(ContractionNest):
-    def __init__(self, first: PartsApart, problem: Problem):
-        super().__init__(first.builder, first.op, problem, first.options, first.variant)
-        self.first = first
-
-    def products(self) -> Sequence[Accumulation]:
-        return ()
-
-    def finish_tile(self, place: Place, window: Window, known: dict[SSAValue, SSAValue]) -> None:
-        sums = {c.term: self._total(c, place, window) for c in self.op.contractions}
-        super().finish_tile(place, window, sums)
-
     def _total(self, contraction: ContractOp, place: Place, window: Window) -> SSAValue:
-        sums, parts = self.first.sums[contraction], self.first.parts
+        sums, parts = self.sums[contraction], self.parts
         type_ = TileType(Tile(dtype_of(sums), window.shape, "L0C"))
 
         def add(part: Expr, total: Values) -> Values:
@@ -102,19 +96,21 @@ def _at(number: Expr, place: Place) -> tuple[Expr, ...]:
     return number, place.start(ROWS) + D0, place.start(COLUMNS) + D1
 
 
-def _workspace(op: MapOp, memory: Memory) -> SSAValue:
+def _workspace(op: MapOp, memory: Memory, zeroed: bool = False) -> SSAValue:
     """Returns a buffer in the arena. A routine gets it from each of its callers."""
     function, type_ = cast(FuncOp, op.parent_op()), BufferType(memory)
     program, block = cast(ModuleOp, function.parent_op()), function.body.block
+    name = "counters" if zeroed else "parts"
 
     def allocate(user: Operation) -> SSAValue:
-        return named(kernels.before(user).make(tile.AllocOp, [], [type_]).result, "parts")
+        alloc = kernels.before(user).make(tile.AllocOp, [], [type_], zeroed=zeroed or None)
+        return named(alloc.result, name)
 
     if function is module.entry(program):
         return allocate(op)
     for call in list(module.planned(module.entry(program).body.block)):
         if isinstance(call, tile.CallOp) and call.routine.data == function.sym_name.data:
             call.operands = [*call.operands, allocate(call)]
-    argument = named(block.insert_arg(type_, len(block.args)), "parts")
+    argument = named(block.insert_arg(type_, len(block.args)), name)
     function.update_function_type()
     return argument
