@@ -8,7 +8,7 @@ from __future__ import annotations
 import html
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.runtime import abi, arguments, loading, pytorch
 from qcc.runtime.gpu.code import KernelLaunch, listed
+from qcc.runtime.gpu.stateful import Stateful
 from qcc.runtime.tensors import TensorCall
 from qcc.support import files
 from qcc.support.errors import InvalidType, InvalidValue
@@ -97,6 +98,11 @@ class Program:
         or replayed since the last check. Other calls raise by themselves."""
         if check := getattr(self._call, "check_indices", None):
             check()
+
+    def with_state(self, shapes: Mapping[int, tuple[int, ...]]) -> Stateful:
+        """Keeps the inputs of these numbers and shapes on the GPU. It serves `qcc.llm`, and is not
+        public."""
+        return cast(Any, self._call).with_state(shapes)
 
     def _for_gpu(
         self, method: str, arrays: Sequence[Any], named: dict[str, Any], out: Any

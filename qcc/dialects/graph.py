@@ -372,8 +372,7 @@ class AttentionOp(Op):
     added, and the sum rounded to its type. Where a boolean one is false, the score is replaced: by
     that mask's entry in `fills [-10000.0]`, or else by minus infinity.
 
-    Sinks may come next, of the shape (..., heads): each is a score that has no value. Last may come
-    a scalar integer, which is clamped to the length of k, and says how many of the keys exist.
+    Sinks may come last, of the shape (..., heads): each is a score that has no value.
 
     A query that sees no key gives zeros, or with `nan` what the formula gives. With `no_nan`, any
     query whose softmax is NaN gives zeros.
@@ -409,11 +408,7 @@ class AttentionOp(Op):
 
     @property
     def cap(self) -> SSAValue | None:
-        return next((value for value in self._of_rank(0) if dtype_of(value) != dtypes.I64), None)
-
-    @property
-    def length(self) -> SSAValue | None:
-        return next((value for value in self._of_rank(0) if dtype_of(value) == dtypes.I64), None)
+        return next(iter(self._of_rank(0)), None)
 
     def _of_rank(self, rank: int) -> list[SSAValue]:
         return [value for value in self.others if len(memory_of(value).shape) == rank]
@@ -430,8 +425,8 @@ class AttentionOp(Op):
         expect(len(q) == len(k) >= 3 and self.group, "the heads of k divide those of q")
         expect(k[:-1] == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]), "the shapes do not match")
         expect(all(map(shapes.is_attention_depth, (k[-1], v[-1]))), "d is static, from 1 to 256")
-        single = sum(map(bool, (self.cap, self.sinks, self.length)))
-        expect(len(self.others) == len(self.masks) + single, "it has one cap, sinks and length")
+        count = len(self.masks) + bool(self.cap) + bool(self.sinks)
+        expect(len(self.others) == count, "it has one cap and one tensor of sinks at most")
         sinks = not self.sinks or memory_of(self.sinks) == Memory(dtypes.F32, q[:-2])
         expect(sinks, "sinks are an f32 for each head")
         for number in filter(None, (self.scale, self.cap)):

@@ -120,8 +120,8 @@ def functions(pipeline: Pipeline) -> dict[str, str]:
             tasks = [task for _, launch in _tasks(program) for task in launch]
         elif stage == pipeline.passes[-1]:
             launched = [op.kernel.data for op in entry.walk() if isinstance(op, vec.LaunchOp)]
-    pairs = zip(tasks, launched, strict=True)
-    names = {member: name for task, name in pairs for member in task.split(JOINER)}
+    whole = dict(zip(tasks, launched, strict=True))
+    names = {member: name for task, name in whole.items() for member in task.split(JOINER)} | whole
     return {label: names[task] for label, task in own.items()}
 
 

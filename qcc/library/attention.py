@@ -53,10 +53,8 @@ class Attention:
     masks: Sequence[GlobalTensor]
     fills: Sequence[Any]
     group: int
-    length: Any
-    """How many keys there are."""
     past: Any
-    """The position of the first query among them."""
+    """The position of the first query among the keys."""
     causal: bool
     window: Any
     nan: bool
@@ -125,7 +123,7 @@ class Attention:
             row_max = tile.maximum(state.row_max, sink)
             rescale, weight = self.exp(state.row_max - row_max), self.exp(sink - row_max)
             row_sum = row_sum * rescale + weight * (1 if self.on_tensor_cores else HEADROOM)
-        is_undefined = self.nan and self.length > 0
+        is_undefined = self.nan and self.k.shape[0] > 0
         inverse = 1 / tile.where(is_undefined, row_sum, tile.maximum(row_sum, _LEAST_SUM))
         inverse = inverse if rescale is None else inverse * rescale
         out = state.acc * inverse[:, None]
@@ -137,7 +135,7 @@ class Attention:
         """A task takes one query and one block of keys, and stores its partial result."""
         query, number = tile.block_idx(0), tile.block_idx(1)
         row, block = query * self.group, self.first_block(0) + number
-        scores = self.scores(self.queries(row, self.group), row, block, self.length)
+        scores = self.scores(self.queries(row, self.group), row, block, self.k.shape[0])
         _store(self.attend(scores, block), partials, query, number)
 
     def merge(self, partials: Partial) -> None:
@@ -180,7 +178,7 @@ class Attention:
     def end(self, row: Any) -> Any:
         """Returns how many keys a block of rows can see."""
         if not self.causal:
-            return self.length
+            return self.k.shape[0]
         return tile.maximum(self.past + tile.ceildiv(row + self.rows(row), self.group), 0)
 
     def queries(self, row: Any, rows: Any) -> Any:

@@ -1,6 +1,7 @@
 """The decoder, in the graph language. Every architecture is a `Config` and some weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 
 import qcc
 from qcc.frontend.builders import rotary
+from qcc.frontend.builders.attention import AttentionOptions, attention
+from qcc.frontend.builders.blocks.weights import Weight
 from qcc.frontend.trace.functions import traced
 from qcc.llm.config import Config, Rope
+from qcc.symbolic.dtypes import BF16, F32
 
 Weights = Mapping[str, Any]
 _ACTIVATIONS = {
@@ -17,44 +21,57 @@ _ACTIVATIONS = {
     "gelu": qcc.gelu,
     "gelu_tanh": partial(qcc.gelu, approximate="tanh"),
 }
+LIKELIEST = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str
+    for_gpu: bool
+    """There a launch costs more than its arithmetic, and the host should not wait for anything."""
 
 
 def step(
-    config: Config, precision: str, weights: Weights,
+    config: Config, options: Options, weights: Weights,
     tokens: Any, cache: Sequence[Any], past: Any, last: Any,
 ) -> Any:  # fmt: skip
-    """Appends tokens to the `past` ones in the cache, and returns logits for the `last` few."""
-    end = past + tokens.shape[0]
-    x = _embedded(tokens, weights) * config.embedding_scale
+    """Appends tokens to the `past` ones in the cache, and returns logits for the `last` few. A GPU
+    also returns the likeliest of those, and their tokens."""
+    end, precision = past + tokens.shape[0], options.precision
+    embed = _embedded_unchecked if options.for_gpu else _embedded
+    x = embed(tokens, weights) * config.embedding_scale
     rope_tables = {
         rope: _rope_tables(rope, qcc.arange(past, end)) for rope in dict.fromkeys(config.ropes)
     }
     for w, kv_cache, rope, window in zip(
         weights["layers"], cache, config.ropes, config.windows, strict=True
     ):
-        cos, sin = rope_tables[rope]
-        q, new_kv = _project(x, w["project"], cos, sin, config, precision, kv_cache.dtype)
-        kv_cache[:, :, past:end] = new_kv
-        x = _attend(x, q, kv_cache, end, window, w["attend"], config, precision)
+        q = _project(x, w["project"], *rope_tables[rope], kv_cache, past, config, precision)
+        x = _attend(x, q, kv_cache, end, window, w["attend"], config, options)
         x = _feed_forward(x, w["feed_forward"], config, precision)
     x = x[x.shape[0] - last :]
     logits = _linear(_norm(x, weights, "norm", config), weights, "head", precision)
-    return qcc.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits
+    logits = qcc.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits
+    if not options.for_gpu:
+        return logits
+    return logits, *qcc.top_k(logits, min(LIKELIEST, config.vocabulary))
 
 
 @qcc.layer
 def _project(
-    x: Any, w: Weights, cos: Any, sin: Any, config: Config, precision: str, dtype: Any
+    x: Any, w: Weights, cos: Any, sin: Any, kv_cache: Any, past: Any, config: Config, precision: str
 ) -> Any:
-    """Returns the queries, and the keys and values as the cache holds them."""
-    x = _norm(x, w, "norm", config)
+    """Writes the keys and values to the cache, and returns the queries."""
+    x, end, (keys, values) = _norm(x, w, "norm", config), past + x.shape[0], kv_cache
     q, k, v = (
-        _linear(x, w, name, precision).reshape(x.shape[0], -1, config.head_dim) for name in "qkv"
+        _linear(x, w, name, precision).reshape(x.shape[0], -1, config.head_dim).swapaxes(0, 1)
+        for name in "qkv"
     )
-    q = traced(rotary.rope, _norm(q, w, "q_norm", config), cos[:, None], sin[:, None])
-    k = traced(rotary.rope, _norm(k, w, "k_norm", config), cos[:, None], sin[:, None])
-    q, k, v = _scaled(q, w, "q_scale"), _scaled(k, w, "k_scale"), _scaled(v, w, "v_scale")
-    return q.swapaxes(0, 1), qcc.concat([k[None], v[None]]).swapaxes(1, 2).astype(dtype)
+    values[:, past:end] = _scaled(v, w, "v_scale")
+    q = _scaled(traced(rotary.rope, _norm(q, w, "q_norm", config), cos, sin), w, "q_scale")
+    k = _scaled(traced(rotary.rope, _norm(k, w, "k_norm", config), cos, sin), w, "k_scale")
+    keys[:, past:end] = k
+    return q.astype(keys.dtype) if w.get("has_narrow_queries") else q
 
 
 @qcc.layer
@@ -66,12 +83,15 @@ def _attend(
     window: int | None,
     w: Weights,
     config: Config,
-    precision: str,
+    options: Options,
 ) -> Any:
-    keys, values = kv_cache[:, :, :end]
-    mixed = qcc.attention(q, keys, values, causal=True, window=window, scale=config.score_scale)
+    # A GPU's product of block-scaled weights would round its rows in any case.
+    is_rounded = options.for_gpu and options.precision == "fast" and isinstance(w["out"], Weight)
+    how = AttentionOptions(True, window, config.score_scale, None, BF16 if is_rounded else F32)
+    keys, values = (part[:, :end] for part in kv_cache)
+    mixed = traced(lambda q, k, v: attention(q, k, v, None, how), q, keys, values)
     mixed = _scaled(mixed.swapaxes(0, 1), w, "result_scale")
-    y = _linear(mixed.reshape(x.shape[0], -1), w, "out", precision)
+    y = _linear(mixed.reshape(x.shape[0], -1), w, "out", options.precision)
     return x + _norm(y, w, "post_norm", config)
 
 
@@ -88,6 +108,12 @@ def _embedded(tokens: Any, w: Weights) -> Any:
     if lora := w.get("embedding_lora"):
         return x + qcc.linear(qcc.take(lora["down"], tokens, 0), lora["up"])
     return x
+
+
+def _embedded_unchecked(tokens: Any, w: Weights) -> Any:
+    """Gives NaN for an id that is no token, since an error would make the host wait."""
+    known = qcc.clip(tokens, 0, w["embedding"].shape[0] - 1)
+    return qcc.where((known == tokens)[:, None], _embedded(known, w), np.nan)
 
 
 def _linear(x: Any, w: Weights, name: str, precision: str) -> Any:

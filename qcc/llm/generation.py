@@ -7,11 +7,10 @@ from numbers import Integral
 from typing import Any
 
 from qcc.llm.prompt_lookup import PromptLookupDrafter
-from qcc.llm.sampling import Sampler
+from qcc.llm.sampling import Logits, Sampler
 from qcc.llm.session import Session
 from qcc.llm.text.tokenizer import Stream, Unspoken, checked_tokens
 from qcc.support.errors import InvalidType, InvalidValue
-from qcc.symbolic.dtypes import Array
 
 
 @dataclass
@@ -39,7 +38,7 @@ def tokens(
     statistics.reused_tokens = session.shared_prefix(prompt)
     logits, drafter = session.resume(prompt), PromptLookupDrafter(prompt)
     statistics.prompt_tokens, statistics.prompt_seconds = len(prompt), time.perf_counter() - started
-    started, ahead, drafted = time.perf_counter(), list[tuple[int, Array]](), 0
+    started, ahead, drafted = time.perf_counter(), list[tuple[int, Logits]](), 0
     history = list(prompt)
     while statistics.tokens < limit:
         token = sample(logits, history)
@@ -58,7 +57,8 @@ def tokens(
         if not ahead or ahead[0][0] != token:
             drafter.report(drafted, drafted - len(ahead))
             draft = drafter.draft(limit - statistics.tokens - 1) if guess else []
-            ahead = list(zip([token, *draft], session.preview([token, *draft]), strict=True))
+            rows = session.preview([token, *draft], 1 + len(draft))
+            ahead = list(zip([token, *draft], rows, strict=True))
             drafted, statistics.steps = len(draft), statistics.steps + 1
         session.accept(token)
         logits = ahead.pop(0)[1]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from qcc import targets
 from qcc.api import driver
 from qcc.api.program import Program
 from qcc.api.saving import Saved
@@ -34,14 +35,15 @@ _USUAL_CONTEXT = 4096
 class StepSource:
     """A checkpoint, as the source of its step. Cached code needs none of its tensors."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Any, precision: str):
+    def __init__(self, checkpoint: Checkpoint, weights: Any, precision: str, target: str):
         host.check_system()
-        self._checkpoint, self._precision = checkpoint, precision
+        self._checkpoint = checkpoint
+        self._options = decoder.Options(precision, for_gpu=targets.find(target).is_gpu)
         self._graph: Graph | None = None
         self._format = checked_format(weights)
         self._cache_dtype = "float16" if is_fast(precision) else "float32"
         with checkpoint.reading():
-            self._digest = repr((checkpoint.identity, self._format, precision))
+            self._digest = repr((checkpoint.identity, self._format, self._options))
 
     @property
     def graph(self) -> Graph:
@@ -61,10 +63,12 @@ class StepSource:
         with self._checkpoint.reading():
             config, weights = self._checkpoint.config, self._checkpoint.weights(self._format)
         if self._cache_dtype == "float16":
-            kv_scales.add_scales(config, weights["layers"])
-        kv_cache = Spec((2, config.kv_heads, "capacity", config.head_dim), self._cache_dtype)
+            kv_scales.add_scales(config, weights["layers"], self._options.for_gpu)
+        shape, dtype = (config.kv_heads, "capacity", config.head_dim), self._cache_dtype
+        # Keys and values that are apart can plainly be written by one launch.
+        kv_cache = [Spec(shape, dtype)] * 2 if self._options.for_gpu else Spec((2, *shape), dtype)
         inputs = Spec(("count",), "int32"), [kv_cache] * config.layers, Size("past"), Size("last")
-        return driver.traced(partial(decoder.step, config, self._precision, weights), inputs, {})
+        return driver.traced(partial(decoder.step, config, self._options, weights), inputs, {})
 
     @cached_property
     def structure(self) -> str:
@@ -95,7 +99,7 @@ def load(
         context = context or min(config.context, _USUAL_CONTEXT)
         if context > config.context:
             raise InvalidValue(f"context is {context}, and the model's limit is {config.context}")
-    step = StepSource(checkpoint, weights, precision)
+    step = StepSource(checkpoint, weights, precision, target)
     recipe = Recipe.of(step, target, Schedule()).with_permitted_target()
     executable = recipe.cached()
     if executable is None:
@@ -125,7 +129,8 @@ def step_recipe(
 ) -> Recipe:
     """Returns a checkpoint's step, for the commands that take any source."""
     _check_options(weights, precision)
-    return Recipe.of(StepSource(open_checkpoint(source), weights, precision), target, schedule)
+    step = StepSource(open_checkpoint(source), weights, precision, target)
+    return Recipe.of(step, target, schedule)
 
 
 def _check_options(weights: Any, precision: Any) -> None:

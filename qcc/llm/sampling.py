@@ -1,9 +1,9 @@
 """Picks a token from logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,17 @@ from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.dtypes import F64, Array
 
 _FIRST_CANDIDATES = 256
+
+
+class Likeliest(NamedTuple):
+    """A row's largest logits in descending order, and a way to fetch all of the row."""
+
+    values: Array
+    tokens: Array
+    whole: Callable[[], Array]
+
+
+Logits = Array | Likeliest
 
 
 def checked_count(value: Any, name: str, least: int = 0) -> int:
@@ -53,11 +64,27 @@ class Sampler:
         seed = None if seed is None else checked_count(seed, "seed")
         self._random = np.random.default_rng(seed) if self._temperature else None
 
-    def __call__(self, logits: Array, earlier: Sequence[int] = ()) -> int:
-        if self._penalty != 1:
-            logits, seen = logits.copy(), np.array(earlier, np.intp)
-            own = logits[seen]
-            logits[seen] = np.where(own < 0, own * self._penalty, own / self._penalty)
+    def __call__(self, logits: Logits, earlier: Sequence[int] = ()) -> int:
+        if not isinstance(logits, Likeliest):
+            return self._pick(self._penalized(logits, earlier))
+        needed = 1 if self._random is None else self._top_k
+        seen = np.flatnonzero(np.isin(logits.tokens, earlier)) if self._penalty != 1 else ()
+        values, order = self._penalized(logits.values, seen), logits.tokens.argsort()
+        # The others are no larger than the last of these, unless the penalty raises them.
+        if needed and self._penalty >= 1 and np.count_nonzero(values > logits.values[-1]) >= needed:
+            if np.isfinite(values[0]):
+                return int(logits.tokens[order[self._pick(values[order])]])
+        return self(logits.whole(), earlier)
+
+    def _penalized(self, logits: Array, seen: Sequence[int] | Array) -> Array:
+        if self._penalty == 1:
+            return logits
+        logits, places = logits.copy(), np.array(seen, np.intp)
+        own = logits[places]
+        logits[places] = np.where(own < 0, own * self._penalty, own / self._penalty)
+        return logits
+
+    def _pick(self, logits: Array) -> int:
         if not math.isfinite(top := logits[best := int(logits.argmax())]):
             raise InvalidValue(f"the model gave a logit of {top}, so its weights may be damaged")
         if self._random is None:

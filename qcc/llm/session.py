@@ -6,20 +6,15 @@ from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
+from qcc import targets
 from qcc.api.program import Program
+from qcc.llm.caches import CpuCache, GpuCache
 from qcc.llm.config import Config
-from qcc.llm.sampling import checked_count
+from qcc.llm.sampling import Logits, checked_count
 from qcc.llm.text.tokenizer import checked_tokens
-from qcc.support.arrays import aligned_empty, sparse_empty
-from qcc.support.errors import InvalidValue, OutOfMemory
-from qcc.symbolic.dtypes import F32, I32, Array
-
-_CHUNK_WORK = 2**37
-"""The multiplies in one step of a prefill. A step cannot be interrupted, so this is about a
-second."""
-_CHUNK_ROWS = range(48, 289, 48)
+from qcc.support.arrays import aligned_empty
+from qcc.support.errors import InvalidValue
+from qcc.symbolic.dtypes import F32, Array
 
 
 class Session:
@@ -31,23 +26,13 @@ class Session:
         self._lock = threading.RLock()
         self.version = 0
         """Counts the changes, so that a generator can tell that another has used the session."""
-        shape = 2, config.kv_heads, context, config.head_dim
-        dtype = program.signature.inputs[1].dtype
-        try:
-            self._cache = [sparse_empty(shape, dtype) for _ in range(config.layers)]
-        except MemoryError:
-            raise OutOfMemory(f"no memory for the cache of a context of {context}") from None
-        widths = (
-            3 * config.intermediate_size + 2 * (config.heads + config.kv_heads) * config.head_dim
-        )
-        rows = _CHUNK_WORK // (config.layers * config.hidden_size * widths)
-        self._chunk = max((n for n in _CHUNK_ROWS if n <= rows), default=_CHUNK_ROWS[0])
+        kind = GpuCache if targets.find(program.target).is_gpu else CpuCache
+        self._cache: Any = kind(program, config, context)
 
     def __copy__(self) -> "Session":
         fork = Session(self.program, self._config, self.context)
         with self._exclusive():
-            for new, old in zip(fork._cache, self._cache, strict=True):
-                new[:, :, : self.length] = old[:, :, : self.length]
+            fork._cache.copy_from(self._cache, self.length)
             fork._tokens = self.tokens
         return fork
 
@@ -87,24 +72,30 @@ class Session:
         refused or interrupted, the session stays as it was."""
         with self._exclusive():
             tokens = self.tokens_that_fit(ids, self.length)
-            logits = self.preview(tokens, all_logits)
+            logits = aligned_empty((len(tokens) if all_logits else 1, self._config.vocabulary), F32)
+            for start, end in self._chunks(tokens):
+                out = logits[start:end] if all_logits else logits[: int(end == len(tokens))]
+                self._cache.step(tokens[start:end], self.length + start, out)
             self.accept(*tokens)
         return logits if all_logits else logits[0]
 
+    def _chunks(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """Returns the bounds of the steps that are about to change the cache."""
+        self.version += 1
+        size = math.ceil(len(tokens) / math.ceil(len(tokens) / self._cache.chunk))
+        return [(start, min(start + size, len(tokens))) for start in range(0, len(tokens), size)]
+
     # The rest serves `generation`, and is not public.
 
-    def preview(self, tokens: Sequence[int], all_logits: bool = True) -> Array:
-        """Returns rows of logits, and fills the cache past the session's length."""
-        steps = math.ceil(len(tokens) / self._chunk)
-        size = math.ceil(len(tokens) / steps)
-        logits = aligned_empty((len(tokens) if all_logits else 1, self._config.vocabulary), F32)
+    def preview(self, tokens: Sequence[int], last: int) -> Sequence[Logits]:
+        """Returns the logits of the last few tokens, and fills the cache past the session's
+        length."""
+        rows: list[Logits] = []
         with self._exclusive():
-            self.version += 1
-            for start in range(0, len(tokens), size):
-                chunk, end = np.array(tokens[start : start + size], I32), start + size
-                out = logits[start:end] if all_logits else logits[: 0 if end < len(tokens) else 1]
-                self.program.call_flat((chunk, *self._cache, self.length + start, len(out)), out)
-        return logits
+            for start, end in self._chunks(tokens):
+                wanted = min(max(end - (len(tokens) - last), 0), end - start)
+                rows += self._cache.step_to_sample(tokens[start:end], self.length + start, wanted)
+        return rows
 
     def accept(self, *tokens: int) -> None:
         """Appends the next of the tokens that were previewed."""
@@ -127,9 +118,11 @@ class Session:
         pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
         return next((n for n, (old, new) in pairs if old != new), min(self.length, len(tokens) - 1))
 
-    def resume(self, ids: Sequence[int]) -> Array:
+    def resume(self, ids: Sequence[int]) -> Logits:
         """Makes the session hold just these tokens, and returns the logits of the last."""
         with self._exclusive():
             tokens = self.tokens_that_fit(ids, 0)
             self.rewind(self.shared_prefix(tokens))
-            return self.feed(tokens[self.length :])
+            (logits,) = self.preview(new := tokens[self.length :], 1)
+            self.accept(*new)
+        return logits

@@ -18,7 +18,7 @@ EVERY_KERNEL = "*"
 ATTENTION = "attention"
 """It names every `qcc.attention` in a program."""
 SPLIT_SUFFIX = "_split"
-JOINER = "__"
+JOINER = "_and_"
 """It stands between the labels of kernels that share a launch."""
 """It names the launch that sums the parts of K, before the kernel's own."""
 OPERANDS = ("lhs", "rhs")

@@ -200,13 +200,10 @@ def _scaled_matmul(op: Instance) -> Array:
 
 def _attention(op: Instance) -> Array:
     q, k, v, scale = (array.astype(F64) for array in op.arrays[:4])
-    others = [other for other in op.arrays[4:] if other.dtype != np.int64]
-    count = next((max(int(x), 0) for x in op.arrays[4:] if x.dtype == np.int64), None)
-    k, v = (np.repeat(x[..., :count, :], q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
+    k, v = (np.repeat(x, q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
     scores, sinks = q @ k.mT * scale, np.array(-np.inf)
     fills = iter(op.fields.get("fills") or ())
-    for other in sorted(others, key=np.ndim):
-        other = other[..., : k.shape[-2]] if other.ndim == q.ndim else other
+    for other in sorted(op.arrays[4:], key=np.ndim):
         if other.ndim == q.ndim - 2:
             sinks = other[..., None, None]
         elif not other.ndim:

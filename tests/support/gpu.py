@@ -181,6 +181,7 @@ class FakeBindings:
 
     def _MemcpyDtoDAsync(self, target, source, size, stream):
         assert {target, source} <= self.live
+        self.memory.write(target, self.memory.read(source, size))
         self.clock += 1
 
     def _TensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, steps, *modes):

@@ -1,19 +1,19 @@
 """Translates kernels for an NVIDIA GPU, where a task is a thread block."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from qcc.backends import planning
-from qcc.backends.llvm.ir import Function, Module
+from qcc.backends.llvm.ir import Function, Module, Value, i64
 from qcc.backends.ptx.hopper_kernel import HopperKernel
 from qcc.backends.ptx.kernel import Kernel, special_register
 from qcc.dialects import module, vec
 from qcc.dialects.base import expect
 from qcc.runtime.gpu.launches import MAX_BLOCKS, MAX_PARAMETERS
-from qcc.runtime.plan import Launch, Steps, launches
+from qcc.runtime.plan import Launch, Steps, kernel_sizes, launches
 from qcc.support.errors import InvalidValue
 from qcc.targets import Target
 
@@ -23,8 +23,14 @@ _GLOBAL = "ptr addrspace(1)"
 def translate(program: ModuleOp, target: Target, name: str) -> Module:
     result = Module(target.triple, "convergent nounwind")
     result.parts["shared"] = "@qcc_shared = external addrspace(3) global [0 x i8], align 1024"
-    sizes, kernels = module.signature(program).all_sizes, module.kernels(program)
-    planned = {launch.kernel: launch for launch in launches(plan_of(program, name))}
+    signature, kernels, steps = (
+        module.signature(program),
+        module.kernels(program),
+        plan_of(program, name),
+    )
+    planned = {launch.kernel: launch for launch in launches(steps)}
+    indirect = kernel_sizes(steps, signature)
+    sizes = {size: size in indirect for size in signature.all_sizes}
     for kernel, function in kernels.items():
         if launch := planned.get(f"{name}_{kernel}"):
             limit = target.device.shared_bytes if target.device else 0
@@ -51,8 +57,9 @@ def plan_of(program: ModuleOp, name: str) -> Steps:
 
 
 def _define_kernel(
-    result: Module, launch: Launch, kernel: func.FuncOp, target: Target, sizes: Sequence[str]
+    result: Module, launch: Launch, kernel: func.FuncOp, target: Target, sizes: Mapping[str, bool]
 ) -> None:
+    """`sizes` says of each whether it may be passed by address."""
     bounds = f' "nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="1"'
     f, block = Function(result, launch.kernel, "ptx_kernel void", bounds), kernel.body.block
     known = {size: f.parameter("i64", size) for size in sizes}
@@ -61,6 +68,7 @@ def _define_kernel(
         f.parameter(_GLOBAL, arg.name_hint, _attributes(arg, launch, arrives))
         for arg in block.args[1:]
     ]
+    known |= {size: _fetched(f, known[size]) for size, may_be in sizes.items() if may_be}
     if any(atom.reads_in_place for atom in target.atoms):
         translator = HopperKernel(f, target, known, kernel, launch)
     else:
@@ -77,3 +85,10 @@ def _attributes(buffer: SSAValue, launch: Launch, arrives: bool) -> str:
         return "" if arrives else "noalias"
     may_change = launch.is_dependent and not module.is_constant_argument(buffer)
     return "" if may_change else "noalias readonly"
+
+
+def _fetched(f: Function, size: Value) -> Value:
+    def load() -> list[Value]:
+        return [f.load("i64", f.convert("inttoptr", f.binary("sub", i64(0), size), _GLOBAL), 8)]
+
+    return f.branch(f.compare("icmp slt", size, i64(0)), load, lambda: [size])[0]

@@ -18,7 +18,7 @@ from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, I64, DType, working_dtype
+from qcc.symbolic.dtypes import BOOL, F32, F64, FLOATS, DType, working_dtype
 from qcc.symbolic.expr import ONE, Expr
 
 
@@ -28,6 +28,8 @@ class AttentionOptions:
     window: Any
     scale: Any
     softcap: Any
+    result: DType | None = None
+    """The result's type, if it is not the queries'."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.causal, bool | np.bool):
@@ -50,14 +52,6 @@ def attention(
     if narrow and short and q.shape[-1] == k.shape[-1] and shapes.attention_group(q.shape, k.shape):
         return _as_op(q, k, v, mask, options, sinks)
     return _spelled_out(q, k, v, mask, options, sinks)
-
-
-def over_cache(
-    q: Node, k: Node, v: Node, length: Node, options: AttentionOptions, dtype: DType
-) -> Node:
-    """Attends to the first `length` keys, without the host knowing how many those are."""
-    op = _as_op(q, k, v, None, options, None)
-    return Node("attention", (*op.operands, cast(length, I64)), dtype, op.shape, op.fields)
 
 
 def _checked_sinks(sinks: Node, q: Node) -> Node:
@@ -86,7 +80,8 @@ def _as_op(
         operands.append(views.spread_to(cast(sinks, F32), q.shape[:-2]))
     window = None if options.window is None else [_width(options.window)]
     fields = {"causal": bool(options.causal or window) or None, "window": window}
-    return Node("attention", tuple(operands), q.dtype, (*q.shape[:-1], v.shape[-1]), fields)
+    shape = *q.shape[:-1], v.shape[-1]
+    return Node("attention", tuple(operands), options.result or q.dtype, shape, fields)
 
 
 def _checked_mask(mask: Node, dtype: DType) -> Node:
@@ -118,7 +113,7 @@ def _spelled_out(
     sinks = sinks and _grouped(views.reshaped(cast(sinks, wide), [*sinks.shape, ONE, ONE]), heads)
     mixed = _softmax_times(scores, values, sinks)
     merged = views.reshaped(mixed, (*mixed.shape[:-4], *q.shape[-3:-1], mixed.shape[-1]))
-    return cast(merged, q.dtype)
+    return cast(merged, options.result or q.dtype)
 
 
 def _conforming(q: Node, k: Node, v: Node) -> tuple[Node, Node]:

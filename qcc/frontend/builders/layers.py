@@ -15,7 +15,7 @@ from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import FLOATS, I64, INTEGERS, U64, working_dtype
-from qcc.symbolic.expr import ONE
+from qcc.symbolic.expr import ONE, Expr
 
 
 def _check_floats(x: Node, name: str) -> None:
@@ -84,6 +84,14 @@ def _refuse_tiles(name: str, *nodes: Node) -> None:
         raise InvalidType(f"{name} does not work on tiles; use tile.copy_in and tile.copy_out")
 
 
+def _is_clipped(indices: Node, size: Expr) -> bool:
+    """Whether indices come from a `clip` to numbers within an axis."""
+    if indices.op != "minimum" or indices.operands[0].op != "maximum":
+        return False
+    ends = [node.operands[1].array for node in (indices.operands[0], indices)]
+    return all(end is not None and not end.ndim and 0 <= end < (size.constant or 0) for end in ends)
+
+
 def take(table: Node, indices: Node, axis: Any, clamped: bool = False) -> Node:
     """`clamped` is for indices that need no check, since they were computed to be in range."""
     _refuse_tiles("take", table, indices)
@@ -99,7 +107,10 @@ def take(table: Node, indices: Node, axis: Any, clamped: bool = False) -> Node:
     if indices.op == "dim":
         return slicing.index(table, (*[slice(None)] * number, indices.fields["at"][0]))
     shape = shapes.take(table.shape, indices.shape, number)
-    fields = {"axis": number, "clamped": clamped or None}
+    fields = {
+        "axis": number,
+        "clamped": clamped or _is_clipped(indices, table.shape[number]) or None,
+    }
     return Node("take", (table, cast(indices, I64)), table.dtype, shape, fields)
 
 

@@ -1,6 +1,7 @@
-"""Makes one launch of adjacent products that read the same tensor, such as Q, K and V.
+"""Makes one launch of adjacent kernels that are independent: products of one tensor, such as Q, K and
+V, or other kernels that are too short to fill the GPU.
 
-    tile.parallel "q" (%task in 64) { Q }           tile.parallel "q__k" (%task in 80) {
+    tile.parallel "q" (%task in 64) { Q }           tile.parallel "q_and_k" (%task in 80) {
     tile.parallel "k" (%task in 16) { K }     ->      if %task < 64 { Q } else { K at %task - 64 } }
 
 They keep their own formats, tiles and epilogues. Of kernels with variants only the first merges,
@@ -22,11 +23,13 @@ from qcc.dialects.builder import Builder, loop_block
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.types import BufferType, memory_of
 from qcc.passes.analysis import kernels, routines
+from qcc.passes.analysis.problem import estimate
 from qcc.passes.settings import Settings
 from qcc.symbolic.expr import Expr, maximum, total
 from qcc.symbolic.memory import GLOBAL
 from qcc.symbolic.schedule import JOINER
 from qcc.targets import Target
+from qcc.targets.target import Device
 
 _MOST = 4
 _PASSIVE = graph.ConstantOp | tile.AllocOp | vec.TestOp | vec.IndexOp
@@ -49,6 +52,10 @@ class Member:
     @property
     def first(self) -> tile.ParallelOp:
         return next(op for op in self.code.walk() if isinstance(op, tile.ParallelOp))
+
+    @property
+    def atoms(self) -> list[str]:
+        return [op.atom.data for op in self.first.walk() if isinstance(op, tile.ContractOp)]
 
     @property
     def others(self) -> list[Operation]:
@@ -97,8 +104,11 @@ def _member(op: Operation, functions: dict[str, FuncOp], target: Target) -> Memb
     first = block.first_op if block else member.code
     if not isinstance(first, tile.ParallelOp):
         return None
-    atoms = [target.atom(c.atom.data) for c in first.walk() if isinstance(c, tile.ContractOp)]
-    return member if atoms and not any(atom.reads_in_place for atom in atoms) else None
+    is_short = estimate(first.bounds[0], 1) <= cast(Device, target.device).processors
+    is_plain = not (
+        first.schedule or any(target.atom(name).reads_in_place for name in member.atoms)
+    )
+    return member if is_plain and (member.atoms or is_short) else None
 
 
 def _can_join(run: Sequence[Member], new: Member) -> bool:
@@ -109,7 +119,8 @@ def _can_join(run: Sequence[Member], new: Member) -> bool:
     if (first.predicates, first.first.threads) != (new.predicates, new.first.threads):
         return False
     shared = set(first.buffers()).intersection(new.buffers())
-    if len(run) == _MOST or all(map(routines.is_constant, shared)):
+    are_siblings = first.atoms and new.atoms and not all(map(routines.is_constant, shared))
+    if len(run) == _MOST or not (are_siblings or not any(m.atoms for m in (*run, new))):
         return False
     return not any(is_disturbed(old, new) or is_disturbed(new, old) for old in run)
 

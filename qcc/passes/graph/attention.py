@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
@@ -24,7 +24,7 @@ from qcc.dialects.types import BufferType, dtype_of, memory_of
 from qcc.frontend.builders.sizes import as_expr
 from qcc.frontend.graph import Node
 from qcc.frontend.tile import GlobalTensor, block_idx
-from qcc.frontend.tile.indices import shown
+from qcc.frontend.tile.indices import MAX_AXES, shown
 from qcc.frontend.tile.trace import Trace
 from qcc.library.attention import FEWEST_STEPS, Attention, Partial
 from qcc.passes.analysis import kernels
@@ -46,29 +46,44 @@ _FEW = 4
 _FEW_ON_GPU, _MOST_PARTS = 8, 32
 _TASKS_EACH = 4
 """So many warps on each of a GPU's processors keep its memory busy."""
-_LENGTH, _IS_LAST = 3, 4
-"""The numbers of the variables that a task has beside those of its grid's axes."""
 
 
 def decompose(builder: Builder, op: graph.AttentionOp, label: str, settings: Settings) -> SSAValue:
-    result = kernels.allocate(builder, memory_of(op.result), "attention")
-    if memory_of(result).elements == 0:
+    memory, order = memory_of(op.result), _order_in_memory(op, settings.target)
+    shape = tuple(memory.shape[axis] for axis in order)
+    result = kernels.allocate(builder, replace(memory, shape=shape), "attention")
+    if memory.elements != 0:
+        _build_tasks(_Tasks(builder, op, result, order, settings), op, label, settings.target)
+    if order == sorted(order):
         return result
+
+    def element(at: Indices) -> SSAValue:
+        return kernels.read(builder, result, [at[axis] for axis in order])
+
+    return kernels.make_tensor(builder, "attention", kernels.axes(op.result), element)
+
+
+def _order_in_memory(op: graph.AttentionOp, target: Target) -> list[int]:
+    """Where the heads are joined next, a GPU stores them so, and its product then copies whole
+    rows."""
+    user, axes = op.result.get_user_of_unique_use(), list(range(len(memory_of(op.q).shape)))
+    is_moved = isinstance(user, graph.TransposeOp) and user.order.data[-1] == axes[-1]
+    return list(cast(graph.TransposeOp, user).order.data) if target.is_gpu and is_moved else axes
+
+
+def _build_tasks(tasks: "_Tasks", op: graph.AttentionOp, label: str, target: Target) -> None:
     queries, length = memory_of(op.q).shape[-2], memory_of(op.k).shape[-2]
-    device = settings.target.device
+    device = target.device
     most = _FEW_ON_GPU if device else max(1, _FEW // op.group)
     is_few = minimum(maximum(most + 1 - queries, 0), 1)
-    has_few_keys = length == queries and queries.variables  # wherever the queries are few
-    if has_few_keys or (op.length and not device):
+    if length == queries and queries.variables:  # a few queries then have as few keys
         is_few = ZERO
-    tasks = _Tasks(builder, op, result, settings)
     if is_few != 0 and device:
         tasks.few_queries_at_once(label, is_few, device.processors)
     elif is_few != 0:
         tasks.few_queries(label, queries * is_few)
     if is_few != 1:
         tasks.many_queries(label, 1 - is_few)
-    return result
 
 
 def _is_for_tensor_cores(op: graph.AttentionOp, target: Target) -> bool:
@@ -116,12 +131,16 @@ class _Tasks:
     """Builds tasks, each of which sees the tensors of one batch and key head."""
 
     def __init__(
-        self, builder: Builder, op: graph.AttentionOp, result: SSAValue, settings: Settings
+        self,
+        builder: Builder,
+        op: graph.AttentionOp,
+        result: SSAValue,
+        order: Sequence[int],
+        settings: Settings,
     ):
+        """`result` has its axes in this `order`."""
         self.builder, self.group, self.options = builder, op.group, _options(op, settings)
-        *self.heads, self.capacity, _ = memory_of(op.k).shape
-        self.given_length, self.loaded_length = op.length, Var("block", _LENGTH, self.capacity + 1)
-        self.length = Expr.of(self.loaded_length) if op.length else self.capacity
+        *self.heads, self.length, _ = memory_of(op.k).shape
         self.head: Indices = ()
         """The batch and key head of the task that is being built."""
         self.tensors: dict[Node, tuple[SSAValue, Callable[[Indices], Indices]]] = {}
@@ -133,14 +152,13 @@ class _Tasks:
             q=self._by_rows(op.q),
             k=self._by_head(op.k),
             v=self._by_head(op.v),
-            out=self._by_rows(result),
+            out=self._by_rows(op.result, result, order),
             scale=self._scalar(op.scale),
             cap=self._scalar(op.cap) if op.cap else None,
             sinks=self._of_heads(op.sinks, memory_of(op.q).shape[-2]) if op.sinks else None,
             masks=[self._by_rows(mask) for mask in op.masks],
             fills=[fill.array for fill in op.fields().get("fills", ())],
             group=op.group,
-            length=shown(self.length),
             past=shown(self.length - memory_of(op.q).shape[-2]),
             causal=op.causal is not None,
             window=shown(op.window.data[0]) if op.window else None,
@@ -165,15 +183,18 @@ class _Tasks:
         shape = memory_of(value).shape[len(self.heads) :]
         return self._view(value, shape, lambda at: (*self.head, *at))
 
-    def _by_rows(self, value: SSAValue) -> GlobalTensor:
+    def _by_rows(
+        self, value: SSAValue, stored: SSAValue | None = None, order: Sequence[int] = ()
+    ) -> GlobalTensor:
         """Views a tensor with the queries' heads as a matrix, with a row for each in the group."""
         *_, queries, columns = memory_of(value).shape
 
         def subscripts(at: Indices) -> Indices:
             (*batch, head), (row, column) = self.head, at
-            return *batch, head * self.group + row % self.group, row // self.group, column
+            at = *batch, head * self.group + row % self.group, row // self.group, column
+            return [at[axis] for axis in order] or at
 
-        return self._view(value, (queries * self.group, columns), subscripts)
+        return self._view(stored or value, (queries * self.group, columns), subscripts)
 
     def _of_heads(self, value: SSAValue, queries: Expr) -> GlobalTensor:
         """Views a number for each head as one for each row."""
@@ -197,13 +218,13 @@ class _Tasks:
         attention = replace(self.attention, block_rows=height, block_keys=keys)
         blocks, wanted = ceildiv(rows, height) * is_used, _TASKS_EACH * processors
         parts = min(math.ceil(wanted / estimate(product(self.heads), 1)), _MOST_PARTS)
-        parts = min(parts, math.ceil(estimate(self.capacity, 2**20) / (FEWEST_STEPS * keys)) or 1)
+        parts = min(parts, math.ceil(estimate(self.length, 2**20) / (FEWEST_STEPS * keys)) or 1)
         partials = self._partials((blocks, Expr.of(parts), Expr.of(height)))
         memory = BufferType(Memory(I32, (*self.heads, blocks)))
         counters = self._by_head(self.builder.make(tile.AllocOp, [], [memory], zeroed=True).result)
 
         def arrive(tasks: Any) -> Any:
-            is_last, number = Var("block", _IS_LAST, Expr.of(2)), as_expr(block_idx(1))
+            is_last, number = Var("block", MAX_AXES, Expr.of(2)), as_expr(block_idx(1))
             fields = {"at": (number,), "tasks": as_expr(tasks), "is_last": is_last}
             Node(ARRIVE, (counters.node,), BOOL, (), fields, location="UB")
             return shown(Expr.of(is_last))
@@ -255,9 +276,6 @@ class _Tasks:
                 var: self.builder.let("block", index) if count.variables else index
                 for var, count, index in zip(variables, grid, reversed(at), strict=False)
             }
-            if self.given_length:
-                loaded = self.builder.load_index(self.given_length, (), self.capacity + 1, "length")
-                block[self.loaded_length] = loaded
             stages = StageBuilder(self.builder, ATTENTION, self.tensors, layout)
             stages.build(trace.scopes[0].nodes, block)
         fields: dict[str, Any] = {"label": label, "extents": [product(extents)]}

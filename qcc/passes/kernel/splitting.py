@@ -60,6 +60,11 @@ def split_at(op: MapOp, wanted: Iterable[Expr]) -> list[MapOp]:
     return []
 
 
+def unroll(op: MapOp, axis: int) -> list[MapOp]:
+    """Makes each step of a static loop a piece."""
+    return _split(op, axis, [Expr.of(n) for n in range(op.bounds[axis].at({}) + 1)])
+
+
 def has_equal_pieces(op: MapOp, loop: Var) -> bool:
     return len({end - start for start, end in pairwise(_cuts(op, loop))}) == 1
 

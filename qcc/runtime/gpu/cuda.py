@@ -1,7 +1,7 @@
 """Runs a program on a GPU. A call on GPU tensors only enqueues work, on the caller's stream."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +12,12 @@ from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Binding, Code
 from qcc.runtime.gpu.driver import driver
 from qcc.runtime.gpu.frameworks import Described, Framework, framework_of
-from qcc.runtime.gpu.freeing import free_pending
+from qcc.runtime.gpu.freeing import free_pending, freed_with
 from qcc.runtime.gpu.graphs import Graph
 from qcc.runtime.gpu.launcher import Launcher
 from qcc.runtime.gpu.loaded import Loaded
 from qcc.runtime.gpu.resident import Resident, Session
+from qcc.runtime.gpu.stateful import Stateful
 from qcc.runtime.signature import Parameter
 from qcc.support.errors import InvalidType, InvalidValue, Unavailable
 from qcc.symbolic.dtypes import U8, Array, DType
@@ -258,6 +259,12 @@ class Cuda:
             session = Session(self._load(context), cleanup)
             binding = self._code.bind(tuple(array.shape for array in inputs), sizes)
             yield Resident(session, binding, staged.place(self._code, binding, session, inputs))
+
+    def with_state(self, shapes: Mapping[int, tuple[int, ...]]) -> Stateful:
+        with driver().context(None) as context:
+            session = Session(self._load(context), ExitStack())
+            freed_with(session, session.cuda, context).push(session.cleanup)
+        return Stateful(self._code, session, shapes)
 
     def _load(self, context: Any) -> Loaded:
         cuda = driver()

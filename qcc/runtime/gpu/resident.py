@@ -1,11 +1,12 @@
 """Calls on NumPy arrays, which are copied to the GPU: one call, or many that are timed."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import pairwise
 
 from qcc.runtime.gpu.code import Binding
+from qcc.runtime.gpu.graphs import Graph
 from qcc.runtime.gpu.launches import SizedLaunch
 from qcc.runtime.gpu.loaded import Allocations, Loaded
 
@@ -14,7 +15,7 @@ _BURST = 8
 
 
 class Session(Allocations):
-    """Runs one call on NumPy arrays. The default stream orders its copies and launches."""
+    """Runs calls on NumPy arrays. The default stream orders the copies and launches."""
 
     def __init__(self, loaded: Loaded, cleanup: ExitStack):
         super().__init__(loaded.cuda, cleanup)
@@ -25,6 +26,25 @@ class Session(Allocations):
 
     def launch(self, step: SizedLaunch, bases: Sequence[int]) -> None:
         self.loaded.launch(step, bases, 0)
+
+    def active(self) -> AbstractContextManager[None]:
+        return self.cuda.pushed(self.loaded.context)
+
+    def clear(self, address: int, size: int) -> None:
+        self.cuda.call("cuMemsetD8Async", address, 0, size, 0)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self.cuda.call("cuMemcpyDtoDAsync", target, source, size, 0)
+
+    def prepared(
+        self, steps: Sequence[SizedLaunch], bases: Sequence[int], as_graph: bool
+    ) -> Callable[[], object]:
+        enqueue = partial(self.loaded.launcher(steps), self.loaded.without_constants(bases))
+        if not as_graph:
+            return partial(enqueue, 0)
+        return Graph(
+            self.loaded, enqueue, stream=lambda: 0, written=lambda: None, results=None
+        ).replay
 
 
 class Resident:

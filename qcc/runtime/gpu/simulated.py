@@ -1,8 +1,10 @@
 """Runs a program's PTX in the simulator."""
 
 import math
-from collections.abc import Generator, Sequence
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from qcc import simulator
 from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Code
 from qcc.runtime.gpu.launches import SizedLaunch
+from qcc.runtime.gpu.stateful import Stateful
 from qcc.support.errors import SimulatedFault
 from qcc.symbolic.dtypes import Array, DType
 
@@ -29,6 +32,13 @@ class Simulated:
         with _faults():
             return staged.call(self._code, session, given, out)
 
+    def with_state(self, shapes: Mapping[int, tuple[int, ...]]) -> Stateful:
+        return Stateful(self._code, self._lasting, shapes)
+
+    @cached_property
+    def _lasting(self) -> "_Session":
+        return _Session(self._code, self._module)
+
 
 @contextmanager
 def _faults() -> Generator[None]:
@@ -41,10 +51,29 @@ def _faults() -> Generator[None]:
 class _Session:
     def __init__(self, code: Code, module: simulator.Module):
         self._code, self._module, self._memory = code, module, simulator.Memory()
+        self._constants: list[int] = []
+        self._lock = threading.RLock()
         self.statistics: dict[str, simulator.Statistics] = {}
 
     def constants(self) -> Sequence[int]:
-        return [staged.upload(self, array) for array in self._code.constants]
+        self._constants = self._constants or [staged.upload(self, a) for a in self._code.constants]
+        return self._constants
+
+    @contextmanager
+    def active(self) -> Generator[None]:
+        with self._lock, _faults():
+            yield
+
+    def clear(self, address: int, size: int) -> None:
+        self.write(address, np.zeros(size, np.uint8))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self.write(target, self._memory.read(source, size))
+
+    def prepared(
+        self, steps: Sequence[SizedLaunch], bases: Sequence[int], as_graph: bool
+    ) -> Callable[[], object]:
+        return lambda: [self.launch(step, bases) for step in steps]
 
     def allocate(self, size: int) -> int:
         return self._memory.allocate(size)
@@ -73,7 +102,7 @@ class _Session:
         )
         arguments = [*step.arguments(bases), *(view.encoded() for view in maps)]
         for base, offset, size in step.cleared:
-            self._memory.write(bases[base] + offset, np.zeros(size, np.uint8))
+            self.clear(bases[base] + offset, size)
         self.statistics[launch.kernel] = self._module.launch(
             launch.kernel, *shape, arguments, self._memory, dependent=step.overlaps
         )

@@ -10,6 +10,7 @@ from qcc.dialects.kernel import ContractOp, MapOp
 from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import LookupOp
 from qcc.dialects.types import dtype_of
+from qcc.passes.analysis import kernels
 from qcc.passes.kernel import guards
 from qcc.passes.kernel.inlining import contractions
 from qcc.passes.kernel.inlining.dataflow import (
@@ -22,6 +23,7 @@ from qcc.passes.kernel.inlining.dataflow import (
 )
 from qcc.passes.kernel.inlining.sites import Site, sites_of, would_recompute
 from qcc.passes.kernel.merging import merge
+from qcc.passes.kernel.splitting import split_divided_loop, unroll
 from qcc.symbolic.dtypes import FLOATS, I32
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.indexing import divisions
@@ -68,7 +70,7 @@ def to_kernel(producer: MapOp, flow: Dataflow, target: Target) -> str | None:
     if obstacle:
         return obstacle
     if producer in flow.epilogues:
-        return _to_epilogue(producer, sites, target)
+        return _to_epilogue(producer, sites, flow, target)
     return _to_prologue(producer, sites, flow)
 
 
@@ -158,15 +160,45 @@ def _to_prologue(producer: MapOp, sites: list[Site], flow: Dataflow) -> str | No
     return _REPEATED if len(sites) > MAX_COPIES else None
 
 
-def _to_epilogue(producer: MapOp, sites: list[Site], target: Target) -> str | None:
+def _to_epilogue(producer: MapOp, sites: list[Site], flow: Dataflow, target: Target) -> str | None:
     """A contraction, and whatever follows it, is computed only once."""
     if any(site.in_operand for site in sites):
         return "it follows a contraction or a gather, and is an operand of another contraction"
     while would_recompute(producer, sites):
-        if not _merge_two_consumers(sites):
+        if not (_merge_two_consumers(sites) or _unroll_pairs(producer, sites, flow, target)):
             return _REPEATED
         sites = sites_of(producer)
     return contractions.obstacle(producer, target) if producer.contractions else None
+
+
+def _unroll_pairs(producer: MapOp, sites: list[Site], flow: Dataflow, target: Target) -> bool:
+    """Unrolls a consumer's loop over pairs whose members need each other, as in RoPE, and returns
+    whether there was one. The halves of the weights then make two products with one epilogue, which
+    spares a GPU a launch."""
+    if not target.is_gpu or len(sites) != 2 or sites[0].kernel is not sites[1].kernel:
+        return False
+    op, (first, second) = sites[0].kernel, sites
+    if op.is_stage or op.ordered or op.loaded_indices or has_fold(op):
+        return False
+    if not _has_constant_weights(producer, flow):
+        return False
+    if split_divided_loop(op, [*first.at, *second.at]):  # which may bring that loop to light
+        return True
+    for var in (var for var in op.loops if var.extent == 2):
+        if tuple(index.substitute({var: 1 - Expr.of(var)}) for index in first.at) == second.at:
+            return bool(unroll(op, op.loops.index(var)))
+    return False
+
+
+def _has_constant_weights(op: MapOp, flow: Dataflow) -> bool:
+    """Whether an epilogue follows only products whose weights can be reordered for nothing."""
+    if op.contractions:
+        reads = (read for c in op.contractions for read in kernel.reads_of(c.inputs[1]))
+        return all(kernels.is_constant(read.source, flow.constants) for read in reads)
+    before = [read.source.owner for read in op.reads if read.source.owner in flow.epilogues]
+    return bool(before) and all(
+        isinstance(o, MapOp) and _has_constant_weights(o, flow) for o in before
+    )
 
 
 def _merge_two_consumers(sites: list[Site]) -> bool:
