@@ -4,8 +4,8 @@ python -m benchmarks.gpu              needs the `gpu-bench` extra, and PyTorch w
 python -m benchmarks.gpu --simulate   the same code on tiny shapes, with no GPU and no figures
 
 Each part is a process with a time limit, so a kernel that faults or hangs costs only its own part.
-A race runs only if the checks that it needs have passed. Its figures go to
-build/gpu-benchmarks.json.
+A race checks each result before it times it, and one of wgmma is skipped if its own check failed.
+The figures go to build/gpu-benchmarks.json. A run stops starting parts after `--seconds`.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from benchmarks.results import Results
 from benchmarks.tables import show
 from qcc import targets
 
-SECONDS = 470
+SECONDS = 560
 RESULTS = Path("build/gpu-benchmarks.json")
 
 
@@ -38,15 +38,21 @@ class Part(NamedTuple):
 
 PARTS = {
     "operators": Part("gpu_checks.operator_checks", 120),
-    "decoding": Part("gpu_checks.decoding_checks", 40),
+    "decoding": Part("gpu_checks.decoding_checks", 60),
+    "rows": Part("gpu_checks.row_checks", 40),
+    "attention": Part("gpu_checks.attention_checks", 40),
     "fp8": Part("gpu_checks.fp8_checks", 20, target="sm_89"),
     "wgmma": Part("gpu_checks.wgmma_checks", 45, target="sm_90a"),
+    "wgmma-attention": Part("gpu_checks.wgmma_attention_checks", 20, target="sm_90a"),
     "calls": Part("gpu_models.call_checks", 30),
-    "race-hopper": Part("gpu_race.hopper", 80, ("wgmma", "calls"), "sm_90a"),
-    "race-int4": Part("gpu_race.int4", 45, ("decoding", "calls")),
-    "race-llm": Part("gpu_models.language_model", 60, ("decoding", "calls")),
-    "race-layer": Part("gpu_race.int8_layer", 100, ("operators", "calls")),
-    "race-torch": Part("gpu_models.torch_compile", 60, ("operators", "calls")),
+    "race-llm": Part("gpu_models.language_model", 150),
+    "race-int4": Part("gpu_race.int4", 60),
+    "race-attention": Part("gpu_rows.attention", 40),
+    "race-wgmma-attention": Part("gpu_rows.attention_by_wgmma", 30, ("wgmma-attention",), "sm_90a"),
+    "race-hopper": Part("gpu_race.hopper", 100, ("wgmma",), "sm_90a"),
+    "race-reductions": Part("gpu_rows.reductions", 80),
+    "race-layer": Part("gpu_race.int8_layer", 100),
+    "race-torch": Part("gpu_models.torch_compile", 60),
 }
 
 
@@ -91,9 +97,9 @@ def outcome(command, seconds, **options):
         return f"stopped after {seconds:.0f} s"
 
 
-def run_parts(names, simulate):
+def run_parts(names, simulate, seconds=SECONDS):
     """Returns each part's outcome."""
-    outcomes, deadline = {}, time.monotonic() + SECONDS
+    outcomes, deadline = {}, time.monotonic() + seconds
     environment = os.environ | {"TRITON_INTERPRET": str(int(simulate))}
     for name in names:
         part, left = PARTS[name], deadline - time.monotonic()
@@ -106,8 +112,8 @@ def run_parts(names, simulate):
         else:
             print(f"\n## {name}\n", flush=True)
             command = [sys.executable, "-m", "benchmarks.gpu", "--part", name]
-            seconds = None if simulate else min(part.seconds, left)
-            outcomes[name] = outcome(command + ["--simulate"] * simulate, seconds, env=environment)
+            limit = None if simulate else min(part.seconds, left)
+            outcomes[name] = outcome(command + ["--simulate"] * simulate, limit, env=environment)
     return outcomes
 
 
@@ -116,13 +122,14 @@ def main():
     parser.add_argument("--simulate", action="store_true")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--part", choices=PARTS, help="run one part in this process")
+    parser.add_argument("--seconds", type=int, default=SECONDS)
     given = parser.parse_args()
     if given.part:
         sys.exit(bool(run_part(given.part, given.simulate)))
     if not given.simulate and targets.host.missing(targets.find("cuda")):
         sys.exit("there is no GPU; --simulate needs none")
-    outcomes = run_parts(given.only, given.simulate)
-    print("", *(f"{name:12} {result}" for name, result in outcomes.items()), sep="\n")
+    outcomes = run_parts(given.only, given.simulate, given.seconds)
+    print("", *(f"{name:20} {result}" for name, result in outcomes.items()), sep="\n")
     sys.exit(not all(result.startswith(("passed", "not for")) for result in outcomes.values()))
 
 

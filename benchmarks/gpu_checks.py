@@ -200,29 +200,58 @@ def wgmma_checks(options, largest):
     yield "wgmma on scaled blocks", partial(_scaled_blocks, shape[0], options | with_atom(atom))
 
 
+def _compare(function, inputs, tolerance, options):
+    program, expected = qcc.compile(function, *inputs, **options), qcc.evaluate(function, *inputs)
+    for _ in range(1 if options["simulate"] else 20):  # a race between blocks may be rare
+        assert_near(program(*inputs), expected, tolerance)
+
+
 def decoding_checks(options, largest):
     random, n = np.random.default_rng(0), min(largest, 512)
-
-    def compare(function, inputs, tolerance):
-        actual = qcc.compile(function, *inputs, **options)(*inputs)
-        assert_near(actual, qcc.evaluate(function, *inputs), tolerance)
-
     for dtype, rows in itertools.product(("int8", "float16"), (1, 70)):
         name = f"split K, {dtype}, m = {rows}"
         yield name, partial(_exact_product, dtype, (rows, 2100, n), options)
-    for type_, precision in ("Q4_0", "fast"), ("Q8_0", "fast"), ("Q4_0", "exact"):
-        weights = qcc.formats.quantize(random.normal(size=(n, 2048)).astype("f4"), type_)
-
-        def linear(x, weights=weights, precision=precision):
-            return qcc.linear(x, weights, precision=precision)
-
-        x, tolerance = (
-            random.normal(size=(1, 2048)).astype("f4"),
-            1e-2 if precision == "fast" else 1e-5,
+    x = random.normal(size=(1, 2048)).astype("f4")
+    for type_ in "Q4_0", "Q5_K", "Q6_K", "Q8_0", "MXFP4":
+        first, second = (
+            qcc.formats.quantize(random.normal(size=(size, 2048)).astype("f4"), type_)
+            for size in (n, 64)
         )
-        yield f"{type_}, {precision}", partial(compare, linear, [x], tolerance)
-    for queries in 1, largest // 4:
-        shapes = (1, 4, queries, 64), *[(1, 2, largest, 64)] * 2
-        inputs = [random.normal(size=shape).astype("f2") for shape in shapes]
-        attend = partial(compare, lambda q, k, v: qcc.attention(q, k, v, causal=True), inputs, 2e-3)
-        yield f"attention of {queries} queries", attend
+
+        def siblings(x, precision, weights=(first, second)):
+            y = qcc.rms_norm(x, np.ones(2048, "f4"))
+            return qcc.concat([qcc.linear(y, w, precision=precision) for w in weights], 1)
+
+        for precision, tolerance in [("fast", 2e-2)] + [("exact", 1e-5)] * (type_ == "Q4_0"):
+            function = partial(siblings, precision=precision)
+            yield f"{type_}, {precision}", partial(_compare, function, [x], tolerance, options)
+
+
+def row_checks(options, largest):
+    x = np.random.default_rng(0).random((9, 25 * largest + 3), "f4")
+    functions = {
+        "sum": lambda x: x.sum(), "sum of columns": lambda x: x.reshape(-1, 9).sum(0),
+        "cumsum": lambda x: x.cumsum(1), "argmax": lambda x: x.argmax(1),
+        "top_k": lambda x: qcc.top_k(x, 40)[1], "softmax": lambda x: qcc.softmax(x[:, :2000]),
+    }  # fmt: skip
+    for name, function in functions.items():
+        yield name, partial(_compare, function, [x], 1e-5, options)
+
+
+def attention_checks(options, largest, dtypes=("float16", "bfloat16")):
+    random, length = np.random.default_rng(0), min(largest, 1500)
+    sinks = random.normal(size=4).astype("f4")
+
+    def attend(q, k, v):
+        return qcc.attention(q, k, v, causal=True, sinks=sinks)
+
+    for dtype, depth, queries in itertools.product(dtypes, (64, 128), (1, length // 4)):
+        shapes = (1, 4, queries, depth), *[(1, 2, length, depth)] * 2
+        inputs = [random.normal(size=shape).astype(dtype) for shape in shapes]
+        name = f"attention in {dtype}, {queries} queries by {depth}"
+        yield name, partial(_compare, attend, inputs, 2e-3 if dtype == "float16" else 1e-2, options)
+
+
+def wgmma_attention_checks(options, largest):
+    options = options | {"target": "sm_90a"} | with_atom("wgmma.n128.bf16")
+    return attention_checks(options, largest, ["bfloat16"])

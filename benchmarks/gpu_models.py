@@ -12,11 +12,20 @@ import qcc
 from benchmarks.gpu_checks import assert_near
 from benchmarks.gpu_timing import Gpu
 from qcc import llm
+from qcc.llm import generation
+from qcc.llm.sampling import Sampler
 from tests.support import checkpoints
 
-SMOLLM2_135M = {
-    "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-    "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64,
+MODELS = {
+    "Llama 3.1 8B, with 8 of its layers": {
+        "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
+        "head_dim": 128, "num_hidden_layers": 8, "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "SmolLM2-135M": {
+        "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64,
+    },
 }  # fmt: skip
 
 
@@ -59,22 +68,37 @@ def call_checks(options, _):
         yield from {"a side stream": side_stream, "a graph": graph, "many calls": cost}.items()
 
 
+def _random_q4_0(shape, random):
+    """Quantizing random floats would take minutes. These blocks have about the same spread."""
+    blocks = random.integers(0, 256, (shape[0], shape[1] // 32, 18), np.uint8)
+    scales = random.choice([-1, 1], blocks.shape[:2]) * shape[1] ** -0.5 / 4.6
+    blocks[..., :2] = scales.astype(np.float16)[..., None].view(np.uint8)
+    return blocks.reshape(shape[0], -1)
+
+
 def language_model(options):
-    """It has SmolLM2-135M's shapes, with random weights. The cache stays on the GPU."""
-    gpu, config = Gpu(options), checkpoints.SMALL | checkpoints.ARCHITECTURES["llama3"]
-    config, past = (config | SMOLLM2_135M, 128) if gpu.is_real else (config, 3)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        checkpoints.write_gguf(path, config, checkpoints.random_tensors(config), "Q4_0")
-        model, reference = (llm.load(path, context=256, **own) for own in (options, {}))
-        program, ids = model.program, np.arange(past + 1, dtype=np.int32)
-        shape = 2, model.config.kv_heads, model.context, model.config.head_dim
-        cache = [gpu.tensor(np.zeros(shape, np.float16)) for _ in range(model.config.layers)]
-        program.call_flat((gpu.tensor(ids[:past]), *cache, 0, 1))
-        step = gpu.tensor(ids[past:]), *cache, past, 1
-        assert_near(gpu.array(program.call_flat(step))[0], reference.session().feed(ids), 0.05)
-    seconds = gpu.elapsed(program.capture(*step).replay) if gpu.is_real else np.nan
-    yield "step", {"past": past, "rate": 1 / seconds}
+    """Generates tokens, each from the last, by the clock on the wall. The weights are random."""
+    gpu, random = Gpu(options), np.random.default_rng(0)
+    bandwidth, (prompt, count) = gpu.bandwidth(), (128, 256) if gpu.is_real else (3, 3)
+    for name, sizes in MODELS.items() if gpu.is_real else [("A toy", {})]:
+        config = checkpoints.SMALL | checkpoints.ARCHITECTURES["llama3"] | sizes
+        tensors = {
+            key: _random_q4_0(shape, random) if shape[1:] else np.ones(shape)
+            for key, shape in checkpoints.shapes(config).items()
+        }
+        read = sum(tensor.nbytes for key, tensor in tensors.items() if "embed" not in key)
+        with tempfile.TemporaryDirectory() as folder:
+            path = checkpoints.write_gguf(Path(folder, "model.gguf"), config, tensors, "Q4_0")
+            model, reference = (llm.load(path, context=512, **own) for own in (options, {}))
+            ids, greedy = list(range(prompt)), Sampler(0, None, None, None, None)
+            session = model.session()
+            for limit in 2, count:  # the first run records the graph
+                statistics = llm.Statistics()
+                made = list(generation.tokens(session, ids, greedy, limit, (), False, statistics))
+            expected = reference.session().feed(ids + made)
+            assert_near(session.feed(made[-1:]), expected, 0.1)
+        rate = (count - 1) / statistics.seconds
+        yield "step", {"case": name, "rate": rate, "share": rate * read / bandwidth}
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """Products on a GPU, with a float16 result, against PyTorch and Triton."""
 
-import sys
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ import triton
 import triton.language as tl
 
 import qcc
-from benchmarks.gpu_checks import E4M3, assert_near, with_atom
+from benchmarks.gpu_checks import E4M3, with_atom
 from benchmarks.gpu_timing import Gpu
 from benchmarks.tables import label
 
@@ -18,6 +17,8 @@ SHAPES = [
     (512, 1024, 4096), (1024, 1024, 1024), (197, 771, 1001),
 ]  # fmt: skip
 _TRITON_TILES = [(128, 256, 128, 8), (128, 128, 128, 4), (64, 64, 128, 4), (16, 32, 256, 4)]
+
+_HOPPER_ATOMS = {"int8": ["n256.s8", "n128.s8"], E4M3: ["n128.e4m3"], "bfloat16": ["n256.bf16"]}
 
 
 @triton.jit
@@ -42,6 +43,8 @@ def _triton_layer(
 def _torch_layer(x, w, x_scale, w_scale, bias):
     if x.dtype == torch.int8:
         y = torch._int_mm(x, w.T).float()
+    elif x.dtype == torch.bfloat16:
+        y = torch.mm(x, w.T).float()
     else:
         one = torch.ones((), device=x.device)
         y = torch._scaled_mm(x, w.T, one, one, out_dtype=torch.float32)
@@ -98,16 +101,9 @@ class _Layer:
         ]
 
     def seconds(self, contender):
-        """One contender's failure must not cost the other figures, but a rehearsal must show it."""
-        try:
-            calls = contender()
-            assert_near(self.gpu.array(calls[0]())[self.rows], self.expected, 2e-3)
-            return self.gpu.seconds(calls)
-        except Exception as error:
-            if not self.gpu.is_real:
-                raise
-            print(f"{contender} failed at {self.shape}: {str(error)[:300]}", file=sys.stderr)
-            return np.nan
+        return self.gpu.checked_seconds(
+            contender, self.expected, 5e-3 if self.w.itemsize == 2 else 2e-3, self.rows
+        )
 
 
 def int8_layer(options):
@@ -129,8 +125,8 @@ def int8_layer(options):
 
 def hopper(options):
     gpu = Gpu(options | {"target": "sm_90a"})
-    for size in (8192, 2048) if gpu.is_real else (32,):
-        for dtype, atoms in ("int8", ["n256.s8", "n128.s8"]), (E4M3, ["n128.e4m3"]):
+    for size in (8192,) if gpu.is_real else (32,):
+        for dtype, atoms in _HOPPER_ATOMS.items():
             layer = _Layer(gpu, size, size, size, dtype)
             ours = {f"wgmma.{a}": partial(layer.ours, **with_atom(f"wgmma.{a}")) for a in atoms}
             for name, contender in (
@@ -140,21 +136,40 @@ def hopper(options):
                 yield "products", {"case": name, "size": size, "dtype": dtype, "tops": speed}
 
 
+def _int4pack(gpu, weights, x):
+    """PyTorch's kernel on the same weights, each of which is `(code - 8) * scale + 0` to it."""
+    (blocks,), (n, k) = weights.tensors, weights.shape
+    blocks = np.asarray(blocks).reshape(n, -1, 18)
+    codes = np.concatenate([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1).reshape(n, k)
+    scales = blocks[..., :2].copy().view(np.float16)[..., 0].T
+    scales = gpu.tensor(np.stack([scales, 0 * scales], -1)).bfloat16()
+    if not gpu.is_real:
+        packed = torch._convert_weight_to_int4pack_for_cpu(gpu.tensor(codes.astype("i4")), 1)
+        return [partial(torch._weight_int4pack_mm_for_cpu, x, packed, 32, scales)]
+    packed = torch._convert_weight_to_int4pack(gpu.tensor(codes[:, ::2] << 4 | codes[:, 1::2]), 8)
+    copies = (packed.clone() for _ in range(gpu.cold_copies(blocks.nbytes)))
+    return [partial(torch._weight_int4pack_mm, x, copy, 32, scales) for copy in copies]
+
+
 def int4(options):
-    """One row by Q4_0's weights, counting the file's bytes."""
+    """One row of bfloat16 by Q4_0's weights, counting the file's bytes."""
     gpu, random = Gpu(options), np.random.default_rng(0)
     bandwidth = gpu.bandwidth()
-    for k, n in ((4096, 14336), (8192, 2048)) if gpu.is_real else [(256, 32)]:
-        x, size = random.standard_normal((1, k), "f4"), k * n * 18 // 32
+    for k, n in ((4096, 14336), (4096, 4096)) if gpu.is_real else [(256, 32)]:
+        x, size = gpu.tensor(random.standard_normal((1, k), "f4")).bfloat16(), k * n * 18 // 32
         weights = qcc.formats.quantize(random.standard_normal((n, k), "f4"), "Q4_0")
-        expected, tensor = x @ weights.dequantize().T, gpu.tensor(x)
-        for precision in "fast", "exact":
+        expected = gpu.array(x) @ weights.dequantize().T
 
-            def linear(x, weights=weights, precision=precision):
+        def ours(precision, weights=weights, x=x, size=size):
+            def linear(x):
                 return qcc.linear(x, weights, precision=precision)
 
-            programs = [qcc.compile(linear, x, **options) for _ in range(gpu.cold_copies(size))]
-            assert_near(gpu.array(programs[0](tensor)), expected, 1e-2)
-            seconds = gpu.seconds([partial(program, tensor) for program in programs])
-            figures = {"qcc_us": 1e6 * seconds, "share": size / seconds / bandwidth}
-            yield "one_row", {"case": label(k, n), "precision": precision} | figures
+            return [gpu.ours(linear, [x])[0] for _ in range(gpu.cold_copies(size))]
+
+        contenders = {f"qcc, {name}": partial(ours, name) for name in ("fast", "exact")}
+        for name, contender in (
+            contenders | {"PyTorch": partial(_int4pack, gpu, weights, x)}
+        ).items():
+            seconds = gpu.checked_seconds(contender, expected, 1e-2)
+            figures = {"us": 1e6 * seconds, "share": size / seconds / bandwidth}
+            yield "one_row", {"case": label(k, n), "contender": name} | figures

@@ -2,9 +2,14 @@
 
 import itertools
 import statistics
+import sys
+from functools import partial
 
 import numpy as np
 import torch
+
+import qcc
+from benchmarks.gpu_checks import assert_near
 
 _COLD_BYTES = 128 * 2**20
 """Weights rotate through this much memory, so that few rows measure memory and not the L2 cache."""
@@ -42,6 +47,22 @@ class Gpu:
             for call in itertools.islice(itertools.cycle(calls), count):
                 call()
         return self.elapsed(graph.replay) / count
+
+    def ours(self, function, tensors):
+        return [partial(qcc.compile(function, *tensors, **self.options), *tensors)]
+
+    def checked_seconds(self, contender, expected, tolerance, rows=...):
+        """A contender gives a list of calls. Its failure must not cost the other figures, but a
+        rehearsal must show it."""
+        try:
+            calls = contender()
+            assert_near(self.array(calls[0]())[rows], expected, tolerance)
+            return self.seconds(calls)
+        except Exception as error:
+            if not self.is_real:
+                raise
+            print(f"{contender} failed: {error!s:.300}", file=sys.stderr)
+            return np.nan
 
     def elapsed(self, enqueue):
         times = []

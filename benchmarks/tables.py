@@ -252,11 +252,19 @@ TABLES = {
         "Contender": "{case}", "Size": "{size}", "Type": "{dtype}", "TOPS": "{tops:.0f}",
     }),
     "race-int4.one_row": Table({
-        "k, n": "{case}", "Precision": "{precision}", "µs": "{qcc_us:.1f}",
+        "k, n": "{case}", "Contender": "{contender}", "µs": "{us:.1f}",
         "Of copy bandwidth": "{share:.0%}",
     }),
     "race-llm.step": Table({
-        "Q4_0 as one CUDA graph, after tokens": "{past}", "Tokens a second": "{rate:.0f}",
+        "Q4_0, in the shapes of": "{case}", "Tokens a second": "{rate:.0f}",
+        "Of copy bandwidth": "{share:.0%}",
+    }),
+    **dict.fromkeys(("race-attention.causal", "race-wgmma-attention.causal"), Table({
+        "Contender": "{case}", "Queries": "{queries}", "µs": "{us:.1f}", "TFLOPS": "{tflops:.0f}",
+    })),
+    "race-reductions.streams": Table({
+        "Of copy bandwidth": "{case}", "qcc": "{qcc:.0%}", "PyTorch": "{eager:.0%}",
+        "Inductor": "{inductor:.0%}",
     }),
     "race-torch.feed_forward": Table({"A float16 feed-forward block": "{case}", "µs": "{us:.1f}"}),
 }  # fmt: skip

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcc.frontend import tile
-from qcc.frontend.builders.arithmetic import apply
+from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.tile import GlobalTensor
 from qcc.frontend.trace.tensor import Tensor
 from qcc.symbolic.dtypes import BOOL, F16, F32
@@ -92,7 +92,7 @@ class Attention:
 
     def attend(self, scores: Any, block: Any) -> Partial:
         row_max = tile.maximum(scores.max(axis=1), LOWEST)
-        weights = tile.exp(scores - row_max[:, None]) * HEADROOM
+        weights = self.weights(scores - row_max[:, None])
         v = self.block_of(self.v, block, scores.shape[1])
         return Partial(row_max, weights.sum(axis=1), tile.dot(weights, v))
 
@@ -106,11 +106,11 @@ class Attention:
         return Partial(row_max, row_sum, acc)
 
     def updated(self, state: Partial, scores: Any, block: Any) -> Partial:
-        """Any number near the largest score can stand for it. One below keeps float16's weights
-        from underflow, and one above gives bfloat16's sums their headroom."""
-        shift = -5 if self.v.dtype == F16 else -math.log(HEADROOM)
-        row_max = tile.maximum(state.row_max, scores.max(axis=1) + shift)
-        rescale, weights = self.exp(state.row_max - row_max), self.exp(scores - row_max[:, None])
+        row_max = tile.maximum(state.row_max, scores.max(axis=1))
+        rescale, weights = (
+            self.exp(state.row_max - row_max),
+            self.weights(scores - row_max[:, None]),
+        )
         row_sum = state.row_sum * rescale + weights.sum(axis=1)
         v = self.block_of(self.v, block, scores.shape[1])
         acc = state.acc * rescale[:, None] + tile.dot(weights.to(v.dtype), v)
@@ -121,8 +121,8 @@ class Attention:
         if self.sinks is not None:
             sink = tile.copy_in(self.sinks, [row], row_sum.shape)
             row_max = tile.maximum(state.row_max, sink)
-            rescale, weight = self.exp(state.row_max - row_max), self.exp(sink - row_max)
-            row_sum = row_sum * rescale + weight * (1 if self.on_tensor_cores else HEADROOM)
+            rescale = self.exp(state.row_max - row_max)
+            row_sum = row_sum * rescale + self.weights(sink - row_max)
         is_undefined = self.nan and self.k.shape[0] > 0
         inverse = 1 / tile.where(is_undefined, row_sum, tile.maximum(row_sum, _LEAST_SUM))
         inverse = inverse if rescale is None else inverse * rescale
@@ -189,10 +189,17 @@ class Attention:
         part = tile.copy_in(tensor, [block * self.block_keys, 0], [keys, tensor.shape[1]])
         return part if self.on_tensor_cores else part.to(F32)
 
-    def exp(self, x: Any) -> Any:
+    def weights(self, x: Any) -> Any:
+        """They are small so that no sum overflows, or in float16 large so that none underflows."""
+        if not self.on_tensor_cores:
+            return tile.exp(x) * HEADROOM
+        return self.exp(x, 14 if self.v.dtype == F16 else math.log2(HEADROOM))
+
+    def exp(self, x: Any, doublings: float = 0) -> Any:
         if not self.on_tensor_cores:
             return tile.exp(x)
-        return Tensor(apply("fast_exp2", (x * math.log2(math.e)).node))
+        exponent = apply("fma", x.node, cast(math.log2(math.e), F32), cast(doublings, F32))
+        return Tensor(apply("fast_exp2", exponent))
 
     def empty(self, rows: Any) -> Partial:
         acc = tile.zeros([rows, self.v.shape[1]], F32)

@@ -68,7 +68,11 @@ def assert_has_the_bits_of_linear(type_, precision, tokens, target):
 
     result = run(compiled(routed, x, ids, target=target), x, ids)
     assert_same_bits(result, by_each_matrix(dense, x, ids, target))
-    np.testing.assert_allclose(routed(x, ids), result, atol=1e-3)
+    if precision == "fast" and target == "sm_80":  # it rounds to bfloat16, and a CPU to int8
+        exact = qcc.linear(x, stack, BIAS[:3], experts=ids)
+        assert np.linalg.norm(result - exact) < 0.008 * np.linalg.norm(exact)
+    else:
+        np.testing.assert_allclose(routed(x, ids), result, atol=1e-3)
 
 
 def test_random_routings_stay_inside_their_arrays(seed):

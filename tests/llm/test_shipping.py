@@ -82,8 +82,9 @@ def test_the_c_program_generates_the_same_tokens(file, model, here):
 
 
 @pytest.mark.slow
-def test_a_gpu_runs_a_model(file, model):
-    sessions = llm.load(file, target="sm_80", simulate=True, context=32).session(), model.session()
+def test_a_gpu_runs_a_model(file):
+    options = {"target": "sm_80", "simulate": True}, {"precision": "exact"}
+    sessions = [llm.load(file, context=32, **own).session() for own in options]
     for ids in list(range(5, 25)), [8], [9, 10]:
         actual, expected = (session.feed(ids) for session in sessions)
         assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)

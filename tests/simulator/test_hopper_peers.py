@@ -24,11 +24,11 @@ SWIZZLES = [0, 32, 64, 128]
 M, N, K = 200, 88, 400  # no tile divides any of them
 
 
-def operands(dtype, result):
+def operands(dtype, result, transposed=False):
     random, memory = np.random.default_rng(0), Memory()
     a, b = random.integers(-8, 9, (M, K)), random.integers(-8, 9, (N, K))
     expected = (a @ b.T).astype(result)
-    inputs = [upload(memory, x.astype(dtype)) for x in (a, b)]
+    inputs = [upload(memory, x.astype(dtype)) for x in (a, b.T.copy() if transposed else b)]
     return memory, [*inputs, memory.allocate(expected.nbytes)], expected
 
 
@@ -45,8 +45,8 @@ def triton(tmp_path_factory):
 
     def run(name, dtype="f2", result="f4", edit=str):
         facts = json.loads((folder / f"{name}.json").read_text())
-        (memory, addresses, expected), arguments = operands(dtype, result), []
-        shapes = (M, K), (N, K), (M, N)
+        (memory, addresses, expected), arguments = operands(dtype, result, name == "transposed"), []
+        shapes = (M, K), (K, N) if name == "transposed" else (N, K), (M, N)
         for at, (rows, width), own in zip(addresses, shapes, facts["maps"], strict=True):
             item, box, swizzle = own["elem_size"], own["block_size"][::-1], SWIZZLES[own["swizzle"]]
             tensor = TensorMap(at, item, (width, rows), [width * item], box, swizzle)
@@ -61,7 +61,8 @@ def triton(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "kernel", [("f16",), ("e4m3", float8_e4m3fn), ("int8", "i1", "i4"), ("specialized",)]
+    "kernel",
+    [("f16",), ("e4m3", float8_e4m3fn), ("int8", "i1", "i4"), ("transposed",), ("specialized",)],
 )
 def test_triton(kernel, triton):
     ran = triton(*kernel)

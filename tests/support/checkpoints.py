@@ -109,7 +109,8 @@ def read_folder(folder):
 
 
 def write_gguf(path, config, tensors, type_="F32", tokenizer=None, edit=None, **options):
-    """Converts as llama.cpp does. `tokenizer` is a folder and the name of its pre-tokenizer."""
+    """Converts as llama.cpp does. `tokenizer` is a folder and the name of its pre-tokenizer. A
+    tensor of bytes is taken as blocks already."""
     kind = {"mistral": "llama", "gemma3_text": "gemma3"}.get(k := config["model_type"], k)
     writer = gguf.GGUFWriter(path, kind, **options)
     _add_settings(writer, config)
@@ -120,13 +121,15 @@ def write_gguf(path, config, tensors, type_="F32", tokenizer=None, edit=None, **
     architecture = next(a for a, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, values in tensors.items() if isinstance(tensors, dict) else tensors:
-        values = values.astype(np.float32) + (kind == "gemma3" and "norm" in name)
+        is_blocks = values.dtype == np.uint8
+        if not is_blocks:
+            values = values.astype(np.float32) + (kind == "gemma3" and "norm" in name)
         if kind == "llama" and ("q_proj" in name or "k_proj" in name):
             heads = values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:])
             values = heads.swapaxes(1, 2).reshape(values.shape)
         own = gguf.GGMLQuantizationType[type_ if values.ndim == 2 else "F32"]
         name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(name, gguf.quantize(values, own), raw_dtype=own)
+        writer.add_tensor(name, values if is_blocks else gguf.quantize(values, own), raw_dtype=own)
     if edit:
         edit(writer)
     writer.write_header_to_file()

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import files
 from types import SimpleNamespace
@@ -55,14 +56,16 @@ def opcodes(sass):
     return re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", sass)
 
 
+def loops(sass):
+    found = re.finditer(r"(?=^(\.L_x_\d+):(.*?BRA) `\(\1\))", sass, re.S | re.M)
+    return [opcodes(match[2]) for match in found]
+
+
 def main_loop(sass):
     """The opcodes of the loop that both copies and multiplies."""
-    loops = (
-        opcodes(m[2]) for m in re.finditer(r"(?=^(\.L_x_\d+):(.*?BRA) `\(\1\))", sass, re.S | re.M)
-    )
     busy = [
         ops
-        for ops in loops
+        for ops in loops(sass)
         if any("IMMA" in op for op in ops) and any("LDGSTS" in op for op in ops)
     ]
     return min(busy, key=len)
@@ -181,7 +184,8 @@ class FakeBindings:
 
     def _MemcpyDtoDAsync(self, target, source, size, stream):
         assert {target, source} <= self.live
-        self.memory.write(target, self.memory.read(source, size))
+        with suppress(simulator.Fault):  # a benchmark copies memory that holds nothing
+            self.memory.write(target, self.memory.read(source, size))
         self.clock += 1
 
     def _TensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, steps, *modes):

@@ -135,7 +135,6 @@ static inline size_t {self.name}_workspace_size({", ".join(sizes) or "void"}) {{
         arrays = zip(self.arrays, signature.inputs + signature.results, strict=True)
         checks = "".join(self._pointer_checks(*pair) for pair in arrays)
         variables = "".join(f"  int64_t {size} = 0;\n" for size in self.bound.values())
-        variables += cuda_steps.OVERLAP * self.statements.overlaps
         if signature.allocates:
             variables += (
                 f"  qcc_slot qcc_heap[{len(self.statements.slots) + 1}] = {{{{NULL, 0}}}};\n"

@@ -38,13 +38,6 @@ static inline int qcc_reserve(qcc_slot *slot, int64_t bytes, const qcc_allocator
 }
 #endif"""
 
-OVERLAP = """\
-  unsigned qcc_follows = 0; /* whether the last thing in the stream is one of these launches */
-  CUlaunchAttribute qcc_early;
-  qcc_early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  qcc_early.value.programmaticStreamSerializationAllowed = 1;
-"""
-
 
 def _fail_if(condition: str, status: str) -> str:
     return f"if ({condition}) {{ qcc_status = QCC_{status}; goto qcc_end; }}\n"
@@ -71,8 +64,6 @@ class Statements:
         launches = plan.launches(steps)
         self.kernels = {launch.kernel: launch.local_bytes.at({}) for launch in launches}
         """The shared memory of each."""
-        self.overlaps = not checks_flags and any(launch.is_dependent for launch in launches[1:])
-        """Whether launches may be dependent ones, and so need `OVERLAP`."""
 
     def value(self, value: Expr) -> str:
         return self._expressions.text(value)
@@ -125,7 +116,7 @@ class Statements:
             case plan.Clear():
                 size = f"(size_t)({self.value(step.bytes)})"
                 call = f"cuMemsetD8Async({self.address(step.buffer)}, 0, {size}, stream)"
-                return _fail_if(call, "DRIVER_ERROR") + "qcc_follows = 0;\n" * self.overlaps
+                return _fail_if(call, "DRIVER_ERROR")
             case plan.Swap():
                 first, second = self.slots[step.first], self.slots[step.second]
                 swap = (
@@ -174,14 +165,10 @@ const cuuint32_t qcc_box[] = {{{", ".join(map(str, view.box))}}}, qcc_steps[] = 
         body += f"void *qcc_arguments[] = {{{', '.join(pointers)}}};\n"
         body += "".join(self._tensor_map(*item) for item in enumerate(launch.maps))
         kernel, shared = list(self.kernels).index(launch.kernel), self.kernels[launch.kernel]
-        function = f"module->kernels[{kernel}]"
-        shape = f"(unsigned)qcc_blocks, 1, 1, {launch.threads}, 1, 1, {shared}, stream"
-        call = f"cuLaunchKernel({function}, {shape}, qcc_arguments, NULL)"
-        if launch.is_dependent and self.overlaps:
-            body += f"const CUlaunchConfig qcc_config = {{{shape}, &qcc_early, qcc_follows}};\n"
-            call = f"cuLaunchKernelEx(&qcc_config, {function}, qcc_arguments, NULL)"
+        call = f"""\
+cuLaunchKernel(module->kernels[{kernel}], (unsigned)qcc_blocks, 1, 1,
+                   {launch.threads}, 1, 1, {shared}, stream, qcc_arguments, NULL)"""
         body += _fail_if(f"qcc_blocks > {MAX_BLOCKS}", "INVALID_SIZE") + _fail_if(
             call, "DRIVER_ERROR"
         )
-        body += "qcc_follows = 1;\n" * self.overlaps
         return _block(f"if ({self.value(launch.tasks)} > 0) ", body)

@@ -109,7 +109,7 @@ class Kernel(Translator):
         indices = self.indices(op)
         if op.first.data[0].divisor % count == 0:  # all of it or none, which takes one comparison
             text = f"{name.rpartition('.')[0]} [$0], [$1], {count * item}, $2;"
-            is_outside = self._is_not_positive(indices, op.first.data[0] // count)
+            is_outside = self._is_not_positive(indices, op.first.data[0])
             inline_asm(self.f, text, "l,l,b", target, source, is_outside)
             return
         first = indices.binary("smax", indices.value(op.first.data[0] * item), i64(0))

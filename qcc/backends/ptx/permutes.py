@@ -34,7 +34,7 @@ def look_up(f: Function, table: Sequence[int], codes: Value) -> Value:
         low_bits = f.binary("and", word, i32(0x07070707))
         pairs = f.binary("or", low_bits, f.binary("lshr", low_bits, i32(4)))
         selector = _permute(f, pairs, pairs, i32(0x20))
-        first, second = (_permute(f, *quarters[n : n + 2], selector) for n in (0, 2))
+        first, second = (_permute(f, quarters[n], quarters[n + 1], selector) for n in (0, 2))
         is_second = _permute(f, f.binary("shl", word, i32(4)), word, i32(_SIGNS))
         return f.binary("xor", first, f.binary("and", f.binary("xor", first, second), is_second))
 

@@ -187,7 +187,7 @@ class Problem:
             scalars = _in_vectors(op, scalars)
         batch, rows, columns = op.bounds
         bits = tuple(ranges.significant_bits(read.result)[0] for read in reads if read and packed)
-        stored = bits or [width(dtype_of(read.result)) for read in reads if read]
+        stored = [_stored_bits(read, packed) for read in reads if read]
         lengths = [c.length.at({}) for c in op.contractions if c.group]
         part = min((c.part_length for c in op.contractions if c.has_long_sum), default=None)
         run = math.lcm(*(run_length(c) or 1 for c in op.contractions))
@@ -209,7 +209,9 @@ class Problem:
             widened=widened,
             row_major=not packed
             and any(runs_along(c.inputs[1], op.loops[2]) for c in op.contractions),
-            weight_bytes=min((_stored_bytes(n, target, bool(scales)) for n in stored), default=1),
+            weight_bytes=(max if scales else min)(
+                (_stored_bytes(n, target, bool(scales)) for n in stored), default=1
+            ),
             lhs_bytes=max((_staged_bytes(c, target) for c in op.contractions), default=0),
             scales=scales,
             rhs_bits=bits,
@@ -249,6 +251,13 @@ def _in_vectors(op: MapOp, scalars: Sequence[SSAValue]) -> list[SSAValue]:
     """Leaves out those that are the same for a whole row, as a scatter's index is."""
     column, stored = op.block.args[2], [write.value for write in op.writes]
     return stored + [value for value in scalars if column in kernel.loops_used(value)]
+
+
+def _stored_bits(read: kernel.ReadOp, is_constant: bool) -> int:
+    """Once a constant is folded, only its packing shows how narrow it is."""
+    if packing := memory_of(read.source).packing:
+        return packing.bits
+    return ranges.significant_bits(read.result)[0] if is_constant else width(dtype_of(read.result))
 
 
 def _stored_bytes(bits: int, target: Target, has_scales: bool) -> float:

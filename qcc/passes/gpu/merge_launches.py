@@ -1,5 +1,5 @@
-"""Makes one launch of adjacent kernels that are independent: products of one tensor, such as Q, K and
-V, or other kernels that are too short to fill the GPU.
+"""Makes one launch of adjacent kernels that are independent: products of one tensor, such as Q, K
+and V, or other kernels that are too short to fill the GPU.
 
     tile.parallel "q" (%task in 64) { Q }           tile.parallel "q_and_k" (%task in 80) {
     tile.parallel "k" (%task in 16) { K }     ->      if %task < 64 { Q } else { K at %task - 64 } }

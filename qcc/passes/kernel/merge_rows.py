@@ -98,7 +98,9 @@ def _starts(op: MapOp, constant: set[Operation], target: Target) -> Iterator[Row
     sources = {read.source.owner for read in op.reads} - constant
     host, length = sources.pop() if len(sources) == 1 else None, row_length(op)
     if isinstance(host, MapOp) and host.contractions and not (target.is_gpu or host.stores):
-        if host.parent is op.parent and not (host.extremes or host.spans):
+        if host.parent is op.parent and not (
+            host.extremes or host.spans or host.bounds[-1] == length
+        ):
             yield Rows(host.bounds, {host: 1})
     yield Rows((ONE, product(op.bounds), Expr.of(length)), {op: length})
 

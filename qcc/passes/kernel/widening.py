@@ -20,7 +20,7 @@ _BIAS, _BITS_OF_BIAS = 128, 0x4300
 
 def widen_by_bias(contraction: ContractOp) -> None:
     for op in kernel.computing([contraction.inputs[1]]):
-        if not (op.result.uses and _is_small_code(op.result)):
+        if not (isinstance(op, CastOp) and op.result.uses and _is_small_code(op.result)):
             continue
         user = op.result.get_user_of_unique_use()
         subtracts = isinstance(user, ApplyOp) and user.FUNCTION.name == "sub"

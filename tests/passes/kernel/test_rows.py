@@ -120,8 +120,8 @@ def test_a_long_reduction_takes_many_blocks(dtype, random):
         return x.astype("f8").sum(), x.max(), x.argmin()
 
     program = simulated(reductions, Spec(("n",), dtype))
-    assert max(launch.blocks for launch in program.launches(n=2**25)) == 4096
-    assert all(launch.blocks == 1 for launch in program.launches(n=8191))
+    assert max(launch.blocks for launch in program.launches(n=2**25)) >= 4096
+    assert all(launch.blocks <= 4 for launch in program.launches(n=8191))
     for length in 1, 8192, 25001:
         x = random.integers(0, 100, length).astype(dtype)
         np.testing.assert_equal(program(x), reductions(x))

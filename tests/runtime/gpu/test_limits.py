@@ -1,5 +1,6 @@
 """GPU programs that cannot run are refused with the cause."""
 
+import subprocess
 import sys
 from importlib.metadata import files
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import qcc
 from qcc.runtime.gpu import driver, freeing, loaded
+from tests.runtime.gpu import stand_in
 from tests.support.gpu import FakeBindings, fake_torch, tool
 from tests.support.tools import shell
 
@@ -166,3 +168,13 @@ def test_an_exported_lookup_leaves_its_flag_during_a_capture():
     include = next(f.locate().parent for f in files("nvidia-cuda-runtime") if f.name == "cuda.h")
     shell("cc", "-std=c99", f"-I{include}", "main.c")
     assert shell("./a.out").splitlines() == ["0 1", "161004 1", "0", "161004"]
+
+
+@pytest.mark.slow
+def test_the_real_bindings_over_a_stand_in_for_the_driver():
+    Path("cuda.c").write_text(stand_in.SOURCE)
+    shell("cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "cuda.c", "-o", "libcuda.so.1")
+    command = sys.executable, "-m", stand_in.__name__, Path("libcuda.so.1").resolve()
+    root = Path(__file__).parents[3]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.stdout == "passed 0\n", done.stderr

@@ -18,28 +18,32 @@ KERNELS = {
     "f16": ("fp16", "fp32", 64, False),
     "e4m3": ("fp8e4nv", "fp32", 128, False),
     "int8": ("i8", "i32", 64, False),
+    "transposed": ("fp16", "fp32", 64, False),
     "specialized": ("fp16", "fp32", 64, True),
 }
 
 
 @triton.jit
-def matmul(a, b, c, m, n, k, STEP: tl.constexpr, SPECIALIZED: tl.constexpr):
-    """c = a @ b.T in tiles of 64 x 64, through tensor maps. The blocks take turns at the tiles."""
-    across = tl.cdiv(n, 64)
+def matmul(a, b, c, m, n, k, STEP: tl.constexpr, SPECIALIZED: tl.constexpr, WIDE: tl.constexpr):
+    """c = a @ b.T in tiles of 64 x 64, through tensor maps, or with WIDE, a @ b in tiles of
+    64 x 128. The blocks take turns at the tiles."""
+    WIDTH: tl.constexpr = 128 if WIDE else 64
+    across = tl.cdiv(n, WIDTH)
     tiles = tl.cdiv(m, 64) * across
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), warp_specialize=SPECIALIZED):
-        row, column = tile // across * 64, tile % across * 64
-        total = tl.zeros((64, 64), c.dtype)
+        row, column = tile // across * 64, tile % across * WIDTH
+        total = tl.zeros((64, WIDTH), c.dtype)
         for start in range(0, k, STEP):
-            left, right = a.load([row, start]), b.load([column, start])
-            total = tl.dot(left, right.T, total, out_dtype=c.dtype)
+            right = b.load([start, column]) if WIDE else b.load([column, start]).T
+            total = tl.dot(a.load([row, start]), right, total, out_dtype=c.dtype)
         c.store([row, column], total)
 
 
-def compiled(inputs, result, step, specialized):
+def compiled(inputs, result, step, specialized, wide):
     boxes = {"a": (inputs, 64, step), "b": (inputs, 64, step), "c": (result, 64, 64)}
+    boxes |= {"b": (inputs, step, 128), "c": (result, 64, 128)} if wide else {}
     signature = {name: "tensordesc<{}[{}, {}]>".format(*box) for name, box in boxes.items()}
-    constants = {"STEP": step, "SPECIALIZED": specialized}
+    constants = {"STEP": step, "SPECIALIZED": specialized, "WIDE": wide}
     signature |= dict.fromkeys("mnk", "i32") | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(matmul, signature, constants)
     options = {"num_warps": 4, "num_stages": 3}
@@ -48,7 +52,7 @@ def compiled(inputs, result, step, specialized):
 
 if __name__ == "__main__":
     for name, arguments in KERNELS.items():
-        kernel, path = compiled(*arguments), Path(sys.argv[1], name)
+        kernel, path = compiled(*arguments, name == "transposed"), Path(sys.argv[1], name)
         facts = kernel.metadata
         launch = {"threads": 32 * facts.num_warps, "shared": facts.shared}
         path.with_suffix(".ptx").write_text(kernel.asm["ptx"])

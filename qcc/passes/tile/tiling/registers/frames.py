@@ -39,7 +39,7 @@ def frame_of(op: MapOp, height: int, held: Container[SSAValue]) -> Frame | None:
     return next(fitting, None)
 
 
-def accesses(op: MapOp) -> list[Access]:
+def accesses(op: MapOp | FoldOp) -> list[Access]:
     return [inner for inner in op.walk() if isinstance(inner, Access)]
 
 

@@ -1,0 +1,90 @@
+"""A model that lives on a GPU: in the simulator, and behind a stand-in for the driver."""
+
+import copy
+import sys
+
+import numpy as np
+import pytest
+
+from qcc import llm
+from qcc.llm import generation
+from qcc.llm.sampling import Likeliest, Sampler
+from qcc.runtime.gpu import driver
+from qcc.targets import host
+from tests.support import checkpoints
+from tests.support.data import assert_same_bits
+from tests.support.gpu import FakeBindings
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", bindings := FakeBindings())
+    for cached in (driver.driver, host.gpu_capability):
+        cached.cache_clear()
+    yield bindings
+    for cached in (driver.driver, host.gpu_capability):
+        cached.cache_clear()
+
+
+def written(folder, name, **sizes):
+    config = checkpoints.SMALL | checkpoints.ARCHITECTURES[name] | sizes
+    return checkpoints.write_folder(folder, config, dict(checkpoints.random_tensors(config)))
+
+
+def assert_near(actual, expected):
+    assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen2", {"weights": "Q4_0"}), ("qwen3", {"weights": "Q8_0"}), ("gemma3", {}),
+        ("mistral", {"precision": "exact"}),
+    ],
+)  # fmt: skip
+def test_the_simulator_agrees_with_the_cpu(name, options, tmp_path):
+    path = written(tmp_path / "model", name)
+    on_gpu = llm.load(path, target="sm_90a", simulate=True, context=32, **options)
+    sessions = on_gpu.session(), llm.load(path, **options | {"precision": "exact"}).session()
+    for ids in list(range(5, 25)), [8], [9, 10]:
+        assert_near(*(session.feed(ids, all_logits=True) for session in sessions))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["Q4_0", None])
+def test_a_layer_takes_seven_launches(weights, tmp_path):
+    paths = (written(tmp_path / str(n), "llama3", num_hidden_layers=n) for n in (2, 3))
+    two, three = (llm.load(path, weights=weights, target="sm_90a").program for path in paths)
+    assert len(three.launches(past=500, capacity=600)) - len(two.launches()) == 7
+
+
+@pytest.mark.slow
+def test_one_graph_serves_every_token_and_little_is_copied(file, model, cuda):
+    session, greedy = llm.load(file, target="cuda", context=64).session(), Sampler(0, *[None] * 4)
+    prompt = list(range(5, 25))
+    tokens = generation.tokens(session, prompt, greedy, 6, (), False, llm.Statistics())
+    made = [next(tokens), next(tokens)]
+    launches, copied = len(cuda.launches), cuda.copied
+    made += tokens
+    assert (cuda.graphs, len(cuda.launches)) == (1, launches) and cuda.copied - copied < 4 * 1500
+    fork, expected = copy.copy(session), model.session().feed(prompt + made, all_logits=True)
+    chosen = expected[np.arange(19, 25), made]
+    np.testing.assert_allclose(chosen, expected[19:25].max(1), atol=0.1)
+    last = fork.feed(made[-1:])
+    assert_near(last, expected[-1])
+    assert_same_bits(session.feed(made[-1:]), last)
+
+
+@pytest.mark.seeds(4)
+def test_the_likeliest_logits_give_the_same_tokens(seed, random):
+    fetches = []
+    for _ in range(100):
+        logits = random.normal(size=300).round(random.choice([0, 1, 6])).astype("f4")
+        settings = [random.choice(values) for values in ([0, 0.8], [0, 5, 70], [1, 0.8], [0, 0.1])]
+        penalty, earlier = random.choice([1, 1.3, 0.7]), random.integers(300, size=40).tolist()
+        best = np.argsort(-logits, kind="stable")[:64]
+        some = Likeliest(logits[best], best, lambda row=logits: fetches.append(1) or row)
+        first, second = (Sampler(*settings, seed, penalty)(row, earlier) for row in (logits, some))
+        assert first == second
+    assert 20 < len(fetches) < 80
