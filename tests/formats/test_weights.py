@@ -128,7 +128,9 @@ def test_products_of_one_input_are_one_kernel(precision, anywhere, random):
 
     program = compiled(project, x, target=anywhere)
     assert "K = 64, K = 64, K = 64" in program.explain()
-    assert error(np.array(run(program, x)), np.array(project(x))) < 1e-6
+    # "fast" rounds differently on a GPU, so the reference is each product alone on this target.
+    alone = [run(compiled(lambda x, n=n: project(x)[n], x, target=anywhere), x) for n in range(3)]
+    assert error(np.array(run(program, x)), np.array(alone)) < 1e-6
 
 
 def test_grouped_products_merge_whatever_the_schedule_names(random):
