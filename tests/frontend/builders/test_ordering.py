@@ -33,7 +33,7 @@ def test_scans_give_numpys_bits(anywhere, random):
     program = compiled(scans, *specs, target=anywhere)
     for m, n in (0, 2), (1, 1), (9, 70):
         x, i = random.standard_normal((m, n), np.float32), integers(random, (m, 3))
-        if anywhere.startswith("sm_"):  # a GPU scans in parallel, so give it sums that are exact
+        if anywhere == "sm_80":  # a GPU scans in parallel, so give it sums that are exact
             x = np.round(x * 1024) / 1024
         x[:1] = -0.0
         expected = x.cumsum(0), (x * 2).cumsum(1) + 1, i.cumsum(), i.cumprod(1, "int32")
