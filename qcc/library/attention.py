@@ -72,9 +72,12 @@ class Attention:
         last = tile.ceildiv(self.end(row), self.block_keys)
         self.write(self.online(row, self.first_block(row), last), row)
 
-    def online(self, row: Any, first: Any, last: Any) -> Partial:
+    def online(
+        self, row: Any, first: Any, last: Any, block_at: Callable[[Any], Any] = lambda step: step
+    ) -> Partial:
         q, state, end = self.queries(row, self.rows(row)), self.empty(self.rows(row)), self.end(row)
-        for block in tile.range(first, last):
+        for step in tile.range(first, last):
+            block = block_at(step)
             if self.on_tensor_cores:
                 state = self.updated(state, self.scores(q, row, block, end), block)
             else:
@@ -148,15 +151,24 @@ class Attention:
         self.write(state, query * self.group)
 
     def split_and_merge(self, partials: Partial, arrive: Callable[[Any], Any]) -> None:
-        """A task takes a block of rows and a share of their keys. The last to end merges them."""
-        part, number = tile.block_idx(0), tile.block_idx(1)
-        row = number * self.block_rows
+        """A task takes a block of rows and a share of their keys. The last to end merges them.
+
+        Runs of blocks are dealt to the tasks in turn. So a key's task follows from its position
+        alone, and a row's bits do not depend on the other rows."""
+        part, number, tasks = tile.block_idx(0), tile.block_idx(1), tile.block_num(0)
+        row, run = number * self.block_rows, FEWEST_STEPS
         first, last = self.first_block(row), tile.ceildiv(self.end(row), self.block_keys)
-        blocks = tile.maximum(last - first, 1)
-        share = tile.maximum(tile.ceildiv(blocks, tile.block_num(0)), FEWEST_STEPS)
-        parts, start = tile.ceildiv(blocks, share), first + part * share
+        parts = tile.minimum(tile.maximum(tile.ceildiv(last, run), 1), tasks)
+
+        def steps_before(block: Any) -> Any:
+            in_round = tile.maximum(block % (tasks * run) - part * run, 0)
+            return block // (tasks * run) * run + tile.minimum(in_round, run)
+
+        def block_at(step: Any) -> Any:
+            return (step // run * tasks + part) * run + step % run
+
         with tile.when(part < parts):
-            state = self.online(row, start, tile.minimum(start + share, last))
+            state = self.online(row, steps_before(first), steps_before(last), block_at)
             _store(state, partials, number, part)
             with tile.when(arrive(parts) > 0):
                 self.write(self.all_merged(partials, number, parts), row)

@@ -157,3 +157,13 @@ def test_a_users_attention_stays_in_registers(random):
     program(q, k, v, out)
     np.testing.assert_allclose(out, reference(q[None], k[None], v[None])[0], atol=2e-3)
     assert "cp.async" in ran(program) and "st.shared" not in ran(program)
+
+
+@pytest.mark.parametrize(("window", "keys"), [(600, 667), (None, 4100)])
+def test_a_few_queries_have_the_bits_of_each_alone(window, keys, random):
+    specs = qcc.Spec((2, "n", 16), "f2"), *[qcc.Spec((1, "m", 16), "f2")] * 2
+    program = simulated(lambda *qkv: qcc.attention(*qkv, causal=True, window=window), *specs)
+    q, k, v = (random.normal(size=(n, m, 16)).astype("f2") for n, m in [(2, 8), *[(1, keys)] * 2])
+    assert_attends(program, q, k, v, causal=True, window=window)
+    alone = program(q[:, :1], k[:, : keys - 7], v[:, : keys - 7])
+    assert_same_bits(program(q, k, v)[:, :1], alone)
