@@ -14,7 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from qcc import evaluator
 from qcc.compiler.machine_code import MachineCode
 from qcc.compiler.pass_manager import Pipeline, lower, position, reached
-from qcc.dialects import control, graph, kernel, module
+from qcc.dialects import control, graph, kernel, module, tile
 from qcc.dialects.base import Op, ancestor_in
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import dtype_of, memory_of
@@ -31,9 +31,10 @@ from qcc.symbolic.memory import GLOBAL
 _LAST_ON_TENSORS = "fold-constants"
 
 
-def _difference(actual: Array, expected: Array, rounds: bool) -> str | None:
+def _difference(actual: Array, expected: Array, rounds: bool, slack: float = 0) -> str | None:
     """Describes how two arrays differ, or returns None if they agree within rounding error.
-    `rounds` allows a few integers that come from floats to fall on the other side of a tie."""
+    `rounds` allows a few integers that come from floats to fall on the other side of a tie.
+    `slack` is a further error that is allowed, as a share of the largest element."""
     if actual.tobytes() == expected.tobytes():
         return None
     with np.errstate(all="ignore"):
@@ -41,7 +42,7 @@ def _difference(actual: Array, expected: Array, rounds: bool) -> str | None:
         if expected.dtype in FLOATS:
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             step = float(ml_dtypes.finfo(expected.dtype).eps)
-            slack = 1e-12 if expected.dtype == F64 else 2e-5
+            slack += 1e-12 if expected.dtype == F64 else 2e-5
             wrong = ~np.isclose(ours, theirs, 2 * step, slack * scale, equal_nan=True)
         else:
             wrong = np.asarray(actual != expected)
@@ -57,6 +58,13 @@ def _difference(actual: Array, expected: Array, rounds: bool) -> str | None:
 def _has_floats(op: Operation) -> bool:
     computing = (inner for inner in op.walk() if isinstance(inner, PointwiseOp | kernel.FoldOp))
     return any(dtype_of(inner.result) in FLOATS for inner in computing)
+
+
+def _attention_step(program: ModuleOp) -> float:
+    """Returns the precision to which attention on tensor cores rounds its weights, or 0."""
+    tasks = (op for op in program.walk() if isinstance(op, tile.ParallelOp) and op.in_registers)
+    products = (op for task in tasks for op in task.walk() if isinstance(op, kernel.ContractOp))
+    return max((float(ml_dtypes.finfo(dtype_of(op.inputs[0])).eps) for op in products), default=0)
 
 
 @dataclass(frozen=True)
@@ -103,16 +111,18 @@ class Checker:
             results = evaluator.evaluate(program, self.pipeline.target, inputs)
         return [*results, *module.signature(program).updated_among(inputs)]
 
-    def _first_difference(self, actual: Iterable[Array], expected: Iterable[Array]) -> str | None:
+    def _first_difference(
+        self, actual: Iterable[Array], expected: Iterable[Array], slack: float = 0
+    ) -> str | None:
         rounds = _has_floats(self.pipeline.source)
-        found = (_difference(a, b, rounds) for a, b in zip(actual, expected, strict=False))
+        found = (_difference(a, b, rounds, slack) for a, b in zip(actual, expected, strict=False))
         return next(filter(None, found), None)
 
     def _check_passes(self, expected: list[Array]) -> None:
-        pipeline = self.pipeline
-        if self._first_difference(self._evaluate(self._on_tensors), expected):
+        pipeline, slack = self.pipeline, _attention_step(self._on_tensors)
+        if self._first_difference(self._evaluate(self._on_tensors), expected, slack):
             for program in pipeline.stages(pipeline.passes, verifying=True):
-                if problem := self._first_difference(self._evaluate(program), expected):
+                if problem := self._first_difference(self._evaluate(program), expected, slack):
                     raise Mismatch(f"the pass `{module.stage(program)}` diverges: {problem}")
 
     def _check_kernels(self) -> tuple[int, list[Array]]:
@@ -150,8 +160,9 @@ def _check_result(op: Operation, actual: Array, expected: Array) -> None:
 
 
 def _producers(function: Operation) -> dict[SSAValue, Operation | None]:
-    """Returns the kernel that last writes each dense tensor. Padded or updated tensors and partial
-    extremes are left out, and so are checked as part of the kernels that read them."""
+    """Returns the kernel that last writes each dense tensor. Padded or updated tensors, partial
+    extremes and a task's own scratch are left out, and so are checked as part of the kernels that
+    read them."""
     block = function.regions[0].block
     writes = (op for op in function.walk() if isinstance(op, kernel.WriteOp | kernel.StoreOp))
     flags = {op.flag for op in block.ops if isinstance(op, graph.AssertOp)}
@@ -163,4 +174,5 @@ def _producers(function: Operation) -> dict[SSAValue, Operation | None]:
         for op in writes
         if memory_of(op.tensor).location == GLOBAL and not memory_of(op.tensor).storage
         if op.tensor not in flags and not op.reduce
+        if {ancestor_in(block, use.operation) for use in op.tensor.uses} != {ancestor_in(block, op)}
     }

@@ -5,6 +5,7 @@ import pytest
 
 import qcc
 from qcc import tile
+from qcc.cli import main
 from tests.frontend.builders.test_attention import reference
 from tests.support.data import BF16, assert_same_bits, integers, product
 from tests.support.gpu import assemble, opcodes, simulated
@@ -167,3 +168,12 @@ def test_a_few_queries_have_the_bits_of_each_alone(window, keys, random):
     assert_attends(program, q, k, v, causal=True, window=window)
     alone = program(q[:, :1], k[:, : keys - 7], v[:, : keys - 7])
     assert_same_bits(program(q, k, v)[:, :1], alone)
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_verify_allows_for_the_rounded_weights(queries, tmp_path, capsys):
+    source = tmp_path / "model.py"
+    source.write_text("import qcc\ndef attend(q, k): return qcc.attention(q, k, k)\n")
+    inputs = "--input", f"q:bfloat16[2,{queries},64]", "--input", "k:bfloat16[2,64,64]"
+    assert not main(["verify", "--target", "sm_90a", "--simulate", f"{source}:attend", *inputs])
+    assert "ok" in capsys.readouterr().out
