@@ -60,7 +60,7 @@ def _has_floats(op: Operation) -> bool:
     return any(dtype_of(inner.result) in FLOATS for inner in computing)
 
 
-def _attention_step(program: ModuleOp) -> float:
+def _attention_epsilon(program: ModuleOp) -> float:
     """Returns the precision to which attention on tensor cores rounds its weights, or 0."""
     tasks = (op for op in program.walk() if isinstance(op, tile.ParallelOp) and op.in_registers)
     products = (op for task in tasks for op in task.walk() if isinstance(op, kernel.ContractOp))
@@ -119,7 +119,7 @@ class Checker:
         return next(filter(None, found), None)
 
     def _check_passes(self, expected: list[Array]) -> None:
-        pipeline, slack = self.pipeline, _attention_step(self._on_tensors)
+        pipeline, slack = self.pipeline, _attention_epsilon(self._on_tensors)
         if self._first_difference(self._evaluate(self._on_tensors), expected, slack):
             for program in pipeline.stages(pipeline.passes, verifying=True):
                 if problem := self._first_difference(self._evaluate(program), expected, slack):

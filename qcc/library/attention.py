@@ -174,7 +174,7 @@ class Attention:
                 self.write(self.all_merged(partials, number, parts), row)
 
     def all_merged(self, partials: Partial, number: Any, parts: Any) -> Partial:
-        """No load waits for another part's arithmetic, as it would in a loop of merges."""
+        """Merges all parts at once, so that their loads overlap, as they would not in a loop."""
         shape = parts, self.rows(number * self.block_rows), self.v.shape[1]
         maxima, sums, accs = (
             tile.copy_in(part, [number, 0, 0, 0][: part.ndim], shape[: part.ndim - 1])
@@ -202,7 +202,8 @@ class Attention:
         return part if self.on_tensor_cores else part.to(F32)
 
     def weights(self, x: Any) -> Any:
-        """They are small so that no sum overflows, or in float16 large so that none underflows."""
+        """Returns exp(x), scaled down so that no sum overflows, or in float16 up so that no weight
+        underflows."""
         if not self.on_tensor_cores:
             return tile.exp(x) * HEADROOM
         return self.exp(x, 14 if self.v.dtype == F16 else math.log2(HEADROOM))

@@ -65,7 +65,7 @@ class StepSource:
         if self._cache_dtype == "float16":
             kv_scales.add_scales(config, weights["layers"], self._options.for_gpu)
         shape, dtype = (config.kv_heads, "capacity", config.head_dim), self._cache_dtype
-        # Keys and values that are apart can plainly be written by one launch.
+        # As separate tensors, keys and values cannot alias, so one launch may write both.
         kv_cache = [Spec(shape, dtype)] * 2 if self._options.for_gpu else Spec((2, *shape), dtype)
         inputs = Spec(("count",), "int32"), [kv_cache] * config.layers, Size("past"), Size("last")
         return driver.traced(partial(decoder.step, config, self._options, weights), inputs, {})

@@ -124,9 +124,10 @@ _TABLE = (
     Function("lt", 2, COMPUTED, np.less, compares=True),
     Function("le", 2, COMPUTED, np.less_equal, compares=True),
     Function("select", 3, COMPUTED, np.where),
-    # Within 2 ulp, and with subnormal numbers flushed to zero.
+    # Of 0.0 and -0.0 these may give either.
     Function("fast_maximum", 2, (F32,), np.maximum, optional=True),
     Function("fast_minimum", 2, (F32,), np.minimum, optional=True),
+    # Within 2 ulp, and with subnormal numbers flushed to zero.
     Function("fast_exp2", 1, (F32,), np.exp2, optional=True),
     Function("fast_reciprocal", 1, (F32,), np.reciprocal, optional=True),
     Function("fraction", 1, (F32,), _fraction, optional=True),

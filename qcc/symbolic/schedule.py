@@ -18,9 +18,9 @@ EVERY_KERNEL = "*"
 ATTENTION = "attention"
 """It names every `qcc.attention` in a program."""
 SPLIT_SUFFIX = "_split"
+"""It names the task of attention that splits the keys of a few queries."""
 JOINER = "_and_"
 """It stands between the labels of kernels that share a launch."""
-"""It names the launch that sums the parts of K, before the kernel's own."""
 OPERANDS = ("lhs", "rhs")
 
 

@@ -32,7 +32,7 @@ def overlap_launches(program: ModuleOp, settings: Settings) -> None:
             _await(task.block)
 
 
-def _variables(op: Operation) -> Iterator[SSAValue]:
+def _mutable_buffers(op: Operation) -> Iterator[SSAValue]:
     """Yields the global buffers that an op uses and that a launch may write."""
     used = (v for inner in op.walk() for v in inner.operands if isinstance(v.type, BufferType))
     return (v for v in used if memory_of(v).location == GLOBAL and not routines.is_constant(v))
@@ -41,13 +41,15 @@ def _variables(op: Operation) -> Iterator[SSAValue]:
 def _late_loads(block: Block) -> int:
     """Counts the loads that follow a store."""
     accesses = [op for op in block.ops if isinstance(op, vec.LoadOp | vec.StoreOp)]
-    are_stores = [isinstance(op, vec.StoreOp) for op in accesses if any(_variables(op))]
+    are_stores = [isinstance(op, vec.StoreOp) for op in accesses if any(_mutable_buffers(op))]
     return are_stores[are_stores.index(True) :].count(False) if any(are_stores) else 0
 
 
 def _await(block: Block) -> None:
     """Every thread must wait, or a later launch could overtake an earlier one."""
-    first = next((op for op in block.ops if any(_variables(op))), cast(Operation, block.last_op))
+    first = next(
+        (op for op in block.ops if any(_mutable_buffers(op))), cast(Operation, block.last_op)
+    )
     if isinstance(first, scf.IfOp) and first.false_region.blocks:
         for region in first.regions:
             _await(region.block)

@@ -8,27 +8,18 @@ first pass takes runs of one element.
 from xdsl.ir import SSAValue
 
 from qcc.dialects import kernel
-from qcc.dialects.builder import Builder
-from qcc.dialects.types import SCALARS, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
+from qcc.passes.graph.sort_buffers import BufferedSort
 from qcc.symbolic.dtypes import I32, I64
-from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, minimum, product
-from qcc.symbolic.indexing import flatten, unflatten
-from qcc.symbolic.memory import Memory
+from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, minimum
+from qcc.symbolic.indexing import unflatten
 
 _FIRST_WAYS, _WAYS = 256, 16
 _LONGEST = 2**31
 
 
-class RankSort:
-    def __init__(self, builder: Builder, source: SSAValue):
-        self.builder, self.source, self.shape = builder, source, memory_of(source).shape
-        self.rows, self.length = product(self.shape[:-1]), self.shape[-1]
-        halves = Expr.of(2), self.rows, self.length
-        self.keys = kernels.allocate(builder, Memory(dtype_of(source), halves), "keys")
-        self.places = kernels.allocate(builder, Memory(I32, halves), "places")
-
+class RankSort(BufferedSort):
     def build(self) -> SSAValue:
         """Passes go from one half of a double buffer to the other. One that a run-time length does
         not need has no points."""
@@ -40,15 +31,7 @@ class RankSort:
             is_needed = minimum(self.length // (run + 1), 1)
             self._merge(number, run, _WAYS, is_needed)
             passes, run = passes + is_needed, run * _WAYS
-
-        def result(at: Indices) -> SSAValue:
-            place = (passes + 1) % 2, flatten(at[:-1], self.shape[:-1]), at[-1]
-            return self.builder.cast(kernels.read(self.builder, self.places, place), I64)
-
-        return kernels.make_tensor(self.builder, "sort", kernels.axes(self.source), result)
-
-    def _number(self, value: Expr | int) -> SSAValue:
-        return self.builder.value(kernel.IndexOp, [], SCALARS[I64], at=(Expr.of(value),))
+        return self._order((passes + 1) % 2)
 
     def _key(self, number: int, row: Expr, position: Expr) -> SSAValue:
         if number:

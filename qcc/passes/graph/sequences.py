@@ -12,10 +12,11 @@ from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices, Name
 from qcc.passes.graph.rank_sort import RankSort
+from qcc.passes.graph.sort_buffers import BufferedSort
 from qcc.symbolic.dtypes import FLOATS, I32, I64
 from qcc.symbolic.expr import ONE, ZERO, Expr, minimum, product, total
 from qcc.symbolic.functions import REDUCTIONS, identity
-from qcc.symbolic.indexing import flatten, unflatten
+from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import Shape
 from qcc.targets import Target
@@ -78,17 +79,13 @@ def _scatter(builder: Builder, op: graph.ScatterOp) -> SSAValue:
     return result
 
 
-class _MergeSort:
+class _MergeSort(BufferedSort):
     """A bottom-up merge sort of each row, with no branches. Pass p merges neighbouring runs of 2^p
     elements, from one half of a double buffer into the other. Each step places one element, and
     keeps its position in the left run, from which that in the right run follows."""
 
     def __init__(self, builder: Builder, source: SSAValue):
-        self.builder, self.source, self.shape = builder, source, memory_of(source).shape
-        self.rows, self.length = product(self.shape[:-1]), self.shape[-1]
-        halves = Expr.of(2), self.rows, self.length
-        self.keys = kernels.allocate(builder, Memory(dtype_of(source), halves), "keys")
-        self.places = kernels.allocate(builder, Memory(I32, halves), "places")
+        super().__init__(builder, source)
         self.cursors = kernels.allocate(builder, Memory(I64, (self.rows,)), "cursors")
 
     def build(self) -> SSAValue:
@@ -97,21 +94,9 @@ class _MergeSort:
             passes = 2 * total(minimum(self.length // (4**p + 1), 1) for p in range(16))
         else:
             passes = Expr.of(max(self.length.constant - 1, 0).bit_length())
-        loops, last = kernels.axes(self.source), passes % 2
-        kernels.make_map(self.builder, "sort", loops, [], self._start)
+        kernels.make_map(self.builder, "sort", kernels.axes(self.source), [], self._start)
         _ordered(self.builder, "sort", ((self.rows,), (passes, self.length), ()), self._merge)
-
-        def result(at: Indices) -> SSAValue:
-            place = kernels.read(self.builder, self.places, (last, self._row(at), at[-1]))
-            return self.builder.cast(place, I64)
-
-        return kernels.make_tensor(self.builder, "sort", loops, result)
-
-    def _row(self, at: Indices) -> Expr:
-        return flatten(at[:-1], self.shape[:-1])
-
-    def _number(self, value: Expr) -> SSAValue:
-        return self.builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+        return self._order(passes % 2)
 
     def _start(self, at: Indices) -> None:
         builder, place = self.builder, (ZERO, self._row(at), at[-1])

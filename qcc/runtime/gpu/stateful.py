@@ -74,9 +74,10 @@ class Stateful:
         """Starts a call on the inputs that do not stay. `as_graph` is for shapes that recur."""
         fixed = {name: 0 if name in self._free else value for name, value in sizes.items()}
         key = *(array.shape for array in inputs), *fixed.items()
+        as_graph = as_graph and len(self._calls) < _MOST_GRAPHS
         with self._device.active():
             call = self._last = self._calls.get(key) or self._prepare(inputs, fixed, as_graph)
-            if as_graph and len(self._calls) < _MOST_GRAPHS:
+            if as_graph:
                 self._calls[key] = call
             self._check(call.binding.sizes | dict(sizes))
             header = np.zeros(call.offsets[-1], U8)
@@ -115,10 +116,11 @@ class Stateful:
         *outputs, arena = places
         bases += [*outputs, *self._device.constants(), arena]
         steps = [self._indirect(step, header) for step in code.launches(binding)]
-        run = self._device.prepared(steps, bases, as_graph and len(self._calls) < _MOST_GRAPHS)
+        run = self._device.prepared(steps, bases, as_graph)
         return _Call(binding, header, offsets[: len(copied) + 1], outputs, arena, run)
 
     def _indirect(self, step: SizedLaunch, header: int) -> SizedLaunch:
+        """Passes each size in the header as minus its address, which tells a kernel to load it."""
         places = {name: header + I64.itemsize * n for n, name in enumerate(self._free)}
         named = zip(self._code.signature.all_sizes, step.sizes, strict=True)
         sizes = (2**64 - places[name] if name in places else value for name, value in named)

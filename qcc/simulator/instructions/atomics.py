@@ -6,18 +6,14 @@ import numpy as np
 
 from qcc.simulator.block import BITS, Block, Step
 from qcc.simulator.faults import Violation
+from qcc.simulator.instructions.collectives import REDUCERS
 from qcc.simulator.instructions.decoding import instruction, integer_type
 from qcc.simulator.instructions.transfers import resolve
 from qcc.simulator.operands import Operands
 from qcc.simulator.parser import width_of
 
 _OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCERS,
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: np.where(old == expected, new, old),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),

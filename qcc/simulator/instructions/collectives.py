@@ -93,7 +93,7 @@ def shuffle(operands: Operands, mode: str) -> Step:
     return step
 
 
-_REDUCERS = {
+REDUCERS = {
     "add": np.add, "min": np.minimum, "max": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
@@ -110,9 +110,7 @@ def reduce_lanes(operands: Operands, kind: str, type_: str) -> Step:
         values = block.read(value, "the operand").view(np.int32 if type_ == "s32" else np.uint32)
         totals = np.empty_like(values)
         for team in np.unique(teams):
-            totals[teams == team] = _REDUCERS[kind].reduce(
-                values[teams == team], dtype=totals.dtype
-            )
+            totals[teams == team] = REDUCERS[kind].reduce(values[teams == team], dtype=totals.dtype)
         block.scatter(target, totals.view(np.uint32))
 
     return step

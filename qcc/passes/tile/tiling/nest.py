@@ -195,9 +195,7 @@ class Nest(TileLowering):
 
     def across(self, op: AcrossOp, value: SSAValue, window: Window) -> SSAValue:
         kind, size = op.kind.data, op.size.data
-        if (
-            self.problem.columns == size != window.shape[1]
-        ):  # the whole row, in a tile that may be wider
+        if self.problem.columns == size != window.shape[1]:  # a whole row, in a wider tile
             value = mask_with_identity(self.builder, kind, value, window.reaching(ROWS))
             size = window.shape[1]
         return reduce_across(self.builder, kind, value, size, bool(op.prefix))

@@ -176,8 +176,8 @@ def _choose_warps(plan: Plan) -> bool:
     candidates = _BY_ROWS if by_rows else (*_ANY_WAY, *_BY_ROWS)
     if plan.is_by_warpgroups:
         candidates = ((plan.height // _UNIT, 1),)
-    for plan.warps in candidates:
-        down, across = plan.warps
+    for down, across in candidates:
+        plan.warps = down, across
         is_even = plan.height % (_UNIT * down) == 0 and not any(
             n % (8 * across) for n in widths if n > 1
         )
