@@ -318,11 +318,14 @@ class Signature:
         names = [str(var.key) for var in value.variables]
         return ", ".join(f"{name} = {sizes[name]}{self._origin(name)}" for name in names)
 
-    def check(self, sizes: Mapping[str, int]) -> None:
+    def check_requirements(self, sizes: Mapping[str, int]) -> None:
         for requirement in self.requirements:
             if requirement.margin.at(sizes) < 0:
                 got = self._described(requirement.margin, sizes)
                 raise InvalidValue(f"{requirement.message}; got {got}")
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        self.check_requirements(sizes)
         for bound in self.magnitudes:
             if bound.at(sizes) > MAX_MAGNITUDE:
                 got = self._described(bound, sizes)

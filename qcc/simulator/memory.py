@@ -184,9 +184,6 @@ class Memory:
             )
         return allocation.data[span].copy()
 
-    def check_span(self, address: int, nbytes: int) -> None:
-        self._span(address, nbytes)
-
     def _span(self, address: int, nbytes: int) -> tuple[Allocation, slice]:
         allocation = self._allocations.get(address >> REGION)
         if not allocation or not allocation.start <= address <= address + nbytes <= allocation.end:

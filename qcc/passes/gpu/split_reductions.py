@@ -33,7 +33,7 @@ from qcc.passes.graph.sequences import scan_in_order
 from qcc.passes.kernel.collapse import collapse_kernel
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import F32, F64, INTEGERS
-from qcc.symbolic.expr import ZERO, Expr, at_most, ceildiv, minimum
+from qcc.symbolic.expr import Expr, at_most, ceildiv, minimum
 from qcc.symbolic.functions import REDUCTIONS
 from qcc.symbolic.memory import Memory
 
@@ -109,7 +109,9 @@ def _located(new: MapOp, old: kernel.Op) -> MapOp:
 def _split_scan(op: MapOp) -> None:
     """Floats that are multiplied, or have 16 bits, depend too much on the order to leave it."""
     carried, (rows, length, columns) = recurrences(op), op.bounds
-    if len(carried) != 1 or len(op.writes) != 1 or columns != 1:
+    if len(carried) != 1 or len(op.writes) != 1:
+        return
+    if columns != 1 and not at_most(LONGEST_ROW + 1, length):  # a thread takes each column
         return
     ((earlier, store),) = carried.items()
     step, kinds = store.value.owner, {name: kind for kind, name in REDUCTIONS.items()}
@@ -121,7 +123,7 @@ def _split_scan(op: MapOp) -> None:
         return
 
     def loops(row: Expr, position: Expr) -> dict[SSAValue, Expr]:
-        return dict(zip(op.block.args, (row, position, ZERO), strict=True))
+        return dict(zip(op.block.args, (row // columns, position, row % columns), strict=True))
 
     def element(builder: Builder, row: Expr, position: Expr) -> SSAValue:
         return kernels.recompute(builder, step.inputs[1], loops(row, position))
@@ -129,7 +131,7 @@ def _split_scan(op: MapOp) -> None:
     def place(row: Expr, position: Expr) -> Indices:
         return store.exprs("at", loops(row, position).__getitem__)
 
-    scan = _Scan(op, kind, cast(Scalar, earlier.fields()["fill"]), rows)
+    scan = _Scan(op, kind, cast(Scalar, earlier.fields()["fill"]), rows * columns)
     scan.build(kernels.name_of(op), length, element, store.tensor, place, _LEVELS)
     kernels.erase(op)
 

@@ -20,12 +20,13 @@ from qcc.passes.kernel.pack import ALIASING_BYTES
 from qcc.passes.settings import Settings
 from qcc.passes.tile import structure
 from qcc.support.arrays import ALIGNMENT
-from qcc.support.errors import InvalidTile
+from qcc.support.errors import InvalidSchedule, InvalidTile
 from qcc.symbolic.dtypes import U8
 from qcc.symbolic.expr import ZERO, Expr, round_up, total
 from qcc.symbolic.indexing import envelope
 from qcc.symbolic.layout import Swizzle
 from qcc.symbolic.memory import Memory
+from qcc.symbolic.schedule import ATTENTION
 from qcc.symbolic.shapes import show
 from qcc.targets import Target
 
@@ -136,6 +137,10 @@ def _check_fit(task: tile.ParallelOp, slots: list[Slot], target: Target) -> None
     limit, kind = target.local_memory.limit, target.local_memory.name
     if used <= limit:
         return
+    if task.label.data.startswith(ATTENTION) and task.schedule:  # its tiles are not the user's
+        ((_, options),) = task.fields()["schedule"]
+        problem = f"block {options.block} needs {used} bytes of {kind}, of {limit}"
+        raise InvalidSchedule.of(ATTENTION, f"schedule of {ATTENTION}, wide: {problem}")
 
     def size(op: tile.AllocOp) -> int:
         return memory_of(op.result).bytes.constant or 0

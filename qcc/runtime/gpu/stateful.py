@@ -18,7 +18,6 @@ from qcc.runtime.gpu import staged
 from qcc.runtime.gpu.code import Binding, Code
 from qcc.runtime.gpu.launches import SizedLaunch
 from qcc.support.arrays import as_bytes
-from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I64, U8, Array
 
 _ALIGNMENT = 256
@@ -74,12 +73,13 @@ class Stateful:
         """Starts a call on the inputs that do not stay. `as_graph` is for shapes that recur."""
         fixed = {name: 0 if name in self._free else value for name, value in sizes.items()}
         key = *(array.shape for array in inputs), *fixed.items()
-        as_graph = as_graph and len(self._calls) < _MOST_GRAPHS
         with self._device.active():
-            call = self._last = self._calls.get(key) or self._prepare(inputs, fixed, as_graph)
+            call = self._last = self._calls.pop(key, None) or self._prepare(inputs, fixed, as_graph)
             if as_graph:
-                self._calls[key] = call
-            self._check(call.binding.sizes | dict(sizes))
+                self._calls[key] = call  # last, as the most recently used
+            if len(self._calls) > _MOST_GRAPHS:
+                del self._calls[next(iter(self._calls))]
+            self._code.signature.check_requirements(call.binding.sizes | dict(sizes))
             header = np.zeros(call.offsets[-1], U8)
             free = np.array([sizes[name] for name in self._free], I64)
             for offset, array in zip(call.offsets, (free, *inputs), strict=False):
@@ -93,11 +93,6 @@ class Stateful:
         with self._device.active():
             self._device.read(self._last.results[number] + first * array.itemsize, as_bytes(array))
         return array
-
-    def _check(self, sizes: Mapping[str, int]) -> None:
-        for requirement in self._code.signature.requirements:
-            if requirement.margin.at(sizes) < 0:
-                raise InvalidValue(requirement.message)
 
     def _prepare(self, inputs: Sequence[Array], sizes: Mapping[str, int], as_graph: bool) -> _Call:
         code, signature, given = self._code, self._code.signature, iter(inputs)

@@ -132,21 +132,6 @@ def prefetch(operands: Operands) -> Step:
     return lambda block: None
 
 
-@instruction("cp.async.bulk.prefetch.L2.global")
-def prefetch_range(operands: Operands) -> Step:
-    """Unlike a plain prefetch, it is not said to be harmless outside an allocation."""
-    place, count = operands.expect(2)
-    address, length = operands.address(place), operands.source(count, "b32")
-
-    def step(block: Block) -> None:
-        starts, sizes = address(block), block.read(length, "the size")
-        forbid((starts | sizes) % 16, block.threads, "a bulk prefetch is aligned to 16 bytes")
-        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-            block.spaces.memory.check_span(start, size)
-
-    return step
-
-
 @instruction("cp.async.(ca|cg).shared(?:::cta)?.global(.L2::cache_hint)?(?:.L2::(?:64|128|256)B)?")
 def copy_async(operands: Operands, level: str, policy: str | None) -> Step:
     texts = operands.expect(4, 5)[:-1] if policy else operands.expect(3, 4)

@@ -95,6 +95,41 @@ def test_a_norm_or_a_softmax_is_one_launch(function, exact, length, random):
     np.testing.assert_allclose(evaluated, exact(x), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.sweep("length", quick=2)
+@pytest.mark.parametrize("length", [16385, "n"])
+@pytest.mark.parametrize(("function", "exact"), [(qcc.layer_norm, _norm), (qcc.softmax, _softmax)])
+def test_so_it_is_for_a_long_or_run_time_row(function, exact, length, random):
+    program = simulated(lambda x: function(x), Spec((2, "m", length), "f4"))
+    for count in (1, 45, 2100) if length == "n" else (length,):
+        x = random.standard_normal((2, 2, count), "f4")
+        assert len(program.launches(m=2, **({"n": count} if length == "n" else {}))) == 1
+        np.testing.assert_allclose(program(x), exact(x), rtol=2e-5, atol=1e-6)
+    alone = simulated(lambda x: function(x), Spec((length,), "f4"))
+    np.testing.assert_array_equal(alone(x[1, 0]), program(x)[1, 0])
+
+
+def test_a_row_of_millions_still_takes_many_blocks(random):
+    def statistics(x):
+        centred = x - x.mean(-1, keepdims=True)
+        return centred, np.exp(centred) / np.exp(centred).sum(-1, keepdims=True), x.mean(-1)
+
+    program = simulated(statistics, Spec(("m", "n"), "f4"))
+    assert max(launch.blocks for launch in program.launches(m=2, n=2**25)) >= 8192
+    for length in 50, 2**18, 2**18 + 1:
+        x = random.standard_normal((2, length), "f4")
+        found = program(x) if length == 50 else _evaluated(program, "merge-rows", x)
+        for result, exact in zip(found, statistics(x.astype("f8")), strict=True):
+            np.testing.assert_allclose(result, exact, rtol=1e-4, atol=1e-6)
+
+
+def test_a_product_of_vectors_and_a_scan_of_columns_take_many_blocks(random):
+    x = random.integers(-3, 3, (16500, 2)).astype("f4")
+    for function, given in (lambda v: v @ v, x.ravel()[:32768]), (lambda x: np.cumsum(x, 0), x):
+        program = simulated(function, given)
+        assert program.launches()[0].blocks >= 16
+        np.testing.assert_array_equal(program(given), function(given))
+
+
 @pytest.mark.parametrize("size", [32, 768])
 def test_a_quantizer_joins_the_norm_before_it(size, random, tmp_path):
     x = random.standard_normal((3, 768), "f4")

@@ -43,18 +43,18 @@ def task_label(first: MapOp) -> str:
 
 @contextmanager
 def new_task(
-    stages: dict[MapOp, SharedLoops], blocks: Expr, **fields: Any
+    stages: dict[MapOp, SharedLoops], blocks: Expr, copies: Expr = ONE, **fields: Any
 ) -> Generator[tuple[Builder, Buffers, dict[SSAValue, Expr], Expr]]:
     """Replaces the stages by a task, whose body the caller builds. It yields the builder, the
     output buffers, the values of the stages' batch loops, and the number of the task's block of
-    rows."""
+    rows. `copies` is 1, or 0 at the sizes that the task is not for."""
     first, last = next(iter(stages)), next(reversed(stages))
     builder, buffers = kernels.before(last), Buffers()
     for tensor in (tensor for op in stages for tensor in op.outputs):
         if any(reader not in stages for reader in readers(tensor)):
             alloc = builder.make(tile.AllocOp, [], [BufferType(memory_of(tensor))])
             buffers[tensor] = named(alloc.result, tensor.name_hint)
-    count = product([*batch_extents(first, stages[first]), blocks])
+    count = product([*batch_extents(first, stages[first]), blocks]) * copies
     body, (task,) = loop_block([count], ["slice"])
     with builder.inside(body, isolated=True):
         indices: dict[SSAValue, Expr] = {}
@@ -78,7 +78,7 @@ def join(chain: Chain) -> None:
     rows = ceildiv(size, blocks)
     with new_task(chain.stages, blocks) as (builder, buffers, indices, block):
         top = builder.let("start", minimum(block * rows, size - rows))
-        slicer = _Slicer(builder, indices, buffers, top, rows)
+        slicer = Slicer(builder, indices, buffers, top, rows)
         for op, loops in chain.stages.items():
             slicer.add(op, loops, intermediates(op, chain.stages))
 
@@ -125,7 +125,7 @@ class StageCloner(Cloner):
             self.builder.make(kernel.StoreOp, values, [], None, **self.bounded(op, fields))
 
 
-class _Slicer(StageCloner):
+class Slicer(StageCloner):
     """Builds stages that work on one slice, or on one block of rows."""
 
     def __init__(

@@ -3,7 +3,8 @@
 One kind is reductions with pointwise work between them, as in a normalization, whose rows then stay
 in L1. The other is a matmul with a short K whose long rows are the K of a second one, as in
 attention. The tensor between the two is then never materialized. Shared memory has a static size,
-so a GPU has only the second kind, and takes its rows in subtiles, as `streaming_plan` describes.
+so a GPU takes the second kind in subtiles, as `streaming_plan` describes, and leaves the first to
+`long_rows` and `merge-rows`.
 """
 
 from typing import cast
@@ -45,7 +46,7 @@ def find(ops: list[MapOp], constant: set[Operation], settings: Settings) -> list
     chains, free = list[Chain | Plan](), set(ops)
     for op in ops:
         if op in free and (loops := _starting_loops(op, target)):
-            stages = _grow_chain(op, loops, order, free)
+            stages = grow_chain(op, loops, order, free)
             if op.contractions:
                 chain = _matmul_chain(stages, constant, settings)
             else:
@@ -107,7 +108,7 @@ def _has_sliceable_results(op: MapOp, loops: SharedLoops) -> bool:
     return all(write.reduce or written_axes(write, loops) for write in op.writes)
 
 
-def _grow_chain(
+def grow_chain(
     first: MapOp, loops: SharedLoops, order: dict[Operation, int], free: set[MapOp]
 ) -> dict[MapOp, SharedLoops]:
     """Returns the chain from `first`. It adds the earliest consumer of the results so far, until

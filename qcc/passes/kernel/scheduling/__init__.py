@@ -84,7 +84,9 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
         message = f"schedule of {problem.name}: with no contraction, it is only `wide`"
         raise InvalidSchedule.of(problem.name, message)
     usual = {"small", "medium"} if settings.target.is_gpu and rows is None else {"small"}
-    wanted = {"wide", *asked, *(usual if contracts and problem.columns != 1 else ())}
+    # One column needs no variant for few rows, except to spread its K over a GPU's blocks.
+    has_few = problem.columns != 1 or (settings.target.is_gpu and rows == 1)
+    wanted = {"wide", *asked, *(usual if contracts and has_few else ())}
     chosen = _completed(problem, {v: given[v] for v in VARIANTS if v in wanted})
     if chosen.keys() == {"small", "wide"} and not asked and _are_alike(*chosen.values()):
         del chosen["small"]

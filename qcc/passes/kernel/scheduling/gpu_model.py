@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qcc.passes.analysis import legality
 from qcc.passes.analysis.problem import Given, Problem, estimate, multiple, power_of_two
+from qcc.passes.analysis.rows import LONGEST_ROW
 from qcc.symbolic.expr import at_most
 from qcc.targets import Atom, Target
 from qcc.targets.target import Device
@@ -94,6 +95,9 @@ def _warpgroups(problem: Problem, device: Device, atom: Atom, variant: str, opti
 def task_threads(stages: Sequence[Problem], target: Target) -> int:
     """Returns a task's count of threads: one warp, unless there is enough work for several."""
     products = [stage for stage in stages if stage.atom]
+    longest = max((stage.columns.constant or 0 for stage in stages), default=0)
+    if not products and longest > LONGEST_ROW:  # few blocks at a time, so that rows stay in L2
+        return target.lanes * _MOST_WARPS
     if products:
         largest = min(estimate(stage.rows * stage.columns) for stage in products)
     else:
