@@ -126,14 +126,14 @@ def test_an_illegal_schedule_is_refused_or_left_out(options, random):
         qcc.compile(lambda *a: qcc.attention(*a), *arrays, schedule=with_block(options))
     with pytest.warns(RuntimeWarning, match="schedule of attention"):
         qcc.compile(lambda *a: qcc.attention(*a), *arrays, schedule=with_block(options, False))
+    with pytest.raises(qcc.Error, match="no kernel 'attention'"):
+        qcc.compile(np.negative, arrays[0], schedule=with_block(options))
 
 
 def test_a_block_that_shared_memory_cannot_hold_is_named():
     specs, schedule = [qcc.Spec((2, 1024, 128), "f2")] * 3, with_block({"block": (512, 512)})
     with pytest.raises(qcc.Error, match=r"block \(512, 512\) needs \d+ bytes of shared memory"):
         qcc.compile(lambda *a: qcc.attention(*a), *specs, target="sm_80", schedule=schedule)
-    with pytest.raises(qcc.Error, match="no kernel 'attention'"):
-        qcc.compile(np.negative, arrays[0], schedule=with_block(options))
 
 
 @pytest.mark.parametrize(
