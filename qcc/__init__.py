@@ -34,7 +34,6 @@ from qcc.frontend.trace.functions import (
     expm1,
     gelu,
     layer_norm,
-    linear,
     log,
     log1p,
     log2,
@@ -74,6 +73,7 @@ from qcc.frontend.trace.layering import layer
 from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.windows import avg_pool, conv, conv_transpose, max_pool, resize
+from qcc.library.linear import linear
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error, InternalError
 from qcc.support.migrations import alias_moved_modules as _alias_moved_modules

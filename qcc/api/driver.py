@@ -12,6 +12,7 @@ from qcc.api import saving
 from qcc.api.program import MAX_THREADS, Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
+from qcc.formats import named
 from qcc.frontend import model_file
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
@@ -31,10 +32,11 @@ from qcc.support.errors import (
     reporting_bugs,
 )
 from qcc.support.extras import require
+from qcc.symbolic.precision import Precision, checked_level
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, host
 
-_DEFAULT_OPTIONS = ImportOptions(per_token=False, fast=False, fixed={})
+_DEFAULT_OPTIONS = ImportOptions(per_token=False, precision=Precision(), fixed={})
 
 
 def compile(
@@ -47,6 +49,7 @@ def compile(
     activation_scales: str | None = None,
     sizes: Mapping[str, int] | None = None,
     precision: str = "exact",
+    weights: str | Mapping[str, str | None] | None = None,
 ) -> Program:
     """Compile a Python function, an ONNX or PyTorch model, the `.mlir` file of any stage, or a
     `.qcc` file.
@@ -56,12 +59,18 @@ def compile(
     `simulate=True` runs a GPU target's PTX in the simulator, on NumPy arrays.
     `activation_scales="per_token"` gives a model's dynamic quantizers a scale for each row.
     `sizes={"batch": 1}` fixes named sizes of a model, or of a function's specs.
-    `precision="fast"` lets a model's `MatMulNBits` round its activations, as `qcc.linear` may.
+    `precision="high"` allows faster methods for float32 products, with TF32's accuracy.
+    `weights="int8"` rounds the constant weights of products, or with a dict those that its patterns
+    name. `precision="fast"` also lets the activations of quantized weights be rounded.
     """
     check_options(threads, simulate)
-    options = ImportOptions.of(activation_scales, precision, sizes)
+    options = ImportOptions.of(activation_scales, checked_precision(precision, weights), sizes)
     made_from = recipe(source, inputs, target_for(target, inputs), schedule, options)
     return build(made_from, threads, simulate)
+
+
+def checked_precision(precision: Any, weights: Any) -> Precision:
+    return Precision(checked_level(precision), named.checked_rules(weights))
 
 
 def target_for(target: Any, arguments: Sequence[Any]) -> Any:
@@ -133,7 +142,6 @@ def recipe(
     _check_options_apply(source, options)
     if pytorch.is_model(source):
         graph = _from_pytorch(source, inputs, options)
-        options.warn_if_unused(graph)
     elif model_file.is_model(source):
         if inputs:
             raise InvalidValue("a model declares its own inputs, so none may be given")
@@ -142,6 +150,7 @@ def recipe(
         return _from_file(_checked_path(source, inputs), target, schedule, options)
     else:
         graph = _from_function(source, inputs, options)
+    graph = replace(graph, precision=options.precision) if options.precision else graph
     return Recipe.of(GraphSource(graph), target, as_schedule(schedule))
 
 
@@ -150,10 +159,6 @@ def _check_options_apply(source: Any, options: ImportOptions) -> None:
     is_onnx = files.suffix(source) == ".onnx" if is_path else model_file.is_model(source)
     if options.per_token and not is_onnx:
         raise InvalidValue("activation_scales goes only with an ONNX model")
-    if options.fast and not is_onnx and not pytorch.is_model(source):
-        raise InvalidValue(
-            "precision goes only with an ONNX or PyTorch model; a function gives it to qcc.linear"
-        )
 
 
 def _checked_path(source: Any, inputs: Sequence[Any]) -> Path:
@@ -176,10 +181,11 @@ def _from_file(path: Path, target: str, schedule: Any, options: ImportOptions) -
     if options.fixed:
         raise InvalidValue(f"{path}: sizes are fixed in a function or an ONNX model, not in its IR")
     if suffix == ".qcc":
-        return with_given_options(saving.read(path).recipe, target, schedule)
+        made_from = with_given_options(saving.read(path).recipe, target, schedule)
+        return made_from.allowing(options.precision)
     from qcc.dialects import text
 
-    return Recipe(text.load(path).clone, target, as_schedule(schedule))
+    return Recipe(text.load(path).clone, target, as_schedule(schedule)).allowing(options.precision)
 
 
 def _from_function(source: Any, inputs: Sequence[Any], options: ImportOptions) -> Graph:

@@ -25,7 +25,7 @@ from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support.errors import Error, InternalError, InvalidType
 
-_OPTIONS = ("target", "threads", "schedule", "simulate")
+_OPTIONS = ("target", "threads", "schedule", "simulate", "precision", "weights")
 _MAX_REMEMBERED = 4096
 
 
@@ -40,6 +40,7 @@ def check_options(function: Any, options: dict[str, Any]) -> None:
         raise InvalidType(f"jit has no option {name!r}; options are {', '.join(_OPTIONS)}")
     if (target := options.get("target", "host")) != "cuda":  # which would start CUDA on import
         targets.find(target)
+    driver.checked_precision(options.get("precision", "exact"), options.get("weights"))
     if function is not None and not callable(function):
         raise InvalidType(f"jit takes a function, got {type(function).__name__}")
 

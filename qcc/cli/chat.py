@@ -8,7 +8,7 @@ from io import TextIOWrapper
 from typing import Any
 
 from qcc import llm
-from qcc.cli import terminal
+from qcc.cli import sources, terminal
 from qcc.llm.generation import checked_stops
 from qcc.llm.sampling import Sampler, checked_count
 from qcc.llm.text.chat_text import ChatText
@@ -26,7 +26,7 @@ def chat(options: Namespace) -> None:
     ):
         stream.reconfigure(errors="replace")
     model = llm.load(
-        options.source, weights=options.weights, precision=options.precision or "fast",
+        options.source, weights=sources.one_format(options), precision=options.precision or "fast",
         context=options.context, target=options.target, threads=options.threads,
         simulate=options.simulate,
     )  # fmt: skip

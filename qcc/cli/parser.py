@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import qcc
+from qcc.symbolic.precision import LEVELS
 
 _MODEL = "a .gguf file, a checkpoint's folder, or its name on Hugging Face"
 _SOURCE = (
@@ -107,12 +108,14 @@ def build_parser() -> argparse.ArgumentParser:
     option(compiling, "--blocks", type=int, default=1, help="for a tile kernel")
     option(compiling, "--activation-scales", choices=["per_token"], help="for an ONNX model")
     option(
-        f"{compiling} chat", "--precision", choices=["exact", "fast"],
-        help="fast rounds the activations of quantized weights; the default for a language model",
+        f"{compiling} chat", "--precision", choices=LEVELS,
+        help="high allows faster float32 products, with TF32's accuracy; fast also rounds the "
+        "activations of quantized weights, and is the default for a language model",
     )  # fmt: skip
     option(
-        f"{compiling} chat", "--weights", metavar="FORMAT",
-        help="quantizes a language model: Q4_0, Q4_K, Q8_0, ...; default: as it is stored",
+        f"{compiling} chat", "--weights", metavar="[PATTERN=]FORMAT", action="append", default=[],
+        help="rounds the weights, or those whose names match: int8, int4, bfloat16, Q4_K, ...; "
+        "PATTERN=none leaves some as they are",
     )  # fmt: skip
     option(
         "explain verify bench tune", "--size", type=_size, action="append", default=[],

@@ -23,6 +23,7 @@ from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support import files
 from qcc.support.errors import Error, InvalidType, InvalidValue
+from qcc.symbolic.precision import EVERY_WEIGHT, EXACT, Precision
 from qcc.targets import UNSPECIFIED
 from qcc.tile import Kernel
 
@@ -32,7 +33,11 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(?:size|(\w+)\s*\[([^\[\]]*)\])\s*")
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
     """Returns the program to run. A saved one is not recompiled unless the options change it."""
     changes = options.target, options.schedule, options.input, options.weights, _fixed(options)
-    changes += options.activation_scales, options.precision == "fast", options.blocks != 1
+    changes += (
+        options.activation_scales,
+        options.precision not in (None, EXACT),
+        options.blocks != 1,
+    )
     if files.suffix(options.source) == ".qcc" and not any(changes):
         return driver.load(options.source, threads=options.threads, simulate=options.simulate)
     return driver.build(load(options, examples), options.threads, options.simulate)
@@ -46,8 +51,6 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
         _refuse_blocks(options)
     if files.suffix(file) != ".py" and _is_checkpoint(options.source):
         return _step(options, target)
-    if options.weights:
-        raise InvalidValue("--weights goes only with a language model")
     if files.suffix(file) != ".py":
         if files.suffix(options.source) == ".py":
             raise InvalidValue(f"{options.source}: name what to use, as in {options.source}:layer")
@@ -67,28 +70,48 @@ def load(options: argparse.Namespace, examples: Mapping[str, Any] | None = None)
                 else list(specs.values())
             )
             return _model(found, inputs, target, options)
-        if options.precision == "fast":
-            raise InvalidValue("--precision goes only with an ONNX, PyTorch or language model")
+        allowed = precision(options)
         if isinstance(found, Program):
             if option := "--input" if specs else "--size" * bool(_fixed(options)):
                 raise InvalidValue(f"{options.source} is already compiled, so it takes no {option}")
-            return driver.with_given_options(found._recipe, target, options.schedule)  # pyright: ignore[reportPrivateUsage]
+            own = found._recipe  # pyright: ignore[reportPrivateUsage]
+            return driver.with_given_options(own, target, options.schedule).allowing(allowed)
         schedule = options.schedule
         if isinstance(found, Jitted | Kernel):
             target = options.target or found.options.get("target", "host")
             schedule = schedule or found.options.get("schedule")
+            own = found.options.get("precision", EXACT), found.options.get("weights")
+            allowed = driver.checked_precision(*own).overridden_by(allowed)
         form = "--input 'x:int8[m,768]'" if specs or examples is None else "x=FILE"
         function = inspect.unwrap(found) if isinstance(found, Jitted | Kernel) else found
         with pytorch.advising_export(function):
             inputs = _in_order(function, specs or examples or {}, form)
         inputs = with_fixed_sizes(specs_of(inputs), _fixed(options))
         if isinstance(found, Kernel):
-            return driver.recipe(found.graph(inputs, options.blocks), (), target, schedule)
-        return driver.recipe(function, inputs, target, schedule)
+            function, inputs = found.graph(inputs, options.blocks), []
+        return driver.recipe(
+            function, inputs, target, schedule, ImportOptions.of(None, allowed, {})
+        )
+
+
+def precision(options: argparse.Namespace) -> Precision:
+    """Each `--weights` is a format for every weight, or `PATTERN=FORMAT`, or `PATTERN=none`."""
+    pairs = (text.rpartition("=") for text in options.weights)
+    rules = {
+        key or EVERY_WEIGHT: None if name.lower() == "none" else name for key, _, name in pairs
+    }
+    return driver.checked_precision(options.precision or EXACT, rules)
+
+
+def one_format(options: argparse.Namespace) -> str | None:
+    """Returns the `--weights` of a language model."""
+    if any("=" in text for text in options.weights):
+        raise InvalidValue("a language model's --weights is one format, with no pattern")
+    return options.weights[-1] if options.weights else None
 
 
 def _model(source: Any, inputs: list[Any], target: str, options: argparse.Namespace) -> Recipe:
-    given = options.activation_scales, options.precision or "exact", _fixed(options)
+    given = options.activation_scales, precision(options), _fixed(options)
     return driver.recipe(source, inputs, target, options.schedule, ImportOptions.of(*given))
 
 
@@ -114,8 +137,8 @@ def _step(options: argparse.Namespace, target: str) -> Recipe:
     for option, value in (others | {"--activation-scales": options.activation_scales}).items():
         if value:
             raise InvalidValue(f"a language model takes no {option} here")
-    precision, schedule = options.precision or "fast", driver.as_schedule(options.schedule)
-    return step_recipe(options.source, options.weights, precision, target, schedule)
+    level, schedule = options.precision or "fast", driver.as_schedule(options.schedule)
+    return step_recipe(options.source, one_format(options), level, target, schedule)
 
 
 def _fixed(options: argparse.Namespace) -> dict[str, int]:

@@ -101,6 +101,8 @@ def with_new_weights(
     key, code = _find_code(first, weights, lambda key: memory.get(key) or cache.find(key))
     if code is None:
         cache.keep(key, memory.setdefault(key, _stored(code := compile(), weights)))
+    else:
+        notices.warn(*code.notices)
     return code.with_weights()
 
 

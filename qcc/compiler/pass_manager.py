@@ -18,6 +18,7 @@ from qcc.runtime.cpu.fold import NativeFold
 from qcc.runtime.signature import Parameter
 from qcc.support import garbage, progress
 from qcc.support.errors import Error, InternalError, InvalidIR, InvalidValue, reporting_bugs
+from qcc.symbolic.precision import Precision
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, Target
 
@@ -96,6 +97,13 @@ def _compile_fold(program: ModuleOp) -> NativeFold:
     return NativeFold(replace(executable, signature=replace(executable.signature, results=(flat,))))
 
 
+def allow(program: ModuleOp, given: Precision) -> None:
+    if reached(program) >= _FIRST_LOWERED:
+        stage = module.stage(program)
+        raise InvalidValue(f"{place(program)}{given} needs a graph, and this IR is at `{stage}`")
+    module.set_precision(program, module.precision(program).overridden_by(given))
+
+
 def choose_target(program: ModuleOp, asked: str | Target) -> Target:
     """Returns the target to compile for. By default, IR that records a target keeps it."""
     wanted = targets.find(asked)
@@ -171,9 +179,9 @@ class Pipeline:
         return reached(self.source) >= _FIRST_LOWERED
 
     def reference(self) -> ModuleOp:
-        """Returns the IR whose evaluation the compiled code must agree with. That is a graph's
-        canonical form, since `canonicalize` may change last bits."""
-        return self.source if self.is_lowered else self.after("canonicalize")
+        """Returns the IR whose evaluation the compiled code must agree with. That is a graph
+        after the passes that may change its values."""
+        return self.source if self.is_lowered else self.after("approximate")
 
     def stages(self, names: Sequence[str], verifying: bool) -> Iterator[ModuleOp]:
         """Runs passes on a copy of the source, and yields that same copy after each."""

@@ -21,6 +21,7 @@ from qcc.runtime.executable import Executable
 from qcc.support import garbage, notices
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.constants import Fact, recording_facts
+from qcc.symbolic.precision import Precision
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import Target, host
 from qcc.targets.target import Caches
@@ -70,6 +71,17 @@ class Recipe:
             return self
         target = self.target if target is None else target
         return replace(self, target=target, schedule=schedule or self.schedule, saved=None)
+
+    def allowing(self, given: Precision) -> Recipe:
+        """Returns a recipe from IR, with the options of precision that are given."""
+
+        def program() -> ModuleOp:
+            from qcc.compiler.pass_manager import allow
+
+            allow(source := self.module(), given)
+            return source
+
+        return replace(self, module=program, source=None, saved=None) if given else self
 
     def with_permitted_target(self) -> Recipe:
         """Asks the system for any permission that the host's best target needs, as AMX does. If it
@@ -168,7 +180,9 @@ class Recipe:
 
         recipes = [self.with_options(target) for target in _distinct_targets(names)] or [self]
         name = export.check(file, name, [recipe.pipeline.target for recipe in recipes], fortran)
-        export.write(file, name, [recipe.code for recipe in recipes], fortran)
+        with notices.recording():
+            codes = [recipe.code for recipe in recipes]
+        export.write(file, name, codes, fortran)
 
     def stored(self) -> Container:
         """Returns the input IR and its large constants, and the choices that were made for it."""

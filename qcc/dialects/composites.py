@@ -18,7 +18,7 @@ from qcc.dialects.fields import Flag, Numbers, Text
 from qcc.dialects.types import TensorType, check_result, dtype_of, memory_of
 from qcc.symbolic import shapes
 from qcc.symbolic.composites import SCALING_STEPS
-from qcc.symbolic.dtypes import F32, F64, I8, U8
+from qcc.symbolic.dtypes import F32, F64, I8, I16, U8
 from qcc.symbolic.expr import ONE, Expr, product
 from qcc.symbolic.memory import Memory
 
@@ -67,17 +67,19 @@ class ConvOp(Op):
 
 @irdl_op_definition
 class ScaledMatmulOp(Op):
-    """Multiplies groups of 8-bit codes, (..., groups, m, k) by (..., groups, k, n), scales each
+    """Multiplies groups of codes, (..., groups, m, k) by (..., groups, k, n), scales each
     group's product in float32, and sums the groups.
 
     %y = qcc.scaled_matmul %x, %w, %x_scales, %w_scales scaling "mul mul" : !qcc.tensor<f32[m, 64]>
 
     The steps of `scaling` apply in order, to the operands that follow the codes. "mul" and "add"
     take one each, and "add_product" two. They broadcast to (..., groups, m, n).
+
+    Codes of 16 bits must be scaled so that no sum leaves int32, since it would wrap.
     """
 
     LONGEST_GROUP: ClassVar = 256
-    """A whole group must fit in a GPU's shared memory."""
+    """A whole group of bytes must fit in a GPU's shared memory."""
 
     name = "qcc.scaled_matmul"
     lhs = operand_def(TensorType)
@@ -90,10 +92,11 @@ class ScaledMatmulOp(Op):
 
     def check(self) -> None:
         lhs, rhs, steps = memory_of(self.lhs), memory_of(self.rhs), self.scaling.data.split()
-        expect({lhs.dtype, rhs.dtype} <= {I8, U8}, "the codes are i8 or ui8")
+        is_wide = lhs.dtype == rhs.dtype == I16
+        expect(is_wide or {lhs.dtype, rhs.dtype} <= {I8, U8}, "the codes are bytes, or both i16")
         expect(min(len(lhs.shape), len(rhs.shape)) >= 3, "the codes have an axis of groups")
         terms = shapes.matmul(lhs.shape, rhs.shape)
-        short = lhs.shape[-1].constant in range(1, self.LONGEST_GROUP + 1)
+        short = lhs.shape[-1].constant in range(1, 2**16 if is_wide else self.LONGEST_GROUP + 1)
         expect(short and terms[-3].constant, f"groups are static, and up to {self.LONGEST_GROUP}")
         expect(set(steps) <= SCALING_STEPS.keys(), f"a step is one of {', '.join(SCALING_STEPS)}")
         count = sum(SCALING_STEPS[step] for step in steps)
@@ -106,7 +109,7 @@ class ScaledMatmulOp(Op):
 
 @irdl_op_definition
 class EitherOp(Op):
-    """Two approximations of one value, of which `canonicalize` keeps the faster: the second where
+    """Two approximations of one value, of which `approximate` keeps the faster: the second where
     the target multiplies 16-bit floats on tensor cores, and otherwise the first.
 
     %y = qcc.either %in_integers, %in_halves : !qcc.tensor<f32[m, 64]>

@@ -39,6 +39,7 @@ from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import ONE, Expr
 from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
 from qcc.symbolic.memory import Memory
+from qcc.symbolic.precision import LEVELS
 from qcc.symbolic.shapes import Shape
 from qcc.symbolic.subscripts import Equation
 
@@ -49,13 +50,16 @@ class ConstantOp(Op):
 
     %bias = qcc.constant [0.5, 1.0] : !qcc.tensor<f32[2]>
     %w = qcc.constant "9f2c41d07a5be3c8.npy" : !qcc.tensor<i8[768, 3072]>
+
+    `label "fc1.weight"` is the model's own name for a matrix, which `weights=` goes by.
     """
 
     name = "qcc.constant"
     elements = prop_def(Elements)
+    label = opt_prop_def(Text)
     result = result_def()
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "elements :"
+    SYNTAX: ClassVar = "elements label? :"
 
     @classmethod
     def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
@@ -268,6 +272,8 @@ class MatmulOp(Op):
 
     `zero_points [0, 0, -3, 5]` gives the lowest and highest zero point of each operand. Other ops
     subtract their terms, so this only tells `decompose` how large the final sum can be.
+
+    `precision "high"` or `"fast"` allows this product what that option allows a whole program.
     """
 
     name = "qcc.matmul"
@@ -277,9 +283,11 @@ class MatmulOp(Op):
     traits = traits_def(Pure())
     zero_points = opt_prop_def(Numbers)
     hf32 = opt_prop_def(Flag)
-    SYNTAX: ClassVar = "%* zero_points? hf32? :"
+    precision = opt_prop_def(Text)
+    SYNTAX: ClassVar = "%* zero_points? hf32? precision? :"
 
     def check(self) -> None:
+        expect(not self.precision or self.precision.data in LEVELS, "there is no such precision")
         expect(not self.zero_points or len(self.zero_points.data) == 4, "zero_points has 4 numbers")
         dtype = shapes.matmul_dtype(dtype_of(self.lhs), dtype_of(self.rhs))
         shape = shapes.matmul(memory_of(self.lhs).shape, memory_of(self.rhs).shape)

@@ -10,8 +10,10 @@ Until `tile` the function returns tensors. After it, result buffers follow its i
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from typing import Any, TypeGuard, TypeVar, cast, get_type_hints
@@ -45,6 +47,7 @@ from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, at_most, round_up
 from qcc.symbolic.indexing import envelope
+from qcc.symbolic.precision import EXACT, LEVELS, Precision
 from qcc.symbolic.solver import Requirement, magnitude
 
 Record = TypeVar("Record", SizeArgument, SizeElement)
@@ -129,6 +132,25 @@ def noted(module: ModuleOp, key: str) -> str | None:
     text = module.attributes.get(f"qcc.{key}")
     expect(text is None or isinstance(text, StringAttr), f"qcc.{key} must be a string")
     return None if text is None else cast(StringAttr, text).data
+
+
+def precision(module: ModuleOp) -> Precision:
+    """Returns what `qcc.precision = "high"` and `qcc.weights = '{"*": "int8"}'` allow."""
+    level, rules = noted(module, "precision") or EXACT, None
+    expect(level in LEVELS, f"qcc.precision is one of {', '.join(LEVELS)}")
+    with suppress(ValueError):
+        rules = json.loads(noted(module, "weights") or "{}")
+    expect(isinstance(rules, dict), "qcc.weights is a JSON object, from patterns to formats")
+    return Precision(level, tuple(cast(dict[str, Any], rules).items()))
+
+
+def set_precision(module: ModuleOp, allowed: Precision) -> None:
+    erase_note(module, "precision")
+    erase_note(module, "weights")
+    if allowed.level != EXACT:
+        note(module, "precision", allowed.level)
+    if allowed.rules:
+        note(module, "weights", json.dumps(dict(allowed.rules)))
 
 
 def stage(module: ModuleOp) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from qcc.formats import checkpoints, gguf
+from qcc.formats import checkpoints, gguf, named
 from qcc.formats.layout import Format
 from qcc.formats.stacks import stack
 from qcc.frontend.builders.blocks.fields import Field
-from qcc.frontend.builders.blocks.weights import Weight
+from qcc.frontend.builders.blocks.weights import Planar, Weight
 from qcc.frontend.trace.functions import quantize_blocks
 from qcc.runtime.arguments import as_array
 from qcc.support.errors import InvalidType, InvalidValue
@@ -19,21 +19,28 @@ from qcc.symbolic.dtypes import E4M3, F32, FLOATS, I8, U8, Array
 _CHUNK = 2**16
 """So many elements are rounded at a time, which keeps NumPy's temporaries in cache."""
 _FP8_BLOCK = 128, 128
+_PLANAR = {"int8": Planar(128), "int4": Planar(32, bits=4, zero=8)}
 _LARGEST = dtypes.largest(F32)
 
 
-def quantize(array: Any, type: Any) -> Weight:
-    """Rounds an (n, k) matrix, or a stack of them, to one of GGUF's types, or to "FP8" in blocks of
-    128 x 128."""
+def quantize(array: Any, type: Any) -> Any:
+    """Rounds an (n, k) matrix, or a stack of them, to one of GGUF's types, to "int8" or "int4" with a
+    scale for each 128 or 32 of k, to "bfloat16" or "float16", or to "FP8" in blocks of 128 x 128.
+    """
     matrix = as_array(array, "array")
     if matrix.dtype not in FLOATS or matrix.ndim not in (2, 3):
         given = f"{matrix.dtype}{matrix.shape}"
         raise InvalidType(f"quantize takes a matrix of floats, or a stack of them, got {given}")
+    name = named.checked_name(type)
+    if name in named.HALVES:
+        return _in_halves(matrix, name)
     if matrix.ndim == 3:
-        return stack([quantize(member, type) for member in matrix])
-    if str(type).upper() == "FP8":
+        return stack([quantize(member, name) for member in matrix])
+    if name in _PLANAR:
+        return _in_groups(_finite(matrix), _PLANAR[name])
+    if name == "FP8":
         return checkpoints.from_fp8(*quantize_blocks(_finite(matrix), _FP8_BLOCK, dtype=E4M3))
-    name, format_ = gguf.named(type)
+    format_ = gguf.FORMATS[name]
     (n, k), size = matrix.shape, format_.elements
     if k % size:
         raise InvalidValue(f"{name} takes rows of a multiple of {size}, got {k}")
@@ -42,6 +49,42 @@ def quantize(array: Any, type: Any) -> Weight:
         for rows in (slice(start, start + step) for start in range(0, n, step)):
             _round(_finite(matrix[rows]), format_, blocks[rows].reshape(-1, format_.size), name)
     return Weight((n, k), format_, (blocks,), blocks.nbytes)
+
+
+def arrays_of(rounded: Weight | Array) -> list[Array]:
+    return list(map(np.asarray, rounded.tensors)) if isinstance(rounded, Weight) else [rounded]
+
+
+def to_bytes(type: Any, name: str | None, shape: tuple[int, ...], elements: Array) -> Array:
+    """Returns the arrays of rounded matrices, one after another. `name` is for an error."""
+    try:
+        matrices = elements.reshape(-1, *shape[-2:])
+        rounded = quantize(matrices if len(matrices) > 1 else matrices[0], type)
+    except InvalidValue as error:
+        raise InvalidValue(f"weights: {name} cannot be rounded to {type}, since {error}") from None
+    return np.concatenate([np.ravel(array).view(U8) for array in arrays_of(rounded)])
+
+
+def _in_halves(matrix: Array, name: str) -> Array:
+    """Sixteen bits need no scales, so the result is a plain array."""
+    with np.errstate(all="ignore"):
+        rounded = dtypes.cast(matrix, dtypes.as_dtype(name))
+        if np.any(np.isinf(rounded) & np.isfinite(matrix)):
+            raise InvalidValue(f"the matrix is too large for {name}")
+    return rounded
+
+
+def _in_groups(matrix: Array, encoding: Planar) -> Weight:
+    """The last group of a row may be short. As in Q4_0, an extreme gets the lowest unsigned code."""
+    (n, k), size, zero = matrix.shape, encoding.group, encoding.zero
+    runs = np.pad(matrix, [(0, 0), (0, -k % size)]).reshape(n, -(-k // size), size)
+    steps = _extremes(runs) / -zero if zero else abs(runs).max(-1, keepdims=True) / 127
+    codes = np.rint(runs / np.where(steps == 0, 1, steps)).reshape(n, runs.shape[1] * size)[:, :k]
+    if zero:
+        stored = encoding.stream((codes + zero).clip(0, 2 * zero - 1))
+    else:
+        stored = codes.clip(-127, 127).astype(I8)
+    return Weight((n, k), encoding, (stored, steps[..., 0]), stored.nbytes + steps.nbytes)
 
 
 def _finite(matrix: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Hashes a graph. Source lines and names are left out, since its code does not depend on them."""
+"""Hashes a graph. Source lines are left out, and so are names that its code does not depend on."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -33,6 +33,9 @@ def digest(graph: Graph) -> str:
     calls = list(dict.fromkeys(node.call for node in nodes if node.call))
     numbers |= {call: number for number, call in enumerate(calls)}
     parts += [(c.op, c.fields, c.types, [vars(f) for f in c.functions]) for c in calls]
+    if allowed := graph.precision:
+        names = [graph.names.get(node) for node in nodes if allowed.uses_names]
+        parts.append((allowed.level, allowed.rules, names))
     whole = interface, graph.conditions, graph.task, graph.recognize_operators, parts
     return hashlib.sha256(repr(_plain(whole, numbers)).encode()).hexdigest()
 

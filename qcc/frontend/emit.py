@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, Region, SSAValue
@@ -10,14 +11,14 @@ from xdsl.ir import Block, Region, SSAValue
 from qcc.dialects import control, graph, language, module, text, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, Values, loop_block, named
-from qcc.dialects.fields import Scalar
+from qcc.dialects.fields import Scalar, Text
 from qcc.dialects.pointwise import FAMILIES
 from qcc.dialects.types import BufferType, TensorType
 from qcc.frontend.graph import LAYER, Call, Function, Graph, Node, ancestry, loop_variable
 from qcc.support.arrays import is_transposed
 from qcc.support.names import identifier
 from qcc.symbolic.constants import Constant
-from qcc.symbolic.dtypes import Array
+from qcc.symbolic.dtypes import FLOATS, Array
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import static
@@ -28,6 +29,7 @@ _OPS = {
     for op in (*graph.OPS, *control.OPS, *language.OPS, *FAMILIES["qcc"].ops)
 }
 _WITHOUT_RESULTS = "tile.copy_out", "tile.check", "as_size"
+_LONGEST_HINT = 64
 
 
 def emit(traced: Graph) -> ModuleOp:
@@ -46,6 +48,7 @@ def emit(traced: Graph) -> ModuleOp:
     _add_conditions(block, traced.conditions)
     program = module.create(traced.name, block, list(traced.inputs))
     program.body.block.add_ops(emitter.functions.values())
+    module.set_precision(program, traced.precision)
     if traced.recognize_operators:
         module.entry(program).attributes[module.RECOGNIZE_OPERATORS] = UnitAttr()
     module.set_size_arguments(module.entry(program), traced.size_arguments)
@@ -63,6 +66,19 @@ def emit(traced: Graph) -> ModuleOp:
         names = [name for name, node in traced.inputs.items() if node in written]
         module.set_names(module.entry(program), names, "updates")
     return program
+
+
+def into(builder: Builder, result: Node, values: dict[Node, SSAValue]) -> None:
+    """Adds the ops that compute a node to a function. `values` has the nodes that are there
+    already, and gets the new ones. Their constants are no weights, but part of the code."""
+    emitter = _Emitter(builder, Graph("", {}, (), {}), {})
+    emitter.values = values
+    for node in (node for node in ancestry([result]) if node not in values):
+        if node.array is None:
+            emitter.node(node)
+        else:
+            array = np.asarray(node.array, order="C")
+            values[node] = _constant(builder, array, Constant.of(array), "const")
 
 
 def _add_conditions(block: Block, conditions: Sequence[Requirement]) -> None:
@@ -181,6 +197,10 @@ def _constant(builder: Builder, array: Array, data: Constant, name: str) -> SSAV
     if is_transposed(array):
         # Transposing now would be a slow copy, which packing might only undo.
         stored, order = _constant(builder, array.T, data, name), tuple(reversed(range(array.ndim)))
-        return named(builder.make(graph.TransposeOp, [stored], [type_], order=order).result, name)
+        view = builder.make(graph.TransposeOp, [stored], [type_], order=order).result
+        return named(view, stored.name_hint)
     op = builder.make(graph.ConstantOp, [], [type_], elements=data)
-    return named(op.result, name)
+    named(op.result, name[-_LONGEST_HINT:])
+    if op.result.name_hint != name and array.ndim > 1 and array.dtype in FLOATS:
+        op.properties["label"] = Text(name)
+    return op.result

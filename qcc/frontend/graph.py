@@ -24,6 +24,7 @@ from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import Array, DType
 from qcc.symbolic.expr import Expr, Var
 from qcc.symbolic.memory import GLOBAL, Memory
+from qcc.symbolic.precision import Precision
 from qcc.symbolic.shapes import Shape
 from qcc.symbolic.solver import Requirement, Solver
 
@@ -292,7 +293,7 @@ class Graph:
     inputs: dict[str, Node]
     results: tuple[Node, ...]
     names: dict[Node, str]
-    """The names that the user's function has for some of the constants."""
+    """The names that the user's function or model has for some of the constants."""
     task: Node | None = None
     """A kernel in the tile language has no results, but a "loop" node over its blocks."""
     outputs: tuple[str, ...] = ()
@@ -311,6 +312,7 @@ class Graph:
     """The inputs that must be C-contiguous: NumPy would run the function otherwise if not."""
     binders: tuple[Node, ...] = ()
     """The nodes that bind sizes. Others depend on them by those names alone."""
+    precision: Precision = field(default_factory=Precision)
 
     @cached_property
     def constants(self) -> dict[Node, Constant]:

@@ -4,38 +4,37 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qcc.frontend.builders.blocks.linear import is_fast, rounds_activations
-from qcc.frontend.graph import Graph
 from qcc.runtime.signature import checked_size_value
 from qcc.support import notices
 from qcc.support.errors import InvalidType, InvalidValue
-
-NOTHING_TO_ROUND = "there is no product of floats by constant, block-quantized weights"
+from qcc.symbolic.precision import FAST, Precision
 
 
 @dataclass(frozen=True)
 class ImportOptions:
     per_token: bool
     """Whether dynamic quantizers get a scale for each row."""
-    fast: bool
-    """Whether products by block-quantized weights may round their activations."""
+    precision: Precision
     fixed: Mapping[str, int]
     """Static sizes for some of the model's dimensions."""
 
     @staticmethod
-    def of(activation_scales: Any, precision: Any, sizes: Any) -> "ImportOptions":
+    def of(activation_scales: Any, precision: Precision, sizes: Any) -> "ImportOptions":
         """Checks the arguments of `qcc.compile` that have these names."""
         fixed = _checked_sizes(sizes)
-        return ImportOptions(_is_per_token(activation_scales), is_fast(precision), fixed)
+        return ImportOptions(_is_per_token(activation_scales), precision, fixed)
 
-    def warn_if_unused(self, graph: Graph, has_row_scales: bool = False) -> None:
+    @property
+    def fast(self) -> bool:
+        """Whether products by block-quantized weights may round their activations."""
+        return self.precision.level == FAST
+
+    def warn_if_unused(self, has_row_scales: bool) -> None:
         if self.per_token and not has_row_scales:
             notices.warn(
                 'activation_scales="per_token" changes nothing: no product in this model has a '
                 "dynamically quantized left operand"
             )
-        if self.fast and not rounds_activations(graph):
-            notices.warn(f'precision="fast" changes nothing: {NOTHING_TO_ROUND}')
 
 
 def _is_per_token(scales: Any) -> bool:

@@ -11,7 +11,6 @@ from qcc.api import driver
 from qcc.api.program import Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
-from qcc.frontend.builders.blocks.linear import is_fast
 from qcc.frontend.digest import digest
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.scalars import Size
@@ -26,6 +25,7 @@ from qcc.runtime.executable import Executable
 from qcc.runtime.signature import Spec
 from qcc.support import pages
 from qcc.support.errors import InvalidValue
+from qcc.symbolic.precision import FAST, checked_level
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import host
 
@@ -41,7 +41,7 @@ class StepSource:
         self._options = decoder.Options(precision, for_gpu=targets.find(target).is_gpu)
         self._graph: Graph | None = None
         self._format = checked_format(weights)
-        self._cache_dtype = "float16" if is_fast(precision) else "float32"
+        self._cache_dtype = "float16" if precision == FAST else "float32"
         with checkpoint.reading():
             self._digest = repr((checkpoint.identity, self._format, self._options))
 
@@ -136,7 +136,7 @@ def step_recipe(
 def _check_options(weights: Any, precision: Any) -> None:
     """These are checked before anything is downloaded."""
     checked_format(weights)
-    is_fast(precision)
+    checked_level(precision)
 
 
 def load_tokenizer(source: Any) -> Tokenizer:

@@ -12,6 +12,7 @@ from qcc.passes.gpu.specialize_warps import specialize_warps
 from qcc.passes.gpu.split_reductions import split_reductions
 from qcc.passes.gpu.stage_shared import stage_shared
 from qcc.passes.gpu.swizzle_buffers import swizzle_buffers
+from qcc.passes.graph.approximation import approximate
 from qcc.passes.graph.canonicalize import canonicalize
 from qcc.passes.graph.decompose import decompose
 from qcc.passes.graph.outline_layers import outline_layers
@@ -44,6 +45,7 @@ __all__ = ["PASSES", "Settings"]
 PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     # Tensors
     "canonicalize": canonicalize,
+    "approximate": approximate,
     "outline-layers": outline_layers,
     "decompose": decompose,
     "fuse": fuse,

@@ -54,6 +54,11 @@ def logical(shape: Shape, storage: Storage | None, stored: Array) -> Array:
     return storage.unpack(stored, shape) if storage else stored.reshape(shape)
 
 
+def part(start: int, count: int, dtype: DType, data: Array) -> Array:
+    """Returns the elements that lie in some bytes."""
+    return data.reshape(-1)[start : start + count * dtype.itemsize].copy().view(dtype)
+
+
 def grid(extents: Shape, number: int) -> Array:
     """Returns the indices of one loop."""
     return np.arange(extents[number]).reshape(

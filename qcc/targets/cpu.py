@@ -83,6 +83,13 @@ _SWAPPED_256, _SWAPPED_512 = (
     replace(atom, name=f"{atom.name}.swapped", dtypes=(I8, U8, I32), form="acc, rhs, lhs")
     for atom in (_VPDPBUSD_256, _VPDPBUSD_512)
 )
+_VPDPWSSD_256, _VPDPWSSD_512 = (
+    # Without the feature, LLVM splits it into a product and a sum, to shorten its latency.
+    replace(dot_product(f"vpdpwssd.{32 * n}", n, 2, I16, I16, name), feature="fast-dpwssd")
+    for n, name in ((8, "llvm.x86.avx512.vpdpwssd.256"), (16, "llvm.x86.avx512.vpdpwssd.512"))
+)
+_VNNI_256 = _VPDPBUSD_256, _SWAPPED_256, _VPDPWSSD_256
+_VNNI_512 = _VPDPBUSD_512, _SWAPPED_512, _VPDPWSSD_512
 _SDOT = dot_product("sdot", 4, 4, I8, I8, "llvm.aarch64.neon.sdot.v4i32.v16i8")
 
 _MMLA = tuple(
@@ -132,24 +139,24 @@ _INTEGER_TARGETS = (
     ),
     Target(
         "avx-vnni", "x86-64 with the 256-bit int8 dot product",
-        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, (_VPDPBUSD_256, _SWAPPED_256), _NATIVE,
+        X86, "x86-64", (*_AVX2, "avxvnni"), 32, 16, _VNNI_256, _NATIVE,
         smallest_masked=4,
     ),
     Target(
         "avx512-vnni", "x86-64 with the 512-bit int8 dot product",
-        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, (_VPDPBUSD_512, _SWAPPED_512), _SCALING,
+        X86, "x86-64", (*_AVX512, "avx512vnni"), 64, 32, _VNNI_512, _SCALING,
         smallest_masked=1,
     ),
     Target(
         "avx512-bf16", "x86-64 with the 512-bit int8 and bfloat16 dot products; only by name",
         X86, "x86-64", (*_AVX512, "avx512vnni", "avx512bf16"), 64, 32,
-        (_VPDPBUSD_512, _SWAPPED_512, _VDPBF16PS), _SCALING,
+        (*_VNNI_512, _VDPBF16PS), _SCALING,
         smallest_masked=1, proven=False, default=False,
     ),
     Target(
         "amx", "x86-64 with tile registers, for int8 and bfloat16",
         X86, "x86-64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8", "amx-bf16"), 64, 32,
-        (_VPDPBUSD_512, _SWAPPED_512, *_AMX), _SCALING,
+        (*_VNNI_512, *_AMX), _SCALING,
         Caches(48 * 1024, 2048 * 1024), smallest_masked=1,
     ),
     Target(

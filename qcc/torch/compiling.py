@@ -1,5 +1,6 @@
 """The back end. AOTAutograd makes the graph functional, and what qcc can lower becomes pieces."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ from qcc.torch import aliasing, graph_breaks, partitioning, reports
 from qcc.torch.options import BackendOptions
 from qcc.torch.piece import Piece
 
+_MEMBER = re.compile(r"_(?:modules|parameters|buffers)\['(.*?)'\]")
+
 
 def backend(
     graph: fx.GraphModule, examples: Sequence[Any], *,
@@ -28,7 +31,7 @@ def backend(
     graph_break = graph_breaks.around(graph)
     if graph_break and not settings.fallback:
         reports.note(graph_break)
-    forward = partial(_forward, settings, graph_break is None)
+    forward = partial(_forward, settings, graph_break is None, _input_names(graph.graph))
     compile = aot_autograd(
         fw_compiler=forward, bw_compiler=_backward, keep_inference_input_mutations=True
     )
@@ -80,14 +83,18 @@ def _backward(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
 @garbage.seldom_collected()
 @reporting_bugs("the back end of torch.compile")
 def _forward(
-    options: BackendOptions, is_whole: bool, module: fx.GraphModule, _: Sequence[Any]
+    options: BackendOptions,
+    is_whole: bool,
+    names: Sequence[str],
+    module: fx.GraphModule,
+    _: Sequence[Any],
 ) -> Callable[..., Any]:
     """`is_whole` says that the graph is all of a function, with no break before or after it."""
     graph = module.graph
     graph.eliminate_dead_code()
     partitioning.specialize(graph)
     symbols, device = partitioning.symbol_nodes(graph), partitioning.device_of(graph)
-    weights = _weights(graph) if options.freeze else set[str]()
+    weights = _weights(graph, names) if options.freezes else dict[str, str]()
     if is_whole and options.freeze and not weights:
         reports.warn_once(
             '"freeze" changes nothing in a graph that has no constant parameter or buffer'
@@ -103,7 +110,7 @@ def _forward(
     for call in calls:
         given: Any = call.args
         literals = {n: getattr(module, a.target) for n, a in enumerate(given) if a.op == "get_attr"}
-        frozen = [n for n, argument in enumerate(given) if argument.name in weights]
+        frozen = {n: weights[a.name] for n, a in enumerate(given) if a.name in weights}
         part = module.get_submodule(str(call.target))
         piece = Piece(part, list(map(fake_of, symbols)), literals, frozen, device, options)
         call.op, call.target, call.args = "call_function", piece.run, (*given, *symbols)
@@ -112,13 +119,29 @@ def _forward(
     return _boxed(module.forward)
 
 
-def _weights(graph: fx.Graph) -> set[str]:
-    """Names the parameters and the buffers that the graph does not change."""
+def _input_names(graph: fx.Graph) -> list[str]:
+    """Returns the name that each input of Dynamo's graph has in its module's `state_dict`."""
+
+    def name_of(node: fx.Node) -> str:
+        source = getattr(node.meta.get("grapharg"), "source", None)
+        return ".".join(_MEMBER.findall(getattr(source, "name", ""))) or node.name
+
+    return list(map(name_of, graph.find_nodes(op="placeholder")))
+
+
+def _weights(graph: fx.Graph, names: Sequence[str]) -> dict[str, str]:
+    """Returns the nodes of the parameters and buffers that the graph does not change, by name, and
+    what the user calls each."""
+
+    def users_name(node: fx.Node) -> str:
+        number = getattr(node.meta.get("desc"), "idx", None)
+        return node.name if number is None else names[number]
+
     inputs, facts = graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
     assert facts is not None
     written = {node.args[0] for node in graph.find_nodes(op="call_function", target=COPY)}
     chosen = (inputs[number] for number in facts.static_input_indices)
-    return {n.name for n in chosen if n not in written and _is_static(fake_of(n))}
+    return {n.name: users_name(n) for n in chosen if n not in written and _is_static(fake_of(n))}
 
 
 def _is_static(fake: Any) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 from qcc import targets
 from qcc.api import driver
-from qcc.frontend.builders.blocks.linear import is_fast
 from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic.precision import FAST, Precision
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class BackendOptions:
     freeze: bool = False
     fallback: bool = True
     precision: str = "exact"
+    weights: Any = None
     threads: int | None = None
     target: str | None = None
     """By default the tensors decide: "host" or "cuda"."""
@@ -24,7 +25,7 @@ class BackendOptions:
         for name in "freeze", "fallback":
             if not isinstance(value := getattr(self, name), bool):
                 raise InvalidType(f"the option {name!r} must be True or False, got {value!r}")
-        is_fast(self.precision)
+        driver.checked_precision(self.precision, self.weights)
         driver.check_options(self.threads, self.simulate)
         if self.simulate and not (self.target and targets.find(self.target).is_gpu):
             raise InvalidValue("the option 'simulate' needs a GPU as the option 'target'")
@@ -42,4 +43,13 @@ class BackendOptions:
 
     @property
     def fast(self) -> bool:
-        return is_fast(self.precision)
+        return self.precision == FAST
+
+    @property
+    def allowed(self) -> Precision:
+        return driver.checked_precision(self.precision, self.weights)
+
+    @property
+    def freezes(self) -> bool:
+        """Only constant weights can be rounded."""
+        return self.freeze or self.weights is not None

@@ -1,7 +1,9 @@
 """A part of a graph that qcc compiles, as the function that the rest of the graph calls."""
 
+import re
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,14 +13,12 @@ from qcc.api import driver
 from qcc.api.program import MAX_THREADS, Program
 from qcc.compiler.recipe import Recipe
 from qcc.frontend.aten import subgraph
-from qcc.frontend.builders.blocks.linear import rounds_activations
 from qcc.frontend.digest import GraphSource
-from qcc.frontend.import_options import NOTHING_TO_ROUND
 from qcc.runtime import loading
 from qcc.runtime.container import Container
 from qcc.runtime.executable import Executable
 from qcc.runtime.tensors import TensorCall
-from qcc.support import garbage
+from qcc.support import garbage, notices
 from qcc.support.errors import (
     Error,
     InvalidIndex,
@@ -32,6 +32,13 @@ from qcc.torch import reports
 from qcc.torch.freezing import Frozen
 from qcc.torch.options import BackendOptions
 from qcc.torch.strides import StrideAdapter
+
+_IDLE_OPTION = re.compile(r"^(\w+)=.*? changes nothing:")
+
+
+def _report(notice: str) -> None:
+    """Words a notice for one of a function's graphs, and for options that are keys of a dict."""
+    reports.warn_once(_IDLE_OPTION.sub(r'"\1" changes nothing in a graph:', notice))
 
 
 class _Compiled:
@@ -58,17 +65,17 @@ class _Compiled:
 class Piece:
     def __init__(
         self, part: Any, symbols: Sequence[Any], literals: Mapping[int, torch.Tensor],
-        weights: Sequence[int], device: torch.device, options: BackendOptions,
+        weights: Mapping[int, str], device: torch.device, options: BackendOptions,
     ):  # fmt: skip
-        """`literals` and `weights` go by their positions among the part's arguments."""
+        """`literals` and the names of `weights` go by their positions among the part's arguments."""
         self._part: fx.GraphModule = part
         self._symbols, self._literals, self._options = symbols, literals, options
         self._device, self._count = device, len(part.graph.find_nodes(op="placeholder"))
         self._code: dict[str, Container] = {}
         """Each version that has been compiled, without its weights."""
         self._latest: dict[int, weakref.ref[torch.Tensor]] = {}
-        self.is_compiled = False
-        self._frozen = Frozen(weights, self._compile)
+        self.is_compiled, self._names = False, weights
+        self._frozen = Frozen(list(weights), self._compile)
         if not weights:  # so that compiling is over when `torch.compile` says it is
             self._frozen.current(())
 
@@ -76,10 +83,9 @@ class Piece:
     def _recipe(self, weights: Mapping[int, torch.Tensor]) -> tuple[Recipe, subgraph.Interface]:
         options, constants = self._options, {**self._literals, **weights}
         graph, interface = subgraph.translate(
-            self._part.graph, self._symbols, constants, options.fast
+            self._part.graph, self._symbols, constants, self._names, options.fast
         )
-        if options.fast and not rounds_activations(graph):
-            reports.warn_once(f'"precision" changes nothing in a graph where {NOTHING_TO_ROUND}')
+        graph = replace(graph, precision=options.allowed)
         target = options.target or (str(self._device) if self._device.type == "cuda" else "host")
         return Recipe.of(GraphSource(graph), target, Schedule()).with_permitted_target(), interface
 
@@ -88,7 +94,8 @@ class Piece:
         self._latest = {number: weakref.ref(tensor) for number, tensor in weights.items()}
         try:
             recipe, interface = self._recipe(weights)
-            executable = recipe.executable(self._code)
+            with notices.redirected(_report):
+                executable = recipe.executable(self._code)
             adapter = StrideAdapter(interface, executable.signature, self._device)
             made = _Compiled(executable, adapter, self._options)
         except Error as error:

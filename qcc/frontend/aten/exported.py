@@ -17,7 +17,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
-from qcc.frontend.aten import size_one, storage, tensors, weights
+from qcc.frontend.aten import size_one, storage, tensors
 from qcc.frontend.aten.importer import Importer, described, fake_of, is_scalar
 from qcc.frontend.aten.symbols import expression
 from qcc.frontend.builders import conform
@@ -183,6 +183,7 @@ class _Translation:
             [spec for node in declared if (spec := specs[node]) is not None], fixed
         )
         graph = trace(model, flat, [nesting.tree_of(value) for value in arguments.values()])
+        graph.names.update(self._importer.names)
         contiguous = tuple(name for number, name in enumerate(graph.inputs) if strided[number])
         return replace(
             graph, recognize_operators=True, contiguous=contiguous, size_elements=tuple(offsets)
@@ -251,7 +252,7 @@ class _Translation:
         for node, spec in self._inputs.items():
             if node.users and isinstance(value := state.get(spec.target or ""), torch.Tensor):
                 tensors.check_plain(value)
-                importer.values[node] = weights.narrowed(tensors.copied(value))
+                importer.define_constant(node, value, spec.target)
         calls = (n for n in program.graph.nodes if n.op == "call_function" and not is_scalar(n))
         importer.run(
             n for n in calls if not getattr(n.target, "__name__", "").startswith(_CHECKED_ELSEWHERE)

@@ -18,11 +18,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qcc.frontend.aten import decompositions, operators, tensors
+from qcc.frontend.aten import decompositions, operators, tensors, weights
 from qcc.frontend.aten.operation import Declined, Lowering, Operation, converted
 from qcc.frontend.aten.symbols import Symbolic, Symbols
 from qcc.frontend.builders import conform, views
-from qcc.frontend.graph import Node, owned_constant, recording, solver
+from qcc.frontend.graph import Node, ancestry, owned_constant, recording, solver
 from qcc.support.errors import Error, InvalidValue
 from qcc.symbolic import shapes
 
@@ -75,9 +75,16 @@ class Importer:
 
     def __init__(self, fast: bool):
         self.fast, self.symbols = fast, Symbols()
+        self.names: dict[Node, str] = {}
+        """The model's names for its constants."""
         self.values: dict[fx.Node, Any] = {}
         self.refused: dict[fx.Node, str] = {}
         self._made: dict[Hashable, Any] = {}
+
+    def define_constant(self, node: fx.Node, tensor: torch.Tensor, name: str | None) -> None:
+        self.values[node] = value = weights.narrowed(tensors.copied(tensor))
+        if name:
+            self.names |= {source: name for source in ancestry([value]) if source.is_weight}
 
     def run(self, nodes: Iterable[fx.Node]) -> None:
         """Goes on after a refusal, so that all of them are found."""

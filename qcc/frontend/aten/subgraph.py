@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from qcc.frontend.aten import tensors, weights
+from qcc.frontend.aten import tensors
 from qcc.frontend.aten.importer import Importer, fake_of, is_scalar
 from qcc.frontend.aten.symbols import expression
 from qcc.frontend.builders import assignment, conform, views
@@ -56,12 +56,16 @@ def refusals(nodes: Sequence[fx.Node], symbols: Sequence[Any], fast: bool) -> di
 
 
 def translate(
-    part: fx.Graph, symbols: Sequence[Any], constants: Mapping[int, torch.Tensor], fast: bool
+    part: fx.Graph,
+    symbols: Sequence[Any],
+    constants: Mapping[int, torch.Tensor],
+    names: Mapping[int, str],
+    fast: bool,
 ) -> tuple[Graph, Interface]:
-    """`constants` gives the values of some arguments, by their positions."""
+    """`constants` and `names` give the values and the names of some arguments, by their positions."""
     with solving() as known:
         signs = _declare(importer := Importer(fast), symbols)
-        inputs, passed = _inputs(importer, part.find_nodes(op="placeholder"), constants)
+        inputs, passed = _inputs(importer, part.find_nodes(op="placeholder"), constants, names)
         calls = sorted(
             (n for n in part.nodes if POSITION in n.meta and n.op == "call_function"),
             key=lambda n: n.meta[POSITION],
@@ -77,8 +81,8 @@ def translate(
         )
         sizes = tuple(SizeArgument(n, name, name) for n, name in enumerate(signs, len(inputs)))
         graph = Graph(
-            "model", inputs, tuple(stored), {}, recognize_operators=True, size_arguments=sizes,
-            updates=updates,
+            "model", inputs, tuple(stored), importer.names, recognize_operators=True,
+            size_arguments=sizes, updates=updates,
         )  # fmt: skip
         return solved(graph, known), Interface(passed, list(signs.values()), results)
 
@@ -101,12 +105,15 @@ def _stored(value: Node, order: Order | None) -> Node:
 
 
 def _inputs(
-    importer: Importer, nodes: Sequence[fx.Node], constants: Mapping[int, torch.Tensor]
+    importer: Importer,
+    nodes: Sequence[fx.Node],
+    constants: Mapping[int, torch.Tensor],
+    names: Mapping[int, str],
 ) -> tuple[dict[str, Node], list[tuple[int, Order | None]]]:
     inputs, passed = dict[str, Node](), list[tuple[int, Order | None]]()
     for number, node in enumerate(nodes):
         if number in constants:
-            importer.values[node] = weights.narrowed(tensors.copied(constants[number]))
+            importer.define_constant(node, constants[number], names.get(number))
         elif isinstance(fake := fake_of(node), torch.Tensor):
             order = tensors.memory_order(fake) or tuple(range(fake.ndim))
             shape = [importer.symbols.size(fake.shape[axis]) for axis in order]

@@ -1,6 +1,5 @@
 """Translates an ONNX model into a graph. Only this package imports `onnx`."""
 
-import re
 from pathlib import Path
 
 import onnx
@@ -33,7 +32,7 @@ def translate(
         try:
             with solving() as known:
                 graph = _graph(model, Inputs(model, options.fixed, sized))
-                options.warn_if_unused(graph, model.has_row_scales)
+                options.warn_if_unused(model.has_row_scales)
                 return solved(graph, known, merge_aliases=True)
         except NeedsSizes as needed:
             model, sized = Model(proto, mapped, path, options), sized | needed.names
@@ -49,7 +48,7 @@ def _graph(model: Model, inputs: Inputs) -> Graph:
     except Error as error:
         raise type(error)(f"{model.name}: {error}") from None
     names = {
-        value: re.sub(r"\W+", "_", name[-64:], flags=re.ASCII)
+        value: name
         for name, value in model.values.items()
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }
@@ -60,5 +59,6 @@ def _graph(model: Model, inputs: Inputs) -> Graph:
         names,
         outputs=tuple(item.name for item in graph.output),
         recognize_operators=True,
+        precision=model.precision,
         size_elements=tuple(inputs.elements),
     )

@@ -86,12 +86,9 @@ class Model:
     def __init__(
         self, proto: onnx.ModelProto, mapped: Mapped, path: Path | None, options: ImportOptions
     ):
-        self.proto, self.path, self.per_token, self.fast = (
-            proto,
-            path,
-            options.per_token,
-            options.fast,
-        )
+        self.proto, self.path = proto, path
+        self.per_token, self.fast = options.per_token, options.fast
+        self.precision = options.precision
         self._mapped, self._files = mapped, dict[Path, memoryview]()
         self.name = str(path or "the model")
         if not self.proto.HasField("graph") or not self.proto.opset_import:

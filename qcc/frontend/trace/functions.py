@@ -20,7 +20,6 @@ from qcc.frontend.builders import (
     statistics,
 )
 from qcc.frontend.builders import attention as attention_builder
-from qcc.frontend.builders.blocks import linear as products
 from qcc.frontend.builders.blocks import routed, scaling, weights
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
@@ -365,31 +364,13 @@ def quantize_blocks(
     return traced(lambda value: scaling.quantize_blocks(arithmetic.strong(value), *options), x)
 
 
-def linear(
-    x: Any, w: Any, bias: Any = None, *, experts: Any = None, precision: str = "exact"
-) -> Any:
-    """Returns `x @ w.T + bias` in float32, for an array or a `qcc.formats.Weight`. With
-    `precision="fast"`, x may be rounded: the error is then up to 1% of the result.
-
-    With `experts` of shape (..., top), w is a stack (experts, n, k), and each row of the result
-    (..., top, n) comes from its own matrix and bias. x is (..., k) or (..., top, k).
-    """
-
-    def build(x: Node, w: Any, bias: Node | None, experts: Node | None) -> Node:
-        if experts is None:
-            return products.linear(x, w, bias, products.is_fast(precision))
-        return routed.linear(x, w, bias, experts, products.is_fast(precision))
-
-    return _traced_with_weights(build, x, w, bias, experts)
-
-
 def ragged_matmul(x: Any, w: Any, counts: Any) -> Any:
     """Multiplies the first `counts[0]` rows of x by `w[0]`, the next `counts[1]` by `w[1]`, and so
     on. Rows that are left over give zeros. The dtypes are those of `matmul`."""
-    return _traced_with_weights(routed.ragged_matmul, x, w, counts)
+    return traced_with_weights(routed.ragged_matmul, x, w, counts)
 
 
-def _traced_with_weights(build: Callable[..., Node], x: Any, w: Any, *others: Any) -> Any:
+def traced_with_weights(build: Callable[..., Node], x: Any, w: Any, *others: Any) -> Any:
     """Like `traced`, but w may be a `Weight`, and the others None. Those reach `build` as is."""
     values = x, w, *others
     is_operand = [True, not isinstance(w, weights.Weight), *(v is not None for v in others)]

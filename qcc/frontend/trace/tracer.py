@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from qcc.runtime.nesting import Nesting, Tree
 from qcc.runtime.signature import SizeArgument, Spec
 from qcc.support.errors import Error, InvalidType, InvalidValue
 from qcc.symbolic.expr import Expr, Var
+
+_NAMED_DEPTH, _MOST_NAMED = 5, 4096
 
 
 def trace(
@@ -219,13 +221,12 @@ def input_names(function: Callable[..., Any], count: int, partial: bool = False)
 
 
 def _constant_names(function: Callable[..., Any], graph: Graph) -> dict[Node, str]:
-    """Matches constants with the arrays that the function names, to make dumps readable."""
+    """Matches constants with the arrays that the function names, for dumps and `weights=`."""
     try:
-        found = inspect.getclosurevars(function)
+        found = inspect.getclosurevars(inspect.unwrap(function))
     except (TypeError, ValueError):
         return {}
-    visible = {**found.globals, **found.nonlocals}
-    arrays = {n: a for n, a in visible.items() if type(a) is np.ndarray and a.ndim and a.size}
+    arrays = dict(_named_arrays({**found.globals, **found.nonlocals}, "", _NAMED_DEPTH))
 
     def sample(array: Any) -> tuple[Any, ...]:
         return array.size, array.dtype, array.flat[:: max(1, array.size // 16)].tobytes()
@@ -233,3 +234,13 @@ def _constant_names(function: Callable[..., Any], graph: Graph) -> dict[Node, st
     names = {sample(view): n for n, a in arrays.items() if a.dtype != object for view in (a.T, a)}
     constants = (item for item in graph.nodes() if item.array is not None)
     return {item: name for item in constants if (name := names.get(sample(item.array)))}
+
+
+def _named_arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Yields the arrays in nested dicts, lists and tuples, with names such as `layers.0.w`."""
+    if type(value) is np.ndarray and value.ndim and value.size:
+        yield name, value
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_NAMED:
+        given: Any = value
+        for key, item in given.items() if isinstance(value, dict) else enumerate(given):
+            yield from _named_arrays(item, f"{name}.{key}" if name else str(key), depth - 1)

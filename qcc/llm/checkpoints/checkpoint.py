@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from qcc import formats
-from qcc.formats import Weight
-from qcc.formats.gguf import named
+from qcc.formats import Weight, named
+from qcc.formats.gguf import FORMATS
 from qcc.llm.config import Config
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import pages, progress
-from qcc.support.errors import Error, InvalidFile, InvalidValue
+from qcc.support.errors import Error, InvalidFile, InvalidType, InvalidValue
 from qcc.support.stamps import MappedFile
 from qcc.symbolic.dtypes import BF16, F16, F32, Array
 from qcc.targets import host
@@ -24,24 +24,23 @@ from qcc.targets import host
 Names = Mapping[str, Mapping[str, str]]
 """For each block of a layer, the file's name for each of its tensors."""
 
-_FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-"""What llama.cpp uses where a row is not whole blocks of 256."""
-
 
 def checked_format(name: Any) -> str | None:
-    return None if name is None else "FP8" if str(name).upper() == "FP8" else named(name)[0]
+    if isinstance(name, Mapping):
+        raise InvalidType("a language model's weights= is one format's name, not a dict")
+    return None if name is None else named.checked_name(name)
 
 
 def quantized(matrix: Array | Weight, name: str | None) -> Array | Weight:
     """Rounds a matrix to a format. One whose rows suit no format stays as it is."""
-    if name is None or (name != "FP8" and matrix.shape[1] % 32):
+    name = name and named.for_width(name, matrix.shape[1])
+    if name is None:
         return matrix
-    name = _FOR_OTHER_WIDTHS.get(name, name) if matrix.shape[1] % 256 else name
     if not isinstance(matrix, Weight):
         rounded = formats.quantize(matrix, name)
         pages.release(matrix)
         return rounded
-    is_done = name != "FP8" and matrix.encoding is named(name)[1]
+    is_done = matrix.encoding is FORMATS.get(name)
     return matrix if is_done else formats.quantize(matrix.dequantize(), name)
 
 

@@ -27,7 +27,9 @@ def sides_of(op: ContractOp) -> Sides:
 
 def kind_of(op: ContractOp) -> object:
     """Returns a key that is equal for contractions that can use the same atom."""
-    return op.result.type if dtype_of(op.result) == I32 else (op.inputs[0].type, op.is_hf32)
+    if dtype_of(op.result) == I32:
+        return dtype_of(op.inputs[0]).itemsize
+    return op.inputs[0].type, op.is_hf32
 
 
 def is_tiny(op: MapOp, target: Target) -> bool:

@@ -1,8 +1,7 @@
 """Rewrites graph ops into the forms that later passes compile best.
 
 In every graph, `qcc.softmax` is expanded, and its normalization moves past a matmul that reads it
-(see `softmax`). The layouts that convolutions choose are propagated (see `layouts`). Of a
-`qcc.either`, the side that suits the target is kept.
+(see `softmax`). The layouts that convolutions choose are propagated (see `layouts`).
 
 A function with the attribute `qcc.recognize_operators`, which importers set, also
 has its spelled-out GELUs, norms and attention rewritten (see `patterns`, `attention_pattern`).
@@ -19,7 +18,6 @@ from qcc.passes.graph.attention_pattern import recognize_attention
 from qcc.passes.graph.layouts import propagate_layouts
 from qcc.passes.graph.matching import Matcher
 from qcc.passes.graph.patterns import recognize_operators
-from qcc.passes.graph.products import choose_approximations
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.settings import Settings
 
@@ -29,7 +27,6 @@ def canonicalize(program: ModuleOp, settings: Settings) -> None:
         is_marked = module.KEPT_LAYER in layer.attributes
         return is_marked and not index_checks.must_inline(program, layer, settings.target)
 
-    choose_approximations(program, settings.target)
     inline_layers(program, is_kept)  # `outline-layers` finds the others again
     # The attention pattern looks for `qcc.softmax`, so it must run before the expansion.
     if module.entry(program).attributes.pop(module.RECOGNIZE_OPERATORS, None) is not None:

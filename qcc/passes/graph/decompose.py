@@ -45,7 +45,7 @@ _MOST_CHOICES = 4
 
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
-    products.choose_approximations(program, settings.target)  # in case `canonicalize` was skipped
+    products.choose_approximations(program, settings.target)  # in case `approximate` was skipped
     for function in module.bodies(program):
         expand_softmaxes(function)
         expand_norms(function)

@@ -92,7 +92,7 @@ def readers_of_windows(ops: Iterable[Operation]) -> set[Operation]:
         if isinstance(op, ConvOp):
             if any(_overlap(count, Expr.of(taps), step) for count, taps, step, _ in op.axes):
                 found.add(op)
-        elif isinstance(op, graph.MatmulOp | graph.EinsumOp):
+        elif isinstance(op, graph.MatmulOp | graph.EinsumOp | ScaledMatmulOp):
             if op.operands[0] in windows:
                 found.add(op)
         elif isinstance(op, graph.ViewOp | PointwiseOp):

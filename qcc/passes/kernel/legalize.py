@@ -35,6 +35,7 @@ from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import (
     FLOATS,
     I8,
+    I16,
     I32,
     NARROW_FLOATS,
     NARROW_INTEGERS,
@@ -102,6 +103,7 @@ def _usable_atoms(
         for atom in ([asked] if asked else (a for a in settings.target.atoms if a.default))
         if atom.dtypes[2] == result
         if result == I32 or atom.dtypes[0] in (left, result) or _takes_codes(op, atom)
+        if left != I16 or atom.dtypes[0] == I16
         if not atom.hf32 or all(contraction.is_hf32 for contraction in op.contractions)
     ]
     if not usable:

@@ -9,6 +9,7 @@ from qcc.frontend.builders.arithmetic import apply, call
 from qcc.frontend.builders.blocks.linear import linear
 from qcc.frontend.graph import Node
 from qcc.symbolic.dtypes import FLOATS
+from qcc.symbolic.precision import EXACT, FAST
 
 
 def _unflattened(x: Node) -> Node:
@@ -23,7 +24,7 @@ def _product(op: Operation, a: Node, b: Node) -> Node:
         rows, columns = "m" * (len(a.shape) > 1), "n" * (len(b.shape) > 1)
         return contractions.einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", [a, b])
     if op.fast and (weight := weights.recognized(b)):
-        return linear(a, weight, None, fast=True)
+        return linear(a, weight, None, FAST)
     return quantization.matmul(a, b, 0, 0)
 
 
@@ -59,9 +60,16 @@ def accumulated(op: Operation) -> Node:
 
 @operator("_weight_int8pack_mm")
 def by_int8(op: Operation) -> Node:
-    return linear(_unflattened(op[0]), weights.by_row(op[1], op[2]), None, op.fast)
+    return linear(
+        _unflattened(op[0]), weights.by_row(op[1], op[2]), None, FAST if op.fast else EXACT
+    )
 
 
 @operator("_weight_int4pack_mm_for_cpu")
 def by_int4(op: Operation) -> Node:
-    return linear(_unflattened(op[0]), weights.from_int4_pack(op[1], op[2], op[3]), None, op.fast)
+    return linear(
+        _unflattened(op[0]),
+        weights.from_int4_pack(op[1], op[2], op[3]),
+        None,
+        FAST if op.fast else EXACT,
+    )

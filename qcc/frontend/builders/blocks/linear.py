@@ -1,19 +1,21 @@
 """Builds `qcc.linear`: exactly, or with activations rounded to int8 in groups or to bfloat16."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qcc.frontend.builders import absmax, conform, layers, quantization, reductions, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.blocks import scaling, weights
 from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
-from qcc.frontend.graph import Graph, Node, shared
+from qcc.frontend.graph import Node, shared
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BF16, F32, FLOATS, I8, I32, U8
 from qcc.symbolic.expr import Expr
+from qcc.symbolic.precision import EXACT, FAST
 
-_GROUPS = range(128, 0, -16)
+GROUP_STEP = 16
+_GROUPS = range(128, 0, -GROUP_STEP)
 """So many activations may share a scale. With more, a huge one would spoil too many others."""
 
 
@@ -26,18 +28,7 @@ class _Quantized(NamedTuple):
     """The sum of each group's dequantized elements."""
 
 
-def is_fast(precision: Any) -> bool:
-    if not isinstance(precision, str) or precision not in ("exact", "fast"):
-        raise InvalidValue(f"precision must be 'exact' or 'fast', got {precision!r}")
-    return precision == "fast"
-
-
-def rounds_activations(graph: Graph) -> bool:
-    """Whether `precision="fast"` has changed any product."""
-    return any(node.op == "scaled_matmul" for node in graph.nodes())
-
-
-def linear(x: Node, w: Weight | Node, bias: Node | None, fast: bool) -> Node:
+def linear(x: Node, w: Weight | Node, bias: Node | None, precision: str) -> Node:
     check_floats(x, w, bias)
     shape = shape_of(w)
     why = f"linear: x has shape {shapes.show(x.shape)}, and w has shape {shapes.show(shape)}"
@@ -48,7 +39,7 @@ def linear(x: Node, w: Weight | Node, bias: Node | None, fast: bool) -> Node:
         raise InvalidValue(why)
     if isinstance(w, Weight) and w.order is not None:
         x = layers.take(x, weights.as_node(w.order), -1, clamped=True)
-    result = views.reshaped(product(x, w, fast), [*x.shape[:-1], shape[0]])
+    result = views.reshaped(product(x, w, precision), [*x.shape[:-1], shape[0]])
     if bias is None:
         return result
     return apply("add", result, cast(conform.broadcastable(bias, result.shape), F32))
@@ -67,18 +58,19 @@ def shape_of(w: Weight | Node) -> shapes.Shape:
 def product(
     x: Node,
     w: Weight | Node,
-    fast: bool,
+    precision: str,
     sort: Callable[[Node, int], Node] = lambda rows, rank: rows,
     pick: Callable[[Node], Node] = lambda stack: stack,
 ) -> Node:
     """Returns `x @ w.T`, for an x whose columns are in the order of w's codes.
 
     A routed product has a `sort`, which puts rows of some rank into tiles, and a `pick`, which
-    gives each tile's member of a stack. Everything else is the same, and so are the bits.
+    gives each tile's member of a stack. Everything else is the same, and so are the bits. A
+    convolution's `sort` gives windows.
     """
     if isinstance(w, Weight):
         parts = w.decoded()
-        size = _group_size(w, parts) if fast else None
+        size = _group_size(x, w, parts) if precision == FAST else None
         if size:
             rows = _Quantized(*(sort(part, 2) for part in _quantized(x, size)))
             in_integers = _by_codes(rows, parts, size, pick)
@@ -89,14 +81,19 @@ def product(
             return Node("either", sides, F32, in_integers.shape)
         w = weights.dequantized(parts)
     matrix = cast(views.swap_axes(w, -2, -1), F32, lazily=True)
-    return quantization.matmul(cast(sort(x, 1), F32), pick(matrix), 0, 0)
+
+    def marked(matmul: Node) -> Node:
+        matmul.fields["precision"] = None if precision == EXACT else precision
+        return matmul
+
+    return quantization.matmul(cast(sort(x, 1), F32), pick(matrix), 0, 0, substitute=marked)
 
 
-def _group_size(w: Weight, parts: Decoded) -> int | None:
+def _group_size(x: Node, w: Weight, parts: Decoded) -> int | None:
     """Returns how many activations share a scale, if the weight can be multiplied in integers."""
     if parts.codes.dtype not in (I8, U8) or not all(w.shape):
         return None
-    lengths = [w.shape[-1], *(part.length for part in (*parts.scales, *parts.offsets))]
+    lengths = [x.shape[-1].at({}), *(part.length for part in (*parts.scales, *parts.offsets))]
     return next((n for n in _GROUPS if not any(length % n for length in lengths)), None)
 
 
@@ -125,7 +122,7 @@ def _by_codes(x: _Quantized, parts: Decoded, size: int, pick: Callable[[Node], N
         steps.append(("add_product", [_times(x.sums, parts.sign), per_group(*parts.offsets)]))
     factors = (factor for _, own in steps for factor in own)
     fields = {"scaling": " ".join(name for name, _ in steps)}
-    shape = (*x.codes.shape[:-2], n)
+    shape = (*shapes.broadcast(x.codes.shape[:-3], codes.shape[:-3]), *x.codes.shape[-3:-2], n)
     return Node("scaled_matmul", (_by_group(x.codes), codes, *factors), F32, shape, fields)
 
 

@@ -11,10 +11,11 @@ from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32
 from qcc.symbolic.expr import ONE
+from qcc.symbolic.precision import EXACT
 from qcc.symbolic.shapes import Shape
 
 
-def linear(x: Node, w: Weight | Node, bias: Node | None, ids: Node, fast: bool) -> Node:
+def linear(x: Node, w: Weight | Node, bias: Node | None, ids: Node, precision: str) -> Node:
     _refuse_tiles("linear", x, w, bias, ids)
     dense.check_floats(x, w, bias)
     shape = dense.shape_of(w)
@@ -29,7 +30,7 @@ def linear(x: Node, w: Weight | Node, bias: Node | None, ids: Node, fast: bool) 
     rows = ids.shape if has_own_rows else (*ids.shape[:-1], ONE)[: len(x.shape) - 1]
     x = _with_shape(x, (*rows, shape[2]), why)
     tiles = routing.by_expert(ids, shape[0])
-    result = _product(tiles, x, w, fast)
+    result = _product(tiles, x, w, precision)
     if bias is not None:
         stack = views.spread_to(conform.broadcastable(bias, shape[:2]), shape[:2])
         result = apply("add", result, views.expand_dims(tiles.pick(cast(stack, F32)), 1))
@@ -52,13 +53,13 @@ def ragged_matmul(x: Node, w: Weight | Node, counts: Node | None) -> Node:
     tiles, has_matrix = routing.by_counts(_with_shape(counts, shape[:1], why), x.shape[0])
     if isinstance(w, Weight):
         dense.check_floats(x, w, None)
-        result = _product(tiles, x, w, fast=False)
+        result = _product(tiles, x, w, EXACT)
     else:
         result = quantization.matmul(tiles.sort(x, rank=1), tiles.pick(w), 0, 0)
     return where(views.expand_dims(has_matrix, 1), tiles.unsort(result), cast(0, result.dtype))
 
 
-def _product(tiles: Tiles, x: Node, w: Weight | Node, fast: bool) -> Node:
+def _product(tiles: Tiles, x: Node, w: Weight | Node, precision: str) -> Node:
     """Returns the product in tiles. Rows are sorted after they are quantized, if they can be, since
     several experts share each."""
     in_tiles = tiles.computed_in_tiles(x)
@@ -66,8 +67,8 @@ def _product(tiles: Tiles, x: Node, w: Weight | Node, fast: bool) -> Node:
         order = views.expand_dims(tiles.pick(weights.as_node(w.order)), 1)
         in_tiles = indexing.take_along_axis(in_tiles or tiles.sort(x, rank=1), order)
     if in_tiles:
-        return dense.product(in_tiles, w, fast, pick=tiles.pick)
-    return dense.product(x, w, fast, tiles.sort, tiles.pick)
+        return dense.product(in_tiles, w, precision, pick=tiles.pick)
+    return dense.product(x, w, precision, tiles.sort, tiles.pick)
 
 
 def _with_shape(node: Node, shape: Shape, why: str) -> Node:

@@ -13,6 +13,7 @@ from qcc.frontend.onnx.operation import Operation, operator
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F32, I4, I8, U8
 from qcc.symbolic.expr import Expr
+from qcc.symbolic.precision import FAST
 
 
 def _unpacked(op: Operation, number: int, rows: int, columns: int) -> Node:
@@ -56,7 +57,7 @@ def matmul_n_bits(op: Operation) -> Node:
 
     scale, zero = cast(per_group(op[2]), wide), op.optional(3)
     if op.model.fast and all(op.is_known(number) for number in (2, 3) if op.has(number)):
-        return cast(linear(op[0], _weight(op, n, k, groups), op.optional(5), True), op[0].dtype)
+        return cast(linear(op[0], _weight(op, n, k, groups), op.optional(5), FAST), op[0].dtype)
     codes = _unpacked(op, 1, n, k)
     if zero is None or zero.dtype == U8:
         points = zero and _unpacked(op, 3, n, groups)

@@ -1,0 +1,93 @@
+"""Carries out `precision=` and `weights=`, by putting other graph ops in the place of products.
+
+`choosing` decides each product's format and method, and the methods are in `qcc.library`. From here
+on they are ordinary ops, so later passes fuse their scaling and rounding as they would a user's.
+Of a `qcc.either`, the side that suits the target is kept.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from qcc.dialects import graph, module
+from qcc.dialects.composites import EitherOp
+from qcc.passes.analysis import kernels
+from qcc.passes.analysis.routines import inline_layers
+from qcc.passes.analysis.values import Values
+from qcc.passes.graph.approximation import products, rounding
+from qcc.passes.graph.approximation.batch_norms import fold_batch_norms
+from qcc.passes.graph.approximation.choosing import Choice, Chooser
+from qcc.passes.graph.products import choose_approximations
+from qcc.passes.graph.splicing import Splicer
+from qcc.passes.settings import Settings
+from qcc.support import notices
+from qcc.symbolic.precision import EXACT, FAST, Precision
+
+
+def approximate(program: ModuleOp, settings: Settings) -> None:
+    allowed = module.precision(program)
+    rounds_activations = any(isinstance(op, EitherOp) for op in program.walk())
+    choices = choose(program, settings)
+    notices.warn_if_compiling(*_idle_options(allowed, choices, rounds_activations))
+    for choice, result in built(program, choices, settings):
+        kernels.replace(choice.op, [result])
+    finish(program, settings)
+
+
+def choose(program: ModuleOp, settings: Settings) -> list[Choice]:
+    """Returns a choice for each product that the options bear on."""
+    choose_approximations(program, settings.target)
+    if module.precision(program).rules:
+        inline_layers(program, keeps=lambda _: False)  # each call's weights have their own names
+        fold_batch_norms(program)
+    return Chooser(program, settings.target).choices()
+
+
+def built(
+    program: ModuleOp, choices: Sequence[Choice], settings: Settings
+) -> Iterator[tuple[Choice, SSAValue]]:
+    """Yields what should replace each op that changes. The caller does that before it goes on."""
+    changing = [choice for choice in choices if choice.changes]
+    constant = kernels.constants(program) if changing else set()
+    values = Values(program, settings)
+    for _, of_function in groupby(changing, key=lambda choice: choice.op.parent):
+        splicer = Splicer()
+        for choice in of_function:
+            op = choice.op
+            assert not isinstance(op, graph.AttentionOp)
+            product = splicer.run(lambda op=op, s=splicer: products.view(op, s, constant))
+            assert product is not None
+            if choice.format:
+                product = rounding.with_rounded_weights(product, choice, splicer, values)
+            result = splicer.run(lambda p=product, c=choice: p.restore(c.method.build(p)))
+            yield choice, splicer.emit(result, op)
+
+
+def finish(program: ModuleOp, settings: Settings) -> None:
+    """Leaves a graph that asks for nothing more, so that its dump compiles to the same code."""
+    module.set_precision(program, Precision())
+    for op in (op for body in module.bodies(program) for op in body.body.ops):
+        op.properties.pop("precision", None)
+    choose_approximations(program, settings.target)
+    kernels.remove_unused(program)
+
+
+def _idle_options(
+    allowed: Precision, choices: Sequence[Choice], rounds_activations: bool
+) -> Iterator[str]:
+    def why(reasons: Iterator[str]) -> str:
+        return "; ".join(dict.fromkeys(filter(None, reasons))) or "there is no product of floats"
+
+    is_faster = any(choice.method.is_lossy for choice in choices)
+    if allowed.level != EXACT and not (is_faster or (allowed.level == FAST and rounds_activations)):
+        reasons = why(choice.why_exact for choice in choices)
+        yield f'precision="{allowed.level}" changes nothing: {reasons}'
+    names = {name for choice in choices if (name := choice.name)}
+    if allowed.rules and not any(choice.format for choice in choices):
+        yield f"{allowed.weights_option} changes nothing: {why(c.why_unrounded for c in choices)}"
+    elif allowed.uses_names:
+        used = set(map(allowed.pattern_for, names))
+        for pattern in (pattern for pattern, _ in allowed.rules if pattern not in used):
+            yield f"weights: the pattern {pattern!r} changes nothing; `explain` lists the names"

@@ -1,0 +1,95 @@
+"""The ways to compute a float product, and what each costs on a target.
+
+A cost is in cycles for each row of the result. So it depends on neither the rows nor the batch, and
+the choice that follows from it cannot make one row's bits depend on the others.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from qcc.frontend.builders import quantization
+from qcc.frontend.builders.arithmetic import cast
+from qcc.frontend.builders.blocks import linear
+from qcc.frontend.graph import Node
+from qcc.library import scaled_int16, split_bfloat16
+from qcc.passes.graph.approximation.products import Product
+from qcc.symbolic.dtypes import BF16, F32, I16, DType
+from qcc.symbolic.precision import EXACT, FAST
+from qcc.targets import Atom, Target
+
+_ROUNDING_OPS, _ROW_CYCLES, _SCALING_OPS = 10, 10, 3
+"""To round a vector of activations, to find a row's step, and to scale a vector of sums."""
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    build: Callable[[Product], Node]
+    cycles: Callable[[Product, Target], float] = lambda product, target: math.inf
+    is_lossy: bool = True
+
+
+def rate(target: Target, dtype: DType) -> float:
+    """Returns how many products of a type one core adds up in a cycle, or 0 if it has no atom."""
+
+    def own_rate(atom: Atom) -> float:
+        adds_apart = atom.intrinsic is not None and atom.scratch_registers > 0
+        return math.prod(atom.shape) / atom.cycles / (1.5 if adds_apart else 1)
+
+    atoms = (a for a in target.atoms if a.default and a.dtypes[0] == dtype and not a.hf32)
+    return max(map(own_rate, atoms), default=0)
+
+
+def multiplying(terms: float, target: Target, dtype: DType) -> float:
+    return terms / rate(target, dtype) if rate(target, dtype) else math.inf
+
+
+def pointwise(elements: float, instructions: float, target: Target) -> float:
+    return elements * F32.itemsize / target.vector_bytes * instructions / target.core.pointwise
+
+
+def in_int16(channels: int, taps: int, columns: int, target: Target) -> float:
+    groups, _ = scaled_int16.groups_of(channels)
+    rounding = pointwise(channels, _ROUNDING_OPS, target) + groups * _ROW_CYCLES
+    scaling = pointwise(taps * groups * columns, _SCALING_OPS, target)
+    return multiplying(taps * channels * columns, target, I16) + rounding + scaling
+
+
+def _as_written(product: Product, precision: str = EXACT) -> Node:
+    given = product.operands
+    if product.rounded is not None:
+        return linear.product(given.x, product.rounded, precision, given.arrange, given.pick)
+    return quantization.matmul(given.arrange(given.x, 1), given.pick(given.w), 0, 0)
+
+
+def _in_tf32(product: Product) -> Node:
+    given = product.operands
+    x, w = given.arrange(cast(given.x, F32), 1), given.pick(cast(given.w, F32))
+    return quantization.matmul(x, w, 0, 0, hf32=True)
+
+
+def _in_bfloat16(count: int) -> Callable[[Product, Target], float]:
+    def cycles(product: Product, target: Target) -> float:
+        rounding = pointwise(count * product.operands.channels, _ROUNDING_OPS, target)
+        return multiplying(count * product.terms, target, BF16) + rounding
+
+    return cycles
+
+
+AS_WRITTEN = Method(
+    "exact", _as_written, lambda p, target: multiplying(p.terms, target, F32), is_lossy=False
+)
+ROUNDED_ACTIVATIONS = Method("rounded activations", lambda product: _as_written(product, FAST))
+TF32 = Method("TF32", _in_tf32)
+INT16 = Method(
+    "scaled int16",
+    lambda product: scaled_int16.product(product.operands),
+    lambda p, target: in_int16(p.operands.channels, p.operands.taps, p.columns, target),
+)
+THREE_BFLOAT16 = Method(
+    "three bfloat16 products", lambda p: split_bfloat16.three_products(p.operands), _in_bfloat16(3)
+)
+ONE_BFLOAT16 = Method(
+    "bfloat16 activations", lambda p: split_bfloat16.one_product(p.operands), _in_bfloat16(1)
+)
