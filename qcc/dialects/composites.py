@@ -1,7 +1,10 @@
 """The graph ops that stay whole until `decompose`, which knows the target, expands them."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
+import numpy as np
+from xdsl.ir import Attribute
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -11,14 +14,15 @@ from xdsl.irdl import (
     traits_def,
     var_operand_def,
 )
+from xdsl.parser import Parser
 from xdsl.traits import Pure
 
 from qcc.dialects.base import Op, expect
-from qcc.dialects.fields import Flag, Numbers, Text
+from qcc.dialects.fields import Flag, Literals, Numbers, Scalar, Text
 from qcc.dialects.types import TensorType, check_result, dtype_of, memory_of
 from qcc.symbolic import shapes
 from qcc.symbolic.composites import SCALING_STEPS
-from qcc.symbolic.dtypes import F32, F64, I8, I16, U8
+from qcc.symbolic.dtypes import F32, F64, I8, I16, U8, Array
 from qcc.symbolic.expr import ONE, Expr, product
 from qcc.symbolic.memory import Memory
 
@@ -49,6 +53,11 @@ class ConvOp(Op):
         """Each spatial axis's count of windows, taps, step and dilation."""
         counts = memory_of(self.result).shape[1:-2]
         return list(zip(counts, self.taps.data, self.steps.data, self.dilations.data, strict=True))
+
+    def is_plain(self, taps: int, rank: int) -> bool:
+        """Whether it has so many taps along so many axes, and no step, dilation or groups."""
+        windows = [tuple(window) for _, *window in self.axes]
+        return windows == [(taps, 1, 1)] * rank and memory_of(self.rhs).shape[0] == 1
 
     def check(self) -> None:
         x, w, y = (memory_of(value).shape for value in (self.lhs, self.rhs, self.result))
@@ -161,4 +170,41 @@ class NormOp(Op):
         check_result(self.result, source.dtype, shape)
 
 
-OPS: list[type[Op]] = [ConvOp, ScaledMatmulOp, EitherOp, NormOp]
+@irdl_op_definition
+class TransformOp(Op):
+    """Gives `M x M'` over the first two axes, for a small matrix M whose rows follow each other in
+    the table. Those are the transforms of Winograd's convolution.
+
+    %v = qcc.transform %tiles [1.0, 1.0, 1.0, 0.0, 0.0, 1.0, -1.0, 1.0] : !qcc.tensor<f32[2, 2, n]>
+    """
+
+    LARGEST: ClassVar = 8
+
+    name = "qcc.transform"
+    source = operand_def(TensorType)
+    table = prop_def(Literals)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+    SYNTAX: ClassVar = "% table :"
+
+    @classmethod
+    def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
+        fields["table"] = tuple(Scalar.parse(text, F32) for text in fields["table"])
+
+    @property
+    def matrix(self) -> Array:
+        entries = np.array([entry.array for entry in self.table.data])
+        return entries.reshape(memory_of(self.result).shape[0].at({}), -1)
+
+    def check(self) -> None:
+        source, result = memory_of(self.source), memory_of(self.result).shape
+        expect(
+            source.dtype == F32 and min(len(source.shape), len(result)) > 2, "it takes f32 tiles"
+        )
+        rows, columns = (shape[0].constant or 0 for shape in (result, source.shape))
+        fits = 0 < rows * columns == len(self.table.data) and source.shape[1] == columns
+        expect(fits and max(rows, columns) <= self.LARGEST, "the matrix does not fit the tiles")
+        check_result(self.result, F32, (result[0], result[0], *source.shape[2:]))
+
+
+OPS: list[type[Op]] = [ConvOp, ScaledMatmulOp, EitherOp, NormOp, TransformOp]

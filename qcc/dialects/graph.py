@@ -36,7 +36,7 @@ from qcc.dialects.types import MemoryType, TensorType, check_result, dtype_of, m
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import Array, DType
-from qcc.symbolic.expr import ONE, Expr
+from qcc.symbolic.expr import ONE, Expr, round_up
 from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.precision import LEVELS
@@ -326,6 +326,7 @@ class ReduceAxisOp(Op):
     %largest = qcc.reduce_axis "max" %x axis 1 : !qcc.tensor<f32[m]>
 
     A "max" or "min" of no elements is refused, unless `empty 1` makes it the reduction's identity.
+    The order of an `unordered` sum may follow from the layout, and so from the other axes' sizes.
     """
 
     name = "qcc.reduce_axis"
@@ -335,7 +336,8 @@ class ReduceAxisOp(Op):
     result = result_def(TensorType)
     traits = traits_def(Pure())
     empty = opt_prop_def(Number)
-    SYNTAX: ClassVar = "kind % 'axis' axis empty? :"
+    unordered = opt_prop_def(Flag)
+    SYNTAX: ClassVar = "kind % 'axis' axis empty? unordered? :"
 
     def check(self) -> None:
         source, axis = memory_of(self.source), self.axis.data
@@ -380,11 +382,17 @@ class AttentionOp(Op):
     added, and the sum rounded to its type. Where a boolean one is false, the score is replaced: by
     that mask's entry in `fills [-10000.0]`, or else by minus infinity.
 
+    With `hf32`, its products round their operands as `qcc.matmul`'s do. Or q, k and v are i16
+    codes, whose three tensors of steps, one for each row, follow the scale. The weights are then
+    rounded too, and v is filled up to a multiple of 128 rows.
+
     Sinks may come last, of the shape (..., heads): each is a score that has no value.
 
     A query that sees no key gives zeros, or with `nan` what the formula gives. With `no_nan`, any
     query whose softmax is NaN gives zeros.
     """
+
+    VALUE_BLOCK: ClassVar = 128
 
     name = "qcc.attention"
     q = operand_def(TensorType)
@@ -397,9 +405,10 @@ class AttentionOp(Op):
     fills = opt_prop_def(Literals)
     nan = opt_prop_def(Flag)
     no_nan = opt_prop_def(Flag)
+    hf32 = opt_prop_def(Flag)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* causal? window? fills? nan? no_nan? :"
+    SYNTAX: ClassVar = "%* causal? window? fills? nan? no_nan? hf32? :"
 
     @classmethod
     def interpret(cls, fields: dict[str, Any], types: Sequence[Attribute], parser: Parser) -> None:
@@ -409,6 +418,10 @@ class AttentionOp(Op):
     @property
     def masks(self) -> list[SSAValue]:
         return self._of_rank(len(memory_of(self.q).shape))
+
+    @property
+    def steps(self) -> list[SSAValue]:
+        return self._of_rank(len(memory_of(self.q).shape) - 1)
 
     @property
     def sinks(self) -> SSAValue | None:
@@ -428,12 +441,22 @@ class AttentionOp(Op):
 
     def check(self) -> None:
         q, k, v = (memory_of(value).shape for value in (self.q, self.k, self.v))
-        floats = map(dtype_of, (self.q, self.k, self.v, self.result))
+        floats = map(dtype_of, [self.result] if self.steps else [*self.operands[:3], self.result])
+        if self.steps:
+            codes = {dtype_of(side) for side in (self.q, self.k, self.v)}
+            wanted = [Memory(dtypes.F32, shape[:-1]) for shape in (q, k, k)]
+            fit = codes == {dtypes.I16} and list(map(memory_of, self.steps)) == wanted
+            expect(fit, "steps are an f32 for each row of i16 codes")
+            expect(q[-1].divisor % 2 == 0, "rows of codes are whole pairs")
         expect(all(t in shapes.ATTENTION_DTYPES for t in floats), "it takes floats up to 32 bits")
         expect(len(q) == len(k) >= 3 and self.group, "the heads of k divide those of q")
-        expect(k[:-1] == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]), "the shapes do not match")
+        values = round_up(k[-2], self.VALUE_BLOCK) if self.steps else k[-2]
+        expect(
+            (*k[:-2], values) == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]),
+            "the shapes do not match",
+        )
         expect(all(map(shapes.is_attention_depth, (k[-1], v[-1]))), "d is static, from 1 to 256")
-        count = len(self.masks) + bool(self.cap) + bool(self.sinks)
+        count = len(self.masks) + len(self.steps) + bool(self.cap) + bool(self.sinks)
         expect(len(self.others) == count, "it has one cap and one tensor of sinks at most")
         sinks = not self.sinks or memory_of(self.sinks) == Memory(dtypes.F32, q[:-2])
         expect(sinks, "sinks are an f32 for each head")

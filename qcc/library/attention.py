@@ -7,6 +7,8 @@ changes nothing. So on a CPU a query has the same bits whether one task does all
 
 On tensor cores the weights are rounded to the values' type, and one accumulator takes every block.
 A GPU's few queries share their keys among tasks as in Flash-Decoding (`split_and_merge`).
+
+With `steps`, both products are of the 16-bit integers that `attention_codes` has made.
 """
 
 import math
@@ -17,15 +19,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcc.frontend import tile
+from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import apply, cast
+from qcc.frontend.graph import Node
 from qcc.frontend.tile import GlobalTensor
 from qcc.frontend.trace.tensor import Tensor
-from qcc.symbolic.dtypes import BOOL, F16, F32
+from qcc.library import scaled_int16
+from qcc.library.attention_codes import LARGEST_VALUE
+from qcc.library.scaled_int16 import LARGEST_CODE, LEAST_STEP
+from qcc.symbolic.dtypes import BOOL, F16, F32, I32
 from qcc.symbolic.summation import HEADROOM
 
 LOWEST = float(np.finfo(F32).min)
 _LEAST_SUM = 2.0**-100
 """Only a row that sees no key has a smaller sum of weights."""
+_WEIGHTS_SUM = 2**31 // LARGEST_VALUE - 512
+"""Rounding adds half a unit at most for each of a block's keys."""
 FEWEST_STEPS = 4
 """So many blocks of keys are worth a task of their own."""
 
@@ -36,6 +45,14 @@ class Partial(NamedTuple):
     row_max: Any
     row_sum: Any
     acc: Any
+
+
+class Steps(NamedTuple):
+    """What one unit is worth, in each row of 16-bit codes."""
+
+    q: GlobalTensor
+    k: GlobalTensor
+    v: GlobalTensor
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,8 @@ class Attention:
     block_rows: int
     block_keys: int
     on_tensor_cores: bool
+    steps: Steps | None
+    hf32: bool
 
     def prefill(self) -> None:
         """A task takes a block of rows, and loops over the blocks of keys that they can see."""
@@ -86,18 +105,37 @@ class Attention:
 
     def scores(self, q: Any, row: Any, block: Any, end: Any) -> Any:
         key = block * self.block_keys
-        scores = tile.dot(
-            q, self.block_of(self.k, block, tile.minimum(end - key, self.block_keys)).T
-        )
-        if self.on_tensor_cores:
+        keys = tile.minimum(end - key, self.block_keys)
+        scores = self.dot(q, self.block_of(self.k, block, keys).T)
+        if self.steps:
+            q_step = tile.copy_in(self.steps.q, [row], [q.shape[0]]) * tile.copy_in(
+                self.scale, [], []
+            )
+            scores = scores * q_step[:, None] * tile.copy_in(self.steps.k, [key], [keys])
+        elif self.on_tensor_cores:
             scores = scores * tile.copy_in(self.scale, [], [])
         return self.masked(self.capped(scores), row, key)
 
     def attend(self, scores: Any, block: Any) -> Partial:
         row_max = tile.maximum(scores.max(axis=1), LOWEST)
-        weights = self.weights(scores - row_max[:, None])
         v = self.block_of(self.v, block, scores.shape[1])
-        return Partial(row_max, weights.sum(axis=1), tile.dot(weights, v))
+        if not self.steps:
+            weights = self.weights(scores - row_max[:, None])
+            return Partial(row_max, weights.sum(axis=1), self.dot(weights, v))
+        weights = tile.exp(scores - row_max[:, None])
+        v_step = tile.copy_in(self.steps.v, [block * self.block_keys], [scores.shape[1]])
+        codes, step = _rounded_weights(weights * v_step)
+        acc = self.dot(codes, v) * HEADROOM * step[:, None]
+        return Partial(row_max, weights.sum(axis=1) * HEADROOM, acc)
+
+    def dot(self, a: Any, b: Any) -> Any:
+        """Users' tiles have no product of int16, whose sums could overflow."""
+        if not self.steps:
+            product = tile.dot(a, b)
+            product.node.fields["hf32"] = self.hf32 or None
+            return product
+        shape = a.node.shape[0], b.node.shape[1]
+        return Tensor(cast(Node("tile.matmul", (a.node, b.node), I32, shape), F32))
 
     @staticmethod
     def merged(state: Partial, block: Partial) -> Partial:
@@ -195,11 +233,13 @@ class Attention:
 
     def queries(self, row: Any, rows: Any) -> Any:
         q = tile.copy_in(self.q, [row, 0], [rows, self.q.shape[1]])
-        return q if self.on_tensor_cores else q.to(F32) * tile.copy_in(self.scale, [], [])
+        if self.on_tensor_cores or self.steps:
+            return q
+        return q.to(F32) * tile.copy_in(self.scale, [], [])
 
     def block_of(self, tensor: GlobalTensor, block: Any, keys: Any) -> Any:
         part = tile.copy_in(tensor, [block * self.block_keys, 0], [keys, tensor.shape[1]])
-        return part if self.on_tensor_cores else part.to(F32)
+        return part if self.on_tensor_cores or self.steps else part.to(F32)
 
     def weights(self, x: Any) -> Any:
         """Returns exp(x), scaled down so that no sum overflows, or in float16 up so that no weight
@@ -247,6 +287,14 @@ class Attention:
         if self.window is not None:
             is_seen = is_seen & (distance < self.window * self.group)
         return tile.where(is_seen, scores, -np.inf)
+
+
+def _rounded_weights(weights: Any) -> tuple[Any, Any]:
+    """Returns the codes of each row, and its step. Their sum times any value's code fits int32."""
+    largest = Tensor(views.view(Tensor(views.view(weights.node, I32)).max(axis=1).node, F32))
+    step = tile.maximum(largest * (1 / LARGEST_CODE), weights.sum(axis=1) * (1 / _WEIGHTS_SUM))
+    step = tile.maximum(step, LEAST_STEP)
+    return Tensor(scaled_int16.codes((weights * (1 / step)[:, None]).node)), step
 
 
 def _store(result: Partial, partials: Partial, *at: Any) -> None:

@@ -1,9 +1,22 @@
 """A product in the one form that every method takes, whether it is plain, routed or convolved."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from qcc.frontend.builders import views
+from qcc.frontend.builders.arithmetic import cast
+from qcc.frontend.builders.windows import geometry
 from qcc.frontend.graph import Node
+from qcc.symbolic.expr import ZERO, Expr
+
+Padding = dict[int, tuple[Expr, Expr]]
+"""How many zeros come before and after the elements, along some axes."""
+
+
+def padded(x: Node, padding: Padding) -> Node:
+    for axis, ends in sorted(padding.items()):
+        x = geometry.padded(x, axis, *ends, cast(0, x.dtype))
+    return x
 
 
 def _as_they_are(rows: Node, rank: int) -> Node:
@@ -35,3 +48,15 @@ class Operands:
     @property
     def taps(self) -> int:
         return self.w.shape[-2].at({}) // self.channels
+
+    def with_channels(self, count: int) -> "Operands":
+        """Adds channels of zeros, up to so many."""
+        extra, (*stack, _, columns) = Expr.of(count - self.channels), self.w.shape
+        if extra == 0:
+            return self
+        by_tap = views.reshape(self.w, [*stack, self.taps, self.channels, columns])
+        x, w = (
+            geometry.padded(side, len(side.shape) + axis, ZERO, extra, cast(0, side.dtype))
+            for side, axis in ((self.x, -1), (by_tap, -2))
+        )
+        return replace(self, x=x, w=views.reshape(w, [*stack, self.taps * count, columns]))

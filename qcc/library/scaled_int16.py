@@ -9,12 +9,10 @@ import math
 from qcc.frontend.builders import reductions, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.functions.formula import Term
-from qcc.frontend.builders.windows import geometry
 from qcc.frontend.graph import Node
 from qcc.library.operands import Operands
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, F64, I16, I32
-from qcc.symbolic.expr import ONE, ZERO, Expr
 
 LONGEST_GROUP = 2048
 """So many channels share a scale at most, since the error grows with their count."""
@@ -36,32 +34,30 @@ def groups_of(channels: int) -> tuple[int, int]:
 
 
 def product(given: Operands) -> Node:
+    groups, length = groups_of(given.channels)
+    given = given.with_channels(groups * length)
     *stack, _, columns = given.w.shape
     w = views.reshape(cast(given.w, F32), [*stack, given.taps, given.channels, columns])
-    factors = balance(views.move_axis(w, -2, -3))
-    x = apply("mul", cast(given.x, F32), given.pick(views.expand_dims(factors, -2)))
-    w = apply("mul", w, views.reshape(reciprocal(factors), [*stack, ONE, given.channels, ONE]))
+    factors = views.expand_dims(balance(views.move_axis(w, -2, -3)), -2)
+    x = apply("mul", cast(given.x, F32), given.pick(factors))
+    w = apply("mul", w, views.expand_dims(reciprocal(factors), -1))
 
-    x_codes, x_steps = (views.swap_axes(given.arrange(p, 2), -3, -2) for p in rows(_grouped(x, -1)))
-    w = _grouped(w, -2)
-    w = views.reshape(w, [*stack, given.taps * w.shape[-3], *w.shape[-2:]])
+    x = views.reshape(x, [*x.shape[:-1], groups, length])
+    w = views.reshape(w, [*stack, given.taps * groups, length, columns])
+    x_codes, x_steps = (views.swap_axes(given.arrange(part, 2), -3, -2) for part in rows(x))
     w_codes, w_steps = map(given.pick, _columns(w))
     terms = shapes.matmul(x_codes.shape, w_codes.shape)
     operands, shape = (x_codes, w_codes, w_steps, x_steps), (*terms[:-3], *terms[-2:])
     return Node("scaled_matmul", operands, F32, shape, {"scaling": "mul mul"})
 
 
-def _grouped(x: Node, axis: int) -> Node:
-    """Splits the channels into groups, and fills the last up with zeros."""
-    axis, channels = axis % len(x.shape), x.shape[axis]
-    count, length = map(Expr.of, groups_of(channels.at({})))
-    whole = geometry.padded(x, axis, ZERO, count * length - channels, cast(0, F32))
-    return views.reshape(whole, shapes.take(x.shape, (count, length), axis))
-
-
 def rows(x: Node) -> tuple[Node, Node]:
     """Returns the codes of each row, and its step. A row that is not finite has such a step."""
-    return rounded(x, _norms(x, -1, 1 / LARGEST_CODE))
+    return rounded(x, row_steps(x))
+
+
+def row_steps(x: Node) -> Node:
+    return _norms(x, -1, 1 / LARGEST_CODE)
 
 
 def _columns(w: Node) -> tuple[Node, Node]:
@@ -72,8 +68,7 @@ def _columns(w: Node) -> tuple[Node, Node]:
 def _norms(x: Node, axis: int, factor: float) -> Node:
     """In float64, the square of no float32 overflows or underflows."""
     wide = Term(cast(x, F64))
-    squares = Term(reductions.reduce("sum", (wide * wide).node, axis, keepdims=True))
-    return cast((squares.apply("sqrt") * factor).node, F32)
+    return cast((_sums(wide * wide, [axis]).apply("sqrt") * factor).node, F32)
 
 
 def magnitudes(x: Node, axis: int | list[int]) -> Node:
@@ -84,8 +79,8 @@ def magnitudes(x: Node, axis: int | list[int]) -> Node:
 
 def rounded(x: Node, step: Node) -> tuple[Node, Node]:
     """Returns x in units of the step, and the step. No quotient may pass `LARGEST_CODE`."""
-    step = Term(step).apply("maximum", LEAST_STEP).node
-    return codes(apply("mul", x, reciprocal(step))), step
+    step = Term(step).apply("maximum", LEAST_STEP).apply("keep").node
+    return apply("keep", codes(apply("mul", x, reciprocal(step)))), step
 
 
 def codes(units: Node) -> Node:
@@ -106,22 +101,21 @@ def balance(w: Node) -> Node:
     """
     size, within = Term(apply("abs", w)), [-2, -1]
     by_channel = _inverse_sums(size, within)
-    by_column = _inverse_sums(size * by_channel, [-3, -2])
-    bits = views.view(magnitudes((size * by_column).node, within), I32)
-    bits = views.reshape(bits, bits.shape[:-2])
-    exponent, is_used = (
-        Term(cast(bits, F32)) * 2.0**-_FRACTION_BITS,
-        Term(cast((Term(bits) > 0).node, F32)),
-    )
+    even = size * by_channel * _inverse_sums(size * by_channel, [-3, -2])
+    norms = (_sums(even * even, within).apply("sqrt") / by_channel).node
+    bits = Term(views.view(apply("abs", views.reshape(norms, norms.shape[:-2])), I32))
+    exponent = Term(cast(bits.node, F32)) * 2.0**-_FRACTION_BITS
+    is_used = Term(cast((bits > 0).node, F32))
     usual = _sums(exponent * is_used, [-1]) * _inverse_sums(is_used, [-1])
     distance = (exponent - usual).apply("round").clip(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
     doublings = (abs(distance) > _FAR_OUT).choose(distance, 0)
     biased = Term(cast((doublings + _BIAS).node, I32))
-    return views.view(biased.apply("shl", _FRACTION_BITS).node, F32)
+    return views.view(biased.apply("shl", _FRACTION_BITS).apply("keep").node, F32)
 
 
 def _sums(x: Term, axes: list[int]) -> Term:
-    return Term(reductions.reduce("sum", x.node, axes, keepdims=True))
+    """Their last bits are rounded away, so they may follow the layout."""
+    return Term(reductions.reduce("sum", x.node, axes, keepdims=True, unordered=True))
 
 
 def _inverse_sums(x: Term, axes: list[int]) -> Term:

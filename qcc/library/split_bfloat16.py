@@ -20,7 +20,7 @@ def three_products(given: Operands) -> Node:
     (x_high, x_low), (w_high, w_low) = _halves(given.x), _halves(by_tap)
     x = layers.concat([x_low, x_high, x_high], len(x_high.shape) - 1)
     w = layers.concat([w_high, w_low, w_high], len(stack) + 1)
-    w = views.reshape(w, [*stack, 3 * k_size, columns])
+    w = apply("keep", views.reshape(w, [*stack, 3 * k_size, columns]))
     return quantization.matmul(given.arrange(x, 1), given.pick(w), 0, 0)
 
 

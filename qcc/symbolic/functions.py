@@ -133,6 +133,8 @@ _TABLE = (
     Function("fraction", 1, (F32,), _fraction, optional=True),
     Function("scale", 2, (F32,), _scale, optional=True),
     Function("hf32", 1, (F32,), _hf32, primitive=False),  # to ten fraction bits, ties to even
+    # Its operand as it is, which `fuse` stores and never computes again where it is used.
+    Function("keep", 1, COMPUTED, np.asarray, primitive=False),
     Function("maximum", 2, NUMBERS, np.maximum, primitive=False),
     Function("minimum", 2, NUMBERS, np.minimum, primitive=False),
     Function("fmod", 2, FLOATS, np.fmod, primitive=False, costly=True),

@@ -198,12 +198,20 @@ def _scaled_matmul(op: Instance) -> Array:
     return functions.reduce("sum", terms, terms.ndim - 3)
 
 
+def _transform(op: Instance) -> Array:
+    matrix = np.array([entry.array for entry in op.fields["table"]], F64).reshape(op.extents[0], -1)
+    return np.einsum("pi,qj,ij...->pq...", matrix, matrix, op.source, optimize=True).astype(F32)
+
+
 def _attention(op: Instance) -> Array:
     q, k, v, scale = (array.astype(F64) for array in op.arrays[:4])
+    steps = [other[..., None] for other in op.arrays[4:] if other.ndim == q.ndim - 1]
+    if steps:
+        q, k, v = map(np.multiply, (q, k, v[..., : k.shape[-2], :]), steps)
     k, v = (np.repeat(x, q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
     scores, sinks = q @ k.mT * scale, np.array(-np.inf)
     fills = iter(op.fields.get("fills") or ())
-    for other in sorted(op.arrays[4:], key=np.ndim):
+    for other in sorted((a for a in op.arrays[4:] if a.ndim != q.ndim - 1), key=np.ndim):
         if other.ndim == q.ndim - 2:
             sinks = other[..., None, None]
         elif not other.ndim:
@@ -238,6 +246,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "conv": _conv,
     "scaled_matmul": _scaled_matmul,
     "either": lambda op: op.arrays[0],
+    "transform": _transform,
     "norm": _norm,
     "softmax": _softmax,
     "attention": _attention,

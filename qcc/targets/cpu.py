@@ -83,11 +83,8 @@ _SWAPPED_256, _SWAPPED_512 = (
     replace(atom, name=f"{atom.name}.swapped", dtypes=(I8, U8, I32), form="acc, rhs, lhs")
     for atom in (_VPDPBUSD_256, _VPDPBUSD_512)
 )
-_VPDPWSSD_256, _VPDPWSSD_512 = (
-    # Without the feature, LLVM splits it into a product and a sum, to shorten its latency.
-    replace(dot_product(f"vpdpwssd.{32 * n}", n, 2, I16, I16, name), feature="fast-dpwssd")
-    for n, name in ((8, "llvm.x86.avx512.vpdpwssd.256"), (16, "llvm.x86.avx512.vpdpwssd.512"))
-)
+_VPDPWSSD_256 = dot_product("vpdpwssd.256", 8, 2, I16, I16, "llvm.x86.avx512.vpdpwssd.256")
+_VPDPWSSD_512 = dot_product("vpdpwssd.512", 16, 2, I16, I16, "llvm.x86.avx512.vpdpwssd.512")
 _VNNI_256 = _VPDPBUSD_256, _SWAPPED_256, _VPDPWSSD_256
 _VNNI_512 = _VPDPBUSD_512, _SWAPPED_512, _VPDPWSSD_512
 _SDOT = dot_product("sdot", 4, 4, I8, I8, "llvm.aarch64.neon.sdot.v4i32.v16i8")

@@ -33,8 +33,9 @@ _CLAIMS = 64
 _X86_WITHOUT_TIMINGS = "i586"
 """Given a CPU's latencies, LLVM's scheduler hoists a tile's loads until they spill. It has none for
 this one, so it keeps the order that `cleanup` chose. The instruction set is not affected."""
-_X86_TUNING = ("macrofusion", "idivq-to-divl")
-"""The features that tuning for that CPU would otherwise lose."""
+_X86_TUNING = ("macrofusion", "idivq-to-divl", "fast-dpwssd")
+"""The features that tuning for that CPU would otherwise lose. Without the last, LLVM splits
+`vpdpwssd` into a product and a sum, to shorten a latency that a tile hides anyway."""
 
 
 def new_module(target: Target) -> Module:

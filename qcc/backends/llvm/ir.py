@@ -229,8 +229,14 @@ class Function:
         return f"phi {sources[0][0].type} " + ", ".join(f"[{v.text}, %{b}]" for v, b in sources)
 
     def loop(
-        self, hint: str | None, count: Value, start: Values, body: Callable[[Value, Values], Values]
+        self,
+        hint: str | None,
+        count: Value,
+        start: Values,
+        body: Callable[[Value, Values], Values],
+        always: bool = False,
     ) -> Values:
+        """`always` says that it has a trip. With a way around it, LLVM may spill what it carries."""
         name = self.fresh(hint)
         before, top, latch, after = (f"{name}.{part}" for part in ("pre", "body", "next", "end"))
         with self._region(is_loop=True) as lines:
@@ -242,7 +248,7 @@ class Function:
             self.do(f"br {self.compare('icmp ne', following, count)}, label %{top}, label %{after}")
         zero = Value(count.type, "0")
         self.enter(before)
-        always = count.text.isdigit() and count != zero
+        always = always or (count.text.isdigit() and count != zero)
         runs = f"{self.compare('icmp sgt', count, zero)}, label %{top}, label %{after}"
         self.do(f"br label %{top}" if always else f"br {runs}")
         self.label(top)

@@ -13,12 +13,12 @@ from qcc.backends.llvm import arithmetic, ir
 from qcc.backends.llvm.indices import Indices
 from qcc.backends.llvm.ir import Function, Value, Values, i64
 from qcc.dialects import pointwise, vec
-from qcc.dialects.base import Op, expect
+from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.types import dtype_of, lanes_of, memory_of
 from qcc.dialects.verify import place
 from qcc.support.errors import InvalidIR
 from qcc.symbolic.dtypes import BOOL, SIGNED
-from qcc.symbolic.expr import Expr, Var
+from qcc.symbolic.expr import Expr, Var, at_most
 from qcc.targets import Atom, Target
 
 
@@ -305,7 +305,9 @@ class Translator:
         def body(step: Value, carried: Values) -> Values:
             return self.run(block, [step, *carried])
 
-        return self.f.loop(hint, count, start, body)
+        return self.f.loop(
+            hint, count, start, body, always=bool(start) and at_most(1, index_expr(op.ub))
+        )
 
     def _branch(self, op: scf.IfOp) -> Values:
         then, otherwise = op.true_region.block, op.false_region.blocks.first

@@ -38,7 +38,12 @@ def sorted_axes(node: Node, axis: Any) -> list[int]:
 
 
 def reduce(
-    kind: str, node: Node, axis: Any, keepdims: bool = False, empty: int | None = None
+    kind: str,
+    node: Node,
+    axis: Any,
+    keepdims: bool = False,
+    empty: int | None = None,
+    unordered: bool = False,
 ) -> Node:
     """Reduces in the node's own dtype. Several axes are first merged where the last of them is."""
     axes = sorted_axes(node, axis)
@@ -46,7 +51,7 @@ def reduce(
     moved, end = views.transpose(node, order), first + len(axes)
     before, after = moved.shape[:first], moved.shape[end:]
     merged = views.reshaped(moved, [*before, product(moved.shape[first:end]), *after])
-    fields = {"kind": kind, "axis": first, "empty": empty}
+    fields = {"kind": kind, "axis": first, "empty": empty, "unordered": unordered or None}
     result = Node("reduce_axis", (merged,), node.dtype, (*before, *after), fields)
     shape = [ONE if a in axes else size for a, size in enumerate(node.shape)]
     return views.reshaped(result, shape) if keepdims else result

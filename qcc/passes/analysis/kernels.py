@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from qcc.dialects import control, graph, kernel, module, routing, tile
+from qcc.dialects import composites, control, graph, kernel, module, routing, tile
 from qcc.dialects.base import LoopValues, Op, expect
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.cloner import Cloner
@@ -30,7 +30,7 @@ MATRIX_LOOPS = ("batch", "row", "column")
 _NEVER_FOLDED = (
     tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
     control.IfOp, control.LoopOp, graph.ScatterOp, graph.ScanOp, graph.ArgsortOp, graph.AttentionOp,
-    routing.UnsortOp,
+    routing.UnsortOp, composites.TransformOp,
 )  # fmt: skip
 
 

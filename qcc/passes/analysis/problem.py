@@ -26,6 +26,7 @@ from qcc.passes.analysis.operands import (
     run_length,
     runs_along,
 )
+from qcc.passes.analysis.rows import matrices
 from qcc.passes.analysis.scales import scale_reads
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import width
@@ -287,8 +288,8 @@ def is_vector_reduction(op: Operation) -> bool:
     if op.order:
         return op.order.data == "lanes"
     reads = [inner for inner in op.block.ops if isinstance(inner, kernel.ReadOp)]
-    offsets = [memory_of(read.source).offset(read.exprs("at")) for read in reads]
     column = kernel_of(op).loops[2]
+    offsets = matrices(memory_of(read.source).offset(read.exprs("at")) for read in reads)
     along = any(offset.stride(op.loops[0]) == 1 for offset in offsets)
     return along or not any(offset.stride(column) == 1 for offset in offsets)
 

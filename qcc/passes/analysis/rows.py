@@ -1,9 +1,12 @@
 """Recognizes the kernels whose reductions can be done across the points of another kernel."""
 
+from collections.abc import Iterable
+
 from qcc.dialects import kernel
 from qcc.dialects.kernel import FoldOp, MapOp, ReduceOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.symbolic.dtypes import FLOATS
+from qcc.symbolic.expr import Expr
 from qcc.symbolic.functions import EXTREMES
 
 LONGEST_ROW = 16384
@@ -31,4 +34,11 @@ def is_along_rows(reduction: ReduceOp) -> bool:
     many results."""
     reads = kernel.reads_of(reduction.yielded[0])
     offsets = (memory_of(read.source).offset(read.exprs("at")) for read in reads)
-    return any(offset.stride(reduction.loops[0]) in (1, None) for offset in offsets)
+    return any(offset.stride(reduction.loops[0]) in (1, None) for offset in matrices(offsets))
+
+
+def matrices(offsets: Iterable[Expr]) -> list[Expr]:
+    """Leaves out the reads of vectors that are broadcast, which suit either direction."""
+    given = list(offsets)
+    counts = [sum(var.kind != "size" for var in offset.variables) for offset in given]
+    return [o for o, count in zip(given, counts, strict=True) if count == max(counts)]

@@ -26,7 +26,7 @@ from qcc.frontend.graph import Node
 from qcc.frontend.tile import GlobalTensor, block_idx
 from qcc.frontend.tile.indices import MAX_AXES, shown
 from qcc.frontend.tile.trace import Trace
-from qcc.library.attention import FEWEST_STEPS, Attention, Partial
+from qcc.library.attention import FEWEST_STEPS, Attention, Partial, Steps
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.problem import estimate
@@ -76,7 +76,7 @@ def _build_tasks(tasks: "_Tasks", op: graph.AttentionOp, label: str, target: Tar
     device = target.device
     most = _FEW_ON_GPU if device else max(1, _FEW // op.group)
     is_few = minimum(maximum(most + 1 - queries, 0), 1)
-    if length == queries and queries.variables:  # a few queries then have as few keys
+    if (length == queries and queries.variables) or op.steps:  # as few keys, or a known count
         is_few = ZERO
     if is_few != 0 and device:
         tasks.few_queries_at_once(label, is_few, device.processors)
@@ -167,6 +167,8 @@ class _Tasks:
             block_rows=self.block[0],
             block_keys=self.block[1],
             on_tensor_cores=on_tensor_cores,
+            steps=self._steps(*op.steps) if op.steps else None,
+            hf32=op.hf32 is not None,
         )
 
     def _view(
@@ -195,6 +197,14 @@ class _Tasks:
             return [at[axis] for axis in order] or at
 
         return self._view(stored or value, (queries * self.group, columns), subscripts)
+
+    def _steps(self, q: SSAValue, k: SSAValue, v: SSAValue) -> Steps:
+        def subscripts(at: Indices) -> Indices:
+            (*batch, head), (row,) = self.head, at
+            return *batch, head * self.group + row % self.group, row // self.group
+
+        rows = memory_of(q).shape[-1] * self.group
+        return Steps(self._view(q, (rows,), subscripts), self._by_head(k), self._by_head(v))
 
     def _of_heads(self, value: SSAValue, queries: Expr) -> GlobalTensor:
         """Views a number for each head as one for each row."""

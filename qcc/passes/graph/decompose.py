@@ -13,14 +13,22 @@ from qcc.dialects import control, graph, kernel, language, module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, named
 from qcc.dialects.cloner import with_predicates
-from qcc.dialects.composites import ConvOp, ScaledMatmulOp
+from qcc.dialects.composites import ConvOp, ScaledMatmulOp, TransformOp
 from qcc.dialects.fields import Flag, Scalar
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.routing import PickOp, RaggedOp, UnsortOp
 from qcc.dialects.types import SCALARS, BufferType, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph import attention, in_place, products, routing, sequences, task_checks
+from qcc.passes.graph import (
+    attention,
+    in_place,
+    products,
+    routing,
+    sequences,
+    task_checks,
+    transforms,
+)
 from qcc.passes.graph.lifted_checks import lift_checks
 from qcc.passes.graph.loop_invariants import store_invariants
 from qcc.passes.graph.norms import expand_norms
@@ -107,6 +115,9 @@ def _decompose_function(
             kernels.replace(op, [_located(op, build)])
         elif isinstance(op, sequences.Sequential):
             build = partial(sequences.decompose, target=settings.target)
+            kernels.replace(op, [_located(op, build)])
+        elif isinstance(op, TransformOp):
+            build = partial(transforms.decompose, target=settings.target)
             kernels.replace(op, [_located(op, build)])
         elif isinstance(op, language.CopyOutOp):
             _copy_location(_as_store(op), op)
@@ -353,7 +364,7 @@ def _reduction(builder: Builder, op: graph.ReduceAxisOp, at: Indices) -> SSAValu
     if count == 1:
         return element(ZERO)
     order = "lanes" if axis == len(at) else "steps"
-    rounds = kind in ("sum", "prod") and dtype in FLOATS
+    rounds = kind in ("sum", "prod") and dtype in FLOATS and not op.unordered
     return kernels.make_reduction(builder, kind, order if rounds else None, count, element)
 
 

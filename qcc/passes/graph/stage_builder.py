@@ -16,13 +16,25 @@ from qcc.frontend.graph import Node, loop_variable
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.graph.stage_plan import ARRIVE, VIEWS, StagePlan, TileLayout, is_load, is_position
-from qcc.symbolic.expr import ZERO, Expr, Var, round_up, total, upper_bound
+from qcc.symbolic.dtypes import I16
+from qcc.symbolic.expr import (
+    ZERO,
+    Expr,
+    Var,
+    ceildiv,
+    maximum,
+    minimum,
+    round_up,
+    total,
+    upper_bound,
+)
 from qcc.symbolic.indexing import broadcast_indices
 from qcc.symbolic.memory import Memory
 
 Tensors = Mapping[Node, tuple[SSAValue, Callable[[Indices], Indices]]]
 """The value behind each of a kernel's global tensors, and the subscripts in it of an element."""
 
+_RUN = 16
 _ARITHMETIC = {"add": Expr.__add__, "sub": Expr.__sub__, "mul": Expr.__mul__}
 
 
@@ -157,19 +169,32 @@ class StageBuilder:
             return values[0]
         if node.op == "cast":
             return builder.cast(values[0], node.dtype)
+        if node.op == "bitcast":
+            return builder.bitcast(values[0], node.dtype)
         return builder.select(*values) if node.op == "select" else builder.apply(node.op, *values)
 
     def _product(self, node: Node, at: Indices) -> SSAValue:
-        (lhs, rhs), (row, column) = node.operands, at
+        """Integers of 16 bits are multiplied in whole runs. Zeros fill up a computed left tile, and
+        the tensor of the right one has room."""
+        builder, (lhs, rhs), (row, column) = self.builder, node.operands, at
+        length = lhs.shape[1].substitute(self.loops)
+        whole = self._whole_runs(length) if lhs.dtype == I16 and not is_load(lhs) else length
 
         def factors(k: Expr) -> list[SSAValue]:
             """The operand that varies along the vectors comes second."""
-            pairs = [(lhs, [row, k]), (rhs, [k, column])]
-            return [
-                self._element(*pair) for pair in pairs[:: -1 if self.layout.column_major else 1]
-            ]
+            values = [self._element(lhs, [row, k]), self._element(rhs, [k, column])]
+            if whole != length:
+                zero = builder.literal(0, values[0].type)
+                values[0] = builder.select(builder.holds([length - 1 - k]), values[0], zero)
+            if node.fields.get("hf32"):
+                values = [builder.apply("hf32", value) for value in values]
+            return values[:: -1 if self.layout.column_major else 1]
 
-        return kernels.make_contraction(self.builder, lhs.shape[1].substitute(self.loops), factors)
+        return kernels.make_contraction(builder, whole, factors)
+
+    def _whole_runs(self, length: Expr) -> Expr:
+        """The bounds let later passes see that it has a trip, and fits one block."""
+        return _RUN * minimum(maximum(ceildiv(length, _RUN), 1), self.layout.longest // _RUN)
 
     def _reduction(self, node: Node, at: Indices) -> SSAValue:
         """A sum runs first to last, so that its bits do not depend on the layout."""

@@ -12,7 +12,7 @@ from functools import cached_property
 from qcc.dialects.base import expect
 from qcc.frontend.graph import Node
 from qcc.frontend.tile.trace import walk
-from qcc.symbolic.dtypes import I64
+from qcc.symbolic.dtypes import I16, I64
 
 VIEWS = ("transpose", "reshape", "broadcast")
 ARRIVE = "arrive"
@@ -41,6 +41,10 @@ def is_load(node: Node) -> bool:
     """Whether a tile is read from global memory, and at most converted."""
     node = viewed(node)
     return is_load(node.operands[0]) if node.op == "cast" else node.op == "tile.copy_in"
+
+
+def _loads_matrix(node: Node) -> bool:
+    return is_load(node) and len(viewed(node).shape) > 1
 
 
 def is_position(node: Node) -> bool:
@@ -83,12 +87,16 @@ class StagePlan:
     def _needs_buffer(self, node: Node, user: Node) -> bool:
         if not (node.location and len(node.shape) in (1, 2)) or is_position(node):
             return False
+        if node.op == "bitcast" and user.op in _FOLDS:  # its source is stored in any case
+            return False
+        if node.dtype == I16 and not is_load(node):  # staging computes it, as it pairs its rows
+            return False
         if is_load(node):
             return self.layout.widens_operands and node.op == "cast" and user.op == "tile.matmul"
         if self._uses[node] > 1 or user.op in _FOLDS or node.shape != user.shape:
             return True
         # Global memory is row-major, and a product's epilogue cannot transpose.
-        is_global = user.op == "tile.copy_out" or any(o.shape and is_load(o) for o in user.operands)
+        is_global = user.op == "tile.copy_out" or any(map(_loads_matrix, user.operands))
         return self.layout.column_major and is_global and self._has_product(node)
 
     def _has_product(self, node: Node) -> bool:
@@ -107,24 +115,28 @@ class StagePlan:
                 yield from self.reads(operand, aligned)
 
     def stages(self, nodes: Sequence[Node]) -> list[list[Node]]:
-        """Returns the stored tiles, writes and loops of one block, as stages. A vector joins an
+        """Returns the stored tiles, writes and loops of one block, as stages. A tile joins an
         earlier stage if it can, which saves a loop, and on a GPU a barrier."""
         stages: list[list[Node]] = []
         for node in nodes:
             if node in self.stored or node.op in ("tile.copy_out", "loop", ARRIVE):
-                stage = self._stage_to_join(stages, node) if len(node.shape) == 1 else None
+                stage = self._stage_to_join(stages, node) if self._may_join(node) else None
                 if stage:
                     stage.append(node)
                 else:
                     stages.append([node])
         return stages
 
+    def _may_join(self, node: Node) -> bool:
+        is_pointwise = node in self.stored and not (self._has_product(node) or is_load(node))
+        return len(node.shape) == 1 or (self.layout.column_major and is_pointwise)
+
     def _stage_to_join(self, stages: Sequence[list[Node]], node: Node) -> list[Node] | None:
-        """Returns the latest stage of the vector's length, unless it needs a later one's result."""
+        """Returns the latest stage of the tile's shape, unless it needs a later one's result."""
         reads = list(self.reads(node))
         for stage in reversed(stages):
             alignments = [aligned for source, aligned in reads if source in stage]
-            if stage[0].shape == node.shape and all(alignments):
+            if stage[0].shape == node.shape and all(alignments) and self._may_join(stage[0]):
                 return stage
             if alignments or stage[0].op in ("loop", ARRIVE):
                 return None

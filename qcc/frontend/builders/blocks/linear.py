@@ -14,8 +14,7 @@ from qcc.symbolic.dtypes import BF16, F32, FLOATS, I8, I32, U8
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.precision import EXACT, FAST
 
-GROUP_STEP = 16
-_GROUPS = range(128, 0, -GROUP_STEP)
+_GROUPS = range(128, 0, -16)
 """So many activations may share a scale. With more, a huge one would spoil too many others."""
 
 

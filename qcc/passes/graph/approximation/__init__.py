@@ -7,18 +7,20 @@ Of a `qcc.either`, the side that suits the target is kept.
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import graph, module
 from qcc.dialects.composites import EitherOp
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.routines import inline_layers
 from qcc.passes.analysis.values import Values
-from qcc.passes.graph.approximation import products, rounding
+from qcc.passes.graph.approximation import attention, products, rounding
 from qcc.passes.graph.approximation.batch_norms import fold_batch_norms
 from qcc.passes.graph.approximation.choosing import Choice, Chooser
+from qcc.passes.graph.approximation.products import Product
 from qcc.passes.graph.products import choose_approximations
 from qcc.passes.graph.splicing import Splicer
 from qcc.passes.settings import Settings
@@ -50,19 +52,22 @@ def built(
 ) -> Iterator[tuple[Choice, SSAValue]]:
     """Yields what should replace each op that changes. The caller does that before it goes on."""
     changing = [choice for choice in choices if choice.changes]
-    constant = kernels.constants(program) if changing else set()
+    constant = kernels.constants(program) if changing else set[Operation]()
     values = Values(program, settings)
     for _, of_function in groupby(changing, key=lambda choice: choice.op.parent):
         splicer = Splicer()
         for choice in of_function:
-            op = choice.op
-            assert not isinstance(op, graph.AttentionOp)
-            product = splicer.run(lambda op=op, s=splicer: products.view(op, s, constant))
-            assert product is not None
-            if choice.format:
-                product = rounding.with_rounded_weights(product, choice, splicer, values)
-            result = splicer.run(lambda p=product, c=choice: p.restore(c.method.build(p)))
-            yield choice, splicer.emit(result, op)
+            yield choice, _built(choice, splicer, constant, values)
+
+
+def _built(choice: Choice, splicer: Splicer, constant: set[Operation], values: Values) -> SSAValue:
+    op = choice.op
+    if isinstance(op, graph.AttentionOp):
+        return attention.rewritten(op, choice.method, splicer)
+    product = cast(Product, splicer.run(lambda: products.view(op, splicer, constant)))
+    if choice.format:
+        product = rounding.with_rounded_weights(product, choice, splicer, values)
+    return splicer.emit(splicer.run(lambda: product.restore(choice.method.build(product))), op)
 
 
 def finish(program: ModuleOp, settings: Settings) -> None:

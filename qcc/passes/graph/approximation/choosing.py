@@ -11,10 +11,9 @@ from qcc.dialects import graph, module
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.formats import named
-from qcc.frontend.builders.blocks.linear import GROUP_STEP
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import estimate
-from qcc.passes.graph.approximation import methods, products
+from qcc.passes.graph.approximation import attention, methods, products
 from qcc.passes.graph.approximation.methods import AS_WRITTEN, Method
 from qcc.passes.graph.approximation.products import Product, ProductOp
 from qcc.passes.graph.splicing import Splicer
@@ -23,11 +22,9 @@ from qcc.symbolic.dtypes import BF16, F16, F32, FLOATS, DType, width
 from qcc.symbolic.precision import EXACT, FAST, LEVELS
 from qcc.targets import Atom, Target
 
-_WORTH_IT = 0.9
-"""A method's cost must be at most this share of the exact one's."""
 _FEWEST_CHANNELS, _FEWEST_COLUMNS = 16, 16
 _FEWEST_ROUNDED = 2048
-_FEWEST_ROWS = 192
+_FEWEST_ROWS = 256
 """So many rows repay converting run-time weights in each call."""
 
 _TOO_SMALL = "it is too small to gain"
@@ -71,11 +68,17 @@ class Chooser:
         ops = (op for function in module.bodies(self._program) for op in function.body.ops)
         asked = (op for op in ops if self._allowed or "precision" in op.properties)
         return [
-            self._choice(op)
+            self._of_attention(op) if isinstance(op, graph.AttentionOp) else self._choice(op)
             for op in asked
-            if isinstance(op, ProductOp) and len(op.operands) == 2 and op not in self._constant
-            if dtype_of(op.result) in FLOATS
+            if isinstance(op, ProductOp | graph.AttentionOp) and op.operands[1:]
+            if dtype_of(op.result) in FLOATS and op not in self._constant
         ]
+
+    def _of_attention(self, op: graph.AttentionOp) -> Choice:
+        if self._allowed.level == EXACT:
+            return Choice(op)
+        method, why_exact = attention.fastest(op, self._target)
+        return Choice(op, method=method, why_exact=why_exact)
 
     def _choice(self, op: ProductOp) -> Choice:
         level = max(self._allowed.level, op.fields().get("precision", EXACT), key=LEVELS.index)
@@ -90,7 +93,6 @@ class Chooser:
         method, why_exact = AS_WRITTEN, ""
         if level != EXACT and format_ and format_ not in named.HALVES:
             is_fast = level == FAST and format_ != "FP8"
-            is_fast = is_fast and product.operands.channels % GROUP_STEP == 0
             method = methods.ROUNDED_ACTIVATIONS if is_fast else AS_WRITTEN
             why_exact = "" if is_fast else "its weights are quantized, and widened as they are read"
         elif level != EXACT:
@@ -148,10 +150,13 @@ class Chooser:
             return AS_WRITTEN, "it has too few rows to repay converting its run-time weights"
         # Three products would triple weights of 16 bits, and a few rows wait only for those.
         wide = [methods.THREE_BFLOAT16] if stored is None or width(stored) > 16 else []
-        best = min([methods.INT16, *wide], key=lambda method: method.cycles(product, target))
-        if best.cycles(product, target) <= _WORTH_IT * AS_WRITTEN.cycles(product, target):
+        of_constants = methods.WINOGRAD if stored is not None else ()
+        best = min(
+            [methods.INT16, *wide, *of_constants], key=lambda method: method.cycles(product, target)
+        )
+        if best.cycles(product, target) <= methods.WORTH_IT * AS_WRITTEN.cycles(product, target):
             return best, ""
-        return AS_WRITTEN, f"{target.name} has no faster method for it"
+        return AS_WRITTEN, methods.none_faster(target)
 
 
 def _is_bfloat16_matrix(atom: Atom) -> bool:

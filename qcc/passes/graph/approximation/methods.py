@@ -12,14 +12,21 @@ from qcc.frontend.builders import quantization
 from qcc.frontend.builders.arithmetic import cast
 from qcc.frontend.builders.blocks import linear
 from qcc.frontend.graph import Node
-from qcc.library import scaled_int16, split_bfloat16
+from qcc.library import scaled_int16, split_bfloat16, winograd
+from qcc.library.operands import Operands
+from qcc.passes.analysis.problem import estimate
 from qcc.passes.graph.approximation.products import Product
 from qcc.symbolic.dtypes import BF16, F32, I16, DType
 from qcc.symbolic.precision import EXACT, FAST
 from qcc.targets import Atom, Target
 
+WORTH_IT = 0.9
+"""A method's cost must be at most this share of the exact one's."""
 _ROUNDING_OPS, _ROW_CYCLES, _SCALING_OPS = 10, 10, 3
 """To round a vector of activations, to find a row's step, and to scale a vector of sums."""
+_TRANSFORM_OPS = 4
+"""For a vector of one point, with its way through the caches, and for each pixel of a tile's side."""
+_MOST_WINOGRAD_CHANNELS, _USUAL_IMAGE = 1024, 56
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,10 @@ class Method:
     build: Callable[[Product], Node]
     cycles: Callable[[Product, Target], float] = lambda product, target: math.inf
     is_lossy: bool = True
+
+
+def none_faster(target: Target) -> str:
+    return f"{target.name} has no faster method for it"
 
 
 def rate(target: Target, dtype: DType) -> float:
@@ -60,6 +71,10 @@ def _as_written(product: Product, precision: str = EXACT) -> Node:
     given = product.operands
     if product.rounded is not None:
         return linear.product(given.x, product.rounded, precision, given.arrange, given.pick)
+    return _plain(given)
+
+
+def _plain(given: Operands) -> Node:
     return quantization.matmul(given.arrange(given.x, 1), given.pick(given.w), 0, 0)
 
 
@@ -77,6 +92,32 @@ def _in_bfloat16(count: int) -> Callable[[Product, Target], float]:
     return cycles
 
 
+def _winograd(tile: int, dtype: DType) -> Method:
+    points, multiply = (tile + 2) ** 2, scaled_int16.product if dtype == I16 else _plain
+
+    def cycles(product: Product, target: Target) -> float:
+        """Each image reads all weights, which have grown, so a small one waits for them."""
+        op, channels, columns = product.convolution, product.operands.channels, product.columns
+        if not (op and op.is_plain(winograd.TAPS, rank=2)) or channels > _MOST_WINOGRAD_CHANNELS:
+            return math.inf
+        counts = [estimate(count, _USUAL_IMAGE) for count, *_ in op.axes]
+        tiles = math.prod(math.ceil(count / tile) for count in counts)
+        if dtype == I16:
+            each = in_int16(channels, 1, columns, target)
+        else:
+            each = multiplying(channels * columns, target, F32)
+        reading = channels * columns * dtype.itemsize / target.core.bytes_from[-1]
+        transforming = pointwise(channels + columns, _TRANSFORM_OPS * tile, target)
+        return points * (max(tiles * each, reading) + tiles * transforming) / math.prod(counts)
+
+    name = f"Winograd F({tile}x{tile}, 3x3)" + " in scaled int16" * (dtype == I16)
+    return Method(
+        name, lambda p: winograd.convolution(p.operands, p.padding, tile, multiply), cycles
+    )
+
+
+WINOGRAD = _winograd(4, F32), _winograd(2, F32), _winograd(2, I16)
+"""Tiles of 4 would make int16's error three times as large, and more in their corners."""
 AS_WRITTEN = Method(
     "exact", _as_written, lambda p, target: multiplying(p.terms, target, F32), is_lossy=False
 )

@@ -1,7 +1,7 @@
 """Views a matmul, an einsum or a convolution as rows of activations by a matrix of weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -12,11 +12,11 @@ from qcc.dialects.composites import ConvOp
 from qcc.dialects.pointwise import CastOp
 from qcc.dialects.routing import PickOp
 from qcc.dialects.types import memory_of
-from qcc.frontend.builders import arithmetic, views
+from qcc.frontend.builders import views
 from qcc.frontend.builders.blocks.weights import Weight
 from qcc.frontend.builders.windows import geometry
 from qcc.frontend.graph import Node
-from qcc.library.operands import Operands
+from qcc.library.operands import Operands, Padding, padded
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import estimate
 from qcc.passes.graph.splicing import Splicer
@@ -24,8 +24,6 @@ from qcc.symbolic import shapes
 from qcc.symbolic.expr import ONE, ZERO, Expr, product
 
 ProductOp = graph.MatmulOp | graph.EinsumOp | ConvOp
-Padding = dict[int, tuple[Expr, Expr]]
-"""How many zeros come before and after the elements, along some axes."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,9 @@ class Product:
     """The tensor that `operands.w` is a view of."""
     rows: Expr
     """How many rows meet each matrix of weights, in one member of the batch."""
-    padding: Padding | None = None
-    """For a convolution, along the axes of `operands.x`."""
+    convolution: ConvOp | None = None
+    padding: Padding = field(default_factory=Padding)
+    """Along the axes of `operands.x`."""
     rounded: Weight | None = None
     """What stands for `operands.w`, once that is in a block-scaled format."""
 
@@ -119,13 +118,7 @@ def _convolution(op: ConvOp, splicer: Splicer) -> Product:
         return views.reshaped(views.move_axis(result, 1, -2), shape)
 
     operands = Operands(x, w, partial(_windows, op, padding), pick)
-    return Product(operands, restore, op.rhs, product(shape[1:-2]), padding)
-
-
-def padded(x: Node, padding: Padding) -> Node:
-    for axis, ends in sorted(padding.items()):
-        x = geometry.padded(x, axis, *ends, arithmetic.cast(0, x.dtype))
-    return x
+    return Product(operands, restore, op.rhs, product(shape[1:-2]), op, padding)
 
 
 def _windows(op: ConvOp, padding: Padding, rows: Node, rank: int) -> Node:

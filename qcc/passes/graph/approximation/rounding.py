@@ -19,6 +19,7 @@ from qcc.frontend.graph import Node
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.values import Values
 from qcc.passes.graph.approximation.choosing import Choice
+from qcc.passes.graph.approximation.methods import ROUNDED_ACTIVATIONS
 from qcc.passes.graph.approximation.products import Product
 from qcc.passes.graph.splicing import Splicer
 from qcc.symbolic import folding
@@ -27,11 +28,21 @@ from qcc.symbolic.dtypes import F32, U8, DType
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import static
 
+_GROUPS = 128, 64, 32, 16
+_SCALING_COST = 16
+"""Scaling a group's sum takes as long as so many products."""
+
 
 def with_rounded_weights(
     product: Product, choice: Choice, splicer: Splicer, values: Values
 ) -> Product:
-    rows = splicer.run(lambda: views.swap_axes(product.operands.w, -2, -1))
+    given = product.operands
+    if choice.method is ROUNDED_ACTIVATIONS:
+        given = splicer.run(partial(given.with_channels, _in_whole_groups(given.channels)))
+    rows, product = (
+        splicer.run(lambda: views.swap_axes(given.w, -2, -1)),
+        replace(product, operands=given),
+    )
     *stack, count, k_size = shape = tuple(size.at({}) for size in rows.shape)
     # Every format has a row of each tensor for each row of the matrix, so one row shows them.
     sample = rounding.quantize(np.zeros((1, k_size), F32), choice.format)
@@ -51,6 +62,15 @@ def with_rounded_weights(
         return replace(product, rounded=replace(sample, shape=shape, tensors=tuple(tensors)))
     w = splicer.run(lambda: _widened(tensors[0], product.operands.w.dtype))
     return replace(product, operands=replace(product.operands, w=w))
+
+
+def _in_whole_groups(channels: int) -> int:
+    """Returns the count of channels that is quickest in groups, which share an activation's scale.
+    It keeps whole blocks of GGUF's types as they are."""
+    if channels % _GROUPS[-2] == 0:
+        return channels
+    counts = {size: channels + -channels % size for size in _GROUPS}
+    return counts[min(counts, key=lambda size: counts[size] * (1 + _SCALING_COST / size))]
 
 
 def _widened(rows: Node, dtype: DType) -> Node:

@@ -8,7 +8,7 @@ from itertools import combinations
 from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, MapOp
 from qcc.dialects.loaded_index import LoadIndexOp
-from qcc.dialects.pointwise import LookupOp
+from qcc.dialects.pointwise import ApplyOp, LookupOp
 from qcc.dialects.types import dtype_of
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel import guards
@@ -42,7 +42,7 @@ def to_constant(producer: MapOp, flow: Dataflow) -> str | None:
     obstacle = _to_addressing(producer, sites)
     if obstacle or not sites:
         return obstacle
-    if _is_reread_out_of_order(producer, sites, flow):
+    if _is_kept(producer) or _is_reread_out_of_order(producer, sites, flow):
         return _FOLDED
     if is_view_or_literal(producer):
         return None
@@ -58,6 +58,8 @@ def to_kernel(producer: MapOp, flow: Dataflow, target: Target) -> str | None:
     obstacle = _to_addressing(producer, sites)
     if obstacle or not sites:  # splitting may have shown that none of it is read
         return obstacle
+    if _is_kept(producer):
+        return _REPEATED
     is_view = is_view_or_literal(producer)
     if any(site.in_windows for site in sites) and (not is_view or is_transpose(producer)):
         return _REPEATED
@@ -72,6 +74,11 @@ def to_kernel(producer: MapOp, flow: Dataflow, target: Target) -> str | None:
     if producer in flow.epilogues:
         return _to_epilogue(producer, sites, flow, target)
     return _to_prologue(producer, sites, flow)
+
+
+def _is_kept(producer: MapOp) -> bool:
+    op = producer.writes[0].value.owner
+    return isinstance(op, ApplyOp) and op.FUNCTION.name == "keep"
 
 
 def _to_addressing(producer: MapOp, sites: list[Site]) -> str | None:

@@ -39,6 +39,8 @@ _VECTORS_IN_FLIGHT = 4
 
 _MAX_TILE_ROWS = 8
 _GROUPED_ROWS = 6
+_LONG_GROUP_STEPS = 128
+"""After so many steps, running totals may as well be reloaded."""
 _UNROLL = 2
 _ACCURACY = 0.02
 """Predictions that differ by less are a tie, which the earlier, plainer candidate wins."""
@@ -314,7 +316,8 @@ def _register_tile(problem: Problem, atom: Atom) -> tuple[int, int, int]:
     free = registers - 1 - atom.scratch_registers  # one holds the left operand
     fewest, k = problem.granule[0] // n, problem.granule[1]
     roomy, unrolled = free >= 4 * _GROUPED_ROWS, math.lcm(k, 8 * atom.shape[2])
-    if problem.group and (atom.chain > 1 or (roomy and not atom.scratch_registers)):
+    is_short = problem.group and problem.group < _LONG_GROUP_STEPS * atom.shape[2]
+    if problem.group and (atom.chain > 1 or (is_short and roomy and not atom.scratch_registers)):
         # The running totals need registers too.
         return (_GROUPED_ROWS if roomy else 4) * m, 2 * n, math.gcd(problem.group, unrolled)
     vectors = -(-estimate(problem.columns) // n)

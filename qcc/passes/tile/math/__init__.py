@@ -75,6 +75,8 @@ def _number(x: Value) -> float | None:
 
 def _apply(name: str, inputs: list[Value]) -> Value:
     x, dtype = inputs[0], inputs[-1].dtype
+    if name == "keep":
+        return x
     if dtype in HALVES and name in ("neg", "abs"):
         return (x.bits ^ -0x8000 if name == "neg" else x.bits & 0x7FFF).view(dtype)
     if dtype == BF16 and name in ("add", "sub", "mul") and "half_pairs" in x.native:
