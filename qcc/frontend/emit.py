@@ -73,7 +73,7 @@ def into(builder: Builder, result: Node, values: dict[Node, SSAValue]) -> None:
     already, and gets the new ones. Their constants are no weights, but part of the code."""
     emitter = _Emitter(builder, Graph("", {}, (), {}), {})
     emitter.values = values
-    for node in (node for node in ancestry([result]) if node not in values):
+    for node in (node for node in ancestry([result], known=values) if node not in values):
         if node.array is None:
             emitter.node(node)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Hashable, Iterable, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -335,13 +335,16 @@ class Graph:
         return ancestry([*roots, self.task] if self.task else roots, callees)
 
 
-def ancestry(nodes: Iterable[Node], callees: bool = True) -> list[Node]:
-    """Returns these nodes and all that they depend on, in the order in which they were made."""
+def ancestry(
+    nodes: Iterable[Node], callees: bool = True, known: Container[Node] = ()
+) -> list[Node]:
+    """Returns these nodes and all that they depend on, in the order in which they were made. It
+    looks no further than those that are `known`."""
     found, calls, pending = set[Node](), set[Call](), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += [*node.operands, *node.body]
+            pending += () if node in known else [*node.operands, *node.body]
             if callees and node.call and node.call not in calls:
                 calls.add(node.call)
                 pending += node.call.roots

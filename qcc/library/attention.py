@@ -19,15 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcc.frontend import tile
-from qcc.frontend.builders import views
+from qcc.frontend.builders import absmax, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node
 from qcc.frontend.tile import GlobalTensor
 from qcc.frontend.trace.tensor import Tensor
-from qcc.library import scaled_int16
 from qcc.library.attention_codes import LARGEST_VALUE
-from qcc.library.scaled_int16 import LARGEST_CODE, LEAST_STEP
-from qcc.symbolic.dtypes import BOOL, F16, F32, I32
+from qcc.library.scaled_int16 import LARGEST_CODE
+from qcc.symbolic.dtypes import BOOL, F16, F32, I16, I32
 from qcc.symbolic.summation import HEADROOM
 
 LOWEST = float(np.finfo(F32).min)
@@ -293,8 +292,8 @@ def _rounded_weights(weights: Any) -> tuple[Any, Any]:
     """Returns the codes of each row, and its step. Their sum times any value's code fits int32."""
     largest = Tensor(views.view(Tensor(views.view(weights.node, I32)).max(axis=1).node, F32))
     step = tile.maximum(largest * (1 / LARGEST_CODE), weights.sum(axis=1) * (1 / _WEIGHTS_SUM))
-    step = tile.maximum(step, LEAST_STEP)
-    return Tensor(scaled_int16.codes((weights * (1 / step)[:, None]).node)), step
+    step = tile.maximum(step, absmax.LEAST_SCALE)
+    return Tensor(absmax.nearest((weights * (1 / step)[:, None]).node, I16)), step
 
 
 def _store(result: Partial, partials: Partial, *at: Any) -> None:

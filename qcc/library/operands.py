@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from qcc.frontend.builders import views
+import numpy as np
+
+from qcc.frontend.builders import layers, views
 from qcc.frontend.builders.arithmetic import cast
 from qcc.frontend.builders.windows import geometry
-from qcc.frontend.graph import Node
+from qcc.frontend.graph import Node, constant
 from qcc.symbolic.expr import ZERO, Expr
 
 Padding = dict[int, tuple[Expr, Expr]]
@@ -50,13 +52,12 @@ class Operands:
         return self.w.shape[-2].at({}) // self.channels
 
     def with_channels(self, count: int) -> "Operands":
-        """Adds channels of zeros, up to so many."""
+        """Adds channels of zeros, up to so many. Their weights repeat the last, since a gather of
+        constants is folded, and a concatenation is not."""
         extra, (*stack, _, columns) = Expr.of(count - self.channels), self.w.shape
         if extra == 0:
             return self
         by_tap = views.reshape(self.w, [*stack, self.taps, self.channels, columns])
-        x, w = (
-            geometry.padded(side, len(side.shape) + axis, ZERO, extra, cast(0, side.dtype))
-            for side, axis in ((self.x, -1), (by_tap, -2))
-        )
+        w = layers.take(by_tap, constant(np.arange(count)), -2, clamped=True)
+        x = padded(self.x, {len(self.x.shape) - 1: (ZERO, extra)})
         return replace(self, x=x, w=views.reshape(w, [*stack, self.taps * count, columns]))

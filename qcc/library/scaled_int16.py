@@ -7,6 +7,7 @@ leave int32, and the error is about `3e-5 sqrt(K / 12)` of the product of the tw
 import math
 
 from qcc.frontend.builders import reductions, views
+from qcc.frontend.builders.absmax import LEAST_SCALE, nearest
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.graph import Node
@@ -19,10 +20,6 @@ LONGEST_GROUP = 2048
 LARGEST_CODE = 32700
 _COLUMN_NORM = 65500
 """A row's norm is `LARGEST_CODE`. Rounding adds at most 23 to each, and their product fits."""
-LEAST_STEP = 2.0**-126
-"""The smallest normal number, whose reciprocal is finite."""
-_ROUNDER = 1.5 * 2**23
-"""Next to this, floats are 1 apart, and their low bits are the integer."""
 _FRACTION_BITS, _BIAS = 23, 127
 _FAR_OUT, _MOST_DOUBLINGS = 3, 96
 
@@ -79,12 +76,8 @@ def magnitudes(x: Node, axis: int | list[int]) -> Node:
 
 def rounded(x: Node, step: Node) -> tuple[Node, Node]:
     """Returns x in units of the step, and the step. No quotient may pass `LARGEST_CODE`."""
-    step = Term(step).apply("maximum", LEAST_STEP).apply("keep").node
-    return apply("keep", codes(apply("mul", x, reciprocal(step)))), step
-
-
-def codes(units: Node) -> Node:
-    return cast(views.view((Term(units) + _ROUNDER).node, I32), I16)
+    step = Term(step).apply("maximum", LEAST_SCALE).apply("keep").node
+    return apply("keep", nearest(apply("mul", x, reciprocal(step)), I16)), step
 
 
 def reciprocal(x: Node) -> Node:
@@ -119,4 +112,4 @@ def _sums(x: Term, axes: list[int]) -> Term:
 
 
 def _inverse_sums(x: Term, axes: list[int]) -> Term:
-    return 1 / _sums(x, axes).apply("maximum", LEAST_STEP)
+    return 1 / _sums(x, axes).apply("maximum", LEAST_SCALE)

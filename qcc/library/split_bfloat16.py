@@ -5,11 +5,13 @@ With `x = high + low`, each in bfloat16, three products leave out only `low * lo
 of a term at most. They are one product of three times the K.
 """
 
-from qcc.frontend.builders import layers, quantization, views
-from qcc.frontend.builders.arithmetic import apply, cast
-from qcc.frontend.graph import Node
+import numpy as np
+
+from qcc.frontend.builders import quantization, views
+from qcc.frontend.builders.arithmetic import apply, cast, where
+from qcc.frontend.graph import Node, constant
 from qcc.library.operands import Operands
-from qcc.symbolic.dtypes import BF16, F32, I32
+from qcc.symbolic.dtypes import BF16, F32, I32, Array
 
 _HIGH_HALF = -(2**16)
 
@@ -17,10 +19,10 @@ _HIGH_HALF = -(2**16)
 def three_products(given: Operands) -> Node:
     *stack, k_size, columns = given.w.shape
     by_tap = views.reshape(given.w, [*stack, given.taps, given.channels, columns])
-    (x_high, x_low), (w_high, w_low) = _halves(given.x), _halves(by_tap)
-    x = layers.concat([x_low, x_high, x_high], len(x_high.shape) - 1)
-    w = layers.concat([w_high, w_low, w_high], len(stack) + 1)
-    w = apply("keep", views.reshape(w, [*stack, 3 * k_size, columns]))
+    x = _halves(views.expand_dims(given.x, -2), np.array([[True], [False], [False]]))
+    w = _halves(views.expand_dims(by_tap, -3), np.array([[[False]], [[True]], [[False]]]))
+    x = views.reshape(x, [*given.x.shape[:-1], 3 * given.channels])
+    w = views.reshape(w, [*stack, 3 * k_size, columns])
     return quantization.matmul(given.arrange(x, 1), given.pick(w), 0, 0)
 
 
@@ -30,8 +32,8 @@ def one_product(given: Operands) -> Node:
     return quantization.matmul(given.arrange(x, 1), given.pick(w), 0, 0)
 
 
-def _halves(x: Node) -> tuple[Node, Node]:
-    """The first is truncated, since the largest floats would round to infinity."""
+def _halves(x: Node, is_low: Array) -> Node:
+    """The high half is truncated, since the largest floats would round to infinity."""
     x = cast(x, F32)
     high = views.view(apply("and", views.view(x, I32), cast(_HIGH_HALF, I32)), F32)
-    return cast(high, BF16), cast(apply("sub", x, high), BF16)
+    return apply("keep", cast(where(constant(is_low), apply("sub", x, high), high), BF16))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qcc.frontend.builders import quantization, slicing, views
-from qcc.frontend.builders.arithmetic import cast
+from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.windows import geometry
 from qcc.frontend.graph import Node, constant
 from qcc.library.operands import Operands, Padding, padded
@@ -56,7 +56,8 @@ def convolution(
 
     w = views.reshape(cast(given.w, F64), [TAPS * TAPS, channels * columns])
     w = cast(quantization.matmul(constant(np.kron(filters, filters)), w, 0, 0), F32)
-    products = multiply(Operands(x, views.reshape(w, [span * span, channels, columns])))
+    w = apply("keep", views.reshape(w, [span * span, channels, columns]))
+    products = multiply(Operands(x, w))
 
     y = _transformed(views.reshape(products, [span, span, images, *tiles, columns]), outputs)
     y = views.transpose(y, [2, 3, 0, 4, 1, 5])

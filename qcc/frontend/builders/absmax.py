@@ -14,8 +14,10 @@ from qcc.support.errors import InvalidType
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.dtypes import E8M0, F32, FLOATS, I8, I32, U8, DType, working_dtype
 
-_LEAST_SCALE = 2.0**-126
+LEAST_SCALE = 2.0**-126
 """The smallest normal number, whose reciprocal is finite."""
+_ROUNDER = 1.5 * 2**23
+"""Next to this, floats are 1 apart, and their low bits are the integer."""
 
 
 def row_magnitudes(x: Node) -> Node:
@@ -43,7 +45,7 @@ def normalize(
     number for each group to that group's elements. `fast` multiplies where it would divide."""
     limit = dtypes.largest(codes)
     if fast:
-        scale = call(np.maximum, call(np.multiply, magnitude, 1 / limit), _LEAST_SCALE)
+        scale = call(np.maximum, call(np.multiply, magnitude, 1 / limit), LEAST_SCALE)
         return apply("mul", x, spread(call(np.divide, 1, scale))), scale
     if scale_dtype == E8M0:
         scale = _power_of_two(magnitude, limit)
@@ -52,6 +54,12 @@ def normalize(
     wide = cast(scale, F32)
     divisor = where(call(np.equal, wide, 0), 1, wide)  # the scale may have underflowed
     return apply("div", x, spread(cast(divisor, x.dtype))), scale
+
+
+def nearest(quotient: Node, codes: DType) -> Node:
+    """Rounds float32 that the codes can hold, with no steps to saturate. A group that is not finite
+    gets any codes, and its scale is not finite either."""
+    return cast(views.view(call(np.add, quotient, _ROUNDER), I32), codes)
 
 
 def _power_of_two(magnitude: Node, limit: float) -> Node:

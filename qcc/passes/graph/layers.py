@@ -32,8 +32,8 @@ _FEWEST_SAVED_OPS = 12
 _COMPOSITE_OPS = 7
 """A norm or a block-scaled product takes as long to compile as about so many plain ops."""
 _MOST_PIECES = 64
-_NORM_DEPTH = 3
-"""In a spelled-out norm, the first reduction follows at most a cast and a square."""
+_NORM_DEPTH = 4
+"""In a spelled-out norm, the first reduction follows at most a scale, a cast and a square."""
 
 
 @dataclass(frozen=True)

@@ -141,8 +141,7 @@ def _quantized(x: Node, size: int) -> _Quantized:
     def build() -> _Quantized:
         groups = views.reshape(cast(x, F32), [*(x.shape[:-1] or [1]), x.shape[-1] // size, size])
         quotient, scales = absmax.normalize(groups, absmax.row_magnitudes(groups), fast=True)
-        steps, scales = apply("round", quotient), views.expand_dims(scales, -1)
-        codes = cast(steps, I8)
+        codes, scales = absmax.nearest(quotient, I8), views.expand_dims(scales, -1)
         sums = cast(reductions.reduce("sum", cast(codes, I32), -1, keepdims=True), F32)
         return _Quantized(codes, scales, apply("mul", sums, scales))
 

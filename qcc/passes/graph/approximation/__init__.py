@@ -25,6 +25,7 @@ from qcc.passes.graph.products import choose_approximations
 from qcc.passes.graph.splicing import Splicer
 from qcc.passes.settings import Settings
 from qcc.support import notices
+from qcc.symbolic.constants import Constant
 from qcc.symbolic.precision import EXACT, FAST, Precision
 
 
@@ -54,19 +55,26 @@ def built(
     changing = [choice for choice in choices if choice.changes]
     constant = kernels.constants(program) if changing else set[Operation]()
     values = Values(program, settings)
+
+    def data_of(value: SSAValue) -> Constant | None:
+        if not (isinstance(value.owner, graph.ConstantOp) or value.owner in constant):
+            return None
+        is_per_call = any(map(module.is_constant_argument, products.stored_forms(value)))
+        return None if is_per_call else values.in_call(value, None)
+
     for _, of_function in groupby(changing, key=lambda choice: choice.op.parent):
-        splicer = Splicer()
+        splicer = Splicer(data_of)
         for choice in of_function:
-            yield choice, _built(choice, splicer, constant, values)
+            yield choice, _built(choice, splicer, constant)
 
 
-def _built(choice: Choice, splicer: Splicer, constant: set[Operation], values: Values) -> SSAValue:
+def _built(choice: Choice, splicer: Splicer, constant: set[Operation]) -> SSAValue:
     op = choice.op
     if isinstance(op, graph.AttentionOp):
         return attention.rewritten(op, choice.method, splicer)
     product = cast(Product, splicer.run(lambda: products.view(op, splicer, constant)))
     if choice.format:
-        product = rounding.with_rounded_weights(product, choice, splicer, values)
+        product = rounding.with_rounded_weights(product, choice, splicer)
     return splicer.emit(splicer.run(lambda: product.restore(choice.method.build(product))), op)
 
 

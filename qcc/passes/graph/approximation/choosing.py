@@ -106,13 +106,9 @@ class Chooser:
         """Returns the largest of the tensors that constant weights are computed from."""
         if not kernels.is_constant(weights, self._constant):
             return None
-        sources, pending = dict[SSAValue, None](), [weights]
-        while pending:
-            if (value := pending.pop()) not in sources:
-                sources[value] = None
-                pending += value.owner.operands if isinstance(value.owner, Operation) else ()
-        leaves = (v for v in sources if not isinstance(v.owner, Operation) or not v.owner.operands)
-        return max(leaves, key=lambda value: memory_of(value).elements.at({}))
+        return max(
+            products.stored_forms(weights), key=lambda value: memory_of(value).elements.at({})
+        )
 
     def _format(self, product: Product, source: SSAValue | None) -> tuple[str | None, str]:
         """Returns the format of a product's weights, or else why they stay as they are."""

@@ -70,6 +70,17 @@ def view(op: ProductOp, splicer: Splicer, constant: set[Operation]) -> Product |
     return Product(operands, lambda result: result, w, operands.x.shape[-2])
 
 
+def stored_forms(weights: SSAValue) -> list[SSAValue]:
+    """Returns the constants, or the arguments of a layer, that weights are computed from."""
+    found, pending = dict[SSAValue, bool](), [weights]
+    while pending:
+        value = pending.pop()
+        operands = value.owner.operands if isinstance(value.owner, Operation) else ()
+        pending += () if value in found else operands
+        found[value] = not operands
+    return [value for value, is_source in found.items() if is_source]
+
+
 def _transposed(x: Node) -> Node:
     return views.swap_axes(x, -2, -1)
 
