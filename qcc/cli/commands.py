@@ -18,6 +18,7 @@ from qcc.dialects import module, text
 from qcc.inspection import bench as benchmark
 from qcc.inspection import drawings, highlight, page, timing
 from qcc.inspection import explain as explanation
+from qcc.inspection.accuracy import Comparison
 from qcc.inspection.verify import Checker
 from qcc.runtime import arguments
 from qcc.runtime import cache as disk_cache
@@ -25,6 +26,7 @@ from qcc.runtime.signature import Signature
 from qcc.support import files
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import Array
+from qcc.symbolic.precision import EXACT
 from qcc.targets import DENIED, DISTRUSTED, TARGETS, UNSPECIFIED, find, host
 
 
@@ -102,6 +104,13 @@ def verify(options: Namespace) -> None:
     given = arrays.read(options.arrays)
     program = sources.program(options, given or None)
     content, inputs = program._content, _inputs(options, program.signature, given)  # pyright: ignore[reportPrivateUsage]
+    if options.against:
+        plain = Namespace(**vars(options) | {"precision": EXACT, "weights": [], "schedule": None})
+        recipes = content.recipe, sources.load(plain, given or None)
+        comparison = Comparison(*recipes, inputs, program.threads, content.simulate)
+        for line in comparison.report(content.executable):
+            print(line, flush=True)
+        return
     checker = Checker(content.recipe.pipeline, inputs, program.threads, content.simulate)
     print(f"ok: {checker.check(content.executable)}")
 

@@ -118,6 +118,10 @@ def build_parser() -> argparse.ArgumentParser:
         "PATTERN=none leaves some as they are",
     )  # fmt: skip
     option(
+        "verify", "--against", choices=["exact"],
+        help="reports what --precision and --weights cost in accuracy, and gain in speed",
+    )  # fmt: skip
+    option(
         "explain verify bench tune", "--size", type=_size, action="append", default=[],
         metavar="m=128", help="a run-time size; generated inputs default to 64",
     )  # fmt: skip

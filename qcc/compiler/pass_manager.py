@@ -66,15 +66,18 @@ def _check_order(program: ModuleOp, name: str) -> None:
             raise InvalidIR(f"{place(program)}this IR needs `{needed}` before `{name}`")
 
 
+def settings_for(target: Target, schedule: Schedule | None = None) -> Settings:
+    return Settings(target, schedule or Schedule(), evaluator.evaluate_op, _compile_fold)
+
+
 def run_pass(
     name: str, program: ModuleOp, target: Target, schedule: Schedule | None = None
 ) -> None:
     schedule = schedule or Schedule()
     if schedule.kernels and naming.keys(program):
         schedule = KernelNames(program).by_label(schedule)
-    settings = Settings(target, schedule, evaluator.evaluate_op, _compile_fold)
     with reporting_bugs(f"pass `{name}`"):
-        PASSES[name](program, settings)
+        PASSES[name](program, settings_for(target, schedule))
     module.note(program, "stage", STAGES[max(reached(program), position(name))])
     if position(name) >= _FIRST_FOR_TARGET:
         module.note(program, "target", target.name)

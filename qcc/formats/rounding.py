@@ -24,9 +24,9 @@ _LARGEST = dtypes.largest(F32)
 
 
 def quantize(array: Any, type: Any) -> Any:
-    """Rounds an (n, k) matrix, or a stack of them, to one of GGUF's types, to "int8" or "int4" with a
-    scale for each 128 or 32 of k, to "bfloat16" or "float16", or to "FP8" in blocks of 128 x 128.
-    """
+    """Rounds an (n, k) matrix, or a stack of them, to one of GGUF's types, to "int8" or "int4"
+    with a scale for each 128 or 32 of k, to "FP8" in blocks of 128 x 128, or to "bfloat16" or
+    "float16"."""
     matrix = as_array(array, "array")
     if matrix.dtype not in FLOATS or matrix.ndim not in (2, 3):
         given = f"{matrix.dtype}{matrix.shape}"
@@ -75,7 +75,7 @@ def _in_halves(matrix: Array, name: str) -> Array:
 
 
 def _in_groups(matrix: Array, encoding: Planar) -> Weight:
-    """The last group of a row may be short. As in Q4_0, an extreme gets the lowest unsigned code."""
+    """The last group of a row may be short. As in Q4_0, an extreme gets int4's lowest code."""
     (n, k), size, zero = matrix.shape, encoding.group, encoding.zero
     runs = np.pad(matrix, [(0, 0), (0, -k % size)]).reshape(n, -(-k // size), size)
     steps = _extremes(runs) / -zero if zero else abs(runs).max(-1, keepdims=True) / 127

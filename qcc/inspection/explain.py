@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qcc.compiler.pass_manager import Pipeline
+from qcc.compiler.pass_manager import Pipeline, settings_for
 from qcc.dialects import module
 from qcc.inspection.kernels import Buffer, Kernel, Stage, describe
 from qcc.passes.analysis.cycles import Prediction, predict
+from qcc.passes.graph import approximation
 from qcc.runtime import abi
 from qcc.symbolic.expr import Call, Expr, Factor, size
 from qcc.symbolic.schedule import Options
@@ -28,6 +29,7 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
     if (launches := sum(item.count for item in found)) > len(found):
         lines[-1] += f", in {launches} launches"
     lines[-1] += "".join(f", {key} = {value}" for key, value in sizes.items())
+    lines += _methods(pipeline)
     firsts: dict[object, str] = {}
     for item in found:
         form = tuple(replace(stage, label="", origins=(), stopped="") for stage in item.stages)
@@ -43,6 +45,14 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
                 *_runs(item),
             ]
     return "\n".join(lines) + "\n"
+
+
+def _methods(pipeline: Pipeline) -> list[str]:
+    """Lists what `precision=` and `weights=` have made of each product."""
+    if pipeline.is_lowered or not approximation.has_options(pipeline.source):
+        return []
+    choices = approximation.choose(pipeline.after("canonicalize"), settings_for(pipeline.target))
+    return ["", "products"] * bool(choices) + [f"  {c.title}: {c.summary}" for c in choices]
 
 
 def _row(title: str, text: str, indent: int = 1) -> list[str]:

@@ -21,14 +21,16 @@ from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.inspection.kernels import launches
 from qcc.passes.analysis.routines import inline_layers
+from qcc.passes.graph import approximation
 from qcc.runtime import loading
 from qcc.runtime.executable import Executable
 from qcc.support import garbage, progress
 from qcc.support.errors import Mismatch, reporting_bugs
-from qcc.symbolic.dtypes import F64, FLOATS, Array
+from qcc.symbolic.dtypes import F64, FLOATS, I16, Array
 from qcc.symbolic.memory import GLOBAL
 
 _LAST_ON_TENSORS = "fold-constants"
+_HIGH_EPSILON = 2.0**-10
 
 
 def _difference(actual: Array, expected: Array, rounds: bool, slack: float = 0) -> str | None:
@@ -60,8 +62,17 @@ def _has_floats(op: Operation) -> bool:
     return any(dtype_of(inner.result) in FLOATS for inner in computing)
 
 
+def _rounds_in_task(task: Operation) -> bool:
+    """Whether it is attention in int16 or TF32. A last bit may then decide how a weight rounds."""
+    products = (op for op in task.walk() if isinstance(op, kernel.ContractOp))
+    narrow = any(op.is_hf32 or dtype_of(op.inputs[0]) == I16 for op in products)
+    return narrow and isinstance(task, tile.ParallelOp)
+
+
 def _attention_epsilon(program: ModuleOp) -> float:
-    """Returns the precision to which attention on tensor cores rounds its weights, or 0."""
+    """Returns the precision to which attention rounds its weights, or 0."""
+    if any(_rounds_in_task(op) for op in program.walk() if isinstance(op, tile.ParallelOp)):
+        return _HIGH_EPSILON
     tasks = (op for op in program.walk() if isinstance(op, tile.ParallelOp) and op.in_registers)
     products = (op for task in tasks for op in task.walk() if isinstance(op, kernel.ContractOp))
     return max((float(ml_dtypes.finfo(dtype_of(op.inputs[0])).eps) for op in products), default=0)
@@ -120,10 +131,24 @@ class Checker:
 
     def _check_passes(self, expected: list[Array]) -> None:
         pipeline, slack = self.pipeline, _attention_epsilon(self._on_tensors)
+        slack += self._cost_of_options(expected)
         if self._first_difference(self._evaluate(self._on_tensors), expected, slack):
             for program in pipeline.stages(pipeline.passes, verifying=True):
+                if reached(program) < position("approximate"):
+                    continue
                 if problem := self._first_difference(self._evaluate(program), expected, slack):
                     raise Mismatch(f"the pass `{module.stage(program)}` diverges: {problem}")
+
+    def _cost_of_options(self, expected: list[Array]) -> float:
+        """A pass that changes last bits flips some activations' roundings, which moves the results
+        by up to what `precision=` has. This returns twice that, as a share of the largest."""
+        if self.pipeline.is_lowered or not approximation.has_options(self.pipeline.source):
+            return 0
+        pairs = zip(self._evaluate(self.pipeline.after("canonicalize")), expected, strict=True)
+        wide = [(a.astype(F64), b.astype(F64)) for a, b in pairs if a.shape == b.shape]
+        with np.errstate(all="ignore"):
+            shares = [abs(a - b) / abs(b[np.isfinite(b)]).max(initial=0) for a, b in wide]
+        return 2 * max((share[np.isfinite(share)].max(initial=0) for share in shares), default=0)
 
     def _check_kernels(self) -> tuple[int, list[Array]]:
         """Compiles the program again, to return all of its tensors. Each kernel is then evaluated
@@ -154,7 +179,8 @@ class Checker:
 
 
 def _check_result(op: Operation, actual: Array, expected: Array) -> None:
-    if problem := _difference(actual, np.reshape(expected, actual.shape), _has_floats(op)):
+    slack = _HIGH_EPSILON / 4 * _rounds_in_task(op)
+    if problem := _difference(actual, np.reshape(expected, actual.shape), _has_floats(op), slack):
         origin = next(filter(None, map(place, op.walk())), "")
         raise Mismatch(f"{origin}{cast(Op, op).fields()['label']} diverges first: {problem}")
 

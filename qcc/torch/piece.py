@@ -67,7 +67,7 @@ class Piece:
         self, part: Any, symbols: Sequence[Any], literals: Mapping[int, torch.Tensor],
         weights: Mapping[int, str], device: torch.device, options: BackendOptions,
     ):  # fmt: skip
-        """`literals` and the names of `weights` go by their positions among the part's arguments."""
+        """`literals` and the names of `weights` go by position among the part's arguments."""
         self._part: fx.GraphModule = part
         self._symbols, self._literals, self._options = symbols, literals, options
         self._device, self._count = device, len(part.graph.find_nodes(op="placeholder"))

@@ -236,7 +236,7 @@ class Function:
         body: Callable[[Value, Values], Values],
         always: bool = False,
     ) -> Values:
-        """`always` says that it has a trip. With a way around it, LLVM may spill what it carries."""
+        """`always` says that it has a trip. Given a way around it, LLVM may spill its values."""
         name = self.fresh(hint)
         before, top, latch, after = (f"{name}.{part}" for part in ("pre", "body", "next", "end"))
         with self._region(is_loop=True) as lines:

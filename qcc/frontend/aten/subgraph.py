@@ -62,7 +62,7 @@ def translate(
     names: Mapping[int, str],
     fast: bool,
 ) -> tuple[Graph, Interface]:
-    """`constants` and `names` give the values and the names of some arguments, by their positions."""
+    """`constants` and `names` describe some arguments, by their positions."""
     with solving() as known:
         signs = _declare(importer := Importer(fast), symbols)
         inputs, passed = _inputs(importer, part.find_nodes(op="placeholder"), constants, names)

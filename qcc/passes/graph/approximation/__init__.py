@@ -36,7 +36,10 @@ def approximate(program: ModuleOp, settings: Settings) -> None:
     notices.warn_if_compiling(*_idle_options(allowed, choices, rounds_activations))
     for choice, result in built(program, choices, settings):
         kernels.replace(choice.op, [result])
-    finish(program, settings)
+    remove_options(program)
+    if choices:
+        choose_approximations(program, settings.target)
+        kernels.remove_unused(program)
 
 
 def choose(program: ModuleOp, settings: Settings) -> list[Choice]:
@@ -78,13 +81,16 @@ def _built(choice: Choice, splicer: Splicer, constant: set[Operation]) -> SSAVal
     return splicer.emit(splicer.run(lambda: product.restore(choice.method.build(product))), op)
 
 
-def finish(program: ModuleOp, settings: Settings) -> None:
-    """Leaves a graph that asks for nothing more, so that its dump compiles to the same code."""
+def has_options(program: ModuleOp) -> bool:
+    ops = (op for body in module.bodies(program) for op in body.body.ops)
+    return bool(module.precision(program)) or any("precision" in op.properties for op in ops)
+
+
+def remove_options(program: ModuleOp) -> None:
+    """Leaves a graph that asks for nothing, so that its dump compiles to the same code."""
     module.set_precision(program, Precision())
     for op in (op for body in module.bodies(program) for op in body.body.ops):
         op.properties.pop("precision", None)
-    choose_approximations(program, settings.target)
-    kernels.remove_unused(program)
 
 
 def _idle_options(

@@ -35,6 +35,8 @@ _QUANTIZED = "its weights are quantized already"
 @dataclass(frozen=True)
 class Choice:
     op: ProductOp | graph.AttentionOp
+    title: str
+    """What the user knows it by: the name of its weights, or else its shapes and its origin."""
     name: str | None = None
     """Of its weights, if they are constant."""
     method: Method = AS_WRITTEN
@@ -47,12 +49,12 @@ class Choice:
         return self.method.is_lossy or self.format is not None
 
     @property
-    def title(self) -> str:
-        """Names it for the user: by its weights, or else by where it comes from."""
-        kind = self.op.name.removeprefix("qcc.")
-        origin = os.path.basename(place(self.op).removesuffix(": ").rpartition(": node ")[2])
-        shown = " by ".join(shapes.show(memory_of(side).shape) for side in self.op.operands[:2])
-        return self.name or f"{kind} of {shown}" + f" at {origin}" * bool(origin)
+    def summary(self) -> str:
+        weights = [f"{self.format} weights"] * bool(self.format)
+        method = self.method.name + f", since {self.why_exact}" * bool(self.why_exact)
+        unrounded = self.why_unrounded not in ("", self.why_exact)
+        reason = f"; not rounded, since {self.why_unrounded}" * unrounded
+        return ", ".join([*weights, method]) + reason
 
 
 class Chooser:
@@ -76,17 +78,19 @@ class Chooser:
 
     def _of_attention(self, op: graph.AttentionOp) -> Choice:
         if self._allowed.level == EXACT:
-            return Choice(op)
+            return Choice(op, _described(op))
         method, why_exact = attention.fastest(op, self._target)
-        return Choice(op, method=method, why_exact=why_exact)
+        return Choice(op, _described(op), method=method, why_exact=why_exact)
 
     def _choice(self, op: ProductOp) -> Choice:
         level = max(self._allowed.level, op.fields().get("precision", EXACT), key=LEVELS.index)
         product = self._splicer.run(lambda: products.view(op, self._splicer, self._constant))
         if dtype_of(op.result) != F32:
-            return Choice(op, why_exact="it is float64", why_unrounded="it is float64")
+            return Choice(
+                op, _described(op), why_exact="it is float64", why_unrounded="it is float64"
+            )
         if product is None or not product.operands.w.shape[-2].constant:
-            return Choice(op, why_exact=_NO_MATRIX, why_unrounded=_NO_MATRIX)
+            return Choice(op, _described(op), why_exact=_NO_MATRIX, why_unrounded=_NO_MATRIX)
         source = self._stored_form(product.weights)
         name = source and _name_of(source)
         format_, why_unrounded = self._format(product, source)
@@ -100,7 +104,7 @@ class Chooser:
             method, why_exact = self._method(
                 product, level, stored or (source and dtype_of(source))
             )
-        return Choice(op, name, method, format_, why_exact, why_unrounded)
+        return Choice(op, name or _described(op), name, method, format_, why_exact, why_unrounded)
 
     def _stored_form(self, weights: SSAValue) -> SSAValue | None:
         """Returns the largest of the tensors that constant weights are computed from."""
@@ -171,3 +175,11 @@ def _name_of(weights: SSAValue) -> str:
     op = weights.owner
     label = op.label if isinstance(op, graph.ConstantOp) else None
     return label.data if label else weights.name_hint or "const"
+
+
+def _described(op: ProductOp | graph.AttentionOp) -> str:
+    origin = place(op).removesuffix(": ")
+    _, is_node, node = origin.partition(": node ")
+    origin = node if is_node else os.path.basename(origin)
+    sides = " by ".join(shapes.show(memory_of(side).shape) for side in op.operands[:2])
+    return f"{op.name.removeprefix('qcc.')} of {sides}" + f" at {origin}" * bool(origin)

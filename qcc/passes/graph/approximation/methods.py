@@ -25,7 +25,7 @@ WORTH_IT = 0.9
 _ROUNDING_OPS, _ROW_CYCLES, _SCALING_OPS = 10, 10, 3
 """To round a vector of activations, to find a row's step, and to scale a vector of sums."""
 _TRANSFORM_OPS = 4
-"""For a vector of one point, with its way through the caches, and for each pixel of a tile's side."""
+"""For a vector of one point, for each pixel of a tile's side. Loads and stores are included."""
 _MOST_WINOGRAD_CHANNELS, _USUAL_IMAGE = 1024, 56
 
 
