@@ -38,7 +38,8 @@ def named(value: SSAValue, name: str | None) -> SSAValue:
 @lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
     name = _NOT_PLAIN.sub("_", name)
-    return SSAValue.extract_valid_name(name if name[0].isalpha() else f"v{name}")
+    name = name if name[0].isalpha() else f"v{name}"
+    return re.sub(r"(_\d+)+$", "", name)  # the printer numbers equal names in that way
 
 
 def loop_block(extents: Sequence[Expr], names: Sequence[str | None]) -> tuple[Block, list[Expr]]:

@@ -14,6 +14,7 @@ from qcc.passes.gpu.stage_shared import stage_shared
 from qcc.passes.gpu.swizzle_buffers import swizzle_buffers
 from qcc.passes.graph.approximation import approximate
 from qcc.passes.graph.canonicalize import canonicalize
+from qcc.passes.graph.clip_weights import clip_weights
 from qcc.passes.graph.decompose import decompose
 from qcc.passes.graph.outline_layers import outline_layers
 from qcc.passes.kernel.chaining import chain
@@ -47,6 +48,7 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     "canonicalize": canonicalize,
     "approximate": approximate,
     "outline-layers": outline_layers,
+    "clip-weights": clip_weights,
     "decompose": decompose,
     "fuse": fuse,
     "chain": chain,

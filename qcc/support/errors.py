@@ -99,7 +99,7 @@ def reporting_bugs(step: str) -> Generator[None]:
     """Turns an unexpected exception into an `InternalError`. No user's code may run inside."""
     try:
         yield
-    except (Error, MemoryError):
+    except (Error, MemoryError, Warning):  # which the user may have made an exception
         raise
     except RecursionError as error:
         raise InvalidValue(f"the program is nested too deeply for {step}") from error

@@ -65,6 +65,6 @@ def _host() -> Target:
 
 @cache
 def _runnable() -> list[Target]:
-    able = [target for target in CPU_TARGETS if target.default and not host.missing(target)]
+    able = [target for target in CPU_TARGETS if host.may_mean(target)]
     caches = host.caches(able[-1].caches)
     return [host.fitted(target, caches) for target in able]

@@ -145,10 +145,10 @@ _INTEGER_TARGETS = (
         smallest_masked=1,
     ),
     Target(
-        "avx512-bf16", "x86-64 with the 512-bit int8 and bfloat16 dot products; only by name",
+        "avx512-bf16", "x86-64 with the 512-bit int8 and bfloat16 dot products",
         X86, "x86-64", (*_AVX512, "avx512vnni", "avx512bf16"), 64, 32,
         (*_VNNI_512, _VDPBF16PS), _SCALING,
-        smallest_masked=1, proven=False, default=False,
+        smallest_masked=1,
     ),
     Target(
         "amx", "x86-64 with tile registers, for int8 and bfloat16",

@@ -166,6 +166,13 @@ def missing_from_cpu(triple: str, needed: Sequence[str]) -> list[str]:
     return [feature for feature in needed if feature not in features()]
 
 
+def may_mean(target: Target) -> bool:
+    """Whether `host` may stand for a target. Zen's `vdpbf16ps` does twice the work of a fused
+    multiply-add in the same time. Intel's has not been timed, and is reported to gain nothing."""
+    is_slower = "avx512bf16" in target.features and not _is_amd()
+    return target.default and not missing(target) and not is_slower
+
+
 def caches(default: Caches) -> Caches:
     sizes: dict[str, int] = {}
     try:

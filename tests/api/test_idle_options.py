@@ -49,9 +49,7 @@ def test_a_released_schedules_unmatched_entry_is_reported_from_the_cache(cached,
         assert len(seen) == 1
 
 
-@pytest.mark.parametrize(
-    "option", [["--precision", "fast"], ["--activation-scales", "per_token"], ["--blocks", "2"]]
-)
+@pytest.mark.parametrize("option", [["--activation-scales", "per_token"], ["--blocks", "2"]])
 def test_the_command_refuses_one_for_a_saved_program(option, here, capsys):
     qcc.compile(floats()).save("model.qcc")
     np.save("x.npy", np.ones((1, 4), "f4"))

@@ -249,7 +249,7 @@ WORDS, HALVES = np.zeros((4, 8), np.int32), np.ones((1, 8), "f2")
         ),
         (lambda: formats.from_gptq(WORDS, WORDS[:1, :1], HALVES, np.ones(32, int)), "g_idx must"),
         (lambda: qcc.linear(np.ones(3), np.ones((2, 4))), r"x has shape \(3,\)"),
-        (lambda: qcc.linear(np.ones(4), np.ones((2, 4)), precision="high"), "'exact' or 'fast'"),
+        (lambda: qcc.linear(np.ones(4), np.ones((2, 4)), precision="low"), "'high' or 'fast'"),
     ],
 )
 def test_what_is_refused(make, message):

@@ -46,7 +46,7 @@ def test_a_cached_chat_imports_no_compiler_and_no_pytorch(file, model):
         (["chat", "missing.gguf"], "missing.gguf"),
         (["explain", ".", "--weights", "Q3_K"], "'Q3_K' is not supported"),
         (["explain", "."], "no config.json"),
-        (["explain", "m.onnx", "--weights", "Q4_0"], "only with a language model"),
+        (["explain", ".", "--weights", "*.q.*=Q4_0"], "one format, with no pattern"),
     ],
 )
 def test_what_the_command_refuses(words, message, here, capsys):

@@ -20,6 +20,8 @@ def tune(
     threads: int | None = None,
     schedule: Schedule | files.PathLike | None = None,
     activation_scales: str | None = None,
+    precision: str = "exact",
+    weights: str | Mapping[str, str | None] | None = None,
 ) -> Schedule:
     """Returns the fastest schedule found in about `budget` seconds, at these run-time sizes.
 
@@ -28,9 +30,11 @@ def tune(
     """
     from qcc.api.tuning.search import search
 
+    allowed = driver.checked_precision(precision, weights)
     if isinstance(source, Program) and not inputs and activation_scales is None:
         recipe = driver.with_given_options(source._recipe, target, schedule)  # pyright: ignore[reportPrivateUsage]
+        recipe = recipe.allowing(allowed)
     else:
-        options = ImportOptions.of(activation_scales, "exact", None)
+        options = ImportOptions.of(activation_scales, allowed, None)
         recipe = driver.recipe(source, inputs, target, schedule, options)
     return search(recipe, sizes, budget, threads).schedule

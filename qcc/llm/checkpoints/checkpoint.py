@@ -33,7 +33,7 @@ def checked_format(name: Any) -> str | None:
 
 def quantized(matrix: Array | Weight, name: str | None) -> Array | Weight:
     """Rounds a matrix to a format. One whose rows suit no format stays as it is."""
-    name = name and named.for_width(name, matrix.shape[1])
+    name = name and named.for_width(named.checked_name(name), matrix.shape[1])
     if name is None:
         return matrix
     if not isinstance(matrix, Weight):

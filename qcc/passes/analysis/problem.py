@@ -289,6 +289,9 @@ def is_vector_reduction(op: Operation) -> bool:
         return op.order.data == "lanes"
     reads = [inner for inner in op.block.ops if isinstance(inner, kernel.ReadOp)]
     column = kernel_of(op).loops[2]
+    gathered = (memory_of(read.source).offset(read.exprs("at")) for read in reads if read.among)
+    if any(offset.stride(column) == 1 for offset in gathered):  # whole rows of a table
+        return False
     offsets = matrices(memory_of(read.source).offset(read.exprs("at")) for read in reads)
     along = any(offset.stride(op.loops[0]) == 1 for offset in offsets)
     return along or not any(offset.stride(column) == 1 for offset in offsets)

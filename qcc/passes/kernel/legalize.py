@@ -19,7 +19,7 @@ from qcc.dialects.builder import Builder, named
 from qcc.dialects.graph import ConstantOp
 from qcc.dialects.kernel import ContractOp, MapOp, ReadOp, kernel_of, reads_of
 from qcc.dialects.pointwise import CastOp
-from qcc.dialects.types import SCALARS, TensorType, dtype_of
+from qcc.dialects.types import SCALARS, TensorType, dtype_of, memory_of
 from qcc.passes.analysis import kernels, ranges
 from qcc.passes.analysis.batches import BatchAxis
 from qcc.passes.analysis.kernels import Indices
@@ -30,7 +30,7 @@ from qcc.passes.analysis.values import Values
 from qcc.passes.kernel.widening import widen_by_bias
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidSchedule, InvalidValue
-from qcc.symbolic import folding
+from qcc.symbolic import clipping, folding
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import (
     FLOATS,
@@ -208,9 +208,24 @@ def _is_within(operand: SSAValue, atom: Atom, known: set[Operation], values: Val
         return True
     if not (isinstance(op, ReadOp) and kernels.is_constant(op.source, known)):
         return False
-    question = partial(folding.is_within, limit)
+    columns = _columns_of_matrix(op)
+    question = partial(clipping.is_safe, columns) if columns else partial(folding.is_within, limit)
     signed = dtype_of(operand) == atom.dtypes[1] == I8
     return signed and all(data.ask(question) for data in values.of(op.source))
+
+
+def _columns_of_matrix(read: ReadOp) -> int | None:
+    """Returns the width of the matrix that a read takes, if each step of K takes its next row. The
+    atom's pairs are then its pairs of rows."""
+    contraction, memory = read.parent_op(), memory_of(read.source)
+    if not isinstance(contraction, ContractOp) or contraction.group or not read.is_plain:
+        return None
+    k, column = contraction.loops[0], kernel_of(read).loops[2]
+    columns = cast(Expr, column.extent)
+    is_whole = memory.offset(read.exprs("at")) == Expr.of(k) * columns + Expr.of(column)
+    return (
+        columns.constant if is_whole and memory.elements == contraction.length * columns else None
+    )
 
 
 def _shift(operand: SSAValue, wanted: DType) -> int:

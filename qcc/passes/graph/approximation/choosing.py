@@ -78,19 +78,17 @@ class Chooser:
 
     def _of_attention(self, op: graph.AttentionOp) -> Choice:
         if self._allowed.level == EXACT:
-            return Choice(op, _described(op))
+            return Choice(op, _title(op))
         method, why_exact = attention.fastest(op, self._target)
-        return Choice(op, _described(op), method=method, why_exact=why_exact)
+        return Choice(op, _title(op), method=method, why_exact=why_exact)
 
     def _choice(self, op: ProductOp) -> Choice:
         level = max(self._allowed.level, op.fields().get("precision", EXACT), key=LEVELS.index)
         product = self._splicer.run(lambda: products.view(op, self._splicer, self._constant))
         if dtype_of(op.result) != F32:
-            return Choice(
-                op, _described(op), why_exact="it is float64", why_unrounded="it is float64"
-            )
+            return Choice(op, _title(op), why_exact="it is float64", why_unrounded="it is float64")
         if product is None or not product.operands.w.shape[-2].constant:
-            return Choice(op, _described(op), why_exact=_NO_MATRIX, why_unrounded=_NO_MATRIX)
+            return Choice(op, _title(op), why_exact=_NO_MATRIX, why_unrounded=_NO_MATRIX)
         source = self._stored_form(product.weights)
         name = source and _name_of(source)
         format_, why_unrounded = self._format(product, source)
@@ -104,7 +102,7 @@ class Chooser:
             method, why_exact = self._method(
                 product, level, stored or (source and dtype_of(source))
             )
-        return Choice(op, name or _described(op), name, method, format_, why_exact, why_unrounded)
+        return Choice(op, _title(op, name), name, method, format_, why_exact, why_unrounded)
 
     def _stored_form(self, weights: SSAValue) -> SSAValue | None:
         """Returns the largest of the tensors that constant weights are computed from."""
@@ -177,9 +175,11 @@ def _name_of(weights: SSAValue) -> str:
     return label.data if label else weights.name_hint or "const"
 
 
-def _described(op: ProductOp | graph.AttentionOp) -> str:
+def _title(op: ProductOp | graph.AttentionOp, name: str | None = None) -> str:
+    """A name such as `onnx::MatMul_843` says nothing without its node."""
     origin = place(op).removesuffix(": ")
     _, is_node, node = origin.partition(": node ")
     origin = node if is_node else os.path.basename(origin)
     sides = " by ".join(shapes.show(memory_of(side).shape) for side in op.operands[:2])
-    return f"{op.name.removeprefix('qcc.')} of {sides}" + f" at {origin}" * bool(origin)
+    title = name or f"{op.name.removeprefix('qcc.')} of {sides}"
+    return title + f" at {origin}" * bool(origin and "." not in (name or ""))
