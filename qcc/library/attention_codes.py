@@ -8,7 +8,7 @@ from qcc.frontend.builders import slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.graph import Node
-from qcc.library import scaled_int16
+from qcc.library import balancing, scaled_int16
 from qcc.library.operands import padded
 from qcc.symbolic.dtypes import F32
 from qcc.symbolic.expr import ZERO, ceildiv, round_up
@@ -20,7 +20,7 @@ LARGEST_VALUE = 4095
 def rounded(q: Node, k: Node, v: Node) -> tuple[list[Node], list[Node]]:
     """Returns the codes of q, k and v, and their steps."""
     q, k, v = (cast(side, F32) for side in (q, k, v))
-    factors = scaled_int16.balance(views.expand_dims(views.swap_axes(k, -2, -1), -2))
+    factors = balancing.factors(views.expand_dims(views.swap_axes(k, -2, -1), -2))
     factors = views.expand_dims(factors, -2)
     by_key_head = views.reshape(q, [*k.shape[:-2], q.shape[-3] // k.shape[-3], *q.shape[-2:]])
     q = views.reshape(apply("mul", by_key_head, views.expand_dims(factors, -2)), q.shape)

@@ -21,7 +21,7 @@ def test_pass(name, tmp_path):
     case, output = tmp_path / "case.mlir", tmp_path / "output.mlir"
     for text in next(FOLDER.glob(f"*/{name}.mlir")).read_text().split("// -----"):
         case.write_text(text)
-        on_graphs = name in ("canonicalize", "approximate", "outline-layers", "decompose")
+        on_graphs = list(PASSES).index(name) <= list(PASSES).index("decompose")
         first = "" if on_graphs or "qcc.stage" in text else "decompose,"
         first += "bufferize," * (name == "tile" and "fold-constants" in text)
         assert main(["opt", str(case), "-p", first + name, "-o", str(output)]) == 0

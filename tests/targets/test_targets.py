@@ -213,6 +213,15 @@ def test_block_formats_use_the_tiles_and_have_the_bits_of_one_row(name, amx, ran
         assert_same_bits(call_fenced(program, x[:m]), y[:m])
 
 
+def test_amx_takes_float32_as_three_products(amx, random):
+    x, w = random.standard_normal((37, 200), "f4"), random.standard_normal((200, 70), "f4")
+    program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", 200), "f4"), target=amx, precision="high")
+    assert "three bfloat16 products" in program.explain()
+    y = call_fenced(program, x)
+    assert np.linalg.norm(y - x.astype("f8") @ w) < 1e-4 * np.linalg.norm(y)
+    assert_same_bits(program(x[:1]), y[:1])
+
+
 def test_amx(amx):
     program = qcc.compile(operators, *SPECS, target=amx, threads=2)
     for m in (1, 4, 5, 16, 17, 33, 140):
