@@ -12,8 +12,8 @@ PARTS = {
     "shipping": "shipping", "amx": "matrix_units", "compile": "compiling", "conv": "convolutions",
     "attention": "attention", "exports": "exports", "formats": "formats",
     "llm": "language_models", "torch": "pytorch", "gpu-calls": "gpu_calls", "sums": "sums",
-    "experts": "experts",
-    "recurrences": "recurrences",
+    "experts": "experts", "recurrences": "recurrences", "precision": "precision",
+    "bfloat16": "bfloat16",
 }  # fmt: skip
 """Each one's module, whose `report` yields the name and the rows of each table."""
 

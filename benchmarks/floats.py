@@ -7,7 +7,6 @@ from benchmarks import quantized
 from benchmarks.tables import label, with_mean
 from benchmarks.timing import race
 from examples import tile_gemm
-from qcc.targets import TARGETS, host
 
 SHAPES = [
     (8, 768, 3072), (32, 1024, 1024), (128, 768, 3072), (197, 771, 1001), (512, 2048, 512),
@@ -89,24 +88,7 @@ def written_by_hand():
     return rows
 
 
-def by_dot_products(target):
-    rows = []
-    for m, k, n in SHAPES:
-        x, w = (np.ones(shape, "bfloat16") for shape in ((m, k), (k, n)))
-        spec = qcc.Spec(("m", k), "bfloat16")
-        programs = [
-            qcc.compile(lambda x, w=w: x @ w, spec, threads=1, target=t) for t in ("host", target)
-        ]
-        assert all((program(x) == k).all() for program in programs)
-        usual, own = race({p: lambda p=p, x=x: p(x) for p in programs}).values()
-        rows.append({"case": label(m, k, n), "target": target, "speedup": usual / own})
-    return rows
-
-
 def report():
-    untried = [t.name for t in TARGETS.values() if not t.default and not host.missing(t)]
-    if untried:
-        yield "bfloat16_targets", [row for target in untried for row in by_dot_products(target)]
     yield "blas", against_blas()
     yield "weight_only", weight_only()
     yield "tile", written_by_hand()

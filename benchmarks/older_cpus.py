@@ -36,18 +36,49 @@ def _row(target, m, k, n):
     }  # fmt: skip
 
 
+def _trained(name, axis):
+    """Returns a matrix of MiniLM's third layer in int8, with a scale along these axes."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    tensors = load_file(
+        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    )
+    w = tensors[f"encoder.layer.2.{name}.weight"].T
+    return np.rint(w / abs(w).max(axis) * 127).astype("i1", order="C")
+
+
+def _trained_rows(target):
+    for kind, axis in ("Random", None), ("One scale", None), ("A scale for each column", 0):
+        for name in "attention.self.query", "intermediate.dense", "output.dense":
+            w = _trained(name, axis)
+            layer = Layer(128, *w.shape, largest=127)
+            layer.w = layer.w if kind == "Random" else w
+            calls = {"qcc": layer.qcc(1, target=target), "oneDNN": layer.onednn(1, True)}
+            errors = [
+                np.abs(np.asarray(call()) - layer.expected()).max() for call in calls.values()
+            ]
+            assert errors[0] < 1e-3
+            ours, theirs = race(calls, rounds=6).values()
+            yield {
+                "case": kind, "shape": label(128, *w.shape), "speedup": theirs / ours,
+                "atom": atom_of(layer.compile(1, target=target)).name, "peer_error": errors[1],
+            }  # fmt: skip
+
+
 def report():
     """The libraries read their settings once, so each target gets a process."""
-    rows = []
+    tables = {}
     for target, (instructions, core) in HELD.items():
         if not host.missing(targets.find(target)):
             held = {"ONEDNN_MAX_CPU_ISA": instructions, "OPENBLAS_CORETYPE": core}
             settings = os.environ | held | {"OPENBLAS_NUM_THREADS": "1"}
             output = subprocess.check_output([sys.executable, "-m", __name__, target], env=settings)
-            rows += json.loads(output)
-    if rows:
-        yield "layer", rows
+            for name, rows in json.loads(output).items():
+                tables.setdefault(name, []).extend(rows)
+    yield from tables.items()
 
 
 if __name__ == "__main__":
-    print(json.dumps([_row(sys.argv[1], *shape) for shape in SHAPES]))
+    trained = {"trained": list(_trained_rows("avx2"))} if sys.argv[1] == "avx2" else {}
+    print(json.dumps({"layer": [_row(sys.argv[1], *shape) for shape in SHAPES]} | trained))

@@ -101,6 +101,14 @@ def headlines(published):
     )
 
 
+def precision(published):
+    def mean(option):
+        figures = published["zen5"].figures(f"precision.{option}", f"{option}_one", case=MEAN)
+        return _listed(figures, 1)
+
+    return PRECISION.format(high=mean("high"), int8=mean("int8"))
+
+
 HEADLINES = """\
 - Language models prefill {prefill} times as fast as in llama.cpp, and decode {decoding} times as \
 fast, from the same GGUF files.
@@ -118,7 +126,14 @@ compile.
 
 On a Zen 4, with AVX-512 VNNI, the int8 layer's mean is {vnni} even at full range. On an Intel \
 Xeon with AMX, a plain int8 product runs {amx} times as fast as in oneDNN."""
-SUMMARIES = {"machines": machines, "other CPUs": other_cpus, "headlines": headlines}
+PRECISION = """\
+**One option makes a float32 model faster.** On a Zen 5, \
+`qcc.compile("model.onnx", precision="high")` runs {high} times as fast as ONNX Runtime, with the \
+accuracy of a GPU's TF32. With `precision="fast", weights="int8"` transformers run {int8} times as \
+fast, with no calibration. See [Precision](docs/precision.md)."""
+SUMMARIES = {
+    "machines": machines, "other CPUs": other_cpus, "headlines": headlines, "precision": precision,
+}  # fmt: skip
 
 
 def _block(name, published):

@@ -13,7 +13,16 @@ from qcc import targets
 from qcc.targets import host
 
 PUBLISHED = Path(__file__).parent / "results"
-PACKAGES = ["llvmlite", "numpy", "torch", "torchao", "onnxruntime", "transformers", "triton"]
+PACKAGES = [
+    "llvmlite",
+    "numpy",
+    "torch",
+    "torchao",
+    "onnxruntime",
+    "transformers",
+    "triton",
+    "openvino",
+]
 
 
 class Results:

@@ -77,6 +77,10 @@ def _gops(name):
     return f"{{{name}_gops:.0f}} ({{{name}_share:.0%}}), {speedup}", speedup
 
 
+def _threads(name):
+    return f"{{{name}_one:.2f}}, {{{name}_two:.2f}}"
+
+
 def _torch(heading):
     return Table({
         heading: "{case}", "Eager ms": "{eager_ms:.1f}", "Inductor ms": "{inductor_ms:.1f}",
@@ -176,8 +180,26 @@ TABLES = {
         "m, k, n": "{case}", "Tile kernel µs": "{tile_us:.0f}", "Graph µs": "{graph_us:.0f}",
         "Ratio of speeds": "{speedup:.2f}",
     }),
-    "floats.bfloat16_targets": Table({
-        "m, k, n": "{case}", "Target": "{target}", "Over host, in bfloat16": "{speedup:.2f}",
+    "bfloat16.layer": Table({
+        "m, k, n": "{case}", "Target": "{target}", "Over fused multiply-adds": "{widened:.2f}",
+        "Over eager PyTorch": "{eager:.2f}",
+    }),
+    "precision.high": Table({
+        "Model": "{case}", "Exact": _threads("exact"), '`"high"`': _threads("high"),
+        "Its error": "{high_error:.1e}", "TF32's": "{tf32_error:.1e}",
+        "OpenVINO in bfloat16": _threads("openvino"), "OpenVINO's error": "{openvino_error:.1e}",
+    }),
+    "precision.int8": Table({
+        "Model": "{case}", "int8": _threads("int8"), "Its error": "{int8_error:.1e}",
+        "`quantize_dynamic`": _threads("dynamic"), "That one's error": "{dynamic_error:.1e}",
+    }),
+    "precision.avx2": Table({"Model": "{case}", '`"high"`': "{high:.2f}", "int8": "{int8:.2f}"}),
+    "precision.tasks": Table({
+        "The same as exact": "{case}", '`"high"`': "{high} of {count}", "int8": "{int8} of {count}",
+    }),
+    "older.trained": Table({
+        "Weights": "{case}", "m, k, n": "{shape}", "Instruction": "{atom}",
+        "Over oneDNN": "{speedup:.2f}", "oneDNN's largest error": "{peer_error:.1f}",
     }),
     "spectral.operators": Table({
         "Operator": "{case}", "lx": "{lx}", "In cache: C": "{cache_c:.2f}",

@@ -1,5 +1,5 @@
-"""Operators that are written in the tile language. `decompose` lowers them for the target.
+"""Operators and methods that are written in the graph language or the tile language.
 
-Their tiles differ from a user's in one way. A size may be an index, such as
+Tiles here differ from a user's in one way. A size may be an index, such as
 `tile.minimum(length - start, 128)`, and in return no tile may overhang its tensor.
 """

@@ -134,7 +134,7 @@ def _weights(graph: fx.Graph, names: Sequence[str]) -> dict[str, str]:
     what the user calls each."""
 
     def users_name(node: fx.Node) -> str:
-        number = getattr(node.meta.get("desc"), "idx", None)
+        number: int | None = getattr(node.meta.get("desc"), "idx", None)
         return node.name if number is None else names[number]
 
     inputs, facts = graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata

@@ -1,5 +1,7 @@
 """`precision="high"` keeps its bound by every method, and on awkward data."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -203,6 +205,15 @@ def test_masked_keys_cost_attention_nothing(random):
     )
     assert methods(program) == ["scaled int16"]
     assert row_errors(program(q, k, v, mask), reference.attention(q, k, v, mask)).max() < BOUND
+
+
+def test_a_stage_whose_sizes_change_in_its_loop_rounds_its_operands_in_place(random):
+    fma = next(atom for atom in VNNI.atoms if atom.name.endswith(".f32"))
+    target = replace(VNNI, atoms=(*VNNI.atoms, replace(fma, name="tf32", hf32=True)))
+    q, k, v = (random.standard_normal((1, 150, 32), "f4") for _ in range(3))
+    program = high(lambda *a: qcc.attention(*a), q, k, v, target=target)
+    assert methods(program) == ["TF32"]
+    assert 1e-5 < row_errors(program(q, k, v), reference.attention(q, k, v)).max() < BOUND
 
 
 @pytest.mark.parametrize("queries", [2, 40])

@@ -92,6 +92,8 @@ def _to_hoist(
         step = target.vector_bytes // dtype_of(operand).itemsize
         stays = narrow or is_readable(contraction, operand, step, step)
         return None if stays or (not side and _rounds_few_rows(contraction, step)) else operand
+    if _is_ragged(op, contraction):
+        return None
     atom = target.atom(contraction.fields()["atom"])
     if atom.registers and not side and kernel.reads_of(operand):  # to be packed in fragments
         laid_out = isinstance(operand.owner, ReadOp) and packable(op, contraction, side, target)
@@ -104,6 +106,13 @@ def _to_hoist(
         side or nearby or not kernel.reads_of(operand) or _is_contiguous(contraction, operand, step)
     )
     return None if stays else operand
+
+
+def _is_ragged(op: MapOp, contraction: ContractOp) -> bool:
+    """Whether a stage's sizes change as its task loops, which a task's buffer cannot."""
+    task, sizes = tile.enclosing_kernel(op), (*op.bounds, contraction.k_size)
+    values = (var.key for size in sizes for var in size.variables if var.kind == "value")
+    return task is not None and any(value not in task.block.args for value in values)
 
 
 def _rounds_few_rows(contraction: ContractOp, step: int) -> bool:

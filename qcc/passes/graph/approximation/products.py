@@ -134,7 +134,7 @@ def _convolution(op: ConvOp, splicer: Splicer) -> Product:
 
 def _windows(op: ConvOp, padding: Padding, rows: Node, rank: int) -> Node:
     counts, first = [count for count, *_ in op.axes], geometry.FIRST_SPATIAL
-    axes = [geometry.Axis(ZERO, *window, ZERO, ZERO) for _, *window in op.axes]
+    axes = [geometry.Axis(ZERO, *axis[1:], ZERO, ZERO) for axis in op.axes]
     slid = geometry.as_windows(padded(rows, padding), first, axes, counts)
     outer, end = first + len(axes), len(slid.shape)
     order = *range(outer), *range(outer + rank, end), *range(outer, outer + rank)
