@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
@@ -46,7 +46,7 @@ from qcc.runtime.signature import (
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, at_most, round_up
-from qcc.symbolic.indexing import envelope
+from qcc.symbolic.indexing import bound_without, envelope
 from qcc.symbolic.precision import EXACT, LEVELS, Precision
 from qcc.symbolic.solver import Requirement, magnitude
 
@@ -206,6 +206,12 @@ def layers(module: ModuleOp) -> dict[FuncOp, list[graph.CallOp]]:
     """Returns the function of each layer, with its calls."""
     found = calls(module).items()
     return {f: cast(Any, sites) for f, sites in found if isinstance(sites[0], graph.CallOp)}
+
+
+def called_by(module: ModuleOp, function: FuncOp) -> list[FuncOp]:
+    """Returns the functions that one calls, directly or not."""
+    direct = [routines(module)[name] for op in function.body.ops for name in control.callees(op)]
+    return [found for callee in direct for found in (callee, *called_by(module, callee))]
 
 
 def unfolded(module: ModuleOp, repeating: bool = True) -> Iterator[Operation]:
@@ -388,9 +394,10 @@ def _parameters(names: Iterable[str], values: Iterable[SSAValue]) -> tuple[Param
 def placed_bytes(function: FuncOp) -> Expr:
     """Returns the bytes of the arena that the public function uses, or a kernel of its scratch."""
     end, structured = ZERO, is_structured(function.body.block)
+    bound = {name for op in planned(function.body.block) for name in plan.assigned(op)}
     for op in function.body.block.ops:
         if isinstance(op, vec.PlaceOp):
-            end = envelope(end, op.offset.data[0] + room_for(op.result, structured))
+            end = envelope(end, op.offset.data[0] + room_for(op.result, structured, bound))
     return end
 
 
@@ -398,10 +405,18 @@ def is_structured(block: Block) -> bool:
     return any(isinstance(op, plan.Nest | control.AsSizeOp) for op in block.ops)
 
 
-def room_for(buffer: SSAValue, structured: bool) -> Expr:
-    """Returns the bytes to set aside for a buffer. A structured program may never reach it, and
-    then a size such as `n - 5` can be negative, since no condition has been checked."""
-    size = memory_of(buffer).bytes
+def largest(size: Expr, bound: Collection[str], most: int = 2**48) -> Expr | None:
+    """Returns an upper bound that is known before the program binds its own sizes."""
+    return bound_without(size, lambda var: var.kind == "size" and var.key in bound, most)
+
+
+def room_for(buffer: SSAValue, structured: bool, bound: Collection[str]) -> Expr:
+    """Returns the bytes to set aside for a buffer, whatever the `bound` sizes are. A structured
+    program may never reach it, and then a size such as `n - 5` can be negative, since no condition
+    has been checked."""
+    size = largest(memory_of(buffer).bytes, bound)
+    expect(size is not None, "a buffer whose size has no bound needs qcc.allocates")
+    assert size is not None
     parts = size, *(side for call in size.calls() for side in (call.left, call.right))
     if structured and not all(at_most(0, part) for part in parts):
         size = magnitude(size)

@@ -1,6 +1,7 @@
 """Converts between an element's indices and its linear index, and simplifies bounds checks."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from qcc.symbolic.expr import (
@@ -58,6 +59,46 @@ def envelope(first: Expr, second: Expr) -> Expr:
         return maximum(first, second)
     largest = {m: max(first.terms.get(m, 0), second.terms.get(m, 0)) for m in monomials}
     return Expr({monomial: c for monomial, c in largest.items() if c})
+
+
+def bound_without(value: Expr, unknown: Callable[[Var], bool], most: int) -> Expr | None:
+    """Returns an upper bound that has no `unknown` variable, as for `8 * min(n - i, 32)`. Each
+    factor that has one must have a constant bound of at most `most`."""
+    terms: list[Expr] = []
+    for monomial, coefficient in value.terms.items():
+        changing = [f for f in monomial if any(map(unknown, Expr.of(f).variables))]
+        fixed = tuple(factor for factor in monomial if factor not in changing)
+        bounds = [_largest(Expr.of(factor)) for factor in changing]
+        if changing and not all(at_most(0, Expr.of(factor)) for factor in monomial):
+            return None
+        if coefficient > 0 and max(bounds, default=0) > most:
+            return None
+        if coefficient > 0 or not changing:
+            terms.append(Expr({fixed: coefficient}) * int(math.prod(bounds)))
+    return total(terms)
+
+
+def _largest(value: Expr) -> float:
+    """Returns an upper bound by interval arithmetic, which may be infinite."""
+    result: float = value.offset
+    for monomial, coefficient in value.terms.items():
+        signed = [
+            factor for factor in monomial if isinstance(factor, Call) and factor.may_be_negative
+        ]
+        if signed and (coefficient < 0 or len(monomial) > 1):
+            return math.inf
+        if monomial and coefficient > 0:
+            result += coefficient * math.prod(max(_largest_factor(f), 1) for f in monomial)
+    return result
+
+
+def _largest_factor(factor: Factor) -> float:
+    if isinstance(factor, Var) or factor.op == "xor":
+        return math.inf
+    left, right = _largest(factor.left), _largest(factor.right)
+    if factor.op == "floordiv":
+        return left if left == math.inf else left // (factor.right.constant or 1)
+    return {"min": min(left, right), "max": max(left, right), "mod": right - 1}[factor.op]
 
 
 def divisions(*values: Expr) -> int:

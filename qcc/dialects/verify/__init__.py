@@ -190,7 +190,7 @@ class _Verifier:
         fields = (field for field in op.properties.values() if isinstance(field, Exprs))
         unbound = control.names_in(item for field in fields for item in field.data) - self.sizes
         expect(not unbound, f"no input has the size {min(unbound, default='')}")
-        self.scopes.declare(op, self.current)
+        self.scopes.declare(op, self.current, self.sizes)
         if isinstance(op, control.Call):
             self.scopes.call(op, self.sizes)
         self.sizes.update(control.binds(op))

@@ -1,7 +1,7 @@
 """Checks the calls of functions on tensors, and that each size is bound before it is used.
 
-A branch's side and a loop's body are each called from one place, and a layer calls nothing. So no
-program is recursive, and a size has one meaning wherever it is in scope.
+A branch's side and a loop's body are each called from one place, and nothing in a layer calls a
+layer. So no program is recursive, and a size has one meaning wherever it is in scope.
 """
 
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ class Scopes:
         self._program, self._taken = program, set(given)
         self._entry, self._functions = module.entry(program), module.routines(program)
         self._layers: set[func.FuncOp] = set()
+        self._in_layers: set[func.FuncOp] = set()
+        self._indices: set[str] = set()
         self.of: dict[func.FuncOp, set[str]] = {self._entry: given}
 
     def in_order(self) -> list[func.FuncOp]:
@@ -32,13 +34,19 @@ class Scopes:
         called = reversed(module.calls(self._program))
         return list(dict.fromkeys([self._entry, *called, *module.functions(self._program)]))
 
-    def declare(self, op: Operation, function: func.FuncOp) -> None:
+    def declare(self, op: Operation, function: func.FuncOp, scope: set[str]) -> None:
+        """The copies of an inlined layer's loop share their index."""
         for name in plan.assigned(op):
             expect(SIZE_NAME.fullmatch(name), f"{name!r} cannot name a size")
-            expect(name not in self._taken, f"the size {name} is bound twice")
+            is_index = name not in control.binds(op)
+            is_shared = is_index and name in self._indices - scope
+            expect(is_shared or name not in self._taken, f"the size {name} is bound twice")
             self._taken.add(name)
-        is_control = isinstance(op, control.AsSizeOp | control.Call)
-        expect(not is_control or function not in self._layers, "a layer has no control flow")
+            self._indices |= {name} if is_index else set()
+        if function in self._layers or function in self._in_layers:
+            is_plain = isinstance(op, control.IfOp | control.LoopOp) and "flag" not in op.properties
+            expect(is_plain and not control.binds(op), "a layer's control flow follows its sizes")
+            self._in_layers.update(filter(None, map(self._functions.get, control.callees(op))))
 
     def call(self, op: control.Call, scope: set[str]) -> None:
         """Checks a call, given the sizes that are bound before it."""

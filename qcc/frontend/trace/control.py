@@ -18,7 +18,7 @@ from qcc.frontend.graph import Node, at_user_line, solver
 from qcc.frontend.trace import eager_control, trees
 from qcc.frontend.trace.scalars import Scalar, Size, shown
 from qcc.frontend.trace.state.effects import without_effects
-from qcc.frontend.trace.storage import ACTIVATION, Activation, NotALayer, Storage, region_activation
+from qcc.frontend.trace.storage import ACTIVATION, Activation, Storage, region_activation
 from qcc.frontend.trace.tensor import Tensor, node, operand
 from qcc.frontend.trace.weak_numbers import adopted, could_tell_spread, kind_of
 from qcc.support.errors import Contradiction, Error, InvalidIndex, InvalidType, InvalidValue
@@ -41,16 +41,8 @@ def _check_functions(what: str, *functions: Any) -> None:
             raise InvalidType(f"{what} takes functions, got {type(function).__name__}")
 
 
-def _leave_layer() -> None:
-    """A layer's function holds no control flow, so its code must be traced in place."""
-    current = ACTIVATION.get()
-    if current and current.is_layer:
-        raise NotALayer
-
-
 def _tracing(what: str, *functions: Function) -> AbstractContextManager[None]:
     """Encloses the traces of the functions of one branch or loop."""
-    _leave_layer()
     return without_effects(what, functions, cast(Activation, ACTIVATION.get()).function)
 
 
@@ -99,8 +91,6 @@ def as_size(x: Any) -> Any:
     if isinstance(x, Size):
         solver().require(x.expr, f"a size cannot be negative, and one is {x}")
         return x
-    if isinstance(x, Tensor | Scalar):
-        _leave_layer()
     return shown(control.as_size(node(x)))
 
 
@@ -111,7 +101,6 @@ def cond(predicate: Any, if_true: Function, if_false: Function, *operands: Any) 
     if not isinstance(predicate, Tensor | Scalar):
         return eager_control.cond(predicate, if_true, if_false, *operands)
     _check_functions("cond", if_true, if_false)
-    _leave_layer()
     holds = _predicate(predicate)
     guards = holds, -holds - 1
     for guard, function in zip(guards, (if_true, if_false), strict=True):
@@ -324,7 +313,6 @@ def fori_loop(lower: Any, upper: Any, body: Function, state: Any) -> Any:
     _check_functions("fori_loop", body)
     if ACTIVATION.get() is None:
         return eager_control.fori_loop(lower, upper, body, state)
-    _leave_layer()
     start, stop = _bound(lower), _bound(upper)
     if isinstance(start, Expr) and isinstance(stop, Expr):
         trips = stop - start
@@ -369,7 +357,6 @@ def scan(
     _check_functions("scan", body)
     if ACTIVATION.get() is None:
         return eager_control.scan(body, state, xs, length, reverse)
-    _leave_layer()
     inputs = [arithmetic.strong(_value(leaf, "scan's xs")) for leaf in trees.leaves(xs)]
     trips = _length(inputs, length)
     carried = _State("scan", state)

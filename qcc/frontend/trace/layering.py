@@ -1,8 +1,8 @@
 """`qcc.layer`: a function that is traced once, and compiled once, however often a model calls it.
 
 The IR's functions are pure, so the first call is speculative: it runs on stand-ins for the tensors.
-What it writes to those becomes further results. If it has another effect, or loops or branches, its
-effects are undone and it is traced in place, as if it had no decorator.
+What it writes to those becomes further results. If it has another effect, or its control flow
+depends on data, its effects are undone and it is traced in place, as if it had no decorator.
 """
 
 import functools
@@ -57,7 +57,7 @@ def layer(function: F) -> F:
     @functools.wraps(function)
     def call(*given: Any, **named: Any) -> Any:
         caller = ACTIVATION.get()
-        if caller is None or caller.is_layer:  # a layer makes no calls
+        if caller is None or caller.is_layer or caller.is_in_layer:  # a layer calls no other
             return function(*given, **named)
         called = _call(caller, function, (given, named))
         return function(*given, **named) if called is _IN_PLACE else called
@@ -252,10 +252,32 @@ def _function(
     """Returns None if the IR's functions cannot express it."""
     nodes = [*(result.node for result in results), *changed]
     body = set(ancestry(nodes, callees=False)).difference(parameters)
-    if not nodes or any(node.op in ("input", "parameter", "result", "as_size") for node in body):
+    if not nodes or any(node.op in ("input", "parameter", "as_size") for node in body):
         return None
     weights = tuple(number for number, node in enumerate(operands) if _is_weight(node))
+    calls = [node.call for node in ancestry(nodes) if node.call]
+    if not all(map(_follows_sizes, calls)) or _passes_on(nodes, {parameters[n] for n in weights}):
+        return None
     return Function(LAYER, parameters, nodes, weights=weights)
+
+
+def _follows_sizes(call: Call) -> bool:
+    """Whether it is a loop or a branch that the caller's sizes decide."""
+    binds = call.fields.get("binds") or any(function.binders for function in call.functions)
+    return call.op != "call" and not binds and call.fields.get("flag") is None
+
+
+def _passes_on(results: Sequence[Node], weights: set[Node]) -> bool:
+    """Whether a loop or a branch takes weights, which it could pack only as constants."""
+    from_weights, varying = set(weights), set[Node]()
+    for node in ancestry(results, callees=False):
+        if node.call and not from_weights.isdisjoint(node.operands):
+            return True
+        if node.op == "parameter" or not varying.isdisjoint(node.operands):
+            varying |= {node} - weights
+        elif not from_weights.isdisjoint(node.operands):
+            from_weights.add(node)
+    return False
 
 
 def _results(

@@ -38,6 +38,8 @@ class Activation:
     """The values that were written to, where other strides would have led to other elements."""
     layers: dict[Hashable, Any] = field(default_factory=dict[Hashable, Any])
     """What `qcc.layer` has traced during this run."""
+    is_in_layer: bool = False
+    """Whether it is a branch or a loop's body inside a layer."""
     has_ended: bool = False
     """Whether it was a branch or a loop's body, whose own tensors mean nothing any more."""
 
@@ -63,7 +65,9 @@ def region_activation(values: Mapping[Storage, Node]) -> Generator[Activation]:
     """Runs a branch or a loop's body, in which these storages hold other values. Its writes to what
     is outside are undone at its end."""
     outer = cast(Activation, ACTIVATION.get())
-    with activation(Activation(outer.function, stride_dependent=outer.stride_dependent)) as run:
+    run = Activation(outer.function, stride_dependent=outer.stride_dependent)
+    run.is_in_layer = outer.is_layer or outer.is_in_layer
+    with activation(run):
         for storage, value in values.items():
             run.overwritten[storage], storage.value = storage.value, value
         try:

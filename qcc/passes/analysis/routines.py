@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, SSAValue
 
-from qcc.dialects import graph, module, tile
+from qcc.dialects import control, graph, module, tile
 from qcc.dialects.builder import Builder
+from qcc.dialects.fields import Text
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.types import memory_of
 from qcc.passes.analysis import kernels
@@ -30,8 +31,23 @@ def inline_layers(program: ModuleOp, keeps: Callable[[FuncOp], bool]) -> None:
     for callee, calls in module.layers(program).items():
         if not keeps(callee):
             for call in calls:
-                kernels.replace(call, paste(kernels.before(call), callee, call.operands))
-            kernels.erase(callee)
+                own = callee.clone()
+                _copy_callees(program, own)
+                kernels.replace(call, paste(kernels.before(call), own, call.operands))
+            for function in (callee, *module.called_by(program, callee)):
+                kernels.erase(function)
+
+
+def _copy_callees(program: ModuleOp, function: FuncOp) -> None:
+    """Gives a function's loops and branches functions of their own."""
+    for op in function.body.ops:
+        keys = ("then", "otherwise") if isinstance(op, control.IfOp) else ("callee",)
+        for key, name in zip(keys, control.callees(op), strict=False):
+            taken = {other.sym_name.data for other in module.functions(program)}
+            copy, fresh = module.routines(program)[name].clone(), module.fresh_name(taken, name)
+            copy.sym_name, op.properties[key] = StringAttr(fresh), Text(fresh)
+            program.body.block.add_op(copy)
+            _copy_callees(program, copy)
 
 
 def is_constant(buffer: SSAValue) -> bool:

@@ -48,6 +48,8 @@ _COMPUTING = (
     language.TakeOp, PickOp, RaggedOp, ConvOp, ScaledMatmulOp,
 )  # fmt: skip
 
+_MOST_IN_ARENA = 256
+"""A size that changes in a loop needs no heap if it has such a bound, as a chunk's length does."""
 _MOST_CHOICES = 4
 """Each element of a concatenation that is a choice between its parts costs as much as all do."""
 
@@ -79,7 +81,11 @@ def _mark_allocation(program: ModuleOp) -> None:
     """Decides this on the graph, so that the interface is the same whatever each target fuses."""
     if bound := module.bound_sizes(program):
         results = (v for body in module.bodies(program) for op in body.body.ops for v in op.results)
-        if not control.names_in(s for v in results for s in memory_of(v).shape).isdisjoint(bound):
+        sizes = {size for value in results for size in memory_of(value).shape}
+        is_unbounded = any(module.largest(size, bound, _MOST_IN_ARENA) is None for size in sizes)
+        returned = module.signature(program).results
+        is_returned = not control.names_in(s for r in returned for s in r.shape).isdisjoint(bound)
+        if is_unbounded or is_returned:
             module.entry(program).attributes[module.ALLOCATES] = UnitAttr()
 
 

@@ -12,6 +12,7 @@ A function then has the public one's form, so `reuse-buffers` decides in the sam
 updates need a copy.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -23,6 +24,7 @@ from qcc.dialects import control, graph, kernel, module, tile
 from qcc.dialects.builder import named
 from qcc.dialects.types import BufferType, TensorType, memory_of
 from qcc.passes.analysis import kernels
+from qcc.passes.analysis.problem import estimate
 from qcc.symbolic.expr import ZERO
 
 Ties = dict[int, int]
@@ -110,10 +112,25 @@ def _read_parts_first(value: SSAValue) -> None:
         if isinstance(update, graph.UpdateSliceOp) and update.value.type == value.type:
             continue
         own_sizes = control.names_in(memory_of(value).shape)
-        for part in list(_parts(value)):
-            grows = control.names_in(memory_of(part.results[0]).shape) - own_sizes
-            if not grows and part.is_before_in_block(update):
+        for part in [part for part in _parts(value) if part.is_before_in_block(update)]:
+            if isinstance(update, graph.UpdateSliceOp) and _is_reduced_into(part, update):
+                update.operands[1] = kernels.stored(kernels.before(update), update.value, update)
+            elif not control.names_in(memory_of(part.results[0]).shape) - own_sizes:
                 kernels.materialize(part)
+
+
+def _is_reduced_into(part: Operation, update: graph.UpdateSliceOp) -> bool:
+    """Whether a part serves only the update's value, and that is the smaller thing to store."""
+    sizes = (estimate(memory_of(value).elements) for value in (update.value, part.results[0]))
+    pending, seen = [part], set[Operation]()
+    while pending:
+        op = pending.pop()
+        if op is not update and not (op.results and op.is_before_in_block(update)):
+            return False
+        if op not in seen and op is not update:
+            seen.add(op)
+            pending += kernels.users(op)
+    return operator.lt(*sizes)
 
 
 def _parts(value: SSAValue) -> Iterator[Operation]:

@@ -39,7 +39,11 @@ def add_check(program: ModuleOp, op: Indexed, size: Expr) -> None:
 
 
 def must_inline(program: ModuleOp, layer: FuncOp, target: Target) -> bool:
-    """Whether a bad index could change an input, if the layer stayed a function."""
+    """Whether a bad index could change an input, if the layer stayed a function. Nor can a check
+    be lifted out of a layer's loop."""
+    inside = module.called_by(program, layer)
+    if inside and any(map(_lookups, (layer, *inside))):
+        return True
     if not _writes_inputs(program):
         return False
     if target.is_gpu and _updates(layer):  # a GPU's stores test the flags, which are the caller's
@@ -52,7 +56,7 @@ def _writes_inputs(program: ModuleOp) -> bool:
 
 
 def _updates(function: FuncOp) -> bool:
-    return any(isinstance(op, graph.Update) for op in function.body.ops)
+    return any(isinstance(op, graph.Update | control.Structured) for op in function.body.ops)
 
 
 def _lookups(function: FuncOp) -> list[Indexed]:

@@ -5,6 +5,7 @@ of its buffers, and is reused once the buffer in it is dead. A buffer whose size
 call goes to a slot of the heap instead, which grows when it must.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import cast
 
@@ -47,11 +48,12 @@ def place_buffers(program: ModuleOp, settings: Settings) -> None:
     top = module.entry(program).body.block
     allocs = [op for op in module.planned(top) if isinstance(op, tile.AllocOp)]
     bound = module.bound_sizes(program)
-    late = {op for op in allocs if not control.sizes_used(op).isdisjoint(bound)}
+    on_heap = bound if module.ALLOCATES in module.entry(program).attributes else ()
+    late = {op for op in allocs if not control.sizes_used(op).isdisjoint(on_heap)}
     counters = [op for op in allocs if op.zeroed and op not in late]
     _place_on_heap(_slots(top, [op for op in allocs if op in late], grows=True))
-    others = _slots(top, [op for op in allocs if not (op.zeroed or op in late)])
-    _place(top, [*_counter_slots(top, counters), *others])
+    others = _slots(top, [op for op in allocs if not (op.zeroed or op in late)], bound)
+    _place(top, [*_counter_slots(top, counters, bound), *others])
     for task in [op for op in program.walk() if isinstance(op, tile.ParallelOp)]:
         slots = _slots(task.block, [op for op in task.walk() if isinstance(op, tile.AllocOp)])
         _check_fit(task, slots, settings.target)
@@ -70,10 +72,10 @@ def _place_on_heap(slots: list[Slot]) -> None:
                 kernels.after(reserved).make(plan.ClearOp, heap.results)
 
 
-def _counter_slots(block: Block, allocs: list[tile.AllocOp]) -> list[Slot]:
+def _counter_slots(block: Block, allocs: list[tile.AllocOp], bound: Collection[str]) -> list[Slot]:
     """Counters share their slots with nothing else, so one clearing serves a whole call. They come
     first in the arena, and one more buffer stands for them all."""
-    slots = _slots(block, allocs)
+    slots = _slots(block, allocs, bound)
     if slots:
         users = [user for op in allocs for user in kernels.users(op)]
         first = users[0] if len(allocs) == 1 else block.first_op
@@ -102,7 +104,9 @@ def _place(block: Block, slots: list[Slot]) -> None:
         offset += slot.size
 
 
-def _slots(block: Block, allocs: list[tile.AllocOp], grows: bool = False) -> list[Slot]:
+def _slots(
+    block: Block, allocs: list[tile.AllocOp], bound: Collection[str] = (), grows: bool = False
+) -> list[Slot]:
     order = {op: position for position, op in enumerate(block.walk())} if allocs else {}
 
     def live_range(op: tile.AllocOp) -> tuple[int, int]:
@@ -116,7 +120,7 @@ def _slots(block: Block, allocs: list[tile.AllocOp], grows: bool = False) -> lis
     for (start, end), op in sorted(
         ((live_range(op), op) for op in allocs), key=lambda item: item[0]
     ):
-        size = module.room_for(op.result, is_structured)
+        size = module.room_for(op.result, is_structured, bound)
         # Sizes that depend on run-time sizes in different ways would add up, not overlap.
         alike = (s for s in slots if grows or s.size.terms.keys() == size.terms.keys())
         free = [s for s in alike if s.busy_until < start]

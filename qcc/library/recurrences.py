@@ -1,0 +1,130 @@
+"""Recurrent layers whose state is indexed by position, as a cache of keys is.
+
+Each takes `past`, the position of its first token, and arrays that it updates in place. Those need
+no clearing at position 0, and a call may start up to `REWIND` tokens before the end of any earlier
+one. So a rejected draft costs nothing. A token's bits do not depend on how the calls were cut.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qcc.frontend.trace import functions as f
+from qcc.frontend.trace.control import cond, fori_loop
+from qcc.frontend.trace.creation import arange
+
+CHUNK = REWIND = 32
+
+
+def convolution_rows(taps: int) -> int:
+    return REWIND + taps - 1
+
+
+def causal_convolution(x: Any, filters: Any, ring: Any, past: Any) -> Any:
+    """Convolves each channel of x, which is (tokens, channels), with its column of the filters.
+    `ring` has `convolution_rows` rows, and holds the input of position p in row `p % rows`."""
+    (count, _), (taps, _), rows = x.shape, filters.shape, ring.shape[0]
+    earlier = (
+        f.where(past >= n, ring[(past + rows - n) % rows], 0) for n in range(taps - 1, 0, -1)
+    )
+    padded = f.concat([*(row[None] for row in earlier), x])
+    first, *others = (padded[tap : tap + count] * filters[tap] for tap in range(taps))
+    kept = f.minimum(count, rows)
+    start = (past + count - kept) % rows
+    until_wrap = f.minimum(kept, rows - start)
+    result = sum(others, first)
+    ring[start : start + until_wrap] = x[count - kept : count - kept + until_wrap]
+    ring[: kept - until_wrap] = x[count - kept + until_wrap :]
+    return result
+
+
+class Chunks(NamedTuple):
+    """The last two chunks of a sequence. Chunk c is at index `c % 2` of each array."""
+
+    states: Any
+    """The state at the chunk's start, indexed [chunk, *heads, key channel, value channel]."""
+    keys: Any
+    """Indexed [chunk, *heads, token, channel], as the values are."""
+    values: Any
+    log_decays: Any
+
+
+def chunk_shapes(
+    key_heads: tuple[int, ...], heads: tuple[int, ...], key_dim: int, value_dim: int
+) -> Chunks:
+    return Chunks(
+        (2, *heads, key_dim, value_dim), (2, *key_heads, CHUNK, key_dim),
+        (2, *heads, CHUNK, value_dim), (2, *heads, CHUNK),
+    )  # fmt: skip
+
+
+def linear_attention(
+    q: Any, k: Any, v: Any, log_decay: Any, beta: Any, chunks: Chunks, past: Any
+) -> Any:
+    """Mamba-2's recurrence, or with a `beta` the gated delta rule. For each head and token:
+
+        S = exp(log_decay) S;    u = beta (v - k S), or else v;    S = S + k' u;    result = q S
+
+    q, k and v are indexed [*heads, token, channel], and their heads broadcast. S is stored only at
+    every `CHUNK`th position. Within a chunk, a token attends to the u of those before it, so
+    prefill runs on the matrix instructions, and decoding reads S but seldom writes it.
+    """
+    end = past + v.shape[-2]
+
+    def advance(number: Any, result: Any) -> Any:
+        origin, slot = number * CHUNK, number % 2
+        start, first = f.maximum(past - origin, 0), f.maximum(origin - past, 0)
+        count = f.maximum(f.minimum(end - origin, CHUNK) - start, 0)
+        cond(start == 0, partial(_begin_chunk, chunks, number), lambda: None)
+        new = slice(first, first + count)
+        rows = q[..., new, :], k[..., new, :], v[..., new, :], log_decay[..., new]
+        own = Chunks(*(array[slot] for array in chunks))
+        result[..., new, :] = _attend(own, start, *rows, None if beta is None else beta[..., new])
+        return result
+
+    return fori_loop(past // CHUNK, (end + CHUNK - 1) // CHUNK, advance, np.zeros_like(v))
+
+
+def _begin_chunk(chunks: Chunks, number: Any) -> None:
+    """Derives a chunk's state from the chunk before it, which is complete."""
+    state, keys, values, log_decays = (array[(number + 1) % 2] for array in chunks)
+    totals = f.cumsum(log_decays, axis=-1)[..., None]
+    last = totals[..., -1:, :]
+    following = f.exp(last) * state + keys.mT @ (values * f.exp(last - totals))
+    chunks.states[number % 2] = f.where(number > 0, following, 0)
+
+
+def _attend(chunk: Chunks, start: Any, q: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> Any:
+    """Adds tokens to a chunk that has `start` of them, and returns their results."""
+    count = v.shape[-2]
+    stop = start + count
+    chunk.keys[..., start:stop, :], chunk.log_decays[..., start:stop] = k, log_decay
+    totals = f.cumsum(chunk.log_decays[..., :stop], axis=-1)
+    own = totals[..., start:, None]
+    is_seen = arange(stop) <= arange(start, stop)[:, None]
+    # The delta rule's keys read what the queries do, so one product serves both.
+    readers = q[..., None, :] if beta is None else np.stack([q, k], -2)
+    readers = readers.reshape(*q.shape[:-2], -1, q.shape[-1])
+    by_token = (count, 1 if beta is None else 2)
+    recalled = (readers @ chunk.states).reshape(*v.shape[:-2], *by_token, v.shape[-1])
+    recalled = recalled * f.exp(own)[..., None]
+    scores = (readers @ chunk.keys[..., :stop, :].mT).reshape(*q.shape[:-2], *by_token, stop)
+    scores = scores * f.where(is_seen, f.exp(own - totals[..., None, :]), 0)[..., None, :]
+    if beta is None:
+        chunk.values[..., start:stop, :] = v
+    else:
+        errors = v - recalled[..., 1, :]
+        _substitute(chunk.values, start, errors, scores[..., 1, :], beta)
+    return recalled[..., 0, :] + scores[..., 0, :] @ chunk.values[..., :stop, :]
+
+
+def _substitute(values: Any, start: Any, errors: Any, overlaps: Any, beta: Any) -> None:
+    """Solves for each token's u, which depends on those before it, by forward substitution."""
+
+    def solve(n: Any, _: None) -> None:
+        row, at = slice(n, n + 1), start + n
+        known = overlaps[..., row, :at] @ values[..., :at, :]
+        values[..., at : at + 1, :] = beta[..., row, None] * (errors[..., row, :] - known)
+
+    fori_loop(0, errors.shape[-2], solve, None)
