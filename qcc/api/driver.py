@@ -14,6 +14,7 @@ from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.formats import named
 from qcc.frontend import model_file
+from qcc.frontend.builders.blocks import linear
 from qcc.frontend.digest import GraphSource
 from qcc.frontend.graph import Graph
 from qcc.frontend.import_options import ImportOptions
@@ -32,7 +33,7 @@ from qcc.support.errors import (
     reporting_bugs,
 )
 from qcc.support.extras import require
-from qcc.symbolic.precision import Precision, checked_level
+from qcc.symbolic.precision import DEFAULT_LEVEL, Precision, checked_level
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED, host
 
@@ -48,7 +49,7 @@ def compile(
     simulate: bool = False,
     activation_scales: str | None = None,
     sizes: Mapping[str, int] | None = None,
-    precision: str = "exact",
+    precision: str = DEFAULT_LEVEL,
     weights: str | Mapping[str, str | None] | None = None,
 ) -> Program:
     """Compile a Python function, an ONNX or PyTorch model, the `.mlir` file of any stage, or a
@@ -199,7 +200,8 @@ def _from_function(source: Any, inputs: Sequence[Any], options: ImportOptions) -
         raise InvalidType(
             f"source must be a function, a path or an ONNX model, got {type(source).__name__}"
         )
-    return traced(source, inputs, options.fixed)
+    with linear.allowing(options.precision.level):
+        return traced(source, inputs, options.fixed)
 
 
 def _from_pytorch(source: Any, inputs: Sequence[Any], options: ImportOptions) -> Graph:

@@ -14,6 +14,7 @@ import numpy as np
 from qcc import targets
 from qcc.api import driver
 from qcc.api.program import Program
+from qcc.frontend.builders.blocks import linear
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.disguise import watching_inspections
 from qcc.frontend.trace.state.reach import reach
@@ -65,7 +66,8 @@ class Jitted:
         tracer: Callable[[Callable[..., Any], Sequence[Spec]], Graph] = trace,
     ):
         functools.update_wrapper(self, function)
-        self._function, self.options, self._trace = function, options, tracer
+        self._function, self.options = function, options
+        self._trace = linear.allowing(options.get("precision", "exact"))(tracer)
         self._signature, self._on_gpu = inspect.signature(function), options.get("target") == "cuda"
         self._families: dict[Any, _Family] = {}
         self._recent: dict[Any, tuple[Program, Snapshot]] = {}

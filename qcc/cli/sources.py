@@ -23,7 +23,7 @@ from qcc.runtime import pytorch
 from qcc.runtime.signature import Spec
 from qcc.support import files
 from qcc.support.errors import Error, InvalidType, InvalidValue
-from qcc.symbolic.precision import EVERY_WEIGHT, EXACT, Precision
+from qcc.symbolic.precision import DEFAULT_LEVEL, EVERY_WEIGHT, EXACT, Precision
 from qcc.targets import UNSPECIFIED
 from qcc.tile import Kernel
 
@@ -33,11 +33,7 @@ _INPUT = re.compile(r"\s*(\w+)\s*:\s*(?:size|(\w+)\s*\[([^\[\]]*)\])\s*")
 def program(options: argparse.Namespace, examples: Mapping[str, Any] | None = None) -> Program:
     """Returns the program to run. A saved one is not recompiled unless the options change it."""
     changes = options.target, options.schedule, options.input, options.weights, _fixed(options)
-    changes += (
-        options.activation_scales,
-        options.precision not in (None, EXACT),
-        options.blocks != 1,
-    )
+    changes += options.activation_scales, options.precision, options.blocks != 1
     if files.suffix(options.source) == ".qcc" and not any(changes):
         return driver.load(options.source, threads=options.threads, simulate=options.simulate)
     return driver.build(load(options, examples), options.threads, options.simulate)
@@ -100,7 +96,7 @@ def precision(options: argparse.Namespace) -> Precision:
     rules = {
         key or EVERY_WEIGHT: None if name.lower() == "none" else name for key, _, name in pairs
     }
-    return driver.checked_precision(options.precision or EXACT, rules)
+    return driver.checked_precision(options.precision or DEFAULT_LEVEL, rules)
 
 
 def one_format(options: argparse.Namespace) -> str | None:

@@ -101,7 +101,7 @@ def _compile_fold(program: ModuleOp) -> NativeFold:
 
 
 def allow(program: ModuleOp, given: Precision) -> None:
-    if reached(program) >= _FIRST_LOWERED:
+    if given and reached(program) >= _FIRST_LOWERED:
         stage = module.stage(program)
         raise InvalidValue(f"{place(program)}{given} needs a graph, and this IR is at `{stage}`")
     module.set_precision(program, module.precision(program).overridden_by(given))

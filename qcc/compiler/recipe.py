@@ -21,7 +21,7 @@ from qcc.runtime.executable import Executable
 from qcc.support import garbage, notices
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.constants import Fact, recording_facts
-from qcc.symbolic.precision import Precision
+from qcc.symbolic.precision import DEFAULT_LEVEL, Precision
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import Target, host
 from qcc.targets.target import Caches
@@ -81,7 +81,8 @@ class Recipe:
             allow(source := self.module(), given)
             return source
 
-        return replace(self, module=program, source=None, saved=None) if given else self
+        is_given = given or given.level is not DEFAULT_LEVEL
+        return replace(self, module=program, source=None, saved=None) if is_given else self
 
     def with_permitted_target(self) -> Recipe:
         """Asks the system for any permission that the host's best target needs, as AMX does. If it

@@ -15,11 +15,13 @@ _FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 def checked_name(name: Any) -> str:
     """Takes a name in any case, or a member of the `gguf` package's enumeration."""
+    if isinstance(name, Mapping):
+        raise InvalidType("weights= is one format's name here, and cannot be a dict")
     text, known = str(getattr(name, "name", name)), (*_OF_ANY_WIDTH, *gguf.FORMATS)
     for candidate in known:
         if candidate.upper() == text.upper():
             return candidate
-    raise InvalidValue(f"the type {text!r} is not supported; qcc has {', '.join(known)}")
+    raise InvalidValue(f"the type {text!r} is not supported; qcc has {', '.join(known)}, or None")
 
 
 def for_width(name: str, k: int) -> str | None:

@@ -49,6 +49,8 @@ class Comparison:
     def report(self, executable: Executable) -> Iterator[str]:
         if self.recipe.pipeline.is_lowered:
             raise InvalidValue("--against needs a graph, and this IR is lowered already")
+        if not approximation.has_options(self.recipe.pipeline.source) and not self._rounds():
+            raise InvalidValue("--against exact needs --precision or --weights to compare with")
         plain = _from_graph(_without_options(self.exact.pipeline.source), self.recipe)
         ours, theirs = self._caller(executable), self._caller(plain)
         expected = theirs()
@@ -60,6 +62,9 @@ class Comparison:
         if any(isinstance(op, EitherOp) for op in self.exact.pipeline.source.walk()):
             yield 'note: both have the function\'s own precision="fast" for quantized weights'
         yield from self._by_product()
+
+    def _rounds(self) -> bool:
+        return any(isinstance(op, EitherOp) for op in self.recipe.pipeline.source.walk())
 
     def _caller(self, executable: Executable) -> Callable[..., list[Array]]:
         """A language model's cache has another type when it is exact, and may be written to."""
@@ -170,7 +175,7 @@ def _described(actual: Array, expected: Array) -> str:
     if expected.dtype not in FLOATS:
         return f"{error:.2%} of its elements differ"
     if error == np.inf:
-        return "other elements of it are finite than of the exact one"
+        return "it differs from the exact one in which elements are finite"
     finite = partial(np.compress, np.isfinite(expected.astype(F64)).ravel())
     largest = abs(finite(actual).astype(F64) - finite(expected).astype(F64)).max(initial=0)
     return f"relative error {error:.1e} in the 2-norm; the largest difference is {largest:.2g}"

@@ -1,6 +1,6 @@
 """Rounds attention's operands to 16-bit integers, with a step for each query, key and value.
 
-No step is shared between keys, so one that is masked cannot cost the others their bits.
+The channels of q and k are balanced by all of the keys, so none may be masked.
 """
 
 from qcc.dialects.graph import AttentionOp

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from qcc.formats import named, quantize
 from qcc.frontend.builders.blocks import linear as dense
 from qcc.frontend.builders.blocks import routed
@@ -37,8 +39,8 @@ def linear(
         return routed.linear(x, w, bias, experts, level)
 
     if weights is not None:
-        name = named.checked_name(weights)
         if isinstance(w, Tensor | Weight):
             raise InvalidType("linear: weights= rounds an array, not a traced tensor or a Weight")
-        w = quantize(w, name)
+        name = named.checked_name(weights)
+        w = quantize(w, named.for_width(name, np.shape(w)[-1] if np.ndim(w) else 0) or name)
     return traced_with_weights(build, x, w, bias, experts)

@@ -6,15 +6,15 @@ leave int32, and a row of the result is off by about `1e-5 sqrt(K)` of its norm.
 
 import math
 
-from qcc.frontend.builders import reductions, views
-from qcc.frontend.builders.absmax import LEAST_SCALE, nearest
+from qcc.frontend.builders import views
+from qcc.frontend.builders.absmax import LEAST_SCALE, nearest, row_magnitudes
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.graph import Node
 from qcc.library import balancing
 from qcc.library.operands import Operands
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import F32, F64, I16, I32
+from qcc.symbolic.dtypes import F32, F64, I16
 
 LONGEST_GROUP = 2048
 """So many channels share a scale at most, since the error grows with their count."""
@@ -24,9 +24,10 @@ _COLUMN_NORM = 65500
 
 
 def groups_of(channels: int) -> tuple[int, int]:
-    """Returns the count and the length of a row's groups."""
+    """Returns the count and the length of a row's groups. The instruction takes pairs."""
     count = math.ceil(channels / LONGEST_GROUP)
-    return count, channels if count == 1 else 16 * math.ceil(channels / (16 * count))
+    step = 2 if count == 1 else 16
+    return count, step * math.ceil(channels / (step * count))
 
 
 def product(given: Operands) -> Node:
@@ -67,10 +68,8 @@ def _norms(x: Node, axis: int, factor: float) -> Node:
     return cast((balancing.sums(wide * wide, [axis]).apply("sqrt") * factor).node, F32)
 
 
-def magnitudes(x: Node, axis: int | list[int]) -> Node:
-    """As integers, magnitudes keep their order and NaN is the largest, so no step tests for it."""
-    bits = views.view(apply("abs", x), I32)
-    return views.view(reductions.reduce("max", bits, axis, keepdims=True, empty=1), F32)
+def magnitudes(x: Node, axis: int) -> Node:
+    return views.expand_dims(row_magnitudes(x, axis), axis)
 
 
 def rounded(x: Node, step: Node) -> tuple[Node, Node]:

@@ -1,14 +1,25 @@
 """Warnings about a compile's options. The cache keeps them, so that a hit gives them too."""
 
+import inspect
+import os
+import traceback
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 _RECORD: ContextVar[list[str] | None] = ContextVar("notices", default=None)
-_OUTLET: ContextVar[Callable[[str], None]] = ContextVar(
-    "outlet", default=lambda message: warnings.warn(message, RuntimeWarning, stacklevel=1)
-)
+_PACKAGE = str(Path(__file__).parent.parent) + os.sep
+
+
+def _warn_at_users_line(message: str) -> None:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    ours = [depth for depth, file in enumerate(files) if file.startswith(_PACKAGE)]
+    warnings.warn(message, RuntimeWarning, stacklevel=ours[-1] + 2)
+
+
+_OUTLET: ContextVar[Callable[[str], None]] = ContextVar("outlet", default=_warn_at_users_line)
 
 
 def warn(*messages: str) -> None:

@@ -1,6 +1,5 @@
 """What a user allows in place of exact float32 products: `precision=` and `weights=`."""
 
-import json
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,6 +10,14 @@ from qcc.support.errors import InvalidValue
 LEVELS = EXACT, HIGH, FAST = "exact", "high", "fast"
 """Each allows all that those before it do."""
 EVERY_WEIGHT = "*"
+
+
+class _Default(str):
+    pass
+
+
+DEFAULT_LEVEL = _Default(EXACT)
+"""Exact, unless the source has made a choice."""
 
 Rules = tuple[tuple[str, str | None], ...]
 """Patterns of weights' names, each with a format, or None for weights that stay as they are."""
@@ -24,7 +31,7 @@ def checked_level(level: Any) -> str:
 
 @dataclass(frozen=True)
 class Precision:
-    level: str = EXACT
+    level: str = DEFAULT_LEVEL
     rules: Rules = ()
 
     def __bool__(self) -> bool:
@@ -38,7 +45,7 @@ class Precision:
     @property
     def weights_option(self) -> str:
         shown = dict(self.rules) if self.uses_names else dict(self.rules).get(EVERY_WEIGHT)
-        return f"weights={json.dumps(shown, ensure_ascii=False)}"
+        return f"weights={shown!r}".replace("'", '"')
 
     @property
     def uses_names(self) -> bool:
@@ -51,5 +58,5 @@ class Precision:
 
     def overridden_by(self, other: "Precision") -> "Precision":
         """Returns it with those options replaced that the other gives."""
-        level = self.level if other.level == EXACT else other.level
+        level = self.level if other.level is DEFAULT_LEVEL else other.level
         return Precision(level, other.rules or self.rules)

@@ -181,30 +181,28 @@ def test_a_convolution_of_run_time_sizes(stride, target, random):
 
 
 @pytest.mark.parametrize("length", [300, "n"])
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention(causal, length, random):
+def test_attention(length, random):
     specs = [Spec((2, heads, length, 64), "f4") for heads in (4, 2, 2)]
-    program = high(lambda q, k, v: qcc.attention(q, k, v, causal=causal), *specs)
+    schedule = qcc.Schedule({"attention": {"wide": {"block": (32, 48)}}}) if length == 300 else None
+    program = high(lambda q, k, v: qcc.attention(q, k, v), *specs, schedule=schedule)
     assert methods(program) == ["scaled int16"]
     for count in (1, 128, 131) if length == "n" else (length,):
         q, k, v = (random.standard_normal((2, heads, count, 64), "f4") for heads in (4, 2, 2))
         features = np.float32(10) ** random.integers(-5, 5, 64).astype("f4") * (count > 1) + 1
         q, k, v[1] = q * features, k / features, v[1] * 1e-30
         y = call_fenced(program, q, k, v)
-        exact = reference.attention(q, k, v, np.tri(count, dtype=bool) | (not causal))
-        assert 0 < row_errors(y, exact).max() < BOUND
+        assert 0 < row_errors(y, reference.attention(q, k, v)).max() < BOUND
 
 
-def test_masked_keys_cost_attention_nothing(random):
+@pytest.mark.filterwarnings("ignore:.*changes nothing")
+@pytest.mark.parametrize("causal", [False, True])
+def test_hidden_keys_cost_attention_nothing(causal, random):
     q, k, v = random.standard_normal((3, 2, 400, 64), "f4")
-    mask = np.arange(400) % 5 > 0
-    k[:, ~mask], v[:, ~mask] = k[:, ~mask] * 1e20, v[:, ~mask] * 1e30
-    schedule = qcc.Schedule({"attention": {"wide": {"block": (32, 48)}}})
-    program = high(
-        lambda q, k, v, m: qcc.attention(q, k, v, mask=m), q, k, v, mask, schedule=schedule
-    )
-    assert methods(program) == ["scaled int16"]
-    assert row_errors(program(q, k, v, mask), reference.attention(q, k, v, mask)).max() < BOUND
+    mask = np.tri(400, dtype=bool) if causal else np.arange(400) < 300
+    k[:, 300:, :8] = 1e6
+    options = {"causal": True} if causal else {"mask": mask}
+    y = high(lambda q, k, v: qcc.attention(q, k, v, **options), q, k, v)(q, k, v)
+    assert row_errors(y, reference.attention(q, k, v, mask))[:, :300].max() < BOUND
 
 
 def test_a_stage_whose_sizes_change_in_its_loop_rounds_its_operands_in_place(random):

@@ -88,6 +88,22 @@ def test_a_batch_norm_is_folded_first(random):
     assert relative(qcc.compile(model, weights="bfloat16")(x), exact) < 1e-6
 
 
+@pytest.mark.parametrize("name", ["Q8_0", "float16", "FP8", "int8"])
+def test_a_scale_cannot_push_weights_out_of_their_formats_range(name, random):
+    x, w = random.standard_normal((2, 128, 128), "f4")
+    scale = np.float32(10) ** random.integers(-9, 7, 128).astype("f4")
+    y = qcc.compile(lambda x: (x @ w) * scale, x, weights=name)(x)
+    assert relative(y / scale, x @ w) < 0.05
+
+
+def test_fast_rounds_the_activations_of_a_traced_weight(random):
+    x = random.standard_normal((8, 64), "f4")
+    w = qcc.formats.quantize(random.standard_normal((32, 64), "f4"), "Q8_0")
+    rounded = qcc.compile(lambda x: qcc.linear(x, w, precision="fast"), x)(x)
+    assert (qcc.compile(lambda x: qcc.linear(x, w), x, precision="fast")(x) == rounded).all()
+    assert (qcc.jit(precision="fast")(lambda x: qcc.linear(x, w))(x) == rounded).all()
+
+
 def test_a_scale_of_rows_is_not_folded(random):
     x, w = random.standard_normal((2, 64, 64), "f4")
     scale = random.standard_normal((64, 1), "f4")

@@ -47,7 +47,7 @@ FAMILIES = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE_MOE,
     "granitemoehybrid": _GRANITE_MOE | _MAMBA | {"mamba_n_groups": 2},
-    "granitemoehybrid:dense": _GRANITE | _MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoehybrid:dense": _GRANITE_MOE | _MAMBA | {"num_local_experts": 0},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 64},
     "gemma4_text": _GEMMA4 | {

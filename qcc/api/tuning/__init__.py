@@ -7,6 +7,7 @@ from qcc.api import driver
 from qcc.api.program import Program
 from qcc.frontend.import_options import ImportOptions
 from qcc.support import files
+from qcc.symbolic.precision import DEFAULT_LEVEL
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import UNSPECIFIED
 
@@ -20,7 +21,7 @@ def tune(
     threads: int | None = None,
     schedule: Schedule | files.PathLike | None = None,
     activation_scales: str | None = None,
-    precision: str = "exact",
+    precision: str = DEFAULT_LEVEL,
     weights: str | Mapping[str, str | None] | None = None,
 ) -> Schedule:
     """Returns the fastest schedule found in about `budget` seconds, at these run-time sizes.

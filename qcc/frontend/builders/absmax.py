@@ -20,13 +20,13 @@ _ROUNDER = 1.5 * 2**23
 """Next to this, floats are 1 apart, and their low bits are the integer."""
 
 
-def row_magnitudes(x: Node) -> Node:
+def row_magnitudes(x: Node, axis: int = -1) -> Node:
     """Returns the largest magnitude in each row, or 0 if the rows are empty."""
     # As integers, magnitudes keep their order and NaN is the largest, so no step must test for it.
     bits = views.view(apply("abs", x), dtypes.signed_like(x.dtype))
-    if x.shape[-1].constant:
-        return views.view(reductions.reduce("max", bits, -1), x.dtype)
-    return views.view(call(np.maximum, reductions.reduce("max", bits, -1, empty=1), 0), x.dtype)
+    if x.shape[axis].constant:
+        return views.view(reductions.reduce("max", bits, axis), x.dtype)
+    return views.view(call(np.maximum, reductions.reduce("max", bits, axis, empty=1), 0), x.dtype)
 
 
 def _along_rows(scale: Node) -> Node:

@@ -16,7 +16,7 @@ from qcc.formats.gguf import FORMATS
 from qcc.llm.config import Config
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import pages, progress
-from qcc.support.errors import Error, InvalidFile, InvalidType, InvalidValue
+from qcc.support.errors import Error, InvalidFile, InvalidValue
 from qcc.support.stamps import MappedFile
 from qcc.symbolic.dtypes import BF16, F16, F32, Array
 from qcc.targets import host
@@ -26,8 +26,6 @@ Names = Mapping[str, Mapping[str, str]]
 
 
 def checked_format(name: Any) -> str | None:
-    if isinstance(name, Mapping):
-        raise InvalidType("a language model's weights= is one format's name, not a dict")
     return None if name is None else named.checked_name(name)
 
 

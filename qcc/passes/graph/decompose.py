@@ -55,7 +55,7 @@ _MOST_CHOICES = 4
 
 
 def decompose(program: ModuleOp, settings: Settings) -> None:
-    products.choose_approximations(program, settings.target)  # in case `approximate` was skipped
+    products.resolve_eithers(program, settings.target)  # in case `approximate` was skipped
     for function in module.bodies(program):
         expand_softmaxes(function)
         expand_norms(function)

@@ -24,7 +24,7 @@ from qcc.symbolic.indexing import unflatten
 from qcc.targets import Target
 
 
-def choose_approximations(program: ModuleOp, target: Target) -> None:
+def resolve_eithers(program: ModuleOp, target: Target) -> None:
     """Replaces each `qcc.either` by the operand that suits the target."""
     for function in module.bodies(program):
         choices = [op for op in function.body.ops if isinstance(op, EitherOp)]

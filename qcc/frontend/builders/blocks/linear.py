@@ -1,6 +1,8 @@
 """Builds `qcc.linear`: exactly, or with activations rounded to int8 in groups or to bfloat16."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from qcc.frontend.builders import absmax, conform, layers, quantization, reductions, views
@@ -16,6 +18,19 @@ from qcc.symbolic.precision import EXACT, FAST
 
 _GROUPS = range(128, 0, -16)
 """So many activations may share a scale. With more, a huge one would spoil too many others."""
+
+
+_LEVEL = ContextVar("level", default=EXACT)
+
+
+@contextmanager
+def allowing(level: str) -> Generator[None]:
+    """Traces a function that is compiled at this precision. A product by a `Weight` must know."""
+    token = _LEVEL.set(level)
+    try:
+        yield
+    finally:
+        _LEVEL.reset(token)
 
 
 class _Quantized(NamedTuple):
@@ -69,7 +84,7 @@ def product(
     """
     if isinstance(w, Weight):
         parts = w.decoded()
-        size = _group_size(x, w, parts) if precision == FAST else None
+        size = _group_size(x, w, parts) if FAST in (precision, _LEVEL.get()) else None
         if size:
             rows = _Quantized(*(sort(part, 2) for part in _quantized(x, size)))
             in_integers = _by_codes(rows, parts, size, pick)

@@ -21,7 +21,7 @@ from qcc.passes.graph.approximation import attention, products, rounding
 from qcc.passes.graph.approximation.batch_norms import fold_batch_norms
 from qcc.passes.graph.approximation.choosing import Choice, Chooser
 from qcc.passes.graph.approximation.products import Product
-from qcc.passes.graph.products import choose_approximations
+from qcc.passes.graph.products import resolve_eithers
 from qcc.passes.graph.splicing import Splicer
 from qcc.passes.settings import Settings
 from qcc.support import notices
@@ -34,20 +34,21 @@ def approximate(program: ModuleOp, settings: Settings) -> None:
     rounds_activations = any(isinstance(op, EitherOp) for op in program.walk())
     choices = choose(program, settings)
     notices.warn_if_compiling(*_idle_options(allowed, choices, rounds_activations))
+    fold_batch_norms(program, choices)
     for choice, result in built(program, choices, settings):
         kernels.replace(choice.op, [result])
     remove_options(program)
     if choices:
-        choose_approximations(program, settings.target)
+        resolve_eithers(program, settings.target)
         kernels.remove_unused(program)
 
 
 def choose(program: ModuleOp, settings: Settings) -> list[Choice]:
-    """Returns a choice for each product that the options bear on."""
-    choose_approximations(program, settings.target)
+    """Returns a choice for each product that the options bear on. It first resolves each
+    `qcc.either`, and for `weights=` inlines the layers."""
+    resolve_eithers(program, settings.target)
     if module.precision(program).rules:
         inline_layers(program, keeps=lambda _: False)  # each call's weights have their own names
-        fold_batch_norms(program)
     return Chooser(program, settings.target).choices()
 
 

@@ -26,6 +26,8 @@ def fastest(op: AttentionOp, target: Target) -> tuple[Method, str]:
         return AS_WRITTEN, "its operands are narrow already"
     if any(atom.hf32 for atom in target.atoms):
         return TF32, ""
+    if op.causal or op.masks:  # channels are balanced over all keys
+        return AS_WRITTEN, "keys that it hides could cost the others their bits"
     (*_, queries, depth), (*_, keys, width) = (memory_of(side).shape for side in (op.q, op.v))
     if queries.constant is None and queries != keys:
         return AS_WRITTEN, "it may have too few queries to repay rounding its keys and values"

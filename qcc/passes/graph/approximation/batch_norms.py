@@ -2,29 +2,33 @@
 
     (x @ w + bias) * scale + shift      ->      x @ (w * scale) + bias * scale + shift
 
-That changes last bits, so it is done only for weights that `weights=` may round anyway.
+That changes last bits, so it is done only for weights that `weights=` rounds anyway, and only in
+the formats that give each column the range of float32.
 """
+
+from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from qcc.dialects import graph, module
+from qcc.dialects import graph
 from qcc.dialects.base import Op
 from qcc.dialects.composites import ConvOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
+from qcc.passes.graph.approximation.choosing import Choice
 from qcc.passes.graph.rewriter import Rewriter
 from qcc.symbolic.dtypes import F32
 from qcc.symbolic.expr import ONE, product
 
+_OF_ANY_RANGE = "int8", "int4", "bfloat16"
 _STEPS = "qcc.add", "qcc.sub", "qcc.reshape", "qcc.transpose"
 
 
-def fold_batch_norms(program: ModuleOp) -> None:
+def fold_batch_norms(program: ModuleOp, choices: Sequence[Choice]) -> None:
     constant = kernels.constants(program)
-    ops = [op for function in module.bodies(program) for op in function.body.ops]
-    for op in ops:
-        if isinstance(op, graph.MatmulOp | ConvOp) and op not in constant:
+    for op in (choice.op for choice in choices if choice.format in _OF_ANY_RANGE):
+        if isinstance(op, graph.MatmulOp | ConvOp):
             if op.rhs.owner in constant and dtype_of(op.rhs) == F32:
                 _fold(op, constant)
 

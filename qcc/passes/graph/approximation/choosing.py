@@ -23,7 +23,7 @@ from qcc.symbolic.precision import EXACT, FAST, LEVELS
 from qcc.targets import Atom, Target
 
 _FEWEST_CHANNELS, _FEWEST_COLUMNS = 16, 16
-_FEWEST_ROUNDED = 2048
+_FEWEST_ROUNDED, _FEWEST_ROUNDED_CHANNELS = 2048, 32
 _FEWEST_ROWS = 256
 """So many rows repay converting run-time weights in each call."""
 
@@ -51,7 +51,10 @@ class Choice:
     @property
     def summary(self) -> str:
         weights = [f"{self.format} weights"] * bool(self.format)
-        method = self.method.name + f", since {self.why_exact}" * bool(self.why_exact)
+        name = (
+            "exact activations" if self.format and self.method is AS_WRITTEN else self.method.name
+        )
+        method = name + f", since {self.why_exact}" * bool(self.why_exact)
         unrounded = self.why_unrounded not in ("", self.why_exact)
         reason = f"; not rounded, since {self.why_unrounded}" * unrounded
         return ", ".join([*weights, method]) + reason
@@ -94,7 +97,8 @@ class Chooser:
         format_, why_unrounded = self._format(product, source)
         method, why_exact = AS_WRITTEN, ""
         if level != EXACT and format_ and format_ not in named.HALVES:
-            is_fast = level == FAST and format_ != "FP8"
+            is_long = product.operands.channels >= _FEWEST_ROUNDED_CHANNELS
+            is_fast = level == FAST and format_ != "FP8" and is_long
             method = methods.ROUNDED_ACTIVATIONS if is_fast else AS_WRITTEN
             why_exact = "" if is_fast else "its weights are quantized, and widened as they are read"
         elif level != EXACT:

@@ -84,12 +84,9 @@ def _in_tf32(product: Product) -> Node:
     return quantization.matmul(x, w, 0, 0, hf32=True)
 
 
-def _in_bfloat16(count: int) -> Callable[[Product, Target], float]:
-    def cycles(product: Product, target: Target) -> float:
-        rounding = pointwise(count * product.operands.channels, _ROUNDING_OPS, target)
-        return multiplying(count * product.terms, target, BF16) + rounding
-
-    return cycles
+def _in_three_bfloat16(product: Product, target: Target) -> float:
+    rounding = pointwise(3 * product.operands.channels, _ROUNDING_OPS, target)
+    return multiplying(3 * product.terms, target, BF16) + rounding
 
 
 def _winograd(tile: int, dtype: DType) -> Method:
@@ -129,8 +126,8 @@ INT16 = Method(
     lambda p, target: in_int16(p.operands.channels, p.operands.taps, p.columns, target),
 )
 THREE_BFLOAT16 = Method(
-    "three bfloat16 products", lambda p: split_bfloat16.three_products(p.operands), _in_bfloat16(3)
+    "three bfloat16 products",
+    lambda p: split_bfloat16.three_products(p.operands),
+    _in_three_bfloat16,
 )
-ONE_BFLOAT16 = Method(
-    "bfloat16 activations", lambda p: split_bfloat16.one_product(p.operands), _in_bfloat16(1)
-)
+ONE_BFLOAT16 = Method("bfloat16 activations", lambda p: split_bfloat16.one_product(p.operands))
