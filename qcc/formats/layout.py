@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.builders import views
-from qcc.frontend.builders.blocks.fields import Field
+from qcc.frontend.builders.blocks.fields import Codebook, Field
 from qcc.frontend.builders.blocks.weights import Decoded, Grouped, Weight
 from qcc.frontend.graph import Node, kept
 from qcc.runtime.arguments import as_array
@@ -28,7 +28,7 @@ class Format:
 
     size: int
     """The bytes of a block."""
-    codes: Field
+    codes: Field | Codebook
     scales: Sequence[Field]
     zero: int = 0
     offsets: Sequence[Field] = ()
@@ -39,7 +39,7 @@ class Format:
             raise InvalidValue("a format's scales and offsets are lists of fields")
         for part in self.codes, *self.scales, *self.offsets:
             inside = 0 <= part.places.min() <= part.places.max() < 8 * self.size
-            if not inside or self.elements % len(part.places):
+            if not inside or self.elements % part.count:
                 raise InvalidValue("each field must lie in the block, and share its codes evenly")
             if part.table is not None and len(part.table) != 1 << part.bits:
                 raise InvalidValue(f"a table for {part.bits} bits has {1 << part.bits} entries")
@@ -51,12 +51,12 @@ class Format:
 
     @property
     def elements(self) -> int:
-        return len(self.codes.places)
+        return self.codes.count
 
     @property
     def groups(self) -> int:
         """How many runs of a block have a scale of their own."""
-        return int(np.lcm.reduce([len(part.places) for part in (*self.scales, *self.offsets)]))
+        return int(np.lcm.reduce([part.count for part in (*self.scales, *self.offsets)]))
 
     def read(self, blocks: Any, name: str = "this format") -> Weight:
         """Makes a weight of uint8 rows, each of which is whole blocks. Three axes give a stack."""
@@ -75,8 +75,8 @@ class Format:
         blocks = views.reshape(tensors[0], [*rows, count, self.size])
 
         def grouped(part: Field) -> Grouped:
-            values = views.reshape(part.decode(blocks), [*rows, count * len(part.places)])
-            return Grouped(values, self.elements // len(part.places))
+            values = views.reshape(part.decode(blocks), [*rows, count * part.count])
+            return Grouped(values, self.elements // part.count)
 
         codes, zero = self._codes(blocks)
         scales, offsets = ([*map(grouped, parts)] for parts in (self.scales, self.offsets))
@@ -88,7 +88,7 @@ class Format:
         which there are faster instructions."""
         if (table := self.codes.table) is None:
             return self.codes.decode(blocks), self.zero
-        low = int(min(table)) if max(table) - min(table) < 64 else 0
+        low = int(min(table)) if max(table) - min(table) < 128 else 0
         entries = tuple(int(entry) - low for entry in np.resize(table, _TABLE))
         raw = self.codes.raw(blocks)
         return Node("lookup", (raw,), I8, raw.shape, {"table": entries}), self.zero - low

@@ -9,7 +9,10 @@ from qcc.symbolic.precision import EVERY_WEIGHT, Rules
 
 HALVES = "bfloat16", "float16"
 _OF_ANY_WIDTH = "int8", "int4", *HALVES, "FP8"
-_FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FOR_OTHER_WIDTHS = {
+    "Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0",
+    "IQ4_XS": "IQ4_NL",
+}  # fmt: skip
 """What llama.cpp uses where a row is not whole blocks of 256."""
 
 
@@ -21,6 +24,8 @@ def checked_name(name: Any) -> str:
     for candidate in known:
         if candidate.upper() == text.upper():
             return candidate
+    if text.upper() in gguf.TYPES:
+        raise InvalidValue(f"qcc reads the type {text.upper()}, but cannot round to it")
     raise InvalidValue(f"the type {text!r} is not supported; qcc has {', '.join(known)}, or None")
 
 

@@ -1,7 +1,7 @@
 """Rounds a float matrix to a format, with no calibration. What a format has decides the rule."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from qcc.symbolic.dtypes import E4M3, F32, FLOATS, I8, U8, Array
 
 _CHUNK = 2**16
 """So many elements are rounded at a time, which keeps NumPy's temporaries in cache."""
+_REFINEMENTS = 3
 _FP8_BLOCK = 128, 128
 _PLANAR = {"int8": Planar(128), "int4": Planar(32, bits=4, zero=8)}
 _LARGEST = dtypes.largest(F32)
@@ -97,6 +98,8 @@ def _finite(matrix: Array) -> Array:
 def _round(matrix: Array, format_: Format, blocks: Array, name: str) -> None:
     runs = matrix.reshape(-1, format_.groups, format_.elements // format_.groups)
     step, low = _steps(runs, format_)
+    if format_.scales[1:]:  # the others keep the values that the `gguf` package gives
+        step, low = _refined(runs, step, low, format_)
     scale, offset = _store(step, format_.scales, blocks), low
     if format_.offsets:
         offset = format_.sign * _store(format_.sign * low, format_.offsets, blocks)
@@ -104,14 +107,41 @@ def _round(matrix: Array, format_: Format, blocks: Array, name: str) -> None:
         raise InvalidValue(f"the matrix is too large for the float16 scales of {name}")
     if format_.scales[1:] or format_.codes.table:  # these lose too much in storage to ignore it
         step, low = scale, offset
+    cast(Field, format_.codes).write(
+        _codes(runs, step, low, format_).reshape(-1, format_.elements), blocks
+    )
+
+
+def _codes(runs: Array, step: Array, low: Array, format_: Format) -> Array:
     inverse = np.where(step == 0, 0, 1 / step).clip(-_LARGEST, _LARGEST)
     units = (runs - low[..., None] if format_.offsets else runs) * inverse[..., None]
-    format_.codes.write(_nearest(units, format_).reshape(-1, format_.elements), blocks)
+    return _nearest(units, format_)
+
+
+def _refined(runs: Array, step: Array, low: Array, format_: Format) -> tuple[Array, Array]:
+    """Takes turns at rounding, and at fitting the scale and the offset to those codes by least
+    squares. Large weights count for more, since they matter more to a model."""
+    sizes = abs(runs)
+    weights = sizes + sizes.mean(-1, keepdims=True)
+    weights /= np.maximum(weights.sum(-1, keepdims=True), np.finfo(F32).tiny)
+    mean, table = np.vecdot(weights, runs), np.array(format_.codes.table or (), F32)
+    for _ in range(_REFINEMENTS):
+        codes = _codes(runs, step, low, format_)
+        levels = table[codes] if table.size else codes - np.float32(format_.zero)
+        weighted = weights * levels
+        cross, square = np.vecdot(weighted, runs), np.vecdot(weighted, levels)
+        if format_.offsets:
+            level = np.vecdot(weights, levels)
+            slope = (cross - level * mean) / (square - level * level)
+            low = np.where(np.isfinite(slope), np.minimum(mean - slope * level, 0), low)
+            cross -= low * level
+        step = np.where(square > 0, cross / square, step)
+    return step, low
 
 
 def _steps(runs: Array, format_: Format) -> tuple[Array, Array]:
     """Returns each run's ideal scale and offset."""
-    table, top = format_.codes.table, (1 << format_.codes.places.shape[1]) - 1
+    table, top = format_.codes.table, (1 << format_.codes.bits) - 1
     if format_.offsets:
         low = runs.min(-1) if format_.sign > 0 else np.minimum(runs.min(-1), 0)
         return (runs.max(-1) - low) / top, low
@@ -138,10 +168,11 @@ def _store(ideal: Array, parts: Sequence[Field], blocks: Array) -> Array:
     if not rest:
         outer.write(stored := ideal.astype(outer.dtype), blocks)
         return stored.astype(F32)
-    top = min((1 << rest[0].bits) - 1, dtypes.largest(dtypes.as_dtype(rest[0].dtype)))
+    (inner,), largest = rest, dtypes.largest(dtypes.as_dtype(rest[0].dtype))
+    top = max(inner.table) if inner.table else min((1 << inner.bits) - 1, largest)
     unit = _store(abs(ideal).max(-1, keepdims=True) / top, [outer], blocks)
     counts = np.where(unit == 0, 0, np.rint(ideal / unit).clip(-top, top))
-    rest[0].write(counts.astype(rest[0].dtype), blocks)
+    inner.write((counts - min(inner.table or [0])).astype(inner.dtype), blocks)
     return unit * counts
 
 
@@ -149,7 +180,7 @@ def _nearest(units: Array, format_: Format) -> Array:
     if format_.codes.table:
         values, codes = np.unique(format_.codes.table, return_index=True)
         return codes.astype(U8)[np.searchsorted((values[1:] + values[:-1]) / 2, units)]
-    if dtypes.as_dtype(format_.codes.dtype) == I8:
+    if dtypes.as_dtype(cast(Field, format_.codes).dtype) == I8:
         return (units.astype(float) + np.copysign(0.5, units)).astype(I8)
     top = (1 << format_.codes.bits) - 1
     return (units + np.float32(format_.zero + 0.5)).clip(0, top).astype(U8)

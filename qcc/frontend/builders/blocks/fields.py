@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -37,6 +38,10 @@ class Field:
     @property
     def bits(self) -> int:
         return self.places.shape[1]
+
+    @property
+    def count(self) -> int:
+        return len(self.places)
 
     @property
     def _word(self) -> DType:
@@ -91,6 +96,47 @@ class Field:
             for own in np.unique(shift):
                 (chosen,) = (shift == own).nonzero()
                 blocks[:, _as_slice(byte[chosen])] |= part[:, _as_slice(chosen)] * (1 << own)
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """Codes that are looked up in runs. Each book has the places of some indices, and a row of
+    entries for each value of those. Several books give different bits of the same codes."""
+
+    books: Sequence[tuple[Array, Array]]
+    table: Sequence[float] | None = None
+    order: Array | None = None
+    """Which of the entries is each element's code, if they are not in order."""
+
+    @property
+    def bits(self) -> int:
+        return max(int(entries.max()) for _, entries in self.books).bit_length()
+
+    @property
+    def count(self) -> int:
+        places, entries = self.books[0]
+        return len(places) * entries.shape[1] if self.order is None else len(self.order)
+
+    @property
+    def places(self) -> Array:
+        return np.concatenate([places.ravel() for places, _ in self.books])
+
+    def raw(self, blocks: Node) -> Node:
+        planes: list[Node] = []
+        for places, entries in self.books:
+            index = Field(places, "uint16").raw(blocks)
+            runs = layers.take(constant(entries.astype(U8)), index, 0, clamped=True)
+            planes.append(views.reshape(runs, [*blocks.shape[:-1], len(places) * len(entries.T)]))
+        codes = reduce(partial(apply, "or"), planes)
+        if self.order is not None:
+            codes = layers.take(codes, constant(self.order), -1, clamped=True)
+        return apply("and", codes, cast((1 << self.bits) - 1, U8))  # to show how few bits they need
+
+    decode = raw
+
+
+def half(start: int) -> Field:
+    return Field(packed(start, 16), "float16")
 
 
 def _as_slice(indices: Array) -> Any:

@@ -7,7 +7,7 @@ folds for as long as they do not widen them.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -76,6 +76,17 @@ class Planar:
         data = np.zeros((whole.size // 8, self.bits), U8)
         Field(packed(0, self.bits, 8)).write(whole.reshape(-1, 8), data)
         return data.reshape(len(codes), whole.shape[1] // 8 * self.bits)
+
+
+@dataclass(frozen=True)
+class RowScaled:
+    """Another encoding that has no offsets, and a last tensor with a further scale for each row."""
+
+    inner: Encoding
+
+    def decode(self, k: int, *tensors: Node) -> Decoded:
+        parts = self.inner.decode(k, *tensors[:-1])
+        return replace(parts, scales=[*parts.scales, Grouped(tensors[-1], k)])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,7 +5,7 @@ from xdsl.ir import Operation, SSAValue
 
 from qcc.dialects import graph, kernel, module
 from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp
-from qcc.dialects.pointwise import ApplyOp, LiteralOp
+from qcc.dialects.pointwise import ApplyOp, LiteralOp, LookupOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel import guards
@@ -59,7 +59,8 @@ class Dataflow:
         needed = sum(self._least_bits.get(source) or _bits(source) for source in sources)
         self._least_bits[result] = min(needed, _bits(result))
         is_cheap = not is_costly(op) and not has_fold(op)
-        if is_cheap and width(dtype_of(result)) >= 8 and _bits(result) > needed:
+        widens = _bits(result) > needed or isinstance(op.writes[0].value.owner, LookupOp)
+        if is_cheap and width(dtype_of(result)) >= 8 and widens:
             self.expanding.add(op)
 
 
