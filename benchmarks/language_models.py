@@ -3,7 +3,7 @@
     LLAMA_CPP=FOLDER python -m benchmarks --only llm
 
 The folder holds `llama-bench` and `llama-quantize`, built for this CPU: docs/benchmarks.md says
-how. Every `llama-bench*` there is raced. The models are made once, in `build/models`.
+how. Every `llama-bench*` there is raced.
 """
 
 import json
@@ -16,23 +16,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
+from benchmarks.model_files import model_file
 from benchmarks.tables import label, with_mean
 from qcc import llm
 from qcc.inspection import limits
-from tests.support import checkpoints
 
-FOLDER = Path("build/models")
 THREADS, MODELS, TYPES = 2, ["SmolLM2-135M", "Llama-1B"], ["Q4_0", "Q4_K_M", "Q8_0"]
 PROMPT, ANSWER, DEPTH, ROUNDS = 512, 32, 2048, 3
 TESTS = {"prefill": (PROMPT, 0, 0), "decoding": (0, ANSWER, 0), "deep": (0, ANSWER, DEPTH)}
-LLAMA_1B = {
-    "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
-    "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64,
-    "rms_norm_eps": 1e-5, "max_position_embeddings": 131072, "rope_theta": 5e5,
-    "tie_word_embeddings": True,
-}  # fmt: skip
 START = """
 import sys, time
 from qcc import llm
@@ -48,20 +40,6 @@ PASSAGE = (
 )
 
 
-def model_file(name, type_):
-    path, whole = FOLDER / f"{name}-{type_}.gguf", FOLDER / f"{name}-F16.gguf"
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    if not whole.exists() and not path.exists() and name == "Llama-1B":
-        checkpoints.write_gguf(whole, LLAMA_1B, checkpoints.random_tensors(LLAMA_1B), "F16")
-    elif not whole.exists() and not path.exists():
-        patterns = ["*.json", "model.safetensors"]
-        folder = Path(snapshot_download(f"HuggingFaceTB/{name}-Instruct", allow_patterns=patterns))
-        checkpoints.write_gguf(whole, *checkpoints.read_folder(folder), "F16", (folder, "smollm"))
-    if not path.exists():
-        _output(Path(os.environ["LLAMA_CPP"], "llama-quantize"), whole, path, type_)
-    return path
-
-
 def _output(*command, **options):
     return subprocess.run(
         list(map(str, command)), check=True, capture_output=True, text=True, **options
@@ -69,9 +47,10 @@ def _output(*command, **options):
 
 
 def _theirs(path, prompt, answer, depth):
-    """Returns llama.cpp's best rate, over its builds, flash attention on and off, and the
-    rounds."""
-    options = f"-t {THREADS} -p {prompt} -n {answer} -d {depth} -r {ROUNDS} -fa 0,1 -o json".split()
+    """Returns llama.cpp's best rate, over its builds, flash attention and repacking on and
+    off, and the rounds."""
+    options = f"-t {THREADS} -p {prompt} -n {answer} -d {depth} -r {ROUNDS} -o json".split()
+    options += "-fa", "0,1", "--repack", "0,1"
     programs = Path(os.environ["LLAMA_CPP"]).glob("llama-bench*")
     runs = (run for p in programs for run in json.loads(_output(p, "-m", path, *options)))
     return max(rate for run in runs for rate in run["samples_ts"])

@@ -169,7 +169,8 @@ class ScatterOp(Op):
 
     An index counts through the axes from the first number up to the second, as if they were one.
     `combine "sum"`, or another reduction, combines each value with the element that is there. The
-    value may then have another dtype, to which the element is cast for each step.
+    value may then have another dtype, to which the element is cast for each step. `clamped` is as
+    for `qcc.take`.
     """
 
     name = "qcc.scatter"
@@ -178,9 +179,10 @@ class ScatterOp(Op):
     value = operand_def(TensorType)
     axes = prop_def(Numbers)
     combine = opt_prop_def(Text)
+    clamped = opt_prop_def(Flag)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* 'axes' axes combine? :"
+    SYNTAX: ClassVar = "%* 'axes' axes combine? clamped? :"
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
@@ -455,7 +457,8 @@ class AttentionOp(Op):
             (*k[:-2], values) == v[:-1] and (q[:-3], q[-1]) == (k[:-3], k[-1]),
             "the shapes do not match",
         )
-        expect(all(map(shapes.is_attention_depth, (k[-1], v[-1]))), "d is static, from 1 to 256")
+        fits = (shapes.is_attention_depth(d, shapes.DEEPEST_ATTENTION) for d in (k[-1], v[-1]))
+        expect(all(fits), f"d is static, from 1 to {shapes.DEEPEST_ATTENTION}")
         count = len(self.masks) + len(self.steps) + bool(self.cap) + bool(self.sinks)
         expect(len(self.others) == count, "it has one cap and one tensor of sinks at most")
         sinks = not self.sinks or memory_of(self.sinks) == Memory(dtypes.F32, q[:-2])

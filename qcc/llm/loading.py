@@ -4,20 +4,24 @@ import gc
 import warnings
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from qcc import targets
 from qcc.api import driver
 from qcc.api.program import Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
-from qcc.frontend.digest import digest
+from qcc.frontend.digest import GraphSource, digest
 from qcc.frontend.graph import Graph
 from qcc.frontend.trace.scalars import Size
-from qcc.llm import decoder, kv_scales
+from qcc.llm import decoder, families, trees
+from qcc.llm.architecture import USUAL_CONTEXT
 from qcc.llm.checkpoints import open_checkpoint
-from qcc.llm.checkpoints.checkpoint import Checkpoint, checked_format
+from qcc.llm.checkpoints.checkpoint import Checkpoint
+from qcc.llm.layers import kv_scales
 from qcc.llm.model import Model
+from qcc.llm.rope import Rope
+from qcc.llm.rounding import checked_format, with_weights
 from qcc.llm.sampling import checked_count
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.runtime import cache
@@ -29,21 +33,23 @@ from qcc.symbolic.precision import FAST, checked_level
 from qcc.symbolic.schedule import Schedule
 from qcc.targets import host
 
-_USUAL_CONTEXT = 4096
-
 
 class StepSource:
-    """A checkpoint, as the source of its step. Cached code needs none of its tensors."""
+    """A checkpoint, as the source of its step. Cached code needs none of its matrices."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Any, precision: str, target: str):
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Any, precision: str, target: str,
+        context: int | None = None,
+    ):  # fmt: skip
         host.check_system()
-        self._checkpoint = checkpoint
-        self._options = decoder.Options(precision, for_gpu=targets.find(target).is_gpu)
-        self._graph: Graph | None = None
-        self._format = checked_format(weights)
-        self._cache_dtype = "float16" if precision == FAST else "float32"
+        self._checkpoint, self._context, self._graph = checkpoint, context, cast(Graph | None, None)
+        self._format, self._precision = checked_format(weights), precision
+        self._for_gpu = targets.find(target).is_gpu
         with checkpoint.reading():
-            self._digest = repr((checkpoint.identity, self._format, self._options))
+            model, self.config = checkpoint.decoder(context)
+            ropes = list(dict.fromkeys(trees.parts(model, Rope)))  # which may follow the context
+            options = self._format, precision, self._for_gpu
+            self._digest = repr((checkpoint.identity, ropes, options))
 
     @property
     def graph(self) -> Graph:
@@ -53,6 +59,8 @@ class StepSource:
 
     def release_memory(self) -> None:
         """Drops the graph and the tensors that it has read. They are read again on demand."""
+        if self._graph is None:
+            return
         self._graph = None
         self._checkpoint.release_pages()
         gc.collect()  # the IR has cycles, and holds the tensors
@@ -61,21 +69,31 @@ class StepSource:
     def _trace(self) -> Graph:
         self.check_unchanged()
         with self._checkpoint.reading():
-            config, weights = self._checkpoint.config, self._checkpoint.weights(self._format)
-        if self._cache_dtype == "float16":
-            kv_scales.add_scales(config, weights["layers"], self._options.for_gpu)
-        shape, dtype = (config.kv_heads, "capacity", config.head_dim), self._cache_dtype
-        # As separate tensors, keys and values cannot alias, so one launch may write both.
-        kv_cache = [Spec(shape, dtype)] * 2 if self._options.for_gpu else Spec((2, *shape), dtype)
-        inputs = Spec(("count",), "int32"), [kv_cache] * config.layers, Size("past"), Size("last")
-        return driver.traced(partial(decoder.step, config, self._options, weights), inputs, {})
+            model, config = self._checkpoint.decoder(self._context)
+            model = with_weights(model, self._format, self._precision, config.layers)
+        halves = set[Any]()
+        if self._precision == FAST:
+            blocks, halves = kv_scales.for_float16(model.blocks, rounds_queries=self._for_gpu)
+            model = model._replace(blocks=blocks)
+        caches = [
+            own.specs("float16" if own in halves else "float32", self._for_gpu)
+            for own in config.caches
+        ]
+        inputs = Spec(("count",), "int32"), caches, Size("past"), Size("last")
+        return driver.traced(partial(decoder.step, model, self._for_gpu), inputs, {})
 
     @cached_property
     def structure(self) -> str:
         return digest(self.graph)
 
     def digest(self) -> str:
-        return self._digest
+        """The cache knows qcc's own code. A user's may have changed, which only its graph shows."""
+        is_own = self._checkpoint.family.__module__.startswith(f"{families.__name__}.")
+        return self._digest if is_own else self._content
+
+    @cached_property
+    def _content(self) -> str:
+        return GraphSource(self.graph).digest()
 
     def check_unchanged(self) -> None:
         self._checkpoint.check_unchanged()
@@ -87,24 +105,24 @@ def load(
 ) -> Model:  # fmt: skip
     """Loads and compiles a GGUF file, a Hugging Face folder, or a name on that hub.
 
-    `weights`, such as "Q4_0", quantizes every matrix, and None keeps the file's formats. `context`
+    `weights`, such as "Q4_K_M", rounds the matrices, and None keeps the file's formats. `context`
     is how many tokens a session holds: by default the model's limit, up to 4096.
     """
     _check_options(weights, precision)
     driver.check_options(threads, simulate)
     context = None if context is None else checked_count(context, "context", least=1)
     checkpoint = open_checkpoint(source)
+    step = StepSource(checkpoint, weights, precision, target, context)
     with checkpoint.reading():
-        config, tokenizer = checkpoint.config, checkpoint.tokenizer()
-        context = context or min(config.context, _USUAL_CONTEXT)
+        config, tokenizer = step.config, checkpoint.tokenizer()
+        context = context or min(config.context, USUAL_CONTEXT)
         if context > config.context:
             raise InvalidValue(f"context is {context}, and the model's limit is {config.context}")
-    step = StepSource(checkpoint, weights, precision, target)
     recipe = Recipe.of(step, target, Schedule()).with_permitted_target()
     executable = recipe.cached()
     if executable is None:
         executable = _compile(recipe)
-        step.release_memory()
+    step.release_memory()
     program = Program(Saved(executable, recipe, threads and int(threads), simulate))
     return Model(program, config, tokenizer, context)
 

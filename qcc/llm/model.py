@@ -5,7 +5,7 @@ from typing import Any
 
 from qcc.api.program import Program
 from qcc.llm import generation
-from qcc.llm.config import Config
+from qcc.llm.decoder import Config
 from qcc.llm.generation import Statistics
 from qcc.llm.sampling import Sampler, checked_count
 from qcc.llm.session import Session

@@ -1,15 +1,16 @@
-"""One sequence of tokens, and its cache of keys and values."""
+"""One sequence of tokens, and its cache."""
 
 import math
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from qcc import targets
 from qcc.api.program import Program
 from qcc.llm.caches import CpuCache, GpuCache
-from qcc.llm.config import Config
+from qcc.llm.decoder import Config
+from qcc.llm.rewinding import Rewinder
 from qcc.llm.sampling import Logits, checked_count
 from qcc.llm.text.tokenizer import checked_tokens
 from qcc.support.arrays import aligned_empty
@@ -28,11 +29,13 @@ class Session:
         """Counts the changes, so that a generator can tell that another has used the session."""
         kind = GpuCache if targets.find(program.target).is_gpu else CpuCache
         self._cache: Any = kind(program, config, context)
+        self._rewinder = Rewinder(self._cache)
 
     def __copy__(self) -> "Session":
         fork = Session(self.program, self._config, self.context)
         with self._exclusive():
-            fork._cache.copy_from(self._cache, self.length)
+            fork._cache.copy_from(self._cache, self.length, self._rewinder.spans)
+            fork._rewinder.copy_from(self._rewinder)
             fork._tokens = self.tokens
         return fork
 
@@ -72,18 +75,36 @@ class Session:
         refused or interrupted, the session stays as it was."""
         with self._exclusive():
             tokens = self.tokens_that_fit(ids, self.length)
-            logits = aligned_empty((len(tokens) if all_logits else 1, self._config.vocabulary), F32)
-            for start, end in self._chunks(tokens):
+            logits = self._logits(len(tokens) if all_logits else 1)
+            for start, end in self._steps(len(tokens)):
                 out = logits[start:end] if all_logits else logits[: int(end == len(tokens))]
                 self._cache.step(tokens[start:end], self.length + start, out)
             self.accept(*tokens)
         return logits if all_logits else logits[0]
 
-    def _chunks(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
-        """Returns the bounds of the steps that are about to change the cache."""
+    def _steps(self, count: int) -> Iterator[tuple[int, int]]:
+        """Yields the bounds of the steps that feed so many tokens. If the cache has forgotten some
+        of the session's own, it first feeds those again."""
         self.version += 1
-        size = math.ceil(len(tokens) / math.ceil(len(tokens) / self._cache.chunk))
-        return [(start, min(start + size, len(tokens))) for start in range(0, len(tokens), size)]
+        position, no_logits = self._rewinder.resume(self.length), self._logits(0)
+        for start, end in self._chunks(position, self.length):
+            self._cache.step(self._tokens[start:end], start, no_logits)
+        self._rewinder.before_feeding(count)
+        for start, end in self._chunks(self.length, self.length + count):
+            yield start - self.length, end - self.length
+
+    def _chunks(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Cuts positions into steps of about one length. The caller takes each in turn."""
+        count = math.ceil((stop - first) / self._cache.chunk)
+        size = math.ceil((stop - first) / count) if count else 1
+        for start in range(first, stop, size):
+            end = min(start + size, stop)
+            self._rewinder.before_step(end)
+            yield start, end
+            self._rewinder.after_step(end)
+
+    def _logits(self, rows: int) -> Array:
+        return aligned_empty((rows, self._config.vocabulary), F32)
 
     # The rest serves `generation`, and is not public.
 
@@ -92,7 +113,7 @@ class Session:
         length."""
         rows: list[Logits] = []
         with self._exclusive():
-            for start, end in self._chunks(tokens):
+            for start, end in self._steps(len(tokens)):
                 wanted = min(max(end - (len(tokens) - last), 0), end - start)
                 rows += self._cache.step_to_sample(tokens[start:end], self.length + start, wanted)
         return rows

@@ -65,6 +65,17 @@ def sparse_empty(shape: Sequence[int], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, memory)
 
 
+def discard(part: Array) -> None:
+    """Gives up the whole pages in a dense part of a `sparse_empty` array. They then read as 0."""
+    memory: Any = part
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    start = address(part) - address(np.frombuffer(memory, np.uint8))
+    first, end = -(-start // mmap.PAGESIZE), (start + part.nbytes) // mmap.PAGESIZE
+    if end > first:
+        memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
+
+
 def _anonymous_pages(size: int) -> mmap.mmap:
     try:
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -85,6 +85,7 @@ def _scatter(op: Instance) -> Array:
     (base, indices, values), (first, end) = op.arrays, op.fields["axes"]
     sizes = base.shape[:first], base.shape[first:end], base.shape[end:]
     before, count, after = map(math.prod, sizes)
+    indices = indices.clip(-count, count - 1) if op.fields.get("clamped") else indices
     places = functions.take(np.arange(count), indices.reshape(-1), 0)
     result, values = (
         base.reshape(before, count, after).copy(),

@@ -163,9 +163,12 @@ def _unwrap(index: int, size: Expr) -> Expr:
 ATTENTION_DTYPES = dtypes.F16, dtypes.BF16, dtypes.F32
 
 
-def is_attention_depth(size: Expr) -> bool:
-    """Whether `qcc.attention` takes heads of this size. Its blocks must fit in shared memory."""
-    return size.constant in range(1, 257)
+DEEPEST_ON_ANY_TARGET, DEEPEST_ATTENTION = 256, 1024
+"""The largest heads whose blocks fit in a GPU's shared memory, and that the op takes at all."""
+
+
+def is_attention_depth(size: Expr, deepest: int = DEEPEST_ON_ANY_TARGET) -> bool:
+    return size.constant in range(1, deepest + 1)
 
 
 def attention_group(q: Shape, k: Shape) -> int | None:

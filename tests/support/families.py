@@ -70,6 +70,11 @@ FAMILIES = {
     "phi3": {"sliding_window": 40, "original_max_position_embeddings": 700},
     "phi3:long": {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 100},
     "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},
+    "starcoder2": {},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 3},
+    "lfm2_moe": _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "gpt2": {"n_ctx": 700},
 }  # fmt: skip
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, LENGTH).tolist()
 

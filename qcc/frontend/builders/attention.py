@@ -30,6 +30,8 @@ class AttentionOptions:
     softcap: Any
     result: DType | None = None
     """The result's type, if it is not the queries'."""
+    deepest: int = shapes.DEEPEST_ON_ANY_TARGET
+    """Larger heads are spelled out."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.causal, bool | np.bool):
@@ -48,7 +50,7 @@ def attention(
     k, v = _conforming(q, k, v)
     sinks = sinks and _checked_sinks(sinks, q)
     narrow = all(x.dtype in shapes.ATTENTION_DTYPES and not x.location for x in (q, k, v))
-    short = all(shapes.is_attention_depth(x.shape[-1]) for x in (q, k, v))
+    short = all(shapes.is_attention_depth(x.shape[-1], options.deepest) for x in (q, k, v))
     if narrow and short and q.shape[-1] == k.shape[-1] and shapes.attention_group(q.shape, k.shape):
         return _as_op(q, k, v, mask, options, sinks)
     return _spelled_out(q, k, v, mask, options, sinks)

@@ -65,15 +65,16 @@ def pick(data: Node, indices: Sequence[Node], axis: int = 0) -> Node:
 
 
 def put(
-    data: Node, indices: Sequence[Node], value: Node, axis: int = 0, combine: str | None = None
-) -> Node:
+    data: Node, indices: Sequence[Node], value: Node, axis: int = 0, combine: str | None = None,
+    clamped: bool = False,
+) -> Node:  # fmt: skip
     """Returns the data with the value where `pick` would take from. Of equal indices the last wins,
     unless a reduction combines them."""
     end = axis + len(indices)
     places = merged(indices, data.shape[axis:end])
     shape = (*data.shape[:axis], *places.shape, *data.shape[end:])
     value = views.spread_to(value, shape)
-    fields = {"axes": (axis, end), "combine": combine}
+    fields = {"axes": (axis, end), "combine": combine, "clamped": clamped or None}
     return Node("scatter", (data, places, value), data.dtype, data.shape, fields)
 
 

@@ -84,7 +84,7 @@ def _refuse_tiles(name: str, *nodes: Node) -> None:
         raise InvalidType(f"{name} does not work on tiles; use tile.copy_in and tile.copy_out")
 
 
-def _is_clipped(indices: Node, size: Expr) -> bool:
+def is_clipped(indices: Node, size: Expr) -> bool:
     """Whether indices come from a `clip` to numbers within an axis."""
     if indices.op != "minimum" or indices.operands[0].op != "maximum":
         return False
@@ -109,7 +109,7 @@ def take(table: Node, indices: Node, axis: Any, clamped: bool = False) -> Node:
     shape = shapes.take(table.shape, indices.shape, number)
     fields = {
         "axis": number,
-        "clamped": clamped or _is_clipped(indices, table.shape[number]) or None,
+        "clamped": clamped or is_clipped(indices, table.shape[number]) or None,
     }
     return Node("take", (table, cast(indices, I64)), table.dtype, shape, fields)
 

@@ -6,10 +6,13 @@ It is not merged, since that would round it to the base's format. The decoder co
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from qcc.llm.config import FileSettings
+from qcc.llm.layers.basic import Lora
 from qcc.llm.matrices import row_norms
+from qcc.llm.settings import FileSettings
+from qcc.llm.stored import Stored
 from qcc.support.errors import InvalidFile, InvalidValue
 from qcc.symbolic.dtypes import F32, FLOATS, Array
 
@@ -39,8 +42,8 @@ class Adapter:
                 raise InvalidValue(f"{SETTINGS}: {key} = {settings[key]!r:.80} is not supported")
 
     def factors(
-        self, module: str, parts: dict[str, Array], base: Any, is_embedding: bool
-    ) -> dict[str, Array]:
+        self, module: str, parts: dict[str, Array], base: Stored, is_embedding: bool
+    ) -> Lora:
         """Returns what the decoder needs to adapt a matrix. `parts` are the module's tensors, under
         what follows its name, and all must be used."""
         rows, columns = base.shape
@@ -51,14 +54,14 @@ class Adapter:
             down = _taken(parts, "lora_A.weight", None, columns)
             up = _taken(parts, "lora_B.weight", rows, len(down))
         scaling = self._scaling(module, rank=up.shape[1])
-        found = {"down": down, "up": up * scaling}
-        if "lora_B.bias" in parts:
-            found["up_bias"] = _taken(parts, "lora_B.bias", rows) * scaling
+        bias = _taken(parts, "lora_B.bias", rows) * scaling if "lora_B.bias" in parts else None
+        found = Lora(down, up * scaling, bias)
         if self._given.get("use_dora"):
             if is_embedding:
                 raise InvalidValue("DoRA is not supported on an embedding")
             name = next((n for n in parts if "magnitude" in n), "lora_magnitude_vector")
-            found["row_scale"] = (_taken(parts, name, rows) / row_norms(base, found)).astype(F32)
+            read = partial(_row_scale, _taken(parts, name, rows), base, found)
+            found = found._replace(row_scale=Stored((rows, 1), read))
         if parts:
             raise InvalidValue(f"qcc would ignore its adapter's tensor {min(parts)!r}")
         return found
@@ -70,6 +73,10 @@ class Adapter:
             FileSettings(alphas).number(pattern) if pattern else self._given.number("lora_alpha", 8)
         )
         return alpha / (rank**0.5 if self._given.get("use_rslora") else rank)
+
+
+def _row_scale(magnitudes: Array, base: Stored, lora: Lora) -> Array:
+    return (magnitudes / row_norms(base.read(), lora)).astype(F32)[:, None]
 
 
 def _first_match(patterns: Mapping[str, Any], module: str) -> str | None:

@@ -11,30 +11,41 @@ from typing import Any
 
 import numpy as np
 
-from qcc.formats import Weight
-from qcc.llm.checkpoints import adapter, architectures, quantization, safetensors_file, shards
+from qcc.llm.architecture import OF_FOLDERS, Architecture
+from qcc.llm.checkpoints import adapter, quantization, safetensors_file, shards
 from qcc.llm.checkpoints.adapter import Adapter
-from qcc.llm.checkpoints.checkpoint import Checkpoint, Names
-from qcc.llm.config import Config, FileSettings
+from qcc.llm.checkpoints.checkpoint import Checkpoint
+from qcc.llm.layers.basic import Lora
+from qcc.llm.settings import FileSettings, alternatives
+from qcc.llm.stored import Matrix, Stored
+from qcc.llm.tensors import Shape
 from qcc.llm.text import vocabularies
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import files
 from qcc.support.arrays import as_bytes
 from qcc.support.errors import Error, InvalidFile, InvalidValue, MissingFile
-from qcc.symbolic.dtypes import F32, FLOATS, Array
+from qcc.symbolic.dtypes import BF16, F16, F32, Array
 
-_PREFIXES = "base_model.", "model.", "language_model."
-_NOT_TEXT = "vision_tower.", "multi_modal_projector."
+_PREFIXES = "base_model.", "model.", "language_model.", "transformer."
+_NOT_TEXT = (
+    "vision_tower.", "multi_modal_projector.", "visual.", "audio_tower.", "embed_vision.",
+    "embed_audio.", "mtp.",
+)  # fmt: skip
+_TIED = "tie_word_embeddings"
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attn_logit_softcapping": (None,), "use_bidirectional_attention": (False,),
+    "is_causal": (True,), "per_layer_config": ({},),
+}  # fmt: skip
+_MATRIX_PART = re.compile(r"weight\w*|qweight|qzeros|scales|g_idx")
 _NOT_WEIGHTS = re.compile(
-    r"\.(inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))$"
+    r"\.(inv_freq|(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point))$"
 )
 """RoPE's frequencies follow from the settings. The fixed scales serve engines that round
 activations, keys and values to 8 bits, and qcc's own rounding is finer."""
 
 
 class Folder(Checkpoint):
-    top_names = {"embedding": "embed_tokens", "norm": "norm", "head": "lm_head"}  # noqa: RUF012
-    layer_prefix = "layers.{}."
+    is_gguf, neutral = False, _NEUTRAL
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -45,46 +56,52 @@ class Folder(Checkpoint):
             raise MissingFile(f"{self.path}: it has no config.json{advice}")
         return files.read_json(self.path / "config.json")
 
+    @property
+    def family(self) -> type[Architecture]:
+        given = FileSettings({"model_type": "", **self._settings})
+        return OF_FOLDERS[given.only("model_type", *OF_FOLDERS)]
+
     @cached_property
     def _text_settings(self) -> dict[str, Any]:
-        return architectures.text_settings(self._settings)
+        """A multimodal model may say outside its text model whether the head is tied."""
+        inner = FileSettings(self._settings).table("text_config")
+        outer = {key: self._settings[key] for key in self._settings.keys() & {_TIED}}
+        own = inner | outer if inner else self._settings
+        return self.family.table("defaults") | own
 
-    @cached_property
-    def config(self) -> Config:
-        return architectures.config(self._text_settings)
-
-    @cached_property
-    def layer_names(self) -> Names:
-        return architectures.layer_names(self._text_settings["model_type"])
+    def settings(self) -> FileSettings:
+        quantization.check(self._scheme)
+        return FileSettings(self._text_settings, names=self.spellings)
 
     @property
     def is_tied(self) -> bool:
-        if not self._text_settings.get("tie_word_embeddings"):
+        if not self.settings().get(_TIED):
             return False
-        parts = self._matrix_parts("lm_head")
-        return not parts or (parts == ["weight"] and self._head_is_embedding())
+        parts = self.parts("lm_head")
+        return not parts or (parts == ["lm_head.weight"] and self._head_is_embedding())
 
     def _head_is_embedding(self) -> bool:
         """Files that are marked as tied may hold a head all the same, which then counts."""
-        head, embedding = map(self._tensors.get, ("lm_head.weight", "embed_tokens.weight"))
+        names = "lm_head", *alternatives(self.spellings, "token_embd")
+        head, embedding = (self._tensors.get(f"{name}.weight") for name in names)
         return head is not None and embedding is not None and _are_equal(head, embedding)
 
     @cached_property
     def identity(self) -> str:
-        kind, tying = map(self._text_settings.get, ("model_type", "tie_word_embeddings"))
         adapting = self._adapter and self._adapter.settings
-        return repr((super().identity, kind, tying, self._scheme, adapting))
+        return repr((super().identity, self._settings, self._scheme, adapting))
 
     @cached_property
     def _scheme(self) -> dict[str, Any]:
-        """GPTQ's tools write a file of their own, which may say more than `config.json`."""
+        """GPTQ's tools and NVIDIA's write files of their own, which may say more."""
         beside, scheme = self.path / "quantize_config.json", dict[str, Any]()
         if beside.exists():
             scheme = {"quant_method": "gptq", **files.read_json(beside)}
+        if (self.path / "hf_quant_config.json").exists():
+            scheme = {"quant_method": "modelopt"}
         for settings in self._text_settings, self._settings:
             for key in "compression_config", "quantization_config":
                 scheme |= FileSettings(settings).table(key)
-        quantization.check(scheme)
         return scheme
 
     @cached_property
@@ -116,13 +133,13 @@ class Folder(Checkpoint):
         """Besides its factors, an adapter may hold whole tensors, which replace the base's."""
         own = dict(self._read(self.path / adapter.TENSORS))
         is_replaced = "embed_tokens.weight" in own.keys() & base.keys()
-        if is_replaced and self._text_settings.get("tie_word_embeddings"):
+        if is_replaced and self.settings().get(_TIED):
             # PEFT trains a copy of the embedding, and the head keeps the original.
             base = {"lm_head.weight": base["embed_tokens.weight"], **base}
         return base | {name.replace(".base_layer.", "."): tensor for name, tensor in own.items()}
 
-    @cached_property
-    def tensor_names(self) -> Collection[str]:
+    @property
+    def names(self) -> Collection[str]:
         return self._tensors.keys()
 
     def _read(self, path: Path) -> list[tuple[str, Array]]:
@@ -134,39 +151,40 @@ class Folder(Checkpoint):
     def tokenizer(self) -> Tokenizer | None:
         return vocabularies.of_folder(self.path)
 
-    def _vector(self, name: str, role: str) -> Array:
-        if (values := self._tensors[name]).dtype not in FLOATS:
-            raise InvalidValue(f"{name} must be floats, and is {values.dtype}")
-        is_offset = role.endswith("norm") and self._text_settings["model_type"] == "gemma3_text"
-        return values.astype(F32) + 1 if is_offset else values.astype(F32)
+    def stored_shape(self, name: str) -> Shape:
+        return self._tensors[name].shape
 
-    def _matrix(self, stem: str, role: str) -> Array | Weight:
-        parts = self._taken(stem, self._matrix_parts(stem))
-        if parts.keys() <= {"weight"}:
-            return self._tensors[self.take(f"{stem}.weight")]
-        with _naming(stem):
-            return quantization.read(self._scheme, parts, self._shape(role), self._module(stem))
+    def array(self, name: str) -> Array:
+        return self._tensors[name]
 
-    def _lora(self, stem: str, role: str, matrix: Array | Weight) -> dict[str, Array] | None:
-        names = [part for part in self._parts.get(stem, ()) if part.startswith("lora_")]
+    def parts(self, stem: str) -> list[str]:
+        """Stacks of experts are parameters with no module, and gpt-oss's are two of those."""
+        if own := list(filter(_MATRIX_PART.fullmatch, self._parts.get(stem, ()))):
+            return [f"{stem}.{part}" for part in sorted(own, key="weight".__ne__)]
+        endings = "", "_blocks", "_scales", "_scale", "_scale_inv"
+        return [stem + ending for ending in endings if stem + ending in self._tensors]
+
+    def matrix(self, stem: str, parts: list[str], shape: Shape) -> Matrix:
+        named = {_part_name(stem, name): self._tensors[name] for name in parts}
+        if named.keys() != {"weight"}:
+            with _naming(stem):
+                return quantization.read(self._scheme, named, shape, self._module(stem))
+        if (dtype := named["weight"].dtype) not in (F32, F16, BF16):
+            raise InvalidValue(f"{stem} is {dtype}, and no setting says how it is quantized")
+        return named["weight"]
+
+    def lora(self, stem: str, matrix: Stored, is_embedding: bool) -> tuple[Lora | None, list[str]]:
+        names = [f"{stem}.{part}" for part in self._parts.get(stem, ()) if part.startswith("lora_")]
         if not (self._adapter and names):
-            return None
+            return None, []
+        parts = {_part_name(stem, name): self._tensors[name] for name in names}
         with _naming(stem):
-            parts = self._taken(stem, names)
-            return self._adapter.factors(self._module(stem), parts, matrix, role == "embedding")
+            return self._adapter.factors(self._module(stem), parts, matrix, is_embedding), names
 
     def _module(self, stem: str) -> str:
         """Returns transformers' name for a module, which the patterns in settings match."""
-        is_multimodal = self._settings["model_type"] == "gemma3"
-        prefix = "model.language_model." if is_multimodal else "model."
+        prefix = "model.language_model." if "text_config" in self._settings else "model."
         return stem if stem == "lm_head" else prefix + stem
-
-    def _taken(self, stem: str, parts: list[str]) -> dict[str, Array]:
-        return {part: self._tensors[self.take(f"{stem}.{part}")] for part in parts}
-
-    def _matrix_parts(self, stem: str) -> list[str]:
-        parts = self._parts.get(stem, ())
-        return [part for part in parts if part != "bias" and not part.startswith("lora_")]
 
     @cached_property
     def _parts(self) -> dict[str, list[str]]:
@@ -184,6 +202,12 @@ def _naming(stem: str) -> Generator[None]:
         yield
     except Error as error:
         raise type(error)(f"{stem}: {error}") from None
+
+
+def _part_name(stem: str, name: str) -> str:
+    """`a.weight_scale`, and `a_scale` beside a parameter `a`, are both the part `weight_scale`."""
+    rest = name.removeprefix(stem)
+    return rest[1:] if rest.startswith(".") else f"weight{rest}"
 
 
 def _are_equal(first: Array, second: Array) -> bool:

@@ -8,12 +8,14 @@ import numpy as np
 
 from qcc import formats
 from qcc.formats import Weight
-from qcc.llm.config import FileSettings, as_count
+from qcc.llm.settings import FileSettings, as_count
 from qcc.support.errors import InvalidFile, InvalidValue
-from qcc.symbolic.dtypes import F32, I32, NARROW_FLOATS, Array
+from qcc.symbolic.dtypes import E8M0, F32, I32, NARROW_FLOATS, U8, Array
 
 Parts = dict[str, Array]
 _COMPRESSED_FORMATS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+_MODULE = "the module's name"
+_FP4_FORMATS = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
 
 
 def check(scheme: dict[str, Any]) -> None:
@@ -22,19 +24,21 @@ def check(scheme: dict[str, Any]) -> None:
     given.only("transform_config", {})
     for key in "adapter", "rotation":  # GPTQModel's
         given.only(key, None)
-    if (method := given.get("quant_method")) in ("bitnet", "fp_quant"):
-        raise InvalidValue(f"quant_method = {method!r} is not supported")
+    if "quant_method" in scheme:
+        given.only("quant_method", *_READERS)
 
 
 def read(scheme: dict[str, Any], parts: Parts, shape: tuple[int, ...], module: str) -> Weight:
     """`parts` are the layer's tensors, under the last word of their names."""
-    compressed = partial(_compressed, module=module)
-    readers = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": compressed}
+    if len(shape) == 3 and all(part.shape[:1] == shape[:1] for part in parts.values()):
+        members = ({name: part[n, ...] for name, part in parts.items()} for n in range(shape[0]))
+        return formats.stack([read(scheme, own, shape[1:], module) for own in members])
     if not scheme:
         raise InvalidFile(f"it has {', '.join(parts)}, and the model has no quantization_config")
     given = FileSettings({"quant_method": "", **scheme})
     try:
-        weight = readers[given.only("quant_method", *readers)](given, parts, shape)
+        reader = _READERS[given.only("quant_method", *_READERS)]
+        weight = reader(FileSettings({**scheme, _MODULE: module}), parts, shape)
     except KeyError as error:
         raise InvalidFile(f"its tensor {error} is missing") from None
     if parts:
@@ -84,6 +88,18 @@ def _fp8(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
     return formats.from_compressed_tensors(parts.pop("weight"), scale)
 
 
+def _mxfp4(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
+    return formats.from_mxfp4(parts.pop("weight_blocks"), parts.pop("weight_scales"))
+
+
+def _model_optimizer(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
+    """NVIDIA's, which is NVFP4 or FP8."""
+    codes, scale = parts.pop("weight"), parts.pop("weight_scale")
+    if codes.dtype == U8:
+        return formats.from_nvfp4(codes, scale, parts.pop("weight_scale_2"))
+    return formats.from_compressed_tensors(codes, scale)
+
+
 def _reciprocal(scale: Array) -> Array:
     with np.errstate(all="ignore"):
         result = np.asarray(1 / scale.astype(F32))
@@ -97,19 +113,23 @@ def _block(given: FileSettings, key: str) -> Any:
     return list(map(as_count, sizes)) if isinstance(sizes, list) else sizes
 
 
-def _compressed(given: FileSettings, parts: Parts, shape: tuple[int, ...], module: str) -> Weight:
-    given.only("format", *_COMPRESSED_FORMATS, "mixed-precision")
+def _compressed(given: FileSettings, parts: Parts, shape: tuple[int, ...]) -> Weight:
+    given.only("format", *_COMPRESSED_FORMATS, *_FP4_FORMATS, "mixed-precision")
     FileSettings(given.table("sparsity_config"), "").only("format", "dense")
     codes, scale = (
         parts.pop("weight_packed" if "weight_packed" in parts else "weight"),
         parts.pop("weight_scale"),
     )
-    group = _matching_group(given, module, codes, shape[1])
+    parts.pop("weight_shape", None)
+    if "weight_global_scale" in parts:
+        return formats.from_nvfp4(codes, scale, _reciprocal(parts.pop("weight_global_scale")))
+    if codes.dtype == U8 and scale.dtype in (U8, E8M0):
+        return formats.from_mxfp4(codes, scale)
+    group = _matching_group(given, given.get(_MODULE), codes, shape[1])
     group.only("format", *_COMPRESSED_FORMATS)
     own = FileSettings(group.table("weights"))
     if own.get("strategy") == "block":
         return formats.from_fp8(codes, scale, block=_block(own, "block_structure"))
-    parts.pop("weight_shape", None)
     return formats.from_compressed_tensors(
         codes, scale, parts.pop("weight_zero_point", None), parts.pop("weight_g_idx", None),
         weight_shape=shape, bits=own.size("num_bits"),
@@ -152,3 +172,9 @@ def _precedence(module: str, group: FileSettings) -> tuple[int, str]:
         return 1, min(matches)
     kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
     return 2 if kind in targets else 3, ""
+
+
+_READERS = {
+    "gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed, "mxfp4": _mxfp4,
+    "modelopt": _model_optimizer,
+}  # fmt: skip

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qcc.llm.checkpoints import adapter
-from qcc.llm.config import FileSettings
+from qcc.llm.settings import FileSettings
 from qcc.support import files
 from qcc.support.errors import InvalidFile, MissingFile
 

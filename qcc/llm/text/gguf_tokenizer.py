@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from qcc.llm.config import FileSettings
+from qcc.llm.settings import FileSettings
 from qcc.llm.text.stop_tokens import TURN_ENDS
 from qcc.support.errors import InvalidFile, InvalidValue
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from qcc.llm.config import FileSettings
+from qcc.llm.settings import FileSettings
 from qcc.llm.text import folder_tokenizer, gguf_tokenizer, lazy
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import files

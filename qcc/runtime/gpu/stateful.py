@@ -69,6 +69,15 @@ class Stateful:
             for number, size in self._bytes.items():
                 self._device.copy(self._kept[number], other._kept[number], size)
 
+    def read_input(self, number: int, array: Array) -> Array:
+        with self._device.active():
+            self._device.read(self._kept[number], as_bytes(array))
+        return array
+
+    def write_input(self, number: int, array: Array) -> None:
+        with self._device.active():
+            self._device.write(self._kept[number], as_bytes(array))
+
     def call(self, inputs: Sequence[Array], sizes: Mapping[str, int], as_graph: bool) -> None:
         """Starts a call on the inputs that do not stay. `as_graph` is for shapes that recur."""
         fixed = {name: 0 if name in self._free else value for name, value in sizes.items()}

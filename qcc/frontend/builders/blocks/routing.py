@@ -130,7 +130,7 @@ def _by_expert(ids: Node, experts: Expr) -> Tiles:
     slots = product(ids.shape)
     flat = views.reshaped(_integers(ids, "linear: experts"), [slots])
     message = f"linear: an expert is out of range for a stack of {experts}"
-    flat = _checked(flat, experts, message)
+    flat = flat if layers.is_clipped(ids, experts) else _checked(flat, experts, message)
     height = _height(slots, experts, tokens=product(ids.shape[:-1]))
     if height == 1 or slots == 0:
         return Tiles(ids.shape, ONE, flat)
@@ -140,7 +140,8 @@ def _by_expert(ids: Node, experts: Expr) -> Tiles:
     runs = _Runs(reductions.total(chosen, 0), slots, height)
     places = runs.places(flat, ranks)
     unused = Node("broadcast", (cast(0, I64),), I64, (runs.tiles * height,))
-    sources = views.reshaped(indexing.put(unused, [places], iota(slots)), [runs.tiles, height])
+    sources = indexing.put(unused, [places], iota(slots), clamped=True)
+    sources = views.reshaped(sources, [runs.tiles, height])
     return Tiles(ids.shape, height, runs.experts, sources, None, runs.tile_counts)
 
 
