@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
@@ -45,8 +45,8 @@ from qcc.runtime.signature import (
 )
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
-from qcc.symbolic.expr import ZERO, Expr, at_most, round_up
-from qcc.symbolic.indexing import bound_without, envelope
+from qcc.symbolic.expr import ZERO, Expr, Var, at_most, round_up
+from qcc.symbolic.indexing import Limits, bound_without, envelope
 from qcc.symbolic.precision import EXACT, LEVELS, Precision
 from qcc.symbolic.solver import Requirement, magnitude
 
@@ -394,7 +394,7 @@ def _parameters(names: Iterable[str], values: Iterable[SSAValue]) -> tuple[Param
 def placed_bytes(function: FuncOp) -> Expr:
     """Returns the bytes of the arena that the public function uses, or a kernel of its scratch."""
     end, structured = ZERO, is_structured(function.body.block)
-    bound = {name for op in planned(function.body.block) for name in plan.assigned(op)}
+    bound = size_limits(function)
     for op in function.body.block.ops:
         if isinstance(op, vec.PlaceOp):
             end = envelope(end, op.offset.data[0] + room_for(op.result, structured, bound))
@@ -405,16 +405,25 @@ def is_structured(block: Block) -> bool:
     return any(isinstance(op, plan.Nest | control.AsSizeOp) for op in block.ops)
 
 
-def largest(size: Expr, bound: Collection[str], most: int = 2**48) -> Expr | None:
-    """Returns an upper bound that is known before the program binds its own sizes."""
-    return bound_without(size, lambda var: var.kind == "size" and var.key in bound, most)
+def size_limits(*functions: FuncOp) -> Limits:
+    """Returns the sizes that some functions bind, with the last value of each counted index."""
+    limits: dict[Hashable, Expr | None] = {}
+    for op in (op for function in functions for op in planned(function.body.block)):
+        limits |= dict.fromkeys(plan.assigned(op))
+        if isinstance(op, control.LoopOp) and op.trips:
+            limits[op.index.data] = op.trips.data[0] - 1
+        elif isinstance(op, plan.LoopOp):
+            lasts = (margin + Expr.of(Var("size", op.index.data)) for margin in op.predicates.data)
+            counted = (last for last in lasts if op.index.data not in control.names_in([last]))
+            limits[op.index.data] = next(counted, None)
+    return limits
 
 
-def room_for(buffer: SSAValue, structured: bool, bound: Collection[str]) -> Expr:
+def room_for(buffer: SSAValue, structured: bool, bound: Limits) -> Expr:
     """Returns the bytes to set aside for a buffer, whatever the `bound` sizes are. A structured
     program may never reach it, and then a size such as `n - 5` can be negative, since no condition
     has been checked."""
-    size = largest(memory_of(buffer).bytes, bound)
+    size = bound_without(memory_of(buffer).bytes, bound, most=2**48)
     expect(size is not None, "a buffer whose size has no bound needs qcc.allocates")
     assert size is not None
     parts = size, *(side for call in size.calls() for side in (call.left, call.right))

@@ -70,20 +70,21 @@ def linear_attention(
     every `CHUNK`th position. Within a chunk, a token attends to the u of those before it, so
     prefill runs on the matrix instructions, and decoding reads S but seldom writes it.
     """
-    end = past + v.shape[-2]
+    skipped = past % CHUNK
+    end = skipped + v.shape[-2]  # counted from the first chunk's start
 
-    def advance(number: Any, result: Any) -> Any:
-        origin, slot = number * CHUNK, number % 2
-        start, first = f.maximum(past - origin, 0), f.maximum(origin - past, 0)
+    def advance(trip: Any, result: Any) -> Any:
+        number, origin = past // CHUNK + trip, trip * CHUNK
+        start, first = f.maximum(skipped - origin, 0), f.maximum(origin - skipped, 0)
         count = f.maximum(f.minimum(end - origin, CHUNK) - start, 0)
         cond(start == 0, partial(_begin_chunk, chunks, number), lambda: None)
         new = slice(first, first + count)
         rows = q[..., new, :], k[..., new, :], v[..., new, :], log_decay[..., new]
-        own = Chunks(*(array[slot] for array in chunks))
+        own = Chunks(*(array[number % 2] for array in chunks))
         result[..., new, :] = _attend(own, start, *rows, None if beta is None else beta[..., new])
         return result
 
-    return fori_loop(past // CHUNK, (end + CHUNK - 1) // CHUNK, advance, np.zeros_like(v))
+    return fori_loop(0, (end + CHUNK - 1) // CHUNK, advance, np.zeros_like(v))
 
 
 def _begin_chunk(chunks: Chunks, number: Any) -> None:

@@ -81,8 +81,8 @@ def step(
     for block in model.blocks[: model.writers]:
         x = block(x, given)
     # What follows the last write to a cache matters only for the rows whose logits are wanted.
-    x = x[count - last :]
-    given = replace(given, tokens=known[count - last :], past=past + count - last)
+    first = qcc.as_size(count - last)
+    x, given = x[first:], replace(given, tokens=known[first:], past=past + first)
     for block in model.blocks[model.writers :]:
         x = block(x, given)
     logits = model.head(x)

@@ -1,7 +1,7 @@
 """Converts between an element's indices and its linear index, and simplifies bounds checks."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 
 from qcc.symbolic.expr import (
@@ -61,14 +61,18 @@ def envelope(first: Expr, second: Expr) -> Expr:
     return Expr({monomial: c for monomial, c in largest.items() if c})
 
 
-def bound_without(value: Expr, unknown: Callable[[Var], bool], most: int) -> Expr | None:
-    """Returns an upper bound that has no `unknown` variable, as for `8 * min(n - i, 32)`. Each
-    factor that has one must have a constant bound of at most `most`."""
+Limits = Mapping[Hashable, Expr | None]
+"""Some sizes by name, each with an upper bound if it has one."""
+
+
+def bound_without(value: Expr, unknown: Limits, most: int) -> Expr | None:
+    """Returns an upper bound that has no `unknown` size, as for `8 * min(n - i, 32)`. Each factor
+    that has one must have a constant bound of at most `most`."""
     terms: list[Expr] = []
     for monomial, coefficient in value.terms.items():
-        changing = [f for f in monomial if any(map(unknown, Expr.of(f).variables))]
+        changing = [f for f in monomial if any(v.key in unknown for v in Expr.of(f).variables)]
         fixed = tuple(factor for factor in monomial if factor not in changing)
-        bounds = [_largest(Expr.of(factor)) for factor in changing]
+        bounds = [_largest(Expr.of(factor), unknown) for factor in changing]
         if changing and not all(at_most(0, Expr.of(factor)) for factor in monomial):
             return None
         if coefficient > 0 and max(bounds, default=0) > most:
@@ -78,27 +82,37 @@ def bound_without(value: Expr, unknown: Callable[[Var], bool], most: int) -> Exp
     return total(terms)
 
 
-def _largest(value: Expr) -> float:
+def _largest(value: Expr, limits: Limits) -> float:
     """Returns an upper bound by interval arithmetic, which may be infinite."""
+    value = _with_remainders(value)
     result: float = value.offset
     for monomial, coefficient in value.terms.items():
-        signed = [
-            factor for factor in monomial if isinstance(factor, Call) and factor.may_be_negative
-        ]
-        if signed and (coefficient < 0 or len(monomial) > 1):
+        is_signed = any(isinstance(f, Call) and f.may_be_negative for f in monomial)
+        if is_signed and (coefficient < 0 or len(monomial) > 1):
             return math.inf
         if monomial and coefficient > 0:
-            result += coefficient * math.prod(max(_largest_factor(f), 1) for f in monomial)
+            result += coefficient * math.prod(max(_largest_factor(f, limits), 1) for f in monomial)
     return result
 
 
-def _largest_factor(factor: Factor) -> float:
-    if isinstance(factor, Var) or factor.op == "xor":
-        return math.inf
-    left, right = _largest(factor.left), _largest(factor.right)
+def _with_remainders(value: Expr) -> Expr:
+    """Writes `n - 8 * (n floordiv 8)` as `n mod 8`, which has a bound."""
+    for monomial, coefficient in value.terms.items():
+        call = monomial[0] if len(monomial) == 1 else None
+        if isinstance(call, Call) and call.op == "floordiv" and call.right == -coefficient:
+            value += call.left % call.right - call.left + call.right * Expr.of(call)
+    return value
+
+
+def _largest_factor(factor: Factor, limits: Limits) -> float:
+    if isinstance(factor, Var):
+        limit = limits.get(factor.key)
+        return math.inf if limit is None else _largest(limit, limits)
+    left, right = _largest(factor.left, limits), _largest(factor.right, limits)
     if factor.op == "floordiv":
         return left if left == math.inf else left // (factor.right.constant or 1)
-    return {"min": min(left, right), "max": max(left, right), "mod": right - 1}[factor.op]
+    bounds = {"min": min(left, right), "max": max(left, right), "mod": right - 1}
+    return bounds.get(factor.op, math.inf)
 
 
 def divisions(*values: Expr) -> int:

@@ -231,6 +231,32 @@ def layer_that_writes(q, x, cache, past):
     return step(step(x, cache, W), cache, W * 2)
 
 
+@program(
+    Spec(("n", 8), "float32"),
+    Spec((4, 8), "float32"),
+    calls=[(floats(7, 8), floats(4, 8)), (floats(1, 8), floats(4, 8))],
+)
+def layer_that_loops_and_branches(q, x, state):
+    @q.layer
+    def step(x, state, w):
+        y, n = x @ w, x.shape[0]
+
+        def add_chunk(i, total):
+            rows = y[3 * i : np.minimum(3 * i + 3, n)]
+            state[i % 4] += np.tanh(rows).sum(0)
+            return q.cond(i % 2 == 0, lambda: total + state[0], lambda: total * 0.5)
+
+        return y + q.fori_loop(0, (n + 2) // 3, add_chunk, y[0])
+
+    return step(step(x, state, W), state, W * 2)
+
+
+@program(Spec((3, 8), "float32"), Spec(3, "int32"), calls=[(floats(3, 8), ints(2, -1, 0))])
+def layer_that_loops_and_looks_up(q, x, ids):
+    step = q.layer(lambda x, ids: q.fori_loop(0, 2, lambda i, x: np.tanh(x[ids]), x))
+    return step(step(x, ids), ids)
+
+
 @program(Spec((3, 8), "float32"), Spec(3, "int32"), calls=[(floats(3, 8), ints(2, -1, 0))])
 def layer_that_looks_up_in_a_loop(q, x, ids):
     step = q.layer(lambda x, ids, w: np.tanh(x[ids] @ w))

@@ -8,7 +8,7 @@ import pytest
 import qcc
 from qcc import formats
 from qcc.formats import Field, Format, packed
-from qcc.formats.gguf import FORMATS
+from qcc.formats.gguf import FORMATS, TYPES
 from qcc.passes.kernel import native_folds
 from tests.support.data import assert_same_bits
 from tests.support.lowering import kernel_count
@@ -25,13 +25,34 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in TYPES if name != "Q1_0"])
 def test_any_bytes_are_read_as_gguf_reads_them(name, random):
     kind = gguf.GGMLQuantizationType[name]
     blocks = random.integers(256, size=(9, 3 * gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     weight, expected = formats.from_gguf(blocks, kind), gguf.dequantize(blocks, kind)
     assert (weight.shape, weight.nbytes) == (expected.shape, blocks.nbytes)
     assert_same_bits(weight.dequantize(), expected, signed_zeros=False)
+
+
+def test_q1_0_is_a_scale_and_signs(random):
+    signs = random.integers(256, size=(3, 16), dtype="u1")
+    blocks = np.hstack([np.full((3, 1), 1.5, "f2").view("u1"), signs])
+    expected = np.unpackbits(signs, 1, bitorder="little") * 3.0 - 1.5
+    assert (formats.from_gguf(blocks, "Q1_0").dequantize() == expected).all()
+
+
+@pytest.mark.sweep("name", "anywhere", quick=3)
+@pytest.mark.parametrize("name", [name for name in TYPES if name not in FORMATS])
+def test_a_product_by_a_type_that_is_only_read(name, anywhere, random):
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
+    blocks = random.integers(256, size=(4000, size), dtype="u1")
+    largest = abs(formats.from_gguf(blocks, name).dequantize()).max(1)
+    w = formats.from_gguf(blocks[(largest > 0.1) & (largest < 1e4)][:128].reshape(32, -1), name)
+    x = normal(random, 5, w.shape[1])
+    program = compiled(lambda x: qcc.linear(x, w, precision="fast"), x, target=anywhere)
+    assert error(run(program, x), x @ w.dequantize().T) < 0.01
+    with pytest.raises(qcc.Error, match="cannot round to it"):
+        formats.quantize(x, name)
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"])
@@ -47,8 +68,11 @@ def test_floats_are_rounded_as_gguf_rounds_them(name, random):
 
 @pytest.mark.parametrize(
     ("name", "bound"),
-    [("Q4_K", 0.085), ("Q5_K", 0.042), ("Q6_K", 0.02), ("IQ4_NL", 0.085), ("FP8", 0.03)],
-)
+    [
+        ("Q2_K", 0.3), ("Q3_K", 0.155), ("Q4_K", 0.076), ("Q5_K", 0.038), ("Q6_K", 0.02),
+        ("IQ4_NL", 0.085), ("IQ4_XS", 0.08), ("FP8", 0.03),
+    ],
+)  # fmt: skip
 def test_the_other_types_lose_what_their_bits_must(name, bound, random):
     assert error(formats.quantize(w := normal(random, 130, 256), name).dequantize(), w) < bound
 
@@ -82,7 +106,9 @@ def test_one_packed_copy_is_about_as_large_as_the_file(name, cpu, random):
     w, x = formats.quantize(normal(random, 128, 512), name), normal(random, 40, 512)
     spec = qcc.Spec(("m", 512), "float32")
     program = qcc.compile(lambda x: qcc.linear(x, w, precision="fast"), spec, target=cpu)
-    assert sum(c.nbytes for c in program._content.executable.constants) <= 1.1 * w.nbytes
+    # Q2_K's scales take a byte each, and groups of 16 are too short for runs of 3 bits.
+    growth = {"Q2_K": 1.2, "Q3_K": 1.35}.get(name, 1.1)
+    assert sum(c.nbytes for c in program._content.executable.constants) <= growth * w.nbytes
     for rows in 3, 40:
         assert error(run(program, x[:rows]), x[:rows] @ w.dequantize().T) < 0.01
 

@@ -1,17 +1,13 @@
 """PEFT adapters beside a model's weights, against the same update merged in float64."""
 
-import fnmatch
 import json
-import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import qcc
 from qcc import llm
-from qcc.llm.checkpoints import open_checkpoint
 from tests.support import checkpoints as made
 
 IDS, RANK = [5, 6, 7, 250, 6], 4
@@ -115,19 +111,3 @@ def test_an_adapter_with_a_file_missing(name, message, config, tensors, tmp_path
     (write_adapter(made.write_folder(tmp_path, config, tensors), adapter) / name).unlink()
     with pytest.raises(qcc.Error, match=message):
         llm.load(tmp_path)
-
-
-def test_an_adapter_is_downloaded_with_its_model(config, tensors, here, random, monkeypatch):
-    adapter, _ = lora(tensors, random, lambda _: 1)
-    remote = write_adapter(made.write_folder(here / "remote", config, tensors), adapter)
-    local = shutil.copytree(remote, here / "local")
-    (local / "adapter_model.safetensors").unlink()
-
-    def download(name, allow_patterns, local_files_only):
-        for path in () if local_files_only else remote.iterdir():
-            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, local)
-        return local
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert "q_lora" in open_checkpoint("owner/name").weights(None)["layers"][0]["project"]

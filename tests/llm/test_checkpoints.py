@@ -13,15 +13,15 @@ from safetensors.numpy import load_file, save_file
 
 import qcc
 from qcc import llm
+from qcc.llm import trees
 from qcc.llm.checkpoints import open_checkpoint
-from qcc.runtime import nesting
 from tests.formats.test_weights import words
+from tests.llm.reading import layers_of
 from tests.support import checkpoints as made
 
 
 def dense(source, format_=None):
-    weights = open_checkpoint(source).weights(format_)
-    leaves = nesting.leaves(nesting.tree_of(weights), weights, "")
+    leaves = trees.parts(layers_of(source, format_), np.ndarray | qcc.formats.Weight)
     return [w.dequantize() if isinstance(w, qcc.formats.Weight) else w for w in leaves]
 
 
@@ -190,7 +190,7 @@ def test_scales_for_an_8_bit_cache_are_not_needed(config, tensors, folder, tmp_p
 def test_whole_numbers_may_be_written_as_floats(config, tensors, folder, tmp_path):
     floats = json.loads(json.dumps(config), parse_int=float)
     other = open_checkpoint(made.write_folder(tmp_path, floats, tensors))
-    assert repr(other.config) == repr(open_checkpoint(folder).config)
+    assert repr(other.decoder()[1]) == repr(open_checkpoint(folder).decoder()[1])
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_ggufs_settings_for_yarns_gain(key, value, gain, config, tensors, tmp_pa
 
     config = config | {"rope_scaling": made.YARN}
     path = made.write_gguf(tmp_path / "m.gguf", config, tensors, edit=edit)
-    assert open_checkpoint(path).config.ropes[0].gain == pytest.approx(gain)
+    assert layers_of(path).blocks[0].rope.gain == pytest.approx(gain)
 
 
 def test_the_file_that_the_settings_name_is_read(config, tensors, folder, tmp_path):
@@ -243,8 +243,8 @@ def test_the_file_that_the_settings_name_is_read(config, tensors, folder, tmp_pa
 def test_no_tensor_of_a_tied_head_is_ignored(config, tensors, tmp_path):
     bias, config = np.arange(300, dtype="f4"), config | {"tie_word_embeddings": True}
     tied = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"], "lm_head.bias": bias}
-    weights = open_checkpoint(made.write_folder(tmp_path, config, tied)).weights("Q8_0")
-    assert weights["head"] is weights["embedding"] and (weights["head_bias"] == bias).all()
+    embedding, _, head = layers_of(made.write_folder(tmp_path, config, tied), "Q8_0")
+    assert head.linear.weight is embedding.table.weight and (head.linear.bias == bias).all()
     path = made.write_gguf(
         tmp_path / "m.gguf", config, tensors, edit=lambda w: w.add_tensor("output.scale", bias)
     )
@@ -287,7 +287,7 @@ def test_an_unknown_scheme_is_refused(name, changes, config, tensors, tmp_path, 
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 10**9}, "from 1 to 512"),
         ({"num_hidden_layers": 1}, "would ignore 9 of its tensors"),
-        ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight' is missing"),
+        ({"num_hidden_layers": 3}, "layers.2.self_attn.o_proj.weight' is missing"),
         ({"intermediate_size": 64}, r"has shape \(96, 64\), and the settings imply"),
     ],
 )
@@ -326,7 +326,7 @@ def test_a_damaged_header_is_refused_in_little_memory(file, tmp_path, seed, rand
             whole[:at] + struct.pack("<Q", 2 ** random.integers(20, 62)) + whole[at + 8 :]
         )
         try:
-            open_checkpoint(path).weights(None)
+            layers_of(path)
             llm.load_tokenizer(path).encode("a")
         except qcc.Error:
             refused += 1

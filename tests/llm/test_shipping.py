@@ -44,7 +44,7 @@ def test_a_cached_chat_imports_no_compiler_and_no_pytorch(file, model):
     [
         (["chat", "missing.gguf", "--top-p", "2"], "top_p must be"),
         (["chat", "missing.gguf"], "missing.gguf"),
-        (["explain", ".", "--weights", "Q3_K"], "'Q3_K' is not supported"),
+        (["explain", ".", "--weights", "Q9_K"], "'Q9_K' is not supported"),
         (["explain", "."], "no config.json"),
         (["explain", ".", "--weights", "*.q.*=Q4_0"], "one format, with no pattern"),
     ],

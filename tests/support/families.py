@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 
 VOCABULARY, LENGTH = 320, 150
-_SMALL = {
+SMALL = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
     "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 700,
     "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
@@ -84,7 +84,7 @@ def random_model(name, **changes):
     import transformers
 
     kind = name.partition(":")[0]
-    settings = json.loads(json.dumps(_SMALL | FAMILIES[name] | changes))
+    settings = json.loads(json.dumps(SMALL | FAMILIES[name] | changes))
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return randomized(model.to(torch.float32).eval())

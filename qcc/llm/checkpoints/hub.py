@@ -55,11 +55,19 @@ def fetched(name: Name, weights: bool, check: Callable[[Path], object]) -> Path:
             download(name.repository, revision=revision, allow_patterns=patterns, **options)
         )
 
+    held: list[str] = []
     with suppress(OSError, ValueError):
-        if found := _cached(snapshot([_SETTINGS], local_files_only=True), name, weights):
+        folder = snapshot([], local_files_only=True)
+        held = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        if found := _cached(folder, held, name, weights):
             return found
     with _explaining(name):
-        listed = huggingface_hub.list_repo_files(name.repository, revision=name.revision)
+        try:
+            listed = huggingface_hub.list_repo_files(name.repository, revision=name.revision)
+        except Exception:  # a bare name then means the one GGUF model that is here
+            if name.file or name.tag or len(_models(held)) != 1:
+                raise
+            return snapshot([], local_files_only=True) / _chosen(name, held)
         has_tensors = any(fnmatchcase(file, "model*.safetensors") for file in listed)
         if name.file or name.tag or (_models(listed) and not (has_tensors and _SETTINGS in listed)):
             file = _chosen(name, listed)
@@ -71,7 +79,7 @@ def fetched(name: Name, weights: bool, check: Callable[[Path], object]) -> Path:
 
 @contextmanager
 def _explaining(name: Name) -> Generator[None]:
-    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
     try:
         yield
@@ -84,12 +92,14 @@ def _explaining(name: Name) -> Generator[None]:
                 f"{name.repository} is gated: accept its terms at https://huggingface.co/"
                 f"{name.repository}, and log in with `hf auth login`, or set HF_TOKEN"
             ) from None
+        if isinstance(cause, RevisionNotFoundError):
+            raise MissingFile(f"{name.repository} has no revision {name.revision!r}") from None
         is_unknown = isinstance(cause, HfHubHTTPError) and cause.response.status_code < 500
         first_line = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
         advice = "; if it is private, log in with `hf auth login`" * is_unknown
         raise (MissingFile if is_unknown else Unavailable)(
             f"{name.repository}: no such file or folder, and the hub did not give it: "
-            f"{first_line}{advice}"
+            f"{first_line.rstrip('.')}{advice}"
         ) from None
 
 
@@ -136,11 +146,11 @@ def _with_shards(file: str) -> str:
     return _SHARD.sub(r"-*-of-\1", escape(file))
 
 
-def _cached(folder: Path, name: Name, weights: bool) -> Path | None:
+def _cached(folder: Path, held: list[str], name: Name, weights: bool) -> Path | None:
     """Returns what an earlier download has finished. Which GGUF file a bare name means depends on
     those that the hub has."""
     if name.file or name.tag:
-        models = _models(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+        models = _models(held)
         fitting = [name.file] if name.file else [models[s] for s in _tagged(models, name.tag or "")]
         is_whole = len(fitting) == 1 and _has_all(folder, _with_shards(fitting[0]))
         return folder / fitting[0] if is_whole else None

@@ -20,24 +20,36 @@ _SCHEMES = "always", "first", "never"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_DEEPSEEK = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _BLANKS
+)
 
 
-def _words(digits: str) -> str:
-    endings, marks = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return rf"{endings}|{_LEAD}\p{{L}}+|{digits}|{marks}|{_BLANKS}"
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    marks = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}|{marks}|{_BLANKS}"
 
 
-_WHOLE_WORDS = "llama-bpe llama3 llama-v3 falcon3 tekken"
+def _cased_words(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+
+
+_WHOLE_WORDS = "llama-bpe llama3 llama-v3 falcon3 tekken lfm2"
 """These take a word that is in the vocabulary as it is, and start a text with BOS."""
 _SPLITS = {
     name: patterns
     for names, patterns in {
-        "llama-bpe llama3 llama-v3 falcon3 dbrx smaug-bpe": [_words(r"\p{N}{1,3}")],
+        "llama-bpe llama3 llama-v3 falcon3 dbrx smaug-bpe lfm2": [_words(r"\p{N}{1,3}")],
         "qwen2 deepseek-r1-qwen stablelm2": [_words(r"\p{N}")],
         "smollm starcoder refact command-r": [r"\p{N}", _GPT2],
-        "gpt-2 phi-2 mpt olmo": [_GPT2],
-        "tekken": [rf"{_CASED}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"],
+        "gpt-2 phi-2 mpt olmo granite-docling": [_GPT2],
+        "qwen35": [_words(r"\p{N}", r"\p{L}\p{M}")],
+        "tekken": [_cased_words(r"\p{N}")],
+        "gpt-4o llama4": [_cased_words(r"\p{N}{1,3}", f"{_ENDINGS}?")],
+        "deepseek-v3": [r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK],
         "falcon": [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"],
         "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"],
         "default": [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
@@ -67,7 +79,7 @@ def build(
     """`ids` has the tokens that the file names, by their roles, such as "bos"."""
     tokens: list[str] = given.get("tokens").decoded()
     vocabulary = {text: number for number, text in enumerate(tokens)}
-    is_pieces = given.get("model") == "llama"
+    is_pieces = given.get("model") != "gpt2"
     if is_pieces:
         unknown = tokens[ids["unknown"]] if "unknown" in ids else None
         made = _sentence_piece(given, vocabulary, unknown)
@@ -92,9 +104,9 @@ def build(
     )
 
     usual = {"bos": is_pieces or given.get("pre") in _WHOLE_WORDS.split(), "eos": False}
-    bos, eos = (
-        [role] * (role in ids and given.get(f"add_{role}_token", usual[role])) for role in usual
-    )
+    adds = {role: given.get(f"add_{role}_token", usual[role]) for role in usual}
+    adds["bos"] = adds["bos"] or given.get("model") == "gemma4"  # early files deny it
+    bos, eos = ([role] * (role in ids and adds[role]) for role in usual)
     added = [{"id": role, "ids": [ids[role]], "tokens": [tokens[ids[role]]]} for role in bos + eos]
     made.post_processor = processors.TemplateProcessing([*bos, "$A", *eos], special_tokens=added)
     return made
@@ -109,15 +121,29 @@ def _unicode_normalizers(given: FileSettings) -> list[normalizers.Normalizer]:
     return [step() for step, is_wanted in steps if is_wanted]
 
 
-def _byte_level(given: FileSettings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+def _listed_merges(given: FileSettings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     pairs = (
         (text[:at], text[at + 1 :])
         for text in given.get("merges").decoded()
         for at in [text.find(" ", 1)]
     )
-    merges = [
-        (a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary
+    return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
+def _scored_merges(given: FileSettings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the pair that makes the best piece, so every cut of a piece is a
+    merge."""
+    scores = np.asarray(given.get("scores", np.zeros(max(vocabulary.values()) + 1))).tolist()
+    return [
+        (text[:at], text[at:])
+        for text in sorted(vocabulary, key=lambda text: -scores[vocabulary[text]])
+        for at in range(len(text) - 1, 0, -1)
+        if text[:at] in vocabulary and text[at:] in vocabulary
     ]
+
+
+def _byte_level(given: FileSettings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    merges = _listed_merges(given, vocabulary)
     whole = given.get("pre") in _WHOLE_WORDS.split()
     made = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole))
     splits = (
@@ -133,21 +159,14 @@ def _byte_level(given: FileSettings, vocabulary: dict[str, int]) -> tokenizers.T
 def _sentence_piece(
     given: FileSettings, vocabulary: dict[str, int], unknown: str | None
 ) -> tokenizers.Tokenizer:
-    """SentencePiece joins the pair that makes the best piece, so every cut of a piece is a
-    merge."""
-    scores = np.asarray(given.get("scores", np.zeros(max(vocabulary.values()) + 1))).tolist()
-    merges = [
-        (text[:at], text[at:])
-        for text in sorted(vocabulary, key=lambda text: -scores[vocabulary[text]])
-        for at in range(len(text) - 1, 0, -1)
-        if text[:at] in vocabulary and text[at:] in vocabulary
-    ]
+    is_gemma4 = given.get("model") == "gemma4"
+    merges = (_listed_merges if is_gemma4 else _scored_merges)(given, vocabulary)
     made = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
     )
     normalizing = _unicode_normalizers(given)
     if (scheme := given.get("metaspace.prepend_scheme")) is None:
-        prefixed = bool(given.get("add_space_prefix", True))
+        prefixed = bool(given.get("add_space_prefix", not is_gemma4))
         normalizing += [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]
     else:  # which, unlike SentencePiece, adds no space to a text that starts with one
         prefixed = scheme != "never"

@@ -82,7 +82,8 @@ def _folder_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 def of_gguf(settings: Mapping[str, Any], place: Path) -> Tokenizer | None:
     given = FileSettings(settings, "tokenizer.ggml.")
-    if (kind := given.only("model", "none", "no_vocab", "gpt2", "llama")) not in ("gpt2", "llama"):
+    kind = given.only("model", "none", "no_vocab", "gpt2", "llama", "gemma4")
+    if kind in ("none", "no_vocab"):
         return None
     gguf_tokenizer.check(given)
     usual = {"unknown": 0, "bos": 1, "eos": 2} if kind == "llama" else {}

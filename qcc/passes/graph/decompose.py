@@ -39,7 +39,7 @@ from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import FLOATS, I64, NARROW
 from qcc.symbolic.expr import ZERO, Expr, product, total
 from qcc.symbolic.functions import identity
-from qcc.symbolic.indexing import flatten, in_bounds, unflatten
+from qcc.symbolic.indexing import bound_without, flatten, in_bounds, unflatten
 from qcc.symbolic.shapes import Slice
 
 _COMPUTING = (
@@ -79,10 +79,10 @@ def _outside_kernels(function: func.FuncOp) -> list[Operation]:
 
 def _mark_allocation(program: ModuleOp) -> None:
     """Decides this on the graph, so that the interface is the same whatever each target fuses."""
-    if bound := module.bound_sizes(program):
+    if bound := module.size_limits(*module.bodies(program)):
         results = (v for body in module.bodies(program) for op in body.body.ops for v in op.results)
         sizes = {size for value in results for size in memory_of(value).shape}
-        is_unbounded = any(module.largest(size, bound, _MOST_IN_ARENA) is None for size in sizes)
+        is_unbounded = any(bound_without(size, bound, _MOST_IN_ARENA) is None for size in sizes)
         returned = module.signature(program).results
         is_returned = not control.names_in(s for r in returned for s in r.shape).isdisjoint(bound)
         if is_unbounded or is_returned:

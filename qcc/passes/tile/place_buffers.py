@@ -5,7 +5,6 @@ of its buffers, and is reused once the buffer in it is dead. A buffer whose size
 call goes to a slot of the heap instead, which grows when it must.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import cast
 
@@ -24,7 +23,7 @@ from qcc.support.arrays import ALIGNMENT
 from qcc.support.errors import InvalidSchedule, InvalidTile
 from qcc.symbolic.dtypes import U8
 from qcc.symbolic.expr import ZERO, Expr, round_up, total
-from qcc.symbolic.indexing import envelope
+from qcc.symbolic.indexing import Limits, envelope
 from qcc.symbolic.layout import Swizzle
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.schedule import ATTENTION
@@ -47,7 +46,7 @@ class Slot:
 def place_buffers(program: ModuleOp, settings: Settings) -> None:
     top = module.entry(program).body.block
     allocs = [op for op in module.planned(top) if isinstance(op, tile.AllocOp)]
-    bound = module.bound_sizes(program)
+    bound = module.size_limits(module.entry(program))
     on_heap = bound if module.ALLOCATES in module.entry(program).attributes else ()
     late = {op for op in allocs if not control.sizes_used(op).isdisjoint(on_heap)}
     counters = [op for op in allocs if op.zeroed and op not in late]
@@ -72,7 +71,7 @@ def _place_on_heap(slots: list[Slot]) -> None:
                 kernels.after(reserved).make(plan.ClearOp, heap.results)
 
 
-def _counter_slots(block: Block, allocs: list[tile.AllocOp], bound: Collection[str]) -> list[Slot]:
+def _counter_slots(block: Block, allocs: list[tile.AllocOp], bound: Limits) -> list[Slot]:
     """Counters share their slots with nothing else, so one clearing serves a whole call. They come
     first in the arena, and one more buffer stands for them all."""
     slots = _slots(block, allocs, bound)
@@ -105,7 +104,7 @@ def _place(block: Block, slots: list[Slot]) -> None:
 
 
 def _slots(
-    block: Block, allocs: list[tile.AllocOp], bound: Collection[str] = (), grows: bool = False
+    block: Block, allocs: list[tile.AllocOp], bound: Limits | None = None, grows: bool = False
 ) -> list[Slot]:
     order = {op: position for position, op in enumerate(block.walk())} if allocs else {}
 
@@ -120,7 +119,7 @@ def _slots(
     for (start, end), op in sorted(
         ((live_range(op), op) for op in allocs), key=lambda item: item[0]
     ):
-        size = module.room_for(op.result, is_structured, bound)
+        size = module.room_for(op.result, is_structured, bound or {})
         # Sizes that depend on run-time sizes in different ways would add up, not overlap.
         alike = (s for s in slots if grows or s.size.terms.keys() == size.terms.keys())
         free = [s for s in alike if s.busy_until < start]

@@ -28,7 +28,7 @@ def assert_near(actual, expected):
 @pytest.mark.sweep("name", quick=3)
 @pytest.mark.parametrize("name", FORMATS)
 def test_one_arithmetic_for_any_count_of_rows(name, random):
-    k = 512 if name.endswith("K") else 352
+    k = 512 if FORMATS[name].elements == 256 else 352
     weights, x = quantized(random, (70, k), name), random.standard_normal((70, k), np.float32) + 1
     program = simulated(fast(weights), qcc.Spec(("m", k), "float32"))
     many = program(x)

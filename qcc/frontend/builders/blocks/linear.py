@@ -91,7 +91,7 @@ def product(
             halves = shared((product, x), lambda: cast(x, BF16))
             matrix = pick(views.swap_axes(weights.in_halves(parts), -2, -1))
             in_halves = quantization.matmul(sort(halves, 1), matrix, 0, 0)
-            sides = in_integers, views.reshaped(in_halves, in_integers.shape)
+            sides = in_integers, views.reshape(in_halves, in_integers.shape)
             return Node("either", sides, F32, in_integers.shape)
         w = weights.dequantized(parts)
     matrix = cast(views.swap_axes(w, -2, -1), F32, lazily=True)
