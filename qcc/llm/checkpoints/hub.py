@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from qcc.llm.checkpoints import adapter
@@ -49,7 +50,7 @@ def fetched(name: Name, weights: bool, check: Callable[[Path], object]) -> Path:
     require("llm", "models from the hub", "huggingface_hub")
     import huggingface_hub
 
-    def snapshot(patterns: list[str], **options: bool) -> Path:
+    def snapshot(patterns: list[str], **options: Any) -> Path:
         download, revision = huggingface_hub.snapshot_download, name.revision
         return Path(
             download(name.repository, revision=revision, allow_patterns=patterns, **options)

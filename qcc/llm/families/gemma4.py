@@ -44,7 +44,8 @@ class LayerEnd(NamedTuple):
             return x * self.scale
         inputs = step.shared["inputs"]
         own = inputs[inputs.shape[0] - x.shape[0] :, self.number]
-        return _add_input(*self.mlp, self.scale, x, own)
+        gate, out = self.mlp
+        return _add_input(gate, out, self.scale, x, own)
 
 
 @qcc.layer

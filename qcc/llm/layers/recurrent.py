@@ -10,7 +10,7 @@ from qcc.library.recurrences import Chunks
 from qcc.llm.layers.basic import Linear, Residual, RmsNorm
 from qcc.llm.layers.step import State, Step
 
-Heads = tuple[int, int]
+Heads = tuple[int, ...]
 """Heads lie along two axes. Keys have 1 along the axis whose heads share them."""
 
 _linear_attention = qcc.layer(recurrences.linear_attention)
@@ -46,7 +46,7 @@ class ShortConvolution(NamedTuple):
 
     def __call__(self, x: Any, step: Step) -> Any:
         assert self.state
-        return _convolve(self._replace(state=None), x, *step.caches[self.state], step.past)
+        return _convolve(self._replace(state=None), x, step.caches[self.state][0], step.past)
 
 
 @qcc.layer

@@ -28,6 +28,8 @@ def main_read(contraction: ContractOp, side: int) -> ReadOp | None:
     """Returns the read that streams an operand in. If the operand is computed, that is the one
     indexed [batch, column, K], as `hoist-operands` leaves weights that are converted on arrival."""
     operand, column = contraction.inputs[side], kernel_of(contraction).loops[2]
+    if not side and cast(Operation, operand.owner).name == "qcc.hf32":
+        operand = cast(Operation, operand.owner).operands[0]
     if (read := plain_read(operand)) or not side:
         return read
     wanted = Expr.of(0 if column.extent == 1 else column), contraction.position

@@ -41,6 +41,9 @@ Given = dict[str, Any]
 FEW_ROWS = 4
 """Up to this many rows, an atom of one row can beat a matrix atom."""
 
+PACED_TILES = 4
+"""Up to this many tiles of rows, reading the weights takes about as long as multiplying them."""
+
 _WORD = 4
 _COSTLY_OPS, _ACROSS_OPS = 16, 6
 _SHORTEST_VECTOR_REDUCTION = 16

@@ -116,16 +116,15 @@ def _is_ragged(op: MapOp, contraction: ContractOp) -> bool:
 
 
 def _rounds_few_rows(contraction: ContractOp, step: int) -> bool:
-    """Whether a left operand is only rounded, for weights that are widened. There may be so few
-    rows that a launch for that would cost more than rounding them in every block. A kernel that
-    computes the rows can round them for nothing."""
-    read, rows = plain_read(contraction.inputs[0]), kernel.kernel_of(contraction).bounds[1]
+    """Whether a left operand is only rounded, to bfloat16 or TF32. There may be so few rows that a
+    launch for that would cost more than rounding them in every block. A kernel that computes the
+    rows can narrow them for nothing."""
+    operand, rows = contraction.inputs[0], kernel.kernel_of(contraction).bounds[1]
+    read = main_read(contraction, 0)
     if not read or dtype_of(read.result) not in FLOATS or estimate(rows, 1) > _FEW_GPU_ROWS:
         return False
-    if isinstance(read.source.owner, MapOp):
-        return False
-    is_widened = dtype_of(contraction.inputs[1]) == BF16 and narrow_weights(contraction.inputs[1])
-    return bool(is_widened) and is_readable(contraction, read.result, step, step)
+    narrows = dtype_of(operand) == BF16 and not isinstance(read.source.owner, MapOp)
+    return (narrows or contraction.is_hf32) and is_readable(contraction, read.result, step, step)
 
 
 def _stages_scales(contraction: ContractOp, target: Target) -> bool:

@@ -191,9 +191,8 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
         raise InvalidValue("local_window_size = 0 hides every key")
     tests = within(column, total, max(width - 1, -1), 0)
     tests.append(apply("lt", iota(total), views.expand_dims(ends, [1, 2, 3])))
-    options = attention.AttentionOptions(
-        True, None, *(op.attribute(n, 0) or None for n in ("scale", "softcap"))
-    )
+    scale, cap = (op.attribute(name, 0) or None for name in ("scale", "softcap"))
+    options = attention.AttentionOptions(True, None, scale, cap)
     k, v = (slicing.window(cache, 2, ZERO, total) for cache in caches)
     result = attention.attention(q, k, v, combined(tests, [op[10]] if op.has(10) else []), options)
     return merge_heads(result), *caches, None

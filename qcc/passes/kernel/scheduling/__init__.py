@@ -121,6 +121,8 @@ def _are_alike(small: Options, wide: Options) -> bool:
     """Whether a variant for few rows would only double the code."""
     block = wide.block[0], *small.block[1:]
     same = {"lookahead": wide.lookahead, "overlap": wide.overlap}
+    if wide.prefetch:  # it serves a few rows itself
+        block, same = wide.block, same | {"epilogue": wide.epilogue}
     return replace(small, block=block, max_rows=None, **same) == wide
 
 

@@ -15,6 +15,7 @@ from qcc.passes.analysis.agreement import TINY
 from qcc.passes.analysis.legality import divides
 from qcc.passes.analysis.problem import (
     FEW_ROWS,
+    PACED_TILES,
     Given,
     Problem,
     capacity,
@@ -44,7 +45,7 @@ _LONG_GROUP_STEPS = 128
 _UNROLL = 2
 _ACCURACY = 0.02
 """Predictions that differ by less are a tie, which the earlier, plainer candidate wins."""
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 6144
 _TASK_ELEMENTS = 16384
 _TASK_WORK = 2**18
 _TASK_COLUMNS = 64
@@ -282,13 +283,14 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
         options.setdefault("max_rows", block[0] if variant == "medium" else atom.shape[0])
     if small:
         # Each tile of rows would convert the weights again, or fetch them from far apart.
-        one_row_tile = problem.row_major or (in_place and problem.prologue[1] > 1)
-        rows = options.setdefault("max_rows", tile[0] * (1 if one_row_tile else 4))
+        converts_floats = in_place and problem.prologue[1] > 1 and not problem.group
+        one_row_tile = problem.row_major or converts_floats
+        rows = options.setdefault("max_rows", tile[0] * (1 if one_row_tile else PACED_TILES))
         block = multiple(block[0], tile[0], rows), *block[1:]
-        if problem.packed and not (options["stage"] or problem.target.caches.follows_streams):
-            options.setdefault(
-                "prefetch", max(1, int(_PREFETCH_BYTES / problem.weight_bytes / tile[1]))
-            )
+    may_be_few = problem.rows.variables and problem.rows.divisor == 1 and atom.shape[0] == 1
+    if problem.packed and not options["stage"] and (small or (may_be_few and problem.group)):
+        distance = _PREFETCH_BYTES / problem.weight_bytes / tile[1]
+        options.setdefault("prefetch", max(1, int(distance)))
     # A step's share of the next block is largest when the block has the fewest tiles of rows.
     lines = tile[1] * tile[2] * problem.weight_bytes / problem.target.caches.line
     options.setdefault("lookahead", min(math.ceil(lines / (3 if small else 4)), 8))

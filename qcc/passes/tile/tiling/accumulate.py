@@ -14,6 +14,7 @@ from qcc.dialects.types import TileType, dtype_of
 from qcc.passes.kernel.pack import row_order
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.operands import Operand, Step
+from qcc.passes.tile.tiling.weight_stream import prefetcher
 from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Window
 from qcc.symbolic.dtypes import F32, F64, DType
 from qcc.symbolic.expr import ZERO, Expr, ceildiv, maximum, minimum
@@ -220,7 +221,7 @@ class Accumulation:
     def _k_loops(self, step: Step, first: Expr, k_size: Expr, acc: Values) -> Values:
         """Builds a loop of unrolled steps, and then one of single atoms for the rest."""
         builder, unit, unrolled = self.builder, self.operands[1].k_step, self._unrolled_k(step)
-        atoms, prefetch = ceildiv(k_size, unit), self.operands[1].prefetcher(step, unrolled)
+        atoms, prefetch = ceildiv(k_size, unit), prefetcher(self.operands[1], step, unrolled)
         whole, rest = atoms // (unrolled // unit), atoms % (unrolled // unit)
 
         def k_loop(start: Expr, count: Expr, size: int, acc: Values) -> Values:

@@ -25,6 +25,7 @@ from qcc.dialects.builder import Values
 from qcc.dialects.kernel import ContractOp
 from qcc.dialects.types import dtype_of, with_dtype
 from qcc.passes.analysis.cycles import narrows_last_panel
+from qcc.passes.analysis.problem import PACED_TILES
 from qcc.passes.tile.tiling.accumulate import Accumulation
 from qcc.passes.tile.tiling.epilogue import Epilogue, finish_block
 from qcc.passes.tile.tiling.k_blocks import KBlocks
@@ -72,6 +73,7 @@ class ContractionNest(Nest):
         def column(j: Expr, _: object) -> None:
             place, (height, width, _) = corner.at(COLUMNS, j), self.options.tile
             step = Step(place, ZERO, height, self.problem.rows - place.start(ROWS), width)
+            step = replace(step, is_paced=self.prefetches)
             starts = place.start(ROWS), place.start(COLUMNS)
             window = self.window(place.batch, *starts, self.options.tile)
             build(step, replace(window, location="L0C"))
@@ -198,10 +200,18 @@ class _SpillingLoops:
             step = Step(place, block, height, Expr.of(height) if exact else valid, width)
             step = replace(step, between=between if height == full else None)
             taller = [valid - lower[0] - 1] if lower else []
-            self.builder.branch(taller, lambda: self._columns(step), lambda: choose(*lower))
+            self.builder.branch(taller, lambda: self._paced_or_not(step), lambda: choose(*lower))
 
         choose(*self._heights())
         self.product.flush_spill(place, block)
+
+    def _paced_or_not(self, step: Step) -> None:
+        """Among many tiles of rows, each needs so few lines that most prefetches would be waste."""
+        paced, full = replace(step, is_paced=self.nest.prefetches), self.options.tile[0]
+        spare = PACED_TILES * full - self.nest.rows_of_block(step.place)
+        has_both = paced != step and step.height == full and self.options.lookahead
+        few = [spare] if has_both and self.options.block[0] > PACED_TILES * full else []
+        self.builder.branch(few, lambda: self._columns(paced), lambda: self._columns(step))
 
     def _columns(self, step: Step) -> None:
         """Builds a tile. If at most half of its columns exist, they are taken an atom at a time."""

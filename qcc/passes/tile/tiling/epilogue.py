@@ -69,6 +69,10 @@ class Epilogue:
                 lambda: subtiles(shape, (COLUMNS,)),
                 lambda: subtiles((shape[0], problem.lanes), ()),
             )
+        elif self.nest.prefetches and shape[0] > 2:  # one row must not pay for a tall subtile
+            self.builder.branch(
+                [valid[0] - 3], lambda: subtiles(shape, ()), lambda: subtiles((1, shape[1]), ())
+            )
         else:
             subtiles(shape, ())
 

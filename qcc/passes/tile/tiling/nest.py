@@ -19,7 +19,7 @@ from qcc.passes.tile.tiling.lookahead import Lookahead
 from qcc.passes.tile.tiling.lowering import NOTHING, Known, TileLowering, indirection
 from qcc.passes.tile.tiling.partials import Partials
 from qcc.passes.tile.tiling.reductions import Reductions, mask_with_identity, reduce_across
-from qcc.passes.tile.tiling.window import D0, D1, ROWS, Span, Window
+from qcc.passes.tile.tiling.window import D0, D1, ROWS, Place, Span, Window
 from qcc.symbolic.expr import ZERO, Expr, Var, axis, ceildiv, minimum, product
 from qcc.symbolic.indexing import flatten, unflatten
 from qcc.symbolic.schedule import Options
@@ -62,6 +62,14 @@ class Nest(TileLowering):
     def finishes_blocks(self) -> bool:
         """Whether the epilogue waits for a whole block, since its subtiles would cut a group."""
         return bool(self.options.epilogue and self.options.epilogue[1] % self.problem.span)
+
+    @property
+    def prefetches(self) -> bool:
+        return bool(self.options.prefetch) and "rhs" not in self.options.stage
+
+    def rows_of_block(self, place: Place) -> Expr:
+        span = place.spans[ROWS]
+        return minimum(self.problem.rows - span.start(0), span.count * span.size)
 
     def has_remainder_loop(self, width: int, unit: int) -> bool:
         """Whether a loop with steps of `width` leaves its remainder to steps of `unit`. Masks that

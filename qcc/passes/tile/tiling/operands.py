@@ -1,9 +1,7 @@
-"""Loads and prefetches a contraction's operand that is read in place."""
+"""Loads a contraction's operand that is read in place."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar, cast
 
 from xdsl.ir import SSAValue
@@ -17,14 +15,12 @@ from qcc.passes.tile.tiling.k_blocks import KBlocks
 from qcc.passes.tile.tiling.lowering import NOTHING, Known
 from qcc.passes.tile.tiling.nest import Nest
 from qcc.passes.tile.tiling.overlap import OverlappedEpilogue
-from qcc.passes.tile.tiling.window import COLUMNS, D0, D1, ROWS, Place, Window, exprs_at
-from qcc.symbolic.expr import ZERO, Expr, ceildiv, maximum, minimum
-from qcc.symbolic.indexing import recombine
+from qcc.passes.tile.tiling.window import D0, D1, Place, Window
+from qcc.symbolic.expr import ZERO, Expr
 from qcc.symbolic.schedule import OPERANDS
 from qcc.targets import Atom
 
 T = TypeVar("T")
-_ROWS_AHEAD = 128
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,8 @@ class Step:
     left: Expr = ZERO
     """The column of the tile at which it starts, if it is narrower than the tile."""
     between: OverlappedEpilogue | None = None
+    is_paced: bool = False
+    """Whether it prefetches all that is to come of the packed weights."""
 
 
 class Operand:
@@ -103,57 +101,3 @@ class Operand:
         window = Window(indices, self.oriented(count, size), extent, location, self.streaming)
         (value,) = self.nest.compute([self.value], window, known)
         return named(self.nest.zero_beyond(value, window, along=1 - self.side), self.name)
-
-    def prefetcher(self, step: Step, size: int) -> Callable[[Expr], None]:
-        """Returns a function that, at a position in the block of K, prefetches what later steps
-        will load. It does nothing unless the operand is one stream."""
-        nest, options, place = self.nest, self.options, step.place
-        if not self.read or nest.problem.target.is_gpu:
-            return lambda k: None
-        if not (self.storage and self.storage.block):
-            streams = nest.problem.streams_rhs and options.lookahead and not options.stage
-            return partial(self._prefetch_rows, step, size) if streams else lambda k: None
-        memory, buffer = memory_of(self.read.source), self.read.source
-        let, item = nest.builder.let, memory.dtype.itemsize
-        start = self._packed_offset(place.batch, place.start(COLUMNS), step.block)
-        width = options.tile[1] * (self.packing.bits if self.packing else 8) // 8
-        # The tiles of rows each fetch a share of the next panel, so memory is never idle. With one
-        # tile, or at the stream's end, the pace is 0 and one line is asked for repeatedly.
-        count, whole = place.spans[ROWS].count, self.blocks.length(step.block)
-        following = start + whole * width if options.stationary == "rhs" else self._next_block(step)
-        following = let("following", minimum(following, memory.elements - 1))
-        more = minimum(count - 1, maximum(memory.elements - following - 16 * width, 0))
-        fetched = options.lookahead * nest.problem.target.caches.line
-        share = minimum((count + width * size - 1) // count, fetched // item)
-        pace = let("pace", share * minimum(more, 1))
-
-        def prefetch(k: Expr) -> None:
-            if options.prefetch and self.name not in options.stage:
-                ahead = start + (k + options.prefetch) * width
-                nest.prefetch(buffer, [ahead], width * size * item, level=1)
-            if options.lookahead and 2 * step.height > options.tile[0]:  # a short tile has no time
-                done = place.numbers[ROWS] * ceildiv(whole, size) + k // size
-                nest.prefetch(buffer, [following + done * pace], fetched, level=2)
-
-        return prefetch
-
-    def _prefetch_rows(self, step: Step, size: int, k: Expr) -> None:
-        """Fetches the same columns of later rows."""
-        assert self.read is not None
-        source, first = self.read.source, self.blocks.start(step.block) + k + _ROWS_AHEAD
-        for row in range(size):
-            at = self.indices(step.place.batch, step.place.start(COLUMNS) + step.left, first + row)
-            bytes_ = step.width * memory_of(source).dtype.itemsize
-            self.nest.prefetch(source, exprs_at(self.read, "at", at), bytes_, level=2)
-
-    def _packed_offset(self, batch: Expr, column: Expr, block: Expr) -> Expr:
-        assert self.read is not None
-        corner = self.indices(batch, column, self.blocks.start(block))
-        at = [recombine(index) for index in exprs_at(self.read, "at", corner)]
-        return memory_of(self.read.source).offset(at)
-
-    def _next_block(self, step: Step) -> Expr:
-        """Returns the offset of the same panel in the next block of K, or else of columns."""
-        columns, blocks = self.options.block[1], self.blocks.count
-        column = step.place.start(COLUMNS) + (step.block + 1) // blocks * columns
-        return self._packed_offset(step.place.batch, column, (step.block + 1) % blocks)
