@@ -27,7 +27,7 @@ from qcc.llm.text.tokenizer import Tokenizer
 from qcc.runtime import cache
 from qcc.runtime.executable import Executable
 from qcc.runtime.signature import Spec
-from qcc.support import pages
+from qcc.support import garbage, pages
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.precision import FAST, checked_level
 from qcc.symbolic.schedule import Schedule
@@ -119,10 +119,9 @@ def load(
         if context > config.context:
             raise InvalidValue(f"context is {context}, and the model's limit is {config.context}")
     recipe = Recipe.of(step, target, Schedule()).with_permitted_target()
-    executable = recipe.cached()
-    if executable is None:
-        executable = _compile(recipe)
-    step.release_memory()
+    with garbage.seldom_collected():
+        executable = recipe.cached() or _compile(recipe)
+        step.release_memory()
     program = Program(Saved(executable, recipe, threads and int(threads), simulate))
     return Model(program, config, tokenizer, context)
 

@@ -14,7 +14,7 @@ import numpy as np
 from qcc.support.errors import InvalidIR
 from qcc.symbolic import functions, semantics
 from qcc.symbolic.dtypes import I32, I64, Array, DType
-from qcc.symbolic.expr import Expr, axis
+from qcc.symbolic.expr import Expr, Var, axis
 from qcc.symbolic.layout import Storage
 from qcc.symbolic.shapes import static
 
@@ -71,7 +71,7 @@ def read(position: Expr, extents: Shape, source: Array) -> Array:
     flat = np.ascontiguousarray(source).reshape(-1)
     steps = [position.stride(axis(number)) for number in range(len(extents))]
     if any(step is None or step.constant is None for step in steps):
-        return _gather(flat, _positions(position, extents))
+        return _read_by_digits(position, extents, flat)
     strides = [cast(Expr, step).offset for step in steps]
     shape = [extent if stride else 1 for extent, stride in zip(extents, strides, strict=True)]
     reach = [stride * (extent - 1) for extent, stride in zip(shape, strides, strict=True)]
@@ -80,6 +80,28 @@ def read(position: Expr, extents: Shape, source: Array) -> Array:
     bits = flat[position.offset :].view(f"u{flat.itemsize}")
     view = np.lib.stride_tricks.as_strided(bits, shape, [s * flat.itemsize for s in strides])
     return view.view(flat.dtype)
+
+
+def _read_by_digits(position: Expr, extents: Shape, flat: Array) -> Array:
+    """Splits a loop that is divided by a constant in two, which may make the position affine. That
+    spares an array of positions, at eight bytes for each element."""
+    for call in position.calls():
+        divisor = call.right.constant if call.op in ("floordiv", "mod") else None
+        n = next((n for n in range(len(extents)) if call.left == Expr.of(axis(n))), None)
+        if n is not None and divisor and extents[n] % divisor == 0:
+            digits = (*extents[:n], extents[n] // divisor, divisor, *extents[n + 1 :])
+            view = read(_with_digits(position, n, digits), digits, flat)
+            shape = (*view.shape[:n], *digits[n : n + 2], *view.shape[n + 2 :])
+            return np.broadcast_to(view, shape).reshape(*shape[:n], extents[n], *shape[n + 2 :])
+    return _gather(flat, _positions(position, extents))
+
+
+def _with_digits(position: Expr, number: int, digits: Shape) -> Expr:
+    """Only a bounded variable lets a division simplify, and an axis has no bound."""
+    low = Var("digit", 0, Expr.of(digits[number + 1]))
+    later = {axis(n): Expr.of(axis(n + 1)) for n in range(number + 1, len(digits) - 1)}
+    split = later | {axis(number): Expr.of(axis(number)) * digits[number + 1] + Expr.of(low)}
+    return position.substitute(split).substitute({low: Expr.of(axis(number + 1))})
 
 
 def lookup(position: Expr, extents: Shape, among: Range, source: Array, index: Array) -> Array:

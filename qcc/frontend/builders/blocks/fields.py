@@ -14,6 +14,7 @@ from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node, constant, owned_constant
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import U8, Array, DType
+from qcc.symbolic.shapes import static
 
 
 def packed(start: int, bits: int, count: int = 1, apart: int = 1) -> Array:
@@ -61,10 +62,7 @@ class Field:
         """Returns each number's bits, as an unsigned integer. The last axis is a block's bytes."""
         result = None
         for byte, shift, width, place in self._pieces():
-            if isinstance(key := _as_slice(byte), slice):
-                part = slicing.index(blocks, (..., key))
-            else:
-                part = layers.take(blocks, constant(byte), -1, clamped=True)
+            part = _bytes_at(blocks, byte)
             if shift.any():
                 part = apply("shr", part, constant(shift))
             if width < 8:
@@ -137,6 +135,24 @@ class Codebook:
 
 def half(start: int) -> Field:
     return Field(packed(start, 16), "float16")
+
+
+def _bytes_at(blocks: Node, places: Array) -> Node:
+    """Picks bytes of each block. Most formats read a run of bytes a few times, and then the next
+    run. That is a view, which compiles to vector code, as a gather does not."""
+    first, rows = int(places[0]), blocks.shape[:-1]
+    repeats = int(np.count_nonzero(places == first))
+    count = len(places) // repeats
+    run = int(np.flatnonzero(places == first)[1]) if repeats > 1 else count
+    regular = np.arange(first, first + count - count % run).reshape(-1, 1, run).repeat(repeats, 1)
+    if not np.array_equal(regular.ravel(), places):
+        return layers.take(blocks, constant(places), -1, clamped=True)
+    part = slicing.index(blocks, (..., slice(first, first + count)))
+    if repeats == 1:
+        return part
+    runs = views.reshape(part, [*rows, count // run, 1, run])
+    spread = views.spread_to(runs, (*rows, *static(regular.shape)))
+    return views.reshape(spread, [*rows, len(places)])
 
 
 def _as_slice(indices: Array) -> Any:

@@ -9,7 +9,7 @@ from qcc.dialects import kernel
 from qcc.dialects.kernel import ContractOp, MapOp
 from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.pointwise import ApplyOp, LookupOp
-from qcc.dialects.types import dtype_of
+from qcc.dialects.types import dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.kernel import guards
 from qcc.passes.kernel.inlining import contractions
@@ -44,11 +44,21 @@ def to_constant(producer: MapOp, flow: Dataflow) -> str | None:
         return obstacle
     if _is_kept(producer) or _is_reread_out_of_order(producer, sites, flow):
         return _FOLDED
-    if is_view_or_literal(producer):
+    if is_view_or_literal(producer) or _is_one_step_of_a_fold(producer, sites, flow):
         return None
     if producer in flow.expanding and all(_is_weight(producer, site, flow) for site in sites):
         return None
     return _FOLDED
+
+
+def _is_one_step_of_a_fold(producer: MapOp, sites: list[Site], flow: Dataflow) -> bool:
+    """Whether it only shifts or masks bytes for one other constant. Apart, each such step would be
+    a pass over all of a model's weights."""
+    (site, *others), result = sites, memory_of(producer.outputs[0])
+    if others or site.kernel not in flow.constants or site.folds or result.dtype.itemsize > 1:
+        return False
+    is_pointwise = not any(op.regions for op in producer.block.ops)
+    return is_pointwise and site.kernel.bounds == producer.bounds
 
 
 def to_kernel(producer: MapOp, flow: Dataflow, target: Target) -> str | None:
