@@ -17,7 +17,7 @@ class Positions(NamedTuple):
     table: Any
 
     def __call__(self, x, step):
-        return x + qcc.asarray(self.table)[step.past : step.end]
+        return x + qcc.take(self.table, step.positions, 0)
 
 
 @llm.register_architecture("gpt2", gguf="gpt2")

@@ -9,12 +9,21 @@ from typing import Any
 
 from qcc import llm
 from qcc.cli import sources, terminal
-from qcc.llm.generation import checked_stops
 from qcc.llm.sampling import Sampler, checked_count
+from qcc.llm.text.answer import checked_stops
 from qcc.llm.text.chat_text import ChatText
 from qcc.support.errors import Error, InvalidFile, InvalidValue
 
-_SAMPLING = "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty"
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "seed",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _ROOM_SHARE = 4
 """When turns are dropped, so many go that one part in this of the context is free."""
 
@@ -28,7 +37,7 @@ def chat(options: Namespace) -> None:
     model = llm.load(
         options.source, weights=sources.one_format(options), precision=options.precision or "fast",
         context=options.context, target=options.target, threads=options.threads,
-        simulate=options.simulate,
+        simulate=options.simulate, cache=options.cache, draft=options.draft,
     )  # fmt: skip
     conversation = _Conversation(model, options)
     if options.prompt is not None:
@@ -59,7 +68,7 @@ def _check(options: Namespace) -> None:
 
 
 def _check_sampling(given: Mapping[str, Any], vocabulary: int) -> None:
-    Sampler(*map(given.get, _SAMPLING))
+    Sampler(vocabulary, **{name: given.get(name) for name in _SAMPLING})
     checked_stops(given.get("stop"), vocabulary)
 
 

@@ -128,13 +128,14 @@ def _is_checkpoint(source: str) -> bool:
 
 def _step(options: argparse.Namespace, target: str) -> Recipe:
     from qcc.llm.loading import step_recipe
+    from qcc.llm.step_source import StepOptions
 
     others = {"--input": options.input, "--size": _fixed(options)}
     for option, value in (others | {"--activation-scales": options.activation_scales}).items():
         if value:
             raise InvalidValue(f"a language model takes no {option} here")
     level, schedule = options.precision or "fast", driver.as_schedule(options.schedule)
-    return step_recipe(options.source, one_format(options), level, target, schedule)
+    return step_recipe(options.source, StepOptions(one_format(options), level, target), schedule)
 
 
 def _fixed(options: argparse.Namespace) -> dict[str, int]:

@@ -32,6 +32,7 @@ from qcc.dialects.fields import (
     Subscripts,
     Text,
 )
+from qcc.dialects.paged_attention import PagedAttentionOp
 from qcc.dialects.types import MemoryType, TensorType, check_result, dtype_of, memory_of
 from qcc.symbolic import dtypes, shapes
 from qcc.symbolic.constants import Constant
@@ -170,7 +171,7 @@ class ScatterOp(Op):
     An index counts through the axes from the first number up to the second, as if they were one.
     `combine "sum"`, or another reduction, combines each value with the element that is there. The
     value may then have another dtype, to which the element is cast for each step. `clamped` is as
-    for `qcc.take`.
+    for `qcc.take`. With `unordered`, any one of several values for a place may win.
     """
 
     name = "qcc.scatter"
@@ -180,9 +181,10 @@ class ScatterOp(Op):
     axes = prop_def(Numbers)
     combine = opt_prop_def(Text)
     clamped = opt_prop_def(Flag)
+    unordered = opt_prop_def(Flag)
     result = result_def(TensorType)
     traits = traits_def(Pure())
-    SYNTAX: ClassVar = "%* 'axes' axes combine? clamped? :"
+    SYNTAX: ClassVar = "%* 'axes' axes combine? clamped? unordered? :"
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
@@ -197,6 +199,7 @@ class ScatterOp(Op):
         dtype = memory_of(self.value).dtype if self.combine else whole.dtype
         if self.combine:
             check_reduction(self.combine.data, dtype)
+            expect(not self.unordered, "values are combined in order")
         before, _, after = self.shapes
         wanted = Memory(dtype, (*before, *indices.shape, *after))
         expect(memory_of(self.value) == wanted, f"the value must be {TensorType(wanted)}")
@@ -696,5 +699,5 @@ OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
     DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, ArgsortOp,
-    AttentionOp, *composites.OPS, *routing.OPS,
+    AttentionOp, PagedAttentionOp, *composites.OPS, *routing.OPS,
 ]  # fmt: skip

@@ -8,7 +8,7 @@ changes nothing. So on a CPU a query has the same bits whether one task does all
 On tensor cores the weights are rounded to the values' type, and one accumulator takes every block.
 A GPU's few queries share their keys among tasks as in Flash-Decoding (`split_and_merge`).
 
-With `steps`, both products are of the 16-bit integers that `attention_codes` has made.
+With `steps`, keys and values are codes. `in_integers`, both products are of 16-bit integers.
 """
 
 import math
@@ -24,7 +24,7 @@ from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node
 from qcc.frontend.tile import GlobalTensor
 from qcc.frontend.trace.tensor import Tensor
-from qcc.library.attention_codes import LARGEST_VALUE
+from qcc.library.attention_codes import LARGEST_VALUE, largest_key
 from qcc.library.scaled_int16 import LARGEST_CODE
 from qcc.symbolic.dtypes import BOOL, F16, F32, I16, I32
 from qcc.symbolic.summation import HEADROOM
@@ -47,11 +47,27 @@ class Partial(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What one unit is worth, in each row of 16-bit codes."""
+    """What one unit is worth, in each row of codes."""
 
-    q: GlobalTensor
+    q: GlobalTensor | None
+    """None if the queries are floats."""
     k: GlobalTensor
     v: GlobalTensor
+
+
+class Queries(NamedTuple):
+    values: Any
+    step: Any = None
+    """If they are codes: for each row, with the scale in it."""
+
+
+class Block(NamedTuple):
+    """Some adjacent keys."""
+
+    key: Any
+    """The position of the first."""
+    at: Sequence[Any]
+    """Its subscripts in the tensors of keys and values."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +85,10 @@ class Attention:
     masks: Sequence[GlobalTensor]
     fills: Sequence[Any]
     group: int
+    length: Any
+    """The count of keys."""
     past: Any
-    """The position of the first query among the keys."""
+    """The position of the first query among them."""
     causal: bool
     window: Any
     nan: bool
@@ -79,6 +97,7 @@ class Attention:
     block_keys: int
     on_tensor_cores: bool
     steps: Steps | None
+    in_integers: bool
     hf32: bool
 
     def prefill(self) -> None:
@@ -95,41 +114,39 @@ class Attention:
     ) -> Partial:
         q, state, end = self.queries(row, self.rows(row)), self.empty(self.rows(row)), self.end(row)
         for step in tile.range(first, last):
-            block = block_at(step)
+            block = self.block(block_at(step))
             if self.on_tensor_cores:
                 state = self.updated(state, self.scores(q, row, block, end), block)
             else:
                 state = self.merged(state, self.attend(self.scores(q, row, block, end), block))
         return state
 
-    def scores(self, q: Any, row: Any, block: Any, end: Any) -> Any:
-        key = block * self.block_keys
-        keys = tile.minimum(end - key, self.block_keys)
-        scores = self.dot(q, self.block_of(self.k, block, keys).T)
+    def scores(self, q: Queries, row: Any, block: Block, end: Any) -> Any:
+        keys = self.keys(block, end)
+        scores = self.dot(q.values, self.operand(self.k, block, keys).T)
+        if q.step is not None:
+            scores = scores * q.step[:, None]
         if self.steps:
-            q_step = tile.copy_in(self.steps.q, [row], [q.shape[0]]) * tile.copy_in(
-                self.scale, [], []
-            )
-            scores = scores * q_step[:, None] * tile.copy_in(self.steps.k, [key], [keys])
+            scores = scores * _part(self.steps.k, block, keys)
         elif self.on_tensor_cores:
             scores = scores * tile.copy_in(self.scale, [], [])
-        return self.masked(self.capped(scores), row, key)
+        return self.masked(self.capped(scores), row, block.key)
 
-    def attend(self, scores: Any, block: Any) -> Partial:
-        row_max = tile.maximum(scores.max(axis=1), LOWEST)
-        v = self.block_of(self.v, block, scores.shape[1])
-        if not self.steps:
+    def attend(self, scores: Any, block: Block) -> Partial:
+        row_max, keys = tile.maximum(scores.max(axis=1), LOWEST), scores.shape[1]
+        v = self.operand(self.v, block, keys)
+        if not (self.steps and self.in_integers):
             weights = self.weights(scores - row_max[:, None])
-            return Partial(row_max, weights.sum(axis=1), self.dot(weights, v))
+            scaled = weights * _part(self.steps.v, block, keys) if self.steps else weights
+            return Partial(row_max, weights.sum(axis=1), self.dot(scaled, v))
         weights = tile.exp(scores - row_max[:, None])
-        v_step = tile.copy_in(self.steps.v, [block * self.block_keys], [scores.shape[1]])
-        codes, step = _rounded_weights(weights * v_step)
+        codes, step = _rounded_weights(weights * _part(self.steps.v, block, keys))
         acc = self.dot(codes, v) * HEADROOM * step[:, None]
         return Partial(row_max, weights.sum(axis=1) * HEADROOM, acc)
 
     def dot(self, a: Any, b: Any) -> Any:
         """Users' tiles have no product of int16, whose sums could overflow."""
-        if not self.steps:
+        if not self.in_integers:
             product = tile.dot(a, b)
             product.node.fields["hf32"] = self.hf32 or None
             return product
@@ -145,14 +162,14 @@ class Attention:
         acc = state.acc * rescale[:, None] + block.acc * block_rescale[:, None]
         return Partial(row_max, row_sum, acc)
 
-    def updated(self, state: Partial, scores: Any, block: Any) -> Partial:
+    def updated(self, state: Partial, scores: Any, block: Block) -> Partial:
         row_max = tile.maximum(state.row_max, scores.max(axis=1))
         rescale, weights = (
             self.exp(state.row_max - row_max),
             self.weights(scores - row_max[:, None]),
         )
         row_sum = state.row_sum * rescale + weights.sum(axis=1)
-        v = self.block_of(self.v, block, scores.shape[1])
+        v = self.operand(self.v, block, scores.shape[1])
         acc = state.acc * rescale[:, None] + tile.dot(weights.to(v.dtype), v)
         return Partial(row_max, row_sum, acc)
 
@@ -163,7 +180,7 @@ class Attention:
             row_max = tile.maximum(state.row_max, sink)
             rescale = self.exp(state.row_max - row_max)
             row_sum = row_sum * rescale + self.weights(sink - row_max)
-        is_undefined = self.nan and self.k.shape[0] > 0
+        is_undefined = self.nan and self.length > 0
         inverse = 1 / tile.where(is_undefined, row_sum, tile.maximum(row_sum, _LEAST_SUM))
         inverse = inverse if rescale is None else inverse * rescale
         out = state.acc * inverse[:, None]
@@ -174,14 +191,14 @@ class Attention:
     def split(self, partials: Partial) -> None:
         """A task takes one query and one block of keys, and stores its partial result."""
         query, number = tile.block_idx(0), tile.block_idx(1)
-        row, block = query * self.group, self.first_block(0) + number
-        scores = self.scores(self.queries(row, self.group), row, block, self.k.shape[0])
+        row, block = query * self.group, self.block(self.first_block(0) + number)
+        scores = self.scores(self.queries(row, self.group), row, block, self.length)
         _store(self.attend(scores, block), partials, query, number)
 
     def merge(self, partials: Partial) -> None:
         """A task merges the partial results that `split` has stored for one query."""
         query, state = tile.block_idx(), self.empty(self.group)
-        for number in tile.range(partials.acc.shape[1]):
+        for number in tile.range(self.blocks_seen()):
             at = [query, number, 0, 0]
             parts = [tile.copy_in(part, at[: part.ndim], part.shape[2:]) for part in partials]
             state = self.merged(state, Partial(*parts))
@@ -212,7 +229,7 @@ class Attention:
 
     def all_merged(self, partials: Partial, number: Any, parts: Any) -> Partial:
         """Merges all parts at once, so that their loads overlap, as they would not in a loop."""
-        shape = parts, self.rows(number * self.block_rows), self.v.shape[1]
+        shape = parts, self.rows(number * self.block_rows), self.v.shape[-1]
         maxima, sums, accs = (
             tile.copy_in(part, [number, 0, 0, 0][: part.ndim], shape[: part.ndim - 1])
             for part in partials
@@ -227,18 +244,31 @@ class Attention:
     def end(self, row: Any) -> Any:
         """Returns how many keys a block of rows can see."""
         if not self.causal:
-            return self.k.shape[0]
+            return self.length
         return tile.maximum(self.past + tile.ceildiv(row + self.rows(row), self.group), 0)
 
-    def queries(self, row: Any, rows: Any) -> Any:
-        q = tile.copy_in(self.q, [row, 0], [rows, self.q.shape[1]])
-        if self.on_tensor_cores or self.steps:
-            return q
-        return q.to(F32) * tile.copy_in(self.scale, [], [])
+    def blocks_seen(self) -> Any:
+        return tile.maximum(tile.ceildiv(self.length, self.block_keys) - self.first_block(0), 0)
 
-    def block_of(self, tensor: GlobalTensor, block: Any, keys: Any) -> Any:
-        part = tile.copy_in(tensor, [block * self.block_keys, 0], [keys, tensor.shape[1]])
-        return part if self.on_tensor_cores or self.steps else part.to(F32)
+    def block(self, number: Any) -> Block:
+        return Block(number * self.block_keys, [number * self.block_keys])
+
+    def keys(self, block: Block, end: Any) -> Any:
+        return tile.minimum(end - block.key, self.block_keys)
+
+    def queries(self, row: Any, rows: Any) -> Queries:
+        q = tile.copy_in(self.q, [row, 0], [rows, self.q.shape[1]])
+        if self.on_tensor_cores:
+            return Queries(q)
+        scale = tile.copy_in(self.scale, [], [])
+        if self.steps and self.steps.q is not None:
+            return Queries(q, tile.copy_in(self.steps.q, [row], [rows]) * scale)
+        q = q.to(F32) * scale
+        return _rounded_queries(q) if self.in_integers else Queries(q)
+
+    def operand(self, tensor: GlobalTensor, block: Block, keys: Any) -> Any:
+        part = _part(tensor, block, keys)
+        return part if self.on_tensor_cores else part.to(I16 if self.in_integers else F32)
 
     def weights(self, x: Any) -> Any:
         """Returns exp(x), scaled down so that no sum overflows, or in float16 up so that no weight
@@ -254,7 +284,7 @@ class Attention:
         return Tensor(apply("fast_exp2", exponent))
 
     def empty(self, rows: Any) -> Partial:
-        acc = tile.zeros([rows, self.v.shape[1]], F32)
+        acc = tile.zeros([rows, self.v.shape[-1]], F32)
         return Partial(tile.full([rows], LOWEST, F32), tile.zeros([rows], F32), acc)
 
     def first_block(self, row: Any) -> Any:
@@ -288,12 +318,30 @@ class Attention:
         return tile.where(is_seen, scores, -np.inf)
 
 
+def _part(tensor: GlobalTensor, block: Block, keys: Any) -> Any:
+    channels = tensor.shape[len(block.at) :]
+    return tile.copy_in(tensor, [*block.at, *[0] * len(channels)], [keys, *channels])
+
+
+def _rounded_queries(q: Any) -> Queries:
+    return Queries(*_rounded(q, _largest(abs(q)) * (1 / largest_key(q.shape[1]))))
+
+
 def _rounded_weights(weights: Any) -> tuple[Any, Any]:
-    """Returns the codes of each row, and its step. Their sum times any value's code fits int32."""
-    largest = Tensor(views.view(Tensor(views.view(weights.node, I32)).max(axis=1).node, F32))
-    step = tile.maximum(largest * (1 / LARGEST_CODE), weights.sum(axis=1) * (1 / _WEIGHTS_SUM))
+    """The sum of a row's codes, times any value's code, fits int32."""
+    by_largest, by_sum = _largest(weights) * (1 / LARGEST_CODE), weights.sum(axis=1)
+    return _rounded(weights, tile.maximum(by_largest, by_sum * (1 / _WEIGHTS_SUM)))
+
+
+def _largest(magnitudes: Any) -> Any:
+    """As integers they keep their order, and NaN is the largest."""
+    return Tensor(views.view(Tensor(views.view(magnitudes.node, I32)).max(axis=1).node, F32))
+
+
+def _rounded(x: Any, step: Any) -> tuple[Any, Any]:
+    """Returns the codes of each row, and its step."""
     step = tile.maximum(step, absmax.LEAST_SCALE)
-    return Tensor(absmax.nearest((weights * (1 / step)[:, None]).node, I16)), step
+    return Tensor(absmax.nearest((x * (1 / step)[:, None]).node, I16)), step
 
 
 def _store(result: Partial, partials: Partial, *at: Any) -> None:

@@ -1,8 +1,9 @@
 """Recurrent layers whose state is indexed by position, as a cache of keys is.
 
-Each takes `past`, the position of its first token, and arrays that it updates in place. Those need
-no clearing at position 0, and a call may start up to `REWIND` tokens before the end of any earlier
-one. So a rejected draft costs nothing. A token's bits do not depend on how the calls were cut.
+Each takes the `Rows` of several sequences, and arrays that it updates in place, with a slot for
+each sequence. Those need no clearing at position 0, and a call may start up to `REWIND` tokens
+before the end of any earlier one. So a rejected draft costs nothing. A token's bits depend neither
+on how the calls were cut, nor on the other sequences.
 """
 
 from functools import partial
@@ -11,41 +12,63 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcc.frontend.trace import functions as f
-from qcc.frontend.trace.control import cond, fori_loop
+from qcc.frontend.trace.control import as_size, cond, fori_loop
 from qcc.frontend.trace.creation import arange
+from qcc.frontend.trace.unchecked import put, take
 
 CHUNK = REWIND = 32
+
+
+class Rows(NamedTuple):
+    """Says whose token each row is. The rows of one sequence are adjacent."""
+
+    sequences: Any
+    """For each: its first row, its count of rows, its length with those, and its slot."""
+    sequence: Any
+    offsets: Any
+    """From the sequence's first row."""
+    positions: Any
+
+    @staticmethod
+    def of(sequences: Any, count: Any) -> "Rows":
+        rows, firsts = arange(count).astype("int32"), sequences[:, 0]
+        sequence = (rows[:, None] >= firsts).sum(1).astype("int32") - 1
+        first, count, length = (take(sequences, sequence)[:, n] for n in range(3))
+        return Rows(sequences, sequence, rows - first, length - count + rows - first)
 
 
 def convolution_rows(taps: int) -> int:
     return REWIND + taps - 1
 
 
-def causal_convolution(x: Any, filters: Any, ring: Any, past: Any) -> Any:
+def causal_convolution(x: Any, filters: Any, rings: Any, rows: Rows) -> Any:
     """Convolves each channel of x, which is (tokens, channels), with its column of the filters.
-    `ring` has `convolution_rows` rows, and holds the input of position p in row `p % rows`."""
-    (count, _), (taps, _), rows = x.shape, filters.shape, ring.shape[0]
-    earlier = (
-        f.where(past >= n, ring[(past + rows - n) % rows], 0) for n in range(taps - 1, 0, -1)
-    )
-    padded = f.concat([*(row[None] for row in earlier), x])
-    first, *others = (padded[tap : tap + count] * filters[tap] for tap in range(taps))
-    kept = f.minimum(count, rows)
-    start = (past + count - kept) % rows
-    until_wrap = f.minimum(kept, rows - start)
-    result = sum(others, first)
-    ring[start : start + until_wrap] = x[count - kept : count - kept + until_wrap]
-    ring[: kept - until_wrap] = x[count - kept + until_wrap :]
-    return result
+    A ring has `convolution_rows` rows, and holds the input of position p in row `p % rows`."""
+    (count, channels), reach, size = x.shape, filters.shape[0] - 1, rings.shape[1]
+    _, counts, lengths, slots = (rows.sequences[:, n] for n in range(4))
+    before = (lengths - counts)[:, None] + np.arange(-reach, 0, dtype="int32")
+    held = take(rings.reshape(-1, channels), (slots[:, None] * size + before % size).reshape(-1))
+    history = f.where(before.reshape(-1, 1) >= 0, held, 0)
+    padded = f.concat([np.zeros((reach, channels), x.dtype), x])
+
+    def earlier(tap: int) -> Any:
+        at = rows.offsets + tap
+        stored = take(history, rows.sequence * reach + f.minimum(at, reach - 1))
+        return f.where(at[:, None] >= reach, padded[tap : tap + count], stored)
+
+    inputs = *map(earlier, range(reach)), x
+    first, *others = (own * filters[tap] for tap, own in enumerate(inputs))
+    put(rings, take(slots, rows.sequence) * size + rows.positions % size, x)
+    return sum(others, first)
 
 
 class Chunks(NamedTuple):
-    """The last two chunks of a sequence. Chunk c is at index `c % 2` of each array."""
+    """The last two chunks of each sequence. Chunk c is at `[slot, c % 2]` of each array."""
 
     states: Any
-    """The state at the chunk's start, indexed [chunk, *heads, key channel, value channel]."""
+    """The state at the chunk's start, with the further axes [*heads, key channel, value channel]."""
     keys: Any
-    """Indexed [chunk, *heads, token, channel], as the values are."""
+    """With the further axes [*heads, token, channel], as the values have."""
     values: Any
     log_decays: Any
 
@@ -60,7 +83,7 @@ def chunk_shapes(
 
 
 def linear_attention(
-    q: Any, k: Any, v: Any, log_decay: Any, beta: Any, chunks: Chunks, past: Any
+    q: Any, k: Any, v: Any, log_decay: Any, beta: Any, chunks: Chunks, sequences: Any
 ) -> Any:
     """Mamba-2's recurrence, or with a `beta` the gated delta rule. For each head and token:
 
@@ -70,30 +93,42 @@ def linear_attention(
     every `CHUNK`th position. Within a chunk, a token attends to the u of those before it, so
     prefill runs on the matrix instructions, and decoding reads S but seldom writes it.
     """
-    skipped = past % CHUNK
-    end = skipped + v.shape[-2]  # counted from the first chunk's start
 
-    def advance(trip: Any, result: Any) -> Any:
+    def one_sequence(number: Any, result: Any) -> Any:
+        row, count, length, slot = (sequences[number, n] for n in range(4))
+        sizes = map(as_size, (row, count, length - count, slot))
+        return _advance((q, k, v, log_decay, beta), chunks, result, *sizes)
+
+    return fori_loop(0, sequences.shape[0], one_sequence, np.zeros_like(v))
+
+
+def _advance(inputs: Any, chunks: Chunks, result: Any, *sizes: Any) -> Any:
+    """Takes one sequence's rows, a chunk at a time."""
+    (q, k, v, log_decay, beta), (row, tokens, past, slot) = inputs, sizes
+    skipped = past % CHUNK
+    end = skipped + tokens  # counted from the first chunk's start
+
+    def one_chunk(trip: Any, result: Any) -> Any:
         number, origin = past // CHUNK + trip, trip * CHUNK
-        start, first = f.maximum(skipped - origin, 0), f.maximum(origin - skipped, 0)
+        start, first = f.maximum(skipped - origin, 0), row + f.maximum(origin - skipped, 0)
         count = f.maximum(f.minimum(end - origin, CHUNK) - start, 0)
-        cond(start == 0, partial(_begin_chunk, chunks, number), lambda: None)
+        cond(start == 0, partial(_begin_chunk, chunks, slot, number), lambda: None)
         new = slice(first, first + count)
         rows = q[..., new, :], k[..., new, :], v[..., new, :], log_decay[..., new]
-        own = Chunks(*(array[number % 2] for array in chunks))
+        own = Chunks(*(array[slot, number % 2] for array in chunks))
         result[..., new, :] = _attend(own, start, *rows, None if beta is None else beta[..., new])
         return result
 
-    return fori_loop(0, (end + CHUNK - 1) // CHUNK, advance, np.zeros_like(v))
+    return fori_loop(0, (end + CHUNK - 1) // CHUNK, one_chunk, result)
 
 
-def _begin_chunk(chunks: Chunks, number: Any) -> None:
+def _begin_chunk(chunks: Chunks, slot: Any, number: Any) -> None:
     """Derives a chunk's state from the chunk before it, which is complete."""
-    state, keys, values, log_decays = (array[(number + 1) % 2] for array in chunks)
+    state, keys, values, log_decays = (array[slot, (number + 1) % 2] for array in chunks)
     totals = f.cumsum(log_decays, axis=-1)[..., None]
     last = totals[..., -1:, :]
     following = f.exp(last) * state + keys.mT @ (values * f.exp(last - totals))
-    chunks.states[number % 2] = f.where(number > 0, following, 0)
+    chunks.states[slot, number % 2] = f.where(number > 0, following, 0)
 
 
 def _attend(chunk: Chunks, start: Any, q: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> Any:

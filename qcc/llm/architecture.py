@@ -9,8 +9,6 @@ from qcc.llm.settings import LONGEST_CONTEXT, MOST_LAYERS, FileSettings, Names
 from qcc.llm.tensors import Tensors
 from qcc.support.errors import InvalidType
 
-USUAL_CONTEXT = 4096
-
 
 class Architecture(ABC):
     """Builds a model's layers from a checkpoint's settings and tensors.
@@ -39,7 +37,8 @@ class Architecture(ABC):
         """Those after the last, which predict further tokens."""
         self.layers = settings.size("block_count", most=MOST_LAYERS) - self.draft_layers * is_gguf
         self.declared_context = settings.size("context_length", most=LONGEST_CONTEXT)
-        self.context = context or min(self.declared_context, USUAL_CONTEXT)
+        self.context = context
+        """What the user asked for. A family may set another default than the model's limit."""
 
     @abstractmethod
     def decoder(self, tensors: Tensors) -> Decoder: ...

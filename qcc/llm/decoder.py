@@ -1,16 +1,20 @@
 """The step that every architecture takes: an embedding, some blocks, and a head."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import qcc
+from qcc.frontend.trace.scalars import Size
+from qcc.frontend.trace.unchecked import take
 from qcc.llm import trees
 from qcc.llm.layers import Embedding, Experts, Head, Step
-from qcc.llm.layers.step import Cache
+from qcc.llm.layers.kv_cache import CacheFormat, KvCache
+from qcc.llm.layers.step import Cache, State
 from qcc.llm.rope import Rope
 from qcc.llm.stored import Stored
 
@@ -21,10 +25,20 @@ class Decoder(NamedTuple):
     embedding: Embedding
     blocks: Sequence[Any]
     head: Head
+    draft: "Decoder | None" = None
+    """A multi-token head. From a token and the hidden state before it, it guesses the next."""
+    join: Any = None
+    """In such a head, what makes one row of those two."""
 
     @property
     def caches(self) -> tuple[Cache, ...]:
         return tuple(dict.fromkeys(trees.parts(self.blocks, Cache)))
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Caches of one window share a table of pages. None stands for no window."""
+        own = (cache.window for cache in self.caches if isinstance(cache, KvCache))
+        return tuple(dict.fromkeys(own)) or (None,)
 
     @property
     def writers(self) -> int:
@@ -46,9 +60,16 @@ class Config:
     context: int
     """The longest that it allows."""
     caches: tuple[Cache, ...]
+    windows: tuple[int | None, ...]
     work: int
     """The multiplications of a token by its blocks' weights."""
     has_experts: bool
+    is_head: bool
+    """Whether it is a multi-token head."""
+
+    @cached_property
+    def has_states(self) -> bool:
+        return any(isinstance(cache, State) for cache in self.caches)
 
     @staticmethod
     def of(model: Decoder, layers: int, declared_context: int) -> "Config":
@@ -59,31 +80,55 @@ class Config:
         work = _elements(model.blocks) - _elements([experts.mlp for experts in routed])
         work += sum(experts.router.top * _elements(experts.mlp, 2) for experts in routed)
         context = max(declared_context, reach)
-        return Config(vocabulary, hidden_size, layers, context, model.caches, work, bool(routed))
+        caches, kinds = (model.caches, model.windows), (bool(routed), model.join is not None)
+        return Config(vocabulary, hidden_size, layers, context, *caches, work, *kinds)
 
 
 def _elements(tree: Any, axes: int = 3) -> int:
     return sum(math.prod(matrix.shape[-axes:]) for matrix in trees.parts(tree, Stored))
 
 
+def inputs(model: Decoder, formats: Mapping[Cache, CacheFormat]) -> list[Any]:
+    """Returns the specs of `step`'s arguments. Every model's step has the same sizes, in the same
+    order, so that one C program can call any."""
+    tables = len(model.windows), "sequences", "width"
+    shapes = ("count",), ("sequences", 4), tables, ("last",)
+    caches = [cache.specs(formats[cache]) for cache in model.caches]
+    specs = [
+        *(qcc.Spec(shape, "int32") for shape in shapes),
+        Size("capacity"),
+        Size("slots"),
+        caches,
+    ]
+    hidden = qcc.Spec(("count", model.embedding.table.weight.shape[1]), "float32")
+    return [*specs, hidden] if model.join else specs
+
+
 def step(
-    model: Decoder, for_gpu: bool, tokens: Any, cache: Sequence[Any], past: Any, last: Any
-) -> Any:
-    """Appends tokens to the `past` ones in the cache, and returns logits for the `last` few. A GPU
-    also returns the likeliest of those, and their tokens."""
-    count, vocabulary = tokens.shape[0], model.embedding.table.weight.shape[0]
+    model: Decoder, formats: Mapping[Cache, CacheFormat], for_gpu: bool, gives_hidden: bool,
+    tokens: Any, sequences: Any, pages: Any, wanted: Any, capacity: Any, slots: Any,
+    cache: Sequence[Any], hidden: Any = None,
+) -> Any:  # fmt: skip
+    """Appends tokens to some sequences, and returns logits for the `wanted` rows. A GPU also
+    returns the likeliest of those, and their tokens. The hidden states come last, if a multi-token
+    head needs them."""
+    vocabulary = model.embedding.table.weight.shape[0]
     known = qcc.clip(tokens, 0, vocabulary - 1)
     if for_gpu:  # an id that is no token gives NaN, since an error would make the host wait
         x = qcc.where((known == tokens)[:, None], model.embedding(known), np.nan)
     else:
         x = model.embedding(tokens)
-    given = Step(known, past, past + count, dict(zip(model.caches, cache, strict=True)), for_gpu)
+    x = model.join(x, hidden) if model.join else x
+    tables = {window: pages[number] for number, window in enumerate(model.windows)}
+    arrays = dict(zip(model.caches, cache, strict=True))
+    given = Step(known, sequences, tables, arrays, formats, for_gpu)
     for block in model.blocks[: model.writers]:
         x = block(x, given)
     # What follows the last write to a cache matters only for the rows whose logits are wanted.
-    first = qcc.as_size(count - last)
-    x, given = x[first:], replace(given, tokens=known[first:], past=past + first)
+    x, given = take(x, wanted), given.only(wanted)
     for block in model.blocks[model.writers :]:
         x = block(x, given)
-    logits = model.head(x)
-    return (logits, *qcc.top_k(logits, min(LIKELIEST, vocabulary))) if for_gpu else logits
+    results = [logits := model.head(x)]
+    results += qcc.top_k(logits, min(LIKELIEST, vocabulary)) if for_gpu else ()
+    results += [model.head.norm(x)] if gives_hidden else []
+    return tuple(results) if len(results) > 1 else logits

@@ -1,116 +1,162 @@
-"""The loop that generates tokens, and the text that is made of them."""
+"""The loop that generates one answer, as a coroutine, and the driver that runs many together."""
 
 import time
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from collections.abc import Collection, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TypeVar
 
-from qcc.llm.prompt_lookup import PromptLookupDrafter
-from qcc.llm.sampling import Logits, Sampler
+from qcc.llm.batching.jobs import Job
+from qcc.llm.drafting.drafter import Request
+from qcc.llm.drafting.speculation import Speculation
+from qcc.llm.sampling import Logprobs, Sampler, whole
 from qcc.llm.session import Session
-from qcc.llm.text.tokenizer import Stream, Unspoken, checked_tokens
-from qcc.support.errors import InvalidType, InvalidValue
+from qcc.llm.text.answer import Answer
+from qcc.support.errors import InvalidValue
+
+T = TypeVar("T")
+Coroutine = Generator[Request | T]
+"""It yields its results, and a request whenever it needs a step."""
 
 
 @dataclass
 class Statistics:
     prompt_tokens: int = 0
     reused_tokens: int = 0
-    """Those of the prompt that the session already held."""
+    """Those of the prompt that a session already held."""
     prompt_seconds: float = 0
     tokens: int = 0
     seconds: float = 0
     steps: int = 0
     """After the prompt. There are fewer than tokens where guesses were right."""
+    drafted_tokens: int = 0
     end: str | None = None
     """Why it ended: "stop", "max_tokens" or "context"."""
+    logprobs: list[Logprobs] = field(default_factory=list[Logprobs])
+    """One for each token, if they were asked for."""
 
 
-def tokens(
-    session: Session, prompt: Sequence[int], sample: Sampler, limit: int | None,
-    ends: Collection[int], guess: bool, statistics: Statistics,
-) -> Generator[int]:  # fmt: skip
-    """Yields tokens. Whenever it pauses, the session holds the prompt and all but the last of them,
-    as it would with no guesses."""
-    room, started = session.context + 1 - len(prompt), time.perf_counter()
-    limit, cause = (room, "context") if limit is None or limit > room else (limit, "max_tokens")
-    statistics.reused_tokens = session.shared_prefix(prompt)
-    logits, drafter = session.resume(prompt), PromptLookupDrafter(prompt)
-    statistics.prompt_tokens, statistics.prompt_seconds = len(prompt), time.perf_counter() - started
-    started, ahead, drafted = time.perf_counter(), list[tuple[int, Logits]](), 0
-    history = list(prompt)
-    while statistics.tokens < limit:
-        token = sample(logits, history)
-        if token in ends:
-            statistics.end = "stop"
-            return
-        statistics.tokens, statistics.seconds = statistics.tokens + 1, time.perf_counter() - started
-        version = session.version
-        yield token
-        if session.version != version:
-            raise InvalidValue("the session was changed while it was generating")
-        history.append(token)
-        drafter.append(token)
-        if statistics.tokens == limit:
-            break
-        if not ahead or ahead[0][0] != token:
-            drafter.report(drafted, drafted - len(ahead))
-            draft = drafter.draft(limit - statistics.tokens - 1) if guess else []
-            rows = session.preview([token, *draft], 1 + len(draft))
-            ahead = list(zip([token, *draft], rows, strict=True))
-            drafted, statistics.steps = len(draft), statistics.steps + 1
-        session.accept(token)
-        logits = ahead.pop(0)[1]
-    statistics.end = cause
+@dataclass
+class Generation:
+    session: Session
+    prompt: list[int]
+    sampler: Sampler
+    speculation: Speculation
+    statistics: Statistics
+    max_tokens: int | None = None
+    ends: Collection[int] = ()
+    logprobs: int | None = None
+    hidden_rows: int = 1
+    """For how many of the prompt's last tokens the drafters want hidden states."""
+
+    def tokens(self) -> Coroutine[int]:
+        """Whenever it pauses at a token, the session holds the prompt and all but the last of
+        them, as it would with no guesses."""
+        session, noted, room = (
+            self.session,
+            self.statistics,
+            self.session.context + 1 - len(self.prompt),
+        )
+        limit = room if self.max_tokens is None else min(self.max_tokens, room)
+        job = yield from self._read_prompt()
+        started, draft, row = time.perf_counter(), list[int](), job.wanted - 1
+        while noted.tokens < limit:
+            token = self.sampler(job.logits[row])
+            if token in self.ends:
+                noted.end = "stop"
+                return
+            if self.logprobs is not None:
+                noted.logprobs.append(Logprobs.of(whole(job.logits[row]), token, self.logprobs))
+            noted.tokens, noted.seconds = noted.tokens + 1, time.perf_counter() - started
+            version = session.version
+            yield token
+            if session.version != version:
+                raise InvalidValue("the session was changed while it was generating")
+            if noted.tokens == limit:
+                break
+            self.sampler.accept(token)
+            self.speculation.append(token, job.hidden[row] if job.hidden else None)
+            with session.exclusive():
+                if draft and draft.pop(0) == token:
+                    row += 1
+                else:
+                    job.logits.clear()  # or a GPU would fetch them
+                    draft = yield from self.speculation.draft(limit - noted.tokens - 1)
+                    job, row = session.preview([token, *draft], 1 + len(draft)), 0
+                    yield Request(session.scheduler, job)
+                    noted.steps, noted.drafted_tokens = (
+                        noted.steps + 1,
+                        noted.drafted_tokens + len(draft),
+                    )
+                session.accept(1)
+        noted.end = "max_tokens" if limit == self.max_tokens else "context"
+
+    def _read_prompt(self) -> Generator[Request, None, Job]:
+        session, prompt, noted, started = (
+            self.session,
+            self.prompt,
+            self.statistics,
+            time.perf_counter(),
+        )
+        self.sampler.start(prompt)
+        with session.exclusive():
+            new = prompt[(past := session.shared_prefix(prompt)) :]
+            job = session.preview(new, min(self.hidden_rows, len(new)), past)
+            yield Request(session.scheduler, job)
+            session.accept(len(new))
+        self.speculation.start(prompt, job.hidden)
+        noted.prompt_tokens, noted.reused_tokens = len(prompt), max(len(prompt) - job.computed, 0)
+        noted.prompt_seconds = time.perf_counter() - started
+        return job
+
+    def text(self, answer: Answer) -> Coroutine[str]:
+        with closing(self.tokens()) as items:
+            for item in items:
+                if ready := item if isinstance(item, Request) else answer.push(item):
+                    yield ready
+                if answer.is_stopped:
+                    break
+        rest = answer.finish()
+        self.statistics.end = "stop" if answer.is_stopped else self.statistics.end
+        if rest:
+            yield rest
 
 
-def checked_stops(stop: Any, vocabulary: int) -> tuple[list[str], set[int]]:
-    """Returns the strings and the tokens that end an answer."""
-    given = [stop] if isinstance(stop, str | Integral) else [] if stop is None else stop
-    if not isinstance(given, Collection) or not all(isinstance(s, str | Integral) for s in given):
-        raise InvalidType(f"stop is a string, a token or a list of those, got {stop!r:.60}")
-    if "" in given:
-        raise InvalidValue("a stop string cannot be empty")
-    return [s for s in given if isinstance(s, str)], set(
-        checked_tokens([n for n in given if not isinstance(n, str)], vocabulary)
-    )
+def together(coroutines: Iterable[Coroutine[T]], most: int) -> Generator[tuple[int, T | None]]:
+    """Runs up to so many at once, in shared steps. Yields each result with its coroutine's number,
+    and None when one has ended."""
+    later = enumerate(coroutines)
+    running, requests = dict[int, Coroutine[T]](), dict[int, Request]()
+    try:
+        while True:
+            running.update(islice(later, most - len(running)))
+            if not running:
+                return
+            count = len(running)
+            for number in [number for number in running if number not in requests]:
+                for item in running[number]:
+                    if isinstance(item, Request):
+                        requests[number] = item
+                        break
+                    yield number, item
+                else:
+                    del running[number]
+                    yield number, None
+            if len(running) == count:  # or else others can join first
+                _run_some(list(requests.values()))
+                requests = {n: own for n, own in requests.items() if not own.job.is_done}
+    finally:
+        for coroutine in running.values():
+            coroutine.close()
 
 
-def text(
-    ids: Iterable[int], stream: Stream, stops: Sequence[str], statistics: Statistics
-) -> Generator[str]:
-    """Yields the text before the first stop string. What may be the start of one is held back."""
-
-    def pieces() -> Iterator[str]:
-        yield from map(stream.push, ids)
-        yield stream.flush()
-
-    pending: list[str] = []  # characters, and the texts of special tokens
-    for piece in pieces():
-        pending += [piece] if isinstance(piece, Unspoken) else piece
-        matches = [_match(pending, stop) for stop in stops]
-        if found := [at for at, is_whole in matches if is_whole]:
-            pending, statistics.end = pending[: min(found)], "stop"
-            break
-        end = min((at for at, _ in matches), default=len(pending))
-        if ready := _spoken(pending[:end]):
-            yield ready
-        del pending[:end]
-    if rest := _spoken(pending):
-        yield rest
+def _run_some(requests: list[Request]) -> None:
+    """Drafts go first, so that all sequences then share the model's step."""
+    scheduler = max(requests, key=lambda request: request.is_draft).scheduler
+    scheduler.run([request.job for request in requests if request.scheduler is scheduler], any)
 
 
-def _spoken(pending: Sequence[str]) -> str:
-    return "".join(item for item in pending if not isinstance(item, Unspoken))
-
-
-def _match(pending: Sequence[str], stop: str) -> tuple[int, bool]:
-    """Returns where a stop string starts, or may yet, and whether all of it is there. It sees only
-    those special tokens that it spells out."""
-    seen = ["" if isinstance(item, Unspoken) and item not in stop else item for item in pending]
-    for at in (at for at, item in enumerate(seen) if item):
-        rest = "".join(seen[at:])
-        if rest.startswith(stop) or stop.startswith(rest):
-            return at, len(rest) >= len(stop)
-    return len(pending), False
+def alone(coroutine: Coroutine[T]) -> Generator[T]:
+    with closing(together([coroutine], 1)) as results:
+        yield from (result for _, result in results if result is not None)

@@ -46,13 +46,17 @@ def format_for(matrix: Stored, asked: str | None, layers: int) -> str | None:
     return named.for_width(asked, matrix.shape[-1])
 
 
-def with_weights(model: Decoder, asked: str | None, precision: str, layers: int) -> Decoder:
+def with_weights(
+    model: Decoder, asked: str | None, precision: str, layers: int, only_floats: bool = False
+) -> Decoder:
     """Returns the model with arrays and `Weight`s in the place of what is stored."""
     matrices = list(dict.fromkeys(trees.parts(model, Stored)))
     is_large = sum(np.prod(matrix.shape) for matrix in matrices) >= _FEWEST_SPILLED_WEIGHTS
 
     def read(matrix: Stored) -> Matrix:
-        value = _rounded(matrix.read(), format_for(matrix, asked, layers))
+        value = matrix.read()
+        if not (only_floats and isinstance(value, Weight)):
+            value = _rounded(value, format_for(matrix, asked, layers))
         keep = _spilled if is_large else np.ascontiguousarray
         if isinstance(value, Weight):
             return replace(value, tensors=tuple(keep(np.asarray(t)) for t in value.tensors))

@@ -1,16 +1,21 @@
 """Picks a token from logits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qcc.llm.distribution import Distribution, checked_top, drawn
+from qcc.llm.text.tokenizer import checked_tokens
 from qcc.support.errors import InvalidType, InvalidValue
-from qcc.symbolic.dtypes import F64, Array
+from qcc.symbolic.dtypes import F32, F64, Array
 
-_FIRST_CANDIDATES = 256
+_UNIFORMS = 64
+"""For one token. After half as many rejections, the nucleus has little but the best token."""
+_LARGEST = 1e30
 
 
 class Likeliest(NamedTuple):
@@ -24,6 +29,10 @@ class Likeliest(NamedTuple):
 Logits = Array | Likeliest
 
 
+def whole(logits: Logits) -> Array:
+    return logits.whole() if isinstance(logits, Likeliest) else logits
+
+
 def checked_count(value: Any, name: str, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InvalidType(f"{name} must be an integer, got {value!r:.60}")
@@ -32,86 +41,139 @@ def checked_count(value: Any, name: str, least: int = 0) -> int:
     return int(value)
 
 
-def _checked_number(value: Any, name: str, default: float, most: float) -> float:
+def _checked_number(value: Any, name: str, default: float, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real | None):
         raise InvalidType(f"{name} must be a number, got {value!r:.60}")
-    if not 0 <= (number := default if value is None else float(value)) <= most or math.isinf(
-        number
-    ):
-        allowed = f"from 0 to {most}" if most < math.inf else "finite, and not negative"
+    number = default if value is None else float(value)
+    if not least <= number <= most or number == math.inf:
+        allowed = f"from {least} to {most}" if most < math.inf else "finite, and not negative"
         raise InvalidValue(f"{name} must be {allowed}, got {value}")
     return number
 
 
+def _checked_bias(given: Any, vocabulary: int) -> tuple[Array, Array]:
+    if not isinstance(given, Mapping):
+        raise InvalidType(f"logit_bias is a dict from tokens to numbers, got {given!r:.60}")
+    biases = [_checked_number(x, "a logit's bias", 0, -math.inf, _LARGEST) for x in given.values()]
+    if biases and biases.count(-math.inf) == vocabulary:
+        raise InvalidValue("logit_bias rules out every token")
+    with np.errstate(over="ignore"):
+        return np.array(checked_tokens(given, vocabulary), np.intp), np.array(biases, F32)
+
+
 class Sampler:
-    """Applies the repetition penalty, the temperature, top-k, top-p and min-p, as transformers
-    does. It draws one number for each token, so a seed gives one text however the logits were
-    batched."""
+    """Applies the biases, the penalties, the temperature, top-k, top-p and min-p, in that order.
+
+    Each place in the answer has random numbers of its own. So a seed gives one text, however the
+    logits were batched, and a draft that samples with those numbers tends to agree.
+    """
 
     def __init__(
-        self, temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any,
-        repetition_penalty: Any = None,
+        self, vocabulary: int, *, temperature: Any = None, top_k: Any = None, top_p: Any = None,
+        min_p: Any = None, seed: Any = None, repetition_penalty: Any = None,
+        presence_penalty: Any = None, frequency_penalty: Any = None, logit_bias: Any = None,
     ):  # fmt: skip
-        self._penalty = _checked_number(repetition_penalty, "repetition_penalty", 1, math.inf)
-        if not self._penalty:
+        self._repetition = _checked_number(repetition_penalty, "repetition_penalty", 1, 0, math.inf)
+        if not self._repetition:
             raise InvalidValue("repetition_penalty must be positive, and 1 is none")
-        self._temperature = _checked_number(temperature, "temperature", 0, math.inf)
-        self._top_k = 0 if top_k is None else checked_count(top_k, "top_k")
-        self._top_p, self._min_p = (
-            _checked_number(top_p, "top_p", 1, 1),
-            _checked_number(min_p, "min_p", 0, 1),
+        self._presence, self._frequency = (
+            _checked_number(value, f"{name}_penalty", 0, -_LARGEST, _LARGEST)
+            for name, value in (("presence", presence_penalty), ("frequency", frequency_penalty))
         )
+        self._biased, self._biases = _checked_bias(logit_bias or {}, vocabulary)
+        self.temperature = _checked_number(temperature, "temperature", 0, 0, math.inf)
+        self._top_k = 0 if top_k is None else checked_count(top_k, "top_k")
+        self._top_p = _checked_number(top_p, "top_p", 1, 0, 1)
+        self._min_p = _checked_number(min_p, "min_p", 0, 0, 1)
         seed = None if seed is None else checked_count(seed, "seed")
-        self._random = np.random.default_rng(seed) if self._temperature else None
+        self._random = np.random.default_rng(seed) if self.temperature else None
+        self._uniforms: list[list[float]] = []
+        """For the next token, and for some after it."""
+        self._seen, self._counts = np.empty(0, np.intp), np.empty(0, F32)
+        """The distinct tokens so far, if there is a penalty, and how often the answer has each."""
+        self._is_penalized = self._repetition != 1 or bool(self._presence or self._frequency)
+        self._raises = self._repetition < 1 or min(self._presence, self._frequency) < 0
 
-    def __call__(self, logits: Logits, earlier: Sequence[int] = ()) -> int:
-        if not isinstance(logits, Likeliest):
-            return self._pick(self._penalized(logits, earlier))
-        needed = 1 if self._random is None else self._top_k
-        seen = np.flatnonzero(np.isin(logits.tokens, earlier)) if self._penalty != 1 else ()
-        values, order = self._penalized(logits.values, seen), logits.tokens.argsort()
-        # The others are no larger than the last of these, unless the penalty raises them.
-        if needed and self._penalty >= 1 and np.count_nonzero(values > logits.values[-1]) >= needed:
-            if np.isfinite(values[0]):
-                return int(logits.tokens[order[self._pick(values[order])]])
-        return self(logits.whole(), earlier)
+    def start(self, prompt: Iterable[int]) -> None:
+        if self._repetition != 1:
+            self._seen = np.array(list(Counter(prompt)), np.intp)
+            self._counts = np.zeros(len(self._seen), F32)
 
-    def _penalized(self, logits: Array, seen: Sequence[int] | Array) -> Array:
-        if self._penalty == 1:
-            return logits
-        logits, places = logits.copy(), np.array(seen, np.intp)
-        own = logits[places]
-        logits[places] = np.where(own < 0, own * self._penalty, own / self._penalty)
-        return logits
+    def accept(self, token: int) -> None:
+        del self._uniforms[:1]
+        if self._is_penalized:
+            if token not in self._seen:
+                self._seen, self._counts = (
+                    np.append(self._seen, token),
+                    np.pad(self._counts, (0, 1)),
+                )
+            self._counts[self._seen == token] += 1
 
-    def _pick(self, logits: Array) -> int:
-        if not math.isfinite(top := logits[best := int(logits.argmax())]):
-            raise InvalidValue(f"the model gave a logit of {top}, so its weights may be damaged")
-        if self._random is None:
+    def __call__(self, logits: Logits, ahead: int = 0) -> int:
+        """Returns the next token, or a guess at one that lies further `ahead`."""
+        if isinstance(logits, Likeliest):
+            return self._of_likeliest(logits, ahead)
+        if not (self._random or self._is_penalized or len(self._biased)):
+            checked_top(logits[best := int(logits.argmax())])
             return best
-        with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((logits - top) / np.float32(max(self._temperature, 1e-30)))
-        tokens = self._candidates(logits, weights)
-        totals = np.cumsum(weights[tokens], dtype=F64)
-        return int(tokens[totals[:-1].searchsorted(self._random.random() * totals[-1], "right")])
+        distribution = Distribution(logits, self.temperature)
+        distribution.logits[self._biased] += self._biases
+        self._penalize(distribution.logits, self._seen, self._counts)
+        distribution.settle()
+        if not self._random:
+            return distribution.best
+        if not self._top_k:
+            return distribution.draw(self._top_p, self._min_p, iter(self._uniforms_at(ahead)))
+        tokens = distribution.largest(self._top_k)
+        return self._among(tokens, distribution.weights(distribution.logits[tokens]), ahead)
 
-    def _candidates(self, logits: Array, weights: Array) -> Array:
-        if not self._top_k and self._top_p == 1:
-            return np.flatnonzero(weights >= self._min_p if self._min_p else weights)
-        tokens = _largest(logits, self._top_k or _FIRST_CANDIDATES)
-        needed = self._top_p * (weights[tokens] if self._top_k else weights).sum(dtype=F64)
-        while (
-            weights[tokens].sum(dtype=F64) < needed
-            and not self._top_k
-            and len(tokens) < len(logits)
-        ):
-            tokens = _largest(logits, 16 * len(tokens))
-        tokens = tokens[: np.cumsum(weights[tokens], dtype=F64).searchsorted(needed) + 1]
-        return tokens[weights[tokens] >= self._min_p]
+    def _of_likeliest(self, logits: Likeliest, ahead: int) -> int:
+        """The other logits are no larger than the last of these, unless something raises them."""
+        needed, values = self._top_k if self._random else 1, logits.values.copy()
+        _, places, seen = np.intersect1d(logits.tokens, self._seen, return_indices=True)
+        self._penalize(values, places, self._counts[seen])
+        has_enough = needed and np.count_nonzero(values > logits.values[-1]) >= needed
+        if not has_enough or self._raises or len(self._biased) or not np.isfinite(values[0]):
+            return self(logits.whole(), ahead)
+        order = np.lexsort((logits.tokens, -values))[:needed]
+        if not self._random:
+            return int(logits.tokens[order[0]])
+        weights = Distribution(values, self.temperature).settle().weights(values[order])
+        return self._among(logits.tokens[order], weights, ahead)
+
+    def _penalize(self, logits: Array, places: Array, counts: Array) -> None:
+        if self._is_penalized:
+            own = logits[places]
+            own = np.where(own < 0, own * self._repetition, own / self._repetition)
+            logits[places] = own - (
+                counts * self._frequency + (counts > 0) * F32.type(self._presence)
+            )
+
+    def _among(self, tokens: Array, weights: Array, ahead: int) -> int:
+        """Samples from the best tokens, which are in order."""
+        totals = np.cumsum(weights, dtype=F64)
+        nucleus = weights[: totals.searchsorted(self._top_p * totals[-1]) + 1]
+        return int(tokens[drawn(nucleus[nucleus >= self._min_p], self._uniforms_at(ahead)[0])])
+
+    def _uniforms_at(self, ahead: int) -> list[float]:
+        assert self._random is not None
+        while len(self._uniforms) <= ahead:
+            self._uniforms.append(self._random.random(_UNIFORMS).tolist())
+        return self._uniforms[ahead]
 
 
-def _largest(logits: Array, count: int) -> Array:
-    """Returns the best tokens in order, without sorting the whole vocabulary."""
-    least = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
-    tokens = np.flatnonzero(logits >= least)
-    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+class Logprobs(NamedTuple):
+    """The model's own log-probabilities at one place, before any bias, penalty or temperature."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+    """Those of the likeliest tokens, in order."""
+
+    @staticmethod
+    def of(logits: Array, token: int, count: int) -> "Logprobs":
+        distribution = Distribution(logits).settle()
+        normalizer = distribution.top + math.log(distribution.total())
+        best = distribution.largest(count).tolist() if count else []
+        top = {own: float(logits[own]) - normalizer for own in best}
+        return Logprobs(token, float(logits[token]) - normalizer, top)

@@ -1,17 +1,15 @@
-"""One sequence of tokens, and its cache."""
+"""One sequence of tokens, as its user sees it."""
 
-import math
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator
+from collections.abc import Sequence as Of
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from qcc import targets
-from qcc.api.program import Program
-from qcc.llm.caches import CpuCache, GpuCache
-from qcc.llm.decoder import Config
-from qcc.llm.rewinding import Rewinder
-from qcc.llm.sampling import Logits, checked_count
+from qcc.llm.batching.jobs import Job
+from qcc.llm.batching.scheduler import Scheduler
+from qcc.llm.batching.sequence import common_prefix
+from qcc.llm.sampling import checked_count
 from qcc.llm.text.tokenizer import checked_tokens
 from qcc.support.arrays import aligned_empty
 from qcc.support.errors import InvalidValue
@@ -21,29 +19,54 @@ from qcc.symbolic.dtypes import F32, Array
 class Session:
     """`Model.session` makes these. Each serves one thread at a time, and `copy.copy` forks it."""
 
-    def __init__(self, program: Program, config: Config, context: int):
-        self.program, self.context, self._config = program, context, config
-        self._tokens: list[int] = []
-        self._lock = threading.RLock()
+    def __init__(self, scheduler: Scheduler, context: int, saves: bool = True):
+        self.scheduler, self.program, self.context = scheduler, scheduler.program, context
+        self._sequence, self._length = scheduler.sequence(saves), 0
+        """The sequence may have more tokens than the session: those that were only previewed."""
+        self._lock = threading.Lock()
         self.version = 0
         """Counts the changes, so that a generator can tell that another has used the session."""
-        kind = GpuCache if targets.find(program.target).is_gpu else CpuCache
-        self._cache: Any = kind(program, config, context)
-        self._rewinder = Rewinder(self._cache)
+        self.companion: Session | None = None
+        """The same text in a smaller model, which drafts."""
 
     def __copy__(self) -> "Session":
-        fork = Session(self.program, self._config, self.context)
-        with self._exclusive():
-            fork._cache.copy_from(self._cache, self.length, self._rewinder.spans)
-            fork._rewinder.copy_from(self._rewinder)
-            fork._tokens = self.tokens
+        fork = Session(self.scheduler, self.context)
+        with self.exclusive(), self.scheduler.lock:
+            fork._sequence.tokens, fork._length = self.tokens, self._length
+            fork._sequence.adopt(self._sequence, self._length)
         return fork
 
     def __deepcopy__(self, _: object) -> "Session":
         return self.__copy__()
 
+    def __repr__(self) -> str:
+        return f"<qcc.llm.Session with {self.length} of {self.context} tokens>"
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._sequence.tokens[: self._length]
+
+    def rewind(self, length: int) -> None:
+        """Forgets all but the first tokens."""
+        if checked_count(length, "length") > self.length:
+            raise InvalidValue(f"cannot rewind to {length} tokens, since there are {self.length}")
+        with self.exclusive():
+            self._replace(int(length), [])
+
+    def feed(self, ids: Any, *, all_logits: bool = False) -> Array:
+        """Appends tokens, and returns the logits of the last, or a row of them for each. If it is
+        refused or interrupted, the session stays as it was."""
+        logits = feed_all([self], [ids], all_logits)
+        return logits if all_logits else logits[0]
+
+    # The rest is not public.
+
     @contextmanager
-    def _exclusive(self) -> Generator[None]:
+    def exclusive(self) -> Generator[None]:
         if not self._lock.acquire(blocking=False):
             raise InvalidValue("another thread is using this session; give each thread its own")
         try:
@@ -51,80 +74,26 @@ class Session:
         finally:
             self._lock.release()
 
-    def __repr__(self) -> str:
-        return f"<qcc.llm.Session with {self.length} of {self.context} tokens>"
+    def _replace(self, past: int, tokens: list[int]) -> None:
+        with self.scheduler.lock:
+            self._length, self.version = past, self.version + 1
+            self._sequence.replace(past, tokens)
 
-    @property
-    def length(self) -> int:
-        return len(self._tokens)
+    def preview(
+        self, tokens: list[int], wanted: int, past: int | None = None, **fields: Any
+    ) -> Job:
+        """Returns the job that computes tokens past the session's length, or after its first
+        few."""
+        self._replace(self._length if past is None else past, tokens)
+        return Job(self._sequence, wanted, **fields)
 
-    @property
-    def tokens(self) -> list[int]:
-        return list(self._tokens)
-
-    def rewind(self, length: int) -> None:
-        """Forgets all but the first tokens."""
-        if checked_count(length, "length") > self.length:
-            raise InvalidValue(f"cannot rewind to {length} tokens, since there are {self.length}")
-        with self._exclusive():
-            del self._tokens[length:]
-            self.version += 1
-
-    def feed(self, ids: Any, *, all_logits: bool = False) -> Array:
-        """Appends tokens, and returns the logits of the last, or a row of them for each. If it is
-        refused or interrupted, the session stays as it was."""
-        with self._exclusive():
-            tokens = self.tokens_that_fit(ids, self.length)
-            logits = self._logits(len(tokens) if all_logits else 1)
-            for start, end in self._steps(len(tokens)):
-                out = logits[start:end] if all_logits else logits[: int(end == len(tokens))]
-                self._cache.step(tokens[start:end], self.length + start, out)
-            self.accept(*tokens)
-        return logits if all_logits else logits[0]
-
-    def _steps(self, count: int) -> Iterator[tuple[int, int]]:
-        """Yields the bounds of the steps that feed so many tokens. If the cache has forgotten some
-        of the session's own, it first feeds those again."""
-        self.version += 1
-        position, no_logits = self._rewinder.resume(self.length), self._logits(0)
-        for start, end in self._chunks(position, self.length):
-            self._cache.step(self._tokens[start:end], start, no_logits)
-        self._rewinder.before_feeding(count)
-        for start, end in self._chunks(self.length, self.length + count):
-            yield start - self.length, end - self.length
-
-    def _chunks(self, first: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Cuts positions into steps of about one length. The caller takes each in turn."""
-        count = math.ceil((stop - first) / self._cache.chunk)
-        size = math.ceil((stop - first) / count) if count else 1
-        for start in range(first, stop, size):
-            end = min(start + size, stop)
-            self._rewinder.before_step(end)
-            yield start, end
-            self._rewinder.after_step(end)
-
-    def _logits(self, rows: int) -> Array:
-        return aligned_empty((rows, self._config.vocabulary), F32)
-
-    # The rest serves `generation`, and is not public.
-
-    def preview(self, tokens: Sequence[int], last: int) -> Sequence[Logits]:
-        """Returns the logits of the last few tokens, and fills the cache past the session's
-        length."""
-        rows: list[Logits] = []
-        with self._exclusive():
-            for start, end in self._steps(len(tokens)):
-                wanted = min(max(end - (len(tokens) - last), 0), end - start)
-                rows += self._cache.step_to_sample(tokens[start:end], self.length + start, wanted)
-        return rows
-
-    def accept(self, *tokens: int) -> None:
+    def accept(self, count: int) -> None:
         """Appends the next of the tokens that were previewed."""
-        self._tokens += tokens
+        self._length += count
 
     def tokens_that_fit(self, ids: Any, past: int) -> list[int]:
         """Returns the ids as a list, if they are tokens that fit after `past` others."""
-        tokens = checked_tokens(ids, self._config.vocabulary)
+        tokens = checked_tokens(ids, self.scheduler.config.vocabulary)
         if not tokens:
             raise InvalidValue("there are no tokens to feed")
         if past + len(tokens) > self.context:
@@ -134,16 +103,24 @@ class Session:
             )
         return tokens
 
-    def shared_prefix(self, tokens: Sequence[int]) -> int:
+    def shared_prefix(self, tokens: list[int]) -> int:
         """Returns how many of these tokens need not be fed again. The last always must."""
-        pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
-        return next((n for n, (old, new) in pairs if old != new), min(self.length, len(tokens) - 1))
+        return min(common_prefix(self._sequence.tokens, tokens), self._length, len(tokens) - 1)
 
-    def resume(self, ids: Sequence[int]) -> Logits:
-        """Makes the session hold just these tokens, and returns the logits of the last."""
-        with self._exclusive():
-            tokens = self.tokens_that_fit(ids, 0)
-            self.rewind(self.shared_prefix(tokens))
-            (logits,) = self.preview(new := tokens[self.length :], 1)
-            self.accept(*new)
-        return logits
+
+def feed_all(sessions: Of[Session], ids: Of[Any], all_logits: bool = False) -> Array:
+    """Feeds each of one model's sessions, or else none. Returns their logits in one array."""
+    with ExitStack() as locks:
+        for session in sessions:
+            locks.enter_context(session.exclusive())
+        lists = [s.tokens_that_fit(own, s.length) for s, own in zip(sessions, ids, strict=True)]
+        counts, scheduler = [len(own) if all_logits else 1 for own in lists], sessions[0].scheduler
+        logits, jobs = aligned_empty((sum(counts), scheduler.config.vocabulary), F32), list[Job]()
+        free = logits
+        for session, tokens, count in zip(sessions, lists, counts, strict=True):
+            jobs.append(session.preview(tokens, count, out=free[:count]))
+            free = free[count:]
+        scheduler.run(jobs)
+        for session, tokens in zip(sessions, lists, strict=True):
+            session.accept(len(tokens))
+    return logits

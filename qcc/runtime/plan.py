@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from qcc.runtime import abi
-from qcc.runtime.signature import Signature
 from qcc.support.errors import Error, InvalidIndex, InvalidValue, OutOfMemory
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.shapes import MAX_ELEMENTS
@@ -170,27 +169,6 @@ def heap_bases(steps: Sequence[Step]) -> list[int]:
     found = {step.base for step in walk(steps) if isinstance(step, Reserve)}
     swaps = (step for step in walk(steps) if isinstance(step, Swap))
     return sorted(found.union(*((step.first, step.second) for step in swaps)))
-
-
-def kernel_sizes(steps: Sequence[Step], signature: Signature) -> list[str]:
-    """Returns the size arguments that decide no launch, and that only kernels read. On a GPU each
-    may be passed as minus its address instead, so that it can change between a graph's replays."""
-    needed: list[Expr] = []
-    for step in walk(steps):
-        if isinstance(step, Launch):
-            needed += [step.tasks, *(buffer.offset for buffer in step.buffers)]
-            needed += [size for view in step.maps for size in (*view.sizes, *view.strides)]
-        elif isinstance(step, When):
-            needed += step.predicates
-        elif isinstance(step, Clear):
-            needed += [step.buffer.offset, step.bytes]
-        elif isinstance(step, Check):
-            needed.append(step.flag.offset)
-        else:
-            return []
-    names = {name for value in needed for name in _names(value)}
-    names |= {name for array in signature.inputs for size in array.shape for name in _names(size)}
-    return [item.size for item in signature.size_arguments if item.size not in names]
 
 
 def first_wait(steps: Sequence[Step]) -> Read | Check | None:

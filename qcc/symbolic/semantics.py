@@ -6,7 +6,7 @@ built. It assumes valid operands: its callers refuse what `qcc.require` would.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -237,6 +237,19 @@ def _attention(op: Instance) -> Array:
     return dtypes.cast(result, op.dtype)
 
 
+def _paged_attention(op: Instance) -> Array:
+    q, k, v, scale, pages, spans, *others = op.arrays
+    if steps := [other[..., None] for other in others if other.ndim == 3]:
+        k, v = k * steps[0].astype(F64), v * steps[1].astype(F64)
+    others, result = [a for a in others if a.ndim < 3], np.zeros(op.extents, op.dtype)
+    for table, (first, count, length) in zip(pages.clip(0, len(k) - 1), spans.clip(0), strict=True):
+        own = (np.concatenate([x[0, :, :0], *x[table]], 1)[:, :length] for x in (k, v))
+        arrays, fields = (q[:, first:][:, :count], *own, scale, *others), {"causal": True}
+        sequence = replace(op, arrays=arrays, fields={**op.fields, **fields})
+        result[:, first:][:, :count] = _attention(sequence)
+    return result
+
+
 MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "cast": lambda op: dtypes.cast(op.source, op.dtype),
     "bitcast": lambda op: op.source.view(op.dtype),
@@ -251,6 +264,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "norm": _norm,
     "softmax": _softmax,
     "attention": _attention,
+    "paged_attention": _paged_attention,
     "transpose": lambda op: op.source.transpose(op.fields["order"]),
     "reshape": lambda op: op.source.reshape(op.extents),
     "broadcast": lambda op: np.broadcast_to(op.source, op.extents),

@@ -167,6 +167,14 @@ DEEPEST_ON_ANY_TARGET, DEEPEST_ATTENTION = 256, 1024
 """The largest heads whose blocks fit in a GPU's shared memory, and that the op takes at all."""
 
 
+PAGE_UNIT = 16
+"""A page of keys is a multiple of the shortest block of keys."""
+
+
+def is_page_size(size: Expr) -> bool:
+    return bool(size.constant) and size.divisor % PAGE_UNIT == 0
+
+
 def is_attention_depth(size: Expr, deepest: int = DEEPEST_ON_ANY_TARGET) -> bool:
     return size.constant in range(1, deepest + 1)
 

@@ -265,7 +265,7 @@ WORDS, HALVES = np.zeros((4, 8), np.int32), np.ones((1, 8), "f2")
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: formats.from_gguf(np.zeros((2, 18), "u1"), "Q2_K"), "'Q2_K' is not supported"),
+        (lambda: formats.from_gguf(np.zeros((2, 18), "u1"), "Q9_K"), "'Q9_K' is not supported"),
         (lambda: formats.from_gguf(np.zeros((2, 19), "u1"), "Q4_0"), "whole blocks of 18 bytes"),
         (lambda: formats.quantize(np.zeros((2, 40), "f4"), "Q4_0"), "a multiple of 32, got 40"),
         (lambda: formats.quantize(np.full((2, 32), 1e9), "Q4_0"), "too large for the float16"),

@@ -1,19 +1,19 @@
 """Translates kernels for an NVIDIA GPU, where a task is a thread block."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from qcc.backends import planning
-from qcc.backends.llvm.ir import Function, Module, Value, i64
+from qcc.backends.llvm.ir import Function, Module
 from qcc.backends.ptx.hopper_kernel import HopperKernel
 from qcc.backends.ptx.kernel import Kernel, special_register
 from qcc.dialects import module, vec
 from qcc.dialects.base import expect
 from qcc.runtime.gpu.launches import MAX_BLOCKS, MAX_PARAMETERS
-from qcc.runtime.plan import Launch, Steps, kernel_sizes, launches
+from qcc.runtime.plan import Launch, Steps, launches
 from qcc.support.errors import InvalidValue
 from qcc.targets import Target
 
@@ -29,8 +29,7 @@ def translate(program: ModuleOp, target: Target, name: str) -> Module:
         plan_of(program, name),
     )
     planned = {launch.kernel: launch for launch in launches(steps)}
-    indirect = kernel_sizes(steps, signature)
-    sizes = {size: size in indirect for size in signature.all_sizes}
+    sizes = signature.all_sizes
     for kernel, function in kernels.items():
         if launch := planned.get(f"{name}_{kernel}"):
             limit = target.device.shared_bytes if target.device else 0
@@ -57,9 +56,8 @@ def plan_of(program: ModuleOp, name: str) -> Steps:
 
 
 def _define_kernel(
-    result: Module, launch: Launch, kernel: func.FuncOp, target: Target, sizes: Mapping[str, bool]
+    result: Module, launch: Launch, kernel: func.FuncOp, target: Target, sizes: Sequence[str]
 ) -> None:
-    """`sizes` says of each whether it may be passed by address."""
     bounds = f' "nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="1"'
     f, block = Function(result, launch.kernel, "ptx_kernel void", bounds), kernel.body.block
     known = {size: f.parameter("i64", size) for size in sizes}
@@ -68,7 +66,6 @@ def _define_kernel(
         f.parameter(_GLOBAL, arg.name_hint, _attributes(arg, launch, arrives))
         for arg in block.args[1:]
     ]
-    known |= {size: _fetched(f, known[size]) for size, may_be in sizes.items() if may_be}
     if any(atom.reads_in_place for atom in target.atoms):
         translator = HopperKernel(f, target, known, kernel, launch)
     else:
@@ -85,10 +82,3 @@ def _attributes(buffer: SSAValue, launch: Launch, arrives: bool) -> str:
         return "" if arrives else "noalias"
     may_change = launch.is_dependent and not module.is_constant_argument(buffer)
     return "" if may_change else "noalias readonly"
-
-
-def _fetched(f: Function, size: Value) -> Value:
-    def load() -> list[Value]:
-        return [f.load("i64", f.convert("inttoptr", f.binary("sub", i64(0), size), _GLOBAL), 8)]
-
-    return f.branch(f.compare("icmp slt", size, i64(0)), load, lambda: [size])[0]

@@ -130,6 +130,7 @@ def check_graph_op(op: Operation) -> None:
         | graph.ScatterOp
         | graph.ScanOp
         | graph.AttentionOp
+        | graph.PagedAttentionOp
         | graph.ArgsortOp
         | graph.DimOp
         | graph.IotaOp,

@@ -40,10 +40,12 @@ def normalize(
     scale_dtype: DType = F32,
     spread: Callable[[Node], Node] = _along_rows,
     fast: bool = False,
+    limit: float | None = None,
 ) -> tuple[Node, Node]:
     """Returns x in units of its group's scale, not yet rounded, and the scales. `spread` takes a
-    number for each group to that group's elements. `fast` multiplies where it would divide."""
-    limit = dtypes.largest(codes)
+    number for each group to that group's elements. `fast` multiplies where it would divide. The
+    largest magnitude becomes `limit`, or else the largest code."""
+    limit = limit or dtypes.largest(codes)
     if fast:
         scale = call(np.maximum, call(np.multiply, magnitude, 1 / limit), LEAST_SCALE)
         return apply("mul", x, spread(call(np.divide, 1, scale))), scale

@@ -48,7 +48,7 @@ def attention(
     sinks: Node | None = None,
 ) -> Node:  # fmt: skip
     k, v = _conforming(q, k, v)
-    sinks = sinks and _checked_sinks(sinks, q)
+    sinks = sinks and checked_sinks(sinks, q)
     narrow = all(x.dtype in shapes.ATTENTION_DTYPES and not x.location for x in (q, k, v))
     short = all(shapes.is_attention_depth(x.shape[-1], options.deepest) for x in (q, k, v))
     if narrow and short and q.shape[-1] == k.shape[-1] and shapes.attention_group(q.shape, k.shape):
@@ -56,7 +56,7 @@ def attention(
     return _spelled_out(q, k, v, mask, options, sinks)
 
 
-def _checked_sinks(sinks: Node, q: Node) -> Node:
+def checked_sinks(sinks: Node, q: Node) -> Node:
     if sinks.dtype not in FLOATS:
         raise InvalidType(f"attention: sinks are floats, got {sinks.dtype}")
     heads, shown = q.shape[-3], shapes.show(sinks.shape)
@@ -80,7 +80,7 @@ def _as_op(
         operands.append(cast(float(options.softcap), F32))
     if sinks is not None:
         operands.append(views.spread_to(cast(sinks, F32), q.shape[:-2]))
-    window = None if options.window is None else [_width(options.window)]
+    window = None if options.window is None else [window_width(options.window)]
     fields = {"causal": bool(options.causal or window) or None, "window": window}
     shape = *q.shape[:-1], v.shape[-1]
     return Node("attention", tuple(operands), options.result or q.dtype, shape, fields)
@@ -92,7 +92,7 @@ def _checked_mask(mask: Node, dtype: DType) -> Node:
     return mask if mask.dtype == BOOL else cast(mask, dtype)
 
 
-def _width(window: Any) -> Expr:
+def window_width(window: Any) -> Expr:
     width = as_expr(window, "attention's window")
     solver().require(width - 1, f"attention: the window must be 1 or more, and is {width}")
     return Expr.of(min(width.offset, 2**48)) if not width.variables else width
@@ -170,7 +170,7 @@ def _visible(queries: Expr, keys: Expr, window: Any) -> Node:
     seen = call(np.less_equal, iota(keys), own)
     if window is None:
         return seen
-    return call(np.logical_and, seen, call(np.less, own, iota(keys, _width(window))))
+    return call(np.logical_and, seen, call(np.less, own, iota(keys, window_width(window))))
 
 
 def _softmax_times(scores: Node, values: Node, sinks: Node | None) -> Node:

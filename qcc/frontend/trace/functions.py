@@ -20,6 +20,7 @@ from qcc.frontend.builders import (
     statistics,
 )
 from qcc.frontend.builders import attention as attention_builder
+from qcc.frontend.builders import paged_attention as paged
 from qcc.frontend.builders.blocks import routed, scaling, weights
 from qcc.frontend.graph import RECORDER, Node, at_user_line
 from qcc.frontend.trace import scalars
@@ -448,3 +449,26 @@ def attention(
         return attention_builder.attention(q, k, v, nodes.get("mask"), options, nodes.get("sinks"))
 
     return traced(build, q, k, v, *given.values())
+
+
+def paged_attention(
+    q: Any, k: Any, v: Any, pages: Any, lengths: Any, counts: Any = None, *, window: Any = None,
+    scale: float | None = None, softcap: float | None = None, sinks: Any = None,
+    k_scales: Any = None, v_scales: Any = None,
+) -> Any:  # fmt: skip
+    """Returns causal `attention` for several sequences, whose keys and values lie in pages.
+
+    q is (heads, queries, d), with the `counts[s]` last queries of each sequence in turn: by default
+    one. k and v are (pages, heads, keys of a page, d). `pages[s]` lists the pages of a sequence's
+    `lengths[s]` keys. k and v may be int8 or int16, with a scale for each key and each value.
+    """
+    given = {"counts": counts, "sinks": sinks, "k_scales": k_scales, "v_scales": v_scales}
+    given = {name: x for name, x in given.items() if x is not None}
+
+    def build(*values: Any) -> Node:
+        q, k, v, pages, lengths, *others = map(arithmetic.strong, values)
+        nodes = dict(zip(given, others, strict=True))
+        options = attention_builder.AttentionOptions(True, window, scale, softcap)
+        return paged.checked_attention(q, k, v, pages, lengths, options, **nodes)
+
+    return traced(build, q, k, v, pages, lengths, *given.values())

@@ -262,9 +262,8 @@ def _function(
 
 
 def _follows_sizes(call: Call) -> bool:
-    """Whether it is a loop or a branch that the caller's sizes decide."""
-    binds = call.fields.get("binds") or any(function.binders for function in call.functions)
-    return call.op != "call" and not binds and call.fields.get("flag") is None
+    """Whether it is a loop or a branch that sizes decide, and that binds none for what follows."""
+    return call.op != "call" and not call.fields.get("binds") and call.fields.get("flag") is None
 
 
 def _passes_on(results: Sequence[Node], weights: set[Node]) -> bool:

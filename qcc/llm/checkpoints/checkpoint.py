@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from qcc.llm.architecture import Architecture
-from qcc.llm.decoder import Config, Decoder
+from qcc.llm.decoder import Decoder
 from qcc.llm.settings import FileSettings, Names
 from qcc.llm.tensors import TensorFile, Tensors
 from qcc.llm.text.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class Checkpoint(TensorFile):
         """This needs only the settings."""
         return self.family(self.settings(), self.is_gguf, context)
 
-    def decoder(self, context: int | None = None) -> tuple[Decoder, Config]:
+    def decoder(self, context: int | None = None) -> tuple[Decoder, Architecture]:
         """Returns the layers, whose matrices are not yet read. Nothing may be left over."""
         architecture, tensors = self.architecture(context), Tensors(self, self.spellings)
         model, settings = architecture.decoder(tensors), architecture.settings
@@ -52,8 +52,9 @@ class Checkpoint(TensorFile):
             settings.only(key, *self.neutral[key])
         for number in range(min(architecture.draft_layers, architecture.layers)):
             tensors.layer(architecture.layers + number).skip()
+        tensors.skip("mtp")
         tensors.check_all_taken()
-        return model, Config.of(model, architecture.layers, architecture.declared_context)
+        return model, architecture
 
     @contextmanager
     def reading(self) -> Generator[None]:

@@ -29,7 +29,7 @@ from qcc.symbolic.dtypes import BF16, F16, F32, Array
 _PREFIXES = "base_model.", "model.", "language_model.", "transformer."
 _NOT_TEXT = (
     "vision_tower.", "multi_modal_projector.", "visual.", "audio_tower.", "embed_vision.",
-    "embed_audio.", "mtp.",
+    "embed_audio.",
 )  # fmt: skip
 _TIED = "tie_word_embeddings"
 _NEUTRAL: dict[str, tuple[object, ...]] = {

@@ -6,6 +6,7 @@ import numpy as np
 
 from qcc.llm import layers, rope
 from qcc.llm.architecture import register_architecture
+from qcc.llm.decoder import Decoder
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.layers import Chain, Linear, RmsNorm
 from qcc.llm.settings import FileSettings
@@ -29,6 +30,8 @@ class DeepseekV3(Transformer):
         **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b")},
         **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm" for x in ("q", "kv")},
         "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        **{f"nextn.{x}": x for x in ("eh_proj", "enorm", "hnorm")},
+        "nextn.shared_head_norm": "shared_head.norm",
         "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
         **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
     }  # fmt: skip
@@ -40,6 +43,10 @@ class DeepseekV3(Transformer):
         "max_position_embeddings": 4096, "norm_topk_prob": True, "routed_scaling_factor": 2.5,
         "n_shared_experts": 1, "first_k_dense_replace": 3, "n_group": 8, "topk_group": 4,
     }  # fmt: skip
+
+    def decoder(self, tensors: Tensors) -> Decoder:
+        w = tensors.layer(self.layers)
+        return self.with_draft_head(super().decoder(tensors), w, w)
 
     def attention(self, w: Tensors) -> layers.LatentAttention:
         size, hidden, heads = self.settings.size, self.hidden_size, self.heads

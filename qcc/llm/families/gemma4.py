@@ -42,8 +42,7 @@ class LayerEnd(NamedTuple):
     def __call__(self, x: Any, step: Step) -> Any:
         if self.mlp is None:
             return x * self.scale
-        inputs = step.shared["inputs"]
-        own = inputs[inputs.shape[0] - x.shape[0] :, self.number]
+        own = step.shared["inputs"][:, self.number]
         gate, out = self.mlp
         return _add_input(gate, out, self.scale, x, own)
 

@@ -23,7 +23,7 @@ class Phi3(Transformer):
         that a token's keys do not depend on what follows it."""
         given, tensors = FileSettings(parameters), self.tensors
         trained = given.size(TRAINED, most=2**32)
-        length = "long" if self.context > trained else "short"
+        length = "long" if (self.context or 0) > trained else "short"
         if self.is_gguf and tensors.has(f"rope_factors_{length}"):
             divisors = tensors.array(f"rope_factors_{length}", channels // 2)
             tensors.skip("rope_factors_long")
@@ -33,4 +33,7 @@ class Phi3(Transformer):
             gain = given.positive("attention_factor", math.sqrt(1 + stretch))
             divisors = given.get(f"{length}_factor", ())
             parameters = {"rope_theta": parameters["rope_theta"], "gain": gain}
+        else:
+            return super().rope_of(channels, parameters, divisors)
+        self.context = self.context or min(trained, self.declared_context)
         return super().rope_of(channels, parameters, divisors)

@@ -1,5 +1,6 @@
 """Qwen3.5, with and without experts. Most of its layers have the gated delta rule."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 import qcc
 from qcc.llm import layers
 from qcc.llm.architecture import register_architecture
+from qcc.llm.decoder import Decoder
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.layers import Linear
 from qcc.llm.rope import FULL
@@ -23,11 +25,18 @@ class Qwen35(Transformer):
         "ssm_alpha": "linear_attn.in_proj_a", "ssm_beta": "linear_attn.in_proj_b",
         "ssm_conv1d": "linear_attn.conv1d", "ssm_a": "linear_attn.A_log",
         "ssm_dt.bias": "linear_attn.dt_bias", "ssm_norm": "linear_attn.norm",
-        "ssm_out": "linear_attn.out_proj",
+        "ssm_out": "linear_attn.out_proj", "nextn.eh_proj": "fc", "nextn.shared_head_norm": "norm",
+        "nextn.enorm": "pre_fc_norm_embedding", "nextn.hnorm": "pre_fc_norm_hidden",
     }  # fmt: skip
     gguf_names: ClassVar = {"ffn_norm": "post_attention_norm", "ssm_qkv": "attn_qkv"}
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     has_head_norms, has_partial_rope, folder_norm_offset = True, True, 1
+
+    def decoder(self, tensors: Tensors) -> Decoder:
+        own = w = tensors.layer(self.layers)
+        if not self.is_gguf:
+            own, w = replace(w, prefix="mtp."), replace(w, prefix="mtp.layers.0.")
+        return self.with_draft_head(super().decoder(tensors), own, w)
 
     def blocks(self, w: Tensors) -> list[Any]:
         mixer = self.delta_net(w) if self.is_recurrent(w.number) else self.attention(w)

@@ -59,6 +59,19 @@ class Transformer(Architecture):
         head = layers.Head(self.norm(tensors, "output_norm"), tensors.head(table))
         return Decoder(layers.Embedding(table), blocks, head)
 
+    def with_draft_head(self, model: Decoder, own: Tensors, w: Tensors) -> Decoder:
+        """Adds DeepSeek's multi-token head, if the file has one. `w` has its layer's tensors, and
+        `own` the others. Its embedding and its last matrix are copies of the model's."""
+        if not own.has("nextn.eh_proj"):
+            return model
+        size, head = self.hidden_size, model.head
+        norms = (self.norm(own, f"nextn.{name}") for name in ("enorm", "hnorm"))
+        join = layers.Join(next(norms), next(norms), own.linear("nextn.eh_proj", size, 2 * size))
+        if own.has("nextn.shared_head_norm"):
+            head = head._replace(norm=self.norm(own, "nextn.shared_head_norm"))
+        blocks = [self.attention(w), self.feed_forward(w)]
+        return model._replace(draft=Decoder(model.embedding, blocks, head, join=join))
+
     def blocks(self, w: Tensors) -> list[Any]:
         return [self.attention(w), self.feed_forward(w)]
 

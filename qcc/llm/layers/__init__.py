@@ -6,15 +6,16 @@ stream. Any named tuple with such a method is a block too.
 """
 
 from qcc.llm.layers.attention import Attend, Attention, Project
-from qcc.llm.layers.basic import Chain, Embedding, Head, LayerNorm, Linear, Residual, RmsNorm
+from qcc.llm.layers.basic import Chain, Embedding, Head, Join, LayerNorm, Linear, Residual, RmsNorm
 from qcc.llm.layers.feed_forward import ACTIVATIONS, Experts, FeedForward, Mlp, Router, Sum
+from qcc.llm.layers.kv_cache import KvCache
 from qcc.llm.layers.latent_attention import LatentAttend, LatentAttention, LatentProject
 from qcc.llm.layers.recurrent import Convolution, GatedDeltaNet, Mamba2, Mixing, ShortConvolution
-from qcc.llm.layers.step import KvCache, State, Step
+from qcc.llm.layers.step import State, Step
 
 __all__ = [
     "ACTIVATIONS", "Attend", "Attention", "Chain", "Convolution", "Embedding", "Experts",
-    "FeedForward", "GatedDeltaNet", "Head", "KvCache", "LatentAttend", "LatentAttention",
+    "FeedForward", "GatedDeltaNet", "Head", "Join", "KvCache", "LatentAttend", "LatentAttention",
     "LatentProject", "LayerNorm", "Linear", "Mamba2", "Mixing", "Mlp", "Project", "Residual",
     "RmsNorm", "Router", "ShortConvolution", "State", "Step", "Sum",
 ]  # fmt: skip

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import qcc
 from qcc.formats import Weight
 from qcc.frontend.builders import rotary
-from qcc.frontend.builders.attention import AttentionOptions, attention
+from qcc.frontend.builders.attention import AttentionOptions
 from qcc.frontend.trace.functions import traced
 from qcc.llm.layers.basic import Linear, Residual, optional, scaled
-from qcc.llm.layers.step import KvCache, Step
+from qcc.llm.layers.kv_cache import KvCache, Pages
+from qcc.llm.layers.step import Step
 from qcc.llm.rope import Rope
-from qcc.symbolic.dtypes import BF16, F32, DType
+from qcc.symbolic.dtypes import BF16, F32
 from qcc.symbolic.precision import FAST
-from qcc.symbolic.shapes import DEEPEST_ATTENTION, DEEPEST_ON_ANY_TARGET
 
 
 class CacheScales(NamedTuple):
-    """Powers of two that keep a cache within float16: see `kv_scales`."""
+    """Powers of two that suit a narrow cache: see `kv_scales`."""
 
     q: Any = None
     k: Any = None
@@ -42,22 +42,21 @@ class Project(NamedTuple):
     scales: CacheScales = CacheScales()
     query_dtype: str = "float32"
 
-    def __call__(self, x: Any, tables: Any, cache: Any, past: Any) -> tuple[Any, ...]:
-        x, end = optional(self.norm, x), past + x.shape[0]
+    def __call__(self, x: Any, tables: Any, cache: Pages | None) -> tuple[Any, ...]:
+        x = optional(self.norm, x)
 
         def heads(projection: Any) -> Any:
             y = projection(x)
-            return y.reshape(y.shape[0], y.shape[1] // self.head_dim, self.head_dim).swapaxes(0, 1)
+            return y.reshape(y.shape[0], y.shape[1] // self.head_dim, self.head_dim)
 
         def rotated(y: Any) -> Any:
-            return traced(rotary.rope, y, *tables) if tables else y
+            return traced(rotary.rope, y, *(table[:, None] for table in tables)) if tables else y
 
         q = scaled(rotated(optional(self.q_norm, heads(self.q))), self.scales.q)
-        if self.k is not None:
-            (keys, values), k = cache, heads(self.k)
-            v = k if self.v is None else heads(self.v)
-            values[:, past:end] = scaled(optional(self.v_norm, v), self.scales.v)
-            keys[:, past:end] = scaled(rotated(optional(self.k_norm, k)), self.scales.k)
+        if cache:
+            k = heads(self.k)
+            v = scaled(optional(self.v_norm, k if self.v is None else heads(self.v)), self.scales.v)
+            cache.write(scaled(rotated(optional(self.k_norm, k)), self.scales.k), v)
         q = q.astype(self.query_dtype, copy=False)
         return (q,) if self.gate is None else (q, self.gate(x))
 
@@ -73,32 +72,18 @@ class Attend(NamedTuple):
     result_scale: Any = None
     """Undoes the values' `CacheScales`."""
 
-    def __call__(
-        self, x: Any, queries: Any, cache: Any, end: Any, window: int | None, for_gpu: bool
-    ) -> Any:
-        (q, *gates), (keys, values) = queries, (part[:, :end] for part in cache)
+    def __call__(self, x: Any, queries: Any, cache: Pages, window: int | None) -> Any:
+        q, *gates = queries
         # A GPU's product of block-scaled weights would round its rows in any case.
-        is_rounded = for_gpu and self.out.precision == FAST and isinstance(self.out.weight, Weight)
-        how = causal(self.score_scale, for_gpu, window, self.score_cap, BF16 if is_rounded else F32)
-        mixed = attended(q, keys, values, how, self.sinks)
+        is_fast = self.out.precision == FAST and isinstance(self.out.weight, Weight)
+        result = BF16 if is_fast and cache.format.for_gpu else F32
+        how = AttentionOptions(True, window, self.score_scale, self.score_cap, result)
+        mixed = cache.attend(q.swapaxes(0, 1), how, self.sinks)
         mixed = scaled(mixed.swapaxes(0, 1), self.result_scale)
-        mixed = mixed.reshape(x.shape[0], q.shape[0] * q.shape[2])
+        mixed = mixed.reshape(x.shape[0], q.shape[1] * q.shape[2])
         for gate in gates:
             mixed = mixed * qcc.sigmoid(gate)
         return self.residual(x, self.out(mixed))
-
-
-def causal(
-    scale: float, for_gpu: bool, window: int | None = None, cap: float | None = None,
-    result: DType = F32,
-) -> AttentionOptions:  # fmt: skip
-    deepest = DEEPEST_ON_ANY_TARGET if for_gpu else DEEPEST_ATTENTION
-    return AttentionOptions(True, window, scale, cap, result, deepest)
-
-
-def attended(q: Any, k: Any, v: Any, how: AttentionOptions, sinks: Any = None) -> Any:
-    given = (q, k, v) if sinks is None else (q, k, v, sinks)
-    return traced(lambda q, k, v, *sinks: attention(q, k, v, None, how, *sinks), *given)
 
 
 _project, _attend = qcc.layer(Project.__call__), qcc.layer(Attend.__call__)
@@ -111,7 +96,6 @@ class Attention(NamedTuple):
     rope: Rope | None = None
 
     def __call__(self, x: Any, step: Step) -> Any:
-        cache, tables = step.caches[self.cache], self.rope and step.rope_tables(self.rope)
-        written = None if self.project.k is None else cache
-        queries = _project(self.project, x, tables, written, step.past)
-        return _attend(self.attend, x, queries, cache, step.end, self.cache.window, step.for_gpu)
+        cache, tables = step.pages(self.cache), self.rope and step.rope_tables(self.rope)
+        queries = _project(self.project, x, tables, None if self.project.k is None else cache)
+        return _attend(self.attend, x, queries, cache, self.cache.window)

@@ -107,6 +107,17 @@ class Embedding(NamedTuple):
         return x * self.scale
 
 
+class Join(NamedTuple):
+    """Makes one row of a token's embedding and the hidden state before it."""
+
+    embedding_norm: Any
+    hidden_norm: Any
+    linear: Linear
+
+    def __call__(self, x: Any, hidden: Any) -> Any:
+        return self.linear(qcc.concat([self.embedding_norm(x), self.hidden_norm(hidden)], -1))
+
+
 class Head(NamedTuple):
     norm: Any
     linear: Linear

@@ -1,10 +1,11 @@
-"""Keeps keys and values within the range of a float16 cache.
+"""Suits keys and values to a narrow cache.
 
 They are projections of a normalized vector, whose 2-norm is at most the square root of its length.
-So by Cauchy-Schwarz, the weights bound each channel for every input. Where a bound is too large or
-too small for float16, the cache holds each channel times a power of two, and the queries and the
-attention's result take the inverse. That is exact, and most models need none of it. A cache that
-has no bound stays in float32.
+So by Cauchy-Schwarz, the weights bound each channel for every input. The cache may hold each channel
+times a power of two, while the queries and the attention's result take the inverse, which is exact.
+
+Float16 needs that only where a bound is too large or too small for it, and a cache that has no
+bound stays in float32. Integers always get it, since a head's channels share one step.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,8 @@ import numpy as np
 
 from qcc.llm.layers.attention import Attention, CacheScales
 from qcc.llm.layers.basic import LayerNorm, Linear, RmsNorm
+from qcc.llm.layers.kv_cache import CacheFormat, KvCache
 from qcc.llm.layers.latent_attention import LatentAttention
-from qcc.llm.layers.step import KvCache
 from qcc.llm.matrices import row_norms
 from qcc.llm.rope import Rope
 from qcc.symbolic.dtypes import F32, Array
@@ -29,13 +30,15 @@ _SMALLEST_BOUND = 2.0**-6
 _LARGEST_EXPONENT = 100
 
 
-def for_float16(blocks: Sequence[Any], rounds_queries: bool) -> tuple[list[Any], set[KvCache]]:
-    """Returns the blocks with the scales that they need, and the caches that may be float16. With
-    `rounds_queries`, the queries that fit get that type too."""
+def fitted(
+    blocks: Sequence[Any], format: CacheFormat, rounds_queries: bool
+) -> tuple[list[Any], set[KvCache]]:
+    """Returns the blocks with the scales that they need, and the caches that are bounded. With
+    `rounds_queries`, the queries that fit become float16."""
     writers = [block for block in blocks if isinstance(block, Attention) and block.project.k]
     with ThreadPoolExecutor(host.usable_cores()) as pool:
         bounds = zip(writers, pool.map(_cache_bounds, writers), strict=True)
-        scales = {block.cache: _scales(own) for block, own in bounds if own is not None}
+        scales = {b.cache: _scales(own, format.has_steps) for b, own in bounds if own is not None}
 
         def adapted(block: Any) -> Any:
             if not (isinstance(block, Attention) and block.cache in scales):
@@ -47,9 +50,9 @@ def for_float16(blocks: Sequence[Any], rounds_queries: bool) -> tuple[list[Any],
         return list(pool.map(adapted, blocks)), scales.keys() | latent
 
 
-def _scales(bounds: Array) -> Array | None:
+def _scales(bounds: Array, always: bool = False) -> Array | None:
     bounds = np.where(np.isfinite(bounds) & (bounds > 0), bounds, _LARGEST_BOUND)
-    if _SMALLEST_BOUND <= bounds.min() and bounds.max() <= _LARGEST_BOUND:
+    if not always and _SMALLEST_BOUND <= bounds.min() and bounds.max() <= _LARGEST_BOUND:
         return None
     exponents = np.floor(np.log2(_LARGEST_BOUND / bounds))
     return np.exp2(exponents.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)).astype(F32)
@@ -60,15 +63,14 @@ def _with_scales(block: Attention, scales: Array | None) -> Attention:
         return block
     group = block.attend.out.weight.shape[1] // scales[0].size
     for_queries, for_results = (1 / scales).repeat(group, 1)
-    by_token = (scale[:, None] for scale in (for_queries, *scales))
-    project = block.project._replace(scales=CacheScales(*by_token))
+    project = block.project._replace(scales=CacheScales(for_queries, *scales))
     return block._replace(project=project, attend=block.attend._replace(result_scale=for_results))
 
 
 def _with_narrow_queries(block: Attention) -> Attention:
     project = block.project
     bounds = _head_bounds(block, project.q, project.q_norm, block.rope)
-    scale = 1 if project.scales.q is None else project.scales.q[:, 0]
+    scale = 1 if project.scales.q is None else project.scales.q
     if bounds is None or not (bounds * scale).max() <= 2 * _LARGEST_BOUND:
         return block
     return block._replace(project=project._replace(query_dtype="float16"))

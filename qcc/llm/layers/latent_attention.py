@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import qcc
 from qcc.frontend.builders import rotary
+from qcc.frontend.builders.attention import AttentionOptions
 from qcc.frontend.builders.blocks import linear
 from qcc.frontend.trace.functions import traced, traced_with_weights
-from qcc.llm.layers.attention import attended, causal
 from qcc.llm.layers.basic import Chain, Linear, Residual, RmsNorm
-from qcc.llm.layers.step import KvCache, Step
+from qcc.llm.layers.kv_cache import KvCache, Pages
+from qcc.llm.layers.step import Step
 from qcc.llm.rope import Rope
 
 
@@ -34,15 +35,14 @@ class LatentProject(NamedTuple):
     """For each head, from its other channels to the latent's."""
     is_interleaved: bool
 
-    def __call__(self, x: Any, tables: Any, cache: Any, past: Any) -> Any:
-        (heads, rank, plain), count = self.absorb.weight.shape, x.shape[0]
+    def __call__(self, x: Any, tables: Any, cache: Pages) -> Any:
+        (heads, _, plain), count = self.absorb.weight.shape, x.shape[0]
         rotate = partial(rotary.rope, interleaved=self.is_interleaved)
         x = self.norm(x)
         q = self.q(x)
         q = q.reshape(count, heads, q.shape[1] // heads).swapaxes(0, 1)
         key = traced(rotate, self.rotated_key(x), *tables)
-        cache[0][0, past : past + count, :rank] = self.latent(x)
-        cache[0][0, past : past + count, rank:] = key
+        cache.write(qcc.concat([self.latent(x), key], -1)[:, None])
         parts = _by_head(self.absorb, q[..., :plain]), traced(rotate, q[..., plain:], *tables)
         return qcc.concat(parts, -1)
 
@@ -54,9 +54,9 @@ class LatentAttend(NamedTuple):
     score_scale: float
     residual: Residual = Residual()
 
-    def __call__(self, x: Any, q: Any, cache: Any, end: Any, for_gpu: bool) -> Any:
-        (heads, width, rank), keys = self.expand.weight.shape, cache[0][:, :end]
-        mixed = attended(q, keys, keys[..., :rank], causal(self.score_scale, for_gpu))
+    def __call__(self, x: Any, q: Any, cache: Pages) -> Any:
+        heads, width, rank = self.expand.weight.shape
+        mixed = cache.attend(q, AttentionOptions(True, None, self.score_scale, None), width=rank)
         values = _by_head(self.expand, mixed).swapaxes(0, 1)
         return self.residual(x, self.out(values.reshape(x.shape[0], heads * width)))
 
@@ -71,6 +71,6 @@ class LatentAttention(NamedTuple):
     rope: Rope
 
     def __call__(self, x: Any, step: Step) -> Any:
-        cache = step.caches[self.cache]
-        q = _project(self.project, x, step.rope_tables(self.rope), cache, step.past)
-        return _attend(self.attend, x, q, cache, step.end, step.for_gpu)
+        cache = step.pages(self.cache)
+        q = _project(self.project, x, step.rope_tables(self.rope), cache)
+        return _attend(self.attend, x, q, cache)

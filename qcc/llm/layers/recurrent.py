@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import qcc
 from qcc.library import recurrences
-from qcc.library.recurrences import Chunks
+from qcc.library.recurrences import Chunks, Rows
 from qcc.llm.layers.basic import Linear, Residual, RmsNorm
 from qcc.llm.layers.step import State, Step
 
@@ -28,8 +28,8 @@ class Convolution(NamedTuple):
         taps, channels = self.filters.shape
         return recurrences.convolution_rows(taps), channels
 
-    def __call__(self, x: Any, ring: Any, past: Any) -> Any:
-        y = recurrences.causal_convolution(x, self.filters, ring, past)
+    def __call__(self, x: Any, ring: Any, rows: Rows) -> Any:
+        y = recurrences.causal_convolution(x, self.filters, ring, rows)
         return y if self.bias is None else y + self.bias
 
 
@@ -46,13 +46,13 @@ class ShortConvolution(NamedTuple):
 
     def __call__(self, x: Any, step: Step) -> Any:
         assert self.state
-        return _convolve(self._replace(state=None), x, step.caches[self.state][0], step.past)
+        return _convolve(self._replace(state=None), x, step.caches[self.state][0], step.rows)
 
 
 @qcc.layer
-def _convolve(block: ShortConvolution, x: Any, ring: Any, past: Any) -> Any:
+def _convolve(block: ShortConvolution, x: Any, ring: Any, rows: Rows) -> Any:
     y = block.norm(x)
-    mixed = block.convolution(block.in_gate(y) * block.value(y), ring, past)
+    mixed = block.convolution(block.in_gate(y) * block.value(y), ring, rows)
     return x + block.out(block.out_gate(y) * mixed)
 
 
@@ -82,8 +82,8 @@ class Mixing(NamedTuple):
     def widths(self) -> tuple[int, int]:
         return math.prod(self.key_heads) * self.key_dim, math.prod(self.heads) * self.value_dim
 
-    def convolved(self, x: Any, ring: Any, past: Any, widths: Sequence[int]) -> list[Any]:
-        y = qcc.silu(self.convolution(self.qkv(x), ring, past))
+    def convolved(self, x: Any, ring: Any, rows: Rows, widths: Sequence[int]) -> list[Any]:
+        y = qcc.silu(self.convolution(self.qkv(x), ring, rows))
         return [y[:, sum(widths[:n]) : sum(widths[: n + 1])] for n in range(len(widths))]
 
     def time_steps(self, x: Any) -> Any:
@@ -110,15 +110,15 @@ class GatedDeltaNet(NamedTuple):
 
     def __call__(self, x: Any, step: Step) -> Any:
         ring, *chunks = step.caches[self.state]
-        gate, *inputs = _delta_inputs(self.mixing, self.beta, x, ring, step.past)
-        mixed = _linear_attention(*inputs, Chunks(*chunks), step.past)
+        gate, *inputs = _delta_inputs(self.mixing, self.beta, x, ring, step.rows)
+        mixed = _linear_attention(*inputs, Chunks(*chunks), step.sequences)
         return _delta_output(self.out_norm, self.out, x, mixed, gate)
 
 
 @qcc.layer
-def _delta_inputs(mixing: Mixing, beta: Linear, x: Any, ring: Any, past: Any) -> tuple[Any, ...]:
+def _delta_inputs(mixing: Mixing, beta: Linear, x: Any, ring: Any, rows: Rows) -> tuple[Any, ...]:
     x, (keys, values), size = mixing.norm(x), mixing.widths, mixing.key_dim
-    q, k, v = mixing.convolved(x, ring, past, (keys, keys, values))
+    q, k, v = mixing.convolved(x, ring, rows, (keys, keys, values))
     # A vector of unit length is one of unit RMS, over the root of its size.
     q, k = (qcc.rms_norm(_by_head(y, mixing.key_heads), eps=1e-6 / size) for y in (q, k))
     scalars = mixing.time_steps(x) * mixing.rate, qcc.sigmoid(beta(x))
@@ -145,18 +145,18 @@ class Mamba2(NamedTuple):
 
     def __call__(self, x: Any, step: Step) -> Any:
         ring, *chunks = step.caches[self.state]
-        given = self.mixing, self.time_limits, self.skip, x, ring, step.past
+        given = self.mixing, self.time_limits, self.skip, x, ring, step.rows
         gate, skipped, *inputs = _mamba_inputs(*given)
-        mixed = _linear_attention(*inputs, None, Chunks(*chunks), step.past)
+        mixed = _linear_attention(*inputs, None, Chunks(*chunks), step.sequences)
         return _mamba_output(self.out_norm, self.out, self.residual, x, mixed, skipped, gate)
 
 
 @qcc.layer
 def _mamba_inputs(
-    mixing: Mixing, limits: tuple[float, float], skip: Any, x: Any, ring: Any, past: Any
+    mixing: Mixing, limits: tuple[float, float], skip: Any, x: Any, ring: Any, rows: Rows
 ) -> tuple[Any, ...]:
     x, (keys, values), heads = mixing.norm(x), mixing.widths, mixing.heads
-    v, k, q = mixing.convolved(x, ring, past, (values, keys, keys))
+    v, k, q = mixing.convolved(x, ring, rows, (values, keys, keys))
     v, steps = _by_head(v, heads), qcc.clip(mixing.time_steps(x), *limits)
     q, k = (_by_head(y, mixing.key_heads).copy() for y in (q, k))
     log_decay = _by_head(steps * mixing.rate, heads)[..., 0]

@@ -30,6 +30,7 @@ MATRIX_LOOPS = ("batch", "row", "column")
 _NEVER_FOLDED = (
     tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
     control.IfOp, control.LoopOp, graph.ScatterOp, graph.ScanOp, graph.ArgsortOp, graph.AttentionOp,
+    graph.PagedAttentionOp,
     routing.UnsortOp, composites.TransformOp,
 )  # fmt: skip
 

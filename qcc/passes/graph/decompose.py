@@ -115,7 +115,7 @@ def _decompose_function(
             kernels.replace(op, [_as_stores(op)])
         elif isinstance(op, graph.UpdateSliceOp):
             kernels.replace(op, [_as_update(op)])
-        elif isinstance(op, graph.AttentionOp):
+        elif isinstance(op, attention.Op):
             label = f"attention{next(attentions)}"
             build = partial(attention.decompose, label=label, settings=settings)
             kernels.replace(op, [_located(op, build)])

@@ -137,6 +137,7 @@ def _is_foldable(op: Operation) -> bool:
         | ConvOp
         | graph.Update
         | graph.AttentionOp
+        | graph.PagedAttentionOp
         | graph.DimOp
         | graph.IotaOp,
     ):

@@ -166,6 +166,9 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
         known.require(size - minimum(count, 1), "nothing can be picked from an empty stack")
     elif isinstance(op, graph.ScatterOp):
         _require_indices(known, op, product(op.shapes[1]), constants)
+    elif isinstance(op, graph.PagedAttentionOp):
+        pages, queries = memory_of(op.k).shape[0], memory_of(op.q).shape[1]
+        known.require(pages - minimum(queries, 1), "paged attention needs a page at least")
     elif isinstance(op, graph.ArgsortOp):
         size = memory_of(op.source).shape[-1]
         known.require(op.LONGEST - size, f"at most {op.LONGEST} elements can be sorted together")

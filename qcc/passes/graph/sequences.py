@@ -75,7 +75,14 @@ def _scatter(builder: Builder, op: graph.ScatterOp) -> SSAValue:
             value = builder.cast(builder.apply(REDUCTIONS[op.combine.data], old, value), dtype)
         builder.make(kernel.StoreOp, [value, result, index], at=at, among=among)
 
-    _ordered(builder, "scatter", (outer, memory_of(op.indices).shape, inner), body)
+    def any_point(at: Indices) -> None:
+        end = len(at) - len(inner)
+        body(at[: len(outer)], at[len(outer) : end], at[end:])
+
+    if op.unordered:  # an ordinary kernel, so the value's producer can fuse with it
+        kernels.make_map(builder, "scatter", kernels.axes(op.value), [], any_point)
+    else:
+        _ordered(builder, "scatter", (outer, memory_of(op.indices).shape, inner), body)
     return result
 
 

@@ -15,7 +15,15 @@ from qcc.dialects.types import SCALARS, memory_of
 from qcc.frontend.graph import Node, loop_variable
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph.stage_plan import ARRIVE, VIEWS, StagePlan, TileLayout, is_load, is_position
+from qcc.passes.graph.stage_plan import (
+    ARRIVE,
+    LOAD_INDEX,
+    VIEWS,
+    StagePlan,
+    TileLayout,
+    is_load,
+    is_position,
+)
 from qcc.symbolic.dtypes import I16
 from qcc.symbolic.expr import (
     ZERO,
@@ -60,6 +68,9 @@ class StageBuilder:
             if stage[0].op == ARRIVE:
                 self._arrive(stage[0])
                 continue
+            if stage[0].op == LOAD_INDEX:
+                self._load_index(stage[0])
+                continue
             later = [node for following in stages[number + 1 :] for node in following]
             for node in stage:
                 if node.op != "tile.copy_out" and node not in self.buffers:
@@ -70,6 +81,10 @@ class StageBuilder:
         counters, at = self._place(node, ())
         tasks, counter = node.fields["tasks"].substitute(self.loops), memory_of(counters).offset(at)
         self.loops[node.fields["is_last"]] = self.builder.arrive(counters, counter, tasks)
+
+    def _load_index(self, node: Node) -> None:
+        variable = node.fields["variable"]
+        self.loops[variable] = self.builder.load_index(*self._place(node, ()), variable.extent)
 
     def _loop(self, loop: Node) -> None:
         carried = loop.fields["carried"]

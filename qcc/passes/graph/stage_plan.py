@@ -15,8 +15,9 @@ from qcc.frontend.tile.trace import walk
 from qcc.symbolic.dtypes import I16, I64
 
 VIEWS = ("transpose", "reshape", "broadcast")
-ARRIVE = "arrive"
-"""The op of a node that stands for `vec.arrive`."""
+ARRIVE, LOAD_INDEX = "arrive", "index"
+"""The ops of the nodes that stand for `vec.arrive` and `vec.load_index`."""
+_BETWEEN_STAGES = "loop", ARRIVE, LOAD_INDEX
 _FOLDS = ("tile.matmul", "reduce_axis")
 
 
@@ -89,8 +90,8 @@ class StagePlan:
             return False
         if node.op == "bitcast" and user.op in _FOLDS:  # its source is stored in any case
             return False
-        if node.dtype == I16 and not is_load(node):  # staging computes it, as it pairs its rows
-            return False
+        if node.dtype == I16 and (is_load(node) or self.layout.column_major):
+            return False  # it is read in place, or staging computes it as it pairs its rows
         if is_load(node):
             return self.layout.widens_operands and node.op == "cast" and user.op == "tile.matmul"
         if self._uses[node] > 1 or user.op in _FOLDS or node.shape != user.shape:
@@ -119,7 +120,7 @@ class StagePlan:
         earlier stage if it can, which saves a loop, and on a GPU a barrier."""
         stages: list[list[Node]] = []
         for node in nodes:
-            if node in self.stored or node.op in ("tile.copy_out", "loop", ARRIVE):
+            if node in self.stored or node.op in ("tile.copy_out", *_BETWEEN_STAGES):
                 stage = self._stage_to_join(stages, node) if self._may_join(node) else None
                 if stage:
                     stage.append(node)
@@ -138,6 +139,6 @@ class StagePlan:
             alignments = [aligned for source, aligned in reads if source in stage]
             if stage[0].shape == node.shape and all(alignments) and self._may_join(stage[0]):
                 return stage
-            if alignments or stage[0].op in ("loop", ARRIVE):
+            if alignments or stage[0].op in _BETWEEN_STAGES:
                 return None
         return None

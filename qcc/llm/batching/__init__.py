@@ -1,0 +1,1 @@
+"""Steps that many sequences share: their pages, their histories, and the scheduler."""

@@ -1,0 +1,70 @@
+"""Hands out the pages of the caches. A page is free again once nothing refers to it."""
+
+from collections.abc import Sequence
+
+from qcc.llm.batching.devices import PAGES, SLOTS, Device
+from qcc.llm.decoder import Config
+from qcc.llm.layers import KvCache, State
+
+
+class Page:
+    """One row of each of a pool's arrays: the keys and values of some tokens, or a state."""
+
+    __slots__ = "number", "pool"
+
+    def __init__(self, pool: "Pool | None", number: int):
+        self.pool, self.number = pool, number
+
+    def __del__(self) -> None:
+        if self.pool:
+            self.pool.release(self.number)
+
+
+NO_PAGE = Page(None, 0)
+"""It stands in a table where no step will look."""
+
+
+class Pool:
+    """Any thread may release a page. Only the one that plans a step takes them."""
+
+    def __init__(self, device: Device, axis: str, inputs: Sequence[int]):
+        self._device, self.axis, self.inputs = device, axis, inputs
+        self.free, self.count = list[int](), 0
+
+    def release(self, number: int) -> None:
+        self._device.discard(self.inputs, number)
+        self.free.append(number)
+
+
+class Pools:
+    """One for the caches of each window, since those let go of old pages, and one for states."""
+
+    def __init__(self, device: Device, config: Config):
+        self._device, self.config = device, config
+        by_window = {window: list[int]() for window in config.windows}
+        for number, cache in device.caches.items():
+            if isinstance(cache, KvCache):
+                by_window[cache.window].append(number)
+        self.tables = [Pool(device, PAGES, inputs) for inputs in by_window.values()]
+        states = [number for number, cache in device.caches.items() if isinstance(cache, State)]
+        self.states = Pool(device, SLOTS, states)
+
+    def new(self, pool: Pool) -> Page:
+        if pool.free:
+            return Page(pool, pool.free.pop())
+        if pool.count == self._device.sizes[pool.axis]:
+            self._grow(pool.axis)
+        pool.count += 1
+        return Page(pool, pool.count - 1)
+
+    def copy(self, page: Page) -> Page:
+        assert page.pool is not None
+        new = self.new(page.pool)
+        self._device.copy(page.pool.inputs, new.number, page.number)
+        return new
+
+    def _grow(self, axis: str) -> None:
+        sizes, live = self._device.sizes, dict[int, list[int]]()
+        for pool in (*self.tables, self.states):
+            live |= dict.fromkeys(pool.inputs, sorted(set(range(pool.count)).difference(pool.free)))
+        self._device.resize(sizes | {axis: sizes[axis] * self._device.growth}, live)
