@@ -13,7 +13,6 @@ from benchmarks.gpu_checks import assert_near
 from benchmarks.gpu_timing import Gpu
 from qcc import llm
 from qcc.llm import generation
-from qcc.llm.sampling import Sampler
 from tests.support import checkpoints
 
 MODELS = {
@@ -90,11 +89,10 @@ def language_model(options):
         with tempfile.TemporaryDirectory() as folder:
             path = checkpoints.write_gguf(Path(folder, "model.gguf"), config, tensors, "Q4_0")
             model, reference = (llm.load(path, context=512, **own) for own in (options, {}))
-            ids, greedy = list(range(prompt)), Sampler(0, None, None, None, None)
-            session = model.session()
+            ids, session = list(range(prompt)), model.session()
             for limit in 2, count:  # the first run records the graph
-                statistics = llm.Statistics()
-                made = list(generation.tokens(session, ids, greedy, limit, (), False, statistics))
+                answer = model.generation(ids, max_tokens=limit, session=session, guess=False)
+                made, statistics = list(generation.alone(answer.tokens())), answer.statistics
             expected = reference.session().feed(ids + made)
             assert_near(session.feed(made[-1:]), expected, 0.1)
         rate = (count - 1) / statistics.seconds

@@ -104,15 +104,26 @@ TABLES = {
     }),
     "llm.rates": Table({
         "qcc / llama.cpp": "{case}", "Prefill": _rates("prefill"), "Decoding": _rates("decoding"),
-        "After 2048": _rates("deep"), "Of reading": "{share:.0%}",
-    }),
-    "llm.guessing": Table({
-        "Text": "{case}", "No guesses": "{plain:.0f}", "Guessing": "{guessing:.0f}",
-        "Ratio": "{speedup:.2f}",
+        "Prefill, of its limit": "{prefill_share:.0%}", "Decoding, of reading": "{decoding_share:.0%}",
     }),
     "llm.start": Table({
-        "Start": "{case}", "To the first token, s": "{seconds:.2f}", "Peak MiB": "{peak_mib:.0f}",
+        "Start": "{case}", "The file, MiB": "{file_mib:.0f}",
+        "Cold": "{cold_s:.1f} s, {cold_mib:.0f} MiB", "Cached": "{cached_s:.2f} s, {cached_mib:.0f} MiB",
     }),
+    "batches.batches": Table({
+        "A step": "{case}", "One row, ms": "{one_ms:.1f}", "Two, over one": "{rows2:.2f}",
+        "Four": "{rows4:.2f}", "Eight": "{rows8:.2f}",
+        "Eight sequences: qcc / llama.cpp": _rates("eight"), "Over one sequence": "{over_one:.1f}",
+    }),
+    "batches.drafts": Table({
+        "Text": "{case}", "Plain": "{plain:.1f}", "Drafted": "{drafted:.1f}",
+        "Tokens in a step": "{per_step:.2f}", "Speed-up": "{speedup:.2f}",
+    }),
+    "batches.long": Table({
+        "Model and cache": "{case}", "Prefill from 0": "{first:.0f}", "From 3500": "{middle:.0f}",
+        "Decoding after 8000": "{decoding:.1f}", "Of reading": "{share:.0%}",
+    }),
+    "batches.sampling": Table({"Sampling 250,000 logits": "{case}", "µs": "{us:.0f}"}),
     "torch.float32": _torch("Float32"),
     "torch.int8": _torch("Int8"),
     "torch.first_call": Table({

@@ -28,9 +28,9 @@ class PagedAttentionOp(Op):
     %y = qcc.paged_attention %q, %k, %v, %scale, %pages, %spans : !qcc.tensor<f32[8, n, 64]>
 
     q is (heads, queries, d), and k and v are (pages, heads, keys of a page, d). A sequence has a
-    row of `pages`, and one of `spans`: its first query, its count of queries, and its count of keys.
-    All of those are clamped, so no data can make it leave its arrays. The spans must cover the
-    queries once. A cap and sinks may follow, as for `qcc.attention`.
+    row of `pages`, and one of `spans`: its first query, its count of queries, and its count of
+    keys. All of those are clamped, so no data can make it leave its arrays. The spans must cover
+    the queries once. A cap and sinks may follow, as for `qcc.attention`.
 
     k and v may be i8 or i16 codes, with two last operands that have a step for each key and value.
     With `integers`, queries and weights are rounded to i16 too. Then d times the square of a key's

@@ -32,7 +32,7 @@ from qcc.symbolic.summation import HEADROOM
 LOWEST = float(np.finfo(F32).min)
 _LEAST_SUM = 2.0**-100
 """Only a row that sees no key has a smaller sum of weights."""
-_WEIGHTS_SUM = 2**31 // LARGEST_VALUE - 512
+WEIGHTS_SUM = 2**31 // LARGEST_VALUE - 512
 """Rounding adds half a unit at most for each of a block's keys."""
 FEWEST_STEPS = 4
 """So many blocks of keys are worth a task of their own."""
@@ -140,9 +140,18 @@ class Attention:
             scaled = weights * _part(self.steps.v, block, keys) if self.steps else weights
             return Partial(row_max, weights.sum(axis=1), self.dot(scaled, v))
         weights = tile.exp(scores - row_max[:, None])
-        codes, step = _rounded_weights(weights * _part(self.steps.v, block, keys))
+        scaled = self.times(weights, _part(self.steps.v, block, keys))
+        codes, step = _rounded(scaled, self.weights_step(scaled))
         acc = self.dot(codes, v) * HEADROOM * step[:, None]
-        return Partial(row_max, weights.sum(axis=1) * HEADROOM, acc)
+        return Partial(row_max, _sum_in_any_order(weights) * HEADROOM, acc)
+
+    def times(self, weights: Any, steps: Any) -> Any:
+        return weights * steps
+
+    def weights_step(self, weights: Any) -> Any:
+        """The sum of a row's codes, times any value's code, must fit int32."""
+        by_sum = weights.sum(axis=1) * (1 / WEIGHTS_SUM)
+        return tile.maximum(largest(weights) * (1 / LARGEST_CODE), by_sum)
 
     def dot(self, a: Any, b: Any) -> Any:
         """Users' tiles have no product of int16, whose sums could overflow."""
@@ -192,8 +201,11 @@ class Attention:
         """A task takes one query and one block of keys, and stores its partial result."""
         query, number = tile.block_idx(0), tile.block_idx(1)
         row, block = query * self.group, self.block(self.first_block(0) + number)
-        scores = self.scores(self.queries(row, self.group), row, block, self.length)
+        scores = self.scores(self.queries(row, self.group), row, block, self.split_end(block))
         _store(self.attend(scores, block), partials, query, number)
+
+    def split_end(self, block: Block) -> Any:
+        return self.length
 
     def merge(self, partials: Partial) -> None:
         """A task merges the partial results that `split` has stored for one query."""
@@ -324,16 +336,17 @@ def _part(tensor: GlobalTensor, block: Block, keys: Any) -> Any:
 
 
 def _rounded_queries(q: Any) -> Queries:
-    return Queries(*_rounded(q, _largest(abs(q)) * (1 / largest_key(q.shape[1]))))
+    return Queries(*_rounded(q, largest(abs(q)) * (1 / largest_key(q.shape[1]))))
 
 
-def _rounded_weights(weights: Any) -> tuple[Any, Any]:
-    """The sum of a row's codes, times any value's code, fits int32."""
-    by_largest, by_sum = _largest(weights) * (1 / LARGEST_CODE), weights.sum(axis=1)
-    return _rounded(weights, tile.maximum(by_largest, by_sum * (1 / _WEIGHTS_SUM)))
+def _sum_in_any_order(weights: Any) -> Any:
+    """Sums numbers from 0 to 1 in fixed point, which is exact, so a row's keys may lie along the
+    vectors. Beside 8, a float's last bit is worth 2^-20."""
+    units = Tensor(views.view((weights + 8).node, I32)) - int(np.float32(8).view(I32))
+    return Tensor(cast(units.sum(axis=1, dtype=I32).node, F32)) * 2**-20
 
 
-def _largest(magnitudes: Any) -> Any:
+def largest(magnitudes: Any) -> Any:
     """As integers they keep their order, and NaN is the largest."""
     return Tensor(views.view(Tensor(views.view(magnitudes.node, I32)).max(axis=1).node, F32))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qcc.frontend import tile
-from qcc.library.attention import Attention, Block
+from qcc.library.attention import WEIGHTS_SUM, Attention, Block, largest
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,19 @@ class PagedAttention(Attention):
 
     def rows(self, row: Any) -> Any:
         """A task with no rows is skipped, which the bounds of its indices do not show."""
-        return tile.maximum(super().rows(row), 1)
+        return tile.minimum(tile.maximum(self.q.shape[0] - row, 1), self.block_rows)
 
     def keys(self, block: Block, end: Any) -> Any:
-        return tile.maximum(super().keys(block, end), 1)
+        return tile.minimum(tile.maximum(end - block.key, 1), self.block_keys)
+
+    def weights_step(self, weights: Any) -> Any:
+        """This bound has 12 bits, and needs no sum in order, which is slow for a few queries."""
+        return largest(weights) * (self.block_keys / WEIGHTS_SUM)
+
+    def split_end(self, block: Block) -> Any:
+        """Any bits are valid codes, so a few queries read whole blocks, with no masks."""
+        return block.key + self.block_keys if self.in_integers else self.length
+
+    def times(self, weights: Any, steps: Any) -> Any:
+        """Past a sequence's end, a step may be NaN."""
+        return tile.where(weights > 0, weights * steps, 0)

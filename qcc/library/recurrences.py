@@ -66,7 +66,7 @@ class Chunks(NamedTuple):
     """The last two chunks of each sequence. Chunk c is at `[slot, c % 2]` of each array."""
 
     states: Any
-    """The state at the chunk's start, with the further axes [*heads, key channel, value channel]."""
+    """The state at the chunk's start, with further axes [*heads, key channel, value channel]."""
     keys: Any
     """With the further axes [*heads, token, channel], as the values have."""
     values: Any

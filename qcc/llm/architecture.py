@@ -28,7 +28,7 @@ class Architecture(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers assumes for a setting that a folder leaves out."""
 
-    def __init__(self, settings: FileSettings, is_gguf: bool, context: int | None):
+    def __init__(self, settings: FileSettings, is_gguf: bool):
         """This runs before any weights are downloaded."""
         self.settings, self.is_gguf = settings, is_gguf
         self.vocabulary = settings.size("vocab_size")
@@ -37,8 +37,6 @@ class Architecture(ABC):
         """Those after the last, which predict further tokens."""
         self.layers = settings.size("block_count", most=MOST_LAYERS) - self.draft_layers * is_gguf
         self.declared_context = settings.size("context_length", most=LONGEST_CONTEXT)
-        self.context = context
-        """What the user asked for. A family may set another default than the model's limit."""
 
     @abstractmethod
     def decoder(self, tensors: Tensors) -> Decoder: ...

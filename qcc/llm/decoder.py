@@ -66,6 +66,8 @@ class Config:
     has_experts: bool
     is_head: bool
     """Whether it is a multi-token head."""
+    switch: int
+    """If it is not 0, a sequence that grows past so many tokens is computed anew, as a long one."""
 
     @cached_property
     def has_states(self) -> bool:
@@ -75,13 +77,17 @@ class Config:
     def of(model: Decoder, layers: int, declared_context: int) -> "Config":
         """A file with a RoPE scaling often still declares the length that it was trained on."""
         vocabulary, hidden_size = model.embedding.table.weight.shape
-        reach = min((rope.reach for rope in trees.parts(model.blocks, Rope)), default=0)
+        ropes = list(trees.parts(model.blocks, Rope))
+        reach, switch = (
+            min((r.reach for r in ropes), default=0),
+            max((r.switch for r in ropes), default=0),
+        )
         routed = list(trees.parts(model.blocks, Experts))
         work = _elements(model.blocks) - _elements([experts.mlp for experts in routed])
         work += sum(experts.router.top * _elements(experts.mlp, 2) for experts in routed)
         context = max(declared_context, reach)
         caches, kinds = (model.caches, model.windows), (bool(routed), model.join is not None)
-        return Config(vocabulary, hidden_size, layers, context, *caches, work, *kinds)
+        return Config(vocabulary, hidden_size, layers, context, *caches, work, *kinds, switch)
 
 
 def _elements(tree: Any, axes: int = 3) -> int:
@@ -92,7 +98,7 @@ def inputs(model: Decoder, formats: Mapping[Cache, CacheFormat]) -> list[Any]:
     """Returns the specs of `step`'s arguments. Every model's step has the same sizes, in the same
     order, so that one C program can call any."""
     tables = len(model.windows), "sequences", "width"
-    shapes = ("count",), ("sequences", 4), tables, ("last",)
+    shapes = ("count",), ("sequences", 5), tables, ("last",)
     caches = [cache.specs(formats[cache]) for cache in model.caches]
     specs = [
         *(qcc.Spec(shape, "int32") for shape in shapes),

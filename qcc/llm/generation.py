@@ -82,7 +82,7 @@ class Generation:
                     row += 1
                 else:
                     job.logits.clear()  # or a GPU would fetch them
-                    draft = yield from self.speculation.draft(limit - noted.tokens - 1)
+                    draft = yield from self.speculation.draft(self._room(limit - noted.tokens - 1))
                     job, row = session.preview([token, *draft], 1 + len(draft)), 0
                     yield Request(session.scheduler, job)
                     noted.steps, noted.drafted_tokens = (
@@ -91,6 +91,11 @@ class Generation:
                     )
                 session.accept(1)
         noted.end = "max_tokens" if limit == self.max_tokens else "context"
+
+    def _room(self, most: int) -> int:
+        """A draft must not make a short sequence a long one, whose logits differ."""
+        room = self.session.scheduler.config.switch - self.session.length - 1
+        return most if room < 0 else min(most, room)
 
     def _read_prompt(self) -> Generator[Request, None, Job]:
         session, prompt, noted, started = (

@@ -9,10 +9,9 @@ from qcc.api.program import Program
 from qcc.api.saving import Saved
 from qcc.compiler.recipe import Recipe
 from qcc.llm.checkpoints import open_checkpoint
-from qcc.llm.checkpoints.checkpoint import Checkpoint
 from qcc.llm.model import Model
 from qcc.llm.sampling import checked_count
-from qcc.llm.step_source import StepOptions, StepSource
+from qcc.llm.step_source import Part, StepOptions, StepSource
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.runtime import cache as disk_cache
 from qcc.runtime.executable import Executable
@@ -34,57 +33,49 @@ def load(
     smaller checkpoint that guesses for it. With None its own multi-token head does, if it has one.
     """
     context = None if context is None else checked_count(context, "context", least=1)
-    options = StepOptions(weights, precision, target, cache, context)
+    options = StepOptions(weights, precision, target, cache)
     driver.check_options(threads, simulate)
-    checkpoint, running = open_checkpoint(source), (threads and int(threads), simulate)
-    if draft is None:
-        step = StepSource(checkpoint, replace(options, part="model and hidden states"))
-        head = (
-            StepSource(checkpoint, replace(options, part="head")) if step.has_draft_head else None
-        )
-        return _model(checkpoint, step, head and _model(checkpoint, head, None, *running), *running)
-    step = StepSource(checkpoint, options)
-    if draft is False:
-        return _model(checkpoint, step, None, *running)
-    smaller = open_checkpoint(draft)
-    options = StepOptions("Q8_0", FAST, target, cache, rounds_only_floats=True)
-    drafting = StepSource(smaller, options)
-    _check_same_tokens((checkpoint, step), (smaller, drafting))
-    return _model(checkpoint, step, _model(smaller, drafting, None, *running), *running)
+    checkpoint = open_checkpoint(source)
+    step = StepSource(
+        checkpoint, replace(options, part=Part.WITH_HIDDEN) if draft is None else options
+    )
+    with checkpoint.reading():
+        if (context or 0) > step.config.context:
+            raise InvalidValue(
+                f"context is {context}, and the model's limit is {step.config.context}"
+            )
+    drafting = None
+    if step.has_draft_head:
+        drafting = StepSource(checkpoint, replace(options, part=Part.HEAD))
+    elif draft is not None and draft is not False:
+        options = StepOptions("Q8_0", FAST, target, cache, rounds_only_floats=True)
+        _check_same_tokens(step, drafting := StepSource(open_checkpoint(draft), options))
+    running = threads and int(threads), simulate
+    return _model(step, *running, context, drafting and _model(drafting, *running))
 
 
 def _model(
-    checkpoint: Checkpoint,
-    step: StepSource,
-    draft: Model | None,
-    threads: int | None,
-    simulate: bool,
-) -> Model:
-    with checkpoint.reading():
-        config, tokenizer = step.config, checkpoint.tokenizer()
-        if step.context > config.context:
-            raise InvalidValue(
-                f"context is {step.context}, and the model's limit is {config.context}"
-            )
-    recipe = Recipe.of(step, step.target, Schedule()).with_permitted_target()
+    step: StepSource, threads: int | None, simulate: bool, context: int | None = None,
+    draft: Model | None = None,
+) -> Model:  # fmt: skip
+    recipe, tokenizer = Recipe.of(step, step.target, Schedule()), step.tokenizer
+    recipe = recipe.with_permitted_target()
     with garbage.seldom_collected():
         executable = recipe.cached() or _compile(recipe)
         step.release_memory()
     program = Program(Saved(executable, recipe, threads, simulate))
-    return Model(program, config, tokenizer, step.context, draft)
+    return Model(program, step.config, tokenizer, context or step.config.context, draft)
 
 
-def _check_same_tokens(*models: tuple[Checkpoint, StepSource]) -> None:
+def _check_same_tokens(model: StepSource, draft: StepSource) -> None:
     """Other tokens would cost only time, but surely by mistake. Vocabularies may differ in their
     padding and their special tokens, so a sample from the middle is compared."""
-    sizes, tokenizers = [step.config.vocabulary for _, step in models], list[Tokenizer | None]()
-    for checkpoint, _ in models:
-        with checkpoint.reading():
-            tokenizers.append(checkpoint.tokenizer())
-    sample = range(min(sizes) // 8, min(sizes) * 7 // 8, min(sizes) // 256 + 1)
-    first, second = (own and [own.decode([token]) for token in sample] for own in tokenizers)
-    if first != second if first and second else sizes[0] != sizes[1]:
-        raise InvalidValue(f"the draft {models[1][0].path} has another vocabulary than the model")
+    size, other = sorted(step.config.vocabulary for step in (model, draft))
+    sample, is_same = range(size // 8, size * 7 // 8, size // 256 + 1), size == other
+    if model.tokenizer and draft.tokenizer:
+        is_same = all(model.tokenizer.decode([n]) == draft.tokenizer.decode([n]) for n in sample)
+    if not is_same:
+        raise InvalidValue(f"the draft {draft.path} has another vocabulary than the model")
 
 
 def _compile(recipe: Recipe) -> Executable:

@@ -27,6 +27,9 @@ class Rope:
     gain: float = 1.0
     reach: int = 0
     """The context to which its scaling extends the trained one, if it has such a scaling."""
+    switch: int = 0
+    long_frequencies: tuple[float, ...] = ()
+    """LongRoPE's. They serve all of a sequence that has more tokens than `switch`."""
 
 
 def folder_parameters(given: FileSettings, kind: str = FULL) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,19 +10,26 @@ from qcc import targets
 from qcc.api import driver
 from qcc.frontend.digest import GraphSource, digest
 from qcc.frontend.graph import Graph
-from qcc.llm import decoder, families, trees
+from qcc.llm import decoder, families
 from qcc.llm.checkpoints.checkpoint import Checkpoint
 from qcc.llm.decoder import Config, Decoder
 from qcc.llm.layers import KvCache, kv_scales
 from qcc.llm.layers.kv_cache import DTYPES, CacheFormat
 from qcc.llm.layers.step import Cache
-from qcc.llm.rope import Rope
 from qcc.llm.rounding import checked_format, with_weights
+from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support import pages
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import I16
 from qcc.symbolic.precision import FAST, checked_level
 from qcc.targets import host
+
+
+class Part(Enum):
+    MODEL = auto()
+    WITH_HIDDEN = auto()
+    """The model, which also gives its hidden states if it has a multi-token head."""
+    HEAD = auto()
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,8 @@ class StepOptions:
     precision: str
     target: str
     cache: str | None = None
-    context: int | None = None
     rounds_only_floats: bool = False
-    part: str = "model"
-    """Or "model and hidden states", for a multi-token head, or that "head"."""
+    part: Part = Part.MODEL
 
     def __post_init__(self) -> None:
         """They are checked before anything is downloaded."""
@@ -47,6 +53,7 @@ class StepSource:
     def __init__(self, checkpoint: Checkpoint, options: StepOptions):
         host.check_system()
         self._checkpoint, self._options, self.target = checkpoint, options, options.target
+        self.path = checkpoint.path
         self._graph: Graph | None = None
         target = targets.find(options.target)
         self._for_gpu = target.is_gpu
@@ -55,19 +62,20 @@ class StepSource:
         with checkpoint.reading():
             model, architecture = self._decoder()
             self.config = Config.of(model, architecture.layers, architecture.declared_context)
-            self.context = architecture.context or self.config.context
             self.has_draft_head = model.draft is not None
-            ropes = list(dict.fromkeys(trees.parts(model, Rope)))  # which may follow the context
-            settings = vars(options) | {
-                "context": None,
-                "target": (self._for_gpu, self._in_integers),
-            }
-            self._digest = repr((checkpoint.identity, ropes, settings))
+            settings = vars(options) | {"target": (self._for_gpu, self._in_integers)}
+            settings["part"] = self.has_draft_head, self.config.is_head
+            self._digest = repr((checkpoint.identity, settings))
 
     def _decoder(self) -> tuple[Decoder, Any]:
-        model, architecture = self._checkpoint.decoder(self._options.context)
-        parts = {"model": model._replace(draft=None), "head": model.draft}
+        model, architecture = self._checkpoint.decoder()
+        parts = {Part.MODEL: model._replace(draft=None), Part.HEAD: model.draft or model}
         return parts.get(self._options.part, model), architecture
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        with self._checkpoint.reading():
+            return self._checkpoint.tokenizer()
 
     @property
     def graph(self) -> Graph:

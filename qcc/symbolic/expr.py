@@ -674,7 +674,7 @@ def upper_bound(value: Expr) -> int | None:
             if len(monomial) > 1 or coefficient < 0:
                 return None
             combine, bounds = _bounds(next(iter(monomial)), upper=True)
-            known = [b.constant for b in bounds if b.constant is not None]
+            known = [b for b in map(upper_bound, bounds) if b is not None]
             if not known or (combine is all and len(known) < len(bounds)):
                 return None
             result += coefficient * (max(known) if combine is all else min(known))

@@ -5,5 +5,5 @@ from qcc.llm.rounding import checked_format, with_weights
 
 
 def layers_of(source, weights=None):
-    model, config = open_checkpoint(source).decoder()
-    return with_weights(model, checked_format(weights), "exact", config.layers)
+    model, architecture = open_checkpoint(source).decoder()
+    return with_weights(model, checked_format(weights), "exact", architecture.layers)

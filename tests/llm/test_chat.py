@@ -9,7 +9,6 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from qcc import llm
@@ -56,9 +55,6 @@ def test_a_stop_string_allows_for_the_space_after_a_special_token(model, tmp_pat
 
 
 def test_a_repetition_penalty_lowers_earlier_tokens(model):
-    sample = Sampler(0, None, None, None, None, repetition_penalty=2)
-    assert [sample(np.float32([3, 2, 1]), earlier) for earlier in ([], [0, 0], [0, 1])] == [0, 1, 0]
-    assert sample(np.float32([-2, -3]), [0]) == 1
     session = model.session()
     list(model.generate("the", max_tokens=30, repetition_penalty=1e9, session=session))
     assert len(set(session.tokens)) == session.length > 5

@@ -1,5 +1,6 @@
 """Each family against transformers: from a folder, and through llama.cpp's own converter."""
 
+import copy
 import json
 
 import gguf
@@ -27,7 +28,11 @@ def assert_matches(source, expected, **options):
     session, ids = model.session(), TOKENS[: len(expected)]
     rows = [session.feed(ids[:-9], all_logits=True), *(session.feed([n]) for n in ids[-9:])]
     assert np.abs(np.vstack(rows) - expected).max() < 2e-5 * np.abs(expected).max()
-    assert_same_bits(model.session().feed(ids), rows[-1])
+    session.rewind(len(ids) - 2)
+    together = model.feed_many(
+        [model.session(), session, model.session()], [ids[::-1], ids[-2:], ids]
+    )
+    assert_same_bits(together[1:], np.array([rows[-1]] * 2))
 
 
 @pytest.mark.sweep("name", quick=3)
@@ -47,11 +52,11 @@ def test_every_family_through_llama_cpps_converter(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"])
-def test_rounded_weights_and_a_float16_cache(name, tmp_path):
+def test_rounded_weights_and_a_narrow_cache(name, tmp_path):
     """Rounding may flip an expert, so the median row counts."""
     folder = families.saved(families.random_model(name), tmp_path)
     exact, fast = (llm.load(folder, weights="Q8_0", precision=p) for p in ("exact", "fast"))
-    assert "float16" in {given.dtype.name for given in fast.program.signature.inputs}
+    assert 2 in {given.dtype.itemsize for given in fast.program.signature.inputs}
     expected, actual = (m.session().feed(TOKENS, all_logits=True) for m in (exact, fast))
     assert np.median(np.linalg.norm(actual - expected, axis=1)) < 0.1 * np.linalg.norm(expected[0])
     (session := fast.session()).feed(TOKENS[:45])
@@ -68,12 +73,22 @@ def test_on_a_simulated_gpu(name, tmp_path):
     session, expected = model.session(), families.logits_of(peer, TOKENS[:5])
     rows = session.feed(TOKENS[:4], all_logits=True), session.feed(TOKENS[4:5])
     np.testing.assert_allclose(np.vstack(rows), expected, atol=1e-4)
+    session.rewind(3)
+    both = model.feed_many([model.session(), copy.copy(session)], [TOKENS[:2], TOKENS[3:4]])
+    np.testing.assert_allclose(both, expected[[1, 3]], atol=1e-4)
 
 
-def test_long_rope_follows_the_context(tmp_path):
+def test_long_rope_follows_a_sequences_length(tmp_path):
     peer = families.random_model("phi3:long")
-    short = families.logits_of(peer, TOKENS[:100])
-    assert_matches(families.saved(peer, tmp_path), short, context=100)
+    model = llm.load(families.saved(peer, tmp_path), precision="exact")
+    session, other = model.session(), model.session()
+    other.feed(TOKENS)
+    for length in 100, 101, 150, 60:
+        session.rewind(min(session.length, length - 1))
+        expected = families.logits_of(peer, TOKENS[:length])[-1]
+        np.testing.assert_allclose(
+            session.feed(TOKENS[session.length : length]), expected, atol=1e-4
+        )
 
 
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}

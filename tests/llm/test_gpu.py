@@ -40,7 +40,7 @@ def assert_near(actual, expected):
     ("name", "options"),
     [
         ("qwen2", {"weights": "Q4_0"}), ("qwen3", {"weights": "Q8_0"}), ("gemma3", {}),
-        ("mistral", {"precision": "exact"}),
+        ("mistral", {"precision": "exact"}), ("llama3", {"cache": "int8"}),
     ],
 )  # fmt: skip
 def test_the_simulator_agrees_with_the_cpu(name, options, tmp_path):
@@ -52,18 +52,31 @@ def test_the_simulator_agrees_with_the_cpu(name, options, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_batch_gives_each_sequences_own_bits(file):
+    model = llm.load(file, target="sm_80", simulate=True)
+    prompts = [list(range(5, 145)), [7, 8], [9], list(range(20, 32)), [3]]
+    sessions = [model.session() for _ in prompts]
+    model.feed_many(sessions, prompts)  # which takes more pages than there were at first
+    forks, ids = [copy.copy(session) for session in sessions[:2]], [[4], list(range(30, 40))]
+    alone = [session.feed(own) for session, own in zip(sessions, ids, strict=False)]
+    assert_same_bits(model.feed_many(forks, ids), np.array(alone))
+    assert_near(alone[0], llm.load(file).session().feed([*prompts[0], 4]))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["Q4_0", None])
 def test_a_layer_takes_seven_launches(weights, tmp_path):
     paths = (written(tmp_path / str(n), "llama3", num_hidden_layers=n) for n in (2, 3))
     two, three = (llm.load(path, weights=weights, target="sm_90a").program for path in paths)
-    assert len(three.launches(past=500, capacity=600)) - len(two.launches()) == 7
+    assert len(three.launches(width=64, capacity=9)) - len(two.launches()) == 7
 
 
 @pytest.mark.slow
 def test_one_graph_serves_every_token_and_little_is_copied(file, model, cuda):
-    session, greedy = llm.load(file, target="cuda", context=64).session(), Sampler(0, *[None] * 4)
-    prompt = list(range(5, 25))
-    tokens = generation.tokens(session, prompt, greedy, 6, (), False, llm.Statistics())
+    on_gpu, prompt = llm.load(file, target="cuda", context=64), list(range(5, 25))
+    session = on_gpu.session()
+    answer = on_gpu.generation(prompt, max_tokens=6, session=session, guess=False)
+    tokens = generation.alone(answer.tokens())
     made = [next(tokens), next(tokens)]
     launches, copied = len(cuda.launches), cuda.copied
     made += tokens
@@ -85,6 +98,10 @@ def test_the_likeliest_logits_give_the_same_tokens(seed, random):
         penalty, earlier = random.choice([1, 1.3, 0.7]), random.integers(300, size=40).tolist()
         best = np.argsort(-logits, kind="stable")[:64]
         some = Likeliest(logits[best], best, lambda row=logits: fetches.append(1) or row)
-        first, second = (Sampler(*settings, seed, penalty)(row, earlier) for row in (logits, some))
+        options = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=True))
+        samplers = [Sampler(300, seed=seed, repetition_penalty=penalty, **options) for _ in "ab"]
+        for sampler in samplers:
+            sampler.start(earlier)
+        first, second = samplers[0](logits), samplers[1](some)
         assert first == second
     assert 20 < len(fetches) < 80

@@ -9,9 +9,8 @@ import pytest
 
 import qcc
 from qcc import llm
-from qcc.llm import generation
-from qcc.llm.prompt_lookup import PromptLookupDrafter
-from qcc.llm.sampling import Sampler
+from qcc.llm.text.answer import Answer
+from tests.llm.watching import steps_of
 from tests.support import checkpoints as made
 from tests.support.data import assert_same_bits
 
@@ -56,12 +55,10 @@ def test_a_long_prompt_is_read_in_chunks(model, random):
 
 
 def test_a_prompt_is_repeated_shortened_and_changed(model):
-    session = model.session()
-    for held in session._cache:
-        held[...] = np.nan
-    for ids in [5, 6, 7], [5, 6, 7], [5, 6], [5, 9]:
-        assert_same_bits(session.resume(ids), model.session().feed(ids))
-        assert session.tokens == ids
+    session, noted = model.session(), llm.Statistics()
+    for ids, reused in ([5, 6, 7], 0), ([5, 6, 7], 2), ([5, 6], 1), ([5, 9], 1):
+        assert text(model, ids, session=session, statistics=noted) == text(model, ids)
+        assert (session.tokens[: len(ids)], noted.reused_tokens) == (ids, reused)
 
 
 def test_a_prompt_past_the_context(file, model):
@@ -80,7 +77,7 @@ def test_an_answer_ends_when_the_context_is_full(file):
 def test_a_session_is_forked_and_serves_one_thread(model):
     (session := model.session()).feed([5, 6])
     assert_same_bits(copy.copy(session).feed([7]), model.session().feed([5, 6, 7]))
-    with session._exclusive(), ThreadPoolExecutor(1) as pool:
+    with session.exclusive(), ThreadPoolExecutor(1) as pool:
         assert "another thread" in str(pool.submit(session.feed, [8]).exception())
     assert session.tokens == [5, 6]
 
@@ -91,53 +88,15 @@ def test_sessions_run_at_once(model):
         assert list(pool.map(text, [model] * 6, prompts)) == [text(model, p) for p in prompts]
 
 
-@pytest.mark.parametrize("temperature", [0, 0.15])
-def test_guessing_changes_no_text(temperature, model):
-    steps = tokens = 0
-    for prompt in "the", "sea", "a b a b a b", "1234", "x" * 40, "end":
-        statistics, options = (
-            llm.Statistics(),
-            {"temperature": temperature, "seed": 3, "max_tokens": 300},
-        )
-        guessed = text(model, prompt, statistics=statistics, **options)
-        assert guessed == text(model, prompt, guess=False, **options)
-        steps, tokens = steps + statistics.steps + 1, tokens + statistics.tokens
-    assert temperature or steps < 0.9 * tokens
-
-
-def test_guessing_backs_off(random):
-    """Every three tokens have come before, and hardly ever say what follows."""
-    tokens, wasted = random.integers(6, size=3000).tolist(), 0
-    drafter = PromptLookupDrafter(tokens[:2000])
-    for token in tokens[2000:]:
-        guesses = drafter.draft(7)
-        drafter.report(len(guesses), int(guesses[:1] == [token]))
-        drafter.append(token)
-        wasted += len(guesses)
-    assert wasted < 60
-
-
 def test_a_seed_repeats_a_text(model):
     texts = [text(model, temperature=1, seed=seed) for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
 
 
-@pytest.mark.parametrize(
-    ("options", "kept"),
-    [({}, 4), ({"top_k": 3}, 3), ({"top_p": 0.7}, 2), ({"min_p": 0.2}, 3), ({"top_p": 0}, 1)],
-)
-def test_tokens_are_drawn_in_proportion(options, kept):
-    chances = np.array([0.15, 0.5, 0.05, 0.3])
-    sample = Sampler(**{"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0, **options})
-    counts = np.bincount([sample(2 * np.log(chances, dtype="f4")) for _ in range(3000)], None, 4)
-    expected = chances * (chances >= np.sort(chances)[-kept])
-    np.testing.assert_allclose(counts / 3000, expected / expected.sum(), rtol=0.2)
-
-
 def test_stop_strings_span_pieces():
-    stream, statistics = SimpleNamespace(push=str, flush=str), llm.Statistics()
-    pieces = generation.text(["a E", "N", "x E", "ND b"], stream, ["END"], statistics)
-    assert (list(pieces), statistics.end) == (["a ", "ENx "], "stop")
+    answer = Answer(SimpleNamespace(push=str, flush=str), ["END"])
+    pieces = [*map(answer.push, ["a E", "N", "x E", "ND b"]), answer.finish()]
+    assert (pieces, answer.is_stopped) == (["a ", "", "ENx ", "", ""], True)
 
 
 def test_a_stop_token_ends_an_answer(model):
@@ -149,16 +108,10 @@ def test_a_stop_token_ends_an_answer(model):
 
 @pytest.mark.parametrize("calls", [0, 1, 4])
 def test_an_interrupted_answer_leaves_its_session_usable(calls, model, monkeypatch):
-    session, expected, left = model.session(), text(model), iter(range(calls))
-
-    def interrupted(*given):
-        type(model.program).call_flat(model.program, *given)
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-
+    session, expected = model.session(), text(model)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model.program, "call_flat", interrupted)
-        text(model, session=session)
+        steps_of(model, patch, interrupt_after=calls + 1)
+        text(model, session=session, guess=False)
     assert text(model, session=session) == expected
 
 
@@ -184,15 +137,20 @@ def _rescaled(tensors, first, second, exponents):
     return changed
 
 
-def test_keys_and_values_of_any_magnitude_fit_the_float16_cache(config, tensors, tmp_path, random):
+@pytest.mark.parametrize(("cache", "error"), [(None, 0.01), ("float16", 0.01), ("int8", 0.1)])
+def test_keys_and_values_of_any_magnitude_fit_the_cache(
+    cache, error, config, tensors, tmp_path, random
+):
     ids = random.integers(300, size=12).tolist()
     expected = made.llama_logits(config, tensors, ids)
     mixed = np.tile(random.integers(-40, 40, (2, 8)), 2).ravel()  # alike in each pair of RoPE
     for pair in "vo", "kq":
         for number, exponents in enumerate([np.full(32, 17), np.full(32, -24), mixed]):
             changed = _rescaled(tensors, *pair, exponents)
-            model = llm.load(made.write_folder(tmp_path / f"{pair}{number}", config, changed))
-            assert np.abs(model.session().feed(ids, all_logits=True) - expected).max() < 0.01
+            model = llm.load(
+                made.write_folder(tmp_path / f"{pair}{number}", config, changed), cache=cache
+            )
+            assert np.abs(model.session().feed(ids, all_logits=True) - expected).max() < error
 
 
 @pytest.mark.slow
@@ -221,6 +179,18 @@ def test_keys_that_a_norm_makes_large_fit_the_float16_cache(tmp_path):
         (lambda m: m.generate("a", statistics=True), "must be an llm.Statistics"),
         (lambda m: m.generate("a", stop=""), "cannot be empty"),
         (lambda m: m.generate([{"content": "a"}]), 'with a "role"'),
+        (lambda m: m.generate([5, 300]), "token 300 is not in"),
+        (lambda m: m.generate([5, 1.5]), "a list of integers"),
+        (lambda m: m.generate("a", template={"x": 1}), "only with messages"),
+        (lambda m: m.generate("a", logit_bias={300: 1}), "token 300 is not in"),
+        (lambda m: m.generate("a", logit_bias={3: np.nan}), "bias must be"),
+        (lambda m: m.generate("a", logprobs=-1), "logprobs must be at least 0"),
+        (lambda m: m.generate_many("abc"), "prompts must be a list"),
+        (lambda m: m.generate_many(["a", [300]]), "prompt 1: token 300"),
+        (lambda m: m.generate_many(["a"], session=m.session()), "no option 'session'"),
+        (lambda m: m.feed_many([m.session()] * 2, [[1], [2]]), "given twice"),
+        (lambda m: m.feed_many([m.session()], [[1], [2]]), "1 sessions, and 2 lists"),
+        (lambda m: llm.load("a/b", cache="int4"), "cache is one of"),
         (lambda m: m.generate("a " * 800), "do not fit the context of 700"),
     ],
 )

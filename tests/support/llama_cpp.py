@@ -49,12 +49,14 @@ def models():
     return source() / "models"
 
 
-def convert(folders, type_="f32"):
+def convert(folders, type_="f32", has_head=False):
     """Writes `model.gguf` in each folder, by llama.cpp's converter, with no vocabulary."""
     calls = []
     for folder in folders:
         options = [folder, "--outfile", folder / "model.gguf", "--outtype", type_]
-        options += ["--no-mtp"] * ("qwen3_5" in (folder / "config.json").read_text())
+        options += ["--no-mtp"] * (
+            not has_head and "qwen3_5" in (folder / "config.json").read_text()
+        )
         calls.append("\n".join(map(str, options)))
     paths = os.pathsep.join(map(str, (source(), source() / "gguf-py")))
     done = subprocess.run(

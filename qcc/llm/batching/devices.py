@@ -1,4 +1,4 @@
-"""The arrays of all sequences' caches, in the CPU's memory or in a GPU's, and the call of a step."""
+"""The arrays of all sequences' caches, on the CPU or on a GPU, and the call of a step."""
 
 import threading
 import weakref

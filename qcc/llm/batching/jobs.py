@@ -56,6 +56,8 @@ class Job:
         following = slice(start, start + _WORTH_SHARING)
         if following.stop > self.most_shared or own[following] != other.tokens[following]:
             return 0
+        if other.is_long != self.sequence.is_long:
+            return 0
         shared = min(common_prefix(own, other.tokens), self.most_shared)
         return shared if shared >= following.stop else 0
 

@@ -1,5 +1,6 @@
 """Hands out the pages of the caches. A page is free again once nothing refers to it."""
 
+import heapq
 from collections.abc import Sequence
 
 from qcc.llm.batching.devices import PAGES, SLOTS, Device
@@ -25,7 +26,8 @@ NO_PAGE = Page(None, 0)
 
 
 class Pool:
-    """Any thread may release a page. Only the one that plans a step takes them."""
+    """Any thread may release a page. Only the one that plans a step takes them, lowest first, so
+    that a prompt's tend to be one stream in memory."""
 
     def __init__(self, device: Device, axis: str, inputs: Sequence[int]):
         self._device, self.axis, self.inputs = device, axis, inputs
@@ -33,7 +35,7 @@ class Pool:
 
     def release(self, number: int) -> None:
         self._device.discard(self.inputs, number)
-        self.free.append(number)
+        heapq.heappush(self.free, number)
 
 
 class Pools:
@@ -51,7 +53,7 @@ class Pools:
 
     def new(self, pool: Pool) -> Page:
         if pool.free:
-            return Page(pool, pool.free.pop())
+            return Page(pool, heapq.heappop(pool.free))
         if pool.count == self._device.sizes[pool.axis]:
             self._grow(pool.axis)
         pool.count += 1

@@ -120,13 +120,14 @@ class Scheduler:
         tokens, sequences, wanted, hidden = list[int](), [], list[int](), []
         for number, (piece, snapshot) in enumerate(planned.items()):
             job, start, end = piece
-            sequences.append((len(tokens), end - start, end, snapshot.state.number))
+            total = len(job.sequence.tokens)
+            sequences.append((len(tokens), end - start, end, snapshot.state.number, total))
             tokens += job.sequence.tokens[start:end]
             wanted += range(len(tokens) - piece.wanted, len(tokens))
             for row, table in zip(pages[:, number], snapshot.tables, strict=True):
                 row[: len(table)] = [page.number for page in table]
             if job.given is not None:
-                hidden.append(job.given[start - len(job.sequence.tokens) :][: end - start])
+                hidden.append(job.given[start - total :][: end - start])
         given = np.vstack(hidden) if hidden else None
         return Batch(
             np.array(tokens, I32), np.array(sequences, I32), pages, np.array(wanted, I32), given

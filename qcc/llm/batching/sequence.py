@@ -3,8 +3,8 @@
 Pages are shared until one is written, so a fork copies nothing. A snapshot is such a fork.
 
 A recurrent state reaches back only `REWIND` tokens, and a sliding window lets go of what is long
-past. So at some positions a sequence saves a snapshot. To go further back than its cache reaches, it
-takes the nearest of those, and its tokens after that are fed again. That gives the same bits.
+past. So at some positions a sequence saves a snapshot. To go further back than its cache reaches,
+it takes the nearest of those, and its tokens after that are fed again. That gives the same bits.
 """
 
 from typing import NamedTuple
@@ -66,7 +66,7 @@ class Sequence:
         self.now = self._empty = Snapshot(0, 0, ((),) * len(pools.tables))
         self.forgets = self._config.has_states or any(self._config.windows)
         self._saves, self._saved = saves and self.forgets, list[tuple[str, Snapshot]]()
-        self._follows_prompt = False
+        self._follows_prompt = self.is_long = False
 
     def _nearest(self, position: int) -> Snapshot:
         """Returns the snapshot that has most of the tokens before a position."""
@@ -85,6 +85,9 @@ class Sequence:
 
     def replace(self, past: int, tokens: list[int]) -> None:
         """Puts other tokens after the first few."""
+        if tokens and self.is_long != (0 < self._config.switch < past + len(tokens)):
+            self.now, self._saved = self._empty, []
+            self.is_long = not self.is_long
         self.go_back(past)
         if self._saves:
             reaching = ((occasion, own) for occasion, own in self._saved if own.first <= past)
@@ -97,7 +100,7 @@ class Sequence:
         source = other._nearest(position)
         if source is other.now:
             source = other.now = source.shared()
-        self.now = source.cut(position)
+        self.now, self.is_long = source.cut(position), other.is_long
         if self._saves:
             reaching = ((occasion, own) for occasion, own in other._saved if own.first <= position)
             self._saved = [(occasion, own.cut(position)) for occasion, own in reaching]

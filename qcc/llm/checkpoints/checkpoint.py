@@ -40,13 +40,13 @@ class Checkpoint(TensorFile):
     def spellings(self) -> Names:
         return self.family.table("gguf_names" if self.is_gguf else "folder_names")
 
-    def architecture(self, context: int | None = None) -> Architecture:
+    def architecture(self) -> Architecture:
         """This needs only the settings."""
-        return self.family(self.settings(), self.is_gguf, context)
+        return self.family(self.settings(), self.is_gguf)
 
-    def decoder(self, context: int | None = None) -> tuple[Decoder, Architecture]:
+    def decoder(self) -> tuple[Decoder, Architecture]:
         """Returns the layers, whose matrices are not yet read. Nothing may be left over."""
-        architecture, tensors = self.architecture(context), Tensors(self, self.spellings)
+        architecture, tensors = self.architecture(), Tensors(self, self.spellings)
         model, settings = architecture.decoder(tensors), architecture.settings
         for key in [key for key in self.neutral if key not in settings.asked]:
             settings.only(key, *self.neutral[key])

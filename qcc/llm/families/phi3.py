@@ -1,11 +1,12 @@
 """Microsoft's Phi-3 and Phi-4, whose projections are fused."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from qcc.llm.architecture import register_architecture
 from qcc.llm.families.transformer import Transformer
-from qcc.llm.rope import TRAINED, Rope
+from qcc.llm.rope import TRAINED, Rope, rope
 from qcc.llm.settings import FileSettings
 
 _LONG_ROPE = "longrope", "su", "yarn"
@@ -19,21 +20,17 @@ class Phi3(Transformer):
     has_partial_rope = True
 
     def rope_of(self, channels: int, parameters: dict[str, Any], divisors: Any) -> Rope:
-        """LongRoPE has two sets of factors. As in llama.cpp, the session's context picks one, so
-        that a token's keys do not depend on what follows it."""
-        given, tensors = FileSettings(parameters), self.tensors
+        """LongRoPE has two sets of factors, of which a sequence's length picks one."""
+        given, tensors, lengths = FileSettings(parameters), self.tensors, ("short", "long")
         trained = given.size(TRAINED, most=2**32)
-        length = "long" if (self.context or 0) > trained else "short"
-        if self.is_gguf and tensors.has(f"rope_factors_{length}"):
-            divisors = tensors.array(f"rope_factors_{length}", channels // 2)
-            tensors.skip("rope_factors_long")
-            tensors.skip("rope_factors_short")
+        if self.is_gguf and tensors.has("rope_factors_long"):
+            factors = [tensors.array(f"rope_factors_{length}", channels // 2) for length in lengths]
         elif not self.is_gguf and given.get("rope_type", given.get("type")) in _LONG_ROPE:
             stretch = math.log(max(given.number("factor", 1), 1)) / (math.log(trained) or 1)
             gain = given.positive("attention_factor", math.sqrt(1 + stretch))
-            divisors = given.get(f"{length}_factor", ())
+            factors = [given.get(f"{length}_factor", ()) for length in lengths]
             parameters = {"rope_theta": parameters["rope_theta"], "gain": gain}
         else:
-            return super().rope_of(channels, parameters, divisors)
-        self.context = self.context or min(trained, self.declared_context)
-        return super().rope_of(channels, parameters, divisors)
+            return rope(channels, parameters, divisors)
+        short, long = (rope(channels, parameters, own) for own in factors)
+        return replace(short, switch=trained, long_frequencies=long.frequencies)

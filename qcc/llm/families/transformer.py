@@ -44,8 +44,8 @@ class Transformer(Architecture):
     folder_norm_offset: ClassVar[int] = 0
     """What a folder's norms add to their weights."""
 
-    def __init__(self, settings: FileSettings, is_gguf: bool, context: int | None):
-        super().__init__(settings, is_gguf, context)
+    def __init__(self, settings: FileSettings, is_gguf: bool):
+        super().__init__(settings, is_gguf)
         self.heads = settings.size("attention.head_count")
         self.eps = settings.number("attention.layer_norm_rms_epsilon")
         known = dict.fromkeys([self.usual_activation, *layers.ACTIVATIONS])

@@ -1,10 +1,10 @@
 """Suits keys and values to a narrow cache.
 
 They are projections of a normalized vector, whose 2-norm is at most the square root of its length.
-So by Cauchy-Schwarz, the weights bound each channel for every input. The cache may hold each channel
-times a power of two, while the queries and the attention's result take the inverse, which is exact.
+So by Cauchy-Schwarz, the weights bound each channel for every input. The cache may hold each
+channel times a power of two, while the queries and the attention's result take the inverse.
 
-Float16 needs that only where a bound is too large or too small for it, and a cache that has no
+That is exact. Float16 needs it only where a bound is too large or too small, and a cache with no
 bound stays in float32. Integers always get it, since a head's channels share one step.
 """
 

@@ -35,7 +35,8 @@ class Step:
 
     tokens: Any
     sequences: Any
-    """For each: its first row, its count of rows, its length with those, and its state's slot."""
+    """For each: its first row, its count of rows, its length with those, its state's slot, and its
+    length with the rest of its prompt."""
     tables: Mapping[int | None, Any]
     """The sequences' pages, for the caches of each window."""
     caches: Mapping[Cache, Any]
@@ -56,7 +57,7 @@ class Step:
 
     def only(self, wanted: Any) -> "Step":
         """Returns the step of some of the rows: the last few of each sequence, in order."""
-        first, count, *others = (self.sequences[:, n] for n in range(4))
+        first, count, *others = (self.sequences[:, n] for n in range(5))
         before, through = ((wanted < end[:, None]).sum(1) for end in (first, first + count))
         sequences = np.stack([before, through - before, *others], 1).astype("int32")
         shared = {name: take(value, wanted) for name, value in self.shared.items()}
@@ -66,7 +67,13 @@ class Step:
     def rope_tables(self, rope: Rope) -> tuple[Any, Any]:
         """Returns the cosines and sines, with a row for each token."""
         if rope not in self._derived:
-            angles = self.positions.astype("float32")[:, None] * np.array(rope.frequencies, "f4")
+            frequencies = np.array(rope.frequencies, "f4")
+            if rope.switch:
+                is_long = take(self.sequences, self.rows.sequence)[:, 4:] > min(
+                    rope.switch, 2**31 - 1
+                )
+                frequencies = qcc.where(is_long, np.array(rope.long_frequencies, "f4"), frequencies)
+            angles = self.positions.astype("float32")[:, None] * frequencies
             self._derived[rope] = qcc.cos(angles) * rope.gain, qcc.sin(angles) * rope.gain
         return self._derived[rope]
 

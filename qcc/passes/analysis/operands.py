@@ -53,6 +53,15 @@ def runs_along(operand: SSAValue, loop: Var) -> bool:
     return any(offset.stride(loop) in (1, None) for offset in offsets)
 
 
+def is_in_fragments(contraction: ContractOp, step: int) -> bool:
+    """Whether a right operand lies as an atom of one row takes it: a step of K for one column, then
+    for the next column."""
+    read, column = plain_read(contraction.inputs[1]), kernel_of(contraction).loops[2]
+    if read is None or step == 1 or not is_readable(contraction, read.result, step):
+        return False
+    return memory_of(read.source).offset(read.exprs("at")).stride(column) == step
+
+
 def typical(size: Expr) -> int:
     """Returns a size's value when every run-time size, or loop, has a typical one."""
     return size.evaluate(lambda var: _TYPICAL_SIZE)

@@ -20,6 +20,7 @@ from qcc.passes.analysis.agreement import TINY
 from qcc.passes.analysis.operands import (
     is_fixed,
     is_gathered,
+    is_in_fragments,
     main_read,
     narrow_weights,
     packable,
@@ -81,6 +82,9 @@ class Problem:
 
     row_major: bool
     """Whether a right operand that is not packed is contiguous along its columns."""
+
+    in_fragments: bool
+    """Whether every right operand, though not packed, has each column's step of K side by side."""
 
     weight_bytes: float
     """The stored size of one element of the right operand, in bytes."""
@@ -213,6 +217,8 @@ class Problem:
             widened=widened,
             row_major=not packed
             and any(runs_along(c.inputs[1], op.loops[2]) for c in op.contractions),
+            in_fragments=bool(atom and atom.shape[0] == 1 and not packed)
+            and all(is_in_fragments(c, atom.shape[2]) for c in op.contractions if atom),
             weight_bytes=(max if scales else min)(
                 (_stored_bytes(n, target, bool(scales)) for n in stored), default=1
             ),

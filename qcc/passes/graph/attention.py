@@ -29,7 +29,7 @@ from qcc.targets import Target
 
 _FEW = 4
 """Up to this many queries of one key head would leave the lanes of a vector mostly empty."""
-_FEW_ON_GPU = 8
+_MOST_FEW = 8
 
 Op = graph.AttentionOp | graph.PagedAttentionOp
 
@@ -63,7 +63,8 @@ def _order_in_memory(op: Op, target: Target) -> list[int]:
 
 
 def _few(op: Op, target: Target) -> int:
-    return _FEW_ON_GPU if target.is_gpu else max(1, _FEW // op.group)
+    is_paged = isinstance(op, graph.PagedAttentionOp)  # whose few queries are drafts, of long texts
+    return _MOST_FEW if target.is_gpu or is_paged else max(1, _FEW // op.group)
 
 
 def _is_for_tensor_cores(op: Op, target: Target) -> bool:

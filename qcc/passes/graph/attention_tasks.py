@@ -51,12 +51,15 @@ class Axis(NamedTuple):
     """It is enough for any sequence."""
     needed: Expr | None = None
     """How many tasks have work, if that depends on the sequence."""
+    is_loop: bool = False
+    """Whether one task takes all of it in turn."""
 
 
 class Tasks(ABC):
     attention: Attention
     heads: Sequence[Expr]
     """The sizes of the batch, and then the count of key heads."""
+    loops_over_queries = False
 
     def __init__(self, builder: Builder, op: Any, plan: Plan):
         self.builder, self.op, self.plan, self.block = builder, op, plan, plan.options.block
@@ -172,7 +175,9 @@ class Tasks(ABC):
 
     def _few_queries(self, label: str, is_used: Expr) -> None:
         attention, shared = self.attention, (self.layout, self.plan.options)
-        queries = Axis(self.few_of_queries(is_used), self._own_rows() // self.group)
+        queries = Axis(
+            self.few_of_queries(is_used), self._own_rows() // self.group, self.loops_over_queries
+        )
         blocks = Axis(self.most_blocks(), as_expr(attention.blocks_seen()))
         partials = self._partials((queries.count, blocks.count, Expr.of(self.group)))
         if blocks.count != 0:
@@ -185,9 +190,9 @@ class Tasks(ABC):
         options: Options, is_few: bool = True,
     ) -> None:  # fmt: skip
         """Runs a kernel on a grid, for each batch and key head."""
-        counts = [axis.count for axis in grid]
+        counts = [ONE if axis.is_loop else axis.count for axis in grid]
         trace = Trace(self.own_grid(grid), has_run_time_shapes=True)
-        variables = [Var("block", axis, count) for axis, count in enumerate(counts)]
+        variables = [Var("block", number, axis.count) for number, axis in enumerate(grid)]
         trace.block = tuple(map(Expr.of, variables))
         contextvars.Context().run(trace.run, kernel)  # apart from any function that is being traced
         extent = product([*self.heads, *counts])

@@ -4,7 +4,6 @@ The sequences' sizes are data, and no host waits to learn them. So each grid is 
 sequence, and a task first loads its own sequence's sizes, and leaves if it has no work.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +31,8 @@ _COUNT, _LENGTH = Var("block", "count"), Var("block", "length")
 
 
 class PagedTasks(Tasks):
+    loops_over_queries = True
+
     def __init__(
         self, builder: Builder, op: PagedAttentionOp, result: SSAValue, order: Sequence[int],
         plan: Plan,
@@ -90,10 +91,8 @@ class PagedTasks(Tasks):
         """A CPU's few queries take a page's heads in turn, which are one stream in memory."""
         if not (is_few and self.is_cached):
             return super().place(task, counts, is_few)
-        sequence, *at, head, query = unflatten(
-            task, [self.heads[0], *counts[:0:-1], self.heads[1], counts[0]]
-        )
-        return (sequence, head), [query, *at[::-1]]
+        sequence, *at, head = unflatten(task, [self.heads[0], *counts[::-1], self.heads[1]])
+        return (sequence, head), at[::-1]
 
     def run(
         self, stages: Callable[[dict[Var, Expr]], None], block: dict[Var, Expr],
@@ -108,10 +107,16 @@ class PagedTasks(Tasks):
         count = load(1, self.queries - self._first_query, "count")
         sizes = {_COUNT: count, _LENGTH: load(2, self._capacity, "length")}
         runs = minimum(self.plan.few + 1 - count if is_few else count - self.plan.few, 1)
+        looped = next((var for var, axis in zip(block, grid, strict=True) if axis.is_loop), None)
         for axis, index in zip(grid, block.values(), strict=True):
             if axis.needed is not None:
                 runs = minimum(runs, axis.needed.substitute(sizes) - index)
-        self.builder.loop("when", maximum(runs, 0), lambda *_: stages(block | sizes))
+        trips = maximum(runs, 0)
+        if looped is None:
+            self.builder.loop("when", trips, lambda *_: stages(block | sizes))
+        else:
+            trips = minimum(trips * count, self.plan.few)
+            self.builder.loop("query", trips, lambda n, _: stages(block | sizes | {looped: n}))
 
     def _by_rows(self, value: SSAValue, order: Sequence[int]) -> GlobalTensor:
         def subscripts(at: Indices) -> Indices:

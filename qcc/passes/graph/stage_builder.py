@@ -24,7 +24,7 @@ from qcc.passes.graph.stage_plan import (
     is_load,
     is_position,
 )
-from qcc.symbolic.dtypes import I16
+from qcc.symbolic.dtypes import F32, I16
 from qcc.symbolic.expr import (
     ZERO,
     Expr,
@@ -212,14 +212,14 @@ class StageBuilder:
         return _RUN * minimum(maximum(ceildiv(length, _RUN), 1), self.layout.longest // _RUN)
 
     def _reduction(self, node: Node, at: Indices) -> SSAValue:
-        """A sum runs first to last, so that its bits do not depend on the layout."""
+        """A sum of floats runs first to last, so that its bits do not depend on the layout."""
         (source,), kind, axis = node.operands, node.fields["kind"], node.fields["axis"]
 
         def element(step: Expr) -> SSAValue:
             return self._element(source, [*at[:axis], step, *at[axis:]])
 
         count = source.shape[axis].substitute(self.loops)
-        order = "steps" if kind == "sum" and self.layout.skew else None
+        order = "steps" if kind == "sum" and node.dtype == F32 and self.layout.skew else None
         return kernels.make_reduction(self.builder, kind, order, count, element)
 
     def _predicates(self, node: Node, at: Indices) -> list[Expr]:

@@ -255,7 +255,8 @@ def _contraction(problem: Problem, atom: Atom, variant: str, options: Given) -> 
     tile = options.setdefault("tile", tile)
     # Staging pays once enough rows share the converted block.
     nearby = small or problem.local[1]
-    in_place = problem.packed or (nearby and problem.row_major and atom.shape[2] == 1)
+    is_laid_out = problem.in_fragments or (problem.row_major and atom.shape[2] == 1)
+    in_place = problem.packed or (nearby and is_laid_out)
     converts = not in_place or (problem.widened and not small)
     # A fragment of several rows is loaded in one piece, from a copy in its own order.
     gathers = problem.gathered or (atom.shape[0] > 1 and not problem.lhs_packed)

@@ -105,9 +105,10 @@ class _Stream:
         """Fetches the same columns of later rows, of an operand that is not packed."""
         rhs, step, source = self.rhs, self.step, self.read.source
         first = rhs.blocks.start(step.block) + k + _ROWS_AHEAD
-        for row in range(self.size):
+        together = rhs.atom.shape[2] if rhs.nest.problem.in_fragments else 1
+        for row in range(0, self.size, together):
             at = rhs.indices(step.place.batch, step.place.start(COLUMNS) + step.left, first + row)
-            size = step.width * memory_of(source).dtype.itemsize
+            size = together * step.width * memory_of(source).dtype.itemsize
             rhs.nest.prefetch(source, exprs_at(self.read, "at", at), size, level=2)
 
     def _offset(self, read: ReadOp, column: Expr | None = None, block: Expr | None = None) -> Expr:
