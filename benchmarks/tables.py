@@ -104,11 +104,13 @@ TABLES = {
     }),
     "llm.rates": Table({
         "qcc / llama.cpp": "{case}", "Prefill": _rates("prefill"), "Decoding": _rates("decoding"),
-        "Prefill, of its limit": "{prefill_share:.0%}", "Decoding, of reading": "{decoding_share:.0%}",
+        "Prefill, of its limit": "{prefill_share:.0%}",
+        "Decoding, of reading": "{decoding_share:.0%}",
     }),
     "llm.start": Table({
         "Start": "{case}", "The file, MiB": "{file_mib:.0f}",
-        "Cold": "{cold_s:.1f} s, {cold_mib:.0f} MiB", "Cached": "{cached_s:.2f} s, {cached_mib:.0f} MiB",
+        "Cold": "{cold_s:.1f} s, {cold_mib:.0f} MiB",
+        "Cached": "{cached_s:.2f} s, {cached_mib:.0f} MiB",
     }),
     "batches.batches": Table({
         "A step": "{case}", "One row, ms": "{one_ms:.1f}", "Two, over one": "{rows2:.2f}",

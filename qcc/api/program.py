@@ -102,7 +102,8 @@ class Program:
     def at_addresses(self, shapes: Any, sizes: tuple[int, ...], addresses: Sequence[int]) -> None:
         """Runs on dense arrays in the CPU's memory, unchecked. It serves `qcc.llm`, and is not
         public."""
-        getattr(self._call, "at_addresses", self._call)(shapes, sizes, addresses)
+        call: Any = self._call  # where the program cannot run, any call of this says why
+        getattr(call, "at_addresses", call)(shapes, sizes, addresses)
 
     def with_state(self, shapes: Mapping[int, tuple[int, ...]]) -> Stateful:
         """Keeps the inputs of these numbers and shapes on the GPU. It serves `qcc.llm`, and is not

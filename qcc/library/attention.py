@@ -24,9 +24,9 @@ from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.graph import Node
 from qcc.frontend.tile import GlobalTensor
 from qcc.frontend.trace.tensor import Tensor
-from qcc.library.attention_codes import LARGEST_VALUE, largest_key
 from qcc.library.scaled_int16 import LARGEST_CODE
 from qcc.symbolic.dtypes import BOOL, F16, F32, I16, I32
+from qcc.symbolic.precision import LARGEST_VALUE, largest_key
 from qcc.symbolic.summation import HEADROOM
 
 LOWEST = float(np.finfo(F32).min)

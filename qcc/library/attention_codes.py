@@ -3,8 +3,6 @@
 The channels of q and k are balanced by all of the keys, so none may be masked.
 """
 
-import math
-
 from qcc.dialects.graph import AttentionOp
 from qcc.frontend.builders import slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
@@ -14,14 +12,7 @@ from qcc.library import balancing, scaled_int16
 from qcc.library.operands import padded
 from qcc.symbolic.dtypes import F32
 from qcc.symbolic.expr import ZERO, ceildiv, round_up
-
-LARGEST_VALUE = 4095
-"""The largest code of a value, which leaves 19 bits for the sum of a row's weights."""
-
-
-def largest_key(depth: int) -> int:
-    """Returns the largest code for keys and queries that are scaled by their largest channel."""
-    return min(math.isqrt((2**31 - 1) // depth), scaled_int16.LARGEST_CODE)
+from qcc.symbolic.precision import LARGEST_VALUE
 
 
 def rounded(q: Node, k: Node, v: Node) -> tuple[list[Node], list[Node]]:

@@ -78,10 +78,8 @@ class Config:
         """A file with a RoPE scaling often still declares the length that it was trained on."""
         vocabulary, hidden_size = model.embedding.table.weight.shape
         ropes = list(trees.parts(model.blocks, Rope))
-        reach, switch = (
-            min((r.reach for r in ropes), default=0),
-            max((r.switch for r in ropes), default=0),
-        )
+        reach = min((rope.reach for rope in ropes), default=0)
+        switch = max((rope.switch for rope in ropes), default=0)
         routed = list(trees.parts(model.blocks, Experts))
         work = _elements(model.blocks) - _elements([experts.mlp for experts in routed])
         work += sum(experts.router.top * _elements(experts.mlp, 2) for experts in routed)
@@ -100,12 +98,8 @@ def inputs(model: Decoder, formats: Mapping[Cache, CacheFormat]) -> list[Any]:
     tables = len(model.windows), "sequences", "width"
     shapes = ("count",), ("sequences", 5), tables, ("last",)
     caches = [cache.specs(formats[cache]) for cache in model.caches]
-    specs = [
-        *(qcc.Spec(shape, "int32") for shape in shapes),
-        Size("capacity"),
-        Size("slots"),
-        caches,
-    ]
+    indices = [qcc.Spec(shape, "int32") for shape in shapes]
+    specs = [*indices, Size("capacity"), Size("slots"), caches]
     hidden = qcc.Spec(("count", model.embedding.table.weight.shape[1]), "float32")
     return [*specs, hidden] if model.join else specs
 

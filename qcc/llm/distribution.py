@@ -1,7 +1,7 @@
 """Questions about a row of logits, in a few passes over it and with no sort of the vocabulary."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,8 @@ from qcc.symbolic.dtypes import F32, F64, Array
 _BLOCK = 512
 _FEWEST_COMPILED = 16
 """NumPy sums up to so many blocks in the time of a few calls."""
+_MOST_REJECTIONS = 32
+"""After so many, the nucleus has little but the best token."""
 
 
 def _masses(blocks: Any, numbers: Any) -> Any:
@@ -67,17 +69,18 @@ class Distribution:
     def total(self) -> float:
         return float(self.masses().sum(dtype=F64))
 
-    def draw(self, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
+    def draw(self, top_p: float, min_p: float, random: np.random.Generator) -> int:
         """Samples by rejection, as FlashInfer does. A token outside the nucleus shows that all
         those below it are too, which halves the mass to draw from."""
         floor = self.top + math.log(min_p) / self._coldness if min_p else -math.inf
         floor = float(np.float32(max(floor, float(np.finfo(F32).min))))
         masses = self.masses(floor)
         needed = top_p * (self.total() if min_p and top_p < 1 else masses.sum(dtype=F64))
-        for for_block, for_token in zip(uniforms, uniforms, strict=False):
-            own = self._blocks[block := drawn(masses, for_block)]
+        for _ in range(_MOST_REJECTIONS):
+            race = _Race(random)
+            own = self._blocks[block := race.block(masses)]
             weights = np.where(own >= floor, self.weights(own), 0)
-            token = block * _BLOCK + drawn(weights, for_token)
+            token = block * _BLOCK + int((weights / race.in_block).argmax())
             if top_p == 1:
                 return token
             logit = self.logits[token]
@@ -94,6 +97,19 @@ def checked_top(top: Any) -> float:
     return float(top)
 
 
-def drawn(weights: Array, uniform: float) -> int:
-    totals = np.cumsum(weights, dtype=F64)
-    return int(totals[:-1].searchsorted(uniform * totals[-1], "right"))
+class _Race:
+    """Draws by the Gumbel-max rule: each weight is divided by an exponential variable of its own,
+    and the largest wins. So two similar distributions mostly pick the same token from the same
+    random numbers. A block is drawn first, which needs far fewer numbers."""
+
+    def __init__(self, random: np.random.Generator):
+        self._random, self.in_block = random, random.standard_exponential(_BLOCK)
+
+    def block(self, masses: Array) -> int:
+        return int((masses / self._random.standard_exponential(len(masses))).argmax())
+
+
+def drawn(tokens: Array, weights: Array, random: np.random.Generator) -> int:
+    race, (blocks, places) = _Race(random), np.divmod(tokens, _BLOCK)
+    is_in_block = blocks == race.block(np.bincount(blocks, weights))
+    return int(tokens[(is_in_block * weights / race.in_block[places]).argmax()])

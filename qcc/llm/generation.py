@@ -53,11 +53,8 @@ class Generation:
     def tokens(self) -> Coroutine[int]:
         """Whenever it pauses at a token, the session holds the prompt and all but the last of
         them, as it would with no guesses."""
-        session, noted, room = (
-            self.session,
-            self.statistics,
-            self.session.context + 1 - len(self.prompt),
-        )
+        session, noted = self.session, self.statistics
+        room = session.context + 1 - len(self.prompt)
         limit = room if self.max_tokens is None else min(self.max_tokens, room)
         job = yield from self._read_prompt()
         started, draft, row = time.perf_counter(), list[int](), job.wanted - 1
@@ -85,10 +82,8 @@ class Generation:
                     draft = yield from self.speculation.draft(self._room(limit - noted.tokens - 1))
                     job, row = session.preview([token, *draft], 1 + len(draft)), 0
                     yield Request(session.scheduler, job)
-                    noted.steps, noted.drafted_tokens = (
-                        noted.steps + 1,
-                        noted.drafted_tokens + len(draft),
-                    )
+                    noted.steps += 1
+                    noted.drafted_tokens += len(draft)
                 session.accept(1)
         noted.end = "max_tokens" if limit == self.max_tokens else "context"
 
@@ -98,12 +93,8 @@ class Generation:
         return most if room < 0 else min(most, room)
 
     def _read_prompt(self) -> Generator[Request, None, Job]:
-        session, prompt, noted, started = (
-            self.session,
-            self.prompt,
-            self.statistics,
-            time.perf_counter(),
-        )
+        session, prompt, noted = self.session, self.prompt, self.statistics
+        started = time.perf_counter()
         self.sampler.start(prompt)
         with session.exclusive():
             new = prompt[(past := session.shared_prefix(prompt)) :]

@@ -89,9 +89,8 @@ class Model:
         noted = [None] * len(given) if statistics is None else _as_list(statistics, "statistics")
         if len(noted) != len(given):
             raise InvalidValue(f"there are {len(given)} prompts, and {len(noted)} statistics")
-        for name in options.keys() - (
-            inspect.signature(self.generate).parameters.keys() - {"session", "prompt"}
-        ):
+        allowed = inspect.signature(self.generate).parameters.keys() - {"session", "prompt"}
+        for name in options.keys() - allowed:
             raise InvalidType(f"generate_many takes no option {name!r}")
         answers = list[Coroutine[str]]()
         for number, prompt in enumerate(given):
@@ -171,14 +170,18 @@ def _as_list(items: Any, name: str) -> list[Any]:
     return list(items)
 
 
+def _are_tokens(prompt: Any) -> bool:
+    if not isinstance(prompt, list | tuple | range | np.ndarray) or not len(prompt):
+        return False
+    return not isinstance(prompt[0], Mapping | str | list | tuple)
+
+
 def _tokens_of(prompt: Any, template: Any, tokenizer: Tokenizer) -> tuple[Any, bool]:
     """Returns a prompt's tokens, and whether its answer continues a text."""
-    if not isinstance(template, Mapping | None) or not all(
-        isinstance(k, str) for k in template or ()
-    ):
+    is_dict = isinstance(template, Mapping) and all(isinstance(key, str) for key in template)
+    if not (template is None or is_dict):
         raise InvalidType(f"template is a dict of the template's variables, got {template!r:.60}")
-    is_list = isinstance(prompt, list | tuple | range | np.ndarray)
-    is_tokens = is_list and len(prompt) and not isinstance(prompt[0], Mapping | str | list | tuple)
+    is_tokens = _are_tokens(prompt)
     if template and (is_tokens or isinstance(prompt, str)):
         raise InvalidValue("template goes only with messages, since no template writes this prompt")
     if is_tokens:

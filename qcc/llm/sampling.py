@@ -13,8 +13,6 @@ from qcc.llm.text.tokenizer import checked_tokens
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.dtypes import F32, F64, Array
 
-_UNIFORMS = 64
-"""For one token. After half as many rejections, the nucleus has little but the best token."""
 _LARGEST = 1e30
 
 
@@ -86,9 +84,7 @@ class Sampler:
         self._top_p = _checked_number(top_p, "top_p", 1, 0, 1)
         self._min_p = _checked_number(min_p, "min_p", 0, 0, 1)
         seed = None if seed is None else checked_count(seed, "seed")
-        self._random = np.random.default_rng(seed) if self.temperature else None
-        self._uniforms: list[list[float]] = []
-        """For the next token, and for some after it."""
+        self._entropy, self._place = np.random.SeedSequence(seed).entropy, 0
         self._seen, self._counts = np.empty(0, np.intp), np.empty(0, F32)
         """The distinct tokens so far, if there is a penalty, and how often the answer has each."""
         self._is_penalized = self._repetition != 1 or bool(self._presence or self._frequency)
@@ -100,43 +96,41 @@ class Sampler:
             self._counts = np.zeros(len(self._seen), F32)
 
     def accept(self, token: int) -> None:
-        del self._uniforms[:1]
+        self._place += 1
         if self._is_penalized:
             if token not in self._seen:
-                self._seen, self._counts = (
-                    np.append(self._seen, token),
-                    np.pad(self._counts, (0, 1)),
-                )
+                self._seen = np.append(self._seen, token)
+                self._counts = np.append(self._counts, F32.type(0))
             self._counts[self._seen == token] += 1
 
     def __call__(self, logits: Logits, ahead: int = 0) -> int:
         """Returns the next token, or a guess at one that lies further `ahead`."""
         if isinstance(logits, Likeliest):
             return self._of_likeliest(logits, ahead)
-        if not (self._random or self._is_penalized or len(self._biased)):
+        if not (self.temperature or self._is_penalized or len(self._biased)):
             checked_top(logits[best := int(logits.argmax())])
             return best
         distribution = Distribution(logits, self.temperature)
         distribution.logits[self._biased] += self._biases
         self._penalize(distribution.logits, self._seen, self._counts)
         distribution.settle()
-        if not self._random:
+        if not self.temperature:
             return distribution.best
         if not self._top_k:
-            return distribution.draw(self._top_p, self._min_p, iter(self._uniforms_at(ahead)))
+            return distribution.draw(self._top_p, self._min_p, self._random(ahead))
         tokens = distribution.largest(self._top_k)
         return self._among(tokens, distribution.weights(distribution.logits[tokens]), ahead)
 
     def _of_likeliest(self, logits: Likeliest, ahead: int) -> int:
         """The other logits are no larger than the last of these, unless something raises them."""
-        needed, values = self._top_k if self._random else 1, logits.values.copy()
+        needed, values = self._top_k if self.temperature else 1, logits.values.copy()
         _, places, seen = np.intersect1d(logits.tokens, self._seen, return_indices=True)
         self._penalize(values, places, self._counts[seen])
         has_enough = needed and np.count_nonzero(values > logits.values[-1]) >= needed
         if not has_enough or self._raises or len(self._biased) or not np.isfinite(values[0]):
             return self(logits.whole(), ahead)
         order = np.lexsort((logits.tokens, -values))[:needed]
-        if not self._random:
+        if not self.temperature:
             return int(logits.tokens[order[0]])
         weights = Distribution(values, self.temperature).settle().weights(values[order])
         return self._among(logits.tokens[order], weights, ahead)
@@ -145,21 +139,19 @@ class Sampler:
         if self._is_penalized:
             own = logits[places]
             own = np.where(own < 0, own * self._repetition, own / self._repetition)
-            logits[places] = own - (
-                counts * self._frequency + (counts > 0) * F32.type(self._presence)
-            )
+            presences = (counts > 0) * F32.type(self._presence)
+            logits[places] = own - (counts * self._frequency + presences)
 
     def _among(self, tokens: Array, weights: Array, ahead: int) -> int:
         """Samples from the best tokens, which are in order."""
         totals = np.cumsum(weights, dtype=F64)
         nucleus = weights[: totals.searchsorted(self._top_p * totals[-1]) + 1]
-        return int(tokens[drawn(nucleus[nucleus >= self._min_p], self._uniforms_at(ahead)[0])])
+        kept = np.count_nonzero(nucleus >= self._min_p)
+        return drawn(tokens[:kept], weights[:kept], self._random(ahead))
 
-    def _uniforms_at(self, ahead: int) -> list[float]:
-        assert self._random is not None
-        while len(self._uniforms) <= ahead:
-            self._uniforms.append(self._random.random(_UNIFORMS).tolist())
-        return self._uniforms[ahead]
+    def _random(self, ahead: int) -> np.random.Generator:
+        seed = np.random.SeedSequence(self._entropy, spawn_key=[self._place + ahead])
+        return np.random.default_rng(seed)
 
 
 class Logprobs(NamedTuple):

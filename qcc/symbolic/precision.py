@@ -1,5 +1,6 @@
 """What a user allows in place of exact float32 products: `precision=` and `weights=`."""
 
+import math
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -60,3 +61,12 @@ class Precision:
         """Returns it with those options replaced that the other gives."""
         level = self.level if other.level is DEFAULT_LEVEL else other.level
         return Precision(level, other.rules or self.rules)
+
+
+LARGEST_VALUE = 4095
+"""The largest code of attention's values, which leaves 19 bits for the sum of a row's weights."""
+
+
+def largest_key(depth: int) -> int:
+    """Returns the largest int16 code for keys and queries whose scores must fit int32."""
+    return min(math.isqrt((2**31 - 1) // depth), 2**15 - 1)

@@ -80,11 +80,9 @@ def test_a_refusal_or_an_interruption_changes_no_session(model, monkeypatch):
 
 def test_a_seeded_answer_among_others_that_join_and_leave(model, monkeypatch):
     prompts, options = [f"the {'sea ' * n * n}" for n in range(8)], {"temperature": 1, "seed": 5}
-    options |= {"max_tokens": 40, "stop": "e", "frequency_penalty": 0.5}
-    expected, noted = (
-        ["".join(model.generate(p, **options)) for p in prompts],
-        [llm.Statistics() for _ in prompts],
-    )
+    options |= {"max_tokens": 40, "stop": list(range(0, 300, 15)), "frequency_penalty": 0.5}
+    expected = ["".join(model.generate(prompt, **options)) for prompt in prompts]
+    noted = [llm.Statistics() for _ in prompts]
     steps = steps_of(model, monkeypatch)
     assert model.generate_many(prompts, max_sequences=3, statistics=noted, **options) == expected
     assert max(map(len, steps)) == 3 and len({own.tokens for own in noted}) > 2

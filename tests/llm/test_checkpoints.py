@@ -15,6 +15,7 @@ import qcc
 from qcc import llm
 from qcc.llm import trees
 from qcc.llm.checkpoints import open_checkpoint
+from qcc.llm.decoder import Config
 from tests.formats.test_weights import words
 from tests.llm.reading import layers_of
 from tests.support import checkpoints as made
@@ -189,8 +190,9 @@ def test_scales_for_an_8_bit_cache_are_not_needed(config, tensors, folder, tmp_p
 
 def test_whole_numbers_may_be_written_as_floats(config, tensors, folder, tmp_path):
     floats = json.loads(json.dumps(config), parse_int=float)
-    other = open_checkpoint(made.write_folder(tmp_path, floats, tensors))
-    assert repr(other.decoder()[1]) == repr(open_checkpoint(folder).decoder()[1])
+    sources = made.write_folder(tmp_path, floats, tensors), folder
+    first, second = (Config.of(layers_of(source), 2, 0) for source in sources)
+    assert repr(first) == repr(second)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +245,7 @@ def test_the_file_that_the_settings_name_is_read(config, tensors, folder, tmp_pa
 def test_no_tensor_of_a_tied_head_is_ignored(config, tensors, tmp_path):
     bias, config = np.arange(300, dtype="f4"), config | {"tie_word_embeddings": True}
     tied = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"], "lm_head.bias": bias}
-    embedding, _, head = layers_of(made.write_folder(tmp_path, config, tied), "Q8_0")
+    embedding, _, head, *_ = layers_of(made.write_folder(tmp_path, config, tied), "Q8_0")
     assert head.linear.weight is embedding.table.weight and (head.linear.bias == bias).all()
     path = made.write_gguf(
         tmp_path / "m.gguf", config, tensors, edit=lambda w: w.add_tensor("output.scale", bias)

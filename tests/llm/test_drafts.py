@@ -1,4 +1,4 @@
-"""Drafts change only the speed. Their costs are made up here, so that no test depends on a clock."""
+"""Drafts change only the speed. Their costs are made up, so that no test depends on a clock."""
 
 import numpy as np
 import pytest

@@ -25,8 +25,8 @@ def chances_of(logits, temperature, top_k=None, top_p=1, min_p=0):
 @pytest.mark.parametrize("size", [700, 20_001])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"top_k": 3}, {"top_k": 90}, {"top_p": 0.3}, {"top_p": 0}, {"min_p": 0.2}, {"top_p": 0.6, "min_p": 0.1},
-     {"top_k": 9, "top_p": 0.7}],
+    [{}, {"top_k": 3}, {"top_k": 90}, {"top_p": 0.3}, {"top_p": 0}, {"min_p": 0.2},
+     {"top_p": 0.6, "min_p": 0.1}, {"top_k": 9, "top_p": 0.7}],
 )  # fmt: skip
 def test_tokens_are_drawn_in_proportion(size, options, random):
     logits = random.standard_normal(size, "f4") - np.float32(2 * np.log(size))
@@ -38,6 +38,16 @@ def test_tokens_are_drawn_in_proportion(size, options, random):
     shares = np.bincount([drawn(sampler, logits) for _ in range(2000)], None, size) / 2000
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares[places], expected[places], atol=0.035)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"top_p": 0.99}])
+def test_a_guess_tends_to_agree_and_biases_nothing(options):
+    sampler, pairs = Sampler(2, temperature=1, seed=0, **options), []
+    for _ in range(2000):
+        guess = sampler(np.log(np.float32([0.55, 0.45])))
+        pairs.append((guess, drawn(sampler, np.log(np.float32([0.6, 0.4])))))
+    guesses, tokens = np.transpose(pairs)
+    assert abs(np.mean(tokens == 0) - 0.6) < 0.03 and np.mean(guesses == tokens) > 0.93
 
 
 def test_penalties_and_biases():

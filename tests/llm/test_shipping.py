@@ -57,8 +57,10 @@ def test_a_step_is_explained_and_saved(file, folder, model, here, capsys):
     assert main(["explain", str(folder), "--weights", "Q4_0"]) == 0
     assert "K = 96" in capsys.readouterr().out
     assert main(["compile", str(file), "-o", "step.qcc"]) == 0
-    cache = [np.empty((2, 2, 5, 16), np.float16) for _ in range(2)]
-    logits = qcc.load("step.qcc")(np.int32([5, 6, 7]), cache, 0, 1)
+    step = qcc.load("step.qcc")
+    arrays = [np.empty(x.shape_at({"capacity": 1}), x.dtype) for x in step.signature.inputs[4:]]
+    cache, sequences = [arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]], [[0, 3, 3, 0, 3]]
+    logits = step(*map(np.int32, ([5, 6, 7], sequences, [[[0]]], [2])), 1, 1, cache)
     assert_same_bits(logits[0], model.session().feed([5, 6, 7]))
 
 

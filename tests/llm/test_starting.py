@@ -12,7 +12,7 @@ import pytest
 
 import qcc
 from qcc import llm
-from qcc.llm import loading
+from qcc.llm import step_source
 from qcc.runtime import cache
 from qcc.support import stamps
 from tests.support import checkpoints as made
@@ -56,14 +56,14 @@ def test_a_stamp_changes_with_each_write_and_only_then(place, random):
 @pytest.fixture
 def traces(monkeypatch):
     """Has a weak reference to one matrix for each time that a checkpoint's tensors are read."""
-    seen, read = [], loading.with_weights
+    seen, read = [], step_source.with_weights
 
     def weights(*given):
         found = read(*given)
         seen.append(weakref.ref(found.blocks[0].project.q.weight.tensors[0]))
         return found
 
-    monkeypatch.setattr(loading, "with_weights", weights)
+    monkeypatch.setattr(step_source, "with_weights", weights)
     return seen
 
 

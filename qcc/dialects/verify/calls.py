@@ -26,7 +26,7 @@ class Scopes:
         self._entry, self._functions = module.entry(program), module.routines(program)
         self._layers: set[func.FuncOp] = set()
         self._in_layers: set[func.FuncOp] = set()
-        self._indices: set[str] = set()
+        self._repeating: set[str] = set()
         self.of: dict[func.FuncOp, set[str]] = {self._entry: given}
 
     def in_order(self) -> list[func.FuncOp]:
@@ -35,15 +35,16 @@ class Scopes:
         return list(dict.fromkeys([self._entry, *called, *module.functions(self._program)]))
 
     def declare(self, op: Operation, function: func.FuncOp, scope: set[str]) -> None:
-        """The copies of an inlined layer's loop share their index."""
+        """The copies of an inlined layer's loop share their index, and its body's own sizes."""
+        is_local = isinstance(op, control.AsSizeOp) and function not in (self._entry, *self._layers)
         for name in plan.assigned(op):
             expect(SIZE_NAME.fullmatch(name), f"{name!r} cannot name a size")
-            is_index = name not in control.binds(op)
-            is_shared = is_index and name in self._indices - scope
+            may_repeat = is_local or name not in control.binds(op)
+            is_shared = may_repeat and name in self._repeating - scope
             expect(is_shared or name not in self._taken, f"the size {name} is bound twice")
             self._taken.add(name)
-            self._indices |= {name} if is_index else set()
-        if function in self._layers or function in self._in_layers:
+            self._repeating |= {name} if may_repeat else set()
+        if not is_local and (function in self._layers or function in self._in_layers):
             is_plain = isinstance(op, control.IfOp | control.LoopOp) and "flag" not in op.properties
             expect(is_plain and not control.binds(op), "a layer's control flow follows its sizes")
             self._in_layers.update(filter(None, map(self._functions.get, control.callees(op))))

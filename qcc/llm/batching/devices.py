@@ -176,9 +176,8 @@ class Gpu(Device):
         shapes = [result.shape_at(sizes) for result in self._program.signature.results]
         hidden = self._state.read(3, np.empty(shapes[3], F32)) if len(shapes) > 3 else None
         if not only_samples:
-            return Results(
-                self._state.read(0, np.empty(shapes[0], F32) if out is None else out), hidden
-            )
+            logits = np.empty(shapes[0], F32) if out is None else out
+            return Results(self._state.read(0, logits), hidden)
         values, ids = (self._state.read(n, np.empty(shapes[n], t)) for n, t in ((1, F32), (2, I64)))
         rows = [_Row(self, number) for number in range(len(values))]
         with self._lock:

@@ -95,9 +95,8 @@ def next_pieces(jobs: list[Job], chunk: int, shares_prefixes: bool) -> list[Piec
         count = job.remaining
         if shares_prefixes and job.sequence.forgets:  # it must stop where another will take over
             ends = (_would_wait(later, job) for later in prompts[number + 1 :])
-            count = (
-                min(filter(None, ends), default=len(job.sequence.tokens)) - job.sequence.now.last
-            )
+            end = min(filter(None, ends), default=len(job.sequence.tokens))
+            count = end - job.sequence.now.last
         if count > room and room < 3 * FEW:
             break
         count = math.ceil(count / math.ceil(count / room))  # steps of about one length

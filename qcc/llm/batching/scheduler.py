@@ -138,10 +138,8 @@ class Scheduler:
     ) -> None:
         counts = [piece.end - piece.start for piece in planned]
         firsts = accumulate((piece.wanted for piece in planned), initial=0)
-        self._expected, self._deadline = (
-            set(),
-            time.perf_counter() + min(_PATIENCE * seconds, _LONGEST_WAIT),
-        )
+        self._expected = set()
+        self._deadline = time.perf_counter() + min(_PATIENCE * seconds, _LONGEST_WAIT)
         for (piece, snapshot), first in zip(planned.items(), list(firsts), strict=False):
             job = piece.job
             if job not in self._waiting or job.sequence.now is not snapshot:

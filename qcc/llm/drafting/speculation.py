@@ -75,9 +75,8 @@ class Speculation:
         self._pending.clear()
         if (step := self._costs.seconds(self._costs.sequences)) is None:
             return []
-        self._record.credit = min(
-            self._record.credit + _PROBING * step / self._costs.sequences, step
-        )
+        earned = _PROBING * step / self._costs.sequences
+        self._record.credit = min(self._record.credit + earned, step)
         plan = _Round(self._costs)
         while len(plan.tokens) < min(most, FEW - 1):
             guesses = yield from self._guesses(plan)

@@ -31,10 +31,10 @@ class Gemma3(Transformer):
     has_head_norms, folder_norm_offset, usual_activation = True, 1, "gelu_pytorch_tanh"
 
     def decoder(self, tensors: Tensors) -> Decoder:
-        embedding, blocks, head = super().decoder(tensors)
+        model = super().decoder(tensors)
         cap = self.settings.number("final_logit_softcapping", 0) or None
-        scaled = embedding._replace(scale=self.hidden_size**0.5)
-        return Decoder(scaled, blocks, head._replace(cap=cap))
+        scaled = model.embedding._replace(scale=self.hidden_size**0.5)
+        return model._replace(embedding=scaled, head=model.head._replace(cap=cap))
 
     def residual(self, w: Tensors, block: str) -> layers.Residual:
         return layers.Residual(self.norm(w, f"post_{block}_norm"))

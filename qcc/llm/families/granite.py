@@ -33,10 +33,10 @@ class Granite(Transformer):
     interleaves_in_gguf = True
 
     def decoder(self, tensors: Tensors) -> Decoder:
-        embedding, blocks, head = super().decoder(tensors)
-        embedding = embedding._replace(scale=self.settings.number("embedding_scale", 0) or 1)
+        model = super().decoder(tensors)
+        embedding = model.embedding._replace(scale=self.settings.number("embedding_scale", 0) or 1)
         scale = 1 / (self.settings.number("logit_scale", 0) or 1)
-        return Decoder(embedding, blocks, head._replace(scale=scale))
+        return model._replace(embedding=embedding, head=model.head._replace(scale=scale))
 
     def residual(self, w: Tensors, block: str) -> layers.Residual:
         return layers.Residual(scale=self.settings.number("residual_scale", 0) or None)

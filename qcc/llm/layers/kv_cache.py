@@ -12,8 +12,8 @@ from qcc.frontend.builders.attention import AttentionOptions
 from qcc.frontend.graph import Node
 from qcc.frontend.trace.functions import traced
 from qcc.frontend.trace.unchecked import put, take
-from qcc.library.attention_codes import LARGEST_VALUE, largest_key
 from qcc.symbolic.dtypes import as_dtype
+from qcc.symbolic.precision import LARGEST_VALUE, largest_key
 
 PAGE = 128
 """So many tokens share a page. It is a CPU's block of keys."""

@@ -110,8 +110,8 @@ class GatedDeltaNet(NamedTuple):
 
     def __call__(self, x: Any, step: Step) -> Any:
         ring, *chunks = step.caches[self.state]
-        gate, *inputs = _delta_inputs(self.mixing, self.beta, x, ring, step.rows)
-        mixed = _linear_attention(*inputs, Chunks(*chunks), step.sequences)
+        gate, q, k, v, log_decay, beta = _delta_inputs(self.mixing, self.beta, x, ring, step.rows)
+        mixed = _linear_attention(q, k, v, log_decay, beta, Chunks(*chunks), step.sequences)
         return _delta_output(self.out_norm, self.out, x, mixed, gate)
 
 
@@ -146,8 +146,8 @@ class Mamba2(NamedTuple):
     def __call__(self, x: Any, step: Step) -> Any:
         ring, *chunks = step.caches[self.state]
         given = self.mixing, self.time_limits, self.skip, x, ring, step.rows
-        gate, skipped, *inputs = _mamba_inputs(*given)
-        mixed = _linear_attention(*inputs, None, Chunks(*chunks), step.sequences)
+        gate, skipped, q, k, v, log_decay = _mamba_inputs(*given)
+        mixed = _linear_attention(q, k, v, log_decay, None, Chunks(*chunks), step.sequences)
         return _mamba_output(self.out_norm, self.out, self.residual, x, mixed, skipped, gate)
 
 

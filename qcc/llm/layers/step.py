@@ -69,9 +69,8 @@ class Step:
         if rope not in self._derived:
             frequencies = np.array(rope.frequencies, "f4")
             if rope.switch:
-                is_long = take(self.sequences, self.rows.sequence)[:, 4:] > min(
-                    rope.switch, 2**31 - 1
-                )
+                lengths = take(self.sequences, self.rows.sequence)[:, 4:]
+                is_long = lengths > min(rope.switch, 2**31 - 1)
                 frequencies = qcc.where(is_long, np.array(rope.long_frequencies, "f4"), frequencies)
             angles = self.positions.astype("float32")[:, None] * frequencies
             self._derived[rope] = qcc.cos(angles) * rope.gain, qcc.sin(angles) * rope.gain

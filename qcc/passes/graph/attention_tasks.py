@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 class Axis(NamedTuple):
     """An axis of a kernel's grid."""
 
-    count: Expr
+    extent: Expr
     """It is enough for any sequence."""
     needed: Expr | None = None
     """How many tasks have work, if that depends on the sequence."""
@@ -179,8 +179,8 @@ class Tasks(ABC):
             self.few_of_queries(is_used), self._own_rows() // self.group, self.loops_over_queries
         )
         blocks = Axis(self.most_blocks(), as_expr(attention.blocks_seen()))
-        partials = self._partials((queries.count, blocks.count, Expr.of(self.group)))
-        if blocks.count != 0:
+        partials = self._partials((queries.extent, blocks.extent, Expr.of(self.group)))
+        if blocks.extent != 0:
             split = partial(attention.split, partials)
             self._task(label + SPLIT_SUFFIX, split, [queries, blocks], *shared)
         self._task(f"{label}_merge", partial(attention.merge, partials), [queries], *shared)
@@ -190,9 +190,9 @@ class Tasks(ABC):
         options: Options, is_few: bool = True,
     ) -> None:  # fmt: skip
         """Runs a kernel on a grid, for each batch and key head."""
-        counts = [ONE if axis.is_loop else axis.count for axis in grid]
+        counts = [ONE if axis.is_loop else axis.extent for axis in grid]
         trace = Trace(self.own_grid(grid), has_run_time_shapes=True)
-        variables = [Var("block", number, axis.count) for number, axis in enumerate(grid)]
+        variables = [Var("block", number, axis.extent) for number, axis in enumerate(grid)]
         trace.block = tuple(map(Expr.of, variables))
         contextvars.Context().run(trace.run, kernel)  # apart from any function that is being traced
         extent = product([*self.heads, *counts])
@@ -214,7 +214,7 @@ class Tasks(ABC):
 
     def own_grid(self, grid: Sequence[Axis]) -> list[Expr]:
         """Returns the grid as a kernel sees it."""
-        return [axis.count for axis in grid]
+        return [axis.extent for axis in grid]
 
     def place(self, task: Expr, counts: Sequence[Expr], is_few: bool) -> tuple[Indices, Indices]:
         """Returns a task's batch and key head, and its place in the grid."""

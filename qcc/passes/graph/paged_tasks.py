@@ -85,7 +85,7 @@ class PagedTasks(Tasks):
         return self.parts_to_fill(self.heads[1])
 
     def own_grid(self, grid: Sequence[Axis]) -> list[Expr]:
-        return [axis.count if axis.needed is None else axis.needed for axis in grid]
+        return [axis.extent if axis.needed is None else axis.needed for axis in grid]
 
     def place(self, task: Expr, counts: Sequence[Expr], is_few: bool) -> tuple[Indices, Indices]:
         """A CPU's few queries take a page's heads in turn, which are one stream in memory."""

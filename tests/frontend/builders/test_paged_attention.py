@@ -19,7 +19,7 @@ def reference(q, k, v, window=None, softcap=None, sinks=None):
 
 
 def scattered(random, lengths, size, dtype):
-    """Returns pools whose unused parts are NaN, their table, and each sequence's keys and values."""
+    """Returns pools whose unused parts are NaN, their table, and each sequence's k and v."""
     width = -(-max(lengths) // size)
     table = random.permutation(len(lengths) * width).reshape(-1, width)
     pools, own = [np.full((table.size, 2, size, d), np.nan, dtype) for d in (16, 8)], []
@@ -96,8 +96,8 @@ def test_bad_tables_are_refused(random):
     for changed, lengths, counts, message in [
         (table, [20, 5], [1, 1], "add up to"), (table, [20, 5], [4, -1], "not be negative"),
         (table, [33, 5], [2, 1], "fit its row"), (table, [1, 5], [2, 1], "at least its count"),
-        (table, [20, 17], [2, 1], "a page is out"), (table + 2**32, [20, 5], [2, 1], "a page is out"),
-        (table, [2**60, 5], [2, 1], "fit its row"),
+        (table, [20, 17], [2, 1], "a page is out"), (table, [2**60, 5], [2, 1], "fit its row"),
+        (table + 2**32, [20, 5], [2, 1], "a page is out"),
     ]:  # fmt: skip
         with pytest.raises(qcc.Error, match=message):
             program(np.ones((6, 3, 16), "f4"), k, v, changed, np.array(lengths), np.array(counts))

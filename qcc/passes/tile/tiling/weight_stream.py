@@ -76,9 +76,11 @@ class _Stream:
         """Yields the packed reads that take new columns for each group, with their width and the
         group's length."""
         contraction = self.rhs.contraction
-        for op in contraction.group.block.ops if contraction.group else ():
+        if not (group := contraction.group):
+            return
+        for op in group.block.ops:
             if isinstance(op, ReadOp) and (storage := memory_of(op.source).storage):
-                if storage.block and op.exprs("at")[-1] == Expr.of(contraction.group.loops[0]):
+                if storage.block and op.exprs("at")[-1] == Expr.of(group.loops[0]):
                     yield op, self.rhs.options.tile[1], contraction.length.at({})
 
     def next_panel(self) -> Prefetch:
