@@ -55,10 +55,13 @@ def divergence(expected, actual):
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
-@pytest.mark.parametrize("size", ["135M", "360M"])
-def test_a_real_model_is_within_its_bound(size):
+@pytest.mark.parametrize(
+    ("size", "cache", "bound"),
+    [("135M", None, 0.006), ("360M", None, 0.006), ("135M", "int8", 0.01)],
+)
+def test_a_real_model_is_within_its_bound(size, cache, bound):
     name, kind = f"HuggingFaceTB/SmolLM2-{size}-Instruct", gguf.GGMLQuantizationType.Q4_0
-    model = llm.load(name, weights="Q4_0")
+    model = llm.load(name, weights="Q4_0", cache=cache)
     peer = reference(folder := snapshot_download(name, allow_patterns=["*.json", "model.safe*"]))
     for weight in (p.data for p in peer.parameters() if p.ndim == 2):
         weight[:] = torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
@@ -70,7 +73,7 @@ def test_a_real_model_is_within_its_bound(size):
     assert ids == theirs(text).input_ids
     expected = logits_of(peer, ids)
     for first in len(ids), 1:
-        assert divergence(expected, in_steps(model, ids, first)) < 0.006
+        assert divergence(expected, in_steps(model, ids, first)) < bound
 
 
 def test_the_text_model_of_a_multimodal_gemma(tmp_path, random):
