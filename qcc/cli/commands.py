@@ -92,9 +92,12 @@ def explain(options: Namespace) -> None:
     sys.stdout.write(explanation.explain(prepared, sizes))
 
 
-def _inputs(options: Namespace, signature: Signature, given: dict[str, Array]) -> list[Array]:
+def _inputs(
+    options: Namespace, signature: Signature, given: dict[str, Array], source: object = None
+) -> list[Array]:
     if not given:
-        return timing.generated(signature, timing.sizes_for(signature, dict(options.size)))
+        sizes = timing.sizes_for(signature, dict(options.size), source)
+        return timing.generated(signature, sizes, source=source)
     if options.size:
         raise InvalidValue("the arrays give the sizes, so --size cannot")
     return arguments.checked_arguments(signature, arrays.in_order(signature, given))
@@ -103,7 +106,8 @@ def _inputs(options: Namespace, signature: Signature, given: dict[str, Array]) -
 def verify(options: Namespace) -> None:
     given = arrays.read(options.arrays)
     program = sources.program(options, given or None)
-    content, inputs = program._content, _inputs(options, program.signature, given)  # pyright: ignore[reportPrivateUsage]
+    content = program._content  # pyright: ignore[reportPrivateUsage]
+    inputs = _inputs(options, program.signature, given, content.recipe.source)
     if options.against:
         plain = Namespace(**vars(options) | {"precision": EXACT, "weights": [], "schedule": None})
         recipes = content.recipe, sources.load(plain, given or None)
@@ -126,7 +130,8 @@ def bench(options: Namespace) -> None:
         )
     default_threads = None if recipe.pipeline.target.is_gpu else 1
     program = driver.build(recipe, default_threads if options.threads is None else options.threads)
-    report = benchmark.bench(recipe, _inputs(options, program.signature, given), program.threads)
+    inputs = _inputs(options, program.signature, given, recipe.source)
+    report = benchmark.bench(recipe, inputs, program.threads)
     print(
         json.dumps(asdict(report), indent=2) if options.json else benchmark.table(report).rstrip()
     )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -16,14 +16,26 @@ K = TypeVar("K")
 DEFAULT_SIZE = 64
 
 
-def sizes_for(signature: Signature, given: Mapping[str, Any] | None) -> dict[str, int]:
+@runtime_checkable
+class Constrained(Protocol):
+    """A source whose inputs must agree with each other, in ways that no signature shows."""
+
+    def sample_sizes(self, given: Mapping[str, int], usual: int) -> dict[str, int]: ...
+    def mend_sample(self, arrays: Sequence[Array]) -> None: ...
+
+
+def sizes_for(
+    signature: Signature, given: Mapping[str, Any] | None, source: object = None
+) -> dict[str, int]:
     if not isinstance(given, Mapping | None):
         raise InvalidType(f"sizes must be a dict such as {{'m': 128}}, got {given!r}")
     usual = dict.fromkeys(signature.sizes, DEFAULT_SIZE)
     usual |= {element.size: int(element.sign > 0) for element in signature.size_elements}
     usual |= {item.size: 0 for item in signature.size_elements if item.index == STORAGE_OFFSET}
-    free = [name for name in signature.sizes if name not in (given or {})]
-    sizes = usual | {n: checked_size_value(f"size {n}", v) for n, v in (given or {}).items()}
+    fixed = {n: checked_size_value(f"size {n}", v) for n, v in (given or {}).items()}
+    if isinstance(source, Constrained):
+        fixed = source.sample_sizes(fixed, DEFAULT_SIZE)
+    free, sizes = [name for name in signature.sizes if name not in fixed], usual | fixed
     for requirement in signature.requirements:
         sizes = _meeting(requirement.margin, sizes, free)
     return signature.checked_sizes(sizes)
@@ -37,7 +49,9 @@ def _meeting(margin: Expr, sizes: dict[str, int], free: Sequence[str]) -> dict[s
     return next((other for other in moved if margin.at(other) >= 0), sizes)
 
 
-def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> list[Array]:
+def generated(
+    signature: Signature, sizes: Mapping[str, int], seed: int = 0, source: object = None
+) -> list[Array]:
     """Returns random inputs. Wide integers are 0 or 1, since they may be indices or masks."""
     random, inputs = np.random.default_rng(seed), list[Array]()
     for parameter in signature.arguments:
@@ -60,6 +74,8 @@ def generated(signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> 
     elements = [item for item in signature.size_elements if item.index != STORAGE_OFFSET]
     for element in sorted(elements, key=lambda item: sizes[item.size]):
         arrays[element.input].flat[element.index] = element.sign * sizes[element.size]
+    if isinstance(source, Constrained):
+        source.mend_sample(arrays)
     return inputs
 
 

@@ -10,7 +10,7 @@ from qcc import targets
 from qcc.api import driver
 from qcc.frontend.digest import GraphSource, digest
 from qcc.frontend.graph import Graph
-from qcc.llm import decoder, families
+from qcc.llm import decoder, families, sample_steps
 from qcc.llm.checkpoints.checkpoint import Checkpoint
 from qcc.llm.decoder import Config, Decoder
 from qcc.llm.layers import KvCache, kv_scales
@@ -50,6 +50,8 @@ class StepOptions:
 
 
 class StepSource:
+    sample_sizes, mend_sample = staticmethod(sample_steps.sizes), staticmethod(sample_steps.fill)
+
     def __init__(self, checkpoint: Checkpoint, options: StepOptions):
         host.check_system()
         self._checkpoint, self._options, self.target = checkpoint, options, options.target

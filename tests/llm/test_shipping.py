@@ -67,7 +67,7 @@ def test_a_step_is_explained_and_saved(file, folder, model, here, capsys):
 @pytest.mark.slow
 def test_a_step_is_verified_and_timed(file, capsys):
     for command in "verify", "bench":
-        assert main([command, str(file), "--size", "count=3", "--size", "width=2"]) == 0
+        assert main([command, str(file), "--size", "count=3", "--size", "sequences=2"]) == 0
     assert capsys.readouterr().out.startswith("ok")
 
 

@@ -48,9 +48,9 @@ def search(
     start, rng = time.monotonic(), random.Random(0)
     first = best = driver.build(recipe, threads)
     signature = first.signature
-    sizes = signature.sizes_of(given) if given else sizes_for(signature, sizes)
+    sizes = signature.sizes_of(given) if given else sizes_for(signature, sizes, recipe.source)
     # Use two sets of inputs, so that stale data from one run cannot pass for the next's result.
-    samples = [generated(signature, sizes, seed) for seed in (0, 1)]
+    samples = [generated(signature, sizes, seed, recipe.source) for seed in (0, 1)]
     if given:  # they may be indices, which must stay in range
         samples = [given, [np.flip(array).copy() for array in given]]
     expected = [_outputs(first, inputs) for inputs in samples]

@@ -4,6 +4,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from qcc import targets
 from qcc.api.program import Program
 from qcc.llm.decoder import Config
-from qcc.llm.layers.kv_cache import CacheFormat
+from qcc.llm.layers.kv_cache import FEW, CacheFormat
 from qcc.llm.layers.step import Cache
 from qcc.llm.sampling import Likeliest, Logits
+from qcc.runtime.gpu.stateful import Stateful
 from qcc.support.arrays import address, aligned_empty, discard, sparse_empty
 from qcc.support.errors import OutOfMemory
 from qcc.symbolic.dtypes import F32, I64, Array
@@ -148,8 +150,12 @@ class Gpu(Device):
     def __init__(self, program: Program, config: Config):
         super().__init__(program, config)
         self.sizes = {PAGES: 4, SLOTS: 1}
-        self._state = program.with_state(self._shapes(self.sizes))
         self._lock, self._unread = threading.RLock(), weakref.WeakSet["_Row"]()
+
+    @cached_property
+    def _state(self) -> Stateful:
+        """It is made at the first step, so that a model loads and exports with no GPU."""
+        return self._program.with_state(self._shapes(self.sizes))
 
     def table_width(self, pages: int) -> int:
         """Each width needs a CUDA graph of its own."""
@@ -171,7 +177,8 @@ class Gpu(Device):
         """For sampling, it brings back only the likeliest logits."""
         self._read_rows()
         inputs = [array for array in batch if array is not None]
-        self._state.call(inputs, self.sizes, as_graph=len(batch.tokens) <= _MOST_IN_GRAPH)
+        recurs = len(batch.tokens) <= _MOST_IN_GRAPH and batch.sequences[:, 1].max() <= FEW
+        self._state.call(inputs, self.sizes, as_graph=bool(recurs))
         sizes = {"last": len(batch.wanted)}
         shapes = [result.shape_at(sizes) for result in self._program.signature.results]
         hidden = self._state.read(3, np.empty(shapes[3], F32)) if len(shapes) > 3 else None

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from qcc.llm.batching.sequence import FEW, Sequence, common_prefix
+from qcc.llm.batching.sequence import Sequence, common_prefix
+from qcc.llm.layers.kv_cache import FEW
 from qcc.llm.sampling import Logits
 from qcc.symbolic.dtypes import Array
 

@@ -18,8 +18,9 @@ from qcc.llm.batching.costs import StepCosts
 from qcc.llm.batching.devices import Batch, Device, Results
 from qcc.llm.batching.jobs import Job, Piece, adopt_prefixes, next_pieces
 from qcc.llm.batching.pages import Pools
-from qcc.llm.batching.sequence import FEW, Sequence, Snapshot
+from qcc.llm.batching.sequence import Sequence, Snapshot
 from qcc.llm.decoder import Config
+from qcc.llm.layers.kv_cache import FEW
 from qcc.symbolic.dtypes import I32
 
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.01

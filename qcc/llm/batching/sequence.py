@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 from qcc.library.recurrences import REWIND
 from qcc.llm.batching.pages import NO_PAGE, Page, Pool, Pools
-from qcc.llm.layers.kv_cache import PAGE
+from qcc.llm.layers.kv_cache import FEW, PAGE
 
-FEW = 8
-"""Up to so many new tokens take attention's form for a few, on every target."""
 _WINDOW_REACH = 256
 """Windows keep so many tokens more than they see."""
 _PERIOD = 256

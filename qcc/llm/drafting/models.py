@@ -6,9 +6,10 @@ import numpy as np
 
 from qcc.llm.batching.jobs import Job
 from qcc.llm.batching.scheduler import Scheduler
-from qcc.llm.batching.sequence import FEW, common_prefix
+from qcc.llm.batching.sequence import common_prefix
 from qcc.llm.distribution import Distribution
 from qcc.llm.drafting.drafter import Drafter, Guess, Request
+from qcc.llm.layers.kv_cache import FEW
 from qcc.llm.sampling import Sampler, whole
 from qcc.llm.session import Session
 from qcc.support.errors import InvalidValue

@@ -11,8 +11,8 @@ from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from qcc.llm.batching.costs import StepCosts
-from qcc.llm.batching.sequence import FEW
 from qcc.llm.drafting.drafter import Drafter, Guess, Request
+from qcc.llm.layers.kv_cache import FEW
 from qcc.symbolic.dtypes import Array
 
 _PRIOR_WEIGHT, _MEMORY = 6, 48

@@ -17,6 +17,8 @@ from qcc.symbolic.precision import LARGEST_VALUE, largest_key
 
 PAGE = 128
 """So many tokens share a page. It is a CPU's block of keys."""
+FEW = 8
+"""Up to so many new tokens take attention's form for a few, on every target."""
 DTYPES = "float32", "float16", "int16", "int8"
 
 
