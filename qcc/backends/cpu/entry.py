@@ -32,6 +32,7 @@ from qcc.symbolic.shapes import MAX_ELEMENTS
 from qcc.targets import Target
 
 _POOL_BYTES = 32
+_WORTH_PREFETCHING = 2**16
 
 
 def scratch(program: ModuleOp) -> Expr:
@@ -42,6 +43,11 @@ def constants(program: ModuleOp, name: str) -> dict[str, Constant]:
     """Returns the data of each constant, by its symbol."""
     ops = enumerate(planning.constants(program))
     return {constant_symbol(name, number): op.elements.data for number, op in ops}
+
+
+def _large_constants(program: ModuleOp, first_base: int) -> dict[int, int]:
+    sizes = (memory_of(op.result).bytes.at({}) for op in planning.constants(program))
+    return {base: size for base, size in enumerate(sizes, first_base) if size >= _WORTH_PREFETCHING}
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,7 @@ class Entry:
         runner = Runner(f, self.name, signature, self.steps, bases, threads, pool, extras)
         if not self.is_exported:
             runner.statuses = {item: status for status, item in plan.failures(self.steps).items()}
+            runner.weights = _large_constants(self.program, len(arrays))
         runner.timer = (self.timer, list(module.kernels(self.program))) if self.timer else None
         runner.run_all(checks.sizes, self.workspace)
 

@@ -18,7 +18,7 @@ from qcc.symbolic.expr import Var
 from qcc.targets import Target
 
 NULL = Value("ptr", "null")
-POOL_THREADS, POOL_CONTEXT, POOL_FUNCTION = 1, 2, 3
+POOL_THREADS, POOL_CONTEXT, POOL_FUNCTION, POOL_UPCOMING = 1, 2, 3, 4
 
 
 class Launcher:
@@ -113,6 +113,23 @@ def define_launch(result: Module, name: str) -> None:
     f.loop("worker", workers, [], reset_counter)
     several = f.compare("icmp sgt", workers, i64(1))
     f.branch(several, run_on_pool, lambda: f.do(f"call void {worker.text}({block}, i32 0)"))
+    f.finish()
+
+
+def define_announce(result: Module, name: str) -> None:
+    """Defines the function that tells this process's pool which weights are read next. Workers
+    take equal ranges of tasks, and so of the weights."""
+    f = Function(result, name, "internal void", " noinline")
+    weights, size = f.parameter("ptr", "weights"), f.parameter("i64", "bytes")
+    pool = f.parameter("ptr", "pool")
+
+    def announce() -> None:
+        threads = f.convert("zext", f.load("i32", kernels.slot(f, pool, POOL_THREADS), 4), "i64")
+        upcoming = f.load("ptr", kernels.slot(f, pool, POOL_UPCOMING))
+        for field, value in (1, f.binary("udiv", size, threads)), (0, weights):
+            f.do(f"store atomic {value}, {kernels.slot(f, upcoming, field)} monotonic, align 8")
+
+    f.branch(f.compare("icmp ne", pool, NULL), announce, lambda: None)
     f.finish()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from qcc.backends.cpu import heap, kernels
-from qcc.backends.cpu.launching import NULL, Launcher
+from qcc.backends.cpu.launching import NULL, Launcher, define_announce
 from qcc.backends.cpu.limits import may_exceed
 from qcc.backends.llvm.ir import Function, Value, i32, i64
 from qcc.runtime import abi, plan
@@ -28,6 +28,8 @@ def has_late_scratch(step: Step, signature: Signature) -> bool:
 class Runner(Launcher):
     statuses: Mapping[Failure, int] = {}
     """The status of each failure, where the caller can tell them apart."""
+    weights: Mapping[int, int] = {}
+    """The bytes of each base that is worth prefetching, where the pool can be told of them."""
 
     def __init__(
         self,
@@ -84,6 +86,27 @@ class Runner(Launcher):
             return super().address(buffer)
         memory = self._heap.memory(buffer.base)
         return memory if buffer.base < len(self.bases) else heap.aligned(self.f, memory)
+
+    def run(self, steps: Sequence[Step]) -> None:
+        """Once a step has read its weights, it names the next to the pool's idle threads."""
+        largest = list(map(self._largest_weights, steps))
+        later = (base for base in largest if base is not None)
+        next(later, None)
+        for step, own in zip(steps, largest, strict=True):
+            self.step(step)
+            if own is not None and (following := next(later, None)) is not None:
+                self._announce(following)
+
+    def _largest_weights(self, step: Step) -> int | None:
+        launches = (s for s in plan.walk((step,)) if isinstance(s, plan.Launch | plan.Routine))
+        bases = (b.base for launch in launches for b in launch.buffers if b.base in self.weights)
+        return max(bases, key=self.weights.__getitem__, default=None)
+
+    def _announce(self, base: int) -> None:
+        f, name = self.f, f"{self.name}.announce"
+        if name not in f.module.parts:
+            define_announce(f.module, name)
+        f.call("void", name, self.bases[base], i64(self.weights[base]), self.pool)
 
     def step(self, step: Step) -> None:
         f = self.f

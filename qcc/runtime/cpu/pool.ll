@@ -5,11 +5,15 @@
 ;
 ; State, at byte offsets (pool.py allocates it):
 ;     0 unclaimed    8 task    16 args    24 mode    64 finished    128 busy    132 helpers
-;   136 sleepers   144 place   192 mutex  320 condition
+;   136 sleepers   144 place   192 mutex  320 condition  448 upcoming
 ;
 ; `mode` is the caller's floating-point control register: rounding, and flushing to zero. Each call
 ; runs under it, so that no result depends on which thread computed it.
+;
+; `upcoming` is where a program's next weights start, and the bytes of each worker's share of them.
+; An idle helper prefetches the start of its share, so memory stays busy during serial kernels.
 
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(i64)
 declare i32 @pthread_mutex_lock(ptr)
@@ -31,8 +35,45 @@ pause:
   ret void
 }
 
-; Claims and makes one call of the current job. False if none is left.
-define internal i1 @run_one(ptr %state) nounwind {
+; Prefetches a few more lines, or returns false. `own` is a helper's last worker, the weights that it
+; last saw, and how much of them it has fetched. A torn or stale address does no harm.
+define internal i1 @prefetch_some(ptr %state, ptr %own) nounwind {
+  %weights.at = getelementptr i8, ptr %state, i64 448
+  %share.at = getelementptr i8, ptr %state, i64 456
+  %seen.at = getelementptr i8, ptr %own, i64 8
+  %done.at = getelementptr i8, ptr %own, i64 16
+  %weights = load atomic ptr, ptr %weights.at monotonic, align 8
+  %share = load atomic i64, ptr %share.at monotonic, align 8
+  %seen = load ptr, ptr %seen.at
+  %earlier = load i64, ptr %done.at
+  %same = icmp eq ptr %weights, %seen
+  %done = select i1 %same, i64 %earlier, i64 0
+  %most = call i64 @llvm.umin.i64(i64 %share, i64 $AHEAD)
+  %more = icmp ult i64 %done, %most
+  br i1 %more, label %begin, label %idle
+begin:
+  %worker = load i64, ptr %own
+  %skipped = mul i64 %worker, %share
+  %start = getelementptr i8, ptr %weights, i64 %skipped
+  %end = add i64 %done, 512
+  store ptr %weights, ptr %seen.at
+  store i64 %end, ptr %done.at
+  br label %fetch
+fetch:
+  %offset = phi i64 [%done, %begin], [%next, %fetch]
+  %line = getelementptr i8, ptr %start, i64 %offset
+  call void @llvm.prefetch.p0(ptr %line, i32 0, i32 2, i32 1)
+  %next = add i64 %offset, 64
+  %again = icmp ult i64 %next, %end
+  br i1 %again, label %fetch, label %fetched
+fetched:
+  ret i1 true
+idle:
+  ret i1 false
+}
+
+; Claims and makes one call of the current job, and notes its worker. False if none is left.
+define internal i1 @run_one(ptr %state, ptr %own) nounwind {
   br label %look
 look:
   %left = load atomic i32, ptr %state seq_cst, align 4
@@ -51,6 +92,8 @@ run:
   %args = load ptr, ptr %args.at
   %mode = getelementptr i8, ptr %state, i64 24
   $ADOPT_MODE
+  %wide = zext i32 %worker to i64
+  store i64 %wide, ptr %own
   call void %task(ptr %args, i32 %worker)
   %finished = getelementptr i8, ptr %state, i64 64
   atomicrmw add ptr %finished, i32 1 release
@@ -61,14 +104,19 @@ idle:
 
 define internal ptr @helper(ptr %state) nounwind {
 start:
+  %own = alloca [3 x i64]
+  store [3 x i64] zeroinitializer, ptr %own
   %sleepers = getelementptr i8, ptr %state, i64 136
   %mutex = getelementptr i8, ptr %state, i64 192
   %condition = getelementptr i8, ptr %state, i64 320
   br label %work
 work:
-  %spins = phi i32 [0, %start], [0, %work], [%next, %spin], [0, %awake]
-  %ran = call i1 @run_one(ptr %state)
-  br i1 %ran, label %work, label %spin
+  %spins = phi i32 [0, %start], [0, %work], [%spins, %idle], [%next, %spin], [0, %awake]
+  %ran = call i1 @run_one(ptr %state, ptr %own)
+  br i1 %ran, label %work, label %idle
+idle:
+  %fetched = call i1 @prefetch_some(ptr %state, ptr %own)
+  br i1 %fetched, label %work, label %spin
 spin:
   call void @relax(i32 %spins)
   %next = add i32 %spins, 1
@@ -144,6 +192,7 @@ done:
 
 define void @qcc_parallel_for(ptr %state, ptr %task, ptr %args, i32 %workers) nounwind {
 start:
+  %own = alloca i64
   %busy = getelementptr i8, ptr %state, i64 128
   %taken = atomicrmw xchg ptr %busy, i32 1 acquire
   %free = icmp eq i32 %taken, 0
@@ -170,7 +219,7 @@ post:
   call void @wake(ptr %state, i32 %others)
   br label %work
 work:
-  %ran = call i1 @run_one(ptr %state)
+  %ran = call i1 @run_one(ptr %state, ptr %own)
   br i1 %ran, label %work, label %wait
 wait:
   %spins = phi i32 [0, %work], [%next, %spin]

@@ -11,10 +11,12 @@ from qcc.support import arrays
 from qcc.targets import host
 from qcc.targets.cpu import ARM, HOST_TRIPLE, X86
 
-_STATE_BYTES, _PLACE, _MUTEX, _CONDITION = 448, 144, 192, 320
+_STATE_BYTES, _PLACE, _MUTEX, _CONDITION, _UPCOMING = 512, 144, 192, 320, 448
 _SPINS = 4096
 """A helper spins this often before it sleeps. That takes about 100 microseconds, which is longer
 than the gap between a model's layers, even in Python."""
+_AHEAD = 2**18
+"""An idle helper prefetches up to so many bytes of the next weights, which any L2 holds."""
 
 _INSTRUCTIONS = {
     X86: {
@@ -31,13 +33,14 @@ _INSTRUCTIONS = {
 
 
 class Pool(ctypes.Structure):
-    """Mirrors the C struct `qcc_pool`."""
+    """Mirrors the C struct `qcc_pool`. Only programs in this process know of the last field."""
 
     _fields_ = (
         ("struct_size", ctypes.c_size_t),
         ("threads", ctypes.c_int32),
         ("context", ctypes.c_void_p),
         ("parallel_for", ctypes.c_void_p),
+        ("upcoming", ctypes.c_void_p),
     )
 
 
@@ -53,7 +56,7 @@ def _place(helper: int) -> None:
 
 class _Shared:
     def __init__(self) -> None:
-        blanks = {**_INSTRUCTIONS[HOST_TRIPLE], "SPINS": _SPINS}
+        blanks = {**_INSTRUCTIONS[HOST_TRIPLE], "SPINS": _SPINS, "AHEAD": _AHEAD}
         self.library = loader.link_source("pool.ll", blanks, "qcc_parallel_for")
         self.state = arrays.aligned_empty([_STATE_BYTES], np.dtype(np.uint8))
         self.place = _place
@@ -84,4 +87,4 @@ def pool(threads: int) -> Pool | None:
     with _LOCK:
         _shared = _shared or _Shared()
     context, function = arrays.address(_shared.state), _shared.library["qcc_parallel_for"]
-    return Pool(ctypes.sizeof(Pool), threads, context, function)
+    return Pool(ctypes.sizeof(Pool), threads, context, function, context + _UPCOMING)
