@@ -13,6 +13,7 @@ from benchmarks.gpu_checks import assert_near
 from benchmarks.gpu_timing import Gpu
 from qcc import llm
 from qcc.llm import generation
+from qcc.llm.options import Options
 from tests.support import checkpoints
 
 MODELS = {
@@ -91,7 +92,8 @@ def language_model(options):
             model, reference = (llm.load(path, context=512, **own) for own in (options, {}))
             ids, session = list(range(prompt)), model.session()
             for limit in 2, count:  # the first run records the graph
-                answer = model.generation(ids, max_tokens=limit, session=session, guess=False)
+                options = Options(model.config.vocabulary, max_tokens=limit, guess=False)
+                answer = model.generation(ids, options, session)
                 made, statistics = list(generation.alone(answer.tokens())), answer.statistics
             expected = reference.session().feed(ids + made)
             assert_near(session.feed(made[-1:]), expected, 0.1)

@@ -9,21 +9,11 @@ from typing import Any
 
 from qcc import llm
 from qcc.cli import sources, terminal
-from qcc.llm.sampling import Sampler, checked_count
-from qcc.llm.text.answer import checked_stops
+from qcc.llm.options import SAMPLING, Options
+from qcc.llm.sampling import checked_count
 from qcc.llm.text.chat_text import ChatText
 from qcc.support.errors import Error, InvalidFile, InvalidValue
 
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 _ROOM_SHARE = 4
 """When turns are dropped, so many go that one part in this of the context is free."""
 
@@ -62,21 +52,21 @@ def chat(options: Namespace) -> None:
 def _check(options: Namespace) -> None:
     """Refuses a wrong option before the model is loaded."""
     _check_sampling(vars(options), vocabulary=0)
+    Options(0, template=options.template)
     checked_count(options.max_tokens or 0, "--max-tokens")
-    if options.raw and options.system is not None:
-        raise InvalidValue("--raw uses no chat template, so it takes no --system")
+    if options.raw and (options.system is not None or options.template):
+        raise InvalidValue("--raw uses no chat template, so it takes no --system or --template")
 
 
 def _check_sampling(given: Mapping[str, Any], vocabulary: int) -> None:
-    Sampler(vocabulary, **{name: given.get(name) for name in _SAMPLING})
-    checked_stops(given.get("stop"), vocabulary)
+    Options(vocabulary, **{name: given.get(name) for name in (*SAMPLING, "stop")})
 
 
 def _sampling(
     options: Namespace, recommended: Mapping[str, Any], vocabulary: int
 ) -> dict[str, Any]:
     """Returns the checkpoint's options for `generate`, under those of the command line."""
-    flags = {name: getattr(options, name) for name in (*_SAMPLING, "stop")}
+    flags = {name: vars(options).get(name) for name in (*SAMPLING, "stop")}
     chosen = {**recommended, **{name: value for name, value in flags.items() if value is not None}}
     if chosen.get("top_k") == -1:  # as vLLM and llama.cpp write "no limit"
         chosen["top_k"] = None
@@ -181,7 +171,8 @@ class _Conversation:
         messages = list(self._system)
         for asked, answered in turns:
             messages += _message("user", asked), _message("assistant", answered)
-        return self._tokenizer.chat_text([*messages, _message("user", question)]).with_answer(said)
+        messages.append(_message("user", question))
+        return self._tokenizer.chat_text(messages, **self._options.template).with_answer(said)
 
     def _room(self, prompt: ChatText) -> int:
         return self._model.context - len(self._tokenizer.prompt(prompt))

@@ -1,6 +1,7 @@
 """The commands' options, and their help."""
 
 import argparse
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
         "activations of quantized weights, and is the default for a language model",
     )  # fmt: skip
     option(
-        f"{compiling} chat", "--weights", metavar="[PATTERN=]FORMAT", action="append", default=[],
+        compiling, "--weights", metavar="[PATTERN=]FORMAT", action="append", default=[],
         help="rounds the weights, or those whose names match: int8, int4, bfloat16, Q4_K, ...; "
         "PATTERN=none leaves some as they are",
     )  # fmt: skip
@@ -156,6 +157,8 @@ def _add_chat_options(chat: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help=_MODEL)
     add("-p", "--prompt", help="answer this, followed by any piped input, and end")
     add("--system", metavar="TEXT", help="a system message")
+    switches = """the chat template's switches, as in '{"enable_thinking": false}'"""
+    add("--template", type=json.loads, default={}, metavar="JSON", help=switches)
     add("--raw", action="store_true", help="continue the text, with no chat template")
     add("--max-tokens", type=int, metavar="N", help="for each answer")
     add("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's, or 0")
@@ -168,6 +171,7 @@ def _add_chat_options(chat: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
     add("--no-guess", dest="guess", action="store_false", help="one token in each step")
+    add("--weights", action="append", default=[], metavar="FORMAT", help="such as Q4_K_M or Q8_0")
     add("--context", type=int, metavar="N", help="tokens held; default: the model's limit")
     add("--cache", metavar="TYPE", help="of keys and values: float32, float16, int16 or int8")
     add("--draft", metavar="SOURCE", help="a smaller model with the same tokens, which guesses")

@@ -56,21 +56,22 @@ class Generation:
         session, noted = self.session, self.statistics
         room = session.context + 1 - len(self.prompt)
         limit = room if self.max_tokens is None else min(self.max_tokens, room)
+        vars(noted).update(vars(Statistics()))
         job = yield from self._read_prompt()
         started, draft, row = time.perf_counter(), list[int](), job.wanted - 1
-        while noted.tokens < limit:
+        for count in range(1, limit + 1):
             token = self.sampler(job.logits[row])
             if token in self.ends:
                 noted.end = "stop"
                 return
             if self.logprobs is not None:
                 noted.logprobs.append(Logprobs.of(whole(job.logits[row]), token, self.logprobs))
-            noted.tokens, noted.seconds = noted.tokens + 1, time.perf_counter() - started
+            noted.tokens, noted.seconds = count, time.perf_counter() - started
             version = session.version
             yield token
             if session.version != version:
                 raise InvalidValue("the session was changed while it was generating")
-            if noted.tokens == limit:
+            if count == limit:
                 break
             self.sampler.accept(token)
             self.speculation.append(token, job.hidden[row] if job.hidden else None)
@@ -79,7 +80,7 @@ class Generation:
                     row += 1
                 else:
                     job.logits.clear()  # or a GPU would fetch them
-                    draft = yield from self.speculation.draft(self._room(limit - noted.tokens - 1))
+                    draft = yield from self.speculation.draft(self._room(limit - count - 1))
                     job, row = session.preview([token, *draft], 1 + len(draft)), 0
                     yield Request(session.scheduler, job)
                     noted.steps += 1

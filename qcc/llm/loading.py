@@ -16,7 +16,7 @@ from qcc.llm.text.tokenizer import Tokenizer
 from qcc.runtime import cache as disk_cache
 from qcc.runtime.executable import Executable
 from qcc.support import garbage
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.precision import FAST
 from qcc.symbolic.schedule import Schedule
 
@@ -34,6 +34,8 @@ def load(
     """
     context = None if context is None else checked_count(context, "context", least=1)
     options = StepOptions(weights, precision, target, cache)
+    if draft is True or isinstance(draft, Model):
+        raise InvalidType(f"draft is a checkpoint's path or name, or False; got {draft!r:.60}")
     driver.check_options(threads, simulate)
     checkpoint = open_checkpoint(source)
     step = StepSource(

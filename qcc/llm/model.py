@@ -1,8 +1,8 @@
 """A compiled language model."""
 
-import inspect
+from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,13 +15,13 @@ from qcc.llm.drafting.models import HIDDEN_ROWS, HeadDrafter, ModelDrafter
 from qcc.llm.drafting.prompt_lookup import PromptLookupDrafter
 from qcc.llm.drafting.speculation import Record, Speculation
 from qcc.llm.generation import Coroutine, Generation, Statistics
+from qcc.llm.options import Options
 from qcc.llm.sampling import Sampler, checked_count
-from qcc.llm.session import Session, feed_all
-from qcc.llm.text.answer import Answer, checked_stops
-from qcc.llm.text.chat_text import ChatText
+from qcc.llm.session import Session, feed_all, tokens_that_fit
+from qcc.llm.text.answer import Answer
 from qcc.llm.text.tokenizer import Stream, Tokenizer
 from qcc.support import progress
-from qcc.support.errors import Error, InvalidType, InvalidValue
+from qcc.support.errors import InvalidType, InvalidValue, prefixed
 from qcc.symbolic.dtypes import F32, Array
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -76,76 +76,74 @@ class Model:
         `max_tokens`, or when the context is full. Given a session, it reuses the longest common
         prefix. `guess` changes only the speed. `statistics` is filled in as it goes.
         """
-        options = {name: value for name, value in locals().items() if name != "self"}
-        return generation.alone(self.answer(**options))
+        options = Options(
+            self.config.vocabulary, max_tokens=max_tokens, temperature=temperature, top_k=top_k,
+            top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed, stop=stop,
+            presence_penalty=presence_penalty, frequency_penalty=frequency_penalty, guess=guess,
+            logit_bias=logit_bias, logprobs=logprobs, template=template,
+        )  # fmt: skip
+        ids, continues = self._tokens_of(prompt, options)
+        answer = self.generation(ids, options, session, _checked_statistics(statistics, options))
+        return generation.alone(self._text(answer, options, continues))
 
     def generate_many(
         self, prompts: Iterable[Prompt], *, max_sequences: int = 32,
-        statistics: Sequence[Statistics] | None = None, **options: Any,
+        seed: int | Sequence[int] | None = None, statistics: Sequence[Statistics] | None = None,
+        **given: Any,
     ) -> list[str]:  # fmt: skip
         """Returns what `generate` gives for each prompt, from steps that up to `max_sequences` of
-        them share. `statistics` has one for each."""
-        given, most = _as_list(prompts, "prompts"), checked_count(max_sequences, "max_sequences", 1)
-        noted = [None] * len(given) if statistics is None else _as_list(statistics, "statistics")
-        if len(noted) != len(given):
-            raise InvalidValue(f"there are {len(given)} prompts, and {len(noted)} statistics")
-        allowed = inspect.signature(self.generate).parameters.keys() - {"session", "prompt"}
-        for name in options.keys() - allowed:
-            raise InvalidType(f"generate_many takes no option {name!r}")
-        answers = list[Coroutine[str]]()
-        for number, prompt in enumerate(given):
-            try:
-                answers.append(self.answer(prompt, statistics=noted[number], **options))
-            except Error as error:
-                raise type(error)(f"prompt {number}: {error}") from None
-        pieces, ended = [list[str]() for _ in given], 0
-        with progress.bar("qcc: generating") as show:
-            for number, piece in generation.together(answers, most):
-                ended += piece is None
-                pieces[number].append(piece or "")
-                show(ended / len(given), f"{ended} of {len(given)} answers")
-        return ["".join(own) for own in pieces]
+        them share. `statistics` has one for each, and `seed` may."""
+        options, prompts = Options(self.config.vocabulary, **given), _as_list(prompts, "prompts")
+        most, count = checked_count(max_sequences, "max_sequences", 1), len(prompts)
+        seeds = _one_each(seed, "seeds", count) if isinstance(seed, Iterable) else [seed] * count
+        seeds = [None if own is None else checked_count(own, "seed") for own in seeds]
+        noted = [None] * count if statistics is None else _one_each(statistics, "statistics", count)
+        noted = [_checked_statistics(own, options) for own in noted]
+        if len(set(map(id, noted))) < count:
+            raise InvalidValue("each prompt needs an llm.Statistics of its own")
+        encoded = list[tuple[list[int], bool]]()
+        for number, prompt in enumerate(prompts):
+            with prefixed(f"prompt {number}"):
+                encoded.append(self._tokens_of(prompt, options))
+        ended = deque[Generation](maxlen=most)  # whose prefixes later prompts may take
+
+        def answer(number: int) -> Coroutine[str]:
+            (ids, continues), own = encoded[number], noted[number]
+            made = self.generation(ids, options, statistics=own, seed=seeds[number])
+            yield from self._text(made, options, continues)
+            ended.append(made)
+
+        return _collected(map(answer, range(count)), count, most)
 
     # The rest is not public.
 
-    def answer(
-        self, prompt: Prompt, *, stop: Any = None, template: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Coroutine[str]:  # fmt: skip
-        """Checks the arguments of `generate`, and returns the coroutine that writes its text."""
-        tokenizer = self.tokenizer
-        if tokenizer is None:
-            raise InvalidValue(
-                "this checkpoint has no tokenizer.json or vocabulary, so only `session.feed` works"
-            )
-        strings, ends = checked_stops(stop, self.config.vocabulary)
-        ends |= tokenizer.stop_tokens | tokenizer.added_among(strings)
-        strings = [spelling for given in strings for spelling in tokenizer.spellings(given)]
-        ids, continues = _tokens_of(prompt, template, tokenizer)
-        made = self.generation(ids, ends=ends, **options)
-        return made.text(Answer(Stream(tokenizer, continues), strings))
-
     def generation(
-        self, ids: Any, *, max_tokens: int | None = None, ends: Iterable[int] = (),
-        logprobs: int | None = None, session: Session | None = None, guess: bool = True,
+        self, ids: Any, options: Options, session: Session | None = None,
         statistics: Statistics | None = None, **sampling: Any,
     ) -> Generation:  # fmt: skip
-        sampler = Sampler(self.config.vocabulary, **sampling)
-        limit = None if max_tokens is None else checked_count(max_tokens, "max_tokens")
-        top = None if logprobs is None else checked_count(logprobs, "logprobs")
-        statistics = Statistics() if statistics is None else statistics
-        if not isinstance(statistics, Statistics):
-            raise InvalidType(f"statistics must be an llm.Statistics, got {statistics!r:.60}")
-        vars(statistics).update(vars(Statistics()))
+        sampler, noted = options.sampler(**sampling), statistics or Statistics()
         if session is None:
             session = Session(self.scheduler, self.context, saves=False)
         prompt = self._checked_session(session).tokens_that_fit(ids, 0)
-        drafters = self._drafters(session, sampler) if guess else []
+        drafters = self._drafters(session, sampler) if options.guess else []
         speculation = Speculation(drafters, self._record, self.scheduler.costs)
         rows = HIDDEN_ROWS if any(isinstance(own, HeadDrafter) for own in drafters) else 1
-        return Generation(
-            session, prompt, sampler, speculation, statistics, limit, set(ends), top, rows
-        )
+        limits = options.max_tokens, options.stop_tokens, options.logprobs
+        return Generation(session, prompt, sampler, speculation, noted, *limits, rows)
+
+    def _tokens_of(self, prompt: Prompt, options: Options) -> tuple[list[int], bool]:
+        if self.tokenizer is None:
+            raise InvalidValue(
+                "this checkpoint has no tokenizer.json or vocabulary, so only `session.feed` works"
+            )
+        ids, continues = options.tokens_of(prompt, self.tokenizer)
+        return tokens_that_fit(ids, self.config.vocabulary, 0, self.context), continues
+
+    def _text(self, made: Generation, options: Options, continues: bool) -> Coroutine[str]:
+        tokenizer, given = cast(Tokenizer, self.tokenizer), options.stop_strings
+        made.ends = {*made.ends, *tokenizer.stop_tokens, *tokenizer.added_among(given)}
+        strings = [spelling for string in given for spelling in tokenizer.spellings(string)]
+        return made.text(Answer(Stream(tokenizer, continues), strings))
 
     def _drafters(self, session: Session, sampler: Sampler) -> list[Drafter]:
         drafters: list[Drafter] = [PromptLookupDrafter()]
@@ -170,21 +168,25 @@ def _as_list(items: Any, name: str) -> list[Any]:
     return list(items)
 
 
-def _are_tokens(prompt: Any) -> bool:
-    if not isinstance(prompt, list | tuple | range | np.ndarray) or not len(prompt):
-        return False
-    return not isinstance(prompt[0], Mapping | str | list | tuple)
+def _one_each(items: Any, name: str, count: int) -> list[Any]:
+    if len(given := _as_list(items, name)) != count:
+        raise InvalidValue(f"there are {count} prompts, and {len(given)} {name}")
+    return given
 
 
-def _tokens_of(prompt: Any, template: Any, tokenizer: Tokenizer) -> tuple[Any, bool]:
-    """Returns a prompt's tokens, and whether its answer continues a text."""
-    is_dict = isinstance(template, Mapping) and all(isinstance(key, str) for key in template)
-    if not (template is None or is_dict):
-        raise InvalidType(f"template is a dict of the template's variables, got {template!r:.60}")
-    is_tokens = _are_tokens(prompt)
-    if template and (is_tokens or isinstance(prompt, str)):
-        raise InvalidValue("template goes only with messages, since no template writes this prompt")
-    if is_tokens:
-        return prompt, True
-    text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt, **template or {})
-    return tokenizer.prompt(text), text.continues if isinstance(text, ChatText) else True
+def _checked_statistics(given: Any, options: Options) -> Statistics:
+    if given is None and options.logprobs is not None:
+        raise InvalidValue("logprobs are recorded in statistics, so pass that too")
+    if not isinstance(given, Statistics | None):
+        raise InvalidType(f"statistics must be an llm.Statistics, got {given!r:.60}")
+    return given or Statistics()
+
+
+def _collected(answers: Iterable[Coroutine[str]], count: int, most: int) -> list[str]:
+    pieces, ended = [list[str]() for _ in range(count)], 0
+    with progress.bar("qcc: generating") as show:
+        for number, piece in generation.together(answers, most):
+            ended += piece is None
+            pieces[number].append(piece or "")
+            show(ended / count, f"{ended} of {count} answers")
+    return ["".join(own) for own in pieces]

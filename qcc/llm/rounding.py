@@ -18,6 +18,7 @@ from qcc.llm.stored import Matrix, Stored
 from qcc.runtime import cache
 from qcc.support import pages, progress
 from qcc.support.arrays import as_bytes, is_mapped
+from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import U8, Array
 from qcc.symbolic.precision import EXACT
 from qcc.targets import host
@@ -31,7 +32,10 @@ _FEWEST_SPILLED_WEIGHTS, _FEWEST_SPILLED_BYTES = 2**30, 2**20
 def checked_format(name: Any) -> str | None:
     if isinstance(name, str) and name.upper() in RECIPES:
         return name.upper()
-    return None if name is None else named.checked_name(name)
+    try:
+        return None if name is None else named.checked_name(name)
+    except InvalidValue as error:
+        raise InvalidValue(f"{error}; or a recipe: {', '.join(RECIPES)}") from None
 
 
 def format_for(matrix: Stored, asked: str | None, layers: int) -> str | None:

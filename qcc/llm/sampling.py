@@ -50,13 +50,15 @@ def _checked_number(value: Any, name: str, default: float, least: float, most: f
 
 
 def _checked_bias(given: Any, vocabulary: int) -> tuple[Array, Array]:
-    if not isinstance(given, Mapping):
-        raise InvalidType(f"logit_bias is a dict from tokens to numbers, got {given!r:.60}")
+    given = {} if given is None else given
+    pairs = given.items() if isinstance(given, Mapping) else [(None, None)]
+    if not all(isinstance(token, Integral) and bias is not None for token, bias in pairs):
+        raise InvalidType(f"logit_bias is a dict from integers to numbers, got {given!r:.60}")
     biases = [_checked_number(x, "a logit's bias", 0, -math.inf, _LARGEST) for x in given.values()]
+    biases = [-math.inf if bias < -_LARGEST else bias for bias in biases]
     if biases and biases.count(-math.inf) == vocabulary:
         raise InvalidValue("logit_bias rules out every token")
-    with np.errstate(over="ignore"):
-        return np.array(checked_tokens(given, vocabulary), np.intp), np.array(biases, F32)
+    return np.array(checked_tokens(given, vocabulary), np.intp), np.array(biases, F32)
 
 
 class Sampler:
@@ -72,13 +74,13 @@ class Sampler:
         presence_penalty: Any = None, frequency_penalty: Any = None, logit_bias: Any = None,
     ):  # fmt: skip
         self._repetition = _checked_number(repetition_penalty, "repetition_penalty", 1, 0, math.inf)
-        if not self._repetition:
-            raise InvalidValue("repetition_penalty must be positive, and 1 is none")
+        if not 1 / _LARGEST <= self._repetition <= _LARGEST:
+            raise InvalidValue("repetition_penalty must be positive, from 1e-30 to 1e30; 1 is none")
         self._presence, self._frequency = (
             _checked_number(value, f"{name}_penalty", 0, -_LARGEST, _LARGEST)
             for name, value in (("presence", presence_penalty), ("frequency", frequency_penalty))
         )
-        self._biased, self._biases = _checked_bias(logit_bias or {}, vocabulary)
+        self._biased, self._biases = _checked_bias(logit_bias, vocabulary)
         self.temperature = _checked_number(temperature, "temperature", 0, 0, math.inf)
         self._top_k = 0 if top_k is None else checked_count(top_k, "top_k")
         self._top_p = _checked_number(top_p, "top_p", 1, 0, 1)

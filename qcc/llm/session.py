@@ -2,9 +2,8 @@
 
 import threading
 from collections.abc import Generator
-from collections.abc import Sequence as Of
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from qcc.llm.batching.jobs import Job
 from qcc.llm.batching.scheduler import Scheduler
@@ -12,7 +11,7 @@ from qcc.llm.batching.sequence import common_prefix
 from qcc.llm.sampling import checked_count
 from qcc.llm.text.tokenizer import checked_tokens
 from qcc.support.arrays import aligned_empty
-from qcc.support.errors import InvalidValue
+from qcc.support.errors import InvalidType, InvalidValue, prefixed
 from qcc.symbolic.dtypes import F32, Array
 
 
@@ -23,7 +22,8 @@ class Session:
         self.scheduler, self.program, self.context = scheduler, scheduler.program, context
         self._sequence, self._length = scheduler.sequence(saves), 0
         """The sequence may have more tokens than the session: those that were only previewed."""
-        self._lock = threading.Lock()
+        self._user: dict[None, int] = {}
+        """Has the thread that is using it. Unlike a lock, Ctrl-C cannot leave it barring that one."""
         self.version = 0
         """Counts the changes, so that a generator can tell that another has used the session."""
         self.companion: Session | None = None
@@ -38,6 +38,9 @@ class Session:
 
     def __deepcopy__(self, _: object) -> "Session":
         return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidType("a session cannot be pickled; keep its `tokens`, and feed those again")
 
     def __repr__(self) -> str:
         return f"<qcc.llm.Session with {self.length} of {self.context} tokens>"
@@ -67,12 +70,14 @@ class Session:
 
     @contextmanager
     def exclusive(self) -> Generator[None]:
-        if not self._lock.acquire(blocking=False):
-            raise InvalidValue("another thread is using this session; give each thread its own")
+        thread = threading.get_ident()
         try:
+            if self._user.setdefault(None, thread) != thread:
+                raise InvalidValue("another thread is using this session; give each thread its own")
             yield
         finally:
-            self._lock.release()
+            if self._user.get(None) == thread:
+                self._user.clear()
 
     def _replace(self, past: int, tokens: list[int]) -> None:
         with self.scheduler.lock:
@@ -92,35 +97,48 @@ class Session:
         self._length += count
 
     def tokens_that_fit(self, ids: Any, past: int) -> list[int]:
-        """Returns the ids as a list, if they are tokens that fit after `past` others."""
-        tokens = checked_tokens(ids, self.scheduler.config.vocabulary)
-        if not tokens:
-            raise InvalidValue("there are no tokens to feed")
-        if past + len(tokens) > self.context:
-            after = f", {len(tokens)} after {past}," if past else ""
-            raise InvalidValue(
-                f"{past + len(tokens)} tokens{after} do not fit the context of {self.context}"
-            )
-        return tokens
+        return tokens_that_fit(ids, self.scheduler.config.vocabulary, past, self.context)
 
     def shared_prefix(self, tokens: list[int]) -> int:
         """Returns how many of these tokens need not be fed again. The last always must."""
         return min(common_prefix(self._sequence.tokens, tokens), self._length, len(tokens) - 1)
 
 
-def feed_all(sessions: Of[Session], ids: Of[Any], all_logits: bool = False) -> Array:
+def tokens_that_fit(ids: Any, vocabulary: int, past: int, context: int) -> list[int]:
+    """Returns the ids as a list, if they are tokens that fit after `past` others."""
+    if not (tokens := checked_tokens(ids, vocabulary)):
+        raise InvalidValue("there are no tokens to feed")
+    if (total := past + len(tokens)) > context:
+        after = f", {len(tokens)} after {past}," if past else ""
+        raise InvalidValue(f"{total} tokens{after} do not fit the context of {context}")
+    return tokens
+
+
+def feed_all(sessions: list[Session], ids: list[Any], all_logits: bool = False) -> Array:
     """Feeds each of one model's sessions, or else none. Returns their logits in one array."""
-    with ExitStack() as locks:
-        for session in sessions:
-            locks.enter_context(session.exclusive())
-        lists = [s.tokens_that_fit(own, s.length) for s, own in zip(sessions, ids, strict=True)]
-        counts, scheduler = [len(own) if all_logits else 1 for own in lists], sessions[0].scheduler
-        logits, jobs = aligned_empty((sum(counts), scheduler.config.vocabulary), F32), list[Job]()
-        free = logits
-        for session, tokens, count in zip(sessions, lists, counts, strict=True):
-            jobs.append(session.preview(tokens, count, out=free[:count]))
-            free = free[count:]
-        scheduler.run(jobs)
-        for session, tokens in zip(sessions, lists, strict=True):
-            session.accept(len(tokens))
+    lengths = [session.length for session in sessions]
+    try:
+        with ExitStack() as locks:
+            for session in sessions:
+                locks.enter_context(session.exclusive())
+            return _fed(sessions, ids, all_logits)
+    except KeyboardInterrupt:
+        for session, length in zip(sessions, lengths, strict=True):
+            session.accept(length - session.length)
+        raise
+
+
+def _fed(sessions: list[Session], ids: list[Any], all_logits: bool) -> Array:
+    lists, scheduler = list[list[int]](), sessions[0].scheduler
+    for number, (session, own) in enumerate(zip(sessions, ids, strict=True)):
+        with prefixed(f"session {number}" if len(sessions) > 1 else ""):
+            lists.append(session.tokens_that_fit(own, session.length))
+    counts, jobs = [len(own) if all_logits else 1 for own in lists], list[Job]()
+    free = logits = aligned_empty((sum(counts), scheduler.config.vocabulary), F32)
+    for session, tokens, count in zip(sessions, lists, counts, strict=True):
+        jobs.append(session.preview(tokens, count, out=free[:count]))
+        free = free[count:]
+    scheduler.run(jobs)
+    for session, tokens in zip(sessions, lists, strict=True):
+        session.accept(len(tokens))
     return logits

@@ -95,6 +95,16 @@ class InternalError(Error, RuntimeError):
 
 
 @contextmanager
+def prefixed(where: str) -> Generator[None]:
+    """Says in a refusal what it is about, unless that is empty."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{where}: {error}",) if where else error.args
+        raise
+
+
+@contextmanager
 def reporting_bugs(step: str) -> Generator[None]:
     """Turns an unexpected exception into an `InternalError`. No user's code may run inside."""
     try:

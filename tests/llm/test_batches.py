@@ -88,6 +88,39 @@ def test_a_seeded_answer_among_others_that_join_and_leave(model, monkeypatch):
     assert max(map(len, steps)) == 3 and len({own.tokens for own in noted}) > 2
 
 
+def test_each_answer_has_its_own_count_and_seed(model):
+    options, noted = {"max_tokens": 9, "temperature": 1}, llm.Statistics()
+    expected = ["".join(model.generate("the", seed=seed, **options)) for seed in (1, 2)]
+    assert model.generate_many(["the"] * 2, seed=[1, 2], **options) == expected
+    answers = [model.generate("the", seed=seed, statistics=noted, **options) for seed in (1, 2)]
+    assert list(map("".join, answers)) == expected and expected[0] != expected[1]
+
+
+def test_an_ended_answer_still_lends_its_prefix_and_few_are_kept(model, monkeypatch):
+    model, alive = apart(model), []
+    prompts, steps = [[*range(200), *[n] * 12] for n in range(40)], steps_of(model, monkeypatch)
+    run = model.scheduler.device.run
+    counted = lambda *given: alive.append(len(model.scheduler._sequences)) or run(*given)  # noqa: E731
+    monkeypatch.setattr(model.scheduler.device, "run", counted)
+    model.generate_many(prompts, max_tokens=1, max_sequences=4)
+    assert sum(map(sum, steps)) == 200 + 40 * 12 and max(alive) <= 8
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"statistics": [llm.Statistics()] * 2}, "of its own"), ({"seed": [1]}, "and 1 seeds"),
+        ({"temperature": -1}, "^temperature"), ({"logit_bias": {"5": 1}}, "from integers"),
+        ({"logit_bias": np.zeros(300)}, "is a dict"), ({"logprobs": 2}, "in statistics"),
+        ({"template": {"messages": 1}}, "cannot set"), ({"session": None}, "no option 'session'"),
+        ({"guess": "no"}, "True or False"), ({}, "^prompt 1: a prompt is a list of messages"),
+    ],
+)  # fmt: skip
+def test_what_generate_many_refuses(options, message, model):
+    with pytest.raises(qcc.Error, match=message):
+        model.generate_many(["the", {"role": "user", "content": "Hi"}], **options)
+
+
 def test_threads_share_steps_and_survive_an_interrupted_leader(model, monkeypatch):
     model, start = apart(model), threading.Barrier(4)
     steps = steps_of(model, monkeypatch, interrupt_after=20)

@@ -8,6 +8,7 @@ import numpy as np
 from qcc import llm
 from qcc.llm import generation
 from qcc.llm.batching.pages import Pools
+from qcc.llm.options import Options
 
 
 def apart(model):
@@ -15,8 +16,11 @@ def apart(model):
     return llm.Model(model.program, model.config, model.tokenizer, model.context)
 
 
-def tokens_of(model, prompt, **options):
-    return list(generation.alone(model.generation(prompt, **options).tokens()))
+def tokens_of(model, prompt, session=None, statistics=None, **options):
+    made = model.generation(
+        prompt, Options(model.config.vocabulary, **options), session, statistics
+    )
+    return list(generation.alone(made.tokens()))
 
 
 def steps_of(model, monkeypatch, interrupt_after=None):

@@ -1,7 +1,10 @@
 """Hands out the pages of the caches. A page is free again once nothing refers to it."""
 
 import heapq
+import weakref
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from qcc.llm.batching.devices import PAGES, SLOTS, Device
 from qcc.llm.decoder import Config
@@ -11,14 +14,16 @@ from qcc.llm.layers import KvCache, State
 class Page:
     """One row of each of a pool's arrays: the keys and values of some tokens, or a state."""
 
-    __slots__ = "number", "pool"
+    __slots__ = "__weakref__", "number", "pool"
 
     def __init__(self, pool: "Pool | None", number: int):
         self.pool, self.number = pool, number
 
-    def __del__(self) -> None:
-        if self.pool:
-            self.pool.release(self.number)
+
+class _Watch(weakref.ref[Page]):
+    """Notes that a page has been dropped. Its callback runs no Python, which could lose Ctrl-C."""
+
+    number: int
 
 
 NO_PAGE = Page(None, 0)
@@ -26,16 +31,25 @@ NO_PAGE = Page(None, 0)
 
 
 class Pool:
-    """Any thread may release a page. Only the one that plans a step takes them, lowest first, so
+    """Any thread may reclaim pages. Only the one that plans a step takes them, lowest first, so
     that a prompt's tend to be one stream in memory."""
 
     def __init__(self, device: Device, axis: str, inputs: Sequence[int]):
         self._device, self.axis, self.inputs = device, axis, inputs
         self.free, self.count = list[int](), 0
+        self._watches, self._dropped = dict[int, _Watch](), deque[_Watch]()
 
-    def release(self, number: int) -> None:
-        self._device.discard(self.inputs, number)
-        heapq.heappush(self.free, number)
+    def page(self, number: int) -> Page:
+        watch = _Watch(page := Page(self, number), self._dropped.append)
+        watch.number, self._watches[number] = number, watch
+        return page
+
+    def reclaim(self) -> None:
+        with suppress(IndexError):  # another thread may take the last
+            while self._dropped:
+                number = self._dropped.popleft().number
+                self._device.discard(self.inputs, number)
+                heapq.heappush(self.free, number)
 
 
 class Pools:
@@ -52,12 +66,18 @@ class Pools:
         self.states = Pool(device, SLOTS, states)
 
     def new(self, pool: Pool) -> Page:
+        pool.reclaim()
         if pool.free:
-            return Page(pool, heapq.heappop(pool.free))
+            return pool.page(heapq.heappop(pool.free))
         if pool.count == self._device.sizes[pool.axis]:
             self._grow(pool.axis)
         pool.count += 1
-        return Page(pool, pool.count - 1)
+        return pool.page(pool.count - 1)
+
+    def reclaim(self) -> None:
+        """Gives back the memory of the pages that have been dropped."""
+        for pool in (*self.tables, self.states):
+            pool.reclaim()
 
     def copy(self, page: Page) -> Page:
         assert page.pool is not None

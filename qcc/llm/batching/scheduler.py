@@ -38,8 +38,9 @@ class Scheduler:
         _ALL.add(self)
 
     def _reset(self) -> None:
-        self.lock = threading.Condition()
-        """It guards the sequences too. No step holds it."""
+        self.lock = threading.RLock()
+        """It guards the sequences too. No step holds it. Ctrl-C could split a condition's `with`."""
+        self._changed = threading.Condition(self.lock)
         self._waiting: dict[Job, int] = {}
         """The jobs in the order of their arrival, each with its thread."""
         self._leader: int | None = None
@@ -61,7 +62,7 @@ class Scheduler:
             with self.lock:
                 self._waiting.update(dict.fromkeys(jobs, thread))
                 self._expected.discard(thread)
-                self.lock.notify_all()
+                self._changed.notify_all()
             while self._takes_lead(thread, has_enough):
                 self._step(thread)
         finally:
@@ -69,17 +70,17 @@ class Scheduler:
                 for job in jobs:
                     self._waiting.pop(job, None)
                 self._leader = None if self._leader == thread else self._leader
-                self.lock.notify_all()
+                self._changed.notify_all()
         for error in filter(None, (job.error for job in jobs)):
             raise error
 
     def _takes_lead(self, thread: int, has_enough: Callable[[], bool]) -> bool:
         with self.lock:
-            self.lock.wait_for(lambda: self._leader in (None, thread) or has_enough())
+            self._changed.wait_for(lambda: self._leader in (None, thread) or has_enough())
             if has_enough():
                 return False
             self._leader = thread
-            self.lock.wait_for(lambda: not self._expected, self._deadline - time.perf_counter())
+            self._changed.wait_for(lambda: not self._expected, self._deadline - time.perf_counter())
             return True
 
     def _step(self, thread: int) -> None:
@@ -98,7 +99,9 @@ class Scheduler:
         with self.lock:
             self._commit(planned, results, time.perf_counter() - started)
             self._expected.discard(thread)
-            self.lock.notify_all()
+            self._changed.notify_all()
+        del planned
+        self._pools.reclaim()
 
     def _planned(self) -> dict[Piece, Snapshot]:
         """The snapshots keep their pages until the step has ended, even if their jobs give up."""
@@ -112,7 +115,7 @@ class Scheduler:
                 planned[piece] = piece.job.sequence.before_step(piece.end)
             except Exception as error:  # there is no memory for its pages
                 piece.job.error = error
-                self.lock.notify_all()
+                self._changed.notify_all()
         return planned
 
     def _batch(self, planned: dict[Piece, Snapshot]) -> Batch:

@@ -66,6 +66,13 @@ class Sequence:
         self._saves, self._saved = saves and self.forgets, list[tuple[str, Snapshot]]()
         self._follows_prompt = self.is_long = False
 
+    def __del__(self) -> None:
+        self.now, self._saved = self._empty, []
+        self._pools.reclaim()
+
+    def _saved_before(self, position: int) -> list[tuple[str, Snapshot]]:
+        return [(why, own.cut(position)) for why, own in self._saved if own.first <= position]
+
     def _nearest(self, position: int) -> Snapshot:
         """Returns the snapshot that has most of the tokens before a position."""
         held = self.now, *(snapshot for _, snapshot in self._saved)
@@ -88,10 +95,10 @@ class Sequence:
             self.is_long = not self.is_long
         self.go_back(past)
         if self._saves:
-            reaching = ((occasion, own) for occasion, own in self._saved if own.first <= past)
-            self._saved = [(occasion, own.cut(past)) for occasion, own in reaching]
+            self._saved = self._saved_before(past)
             self._save_before(len(tokens))
         self.tokens[past:] = tokens
+        self._pools.reclaim()
 
     def adopt(self, other: "Sequence", position: int) -> None:
         """Takes what another has computed of the tokens before a position, which must be equal."""
@@ -100,8 +107,7 @@ class Sequence:
             source = other.now = source.shared()
         self.now, self.is_long = source.cut(position), other.is_long
         if self._saves:
-            reaching = ((occasion, own) for occasion, own in other._saved if own.first <= position)
-            self._saved = [(occasion, own.cut(position)) for occasion, own in reaching]
+            self._saved = other._saved_before(position)
 
     def _save_before(self, count: int) -> None:
         """A conversation tends to go back to the end of a prompt, and Ctrl-C to its start."""
@@ -116,7 +122,7 @@ class Sequence:
     def _save(self, occasion: str) -> None:
         alike = [saved for saved in self._saved if saved[0] == occasion]
         if len(alike) == _MOST_SAVED[occasion]:  # the first prompt's may serve other conversations
-            dropped = alike[occasion == "prompt"]
+            dropped = alike[1 if occasion == "prompt" else 0]
             self._saved = [saved for saved in self._saved if saved is not dropped]
         self.now = self.now.shared()
         self._saved.append((occasion, self.now))

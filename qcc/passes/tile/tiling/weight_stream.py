@@ -67,7 +67,7 @@ class _Stream:
         def prefetch(k: Expr) -> None:
             ahead = let("ahead", lead + k * pace // _PACE_UNIT)
             for (read, width, length), start in zip(streams, starts, strict=True):
-                size = width * self.size // length * memory_of(read.source).dtype.itemsize
+                size = max(width * self.size // length, 1) * memory_of(read.source).dtype.itemsize
                 rhs.nest.prefetch(read.source, [start + ahead * width // length], size, level=1)
 
         return prefetch
