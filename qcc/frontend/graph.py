@@ -54,6 +54,8 @@ class Scope(Solver):
         self.binders: list[Node] = []
         self.shared: dict[Hashable, Any] = {}
         """What builders have made, and would share rather than make again."""
+        self.indices: list[Expr] = []
+        """Those of the loops around the node that is being built."""
         self._visible: set[Var] = set()
 
     def new_size(self, stem: str, in_scope: bool = True) -> Expr:

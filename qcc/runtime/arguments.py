@@ -1,5 +1,6 @@
 """Checks a call's arguments. The usual call, with dense arrays in order, skips most of this."""
 
+import os
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -19,6 +20,8 @@ def in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any
     """Returns a call's arguments as a flat list."""
     if nesting := signature.nesting:
         return nesting.flat_arguments(by_position(nesting.names, given, named))
+    if (seed := signature.seed) and len(given) <= seed.position and named.get(seed.name) is None:
+        named = {**named, seed.name: int.from_bytes(os.urandom(6))}
     return by_position([parameter.name for parameter in signature.arguments], given, named)
 
 

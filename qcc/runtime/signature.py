@@ -24,7 +24,10 @@ from qcc.symbolic.solver import Requirement, magnitude
 
 _NO_BROADCAST = " (a size of 1 broadcasts only if it is fixed when compiling, by sizes= or a Spec)"
 MAX_MAGNITUDE = 2**62
-_ENDLESS = 2**40
+ENDLESS = 2**40
+"""As the end of a slice, this is beyond any axis, and arithmetic on it does not overflow."""
+SEED = "random_seed"
+"""A last size argument of this name seeds random numbers. By default each call has a fresh one."""
 SIZE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -131,7 +134,7 @@ class SizeElement:
         except (TypeError, ValueError, IndexError):
             return 0
         if abs(number) >= 2**63 - 1:  # as the end of a slice, it means "to the end"
-            number = _ENDLESS if number > 0 else -_ENDLESS
+            number = ENDLESS if number > 0 else -ENDLESS
         return checked_size_value(f"size {self.size}", max(number * self.sign, 0))
 
 
@@ -184,6 +187,11 @@ class Signature:
             else:
                 names += [str(var.key) for item in argument.shape for var in item.variables]
         return tuple(dict.fromkeys([*names, *(element.size for element in self.size_elements)]))
+
+    @cached_property
+    def seed(self) -> SizeArgument | None:
+        last = self.arguments[-1] if self.arguments else None
+        return last if isinstance(last, SizeArgument) and last.size == SEED else None
 
     @property
     def all_sizes(self) -> tuple[str, ...]:

@@ -250,6 +250,7 @@ class Loop(Region):
         self.index = solver().new_size("i", in_scope=False)
         super().__init__(ZERO if trips is None else trips - 1 - self.index)
         self.solver.bring_into_scope(self.index)
+        self.solver.indices.append(self.index)
         self.trips, self._has_flag = trips, has_flag
         self._initial, self._binds = list[Node](), list[Expr]()
         self._rows, self._hoisted = dict[Node, tuple[Node, Expr]](), set[Node]()

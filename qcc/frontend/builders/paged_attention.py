@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcc.frontend.builders import conform, layers, reductions, views
+from qcc.frontend.builders import checks, conform, layers, reductions, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.attention import AttentionOptions, checked_sinks, window_width
 from qcc.frontend.builders.ordering import scan
 from qcc.frontend.builders.sizes import dim, iota
-from qcc.frontend.graph import Node, constant, solver
+from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import F32, I8, I16, I32, I64, INTEGERS
@@ -55,7 +55,7 @@ def checked_attention(
     counts = cast(_shaped(counts, lengths.shape, "counts"), I64)
     firsts = apply("sub", scan("sum", counts, 0), counts)
     for holds, why in _conditions(q, k, pages, lengths, counts, options):
-        firsts = apply("add", firsts, _zero_if(holds, f"paged_attention: {why}"))
+        firsts = checks.checked(firsts, holds, f"paged_attention: {why}")
     spans = layers.concat([views.expand_dims(x, 1) for x in (firsts, counts, lengths)], 1)
     return attention(q, k, v, cast(pages, I32), cast(spans, I32), options, sinks, steps)
 
@@ -113,23 +113,14 @@ def _conditions(
         is_seen = apply("and", is_seen, call(np.greater, reach, past))
     total = reductions.reduce("sum", counts, 0)
     return [
-        (apply("and", _within(counts, 0, queries), call(np.equal, total, dim(queries))), _COUNTS),
-        (_within(lengths, counts, width * size), _LENGTHS),
-        (_within(where(is_seen, pages, 0), 0, k.shape[0] - 1), "a page is out of range"),
+        (
+            apply("and", checks.within(counts, 0, queries), call(np.equal, total, dim(queries))),
+            _COUNTS,
+        ),
+        (checks.within(lengths, counts, width * size), _LENGTHS),
+        (checks.within(where(is_seen, pages, 0), 0, k.shape[0] - 1), "a page is out of range"),
     ]
 
 
 _COUNTS = "the counts must not be negative, and must add up to the queries"
 _LENGTHS = "a length must be at least its count of queries, and fit its row of pages"
-
-
-def _within(x: Node, low: Node | int, high: shapes.Expr) -> Node:
-    return apply("and", call(np.less_equal, low, x), call(np.less_equal, x, dim(high)))
-
-
-def _zero_if(holds: Node, message: str) -> Node:
-    """Returns 0, by a lookup that fails the call unless all elements hold."""
-    faults = reductions.reduce("sum", where(holds, cast(0, I64), cast(1, I64)), None)
-    zero = layers.take(constant(np.zeros(1, I64)), faults, 0)
-    zero.fields["message"] = message
-    return zero

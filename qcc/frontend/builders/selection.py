@@ -10,12 +10,12 @@ import numpy as np
 from qcc.frontend import graph
 from qcc.frontend.builders import conform, indexing, layers, ordering, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
-from qcc.frontend.builders.control import as_size
+from qcc.frontend.builders.control import Loop, as_size
 from qcc.frontend.builders.sizes import dim, iota
 from qcc.frontend.graph import Node, solver
-from qcc.support.errors import InvalidType, InvalidValue
+from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F64, I64, INTEGERS
-from qcc.symbolic.expr import ONE, ZERO, Expr
+from qcc.symbolic.expr import ONE, ZERO, Expr, product
 from qcc.symbolic.shapes import MAX_ELEMENTS
 
 
@@ -70,25 +70,43 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Node | tuple[Node, ...]:
-    if axis is not None and (len(ar.shape) != 1 or views.axis_number(axis, 1)):
-        raise InvalidType("numpy.unique on a traced tensor takes no axis, but that of a vector")
-    flat = views.reshape(ar, -1)
-    order, (length,) = ordering.argsort(flat), flat.shape
-    values = layers.take(flat, order, 0, clamped=True)
-    keys = ordering.sort_keys(values) if equal_nan else values
+    x, number = (views.reshape(ar, -1), 0) if axis is None else (ar, axis)
+    values, firsts, inverse, counts = distinct(x, number, equal_nan and len(x.shape) == 1)
+    inverse = views.reshaped(inverse, ar.shape) if axis is None else inverse
+    others = [firsts] * return_index + [inverse] * return_inverse + [counts] * return_counts
+    return (values, *others) if others else values
+
+
+def distinct(x: Node, axis: Any, equal_nan: bool = True) -> tuple[Node, Node, Node, Node]:
+    """Returns the distinct slices along an axis in order, where each first occurs, which of them
+    each slice is, and how often each occurs."""
+    moved = views.move_axis(x, axis, 0)
+    rows = views.reshaped(moved, [length := moved.shape[0], product(moved.shape[1:])])
+    order = _lexical_order(rows)
+    keys = layers.take(ordering.sort_keys(rows) if equal_nan else rows, order, 0, clamped=True)
     previous = layers.take(keys, call(np.maximum, iota(length, -ONE), 0), 0, clamped=True)
-    starts = apply("or", call(np.not_equal, keys, previous), call(np.equal, iota(length), 0))
-    firsts = flatnonzero(starts)
-    results = [layers.take(values, firsts, 0, clamped=True)]
-    if return_index:
-        results.append(layers.take(order, firsts, 0, clamped=True))
-    if return_inverse:
-        numbers = call(np.subtract, ordering.scan("sum", starts, 0, I64), 1)
-        results.append(views.reshaped(indexing.put(_zeros(length), [order], numbers), ar.shape))
-    if return_counts:
-        bounds = layers.concat([firsts, views.reshaped(dim(length), [ONE])], 0)
-        results.append(apply("sub", slicing.window(bounds, 0, ONE, firsts.shape[0]), firsts))
-    return tuple(results) if results[1:] else results[0]
+    differs = cast(count_nonzero(call(np.not_equal, keys, previous), 1), BOOL)
+    starts = flatnonzero(is_first := apply("or", differs, call(np.equal, iota(length), 0)))
+    firsts = layers.take(order, starts, 0, clamped=True)
+    numbers = call(np.subtract, ordering.scan("sum", is_first, 0, I64), 1)
+    bounds = layers.concat([starts, views.reshaped(dim(length), [ONE])], 0)
+    counts = apply("sub", slicing.window(bounds, 0, ONE, starts.shape[0]), starts)
+    inverse = indexing.put(_zeros(length), [order], numbers)
+    return layers.take(x, firsts, axis, clamped=True), firsts, inverse, counts
+
+
+def _lexical_order(rows: Node) -> Node:
+    """Sorts by each column in turn, from the last, since the sort is stable."""
+    length, width = rows.shape
+    if width == 1:
+        return ordering.argsort(views.reshaped(rows, [length]))
+    loop = Loop(width)
+    order = loop.carried(iota(length))
+    with loop.tracing():
+        column = loop.row(views.transpose(rows), width - 1 - loop.index)
+        moves = ordering.argsort(layers.take(column, order, 0, clamped=True))
+        loop.results = [layers.take(order, moves, 0, clamped=True)]
+    return loop.finish()[0]
 
 
 def repeated_positions(counts: Node, size: Expr) -> Node:

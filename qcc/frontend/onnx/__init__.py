@@ -13,6 +13,7 @@ from qcc.frontend.onnx.nodes import translate_nodes
 from qcc.frontend.onnx.support import check_support
 from qcc.frontend.onnx.values import as_node
 from qcc.frontend.solving import solved
+from qcc.runtime.signature import SEED, SizeArgument
 from qcc.support.errors import Error, InvalidFile
 
 __all__ = ["parse", "translate"]
@@ -52,6 +53,7 @@ def _graph(model: Model, inputs: Inputs) -> Graph:
         for name, value in model.values.items()
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }
+    seed = model.fresh("seed").replace("#", "_") if "seed" in inputs.nodes else "seed"
     return Graph(
         "model",
         inputs.nodes,
@@ -60,5 +62,6 @@ def _graph(model: Model, inputs: Inputs) -> Graph:
         outputs=tuple(item.name for item in graph.output),
         recognize_operators=True,
         precision=model.precision,
+        size_arguments=(SizeArgument(len(inputs.nodes), seed, SEED),) * model.is_random,
         size_elements=tuple(inputs.elements),
     )

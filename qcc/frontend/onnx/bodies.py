@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from qcc.frontend.onnx import sequences
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.onnx.operation import Operation, label_of
 from qcc.frontend.onnx.values import Value, as_node
@@ -58,9 +59,10 @@ def of_schema(op: Operation) -> Body | None:
 def _type_of(op: Operation, number: int) -> onnx.TypeProto:
     if (value := op.values[number]) is None:
         return onnx.TypeProto()
-    node = as_node(value)
-    code = helper.np_dtype_to_tensor_dtype(node.dtype)
-    return helper.make_tensor_type_proto(code, [size.constant for size in node.shape])
+    code = helper.np_dtype_to_tensor_dtype(value.dtype)
+    if isinstance(value, sequences.Sequence):
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
+    return helper.make_tensor_type_proto(code, [size.constant for size in as_node(value).shape])
 
 
 def of_function(

@@ -152,8 +152,9 @@ def _counted(trips: Expr | None, has_flag: bool, initial: Sequence[Node], trip: 
     return loop.finish()
 
 
-def loop(op: Operation, run: Run) -> Results:
-    trips, initial = _trips(op), [op[number] for number in range(2, len(op.values))]
+def _of_loop(op: Operation, run: Run) -> tuple[Node, list[Node], Trip]:
+    """Returns a `Loop`'s first condition, its first state, and its body."""
+    initial = [op[number] for number in range(2, len(op.values))]
     first = _scalar(op[1], "its condition", BOOL) if op.has(1) else constant(np.True_)
 
     def trip(_: Loop, index: Expr, state: Sequence[Node]) -> tuple[list[Node], list[Node]]:
@@ -164,6 +165,17 @@ def loop(op: Operation, run: Run) -> Results:
         nodes = [_scalar(goes_on, "its body's condition", BOOL), *map(as_node, outputs)]
         return nodes[: len(state)], nodes[len(state) :]
 
+    return first, initial, trip
+
+
+def rows_of(op: Operation, run: Run) -> list[Node]:
+    """Returns nodes that have the types of one trip's scan outputs."""
+    first, initial, trip = _of_loop(op, run)
+    return _traced(trips_of(op), True, [first, *initial], trip)[1]
+
+
+def loop(op: Operation, run: Run) -> Results:
+    trips, (first, initial, trip) = trips_of(op), _of_loop(op, run)
     try:
         probe, rows = _traced(trips, True, [first, *initial], trip)
     except (InvalidIndex, Contradiction) as error:
@@ -172,7 +184,7 @@ def loop(op: Operation, run: Run) -> Results:
         starts = control.as_size(first, "a condition")
         control.require_no_trips(starts if trips is None else starts * trips, error)
         return tuple(initial)
-    always = all(_is_true(op, flag) for flag in (first, probe.results[0]))
+    always = all(is_true(op, flag) for flag in (first, probe.results[0]))
     if trips is None and always:
         raise InvalidValue("it has no count of trips, and a condition that is always true")
     rows, uniform = _with_uniform_rows(trips, [first, *initial], rows, trip)
@@ -207,12 +219,12 @@ def _are_in_scope(rows: Sequence[Node]) -> bool:
     return all(solver().is_in_scope(size) for row in rows for size in row.shape)
 
 
-def _is_true(op: Operation, flag: Node) -> bool:
+def is_true(op: Operation, flag: Node) -> bool:
     is_known = flag.array is not None or flag in op.model.constants
     return is_known and bool(eager.compute(flag))
 
 
-def _trips(op: Operation) -> Expr | None:
+def trips_of(op: Operation) -> Expr | None:
     """Exporters write the largest int64 for a loop that only its condition ends."""
     if not op.has(0):
         return None
@@ -289,10 +301,3 @@ def _axes_and_directions(op: Operation, role: str, count: int) -> tuple[list[int
     if not len(axes) == len(directions) == count:
         raise InvalidValue(f"{' and '.join(names)} must each have {count} entries")
     return axes, directions
-
-
-OPERATORS: dict[str, Callable[[Operation, Run], Results]] = {
-    "If": branch,
-    "Loop": loop,
-    "Scan": scan,
-}

@@ -10,7 +10,7 @@ import onnx
 from qcc.frontend.graph import Node, ancestry
 from qcc.frontend.onnx.model import Model, dtype_of
 from qcc.frontend.onnx.values import Sizes
-from qcc.runtime.signature import SizeElement
+from qcc.runtime.signature import SEED, SizeElement
 from qcc.support.errors import Error, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import I32, I64
@@ -71,7 +71,7 @@ class Inputs:
         if key not in self._names:
             name = re.sub(r"\W+", "_", text, flags=re.ASCII)
             name = f"n{name}" if name[0].isdigit() else name
-            while name in self._names.values():
+            while name == SEED or name in self._names.values():
                 name += "_"
             self._names[key] = name
         return self._names[key]

@@ -108,9 +108,10 @@ class Model:
         self.codes: dict[Node, Any] = {}
         """For each dequantized tensor, what it was made from."""
         self.element_sizes: set[str] = set()
-        """The run-time sizes that are elements of inputs."""
+        """The run-time sizes that are halves of signed integers: inputs' elements, or data."""
         self.has_row_scales = False
         """Whether `per_token` has changed a quantizer."""
+        self.is_random = False
         self._serial = itertools.count()
 
     def index(self, nodes: Iterable[onnx.NodeProto]) -> None:

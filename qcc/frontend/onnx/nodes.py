@@ -7,12 +7,12 @@ from typing import Any
 import onnx
 
 from qcc.frontend.graph import Node, recording, solver
-from qcc.frontend.onnx import bodies, choices, codes, control, sizes
+from qcc.frontend.onnx import bodies, choices, codes, sizes
 from qcc.frontend.onnx.bodies import Body
 from qcc.frontend.onnx.model import Model
 from qcc.frontend.onnx.operation import Operation, Results, check_folded, key_of, label_of, listed
 from qcc.frontend.onnx.operators import OPERATORS
-from qcc.frontend.onnx.support import unsupported
+from qcc.frontend.onnx.support import NESTING
 from qcc.frontend.onnx.values import Value
 from qcc.support.errors import Error, InvalidFile, InvalidValue
 
@@ -75,18 +75,20 @@ def _results(op: Operation, depth: int) -> Results:
 
     if function := op.model.function_of(op.proto):
         return run(bodies.of_function(op, function))
-    if (key := key_of(op.proto)) in control.OPERATORS:
-        return control.OPERATORS[key](op, run_attribute)
+    if (key := key_of(op.proto)) in NESTING:
+        return NESTING[key](op, run_attribute)
     if key in OPERATORS and (made := _by_operator(op)) is not None:
         op.check_attributes()
         return listed(made)
     if body := bodies.of_schema(op):
         return run(body)
-    raise InvalidValue(f"the operator {unsupported(key)} is not supported")
+    raise InvalidValue(f"the operator {key} is not supported")
 
 
 def _by_operator(op: Operation) -> Any:
     """Returns None for a case that an operator leaves to its function body."""
+    if op.has_sequences:
+        return OPERATORS[key_of(op.proto)](op)
     if made := choices.over_axes(op) or codes.moved(op):
         return made
     return (sizes.fold(op) if op.has_sizes else None) or OPERATORS[key_of(op.proto)](op)

@@ -9,8 +9,10 @@ from onnx import helper
 
 from qcc.frontend import eager
 from qcc.frontend.graph import Node, solver
+from qcc.frontend.onnx import data_sizes
 from qcc.frontend.onnx.inputs import request_sizes
 from qcc.frontend.onnx.model import Model
+from qcc.frontend.onnx.sequences import Sequence
 from qcc.frontend.onnx.values import Sizes, Value, as_node
 from qcc.support.errors import InvalidFile, InvalidValue
 from qcc.symbolic import shapes
@@ -92,6 +94,10 @@ class Operation:
     def has_sizes(self) -> bool:
         return any(isinstance(value, Sizes) for value in self.values)
 
+    @property
+    def has_sequences(self) -> bool:
+        return any(isinstance(value, Sequence) for value in self.values)
+
     def has(self, number: int) -> bool:
         return number < len(self.values) and self.values[number] is not None
 
@@ -118,11 +124,7 @@ class Operation:
     def known(self, number: int) -> Array:
         """Returns an input that must be a constant."""
         if not isinstance(value := self._value(number), Node) or value not in self.model.constants:
-            name = self.proto.input[number]
-            raise InvalidValue(
-                f"{name!r} must be a constant, or come from shapes in int32 or int64, or in floats "
-                "that are rounded only just before they become integers (int(n * 0.1) will do)"
-            )
+            raise InvalidValue(f"{self.proto.input[number]!r} must be a constant")
         return eager.compute(value)
 
     def sizes(self, number: int) -> list[Any]:
@@ -130,10 +132,11 @@ class Operation:
         value = self._value(number)
         if isinstance(value, Sizes) and value.dtype in (I32, I64):
             values = value.unwrapped()
-        else:
-            if isinstance(value, Node) and not self.is_known(number):
-                request_sizes(self.model, value)
+        elif self.is_known(number):
             values = self.known(number)
+        else:
+            request_sizes(self.model, self[number])
+            values = data_sizes.sizes_of(self.model, self[number], self.proto.op_type)
         if values.size > _MAX_LIST:
             raise InvalidValue(f"input {number} is too long for a list of sizes: {values.size}")
         sizes = (solver().simplify(Expr.of(item)) for item in values.flat)

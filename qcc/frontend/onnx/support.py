@@ -5,23 +5,15 @@ from collections.abc import Iterable
 
 import onnx
 
-from qcc.frontend.onnx import bodies, control
+from qcc.frontend.onnx import bodies, carried_sequences, control
 from qcc.frontend.onnx.model import MAX_NODES, Model
 from qcc.frontend.onnx.operation import key_of, label_of
 from qcc.frontend.onnx.operators import OPERATORS
 from qcc.support.errors import InvalidValue
 
 FIRST_OPSET, LAST_OPSET = 7, 29
-_REASONS = {
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), "a recurrent layer"),
-    **dict.fromkeys(
-        ("NonZero", "Unique", "Compress", "NonMaxSuppression"), "its result's shape depends on data"
-    ),
-}
-
-
-def unsupported(key: str) -> str:
-    return f"{key} ({_REASONS[key]})" if key in _REASONS else key
+NESTING = {"If": control.branch, "Loop": carried_sequences.loop, "Scan": control.scan}
+"""The operators that have graphs of their own."""
 
 
 def check_support(model: Model) -> None:
@@ -34,13 +26,11 @@ def check_support(model: Model) -> None:
     standard = {node.op_type for node in nodes if key_of(node) == node.op_type}
     unknown: dict[str, list[str]] = defaultdict(list)
     for node in nodes:
-        is_known = key_of(node) in (*OPERATORS, *control.OPERATORS) or bodies.schema_with_body(
-            node, LAST_OPSET
-        )
-        if not is_known or key_of(node) in _REASONS:
+        is_own = key_of(node) in OPERATORS or key_of(node) in NESTING
+        if not (is_own or bodies.schema_with_body(node, LAST_OPSET)):
             unknown[key_of(node)].append(label_of(node))
-    if unknown.keys() - OPERATORS.keys():  # the others work on constants
-        lines = "".join(f"\n  {unsupported(k)}: {', '.join(v)}" for k, v in unknown.items())
+    if unknown:
+        lines = "".join(f"\n  {key}: {', '.join(labels)}" for key, labels in unknown.items())
         raise InvalidValue(f"{model.name}: unsupported operators, with their nodes:{lines}")
     if not all(_is_current(kind, model.opset) for kind in standard):
         raise InvalidValue(

@@ -1,4 +1,4 @@
-"""What an ONNX value is while importing: a node, or an array of expressions in run-time sizes."""
+"""What an ONNX value is while importing: a node, an array of run-time sizes, or a sequence."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from qcc.frontend.builders import layers, views
 from qcc.frontend.builders.arithmetic import cast
 from qcc.frontend.builders.sizes import dim, require_fits
 from qcc.frontend.graph import Node, constant, solver
+from qcc.frontend.onnx.sequences import Sequence
+from qcc.support.errors import InvalidType
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import I32, I64, Array, DType
 from qcc.symbolic.expr import Expr, product
@@ -35,7 +37,7 @@ class Sizes:
         return self.items
 
 
-Value = Node | Sizes
+Value = Node | Sizes | Sequence
 
 
 def settled(sizes: Any, dtype: DType = I64) -> Value:
@@ -48,7 +50,9 @@ def settled(sizes: Any, dtype: DType = I64) -> Value:
     return constant(wrapped.astype(dtype).reshape(items.shape))
 
 
-def as_node(value: Value) -> Node:
+def as_node(value: Value | None) -> Node:
+    if not isinstance(value, Node | Sizes):
+        raise InvalidType("it must be a tensor. A sequence can be no model's or branch's result")
     if isinstance(value, Node):
         return value
     if value.node:
@@ -60,7 +64,7 @@ def as_node(value: Value) -> Node:
 
 def sizes_of(value: Value, constants: Container[Node]) -> Sizes | None:
     """Returns a value as integer sizes, if it is such, or a short constant."""
-    if value.dtype not in (I32, I64):
+    if isinstance(value, Sequence) or value.dtype not in (I32, I64):
         return None
     if isinstance(value, Sizes):
         return value

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import arithmetic
+from qcc.frontend.builders import arithmetic, slicing
 from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidType
-from qcc.symbolic.dtypes import FLOATS, working_dtype
+from qcc.symbolic.dtypes import FLOATS, DType, working_dtype
 
 
 def _bare(value: Any) -> Any:
@@ -38,6 +38,14 @@ class Term:
     __lt__, __gt__ = _operator(np.less), _operator(np.greater)
     __le__, __ge__ = _operator(np.less_equal), _operator(np.greater_equal)
     __neg__, __abs__ = _operator(np.negative), _operator(np.absolute)
+    __or__, __invert__ = _operator(np.logical_or), _operator(np.logical_not)
+    __floordiv__ = _operator(np.floor_divide)
+
+    def __getitem__(self, key: Any) -> Term:
+        return Term(slicing.index(self.node, key))
+
+    def astype(self, dtype: DType) -> Term:
+        return Term(arithmetic.cast(self.node, dtype))
 
     def apply(self, name: str, *others: Any) -> Term:
         rest = (arithmetic.cast(_bare(other), self.node.dtype) for other in others)

@@ -13,13 +13,18 @@ from qcc.frontend.onnx.operators import (
     pointwise,
     positions,
     quantized,
+    random,
+    recurrent,
     reductions,
     resizing,
+    selection,
+    sequences,
     signals,
     windows,
 )
 
 __all__ = [
     "OPERATORS", "attention", "blocks", "contractions", "fused", "fused_attention", "layout",
-    "norms", "pointwise", "positions", "quantized", "reductions", "resizing", "signals", "windows",
+    "norms", "pointwise", "positions", "quantized", "random", "recurrent", "reductions", "resizing",
+    "selection", "sequences", "signals", "windows",
 ]  # fmt: skip

@@ -5,6 +5,7 @@ import numpy as np
 from qcc.frontend import eager
 from qcc.frontend.builders import layers, quantization, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast
+from qcc.frontend.builders.blocks.fields import Field, packed
 from qcc.frontend.builders.blocks.linear import linear
 from qcc.frontend.builders.blocks.weights import Planar, Weight
 from qcc.frontend.graph import SMALLEST_MAPPED, Node, constant, kept
@@ -70,6 +71,31 @@ def matmul_n_bits(op: Operation) -> Node:
         weights = apply("mul", apply("sub", cast(codes, wide, lazily=True), offsets), scale)
     result = quantization.matmul(op[0], weights, 0, 0)
     return cast(apply("add", result, cast(op[5], wide)) if op.has(5) else result, op[0].dtype)
+
+
+_FP4 = np.float32([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+)  # fmt: skip
+"""These two are the values of bitsandbytes' codes."""
+
+
+@operator("com.microsoft.MatMulBnb4")
+def matmul_by_table(op: Operation) -> Node:
+    """Blocks run on from one row to the next, and a byte's first code is its high half."""
+    op.ignore("training_mode")
+    k, n, block = map(op.attribute, ("K", "N", "block_size"))
+    table = np.float32(_NF4 if op.choice("quant_type", 1, 0) else [*_FP4, *-_FP4])
+    halves = Field(packed(0, 4, 2)[::-1], "float32", table.tolist())
+    values = views.reshape(halves.decode(views.reshape(op[1], (-1, 1))), -1)
+    values = slicing.index(values, slice(n * k))
+    scales = quantization.repeated(views.reshape(op[2], -1), "absmax", values.shape, 0, block)
+    matrix = views.reshape(apply("mul", cast(values, op[2].dtype), scales), (n, k))
+    matrix = views.transpose(matrix) if op.attribute("transB", 1) else matrix
+    return cast(quantization.matmul(op[0], matrix, 0, 0), op[0].dtype)
 
 
 def _signed(words: Node, bits: int, count: Expr) -> Node:

@@ -36,13 +36,13 @@ def _along(axis: int, item: Any) -> tuple[Any, ...]:
 
 
 def _from_elements(op: Operation, *sizes: Any) -> bool:
-    """Whether an input's elements decide these sizes, so that nothing is known of their signs."""
+    """Whether a tensor's elements decide these sizes, so that nothing is known of their signs."""
     return any(v.key in op.model.element_sizes for size in sizes for v in as_expr(size).variables)
 
 
 @operator("Identity")
-def identity(op: Operation) -> Node:
-    return op[0]
+def identity(op: Operation) -> Value | None:
+    return op.values[0] if op.has_sequences else op[0]
 
 
 @operator("Constant")
@@ -215,12 +215,17 @@ def split(op: Operation) -> tuple[Node, ...]:
     axis = views.axis_number(op.attribute("axis", 0), len(x.shape))
     length = x.shape[axis]
     if sizes := op.axes(1, "split"):
-        parts = list(checked_shape(tuple(map(as_expr, sizes))))
+        parts = list(map(as_expr, sizes))
     elif op.opset < 18:
         parts = [length // count] * count
     else:  # the last part may be shorter
         parts = [(length + count - 1) // count] * (count - 1)
-        parts = list(checked_shape((*parts, length - total(parts))))
+        parts.append(length - total(parts))
+    return parts_of(x, axis, parts)
+
+
+def parts_of(x: Node, axis: int, sizes: list[Expr]) -> tuple[Node, ...]:
+    parts, length = checked_shape(tuple(sizes)), x.shape[axis]
     why = f"the parts add up to {total(parts)}, and the axis has size {length}"
     solver().equate(length, total(parts), why)
     ends = pairwise([ZERO, *accumulate(parts)])

@@ -41,7 +41,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     "BitwiseXor": np.bitwise_xor, "BitwiseNot": np.invert,
 }  # fmt: skip
 _FOLDS: dict[str, np.ufunc] = {"Min": np.minimum, "Max": np.maximum, "Sum": np.add}
-_FORMULAS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
+FORMULAS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
     "Asin": (elementary.arcsin, {}), "Acos": (elementary.arccos, {}),
     "Atan": (elementary.arctan, {}), "Sinh": (elementary.sinh, {}), "Cosh": (elementary.cosh, {}),
     "Asinh": (elementary.arcsinh, {}), "Acosh": (elementary.arccosh, {}),
@@ -79,9 +79,9 @@ def mean(op: Operation) -> Node:
     return call(np.divide, op.run_as("Sum", *op.nodes), len(op.values))
 
 
-@operator(*_FORMULAS)
+@operator(*FORMULAS)
 def formula(op: Operation) -> Node:
-    build, defaults = _FORMULAS[op.proto.op_type]
+    build, defaults = FORMULAS[op.proto.op_type]
     return build(op[0], *(op.attribute(*pair) for pair in defaults.items()))
 
 
@@ -131,6 +131,11 @@ def special(op: Operation) -> Node:
 @operator("Relu")
 def relu(op: Operation) -> Node:
     return call(np.maximum, op[0], 0)
+
+
+@operator("ai.onnx.ml.Binarizer")
+def binarize(op: Operation) -> Node:
+    return cast(call(np.greater, op[0], op.attribute("threshold", 0.0)), op[0].dtype)
 
 
 @operator("Gelu")

@@ -5,6 +5,8 @@ import numpy as np
 from qcc.frontend.builders import arranging, conform, layers, ordering, slicing, views
 from qcc.frontend.builders.accumulation import accumulate
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders.control import as_size
+from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.builders.indexing import pick, positions, put
 from qcc.frontend.builders.sizes import as_expr, checked_shape, dim, iota, range_length
 from qcc.frontend.graph import Node, constant, solver
@@ -15,7 +17,7 @@ from qcc.frontend.onnx.operators.pointwise import same_dtype
 from qcc.frontend.onnx.values import Sizes
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BF16, F16, F32, I64, INTEGERS
+from qcc.symbolic.dtypes import BF16, F16, F32, F64, I64, INTEGERS
 from qcc.symbolic.expr import ONE, ZERO, Expr
 from qcc.symbolic.functions import identity
 
@@ -26,21 +28,37 @@ def arange(op: Operation) -> Node:
     if op[0].dtype in INTEGERS:
         start, stop, step = (as_expr(size) for number in range(3) for size in op.sizes(number))
         return cast(iota(range_length(start, stop, step), start, step), op[0].dtype)
-    if op.has_sizes:
-        steps = cast(iota(_float_range_length(op)), op[0].dtype)
-        return apply("add", op[0], apply("mul", steps, op[2]))
+    if not all(map(op.is_known, range(3))):
+        start, step = (views.reshape(op[number], ()) for number in (0, 2))
+        count = _exact_length(op)
+        steps = cast(iota(_length_from_data(op) if count is None else count), op[0].dtype)
+        return apply("add", start, apply("mul", steps, step))
     start, stop, step = (op.known(number)[()] for number in range(3))
     count = max(int(np.ceil((float(stop) - float(start)) / float(step))), 0)
     check_folded(shapes.static([count]), np.dtype("int64"))
     return constant((start + np.arange(count) * step).astype(op[0].dtype))
 
 
-def _float_range_length(op: Operation) -> Expr:
-    start, stop, step = (sizes.ratio(op, number) for number in range(3))
-    distance = stop.minus(start)
-    if (count := distance and distance.over(step)) is None:
-        raise InvalidValue("the length of this range of floats depends on rounding; use integers")
-    return solver().maximum(count.ceil().truncated(), ZERO)
+def _exact_length(op: Operation) -> Expr | None:
+    """Returns the length of a range of floats, if it follows from sizes with no rounding."""
+    try:
+        start, stop, step = (sizes.ratio(op, number) for number in range(3))
+    except InvalidValue:
+        return None
+    count = (distance := stop.minus(start)) and distance.over(step)
+    return None if count is None else solver().maximum(count.ceil().truncated(), ZERO)
+
+
+def _length_from_data(op: Operation) -> Expr:
+    start, stop, step = (Term(views.reshape(op[number], ())) for number in range(3))
+    count = ((stop - start).astype(F64) / step.astype(F64)).apply("ceil").apply("maximum", 0)
+    return as_size((abs(step) > 0).choose(count, -1).astype(I64).node, "a range's length")
+
+
+@operator("ai.onnx.ml.ArrayFeatureExtractor")
+def extract_features(op: Operation) -> Node:
+    rows = op[0] if op[0].shape[1:] else views.expand_dims(op[0], 0)
+    return layers.take(rows, views.reshape(op[1], -1), -1)
 
 
 @operator("Gather")
@@ -111,7 +129,11 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 def scatter(op: Operation) -> Node:
     data, updates = same_dtype([op[0], op[2]])
     indices = _of_tuples(op, 0) if op.proto.op_type == "ScatterND" else _along_axis(op)
-    kind = op.choice("reduction", "none", *_REDUCTIONS, "sub")
+    kind = op.choice("reduction", "none", *_REDUCTIONS, "sub", "mean")
+    if kind == "mean":  # of an element and its updates
+        ones = views.broadcast_to(cast(1, I64), data.shape)
+        counts = cast(accumulate(ones, indices, cast(1, I64), 0, "sum"), data.dtype)
+        return op.run_as("Div", accumulate(data, indices, updates, 0, "sum"), counts)
     if kind == "sub":
         kind, updates = "add", apply("neg", updates)
     if kind == "none":
@@ -159,18 +181,3 @@ def reverse_sequences(op: Operation) -> Node:
     mirrored = apply("sub", call(np.subtract, lengths, 1), places[time])
     places[time] = where(apply("lt", places[time], lengths), mirrored, places[time])
     return pick(op[0], places)
-
-
-@operator("NonZero")
-def nonzero(op: Operation) -> Node:
-    """It takes constants, and a vector of ones, which is how old exporters wrote a range."""
-    if op.is_known(0):
-        return constant(np.array(np.nonzero(np.atleast_1d(op.known(0))), I64))
-    source = op[0]
-    while (
-        source.op in ("broadcast", "reshape", "cast") and source.dtype == source.operands[0].dtype
-    ):
-        source = source.operands[0]
-    if len(op[0].shape) != 1 or source.array is None or not source.array.all():
-        raise InvalidValue("its result's shape depends on data")
-    return views.expand_dims(iota(op[0].shape[0]), 0)

@@ -1,11 +1,22 @@
 """Windows: convolution and pooling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from qcc.frontend.builders import arithmetic, indexing, quantization, reductions, views
+from qcc.frontend.builders import (
+    arithmetic,
+    conform,
+    indexing,
+    quantization,
+    reductions,
+    slicing,
+    views,
+)
+from qcc.frontend.builders.accumulation import accumulate
 from qcc.frontend.builders.arithmetic import Operand, apply, cast, strong
 from qcc.frontend.builders.channels import per_channel
+from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.builders.sizes import as_expr, checked_shape, iota
 from qcc.frontend.builders.windows import convolution, geometry, pooling
 from qcc.frontend.builders.windows.convolution import Operands
@@ -19,7 +30,7 @@ from qcc.frontend.onnx.operators.pointwise import same_dtype
 from qcc.frontend.onnx.operators.reductions import widened
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F32, F64, I8, U8
-from qcc.symbolic.expr import product
+from qcc.symbolic.expr import Expr, product
 
 
 def _auto_pad(op: Operation) -> str:
@@ -116,6 +127,30 @@ def conv_transpose(op: Operation) -> Node:
     strides, gaps = [axis.stride for axis in axes], [axis.dilation for axis in axes]
     result = convolution.conv_transpose(given, strides, pads, extra, gaps, op.attribute("group", 1))
     return cast(result, x.dtype)
+
+
+@operator("Col2Im")
+def fold_columns(op: Operation) -> Node:
+    """Adds each tap's plane to a padded image, at that tap's offset."""
+    x, image, taps = op[0], checked_shape(tuple(map(as_expr, op.sizes(1)))), op.known(2).tolist()
+    taps, rank = geometry.each(taps, len(image), "block_shape"), len(image)
+    strides, gaps = (geometry.each(op.attribute(n, 1), rank, n) for n in ("strides", "dilations"))
+    ends = [map(Expr.of, pair) for pair in geometry.pairs(_pads(op, rank), rank)]
+    axes = [Axis(*own, *pair) for *own, pair in zip(image, taps, strides, gaps, ends, strict=True)]
+    counts, padded = [a.count() for a in axes], [a.before + a.length + a.after for a in axes]
+    why = f"its input must have a column for each of {product(counts)} blocks"
+    x = conform.to_shape(x, [product(counts)], why)
+    values = views.reshape(x, [x.shape[0], x.shape[1] // math.prod(taps), *taps, *counts])
+    places = (
+        Term(indexing.positions(values.shape[FIRST_SPATIAL:], n)) * axis.dilation
+        + Term(indexing.positions(counts, n)) * axis.stride
+        for n, axis in enumerate(axes)
+    )
+    zeros = views.broadcast_to(cast(0, x.dtype), [*values.shape[:FIRST_SPATIAL], *padded])
+    result = accumulate(zeros, [own.node for own in places], values, FIRST_SPATIAL, "sum")
+    for number, axis in enumerate(axes, FIRST_SPATIAL):
+        result = slicing.window(result, number, axis.before, axis.length)
+    return result
 
 
 def _pool(op: Operation) -> tuple[list[Axis], bool]:
