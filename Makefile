@@ -19,6 +19,8 @@ example: .venv/examples.installed
 	$(BIN)/python examples/minilm_search.py
 	$(MAKE) -C examples/c_model PYTHON=$(CURDIR)/$(BIN)/python
 	$(MAKE) -C examples/c_chat PYTHON=$(CURDIR)/$(BIN)/python
+	$(BIN)/python examples/speak.py build/speech.wav
+	$(MAKE) -C examples/c_speak PYTHON=$(CURDIR)/$(BIN)/python
 	$(BIN)/python examples/classify_image.py
 	$(BIN)/python examples/retrieval.py
 	$(BIN)/python examples/torch_linear.py

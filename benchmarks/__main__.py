@@ -13,7 +13,7 @@ PARTS = {
     "attention": "attention", "exports": "exports", "formats": "formats",
     "llm": "language_models", "torch": "pytorch", "gpu-calls": "gpu_calls", "sums": "sums",
     "experts": "experts", "recurrences": "recurrences", "precision": "precision",
-    "bfloat16": "bfloat16", "batches": "many_tokens",
+    "bfloat16": "bfloat16", "batches": "many_tokens", "files": "published_files",
 }  # fmt: skip
 """Each one's module, whose `report` yields the name and the rows of each table."""
 

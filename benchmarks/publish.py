@@ -84,8 +84,9 @@ def headlines(published):
         return _listed(published[machine].figures(table, field, **where), 1)
 
     return HEADLINES.format(
-        prefill=figure("llm.rates", "prefill_speedup", case=MEAN),
-        decoding=figure("llm.rates", "decoding_speedup", case=MEAN),
+        prefill=figure("llm.rates", "prefill_speedup", machine="zen5", case=MEAN),
+        decoding=figure("llm.rates", "decoding_speedup", machine="zen5", case=MEAN),
+        eight=span("batches.batches", "eight_speedup", machine="zen5"),
         torch=span("torch.float32", "speedup"),
         int4=span("quantized.grouped", "speedup"),
         minilm=span("models.minilm", *MINILM, case="model_quantized.onnx"),
@@ -110,8 +111,6 @@ def precision(published):
 
 
 HEADLINES = """\
-- Language models prefill {prefill} times as fast as in llama.cpp, and decode {decoding} times as \
-fast, from the same GGUF files.
 - `torch.compile` is {torch} times as fast as with Inductor, in float32.
 - Int4 weights in groups of 32 run {int4} times as fast as in ONNX Runtime, and quantized MiniLM \
 {minilm} times.
@@ -124,6 +123,8 @@ memory.
 - MiniLM compiles in {compiling} s, and new weights for a graph that is in the cache need no \
 compile.
 
+On a Zen 5, language models prefill {prefill} times as fast as in llama.cpp, from the same GGUF \
+files. They decode {decoding} times as fast alone, and {eight} times in a batch of eight. \
 On a Zen 4, with AVX-512 VNNI, the int8 layer's mean is {vnni} even at full range. On an Intel \
 Xeon with AMX, a plain int8 product runs {amx} times as fast as in oneDNN."""
 PRECISION = """\

@@ -112,6 +112,13 @@ TABLES = {
         "Cold": "{cold_s:.1f} s, {cold_mib:.0f} MiB",
         "Cached": "{cached_s:.2f} s, {cached_mib:.0f} MiB",
     }),
+    "files.files": Table({
+        "File": "{case}", "ONNX Runtime, ms": "{peer_ms:.2f}",
+        "Exact, one thread": "{exact_one:.2f}",
+        "Two": "{exact_two:.2f}", "Its difference": "{exact_error:.0e}",
+        "High, one thread": "{high_one:.2f}", "Two threads": "{high_two:.2f}",
+        "Difference": "{high_error:.0e}", "Compile, s": "{compile_s:.1f}",
+    }),
     "batches.batches": Table({
         "A step": "{case}", "One row, ms": "{one_ms:.1f}", "Two, over one": "{rows2:.2f}",
         "Four": "{rows4:.2f}", "Eight": "{rows8:.2f}",

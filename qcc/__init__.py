@@ -1,7 +1,7 @@
 """qcc compiles NumPy-style functions on quantized tensors into fused native kernels.
 
 What this module exports is public. So are `qcc.formats`, `qcc.ops`, `qcc.tile`, `qcc.simulator`,
-`qcc.llm` and `qcc.torch`, and no more.
+`qcc.llm`, `qcc.onnx` and `qcc.torch`, and no more.
 """
 
 from importlib import import_module as _import_module
@@ -175,7 +175,7 @@ _alias_moved_modules()
 
 
 def __getattr__(name: str) -> object:
-    """Imports `qcc.llm` and `qcc.torch` when they are first used, since they need extras."""
-    if name not in ("llm", "torch"):
+    """Imports the modules that need extras when they are first used."""
+    if name not in ("llm", "onnx", "torch"):
         raise AttributeError(f"module 'qcc' has no attribute {name!r}")
     return _import_module(f"qcc.{name}")

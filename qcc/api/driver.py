@@ -146,7 +146,7 @@ def recipe(
     elif model_file.is_model(source):
         if inputs:
             raise InvalidValue("a model declares its own inputs, so none may be given")
-        graph = model_file.translate(source, options)
+        return Recipe.of(model_file.of_object(source, options), target, as_schedule(schedule))
     elif isinstance(source, str | os.PathLike):
         return _from_file(_checked_path(source, inputs), target, schedule, options)
     else:

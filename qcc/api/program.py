@@ -9,12 +9,14 @@ import html
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 from qcc.api import saving
 from qcc.api.saving import Saved
+from qcc.api.variants import Variants
 from qcc.compiler.recipe import Recipe
+from qcc.frontend.model_file import Importable
 from qcc.runtime import abi, arguments, loading, pytorch
 from qcc.runtime.gpu.code import KernelLaunch, listed
 from qcc.runtime.gpu.stateful import Stateful
@@ -37,6 +39,13 @@ class Program:
         self._count = -1 if self.signature.nesting else len(self.signature.arguments)
         self._call = loading.callable_for(executable, self.threads, content.simulate)
         self._file = content.file if content.runs_from_file else None
+        self._variants = None
+        if (
+            isinstance(source := content.recipe.source, Importable)
+            and not source.options.occasion.shapes
+        ):
+            build = partial(_like, content.threads, content.simulate)
+            self._variants = Variants(content.recipe, self.signature, build)
 
     def __repr__(self) -> str:
         return f"<qcc.Program {self.name}{self.signature} for {self.target}>"
@@ -55,9 +64,17 @@ class Program:
                 return nesting.nested_results(self.call_flat(arrays, nesting.flat_out(out)))
         if self._file:
             self._file.check()
-        if pytorch.COMPILER in sys.modules:  # `pytorch.untraced` would slow every call
-            return pytorch.call_untraced(self._call, arrays, out)
-        return self._call(arrays, out)
+        if out is not None and self._variants and (aliases := self._variants.aliases(arrays, out)):
+            return self._variants.in_place(arrays, out, aliases)
+        try:
+            if pytorch.COMPILER in sys.modules:  # `pytorch.untraced` would slow every call
+                return pytorch.call_untraced(self._call, arrays, out)
+            return self._call(arrays, out)
+        except InvalidValue as error:
+            if not self._variants:
+                raise
+            refusal = error
+        return self._variants.after(refusal, arrays, out)
 
     @pytorch.untraced
     def call_flat(self, arguments: Sequence[Any], out: Any = None) -> Any:
@@ -213,6 +230,10 @@ class Program:
         runs the best that the CPU allows.
         """
         self._recipe.export(files.as_path(path, "path"), name, fortran, targets)
+
+
+def _like(threads: int | None, simulate: bool, recipe: Recipe) -> Program:
+    return Program(Saved(recipe.executable(), recipe, threads, simulate))
 
 
 def unpickle(data: bytes) -> Program:

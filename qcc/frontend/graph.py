@@ -56,6 +56,10 @@ class Scope(Solver):
         """What builders have made, and would share rather than make again."""
         self.indices: list[Expr] = []
         """Those of the loops around the node that is being built."""
+        self.examples: dict[str, int] = {}
+        """The sizes of the call that the graph is being built for, if there is one."""
+        self.broadcasts_late = False
+        """Whether a size from data may turn out to be 1, and broadcast."""
         self._visible: set[Var] = set()
 
     def new_size(self, stem: str, in_scope: bool = True) -> Expr:
@@ -72,6 +76,10 @@ class Scope(Solver):
     def is_late(self, size: Expr) -> bool:
         """Whether a size is known only during the call."""
         return any(var in self.bound for var in size.variables)
+
+    def example_of(self, size: Expr) -> int | None:
+        is_known = all(var.key in self.examples for var in size.variables)
+        return size.at(self.examples) if is_known else None
 
     def is_in_scope(self, size: Expr) -> bool:
         return all(var in self._visible or var not in self.bound for var in size.variables)

@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from qcc.runtime.signature import checked_size_value
 from qcc.support import notices
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic.precision import FAST, Precision
+
+
+class Occasion(NamedTuple):
+    """A call that a model is imported again for."""
+
+    shapes: tuple[tuple[int, ...], ...] = ()
+    broadcasts_late: bool = False
+    aliases: tuple[tuple[int, int], ...] = ()
+    """Each output that is written over an input, with that input."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,7 @@ class ImportOptions:
     precision: Precision
     fixed: Mapping[str, int]
     """Static sizes for some of the model's dimensions."""
+    occasion: Occasion = Occasion()  # noqa: RUF009
 
     @staticmethod
     def of(activation_scales: Any, precision: Precision, sizes: Any) -> "ImportOptions":

@@ -2,7 +2,9 @@
 
 import hashlib
 import tempfile
+from abc import ABC, abstractmethod
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +23,7 @@ OLDEST_ONNX = 1, 19
 
 _SMALLEST_MAPPED_MODEL = 2**26
 """In bytes. A smaller model's weights are copied, so that its file may then be overwritten."""
+_LARGEST_COPY = 2**30
 _CHUNK = 2**18
 _EXTERNAL = b"\x0a\x08location"
 """The key that every tensor with external data has, as protobuf writes it."""
@@ -31,9 +34,36 @@ def is_model(source: Any) -> bool:
     return type(source).__name__ in ("ModelProto", "ONNXProgram")
 
 
-def translate(source: Any, options: ImportOptions) -> Graph:
+class Importable(ABC):
+    """A source that can be imported again, with other options."""
+
+    options: ImportOptions
+
+    @abstractmethod
+    def with_options(self, options: ImportOptions) -> Any: ...
+
+
+class _ModelObject(GraphSource, Importable):
+    def __init__(self, graph: Graph, content: bytes, options: ImportOptions):
+        super().__init__(graph)
+        self._content, self.options = content, options
+
+    def with_options(self, options: ImportOptions) -> "_ModelObject":
+        graph = _importer().translate(*_importer().parse(self._content, ""), None, options)
+        return _ModelObject(graph, self._content, options)
+
+
+def of_object(source: Any, options: ImportOptions) -> GraphSource:
+    """A model that has run-time sizes is copied, since a later call may need it."""
     proto = getattr(source, "model_proto", source)
-    return _importer().translate(proto, {}, None, options)
+    graph = _importer().translate(proto, {}, None, options)
+    is_static = not graph.binders and all(node.is_static for node in graph.inputs.values())
+    updates_cache = any(node.op_type == "GroupQueryAttention" for node in proto.graph.node)
+    if (is_static and not updates_cache) or sum(
+        w.array.nbytes for w in graph.weights
+    ) > _LARGEST_COPY:
+        return GraphSource(graph)
+    return _ModelObject(graph, proto.SerializeToString(), options)
 
 
 def _importer() -> ModuleType:
@@ -54,7 +84,7 @@ def _importer() -> ModuleType:
     return onnx
 
 
-class ModelFile:
+class ModelFile(Importable):
     """Keeps a model's file mapped, so that the program can show its IR after the file is gone."""
 
     def __init__(self, path: Path, options: ImportOptions):
@@ -68,6 +98,12 @@ class ModelFile:
                 self._has_external_data |= _EXTERNAL in tail + chunk
                 tail = chunk[-len(_EXTERNAL) :]
         self._digest = hashed.digest()
+
+    def with_options(self, options: ImportOptions) -> "ModelFile":
+        other = copy(self)
+        other.options, other._imported = options, None
+        vars(other).pop("structure", None)
+        return other
 
     @property
     def _source(self) -> GraphSource:
@@ -103,11 +139,11 @@ class ModelFile:
     def _read_mapping(self) -> bytes:
         """Has the system copy the mapping. If the file has shrunk, that fails with an error, where
         a copy in this process would end it with SIGBUS."""
-        with tempfile.TemporaryFile(buffering=0) as copy:
+        with tempfile.TemporaryFile(buffering=0) as spool:
             for start in range(0, len(self._mapping), _CHUNK):
-                copy.write(self._mapping[start : start + _CHUNK])
-            copy.seek(0)
-            return copy.read()
+                spool.write(self._mapping[start : start + _CHUNK])
+            spool.seek(0)
+            return spool.read()
 
     def digest(self) -> str:
         if self._has_external_data:  # which only the importer can find

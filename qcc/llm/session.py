@@ -23,7 +23,7 @@ class Session:
         self._sequence, self._length = scheduler.sequence(saves), 0
         """The sequence may have more tokens than the session: those that were only previewed."""
         self._user: dict[None, int] = {}
-        """Has the thread that is using it. Unlike a lock, Ctrl-C cannot leave it barring that one."""
+        """Has the thread that is using it. Ctrl-C could leave a lock barring that thread too."""
         self.version = 0
         """Counts the changes, so that a generator can tell that another has used the session."""
         self.companion: Session | None = None

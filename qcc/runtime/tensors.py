@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from qcc.runtime.signature import Signature
 
 
@@ -27,6 +29,19 @@ class TensorCall:
             return
         addresses = [tensor.data_ptr() for tensor in dense + results]
         self._at_addresses(tuple([tensor.shape for tensor in dense]), sizes, addresses)
+
+    def allocating(self, inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
+        """For a program that must allocate its results, since their sizes depend on data."""
+        torch, given = sys.modules["torch"], [tensor.detach() for tensor in inputs]
+        results = self._call(self._signature.join(given, sizes), None)
+
+        def as_tensor(x: Any) -> Any:
+            if not isinstance(x, np.ndarray):
+                return x
+            words = torch.from_numpy(x.view(f"i{x.itemsize}"))  # NumPy itself has no bfloat16
+            return words.view(getattr(torch, x.dtype.name))
+
+        return list(map(as_tensor, results if isinstance(results, tuple) else [results]))
 
     def _dense_on_cpu(self, inputs: Sequence[Any]) -> list[Any] | None:
         """Returns the inputs, with copies of those that have gaps, if they can go by address."""

@@ -202,7 +202,10 @@ class Solver:
         self._simplified.clear()
         if isinstance(factor, Call):
             return self._equations.append(right - left)
-        if value.constant is not None or isinstance(value.factor, Var):
+        # A size from data is no name of an input's: the condition on it must stay.
+        if factor not in self.bound and (
+            value.constant is not None or isinstance(value.factor, Var)
+        ):
             self.aliases = {
                 old: new.substitute({factor: value}) for old, new in self.aliases.items()
             }

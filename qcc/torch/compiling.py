@@ -10,7 +10,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
-from qcc.frontend.aten.importer import described, fake_of
+from qcc.frontend.aten.importer import described, fake_of, note_bodies
 from qcc.frontend.aten.storage import uses_storage_offset
 from qcc.frontend.aten.subgraph import COPY
 from qcc.support import garbage
@@ -92,6 +92,7 @@ def _forward(
     """`is_whole` says that the graph is all of a function, with no break before or after it."""
     graph = module.graph
     graph.eliminate_dead_code()
+    note_bodies(module)
     partitioning.specialize(graph)
     symbols, device = partitioning.symbol_nodes(graph), partitioning.device_of(graph)
     weights = _weights(graph, names) if options.freezes else dict[str, str]()
@@ -109,7 +110,8 @@ def _forward(
     symbols = [copies[node.name] for node in symbols]
     for call in calls:
         given: Any = call.args
-        literals = {n: getattr(module, a.target) for n, a in enumerate(given) if a.op == "get_attr"}
+        stored = {n: getattr(module, a.target) for n, a in enumerate(given) if a.op == "get_attr"}
+        literals = {n: value for n, value in stored.items() if isinstance(value, torch.Tensor)}
         frozen = {n: weights[a.name] for n, a in enumerate(given) if a.name in weights}
         part = module.get_submodule(str(call.target))
         piece = Piece(part, list(map(fake_of, symbols)), literals, frozen, device, options)

@@ -20,7 +20,14 @@ from torch.utils._sympy.functions import CeilToInt, FloorToInt, RoundToInt, Trun
 from torch.utils._sympy.printers import PythonPrinter
 
 from qcc.frontend.aten import subgraph, tensors
-from qcc.frontend.aten.importer import fake_of, is_scalar, target_of
+from qcc.frontend.aten.importer import (
+    ASSERT,
+    fake_of,
+    is_from_data,
+    is_lowered,
+    is_scalar,
+    target_of,
+)
 from qcc.frontend.aten.subgraph import COPY, POSITION
 from qcc.frontend.aten.symbols import expression
 
@@ -128,7 +135,12 @@ def choose(
     inside = dict.fromkeys(node for node in calls if node not in causes)
     for node in [n for n in inside if n.target is operator.getitem and n.args[0] not in inside]:
         del inside[node]
+    for node in [n for n in inside if n.target is ASSERT and not is_from_data(n)]:
+        del inside[node]
     _peel_views(graph, inside)
+    for node in reversed(calls):  # sizes from data, unless PyTorch needs them
+        if is_scalar(node) and is_from_data(node) and not is_lowered(node):
+            inside |= dict.fromkeys([node] * all(user in inside for user in node.users))
     lacking = {
         node: why
         for node, why in causes.items()

@@ -42,6 +42,9 @@ class StrideAdapter:
             return [_Layout(result, sizes, device) for result in interface.results]
 
         self._layouts = layouts
+        sizes = (size for result in interface.results for size in result.shape)
+        self._are_sized = all(var.key in names for size in sizes for var in size.variables)
+        """Whether the results can be allocated before the call."""
 
     def run(
         self, call: TensorCall, arguments: Sequence[Any], symbols: Sequence[int]
@@ -51,6 +54,9 @@ class StrideAdapter:
             for number, order in self._interface.inputs
         ]
         sizes = tuple([max(symbols[number] * sign, 0) for number, sign in self._interface.sizes])
+        if not self._are_sized:
+            pairs = zip(call.allocating(inputs, sizes), self._interface.results, strict=True)
+            return [x.permute(_inverse(own.order)) if own.order else x for x, own in pairs]
         layouts = self._layouts(sizes)
         results: list[torch.Tensor] = []
         dense: list[torch.Tensor] = []
@@ -63,3 +69,7 @@ class StrideAdapter:
             if layout.with_gaps:
                 results[number] = layout.with_gaps().copy_(results[number])
         return results
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)

@@ -18,12 +18,18 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from qcc.frontend.aten import size_one, storage, tensors
-from qcc.frontend.aten.importer import Importer, described, fake_of, is_scalar
+from qcc.frontend.aten.importer import (
+    Importer,
+    described,
+    fake_of,
+    is_bookkeeping,
+    is_lowered,
+    note_bodies,
+)
 from qcc.frontend.aten.symbols import expression
+from qcc.frontend.aten.whole_layers import WholeLayers
 from qcc.frontend.builders import conform
-from qcc.frontend.builders.arithmetic import strong
-from qcc.frontend.builders.sizes import dim
-from qcc.frontend.graph import Graph, Node, solver
+from qcc.frontend.graph import Graph, solver
 from qcc.frontend.trace.scalars import Size
 from qcc.frontend.trace.tensor import Tensor
 from qcc.frontend.trace.tracer import spec_of, trace, with_fixed_sizes
@@ -36,7 +42,6 @@ from qcc.symbolic.expr import Expr, total
 _FIRST_SIZES = 5, 64
 """Run-time sizes are exported at the first of these that the model takes, and at those after it.
 They must differ, or PyTorch might take two for one."""
-_CHECKED_ELSEWHERE = "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range"
 _CHUNK = 2**20
 
 
@@ -98,7 +103,7 @@ def _exported(
         examples[number] = torch.zeros(shape, dtype=getattr(torch, spec.dtype.name))
         dynamic[examples[number]] = {a: Dim.DYNAMIC for a, s in enumerate(spec.shape) if s in names}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), WholeLayers():
             given = tuple(pytree.tree_unflatten(examples, tree))
             return torch.export.export(module, given, dynamic_shapes=dynamic if names else None)
     except Exception as error:  # it runs the user's code
@@ -253,10 +258,8 @@ class _Translation:
             if node.users and isinstance(value := state.get(spec.target or ""), torch.Tensor):
                 tensors.check_plain(value)
                 importer.define_constant(node, value, spec.target)
-        calls = (n for n in program.graph.nodes if n.op == "call_function" and not is_scalar(n))
-        importer.run(
-            n for n in calls if not getattr(n.target, "__name__", "").startswith(_CHECKED_ELSEWHERE)
-        )
+        note_bodies(program.graph_module)
+        importer.run(n for n in program.graph.nodes if is_lowered(n) and not is_bookkeeping(n))
         if importer.refused:
             listed = described(importer.refused)
             advice = "\nIf that is dropout, call model.eval() first" * ("dropout" in listed)
@@ -309,33 +312,18 @@ class _Translation:
             for guard in (known.simplify(guard.expr) for guard in known.guards):
                 if guard.free_symbols <= symbols.known.keys() and not _holds_from_two(guard):
                     symbols.require(guard, f"the export assumed that {symbols.shown(guard)}")
-        for node in self._program.graph.find_nodes(
-            op="call_function", target=torch.ops.aten._assert_scalar.default
-        ):
-            if isinstance(condition := node.args[0], fx.Node):
-                symbols.require(
-                    guard := expression(fake_of(condition)),
-                    f"the model asserts that {symbols.shown(guard)}",
-                )
 
     def _results(self, inputs: Mapping[str, Any]) -> Any:
         outputs: Any = self._program.graph.output_node().args[0]
         leaves: list[Any] = []
         for node, spec in zip(outputs, self._program.graph_signature.output_specs, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
-                leaves.append(node if node is None else Tensor(self._value(node)))
+                leaves.append(node if node is None else Tensor(self._importer.result(node)))
             elif spec.kind == OutputKind.USER_INPUT_MUTATION:
-                inputs[spec.target or ""][...] = Tensor(self._value(node))
+                inputs[spec.target or ""][...] = Tensor(self._importer.result(node))
             else:
                 raise InvalidValue(
                     f"it changes {spec.target}, and a program's weights are constants; call "
                     "model.eval(), pass the state as an argument, or use torch.compile"
                 )
         return _plain(self._program.call_spec.out_spec, iter(leaves))
-
-    def _value(self, output: Any) -> Node:
-        if isinstance(output, fx.Node) and not is_scalar(output):
-            return self._importer.values[output]
-        number = fake_of(output) if isinstance(output, fx.Node) else output
-        value = self._importer.symbols.value(number)
-        return dim(value) if isinstance(value, Expr) else strong(value)

@@ -15,17 +15,19 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qcc.frontend.aten import decompositions, operators, tensors, weights
+from qcc.frontend.aten import control, decompositions, operators, tensors, weights
 from qcc.frontend.aten.operation import Declined, Lowering, Operation, converted
-from qcc.frontend.aten.symbols import Symbolic, Symbols
+from qcc.frontend.aten.symbols import Symbolic, Symbols, expression
 from qcc.frontend.builders import conform, views
 from qcc.frontend.graph import Node, ancestry, owned_constant, recording, solver
 from qcc.support.errors import Error, InvalidValue
 from qcc.symbolic import shapes
 
+ASSERT = torch.ops.aten._assert_scalar.default
 _DEEPEST = 12
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 _TORCH = str(Path(torch.__file__).parent)
@@ -45,8 +47,32 @@ def fake_of(node: fx.Node) -> Any:
 
 
 def is_scalar(node: fx.Node) -> bool:
-    """Whether a node is arithmetic on sizes. Its value says all, so it is never lowered."""
     return isinstance(fake_of(node), Symbolic | int | float)
+
+
+def is_from_data(node: fx.Node) -> bool:
+    """Whether a node is a number that depends on a tensor's values, or an assertion about one."""
+    source: Any = node.args[0] if node.target is ASSERT else node
+    fake = fake_of(source) if isinstance(source, fx.Node) else None
+    return isinstance(fake, Symbolic) and bool(free_unbacked_symbols(fake))
+
+
+def is_lowered(node: fx.Node) -> bool:
+    """Arithmetic on sizes is not, since its value says all. `item` makes a new size, though."""
+    is_item = getattr(node.target, "_opname", None) in ("item", "_local_scalar_dense")
+    return node.op == "call_function" and (not is_scalar(node) or (is_item and is_from_data(node)))
+
+
+def is_bookkeeping(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith(("_assert_tensor_meta", "sym_constrain"))
+
+
+def note_bodies(module: fx.GraphModule) -> None:
+    """Gives each node that names a nested graph that graph, which copies of the node then keep."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(body := operator.attrgetter(str(node.target))(module), fx.GraphModule):
+            note_bodies(body)
+            node.meta["val"] = body
 
 
 def described(refused: Mapping[fx.Node, str]) -> str:
@@ -112,10 +138,17 @@ class Importer:
         if node.target is operator.getitem:
             source, number = node.args
             return self.values[source][number]  # pyright: ignore
-        if not isinstance(node.target, OpOverload):
-            raise InvalidValue("it is no ATen operator")
         known = {id(fake_of(source)): self.values.get(source) for source in node.all_input_nodes}
         given, named = fx.map_arg((node.args, node.kwargs), fake_of)
+        if node.target is ASSERT:
+            guard = expression(given[0])
+            return self.symbols.require(
+                guard, f"the model asserts that {self.symbols.shown(guard)}"
+            )
+        if not isinstance(node.target, OpOverload):
+            if not (lower := control.LOWERINGS.get(operator_name(node))):
+                raise InvalidValue("it is no ATen operator")
+            return self.fitted(lower(self._nested, *self._argument(given, known)), fake_of(node))
         if (made := self._made.get(key := self._key(node))) is None:
             made = self._made[key] = self.call(
                 node.target, given, named, lambda: fake_of(node), known, 0
@@ -124,6 +157,30 @@ class Importer:
             if made[user.args[1]] is None and fake_of(user) is not None:
                 raise InvalidValue(f"qcc does not compute its result {user.args[1]}")
         return made
+
+    def _nested(self, module: fx.GraphModule, given: Sequence[Any]) -> list[Any]:
+        """Lowers a branch or a body. What is made or learned there means nothing outside it."""
+        inner = Importer(self.fast)
+        inner.symbols.known, inner.symbols.floats = (
+            dict(self.symbols.known),
+            dict(self.symbols.floats),
+        )
+        inner.names, nodes = self.names, module.graph.nodes
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), given, strict=True):
+            inner.values[node] = inner.fitted(control.as_node(value), fake_of(node))
+        for node in module.graph.find_nodes(op="get_attr"):
+            if isinstance(tensor := operator.attrgetter(node.target)(module), torch.Tensor):
+                inner.define_constant(node, tensor, None)
+        inner.run(node for node in nodes if is_lowered(node) and not is_bookkeeping(node))
+        if inner.refused:
+            raise InvalidValue("in its graph," + described(inner.refused).replace("\n ", ""))
+        return list(map(inner.result, pytree.tree_leaves(module.graph.output_node().args)))
+
+    def result(self, output: Any) -> Node:
+        if isinstance(output, fx.Node) and not is_scalar(output):
+            return self.values[output]
+        number = fake_of(output) if isinstance(output, fx.Node) else output
+        return control.as_node(self.symbols.value(number))
 
     def _key(self, node: fx.Node) -> Hashable:
         """Equal calls share their result. torchao quantizes one input anew for Q, K and V."""
@@ -170,7 +227,10 @@ class Importer:
         fakes = [*given, *(named.get(a.name, a.default_value) for a in declared[len(given) :])]
         values = {a.name: self._argument(f, known) for a, f in zip(declared, fakes, strict=True)}
         operation = Operation(op._opname, values, fakes, result, self.symbols, self.fast)
-        if isinstance(result, torch.Tensor) and 0 in operation.shape:
+        is_sized = isinstance(result, torch.Tensor) and not any(
+            map(self.symbols.is_new, result.shape)
+        )
+        if is_sized and 0 in operation.shape:
             return self.fitted(None, result)
         return self.fitted(lowering(operation), result)
 
@@ -196,9 +256,14 @@ class Importer:
         if isinstance(fake, tuple | list):
             parts = [*made, *[None] * len(fake)]
             return [self.fitted(part, item) for part, item in zip(parts, fake, strict=False)]
+        if isinstance(fake, Symbolic) and made and self.symbols.is_new(fake):
+            self.symbols.bind(fake, made)
         if not isinstance(fake, torch.Tensor):
             return None
         tensors.check_plain(fake)
+        for theirs, ours in zip(fake.shape, made.shape if made else (), strict=False):
+            if self.symbols.is_new(theirs):
+                self.symbols.known[expression(theirs)] = ours
         shape, dtype = self.symbols.shape(fake), tensors.dtype_of(fake.dtype)
         if 0 in shape:
             return views.broadcast_to(converted(0, dtype), shape)

@@ -70,7 +70,7 @@ def translate(
             (n for n in part.nodes if POSITION in n.meta and n.op == "call_function"),
             key=lambda n: n.meta[POSITION],
         )
-        importer.run(node for node in calls if node.target is not COPY)
+        importer.run(node for node in calls if node.target is not COPY and not is_scalar(node))
         for node, why in importer.refused.items():
             raise InvalidValue(f"{node.target}: {why}")
         updates = dict(_update(importer, inputs, node) for node in calls if node.target is COPY)
@@ -116,6 +116,9 @@ def _inputs(
             importer.define_constant(node, constants[number], names.get(number))
         elif isinstance(fake := fake_of(node), torch.Tensor):
             order = tensors.memory_order(fake) or tuple(range(fake.ndim))
+            for axis, own in enumerate(fake.shape):
+                if importer.symbols.is_new(own):  # from the data of an earlier part
+                    importer.symbols.known[expression(own)] = size(f"{node.name}_late{axis}")
             shape = [importer.symbols.size(fake.shape[axis]) for axis in order]
             # An input's size is a number or a name, so any other gets a name of its own.
             named = tuple(

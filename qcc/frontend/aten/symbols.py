@@ -1,5 +1,6 @@
 """Translates PyTorch's symbolic sizes, which are SymPy expressions, into run-time sizes."""
 
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import sympy
 import torch
 
-from qcc.frontend.builders import arithmetic
+from qcc.frontend.builders import arithmetic, control
 from qcc.frontend.builders.ratios import Ratio
 from qcc.frontend.builders.scaled_sizes import scaled
 from qcc.frontend.builders.sizes import dim
@@ -44,6 +45,21 @@ def expression(value: Any) -> Any:
 class Symbols:
     def __init__(self) -> None:
         self.known: dict[Any, Expr] = {}
+        self.floats: dict[Any, Node] = {}
+
+    def is_new(self, value: Any) -> bool:
+        """Whether a number is a symbol that stands for data, and that nothing has bound yet."""
+        given = expression(value)
+        return given.is_Symbol and given not in self.known and given not in self.floats
+
+    def bind(self, value: Any, scalar: Node) -> None:
+        symbol = expression(value)
+        if isinstance(value, torch.SymFloat):
+            self.floats[symbol] = arithmetic.cast(scalar, F64)
+        elif value.node.shape_env.bound_sympy(symbol).lower >= 0:
+            self.known[symbol] = control.as_size(scalar)
+        else:
+            self.known[symbol] = operator.sub(*control.as_signed(scalar))
 
     def size(self, value: Any) -> Expr:
         return Expr.of(value) if isinstance(value, int) else self.integer(expression(value))
@@ -165,6 +181,8 @@ class Symbols:
         return found and found.stored_in(F64)
 
     def _float(self, given: Any) -> Node:
+        if given in self.floats:
+            return self.floats[given]
         if given.is_number or given.is_integer:
             return arithmetic.cast(
                 float(given) if given.is_number else dim(self.integer(given)), F64

@@ -5,6 +5,7 @@ and the operand is respelled by a `window` over all of it. Static sizes are left
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 from qcc.frontend.graph import Node, solver
 from qcc.symbolic import shapes
@@ -49,6 +50,22 @@ def _at_most_one(size: Expr) -> bool:
     return solver().proves(1 - size)
 
 
+def _is_one_here(size: Expr) -> bool:
+    """Whether a run-time size is 1 in the call that the graph is being built for."""
+    return bool(size.variables) and solver().example_of(size) == 1
+
+
+def _may_be_one(size: Expr) -> bool:
+    return solver().broadcasts_late and solver().is_late(size)
+
+
+def _wider(first: Expr, second: Expr) -> Expr:
+    if not _may_be_one(first) or solver().simplify(first - second) == 0:
+        return first
+    is_one = solver().maximum(1 - solver().absolute(first - 1), ZERO)
+    return solver().maximum(first * (1 - is_one), second * is_one)
+
+
 def common_shape(*given: Shape) -> Shape:
     """Returns the shape that these broadcast to, if `for_broadcast` can make them."""
     rank = max(map(len, given), default=0)
@@ -56,10 +73,11 @@ def common_shape(*given: Shape) -> Shape:
     for sizes in zip(*((ONE,) * (rank - len(shape)) + shape for shape in given), strict=True):
         distinct = list(dict.fromkeys(size for size in sizes if size != 1))
         long = [size for size in distinct if not _at_most_one(size)] if distinct[1:] else distinct
+        long = [size for size in long if not _is_one_here(size)] or long
         least = ONE
         for size in () if long else distinct:  # each is 0 or 1, as the length of `x[:1]` is
             least = solver().minimum(least, size)
-        result.append(long[0] if long else least)
+        result.append(reduce(_wider, long) if long else least)
     return tuple(result)
 
 
@@ -83,6 +101,12 @@ def for_broadcast(node: Node, target: Shape, why: str, skipped: int = 0) -> Node
         if _at_most_one(size) and size.variables:  # its one element is repeated, and must exist
             solver().require(size - solver().minimum(wanted, ONE), why)
             shape[axis], steps[axis] = wanted, ZERO
+        elif _is_one_here(size) and solver().example_of(wanted) != 1:
+            shape[axis] = equated(ONE, size, why)
+        elif _may_be_one(size) and solver().simplify(size - wanted) != 0:
+            distances = (solver().absolute(size - other) for other in (ONE, wanted))
+            solver().require(-solver().minimum(*distances), why)
+            shape[axis], steps[axis] = wanted, solver().less(ONE, size)
         else:
             shape[axis] = equated(wanted, size, why + _likely_cause(wanted, size))
     return respelled(node, tuple(shape), steps)

@@ -48,6 +48,13 @@ def as_size(x: Node, what: str = "a size") -> Expr:
     return graph.shared(("as_size", x), lambda: _bound_to(x, known.origin() + message))
 
 
+def as_signed(x: Node) -> tuple[Expr, Expr]:
+    """Returns an integer scalar as two sizes, of which it is the first less the second."""
+    wide, zero = cast(x, I64), cast(0, I64)
+    above, below = (apply("maximum", side, zero) for side in (wide, apply("neg", wide)))
+    return as_size(above), as_size(below)
+
+
 def _bound_to(x: Node, message: str) -> Expr:
     if x.dtype == U64:  # so that none turns negative
         x = apply("minimum", x, cast(2**62, U64))

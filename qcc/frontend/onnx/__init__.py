@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx
 
+from qcc.frontend.builders import conform
 from qcc.frontend.graph import Graph, Node, solving
 from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.onnx.inputs import Inputs, NeedsSizes
@@ -14,7 +15,8 @@ from qcc.frontend.onnx.support import check_support
 from qcc.frontend.onnx.values import as_node
 from qcc.frontend.solving import solved
 from qcc.runtime.signature import SEED, SizeArgument
-from qcc.support.errors import Error, InvalidFile
+from qcc.support.errors import Error, InvalidFile, InvalidValue
+from qcc.symbolic import shapes
 
 __all__ = ["parse", "translate"]
 
@@ -32,6 +34,7 @@ def translate(
     while True:
         try:
             with solving() as known:
+                known.broadcasts_late = options.occasion.broadcasts_late
                 graph = _graph(model, Inputs(model, options.fixed, sized))
                 options.warn_if_unused(model.has_row_scales)
                 return solved(graph, known, merge_aliases=True)
@@ -54,14 +57,30 @@ def _graph(model: Model, inputs: Inputs) -> Graph:
         if isinstance(value, Node) and value.array is not None and value.array.size > 1
     }
     seed = model.fresh("seed").replace("#", "_") if "seed" in inputs.nodes else "seed"
+    aliases = dict(model.occasion.aliases)
+    kept = [number for number in range(len(results)) if number not in aliases]
     return Graph(
         "model",
         inputs.nodes,
-        results,
+        tuple(results[number] for number in kept),
         names,
-        outputs=tuple(item.name for item in graph.output),
+        outputs=tuple(graph.output[number].name for number in kept),
+        updates=dict(_update(inputs, number, results[own]) for own, number in aliases.items()),
         recognize_operators=True,
         precision=model.precision,
         size_arguments=(SizeArgument(len(inputs.nodes), seed, SEED),) * model.is_random,
         size_elements=tuple(inputs.elements),
     )
+
+
+def _update(inputs: Inputs, number: int, result: Node) -> tuple[str, Node]:
+    name, node = list(inputs.nodes.items())[number]
+    why = (
+        f"out: a result has the type of {name!r} if it is written there, and this is {result.dtype}"
+    )
+    why += shapes.show(result.shape)
+    if len(result.shape) == len(node.shape):
+        result = conform.to_shape(result, node.shape, why)
+    if result.memory != node.memory:
+        raise InvalidValue(why)
+    return name, result

@@ -93,9 +93,10 @@ def _disagreement(sides: Sequence[_Side]) -> str | None:
 
 
 def _only_one_side(sides: Sequence[_Side], problem: str, run: Run) -> Results:
-    """Where both branches cannot be one program, each call must take that of large sizes."""
+    """Where both branches cannot be one program, each call must take that of the usual sizes."""
     guard = sides[0].guard
-    is_usual = guard.at({str(var.key): _USUAL_SIZE for var in guard.variables}) >= 0
+    usual = {str(var.key): _USUAL_SIZE for var in guard.variables}
+    is_usual = guard.at(usual | solver().examples) >= 0
     side = sides[0] if is_usual else sides[-1]
     why = f"these sizes take its other branch, which needs them fixed by sizes= ({problem})"
     solver().require(side.guard, why)

@@ -6,7 +6,7 @@ import numpy as np
 
 from qcc.frontend import eager
 from qcc.frontend.builders import control, slicing, views
-from qcc.frontend.builders.arithmetic import call, cast, clip
+from qcc.frontend.builders.arithmetic import cast, clip
 from qcc.frontend.graph import Node, ancestry, constant, shared, solver
 from qcc.frontend.onnx.model import Model
 from qcc.runtime.signature import ENDLESS
@@ -69,8 +69,7 @@ def _bound(model: Model, node: Node, has_sign: bool, is_bound_of_slice: bool) ->
         if not has_sign:
             sizes.flat[number] = control.as_size(value)
             continue
-        sides = cast(value, I64), call(np.negative, cast(value, I64))
-        above, below = (control.as_size(call(np.maximum, side, 0)) for side in sides)
+        above, below = control.as_signed(value)
         model.element_sizes.update((str(above), str(below)))
         sizes.flat[number] = above - below
     return sizes

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Set
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import onnx
 
-from qcc.frontend.graph import Node, ancestry
+from qcc.frontend.graph import Node, ancestry, solver
 from qcc.frontend.onnx.model import Model, dtype_of
 from qcc.frontend.onnx.values import Sizes
 from qcc.runtime.signature import SEED, SizeElement
@@ -43,6 +44,7 @@ class Inputs:
 
     def __init__(self, model: Model, fixed: Mapping[str, int], sized: Set[str]):
         self._fixed, self._names = fixed, dict[object, str]()
+        self._examples = iter(model.occasion.shapes)
         self.nodes: dict[str, Node] = {}
         self.elements: list[SizeElement] = []
         for item in model.proto.graph.input:
@@ -64,7 +66,8 @@ class Inputs:
         tensor, is_new = item.type.tensor_type, item.name not in self.nodes
         if not (tensor.HasField("shape") and is_new):
             raise InvalidValue("it must be a tensor of known rank, with a name of its own")
-        shape = tuple(self._extent(d, item.name, axis) for axis, d in enumerate(tensor.shape.dim))
+        axes = zip(tensor.shape.dim, chain(next(self._examples, ()), repeat(None)), strict=False)
+        shape = tuple(self._extent(d, item.name, axis, n) for axis, (d, n) in enumerate(axes))
         return Node("input", (), dtype_of(tensor.elem_type), shapes.check(shape))
 
     def _name(self, key: object, text: str) -> str:
@@ -76,14 +79,19 @@ class Inputs:
             self._names[key] = name
         return self._names[key]
 
-    def _extent(self, dimension: Any, owner: str, axis: int) -> Expr:
+    def _extent(self, dimension: Any, owner: str, axis: int, example: int | None) -> Expr:
         if dimension.HasField("dim_value") and dimension.dim_value >= 0:
             return Expr.of(dimension.dim_value)
         text = dimension.dim_param
         is_named = text not in ("", "?")
         name = self._name(text, text) if is_named else self._name((owner, axis), f"{owner}_{axis}")
         given = self._fixed.get(name, self._fixed.get(text))
-        return size(name) if given is None else Expr.of(given)
+        if given is not None:
+            return Expr.of(given)
+        if example is not None and solver().examples.setdefault(name, example) != example:
+            name = self._name((text, example), f"{owner}_{axis}")  # a name binds nothing in ONNX
+            solver().examples[name] = example
+        return size(name)
 
     def _as_sizes(self, number: int, name: str, node: Node) -> Sizes:
         items = np.empty([extent.at({}) for extent in node.shape], object)

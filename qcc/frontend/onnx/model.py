@@ -51,7 +51,7 @@ Mapped = Mapping[str, memoryview]
 """The data of the initializers that were left in their file."""
 
 
-def parse(content: bytes | memoryview, path: Path) -> tuple[onnx.ModelProto, Mapped]:
+def parse(content: bytes | memoryview, path: Path | str) -> tuple[onnx.ModelProto, Mapped]:
     """The large weights of a mapping stay in it."""
     try:
         rest, taken = (content, []) if isinstance(content, bytes) else without_weights(content)
@@ -88,7 +88,7 @@ class Model:
     ):
         self.proto, self.path = proto, path
         self.per_token, self.fast = options.per_token, options.fast
-        self.precision = options.precision
+        self.precision, self.occasion = options.precision, options.occasion
         self._mapped, self._files = mapped, dict[Path, memoryview]()
         self.name = str(path or "the model")
         if not self.proto.HasField("graph") or not self.proto.opset_import:
@@ -126,6 +126,13 @@ class Model:
 
     def function_of(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def is_in_place(self, output: str, input_: str) -> bool:
+        """Whether the caller passes one array for these two."""
+        graph = self.proto.graph
+        inputs = [item.name for item in graph.input if item.name not in self.initializers]
+        pairs = self.occasion.aliases
+        return any((graph.output[o].name, inputs[i]) == (output, input_) for o, i in pairs)
 
     def used_by(self, name: str) -> list[str]:
         return [node.op_type for node in self.users[name]]

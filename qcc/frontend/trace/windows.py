@@ -7,7 +7,7 @@ or "same", which gives a result for every `stride` elements and puts the odd one
 from typing import Any
 
 from qcc.frontend.builders.arithmetic import Operand, strong
-from qcc.frontend.builders.windows import convolution, pooling, resizing
+from qcc.frontend.builders.windows import convolution, pooling, resizing, transposed
 from qcc.frontend.graph import Node
 from qcc.frontend.trace.functions import traced
 
@@ -58,7 +58,7 @@ def conv_transpose(
 ) -> Any:
     """The transpose of `conv`, by weights of shape (channels, outputs / groups, *taps)."""
     options = stride, padding, output_padding, dilation, groups
-    return _convolving(convolution.conv_transpose, options, x, w, bias, x_zero_point, w_zero_point)
+    return _convolving(transposed.conv_transpose, options, x, w, bias, x_zero_point, w_zero_point)
 
 
 def max_pool(

@@ -39,7 +39,7 @@ class Scheduler:
 
     def _reset(self) -> None:
         self.lock = threading.RLock()
-        """It guards the sequences too. No step holds it. Ctrl-C could split a condition's `with`."""
+        """It guards the sequences too. No step holds it. Ctrl-C could split a condition's."""
         self._changed = threading.Condition(self.lock)
         self._waiting: dict[Job, int] = {}
         """The jobs in the order of their arrival, each with its thread."""

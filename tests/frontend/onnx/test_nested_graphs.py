@@ -1,5 +1,7 @@
 """Local functions, branches, and inputs that serve as sizes."""
 
+import pickle
+
 import numpy as np
 import pytest
 from onnx import parser
@@ -51,11 +53,11 @@ def test_a_branch_that_sizes_choose_may_have_its_own_shape():
     ]
 
 
-def test_a_branch_of_another_rank_needs_its_sizes_fixed():
-    made = branching("Neg (x)", "ReduceSum <keepdims = 0> (x)")
+def test_a_branch_of_another_rank_needs_a_second_program():
+    program = qcc.compile(branching("Neg (x)", "ReduceSum <keepdims = 0> (x)"))
     with pytest.raises(qcc.Error, match=r"take its other branch.*sizes=.*n = 2"):
-        qcc.compile(made)([1, 2])
-    assert qcc.compile(made, sizes={"n": 2})([1, 2]) == 3
+        pickle.loads(pickle.dumps(program))([1, 2])
+    assert program([1, 2]) == 3
 
 
 def test_a_guard_spares_its_branchs_conditions():
@@ -84,6 +86,7 @@ def test_a_slice_by_an_input_may_be_endless():
 
 def test_an_expansion_checks_the_shape_that_it_is_given():
     text = "g (float[n] x, float[m] z) => (float[?] y) { s = Shape (z) y = Expand (x, s) }"
-    with pytest.raises(qcc.Error, match="broadcasts only if it is fixed"):
-        qcc.compile(model(text))([1], [0, 0])
-    assert qcc.compile(model(text), sizes={"n": 1})([1], [0, 0]).tolist() == [1, 1]
+    program = qcc.compile(model(text))
+    with pytest.raises(qcc.Error, match="expected shape"):
+        program([1, 2, 3], [0, 0])
+    assert program([1], [0, 0]).tolist() == [1, 1]

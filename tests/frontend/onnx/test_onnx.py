@@ -185,10 +185,8 @@ def test_arithmetic_on_run_time_shapes():
 
 def test_all_unsupported_operators_come_in_one_message():
     x = np.zeros(3, np.float32)
-    with pytest.raises(
-        qcc.Error, match=r"LSTM \(a recurrent layer\): 'first'\n  my.Fancy: 'second'"
-    ):
-        one(lambda b, x: b.Fancy(b.LSTM(x, x, name="first"), name="second", domain="my"), x)
+    with pytest.raises(qcc.Error, match=r"Det: 'first'\n  my.Fancy: 'second'"):
+        one(lambda b, x: b.Fancy(b.Det(x, name="first"), name="second", domain="my"), x)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +199,7 @@ def test_all_unsupported_operators_come_in_one_message():
         (lambda b, x: b.Relu(x, leak=0.5), "attribute 'leak'"),
         (lambda b, x: b.Add(x, "nothing"), "defines 'nothing'"),
         (lambda b, x: b.Add(x, np.ones(3)), "differ in type"),
-        (lambda b, x: b.Reshape(x, b.Cast(x, to=7)), "must be a constant"),
+        (lambda b, x: b.Reshape(x, x), "sizes from data are up to 64 integers"),
         (lambda b, x: b.ConstantOfShape([10**6, 10**6]), "limit is 2 GiB"),
         (lambda b, x: b.Add(np.ones((10**5, 1)), np.ones(10**5)), "limit is 2 GiB"),
         (lambda b, x: b.Unsqueeze(x, np.arange(40)), "at most 32 axes"),

@@ -23,9 +23,8 @@ SHARES = 8
 CAUSES = [
     r"element type \w+ is not supported", "unsupported operators",
     r"operator \w+ is not",
-    "must be a constant", "at most 8 cases", "depends on data", "training mode", "needs an axis",
-    "reduction = 'mean'", "inverse = 1", "1 to 3 spatial axes", "ONNX Runtime disagree",
-    "from opset 9 on",
+    "must be a constant", "at most 8 cases", "training mode", "1 to 3 spatial axes",
+    "ONNX Runtime disagree", "from opset 9 on",
 ]  # fmt: skip
 """What a refusal may say. docs/onnx.md lists these causes."""
 
@@ -65,7 +64,12 @@ def check(case, model, inputs, compiles):
     pairs = zip(results if outputs[1:] else [results], map(as_array, outputs), strict=True)
     for actual, expected in pairs:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if expected.dtype.kind in "iub":
+        if case.model.graph.node[-1].op_type == "Bernoulli":  # it expects one generator's draws
+            assert set(actual.flat) <= {0, 1}
+        elif "dft_inverse" in case.name:  # it expects float32's rounding error, where 0 is right
+            exact = np.fft.ifft(arrays[0].astype("f8").view("c16"), axis=1).view("f8")
+            np.testing.assert_allclose(actual, exact, case.rtol, case.atol)
+        elif expected.dtype.kind in "iub":
             np.testing.assert_array_equal(actual, expected)
         else:
             rtol = 2**-6 if expected.dtype == "bfloat16" else case.rtol  # as ONNX's own runner

@@ -9,11 +9,13 @@ from qcc.frontend.aten.operators import (
     pointwise,
     positions,
     products,
+    recurrent,
     reductions,
+    selection,
     windows,
 )
 
 __all__ = [
     "LOWERINGS", "attention", "creation", "layout", "norms", "pointwise", "positions", "products",
-    "reductions", "windows",
+    "recurrent", "reductions", "selection", "windows",
 ]  # fmt: skip

@@ -24,7 +24,7 @@ _REDUCTIONS = {
 }
 
 
-def _from_front(indices: Node) -> Node:
+def from_front(indices: Node) -> Node:
     """These operators refuse a negative index, which `take` would count from the end."""
     if (values := eager.value_of(indices)) is not None and not (values < 0).any():
         return constant(values)
@@ -33,17 +33,17 @@ def _from_front(indices: Node) -> Node:
 
 @operator("embedding")
 def embedding(op: Operation) -> Node:
-    return layers.take(op[0], _from_front(op["indices"]), 0)
+    return layers.take(op[0], from_front(op["indices"]), 0)
 
 
 @operator("index_select.default")
 def select(op: Operation) -> Node:
-    return layers.take(op.x, _from_front(views.reshape(op["index"], -1)), op.axis)
+    return layers.take(op.x, from_front(views.reshape(op["index"], -1)), op.axis)
 
 
 def _places(op: Operation) -> tuple[Node, list[Node]]:
     """Returns the indices, and the place that each names along every axis."""
-    index = _from_front(op["index"] if op["index"].shape else views.reshaped(op["index"], [ONE]))
+    index = from_front(op["index"] if op["index"].shape else views.reshaped(op["index"], [ONE]))
     axes = range(len(index.shape))
     return index, [index if a == op.axis else indexing.positions(index.shape, a) for a in axes]
 
@@ -78,7 +78,7 @@ def put_slices(op: Operation) -> Node:
         return op[0]
     source = op["source"] if op["source"].shape else views.reshaped(op["source"], [ONE])
     if op.name == "index_copy":
-        return indexing.put(x, [_from_front(index)], source, op.axis)
+        return indexing.put(x, [from_front(index)], source, op.axis)
     is_scaled = op["alpha"] != 1
     if is_scaled:
         source = call(np.multiply, op.operand("source"), op.operand("alpha"))
@@ -86,7 +86,7 @@ def put_slices(op: Operation) -> Node:
     is_outer_axis = len(x.shape) > 1 and op.axis in (0, len(x.shape) - 1)
     round_once = is_outer_axis and index.dtype == I64 and not is_scaled
     source = converted(source, dtype)
-    return accumulate(x, [_from_front(index)], source, op.axis, "sum", round_once=round_once)
+    return accumulate(x, [from_front(index)], source, op.axis, "sum", round_once=round_once)
 
 
 @operator("max_unpool2d.default max_unpool3d.default")
@@ -96,14 +96,15 @@ def unpool(op: Operation) -> Node:
     flat = [product(outer), product(op[0].shape[len(outer) :])]
     values, index = (views.reshape(op[n], flat) for n in range(2))
     zeros = views.broadcast_to(cast(0, op.dtype), [flat[0], product(op.shape[len(outer) :])])
-    made = indexing.put(zeros, [indexing.positions(flat, 0), _from_front(index)], values)
+    made = indexing.put(zeros, [indexing.positions(flat, 0), from_front(index)], values)
     return views.reshape(made, op.shape)
 
 
 def _picks(x: Node, indices: Sequence[Node | None]) -> subscripts.Picks:
-    if any(index is not None and index.dtype in (BOOL, U8) for index in indices):
-        raise Declined("a mask's values decide how many elements it picks")
-    return subscripts.Picks.of(x, tuple(slice(None) if i is None else i for i in indices))
+    if any(index and index.dtype in (BOOL, U8) and not index.shape for index in indices):
+        raise Declined("qcc takes no scalar as a mask")
+    items = (cast(i, BOOL) if i and i.dtype == U8 else i or slice(None) for i in indices)
+    return subscripts.Picks.of(x, tuple(items))
 
 
 @operator("index.Tensor _unsafe_index.Tensor")

@@ -3,10 +3,11 @@
 import numpy as np
 
 from qcc.frontend.aten import weights
-from qcc.frontend.aten.operation import Operation, converted, operator
-from qcc.frontend.builders import contractions, quantization, views
+from qcc.frontend.aten.operation import Declined, Operation, converted, operator
+from qcc.frontend.builders import arranging, contractions, quantization, views
 from qcc.frontend.builders.arithmetic import apply, call
 from qcc.frontend.builders.blocks.linear import linear
+from qcc.frontend.builders.blocks.routed import ragged_matmul
 from qcc.frontend.graph import Node
 from qcc.symbolic.dtypes import FLOATS
 from qcc.symbolic.precision import EXACT, FAST
@@ -36,6 +37,13 @@ def product(op: Operation) -> Node:
 @operator("mm _int_mm")
 def matrix_product(op: Operation) -> Node:
     return _product(op, _unflattened(op[0]), op[1])
+
+
+@operator("_grouped_mm.default transformers::grouped_mm_fallback")
+def grouped_product(op: Operation) -> Node:
+    if (len(op[0].shape), len(op[1].shape)) != (2, 3) or op.get("bias"):
+        raise Declined("qcc takes groups of rows, by a stack of matrices, and no bias")
+    return ragged_matmul(op[0], op[1], arranging.diff(arranging.pad(op["offs"], (1, 0))))
 
 
 @operator("linear")

@@ -6,7 +6,7 @@ from qcc.frontend.aten.operation import Declined, Operation, operator
 from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import apply, cast
 from qcc.frontend.builders.sizes import iota
-from qcc.frontend.builders.windows import convolution, pooling, resizing
+from qcc.frontend.builders.windows import convolution, pooling, resizing, transposed
 from qcc.frontend.builders.windows.geometry import Axis
 from qcc.frontend.graph import Node
 from qcc.symbolic.dtypes import FLOATS, working_dtype
@@ -31,7 +31,7 @@ def convolve(op: Operation) -> Node:
     if op.dtype not in FLOATS:
         raise Declined("qcc has no convolution of wide integers")
     names = ["stride", "padding", *["output_padding"] * op["transposed"], "dilation"]
-    build: Any = convolution.conv_transpose if op["transposed"] else convolution.conv
+    build: Any = transposed.conv_transpose if op["transposed"] else convolution.conv
     return build(given, *(_each(op[name], rank) for name in names), op["groups"])
 
 

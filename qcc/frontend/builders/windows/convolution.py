@@ -17,7 +17,6 @@ from qcc.frontend.builders import (
     layers,
     quantization,
     reductions,
-    slicing,
     views,
 )
 from qcc.frontend.builders.arithmetic import Operand, apply, cast
@@ -60,38 +59,7 @@ def conv(given: Operands, stride: Any, padding: Any, dilation: Any, groups: Any)
 
 
 def along(given: Operands, axes: Sequence[Axis], groups: Any) -> Node:
-    return _convolved(given, given.x, given.w, axes, _checked_groups(groups, given.w))
-
-
-def conv_transpose(
-    given: Operands, stride: Any, padding: Any, output_padding: Any, dilation: Any, groups: Any
-) -> Node:
-    """It is a convolution of the spread input by the flipped weights, whose ends are then cut."""
-    x, taps, groups = given.x, taps_of(given, "conv_transpose"), _checked_groups(groups, given.w)
-    rank, axes = len(taps), list[Axis]()
-    options = zip(
-        geometry.each(stride, rank, "stride"),
-        geometry.each(dilation, rank, "dilation"),
-        geometry.each(output_padding, rank, "output_padding", least=0),
-        strict=True,
-    )
-    for number, (step, gap, extra) in enumerate(options):
-        solver().require(x.shape[FIRST_SPATIAL + number] - 1, "conv_transpose of an empty axis")
-        x, edge = (
-            geometry.spread(x, FIRST_SPATIAL + number, step, given.fill),
-            (taps[number] - 1) * gap,
-        )
-        ends = Expr.of(edge), Expr.of(edge + extra)
-        axes.append(Axis(x.shape[FIRST_SPATIAL + number], taps[number], 1, gap, *ends))
-    w = views.flip(given.w, list(range(FIRST_SPATIAL, FIRST_SPATIAL + rank)))
-    w = views.swap_axes(views.reshape(w, [groups, w.shape[0] // groups, *w.shape[1:]]), 1, 2)
-    w = views.reshaped(w, [w.shape[0] * w.shape[1], *w.shape[2:]])
-    result = _convolved(given, x, w, axes, groups)
-    for number, (before, after) in enumerate(geometry.pairs(padding, rank), FIRST_SPATIAL):
-        count = result.shape[number] - before - after
-        solver().require(count - 1, f"conv_transpose: the padding {padding} leaves no result")
-        result = slicing.window(result, number, Expr.of(before), count)
-    return result
+    return _convolved(given, given.x, given.w, axes, checked_groups(groups, given.w))
 
 
 def taps_of(given: Operands, name: str) -> list[int]:
@@ -102,7 +70,7 @@ def taps_of(given: Operands, name: str) -> list[int]:
     return [size.at({}) for size in shape[FIRST_SPATIAL:]]
 
 
-def _checked_groups(groups: Any, w: Node) -> int:
+def checked_groups(groups: Any, w: Node) -> int:
     if (count := as_integer(groups, "groups")) < 1 or w.shape[0].at({}) % count:
         raise InvalidValue(f"groups={count} must divide the {w.shape[0]} rows of the weights")
     return count
@@ -186,7 +154,11 @@ def _channels_last(given: Operands, x: Node, w: Node, axes: Sequence[Axis], grou
         point = constant(values)  # so that zeros are seen, and need no sums of the windows
     lhs, rhs = views.swap_axes(patches, -3, -2), views.swap_axes(w, -2, -1)
     result = quantization.matmul(lhs, rhs, given.x_point, point, substitute=convolution)
-    result = views.reshaped(views.swap_axes(result, -3, -2), [*outer, outputs])
-    order = 0, rank + 1, *range(1, rank + 1)
-    shape = shapes.transpose(result.shape, order)
-    return Node("transpose", (result,), result.dtype, shape, {"order": order, "layout": True})
+    return channels_first(views.reshaped(views.swap_axes(result, -3, -2), [*outer, outputs]))
+
+
+def channels_first(x: Node) -> Node:
+    """Returns a transpose that sinks through the graph, until it meets the next convolution's."""
+    order = 0, len(x.shape) - 1, *range(1, len(x.shape) - 1)
+    shape = shapes.transpose(x.shape, order)
+    return Node("transpose", (x,), x.dtype, shape, {"order": order, "layout": True})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qcc.frontend.builders import layers, slicing, views
+from qcc.frontend.builders import layers, views
 from qcc.frontend.builders.sizes import as_integer
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidValue
@@ -123,13 +123,3 @@ def windows(x: Node, axes: Sequence[Axis], counts: Sequence[Expr], fill: Node) -
     x, end = slid(x, FIRST_SPATIAL, axes, counts, fill), FIRST_SPATIAL + len(axes)
     moved = views.transpose(x, [0, 1, *range(end, end + len(axes)), *range(FIRST_SPATIAL, end)])
     return views.reshaped(moved, [*x.shape[:FIRST_SPATIAL], product(x.shape[end:]), *counts])
-
-
-def spread(x: Node, number: int, stride: int, fill: Node) -> Node:
-    """Puts `stride - 1` fills between the elements along an axis."""
-    if stride == 1:
-        return x
-    length = x.shape[number]
-    wide = padded(views.expand_dims(x, number + 1), number + 1, ZERO, Expr.of(stride - 1), fill)
-    merged = views.reshaped(wide, shapes.take(x.shape, (length * stride,), number))
-    return slicing.window(merged, number, ZERO, length * stride - (stride - 1))

@@ -11,10 +11,12 @@ from qcc.frontend.builders import (
     indexing,
     layers,
     quantization,
+    reductions,
     slicing,
     views,
 )
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders.control import as_size
 from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
 from qcc.frontend.onnx.operation import Operation, operator
@@ -145,11 +147,31 @@ def _written(past: Node | None, new: Node, starts: Node, total: Expr) -> Node:
     solver().require(length - solver().minimum(room, ONE), why)
     cache = arranging.pad(past, [(0, 0), (0, 0), (0, room), (0, 0)])
     kept = apply("lt", indexing.positions(cache.shape, 2), views.expand_dims(starts, [1, 2, 3]))
-    if length == 0:
-        return where(kept, cache, 0)
-    places = [indexing.positions([batch, heads, length], axis) for axis in range(3)]
+    return _with_rows(where(kept, cache, 0), new, starts)
+
+
+def _with_rows(cache: Node, new: Node, starts: Node, last: Expr | None = None) -> Node:
+    if new.shape[2] == 0:
+        return cache
+    places = [indexing.positions(new.shape[:3], axis) for axis in range(3)]
     places[2] = apply("add", places[2], views.expand_dims(starts, [1, 2]))
-    return indexing.put(where(kept, cache, 0), places, new)
+    places[2] = places[2] if last is None else call(np.minimum, places[2], dim(last))
+    return indexing.put(cache, places, new)
+
+
+def _written_in_place(past: Node, new: Node, starts: Node, total: Expr) -> Node:
+    """A row that is short of the total gets zeros up to it, since what lies there may be NaN."""
+    batch, heads, _, depth = new.shape
+    past = conform.to_shape(
+        past, (batch, heads, past.shape[2], depth), "the past must fit the keys"
+    )
+    solver().require(past.shape[2] - total, "a cache that is updated in place must hold the total")
+    if solver().simplify(batch) != 1:
+        least = reductions.extreme("min", starts, None, empty=1)
+        gap = as_size(call(np.maximum, apply("sub", dim(total), least), 0))
+        zeros = views.broadcast_to(cast(0, new.dtype), [batch, heads, gap, depth])
+        past = _with_rows(past, zeros, starts, total - 1)
+    return _with_rows(past, new, starts)
 
 
 @operator("com.microsoft.GroupQueryAttention")
@@ -185,7 +207,14 @@ def group_query_attention(op: Operation) -> tuple[Node | None, ...]:
         key_places = slicing.window(places, len(places.shape) - 1, ZERO, added)
         k = rotated(k, op[7], op[8], key_places, interleaved)
     kept = where(call(np.equal, dim(added), 0), ends, starts)
-    caches = [_written(op.optional(n), x, kept, total) for n, x in ((3, k), (4, v))]
+
+    def cache(past: int, present: int, new: Node) -> Node:
+        names = (*op.proto.output, "", "")[present], op.proto.input[past]
+        if op.model.is_in_place(*names) and added != 0:
+            return _written_in_place(op[past], new, kept, total)
+        return _written(op.optional(past), new, kept, total)
+
+    caches = [cache(3, 1, k), cache(4, 2, v)]
     width, column = op.attribute("local_window_size", -1), views.expand_dims(own, [1, 3])
     if width == 0:
         raise InvalidValue("local_window_size = 0 hides every key")

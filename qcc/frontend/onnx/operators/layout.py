@@ -1,12 +1,15 @@
 """Layout: the operators that make or move elements."""
 
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import Any
 
 import numpy as np
 
 from qcc.frontend.builders import arranging, conform, indexing, layers, slicing, views
 from qcc.frontend.builders.arithmetic import apply, cast
+from qcc.frontend.builders.control import as_size
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.builders.sizes import as_expr, checked_shape, dim, iota
 from qcc.frontend.graph import Node, constant, solver
@@ -76,9 +79,23 @@ def size(op: Operation) -> Value:
 def reshape(op: Operation) -> Node:
     x, copies = op[0], not op.attribute("allowzero", 0)
     sizes = list(map(as_expr, op.sizes(1)))
+    if any(solver().is_late(size) and _from_elements(op, size) for size in sizes):
+        return views.reshape(x, _resolved_in_call(sizes, x, copies))
     if _from_elements(op, *sizes) or _may_infer_a_size(sizes, x.shape):
         return indexing.refolded(views.reshape(x, [product(x.shape)]), _resolved(sizes, x, copies))
     return views.reshape(x, _with_zeros_copied(sizes, x.shape) if copies else sizes)
+
+
+def _resolved_in_call(sizes: list[Expr], x: Node, copies: bool) -> list[Expr]:
+    """Binds a shape from data anew, once a kernel has replaced each 0 and -1."""
+    own = [*x.shape, *[ZERO] * len(sizes)] if copies else [ZERO] * len(sizes)
+    sizes = [old if size == 0 else size for size, old in zip(sizes, own, strict=False)]
+    given = [Term(dim(size)) for size in sizes]
+    given = [(abs(size) > 0).choose(size, dim(old)) for size, old in zip(given, own, strict=False)]
+    rest = Term(dim(product(x.shape))) // abs(reduce(mul, given)).apply("maximum", 1)
+    resolved = ((abs(size + 1) > 0).choose(size, rest).node for size in given)
+    pairs = zip(sizes, resolved, strict=True)
+    return [as_size(node, "a reshape's size") if size.variables else size for size, node in pairs]
 
 
 def _may_infer_a_size(sizes: list[Expr], shape: shapes.Shape) -> bool:
@@ -147,7 +164,17 @@ def transpose(op: Operation) -> Node:
 
 @operator("Squeeze")
 def squeeze(op: Operation) -> Node:
-    return views.squeeze(op[0], op.axes(1))
+    if (axes := op.axes(1)) is not None:
+        return views.squeeze(op[0], axes)
+    shape = op[0].shape
+    ones = [axis for axis, size in enumerate(shape) if size == 1 or solver().example_of(size) == 1]
+    for size in (size for axis, size in enumerate(shape) if axis not in ones):
+        why = f"with no axes, it drops an axis of size {size} = 1 only if that is fixed by sizes="
+        solver().require_nonzero(size - 1, why)
+    why = "these sizes need another rank, and so must be fixed by sizes="
+    for axis in ones:
+        solver().equate(ONE, shape[axis], why)
+    return views.squeeze(op[0], ones)
 
 
 @operator("Unsqueeze")

@@ -1,5 +1,7 @@
 """Positions: the operators that count them, or read and write by them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qcc.frontend.builders import arranging, conform, layers, ordering, slicing, views
@@ -17,7 +19,7 @@ from qcc.frontend.onnx.operators.pointwise import same_dtype
 from qcc.frontend.onnx.values import Sizes
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BF16, F16, F32, F64, I64, INTEGERS
+from qcc.symbolic.dtypes import BF16, F16, F32, F64, I64, INTEGERS, U64
 from qcc.symbolic.expr import ONE, ZERO, Expr
 from qcc.symbolic.functions import identity
 
@@ -130,15 +132,27 @@ def scatter(op: Operation) -> Node:
     data, updates = same_dtype([op[0], op[2]])
     indices = _of_tuples(op, 0) if op.proto.op_type == "ScatterND" else _along_axis(op)
     kind = op.choice("reduction", "none", *_REDUCTIONS, "sub", "mean")
-    if kind == "mean":  # of an element and its updates
-        ones = views.broadcast_to(cast(1, I64), data.shape)
-        counts = cast(accumulate(ones, indices, cast(1, I64), 0, "sum"), data.dtype)
-        return op.run_as("Div", accumulate(data, indices, updates, 0, "sum"), counts)
+    if kind == "mean":
+        return _scattered_mean(data, indices, updates)
     if kind == "sub":
         kind, updates = "add", apply("neg", updates)
     if kind == "none":
         return put(data, indices, updates)
     return accumulate(data, indices, updates, 0, _REDUCTIONS[kind])
+
+
+def _scattered_mean(data: Node, indices: list[Node], updates: Node) -> Node:
+    """Integers are summed in two halves, which cannot overflow, and their mean rounds down."""
+
+    def total(part: Callable[[Term], Term]) -> Term:
+        return Term(accumulate(part(Term(data)).node, indices, part(Term(updates)).node, 0, "sum"))
+
+    wide = F64 if data.dtype not in INTEGERS else U64 if data.dtype == U64 else I64
+    count = total(lambda x: Term(views.broadcast_to(cast(1, wide), x.node.shape)))
+    if wide == F64:
+        return cast((total(lambda x: x.astype(wide)) / count).node, data.dtype)
+    high, low = total(lambda x: x.astype(wide) // 2**32), total(lambda x: x.astype(wide) % 2**32)
+    return cast((high // count * 2**32 + (high % count * 2**32 + low) // count).node, data.dtype)
 
 
 @operator("TensorScatter")

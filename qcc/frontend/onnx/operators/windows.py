@@ -18,7 +18,7 @@ from qcc.frontend.builders.arithmetic import Operand, apply, cast, strong
 from qcc.frontend.builders.channels import per_channel
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.builders.sizes import as_expr, checked_shape, iota
-from qcc.frontend.builders.windows import convolution, geometry, pooling
+from qcc.frontend.builders.windows import convolution, geometry, pooling, transposed
 from qcc.frontend.builders.windows.convolution import Operands
 from qcc.frontend.builders.windows.geometry import FIRST_SPATIAL, Axis
 from qcc.frontend.graph import Node
@@ -125,7 +125,7 @@ def conv_transpose(op: Operation) -> Node:
         extra[n], cut = extra[n] + max(-cut, 0), max(cut, 0)
         pads[n] = (first := (cut + (mode != "SAME_UPPER")) // 2), cut - first
     strides, gaps = [axis.stride for axis in axes], [axis.dilation for axis in axes]
-    result = convolution.conv_transpose(given, strides, pads, extra, gaps, op.attribute("group", 1))
+    result = transposed.conv_transpose(given, strides, pads, extra, gaps, op.attribute("group", 1))
     return cast(result, x.dtype)
 
 
