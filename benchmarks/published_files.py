@@ -51,8 +51,9 @@ def _detr():
 
         def __init__(self):
             super().__init__()
-            name = "facebook/detr-resnet-50"
-            self.model = transformers.DetrForObjectDetection.from_pretrained(name)
+            backbone = transformers.ResNetConfig(out_features=["stage4"])
+            config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+            self.model = transformers.DetrForObjectDetection(config)
 
         def forward(self, x, threshold):
             found = self.model(x)

@@ -18,6 +18,7 @@ from qcc.passes.graph.attention_pattern import recognize_attention
 from qcc.passes.graph.layouts import propagate_layouts
 from qcc.passes.graph.matching import Matcher
 from qcc.passes.graph.patterns import recognize_operators
+from qcc.passes.graph.shared_padding import share_padding
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.settings import Settings
 
@@ -37,4 +38,5 @@ def canonicalize(program: ModuleOp, settings: Settings) -> None:
     for body in module.bodies(program):
         expand_softmaxes(body)
         propagate_layouts(body)
+        share_padding(body)
         module.remove_unused(body.body.block)

@@ -120,3 +120,17 @@ def test_a_cpu_does_not_hold_the_windows():
 def test_what_is_refused(shape, options, message):
     with pytest.raises(qcc.Error, match=message):
         qcc.conv(np.ones((1, 4, 8)), np.ones(shape), **options)
+
+
+def test_branches_share_one_padded_copy(random):
+    x = random.integers(-4, 4, (2, 8, 9)).astype("f4")
+    filters = [random.integers(-4, 4, (8, 8, taps)).astype("f4") for taps in (3, 7, 5)]
+
+    def branches(x):
+        y = qcc.conv(x, filters[0])
+        return [qcc.conv(np.maximum(y, n // 2), w, padding=n + 2) for n, w in enumerate(filters)]
+
+    program = qcc.compile(branches, qcc.Spec(("batch", 8, "n"), "float32"))
+    assert program.ir("canonicalize").count("qcc.concat") == 2
+    for pair in zip(program(x), branches(x), strict=True):
+        np.testing.assert_array_equal(*pair)

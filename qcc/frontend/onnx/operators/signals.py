@@ -27,7 +27,10 @@ def _basis(given: int, parts: int, length: int, onesided: bool, inverse: bool) -
     other too, so its inverse is real."""
     count = length // 2 + 1 if onesided and not inverse else length
     turns = np.outer(np.arange(given), np.arange(count)) % length / length
-    waves = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
+    waves = np.exp(2j * np.pi * turns)
+    # A real bin must have an imaginary part of 0, or its phase could be either end of the range.
+    waves = np.where(4 * turns % 1, waves, waves.round())
+    waves = waves / length if inverse else waves.conj()
     basis = np.stack([waves, 1j * waves][:parts], 1)
     if onesided and inverse:
         return (basis.real * np.where(2 * np.arange(given) % length, 2, 1)[:, None, None])[

@@ -22,7 +22,7 @@ from qcc.passes.kernel.scheduling import cpu_model, gpu_model
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidSchedule, InvalidValue
 from qcc.symbolic.dtypes import I32
-from qcc.symbolic.expr import Expr, ceildiv, product
+from qcc.symbolic.expr import Expr, ceildiv, product, total
 from qcc.symbolic.schedule import EVERY_KERNEL, VARIANTS, Options, Schedule
 
 
@@ -86,6 +86,7 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     usual = {"small", "medium"} if settings.target.is_gpu and rows is None else {"small"}
     # One column needs no variant for few rows, except to spread its K over a GPU's blocks.
     has_few = problem.columns != 1 or (settings.target.is_gpu and rows == 1)
+    has_few = has_few and not _is_small_filter(problem)
     wanted = {"wide", *asked, *(usual if contracts and has_few else ())}
     chosen = _completed(problem, {v: given[v] for v in VARIANTS if v in wanted})
     if chosen.keys() == {"small", "wide"} and not asked and _are_alike(*chosen.values()):
@@ -98,6 +99,15 @@ def _variants(problem: Problem, settings: Settings) -> tuple[tuple[str, Options]
     fitting = next(v for v, o in chosen.items() if o.max_rows is None or rows <= o.max_rows)
     variant = asked[0] if len(asked) == 1 and "max_rows" not in given[asked[0]] else fitting
     return ((variant, chosen[variant]),)
+
+
+def _is_small_filter(problem: Problem) -> bool:
+    """Whether the rows are a batch of images' pixels, and the weights stay in a CPU's cache. Few
+    rows are then rare and gain little from a variant, which would double the time to compile."""
+    size = (total(problem.k_sizes) * problem.columns).constant
+    if problem.target.is_gpu or size is None or len(problem.rows.variables) < 3:
+        return False
+    return size * problem.weight_bytes <= problem.target.caches.l2
 
 
 def _completed(problem: Problem, given: dict[str, Given]) -> dict[str, Options]:
