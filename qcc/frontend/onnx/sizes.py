@@ -20,7 +20,7 @@ from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx.inputs import MOST_ELEMENTS
 from qcc.frontend.onnx.model import dtype_of
 from qcc.frontend.onnx.operation import OPERATORS, Operation
-from qcc.frontend.onnx.values import Sizes, Value, settled
+from qcc.frontend.onnx.values import Sizes, Value, as_node, settled
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F32, F64, I32, I64, Array, DType
 from qcc.symbolic.expr import ZERO, Expr, product
@@ -152,6 +152,7 @@ def _items(value: Value) -> Array | None:
     """Returns the elements of sizes or of a constant, each an `Expr`, or for floats a `Ratio`."""
     if isinstance(value, Sizes):
         return value.items
+    value = as_node(value)
     if value.dtype not in (BOOL, I32, I64, *_FLOATS) or value.memory.elements.at({}) > _LONGEST:
         return None
     array = eager.compute(value)

@@ -73,7 +73,7 @@ def matmul_n_bits(op: Operation) -> Node:
     return cast(apply("add", result, cast(op[5], wide)) if op.has(5) else result, op[0].dtype)
 
 
-_FP4 = np.float32([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+_FP4 = [sign * n / 12 for sign in (1, -1) for n in (0.0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _NF4 = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
     -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
@@ -88,8 +88,9 @@ def matmul_by_table(op: Operation) -> Node:
     """Blocks run on from one row to the next, and a byte's first code is its high half."""
     op.ignore("training_mode")
     k, n, block = map(op.attribute, ("K", "N", "block_size"))
-    table = np.float32(_NF4 if op.choice("quant_type", 1, 0) else [*_FP4, *-_FP4])
-    halves = Field(packed(0, 4, 2)[::-1], "float32", table.tolist())
+    halves = Field(
+        packed(0, 4, 2)[::-1], "float32", _NF4 if op.choice("quant_type", 1, 0) else _FP4
+    )
     values = views.reshape(halves.decode(views.reshape(op[1], (-1, 1))), -1)
     values = slicing.index(values, slice(n * k))
     scales = quantization.repeated(views.reshape(op[2], -1), "absmax", values.shape, 0, block)

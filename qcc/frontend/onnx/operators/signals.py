@@ -33,7 +33,7 @@ def _basis(given: int, parts: int, length: int, onesided: bool, inverse: bool) -
     waves = waves / length if inverse else waves.conj()
     basis = np.stack([waves, 1j * waves][:parts], 1)
     if onesided and inverse:
-        return (basis.real * np.where(2 * np.arange(given) % length, 2, 1)[:, None, None])[
+        return (np.real(basis) * np.where(2 * np.arange(given) % length, 2, 1)[:, None, None])[
             ..., None
         ]
     return basis[..., None].view(F64)

@@ -30,7 +30,7 @@ from qcc.frontend.onnx.operators.pointwise import same_dtype
 from qcc.frontend.onnx.operators.reductions import widened
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import F32, F64, I8, U8
-from qcc.symbolic.expr import Expr, product
+from qcc.symbolic.expr import product
 
 
 def _auto_pad(op: Operation) -> str:
@@ -134,9 +134,9 @@ def fold_columns(op: Operation) -> Node:
     """Adds each tap's plane to a padded image, at that tap's offset."""
     x, image, taps = op[0], checked_shape(tuple(map(as_expr, op.sizes(1)))), op.known(2).tolist()
     taps, rank = geometry.each(taps, len(image), "block_shape"), len(image)
-    strides, gaps = (geometry.each(op.attribute(n, 1), rank, n) for n in ("strides", "dilations"))
-    ends = [map(Expr.of, pair) for pair in geometry.pairs(_pads(op, rank), rank)]
-    axes = [Axis(*own, *pair) for *own, pair in zip(image, taps, strides, gaps, ends, strict=True)]
+    like = views.broadcast_to(cast(0, x.dtype), [1, 1, *image])
+    strides, gaps = op.attribute("strides", 1), op.attribute("dilations", 1)
+    axes = geometry.axes_of(like, taps, strides, _pads(op, rank), gaps)
     counts, padded = [a.count() for a in axes], [a.before + a.length + a.after for a in axes]
     why = f"its input must have a column for each of {product(counts)} blocks"
     x = conform.to_shape(x, [product(counts)], why)
