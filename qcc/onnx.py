@@ -41,13 +41,12 @@ class NodeArg:
     def of(item: onnx.ValueInfoProto) -> "NodeArg":
         tensor = item.type.tensor_type
         element = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
-        shape = [
-            axis.dim_value
-            if axis.HasField("dim_value") and axis.dim_value >= 0
-            else axis.dim_param or None
-            for axis in tensor.shape.dim
-        ]
-        return NodeArg(item.name, f"tensor({element})", shape)
+        return NodeArg(item.name, f"tensor({element})", list(map(_size_of, tensor.shape.dim)))
+
+
+def _size_of(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    is_fixed = axis.HasField("dim_value") and axis.dim_value >= 0
+    return axis.dim_value if is_fixed else axis.dim_param or None
 
 
 @dataclass(frozen=True)

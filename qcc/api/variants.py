@@ -51,19 +51,18 @@ class Variants:
         self, given: Sequence[Any], out: Any, aliases: Aliases, refusal: InvalidValue | None
     ) -> Any:
         """Tries those that there are. One that takes the call's sizes and still refuses it has met
-        a size from data, unless it allows for those already."""
+        a size from data. That is final if it allows for those, or may have written an input."""
         shapes = tuple(np.shape(array) for array in given[: len(self._signature.inputs)])
         is_late = refusal is not None and _takes(self._signature, given)
         for occasion, program in (tried := self._programs).items():
-            if occasion.aliases != aliases:
-                continue
             try:
-                return program.call_flat(given, out)
+                if occasion.aliases == aliases:
+                    return program.call_flat(given, out)
             except InvalidValue as error:
-                if (takes := _takes(program.signature, given)) or not refusal:
-                    refusal, is_late = error, is_late or takes
-                if takes and occasion.broadcasts_late:
-                    raise
+                if _takes(program.signature, given):
+                    if occasion.broadcasts_late or aliases:
+                        raise
+                    refusal, is_late = error, True
         if refusal and not _may_help(refusal):
             raise refusal
         occasion = Occasion(shapes, is_late, aliases)
@@ -71,8 +70,8 @@ class Variants:
             if occasion not in self._programs:
                 program = self._compiled(occasion, given, refusal)
                 self._programs = {occasion: program} | self._programs
-            elif occasion in tried and refusal:
-                raise refusal
+            elif occasion in tried:
+                _bind(tried[occasion].signature, given)  # which refuses its other sizes
         return self._call(given, out, aliases, refusal)
 
     def _compiled(self, occasion: Occasion, given: Sequence[Any], refusal: Error | None) -> Any:

@@ -59,9 +59,8 @@ def of_object(source: Any, options: ImportOptions) -> GraphSource:
     graph = _importer().translate(proto, {}, None, options)
     is_static = not graph.binders and all(node.is_static for node in graph.inputs.values())
     updates_cache = any(node.op_type == "GroupQueryAttention" for node in proto.graph.node)
-    if (is_static and not updates_cache) or sum(
-        w.array.nbytes for w in graph.weights
-    ) > _LARGEST_COPY:
+    size = sum(weight.array.nbytes for weight in graph.weights)
+    if (is_static and not updates_cache) or size > _LARGEST_COPY:
         return GraphSource(graph)
     return _ModelObject(graph, proto.SerializeToString(), options)
 

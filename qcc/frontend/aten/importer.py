@@ -142,9 +142,8 @@ class Importer:
         given, named = fx.map_arg((node.args, node.kwargs), fake_of)
         if node.target is ASSERT:
             guard = expression(given[0])
-            return self.symbols.require(
-                guard, f"the model asserts that {self.symbols.shown(guard)}"
-            )
+            why = f"the model asserts that {self.symbols.shown(guard)}"
+            return self.symbols.require(guard, why)
         if not isinstance(node.target, OpOverload):
             if not (lower := control.LOWERINGS.get(operator_name(node))):
                 raise InvalidValue("it is no ATen operator")
@@ -161,10 +160,8 @@ class Importer:
     def _nested(self, module: fx.GraphModule, given: Sequence[Any]) -> list[Any]:
         """Lowers a branch or a body. What is made or learned there means nothing outside it."""
         inner = Importer(self.fast)
-        inner.symbols.known, inner.symbols.floats = (
-            dict(self.symbols.known),
-            dict(self.symbols.floats),
-        )
+        inner.symbols.known |= self.symbols.known
+        inner.symbols.floats |= self.symbols.floats
         inner.names, nodes = self.names, module.graph.nodes
         for node, value in zip(module.graph.find_nodes(op="placeholder"), given, strict=True):
             inner.values[node] = inner.fitted(control.as_node(value), fake_of(node))
@@ -227,10 +224,8 @@ class Importer:
         fakes = [*given, *(named.get(a.name, a.default_value) for a in declared[len(given) :])]
         values = {a.name: self._argument(f, known) for a, f in zip(declared, fakes, strict=True)}
         operation = Operation(op._opname, values, fakes, result, self.symbols, self.fast)
-        is_sized = isinstance(result, torch.Tensor) and not any(
-            map(self.symbols.is_new, result.shape)
-        )
-        if is_sized and 0 in operation.shape:
+        is_tensor = isinstance(result, torch.Tensor)
+        if is_tensor and not operation.binds_sizes and 0 in operation.shape:
             return self.fitted(None, result)
         return self.fitted(lowering(operation), result)
 

@@ -73,6 +73,11 @@ class Operation:
         return self.symbols.shape(self._first)
 
     @property
+    def binds_sizes(self) -> bool:
+        """Whether PyTorch has left a size of the result to the data."""
+        return any(map(self.symbols.is_new, self._first.shape))
+
+    @property
     def x(self) -> Node:
         """The first argument. PyTorch lets a scalar have an axis 0, so here it is a vector."""
         return self[0] if self[0].shape else views.reshaped(self[0], [ONE])

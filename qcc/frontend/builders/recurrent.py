@@ -25,6 +25,10 @@ sigmoid, tanh = partial(apply, "sigmoid"), partial(apply, "tanh")
 _add, _times = partial(apply, "add"), partial(apply, "mul")
 
 
+def relu(x: Node) -> Node:
+    return call(np.maximum, x, 0)
+
+
 @dataclass(frozen=True)
 class Plain:
     recur: Function

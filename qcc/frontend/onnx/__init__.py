@@ -75,10 +75,8 @@ def _graph(model: Model, inputs: Inputs) -> Graph:
 
 def _update(inputs: Inputs, number: int, result: Node) -> tuple[str, Node]:
     name, node = list(inputs.nodes.items())[number]
-    why = (
-        f"out: a result has the type of {name!r} if it is written there, and this is {result.dtype}"
-    )
-    why += shapes.show(result.shape)
+    shown = f"{result.dtype}{shapes.show(result.shape)}"
+    why = f"out: a result of {shown} cannot be written over the input {name!r}"
     if len(result.shape) == len(node.shape):
         result = conform.to_shape(result, node.shape, why)
     if result.memory != node.memory:

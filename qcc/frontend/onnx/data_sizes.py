@@ -51,9 +51,8 @@ def _moved(node: Node, parts: list[Array]) -> Array:
     """Runs the op on the sizes' positions in one list."""
     pool, on_positions = np.concatenate([part.ravel() for part in parts]), copy(node)
     starts = np.cumsum([0, *(part.size for part in parts)])
-    places = (
-        start + np.arange(p.size).reshape(p.shape) for start, p in zip(starts, parts, strict=False)
-    )
+    pairs = zip(starts, parts, strict=False)
+    places = (start + np.arange(part.size).reshape(part.shape) for start, part in pairs)
     on_positions.operands, on_positions.dtype = tuple(map(constant, places)), I64
     on_positions.serial = max(operand.serial for operand in on_positions.operands) + 1
     return np.asarray(pool[eager.compute(on_positions)], object)

@@ -54,12 +54,9 @@ def _key(op: Operation) -> tuple[Any, ...]:
 @operator("slice.Tensor select.int")
 def subscript(op: Operation) -> Node:
     x, start = op[0], as_expr(op.get("start", 0))
-    is_from_data = any(map(op.symbols.is_new, op.result.shape))
-    if (
-        is_from_data
-        or op.name == "select"
-        or not any(size.variables for size in (start, *x.shape, *op.shape))
-    ):
+    if op.name == "select" or op.binds_sizes:
+        return slicing.index(x, _key(op))
+    if not any(size.variables for size in (start, *x.shape, *op.shape)):
         return slicing.index(x, _key(op))
     # PyTorch has worked out the length, and guards what that rests on.
     size, known = x.shape[op.axis], solver()

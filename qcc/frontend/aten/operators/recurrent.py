@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from qcc.frontend.aten.operation import Declined, Operation, converted, operator
 from qcc.frontend.builders import arranging, layers, quantization, recurrent, slicing, views
-from qcc.frontend.builders.arithmetic import apply, call
+from qcc.frontend.builders.arithmetic import apply
 from qcc.frontend.graph import Node
 
 
@@ -22,9 +20,7 @@ def _cell(kind: str, recur: recurrent.Function, projection: Sequence[Node]) -> r
         return recurrent.Lstm(recur, "ifgo", projection=project)
     if kind == "gru":
         return recurrent.Gru(recur, "rzn")
-    return recurrent.Plain(
-        recur, recurrent.tanh if "tanh" in kind else lambda x: call(np.maximum, x, 0)
-    )
+    return recurrent.Plain(recur, recurrent.tanh if "tanh" in kind else recurrent.relu)
 
 
 @operator("lstm.input gru.input rnn_tanh.input rnn_relu.input qcc_aten::recurrent")

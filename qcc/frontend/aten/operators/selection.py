@@ -47,12 +47,8 @@ def masked_select(op: Operation) -> Node:
 @operator("_unique2.default")
 def unique(op: Operation) -> tuple[Node | None, ...]:
     values, _, inverse, counts = selection.distinct(views.reshape(op[0], -1), 0, equal_nan=False)
-    inverse = views.reshaped(inverse, op[0].shape)
-    return (
-        values,
-        inverse if op["return_inverse"] else None,
-        counts if op["return_counts"] else None,
-    )
+    inverse = views.reshaped(inverse, op[0].shape) if op["return_inverse"] else None
+    return values, inverse, counts if op["return_counts"] else None
 
 
 @operator("repeat_interleave.Tensor")
@@ -68,11 +64,8 @@ def counted(op: Operation) -> Node:
 @operator("histc.default")
 def histogram(op: Operation) -> Node:
     low, high, bins = op["min"], op["max"], as_expr(op["bins"])
-    if not (
-        isinstance(low, int | float)
-        and isinstance(high, int | float)
-        and -np.inf < low < high < np.inf
-    ):
+    is_fixed = all(isinstance(end, int | float) for end in (low, high))
+    if not (is_fixed and -np.inf < low < high < np.inf):
         raise Declined("qcc takes a fixed range")
     x = Term(cast(views.reshape(op[0], -1), op.math_dtype if op[0].dtype.kind == "f" else F64))
     scaled = (x - low) * cast(dim(bins), x.node.dtype) / (high - low)
@@ -93,9 +86,8 @@ def embedding_bag(op: Operation) -> tuple[Node]:
     (length,), starts = indices.shape, Term(offsets)
     is_sound = Term(checks.within(offsets, 0, length))[1:] & (starts[:-1] <= starts[1:])
     offsets = checks.checked(offsets, is_sound.node, "the offsets must rise, within the indices")
-    offsets = checks.checked(
-        offsets, call(np.equal, starts[:1].node, 0), "the first offset must be 0"
-    )
+    is_first_zero = call(np.equal, starts[:1].node, 0)
+    offsets = checks.checked(offsets, is_first_zero, "the first offset must be 0")
     marks = slicing.window(_counts(offsets, length + 1), 0, ZERO, length)
     bags = call(np.subtract, ordering.scan("sum", marks, 0), 1)
     if (padding := op.get("padding_idx", -1)) >= 0:

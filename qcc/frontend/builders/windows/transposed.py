@@ -44,17 +44,14 @@ class _Line(NamedTuple):
     @property
     def strides(self) -> tuple[int, Expr]:
         """The first that the result reaches into, and their count."""
-        first, beyond = (
-            self.before // self.stride,
-            math.ceil((self.before + self.added) / self.stride),
-        )
+        first = self.before // self.stride
+        beyond = math.ceil((self.before + self.added) / self.stride)
         return first, self.length + beyond - first
 
     def phases(self) -> list[_Phases]:
         def taps_of(phase: int) -> list[int]:
-            return [
-                k for k in reversed(range(self.taps)) if k * self.dilation % self.stride == phase
-            ]
+            taps = reversed(range(self.taps))
+            return [k for k in taps if k * self.dilation % self.stride == phase]
 
         def lags_of(taps: list[int]) -> tuple[int, ...]:
             return tuple(k * self.dilation // self.stride for k in taps)
@@ -104,9 +101,8 @@ class _Convolutions:
     def joined(self, chosen: tuple[_Phases, ...]) -> Node:
         rank = len(self._lines)
         if len(chosen) == rank:
-            return (
-                self._convolved(chosen) if all(own.lags for own in chosen) else self._biases(chosen)
-            )
+            has_taps = all(own.lags for own in chosen)
+            return self._convolved(chosen) if has_taps else self._biases(chosen)
         parts = [self.joined((*chosen, own)) for own in self._lines[len(chosen)].phases()]
         return layers.concat(parts, 1 + rank + len(chosen)) if parts[1:] else parts[0]
 
@@ -120,9 +116,8 @@ class _Convolutions:
     def _convolved(self, chosen: Sequence[_Phases]) -> Node:
         given, groups, counts = self._given, self._groups, [len(own.taps) for own in chosen]
         axes, skipped = zip(*map(_Line.axis, self._lines, chosen), strict=True)
-        zero, bias = (
-            self._repeated(own, math.prod(counts)) for own in (given.w_zero_point, given.bias)
-        )
+        by_channel = given.w_zero_point, given.bias
+        zero, bias = (self._repeated(own, math.prod(counts)) for own in by_channel)
         operands = Operands(given.x, self._weights(chosen), given.x_zero_point, zero, bias)
         result = views.move_axis(convolution.along(operands, axes, groups), 1, -1)
         for number, (line, start) in enumerate(zip(self._lines, skipped, strict=True), 1):

@@ -88,9 +88,8 @@ def matmul_by_table(op: Operation) -> Node:
     """Blocks run on from one row to the next, and a byte's first code is its high half."""
     op.ignore("training_mode")
     k, n, block = map(op.attribute, ("K", "N", "block_size"))
-    halves = Field(
-        packed(0, 4, 2)[::-1], "float32", _NF4 if op.choice("quant_type", 1, 0) else _FP4
-    )
+    table = _NF4 if op.choice("quant_type", 1, 0) else _FP4
+    halves = Field(packed(0, 4, 2)[::-1], "float32", table)
     values = views.reshape(halves.decode(views.reshape(op[1], (-1, 1))), -1)
     values = slicing.index(values, slice(n * k))
     scales = quantization.repeated(views.reshape(op[2], -1), "absmax", values.shape, 0, block)

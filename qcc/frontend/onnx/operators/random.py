@@ -41,11 +41,8 @@ def uniform(op: Operation) -> Node:
 
 @operator("RandomNormal", "RandomNormalLike")
 def normal(op: Operation) -> Node:
-    (shape, dtype), mean, scale = (
-        _result_type(op),
-        op.attribute("mean", 0),
-        op.attribute("scale", 1),
-    )
+    shape, dtype = _result_type(op)
+    mean, scale = op.attribute("mean", 0), op.attribute("scale", 1)
     return cast((Term(random.normal(_key(op), shape, dtype)) * scale + mean).node, dtype)
 
 

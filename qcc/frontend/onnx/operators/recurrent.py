@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
 from qcc.frontend.builders import (
     arithmetic,
     arranging,
@@ -14,7 +12,7 @@ from qcc.frontend.builders import (
     slicing,
     views,
 )
-from qcc.frontend.builders.arithmetic import apply, call, cast, where
+from qcc.frontend.builders.arithmetic import apply, cast, where
 from qcc.frontend.builders.functions.formula import Term
 from qcc.frontend.builders.recurrent import Cell, Function
 from qcc.frontend.graph import Node
@@ -31,7 +29,7 @@ _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, T
 """Whether each goes backward."""
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
     "Sigmoid": (recurrent.sigmoid, {}), "Tanh": (recurrent.tanh, {}),
-    "Relu": (lambda x: call(np.maximum, x, 0), {}),
+    "Relu": (recurrent.relu, {}),
     "Affine": (lambda x, a, b: (Term(x) * a + b).node, {"alpha": 1, "beta": 0}),
     "ScaledTanh": (lambda x, a, b: ((Term(x) * b).apply("tanh") * a).node, {"alpha": 1, "beta": 1}),
     **{name: FORMULAS[name] for name in
@@ -83,17 +81,15 @@ class _Layer:
         given = self._time_first(given) if number in (_HIDDEN, _CELL) else given
         why = f"{self.op.proto.input[number]!r} must have the shape {shapes.show(wanted)}"
         why += f", got {shapes.show(given.shape)}"
-        if (
-            len(given.shape) != len(wanted)
-            or (x := conform.to_shape(given, wanted, why)).shape != wanted
-        ):
+        given = conform.to_shape(given, wanted, why) if len(given.shape) == len(wanted) else given
+        if given.shape != wanted:
             raise InvalidValue(why)
-        return slicing.index(x, direction)
+        return slicing.index(given, direction)
 
     def optional(self, number: int, direction: int, *shape: Expr) -> Node | None:
-        return (
-            cast(self.part(number, direction, *shape), self.dtype) if self.op.has(number) else None
-        )
+        if not self.op.has(number):
+            return None
+        return cast(self.part(number, direction, *shape), self.dtype)
 
     def product(self, number: int, direction: int, gates: slice = slice(None)) -> Function:
         """Returns the multiplication by W or by R, for some of the gates."""
@@ -101,13 +97,10 @@ class _Layer:
         if self._is_quantized:
             first = _W_SCALE + 2 * (number - _W)
             scale, zero = (slicing.index(self.op[first + n], direction) for n in (0, 1))
-            return partial(
-                _quantized_product, self.part(number, direction, rows, width), scale, zero
-            )
-        start, stop, _ = gates.indices(self._gates)
-        matrix = slicing.index(
-            self.part(number, direction, width, rows), slice(start * self.size, stop * self.size)
-        )
+            codes = self.part(number, direction, rows, width)
+            return partial(_quantized_product, codes, scale, zero)
+        start, stop = (self.size * end for end in gates.indices(self._gates)[:2])
+        matrix = slicing.index(self.part(number, direction, width, rows), slice(start, stop))
         matrix = cast(views.transpose(matrix), self.dtype, lazily=True)
         return lambda x: quantization.matmul(x, matrix, 0, 0)
 
@@ -126,19 +119,15 @@ class _Layer:
         for direction, (cell, biases) in enumerate(cells):
             xs = self.product(_W, direction)(self.x)
             xs = apply("add", xs, apply("add", *biases)) if biases else xs
-            state = [
-                self.optional(number, direction, batch, self.size) or zeros for number in states
-            ]
+            state = [self.optional(n, direction, batch, self.size) or zeros for n in states]
             ys, last = recurrent.over_time(cell, xs, state, self.directions[direction], lengths)
             if lengths:  # as in ONNX Runtime
                 last = [where(views.expand_dims(lengths, 1), own, 0) for own in last]
             results.append([ys, *last])
-        ys, *last = (
-            cast(arranging.stack(own, -3), op[_X].dtype) for own in zip(*results, strict=True)
-        )
-        return views.move_axis(ys, 2, 0) if self.is_batch_first else ys, *map(
-            self._time_first, last
-        )
+        stacks = (arranging.stack(own, -3) for own in zip(*results, strict=True))
+        ys, *last = (cast(stack, op[_X].dtype) for stack in stacks)
+        ys = views.move_axis(ys, 2, 0) if self.is_batch_first else ys
+        return ys, *map(self._time_first, last)
 
 
 def _quantized_product(matrix: Node, scale: Node, zero: Node, x: Node) -> Node:

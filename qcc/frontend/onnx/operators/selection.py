@@ -75,22 +75,16 @@ def suppress(op: Operation) -> Node:
     (a, b, c, d), scores = _coordinates(op[0], 3), op[1]
     if len(scores.shape) != 3:
         raise InvalidValue(f"scores are (batch, classes, boxes), got {shapes.show(scores.shape)}")
-    shape = a.node.shape[0], scores.shape[1], a.node.shape[1]
-    if (
-        scores := conform.to_shape(scores, shape, why := "it takes a score for each box")
-    ).shape != shape:
+    shape, why = (a.node.shape[0], scores.shape[1], a.node.shape[1]), "each box needs a score"
+    if (scores := conform.to_shape(scores, shape, why)).shape != shape:
         raise InvalidValue(why)
+    pairs = (a, c), (b, d)
     if op.choice("center_point_box", 0, 1):
-        sides = [
-            Interval(middle - size / 2, middle + size / 2) for middle, size in ((a, c), (b, d))
-        ]
+        sides = [Interval(middle - size / 2, middle + size / 2) for middle, size in pairs]
     else:
-        sides = [
-            Interval(p.apply("minimum", q), p.apply("maximum", q)) for p, q in ((a, c), (b, d))
-        ]
-    most, threshold = (
-        views.reshape(op.optional(n) or cast(0, t), ()) for n, t in ((2, I64), (3, F32))
-    )
+        sides = [Interval(p.apply("minimum", q), p.apply("maximum", q)) for p, q in pairs]
+    most = views.reshape(op.optional(2) or cast(0, I64), ())
+    threshold = views.reshape(op.optional(3) or cast(0, F32), ())
     is_share = ((Term(threshold) >= 0) & (Term(threshold) <= 1)).node
     most = checks.checked(most, is_share, "iou_threshold must be from 0 to 1")
     is_candidate = views.broadcast_to(cast(1, BOOL), shape)
@@ -111,14 +105,10 @@ def align_regions(op: Operation) -> Node:
         regions = [Interval(low - 0.5, high - 0.5) for low, high in ends]
     else:
         regions = [Interval(low, low + (high - low).apply("maximum", 1)) for low, high in ends]
-    images = conform.to_shape(
-        cast(op[2], I64), op[1].shape[:1], "it takes an image for each region"
-    )
-    images = checks.checked(
-        images, checks.within(images, 0, x.shape[0] - 1), "a batch index is out of range"
-    )
+    images = conform.to_shape(cast(op[2], I64), op[1].shape[:1], "each region needs an image")
+    is_image = checks.within(images, 0, x.shape[0] - 1)
+    images = checks.checked(images, is_image, "a batch index is out of range")
     bins = [op.attribute(f"output_{name}", 1) for name in ("height", "width")]
     samples, kind = max(op.attribute("sampling_ratio", 0), 0), op.choice("mode", "avg", "max")
-    return cast(
-        detection.aligned_regions(cast(x, dtype), images, regions, bins, samples, kind), x.dtype
-    )
+    pooled = detection.aligned_regions(cast(x, dtype), images, regions, bins, samples, kind)
+    return cast(pooled, x.dtype)

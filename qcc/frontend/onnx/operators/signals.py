@@ -33,9 +33,8 @@ def _basis(given: int, parts: int, length: int, onesided: bool, inverse: bool) -
     waves = waves / length if inverse else waves.conj()
     basis = np.stack([waves, 1j * waves][:parts], 1)
     if onesided and inverse:
-        return (np.real(basis) * np.where(2 * np.arange(given) % length, 2, 1)[:, None, None])[
-            ..., None
-        ]
+        repeats = np.where(2 * np.arange(given) % length, 2, 1)
+        return np.real(basis)[..., None] * repeats[:, None, None, None]
     return basis[..., None].view(F64)
 
 
