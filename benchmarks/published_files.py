@@ -138,6 +138,7 @@ def _speedup(path, inputs, threads, programs):
         else np.nan
         for x in results
     ]
+    assert all(np.isfinite(x).all() for x in results)
     theirs, *ours = race(dict(enumerate(calls)), rounds=3, rest=0.06 * (threads > 1)).values()
     return errors, [theirs / seconds for seconds in ours], theirs
 

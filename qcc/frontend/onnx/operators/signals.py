@@ -27,10 +27,8 @@ def _basis(given: int, parts: int, length: int, onesided: bool, inverse: bool) -
     other too, so its inverse is real."""
     count = length // 2 + 1 if onesided and not inverse else length
     turns = np.outer(np.arange(given), np.arange(count)) % length / length
-    waves = np.exp(2j * np.pi * turns)
-    # A real bin must have an imaginary part of 0, or its phase could be either end of the range.
-    waves = np.where(4 * turns % 1, waves, waves.round())
-    waves = waves / length if inverse else waves.conj()
+    # The basis keeps its rounding errors. With exact zeros, an empty bin's phase would be 0 / 0.
+    waves = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
     basis = np.stack([waves, 1j * waves][:parts], 1)
     if onesided and inverse:
         repeats = np.where(2 * np.arange(given) % length, 2, 1)
