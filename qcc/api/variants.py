@@ -5,7 +5,7 @@ is imported again for one such call, and has conditions that say which other cal
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,9 @@ from qcc.compiler.recipe import Recipe
 from qcc.frontend.import_options import Occasion
 from qcc.frontend.model_file import Importable
 from qcc.runtime.arguments import listed, returned
-from qcc.runtime.signature import Signature
+from qcc.runtime.signature import IF_FIXED, Signature, SizesDiffer
 from qcc.support.errors import Error, InvalidValue
 
-_CAUSES = "broadcast", "fixed by sizes="
-"""A refusal that says neither is the caller's mistake, for which nothing is imported."""
 Aliases = tuple[tuple[int, int], ...]
 
 
@@ -37,42 +35,52 @@ class Variants:
         return tuple((number, places[id(own)]) for number, own in outputs if id(own) in places)
 
     def in_place(self, given: Sequence[Any], out: Any, aliases: Aliases) -> Any:
+        """A call that fails is not tried again, since it may have written an input."""
         outputs, written = listed(out, len(self._signature.results)), dict(aliases)
         others = tuple(own for number, own in enumerate(outputs) if number not in written)
-        self._call(given, others or None, aliases, None)
+        occasion = Occasion(self._shapes(given), False, aliases)
+        program = next(self._fitting(given, aliases), None) or self._made(occasion, given)
+        program.call_flat(given, others or None)
         return returned(outputs)
 
     def after(self, refusal: InvalidValue, given: Sequence[Any], out: Any) -> Any:
+        """Tries each variant that takes the call's sizes, and then up to two new ones. Where a
+        program that takes them refuses the call, it has met a size from data."""
         if not _may_help(refusal):
             raise refusal
-        return self._call(given, out, (), refusal)
-
-    def _call(
-        self, given: Sequence[Any], out: Any, aliases: Aliases, refusal: InvalidValue | None
-    ) -> Any:
-        """Tries those that there are. One that takes the call's sizes and still refuses it has met
-        a size from data. That is final if it allows for those, or may have written an input."""
-        shapes = tuple(np.shape(array) for array in given[: len(self._signature.inputs)])
-        is_late = refusal is not None and _takes(self._signature, given)
-        for occasion, program in (tried := self._programs).items():
+        has_met_data, final = _takes(self._signature, given), None
+        for program in self._fitting(given, ()):
             try:
-                if occasion.aliases == aliases:
-                    return program.call_flat(given, out)
+                return program.call_flat(given, out)
             except InvalidValue as error:
-                if _takes(program.signature, given):
-                    if occasion.broadcasts_late or aliases:
-                        raise
-                    refusal, is_late = error, True
-        if refusal and not _may_help(refusal):
-            raise refusal
-        occasion = Occasion(shapes, is_late, aliases)
+                final = final if _may_help(error) else error
+                refusal, has_met_data = error, True
+        if final:
+            raise final
+        for is_late in (True,) if has_met_data else (False, True):
+            try:
+                program = self._made(Occasion(self._shapes(given), is_late), given, refusal)
+                return program.call_flat(given, out)
+            except InvalidValue as error:
+                if error is refusal or not _may_help(error):
+                    raise
+                refusal = error
+        raise refusal
+
+    def _shapes(self, given: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
+        return tuple(np.shape(array) for array in given[: len(self._signature.inputs)])
+
+    def _fitting(self, given: Sequence[Any], aliases: Aliases) -> Iterator[Any]:
+        for occasion, program in self._programs.items():
+            if occasion.aliases == aliases and _takes(program.signature, given):
+                yield program
+
+    def _made(self, occasion: Occasion, given: Sequence[Any], refusal: Error | None = None) -> Any:
         with self._lock:
             if occasion not in self._programs:
                 program = self._compiled(occasion, given, refusal)
-                self._programs = {occasion: program} | self._programs
-            elif occasion in tried:
-                _bind(tried[occasion].signature, given)  # which refuses its other sizes
-        return self._call(given, out, aliases, refusal)
+                self._programs = self._programs | {occasion: program}  # others may be reading it
+            return self._programs[occasion]
 
     def _compiled(self, occasion: Occasion, given: Sequence[Any], refusal: Error | None) -> Any:
         from qcc.dialects import module
@@ -101,4 +109,5 @@ def _takes(signature: Signature, given: Sequence[Any]) -> bool:
 
 
 def _may_help(refusal: InvalidValue) -> bool:
-    return any(cause in str(refusal) for cause in _CAUSES)
+    """Any other refusal is the caller's mistake, for which nothing is imported."""
+    return isinstance(refusal, SizesDiffer) or IF_FIXED in str(refusal)

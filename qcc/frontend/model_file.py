@@ -54,13 +54,14 @@ class _ModelObject(GraphSource, Importable):
 
 
 def of_object(source: Any, options: ImportOptions) -> GraphSource:
-    """A model that has run-time sizes is copied, since a later call may need it."""
+    """The model is copied, if a later call may need a second program."""
     proto = getattr(source, "model_proto", source)
     graph = _importer().translate(proto, {}, None, options)
     is_static = not graph.binders and all(node.is_static for node in graph.inputs.values())
-    updates_cache = any(node.op_type == "GroupQueryAttention" for node in proto.graph.node)
+    types = {node.memory for node in graph.inputs.values()}
+    may_stay_in_place = any(node.memory in types for node in graph.results)
     size = sum(weight.array.nbytes for weight in graph.weights)
-    if (is_static and not updates_cache) or size > _LARGEST_COPY:
+    if (is_static and not may_stay_in_place) or size > _LARGEST_COPY:
         return GraphSource(graph)
     return _ModelObject(graph, proto.SerializeToString(), options)
 
@@ -99,8 +100,14 @@ class ModelFile(Importable):
         self._digest = hashed.digest()
 
     def with_options(self, options: ImportOptions) -> "ModelFile":
+        """The weights that lie in other files are read again, and must be as they were."""
+        if self._has_external_data and self._anew(self.options).digest() != self.digest():
+            raise InvalidFile(f"{self.path}: its weights have changed since it was compiled")
+        return self._anew(options)
+
+    def _anew(self, options: ImportOptions) -> "ModelFile":
         other = copy(self)
-        other.options, other._imported = options, None
+        other.path, other.options, other._imported = self._absolute, options, None
         vars(other).pop("structure", None)
         return other
 

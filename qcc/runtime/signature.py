@@ -22,13 +22,21 @@ from qcc.symbolic.shapes import Shape
 from qcc.symbolic.smallest_sizes import smallest_sizes
 from qcc.symbolic.solver import Requirement, magnitude
 
-_NO_BROADCAST = " (a size of 1 broadcasts only if it is fixed when compiling, by sizes= or a Spec)"
+IF_FIXED = (
+    "only if the sizes are fixed, by sizes= or a Spec, or if a second program can be compiled"
+)
+"""It ends each refusal that an ONNX model's second program may mend, and marks it as one."""
+NO_BROADCAST = f"; a run-time size of 1 broadcasts {IF_FIXED}"
 MAX_MAGNITUDE = 2**62
 ENDLESS = 2**40
 """As the end of a slice, this is beyond any axis, and arithmetic on it does not overflow."""
 SEED = "random_seed"
 """A last size argument of this name seeds random numbers. By default each call has a fresh one."""
 SIZE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class SizesDiffer(InvalidValue):
+    """Two axes that have one name have different sizes."""
 
 
 @dataclass(frozen=True, init=False)
@@ -286,11 +294,11 @@ class Signature:
                     name = str(var.key)
                     origins.setdefault(name, f"axis {axis} of '{parameter.name}'")
                     if sizes.setdefault(name, actual) != actual:
-                        hint = _NO_BROADCAST * (1 in (actual, sizes[name]))
+                        hint = NO_BROADCAST * (1 in (actual, sizes[name]))
                         origin = f"{name} is {sizes[name]}, from {origins[name]}"
-                        raise InvalidValue(f"{problem}: {origin}{hint}")
+                        raise SizesDiffer(f"{problem}: {origin}{hint}")
                 elif wanted != actual:
-                    raise InvalidValue(problem + _NO_BROADCAST * (actual == 1))
+                    raise InvalidValue(problem + NO_BROADCAST * (actual == 1))
         self.check(sizes)
         return sizes
 

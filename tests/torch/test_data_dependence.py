@@ -37,6 +37,7 @@ def loop(x, table):
 def masks(x, table):
     rows, y = x[x[:, 0] > 0], x.clone()
     y[x > 0] = x[x > 0].sqrt()
+    y = y.masked_scatter(x < -1, x * 2) + (x > 0).long().unique(dim=0).sum()
     return rows @ table.T, y, x.gt(0.5).nonzero(), x.masked_select(x[:, :1] < 0).sum()
 
 
@@ -67,10 +68,11 @@ def test_one_program_serves_any_data(function, way):
 def test_an_item_becomes_a_size():
     def head(x, table):
         torch._check((count := x.gt(0).sum().item()) <= 9)
-        return table[:count] * x.max().item()
+        return table[:count] * x.max().item(), table[-count:]
 
     program = qcc.compile(module := Of(head), qcc.Spec(("n", 4), "float32"))
-    assert_same(program(x := torch.randn(2, 4)), module(x).detach())
+    with torch.no_grad():
+        assert_same(program(x := torch.randn(2, 4)), module(x))
     with pytest.raises(qcc.Error, match="the model asserts"):
         program(torch.ones(3, 4))
 
@@ -89,6 +91,14 @@ def test_a_recurrent_layer_takes_any_length(kind, options):
     program = qcc.compile(layer, qcc.Spec(("a", "b", 5), "float32"))
     for x in torch.randn(9, 2, 5), torch.randn(1, 1, 5), torch.randn(3, 40, 5):
         assert_same(program(x), layer(x))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+@torch.no_grad()
+def test_a_cell(kind):
+    cell, x, hidden = kind(5, 7), torch.randn(3, 5), torch.randn(3, 7)
+    state = (hidden, -hidden) if kind is nn.LSTMCell else hidden
+    assert_same(qcc.compile(cell, x, state)(x, state), cell(x, state))
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "deepseek_v3"])

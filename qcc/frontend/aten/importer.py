@@ -106,6 +106,8 @@ class Importer:
         self.values: dict[fx.Node, Any] = {}
         self.refused: dict[fx.Node, str] = {}
         self._made: dict[Hashable, Any] = {}
+        self._of_memory: set[Any] = set()
+        """The symbols from data that stand for strides and offsets, which qcc's tensors lack."""
 
     def define_constant(self, node: fx.Node, tensor: torch.Tensor, name: str | None) -> None:
         self.values[node] = value = weights.narrowed(tensors.copied(tensor))
@@ -119,6 +121,8 @@ class Importer:
             try:
                 with recording(lambda made, line=line: setattr(made, "line", line)):
                     self.values[node] = self._lowered(node)
+                bound = node.meta.get("unbacked_bindings") or ()
+                self._of_memory.update(filter(self.symbols.is_new, bound))
             except Error as error:
                 restore()
                 self.refused[node] = str(error)
@@ -142,6 +146,8 @@ class Importer:
         given, named = fx.map_arg((node.args, node.kwargs), fake_of)
         if node.target is ASSERT:
             guard = expression(given[0])
+            if guard.free_symbols & self._of_memory:
+                return None
             why = f"the model asserts that {self.symbols.shown(guard)}"
             return self.symbols.require(guard, why)
         if not isinstance(node.target, OpOverload):

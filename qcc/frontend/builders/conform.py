@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from functools import reduce
 
 from qcc.frontend.graph import Node, solver
+from qcc.runtime.signature import NO_BROADCAST
 from qcc.symbolic import shapes
 from qcc.symbolic.expr import ONE, ZERO, Call, Expr
 from qcc.symbolic.indexing import telescoped
 from qcc.symbolic.shapes import Shape
 
 _LONG = 8
-_HINT = "; a run-time size of 1 does not broadcast, unless it is fixed by sizes= or in its Spec"
 
 
 def respelled(node: Node, shape: Shape, steps: Sequence[Expr] | None = None) -> Node:
@@ -55,8 +55,16 @@ def _is_one_here(size: Expr) -> bool:
     return bool(size.variables) and solver().example_of(size) == 1
 
 
+def with_ones(node: Node) -> Node:
+    """Fixes each such size of a node."""
+    why = "this program is for a size of 1 there"
+    return respelled(
+        node, tuple(equated(ONE, s, why) if _is_one_here(s) else s for s in node.shape)
+    )
+
+
 def _may_be_one(size: Expr) -> bool:
-    return solver().broadcasts_late and solver().is_late(size)
+    return solver().broadcasts_late and bool(size.variables) and solver().example_of(size) is None
 
 
 def _wider(first: Expr, second: Expr) -> Expr:
@@ -88,7 +96,7 @@ def _likely_cause(first: Expr, second: Expr) -> str:
         if isinstance(call, Call) and call.op == "min" and asked in (call.left, call.right):
             whole = call.right if asked == call.left else call.left
             return f"; a slice of {asked} elements must fit an axis of size {whole}"
-    return _HINT
+    return NO_BROADCAST
 
 
 def for_broadcast(node: Node, target: Shape, why: str, skipped: int = 0) -> Node:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from qcc.frontend.builders import conform
+from qcc.frontend.builders import assignment, conform
 from qcc.frontend.graph import Graph, Node, solving
 from qcc.frontend.import_options import ImportOptions
 from qcc.frontend.onnx.inputs import Inputs, NeedsSizes
@@ -81,4 +81,4 @@ def _update(inputs: Inputs, number: int, result: Node) -> tuple[str, Node]:
         result = conform.to_shape(result, node.shape, why)
     if result.memory != node.memory:
         raise InvalidValue(why)
-    return name, result
+    return name, assignment.replaced(node, result)

@@ -14,6 +14,7 @@ from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx.choices import chosen
 from qcc.frontend.onnx.operation import Operation, Results
 from qcc.frontend.onnx.values import Sizes, Value, as_node, settled, sizes_of
+from qcc.runtime.signature import IF_FIXED
 from qcc.support.errors import Contradiction, Error, InvalidIndex, InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL, I64
@@ -98,7 +99,7 @@ def _only_one_side(sides: Sequence[_Side], problem: str, run: Run) -> Results:
     usual = {str(var.key): _USUAL_SIZE for var in guard.variables}
     is_usual = guard.at(usual | solver().examples) >= 0
     side = sides[0] if is_usual else sides[-1]
-    why = f"these sizes take its other branch, which needs them fixed by sizes= ({problem})"
+    why = f"these sizes take its other branch ({problem}), which works {IF_FIXED}"
     solver().require(side.guard, why)
     return tuple(run(side.name, []))
 

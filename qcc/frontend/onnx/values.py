@@ -52,7 +52,9 @@ def settled(sizes: Any, dtype: DType = I64) -> Value:
 
 def as_node(value: Value | None) -> Node:
     if not isinstance(value, Node | Sizes):
-        raise InvalidType("it must be a tensor. A sequence can be no model's or branch's result")
+        raise InvalidType(
+            "a sequence cannot stand for a tensor, nor be a model's or an If's result"
+        )
     if isinstance(value, Node):
         return value
     if value.node:

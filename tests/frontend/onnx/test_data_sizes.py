@@ -180,6 +180,15 @@ def test_a_loop_appends_to_sequences(length, random):
     check(text.replace("[N", f"[{length}"), [(normal(random, 3, 2), [2, 0, 3])])
 
 
+def test_a_split_into_equal_parts_keeps_their_size(random):
+    def build(b, x):
+        ones = b.ConstantOfShape(b.Shape(x), value=helper.make_tensor("", 7, [1], [1]))
+        count = b.SequenceAt(b.SplitToSequence(x, ones), np.int64(1))
+        return b.Expand(1.0, b.Concat(count, np.int64([2]), axis=0))
+
+    agrees(build, [np.int64([1, 3])], [np.int64([4, 0, 2])])
+
+
 def test_a_sequence_is_mapped(random):
     floats = [helper.make_tensor_value_info(name, 1, None) for name in "ab"]
     body = helper.make_graph([helper.make_node("Neg", ["a"], ["b"])], "f", floats[:1], floats[1:])

@@ -12,7 +12,7 @@ from tests.support.transformer import Builder
 def program():
     b = Builder(20)
     x, logits = b.input("x", "f4", ["n"]), np.float32([[np.log(3), -np.inf, 0, -np.inf]])
-    made = b.RandomUniformLike(x, low=2.0, high=4.0), b.RandomUniformLike(x, dtype=10)
+    made = b.RandomUniformLike(x, low=2.0, high=4.0), b.RandomUniformLike(x, dtype=10, low=0.5)
     made += b.RandomNormalLike(x, mean=1.0, scale=3.0), b.Bernoulli(x)
     return qcc.compile(b.model(*made, b.Multinomial(logits, sample_size=10_000)), threads=2)
 

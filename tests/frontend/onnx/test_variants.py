@@ -1,6 +1,9 @@
 """Calls that need a second program: a size of 1 that broadcasts, and a cache in place."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 
 import qcc
@@ -56,6 +59,50 @@ def test_an_exported_program_checks_a_size_from_data(tmp_path):
     qcc.compile(b.model(b.Mul(b.Compress(x, b.Greater(x, 0.0)), x))).save(tmp_path / "p.qcc")
     with pytest.raises(qcc.Error, match="do not broadcast"):
         qcc.load(tmp_path / "p.qcc")(np.float32([1, -2, 3]))
+
+
+def test_no_call_spoils_an_earlier_one():
+    first, second = (
+        (np.float32([1, 2, 3]), np.float32([3])),
+        (np.float32([1, 0, 0]), np.float32([3, 4])),
+    )
+    agrees(lambda b, x, y: b.Add(b.Compress(x, b.Greater(x, 0.0)), y), first, second, first, second)
+
+
+def test_axes_of_one_name_may_differ(random):
+    b = Builder(17)
+    x, y = (b.input(name, "f4", ["n", 2, 2]) for name in "xy")
+    joined, product = (
+        b.model(b.Concat(x, y, axis=0)),
+        b.model(b.Einsum(x, y, equation="...ij,...jk")),
+    )
+    for model, rows in (joined, 2), (product, 1):
+        feed = {"x": normal(random, rows, 2, 2), "y": normal(random, 4, 2, 2)}
+        assert_agrees(qcc.compile(model), model, feed)
+
+
+def test_a_second_program_has_the_first_ones_weights(here):
+    def save(value):
+        b = Builder(17)
+        x, y = b.input("x", "f4", ["n", 64]), b.input("y", "f4", ["m", 64])
+        Path("data").unlink(missing_ok=True)
+        model = b.model(b.MatMul(b.Add(x, y), np.full((64, 64), value, "f4")))
+        onnx.save(model, "m.onnx", save_as_external_data=True, location="data")
+
+    save(1)
+    programs, x = [qcc.compile("m.onnx") for _ in range(2)], np.ones((3, 64), "f4")
+    assert (programs[0](x, x[:1]) == 128).all()
+    save(5)
+    with pytest.raises(qcc.Error, match="have changed"):
+        programs[1](x, x[:1])
+
+
+@pytest.mark.parametrize("size", ["n", 40])
+def test_any_result_may_be_written_over_an_input(size, random):
+    b, x = Builder(17), normal(random, 40, 40)
+    given, expected = b.input("x", "f4", [size, size]), np.maximum(x.T, 0) + x
+    assert qcc.compile(b.model(b.Add(b.Relu(b.Transpose(given)), given)))(x, out=x) is x
+    np.testing.assert_array_equal(x, expected)
 
 
 def test_a_squeeze_with_no_axes_follows_each_call(random):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from qcc.frontend.aten.operation import Declined, Operation, converted, operator
 from qcc.frontend.builders import arranging, layers, quantization, recurrent, slicing, views
@@ -45,3 +46,12 @@ def stacked_layers(op: Operation) -> tuple[Node, ...]:
         x = layers.concat(outputs, -1)
     x = views.swap_axes(x, 0, 1) if op["batch_first"] else x
     return x, *map(arranging.stack, zip(*lasts, strict=True))
+
+
+@operator("lstm_cell gru_cell")
+def one_step(op: Operation) -> Any:
+    x, given = converted(op["input"], op.math_dtype), op["hx"]
+    state = [converted(own, x.dtype) for own in (given if isinstance(given, list) else [given])]
+    cell = _cell(op.name.removesuffix("_cell"), partial(_linear, op["w_hh"], op["b_hh"]), ())
+    following = cell(_linear(op["w_ih"], op["b_ih"], x), state)
+    return following if following[1:] else following[0]

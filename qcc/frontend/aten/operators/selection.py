@@ -44,8 +44,21 @@ def masked_select(op: Operation) -> Node:
     return layers.take(views.reshape(x, -1), selection.flatnonzero(mask), 0, clamped=True)
 
 
-@operator("_unique2.default")
+@operator("masked_scatter.default")
+def masked_scatter(op: Operation) -> Node:
+    x, mask = (views.reshape(views.spread_to(op[n], op.shape), -1) for n in (0, 1))
+    source, counts = views.reshape(op[2], -1), ordering.scan("sum", mask, 0, I64)
+    has_enough = call(np.less_equal, counts, dim(source.shape[0]))
+    counts = checks.checked(counts, has_enough, "masked_scatter: the source is too short")
+    picked = indexing.looked_up(source, call(np.maximum, call(np.subtract, counts, 1), 0), 0)
+    return views.reshaped(where(mask, picked, x), op.shape)
+
+
+@operator("_unique2.default unique_dim.default")
 def unique(op: Operation) -> tuple[Node | None, ...]:
+    if op.name == "unique_dim":
+        values, _, inverse, counts = selection.distinct(op[0], op["dim"], equal_nan=False)
+        return values, inverse, counts
     values, _, inverse, counts = selection.distinct(views.reshape(op[0], -1), 0, equal_nan=False)
     inverse = views.reshaped(inverse, op[0].shape) if op["return_inverse"] else None
     return values, inverse, counts if op["return_counts"] else None

@@ -93,7 +93,7 @@ def gemm(op: Operation) -> Node:
 
 @operator("Einsum")
 def einsum(op: Operation) -> Node:
-    operands = same_dtype([op[number] for number in range(len(op.values))])
+    operands = same_dtype([conform.with_ones(op[number]) for number in range(len(op.values))])
     return cast(contractions.einsum(op.attribute("equation"), operands), op[0].dtype)
 
 

@@ -15,6 +15,7 @@ from qcc.frontend.builders.sizes import as_expr, checked_shape, dim, iota
 from qcc.frontend.graph import Node, constant, solver
 from qcc.frontend.onnx.operation import Operation, operator
 from qcc.frontend.onnx.values import Value, settled
+from qcc.runtime.signature import IF_FIXED
 from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import BOOL
@@ -166,15 +167,13 @@ def transpose(op: Operation) -> Node:
 def squeeze(op: Operation) -> Node:
     if (axes := op.axes(1)) is not None:
         return views.squeeze(op[0], axes)
-    shape = op[0].shape
-    ones = [axis for axis, size in enumerate(shape) if size == 1 or solver().example_of(size) == 1]
-    for size in (size for axis, size in enumerate(shape) if axis not in ones):
-        why = f"with no axes, it drops an axis of size {size} = 1 only if that is fixed by sizes="
+    x = conform.with_ones(op[0])
+    for size in (size for size in x.shape if size.variables):
+        why = f"with no axes, it drops one of size {size} {IF_FIXED}"
+        if solver().is_late(size):
+            why = "its result's rank would depend on data; give it axes, as in squeeze(1)"
         solver().require_nonzero(size - 1, why)
-    why = "these sizes need another rank, and so must be fixed by sizes="
-    for axis in ones:
-        solver().equate(ONE, shape[axis], why)
-    return views.squeeze(op[0], ones)
+    return views.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
 
 
 @operator("Unsqueeze")

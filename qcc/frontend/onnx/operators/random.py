@@ -36,7 +36,10 @@ def _result_type(op: Operation) -> tuple[Shape, DType]:
 @operator("RandomUniform", "RandomUniformLike")
 def uniform(op: Operation) -> Node:
     (shape, dtype), low, high = _result_type(op), op.attribute("low", 0), op.attribute("high", 1)
-    return cast((Term(random.uniform(_key(op), shape, dtype)) * (high - low) + low).node, dtype)
+    drawn = (Term(random.uniform(_key(op), shape, dtype)) * (high - low) + low).astype(dtype)
+    if low < high:  # rounding must not reach the end
+        drawn = drawn.apply("minimum", np.nextafter(*np.array([high, low], dtype)).item())
+    return drawn.node
 
 
 @operator("RandomNormal", "RandomNormalLike")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qcc.frontend import eager
 from qcc.frontend.builders import checks, reductions, views
 from qcc.frontend.builders.arithmetic import call, cast
 from qcc.frontend.builders.sizes import as_expr, dim
@@ -14,6 +15,7 @@ from qcc.frontend.onnx.operators.pointwise import same_dtype
 from qcc.frontend.onnx.sequences import Listed, Ragged, Sequence, Stacked
 from qcc.frontend.onnx.values import Value, settled
 from qcc.support.errors import InvalidIndex, InvalidType, InvalidValue
+from qcc.symbolic import shapes
 from qcc.symbolic.dtypes import I64
 from qcc.symbolic.expr import Expr
 
@@ -86,6 +88,10 @@ def split(op: Operation) -> Sequence:
         return sequences.in_chunks(x, axis, *map(as_expr, op.sizes(1)))
     if op[1].shape[0].constant is not None:
         return Listed(x.dtype, parts_of(x, axis, list(map(as_expr, op.sizes(1)))))
+    if op[1].op == "broadcast" and op[1].operands[0] in op.model.constants:  # parts of one size
+        (size,) = eager.compute(op[1].operands[0]).flat
+        parts = shapes.take(x.shape, (op[1].shape[0], as_expr(size)), axis)
+        return Stacked(x.dtype, views.move_axis(views.reshape(x, parts), axis, 0))
     return Ragged(x.dtype, x, axis, _checked_parts(cast(op[1], I64), x.shape[axis]))
 
 
