@@ -16,7 +16,7 @@ from qcc.frontend.import_options import Occasion
 from qcc.frontend.model_file import Importable
 from qcc.runtime.arguments import listed, returned
 from qcc.runtime.signature import IF_FIXED, Signature, SizesDiffer
-from qcc.support.errors import Error, InvalidValue
+from qcc.support.errors import Error, InvalidFile, InvalidValue
 
 Aliases = tuple[tuple[int, int], ...]
 
@@ -86,9 +86,14 @@ class Variants:
         from qcc.dialects import module
 
         own = self._recipe
-        source = self._source.with_options(replace(self._source.options, occasion=occasion))
-        recipe = Recipe.of(source, own.target, own.schedule)
-        signature = module.signature(recipe.pipeline.source)
+        try:
+            source = self._source.with_options(replace(self._source.options, occasion=occasion))
+            recipe = Recipe.of(source, own.target, own.schedule)
+            signature = module.signature(recipe.pipeline.source)
+        except InvalidFile:
+            raise
+        except InvalidValue as error:  # the first refusal has the call's sizes in it
+            raise refusal or error from None
         if refusal and not _takes(signature, given):
             raise refusal
         _bind(signature, given)

@@ -94,7 +94,7 @@ def _compile(recipe: Recipe) -> Executable:
             or f"{disk_cache.folder()} cannot be written; set QCC_CACHE_DIR"
         )
         problem = f"{size / 2**20:.0f} MB of weights will be packed again at each start"
-        warnings.warn(f"{problem}, since {cause}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{problem}, since {cause}", RuntimeWarning, stacklevel=4)
     return built
 
 

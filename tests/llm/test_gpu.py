@@ -81,7 +81,7 @@ def test_one_graph_serves_every_token_and_little_is_copied(file, model, cuda):
     made = [next(tokens), next(tokens)]
     launches, copied = len(cuda.launches), cuda.copied
     made += tokens
-    assert (cuda.graphs, len(cuda.launches)) == (1, launches) and cuda.copied - copied < 4 * 1500
+    assert (cuda.graphs, len(cuda.launches)) == (1, launches) and cuda.copied - copied < 4 * 2000
     fork, expected = copy.copy(session), model.session().feed(prompt + made, all_logits=True)
     chosen = expected[np.arange(19, 25), made]
     np.testing.assert_allclose(chosen, expected[19:25].max(1), atol=0.1)

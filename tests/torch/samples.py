@@ -64,7 +64,7 @@ def evaluated(function, tensors):
             )
         tensors.append(getattr(module, node.target))
     try:
-        graph, interface = subgraph.translate(module.graph, [], dict(enumerate(tensors)), False)
+        graph, interface = subgraph.translate(module.graph, [], dict(enumerate(tensors)), {}, False)
     except qcc.Error as error:
         if "qcc has no" in str(error):  # an input that is a result too
             return None

@@ -37,12 +37,14 @@ class Layout(NamedTuple):
         moved = array.transpose(0, *(axis + 1 for axis in self.order))
         return moved.reshape(array.shape[0], heads, PAGE, math.prod(self.shape) // (heads * PAGE))
 
-    def write(self, array: Any, x: Any, page: Any, row: Any) -> None:
-        """Stores each token of x, which is (tokens, heads, channels), at its row of its page."""
+    def write(self, array: Any, x: Any, slots: Any) -> None:
+        """Stores each token of x, which is (tokens, heads, channels), in its slot."""
         size, indexed = math.prod(self.shape), len(self.shape) - self.dense_axes
         run = math.prod(dense := self.shape[indexed:])
         offsets = self.logical(np.arange(size).reshape(1, *self.shape))[0] // run
-        start = page.astype("int64") * (size // run) + take(offsets[0, :, 0].copy(), row)
+        start = slots  # as it is where a token lies in one piece, which spares a GPU a launch
+        if size != PAGE * run or self.order[1]:
+            start = slots // PAGE * (size // run) + take(offsets[0, :, 0].copy(), slots % PAGE)
         runs = offsets[:, 0].ravel()[::run].copy()
         places = start[:, None] + runs if len(runs) > 1 else start
         put(array, places, x.reshape(*places.shape, *dense), unordered=True)
@@ -99,9 +101,8 @@ class Pages(NamedTuple):
     table: Any
     spans: Any
     """These two are `qcc.paged_attention`'s."""
-    page: Any
-    row: Any
-    """These two have the place of each of the step's tokens."""
+    slots: Any
+    """The place of each of the step's tokens, counted over all pages."""
 
     def write(self, *parts: Any) -> None:
         """Stores the keys and the values, each as (tokens, heads, channels)."""
@@ -111,7 +112,7 @@ class Pages(NamedTuple):
             codes, steps = zip(*pairs, strict=True)
             parts = *codes, *steps
         for layout, array, x in zip(self.layouts, self.arrays, parts, strict=True):
-            layout.write(array, x.astype(array.dtype, copy=False), self.page, self.row)
+            layout.write(array, x.astype(array.dtype, copy=False), self.slots)
 
     def _rounded(self, x: Any, limit: int) -> tuple[Any, Any]:
         dtype = as_dtype(self.format.dtype)

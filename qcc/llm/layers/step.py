@@ -81,7 +81,8 @@ class Step:
             table, positions = self.tables[cache.window], self.positions
             entries = self.rows.sequence * table.shape[1] + positions // PAGE
             page = take(table.reshape(-1), entries)
-            self._derived[cache.window] = table, self._spans, page, positions % PAGE
+            slots = page.astype("int64") * PAGE + positions % PAGE
+            self._derived[cache.window] = table, self._spans, slots
         format, places = self.formats[cache], self._derived[cache.window]
         return Pages(format, tuple(cache.layouts(format)), tuple(self.caches[cache]), *places)
 

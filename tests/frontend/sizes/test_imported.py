@@ -157,8 +157,7 @@ def test_fixed_sizes_broadcast_and_are_cached_apart(here, monkeypatch):
     b = Builder(18)
     model = b.model(b.Add(b.input("x", "float32", ["n"]), b.input("y", "float32", ["my batch"])))
     onnx.save(model, "m.onnx")
-    with pytest.raises(ValueError, match="sizes="):
-        qcc.compile("m.onnx")(floats(3), floats(1))
+    check(model, qcc.compile("m.onnx"), x=floats(3), y=floats(1))
     check(model, qcc.compile("m.onnx", sizes={"my batch": 1}), x=floats(3), y=floats(1))
     check(model, qcc.compile("m.onnx", sizes={"my_batch": 3}), x=floats(3), y=floats(3))
     with pytest.raises(ValueError, match="no size 'm'; its run-time sizes are n, my_batch"):
