@@ -79,7 +79,7 @@ class FakeBindings:
 
         self.CUresult, self.real = driver.CUresult, driver
         self.capabilities, self.memory = capabilities, simulator.Memory()
-        self.stack, self.live, self.launches, self.failures = [], set(), [], {}
+        self.stack, self.live, self.launches, self.failures = [], {}, [], {}
         self.captures, self.clock, self.graphs, self.copied = {}, 0, 0, 0
         self.limits = {True: (132, 227 * 1024), False: (108, 99 * 1024)}
 
@@ -183,7 +183,8 @@ class FakeBindings:
         return end.time - start.time
 
     def _MemcpyDtoDAsync(self, target, source, size, stream):
-        assert {target, source} <= self.live
+        for start in target, source:
+            assert any(base <= start <= base + n - size for base, n in self.live.items())
         with suppress(simulator.Fault):  # a benchmark copies memory that holds nothing
             self.memory.write(target, self.memory.read(source, size))
         self.clock += 1
@@ -199,11 +200,11 @@ class FakeBindings:
 
     def _MemAlloc(self, size):
         assert size > 0
-        self.live.add(address := self.memory.allocate(size))
+        self.live[address := self.memory.allocate(size)] = size
         return address
 
     def _MemFree(self, address):
-        self.live.remove(address)
+        del self.live[address]
 
     def _MemcpyHtoD(self, address, source, size):
         self.copied += size

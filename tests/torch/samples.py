@@ -69,7 +69,10 @@ def evaluated(function, tensors):
         if "qcc has no" in str(error):  # an input that is a result too
             return None
         raise
-    arrays = (eager.compute(node) for node in graph.results)
+    if graph.binders:  # sizes from data need the whole evaluator
+        arrays = pytree.tree_leaves(qcc.evaluate(graph))
+    else:
+        arrays = (eager.compute(node) for node in graph.results)
     return [_tensor(*pair) for pair in zip(arrays, interface.results, strict=True)]
 
 
