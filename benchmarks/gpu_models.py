@@ -12,7 +12,7 @@ import qcc
 from benchmarks.gpu_checks import assert_near
 from benchmarks.gpu_timing import Gpu
 from qcc import llm
-from qcc.llm import generation
+from qcc.llm import driving
 from qcc.llm.options import Options
 from tests.support import checkpoints
 
@@ -94,7 +94,7 @@ def language_model(options):
             for limit in 2, count:  # the first run records the graph
                 options = Options(model.config.vocabulary, max_tokens=limit, guess=False)
                 answer = model.generation(ids, options, session)
-                made, statistics = list(generation.alone(answer.tokens())), answer.statistics
+                made, statistics = list(driving.alone(answer.tokens())), answer.statistics
             expected = reference.session().feed(ids + made)
             assert_near(session.feed(made[-1:]), expected, 0.1)
         rate = (count - 1) / statistics.seconds

@@ -133,6 +133,11 @@ TABLES = {
         "Decoding after 8000": "{decoding:.1f}", "Of reading": "{share:.0%}",
     }),
     "batches.sampling": Table({"Sampling 250,000 logits": "{case}", "µs": "{us:.0f}"}),
+    "serve.rates": Table({"Tokens a second": "{case}", "Ratio": _rates("rate")}),
+    "serve.soak": Table({
+        "Requests": "{case}", "Answers that differ": "{wrong}",
+        "MB after a quarter": "{early:.0f}", "At the end": "{late:.0f}",
+    }),
     "torch.float32": _torch("Float32"),
     "torch.int8": _torch("Int8"),
     "torch.first_call": Table({

@@ -18,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.arrays += rest
     try:
         # Imported after parsing, so that --help is quick. A cached chat needs no compiler.
-        module = import_module(f"qcc.cli.{'chat' if options.command == 'chat' else 'commands'}")
+        has_own = options.command in ("chat", "serve")
+        module = import_module(f"qcc.cli.{options.command if has_own else 'commands'}")
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             getattr(module, options.command)(options)

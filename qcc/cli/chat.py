@@ -24,12 +24,7 @@ def chat(options: Namespace) -> None:
         stream for stream in (sys.stdin, sys.stdout) if isinstance(stream, TextIOWrapper)
     ):
         stream.reconfigure(errors="replace")
-    model = llm.load(
-        options.source, weights=sources.one_format(options), precision=options.precision or "fast",
-        context=options.context, target=options.target, threads=options.threads,
-        simulate=options.simulate, cache=options.cache, draft=options.draft,
-    )  # fmt: skip
-    conversation = _Conversation(model, options)
+    conversation = _Conversation(loaded(options), options)
     if options.prompt is not None:
         return conversation.answer("\n\n".join(filter(None, [options.prompt, _piped()])))
     if not sys.stdin or not sys.stdin.isatty():
@@ -49,6 +44,17 @@ def chat(options: Namespace) -> None:
             _note(f"qcc: {error}. /clear starts again.")
 
 
+def loaded(options: Namespace) -> llm.Model:
+    model = llm.load(
+        options.source, weights=sources.one_format(options), precision=options.precision or "fast",
+        context=options.context, target=options.target, threads=options.threads,
+        simulate=options.simulate, cache=options.cache, draft=options.draft,
+    )  # fmt: skip
+    if model.tokenizer is None:
+        raise InvalidValue(f"{options.source}: it has no tokenizer.json or vocabulary")
+    return model
+
+
 def _check(options: Namespace) -> None:
     """Refuses a wrong option before the model is loaded."""
     _check_sampling(vars(options), vocabulary=0)
@@ -62,16 +68,15 @@ def _check_sampling(given: Mapping[str, Any], vocabulary: int) -> None:
     Options(vocabulary, **{name: given.get(name) for name in (*SAMPLING, "stop")})
 
 
-def _sampling(
-    options: Namespace, recommended: Mapping[str, Any], vocabulary: int
-) -> dict[str, Any]:
+def sampling_options(options: Namespace, model: llm.Model) -> dict[str, Any]:
     """Returns the checkpoint's options for `generate`, under those of the command line."""
     flags = {name: vars(options).get(name) for name in (*SAMPLING, "stop")}
+    recommended = model.checked_tokenizer().sampling
     chosen = {**recommended, **{name: value for name, value in flags.items() if value is not None}}
     if chosen.get("top_k") == -1:  # as vLLM and llama.cpp write "no limit"
         chosen["top_k"] = None
     try:
-        _check_sampling(chosen, vocabulary)
+        _check_sampling(chosen, model.config.vocabulary)
     except Error as error:
         raise InvalidFile(f"{options.source}: in its sampling defaults, {error}") from None
     return chosen
@@ -99,12 +104,10 @@ def _piped() -> str:
 
 class _Conversation:
     def __init__(self, model: llm.Model, options: Namespace):
-        if model.tokenizer is None:
-            raise InvalidValue(f"{options.source}: it has no tokenizer.json or vocabulary")
-        self._model, self._tokenizer, self._session = model, model.tokenizer, model.session()
-        self._options = options
-        self._sampling = _sampling(options, model.tokenizer.sampling, model.config.vocabulary)
-        self._is_raw = options.raw or model.tokenizer.template is None
+        self._model, self._tokenizer = model, model.checked_tokenizer()
+        self._session, self._options = model.session(), options
+        self._sampling = sampling_options(options, model)
+        self._is_raw = options.raw or self._tokenizer.template is None
         if self._is_raw and options.system is not None:
             raise InvalidValue("this model has no chat template, so it takes no --system")
         if self._is_raw and not options.raw:

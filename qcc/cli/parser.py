@@ -23,6 +23,10 @@ _COMMANDS = {
             "HuggingFaceTB/SmolLM2-135M-Instruct --weights Q8_0 -p 'Name three rivers.'",
         ],
     ),
+    "serve": (
+        "answer OpenAI's API with a language model",
+        ["model.gguf", "HuggingFaceTB/SmolLM2-135M-Instruct --weights Q8_0 --port 8080"],
+    ),
     "compile": (
         "write an object with its C header, a saved program, or assembly",
         [f"{_LAYER} -o layer.o", "model.onnx -o model.so --target avx2,avx512-vnni"],
@@ -109,7 +113,7 @@ def build_parser() -> argparse.ArgumentParser:
     option(compiling, "--blocks", type=int, default=1, help="for a tile kernel")
     option(compiling, "--activation-scales", choices=["per_token"], help="for an ONNX model")
     option(
-        f"{compiling} chat", "--precision", choices=LEVELS,
+        f"{compiling} chat serve", "--precision", choices=LEVELS,
         help="high allows faster float32 products, with TF32's accuracy; fast also rounds the "
         "activations of quantized weights, and is the default for a language model",
     )  # fmt: skip
@@ -130,10 +134,10 @@ def build_parser() -> argparse.ArgumentParser:
         "compile run ir", "--size", dest="fixed", type=_size, action="append", default=[],
         metavar="batch=1", help="fixes a run-time size",
     )  # fmt: skip
-    option("run verify tune chat", "--threads", type=int, help="default: all cores")
+    option("run verify tune chat serve", "--threads", type=int, help="default: all cores")
     option("bench", "--threads", type=int, help="default: 1")
     option(
-        "run verify chat",
+        "run verify chat serve",
         "--simulate",
         action="store_true",
         help="run a GPU target in the simulator",
@@ -149,12 +153,14 @@ def build_parser() -> argparse.ArgumentParser:
     option("bench", "--roofline", type=Path, metavar="FILE.svg", help="also draw the roofline")
     option("tune", "--budget", type=float, default=30.0, metavar="SECONDS", help="default: 30")
     _add_chat_options(commands["chat"])
+    _add_server_options(commands["serve"])
+    for name in "chat", "serve":
+        _add_model_options(commands[name])
     return parser
 
 
 def _add_chat_options(chat: argparse.ArgumentParser) -> None:
     add = chat.add_argument
-    add("source", metavar="SOURCE", help=_MODEL)
     add("-p", "--prompt", help="answer this, followed by any piped input, and end")
     add("--system", metavar="TEXT", help="a system message")
     switches = """the chat template's switches, as in '{"enable_thinking": false}'"""
@@ -171,6 +177,25 @@ def _add_chat_options(chat: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
     add("--no-guess", dest="guess", action="store_false", help="one token in each step")
+
+
+def _add_server_options(serve: argparse.ArgumentParser) -> None:
+    add, names = serve.add_argument, {"action": "append", "default": []}
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1; a network's address needs a key")
+    add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="what clients must send; default: $QCC_API_KEY")
+    add("--no-api-key", action="store_true", help="serve a network with no key")
+    add("--allow-host", **names, metavar="NAME", help="a name by which clients reach it")
+    add("--allow-origin", **names, metavar="URL", help="the origin of web pages that may ask")
+    add("--name", help="the model's id; default: SOURCE's name")
+    add("--max-sequences", type=int, default=32, metavar="N", help="in one step; default: 32")
+    add("--max-queue", type=int, default=128, metavar="N", help="further requests; default: 128")
+    add("--cache-mb", type=int, metavar="N", help="for all sequences; default: 1/4 of the memory")
+
+
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("source", metavar="SOURCE", help=_MODEL)
     add("--weights", action="append", default=[], metavar="FORMAT", help="such as Q4_K_M or Q8_0")
     add("--context", type=int, metavar="N", help="tokens held; default: the model's limit")
     add("--cache", metavar="TYPE", help="of keys and values: float32, float16, int16 or int8")

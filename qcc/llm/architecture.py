@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from qcc.llm.decoder import Decoder
 from qcc.llm.settings import LONGEST_CONTEXT, MOST_LAYERS, FileSettings, Names
+from qcc.llm.structure import Calls, Thinking
 from qcc.llm.tensors import Tensors
 from qcc.support.errors import InvalidType
 
@@ -27,6 +28,8 @@ class Architecture(ABC):
     """Where this family's GGUF files depart from the usual names."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers assumes for a setting that a folder leaves out."""
+    syntax: ClassVar[Sequence[Calls | Thinking]] = ()
+    """How its models mark calls of tools and reasoning, if not with `<tool_call>` and `<think>`."""
 
     def __init__(self, settings: FileSettings, is_gguf: bool):
         """This runs before any weights are downloaded."""
@@ -51,6 +54,10 @@ class Architecture(ABC):
 A = TypeVar("A", bound=type[Architecture])
 OF_FOLDERS: dict[str, type[Architecture]] = {}
 OF_GGUF: dict[str, type[Architecture]] = {}
+
+
+def syntaxes() -> list[Calls | Thinking]:
+    return [own for family in (*OF_FOLDERS.values(), *OF_GGUF.values()) for own in family.syntax]
 
 
 def register_architecture(*model_types: str, gguf: str | Sequence[str] = ()) -> Callable[[A], A]:

@@ -1,23 +1,23 @@
-"""The loop that generates one answer, as a coroutine, and the driver that runs many together."""
+"""The loop that generates one answer, as a coroutine."""
 
 import time
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import TypeVar
+from typing import Any
+
+import numpy as np
 
 from qcc.llm.batching.jobs import Job
 from qcc.llm.drafting.drafter import Request
 from qcc.llm.drafting.speculation import Speculation
-from qcc.llm.sampling import Logprobs, Sampler, whole
+from qcc.llm.driving import Coroutine
+from qcc.llm.sampling import Logits, Logprobs, Sampler, whole
 from qcc.llm.session import Session
+from qcc.llm.structure.constraint import Constraint
+from qcc.llm.structure.reader import Part, Reader
 from qcc.llm.text.answer import Answer
 from qcc.support.errors import InvalidValue
-
-T = TypeVar("T")
-Coroutine = Generator[Request | T]
-"""It yields its results, and a request whenever it needs a step."""
 
 
 @dataclass
@@ -35,6 +35,10 @@ class Statistics:
     """Why it ended: "stop", "max_tokens" or "context"."""
     logprobs: list[Logprobs] = field(default_factory=list[Logprobs])
     """One for each token, if they were asked for."""
+    reasoning: str = ""
+    """With a schema or tools, what the model thought first."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list[dict[str, Any]])
+    """As an assistant's message has them."""
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Generation:
     logprobs: int | None = None
     hidden_rows: int = 1
     """For how many of the prompt's last tokens the drafters want hidden states."""
+    constraint: Constraint | None = None
 
     def tokens(self) -> Coroutine[int]:
         """Whenever it pauses at a token, the session holds the prompt and all but the last of
@@ -60,7 +65,7 @@ class Generation:
         job = yield from self._read_prompt()
         started, draft, row = time.perf_counter(), list[int](), job.wanted - 1
         for count in range(1, limit + 1):
-            token = self.sampler(job.logits[row])
+            token = self._sampled(job.logits[row])
             if token in self.ends:
                 noted.end = "stop"
                 return
@@ -71,6 +76,9 @@ class Generation:
             yield token
             if session.version != version:
                 raise InvalidValue("the session was changed while it was generating")
+            if self.constraint and self.constraint.accept(token):
+                noted.end = "stop"
+                return
             if count == limit:
                 break
             self.sampler.accept(token)
@@ -87,6 +95,15 @@ class Generation:
                     noted.drafted_tokens += len(draft)
                 session.accept(1)
         noted.end = "max_tokens" if limit == self.max_tokens else "context"
+
+    def _sampled(self, logits: Logits) -> int:
+        if self.constraint is None:
+            return self.sampler(logits)
+        values = whole(logits)
+        allowed = self.constraint.allowed(len(values))
+        if self.sampler.rules_out(allowed):
+            raise InvalidValue("logit_bias and the schema together leave no token")
+        return self.sampler(np.where(allowed, values, np.float32(-np.inf)))
 
     def _room(self, most: int) -> int:
         """A draft must not make a short sequence a long one, whose logits differ."""
@@ -119,41 +136,11 @@ class Generation:
         if rest:
             yield rest
 
-
-def together(coroutines: Iterable[Coroutine[T]], most: int) -> Generator[tuple[int, T | None]]:
-    """Runs up to so many at once, in shared steps. Yields each result with its coroutine's number,
-    and None when one has ended."""
-    later = enumerate(coroutines)
-    running, requests = dict[int, Coroutine[T]](), dict[int, Request]()
-    try:
-        while True:
-            running.update(islice(later, most - len(running)))
-            if not running:
-                return
-            count = len(running)
-            for number in [number for number in running if number not in requests]:
-                for item in running[number]:
-                    if isinstance(item, Request):
-                        requests[number] = item
-                        break
-                    yield number, item
-                else:
-                    del running[number]
-                    yield number, None
-            if len(running) == count:  # or else others can join first
-                _run_some(list(requests.values()))
-                requests = {n: own for n, own in requests.items() if not own.job.is_done}
-    finally:
-        for coroutine in running.values():
-            coroutine.close()
-
-
-def _run_some(requests: list[Request]) -> None:
-    """Drafts go first, so that all sequences then share the model's step."""
-    scheduler = max(requests, key=lambda request: request.is_draft).scheduler
-    scheduler.run([request.job for request in requests if request.scheduler is scheduler], any)
-
-
-def alone(coroutine: Coroutine[T]) -> Generator[T]:
-    with closing(together([coroutine], 1)) as results:
-        yield from (result for _, result in results if result is not None)
+    def parts(self, answer: Answer, reader: Reader) -> Coroutine[Part]:
+        with closing(self.text(answer)) as items:
+            for item in items:
+                yield from [item] if isinstance(item, Request) else reader.push(item)
+                if reader.is_done:
+                    self.statistics.end = "stop"
+                    break
+        yield from reader.finish()

@@ -2,22 +2,31 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, cast
+from contextlib import closing
+from copy import copy
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from qcc.api.program import Program
-from qcc.llm import generation
+from qcc.llm import architecture, driving
 from qcc.llm.batching.scheduler import Scheduler
 from qcc.llm.decoder import Config
 from qcc.llm.drafting.drafter import Drafter
 from qcc.llm.drafting.models import HIDDEN_ROWS, HeadDrafter, ModelDrafter
 from qcc.llm.drafting.prompt_lookup import PromptLookupDrafter
 from qcc.llm.drafting.speculation import Record, Speculation
-from qcc.llm.generation import Coroutine, Generation, Statistics
+from qcc.llm.driving import Coroutine
+from qcc.llm.generation import Generation, Statistics
 from qcc.llm.options import Options
+from qcc.llm.prompts import Prepared, prepared
 from qcc.llm.sampling import Sampler, checked_count
 from qcc.llm.session import Session, feed_all, tokens_that_fit
+from qcc.llm.structure.dialect import Dialect
+from qcc.llm.structure.reader import Part, Reasoning
+from qcc.llm.structure.syntax import Call
+from qcc.llm.structure.tools import as_entry
 from qcc.llm.text.answer import Answer
 from qcc.llm.text.tokenizer import Stream, Tokenizer
 from qcc.support import progress
@@ -68,23 +77,29 @@ class Model:
         frequency_penalty: float | None = None, logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None, stop: Any = None, logprobs: int | None = None,
         template: Mapping[str, Any] | None = None, session: Session | None = None,
-        guess: bool = True, statistics: Statistics | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None, tool_choice: Any = None,
+        parallel_tool_calls: bool = True, guess: bool = True, statistics: Statistics | None = None,
     ) -> Generator[str]:  # fmt: skip
         """Yields the text that continues a prompt or its tokens, or that answers messages.
 
         It ends at one of the model's stop tokens, before a string or a token in `stop`, after
         `max_tokens`, or when the context is full. Given a session, it reuses the longest common
-        prefix. `guess` changes only the speed. `statistics` is filled in as it goes.
+        prefix. `guess` changes only the speed. `statistics` is filled in as it goes. With
+        `json_schema` or `tools`, the reasoning and the calls go there, and the rest is yielded.
         """
         options = Options(
             self.config.vocabulary, max_tokens=max_tokens, temperature=temperature, top_k=top_k,
             top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed, stop=stop,
             presence_penalty=presence_penalty, frequency_penalty=frequency_penalty, guess=guess,
-            logit_bias=logit_bias, logprobs=logprobs, template=template,
+            logit_bias=logit_bias, logprobs=logprobs, template=template, json_schema=json_schema,
+            tools=tools, tool_choice=tool_choice, parallel_tool_calls=parallel_tool_calls,
         )  # fmt: skip
-        ids, continues = self._tokens_of(prompt, options)
-        answer = self.generation(ids, options, session, _checked_statistics(statistics, options))
-        return generation.alone(self._text(answer, options, continues))
+        ready = self.prepared(prompt, options)
+        made = self.generation(
+            ready.ids, options, session, _checked_statistics(statistics, options)
+        )
+        return driving.alone(_content(self.parts(made, ready, options), made.statistics))
 
     def generate_many(
         self, prompts: Iterable[Prompt], *, max_sequences: int = 32,
@@ -101,16 +116,16 @@ class Model:
         noted = [_checked_statistics(own, options) for own in noted]
         if len(set(map(id, noted))) < count:
             raise InvalidValue("each prompt needs an llm.Statistics of its own")
-        encoded = list[tuple[list[int], bool]]()
+        ready = list[Prepared]()
         for number, prompt in enumerate(prompts):
             with prefixed(f"prompt {number}"):
-                encoded.append(self._tokens_of(prompt, options))
+                ready.append(self.prepared(prompt, options))
         ended = deque[Generation](maxlen=most)  # whose prefixes later prompts may take
 
         def answer(number: int) -> Coroutine[str]:
-            (ids, continues), own = encoded[number], noted[number]
-            made = self.generation(ids, options, statistics=own, seed=seeds[number])
-            yield from self._text(made, options, continues)
+            own = ready[number]
+            made = self.generation(own.ids, options, statistics=noted[number], seed=seeds[number])
+            yield from _content(self.parts(made, own, options), made.statistics)
             ended.append(made)
 
         return _collected(map(answer, range(count)), count, most)
@@ -131,19 +146,36 @@ class Model:
         limits = options.max_tokens, options.stop_tokens, options.logprobs
         return Generation(session, prompt, sampler, speculation, noted, *limits, rows)
 
-    def _tokens_of(self, prompt: Prompt, options: Options) -> tuple[list[int], bool]:
+    def checked_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InvalidValue(
                 "this checkpoint has no tokenizer.json or vocabulary, so only `session.feed` works"
             )
-        ids, continues = options.tokens_of(prompt, self.tokenizer)
-        return tokens_that_fit(ids, self.config.vocabulary, 0, self.context), continues
+        return self.tokenizer
 
-    def _text(self, made: Generation, options: Options, continues: bool) -> Coroutine[str]:
-        tokenizer, given = cast(Tokenizer, self.tokenizer), options.stop_strings
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.checked_tokenizer(), self.config.vocabulary, architecture.syntaxes())
+
+    def prepared(self, prompt: Prompt, options: Options, in_parts: bool = False) -> Prepared:
+        tokenizer, context = self.checked_tokenizer(), self.context
+        ready = prepared(prompt, options, tokenizer, lambda: self.dialect, context, in_parts)
+        return ready._replace(ids=tokens_that_fit(ready.ids, self.config.vocabulary, 0, context))
+
+    def parts(self, made: Generation, ready: Prepared, options: Options) -> Coroutine[Part]:
+        tokenizer, given = self.checked_tokenizer(), options.stop_strings
         made.ends = {*made.ends, *tokenizer.stop_tokens, *tokenizer.added_among(given)}
+        made.constraint = copy(ready.constraint)
         strings = [spelling for string in given for spelling in tokenizer.spellings(string)]
-        return made.text(Answer(Stream(tokenizer, continues), strings))
+        stream = Stream(tokenizer, ready.continues)
+        if ready.reader is None:
+            return made.text(Answer(stream, strings))
+        reader = ready.reader()
+        return made.parts(Answer(stream, strings, reader.tags), reader)
+
+    def footprint(self, tokens: int) -> int:
+        """Returns the most bytes of cache that an answer holds at this length."""
+        return sum(model.scheduler.footprint(tokens) for model in (self, self.draft) if model)
 
     def _drafters(self, session: Session, sampler: Sampler) -> list[Drafter]:
         drafters: list[Drafter] = [PromptLookupDrafter()]
@@ -177,15 +209,28 @@ def _one_each(items: Any, name: str, count: int) -> list[Any]:
 def _checked_statistics(given: Any, options: Options) -> Statistics:
     if given is None and options.logprobs is not None:
         raise InvalidValue("logprobs are recorded in statistics, so pass that too")
+    if given is None and options.tools.schemas:
+        raise InvalidValue("tool calls are recorded in statistics, so pass that too")
     if not isinstance(given, Statistics | None):
         raise InvalidType(f"statistics must be an llm.Statistics, got {given!r:.60}")
     return given or Statistics()
 
 
+def _content(parts: Coroutine[Part], noted: Statistics) -> Coroutine[str]:
+    with closing(parts):
+        for part in parts:
+            if isinstance(part, Call):
+                noted.tool_calls.append(as_entry(part))
+            elif isinstance(part, Reasoning):
+                noted.reasoning += part
+            else:
+                yield part
+
+
 def _collected(answers: Iterable[Coroutine[str]], count: int, most: int) -> list[str]:
     pieces, ended = [list[str]() for _ in range(count)], 0
     with progress.bar("qcc: generating") as show:
-        for number, piece in generation.together(answers, most):
+        for number, piece in driving.together(answers, most):
             ended += piece is None
             pieces[number].append(piece or "")
             show(ended / count, f"{ended} of {count} answers")

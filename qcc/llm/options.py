@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from qcc.llm.sampling import Sampler, checked_count
+from qcc.llm.structure.schemas import checked_schema
+from qcc.llm.structure.tools import Tools
 from qcc.llm.text.answer import checked_stops
-from qcc.llm.text.chat_text import ChatText
-from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support.errors import InvalidType, InvalidValue
 
 SAMPLING = (
@@ -20,7 +20,8 @@ SAMPLING = (
 class Options:
     def __init__(
         self, vocabulary: int, *, max_tokens: Any = None, stop: Any = None, logprobs: Any = None,
-        template: Any = None, guess: Any = True, **sampling: Any,
+        template: Any = None, guess: Any = True, json_schema: Any = None, tools: Any = None,
+        tool_choice: Any = None, parallel_tool_calls: Any = True, **sampling: Any,
     ):  # fmt: skip
         for name in sampling.keys() - set(SAMPLING):
             raise InvalidType(f"there is no option {name!r} here")
@@ -30,23 +31,23 @@ class Options:
         self.max_tokens = None if max_tokens is None else checked_count(max_tokens, "max_tokens")
         self.logprobs = None if logprobs is None else checked_count(logprobs, "logprobs")
         self.stop_strings, self.stop_tokens = checked_stops(stop, vocabulary)
-        self._template = _checked_template(template)
+        self.template = _checked_template(template)
+        self.json_schema = (
+            None if json_schema is None else checked_schema(json_schema, "json_schema")
+        )
+        self.tools, self.has_tools = (
+            Tools(tools, tool_choice, parallel_tool_calls),
+            tools is not None,
+        )
+        self.is_constrained = json_schema is not None or self.tools.needs_grammar
+        if (json_schema is not None or self.tools.is_required) and (
+            self.stop_strings or self.stop_tokens
+        ):
+            raise InvalidValue("stop could cut an answer short of its schema, so leave it out")
         self.sampler()
 
     def sampler(self, **own: Any) -> Sampler:
         return Sampler(self._vocabulary, **self._sampling | own)
-
-    def tokens_of(self, prompt: Any, tokenizer: Tokenizer) -> tuple[Any, bool]:
-        """Returns a prompt's tokens, and whether its answer continues a text."""
-        if isinstance(prompt, Mapping):
-            raise InvalidType("a prompt is a list of messages, and this is one message")
-        is_tokens = _are_tokens(prompt)
-        if self._template and (is_tokens or isinstance(prompt, str)):
-            raise InvalidValue("template goes only with messages, and this prompt is raw")
-        if is_tokens:
-            return prompt, True
-        text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt, **self._template)
-        return tokenizer.prompt(text), text.continues if isinstance(text, ChatText) else True
 
 
 def _checked_template(given: Any) -> dict[str, Any]:
@@ -57,9 +58,3 @@ def _checked_template(given: Any) -> dict[str, Any]:
     for name in given.keys() & {"messages", "self"}:
         raise InvalidValue(f"template cannot set {name!r}")
     return dict(given)
-
-
-def _are_tokens(prompt: Any) -> bool:
-    if not isinstance(prompt, list | tuple | range | np.ndarray) or not len(prompt):
-        return False
-    return not isinstance(prompt[0], Mapping | str | list | tuple)

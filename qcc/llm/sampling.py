@@ -105,6 +105,11 @@ class Sampler:
                 self._counts = np.append(self._counts, F32.type(0))
             self._counts[self._seen == token] += 1
 
+    def rules_out(self, allowed: Array) -> bool:
+        """Whether the biases leave none of these tokens."""
+        banned = self._biased[np.isneginf(self._biases)]
+        return np.count_nonzero(allowed[banned]) == np.count_nonzero(allowed)
+
     def __call__(self, logits: Logits, ahead: int = 0) -> int:
         """Returns the next token, or a guess at one that lies further `ahead`."""
         if isinstance(logits, Likeliest):

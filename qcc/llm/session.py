@@ -11,7 +11,7 @@ from qcc.llm.batching.sequence import common_prefix
 from qcc.llm.sampling import checked_count
 from qcc.llm.text.tokenizer import checked_tokens
 from qcc.support.arrays import aligned_empty
-from qcc.support.errors import InvalidType, InvalidValue, prefixed
+from qcc.support.errors import InvalidType, InvalidValue, PastContext, prefixed
 from qcc.symbolic.dtypes import F32, Array
 
 
@@ -92,6 +92,13 @@ class Session:
         self._replace(self._length if past is None else past, tokens)
         return Job(self._sequence, wanted, **fields)
 
+    def evict(self) -> None:
+        """Gives up its pages, and its companion's. The next step computes them again."""
+        with self.scheduler.lock:
+            self._sequence.forget()
+        if self.companion:
+            self.companion.evict()
+
     def accept(self, count: int) -> None:
         """Appends the next of the tokens that were previewed."""
         self._length += count
@@ -110,7 +117,7 @@ def tokens_that_fit(ids: Any, vocabulary: int, past: int, context: int) -> list[
         raise InvalidValue("there are no tokens to feed")
     if (total := past + len(tokens)) > context:
         after = f", {len(tokens)} after {past}," if past else ""
-        raise InvalidValue(f"{total} tokens{after} do not fit the context of {context}")
+        raise PastContext(f"{total} tokens{after} do not fit the context of {context}")
     return tokens
 
 

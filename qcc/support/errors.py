@@ -20,6 +20,10 @@ class InvalidIndex(InvalidValue, IndexError):
     """A subscript or an axis is out of range."""
 
 
+class PastContext(InvalidValue):
+    """A language model is given more tokens than its context holds."""
+
+
 class Contradiction(InvalidValue):
     """A condition on sizes that no call can meet."""
 

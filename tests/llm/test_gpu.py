@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qcc import llm
-from qcc.llm import generation
+from qcc.llm import driving
 from qcc.llm.options import Options
 from qcc.llm.sampling import Likeliest, Sampler
 from qcc.runtime.gpu import driver
@@ -77,7 +77,7 @@ def test_one_graph_serves_every_token_and_little_is_copied(file, model, cuda):
     on_gpu, prompt = llm.load(file, target="cuda", context=64), list(range(5, 25))
     session = on_gpu.session()
     answer = on_gpu.generation(prompt, Options(300, max_tokens=6, guess=False), session)
-    tokens = generation.alone(answer.tokens())
+    tokens = driving.alone(answer.tokens())
     made = [next(tokens), next(tokens)]
     launches, copied = len(cuda.launches), cuda.copied
     made += tokens

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from qcc import llm
-from qcc.llm import generation
+from qcc.llm import driving
 from qcc.llm.batching.pages import Pools
 from qcc.llm.options import Options
 
@@ -20,7 +20,7 @@ def tokens_of(model, prompt, session=None, statistics=None, **options):
     made = model.generation(
         prompt, Options(model.config.vocabulary, **options), session, statistics
     )
-    return list(generation.alone(made.tokens()))
+    return list(driving.alone(made.tokens()))
 
 
 def steps_of(model, monkeypatch, interrupt_after=None):

@@ -1,5 +1,6 @@
 """The arrays of all sequences' caches, on the CPU or on a GPU, and the call of a step."""
 
+import math
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ import numpy as np
 from qcc import targets
 from qcc.api.program import Program
 from qcc.llm.decoder import Config
-from qcc.llm.layers.kv_cache import FEW, CacheFormat
+from qcc.llm.layers.kv_cache import FEW, CacheFormat, KvCache
 from qcc.llm.layers.step import Cache
 from qcc.llm.sampling import Likeliest, Logits
 from qcc.runtime.gpu.stateful import Stateful
@@ -74,6 +75,15 @@ class Device(ABC):
 
     def _shapes(self, sizes: dict[str, int]) -> dict[int, tuple[int, ...]]:
         return {n: self._program.signature.inputs[n].shape_at(sizes) for n in self.caches}
+
+    @cached_property
+    def row_bytes(self) -> dict[str, int]:
+        """Of a page in all layers, and of a state."""
+        sizes = {PAGES: 0, SLOTS: 0}
+        for number, shape in self._shapes({PAGES: 1, SLOTS: 1}).items():
+            axis = PAGES if isinstance(self.caches[number], KvCache) else SLOTS
+            sizes[axis] += math.prod(shape) * self._program.signature.inputs[number].dtype.itemsize
+        return sizes
 
     @abstractmethod
     def resize(self, sizes: dict[str, int], live: dict[int, list[int]]) -> None:

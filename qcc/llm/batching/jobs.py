@@ -88,8 +88,8 @@ def next_pieces(jobs: list[Job], chunk: int, shares_prefixes: bool) -> list[Piec
     """All that are decoding go first, so a prompt delays them by one step at most. Prompts fill
     the rest in turn. One that starts as an earlier one does waits, and then takes its pages."""
     pieces = [_piece(job, job.remaining) for job in jobs if job.remaining <= FEW]
-    prompts = [job for job in jobs if job.remaining > FEW]
     room = chunk // 2 if pieces else chunk
+    prompts = _short_first(in_order := [job for job in jobs if job.remaining > FEW], room)
     for number, job in enumerate(prompts):
         if shares_prefixes and any(_would_wait(job, earlier) for earlier in prompts[:number]):
             continue
@@ -100,10 +100,22 @@ def next_pieces(jobs: list[Job], chunk: int, shares_prefixes: bool) -> list[Piec
             count = end - job.sequence.now.last
         if count > room and room < 3 * FEW:
             break
-        count = math.ceil(count / math.ceil(count / room))  # steps of about one length
+        is_overtaking = number == 0 and job is not in_order[0]
+        share = max(room // 2, 3 * FEW) if is_overtaking else room  # the oldest must not starve
+        count = math.ceil(count / math.ceil(count / share))  # steps of about one length
         pieces.append(_piece(job, count))
         room -= count
     return pieces
+
+
+def _short_first(prompts: list[Job], room: int) -> list[Job]:
+    """The shortest prompt overtakes the oldest, if that needs several steps and is much longer."""
+    if len(prompts) < 2 or prompts[0].remaining <= room:
+        return prompts
+    shortest = min(prompts, key=lambda job: job.remaining)
+    if shortest is prompts[0] or shortest.remaining * 2 > prompts[0].remaining:
+        return prompts
+    return [shortest, *(job for job in prompts if job is not shortest)]
 
 
 def _piece(job: Job, count: int) -> Piece:

@@ -4,23 +4,24 @@ It has no thread of its own. One of the callers leads: it runs a step for every 
 and then the next leader does. So a lone caller pays for no switch, and Ctrl-C works as usual.
 """
 
+import math
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
 
 from qcc.api.program import Program
 from qcc.llm.batching.costs import StepCosts
-from qcc.llm.batching.devices import Batch, Device, Results
+from qcc.llm.batching.devices import PAGES, SLOTS, Batch, Device, Results
 from qcc.llm.batching.jobs import Job, Piece, adopt_prefixes, next_pieces
 from qcc.llm.batching.pages import Pools
-from qcc.llm.batching.sequence import Sequence, Snapshot
+from qcc.llm.batching.sequence import MOST_STATES, Sequence, Snapshot
 from qcc.llm.decoder import Config
-from qcc.llm.layers.kv_cache import FEW
+from qcc.llm.layers.kv_cache import FEW, PAGE
 from qcc.symbolic.dtypes import I32
 
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.01
@@ -51,13 +52,28 @@ class Scheduler:
             self._sequences.add(sequence := Sequence(self._pools, saves))
         return sequence
 
-    def run(self, jobs: list[Job], enough: Callable[[Iterable[bool]], bool] = all) -> None:
-        """Takes steps until `all` of the jobs are done, or `any`."""
+    def footprint(self, tokens: int) -> int:
+        """Returns the most bytes of cache that a sequence of so many tokens holds."""
+        sizes = self.device.row_bytes
+        return math.ceil((tokens + FEW) / PAGE) * sizes[PAGES] + MOST_STATES * sizes[SLOTS]
+
+    def run(self, jobs: list[Job]) -> None:
+        self._run_until(jobs, lambda: all(job.is_done for job in jobs))
+        for error in filter(None, (job.error for job in jobs)):
+            raise error
+
+    def step(self, jobs: list[Job]) -> None:
+        """Returns after a step that has served any of the jobs, which keep their errors."""
+        computed = [job.computed for job in jobs]
+        self._run_until(
+            jobs,
+            lambda: any(
+                job.is_done or job.computed > n for job, n in zip(jobs, computed, strict=True)
+            ),
+        )
+
+    def _run_until(self, jobs: list[Job], has_enough: Callable[[], bool]) -> None:
         thread = threading.get_ident()
-
-        def has_enough() -> bool:
-            return enough(job.is_done for job in jobs)
-
         try:
             with self.lock:
                 self._waiting.update(dict.fromkeys(jobs, thread))
@@ -71,8 +87,6 @@ class Scheduler:
                     self._waiting.pop(job, None)
                 self._leader = None if self._leader == thread else self._leader
                 self._changed.notify_all()
-        for error in filter(None, (job.error for job in jobs)):
-            raise error
 
     def _takes_lead(self, thread: int, has_enough: Callable[[], bool]) -> bool:
         with self.lock:

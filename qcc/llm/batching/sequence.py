@@ -17,6 +17,7 @@ _WINDOW_REACH = 256
 """Windows keep so many tokens more than they see."""
 _PERIOD = 256
 _MOST_SAVED = {"prompt": 3, "periodic": 2}
+MOST_STATES = 1 + sum(_MOST_SAVED.values())
 
 
 class Snapshot(NamedTuple):
@@ -66,9 +67,11 @@ class Sequence:
         self._saves, self._saved = saves and self.forgets, list[tuple[str, Snapshot]]()
         self._follows_prompt = self.is_long = False
 
-    def __del__(self) -> None:
+    def forget(self) -> None:
         self.now, self._saved = self._empty, []
         self._pools.reclaim()
+
+    __del__ = forget
 
     def _saved_before(self, position: int) -> list[tuple[str, Snapshot]]:
         return [(why, own.cut(position)) for why, own in self._saved if own.first <= position]

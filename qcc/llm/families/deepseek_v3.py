@@ -10,12 +10,18 @@ from qcc.llm.decoder import Decoder
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.layers import Chain, Linear, RmsNorm
 from qcc.llm.settings import FileSettings
+from qcc.llm.structure import Calls
 from qcc.llm.tensors import Tensors
 from qcc.support.errors import InvalidFile
 
 _SOFTMAX, _SIGMOID = 1, 2
 """GGUF's numbers for the routers' functions."""
 _LATENT_EPS = 1e-6
+
+_CALLS, _CALL, _SEP, _END, _CALLS_END = (
+    f"<\uff5ctool▁{name}\uff5c>"
+    for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+)
 
 
 @register_architecture("deepseek_v3", gguf="deepseek2")
@@ -43,6 +49,13 @@ class DeepseekV3(Transformer):
         "max_position_embeddings": 4096, "norm_topk_prob": True, "routed_scaling_factor": 2.5,
         "n_shared_experts": 1, "first_k_dense_replace": 3, "n_group": 8, "topk_group": 4,
     }  # fmt: skip
+    syntax: ClassVar = (
+        Calls(f"{_CALL}$name{_SEP}$arguments{_END}", (_CALL,), _CALLS, "", _CALLS_END),
+        Calls(
+            f"{_CALL}function{_SEP}$name\n```json\n$arguments\n```{_END}", (_CALL, "```json"),
+            _CALLS, "\n", _CALLS_END,
+        ),
+    )  # fmt: skip
 
     def decoder(self, tensors: Tensors) -> Decoder:
         w = tensors.layer(self.layers)

@@ -14,6 +14,7 @@ from qcc.llm.families.gemma3 import Gemma3
 from qcc.llm.layers import Chain, Linear, RmsNorm, Step
 from qcc.llm.rope import Rope
 from qcc.llm.settings import FileSettings
+from qcc.llm.structure import Calls, Literals, Thinking
 from qcc.llm.tensors import Tensors
 from qcc.support.errors import InvalidFile
 
@@ -74,6 +75,13 @@ class Gemma4(Gemma3):
         "global_head_dim": 512, "hidden_size_per_layer_input": 256,
     }  # fmt: skip
     folder_norm_offset = 0
+    syntax: ClassVar = (
+        Calls(
+            "<|tool_call>call:$name{$arguments}<tool_call|>", ("<|tool_call>",), separator="",
+            notation=Literals(":", ",", quote='<|"|>', is_sorted=True),
+        ),
+        Thinking("<|channel>thought", "<channel|>"),
+    )  # fmt: skip
 
     def decoder(self, tensors: Tensors) -> Decoder:
         self.settings.only("use_bidirectional_attention", False, "vision")

@@ -7,6 +7,7 @@ from qcc.llm.architecture import register_architecture
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.layers import Linear
 from qcc.llm.rope import TRAINED
+from qcc.llm.structure import Calls, Thinking
 from qcc.llm.tensors import Tensors
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, TRAINED: 4096}
@@ -33,6 +34,24 @@ class GptOss(Transformer):
         "max_position_embeddings": 131072, "head_dim": 64, "sliding_window": 128,
         "rms_norm_eps": 1e-5, "rope_theta": 150000,
     }  # fmt: skip
+    syntax: ClassVar = (
+        Calls(
+            "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
+            ("<|channel|>commentary", "functions."), separator=None,
+            variants=(
+                Calls("<|channel|>commentary to=functions.$name json<|message|>$arguments"),
+                Calls("<|channel|>commentary to=functions.$name<|message|>$arguments"),
+                Calls("to=functions.$name<|channel|>commentary json<|message|>$arguments"),
+                Calls(
+                    "to=functions.$name<|channel|>commentary <|constrain|>json<|message|>$arguments"
+                ),
+            ),
+        ),
+        Thinking(
+            "<|channel|>analysis<|message|>", "<|end|><|start|>assistant",
+            ("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        ),
+    )  # fmt: skip
 
     def attention(self, w: Tensors) -> Any:
         block = super().attention(w)

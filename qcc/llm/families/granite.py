@@ -11,6 +11,7 @@ from qcc.llm.decoder import Decoder
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.rope import FULL, Rope
 from qcc.llm.settings import FileSettings
+from qcc.llm.structure import Calls
 from qcc.llm.tensors import Tensors
 from qcc.support.errors import InvalidFile
 
@@ -31,6 +32,12 @@ class Granite(Transformer):
     }  # fmt: skip
     defaults: ClassVar = {"max_position_embeddings": 2048, "attention_multiplier": 1.0}
     interleaves_in_gguf = True
+    syntax: ClassVar = (
+        Calls(
+            "$object", ("<|tool_call|>",), "<|tool_call|>[", ", ", "]",
+            variants=(Calls("$object", (), "<tool_call>[", ", ", "]"),),
+        ),
+    )  # fmt: skip
 
     def decoder(self, tensors: Tensors) -> Decoder:
         model = super().decoder(tensors)

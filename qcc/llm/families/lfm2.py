@@ -6,6 +6,7 @@ from qcc.llm import layers
 from qcc.llm.architecture import register_architecture
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.rope import FULL
+from qcc.llm.structure import Calls, Literals
 from qcc.llm.tensors import Tensors
 
 
@@ -28,6 +29,12 @@ class Lfm2(Transformer):
         "block_ffn_dim_multiplier": 1,
     }  # fmt: skip
     has_head_norms = True
+    syntax: ClassVar = (
+        Calls(
+            "$name($arguments)", ("<|tool_call_start|>",), "<|tool_call_start|>[", ", ",
+            "]<|tool_call_end|>", Literals(),
+        ),
+    )  # fmt: skip
 
     def blocks(self, w: Tensors) -> list[Any]:
         self.layer_type(w.number, "conv", FULL)

@@ -12,6 +12,7 @@ from qcc.llm.decoder import Decoder
 from qcc.llm.families.transformer import Transformer
 from qcc.llm.layers import Linear
 from qcc.llm.rope import FULL
+from qcc.llm.structure import Calls, Tags
 from qcc.llm.tensors import Tensors
 from qcc.support.errors import InvalidFile
 
@@ -31,6 +32,13 @@ class Qwen35(Transformer):
     gguf_names: ClassVar = {"ffn_norm": "post_attention_norm", "ssm_qkv": "attn_qkv"}
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     has_head_norms, has_partial_rope, folder_norm_offset = True, True, 1
+    syntax: ClassVar = (
+        Calls(
+            "<tool_call>\n<function=$name>\n$arguments\n</function>\n</tool_call>",
+            ("<tool_call>", "<function=", "<parameter="),
+            notation=Tags("<parameter=$key>", "</parameter>"),
+        ),
+    )
 
     def decoder(self, tensors: Tensors) -> Decoder:
         own = w = tensors.layer(self.layers)

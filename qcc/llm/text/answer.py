@@ -23,7 +23,9 @@ def checked_stops(stop: Any, vocabulary: int) -> tuple[list[str], set[int]]:
 class Answer:
     """Gives the text before the first stop string. What may be the start of one is held back."""
 
-    def __init__(self, stream: Stream, stops: Sequence[str]):
+    def __init__(self, stream: Stream, stops: Sequence[str], tags: Collection[str] = ()):
+        """It leaves out special tokens, but for the `tags`."""
+        self._tags = tags
         self._stream, self._stops, self.is_stopped = stream, stops, False
         self._pending: list[str] = []
         """Characters, and the texts of special tokens."""
@@ -32,7 +34,11 @@ class Answer:
         return self._ready(self._stream.push(token))
 
     def finish(self) -> str:
-        return "" if self.is_stopped else self._ready(self._stream.flush()) + _spoken(self._pending)
+        return (
+            ""
+            if self.is_stopped
+            else self._ready(self._stream.flush()) + self._spoken(self._pending)
+        )
 
     def _ready(self, piece: str) -> str:
         pending = self._pending + ([piece] if isinstance(piece, Unspoken) else list(piece))
@@ -40,11 +46,10 @@ class Answer:
         found = [at for at, is_whole in matches if is_whole]
         end = min(found or (at for at, _ in matches), default=len(pending))
         self.is_stopped, self._pending = bool(found), [] if found else pending[end:]
-        return _spoken(pending[:end])
+        return self._spoken(pending[:end])
 
-
-def _spoken(pending: Sequence[str]) -> str:
-    return "".join(item for item in pending if not isinstance(item, Unspoken))
+    def _spoken(self, pending: Sequence[str]) -> str:
+        return "".join(own for own in pending if not isinstance(own, Unspoken) or own in self._tags)
 
 
 def _match(pending: Sequence[str], stop: str) -> tuple[int, bool]:

@@ -39,6 +39,13 @@ class ChatText(str):
         """Returns this followed by the start of an answer, all of which stays text."""
         return self + ChatText(start, "?" * len(start))
 
+    def with_insert(self, placeholder: str, insert: "ChatText") -> "ChatText":
+        if (start := self.find(placeholder)) < 0:
+            return self
+        end = start + len(placeholder)
+        shadow = self.shadow[:start] + insert.shadow + self.shadow[end:]
+        return ChatText(self[:start] + str(insert) + self[end:], shadow, self.continues)
+
     def is_templates(self, start: int, end: int) -> bool:
         return self[start:end] == self.shadow[start:end]
 

@@ -21,7 +21,7 @@ _CUT = "CONTINUE_FINAL_MESSAGE_TAG "
 def render(
     source: str, messages: Any, special: Mapping[str, str], variables: Mapping[str, Any]
 ) -> ChatText:
-    messages, given = _normalized(messages), _as_json(variables)
+    messages, given = normalized(messages), _as_json(variables)
     continued = given.pop("continue_final_message", False)
     if continued:
         if given.get("add_generation_prompt"):
@@ -65,18 +65,18 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and any(key in value for key in _BODIES)
 
 
-def _normalized(given: Any) -> list[dict[str, Any]]:
+def normalized(given: Any) -> list[dict[str, Any]]:
     """Drops the fields that are None, and gives reasoning under the names that templates read."""
     messages = _as_json(given) if isinstance(given, list | tuple) else []
     if not messages or not all(map(_is_message, messages)):
         raise InvalidType(f'messages are dicts with a "role" and a "content", got {given!r:.80}')
-    normalized = []
+    copies = []
     for message in messages:
         fields = {key: value for key, value in message.items() if value is not None}
         if reasoning := [fields[key] for key in _REASONING if key in fields]:
             fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
-        normalized.append(fields)
-    return normalized
+        copies.append(fields)
+    return copies
 
 
 def _mark_end(message: dict[str, Any], field: str) -> None:

@@ -17,6 +17,12 @@ _UNFINISHED = "\ufffd"
 _MOST_HELD = 32
 _BARRED = re.compile("<[|\uff5c].*[|\uff5c]>")
 """The usual form of a control token, as in `<|user|>`."""
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+"""By the letters that a byte-level vocabulary has for them."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Tokenizer:
                 f"the text is not valid Unicode, at character {error.start}"
             ) from None
         if isinstance(text, ChatText):
-            ids = chat_text.encode(self._inner, text, self._added, self._control_tokens)
+            ids = chat_text.encode(self._inner, text, self._added, self.control_tokens)
         else:
             ids = self._inner.encode(text, add_special_tokens=False).ids
         before, after = self._wrapping if add_special else ([], [])
@@ -80,21 +86,49 @@ class Tokenizer:
         return encoding.ids[:start], encoding.ids[end:]
 
     @cached_property
-    def _control_tokens(self) -> frozenset[int]:
+    def all_templates(self) -> str:
+        return "\0".join([self.template or "", *self.other_templates.values()])
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._added.items()}
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
         """The added tokens that structure a conversation, whether or not they are `special`."""
-        templates = "\0".join([self.template or "", *self.other_templates.values()])
         return frozenset(
             number
             for number, token in self._added.items()
             if token.special
             or number in self.stop_tokens
             or _BARRED.fullmatch(token.content)
-            or (chat_text.is_markup(token.content) and token.content in templates)
+            or (chat_text.is_markup(token.content) and token.content in self.all_templates)
         )
 
     def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
         tokens = checked_tokens(ids, 2**31)
         return self._inner.decode(tokens, skip_special_tokens=skip_special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns what a token adds to a text, which may be part of a character."""
+        spelling = self._inner.id_to_token(token) or ""
+        if token in self._added:
+            return self.decode([token]).encode() if "▁" in spelling else spelling.encode()
+        if self._is_byte_level and all(letter in _BYTES for letter in spelling):
+            return bytes(map(_BYTES.__getitem__, spelling))
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        return spelling.replace("▁", " ").encode()
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return any("Ġ" in self._inner.id_to_token(token) for token in self.encode("a b", False))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """At least its count of characters."""
+        spellings = map(self._inner.id_to_token, range(self._inner.get_vocab_size()))
+        return max(map(len, filter(None, spellings)))
 
     def chat_text(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> ChatText:
         """Returns a conversation as the model's chat template writes it, ready for an answer.
