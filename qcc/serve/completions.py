@@ -118,6 +118,7 @@ class _Exchange:
         finally:
             answering.cancel()
             leaving.cancel()
+            await asyncio.wait([answering])  # it has given up its place before it counts as over
 
     async def _answer(self, kind: type[Request], body: bytearray) -> None:
         service, loop = self._service, asyncio.get_running_loop()

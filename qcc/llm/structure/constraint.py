@@ -70,4 +70,5 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
+            cause = "no token fits it" if cause == "NoExtensionBias" else cause
             raise InvalidValue(f"the schema cannot be followed: {cause:.300}")
