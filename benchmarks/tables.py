@@ -133,6 +133,14 @@ TABLES = {
         "Decoding after 8000": "{decoding:.1f}", "Of reading": "{share:.0%}",
     }),
     "batches.sampling": Table({"Sampling 250,000 logits": "{case}", "µs": "{us:.0f}"}),
+    "primitives.summary": Table({
+        "Interface": "{case}", "Draws": "{count}", "Geometric mean": "{mean:.2f}",
+        "Lowest": "{lowest:.2f}", "Under 0.9": "{slow}",
+    }),
+    "primitives.worst": Table({
+        "The worst": "{case}", "Draw": "{draw}", "Threads": "{threads}", "µs": "{us:.0f}",
+        "Of the limit": "{share:.0%}", "Speed-up": "{speedup:.2f}",
+    }),
     "serve.rates": Table({"Tokens a second": "{case}", "Ratio": _rates("rate")}),
     "serve.soak": Table({
         "Requests": "{case}", "Answers that differ": "{wrong}",

@@ -228,16 +228,9 @@ class ScanOp(Op):
         check_result(self.result, source.dtype, source.shape)
 
 
-@irdl_op_definition
-class ArgsortOp(Op):
-    """Gives the positions that sort integers along the last axis. Equal ones keep their order.
-
-    %order = qcc.argsort %keys : !qcc.tensor<i64[m, n]>
-    """
-
+class SortingOp(Op):
     LONGEST: ClassVar = 2**31 - 1
 
-    name = "qcc.argsort"
     source = operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
@@ -246,7 +239,28 @@ class ArgsortOp(Op):
     def check(self) -> None:
         source = memory_of(self.source)
         expect(source.shape and source.dtype in dtypes.INTEGERS, "it sorts rows of integers")
-        check_result(self.result, dtypes.I64, source.shape)
+        dtype = dtypes.I64 if isinstance(self, ArgsortOp) else source.dtype
+        check_result(self.result, dtype, source.shape)
+
+
+@irdl_op_definition
+class SortOp(SortingOp):
+    """Sorts integers along the last axis.
+
+    %sorted = qcc.sort %keys : !qcc.tensor<i32[m, n]>
+    """
+
+    name = "qcc.sort"
+
+
+@irdl_op_definition
+class ArgsortOp(SortingOp):
+    """Gives the positions that sort integers along the last axis. Equal ones keep their order.
+
+    %order = qcc.argsort %keys : !qcc.tensor<i64[m, n]>
+    """
+
+    name = "qcc.argsort"
 
 
 @irdl_op_definition
@@ -698,6 +712,7 @@ Update = UpdateSliceOp | ScatterOp
 OPS: list[type[Op]] = [
     ConstantOp, RequireOp, MatmulOp, EinsumOp, ReduceAxisOp, SoftmaxOp,
     TransposeOp, ReshapeOp, BroadcastOp, SliceOp, WindowOp, TakeOp, ConcatOp, AssertOp,
-    DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, ArgsortOp,
+    DimOp, IotaOp, CallOp, SlidingOp, UpdateSliceOp, CommitOp, ScatterOp, ScanOp, SortOp,
+    ArgsortOp,
     AttentionOp, PagedAttentionOp, *composites.OPS, *routing.OPS,
 ]  # fmt: skip

@@ -70,7 +70,7 @@ ROLES = {
     "row_sums": "it sums an operand of {}, to undo a shift of the other's sign",
     "column_sums": "it sums an operand of {}, to undo a shift of the other's sign",
     "combine": "it combines the partial results of the tasks of {}",
-    "parts": "it reduces parts of the long axis of {}, so that many blocks can share that",
+    "parts": "it reduces parts of the long axis of {}, so that many tasks can share that",
     "copy": "it copies the tensor that {} updates, whose old value is still needed",
     "copy_back": "it writes to an argument what {} could not write in place",
     "piece": "it does the work of {} on one subtile of a long row",
@@ -251,14 +251,16 @@ class ReduceOp(FoldOp):
 class ContractOp(FoldOp):
     """The sum, over one loop, of the product of the two values that its body yields.
 
-    `windows` says that the left operand's rows overlap in memory, as a convolution's do.
+    `windows` says that the left operand's rows overlap in memory, as a convolution's do. `dot`
+    says that one operand is a vector.
     """
 
     name = "qcc.contract"
     atom = opt_prop_def(Text)
     windows = opt_prop_def(Flag)
+    dot = opt_prop_def(Flag)
     traits = traits_def(HasParent(MapOp, ReduceOp), Pure())
-    SYNTAX: ClassVar = "loops windows? atom? : body"
+    SYNTAX: ClassVar = "loops windows? dot? atom? : body"
 
     @property
     def inputs(self) -> tuple[SSAValue, ...]:

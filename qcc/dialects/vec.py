@@ -462,7 +462,7 @@ class IotaOp(Op):
 
     def check(self) -> None:
         expect(len(self.at.data) == lanes_of(self.result), "each lane has one expression")
-        expect(dtype_of(self.result) == I64, "it gives i64")
+        expect(dtype_of(self.result) in (I32, I64), "it gives i64, or its low half")
 
 
 @irdl_op_definition

@@ -31,7 +31,7 @@ def _broadcast_value(machine: Machine, value: SSAValue) -> Array:
 
 def _iota(machine: Machine, op: vec.IotaOp) -> Array:
     lanes = (np.broadcast_to(lane, (machine.threads, 1)) for lane in machine.indices(op, op.at))
-    return np.concatenate(list(lanes), axis=1, dtype=np.int64)
+    return np.concatenate(list(lanes), axis=1).astype(dtype_of(op.result))
 
 
 def _place(machine: Machine, op: vec.PlaceOp) -> Array:

@@ -9,7 +9,7 @@ from qcc.passes.gpu.merge_launches import merge_launches
 from qcc.passes.gpu.overlap_launches import overlap_launches
 from qcc.passes.gpu.pipeline import pipeline
 from qcc.passes.gpu.specialize_warps import specialize_warps
-from qcc.passes.gpu.split_reductions import split_reductions
+from qcc.passes.gpu.split_scans import split_scans
 from qcc.passes.gpu.stage_shared import stage_shared
 from qcc.passes.gpu.swizzle_buffers import swizzle_buffers
 from qcc.passes.graph.approximation import approximate
@@ -27,6 +27,7 @@ from qcc.passes.kernel.merge_rows import merge_rows
 from qcc.passes.kernel.pack import pack
 from qcc.passes.kernel.reuse_buffers import reuse_buffers
 from qcc.passes.kernel.scheduling import schedule
+from qcc.passes.kernel.split_reductions import split_reductions
 from qcc.passes.settings import Settings
 from qcc.passes.tile.assign_layouts import assign_layouts
 from qcc.passes.tile.bufferize import bufferize
@@ -57,6 +58,7 @@ PASSES: dict[str, Callable[[ModuleOp, Settings], None]] = {
     "legalize": legalize,
     "hoist-operands": hoist_operands,
     "split-reductions": split_reductions,
+    "split-scans": split_scans,
     "merge-rows": merge_rows,
     "schedule": schedule,
     "pack": pack,

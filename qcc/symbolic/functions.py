@@ -150,6 +150,7 @@ _TABLE = (
     _exact("cos", np.cos),
     _exact("tan", np.tan),
     _exact("arctan2", np.arctan2, arity=2),
+    _exact("power", np.power, arity=2),
     _exact("tanh", np.tanh),
     _exact("erf", _erf),
     _exact("sigmoid", _sigmoid),

@@ -280,6 +280,7 @@ MEANINGS: dict[str, Callable[[Instance], Array]] = {
     "ragged": lambda op: op.source,
     "scatter": _scatter,
     "scan": _scan,
+    "sort": lambda op: np.sort(op.source),
     "argsort": lambda op: np.argsort(op.source, kind="stable"),
     "concat": lambda op: np.concatenate(op.arrays, op.fields["axis"]),
 }

@@ -6,7 +6,7 @@ The parts lie at fixed positions, so that its bits depend on neither the tile no
 """
 
 from qcc.symbolic.dtypes import F32, F64, DType
-from qcc.symbolic.expr import Expr, at_most
+from qcc.symbolic.expr import Expr, at_most, maximum, minimum
 
 LONGEST_WHOLE_SUM = 8192
 """Up to this many terms are added one after another."""
@@ -15,6 +15,9 @@ PART = 2048
 HEADROOM = 2.0**-20
 """The weight of the largest score in a softmax whose length is not known. A million weights then
 add up to 1 at most."""
+ROW_PART, _SHORTEST_REST = 2**14, 256
+"""A CPU reduces a row in vectors, and a long one in parts. What follows those is long enough to be
+taken in the same vectors."""
 _LONGEST_FLOAT32_REDUCTION = 2**14
 
 
@@ -26,3 +29,14 @@ def accumulator(dtype: DType, terms: Expr) -> DType:
     """Returns the dtype in which an axis is summed. Along a long one, float32 would lose digits."""
     is_long = terms.constant is None or terms.constant > _LONGEST_FLOAT32_REDUCTION
     return F64 if dtype == F32 and is_long else dtype
+
+
+def row_parts(terms: Expr) -> tuple[Expr, Expr]:
+    """Returns the count of a row's whole parts, and of the terms after them."""
+    early = maximum(terms - _SHORTEST_REST, 0)
+    return early // ROW_PART, minimum(terms, _SHORTEST_REST) + early % ROW_PART
+
+
+def for_row_parts(dtype: DType) -> DType:
+    """Returns the dtype in which the results of a row's parts are combined, first to last."""
+    return F64 if dtype == F32 else dtype

@@ -196,12 +196,17 @@ class Translator:
 
     def _iota(self, op: vec.IotaOp) -> Value:
         """Lanes that differ by constants, as most do, are one broadcast and one addition."""
-        indices, lanes = self.indices(op), op.at.data
-        steps = [(lane - lanes[0]).constant for lane in lanes]
-        if None in steps:
-            return self.f.vector(list(map(indices.value, lanes)))
-        first = self.f.broadcast(indices.value(lanes[0]), len(lanes))
-        return self.f.binary("add", first, ir.numbers("i64", steps))
+        indices, lanes, item = self.indices(op), op.at.data, arithmetic.element(dtype_of(op.result))
+
+        def value(lane: Expr) -> Value:
+            return self.f.convert("trunc", indices.value(lane), item)
+
+        varying = lanes[0] - lanes[0].offset  # neighbouring vectors share this
+        steps = [(lane - varying).constant for lane in lanes]
+        if None in steps or max(map(abs, filter(None, steps)), default=0) >= 2**31:
+            return self.f.vector(list(map(value, lanes)))
+        first = self.f.broadcast(value(varying), len(lanes))
+        return self.f.binary("add", first, ir.numbers(item, steps))
 
     def _mask(self, op: vec.MaskOp) -> Value:
         value, limit = self.values[op.value], self.indices(op).value(op.limit.data[0])

@@ -131,7 +131,7 @@ def check_graph_op(op: Operation) -> None:
         | graph.ScanOp
         | graph.AttentionOp
         | graph.PagedAttentionOp
-        | graph.ArgsortOp
+        | graph.SortingOp
         | graph.DimOp
         | graph.IotaOp,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from qcc.frontend.builders import conform
-from qcc.frontend.builders.powers import corrected_power
 from qcc.frontend.builders.sizes import Weak
 from qcc.frontend.graph import Node, constant
 from qcc.support.errors import InvalidType, InvalidValue
@@ -22,6 +22,8 @@ Operand = Node | Weak | int | float
 """A Python number is weak: it takes the type of the tensor beside it."""
 
 _MAX_EXPONENT = 64
+_MAX_ROUNDED_EXPONENT = 3
+"""A root or a reciprocal is rounded, and a power magnifies that."""
 
 
 def apply(name: str, *operands: Node) -> Node:
@@ -191,28 +193,47 @@ def _sign(x: Node) -> Node:
 
 def power(base: Node, exponent: Node) -> Node:
     """Raises to a power, in the base's dtype. A small constant exponent is multiplied out."""
-    value = None if exponent.array is None or exponent.shape else float(exponent.array)
-    if value == 0.5 and base.dtype in FLOATS:
-        return apply("sqrt", base)
-    # The reciprocal of a product would be 0 where that overflows, though the power may not be.
-    reciprocal = base.dtype in FLOATS and value is not None and value < -1
-    if value is None or not value.is_integer() or abs(value) > _MAX_EXPONENT or reciprocal:
-        if base.dtype in INTEGERS and exponent.dtype in INTEGERS:
+    value = math.nan if exponent.array is None or exponent.shape else float(exponent.array)
+    is_whole = value.is_integer() and abs(value) <= _MAX_EXPONENT
+    if base.dtype not in FLOATS:
+        if is_whole and value < 0:
+            raise InvalidValue("an integer cannot be raised to a negative power")
+        if is_whole:
+            return _multiplied_out(base, int(value))
+        if exponent.dtype in INTEGERS:
             return _integer_power(base, exponent)
-        precise = base.dtype == F64 or base.dtype in INTEGERS
-        return cast(_float_power(cast(base, F64), cast(exponent, F64), precise), base.dtype)
-    if value < 0 and base.dtype not in FLOATS:
-        raise InvalidValue("an integer cannot be raised to a negative power")
-    if base.dtype in FLOATS and base.dtype.itemsize == 2:
-        return cast(power(cast(base, dtypes.F32), exponent), base.dtype)
-    one = cast(1, base.dtype)
-    if value == 0:
-        return Node("broadcast", (one,), base.dtype, base.shape)
+        return cast(apply("power", cast(base, F64), cast(exponent, F64)), base.dtype)
+    if value == 0.5:
+        return apply("sqrt", base)
+    wide = cast(base, dtypes.working_dtype(base.dtype))
+    if is_whole and value >= 0:
+        return cast(_multiplied_out(wide, int(value)), base.dtype)
+    if (2 * value).is_integer() and abs(value) <= _MAX_ROUNDED_EXPONENT:
+        return cast(_by_root_or_reciprocal(wide, value), base.dtype)
+    if exponent.dtype not in FLOATS or exponent.dtype == F64:  # float32 may not hold it
+        wide = cast(base, F64)
+    return cast(apply("power", wide, cast(exponent, wide.dtype)), base.dtype)
+
+
+def _multiplied_out(base: Node, count: int) -> Node:
+    if count == 0:
+        return Node("broadcast", (cast(1, base.dtype),), base.dtype, base.shape)
     result = base
-    for bit in f"{abs(int(value)):b}"[1:]:
+    for bit in f"{count:b}"[1:]:
         result = apply("mul", result, result)
         result = apply("mul", result, base) if bit == "1" else result
-    return result if value > 0 else apply("div", one, result)
+    return result
+
+
+def _by_root_or_reciprocal(base: Node, exponent: float) -> Node:
+    """The reciprocal comes first, since a product could overflow where the power does not."""
+    if not exponent.is_integer():  # then `pow` takes -0 and -inf as positive
+        base = where(call(np.equal, base, -np.inf), np.inf, call(np.add, base, 0))
+    if exponent == -0.5:
+        return call(np.reciprocal, apply("sqrt", base))
+    base = call(np.reciprocal, base) if exponent < 0 else base
+    whole = _multiplied_out(base, int(abs(exponent)))
+    return whole if exponent.is_integer() else apply("mul", whole, apply("sqrt", base))
 
 
 def _by_squaring(base: Node, exponent: Node, bits: int) -> Node:
@@ -228,26 +249,6 @@ def _integer_power(base: Node, exponent: Node) -> Node:
     result = _by_squaring(base, exponent, 8 * exponent.dtype.itemsize)
     vanishes = apply("and", call(np.less, exponent, 0), call(np.not_equal, apply("abs", base), 1))
     return where(vanishes, 0, result)
-
-
-def _float_power(x: Node, y: Node, precise: bool) -> Node:
-    """Computes C's `pow` in float64. Unless it is `precise`, the result is good only for rounding
-    to a narrower float."""
-    size, whole = apply("abs", x), apply("eq", apply("floor", y), y)
-    odd = apply("and", whole, apply("ne", apply("floor", half := call(np.divide, y, 2)), half))
-    result = apply("exp", apply("mul", y, apply("log", size)))
-    if precise:
-        result = corrected_power(apply, size, y, result)
-    result = where(call(np.equal, size, 1), where(call(np.isnan, y), x, 1.0), result)
-    is_one = apply("or", call(np.equal, x, 1), call(np.equal, y, 0))
-    result = where(is_one, 1.0, where(call(np.isnan, y), y, result))
-    negative = call(np.less, call(np.add, x, call(np.reciprocal, x)), 0)  # -0.0 too
-    undefined = apply(
-        "and", call(np.less, x, 0), apply("and", call(np.isfinite, x), _invert(whole))
-    )
-    return where(
-        undefined, np.nan, where(apply("and", negative, odd), apply("neg", result), result)
-    )
 
 
 _COMPARISONS: dict[str, Callable[..., Node]] = {

@@ -37,6 +37,13 @@ def looked_up(table: Node, places: Node, axis: int) -> Node:
     return layers.take(table, places, axis, clamped=True)
 
 
+def _are_positions(index: Node, size: Expr) -> bool:
+    """Whether an index only counts along an axis of this size, and so is in range."""
+    while index.op in ("reshape", "broadcast"):
+        index = index.operands[0]
+    return index.op == "iota" and (*index.fields["at"], *index.shape) == (ZERO, ONE, size)
+
+
 def merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:
     """Merges an index for each axis into one position, which is out of range if any of them is."""
     position, valid = constant(np.int64(0)), constant(np.True_)
@@ -48,10 +55,11 @@ def merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:
         index, length = cast(index, I64), dim(size)
         if len(indices) == 1:
             return index
-        index = where(call(np.less, index, 0), apply("add", index, length), index)
-        inside = apply("and", call(np.greater_equal, index, 0), apply("lt", index, length))
+        if not _are_positions(index, size):
+            index = where(call(np.less, index, 0), apply("add", index, length), index)
+            inside = apply("and", call(np.greater_equal, index, 0), apply("lt", index, length))
+            valid = apply("and", valid, inside)
         position = apply("add", apply("mul", position, length), index)
-        valid = apply("and", valid, inside)
     return where(valid, position, dim(product(sizes)))
 
 

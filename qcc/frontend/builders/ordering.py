@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import layers, reductions, slicing, views
+from qcc.frontend.builders import float_keys, layers, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.sizes import as_expr, dim, iota
 from qcc.frontend.graph import Node, solver
@@ -81,7 +81,12 @@ def sort(
     _check_options(kind, order)
     a, axis = _along(a, axis, "sort")
     rows = views.swap_axes(a, axis, -1)
-    return views.swap_axes(_picked(rows, _order(sort_keys(rows))), axis, -1)
+    if rows.dtype in FLOATS and (stable or kind in ("stable", "mergesort")):  # NaNs' bits too
+        return views.swap_axes(_picked(rows, _order(sort_keys(rows))), axis, -1)
+    keys = float_keys.encoded(rows) if rows.dtype in FLOATS else sort_keys(rows)
+    keys = Node("sort", (keys,), keys.dtype, keys.shape)
+    values = float_keys.decoded(keys) if rows.dtype in FLOATS else keys
+    return views.swap_axes(cast(values, a.dtype), axis, -1)
 
 
 def top_k(x: Node, k: Any, axis: Any = -1, largest: bool = True) -> tuple[Node, Node]:

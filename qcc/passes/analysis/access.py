@@ -17,6 +17,8 @@ from qcc.symbolic.dtypes import Array
 from qcc.symbolic.expr import Expr, Var, at_most, axis, maximum, minimum, total
 from qcc.symbolic.layout import Digit, Layout, coordinates, count, primes
 
+_SHORTEST_COVER, _WIDEST_STRIDE = 4, 4
+
 
 @dataclass(frozen=True)
 class Run:
@@ -107,6 +109,26 @@ def plan(
         )
         runs.append(Run(offset.substitute(start), first, skip))
     return Access(runs, length, where)
+
+
+def covering(access: Access, longest: int) -> Access:
+    """Returns a load of single elements that lie close together, as at a small stride, as a load
+    of whole vectors that cover them. Any other load is returned as it is."""
+    runs, length = access.runs, min(longest, access.where.shape[1])
+    if access.length > 1 or any(run.first is not None or run.skip is not None for run in runs):
+        return access
+    distances = [(run.offset - runs[0].offset).constant for run in runs]
+    if None in distances:
+        return access
+    lowest = int(np.array(distances).min())
+    places = np.array(distances) - lowest
+    span, count = int(places.max()) + 1, len(set(distances))
+    if not _SHORTEST_COVER <= length <= span <= count * min(_WIDEST_STRIDE, length // 2):
+        return access
+    starts = np.minimum(np.arange(0, span, length), span - length)  # the last ends with them
+    number = places // length
+    where = (number * length + places - starts[number])[access.where]
+    return Access([Run(runs[0].offset + lowest + int(n), None) for n in starts], length, where)
 
 
 def _evenly_spaced(first: Expr, moves: Sequence[tuple[int, Expr]]) -> list[Run]:

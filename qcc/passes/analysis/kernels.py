@@ -1,7 +1,7 @@
 """Building and inspecting `qcc.map`, for the passes that work on tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
@@ -21,6 +21,7 @@ from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import matmul_dtype
 
 Indices = Sequence[Expr]
+OpT = TypeVar("OpT", bound=Operation)
 KEPT = "qcc.kept"
 """An attribute, never printed, in which `fuse` says why it did not inline a kernel."""
 MATRIX_LOOPS = ("batch", "row", "column")
@@ -29,7 +30,7 @@ MATRIX_LOOPS = ("batch", "row", "column")
 
 _NEVER_FOLDED = (
     tile.AllocOp, kernel.ReuseOp, graph.ConcatOp, graph.UpdateSliceOp, graph.IotaOp, graph.CallOp,
-    control.IfOp, control.LoopOp, graph.ScatterOp, graph.ScanOp, graph.ArgsortOp, graph.AttentionOp,
+    control.IfOp, control.LoopOp, graph.ScatterOp, graph.ScanOp, graph.SortingOp, graph.AttentionOp,
     graph.PagedAttentionOp,
     routing.UnsortOp, composites.TransformOp,
 )  # fmt: skip
@@ -151,6 +152,13 @@ def replace(old: Operation, values: Values) -> None:
     erase(old)
 
 
+def located(new: OpT, origin: Operation) -> OpT:
+    """Gives an op, and all within it, the source location of another."""
+    for inner in new.walk():
+        inner.location = origin.location
+    return new
+
+
 def make_map(
     builder: Builder,
     name: Name | str,
@@ -252,8 +260,7 @@ def stored(builder: Builder, value: SSAValue, origin: Operation) -> SSAValue:
     def body(at: Indices) -> None:
         store(builder, read(builder, value, at), buffer, at)
 
-    for inner in make_map(builder, "store", axes(value), [], body).walk():
-        inner.location = origin.location
+    located(make_map(builder, "store", axes(value), [], body), origin)
     return buffer
 
 

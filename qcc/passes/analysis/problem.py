@@ -27,6 +27,7 @@ from qcc.passes.analysis.operands import (
     run_length,
     runs_along,
 )
+from qcc.passes.analysis.positions import is_narrowed_iota
 from qcc.passes.analysis.rows import matrices
 from qcc.passes.analysis.scales import scale_reads
 from qcc.support.errors import InvalidValue
@@ -46,7 +47,7 @@ PACED_TILES = 4
 """Up to this many tiles of rows, reading the weights takes about as long as multiplying them."""
 
 _WORD = 4
-_COSTLY_OPS, _ACROSS_OPS = 16, 6
+_COSTLY_OPS, _ACROSS_OPS, _PLAIN_OPS = 16, 6, 5
 _SHORTEST_VECTOR_REDUCTION = 16
 
 
@@ -109,6 +110,9 @@ class Problem:
 
     reduces_in_vectors: bool
     """Whether a reduction is best vectorized along its own axis, one result at a time."""
+
+    reduces_columns: bool
+    """Whether it is only a long and cheap reduction, with a result in each lane."""
 
     only_extremes: bool
     """Whether every write of the kernel is a whole-tensor minimum or maximum."""
@@ -193,6 +197,8 @@ class Problem:
         scalars = [value for inner in outside for value in inner.results if is_scalar(value)]
         if op.ordered:
             scalars = _in_vectors(op, scalars)
+        if not target.is_gpu:
+            scalars = [value for value in scalars if not is_narrowed_iota(value)]
         batch, rows, columns = op.bounds
         bits = tuple(ranges.significant_bits(read.result)[0] for read in reads if read and packed)
         stored = [_stored_bits(read, packed) for read in reads if read]
@@ -230,6 +236,7 @@ class Problem:
             transposes=not op.ordered and any(_is_transposed(op, read) for read in op.reads),
             reduces_in_vectors=not (atom or op.ordered)
             and any(map(is_vector_reduction, op.block.ops)),
+            reduces_columns=any(map(_is_plain_column_reduction, op.block.ops)),
             only_extremes=op.extremes == op.writes,
             span=max(op.spans, default=1),
             ordered=bool(op.ordered),
@@ -304,6 +311,13 @@ def is_vector_reduction(op: Operation) -> bool:
     offsets = matrices(memory_of(read.source).offset(read.exprs("at")) for read in reads)
     along = any(offset.stride(op.loops[0]) == 1 for offset in offsets)
     return along or not any(offset.stride(column) == 1 for offset in offsets)
+
+
+def _is_plain_column_reduction(op: Operation) -> bool:
+    if not isinstance(op, ReduceOp) or is_vector_reduction(op):
+        return False
+    is_long = estimate(op.bounds[0]) >= _SHORTEST_VECTOR_REDUCTION
+    return is_long and sum(map(_instructions, op.block.ops)) <= _PLAIN_OPS
 
 
 def _is_transposed(op: MapOp, read: kernel.ReadOp) -> bool:

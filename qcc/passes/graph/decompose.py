@@ -26,6 +26,7 @@ from qcc.passes.graph import (
     products,
     routing,
     sequences,
+    sorting,
     task_checks,
     transforms,
 )
@@ -98,7 +99,7 @@ def _decompose_function(
 ) -> None:
     if not settings.target.is_gpu:  # one thread can keep a task's partial results
         extremes.decompose(function)
-    windowed = products.readers_of_windows(ops)
+    windowed, dots = products.readers_of_windows(ops), set(filter(products.is_by_vector, ops))
     early = [op for op in ops if _unmerged_table(op)]  # while their reshapes are still there
     for op in (op for op in (*early, *ops) if op.parent):
         if isinstance(op, graph.TakeOp) and routing.takes_matrices(op):
@@ -107,9 +108,11 @@ def _decompose_function(
             kernels.replace(op, [_located(op, routing.unsorted)])
         elif isinstance(op, _COMPUTING) or _has_few_parts(op):
             result = _as_kernel(cast(Op, op))
-            _copy_location(cast(Operation, result.owner), op)
+            kernels.located(cast(Operation, result.owner), op)
             if op in windowed:
-                _mark_windows(cast(kernel.MapOp, result.owner))
+                _mark(cast(kernel.MapOp, result.owner), "windows")
+            if op in dots:
+                _mark(cast(kernel.MapOp, result.owner), "dot")
             kernels.replace(op, [result])
         elif isinstance(op, graph.ConcatOp):
             kernels.replace(op, [_as_stores(op)])
@@ -120,13 +123,15 @@ def _decompose_function(
             build = partial(attention.decompose, label=label, settings=settings)
             kernels.replace(op, [_located(op, build)])
         elif isinstance(op, sequences.Sequential):
-            build = partial(sequences.decompose, target=settings.target)
+            kernels.replace(op, [_located(op, sequences.decompose)])
+        elif isinstance(op, graph.SortingOp):
+            build = partial(sorting.decompose, target=settings.target)
             kernels.replace(op, [_located(op, build)])
         elif isinstance(op, TransformOp):
             build = partial(transforms.decompose, target=settings.target)
             kernels.replace(op, [_located(op, build)])
         elif isinstance(op, language.CopyOutOp):
-            _copy_location(_as_store(op), op)
+            kernels.located(_as_store(op), op)
             kernels.erase(op)
         elif isinstance(op, tile.ParallelOp):
             task_checks.decompose(op)
@@ -147,9 +152,9 @@ def _decompose_function(
     function.update_function_type()  # a result may now be a buffer
 
 
-def _mark_windows(op: kernel.MapOp) -> None:
+def _mark(op: kernel.MapOp, flag: str) -> None:
     for contraction in op.contractions:
-        contraction.properties["windows"] = Flag(True)
+        contraction.properties[flag] = Flag(True)
 
 
 def _copy_results(op: func.ReturnOp, is_entry: bool) -> None:
@@ -184,17 +189,12 @@ def _move_commits_last(returned: func.ReturnOp) -> None:
         kernels.before(returned).add(commit)
 
 
-def _copy_location(new: Operation, old: Operation) -> None:
-    for op in new.walk():
-        op.location = old.location
-
-
 def _located(op: Operation, build: Callable[[Builder, Any], SSAValue]) -> SSAValue:
     """Builds the ops that replace one, and gives them its location."""
     earlier, result = op.prev_op, build(kernels.before(op), op)
     new = op.prev_op
     while new is not None and new is not earlier:
-        _copy_location(new, op)
+        kernels.located(new, op)
         new = new.prev_op
     return result
 
@@ -298,7 +298,7 @@ def _as_stores(op: graph.ConcatOp) -> SSAValue:
             moved = [*at[:axis], at[axis] + start, *at[axis + 1 :]]
             builder.make(kernel.StoreOp, [kernels.read(builder, part, at), buffer], at=moved)
 
-        _copy_location(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
+        kernels.located(kernels.make_map(builder, "concat", kernels.axes(part), [], body), op)
         start += memory_of(part).shape[axis]
     return buffer
 
@@ -315,7 +315,7 @@ def _as_update(op: graph.UpdateSliceOp) -> SSAValue:
         ]
         builder.make(kernel.StoreOp, [kernels.read(builder, op.value, at), reuse.result], at=place)
 
-    _copy_location(kernels.make_map(builder, "update", kernels.axes(op.value), [], body), op)
+    kernels.located(kernels.make_map(builder, "update", kernels.axes(op.value), [], body), op)
     return reuse.result
 
 

@@ -5,6 +5,8 @@ inputs as they were, so in a program that writes them, checks go before the firs
 layer's callers check its indices for it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
@@ -13,16 +15,21 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from qcc.dialects import control, graph, kernel, module
 from qcc.dialects.builder import named
+from qcc.dialects.kernel import MapOp
 from qcc.dialects.pointwise import CastOp, PointwiseOp
 from qcc.dialects.types import SCALARS, memory_of
 from qcc.passes.analysis import kernels, routines
+from qcc.passes.analysis.kernels import Indices
+from qcc.passes.analysis.problem import estimate
 from qcc.symbolic.dtypes import I64, U8
-from qcc.symbolic.expr import ZERO, Expr
+from qcc.symbolic.expr import ZERO, Expr, product
 from qcc.symbolic.indexing import unflatten
+from qcc.symbolic.shapes import Shape
 from qcc.targets import Target
 
 Indexed = graph.TakeOp | graph.ScatterOp
 _CHEAP = PointwiseOp | graph.ViewOp | graph.ConstantOp | graph.DimOp | graph.IotaOp
+_SHORTEST_ROW = 32
 
 
 def add_check(program: ModuleOp, op: Indexed, size: Expr) -> None:
@@ -84,25 +91,47 @@ def _cheap_steps(indices: SSAValue) -> list[Operation] | None:
 def _check(program: ModuleOp, op: Indexed, indices: SSAValue, size: Expr, user: Operation) -> None:
     builder, memory = kernels.before(_place(program, indices, user)), memory_of(indices)
 
-    def is_out_of_range(position: Expr) -> SSAValue:
-        index = kernels.read(builder, indices, unflatten(position, memory.shape))
+    def is_out_of_range(at: Indices) -> SSAValue:
+        index = kernels.read(builder, indices, at)
         end = builder.value(kernel.IndexOp, [], SCALARS[I64], at=(size,))
         below = builder.apply("lt", index, builder.apply("neg", end))
         return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
 
-    def any_out_of_range(_: object) -> SSAValue:
-        if memory.elements == 1:
-            return is_out_of_range(ZERO)
-        return kernels.make_reduction(builder, "max", None, memory.elements, is_out_of_range)
+    def any_of(shape: Shape, element: Callable[[Indices], SSAValue]) -> SSAValue:
+        def flat(position: Expr) -> SSAValue:
+            return element(unflatten(position, shape))
 
-    flag = named(kernels.make_tensor(builder, "check", [], any_out_of_range), "stray")
-    for inner in cast(Operation, flag.owner).walk():
-        inner.location = op.location
+        count = product(shape)
+        return (
+            flat(ZERO) if count == 1 else kernels.make_reduction(builder, "max", None, count, flat)
+        )
+
+    def check(loops: list[tuple[str, Expr]], element: Callable[[Indices], SSAValue]) -> SSAValue:
+        flags = named(kernels.make_tensor(builder, "check", loops, element), "stray")
+        return kernels.located(cast(MapOp, flags.owner), op).outputs[0]
+
+    shape, element = memory.shape, is_out_of_range
+    if _counts_along_rows(indices):
+        loops = kernels.axes(indices)[:-1]
+        rows = check(
+            loops, lambda at: any_of(memory.shape[-1:], lambda j: is_out_of_range([*at, *j]))
+        )
+        shape, element = shape[:-1], partial(kernels.read, builder, rows)
+    flag = check([], lambda _: any_of(shape, element))
     clause = _input_name_clause(program, indices)
     message = (
         op.fields().get("message") or f"an index{clause} is out of range for an axis of size {size}"
     )
     builder.make(graph.AssertOp, [flag], message=message).location = op.location
+
+
+def _counts_along_rows(indices: SSAValue) -> bool:
+    """Whether many indices are made with positions, for which one flat loop would have to divide.
+    They are then checked a row at a time."""
+    shape = memory_of(indices).shape
+    if len(shape) < 2 or estimate(product(shape[:-1])) < 2 or estimate(shape[-1]) < _SHORTEST_ROW:
+        return False
+    return any(isinstance(op, graph.IotaOp) for op in _cheap_steps(indices) or ())
 
 
 def _place(program: ModuleOp, indices: SSAValue, user: Operation) -> Operation:

@@ -18,7 +18,7 @@ from qcc.dialects.types import SCALARS, dtype_of, memory_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices, broadcast_indices
 from qcc.symbolic.composites import scaled
-from qcc.symbolic.dtypes import F32, I8, NARROW_INTEGERS
+from qcc.symbolic.dtypes import F32, FLOATS, I8, NARROW_INTEGERS
 from qcc.symbolic.expr import ZERO, Expr, product
 from qcc.symbolic.indexing import unflatten
 from qcc.targets import Target
@@ -99,6 +99,21 @@ def readers_of_windows(ops: Iterable[Operation]) -> set[Operation]:
             if _slides_with_overlap(op) or not windows.isdisjoint(op.operands):
                 windows.add(op.result)
     return found
+
+
+def is_by_vector(op: Operation) -> bool:
+    """Whether a float product has an operand that is one vector, and not a matrix that happens to
+    have one column."""
+    if not isinstance(op, graph.MatmulOp | graph.EinsumOp) or dtype_of(op.result) not in FLOATS:
+        return False
+    if isinstance(op, graph.EinsumOp):
+        left, *others = map(set, op.equation.inputs)
+        return any(right <= left or left <= right for right in others)
+    *outer, columns = memory_of(op.result).shape
+    user = op.result.get_user_of_unique_use()
+    if columns != 1 or not isinstance(user, graph.ReshapeOp):
+        return False
+    return list(memory_of(user.result).shape) in (outer, outer[:-1])
 
 
 def _slides_with_overlap(op: Operation) -> bool:

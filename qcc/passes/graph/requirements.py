@@ -169,7 +169,7 @@ def _check(known: Solver, op: Operation, constants: _Constants) -> None:
     elif isinstance(op, graph.PagedAttentionOp):
         pages, queries = memory_of(op.k).shape[0], memory_of(op.q).shape[1]
         known.require(pages - minimum(queries, 1), "paged attention needs a page at least")
-    elif isinstance(op, graph.ArgsortOp):
+    elif isinstance(op, graph.SortingOp):
         size = memory_of(op.source).shape[-1]
         known.require(op.LONGEST - size, f"at most {op.LONGEST} elements can be sorted together")
     elif isinstance(op, graph.SliceOp):

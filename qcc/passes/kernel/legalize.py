@@ -27,6 +27,7 @@ from qcc.passes.analysis.legality import divides
 from qcc.passes.analysis.operands import narrow_weights
 from qcc.passes.analysis.problem import FEW_ROWS, Given, estimate
 from qcc.passes.analysis.values import Values
+from qcc.passes.kernel.dot_products import sum_along_rows
 from qcc.passes.kernel.widening import widen_by_bias
 from qcc.passes.settings import Settings
 from qcc.support.errors import InvalidSchedule, InvalidValue
@@ -54,6 +55,8 @@ _FEWEST_GROUP_BYTES = 64
 
 
 def legalize(program: ModuleOp, settings: Settings) -> None:
+    for op in kernels.running(program):
+        sum_along_rows(op, settings)
     # The kernels for the sums have contractions too.
     while pending := [c for op in kernels.running(program) for c in op.contractions if not c.atom]:
         known, values = kernels.constants(program), Values(program, settings)

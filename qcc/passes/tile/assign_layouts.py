@@ -21,7 +21,7 @@ from qcc.dialects.base import expect
 from qcc.dialects.fields import TypeField
 from qcc.dialects.pointwise import LiteralOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, memory_of, tile_of
-from qcc.passes.analysis import kernels
+from qcc.passes.analysis import kernels, positions
 from qcc.passes.analysis.legality import adjacent_columns
 from qcc.passes.settings import Settings
 from qcc.passes.tile.join_warps import join_warps
@@ -202,7 +202,7 @@ def _repeated(op: tile.ContractOp, atom: Atom, operand: int, shape: Sequence[int
 
 
 def _group_layout(group: list[SSAValue], kernel: Team, target: Target) -> Layout:
-    lanes = target.vector_bytes // max(dtype_of(value).itemsize for value in group)
+    lanes = target.vector_bytes // _widest(group, target)
     shared = kernel.thread_count > 1
     if any(isinstance(value.owner, tile.AcrossOp) and value.owner.prefix for value in group):
         lanes = math.prod(tile_of(group[0]).shape)  # a scan needs a thread's elements adjacent
@@ -214,6 +214,14 @@ def _group_layout(group: list[SSAValue], kernel: Team, target: Target) -> Layout
         kept = lanes.bit_length() - 1
         digits = (*columns[:kept], *rows[2:], *columns[kept:], *rows[:2])
     return _distributed(digits, lanes, kernel, target)
+
+
+def _widest(group: list[SSAValue], target: Target) -> int:
+    scalars = set[SSAValue]()
+    if not target.is_gpu:
+        scalars = positions.shared_indices(group) | set(filter(positions.is_narrowed_iota, group))
+    vectors = [value for value in group if value not in scalars] or group
+    return max(dtype_of(value).itemsize for value in vectors)
 
 
 def _is_staged_transposed(value: SSAValue) -> bool:

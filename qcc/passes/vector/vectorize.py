@@ -13,9 +13,10 @@ from qcc.dialects.base import Op, expect
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.cloner import Cloner
 from qcc.dialects.fields import Scalar
-from qcc.dialects.pointwise import FAMILIES, CastOp, LiteralOp, PointwiseOp
+from qcc.dialects.pointwise import FAMILIES, CastOp, LiteralOp, LookupOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes.analysis import access
+from qcc.passes.analysis.positions import is_narrowed_iota
 from qcc.passes.settings import Settings
 from qcc.passes.vector.across import Packed, reduce_groups, same_rows, scan_groups
 from qcc.passes.vector.unpacking import Unpacker, members
@@ -71,7 +72,9 @@ class _Vectorizer(Cloner):
             self.thread = self.builder.thread(op.thread_count)
 
     def visit(self, op: Operation) -> None:
-        if (
+        if isinstance(op, CastOp) and is_narrowed_iota(op.inputs[0]):
+            self.define(op.results, self._iota(cast(tile.IotaOp, op.inputs[0].owner), op.result))
+        elif (
             isinstance(op, CastOp)
             and op.inputs[0] in self.registers
             and dtype_of(op.inputs[0]) in NARROW_INTEGERS
@@ -97,7 +100,7 @@ class _Vectorizer(Cloner):
         elif isinstance(op, tile.StoreOp):
             self._store(op)
         elif isinstance(op, tile.IotaOp):
-            self.define(op.results, self._iota(op))
+            self.define(op.results, self._iota(op, op.result))
         elif isinstance(op, tile.MaskOp):
             self.define(op.results, self._mask(op))
         elif isinstance(op, tile.ContractOp):
@@ -238,6 +241,8 @@ class _Vectorizer(Cloner):
     def _load(self, op: tile.LoadOp, byte: int = 0) -> Values:
         plan, buffer = self._plan(op, op.buffer, "at", byte), self.value(op.buffer)
         plan, steps = self._transposing(op, plan, byte)
+        if not (steps or self.target.is_gpu):
+            plan = access.covering(plan, self.target.vector_bytes // dtype_of(buffer).itemsize)
         type_ = vector(dtype_of(buffer), plan.length)
         loaded: dict[access.Run, SSAValue] = {}
         for run in plan.runs:
@@ -283,12 +288,48 @@ class _Vectorizer(Cloner):
         types, sources = [vector(dtype_of(buffer), plan.length)], list[SSAValue]()
         firsts = np.unique(plan.where // plan.length, return_index=True)[1]
         for run, first in zip(plan.runs, firsts, strict=True):
-            index = self.builder.gather(self.registers[op.values[1]], np.array([first]))
+            index = self._picked(op, op.values[1], int(first))
             fields = _fields(run) | {"among": op.exprs("among")}
             sources.append(
                 self.builder.make(vec.LoadOp, [buffer, index], types, None, **fields).result
             )
         return [self.builder.gather(sources, positions) for positions in plan.where]
+
+    def _picked(self, op: tile.LoadOp | tile.StoreOp, index: SSAValue, position: int) -> SSAValue:
+        """Returns one element of a gather's or a scatter's indices. A CPU is slow to take it from a
+        vector, so it is loaded alone, or computed in scalars if a whole row shares it."""
+        in_scalars, scalars = not self.target.is_gpu, dict[SSAValue, SSAValue]()
+        if in_scalars and isinstance(op, tile.LoadOp) and index.owner.parent is op.parent:
+            if loaded := self._load_alone(index.owner, position):
+                return loaded
+        is_shared = in_scalars and 1 not in op.fields().get("varying", ())
+
+        def scalar(value: SSAValue) -> SSAValue:
+            if value not in scalars:
+                owner, type_ = value.owner, vector(dtype_of(value), 1)
+                if is_shared and isinstance(owner, PointwiseOp) and not isinstance(owner, LookupOp):
+                    cls, inputs = (
+                        FAMILIES["vec"].counterpart(owner),
+                        list(map(scalar, owner.inputs)),
+                    )
+                    scalars[value] = self.builder.value(cls, inputs, type_, **owner.fields())
+                else:
+                    scalars[value] = self.builder.gather(
+                        self.registers[value], np.array([position])
+                    )
+            return scalars[value]
+
+        return scalar(index)
+
+    def _load_alone(self, op: object, position: int) -> SSAValue | None:
+        """Loads one element of a plain load again."""
+        if not isinstance(op, tile.LoadOp) or op.among or op.inside:
+            return None
+        at = (int(own[0, position]) for own in _layout(op.result).positions())
+        element = {axis(a): Expr.of(index) for a, index in enumerate(at)}
+        offset = memory_of(op.buffer).offset(op.exprs("at", self.index)).substitute(element)
+        types = [vector(dtype_of(op.result), 1)]
+        return self.builder.make(vec.LoadOp, [self.value(op.buffer)], types, at=[offset]).result
 
     def _fill(self, value: SSAValue, run: access.Run, fill: Scalar) -> SSAValue:
         builder, lanes = self.builder, np.arange(lanes_of(value))
@@ -327,15 +368,13 @@ class _Vectorizer(Cloner):
         for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
             if run.first is None or not at_most(run.first, 0):
                 value = self.builder.gather(self.registers[op.value], positions)
-                picks = [
-                    self.builder.gather(self.registers[v], positions[:1]) for v in op.values[2:]
-                ]
+                picks = [self._picked(op, index, int(positions[0])) for index in op.values[2:]]
                 fields = _fields(run) | {"among": op.exprs("among") or None}
                 self.builder.make(
                     vec.StoreOp, [value, self.value(op.buffer), *picks], [], None, **fields
                 )
 
-    def _iota(self, op: tile.IotaOp) -> Values:
+    def _iota(self, op: tile.IotaOp, result: SSAValue) -> Values:
         layout, (value,) = _layout(op.result), op.exprs("at", self.index)
         origin, lanes = coordinates(layout.thread, self.thread), count(layout.element)
 
@@ -344,7 +383,7 @@ class _Vectorizer(Cloner):
             return value.substitute({axis(a): origin[a] + position[a] for a in (0, 1)})
 
         registers = (range(n, n + lanes) for n in range(0, count(layout.local), lanes))
-        type_ = _vector(op.result)
+        type_ = _vector(result)
         return [
             self.builder.value(vec.IotaOp, [], type_, at=tuple(map(element, r))) for r in registers
         ]

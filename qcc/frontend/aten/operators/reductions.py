@@ -74,4 +74,7 @@ def scan(op: Operation) -> Node:
 @operator("sort.default sort.stable topk")
 def sort(op: Operation) -> tuple[Node, Node]:
     count, largest = op.get("k", op.x.shape[op.axis]), op.get("largest", op.get("descending"))
-    return ordering.top_k(op.x, count, op.axis, bool(largest))
+    values, places = ordering.top_k(op.x, count, op.axis, bool(largest))
+    if op.name == "sort" and not largest:  # that takes no gather, and `places` may be unused
+        values = ordering.sort(op.x, op.axis, stable=op.get("stable"))
+    return values, places

@@ -38,6 +38,7 @@ of it."""
 _VECTORS_IN_FLIGHT = 4
 """This many independent vectors in one step of pointwise code cover the latency of its chains."""
 
+_PLAIN_WORK = 12
 _MAX_TILE_ROWS = 8
 _GROUPED_ROWS = 6
 _LONG_GROUP_STEPS = 128
@@ -166,8 +167,10 @@ def _pointwise(problem: Problem, options: Given) -> None:
     lanes = problem.lanes
     columns = estimate(problem.columns, unknown=2**30)
     step = lanes * _VECTORS_IN_FLIGHT
-    if problem.only_extremes and problem.work <= _VECTORS_IN_FLIGHT and columns >= 64 * step:
+    if problem.only_extremes and problem.work <= _PLAIN_WORK and columns >= 64 * step:
         step *= 4  # each step waits for the partial results that the last one stored
+    if problem.reduces_columns and problem.target.registers >= 32 and columns >= 8 * step:
+        step *= 2  # each step is in another row, where it should use a long run of lines
     best = 1, 1 if problem.reduces_in_vectors else min(step, power_of_two(columns))
     if (
         problem.transposes and not problem.reduces_in_vectors

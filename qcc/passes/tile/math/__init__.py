@@ -20,6 +20,7 @@ from qcc.dialects.types import TileType, dtype_of
 from qcc.passes.settings import Settings
 from qcc.passes.tile.math.casts import HALVES, cast
 from qcc.passes.tile.math.formulas import FORMULAS, ROUNDINGS, Formula
+from qcc.passes.tile.math.powers import power
 from qcc.passes.tile.math.remainders import floor_divide, fmod, remainder
 from qcc.passes.tile.math.trigonometry import arctan2, cos, sin, tan
 from qcc.passes.tile.math.value import Value, where
@@ -29,7 +30,8 @@ from qcc.symbolic.functions import FUNCTIONS, REDUCTIONS
 Combine = Callable[[SSAValue, SSAValue], SSAValue]
 
 _FORMULAS: dict[str, Formula] = FORMULAS | {
-    formula.__name__: formula for formula in (sin, cos, tan, arctan2, fmod, remainder, floor_divide)
+    formula.__name__: formula
+    for formula in (sin, cos, tan, arctan2, power, fmod, remainder, floor_divide)
 }
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from qcc.passes.tile.math import polynomials
-from qcc.passes.tile.math.value import Value, pieces, where
-from qcc.symbolic.dtypes import F32, FLOATS, I32
+from qcc.passes.tile.math.value import Value, pieces, where, where_rarely
+from qcc.symbolic.dtypes import F32, FLOATS, I32, U32, U64
 
 _LOG2_E = math.log2(math.e)
 _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
-_LN2 = {4: (0.693359375, -2.12194440054690583e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+LN2 = {4: (0.693359375, -2.12194440054690583e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 
 
 def _format(x: Value) -> tuple[int, int]:
@@ -49,7 +49,7 @@ def _scaled_exp2(x: Value, coefficients: tuple[float, ...]) -> Value:
 
 def _reduce(x: Value) -> tuple[Value, Value]:
     """Range reduction: returns the integer n and the small p for which e^x is 2^n (1 + p)."""
-    magic, (high, low) = _rounder(x), _LN2[x.dtype.itemsize]
+    magic, (high, low) = _rounder(x), LN2[x.dtype.itemsize]
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
     r = n.fma(-low, n.fma(-high, x))
@@ -68,7 +68,7 @@ def _has_tables(x: Value) -> bool:
 
 def _exp_by_table(x: Value) -> Value:
     """Returns e^x from a table of 2^(i/16), which leaves only a short polynomial."""
-    magic, (high, low) = _rounder(x) / 16, _LN2[4]
+    magic, (high, low) = _rounder(x) / 16, LN2[4]
     rounded = x.fma(_LOG2_E, magic)
     n = rounded - magic
     rest = n.fma(-low, n.fma(-high, x)).polynomial([1, 1, 1 / 2, 1 / 6])
@@ -94,59 +94,77 @@ def expm1(x: Value) -> Value:
     return where(abs(x) < 2.0**-60, x, half.fma(p, half - 0.5) * 2)
 
 
-def _log_terms(x: Value) -> tuple[Value, Value, Value]:
-    """Returns the integer n, the exact f and the small c for which log x is n log 2 + f + c."""
+def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
+    """Returns n and m, where a normal x is 2^n m, and m lies between the roots of 1/2 and 2."""
+    fraction = _format(x)[0]
+    exponent = (x.bits - x.like(math.sqrt(0.5)).bits) >> fraction
+    return exponent.to(I32).to(x.dtype), (x.bits - (exponent << fraction)).view(x.dtype)
+
+
+def even_if_subnormal(x: Value) -> tuple[Value, Value]:
+    """Is `exponent_and_mantissa`, for any positive x."""
     fraction, bias = _format(x)
     tiny = x < 2.0 ** (1 - bias)
-    normal = where(tiny, x * 2.0**fraction, x).bits
-    # x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and 2.
-    exponent = (normal - x.like(math.sqrt(0.5)).bits) >> fraction
-    f = (normal - (exponent << fraction)).view(x.dtype) - 1
-    n = exponent.to(I32).to(x.dtype) - where(tiny, x.like(fraction), 0)
-    # log(1 + f) = 2 atanh s = f - s (f - 2 s^2 / 3 - 2 s^4 / 5 - ...)
-    s = f / (f + 2)
-    series = (s * s).polynomial([2 / (2 * k + 3) for k in range(4 if x.dtype == F32 else 10)])
-    return n, f, s * (s * s).fma(series, -f)
+    n, m = exponent_and_mantissa(where(tiny, x * 2.0**fraction, x))
+    return n - where(tiny, x.like(fraction), 0), m
 
 
-def _within_log_domain(x: Value, result: Value) -> Value:
-    special = where(x < 0, math.nan, where(x <= 0, -math.inf, x))
-    return where((x > 0) & (x < math.inf), result, special)
+def is_abnormal(x: Value) -> Value:
+    """Whether x is anything but a positive normal number, by one unsigned comparison."""
+    fraction, bias = _format(x)
+    return x.view(U32 if x.dtype == F32 else U64) - (1 << fraction) >= 2 * bias << fraction
+
+
+def _logarithm(x: Value, combined: Callable[[Value, Value, Value], Value]) -> Value:
+    """`combined` takes the integer n, the exact f and the small c for which log x is
+    n log 2 + f + c."""
+
+    def of_parts(n: Value, m: Value) -> Value:
+        # log(1 + f) = 2 atanh s = f - s (f - 2 s^2 / 3 - 2 s^4 / 5 - ...)
+        f = m - 1
+        s = f / (f + 2)
+        series = (s * s).polynomial([2 / (2 * k + 3) for k in range(4 if x.dtype == F32 else 10)])
+        return combined(n, f, s * (s * s).fma(series, -f))
+
+    def abnormal() -> list[Value]:
+        special = where(x < 0, math.nan, where(x <= 0, -math.inf, x))
+        return [where((x > 0) & (x < math.inf), of_parts(*even_if_subnormal(x)), special)]
+
+    return where_rarely(is_abnormal(x), abnormal, [of_parts(*exponent_and_mantissa(x))])[0]
 
 
 def log(x: Value) -> Value:
-    (n, f, c), (high, low) = _log_terms(x), _LN2[x.dtype.itemsize]
-    return _within_log_domain(x, n.fma(high, f + n.fma(low, c)))
+    high, low = LN2[x.dtype.itemsize]
+    return _logarithm(x, lambda n, f, c: n.fma(high, f + n.fma(low, c)))
 
 
 def log1p(x: Value) -> Value:
-    u, (high, low) = x + 1, _LN2[x.dtype.itemsize]
-    n, f, c = _log_terms(u)
+    u, (high, low) = x + 1, LN2[x.dtype.itemsize]
     lost = (x - (u - 1)) / u  # what rounding the sum took from its logarithm
-    result = _within_log_domain(u, n.fma(high, f + n.fma(low, c + lost)))
+    result = _logarithm(u, lambda n, f, c: n.fma(high, f + n.fma(low, c + lost)))
     return where(u.apply("eq", 1), x, result)
 
 
-def _log_to_base(x: Value, base: int) -> Value:
-    """The leading products are of half-width factors, and so exact. Only the last sum rounds much,
-    so a power of the base gives its exponent exactly."""
-    (n, f, c), width, digits = _log_terms(x), (_format(x)[0] + 1) // 2, Context(prec=40)
-    scale = 1 / Fraction(digits.ln(base))
-    high, low = pieces(scale, width)
-    two_high, two_low = pieces(scale * Fraction(digits.ln(2)), width)
-    head = (f.bits & -(1 << _format(x)[0] + 1 - width)).view(x.dtype)
-    whole, part = n * two_high, head * high
-    total = whole + part
-    rest = (f - head + c).fma(float(scale), head.fma(low, n.fma(two_low, whole - total + part)))
-    return _within_log_domain(x, total + rest)
-
-
 def log2(x: Value) -> Value:
-    return _log_to_base(x, 2)
+    return _logarithm(x, lambda n, f, c: (f + c).fma(_LOG2_E, n))
 
 
 def log10(x: Value) -> Value:
-    return _log_to_base(x, 10)
+    """The leading products are of half-width factors, and so exact. Only the last sum rounds much,
+    so a power of ten gives its exponent exactly."""
+    width, digits = (_format(x)[0] + 1) // 2, Context(prec=40)
+    scale = 1 / Fraction(digits.ln(10))
+    high, low = pieces(scale, width)
+    two_high, two_low = pieces(scale * Fraction(digits.ln(2)), width)
+
+    def combined(n: Value, f: Value, c: Value) -> Value:
+        head = (f.bits & -(1 << _format(x)[0] + 1 - width)).view(x.dtype)
+        whole, part = n * two_high, head * high
+        total = whole + part
+        rest = head.fma(low, n.fma(two_low, whole - total + part))
+        return total + (f - head + c).fma(float(scale), rest)
+
+    return _logarithm(x, combined)
 
 
 def _logistic(top: Value, u: Value, coefficients: tuple[float, ...]) -> Value:
@@ -258,6 +276,10 @@ def _nearest(x: Value) -> Value:
 def _floor(x: Value) -> Value:
     nearest = _nearest(x)
     return where(x < nearest, nearest - 1, nearest)
+
+
+def floor_of(x: Value) -> Value:
+    return x.apply("floor") if "round" in x.native else _floor(x)
 
 
 Formula = Callable[..., Value]

@@ -15,8 +15,9 @@ from xdsl.ir import SSAValue
 from qcc.dialects import tile
 from qcc.dialects.builder import Builder, Values, named
 from qcc.dialects.kernel import MapOp, ReduceOp, reads_of
-from qcc.dialects.types import TileType, dtype_of, tile_of, with_dtype
+from qcc.dialects.types import TileType, dtype_of, is_scalar, tile_of, with_dtype
 from qcc.passes.analysis import legality
+from qcc.passes.analysis.positions import is_narrowed_iota
 from qcc.passes.analysis.problem import Problem, estimate, is_vector_reduction, power_of_two
 from qcc.passes.tile.tiling.lowering import TileLowering
 from qcc.passes.tile.tiling.window import D1, Window
@@ -33,14 +34,18 @@ _MOST_UNROLLED = 9
 
 class Reductions:
     def __init__(self, lowering: TileLowering, kernel: MapOp, problem: Problem, options: Options):
-        self.lowering, self.builder, self.lanes = lowering, lowering.builder, problem.lanes
+        self.lowering, self.builder, self.problem = lowering, lowering.builder, problem
         self.threads = legality.threads(problem, options.warps)
         one_element = problem.reduces_in_vectors and options.tile == (1, 1)
         self.vectorized = [op for op in kernel.block.ops if one_element and is_vector_reduction(op)]
 
-    def _width(self, op: ReduceOp) -> int:
-        vectors = power_of_two(-(-estimate(op.bounds[0]) // (self.threads * self.lanes)))
-        return self.threads * self.lanes * min(vectors, _FAN_IN)
+    def _lanes(self, op: ReduceOp) -> int:
+        """On a CPU they do not depend on the rest of the kernel, so that the bits do not."""
+        if self.problem.target.is_gpu:
+            return self.problem.lanes
+        values = (v for inner in op.walk() for v in inner.results if is_scalar(v))
+        widest = max(dtype_of(value).itemsize for value in values if not is_narrowed_iota(value))
+        return self.problem.target.vector_bytes // widest
 
     def start(self, op: ReduceOp, window: Window) -> SSAValue:
         number = identity(op.kind.data, dtype_of(op.result))
@@ -57,7 +62,7 @@ class Reductions:
 
     def reduce(self, op: ReduceOp, window: Window) -> SSAValue:
         if op in self.vectorized:
-            return self._reduce_in_vectors(op, window)
+            return self._reduce_row(op, window)
 
         def step(number: Expr, acc: SSAValue) -> SSAValue:
             return self.combine(op, acc, self.element(op, window, number))
@@ -85,25 +90,46 @@ class Reductions:
             return steps(ZERO, count, start)
         return loop("part", ceildiv(count, length), add_part, [start])[0]
 
-    def _reduce_in_vectors(self, op: ReduceOp, window: Window) -> SSAValue:
+    def _reduce_row(self, op: ReduceOp, window: Window) -> SSAValue:
+        """Takes a CPU's float row in the parts that `split-reductions` may give to threads."""
+        builder, (count,), dtype = self.builder, op.bounds, dtype_of(op.result)
+        (parts, rest), length = summation.row_parts(count), summation.ROW_PART
+        if parts == 0 or not op.order or self.problem.target.is_gpu:
+            return self._reduce_in_vectors(op, window, ZERO, count)
+        wide = summation.for_row_parts(dtype)
+
+        def added(total: SSAValue, first: Expr, size: Expr) -> SSAValue:
+            part = self._reduce_in_vectors(op, window, first, size)
+            return self.combine(op, total, builder.cast(part, wide))
+
+        def add_part(number: Expr, total: Values) -> Values:
+            return [added(total[0], number * length, Expr.of(length))]
+
+        start = builder.cast(self.start(op, window), wide)
+        (total,) = builder.loop("part", parts, add_part, [start])
+        return builder.cast(added(total, parts * length, rest), dtype)
+
+    def _reduce_in_vectors(
+        self, op: ReduceOp, window: Window, first: Expr, count: Expr
+    ) -> SSAValue:
         """Reduces in steps of several vectors. A single thread takes the remainder a vector at a
         time."""
-        count, width = op.bounds[0], self._width(op)
-        origin = {axis(0): ZERO, axis(1): ZERO}
+        lanes, kind = self._lanes(op), op.kind.data
+        vectors = power_of_two(-(-estimate(count) // (self.threads * lanes)))
+        width, origin = self.threads * lanes * min(vectors, _FAN_IN), {axis(0): ZERO, axis(1): ZERO}
         indices = {loop: index.substitute(origin) for loop, index in window.indices.items()}
         row = Window(indices, (1, width), static([1, width]))
-        partials = self._steps(op, row, ZERO, count // width, self.start(op, row))
+        partials = self._steps(op, row, first, count // width, self.start(op, row))
         if self.threads > 1:
-            partials = self._masked_step(op, row, partials)
-            whole = reduce_across(self.builder, op.kind.data, partials, width)
+            partials = self._masked_step(op, row, first, count, partials)
+            whole = reduce_across(self.builder, kind, partials, width)
             return self.builder.value(tile.RowsOp, [whole], window.type(whole))
-        lanes = self.lanes
-        row, partials = (
-            Window(indices, (1, lanes), static([1, lanes])),
-            reduce_halves(self.builder, op.kind.data, partials, lanes),
+        row, done = Window(indices, (1, lanes), static([1, lanes])), first + count // width * width
+        partials = reduce_halves(self.builder, kind, partials, lanes)
+        partials = self._steps(op, row, done, count % width // lanes, partials)
+        return reduce_halves(
+            self.builder, kind, self._masked_step(op, row, first, count, partials), 1
         )
-        partials = self._steps(op, row, count // width * width, count % width // lanes, partials)
-        return reduce_halves(self.builder, op.kind.data, self._masked_step(op, row, partials), 1)
 
     def _steps(
         self, op: ReduceOp, row: Window, first: Expr, count: Expr, start: SSAValue
@@ -113,12 +139,14 @@ class Reductions:
 
         return self._fold(op, count, step, start)
 
-    def _masked_step(self, op: ReduceOp, row: Window, partials: SSAValue) -> SSAValue:
-        count, width = op.bounds[0], row.shape[1]
+    def _masked_step(
+        self, op: ReduceOp, row: Window, first: Expr, count: Expr, partials: SSAValue
+    ) -> SSAValue:
+        width = row.shape[1]
 
         def step() -> Values:
             part = replace(row, extent=(ONE, count % width))
-            value = self.element(op, part, count // width * width + D1)
+            value = self.element(op, part, first + count // width * width + D1)
             return [
                 self.combine(
                     op, mask_with_identity(self.builder, op.kind.data, value, part), partials

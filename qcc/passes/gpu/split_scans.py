@@ -1,15 +1,5 @@
-"""Spreads long reductions and scans over many blocks, in an order that only their length decides.
-
-A reduction's whole parts are reduced by a kernel of their own. The original then takes those
-results, and the elements that are left over:
-
-    parts[p] = sum(x[8192 p + r] for r in 8192)
-    y = sum(parts[p] for p in n // 8192) + sum(x[n // 8192 * 8192 + r] for r in n % 8192)
-
-A scan is reduce-then-scan: the totals of its parts are scanned first, and each part is then
-scanned in registers, from the total before it. A launch of no blocks is skipped, so a run-time
-length that turns out short costs nothing.
-"""
+"""Spreads a long scan over many blocks, by reduce-then-scan: the totals of its parts are scanned
+first, and each part is then scanned in registers, from the total before it."""
 
 from collections.abc import Callable
 from typing import cast
@@ -21,12 +11,12 @@ from qcc.dialects import kernel
 from qcc.dialects.builder import Builder
 from qcc.dialects.cloner import with_predicates
 from qcc.dialects.fields import Scalar
-from qcc.dialects.kernel import FoldOp, MapOp, ReadOp, ReduceOp, StoreOp
+from qcc.dialects.kernel import MapOp, ReadOp, StoreOp
 from qcc.dialects.pointwise import ApplyOp
 from qcc.dialects.types import dtype_of
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices, Name
-from qcc.passes.analysis.problem import is_vector_reduction, power_of_two
+from qcc.passes.analysis.problem import power_of_two
 from qcc.passes.analysis.recurrences import recurrences
 from qcc.passes.analysis.rows import LONGEST_ROW
 from qcc.passes.graph.sequences import scan_in_order
@@ -37,9 +27,6 @@ from qcc.symbolic.expr import Expr, at_most, ceildiv, minimum
 from qcc.symbolic.functions import REDUCTIONS
 from qcc.symbolic.memory import Memory
 
-_ROW_PART = 8192
-_COLUMN_PART, _LONGEST_COLUMN = 128, 512
-"""One thread reduces a column, so its parts are short."""
 _SCAN_PART, _LONGEST_SCAN_IN_ORDER = 2048, 128
 _LEVELS = 2
 """Parts of parts shorten any tensor that fits in memory enough."""
@@ -48,62 +35,10 @@ Element = Callable[[Builder, Expr, Expr], SSAValue]
 """Builds the element of some rows at a row and a position."""
 
 
-def split_reductions(program: ModuleOp, settings: Settings) -> None:
-    if not settings.target.is_gpu:
-        return
-    for op in kernels.running(program):
-        if op.is_stage or op.contractions or op.loaded_indices:
-            continue
-        if op.ordered:
+def split_scans(program: ModuleOp, settings: Settings) -> None:
+    for op in kernels.running(program) if settings.target.is_gpu else ():
+        if op.ordered and not (op.is_stage or op.contractions or op.loaded_indices):
             _split_scan(op)
-        else:
-            for reduction in [inner for inner in op.block.ops if isinstance(inner, ReduceOp)]:
-                _split(op, reduction, _LEVELS)
-
-
-def _split(op: MapOp, reduction: ReduceOp, levels: int) -> None:
-    along_row, (count,) = is_vector_reduction(reduction), reduction.bounds
-    part, longest = (_ROW_PART, LONGEST_ROW) if along_row else (_COLUMN_PART, _LONGEST_COLUMN)
-    is_nested = any(isinstance(inner, FoldOp) for inner in reduction.block.ops)
-    if not levels or is_nested or at_most(count, longest):
-        return
-    kind, order = reduction.kind.data, reduction.fields().get("order")
-    step, whole, own = reduction.block.args[0], count // part, kernels.loops_of(op)
-
-    def reduced(builder: Builder, at: Indices, first: Expr, length: Expr) -> SSAValue:
-        def element(offset: Expr) -> SSAValue:
-            indices = dict(zip(op.block.args, at, strict=True)) | {step: first + offset}
-            return kernels.recompute(builder, reduction.yielded[0], indices)
-
-        return kernels.make_reduction(builder, kind, order, length, element)
-
-    # The parts lie as the elements did: side by side for a row, and apart for a column.
-    place, outside = len(own) if along_row else 0, kernels.before(op)
-
-    def of_part(at: Indices) -> SSAValue:
-        return reduced(outside, [*at[:place], *at[place + 1 :]], at[place] * part, Expr.of(part))
-
-    loops = [*own[:place], ("part", whole), *own[place:]]
-    parts = kernels.make_tensor(outside, kernels.helper_name(op, "parts"), loops, of_part)
-    (parts,) = _located(collapse_kernel(cast(MapOp, parts.owner)), reduction).outputs
-    builder, at = kernels.before(reduction), kernels.subscripts(op, own)
-
-    def part_result(number: Expr) -> SSAValue:
-        return kernels.read(builder, parts, [*at[:place], number, *at[place:]])
-
-    result = of_parts = kernels.make_reduction(builder, kind, order, whole, part_result)
-    if count % part != 0:
-        rest = reduced(builder, at, whole * part, count % part)
-        result = builder.apply(REDUCTIONS[kind], of_parts, rest)
-    kernels.replace(reduction, [result])
-    if not along_row:
-        _split(op, cast(ReduceOp, of_parts.owner), levels - 1)
-
-
-def _located(new: MapOp, old: kernel.Op) -> MapOp:
-    for inner in new.walk():
-        inner.location = old.location
-    return new
 
 
 def _split_scan(op: MapOp) -> None:
@@ -177,7 +112,7 @@ class _Scan:
 
         extents = self.rows, ceildiv(length, size), Expr.of(size)
         loops = list(zip(kernels.MATRIX_LOOPS, extents, strict=True))
-        _located(kernels.make_map(builder, name, loops, [], body), self.op)
+        kernels.located(kernels.make_map(builder, name, loops, [], body), self.op)
 
     def _carries(self, length: Expr, element: Element, levels: int) -> SSAValue:
         """Returns the scan's value at the end of each whole part."""
@@ -191,7 +126,7 @@ class _Scan:
 
         loops = [("row", self.rows), ("part", count)]
         totals = kernels.make_tensor(builder, self._helper_name(), loops, total)
-        (totals,) = _located(collapse_kernel(cast(MapOp, totals.owner)), self.op).outputs
+        (totals,) = kernels.located(collapse_kernel(cast(MapOp, totals.owner)), self.op).outputs
         name = self._helper_name()
         if not levels:
             return scan_in_order(builder, name, self.kind, totals, axis=1)
