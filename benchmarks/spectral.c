@@ -101,3 +101,50 @@ void ax_helm(in u, in dx, in dy, in dz, in dxt, in dyt, in dzt, in h1, in g11, i
     WEAK(dxt, dyt, dzt, wr, ws, wt, out + e);
   }
 }
+
+static double dot(in a, in b, long n) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (long p = 0; p < n; p++) sum += a[p] * b[p];
+  return sum;
+}
+
+/* Adds the stiffness matrix times v to image, an element at a time. */
+static void stiffness(in v, in g, in d, in dt, const long *numbers, double *restrict image, long n) {
+  double u[CUBE], wr[CUBE], ws[CUBE], wt[CUBE];
+  const long size = n * CUBE;
+  for (long e = 0; e < size; e += CUBE) {
+    for (int p = 0; p < CUBE; p++) u[p] = v[numbers[e + p]];
+    gradient(dt, dt, dt, u, wr, ws, wt);
+    for (long p = 0, at = e; p < CUBE; p++, at++) {
+      double r = wr[p], s = ws[p], t = wt[p];
+      wr[p] = g[at] * r + g[3 * size + at] * s + g[4 * size + at] * t;
+      ws[p] = g[3 * size + at] * r + g[size + at] * s + g[5 * size + at] * t;
+      wt[p] = g[4 * size + at] * r + g[5 * size + at] * s + g[2 * size + at] * t;
+    }
+    WEAK(d, d, d, wr, ws, wt, u);
+    for (int p = 0; p < CUBE; p++) image[numbers[e + p]] += u[p];
+  }
+}
+
+/* The conjugate gradients of examples/poisson.py. `work` has four values for each node. */
+long poisson(in f, in mass, in g, in d, in dt, const long *numbers, in inside, double *work,
+             double *restrict out, long n, long nodes) {
+  double *restrict x = work, *restrict residual = x + nodes;
+  double *restrict direction = residual + nodes, *restrict image = direction + nodes;
+  long steps = 0;
+  for (long p = 0; p < nodes; p++) x[p] = residual[p] = 0;
+  for (long p = 0; p < n * CUBE; p++) residual[numbers[p]] += f[p] * mass[p];
+  for (long p = 0; p < nodes; p++) direction[p] = residual[p] *= inside[p];
+  for (double norm = dot(residual, residual, nodes), goal = 1e-26 * norm; norm > goal; steps++) {
+    for (long p = 0; p < nodes; p++) image[p] = 0;
+    stiffness(direction, g, d, dt, numbers, image, n);
+    for (long p = 0; p < nodes; p++) image[p] *= inside[p];
+    double length = norm / dot(direction, image, nodes), previous = norm;
+    for (long p = 0; p < nodes; p++) x[p] += length * direction[p], residual[p] -= length * image[p];
+    norm = dot(residual, residual, nodes);
+    for (long p = 0; p < nodes; p++) direction[p] = residual[p] + norm / previous * direction[p];
+  }
+  for (long p = 0; p < n * CUBE; p++) out[p] = x[numbers[p]];
+  return steps;
+}

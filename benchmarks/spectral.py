@@ -12,11 +12,13 @@ import numpy as np
 
 import qcc
 from benchmarks.timing import race
+from examples import poisson
 from qcc import targets
 from qcc.inspection import limits
 from qcc.ops import sem
 
 SIZES = [8, 5, 6, 7, 10, 12]
+MESHES = [(8, 3), (8, 8), (5, 8), (12, 4)]
 POINTS = {"cache": 40 * 8**3, "memory": 6000 * 8**3}
 
 
@@ -26,7 +28,8 @@ def loops(lx):
     libraries, source = [], Path(__file__).with_suffix(".c")
     with tempfile.TemporaryDirectory() as folder:
         for form in ("weak", "weak_apart", "weak_xsmm"):
-            flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-DLX={lx}", f"-DWEAK={form}"]
+            flags = ["-O3", "-march=native", "-fopenmp-simd", "-shared", "-fPIC"]
+            flags += [f"-DLX={lx}", f"-DWEAK={form}"]
             linked = ["-DXSMM", "-lxsmm", "-lxsmmnoblas", "-lm"] * ("xsmm" in form)
             subprocess.run(["cc", *flags, source, *linked, "-o", f"{folder}/{form}.so"], check=True)
             libraries.append(ctypes.CDLL(f"{folder}/{form}.so"))
@@ -84,6 +87,26 @@ def _row(operator, lx):
     return row
 
 
+def _solve(lx, per_edge):
+    mesh, program = poisson.Mesh(lx, per_edge), poisson.compiled(lx, threads=1)
+    f = 3 * np.pi**2 * poisson.solution(*mesh.points)
+    calls = {"qcc": lambda: program(f, mesh.mass, mesh.metrics, mesh.d, mesh.numbers, mesh.inside)}
+    (expected, steps), out, work = calls["qcc"](), np.empty_like(f), np.tile(mesh.inside, 4)
+    given = f, mesh.mass, mesh.metrics, mesh.d, mesh.d.T, mesh.numbers, mesh.inside, work, out
+    arrays = list(map(np.ascontiguousarray, given))
+    pointers = [ctypes.c_void_p(a.ctypes.data) for a in arrays]
+    sizes = map(ctypes.c_long, (len(f), mesh.inside.size))
+    pointers += sizes
+    for number, library in enumerate(loops(lx)):
+        calls[number] = functools.partial(library.poisson, *pointers)
+        assert abs(calls[number]() - steps) <= steps // 50 and np.allclose(arrays[-1], expected)
+    seconds = race(calls, rounds=2)
+    return {
+        "case": f"{len(f)} elements", "lx": lx, "steps": int(steps), "ms": 1e3 * seconds["qcc"],
+        "c": min(seconds[0], seconds[1]) / seconds["qcc"], "xsmm": seconds[2] / seconds["qcc"],
+    }  # fmt: skip
+
+
 def report():
     rows = [_row(operator, lx) for operator in (sem.cdtp, sem.ax_helm) for lx in SIZES]
     yield "operators", rows
@@ -92,3 +115,4 @@ def report():
         speedups = [row[f"{place}_c"] for row in rows]
         ends |= {f"{place}_lowest": min(speedups), f"{place}_highest": max(speedups)}
     yield "range", [ends]
+    yield "poisson", [_solve(lx, per_edge) for lx, per_edge in MESHES]

@@ -141,6 +141,10 @@ TABLES = {
         "The worst": "{case}", "Draw": "{draw}", "Threads": "{threads}", "µs": "{us:.0f}",
         "Of the limit": "{share:.0%}", "Speed-up": "{speedup:.2f}",
     }),
+    "spectral.poisson": Table({
+        "Poisson solve": "{case}", "lx": "{lx}", "Steps": "{steps}", "ms": "{ms:.1f}",
+        "Over C": "{c:.2f}", "Over libxsmm": "{xsmm:.2f}",
+    }),
     "serve.rates": Table({"Tokens a second": "{case}", "Ratio": _rates("rate")}),
     "serve.soak": Table({
         "Requests": "{case}", "Answers that differ": "{wrong}",

@@ -9,8 +9,6 @@ import numpy as np
 import qcc
 from qcc.ops import sem
 
-ELEMENTS = 3  # along each edge of the cube
-
 
 def solution(x, y, z):
     return np.sin(np.pi * x) * np.sin(np.pi * y) * np.sin(np.pi * z)
@@ -19,16 +17,16 @@ def solution(x, y, z):
 class Mesh:
     """The unit cube, with its inside bent. Fields are [element, k, j, i]."""
 
-    def __init__(self, lx):
+    def __init__(self, lx, per_edge=3):
         nodes, weights, self.d = sem.gll(lx)
-        corners = np.indices([ELEMENTS] * 3).reshape(3, -1, 1, 1, 1)
+        corners = np.indices([per_edge] * 3).reshape(3, -1, 1, 1, 1)
         local = np.indices([lx] * 3)[:, None]
-        z, y, x = (corners + (nodes[local] + 1) / 2) / ELEMENTS
+        z, y, x = (corners + (nodes[local] + 1) / 2) / per_edge
         bulge = 0.08 * solution(x, y, z)
         self.points = x + bulge, y - bulge, z + bulge * np.cos(np.pi * x)
 
         # Neighbouring elements share the nodes on their faces.
-        grid, side = corners * (lx - 1) + local, ELEMENTS * (lx - 1) + 1
+        grid, side = corners * (lx - 1) + local, per_edge * (lx - 1) + 1
         self.numbers = np.ravel_multi_index(grid, [side] * 3)
         self.inside = np.zeros(side**3)
         self.inside[self.numbers] = ((grid > 0) & (grid < side - 1)).all(axis=0)
@@ -77,12 +75,13 @@ def poisson(f, mass, metrics, d, numbers, inside):
     return u[numbers], steps
 
 
-def compiled(lx):
+def compiled(lx, **options):
     """Returns the solver for any mesh of such elements."""
     shape = "elements", lx, lx, lx
     field, metrics = qcc.Spec(shape, "float64"), qcc.Spec((6, *shape), "float64")
+    numbers = qcc.Spec(shape, "int64")
     d, inside = qcc.Spec((lx, lx), "float64"), qcc.Spec("nodes", "float64")
-    return qcc.compile(poisson, field, field, metrics, d, qcc.Spec(shape, "int64"), inside)
+    return qcc.compile(poisson, field, field, metrics, d, numbers, inside, **options)
 
 
 def solve(lx):

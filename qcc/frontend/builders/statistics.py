@@ -22,11 +22,11 @@ def position_of(kind: str, x: Node, axis: Any = None, *, keepdims: bool = False)
         return views.reshaped(found, [ONE] * len(x.shape)) if keepdims else found
     axis = views.axis_number(axis, len(x.shape))
     solver().require(x.shape[axis] - 1, f"the arg{kind} of no elements has no value")
-    hit = call(np.equal, x, reductions.extreme(kind, x, axis, keepdims=True))
+    miss = call(np.not_equal, x, reductions.extreme(kind, x, axis, keepdims=True))
     if x.dtype in FLOATS:
-        hit = apply("or", hit, apply("ne", x, x))
+        miss = apply("and", miss, apply("eq", x, x))
     dtype = I32 if solver().proves(2**31 - 1 - x.shape[axis]) else I64  # twice the lanes
-    places = where(hit, cast(indexing.positions(x.shape, axis), dtype), int(np.iinfo(dtype).max))
+    places = where(miss, int(np.iinfo(dtype).max), cast(indexing.positions(x.shape, axis), dtype))
     return cast(reductions.extreme("min", places, axis, keepdims=keepdims), I64)
 
 

@@ -117,6 +117,8 @@ def covering(access: Access, longest: int) -> Access:
     runs, length = access.runs, min(longest, access.where.shape[1])
     if access.length > 1 or any(run.first is not None or run.skip is not None for run in runs):
         return access
+    if len(np.unique(access.where[0])) < _SHORTEST_COVER:  # a broadcast takes no shuffle
+        return access
     distances = [(run.offset - runs[0].offset).constant for run in runs]
     if None in distances:
         return access

@@ -66,11 +66,12 @@ def decompose(program: ModuleOp, settings: Settings) -> None:
     if settings.target.is_gpu:
         lift_checks(program)
     in_place.update_in_place(program)
+    dots = set(filter(products.is_by_vector, program.walk()))  # while they have their own users
     store_invariants(program, settings.target)
     ops = {function: _outside_kernels(function) for function in module.bodies(program)}
     attentions = itertools.count()
     for function, own in ops.items():
-        _decompose_function(program, function, own, settings, attentions)
+        _decompose_function(program, function, own, dots, settings, attentions)
 
 
 def _outside_kernels(function: func.FuncOp) -> list[Operation]:
@@ -94,12 +95,13 @@ def _decompose_function(
     program: ModuleOp,
     function: func.FuncOp,
     ops: Sequence[Operation],
+    dots: set[Operation],
     settings: Settings,
     attentions: Iterator[int],
 ) -> None:
     if not settings.target.is_gpu:  # one thread can keep a task's partial results
         extremes.decompose(function)
-    windowed, dots = products.readers_of_windows(ops), set(filter(products.is_by_vector, ops))
+    windowed = products.readers_of_windows(ops)
     early = [op for op in ops if _unmerged_table(op)]  # while their reshapes are still there
     for op in (op for op in (*early, *ops) if op.parent):
         if isinstance(op, graph.TakeOp) and routing.takes_matrices(op):

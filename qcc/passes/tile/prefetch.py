@@ -24,7 +24,7 @@ from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import Problem, estimate
 from qcc.passes.kernel.scheduling import cpu_model
 from qcc.passes.settings import Settings
-from qcc.symbolic.expr import ONE, ZERO, Expr, Var, product
+from qcc.symbolic.expr import ONE, ZERO, Expr, Var, exact_quotient, product
 from qcc.symbolic.memory import GLOBAL
 from qcc.targets.target import Caches
 
@@ -157,10 +157,19 @@ def _slice(task: ParallelOp, access: Access) -> Region | None:
     offset = memory.offset(access.exprs("at"))
     if (step := offset.stride(number)) is None or not (count := step.constant):
         return None
-    touched = product(cast(Expr, var.extent) for var in _indexing_loops(access, offset))
-    if memory.elements != cast(Expr, number.extent) * count or 2 * estimate(touched) < count:
+    loops, whole = _indexing_loops(access, offset), cast(Expr, number.extent) * count
+    if 2 * estimate(product(cast(Expr, var.extent) for var in loops)) < count:
         return None
-    return Region(access.tensor, Expr.of(number) * count, count)
+    if memory.elements == whole:
+        return Region(access.tensor, Expr.of(number) * count, count)
+    # It may be one of several fields that are stacked in a tensor.
+    field = offset.substitute(dict.fromkeys((number, *loops), ZERO))
+    is_stacked = (
+        set(field.variables) <= set(whole.variables) and exact_quotient(field, whole) is not None
+    )
+    if not is_stacked or not (exact_quotient(memory.elements, whole) or ZERO).constant:
+        return None
+    return Region(access.tensor, field + Expr.of(number) * count, count)
 
 
 def _indexing_loops(access: Access, offset: Expr) -> list[Var]:

@@ -21,6 +21,8 @@ class Dataflow:
         self.epilogues: set[Operation | SSAValue] = set()
         """The kernels, calls and arguments of layers that are downstream of a contraction or a
         gather. To duplicate one would duplicate that too."""
+        self.products: set[Operation] = set()
+        """The contractions, and the kernels of their shape that could be their epilogues."""
         self.statistics: set[Operation] = set()
         """The reductions, and the pointwise kernels downstream of them, such as a group's scale."""
         self.expanding: set[Operation] = set()
@@ -50,6 +52,12 @@ class Dataflow:
         continued = (read for read in reads if not _is_reduced_to_scalar(read.source))
         if contracts or any(read.among or self.is_epilogue(read.source) for read in continued):
             self.epilogues.add(op)
+        before = (read.source.owner for read in reads if not read.among)
+        if contracts or any(
+            isinstance(other, MapOp) and other in self.products and other.bounds == op.bounds
+            for other in before
+        ):
+            self.products.add(op)
         follows_reduction = any(read.source.owner in self.statistics for read in reads)
         if not contracts and (reduces(op) or follows_reduction):
             self.statistics.add(op)

@@ -154,8 +154,9 @@ def _to_nesting(producer: MapOp, sites: list[Site], flow: Dataflow, target: Targ
         is_heavy = producer in flow.epilogues or is_reduction or is_costly(producer)
         if is_heavy or producer.is_stage or is_choice or any(site.folds for site in in_tasks):
             return "a loop would repeat it"
-    if any(site.kernel.ordered for site in sites) and has_fold(producer):
-        return "its consumer runs in order"
+    if any(site.kernel.ordered for site in sites):
+        if has_fold(producer) or producer in flow.products:
+            return "its consumer runs in order"
     if is_choice:
         # A choice is too slow for a contraction's loop, and for a reduction's without masked loads.
         has_masks = guards.are_cheap(producer, target)

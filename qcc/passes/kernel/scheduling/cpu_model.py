@@ -168,7 +168,8 @@ def _pointwise(problem: Problem, options: Given) -> None:
     columns = estimate(problem.columns, unknown=2**30)
     step = lanes * _VECTORS_IN_FLIGHT
     if problem.only_extremes and problem.work <= _PLAIN_WORK and columns >= 64 * step:
-        step *= 4  # each step waits for the partial results that the last one stored
+        # Each step waits for the partial results that the last one stored.
+        step *= 4 if problem.work <= _VECTORS_IN_FLIGHT else 2
     if problem.reduces_columns and problem.target.registers >= 32 and columns >= 8 * step:
         step *= 2  # each step is in another row, where it should use a long run of lines
     best = 1, 1 if problem.reduces_in_vectors else min(step, power_of_two(columns))

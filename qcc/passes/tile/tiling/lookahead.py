@@ -3,13 +3,27 @@
 import math
 from collections.abc import Sequence
 
-from qcc.dialects.tile import PrefetchAheadOp
+from qcc.dialects.kernel import MapOp
+from qcc.dialects.tile import PrefetchAheadOp, enclosing_kernel
 from qcc.dialects.types import dtype_of
+from qcc.passes.analysis.agreement import TINY
+from qcc.passes.analysis.problem import Problem, estimate
 from qcc.passes.tile.tiling.lowering import TileLowering
-from qcc.symbolic.expr import Expr, ceildiv
+from qcc.symbolic.expr import Expr, ceildiv, product
 
 _MOST_PREFETCHED = 8192
 """The most bytes that one step prefetches. Each cache line takes an instruction."""
+
+
+def is_cached(op: MapOp, problem: Problem) -> Expr:
+    """Returns the predicate under which a stage should not prefetch: all tasks' slices are about
+    what L2 holds. Only tiny products are so short of loads that a second version pays."""
+    task = enclosing_kernel(op)
+    if task is None or not 0 < max(map(estimate, problem.k_sizes), default=0) <= TINY:
+        return Expr.of(-1)
+    hints = [own for own in task.block.ops if isinstance(own, PrefetchAheadOp) and not own.rows]
+    size = sum(hint.count.data * dtype_of(hint.buffer).itemsize for hint in hints)
+    return 2 * problem.target.caches.l2 - size * product(task.bounds) if hints else Expr.of(-1)
 
 
 class Lookahead:
