@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 from argparse import Namespace
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
 
 from qcc import llm
@@ -26,9 +28,8 @@ def serve(options: Namespace) -> None:
     family, address = _address(options)
     access = _access(options, is_loopback(address[0]))
     with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
-        _bind(listener, address)  # before the model loads, which may take minutes
-        service = _service(loaded(options), options)
-        listener.listen()
+        with _reserved(listener, address):  # loading may take minutes
+            service = _service(loaded(options), options)
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if family == socket.AF_INET6 else host}:{port}"
         print(f"qcc: serving {service.name} at {url}/v1", file=sys.stderr, flush=True)
@@ -67,10 +68,23 @@ def _access(options: Namespace, is_local: bool) -> Access:
     return Access(key, is_local, hosts, origins)
 
 
-def _bind(listener: socket.socket, address: tuple) -> None:
+@contextmanager
+def _reserved(listener: socket.socket, address: tuple) -> Generator[None]:
+    """Holds the port, and listens afterwards. SO_REUSEADDR gets past a former server's closed
+    connections, but would let others bind too, so it is off meanwhile."""
+    with _reusing(listener, address):
+        listener.bind(address)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    yield
+    with _reusing(listener, address):
+        listener.listen()
+
+
+@contextmanager
+def _reusing(listener: socket.socket, address: tuple) -> Generator[None]:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.bind(address)
+        yield
     except OSError as error:
         raise Unavailable(
             f"cannot listen on {address[0]}, port {address[1]}: {error.strerror}"

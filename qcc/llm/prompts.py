@@ -38,7 +38,7 @@ def prepared(
         raise InvalidType("a prompt is a list of messages, and this is one message")
     schema, tools = options.json_schema, options.tools
     in_parts = in_parts or options.has_tools or schema is not None
-    if isinstance(prompt, str) or _are_tokens(prompt):
+    if isinstance(prompt, str) or are_tokens(prompt):
         for name in ["template"] * bool(options.template) + ["tools"] * options.has_tools:
             raise InvalidValue(f"{name} goes only with messages, and this prompt is raw")
     elif in_parts:
@@ -63,7 +63,7 @@ def _tokens(text: str, tokenizer: Tokenizer, context: int) -> list[int]:
     return tokenizer.prompt(text)
 
 
-def _are_tokens(prompt: Any) -> bool:
+def are_tokens(prompt: Any) -> bool:
     if not isinstance(prompt, list | tuple | range | np.ndarray) or not len(prompt):
         return False
     return not isinstance(prompt[0], Mapping | str | list | tuple)

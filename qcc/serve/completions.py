@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,9 @@ from starlette.types import Receive, Scope, Send
 from qcc.llm import Model
 from qcc.llm.options import Options
 from qcc.llm.prompts import Prepared
+from qcc.llm.text.tokenizer import checked_tokens
 from qcc.serve.engine import Engine, Ticket, Update
-from qcc.serve.errors import Refusal
+from qcc.serve.errors import Refusal, naming
 from qcc.serve.metrics import Metrics
 from qcc.serve.protocol import Request, TextRequest
 from qcc.serve.replies import ChatReply, Json, Reply, TextReply, usage
@@ -189,8 +191,11 @@ def _prepared(
     tokenizer = model.checked_tokenizer()
     given = request.prompts(tokenizer.all_templates)
     chosen = request.options(service.defaults, tokenizer.all_templates)
+    with naming("logit_bias"):
+        checked_tokens(request.logit_bias, model.config.vocabulary)
     options = Options(model.config.vocabulary, **chosen)
-    prompts = [model.prepared(prompt, options, in_parts=True) for prompt in given]
+    with naming("prompt") if isinstance(request, TextRequest) else nullcontext():
+        prompts = [model.prepared(prompt, options, in_parts=True) for prompt in given]
     head = service.name, tokenizer, options.logprobs is not None
     if not isinstance(request, TextRequest):
         return request, options, prompts, ChatReply(*head)

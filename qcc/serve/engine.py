@@ -10,13 +10,17 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Generator
+from contextlib import contextmanager
 from typing import NamedTuple
+from weakref import WeakSet
 
 from qcc.llm import Logprobs, Model, Session, Statistics, driving
 from qcc.llm.driving import Coroutine, Task
 from qcc.llm.options import Options
 from qcc.llm.prompts import Prepared
 from qcc.llm.structure.reader import Part
+from qcc.serve.errors import engine_stopped
 from qcc.serve.metrics import Metrics
 
 _KEPT_PER_PLACE, _FEWEST_KEPT = 2, 8
@@ -85,14 +89,17 @@ class Engine:
         self._answers = list[_Answer]()
         self._running = list[_Answer]()
         self._kept = deque[Session](maxlen=max(_KEPT_PER_PLACE * places, _FEWEST_KEPT))
+        self._tickets, self._lock = WeakSet[Ticket](), threading.Lock()
+        """All that may still wait, wherever the thread was when it ended."""
+        self.is_alive = True
         self._thread = threading.Thread(target=self._work, name="qcc-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
-
     def submit(self, ticket: Ticket) -> None:
+        with self._lock:
+            if not self.is_alive:
+                raise engine_stopped()
+            self._tickets.add(ticket)
         self._inbox.put(ticket)
 
     def stop(self) -> None:
@@ -100,32 +107,35 @@ class Engine:
         self._thread.join()
 
     def _work(self) -> None:
-        while self._takes_tickets():
-            try:
+        try:
+            while self._takes_tickets():
                 self._turn()
-            except Exception as error:  # no one answer's fault, so none can go on
-                for answer in self._answers:
-                    _fail(answer.ticket, error)
+        finally:
+            with self._lock:
+                self.is_alive = False
+            for ticket in self._tickets:
+                _fail(ticket, engine_stopped())
 
     def _takes_tickets(self) -> bool:
         """Waits for one if there is no work. Returns whether to go on."""
         while not (self._answers and self._inbox.empty()):
             if (ticket := self._inbox.get()) is None:
                 return False
-            self._answers += [_Answer(self._model, ticket, n) for n in range(len(ticket.choices))]
+            with _failing(ticket):
+                choices = range(len(ticket.choices))
+                self._answers += [_Answer(self._model, ticket, n) for n in choices]
         return True
 
     def _turn(self) -> None:
         self._admit()
         for answer in self._running:
-            try:
+            with _failing(answer.ticket):
                 answer.advance(self._metrics)
-            except Exception as error:
-                _fail(answer.ticket, error)
         if any(map(_has_ended, self._running)):
             self._admit()  # others can join this step
             return
-        driving.step([answer.task for answer in self._running])
+        with _failing(*(answer.ticket for answer in self._running)):
+            driving.step([answer.task for answer in self._running])
 
     def _admit(self) -> None:
         for answer in filter(_has_ended, self._answers):
@@ -154,6 +164,16 @@ class Engine:
 
 def _has_ended(answer: _Answer) -> bool:
     return answer.task.is_over or answer.ticket.is_cancelled
+
+
+@contextmanager
+def _failing(*tickets: Ticket) -> Generator[None]:
+    """An error ends these requests, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        for ticket in tickets:
+            _fail(ticket, error)
 
 
 def _fail(ticket: Ticket, error: Exception) -> None:

@@ -2,10 +2,11 @@
 
 import sys
 import traceback
+from collections.abc import Generator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
-from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from qcc.support.errors import InvalidType, InvalidValue, PastContext
@@ -19,7 +20,7 @@ class Refusal(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ):
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status, self._param, self.code = status, param, code
 
     @property
     def body(self) -> dict[str, Any]:
@@ -27,7 +28,7 @@ class Refusal(Exception):
         message = str(self).encode(errors="replace").decode()
         type_ = _TYPES.get(self.status, usual)
         return {
-            "error": {"message": message, "type": type_, "param": self._param, "code": self._code}
+            "error": {"message": message, "type": type_, "param": self._param, "code": self.code}
         }
 
     @property
@@ -41,8 +42,6 @@ class Refusal(Exception):
                 return error
             case ValidationError():
                 return _of_field(error)
-            case HTTPException():
-                return Refusal(error.status_code, error.detail)
             case PastContext():
                 return Refusal(400, str(error), code="context_length_exceeded")
             case InvalidValue() | InvalidType():
@@ -53,6 +52,19 @@ class Refusal(Exception):
         frames = "".join(traceback.format_tb(error.__traceback__))
         print(f"qcc: a request failed with {type(error).__name__}:\n{frames}", file=sys.stderr)
         return Refusal(500, f"{type(error).__name__}: {error}")
+
+
+def engine_stopped() -> Refusal:
+    return Refusal(503, "the engine has stopped")
+
+
+@contextmanager
+def naming(param: str) -> Generator[None]:
+    """For checks that do not know which field their value came from."""
+    try:
+        yield
+    except (InvalidValue, InvalidType, PastContext) as error:
+        raise Refusal(400, f"{param}: {error}", param, Refusal.of(error).code) from None
 
 
 def _of_field(error: ValidationError) -> Refusal:

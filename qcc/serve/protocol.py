@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from qcc.llm.options import SAMPLING
+from qcc.llm.prompts import are_tokens
+from qcc.llm.structure.conversation import joined
 from qcc.serve.errors import Refusal
 
 MOST_CHOICES, MOST_MESSAGES, MOST_LOGPROBS = 128, 4096, 20
@@ -15,21 +17,6 @@ _USUAL_COMPLETION = 16
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = list[str]()
-    for part in content:
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(other)} if other != "text":
-                raise ValueError(f"a part of type {other!r:.40} is not supported, only text")
-            case _:
-                raise ValueError('a part is {"type": "text", "text": "..."}')
-    return "\n".join(texts)
 
 
 class _Fields(BaseModel):
@@ -107,23 +94,19 @@ class TextRequest(Request):
 
     def prompts(self, template: str) -> list[Any]:
         prompt = self.prompt
-        is_one = not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int)
+        is_one = not isinstance(prompt, list) or not prompt or are_tokens(prompt)
         prompts = [prompt] if is_one else prompt
         if len(prompts) * self.n > MOST_CHOICES:
             raise Refusal(400, f"prompt and n ask for more than {MOST_CHOICES} choices", "prompt")
-        if not all(isinstance(own, str) or _are_tokens(own) for own in prompts):
+        if not all(isinstance(own, str) or are_tokens(own) for own in prompts):
             raise Refusal(400, "prompt is a string, a list of tokens, or a list of those", "prompt")
         return prompts
-
-
-def _are_tokens(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and set(map(type, value)) == {int}
 
 
 class Message(_Fields):
     harmless: ClassVar = dict.fromkeys(["annotations", "parsed", "cache_control"], ...)
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_joined)] = None
+    content: Annotated[str | None, BeforeValidator(joined)] = None
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None

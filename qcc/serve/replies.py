@@ -1,5 +1,6 @@
 """The bodies of replies."""
 
+import codecs
 import math
 import secrets
 import time
@@ -71,6 +72,20 @@ def _reason(update: Update) -> str | None:
     return update.end and ("stop" if update.end == "stop" else "length")
 
 
+class _Offsets:
+    """Finds the character of a text in which each of its tokens starts."""
+
+    def __init__(self, start: int):
+        self._count, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of_next(self, spelling: bytes) -> int:
+        self._count += len(self._decoder.decode(spelling[:1]))
+        is_complete = bool(spelling) and not self._decoder.getstate()[0]
+        offset = self._count - is_complete
+        self._count += len(self._decoder.decode(spelling[1:]))
+        return offset
+
+
 class TextReply(Reply):
     prefix, object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
@@ -80,7 +95,7 @@ class TextReply(Reply):
         """`prompts` has one for each choice."""
         super().__init__(model, tokenizer, has_logprobs)
         self._echoes = prompts if echoes else [""] * len(prompts)
-        self._offsets = list(map(len, prompts))
+        self._offsets = [_Offsets(len(prompt)) for prompt in prompts]
 
     def opening(self, choice: int) -> Iterator[Json]:
         if self._echoes[choice]:
@@ -100,16 +115,18 @@ class TextReply(Reply):
         }  # fmt: skip
 
     def _logprobs(self, update: Update) -> Json:
-        tokens, offsets = [self._text(own.token) for own in update.logprobs], list[int]()
-        for token in tokens:
-            offsets.append(self._offsets[update.choice])
-            self._offsets[update.choice] += len(token)
+        tokens = [self._text(own.token) for own in update.logprobs]
+        spellings = (self._spoken(own.token) for own in update.logprobs)
+        offsets = list(map(self._offsets[update.choice].of_next, spellings))
         tops = [own.top | {own.token: own.logprob} for own in update.logprobs]
         return {
             "tokens": tokens, "text_offset": offsets,
             "token_logprobs": [_finite(own.logprob) for own in update.logprobs],
             "top_logprobs": [{self._text(t): _finite(p) for t, p in top.items()} for top in tops],
         }  # fmt: skip
+
+    def _spoken(self, token: int) -> bytes:
+        return b"" if self._tokenizer.unspoken(token) else self._tokenizer.token_bytes(token)
 
     def _text(self, token: int) -> str:
         """Parts of characters are spelled out, as OpenAI does, so that they differ as keys."""

@@ -6,14 +6,17 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 
 import pytest
 
 from qcc.cli import main
-from tests.serve.servers import ASK, CHAT, ENDLESS, Server, serving
+from qcc.cli.serve import _reserved
+from qcc.support.errors import Unavailable
+from tests.serve.servers import ASK, CHAT, DEADLINE, ENDLESS, Server, serving
 
-BODY = {"messages": ASK, "max_tokens": 1}
+BODY = {"messages": ASK, "max_tokens": 1, "seed": 0}
 KEY = {"Authorization": "Bearer k"}
 
 
@@ -69,19 +72,69 @@ def test_a_port_in_use_is_named(capsys):
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
 
 
-def test_sigterm_lets_an_answer_finish(folder, base):
-    command = [sys.executable, "-m", "qcc", "serve", folder, "--port", "0", "--threads", "1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+def test_the_port_is_held_while_the_model_loads():
+    with socket.socket() as listener, _reserved(listener, ("127.0.0.1", 0)):
+        with pytest.raises(OSError, match="in use"):
+            socket.create_server(listener.getsockname())
+
+
+def test_a_port_that_is_lost_all_the_same_is_named():
+    with socket.socket() as listener, socket.socket() as other:
+        other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        other.bind(("127.0.0.1", 0))
+        with pytest.raises(Unavailable, match="cannot listen on"):
+            with _reserved(listener, other.getsockname()):
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                other.listen()
+
+
+HELD_COMMAND = """
+import sys
+from qcc.cli import main
+from qcc.serve.engine import Engine
+
+def held(engine, turn=Engine._turn):
+    Engine._turn = turn
+    print("held", file=sys.stderr, flush=True)
+    sys.stdin.read()
+
+Engine._turn = held
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@contextmanager
+def stopping(folder, by, status):
+    """Yields the command after a signal, and a request that is held until its input ends."""
+    command = [sys.executable, "-c", HELD_COMMAND, "serve", folder, "--port", "0", "--threads", "1"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stderr=pipe, text=True) as process:
+        (watchdog := threading.Timer(2 * DEADLINE, process.kill)).start()
         try:
             line = next(line for line in process.stderr if "serving" in line)
             server = Server(int(re.search(r"http://127.0.0.1:(\d+)/v1", line)[1]))
-            with (
-                server.client,
-                closing(server.send(CHAT, BODY | ENDLESS | {"max_tokens": 8000})) as sent,
-            ):
-                server.wait_for("qcc_running_sequences", 1)
-                process.send_signal(signal.SIGTERM)
-                assert json.load(sent.getresponse())["usage"]["completion_tokens"] == 8000
-            assert (process.wait(60), process.stderr.read()) == (0, "")
+            body = BODY | ENDLESS | {"max_tokens": 50}
+            with server.client, closing(server.send(CHAT, body)) as sent:
+                assert process.stderr.readline() == "held\n"
+                process.send_signal(by)
+                assert "Ctrl-C drops them" in process.stderr.readline()
+                yield process, sent
+            process.stdin.close()
+            assert (process.stderr.read(), process.wait()) == ("", status)
         finally:
+            watchdog.cancel()
             process.kill()
+
+
+@pytest.mark.parametrize(("by", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_lets_an_answer_finish(folder, base, by, status):
+    with stopping(folder, by, status) as (process, sent):
+        process.stdin.close()
+        assert json.load(sent.getresponse())["usage"]["completion_tokens"] == 50
+
+
+def test_a_second_ctrl_c_drops_the_answer_quietly(folder, base):
+    with stopping(folder, signal.SIGINT, 130) as (process, sent):
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(ConnectionError):
+            sent.getresponse()

@@ -1,6 +1,7 @@
 """The `openai` package is generated from OpenAI's specification, so its types stand for that."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import openai
@@ -24,7 +25,7 @@ def events(server, path, **body):
     status, text = server.raw(path, body | {"stream": True})
     *lines, done, _ = text.split("\n\n")
     assert (status, done) == (200, "data: [DONE]")
-    return [json.loads(line.removeprefix("data: ")) for line in lines]
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line != ": waiting"]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,15 @@ def test_texts_tokens_and_choices(server, model):
     ] == noted.token_logprobs
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tokens_offset_is_that_of_its_character(server, model, monkeypatch, stream):
+    says(model, monkeypatch, "a€<|im_start|>éb")
+    body = {"prompt": "xy", "logprobs": 0}
+    found = events(server, TEXT, **body) if stream else [json.loads(server.raw(TEXT, body)[1])]
+    offsets = [at for own in found for at in own["choices"][0]["logprobs"]["text_offset"]]
+    assert offsets == [2, 3, 3, 3, 4, 4, 4, 5]
+
+
 def test_logprobs_spell_the_answer(server, model, monkeypatch):
     says(model, monkeypatch, "a€")
     session, options = model.session(), {"logprobs": True, "top_logprobs": 3}
@@ -123,9 +133,9 @@ def test_reasoning_and_streamed_calls_go_back_into_a_conversation(server, model,
 def test_structured_output(server):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
-    for choice in server.chat(response_format=wanted, n=3).choices:
+    for choice in server.chat(response_format=wanted, n=3, seed=0).choices:
         assert list(map(type, json.loads(choice.message.content))) == [bool, bool]
-    choice = server.chat(response_format={"type": "json_object"}, max_tokens=2).choices[0]
+    choice = server.chat(response_format={"type": "json_object"}, max_tokens=2, seed=0).choices[0]
     assert choice.message.content.lstrip().startswith("{")
 
 
@@ -161,7 +171,7 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
         (CHAT, {"temperature": "1"}, "temperature"),
         (CHAT, {"n": 0}, "n: "),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-        (CHAT, {"logit_bias": {"999": 1}}, "999"),
+        (CHAT, {"logit_bias": {"999": 1}}, "logit_bias: token 999"),
         (CHAT, {"stop": ["a"] * 17}, "stop"),
         (CHAT, {"messages": IMAGE}, "image_url"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0]"),
@@ -174,7 +184,9 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
         (TEXT, {"suffix": "a"}, "suffix"),
         (TEXT, {"echo": True, "logprobs": 0}, "echo"),
         (TEXT, {"prompt": [[1], ASK]}, "prompt"),
-        (TEXT, {"prompt": [1, 300]}, "300"),
+        (TEXT, {"prompt": [1, 300]}, "prompt: token 300"),
+        (TEXT, {"prompt": [1, True]}, "prompt: tokens are"),
+        (TEXT, {"prompt": ""}, "prompt: there are no tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -191,9 +203,14 @@ def test_bodies_and_paths_that_are_no_requests(server):
     assert server.raw(TEXT, '\ufeff{"prompt": "a"}'.encode())[0] == 200
     assert server.raw(TEXT, b"", {"Content-Length": str(2**22 + 1)})[0] == 413
     assert server.raw(TEXT, iter([b" " * 2**21] * 2 + [b" "]))[0] == 413
-    for path, status in (TEXT, 405), ("/v1/embeddings", 404):
-        found, text = server.raw(path)
-        assert (found, "error" in json.loads(text)) == (status, True)
+    with closing(server.send(TEXT)) as sent:
+        reply = sent.getresponse()
+        assert (reply.status, reply.headers["Allow"]) == (405, "POST")
+        assert json.load(reply)["error"]["message"] == f"{TEXT} takes POST, not GET"
+    status, text = server.raw("/v1/embeddings")
+    assert (
+        status == 404 and "/v1/embeddings" in text and CHAT in json.loads(text)["error"]["message"]
+    )
     assert [model.id for model in server.client.models.list()] == ["small"]
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("other")

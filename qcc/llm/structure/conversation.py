@@ -12,7 +12,7 @@ from typing import Any
 
 from qcc.llm.structure.notations import as_json
 from qcc.llm.structure.syntax import Call, Calls
-from qcc.llm.structure.tools import from_entry
+from qcc.llm.structure.tools import from_entry, template_entry
 from qcc.llm.text.chat_text import ChatText
 from qcc.llm.text.tokenizer import Tokenizer
 from qcc.support.errors import InvalidValue
@@ -27,11 +27,6 @@ _SAMPLE_TOOLS = [
     }
 ]
 _EXAMPLE = Call("tool_name", {"argument_name": "value"}, "a1b2c3d4e")
-
-
-def _entry(call: Call) -> Message:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 class Conversations:
@@ -51,7 +46,7 @@ class Conversations:
     @cached_property
     def _writes(self) -> tuple[bool, bool]:
         """Whether it writes calls, and whether results."""
-        call = _entry(Call("f", {"x": "CALLED"}, _EXAMPLE.id))
+        call = template_entry(Call("f", {"x": "CALLED"}, _EXAMPLE.id))
         turn = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "content": "RESULT", "tool_call_id": _EXAMPLE.id, "name": "f"}
         return self._shows("CALLED", turn, result), self._shows("RESULT", turn, result)
@@ -95,7 +90,7 @@ class Conversations:
         calls = [call._replace(id=self._id(call.id)) for call in calls]
         names.update({call.id: call.name for call in calls})
         if self._writes[0]:
-            return {"content": "", **message, "tool_calls": list(map(_entry, calls))}
+            return {"content": "", **message, "tool_calls": list(map(template_entry, calls))}
         content = "\n".join(filter(None, [_text(message), self._placeholder(calls, inserts)]))
         return {key: own for key, own in message.items() if key != "tool_calls"} | {
             "content": content
@@ -129,7 +124,20 @@ def _append(messages: list[Message], message: Message) -> None:
 
 
 def _text(message: Message) -> str:
-    content = message.get("content", "")
-    if isinstance(content, list):
-        return "\n".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    content = joined(message.get("content", ""))
     return content if isinstance(content, str) else as_json(content)
+
+
+def joined(content: Any) -> Any:
+    """Returns a list of parts as one text, and any other content as it is."""
+    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+
+
+def _part_text(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(other)} if other != "text":
+            raise InvalidValue(f"a part of type {other!r:.40} is not supported, only text")
+        case _:
+            raise InvalidValue('a part of a content is {"type": "text", "text": "..."}')

@@ -103,11 +103,19 @@ def _chosen(choice: Any, offered: list[str]) -> tuple[str, list[str], bool]:
     return mode, names, isinstance(choice, Mapping) and choice["type"] == "function"
 
 
+def template_entry(call: Call) -> dict[str, Any]:
+    """Returns a call as chat templates take it, with its arguments as a dict."""
+    return _entry(call.id, call.name, call.arguments)
+
+
 def as_entry(call: Call) -> dict[str, Any]:
     """Returns a call as a message's `tool_calls` has it, with a new id."""
     id_ = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    function = {"name": call.name, "arguments": as_json(call.arguments)}
-    return {"id": id_, "type": "function", "function": function}
+    return _entry(id_, call.name, as_json(call.arguments))
+
+
+def _entry(id_: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def from_entry(entry: Any) -> Call:
