@@ -143,4 +143,4 @@ class Generation:
                 if reader.is_done:
                     self.statistics.end = "stop"
                     break
-        yield from reader.finish()
+        yield from reader.finish(is_cut=self.statistics.end != "stop")

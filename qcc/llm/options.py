@@ -40,10 +40,10 @@ class Options:
             tools is not None,
         )
         self.is_constrained = json_schema is not None or self.tools.needs_grammar
-        if (json_schema is not None or self.tools.is_required) and (
-            self.stop_strings or self.stop_tokens
-        ):
-            raise InvalidValue("stop could cut an answer short of its schema, so leave it out")
+        if self.is_constrained and (self.stop_strings or self.stop_tokens):
+            raise InvalidValue(
+                "stop could cut an answer or a call short of its schema, so leave it out"
+            )
         self.sampler()
 
     def sampler(self, **own: Any) -> Sampler:

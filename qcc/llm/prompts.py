@@ -47,6 +47,10 @@ def prepared(
     else:
         prompt = tokenizer.chat_text(prompt, **options.template)
     chat = prompt if isinstance(prompt, ChatText) else None
+    if chat is not None and chat.continues and (schema is not None or tools.is_required):
+        raise InvalidValue(
+            "continue_final_message does not go with a schema or a required call, which start anew"
+        )
     ids = _tokens(prompt, tokenizer, context) if isinstance(prompt, str) else prompt
     constraint = dialect().constraint(schema, tools, chat) if options.is_constrained else None
     if chat is None or not in_parts:

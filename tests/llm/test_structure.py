@@ -1,15 +1,19 @@
 """Schemas, tools and reasoning in `generate`. jsonschema and the published templates are the
 references."""
 
+import calendar
 import json
 import math
 import re
+import sys
 
 import jsonschema
 import pytest
 
 import qcc
 from qcc import llm
+from qcc.llm.structure.constraint import accepts
+from qcc.llm.structure.lark import Grammar
 from tests.support import llama_cpp, scripts
 from tests.support.scripts import END, says, with_template
 
@@ -74,6 +78,8 @@ def answer(model, prompt=ASK, **options):
         PARAMETERS | {"additionalProperties": False},
         {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
         {"type": "string", "format": "date"},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max},
         {"type": "string", "maxLength": 3, "x-guidance": {"lenient": True}},
     ],
 )
@@ -85,7 +91,7 @@ def test_a_finished_answer_fits_its_schema(chat, schema, seed):
     )  # fmt: skip
     assert {own.end for own in noted} == {"stop"}
     for text in texts:
-        jsonschema.validate(json.loads(text), schema)
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
 
 @pytest.mark.parametrize(
@@ -101,6 +107,45 @@ def test_a_strings_length_is_in_characters(chat, text, fits, monkeypatch):
 def test_a_schema_holds_with_the_published_kinds_of_tokenizer(model):
     """That fixture's tokens join a space with two thirds of a character."""
     assert json.loads(answer(model, json_schema={"const": "a €"})[0]) == "a €"
+
+
+def fits(value, schema):
+    grammar = Grammar({})
+    return accepts(grammar.source(grammar.json(schema)), json.dumps(value))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"minimum": -(2**63), "maximum": 2**63 - 1}, 1234567890123456789, 2**63),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 2**62, -1),
+        ({"type": "integer", "maximum": 2**60 - 1}, 2**59, 2**60),
+        ({"type": "number", "minimum": -(2**62)}, -1.5, -(2**62) - 1),
+        ({"type": "integer", "exclusiveMinimum": 2**53}, 2**54, 2**53),
+        ({"type": "integer", "exclusiveMaximum": 10**18}, 10**17, 10**18),
+        ({"type": "string", "maxLength": 2**63 - 1}, "a", 1),
+        ({"type": "array", "uniqueItems": False}, [1, 1], 1),
+        (
+            {"properties": {"uniqueItems": False, "enum": {"maximum": 1e300}}},
+            {},
+            {"uniqueItems": 1},
+        ),
+        ({"const": {"format": "date"}}, {"format": "date"}, {}),
+        ({"minProperties": 1}, {"a": 1}, {}),
+        ({"format": "date"}, "0001-12-31", "0000-12-31"),
+        ({"format": "date-time"}, "2024-02-29T23:59:59Z", "2023-02-29T23:59:59Z"),
+        ({"format": "time"}, "10:00:59+01:00", "10:00:60+01:00"),
+        ({"format": "hostname"}, "a." * 126 + "a", "a." * 127 + "a"),
+    ],
+)
+def test_keywords_at_their_edges(schema, good, bad):
+    assert (fits(good, schema), fits(bad, schema)) == (True, False)
+
+
+def test_only_leap_years_have_a_leap_day():
+    years = [1900, 2000, 2100, 2400, *range(2001, 2025)]
+    leap = [year for year in years if fits(f"{year}-02-29", {"format": "date"})]
+    assert leap == list(filter(calendar.isleap, years))
 
 
 def nested(depth):
@@ -119,6 +164,21 @@ def nested(depth):
         ({"json_schema": nested(70)}, "nested more than 64"),
         ({"json_schema": {"const": "a" * 70000}}, "the limit is 65536"),
         ({"json_schema": {}, "stop": "}"}, "stop could cut"),
+        ({"json_schema": {"enum": [1234567890123456789]}}, "`enum` cannot hold"),
+        ({"json_schema": {"items": {"const": {"a": [-1e300]}}}}, "`const` cannot hold"),
+        ({"json_schema": {"minimum": 2**70}}, "`minimum` leaves no"),
+        ({"json_schema": {"minProperties": 2}}, "`minProperties` may be"),
+        ({"json_schema": {"oneOf": [{}, {"type": "null"}]}}, "followed: the choices.*use `anyOf`$"),
+        ({"json_schema": {"pattern": "(?=a)"}}, "followed: a `pattern`.*look-around"),
+        ({"json_schema": {}, "template": {"continue_final_message": True}}, "does not go with"),
+        (
+            {"tools": [*TOOLS, tool("b", {"properties": {"x": {"not": {}}}}, strict=True)]},
+            '^tool b: the schema cannot be followed: there is no support for "not"$',
+        ),
+        ({"tools": [tool("a", {"minProperties": 2}, strict=True)]}, "^tool a: `minProperties`"),
+        ({"tools": [tool("a", {}, strict=True)], "stop": "}"}, "stop could cut"),
+        ({"tools": [tool("a", {}, strict="false")]}, "strict must be True or False"),
+        ({"tools": [tool("a", {}, strict=False) | {"strict": True}]}, "another beside it"),
         ({"tools": TOOLS * 2}, "two of one name"),
         ({"tools": [tool("a b", {})]}, "needs a name"),
         ({"tools": [tool("a", {"type": "array"})]}, "no object's schema"),
@@ -193,6 +253,98 @@ def test_with_a_schema_and_tools_the_answer_is_either(chat, monkeypatch):
     assert answer(chat, **options)[:2] == (said, [])
     says(chat, monkeypatch, HERMES)
     assert answer(chat, **options)[:2] == ("", [("weather", {"city": "Rome"})])
+
+
+def speaking(base, *signs, has_tags=True):
+    """Returns a model whose template has these signs of a syntax."""
+    tags = sorted({tag for sign in signs for tag in TAG.findall(sign)})
+    return with_template(base, f"{{# {' '.join(signs)} #}}{scripts.CHATML}", tags * has_tags)
+
+
+CALLED = '{"name": "weather", "arguments": {"city": "Rome"}}'
+OSS = "<|channel|>commentary to=functions.<|constrain|><|message|><|end|><|start|>"
+LLAMA = "<|start_header_id|>ipython"
+IN_CHANNEL = '<|message|>{"city": "Rome"}'
+FORMS = [
+    ("<tool_call></tool_call>", HERMES),
+    ("<tool_call></tool_call>", f"<tool_call>[{CALLED}]</tool_call>"),
+    ("<|tool_call|>", f"<|tool_call|>[{CALLED}]"),
+    ("<|tool_call|>", f"<tool_call>[{CALLED}]"),
+    (OSS, f"<|channel|>commentary to=functions.weather <|constrain|>json{IN_CHANNEL}"),
+    (OSS, f"<|channel|>commentary to=functions.weather json{IN_CHANNEL}"),
+    (OSS, f"<|channel|>commentary to=functions.weather{IN_CHANNEL}"),
+    (OSS, f" to=functions.weather<|channel|>commentary json{IN_CHANNEL}"),
+    (OSS, f" to=functions.weather<|channel|>commentary <|constrain|>json{IN_CHANNEL}"),
+]
+
+
+def only(city):
+    parameters = {"properties": {"city": {"const": city}}, "required": ["city"]}
+    return [tool("weather", parameters) | {"strict": True}]
+
+
+@pytest.mark.parametrize("has_tags", [True, False])
+@pytest.mark.parametrize(("signs", "said"), FORMS)
+def test_a_strict_tool_is_held_in_every_form(base, signs, said, has_tags, monkeypatch):
+    model = speaking(base, signs, has_tags=has_tags)
+    says(model, monkeypatch, "Off to it." + said)
+    for city in "Rome", "Oslo":
+        text, calls, _ = answer(model, tools=only(city), guess=False)
+        assert (text, calls) == ("Off to it.", [("weather", {"city": city})])
+
+
+@pytest.mark.parametrize("before", ["", "\x1c", "<think></think> "])
+def test_a_strict_tool_is_held_in_bare_json(base, before, monkeypatch):
+    model = speaking(base, LLAMA)
+    says(model, monkeypatch, before + CALLED.replace("arguments", "parameters"))
+    calls = answer(model, tools=only("Oslo"), max_tokens=90)[1]
+    assert calls == [("weather", {"city": "Oslo"})] * (not before)
+
+
+@pytest.mark.parametrize(
+    ("signs", "said", "choice"),
+    [
+        ("<tool_call></tool_call>", f"{HERMES}\n{HERMES}", "auto"),
+        ("<|tool_call|>", f"<|tool_call|>[{CALLED}, {CALLED}]", "auto"),
+        (*FORMS[4], "auto"),
+        ("", f"{HERMES}\n{HERMES}", "required"),
+    ],
+)
+def test_a_held_call_that_is_cut_short_leaves_no_text(base, signs, said, choice, monkeypatch):
+    model, counts = speaking(base, signs), set()
+    says(model, monkeypatch, said)
+    for most in [*range(1, len(said), 9), len(said)]:
+        text, calls, _ = answer(model, tools=only("Rome"), tool_choice=choice, max_tokens=most)
+        assert (text, calls) == ("", [("weather", {"city": "Rome"})] * len(calls))
+        counts.add(len(calls))
+    assert counts == set(range(said.count("Rome") + 1))
+
+
+@pytest.mark.parametrize(
+    ("other", "text", "value"),
+    [
+        ({"type": "integer"}, "1.5", "1.5"),
+        ({"type": "integer"}, "15", 15),
+        ({"type": "integer", "minimum": 100}, "12", "12"),
+        ({"enum": [1, 2]}, "true", "true"),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"type": "array", "items": {"type": "null"}}, "[1]", "[1]"),
+        ({"type": "number", "minimum": 0}, "0.00001", 0.00001),
+        ({"anyOf": [{"type": ["integer", "null"]}]}, "123456", 123456),
+    ],
+)
+def test_a_value_without_quotes_gets_a_type_that_fits(base, other, text, value, monkeypatch):
+    model = speaking(base, "<tool_call>", "<function=", "<parameter=")
+    field = f"<parameter=x>\n{text}\n</parameter>"
+    says(model, monkeypatch, f"<tool_call>\n<function=f>\n{field}\n</function>\n</tool_call>")
+    parameters = {"properties": {"x": {"anyOf": [{"type": "string", "maxLength": 4}, other]}}}
+    assert answer(model, tools=[tool("f", parameters, strict=True)])[1] == [("f", {"x": value})]
+
+
+def test_a_part_that_is_no_text_is_not_dropped(chat):
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]
+    with pytest.raises(qcc.Error, match="'image_url' is not supported"):
+        answer(chat, messages, tools=TOOLS)
 
 
 def test_a_template_that_knows_no_tools_still_gets_them_all_as_text(base):

@@ -38,13 +38,13 @@ class GptOss(Transformer):
         Calls(
             "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
             ("<|channel|>commentary", "functions."), separator=None,
-            variants=(
-                Calls("<|channel|>commentary to=functions.$name json<|message|>$arguments"),
-                Calls("<|channel|>commentary to=functions.$name<|message|>$arguments"),
-                Calls("to=functions.$name<|channel|>commentary json<|message|>$arguments"),
-                Calls(
-                    "to=functions.$name<|channel|>commentary <|constrain|>json<|message|>$arguments"
-                ),
+            variants=tuple(
+                Calls(f"{header}<|message|>$arguments", separator=None) for header in (
+                    "<|channel|>commentary to=functions.$name json",
+                    "<|channel|>commentary to=functions.$name",
+                    "to=functions.$name<|channel|>commentary json",
+                    "to=functions.$name<|channel|>commentary <|constrain|>json",
+                )
             ),
         ),
         Thinking(

@@ -1,6 +1,8 @@
 """Holds an answer to a grammar, by ruling out tokens. llguidance does the parsing."""
 
+import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,36 @@ from qcc.symbolic.dtypes import Array
 
 _CONTROL = b"\xff"
 """llguidance's mark on a token that no text can match."""
+_REWORDED = {
+    r"at \d+\(\d+\): |failed to compile JSON schema: ": "",
+    r"(?s)regex parse error:.*?\nerror: ": "a `pattern` or a bound cannot be compiled: ",
+    r"\n(?s:.*)": "",
+    r"oneOf constraints.*": "the choices of `oneOf` may overlap; use `anyOf`",
+    r"Unimplemented keys: \[(.*)\]": r"there is no support for \1",
+    r"Resource ('.*') is not present.*": r"the `$ref` \1 is not local",
+    r"Expected f64": "expected a number",
+    r"NoExtensionBias": "no token fits it",
+}
+"""llguidance's errors speak of its own grammar and options, which a caller never sees."""
+
+
+def _library() -> Any:
+    require("llm", "schemas and tools", "llguidance")
+    import llguidance
+
+    return llguidance
+
+
+def _matcher(tokenizer: Any, grammar: str) -> Any:
+    limits = _library().LLParserLimits(verbose_errors=False)
+    return _library().LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+
+@lru_cache(64)
+def accepts(grammar: str, text: str) -> bool:
+    """The reader asks again with each piece of a call, hence the cache."""
+    matcher = _matcher(_library().LLTokenizer("byte"), grammar)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 class Vocabulary:
@@ -19,9 +51,7 @@ class Vocabulary:
     answer, since a model may have no stop token or several."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, control: Collection[int]):
-        require("llm", "schemas and required tools", "llguidance")
-        import llguidance
-
+        llguidance = _library()
         self.tokens = [
             _CONTROL + b"<%d>" % token if token in control else tokenizer.token_bytes(token)
             for token in range(size)
@@ -36,11 +66,7 @@ class Vocabulary:
         return []
 
     def constraint(self, grammar: str) -> "Constraint":
-        import llguidance
-
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._inner, grammar, log_level=0, limits=limits)
-        made = Constraint(matcher, self._stop_tokens)
+        made = Constraint(_matcher(self._inner, grammar), self._stop_tokens)
         made.allowed(self.eos_token_id)  # some faults show only now
         return made
 
@@ -69,6 +95,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0]
-            cause = "no token fits it" if cause == "NoExtensionBias" else cause
+            cause = self._matcher.get_error()
+            for theirs, ours in _REWORDED.items():
+                cause = re.sub(theirs, ours, cause)
             raise InvalidValue(f"the schema cannot be followed: {cause:.300}")

@@ -6,17 +6,21 @@ from typing import Any, TypeVar
 
 from qcc.llm.structure.constraint import Constraint, Vocabulary
 from qcc.llm.structure.conversation import Conversations
-from qcc.llm.structure.lark import ANY_TEXT, NOTHING, Grammar, atoms, either, without
+from qcc.llm.structure.lark import ANY_TEXT, NOTHING, Grammar, atoms, either, quoted, without
 from qcc.llm.structure.notations import Json
+from qcc.llm.structure.schemas import Schema
 from qcc.llm.structure.syntax import HERMES, THINK, Calls, Thinking
 from qcc.llm.structure.tools import Tools
 from qcc.llm.text.chat_text import is_markup
 from qcc.llm.text.tokenizer import Tokenizer
+from qcc.support.errors import InvalidValue, prefixed
 
 S = TypeVar("S", Calls, Thinking)
 _KEPT_GRAMMARS = 16
 _SPACE = '" "?'
 """SentencePiece starts a text with one."""
+_BLANK = r"\s\x1c-\x1f"
+"""What Python strips."""
 
 
 def _likeliest(known: Iterable[S], *texts: str) -> S | None:
@@ -62,6 +66,23 @@ class Dialect:
         self, schema: Mapping[str, Any] | None, tools: Tools, prompt: str | None
     ) -> Constraint:
         """Callers must copy it. `prompt` is None if it is no conversation."""
+        try:
+            return self._compiled(self._source(schema, tools, prompt))
+        except InvalidValue:
+            self._name_a_faulty_tool(tools)
+            raise
+
+    def _name_a_faulty_tool(self, tools: Tools) -> None:
+        for name, schema in self._held(tools).items():
+            with prefixed(f"tool {name}"):
+                grammar = Grammar(self.tags)
+                arguments = self.calls.notation.rule(grammar, schema)
+                self.vocabulary.constraint(grammar.source(f"{grammar.blanks} {arguments}"))
+
+    def _held(self, tools: Tools) -> dict[str, Schema]:
+        return tools.held_to(isinstance(self.calls.notation, Json))
+
+    def _source(self, schema: Mapping[str, Any] | None, tools: Tools, prompt: str | None) -> str:
         grammar = Grammar(self.tags)
         header = grammar.pattern("".join(self.thinking.headers[:1]) if prompt else "")
         answers = list[str]()
@@ -69,7 +90,7 @@ class Dialect:
             answers.append(f"{header} {_SPACE} {grammar.json(schema)}")
         if tools.schemas:
             answers += self._with_calls(grammar, tools, header, allows_text=schema is None)
-        return self._compiled(grammar.source(f"{self._thought(grammar, prompt)} {either(answers)}"))
+        return grammar.source(f"{self._thought(grammar, prompt)} {either(answers)}")
 
     def _thought(self, grammar: Grammar, prompt: str | None) -> str:
         thinking, (first, *others) = self.thinking, atoms(self.thinking.closing)
@@ -85,12 +106,24 @@ class Dialect:
     def _with_calls(
         self, grammar: Grammar, tools: Tools, header: str, allows_text: bool
     ) -> list[str]:
-        calls, first = self.calls, self.calls.first_atom
-        lead, answers = grammar.pattern(first), list[str]()
-        if allows_text and not tools.is_required and calls.trigger:
-            lead = grammar.text_up_to(first)
-            answers.append(f"{header} {grammar.terminal(without(first))}")
-        elif allows_text and not tools.is_required:
-            answers.append(grammar.terminal(rf"/\s*[^\s{{]/ {ANY_TEXT}"))
-        schemas = tools.held_to(isinstance(calls.notation, Json))
-        return [*answers, calls.rule(grammar, schemas, tools.several, lead)]
+        """Where the model may choose, each form that the reader takes is held to the schemas."""
+        forms = [self.calls] if tools.is_required else self.calls.forms
+        is_free, answers = allows_text and not tools.is_required, list[str]()
+        text = self._free_text()
+        for form in forms:
+            follows_text = is_free and form.trigger
+            lead = (
+                grammar.text_up_to(form.lead, text) if follows_text else grammar.pattern(form.lead)
+            )
+            answers.append(form.rule(grammar, self._held(tools), tools.several, lead))
+        return answers + [f"{header} {grammar.terminal(text)}"] * is_free
+
+    def _free_text(self) -> str:
+        """Returns a terminal's expression for the texts in which the reader finds no call."""
+        leads = [form.lead for form in self.calls.forms if form.trigger]
+        conditions = [without(*leads)] if leads else []
+        if len(leads) < len(self.calls.forms):  # bare JSON, at the start or after a thought
+            thought = f"{ANY_TEXT} {quoted(self.thinking.closing)}"
+            conditions.append(f"(/[{_BLANK}]*[^{_BLANK}{{]/ {ANY_TEXT})")
+            conditions.append(rf"~({thought} /[{_BLANK}]*\{{/ {ANY_TEXT})")
+        return " & ".join(conditions)

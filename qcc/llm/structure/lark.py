@@ -5,7 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from qcc.llm.structure.keywords import enforceable
+
 _ATOM = re.compile(r"\$[a-z]+|\s+|<[^<>\s$]*>|\[[A-Z_]+\]|\w+(?: \w+)*|.")
+_AFTER_NAME = re.compile(r"(?<=\$name)\s+(?=\w)")
+"""The one blank that must be there, or a word would be read as part of the name."""
 _INDENTATION = r"\x20|\r?\n\n?[\x20\t]{0,24}"
 """Blanks in JSON. With no bound, a model that is kept from its own words pads forever."""
 ANY_TEXT = "/(?s:.*)/"
@@ -21,9 +25,9 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def without(text: str) -> str:
-    """Returns a terminal's expression for any text that does not have this in it."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(text)} {ANY_TEXT})"
+def without(*texts: str) -> str:
+    """Returns a terminal's expression for any text that has none of these in it."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {either(map(quoted, texts))} {ANY_TEXT})"
 
 
 def either(choices: Iterable[str]) -> str:
@@ -36,7 +40,8 @@ class Grammar:
     def __init__(self, tokens: Mapping[str, int]):
         """`tokens` has the tags that the model writes as one control token."""
         self.tokens, self._names = tokens, dict[tuple[str, str], str]()
-        self.blanks = self.terminal(r"/\x20|\n\n?/") + "?"
+        self._blank = self.terminal(r"/\x20|\n\n?/")
+        self.blanks = f"{self._blank}?"
 
     def _named(self, kind: str, body: str) -> str:
         return self._names.setdefault((kind, body), f"{kind}{len(self._names)}")
@@ -50,10 +55,14 @@ class Grammar:
     def json(self, schema: Mapping[str, Any]) -> str:
         """A schema's own `x-guidance` could make llguidance ignore keywords."""
         options = {"x-guidance": {"whitespace_pattern": _INDENTATION}}
-        return self.rule(f"%json {json.dumps({**schema, **options})}")
+        return self.rule(f"%json {json.dumps(enforceable(dict(schema)) | options)}")
 
     def pattern(self, pattern: str, **slots: str) -> str:
-        return " ".join(self._atom(atom, slots) for atom in atoms(pattern)) or NOTHING
+        pieces = (
+            " ".join(self._atom(atom, slots) for atom in atoms(piece))
+            for piece in _AFTER_NAME.split(pattern)
+        )
+        return f" {self._blank} ".join(pieces) or NOTHING
 
     def _atom(self, atom: str, slots: Mapping[str, str]) -> str:
         if atom.isspace():

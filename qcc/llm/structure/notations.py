@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from qcc.llm.structure.constraint import accepts
 from qcc.llm.structure.cursor import Cursor
 from qcc.llm.structure.lark import ANY_TEXT, NOTHING, Grammar, either, quoted
 from qcc.llm.structure.schemas import Schema
@@ -97,15 +98,29 @@ class Tags(Notation):
 
 
 def _typed(text: str, schema: Schema) -> Any:
-    """Only the schema tells whether `12` is a number or a string."""
+    """Only the schema tells whether `12` is a number or a string. If it may be either, it is a
+    number only if that fits in full."""
     choices = list(schema.alternatives())
-    others = [own for own in choices if not _raw_string(own)]
+    strings = list(filter(None, map(_raw_string, choices)))
     with suppress(ValueError):
         cursor = Cursor(text)
         value = Literals().value(cursor)
-        if not cursor.rest.strip() and any(_has_type(value, own) for own in others):
+        others = [own for own in choices if not _raw_string(own) and _has_type(value, own)]
+        if cursor.rest.strip() or not others:
+            return text
+        if not _is_among(text, strings) or any(_fits(value, own) for own in others):
             return value
     return text
+
+
+def _is_among(text: str, strings: list[str]) -> bool:
+    grammar = Grammar({})
+    return bool(strings) and accepts(grammar.source(grammar.terminal(either(strings))), text)
+
+
+def _fits(value: Any, schema: Schema) -> bool:
+    grammar = Grammar({})
+    return accepts(grammar.source(grammar.json(schema.standalone())), as_json(value))
 
 
 def _has_type(value: Any, schema: Schema) -> bool:
@@ -113,7 +128,9 @@ def _has_type(value: Any, schema: Schema) -> bool:
         str: ["string"], bool: ["boolean"], list: ["array"], dict: ["object"], type(None): ["null"],
         int: ["integer", "number"], float: ["integer", "number"],
     }  # fmt: skip
-    return schema.own.get("type") in [None, *names[type(value)]]
+    given = schema.own.get("type")
+    types = given if isinstance(given, list) else [given]
+    return any(own in types for own in [None, *names[type(value)]])
 
 
 @dataclass(frozen=True)
@@ -223,7 +240,7 @@ def _raw_string(schema: Schema) -> str | None:
         return either(map(quoted, choices)) if are_strings else None
     least, most = own.get("minLength", 0), own.get("maxLength", "")
     if schema.is_plain("string", "minLength", "maxLength"):
-        is_count = re.fullmatch(r"\d+,\d*", f"{least},{most}")
+        is_count = re.fullmatch(r"\d+,\d{0,9}", f"{least},{most}")
         return f"/(?s:.{{{least},{most}}})/" if is_count else None
     return None
 

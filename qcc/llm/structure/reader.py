@@ -19,19 +19,20 @@ Part = str | Reasoning | Call
 
 class Reader:
     """A state machine. Each state takes what it can from the pending text, and holds back what may
-    be the start of a tag. A call that cannot be read stays content, so nothing is lost."""
+    be the start of a tag. A call that cannot be read stays content, so nothing is lost,
+    unless a grammar held it and it was only cut short."""
 
     def __init__(
         self, thinking: Thinking, calls: Calls, tools: Tools, is_thinking: bool, is_json: bool
     ):
         self._thinking, self._tools, self._is_json = thinking, tools, is_json
-        self._forms = [calls, *calls.variants] if tools.schemas else []
+        self._forms = calls.forms if tools.schemas else ()
         self._triggers = [form.trigger for form in self._forms if form.trigger]
         self._state: Callable[[], Iterator[Part]] = self._thought if is_thinking else self._start
         self._pending, self._is_last, self._drops_blanks = "", False, is_thinking
         self._form: Calls | None = None
         """That of the call before, while more may follow it."""
-        self.is_done = False
+        self.is_done = self._drops_cut_call = False
         patterns = thinking.patterns + (calls.patterns if tools.schemas else ())
         self.tags = {atom for pattern in patterns for atom in atoms(pattern)}
         """It must see these, even where they are special tokens."""
@@ -43,8 +44,8 @@ class Reader:
             state = self._state
             yield from state()
 
-    def finish(self) -> Iterator[Part]:
-        self._is_last = True
+    def finish(self, is_cut: bool) -> Iterator[Part]:
+        self._is_last, self._drops_cut_call = True, is_cut and self._tools.needs_grammar
         return self.push("")
 
     def _take(self, end: int) -> str:
@@ -102,6 +103,8 @@ class Reader:
         yield from ()
 
     def _content(self) -> Iterator[Part]:
+        if self._drops_cut_call and self._has_begun_call():
+            return
         headers = self._thinking.headers
         frames = [*headers, self._thinking.closing] if headers else []
         while True:
@@ -114,13 +117,18 @@ class Reader:
         if tag:
             self._state = self._calls
 
+    def _has_begun_call(self) -> bool:
+        """Whether what was held back, as it may be the start of a trigger, can be nothing else."""
+        text, leads = self._pending.lstrip(), (form.lead for form in self._forms if form.trigger)
+        return self._tools.is_required or any(map(text.startswith, leads))
+
     def _calls(self) -> Iterator[Part]:
         while call := self._next_call():
             yield call
             if not self._tools.several:
                 self.is_done = True
                 return
-        if self._is_last:
+        if self._is_last and not self._drops_cut_call:
             yield from self._after_calls()
 
     def _next_call(self) -> Call | None:

@@ -12,6 +12,7 @@ blanks or none, and its slots are:
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from qcc.llm.structure.cursor import Cursor
@@ -58,7 +59,7 @@ class Calls:
     key: str = "arguments"
     """What `$object` calls them."""
     variants: tuple["Calls", ...] = ()
-    """Other forms that such models write, which are only read."""
+    """Other forms that such models write, which are read and held, but never asked for."""
     has_short_ids: bool = False
     """Whether the template insists on ids of nine letters and digits."""
 
@@ -67,6 +68,10 @@ class Calls:
         own = self.opening, self.call, self.separator or "", self.closing
         quote = getattr(self.notation, "quote", None) or ""
         return *own, quote, *(pattern for other in self.variants for pattern in other.patterns)
+
+    @property
+    def forms(self) -> tuple["Calls", ...]:
+        return self, *self.variants
 
     @property
     def trigger(self) -> str:
@@ -110,7 +115,7 @@ class Calls:
         return Call(name, arguments)
 
     def rule(self, grammar: Grammar, tools: Mapping[str, Schema], several: bool, lead: str) -> str:
-        """`lead` stands for the first atom, which may have to be lexed with the text before it."""
+        """`lead` stands for `self.lead`, which may have to be lexed with the text before it."""
         call = self.call.replace("$object", f'{{ "name": "$name" , "{self.key}": $arguments }}')
 
         def any_tool(pattern: str) -> str:
@@ -122,7 +127,7 @@ class Calls:
                 either(grammar.pattern(pattern, **own, id=f"/{_ID}/") for own in slots)
             )
 
-        first = any_tool((self.opening + call).removeprefix(self.first_atom))
+        first = any_tool((self.opening + call).removeprefix(self.lead))
         later = (
             f"{any_tool(self.separator + call)}*" if several and self.separator is not None else ""
         )
@@ -131,8 +136,17 @@ class Calls:
         return f"{lead} {first} {later} {grammar.pattern(closing)}"
 
     @property
-    def first_atom(self) -> str:
-        return atoms(self.trigger or "{")[0]
+    def lead(self) -> str:
+        """The start of the trigger, after which a grammar allows only a call: its first tag, or
+        else all that comes before one."""
+        first, *others = atoms(self.trigger or "{")
+        if _is_tag(first):
+            return first
+        return first + "".join(takewhile(lambda own: not (_is_tag(own) or own.isspace()), others))
+
+
+def _is_tag(atom: str) -> bool:
+    return len(atom) > 1 and atom[0] in "<["
 
 
 def _named_arguments(value: Any) -> tuple[Any, Any]:

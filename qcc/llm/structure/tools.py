@@ -14,6 +14,8 @@ from qcc.support.errors import InvalidType, InvalidValue
 
 MOST_TOOLS = 128
 _MODES = "none", "auto", "required"
+_OFTEN_BESIDE = "description", "parameters", "strict"
+"""A function's fields, which some clients put one level up."""
 
 
 class Tools:
@@ -60,6 +62,11 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     function = {
         key: value for key, value in function.items() if value is not None and key != "type"
     }
+    for key in (key for key in _OFTEN_BESIDE if tool.get(key) is not None):
+        if function.setdefault(key, tool[key]) != tool[key]:
+            raise InvalidValue(f"{where} has one {key} in its function, and another beside it")
+    if not isinstance(strict := function.get("strict", False), bool):
+        raise InvalidType(f"{where}'s strict must be True or False, got {strict!r:.60}")
     parameters = function.get("parameters", {"type": "object", "properties": {}})
     return function | {"parameters": checked_schema(parameters, f"{where}'s parameters")}
 
