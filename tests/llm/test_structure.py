@@ -123,6 +123,7 @@ def fits(value, schema):
         ({"type": "number", "minimum": -(2**62)}, -1.5, -(2**62) - 1),
         ({"type": "integer", "exclusiveMinimum": 2**53}, 2**54, 2**53),
         ({"type": "integer", "exclusiveMaximum": 10**18}, 10**17, 10**18),
+        ({"type": "number", "minimum": 5e-324, "maximum": 1}, 0.5, 0),
         ({"type": "string", "maxLength": 2**63 - 1}, "a", 1),
         ({"type": "array", "uniqueItems": False}, [1, 1], 1),
         (
@@ -328,17 +329,27 @@ def test_a_held_call_that_is_cut_short_leaves_no_text(base, signs, said, choice,
         ({"type": "integer", "minimum": 100}, "12", "12"),
         ({"enum": [1, 2]}, "true", "true"),
         ({"enum": [1, 2]}, "2", 2),
+        ({"type": "array"}, '["a', '["a'),
         ({"type": "array", "items": {"type": "null"}}, "[1]", "[1]"),
         ({"type": "number", "minimum": 0}, "0.00001", 0.00001),
         ({"anyOf": [{"type": ["integer", "null"]}]}, "123456", 123456),
     ],
 )
 def test_a_value_without_quotes_gets_a_type_that_fits(base, other, text, value, monkeypatch):
+    schema = {"anyOf": [{"type": "string", "maxLength": 4}, other]}
+    assert read_from_tags(base, monkeypatch, schema, text) == [("f", {"x": value})]
+
+
+def test_a_closing_tag_within_json_closes_nothing(base, monkeypatch):
+    calls = read_from_tags(base, monkeypatch, {"type": "array"}, '["</parameter>"]')
+    assert calls == [("f", {"x": ["</parameter>"]})]
+
+
+def read_from_tags(base, monkeypatch, schema, text):
     model = speaking(base, "<tool_call>", "<function=", "<parameter=")
     field = f"<parameter=x>\n{text}\n</parameter>"
     says(model, monkeypatch, f"<tool_call>\n<function=f>\n{field}\n</function>\n</tool_call>")
-    parameters = {"properties": {"x": {"anyOf": [{"type": "string", "maxLength": 4}, other]}}}
-    assert answer(model, tools=[tool("f", parameters, strict=True)])[1] == [("f", {"x": value})]
+    return answer(model, tools=[tool("f", {"properties": {"x": schema}}, strict=True)])[1]
 
 
 def test_a_part_that_is_no_text_is_not_dropped(chat):

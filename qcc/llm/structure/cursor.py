@@ -52,9 +52,10 @@ class Cursor:
         self.at = found.end()
         return found[0]
 
-    def up_to(self, end: str) -> str:
-        """This one keeps the blanks."""
-        text = self.text[self.at : self.text.index(end, self.at)]
+    def up_to(self, end: str, past: str = "") -> str:
+        """This one keeps the blanks. It looks for the end past what that pattern matches."""
+        skipped = re.compile(past).match(self.text, self.at)
+        text = self.text[self.at : self.text.index(end, skipped.end() if skipped else self.at)]
         self.at += len(text) + len(end)
         return text
 

@@ -16,6 +16,8 @@ _EXACT = 2**53
 _STEP = 2**10 * 5**5
 """Up to 2**63 its multiples are doubles, and print exactly."""
 _WIDEST = 2**63 // _STEP * _STEP
+_FINEST = 1e-45
+"""It spells out each digit of a bound, and gives up at some hundreds."""
 _BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 _COUNTS, _MOST_COUNTED = ("maxLength", "maxItems", "maxProperties"), 2**31 - 1
 
@@ -52,7 +54,7 @@ def _value(keyword: str, value: Any) -> Any:
         _check_exact(keyword, value)
     if keyword in _BY_NAME and isinstance(value, dict):
         return {name: enforceable(own) for name, own in value.items()}
-    if keyword in _BOUNDS and isinstance(value, int | float) and abs(value) >= _EXACT:
+    if keyword in _BOUNDS and isinstance(value, int | float):
         return _inward(keyword, value)
     if keyword in _COUNTS and isinstance(value, int):
         return min(value, _MOST_COUNTED)
@@ -67,9 +69,13 @@ def _check_exact(keyword: str, value: Any) -> None:
     json.loads(json.dumps(value), parse_int=check, parse_float=check)
 
 
-def _inward(keyword: str, bound: float) -> int:
-    """Past 2**53, llguidance takes an exclusive bound for an inclusive one."""
+def _inward(keyword: str, bound: float) -> float:
     sign = _BOUNDS[keyword]
+    if 0 < abs(bound) < _FINEST:
+        return 0 if sign * bound > 0 else -sign * _FINEST
+    if abs(bound) < _EXACT:
+        return bound
+    # From here on, llguidance would take an exclusive bound for an inclusive one.
     most = math.floor(sign * bound) - keyword.startswith("exclusive")
     if most < -_WIDEST:
         raise InvalidValue(f"`{keyword}` leaves no number between -2**63 and 2**63")

@@ -23,6 +23,8 @@ _OBJECT_KEYWORDS = "properties", "required", "additionalProperties"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _BARE_KEY = r"[\w.$@-]+"
 _MOST_NESTED = 3
+_IN_JSON = r'\n(?=["\[{])(?:"(?:[^"\\\n]|\\.)*+"|[^"<])*+'
+"""A value in JSON, whose strings may have a closing tag in them."""
 
 
 class Notation(ABC):
@@ -77,7 +79,7 @@ class Tags(Notation):
         (before, _, after), arguments = self.opening.partition("$key"), dict[str, Any]()
         while cursor.takes(before):
             key = cursor.up_to(after)
-            text = cursor.up_to(self.closing).removeprefix("\n").removesuffix("\n")
+            text = cursor.up_to(self.closing, _IN_JSON).removeprefix("\n").removesuffix("\n")
             arguments[key] = _typed(text, schema.property(key))
         return arguments
 
