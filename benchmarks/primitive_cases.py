@@ -95,10 +95,6 @@ def _depthwise(d):
     return [images, d.normal(images.shape[1], 1, 3, 3)]
 
 
-def _top_k(a, x):
-    return torch.topk(x, min(8, x.shape[a]), a)[0]
-
-
 def _added_at(_, at, values):
     out = np.zeros_like(values)
     np.add.at(out, at, values)
@@ -107,11 +103,12 @@ def _added_at(_, at, values):
 
 CASES = {
     **{name: _pointwise(name, onnx=name.title()) for name in ("exp", "tanh", "sin", "cos", "abs")},
-    **{name: _pointwise(name) for name in ("expm1", "tan", "floor", "sign")},
+    **{name: _pointwise(name) for name in ("expm1", "tan", "floor", "sign", "round")},
     **{
         name: _pointwise(name, inputs=_positive, onnx=onnx)
-        for name, onnx in {"log": "Log", "sqrt": "Sqrt", "log2": None, "log1p": None}.items()
+        for name, onnx in {"log": "Log", "sqrt": "Sqrt"}.items()
     },
+    **{name: _pointwise(name, inputs=_positive) for name in ("log2", "log10", "log1p")},
     **{name: _pointwise(name, inputs=_two) for name in ("arctan2", "maximum", "fmod")},
     "add": _pointwise("add", onnx="Add", inputs=_two),
     "divide": _pointwise("divide", onnx="Div", inputs=_two),
@@ -130,6 +127,16 @@ CASES = {
     "sum": _along("sum", onnx=_reduce("ReduceSum")),
     "mean": _along("mean", onnx=_reduce("ReduceMean")),
     "max": _along("max", "amax", _reduce("ReduceMax")),
+    "min": _along("min", "amin", _reduce("ReduceMin")),
+    "cumprod": _along("cumprod", inputs=lambda d: [1 + d.normal() / 1000]),
+    "argmin": _along("argmin"),
+    "std": Case(lambda a, x: x.std(a), lambda a, x: x.std(a, correction=0)),
+    "all": _both(lambda a, x: (x < 9).all(a)),
+    "x[::2]": _both(lambda _, x: x[:, ::2] + 1),
+    "dot of rows": Case(
+        lambda _, x, y: np.einsum("ij,ij->i", x, y), lambda _, x, y: torch.einsum("ij,ij->i", x, y),
+        inputs=_two,
+    ),
     "prod": _along("prod", inputs=lambda d: [1 + d.normal() / 1000]),
     "var": Case(lambda a, x: x.var(a), lambda a, x: x.var(a, correction=0)),
     "norm": Case(lambda a, x: np.linalg.norm(x, axis=a), lambda a, x: torch.linalg.norm(x, dim=a)),
@@ -142,7 +149,10 @@ CASES = {
         lambda a, x: np.argsort(x, a, kind="stable"),
         lambda a, x: torch.argsort(x, dim=a, stable=True),
     ),
-    "top_k": Case(None, _top_k, lambda a, x: qcc.top_k(x, min(8, x.shape[a]), a)[0]),
+    "top_k": Case(
+        None, lambda a, x: torch.topk(x, 8, a)[0], lambda a, x: qcc.top_k(x, 8, a)[0],
+        lambda d: [d.normal(max(d.rows, 8), max(d.columns, 8))],
+    ),
     "softmax": Case(
         None, lambda a, x: x.softmax(a), lambda a, x: qcc.softmax(x, a),
         onnx=lambda a: ("Softmax", [], {"axis": a}),

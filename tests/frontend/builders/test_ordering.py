@@ -127,3 +127,33 @@ def test_a_narrow_scan_keeps_its_total_in_a_register(width, anywhere, random):
     for n in 0, 1, 37:
         x = integers(random, (2, n, width), "int16")
         assert_same_bits(run(program, x), x.cumsum(1))
+
+
+SORTED_DTYPES = ["float32", "int64", "float64", "uint32", "int8", "float16", "uint16", "int32"]
+
+
+@pytest.mark.seeds(8)
+def test_sorts_of_any_shape(seed, random):
+    """The shapes lie on both sides of each choice between a network and a radix sort."""
+    dtype = np.dtype(SORTED_DTYPES[seed % len(SORTED_DTYPES)])
+    shapes = [(1, 256), (1, 257), (3, 70_001), (9, 16_385), (41, 8), (33, 9), (70, 1025), (0, 300)]
+    shapes.append(tuple(random.integers(1, [50, 3000]).tolist()))
+
+    def both(x):
+        return np.sort(x), np.argsort(x)
+
+    general = qcc.compile(both, qcc.Spec(("m", "n"), dtype))
+    for number, shape in enumerate(shapes):
+        bits = random.integers(256, size=(*shape, dtype.itemsize), dtype=np.uint8).view(dtype)
+        x = np.where(random.random(shape) < 0.5, bits[..., 0], with_ties(random, shape, dtype))
+        x = np.where(x != x, dtype.type(x.dtype.kind == "f" and np.nan), x)
+        for program in [general, *([qcc.compile(both, x)] if number % 4 == seed % 4 else [])]:
+            values, places = run(program, x)
+            assert_same_bits(values, np.sort(x, stable=True))
+            assert_same_bits(places, np.argsort(x, stable=True))
+
+
+def test_a_stable_sort_keeps_the_bits_of_nans():
+    x = np.uint32([0xFFC00001, 0, 0x7FC00002, 0x80000000]).view("float32")
+    result = qcc.compile(lambda x: np.sort(x, stable=True), x)(x)
+    assert result.view("uint32").tolist() == [0, 0x80000000, 0xFFC00001, 0x7FC00002]

@@ -51,3 +51,28 @@ def test_roots_of_integers_in_onnx(constant):
     x, half = b.input("x", "int64", [3]), np.array(0.5, np.float32)
     program = qcc.compile(b.model(b.Pow(x, half if constant else b.input("y", "float32", []))))
     assert program([49, 64, 17], *[half] * (not constant)).tolist() == [7, 8, 4]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_small_multiples_of_a_half(dtype, random):
+    info, exponents = np.finfo(dtype), [n / 2 for n in range(-7, 8) if n != 1]
+    ends = [0, 1, 4, 9, info.smallest_subnormal, info.tiny, info.max, np.inf, np.nan]
+    x = np.array([*ends, *np.exp2(random.uniform(info.minexp, info.maxexp - 1, 3000))], dtype)
+    x = np.concatenate([x, -x])
+    results = qcc.compile(lambda x: [x**y for y in exponents], x)(x)
+    for actual, y in zip(results, exponents, strict=True):
+        with np.errstate(all="ignore"):
+            expected = np.power(x.astype(np.longdouble), np.full(x.shape, y)).astype(dtype)
+        numbers = ~np.isnan(expected)
+        assert (np.isnan(actual) == ~numbers).all()
+        assert (np.signbit(actual) == np.signbit(expected))[numbers].all()
+        np.testing.assert_array_max_ulp(actual[numbers], expected[numbers], 4)
+
+
+def test_float32_powers_are_within_an_ulp(anywhere, random):
+    base = np.exp2(random.uniform(-149, 128, 4000)).astype("float32")
+    exponent = (random.uniform(-160, 140, 4000) / np.log2(base)).astype("float32")
+    actual = run(compiled(lambda x, y: x**y, base, exponent, target=anywhere), base, exponent)
+    with np.errstate(all="ignore"):
+        expected = (base.astype("float64") ** exponent).astype("float32")
+    np.testing.assert_array_max_ulp(actual, expected, 1)
