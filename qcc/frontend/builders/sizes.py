@@ -13,12 +13,13 @@ from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import I64, INTEGERS, DType
-from qcc.symbolic.expr import ZERO, Expr
+from qcc.symbolic.expr import ONE, ZERO, Expr, at_most
 from qcc.symbolic.shapes import MAX_ELEMENTS
 from qcc.symbolic.solver import magnitude
 
 _LARGEST_FOLDED_RANGE = 2**20
 """A static range up to this long is a constant, so that what follows from it is computed once."""
+_LARGEST_FOLDED_COUNTER = 2**10
 _LARGEST_DYADIC = 2**10
 _LARGEST_VALUE = 2**61
 """A condition's own arithmetic must stay within 2^62."""
@@ -108,6 +109,14 @@ def dim(size: Expr) -> Node:
     if not -(2**63) <= size.constant < 2**63:
         raise InvalidValue(f"the number {size} does not fit in int64")
     return constant(np.int64(size.constant))
+
+
+def counter(count: Expr) -> Node:
+    """Returns the positions along an axis. A long one's are never a constant, which would take as
+    long to read as the data that they number."""
+    if at_most(count, _LARGEST_FOLDED_COUNTER):
+        return iota(count)
+    return Node("iota", (), I64, (count,), {"at": [ZERO, ONE]})
 
 
 def iota(count: Expr, start: Expr = ZERO, step: Expr | int = 1) -> Node:

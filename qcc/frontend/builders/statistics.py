@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.builders import indexing, reductions, views
+from qcc.frontend.builders import layers, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, power, where
-from qcc.frontend.builders.sizes import dim
+from qcc.frontend.builders.sizes import counter, dim
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I32, I64, DType, working_dtype
-from qcc.symbolic.expr import ONE, product
+from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, minimum, product
+
+_GROUP, _FEWEST_GROUPS = 1024, 16
 
 
 def position_of(kind: str, x: Node, axis: Any = None, *, keepdims: bool = False) -> Node:
@@ -22,12 +24,43 @@ def position_of(kind: str, x: Node, axis: Any = None, *, keepdims: bool = False)
         return views.reshaped(found, [ONE] * len(x.shape)) if keepdims else found
     axis = views.axis_number(axis, len(x.shape))
     solver().require(x.shape[axis] - 1, f"the arg{kind} of no elements has no value")
+    if not _is_long_input(x):
+        return _first_extreme(kind, x, axis, keepdims)
+    found = _by_groups(kind, x)
+    return views.reshaped(found, [ONE]) if keepdims else found
+
+
+def _first_extreme(kind: str, x: Node, axis: int = 0, keepdims: bool = False) -> Node:
     miss = call(np.not_equal, x, reductions.extreme(kind, x, axis, keepdims=True))
     if x.dtype in FLOATS:
         miss = apply("and", miss, apply("eq", x, x))
     dtype = I32 if solver().proves(2**31 - 1 - x.shape[axis]) else I64  # twice the lanes
-    places = where(miss, int(np.iinfo(dtype).max), cast(indexing.positions(x.shape, axis), dtype))
+    counted = views.reshaped(
+        counter(x.shape[axis]), [x.shape[axis], *[ONE] * len(x.shape[axis + 1 :])]
+    )
+    places = where(miss, int(np.iinfo(dtype).max), cast(counted, dtype))
     return cast(reductions.extreme("min", places, axis, keepdims=keepdims), I64)
+
+
+def _is_long_input(x: Node) -> bool:
+    """Whether a vector may be long, and is in memory already, as a gather needs."""
+    is_long = len(x.shape) == 1 and not at_most(x.shape[0], _FEWEST_GROUPS * _GROUP)
+    while x.op == "reshape":
+        x = x.operands[0]
+    return is_long and x.op in ("input", "parameter") and not x.location
+
+
+def _by_groups(kind: str, x: Node) -> Node:
+    """Reads a vector once, for each group's extreme, and then searches only the best group."""
+    (length,) = x.shape
+    end = length // _GROUP * _GROUP
+    groups = views.reshaped(slicing.window(x, 0, ZERO, end), [length // _GROUP, Expr.of(_GROUP)])
+    rest = views.expand_dims(slicing.window(x, 0, end, length % _GROUP), 0)
+    extremes = [reductions.extreme(kind, part, 1, empty=1) for part in (groups, rest)]
+    start = call(np.multiply, _first_extreme(kind, layers.concat(extremes, 0)), _GROUP)
+    places = apply("add", start, counter(minimum(length, _GROUP)))
+    group = layers.take(x, apply("minimum", places, dim(length - 1)), 0, clamped=True)
+    return apply("add", start, _first_extreme(kind, group))
 
 
 def truth(kind: str, x: Node, axis: Any = None, *, keepdims: bool = False) -> Node:

@@ -5,7 +5,7 @@ import pytest
 
 import qcc
 from tests.support.data import assert_same_bits
-from tests.support.machines import CPUS, call_fenced, name_of
+from tests.support.machines import CPUS, call_fenced, compiled, name_of, run
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -45,7 +45,7 @@ def test_a_columns_bits_do_not_depend_on_its_neighbours(random):
 
 
 @pytest.mark.parametrize(
-    "product", [np.matmul, lambda x, v: x[0] @ v, lambda x, v: np.einsum("ij,ij->i", x, x * v)]
+    "product", [np.matmul, lambda x, v: x[0] @ v, lambda x, v: np.einsum("ij,j->i", x, v)]
 )
 def test_a_product_by_a_vector_takes_no_atom_unless_it_is_scheduled(product, random):
     x, v = (random.integers(-16, 16, shape).astype("float32") for shape in ((37, 203), (203,)))
@@ -81,3 +81,18 @@ def test_indices_along_an_axis_are_checked(axis, random):
     at[17, 49] = x.shape[axis]
     with pytest.raises(qcc.Error, match="out of range"):
         program(x, at)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_the_first_extreme_of_a_long_vector(dtype, anywhere, random):
+    def function(x):
+        return x.argmax(), x.argmin()
+
+    program = compiled(function, qcc.Spec(("n",), dtype), target=anywhere)
+    for n in 1, 1023, 1024, 2500:
+        x = random.integers(-400, 400, n).astype(dtype)
+        cases = [x, np.zeros_like(x), np.arange(n).astype(dtype)]
+        if dtype == "float32":
+            cases += [np.where(x > 390, np.nan, x), np.full_like(x, -np.inf)]
+        for case in cases:
+            assert run(program, case) == function(case)
