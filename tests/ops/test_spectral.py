@@ -199,7 +199,8 @@ def test_prefetches_are_spread_over_every_stage_and_cover_each_field(random):
     assert program.ir("fuse").count('qcc.map "kernel') == 4
     steps = prefetches_and_products(program)
     assert "ppp" not in steps
-    assert all("p" in loop for loop in steps.split("|") if "f" in loop)
+    fetching = ["p" in loop for loop in steps.split("|") if "f" in loop]
+    assert sorted(fetching) == [False] * 4 + [True] * 4  # a version for fields in cache, too
     assert "prefetcht0" not in program.assembly
     fetched = re.findall(r"tile.prefetch %(\w+)", program.ir("tile"))
     assert sorted(fetched) == sorted("u h1 g11 g22 g33 g12 g13 g23 out".split())
@@ -271,3 +272,11 @@ def test_operands_are_computed_in_the_stage_before_them(target, lx, results, ran
     stages = program.ir("hoist-operands").split("qcc.map")[1:]
     assert [stage.count("qcc.contract") for stage in stages] == [1, 2]
     assert stages[0].count("qcc.write") == results
+
+
+def test_an_element_has_the_same_bits_among_few_and_among_many(random):
+    field, matrix = qcc.Spec(("e", 8, 8, 8), "float64"), qcc.Spec((8, 8), "float64")
+    program = qcc.compile(sem.cdtp, *[field] * 4, *[matrix] * 3, np.empty((8, 8, 8)))
+    fields, others = random.random((4, 600, 8, 8, 8)), random.random((3, 8, 8))
+    many, few = (program(*fields[:, :count], *others, fields[0, 0]) for count in (600, 2))
+    assert np.array_equal(many[:2], few)

@@ -27,7 +27,7 @@ TASKS, WORKERS, SCRATCH, SCRATCH_STRIDE, FIRST_ARGUMENT = range(5)
 
 COUNTER_BYTES = 128
 """Each worker's scratch starts with a counter, in a pair of cache lines of its own."""
-_BURST = 8
+_BURST, _FEW_LANES = 8, 4
 _CLAIMS = 64
 """A range of many tasks is claimed in about this many chunks."""
 _X86_WITHOUT_TIMINGS = "i586"
@@ -157,6 +157,7 @@ class _Kernel(Translator):
         )
         self.handlers[vec.PrefetchOp] = self._prefetch
         self._prefetches = cache(_count_prefetches)
+        self._positions: dict[tuple[Block | None, SSAValue, Value], Value] = {}
 
     def address(self, op: Op, buffer: SSAValue, offset: Expr) -> Value:
         item, varying = arithmetic.stored(dtype_of(buffer)), offset - offset.offset
@@ -165,6 +166,19 @@ class _Kernel(Translator):
             return pointer
         # This stays by its access. Hoisted, it would hold a register if the access is masked.
         return self.f.emit("ptr", f"getelementptr {item}, {pointer}, {i64(offset.offset)}")
+
+    def position(self, op: vec.LoadOp | vec.StoreOp, count: Value) -> Value:
+        """Clamps a whole vector of indices at once, if this one is a lane of it."""
+        lane = op.values[-1].owner
+        if not isinstance(lane, vec.ShuffleOp) or len(lane.operands) > 1:
+            return super().position(op, count)
+        if lanes_of(source := lane.operands[0]) < _FEW_LANES:
+            return super().position(op, count)
+        f, key = self.f, (op.parent, source, count)
+        if key not in self._positions:
+            indices = f.emit(self.values[source].type, f"freeze {self.values[source]}")
+            self._positions[key] = self.clamped(indices, f.broadcast(count, lanes_of(source)))
+        return f.emit("i64", f"extractelement {self._positions[key]}, i32 {lane.lanes.data[0]}")
 
     def _prefetch(self, op: vec.PrefetchOp) -> None:
         read, locality, data = i32(0), i32(4 - op.level.data), i32(1)
@@ -213,10 +227,6 @@ class _Kernel(Translator):
 class _ScatterKernel(_Kernel):
     """Translates a scatter, whose steps are a few instructions each, and may load what the step
     before has stored."""
-
-    def __init__(self, f: Function, target: Target, sizes: dict[str, Value], scratch: Value):
-        super().__init__(f, target, sizes, scratch)
-        self._positions: dict[tuple[Block | None, SSAValue, Value], Value] = {}
 
     def masks_part(self, type_: str, count: int) -> bool:
         return False  # a masked store is not forwarded to a later load

@@ -263,11 +263,14 @@ class Translator:
         return self.f.emit("i64", f"freeze {self.f.elements(self.values[op.values[-1]])[0]}")
 
     def clamped(self, index: Value, count: Value) -> Value:
-        """Counts a negative index from the end, and keeps the result in range."""
-        f, indices = self.f, self.indices()
-        index = f.select(f.compare("icmp slt", index, i64(0)), f.binary("add", index, count), index)
-        index = indices.binary("smin", index, f.binary("sub", count, i64(1)))
-        return indices.binary("smax", index, i64(0))
+        """Counts a negative index from the end, and keeps the result in range. Both may be
+        vectors."""
+        f, type_ = self.f, index.type
+        zero, suffix = Value(type_, "zeroinitializer"), ir.suffix(type_)
+        last = f.binary("add", count, Value(type_, "-1" if type_ == "i64" else "splat (i64 -1)"))
+        index = f.select(f.compare("icmp slt", index, zero), f.binary("add", index, count), index)
+        index = f.call(type_, f"llvm.smin.{suffix}", index, last)
+        return f.call(type_, f"llvm.smax.{suffix}", index, zero)
 
     def _load_part(self, type_: str, pointer: Value, count: int, align: int) -> Value:
         lanes, item = ir.split(type_)

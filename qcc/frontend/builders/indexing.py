@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qcc.frontend import graph
 from qcc.frontend.builders import layers, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.sizes import dim, iota
@@ -46,6 +47,22 @@ def _are_positions(index: Node, size: Expr) -> bool:
 
 def merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:
     """Merges an index for each axis into one position, which is out of range if any of them is."""
+    return graph.shared(("merged", *indices, *sizes), lambda: _merged(indices, sizes))
+
+
+def unmerged(flat: Node, sizes: Sequence[Expr]) -> tuple[Node, ...]:
+    """Splits positions that are in range into an index for each axis. `merged` gives them back with
+    no arithmetic."""
+    rest, later = flat, list[Node]()
+    for size in reversed(sizes[1:]):
+        length = dim(graph.solver().maximum(size, ONE))
+        later.insert(0, call(np.remainder, rest, length))
+        rest = call(np.floor_divide, rest, length)
+    graph.shared(("merged", rest, *later, *sizes), lambda: flat)
+    return rest, *later
+
+
+def _merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:
     position, valid = constant(np.int64(0)), constant(np.True_)
     for index, size in zip(indices, sizes, strict=True):
         if index.dtype not in INTEGERS:

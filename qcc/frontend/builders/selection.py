@@ -11,8 +11,8 @@ from qcc.frontend import graph
 from qcc.frontend.builders import conform, indexing, layers, ordering, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.control import Loop, as_size
-from qcc.frontend.builders.sizes import dim, iota
-from qcc.frontend.graph import Node, solver
+from qcc.frontend.builders.sizes import counter, dim, iota
+from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F64, I64, INTEGERS
 from qcc.symbolic.expr import ONE, ZERO, Expr, product
@@ -33,7 +33,7 @@ def _positions(mask: Node) -> Node:
     count = as_size(reductions.reduce("max", _prefixed(cast(0, I64), ends), 0), "a count")
     # The positions that are not picked all go to a spare element, so that no branch is needed.
     places = where(mask, call(np.subtract, ends, 1), dim(count))
-    found = indexing.put(_zeros(count + 1), [places], iota(mask.shape[0]))
+    found = indexing.put(_zeros(count + 1), [places], counter(mask.shape[0]), clamped=True)
     return slicing.window(found, 0, ZERO, count)
 
 
@@ -44,12 +44,7 @@ def _prefixed(first: Node, vector: Node) -> Node:
 def nonzero(a: Node) -> tuple[Node, ...]:
     if not a.shape:
         raise InvalidValue("nonzero takes a tensor with at least one axis")
-    flat, indices = flatnonzero(a), list[Node]()
-    for size in reversed(a.shape[1:]):
-        length = dim(solver().maximum(size, ONE))
-        indices.append(call(np.remainder, flat, length))
-        flat = call(np.floor_divide, flat, length)
-    return flat, *reversed(indices)
+    return indexing.unmerged(flatnonzero(a), a.shape)
 
 
 def argwhere(a: Node) -> Node:

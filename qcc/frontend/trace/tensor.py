@@ -375,7 +375,9 @@ class Tensor:
 
     @_method
     def sort(self, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
-        self.assign(ordering.sort(self.node, views.axis_number(axis, self.ndim), kind))
+        self.assign(
+            ordering.sort(self.node, views.axis_number(axis, self.ndim), kind, stable=stable)
+        )
 
     @at_user_line()
     def __getitem__(self, key: Any) -> Tensor:

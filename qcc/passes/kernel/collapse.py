@@ -83,6 +83,9 @@ def _groups(op: MapOp) -> tuple[list[Var], list[Var], list[Var]]:
     positions = [_position(access, access.exprs("at")) for access in (*op.reads, *op.writes)]
     predicates = [p for inner in op.walk() for p in cast(Op, inner).exprs("inside")]
     predicates += [p for inner in op.block.ops for p in cast(Op, inner).exprs("where")]
+    if loops and typical(cast(Expr, loops[-1].extent)) >= 2 * _VECTOR:  # or each lane would divide
+        counters = (inner for inner in op.block.ops if isinstance(inner, kernel.IndexOp))
+        positions += [inner.exprs("at")[0] for inner in counters if not op.contractions]
     if not op.contractions and (square := _transposed_loops(op, loops)):
         return [var for var in batch if var not in square], square[:1], square[1:]
     columns: list[Var] = []

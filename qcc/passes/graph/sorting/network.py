@@ -8,7 +8,7 @@ positions past the end can be one, which holds the highest key.
 A pass does three stages at once, on eight positions in registers: a butterfly.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -94,7 +94,9 @@ class NetworkSort:
         for record, at in zip(self._compared(records, pairs), places, strict=True):
             self._store(record, *at)
 
-    def _compared(self, records: list[Values], pairs: Iterable[tuple[int, int]]) -> list[Values]:
+    def _compared(
+        self, records: Sequence[Values], pairs: Iterable[tuple[int, int]]
+    ) -> list[Values]:
         records = list(records)
         for low, high in pairs:
             records[low], records[high] = self._in_order(records[low], records[high])
@@ -156,6 +158,6 @@ class NetworkSort:
         records = [
             [self.rows.gather(own, at, 1, place) for own in self.buffers] for place in sources
         ]
-        results = self._compared(list(records), _HALVING)
+        results = self._compared(records, _HALVING)
         for m, field in product(range(_MEMBERS), range(len(self.buffers))):
             self.rows.scatter(results[m][field], self.buffers[field], at, 1, destinations[m])

@@ -1,6 +1,7 @@
 """What every method of sorting reads and writes."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -87,6 +88,6 @@ class Rows:
         kernels.make_map(self.builder, "sort", loops, [], lambda at: body(*at), ordered)
 
 
-def _indirect(buffer: SSAValue, at: Indices, axis: int) -> dict[str, Indices]:
+def _indirect(buffer: SSAValue, at: Indices, axis: int) -> dict[str, Any]:
     shape = memory_of(buffer).shape
     return {"at": tuple(at), "among": (shape[axis], product(shape[axis + 1 :]))}
