@@ -47,7 +47,8 @@ def _are_positions(index: Node, size: Expr) -> bool:
 
 def merged(indices: Sequence[Node], sizes: Sequence[Expr]) -> Node:
     """Merges an index for each axis into one position, which is out of range if any of them is."""
-    return graph.shared(("merged", *indices, *sizes), lambda: _merged(indices, sizes))
+    flat = graph.solver().shared.get(("merged", *indices, *sizes))
+    return _merged(indices, sizes) if flat is None else flat
 
 
 def unmerged(flat: Node, sizes: Sequence[Expr]) -> tuple[Node, ...]:
