@@ -15,7 +15,7 @@ def within(x: Node, low: Operand, high: Expr) -> Node:
 
 
 def checked(x: Node, holds: Node, message: str) -> Node:
-    """Returns integers unchanged, through a lookup that fails unless all elements hold."""
+    """Returns numbers unchanged, through a lookup that fails unless all elements hold."""
     faults = reductions.reduce("sum", where(holds, cast(0, I64), cast(1, I64)), None)
     zero = layers.take(constant(np.zeros(1, x.dtype)), faults, 0)
     zero.fields["message"] = message

@@ -258,5 +258,9 @@ def dot(a: Node, b: Node) -> Node:
     return tensordot(a, b, (-1, max(len(b.shape) - 2, 0)))
 
 
+def vdot(a: Node, b: Node) -> Node:
+    return dot(views.reshape(a, -1), views.reshape(b, -1))
+
+
 def outer(a: Node, b: Node) -> Node:
     return call(np.multiply, views.expand_dims(views.reshape(a, -1), 1), views.reshape(b, -1))

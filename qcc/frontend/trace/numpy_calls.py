@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,16 +12,26 @@ from qcc.frontend.builders import (
     arithmetic,
     arranging,
     contractions,
+    correlation,
+    diagonals,
+    gradient,
     indexing,
+    linalg,
+    median,
     ordering,
     reductions,
+    searching,
+    segments,
     selection,
     statistics,
     views,
 )
+from qcc.frontend.builders.functions import elementary, nonfinite
 from qcc.frontend.graph import Node, constant
 from qcc.frontend.trace.scalars import Scalar
 from qcc.support.errors import InvalidType
+
+T = TypeVar("T")
 
 
 def _node(value: Any) -> Node:
@@ -40,14 +50,24 @@ def _operands(value: Any) -> Any:
     """Converts nested values, but leaves Python's numbers to take the dtype that they meet."""
     if (isinstance(value, np.ndarray) and value.ndim) or isinstance(value, tuple | list):
         return list(map(_operands, value))
-    return value if type(value) in (int, float) else _node(value)
+    return _number(value)
+
+
+def _number(value: Any) -> Any:
+    return value if value is None or type(value) in (int, float) else _node(value)
+
+
+def _optional(value: Any) -> Node | None:
+    return None if value is None else _node(value)
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("a", "A", "b", "m", "x", "ar", "arr", "ary", "array", "indices"), _node),
-    **dict.fromkeys(("prepend", "append"), _node),
+    **dict.fromkeys(("prepend", "append", "v", "f", "xp", "fp", "x1", "x2"), _node),
     **dict.fromkeys(("arrays", "tup"), _nodes),
-    "weights": lambda value: None if value is None else _node(value),
+    **dict.fromkeys(("weights", "sorter", "left", "right"), _optional),
+    **dict.fromkeys(("nan", "posinf", "neginf"), _number),
+    "spacings": lambda values: tuple(map(_number, values)),
     "constant_values": _operands,
 }
 """The parameters that hold tensors."""
@@ -61,12 +81,30 @@ BUILDERS: dict[Any, Callable[..., Node | list[Node] | tuple[Node, ...]]] = {
     np.var: statistics.var,
     np.std: statistics.std,
     np.linalg.norm: statistics.norm,
+    np.median: median.median,
     np.bincount: accumulation.bincount,
     np.cumsum: partial(ordering.scan, "sum"),
     np.cumprod: partial(ordering.scan, "prod"),
     np.sort: ordering.sort,
     np.argsort: ordering.argsort,
+    np.searchsorted: searching.searchsorted,
+    np.interp: searching.interp,
+    np.gradient: gradient.gradient,
+    np.convolve: correlation.convolve,
+    np.correlate: correlation.correlate,
+    np.nan_to_num: nonfinite.nan_to_num,
+    np.diag: diagonals.diag,
+    np.diagonal: diagonals.diagonal,
+    np.trace: diagonals.trace,
+    np.cross: linalg.cross,
+    np.linalg.diagonal: lambda x, offset=0: diagonals.diagonal(x, offset, -2, -1),
+    np.linalg.trace: lambda x, offset=0, dtype=None: diagonals.trace(x, offset, -2, -1, dtype),
+    np.linalg.cross: lambda x1, x2, axis=-1: linalg.cross(x1, x2, axis=axis),
+    np.linalg.solve: linalg.solve,
+    np.linalg.inv: linalg.inv,
+    np.linalg.det: linalg.det,
     np.dot: contractions.dot,
+    np.vdot: contractions.vdot,
     np.outer: contractions.outer,
     np.tensordot: contractions.tensordot,
     np.stack: arranging.stack,
@@ -87,6 +125,12 @@ BUILDERS: dict[Any, Callable[..., Node | list[Node] | tuple[Node, ...]]] = {
     np.unique: selection.unique,
     np.take_along_axis: indexing.take_along_axis,
 }
+_FORMULAS: dict[np.ufunc, Callable[..., Node]] = {
+    np.arcsin: elementary.arcsin, np.arccos: elementary.arccos, np.arctan: elementary.arctan,
+    np.sinh: elementary.sinh, np.cosh: elementary.cosh, np.arcsinh: elementary.arcsinh,
+    np.arccosh: elementary.arccosh, np.arctanh: elementary.arctanh, np.cbrt: elementary.cbrt,
+    np.hypot: elementary.hypot,
+}  # fmt: skip
 METHODS: dict[str, Callable[..., Any]] = {
     "reshape": lambda x, shape: x.reshape(shape),
     "ravel": lambda x: x.ravel(),
@@ -107,7 +151,7 @@ IN_C_ORDER = ("take", "repeat", "dot", "tensordot", "outer", "argmax", "argmin",
 """The functions whose results are in C order, whatever their operands' order is."""
 NEVER_SCALAR = (
     "where", "zeros_like", "ones_like", "full_like", "tensordot", "roll", "pad", "tile",
-    "broadcast_to", "expand_dims",
+    "empty_like", "broadcast_to", "expand_dims",
 )  # fmt: skip
 """The functions that give an array even of rank 0."""
 
@@ -116,12 +160,27 @@ def name_of(function: Any) -> str:
     return f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"
 
 
+def call_ufunc(ufunc: np.ufunc, *operands: arithmetic.Operand) -> Node:
+    if ufunc in _FORMULAS:
+        return _FORMULAS[ufunc](*arithmetic.promote(ufunc, operands))
+    return arithmetic.call(ufunc, *operands)
+
+
+def reduceat(ufunc: np.ufunc, args: Any, kwargs: Any) -> Node:
+    name = f"numpy.{ufunc.__name__}.reduceat"
+    return _converted_call(partial(segments.reduceat, ufunc), name, args, kwargs)
+
+
 def build(function: Any, args: Any, kwargs: Any) -> Node | list[Node] | tuple[Node, ...]:
     """Builds a call, in whose arguments nodes stand for the tensors."""
-    builder = BUILDERS[function]
+    return _converted_call(BUILDERS[function], name_of(function), args, kwargs)
+
+
+def _converted_call(builder: Callable[..., T], name: str, args: Any, kwargs: Any) -> T:
     try:
         bound = inspect.signature(builder).bind(*args, **kwargs)
     except TypeError as error:
-        raise InvalidType(f"{name_of(function)} on a traced tensor: {error}") from None
-    given = bound.arguments.items()
-    return builder(**{k: _CONVERSIONS[k](v) if k in _CONVERSIONS else v for k, v in given})
+        raise InvalidType(f"{name} on a traced tensor: {error}") from None
+    given = bound.arguments
+    given.update({key: _CONVERSIONS[key](given[key]) for key in given if key in _CONVERSIONS})
+    return builder(*bound.args, **bound.kwargs)

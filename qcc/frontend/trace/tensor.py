@@ -21,6 +21,7 @@ from qcc.frontend.builders import (
     ordering,
     quantization,
     reductions,
+    segments,
     slicing,
     subscripts,
     views,
@@ -371,7 +372,8 @@ class Tensor:
     any, all, var, std, repeat = map(_numpy_method, (np.any, np.all, np.var, np.std, np.repeat))
 
     cumsum, cumprod, argsort = map(_numpy_method, (np.cumsum, np.cumprod, np.argsort))
-    nonzero = _numpy_method(np.nonzero)
+    nonzero, searchsorted = map(_numpy_method, (np.nonzero, np.searchsorted))
+    diagonal, trace = map(_numpy_method, (np.diagonal, np.trace))
 
     @_method
     def sort(self, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
@@ -447,6 +449,8 @@ class Tensor:
         name = f"numpy.{ufunc.__name__}"
         if method == "at" and ufunc in accumulation.UFUNCS:
             return _ufunc_at(ufunc, *inputs)
+        if method == "reduceat" and ufunc in segments.UFUNCS:
+            return computed(numpy_calls.reduceat(ufunc, _unwrapped(inputs), options), inputs)
         if method != "__call__":
             raise InvalidType(f"{name}.{method} is not supported on traced tensors")
         if options:
@@ -457,7 +461,7 @@ class Tensor:
             ordered = _is_c_ordered(inputs, skipped=2)  # only the batches follow the operands
             return Tensor(result).like(layouts.allocated(result.shape, ordered), not result.shape)
         operands = list(map(operand, inputs))
-        made = computed(arithmetic.call(ufunc, *operands), *inputs)
+        made = computed(numpy_calls.call_ufunc(ufunc, *operands), *inputs)
         are_numbers = not any(isinstance(value, Node) for value in operands)
         made.is_weak = are_numbers and isinstance(self, Tensor) and made.dtype != dtypes.BOOL
         return made
@@ -493,6 +497,8 @@ class Tensor:
             if not isinstance(built, Node):
                 whole = _tensor(args[0] if args else kwargs["ary"])
                 return [whole._view(part) for part in built]
+            if name in ("diag", "diagonal") and len(built.shape) < self.ndim:
+                return self._view(built)
             if name == "diff" and built is self.node:  # of order 0
                 return self
             return wrap(built, args, list(kwargs.values()))
@@ -511,7 +517,9 @@ class Tensor:
         except (TypeError, IndexError) as error:
             if isinstance(error, InvalidValue):
                 raise
-            raise InvalidType(f"numpy.{name} on a traced tensor: unsupported arguments") from None
+            named = f", among {', '.join(kwargs)}" * bool(kwargs)
+            problem = f"numpy.{name} on a traced tensor: unsupported arguments{named}"
+            raise InvalidType(problem) from None
 
     @at_user_line()
     def __bool__(self) -> NoReturn:
@@ -642,11 +650,16 @@ def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
     return views.broadcast_to(value, x.shape)
 
 
+def _zeros_like(x: Node, dtype: Any = None, *, shape: Any = None) -> Node:
+    zero = arithmetic.cast(0, dtypes.as_dtype(dtype or x.dtype))
+    return views.broadcast_to(zero, x.shape if shape is None else shape)
+
+
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
     "take": lambda table, indices, axis=None: layers.take(table, node(indices), axis),
     "clip": _clip,
-    "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
+    **dict.fromkeys(("zeros_like", "empty_like"), _zeros_like),
     "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
     "full_like": _full_like,
     "sum": reductions.total,

@@ -171,9 +171,9 @@ def test_an_index_past_its_own_axis_is_an_error():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.linalg.inv, "numpy.linalg.inv is not supported"),
+        (np.linalg.svd, "numpy.linalg.svd is not supported"),
         (np.fft.fft, "numpy.fft.fft is not supported"),
-        (np.median, "numpy.median is not supported"),
+        (np.nanmedian, "numpy.nanmedian is not supported"),
         (lambda x: x.var(where=True), "numpy.var .*'where'"),
         (lambda x: np.linalg.norm(x, 2), "must be 'fro'"),
         (lambda x: np.dot(x, x[:1]), "summed sizes 6 and 1 differ"),

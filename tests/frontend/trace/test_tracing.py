@@ -40,7 +40,7 @@ ROW = np.arange(6, dtype=np.float32)
         (lambda x: x.astype("int8") @ ROW, TypeError, "int8 and float32.*dequantize"),
         (lambda x: x + None, TypeError, "got NoneType"),
         (lambda x: np.sinh(x), TypeError, "numpy.sinh is not supported"),
-        (lambda x: np.median(x), TypeError, "numpy.median is not supported"),
+        (lambda x: np.nanmedian(x), TypeError, "numpy.nanmedian is not supported"),
         (lambda x: x.trace(), AttributeError, "no attribute 'trace'"),
         (lambda x: qcc.gelu(x, approximate=True), ValueError, "'none' or 'tanh'"),
         (lambda x: None, TypeError, "must return a tensor"),

@@ -6,7 +6,7 @@ import numpy as np
 
 from qcc.frontend.aten import tensors
 from qcc.frontend.aten.operation import Declined, Operation, converted, operator
-from qcc.frontend.builders import arranging, assignment, indexing, layers, slicing, views
+from qcc.frontend.builders import arranging, assignment, diagonals, indexing, layers, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call
 from qcc.frontend.builders.sizes import as_expr, dim
 from qcc.frontend.graph import Node, solver
@@ -154,12 +154,7 @@ def unfold(op: Operation) -> Node:
 
 @operator("diagonal.default")
 def diagonal(op: Operation) -> Node:
-    rank, offset = len(op[0].shape), as_expr(op["offset"])
-    axes = [views.axis_number(op[name], rank) for name in ("dim1", "dim2")]
-    x = views.transpose(op[0], [*(a for a in range(rank) if a not in axes), *axes])
-    start = solver().maximum(offset, ZERO) + solver().maximum(-offset, ZERO) * x.shape[-1]
-    flat = views.reshaped(x, [*x.shape[:-2], product(x.shape[-2:])])
-    return slicing.window(flat, rank - 2, start, op.shape[-1], x.shape[-1] + 1)
+    return diagonals.diagonal(op[0], op["offset"], op["dim1"], op["dim2"], length=op.shape[-1])
 
 
 @operator("as_strided")

@@ -1,0 +1,163 @@
+"""Builds `solve`, `inv` and `det` by Gaussian elimination with partial pivoting, and `cross`.
+
+Matrices are indexed [row, column, batch], so that a vector holds one element of many of them.
+As in NumPy, the arithmetic is float64. The elimination is not blocked, so it suits small matrices.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qcc.frontend.builders import (
+    arranging,
+    checks,
+    conform,
+    diagonals,
+    indexing,
+    layers,
+    reductions,
+    slicing,
+    statistics,
+    views,
+)
+from qcc.frontend.builders.arithmetic import apply, call, cast, promote
+from qcc.frontend.builders.control import Loop
+from qcc.frontend.builders.functions.formula import Term
+from qcc.frontend.builders.sizes import dim
+from qcc.frontend.graph import Node, solver
+from qcc.support.errors import InvalidType, InvalidValue
+from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import BOOL, F32, F64, INTEGERS, DType
+from qcc.symbolic.expr import ONE, ZERO, Expr, product
+
+
+def solve(a: Node, b: Node) -> Node:
+    a = _square(a, "solve")
+    why = f"solve: shapes {shapes.show(a.shape)} and {shapes.show(b.shape)} do not fit"
+    if not b.shape:
+        raise InvalidValue(why)
+    sides = views.expand_dims(b, 1) if len(b.shape) == 1 else b
+    sides = conform.to_shape(sides, (a.shape[-1], sides.shape[-1]), why)
+    if sides.shape[-2] != a.shape[-1]:
+        raise InvalidValue(why)
+    solution = cast(_solved(*conform.for_matmul(a, sides), "solve"), _dtype("solve", a, b))
+    return views.squeeze(solution, -1) if len(b.shape) == 1 else solution
+
+
+def inv(a: Node) -> Node:
+    a = _square(a, "inv")
+    identity = apply("eq", indexing.positions(a.shape, -2), indexing.positions(a.shape, -1))
+    return cast(_solved(a, identity, "inv"), _dtype("inv", a))
+
+
+def det(a: Node) -> Node:
+    a = _square(a, "det")
+    upper, sign = _eliminated(_batch_last(a, a.shape[:-2]))
+    pivots = reductions.multiplied(diagonals.diagonal(upper), -1)
+    signed = Term(pivots) * Term(views.reshaped(sign, pivots.shape)) + 0.0  # never -0.0
+    return cast(views.reshaped(signed.node, a.shape[:-2]), _dtype("det", a))
+
+
+def _dtype(name: str, *operands: Node) -> DType:
+    for operand in operands:
+        if operand.dtype not in (F32, F64, BOOL, *INTEGERS):
+            raise InvalidType(f"{name} does not take {operand.dtype}; cast it with astype first")
+    return F32 if all(operand.dtype == F32 for operand in operands) else F64
+
+
+def _square(a: Node, name: str) -> Node:
+    why = f"{name} takes square matrices, got shape {shapes.show(a.shape)}"
+    if a.location:
+        raise InvalidType(f"{name} does not work on tiles")
+    if len(a.shape) < 2:
+        raise InvalidValue(why)
+    a = conform.to_shape(a, a.shape[-2:-1], why)
+    if a.shape[-1] != a.shape[-2]:
+        raise InvalidValue(why)
+    return a
+
+
+def _batch_last(x: Node, batch: Sequence[Expr]) -> Node:
+    spread = views.spread_to(cast(x, F64), [*batch, *x.shape[-2:]])
+    return views.move_axis(views.reshaped(spread, [product(batch), *x.shape[-2:]]), 0, -1)
+
+
+def _solved(a: Node, b: Node, name: str) -> Node:
+    batch, (order, count) = shapes.broadcast(a.shape[:-2], b.shape[:-2]), b.shape[-2:]
+    augmented, _ = _eliminated(layers.concat([_batch_last(x, batch) for x in (a, b)], 1))
+    upper = slicing.window(augmented, 1, ZERO, order)
+    solution = _back_substituted(upper, slicing.window(augmented, 1, order, count))
+    is_regular = call(np.not_equal, diagonals.diagonal(upper), 0)
+    message = f"{solver().origin()}{name}: a matrix is singular"
+    solution = checks.checked(solution, is_regular, message)
+    return views.reshaped(views.move_axis(solution, -1, 0), [*batch, order, count])
+
+
+def _at(x: Term, axis: int, position: Expr) -> Term:
+    return Term(slicing.window(x.node, axis, position, ONE))
+
+
+def _eliminated(matrices: Node) -> tuple[Node, Node]:
+    """Returns the row echelon form, with anything below its diagonal, and the sign of the swaps."""
+    order, _, batch = matrices.shape
+    signs = views.broadcast_to(cast(1, F64), [ONE, ONE, batch])
+    if order == 0:
+        return matrices, signs
+    loop = Loop(order)
+    a, sign = Term(loop.carried(matrices)), Term(loop.carried(signs))
+    with loop.tracing():
+        row, k = Term(indexing.positions(matrices.shape, 0)), Term(dim(loop.index))
+        magnitudes = (row < k).choose(-1, abs(_at(a, 1, loop.index)))
+        best = Term(statistics.position_of("max", magnitudes.node, 0, keepdims=True))
+        pivot_row = _rows_at(a, best)
+        swapped = row.apply("eq", best).choose(_at(a, 0, loop.index), a)
+        pivot = _at(pivot_row, 1, loop.index)
+        factors = pivot.apply("eq", 0).choose(0, _at(swapped, 1, loop.index) / pivot)
+        settled = (row < k).choose(a, pivot_row)
+        loop.results = [
+            (row > k).choose(swapped - factors * pivot_row, settled).node,
+            (best > k).choose(-sign, sign).node,
+        ]
+    echelon, sign = loop.finish()
+    return echelon, sign
+
+
+def _rows_at(a: Term, chosen: Term) -> Term:
+    """Picks a row of each matrix. A sum over the rows has no gather, and so stays in vectors."""
+    is_chosen = Term(indexing.positions(a.node.shape, 0)).apply("eq", chosen)
+    return Term(reductions.reduce("sum", is_chosen.choose(a, 0).node, 0, keepdims=True))
+
+
+def _back_substituted(upper: Node, sides: Node) -> Node:
+    order = upper.shape[0]
+    if order == 0:
+        return sides
+    loop = Loop(order)
+    y, last = Term(loop.carried(sides)), order - 1 - loop.index
+    with loop.tracing():
+        row, k = Term(indexing.positions(sides.shape, 0)), Term(dim(last))
+        column = _at(Term(upper), 1, last)
+        x = _at(y, 0, last) / _at(column, 0, last)
+        loop.results = [(row < k).choose(y - column * x, (row > k).choose(y, x)).node]
+    return loop.finish()[0]
+
+
+def cross(
+    a: Node, b: Node, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None
+) -> Node:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = promote(np.subtract, [a, b])
+    (a0, a1, a2), (b0, b1, b2) = _components(a, axisa), _components(b, axisb)
+    parts = a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0
+    return arranging.stack([part.node for part in parts], axisc)
+
+
+def _components(x: Node, axis: Any) -> list[Term]:
+    x = views.move_axis(x, axis, -1)
+    why = f"cross takes vectors of 3 elements, got {x.shape[-1]}"
+    x = conform.to_shape(x, [Expr.of(3)], why)
+    if x.shape[-1] != 3:
+        raise InvalidValue(why)
+    return [Term(x)[..., number] for number in range(3)]
