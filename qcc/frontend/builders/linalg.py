@@ -100,33 +100,37 @@ def _at(x: Term, axis: int, position: Expr) -> Term:
 
 def _eliminated(matrices: Node) -> tuple[Node, Node]:
     """Returns the row echelon form, with anything below its diagonal, and the sign of the swaps."""
-    order, _, batch = matrices.shape
+    order, width, batch = matrices.shape
     signs = views.broadcast_to(cast(1, F64), [ONE, ONE, batch])
     if order == 0:
         return matrices, signs
     loop = Loop(order)
-    a, sign = Term(loop.carried(matrices)), Term(loop.carried(signs))
+    a, sign = loop.carried(matrices), Term(loop.carried(signs))
     with loop.tracing():
-        row, k = Term(indexing.positions(matrices.shape, 0)), Term(dim(loop.index))
-        magnitudes = (row < k).choose(-1, abs(_at(a, 1, loop.index)))
-        best = Term(statistics.position_of("max", magnitudes.node, 0, keepdims=True))
-        pivot_row = _rows_at(a, best)
-        swapped = row.apply("eq", best).choose(_at(a, 0, loop.index), a)
-        pivot = _at(pivot_row, 1, loop.index)
-        factors = pivot.apply("eq", 0).choose(0, _at(swapped, 1, loop.index) / pivot)
-        settled = (row < k).choose(a, pivot_row)
-        loop.results = [
-            (row > k).choose(swapped - factors * pivot_row, settled).node,
-            (best > k).choose(-sign, sign).node,
-        ]
+        k = loop.index
+        rest = slicing.window(slicing.window(a, 0, k, order - k), 1, k, width - k)
+        reduced, is_swapped = _pivoted(Term(rest))
+        loop.results = [_updated(a, reduced, k, k), is_swapped.choose(-sign, sign).node]
     echelon, sign = loop.finish()
     return echelon, sign
 
 
-def _rows_at(a: Term, chosen: Term) -> Term:
-    """Picks a row of each matrix. A sum over the rows has no gather, and so stays in vectors."""
-    is_chosen = Term(indexing.positions(a.node.shape, 0)).apply("eq", chosen)
-    return Term(reductions.reduce("sum", is_chosen.choose(a, 0).node, 0, keepdims=True))
+def _pivoted(a: Term) -> tuple[Term, Term]:
+    """Swaps the row with the largest first element to the top, and eliminates that column below.
+    Also returns whether the row was another."""
+    row, column = Term(indexing.positions(a.node.shape, 0)), _at(a, 1, ZERO).apply("keep")
+    best = Term(statistics.position_of("max", abs(column).node, 0, keepdims=True))
+    is_best, top_row = row.apply("eq", best), _at(a, 0, ZERO).apply("keep")
+    # A sum over the rows needs no gather, and so stays in vectors.
+    pivot_row = Term(reductions.reduce("sum", is_best.choose(a, 0).node, 0, keepdims=True))
+    pivot = _at(pivot_row, 1, ZERO)
+    factors = pivot.apply("eq", 0).choose(0, is_best.choose(_at(column, 0, ZERO), column) / pivot)
+    return (row > 0).choose(is_best.choose(top_row, a) - factors * pivot_row, pivot_row), best > 0
+
+
+def _updated(whole: Node, part: Term, row: Expr, column: Expr) -> Node:
+    fields = {"at": [row, column, ZERO]}
+    return Node("update_slice", (whole, part.node), whole.dtype, whole.shape, fields)
 
 
 def _back_substituted(upper: Node, sides: Node) -> Node:
@@ -134,12 +138,12 @@ def _back_substituted(upper: Node, sides: Node) -> Node:
     if order == 0:
         return sides
     loop = Loop(order)
-    y, last = Term(loop.carried(sides)), order - 1 - loop.index
+    y, k = loop.carried(sides), order - 1 - loop.index
     with loop.tracing():
-        row, k = Term(indexing.positions(sides.shape, 0)), Term(dim(last))
-        column = _at(Term(upper), 1, last)
-        x = _at(y, 0, last) / _at(column, 0, last)
-        loop.results = [(row < k).choose(y - column * x, (row > k).choose(y, x)).node]
+        column, rest = (Term(slicing.window(m, 0, ZERO, k + 1)) for m in (upper, y))
+        column, row = _at(column, 1, k), Term(indexing.positions(rest.node.shape, 0))
+        x = (_at(rest, 0, k) / _at(column, 0, k)).apply("keep")
+        loop.results = [_updated(y, (row < dim(k)).choose(rest - column * x, x), ZERO, ZERO)]
     return loop.finish()[0]
 
 

@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 
+from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import cast
 from qcc.frontend.builders.functions.formula import Term, formula
 from qcc.frontend.graph import Node
+from qcc.symbolic.dtypes import F32, signed_like
 
 _LARGE = 2.0**28
 """Beyond this, 1 is lost beside a square, even in float64."""
@@ -50,34 +52,55 @@ def cosh(x: Term) -> Term:
 @formula
 def arcsinh(x: Term) -> Term:
     a = abs(x)
-    near = (a + a * a / (1 + (1 + a * a).apply("sqrt"))).apply("log1p")
-    return _odd(x, (a < _LARGE).choose(near, a.apply("log") + math.log(2)))
+    return _odd(x, _log_of_sum(a, a + a * a / (1 + (1 + a * a).apply("sqrt"))))
 
 
 @formula
 def arccosh(x: Term) -> Term:
     t = x - 1
-    near = (t + t.apply("sqrt") * (t + 2).apply("sqrt")).apply("log1p")
-    return (x < _LARGE).choose(near, x.apply("log") + math.log(2))
+    return _log_of_sum(x, t + t.apply("sqrt") * (t + 2).apply("sqrt"))
+
+
+def _log_of_sum(x: Term, excess: Term) -> Term:
+    """Returns log(1 + excess), which is log(2 x) for a large x, where the excess may overflow."""
+    is_large = x >= _LARGE
+    logarithm = is_large.choose(x - 1, excess).apply("log1p")
+    return is_large.choose(logarithm + math.log(2), logarithm)
 
 
 @formula
 def arctanh(x: Term) -> Term:
-    return (x.apply("log1p") - (-x).apply("log1p")) * 0.5
+    a = abs(x)
+    return _odd(x, (2 * a / (1 - a)).apply("log1p") * 0.5)
 
 
 @formula
 def cbrt(x: Term) -> Term:
-    """One Newton step, with a fused residual, makes the root of a cube exact."""
-    a = abs(x)
-    guess = (a.apply("log") * (1 / 3)).apply("exp")
-    root = guess + (-guess).apply("fma", guess, a / guess) / (3 * guess)
-    return _odd(x, (a < math.inf).choose(root, a))
+    """Newton's method on the reciprocal of the root needs no division. The last step, with a fused
+    residual, makes the root of a cube exact."""
+    is_tiny = abs(x) < 2.0**-60  # a subnormal number has no exponent to divide
+    a = is_tiny.choose(abs(x) * 2.0**90, abs(x))
+    r = _rough_reciprocal_cube_root(a)
+    for _ in range(2 if a.node.dtype == F32 else 3):
+        r = r * (a * r).apply("fma", r * r * (-1 / 3), 4 / 3)
+    root = a * (r * r)
+    root = (root * -root).apply("fma", root, a).apply("fma", r * r * (1 / 3), root)
+    return _odd(x, (a < math.inf).choose(is_tiny.choose(root * 2.0**-30, root), a))
+
+
+def _rough_reciprocal_cube_root(a: Term) -> Term:
+    """A float's bits are nearly its logarithm, so a third of them gives this to within 4%."""
+    limits, bits = np.finfo(a.node.dtype), Term(views.view(a.node, signed_like(a.node.dtype)))
+    third = bits.apply("shr", 2)
+    for shift in 2, 4, 8, 16:
+        third += third.apply("shr", shift)
+    bias = int(4 / 3 * (limits.maxexp - 1.0497) * 2**limits.nmant)
+    return Term(views.view((bias - third).node, a.node.dtype))
 
 
 @formula
 def hypot(x: Term, y: Node) -> Term:
-    """Scales by a power of two where a square would overflow or underflow. An infinity beats NaN."""
+    """Scales by a power of two where a square would leave the range. An infinity beats NaN."""
     a, b = abs(x), abs(Term(y).astype(x.node.dtype))
     largest, exponent = a.apply("maximum", b), int(np.finfo(x.node.dtype).maxexp)
     limit, scale = 2.0 ** (exponent * 3 // 8), 2.0 ** (exponent * 3 // 4)
