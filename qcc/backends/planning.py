@@ -5,11 +5,12 @@ from functools import reduce
 from typing import cast
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from qcc.dialects import control, graph, module, plan, roles, tile, vec
 from qcc.dialects.base import Op
+from qcc.dialects.locations import source_of
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
 from qcc.runtime import plan as steps
@@ -117,7 +118,5 @@ class _Planner:
 
 def _origin(op: Operation) -> str:
     """A plan is saved and exported, so it names no folder."""
-    at = op.location
-    if not isinstance(at, FileLineColLoc):
-        return ""
-    return place(op).replace(at.filename.data, without_folder(at.filename.data), 1)
+    file, _ = source_of(op) or ("", 0)
+    return place(op).replace(file, without_folder(file), 1)

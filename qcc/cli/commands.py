@@ -10,13 +10,14 @@ from pathlib import Path
 from xdsl.dialects.builtin import ModuleOp
 
 from qcc.api import driver
+from qcc.api.tuning.report import report as tuning_report
 from qcc.api.tuning.search import search
 from qcc.cli import arrays, sources
 from qcc.compiler import pass_manager, self_check
 from qcc.compiler.pass_manager import Pipeline
 from qcc.dialects import module, text
 from qcc.inspection import bench as benchmark
-from qcc.inspection import drawings, highlight, page, timing
+from qcc.inspection import bench_table, drawings, highlight, page, timing
 from qcc.inspection import explain as explanation
 from qcc.inspection.accuracy import Comparison
 from qcc.inspection.verify import Checker
@@ -132,9 +133,8 @@ def bench(options: Namespace) -> None:
     program = driver.build(recipe, default_threads if options.threads is None else options.threads)
     inputs = _inputs(options, program.signature, given, recipe.source)
     report = benchmark.bench(recipe, inputs, program.threads)
-    print(
-        json.dumps(asdict(report), indent=2) if options.json else benchmark.table(report).rstrip()
-    )
+    as_json = json.dumps(asdict(report), indent=2)
+    print(as_json if options.json else bench_table.table(report, options.all).rstrip())
     if options.roofline:
         files.write(options.roofline, drawings.roofline(report))
 
@@ -144,11 +144,7 @@ def tune(options: Namespace) -> None:
     recipe = sources.load(options, given or None).with_permitted_target()
     inputs = _inputs(options, module.signature(recipe.pipeline.source), given) if given else None
     found = search(recipe, dict(options.size), options.budget, options.threads, inputs)
-    wrong = f", {len(found.wrong)} of them rejected as wrong" * bool(found.wrong)
-    print(
-        f"{found.tried} tried{wrong}; the best is {found.speed_up:.2f} times as fast",
-        file=sys.stderr,
-    )
+    print(tuning_report(found), file=sys.stderr)
     if options.output:
         found.schedule.save(options.output)
     else:

@@ -46,7 +46,7 @@ _COMMANDS = {
         [f"{_LAYER} --size m=37", "model.onnx inputs.npz"],
     ),
     "bench": (
-        "time each kernel against this machine's limits",
+        "say where the time goes, and time each kernel against this machine's limits",
         [f"{_LAYER} --size m=128 --roofline layer.svg", "model.onnx inputs.npz --json"],
     ),
     "tune": ("search for a faster schedule", [f"{_LAYER} --size m=128 -o layer.json --budget 60"]),
@@ -149,6 +149,7 @@ def build_parser() -> argparse.ArgumentParser:
     option("ir", "--after", metavar="PASS", help="default: the input graph")
     option("ir", "--html", type=Path, metavar="FILE", help="write every stage as one page instead")
     option("opt", "-p", "--passes", default="", metavar="PASS,PASS", help="none only verifies")
+    option("bench", "--all", action="store_true", help="list every kernel, and not the slowest")
     option("bench", "--json", action="store_true", help="in place of the table")
     option("bench", "--roofline", type=Path, metavar="FILE.svg", help="also draw the roofline")
     option("tune", "--budget", type=float, default=30.0, metavar="SECONDS", help="default: 30")

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from xdsl.context import Context
 from xdsl.dialects import builtin, func, scf
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Dialect, Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from qcc.dialects import control, fields, graph, kernel, language, plan, roles, tile, types, vec
+from qcc.dialects.locations import location, name_of, source_of
 from qcc.dialects.pointwise import FAMILIES
 from qcc.support import files, migrations
 from qcc.support.errors import Error, InvalidIR, reporting_bugs
@@ -45,20 +46,14 @@ def context() -> Context:
     return loaded
 
 
-def location(file: str, line: int) -> FileLineColLoc:
-    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(0))
+def origins(module: ModuleOp) -> list[tuple[str, int, str] | None]:
+    """Returns each op's source line and name, which the printed IR leaves out. It is for storing,
+    so it does not name the author's folders."""
+    sources = ((source_of(op), name_of(op)) for op in module.walk())
+    return [at and (without_folder(at[0]), at[1], name) for at, name in sources]
 
 
-def origins(module: ModuleOp) -> list[tuple[str, int] | None]:
-    """Returns each op's source location, which the printed IR leaves out. It is for storing, so it
-    does not name the author's folders."""
-    return [
-        (without_folder(at.filename.data), at.line.data) if isinstance(at, FileLineColLoc) else None
-        for at in (op.location for op in module.walk())
-    ]
-
-
-def set_origins(module: ModuleOp, places: Sequence[tuple[str, int] | None]) -> None:
+def set_origins(module: ModuleOp, places: Sequence[tuple[str, int, str] | None]) -> None:
     for op, place in zip(module.walk(), places, strict=False):
         op.location = location(*place) if place else builtin.UnknownLoc()
 

@@ -8,13 +8,14 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, Region, SSAValue
 
-from qcc.dialects import control, graph, language, module, text, tile
+from qcc.dialects import control, graph, language, locations, module, tile
 from qcc.dialects.base import Op
 from qcc.dialects.builder import Builder, Values, loop_block, named
 from qcc.dialects.fields import Scalar, Text
 from qcc.dialects.pointwise import FAMILIES
 from qcc.dialects.types import BufferType, TensorType
 from qcc.frontend.graph import LAYER, Call, Function, Graph, Node, ancestry, loop_variable
+from qcc.frontend.op_names import OpNames
 from qcc.support.arrays import is_transposed
 from qcc.support.names import identifier
 from qcc.symbolic.constants import Constant
@@ -35,7 +36,7 @@ _LONGEST_HINT = 64
 def emit(traced: Graph) -> ModuleOp:
     kind = BufferType if traced.task else TensorType
     block = Block(arg_types=[kind(node.memory) for node in traced.inputs.values()])
-    emitter, nodes = _Emitter(Builder(block), traced, {}), traced.nodes(callees=False)
+    emitter, nodes = _Emitter(Builder(block), traced), traced.nodes(callees=False)
     for (name, node), argument in zip(traced.inputs.items(), block.args, strict=True):
         emitter.values[node] = named(argument, name)
     emitter.outside_tasks(nodes)
@@ -71,7 +72,7 @@ def emit(traced: Graph) -> ModuleOp:
 def into(builder: Builder, result: Node, values: dict[Node, SSAValue]) -> None:
     """Adds the ops that compute a node to a function. `values` has the nodes that are there
     already, and gets the new ones. Their constants are no weights, but part of the code."""
-    emitter = _Emitter(builder, Graph("", {}, (), {}), {})
+    emitter = _Emitter(builder, Graph("", {}, (), {}))
     emitter.values = values
     for node in (node for node in ancestry([result], known=values) if node not in values):
         if node.array is None:
@@ -87,14 +88,17 @@ def _add_conditions(block: Block, conditions: Sequence[Requirement]) -> None:
 
 
 class _Emitter:
-    def __init__(self, builder: Builder, traced: Graph, functions: dict[Function, func.FuncOp]):
-        self.builder, self.traced, self.functions = builder, traced, functions
+    def __init__(self, builder: Builder, traced: Graph, caller: "_Emitter | None" = None):
+        self.builder, self.traced = builder, traced
+        self.functions: dict[Function, func.FuncOp] = caller.functions if caller else {}
+        self.names: OpNames = caller.names if caller else OpNames(traced.names, traced.inputs)
         self.calls: dict[Call, Op] = {}
         self.values: dict[Node, SSAValue] = {}
         self.loops: dict[Var, Expr] = {}
 
     def outside_tasks(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
+            self.names.follow(node)
             if node.array is not None:
                 name, data = self.traced.names.get(node, "const"), self.traced.constants[node]
                 self.values[node] = _constant(self.builder, node.array, data, name)
@@ -106,20 +110,25 @@ class _Emitter:
                 self.node(node)
 
     def _call(self, call: Call, result: Node) -> Op:
-        names = [self._function(function).sym_name.data for function in call.functions]
+        names = [self._function(f, result.operands).sym_name.data for f in call.functions]
         callees = dict(zip(("then", "otherwise") if names[1:] else ("callee",), names, strict=True))
         operands = [self.values[operand] for operand in result.operands]
         types = [TensorType(node.memory) for node in call.types]
         op = self.builder.make(_OPS[call.op], operands, types, **callees, **call.fields)
-        if result.line:
-            op.location = text.location(*result.line)
+        self._locate(op, result)
         return op
 
-    def _function(self, function: Function) -> func.FuncOp:
+    def _locate(self, op: Op, node: Node) -> None:
+        if node.line:
+            name = self.names.name_of(node)
+            op.location = locations.location(node.line.file, node.line.line, name)
+
+    def _function(self, function: Function, operands: Sequence[Node]) -> func.FuncOp:
         if function in self.functions:
             return self.functions[function]
         block = Block(arg_types=[TensorType(node.memory) for node in function.parameters])
-        inner = _Emitter(Builder(block), self.traced, self.functions)
+        self.names.bind(function.parameters, operands)
+        inner = _Emitter(Builder(block), self.traced, self)
         inner.values.update(zip(function.parameters, block.args, strict=True))
         inner.outside_tasks(ancestry(function.roots, callees=False))
         block.add_op(returned := func.ReturnOp(*(inner.values[n] for n in function.results)))
@@ -150,8 +159,7 @@ class _Emitter:
         operands = [self.values[operand] for operand in node.operands]
         types = [] if node.op in _WITHOUT_RESULTS else [TensorType(node.memory)]
         op = self.builder.make(_OPS[node.op], operands, types, **fields)
-        if node.line:
-            op.location = text.location(*node.line)
+        self._locate(op, node)
         if types:
             self.values[node] = named(op.results[0], node.op.removeprefix("tile."))
 
@@ -162,8 +170,7 @@ class _Emitter:
             self._run(node.body)
         extents = [node.fields["count"]]
         op = self.builder.make(tile.ParallelOp, [], [], block, label=label, extents=extents)
-        if node.line:
-            op.location = text.location(*node.line)
+        self._locate(op, node)
 
     def _run(self, nodes: Sequence[Node]) -> None:
         for node in nodes:

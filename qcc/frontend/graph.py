@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Container, Generator, Hashable, Iterable, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from qcc.frontend.origins import Origin, traced_origin, user_line
 from qcc.runtime import arguments
 from qcc.runtime.gpu.frameworks import framework_of
 from qcc.runtime.nesting import Nesting
@@ -30,7 +30,6 @@ from qcc.symbolic.solver import Requirement, Solver
 
 T = TypeVar("T")
 
-_LIBRARIES = ("qcc", "numpy", "torch", "contextlib")
 _SERIAL = itertools.count()
 _KEEPS_LOCATION = ("transpose", "reshape", "slice", "broadcast", "cast", "bitcast")
 """The ops that leave a tile in its location."""
@@ -124,17 +123,6 @@ def recording(record: Callable[[Node], None]) -> Generator[None]:
         RECORDER.reset(token)
 
 
-def user_line() -> tuple[str, int] | None:
-    """Returns the innermost line being run that is not qcc's, NumPy's or PyTorch's."""
-    frame = sys._getframe(1)  # pyright: ignore[reportPrivateUsage]
-    while frame is not None:
-        package, _, _ = str(frame.f_globals.get("__name__")).partition(".")
-        if package not in _LIBRARIES:
-            return frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
-    return None
-
-
 @contextmanager
 def at_user_line() -> Generator[None]:
     """Puts the user's `file:line` in front of a refusal. It is also a decorator."""
@@ -163,7 +151,7 @@ class Node:
     dtype: DType
     shape: Shape
     fields: dict[str, Any] = field(default_factory=dict[str, Any])
-    line: tuple[str, int] | None = field(default_factory=user_line)
+    line: Origin | None = field(default_factory=traced_origin)
     serial: int = field(default_factory=_SERIAL.__next__)
 
     location: str | None = None

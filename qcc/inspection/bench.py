@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
 import numpy as np
 
-from qcc import targets
 from qcc.compiler.recipe import Recipe
 from qcc.inspection import limits
-from qcc.inspection.explain import amount
+from qcc.inspection.explain import short_sources
 from qcc.inspection.kernels import Kernel, describe, functions, task_label
 from qcc.inspection.timing import race
 from qcc.runtime import loading
@@ -33,6 +32,9 @@ class Row:
     its mean time."""
 
     kernel: str
+    """Its label, as a schedule has it."""
+    name: str
+    source: str
     variant: str
     launches: int
     seconds: float
@@ -41,6 +43,8 @@ class Row:
     instruction: str
     bound: str
     share_of_limit: float
+    is_counted: bool
+    """If not, data decides its work, and the counts and the share of the limit are only bounds."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
         bound = max(floors, key=floors.__getitem__)
         row = Row(
             kernel=kernel.label,
+            name=kernel.title,
+            source=short_sources([kernel.source]),
             variant=variant,
             launches=count * (time is not None),
             seconds=count * (time or 0.0),
@@ -100,9 +106,14 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
             instruction=max(arithmetic, key=arithmetic.__getitem__),
             bound=bound,
             share_of_limit=floors[bound] / threads / time if time else 0.0,
+            is_counted=kernel.is_counted and not _has_late_size(kernel, signature.bound),
         )
         rows.append(row)
     return Report(target.name, threads, sizes, seconds, peaks, bandwidth, rows)
+
+
+def _has_late_size(kernel: Kernel, bound: Container[str]) -> bool:
+    return any(var.key in bound for var in (kernel.moved + kernel.products).variables)
 
 
 def _launches(
@@ -183,30 +194,3 @@ def _limits(target: Target, atoms: set[str], size: int) -> tuple[dict[str, float
     bursts = race({name: call for name, (call, _) in loops.items()}, _BURSTS, seconds=0)
     reading = race({"": limits.reader(size, target)}, rounds=5)[""]
     return {name: count / bursts[name] for name, (_, count) in loops.items()}, size / reading
-
-
-def table(report: Report) -> str:
-    width = max([6, *(len(row.kernel) for row in report.kernels)])
-    lines = [
-        f"{'Kernel':{width}} {'Variant':7} {'Time, us':>10} {'GOPS':>7} {'GB/s':>7}  Of the limit"
-    ]
-    for row in sorted(report.kernels, key=lambda row: -row.seconds):
-        rates = (1e-9 * count / max(row.seconds, 1e-9) for count in (row.operations, row.bytes))
-        limit = row.instruction if row.bound == "arithmetic" else "memory"
-        cached = row.bound == "memory" and row.share_of_limit > 1
-        share = "in a nearer cache" if cached else f"{row.share_of_limit:4.0%} of {limit}"
-        share = share if row.launches else "not launched"
-        lines.append(
-            f"{row.kernel:{width}} {row.variant:7} {1e6 * row.seconds:10.1f} "
-            f"{next(rates):7.1f} {next(rates):7.1f}  {share}"
-        )
-    sizes = "".join(f", {name} = {size}" for name, size in report.sizes.items())
-    call = f"One call: {1e6 * report.seconds:.1f} us on {report.target}"
-    peaks = [f"{name} {amount(n, 'ops')}/s" for name, n in report.operations_per_second.items()]
-    bandwidth = f"{1e-9 * report.bytes_per_second:.1f} GB/s"
-    if targets.find(report.target).is_gpu:
-        lines += ["", call + sizes, f"The GPU copies {bandwidth}"]
-    else:
-        lines += ["", f"{call}, threads = {report.threads}{sizes}"]
-        lines += [f"One core's limits: {', '.join(peaks)}, reading {bandwidth}"]
-    return "\n".join(lines) + "\n"

@@ -30,7 +30,7 @@ def _line(points: Sequence[tuple[float, float]], colour: str) -> str:
 
 def roofline(report: Report) -> str:
     """Draws the roofline on logarithmic axes. A dot's area is its kernel's share of the time."""
-    rows = [row for row in report.kernels if row.operations and row.bytes and row.seconds]
+    rows = [r for r in report.kernels if r.is_counted and r.operations and r.bytes and r.seconds]
     peaks = {name: 1e-9 * n * report.threads for name, n in report.operations_per_second.items()}
     slope = 1e-9 * report.bytes_per_second * report.threads
     dots = [(row.operations / row.bytes, 1e-9 * row.operations / row.seconds) for row in rows]
@@ -59,7 +59,7 @@ def roofline(report: Report) -> str:
         (x, y), radius = at(*dot), 3 + 9 * math.sqrt(row.seconds / whole)
         parts.append(
             f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}" fill="{_PRODUCT}" opacity="0.7">'
-            f"<title>{escape(row.kernel)}</title></circle>"
+            f"<title>{escape(row.name or row.kernel)}</title></circle>"
         )
         if row.seconds > 0.1 * whole:
             below = y + radius + 13
@@ -68,7 +68,7 @@ def roofline(report: Report) -> str:
             labels.append((x, below))
             parts += [
                 _line([(x, y + radius), (x, below - 11)], _FAINT),
-                _text(x, below, row.kernel, "middle"),
+                _text(x, below, row.name or row.kernel, "middle"),
             ]
     return _svg(730, 450, parts)
 
@@ -109,7 +109,10 @@ def kernel_graph(kernels: Sequence[Kernel]) -> str:
         level = 1 + max((above for _, above in sources), default=0)
         functions = dict.fromkeys(name for stage in item.stages for name in stage.functions)
         place = box(
-            level, item.label, ", ".join(functions), _PLAIN if item.products == 0 else _PRODUCT
+            level,
+            (item.title or item.label)[-30:],
+            ", ".join(functions),
+            _PLAIN if item.products == 0 else _PRODUCT,
         )
         places |= dict.fromkeys(item.writes, place)
         edges += [_edge(source, place) for source in sorted(sources)]

@@ -35,16 +35,21 @@ def explain(pipeline: Pipeline, sizes: Mapping[str, int]) -> str:
         form = tuple(replace(stage, label="", origins=(), stopped="") for stage in item.stages)
         form = form, *(buffer.memory for buffer in (*item.reads, *item.writes))
         if (first := firsts.setdefault(form, item.label)) == item.label or item.local:
-            lines += ["", *writer.kernel(item)]
+            heading, *rows = writer.kernel(item)
+            lines += ["", _titled(item, heading), *rows]
         else:
             origins = [origin for stage in item.stages for origin in stage.origins]
             lines += [
                 "",
-                f"{item.label}: as {first}, on other tensors",
-                *_row("from", _origins(origins)),
+                _titled(item, f"{item.label}: as {first}, on other tensors"),
+                *_row("from", short_sources(origins)),
                 *_runs(item),
             ]
     return "\n".join(lines) + "\n"
+
+
+def _titled(kernel: Kernel, heading: str) -> str:
+    return f"{kernel.title} | {heading}" if kernel.title else heading
 
 
 def _methods(pipeline: Pipeline) -> list[str]:
@@ -71,7 +76,7 @@ def _runs(kernel: Kernel) -> list[str]:
     return _row("runs", kernel.when)
 
 
-def _origins(places: Sequence[str]) -> str:
+def short_sources(places: Sequence[str]) -> str:
     """Lists source locations briefly: ONNX nodes without their file, which is the same for all, and
     other files without their folder."""
     short = (re.sub(r".*: node (.*)", r"\1", place) for place in places)
@@ -130,9 +135,8 @@ class _Writer:
             if work
             else self.amount(kernel.others, "ops")
         ]
-        yield from _row(
-            "work", ", ".join([*work, f"{self.amount(kernel.moved, 'B')} of memory traffic"])
-        )
+        work.append(f"{self.amount(kernel.moved, 'B')} of memory traffic")
+        yield from _row("work", "at most " * (not kernel.is_counted) + ", ".join(work))
         if times := self.predictions(kernel):
             yield from _row("time", _time(times, kernel.stages[0]))
         if kernel.widens:
@@ -169,7 +173,7 @@ class _Writer:
         k_sizes = "".join(f", K = {self.value(size)}" for size in stage.k_sizes)
         yield f"{'  ' * (indent - 1)}{stage.label}: {shape}{k_sizes}"
         yield from _row("fuses", ", ".join(stage.functions) or "a copy", indent)
-        yield from _row("from", _origins(stage.origins), indent)
+        yield from _row("from", short_sources(stage.origins), indent)
         yield from _row("boundary", stage.stopped, indent)
         if stage.key:  # on one line, to be copied
             yield f"{'  ' * indent}{'key':9}{stage.key}"

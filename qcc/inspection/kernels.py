@@ -13,9 +13,11 @@ from qcc.compiler.pass_manager import Pipeline, position, reached
 from qcc.dialects import control, graph, kernel, module, tile, vec
 from qcc.dialects.base import index_expr
 from qcc.dialects.kernel import MapOp
+from qcc.dialects.loaded_index import loaded_variables
 from qcc.dialects.pointwise import ApplyOp, CastOp
 from qcc.dialects.types import dtype_of, memory_of
 from qcc.dialects.verify import place
+from qcc.inspection import titles
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import Problem, capacity
 from qcc.passes.analysis.routines import Unit
@@ -25,7 +27,7 @@ from qcc.passes.tile import run_once
 from qcc.support.errors import InvalidValue
 from qcc.support.names import without_folder
 from qcc.symbolic.dtypes import F64
-from qcc.symbolic.expr import ONE, Expr, product, total
+from qcc.symbolic.expr import ONE, Expr, minimum, product, total
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.schedule import JOINER, VARIANTS, Options
 
@@ -66,6 +68,10 @@ class Kernel:
     """Describes what one launch runs."""
 
     label: str
+    title: str
+    """The model's own name for it, if it has one."""
+    source: str
+    """The line or the ONNX node of its costliest op."""
     count: int
     """How often a call of the program launches it, if each branch and loop runs once."""
     stages: list[Stage]
@@ -76,6 +82,8 @@ class Kernel:
     """The size in bytes of the narrowest type in the kernel's pointwise arithmetic, at most 4."""
     moved: Expr
     """The bytes of global memory accessed, counting each element once."""
+    is_counted: bool
+    """Whether its work is known. If data decides its loops, the counts are only bounds."""
     widens: bool
     """Whether the kernel computes in float64, though none of its inputs has that type."""
     local: dict[str, list[Buffer]] = field(default_factory=dict[str, list[Buffer]])
@@ -263,7 +271,9 @@ def _kernel(
     unit: Unit, count: int, reasons: dict[str, str], buffers: dict[SSAValue, Buffer]
 ) -> Kernel:
     maps = [unit] if isinstance(unit, MapOp) else list(kernels.maps_in(unit))
-    reads = {r.source: r for op in maps for r in op.reads if memory_of(r.source).location == GLOBAL}
+    reads = dict.fromkeys(
+        r.source for op in maps for r in op.reads if memory_of(r.source).location == GLOBAL
+    )
     writes = dict.fromkeys(
         w.tensor for op in maps for w in op.writes if memory_of(w.tensor).location == GLOBAL
     )
@@ -271,15 +281,13 @@ def _kernel(
         own = _buffer(value)
         buffers.setdefault(value, replace(own, home=buffers.get(original(value), own).home))
     inner = [op for stage in maps for op in stage.walk()]
-    # A gather moves only the elements that it picks, not its whole table.
-    moved = [
-        _execution_count(r) * dtype_of(v).itemsize if r.among else memory_of(v).bytes
-        for v, r in reads.items()
-    ]
     applied = [op for op in inner if isinstance(op, ApplyOp)]
     wide = any(isinstance(op, CastOp) and dtype_of(op.result) == F64 for op in inner)
+    principal = titles.principal_ops(unit)
     return Kernel(
         unit.label.data,
+        titles.title(principal, is_repeated=count > 1),
+        place(principal[0]).removesuffix(": ") if principal else "",
         count,
         [_stage(op, reasons) for op in maps],
         [buffers[value] for value in reads],
@@ -290,10 +298,35 @@ def _kernel(
             if isinstance(op, ApplyOp) or _is_reduction_step(op)
         ),
         narrowest=min([4, *(dtype_of(op.inputs[-1]).itemsize for op in applied)]),
-        moved=total([*moved, *(memory_of(value).bytes for value in writes)]),
+        moved=_moved(maps),
+        is_counted=not any(map(_depends_on_data, unit.walk())),
         widens=wide
         and not any(dtype_of(v) == F64 and buffers[v].home != "constant" for v in reads),
     )
+
+
+def _moved(maps: Sequence[MapOp]) -> Expr:
+    reads = [(op.source, op) for stage in maps for op in stage.reads]
+    writes = [(op.tensor, op) for stage in maps for op in stage.writes]
+    return _touched_bytes(reads) + _touched_bytes(writes)
+
+
+def _touched_bytes(accesses: Sequence[tuple[SSAValue, Operation]]) -> Expr:
+    """A gather, a slice or an update of a cache touches far less than its whole tensor."""
+    counts: dict[SSAValue, Expr] = {}
+    for tensor, op in accesses:
+        if memory_of(tensor).location == GLOBAL:
+            counts[tensor] = _execution_count(op) + counts.get(tensor, 0)
+    return total(
+        minimum(count * dtype_of(tensor).itemsize, memory_of(tensor).bytes)
+        for tensor, count in counts.items()
+    )
+
+
+def _depends_on_data(op: Operation) -> bool:
+    if isinstance(op, scf.ForOp):
+        return bool(loaded_variables(index_expr(op.ub)))
+    return isinstance(op, kernel.LoopsOp) and bool(loaded_variables(*op.bounds))
 
 
 def _is_reduction_step(op: Operation) -> bool:

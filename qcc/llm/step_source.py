@@ -1,16 +1,21 @@
 """A checkpoint, as the source of its step. Cached code needs none of its matrices."""
 
 import gc
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from qcc import targets
 from qcc.api import driver
+from qcc.formats import Weight
 from qcc.frontend.digest import GraphSource, digest
 from qcc.frontend.graph import Graph
-from qcc.llm import decoder, families, sample_steps
+from qcc.frontend.trace.tracer import names_by_content
+from qcc.llm import decoder, families, sample_steps, trees
 from qcc.llm.checkpoints.checkpoint import Checkpoint
 from qcc.llm.decoder import Config, Decoder
 from qcc.llm.layers import KvCache, kv_scales
@@ -47,6 +52,13 @@ class StepOptions:
         checked_level(self.precision)
         if self.cache is not None and not (isinstance(self.cache, str) and self.cache in DTYPES):
             raise InvalidValue(f"cache is one of {', '.join(DTYPES)}, got {self.cache!r:.60}")
+
+
+def _matrices(model: Decoder) -> Iterator[tuple[str, Any]]:
+    """Yields the arrays of each matrix with its path, which names the kernels that read it."""
+    for path, matrix in trees.named_parts(model, Weight | np.ndarray):
+        arrays = matrix.tensors if isinstance(matrix, Weight) else [matrix]
+        yield from ((path, array) for array in arrays if array.ndim > 1)
 
 
 class StepSource:
@@ -105,7 +117,9 @@ class StepSource:
         model, formats = self._with_caches(model)
         gives_hidden = self.has_draft_head or self.config.is_head
         step = partial(decoder.step, model, formats, self._for_gpu, gives_hidden)
-        return driver.traced(step, decoder.inputs(model, formats), {})
+        graph = driver.traced(step, decoder.inputs(model, formats), {})
+        graph.names.update(names_by_content(graph, _matrices(model)))
+        return graph
 
     def _with_caches(self, model: Decoder) -> tuple[Decoder, dict[Cache, CacheFormat]]:
         asked, is_fast = self._options.cache, self._options.precision == FAST

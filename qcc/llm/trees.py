@@ -15,6 +15,15 @@ def parts(tree: Any, kind: type[T] | Any) -> Iterator[T]:
             yield from parts(child, kind)
 
 
+def named_parts(tree: Any, kind: type[T] | Any, path: str = "") -> Iterator[tuple[str, T]]:
+    """Yields those parts with their paths through tuples and lists, such as `blocks.1.mlp.up`."""
+    if isinstance(tree, kind):
+        yield path, tree
+    elif isinstance(tree, tuple | list):
+        for key, child in zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True):
+            yield from named_parts(child, kind, f"{path}.{key}" if path else str(key))
+
+
 def replaced(tree: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
     """Returns a copy with those parts changed."""
     if isinstance(tree, kind):

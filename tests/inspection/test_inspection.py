@@ -45,7 +45,8 @@ def printed(capsys, *words):
 
 def test_explain_says_what_was_fused_and_why_not_more(capsys):
     text = printed(capsys, "explain", *SOURCE, "--target", "avx512-vnni", "--size", "m=100")
-    product = next(p for p in text.split("\n\n") if p.startswith("kernel1: 100 x 48, K = 40"))
+    product = next(p for p in text.split("\n\n") if "kernel1: 100 x 48, K = 40" in p)
+    assert product.startswith("layer(w) | kernel1")
     for wanted in ("gelu", "model.py:5", "model.py:6", "an operand of another contraction",
                    "instruction vpdpbusd.512", "tile 8x48x8", "constant, packed",
                    "arena, 18.75 KiB", "scratch", "384 Kops in contractions"):  # fmt: skip

@@ -7,13 +7,14 @@ import pytest
 
 import qcc
 from qcc.dialects import module, vec
-from qcc.inspection import bench, kernels, limits, timing
+from qcc.inspection import bench, bench_table, kernels, limits, timing
 from qcc.inspection.verify import Checker
 from qcc.targets import find
 from tests.support.data import BF16, integers
 from tests.support.machines import RUNNABLE
 
 WEIGHTS = [integers(np.random.default_rng(n), (128, 128)) for n in range(2)]
+LABEL = r"^(?:\S.* \| )?(\w+): "
 
 
 def layers(x):
@@ -32,7 +33,7 @@ def report_on(program, **sizes):
 @pytest.mark.parametrize("target", [pytest.param("generic", marks=pytest.mark.slow), "host"])
 def test_one_list_of_kernels(target):
     program = qcc.compile(layers, qcc.Spec(("m", 128), "float32"), target=target)
-    explained = re.findall(r"^(\w+): ", program.explain(), re.M)
+    explained = re.findall(LABEL, program.explain(), re.M)
     assert f"{len(explained)} kernels for" in program.explain()
     for m in (1, 70):
         report, inputs = report_on(program, m=m)
@@ -59,10 +60,8 @@ def test_a_kernel_is_held_to_the_atom_that_it_runs(target, dtype):
 def test_a_kernel_with_nothing_to_do_is_listed():
     program = qcc.compile(lambda x, y: (x + 1, y + 1), np.ones(0), np.ones(3))
     report, _ = report_on(program)
-    assert [row.kernel for row in report.kernels] == re.findall(
-        r"^(\w+): ", program.explain(), re.M
-    )
-    assert bench.table(report).count("kernel") == len(report.kernels)
+    assert [row.kernel for row in report.kernels] == re.findall(LABEL, program.explain(), re.M)
+    assert len(re.findall(r"kernel\d", bench_table.table(report))) == len(report.kernels)
 
 
 @pytest.mark.skipif("amx" not in RUNNABLE, reason="needs AMX")

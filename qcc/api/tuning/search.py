@@ -24,16 +24,37 @@ from qcc.support.errors import Error, InternalError, InvalidValue
 from qcc.symbolic.dtypes import Array
 from qcc.symbolic.schedule import Options, Schedule
 
-_MIN_SPEED_UP = 1.015
+MIN_SPEED_UP = 1.015
 """A candidate must be this much faster to win, since a smaller gain is likely to be noise."""
+_ILLEGAL, _WRONG = "refused by the compiler", "rejected for giving other bits"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One change of one kernel's options."""
+
+    kernel: str
+    change: Change
+    schedule: Schedule
+    speed_up: float = 0.0
+    failure: str = ""
+    """Why it was not timed."""
 
 
 @dataclass
 class Outcome:
     schedule: Schedule
     speed_up: float = 1.0
-    tried: int = 0
-    wrong: list[Schedule] = field(default_factory=list[Schedule])
+    trials: list[Trial] = field(default_factory=list[Trial])
+    untried: int = 0
+
+    @property
+    def tried(self) -> int:
+        return sum(trial.failure != _ILLEGAL for trial in self.trials)
+
+    @property
+    def wrong(self) -> list[Schedule]:
+        return [trial.schedule for trial in self.trials if trial.failure == _WRONG]
 
 
 def search(
@@ -60,33 +81,47 @@ def search(
     with progress.bar("qcc: tuning") as show:
         while pending and (spent := time.monotonic() - start) < budget:
             show(spent / budget, f"{outcome.tried} tried, {outcome.speed_up:.2f}x")
-            if (schedule := pending.pop()) in seen:
+            trial = pending.pop()
+            if trial.schedule in seen:
                 continue
-            seen.add(schedule)
-            changed = replace(recipe, schedule=schedule, source=None, saved=None)  # and uncached
-            try:
-                candidate = driver.build(changed, threads)
-                outputs = [_outputs(candidate, inputs) for inputs in samples]
-            except InternalError:
-                raise
-            except Error:
+            seen.add(trial.schedule)
+            changed = replace(recipe, schedule=trial.schedule, source=None, saved=None)  # uncached
+            candidate = _checked_candidate(changed, threads, samples, expected)
+            if isinstance(candidate, str):
+                outcome.trials.append(replace(trial, failure=candidate))
                 continue
-            outcome.tried += 1
-            if outputs != expected:
-                outcome.wrong.append(schedule)
-            elif all(
-                (gain := _gain(best, candidate, samples[0], n)) > _MIN_SPEED_UP for n in (3, 12)
-            ):
-                best, outcome.schedule, outcome.speed_up = (
-                    candidate,
-                    schedule,
-                    outcome.speed_up * gain,
-                )
-                pending = _neighbours(changed.pipeline, schedule, sizes, rng)
+            gain = _confirmed_gain(best, candidate, samples[0])
+            outcome.trials.append(replace(trial, speed_up=gain))
+            if gain > MIN_SPEED_UP:
+                best, outcome.schedule = candidate, trial.schedule
+                outcome.speed_up *= gain
+                pending = _neighbours(changed.pipeline, trial.schedule, sizes, rng)
+    outcome.untried = len({trial.schedule for trial in pending} - seen)
     outcome.speed_up = 1.0 if best is first else _gain(first, best, samples[0], 12)
     if outcome.speed_up <= 1:
         outcome = replace(outcome, schedule=pipeline.schedule, speed_up=1.0)
     return replace(outcome, schedule=pipeline.by_structure(outcome.schedule))
+
+
+def _checked_candidate(
+    recipe: Recipe, threads: int | None, samples: Sequence[Sequence[Array]],
+    expected: list[list[bytes]],
+) -> Program | str:  # fmt: skip
+    """Returns a program that gives the expected bits, or why there is none."""
+    try:
+        candidate = driver.build(recipe, threads)
+        outputs = [_outputs(candidate, inputs) for inputs in samples]
+    except InternalError:
+        raise
+    except Error:
+        return _ILLEGAL
+    return candidate if outputs == expected else _WRONG
+
+
+def _confirmed_gain(old: Program, new: Program, inputs: Sequence[Array]) -> float:
+    """Only the winner of a short race gets a long one."""
+    gain = _gain(old, new, inputs, 3)
+    return _gain(old, new, inputs, 12) if gain > MIN_SPEED_UP else gain
 
 
 def _outputs(program: Program, inputs: Sequence[Array]) -> list[bytes]:
@@ -132,18 +167,21 @@ def _active_variant(stage: Stage, sizes: Mapping[str, int]) -> tuple[str, Option
 
 def _neighbours(
     pipeline: Pipeline, start: Schedule, sizes: Mapping[str, int], rng: random.Random
-) -> list[Schedule]:
+) -> list[Trial]:
     """Returns the schedules one change away, in random order. Structurally equal kernels change
     together, so that they still share their code."""
     families: dict[object, list[Stage]] = {}
-    for stage in (s for kernel in describe(pipeline) for s in kernel.stages if s.k_sizes):
-        families.setdefault(replace(stage, label="", origins=(), stopped=""), []).append(stage)
-    found: list[Schedule] = []
+    titles: dict[str, str] = {}
+    for kernel in describe(pipeline):
+        for stage in (stage for stage in kernel.stages if stage.k_sizes):
+            families.setdefault(replace(stage, label="", origins=(), stopped=""), []).append(stage)
+            titles[stage.label] = f"{kernel.title} | {stage.label}" if kernel.title else stage.label
+    found: list[Trial] = []
     for stages in families.values():
         variant, options = _active_variant(stages[0], sizes)
         for change in moves(options, pipeline.target):
             if schedule := _changed(start, [s.label for s in stages], variant, change):
-                found.append(schedule)
+                found.append(Trial(titles[stages[0].label], change, schedule))
     rng.shuffle(found)
     return found
 

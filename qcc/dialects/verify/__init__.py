@@ -10,7 +10,6 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import (
     ArrayAttr,
     BytesAttr,
-    FileLineColLoc,
     IntegerAttr,
     ModuleOp,
     StringAttr,
@@ -21,6 +20,7 @@ from xdsl.utils.exceptions import VerifyException
 from qcc.dialects import control, graph, kernel, language, module, plan, tile, vec
 from qcc.dialects.base import Op, expect, index_expr
 from qcc.dialects.fields import Exprs
+from qcc.dialects.locations import source_of
 from qcc.dialects.pointwise import PointwiseOp
 from qcc.dialects.types import (
     INDEX,
@@ -43,10 +43,8 @@ from qcc.targets import Target
 
 def place(op: Operation) -> str:
     """Returns the `file:line: ` prefix for an op that has a location. ONNX nodes have no line."""
-    location = op.location
-    if not isinstance(location, FileLineColLoc):
-        return ""
-    return f"{location.filename.data}:{location.line.data}: ".replace(":0: ", ": ")
+    file, line = source_of(op) or ("", 0)
+    return f"{file}:{line}: ".replace(":0: ", ": ") if file else ""
 
 
 _SELF_CONTAINED = PointwiseOp, graph.ViewOp, graph.MatmulOp, graph.ReduceAxisOp, graph.SoftmaxOp

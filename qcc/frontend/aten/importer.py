@@ -24,12 +24,14 @@ from qcc.frontend.aten.operation import Declined, Lowering, Operation, converted
 from qcc.frontend.aten.symbols import Symbolic, Symbols, expression
 from qcc.frontend.builders import conform, views
 from qcc.frontend.graph import Node, ancestry, owned_constant, recording, solver
+from qcc.frontend.origins import Origin
 from qcc.support.errors import Error, InvalidValue
 from qcc.symbolic import shapes
 
 ASSERT = torch.ops.aten._assert_scalar.default
 _DEEPEST = 12
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_NO_MODULES = ("L", "G", "self", "fn", "_modules", "getattr")
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -40,6 +42,14 @@ def source_line(node: fx.Node) -> tuple[str, int] | None:
         (file, int(line)) for file, line in frames if not file.startswith((f"{_TORCH}/", "<eval"))
     ]
     return own[-1] if own else None
+
+
+def _origin(node: fx.Node) -> Origin | None:
+    """Adds the path of the innermost module, which Dynamo spells `L['self'].layers[0].mlp`."""
+    line, modules = source_line(node), list((node.meta.get("nn_module_stack") or {}).values())
+    parts = re.findall(r"\w+", modules[-1][0]) if modules else []
+    name = ".".join(part for part in parts if part not in _NO_MODULES)
+    return Origin(*(line or ("", 0)), name=name) if line or name else None
 
 
 def fake_of(node: fx.Node) -> Any:
@@ -117,7 +127,7 @@ class Importer:
     def run(self, nodes: Iterable[fx.Node]) -> None:
         """Goes on after a refusal, so that all of them are found."""
         for node in nodes:
-            line, restore = source_line(node), solver().checkpoint()
+            line, restore = _origin(node), solver().checkpoint()
             try:
                 with recording(lambda made, line=line: setattr(made, "line", line)):
                     self.values[node] = self._lowered(node)

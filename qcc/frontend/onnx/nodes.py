@@ -14,6 +14,7 @@ from qcc.frontend.onnx.operation import Operation, Results, check_folded, key_of
 from qcc.frontend.onnx.operators import OPERATORS
 from qcc.frontend.onnx.support import NESTING
 from qcc.frontend.onnx.values import Value
+from qcc.frontend.origins import Origin
 from qcc.support.errors import Error, InvalidFile, InvalidValue
 
 _VARIABLE = ("input", "parameter", "result", "as_size", "iota")
@@ -27,8 +28,9 @@ def translate_nodes(
         place = f"node {label_of(node)}"
         where = f"{'' if depth else f'{model.name}: '}{place} ({node.op_type})"
         outer, solver().origin = solver().origin, partial("{} ({}): ".format, place, node.op_type)
+        origin = Origin(f"{model.name}: {place}", 0, name=node.name)
         try:
-            with recording(partial(_record, model, f"{model.name}: {place}")):
+            with recording(partial(_record, model, origin)):
                 _define(model, node, _results(Operation(model, node, opset), depth))
         except Error as error:
             error.args = (f"{where}: {error}",)
@@ -39,8 +41,8 @@ def translate_nodes(
             solver().origin = outer
 
 
-def _record(model: Model, place: str, made: Node) -> None:
-    made.line = place, 0
+def _record(model: Model, origin: Origin, made: Node) -> None:
+    made.line = origin
     if made.op not in _VARIABLE and all(operand in model.constants for operand in made.operands):
         if made.is_static:
             model.constants.add(made)

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from inspect import CO_GENERATOR
 from typing import Any
 
-from qcc.frontend.graph import Node, at_user_line, loop_variable, user_line
+from qcc.frontend.graph import Node, at_user_line, loop_variable
+from qcc.frontend.origins import user_line
 from qcc.frontend.tile import checks, indices
 from qcc.frontend.tile.trace import Scope, Trace
 from qcc.frontend.tile.variables import Snapshot, changes, snapshot

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from qcc.frontend.graph import RECORDER, user_line
+from qcc.frontend.graph import RECORDER
+from qcc.frontend.origins import user_line
 
 Line = tuple[str, int] | None
 

@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from qcc.frontend.graph import Node, at_line, user_line
+from qcc.frontend.graph import Node, at_line
+from qcc.frontend.origins import user_line
 from qcc.support.errors import InvalidType
 
 ESCAPED = (

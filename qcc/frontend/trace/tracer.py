@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qcc.frontend.graph import Graph, Node, Scope, recording, solving, user_line
+from qcc.frontend.graph import Graph, Node, Scope, recording, solving
+from qcc.frontend.origins import traced_origin
 from qcc.frontend.solving import solved
 from qcc.frontend.trace.scalars import Scalar, Size
 from qcc.frontend.trace.storage import ESCAPED, Activation, Storage, activation
@@ -109,8 +110,8 @@ def _distinct(names: Sequence[str], taken: Iterable[str]) -> list[str]:
 
 def _line_prefix() -> str:
     """The folder is left out, since conditions are saved and exported with the program."""
-    line = user_line()
-    return f"{Path(line[0]).name}:{line[1]}: " if line else ""
+    origin = traced_origin()
+    return f"{Path(origin.file).name}:{origin.line}: " if origin else ""
 
 
 def _results(function: Callable[..., Any], returned: Any) -> tuple[tuple[Node, ...], Tree]:
@@ -226,12 +227,17 @@ def _constant_names(function: Callable[..., Any], graph: Graph) -> dict[Node, st
         found = inspect.getclosurevars(inspect.unwrap(function))
     except (TypeError, ValueError):
         return {}
-    arrays = dict(_named_arrays({**found.globals, **found.nonlocals}, "", _NAMED_DEPTH))
+    arrays = _named_arrays({**found.globals, **found.nonlocals}, "", _NAMED_DEPTH)
+    return names_by_content(graph, dict(arrays).items())
+
+
+def names_by_content(graph: Graph, arrays: Iterable[tuple[str, Any]]) -> dict[Node, str]:
+    """A constant is a copy of its array, so it is known by a sample of its elements."""
 
     def sample(array: Any) -> tuple[Any, ...]:
         return array.size, array.dtype, array.flat[:: max(1, array.size // 16)].tobytes()
 
-    names = {sample(view): n for n, a in arrays.items() if a.dtype != object for view in (a.T, a)}
+    names = {sample(view): n for n, a in arrays if a.dtype != object for view in (a.T, a)}
     constants = (item for item in graph.nodes() if item.array is not None)
     return {item: name for item in constants if (name := names.get(sample(item.array)))}
 
