@@ -7,11 +7,14 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
+from xdsl.dialects import func
 
 import qcc
 from qcc.api.tuning import search
 from qcc.cli import main
+from qcc.dialects.locations import location
 from qcc.inspection import bench, bench_table, drawings, timing
+from qcc.inspection.titles import title as title_of
 
 RANDOM = np.random.default_rng(0)
 LAYERS = [
@@ -91,6 +94,21 @@ def test_a_torch_module_has_its_path():
     for name, block in blocks.items():
         model.add_module(name, torch.nn.Sequential(block, torch.nn.ReLU()))
     assert titles(qcc.compile(model.eval(), torch.ones(8, 64))) == ["encoder.0", "head.0"]
+    with torch.no_grad():
+        torch.compile(lambda x: model(x), backend="qcc")(torch.ones(8, 64))
+    assert titles(qcc.torch.programs()[-1]) == ["model.encoder.0", "model.head.0"]
+
+
+def test_names_that_differ_in_one_word_are_joined():
+    def title(*names, is_repeated=False):
+        ops = [func.ReturnOp() for _ in names]
+        for op, name in zip(ops, names, strict=True):
+            op.location = location("model.py", 1, name)
+        return title_of(ops, is_repeated)
+
+    assert title("/l.0/q/MatMul", "/l.0/k/MatMul", is_repeated=True) == "/l.*/{q, k}/MatMul"
+    assert title("mlp(w1)", "mlp(w3)", "mlp", "norm", "") == "mlp(w1, w3), mlp, norm"
+    assert title("ws.0", is_repeated=True) == "ws.*" and title(*"abcd") == "a, b, c, ..."
 
 
 def test_tune_says_what_it_tried(here, monkeypatch, capsys):
@@ -101,7 +119,7 @@ def test_tune_says_what_it_tried(here, monkeypatch, capsys):
     assert main(["tune", "product.qcc"]) == 0
     schedule, said = capsys.readouterr()
     assert not json.loads(schedule)["kernels"]
-    assert re.match(r"LAYERS.1.up \| kernel0\n +prefetch +48 \(0.90\)\n +1 refused", said)
+    assert re.search(r"LAYERS.1.up \| kernel0\n +prefetch +48 \(0.90\)\n +1 refused", said)
     assert "1 tried; none is reliably 1.5% faster" in said
     qcc.compile(lambda x: x + 1, ROWS).save("sum.qcc")
     assert main(["tune", "sum.qcc"]) == 0

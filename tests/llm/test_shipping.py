@@ -55,7 +55,9 @@ def test_what_the_command_refuses(words, message, here, capsys):
 
 def test_a_step_is_explained_and_saved(file, folder, model, here, capsys):
     assert main(["explain", str(folder), "--weights", "Q4_0"]) == 0
-    assert "K = 96" in capsys.readouterr().out
+    explained = capsys.readouterr().out
+    assert "K = 96" in explained and ".mlp.down | " in explained
+    assert "feed_forward.py:" in explained and "functools.py" not in explained
     assert main(["compile", str(file), "-o", "step.qcc"]) == 0
     step = qcc.load("step.qcc")
     arrays = [np.empty(x.shape_at({"capacity": 1}), x.dtype) for x in step.signature.inputs[4:]]

@@ -13,6 +13,8 @@ def report(outcome: Outcome) -> str:
     for trial in outcome.trials:
         by_kernel.setdefault(trial.kernel, []).append(trial)
     lines = [line for kernel, own in by_kernel.items() for line in (kernel, *_summary(own))]
+    if lines:
+        lines.insert(0, "Each change, with its speed as a multiple of the best before it:")
     wrong = f", {len(outcome.wrong)} of them rejected as wrong" * bool(outcome.wrong)
     if outcome.speed_up > 1:
         verdict = f"the best is {outcome.speed_up:.2f} times as fast"
@@ -25,7 +27,7 @@ def report(outcome: Outcome) -> str:
 
 
 def _summary(trials: Sequence[Trial]) -> list[str]:
-    """Lists each option's values with their speed, as a multiple of the best before them."""
+    """Lists each option's values, fastest first."""
     timed: dict[str, list[str]] = {}
     for trial in sorted(trials, key=lambda trial: -trial.speed_up):
         if not trial.failure:

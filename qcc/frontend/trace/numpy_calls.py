@@ -168,7 +168,9 @@ def call_ufunc(ufunc: np.ufunc, *operands: arithmetic.Operand) -> Node:
 
 def reduceat(ufunc: np.ufunc, args: Any, kwargs: Any) -> Node:
     name = f"numpy.{ufunc.__name__}.reduceat"
-    return _converted_call(partial(segments.reduceat, ufunc), name, args, kwargs)
+    # NumPy passes on the operands by position, and again by name if the caller named them.
+    options = {key: value for key, value in kwargs.items() if key not in ("array", "indices")}
+    return _converted_call(partial(segments.reduceat, ufunc), name, args, options)
 
 
 def build(function: Any, args: Any, kwargs: Any) -> Node | list[Node] | tuple[Node, ...]:

@@ -5,6 +5,7 @@ import pytest
 
 import qcc
 from tests.frontend.builders.test_numpy_functions import in_numpy
+from tests.support.machines import compiled, run
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 27.0, np.inf, -np.inf, np.nan]
 
@@ -53,12 +54,14 @@ def test_elementary_functions(rng, dtype):
     check(function, (x, rng.permutation(x)), rtol=5 * limits.eps, atol=limits.smallest_subnormal)
 
 
-def test_roots_of_integers_are_exact():
-    n = np.arange(-200, 200)
-    program = qcc.compile(
-        lambda n: (np.cbrt(n**3), np.cbrt((n**3).astype("float32")), np.hypot(3 * n, 4 * n)), n
-    )
-    for actual, wanted in zip(program(n), (n, n, 5 * abs(n)), strict=True):
+def test_roots_of_integers_are_exact(anywhere):
+    def function(n):
+        small = (n % 512 - 256) ** 3
+        return np.cbrt(n**3), np.cbrt(small.astype("float32")), np.hypot(3 * n, 4 * n)
+
+    n = np.arange(-1000, 1000) * 199
+    results = run(compiled(function, n, target=anywhere), n)
+    for actual, wanted in zip(results, (n, n % 512 - 256, 5 * abs(n)), strict=True):
         np.testing.assert_array_equal(actual, wanted)
 
 
@@ -216,7 +219,9 @@ def test_reduceat(rng):
     lists = [0], [99], [], [0, 16, 17, 17, 60], [0, 40, 1, 50, 2, 2, 99, 0]
     check(function, *((x, np.int32(at)) for at in lists), sizes=[("n", 3), "k"])
     x = np.array([1.5, np.nan, 2, 3, -np.inf, 0.25])
-    check(lambda x: (np.minimum.reduceat(x, [0, 2, 4]), np.multiply.reduceat(x, [2, 1])), [x])
+    check(
+        lambda x: (np.minimum.reduceat(x, [0, 2, 4]), np.multiply.reduceat(x, indices=[2, 1])), [x]
+    )
 
 
 @pytest.mark.parametrize("stray", [-1, 5, 2**62, -(2**63)])

@@ -76,15 +76,15 @@ def arctanh(x: Term) -> Term:
 
 @formula
 def cbrt(x: Term) -> Term:
-    """Newton's method on the reciprocal of the root needs no division. The last step, with a fused
-    residual, makes the root of a cube exact."""
+    """Newton's method on the reciprocal of the root needs no division. The last step is on the
+    root itself, and makes that of a cube exact."""
     is_tiny = abs(x) < 2.0**-60  # a subnormal number has no exponent to divide
     a = is_tiny.choose(abs(x) * 2.0**90, abs(x))
     r = _rough_reciprocal_cube_root(a)
     for _ in range(2 if a.node.dtype == F32 else 3):
-        r = r * (a * r).apply("fma", r * r * (-1 / 3), 4 / 3)
+        r = r * (4 / 3 - (a * r) * (r * r * (1 / 3)))
     root = a * (r * r)
-    root = (root * -root).apply("fma", root, a).apply("fma", r * r * (1 / 3), root)
+    root += (a / root - root * root) * (r * (1 / 3))
     return _odd(x, (a < math.inf).choose(is_tiny.choose(root * 2.0**-30, root), a))
 
 
