@@ -112,7 +112,7 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     return Report(target.name, threads, sizes, seconds, peaks, bandwidth, rows)
 
 
-def _has_late_size(kernel: Kernel, bound: Container[str]) -> bool:
+def _has_late_size(kernel: Kernel, bound: Container[object]) -> bool:
     return any(var.key in bound for var in (kernel.moved + kernel.products).variables)
 
 

@@ -58,7 +58,7 @@ def _matrices(model: Decoder) -> Iterator[tuple[str, Any]]:
     """Yields the arrays of each matrix with its path, which names the kernels that read it."""
     for path, matrix in trees.named_parts(model, Weight | np.ndarray):
         arrays = matrix.tensors if isinstance(matrix, Weight) else [matrix]
-        yield from ((path, array) for array in arrays if array.ndim > 1)
+        yield from ((path, array) for array in arrays if len(array.shape) > 1)
 
 
 class StepSource:

@@ -17,7 +17,8 @@ _MODES = ("full", "same", "valid")
 
 
 def convolve(a: Node, v: Node, mode: Any = "full") -> Node:
-    return _convolved(*_vectors("convolve", mode, a, v), mode, ZERO)
+    a, v = _vectors("convolve", mode, a, v)
+    return _convolved(a, v, mode, ZERO)
 
 
 def correlate(a: Node, v: Node, mode: Any = "valid") -> Node:
