@@ -110,6 +110,9 @@ CASES = {
     },
     **{name: _pointwise(name, inputs=_positive) for name in ("log2", "log10", "log1p")},
     **{name: _pointwise(name, inputs=_two) for name in ("arctan2", "maximum", "fmod")},
+    **{name: _pointwise(name) for name in ("sinh", "cosh", "arctan", "arcsinh", "nan_to_num")},
+    "arcsin": _pointwise("arcsin", inputs=lambda d: [np.tanh(d.normal())]),
+    "hypot": _pointwise("hypot", inputs=_two),
     "add": _pointwise("add", onnx="Add", inputs=_two),
     "divide": _pointwise("divide", onnx="Div", inputs=_two),
     "x ** y": _pointwise("power", "pow", "Pow", lambda d: [*_positive(d), d.normal()]),
@@ -192,6 +195,17 @@ CASES = {
         _added_at, lambda _, at, x: torch.zeros_like(x).index_add(0, at, x),
         inputs=lambda d: [d.indices(d.rows, d.rows), d.normal()],
     ),
+    "median": Case(lambda a, x: np.median(x, a), lambda a, x: x.quantile(0.5, a)),
+    "gradient": Case(lambda a, x: np.gradient(x, axis=a), lambda a, x: torch.gradient(x, dim=a)[0]),
+    "searchsorted": Case(
+        lambda _, a, x: np.searchsorted(a, x), lambda _, a, x: torch.searchsorted(a, x),
+        inputs=lambda d: [np.sort(d.normal(d.length)), d.normal()],
+    ),
+    "cross": Case(
+        lambda _, x, y: np.cross(x, y), lambda _, x, y: torch.linalg.cross(x, y),
+        inputs=lambda d: [d.normal(d.rows * d.columns // 3, 3) for _ in "xy"],
+    ),
+    "tril": _pointwise("tril"),
     "x[mask]": _both(lambda _, x: x[x > 0]),
     "vector @ vector": _both(
         lambda _, x, y: x @ y, lambda d: [d.normal(d.rows * d.columns) for _ in "xy"], "MatMul"

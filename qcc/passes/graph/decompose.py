@@ -38,7 +38,7 @@ from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
 from qcc.passes.settings import Settings
 from qcc.symbolic.dtypes import FLOATS, I64, NARROW
-from qcc.symbolic.expr import ZERO, Expr, product, total
+from qcc.symbolic.expr import ZERO, Expr, at_most, product, total
 from qcc.symbolic.functions import identity
 from qcc.symbolic.indexing import bound_without, flatten, in_bounds, unflatten
 from qcc.symbolic.shapes import Slice
@@ -108,7 +108,7 @@ def _decompose_function(
             kernels.replace(op, [_located(op, routing.taken_matrices)])
         elif isinstance(op, UnsortOp):
             kernels.replace(op, [_located(op, routing.unsorted)])
-        elif isinstance(op, _COMPUTING) or _has_few_parts(op):
+        elif isinstance(op, _COMPUTING) or _is_choice(op):
             result = _as_kernel(cast(Op, op))
             kernels.located(cast(Operation, result.owner), op)
             if op in windowed:
@@ -266,12 +266,13 @@ def _as_store(op: language.CopyOutOp) -> Operation:
     return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
 
 
-def _has_few_parts(op: Operation) -> bool:
-    return (
-        isinstance(op, graph.ConcatOp)
-        and len(op.parts) <= _MOST_CHOICES
-        and dtype_of(op.result) not in NARROW
-    )
+def _is_choice(op: Operation) -> bool:
+    """Whether an op is a concatenation that may be a choice between its parts. No loop could later
+    be split around a middle part whose size is not provably 0 or more."""
+    if not isinstance(op, graph.ConcatOp) or dtype_of(op.result) in NARROW:
+        return False
+    middle = (memory_of(part).shape[op.axis.data] for part in op.parts[1:-1])
+    return len(op.parts) <= _MOST_CHOICES and all(at_most(0, size) for size in middle)
 
 
 def _choice(builder: Builder, op: graph.ConcatOp, at: Indices) -> SSAValue:

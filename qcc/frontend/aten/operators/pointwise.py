@@ -62,6 +62,11 @@ def formula(op: Operation) -> Node:
     return _FORMULAS[op.name](op.operand(0), *_static(op, 1))
 
 
+@operator("hypot")
+def hypot(op: Operation) -> Node:
+    return elementary.hypot(op.operand(0), op.operand(1))
+
+
 @operator(" ".join(_COMPARISONS))
 def compare(op: Operation) -> Node:
     plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
