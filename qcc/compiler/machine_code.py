@@ -14,7 +14,7 @@ from qcc.backends.ptx import nvptx
 from qcc.compiler import executables
 from qcc.compiler.caching import Code
 from qcc.compiler.pass_manager import STAGES, Pipeline
-from qcc.dialects import module, text
+from qcc.dialects import module, text, vec
 from qcc.runtime.executable import Executable, constant_symbol
 from qcc.support import files
 from qcc.support.arrays import aligned
@@ -48,15 +48,15 @@ class MachineCode:
         ending = "ptx" if self.target.is_gpu else "s"
         files.write(folder / f"{len(STAGES) + 1}-assembly.{ending}", self.assembly)
 
-    def timed(self) -> tuple[Executable, dict[str, Array]]:
-        """Returns an instrumented executable for a CPU, and the counters in which each kernel
-        function adds up its nanoseconds and its launches."""
-        names = module.kernels(self.lowered)
-        counters = aligned(np.zeros((len(names), 2), np.int64))
+    def timed(self) -> tuple[Executable, Array]:
+        """Returns an instrumented executable for a CPU, and a row for each `vec.launch`, in which
+        that adds up its nanoseconds and its runs."""
+        count = sum(isinstance(op, vec.LaunchOp) for op in module.entry(self.lowered).walk())
+        counters = aligned(np.zeros((count, 2), np.int64))
         symbol = constant_symbol(self.name, len(entry.constants(self.lowered, self.name)))
         made = executables.for_cpu(self.lowered, self.target, timer=symbol).with_weights()
         made = replace(made, constants=[*made.constants, counters])
-        return made, dict(zip(names, counters, strict=True))
+        return made, counters
 
     @cached_property
     def without_weights(self) -> Code:

@@ -66,15 +66,17 @@ def bench(recipe: Recipe, inputs: Sequence[Array], threads: int) -> Report:
     signature = executable.signature
     sizes = signature.sizes_of(inputs)
     early = sizes | dict.fromkeys(signature.bound, 0)  # no work is counted for such a size
-    variants, names = [_variant(kernel, early) for kernel in kernels], functions(recipe.pipeline)
+    variants, sites = [_variant(kernel, early) for kernel in kernels], functions(recipe.pipeline)
     work = [_work(k, variant, early, target) for k, variant in zip(kernels, variants, strict=True)]
     footprint = sum(array.nbytes for array in (*executable.constants, *inputs))
     footprint = min(max(footprint, _SMALLEST_READ), _LARGEST_READ)
     if target.is_gpu:
         seconds, launch_times, counts, bandwidth = _measure_on_gpu(executable, inputs)
-        peaks, threads = dict[str, float](), 1
+        names, peaks, threads = dict(sites), dict[str, float](), 1
     else:
-        seconds, launch_times, counts = _measure(recipe, inputs, threads)
+        labels = [label for label, _ in sites]
+        seconds, launch_times, counts = _measure(recipe, inputs, threads, labels)
+        names = {label: label for label in labels}
         peaks, bandwidth = _limits(target, set[str]().union(*work), footprint)
 
     rows, launches = list[Row](), _launches(kernels, variants, names, counts)
@@ -122,8 +124,8 @@ def _launches(
     names: Mapping[str, str],
     counts: Mapping[str, int],
 ) -> dict[str, int]:
-    """Returns how often each kernel ran in a program that loops. Equal kernels share a function,
-    and are taken to have shared its launches evenly."""
+    """Returns how often each kernel ran in a program that loops. A GPU counts by function, so there
+    equal kernels are taken to have shared its launches evenly."""
     called = [names.get(task_label(k.label, v), "") for k, v in zip(kernels, variants, strict=True)]
     sharers = Counter(called)
     return {
@@ -133,24 +135,27 @@ def _launches(
 
 
 def _measure(
-    recipe: Recipe, inputs: Sequence[Array], threads: int
+    recipe: Recipe, inputs: Sequence[Array], threads: int, labels: Sequence[str]
 ) -> tuple[float, dict[str, float], dict[str, int]]:
-    """Returns the best time of a call, that of one launch of each function that the call runs, and
-    how often it launches each."""
+    """Returns the best time of a call, that of one launch of each kernel that the call runs, and
+    how often it launches each. `labels` names the plan's launches."""
     executable, counters = recipe.code.timed()
     timed, best = loading.callable_for(executable, threads, simulate=False), dict[str, float]()
+    totals = {label: np.zeros(2, np.int64) for label in labels}
 
     def counted() -> None:
-        for counter in counters.values():
-            counter[:] = 0
+        counters[:] = 0
         timed(inputs, None)
-        for name, (nanoseconds, launches) in counters.items():
+        totals.update((label, np.zeros(2, np.int64)) for label in totals)
+        for label, row in zip(labels, counters, strict=True):
+            totals[label] += row
+        for label, (nanoseconds, launches) in totals.items():
             if launches:
-                best[name] = min(best.get(name, math.inf), float(1e-9 * nanoseconds / launches))
+                best[label] = min(best.get(label, math.inf), float(1e-9 * nanoseconds / launches))
 
     plain = loading.callable_for(recipe.executable(), threads, simulate=False)
     seconds = race({"counted": counted, "plain": partial(plain, inputs, None)}, rounds=5)
-    return seconds["plain"], best, {name: int(count) for name, (_, count) in counters.items()}
+    return seconds["plain"], best, {label: int(count) for label, (_, count) in totals.items()}
 
 
 def _measure_on_gpu(

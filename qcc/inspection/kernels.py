@@ -110,11 +110,11 @@ def launches(program: ModuleOp) -> list[Unit]:
     return [op for op in module.unfolded(program) if isinstance(op, Unit)]
 
 
-def functions(pipeline: Pipeline) -> dict[str, str]:
-    """Returns the name of the function that runs each kernel, or each `LABEL_VARIANT` of one that
-    has several variants. Equal kernels share a function."""
+def functions(pipeline: Pipeline) -> list[tuple[str, str]]:
+    """Returns, in order, the label that each launch stands for, or its `LABEL_VARIANT`, with the
+    name of the function that runs it. Equal kernels share a function."""
     labels, callers = list[str](), iter(list[str]())
-    own, tasks, launched = dict[str, str](), list[str](), list[str]()
+    own, tasks, launched = list[tuple[str, str]](), list[str](), list[str]()
     for program in pipeline.stages(pipeline.passes, False):
         stage, entry = module.stage(program), module.entry(program)
         if stage == "fold-constants":
@@ -123,14 +123,14 @@ def functions(pipeline: Pipeline) -> dict[str, str]:
             kept = {op.label.data for op in launches(program)}
             callers = iter([label for label in labels if label not in kept])
         elif stage == "tile":
-            own = dict(_task_labels(program, labels, callers))
+            own = list(_task_labels(program, labels, callers))
         elif stage == pipeline.passes[-2]:
             tasks = [task for _, launch in _tasks(program) for task in launch]
         elif stage == pipeline.passes[-1]:
             launched = [op.kernel.data for op in entry.walk() if isinstance(op, vec.LaunchOp)]
     whole = dict(zip(tasks, launched, strict=True))
     names = {member: name for task, name in whole.items() for member in task.split(JOINER)} | whole
-    return {label: names[task] for label, task in own.items()}
+    return [(label, names[task]) for label, task in own]
 
 
 def _tasks(program: ModuleOp) -> Iterator[tuple[Operation, list[str]]]:

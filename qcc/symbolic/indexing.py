@@ -14,6 +14,8 @@ from qcc.symbolic.expr import (
     at_most,
     leading_term,
     maximum,
+    minimum,
+    product,
     total,
 )
 
@@ -80,6 +82,47 @@ def bound_without(value: Expr, unknown: Limits, most: int) -> Expr | None:
         if coefficient > 0 or not changing:
             terms.append(Expr({fixed: coefficient}) * int(math.prod(bounds)))
     return total(terms)
+
+
+def loose_bound(value: Expr, unknown: Limits) -> Expr | None:
+    """Returns an upper bound that has no `unknown` size, though it may have others within its
+    calls: `n floordiv 8` for `(n - i) floordiv 8`."""
+    terms: list[Expr] = []
+    for monomial, coefficient in value.terms.items():
+        term = Expr({monomial: coefficient})
+        if not _has_any(term, unknown):
+            terms.append(term)
+        elif (len(monomial) > 1 or coefficient < 0) and not all(
+            at_most(0, Expr.of(factor)) for factor in monomial
+        ):
+            return None
+        elif coefficient > 0:
+            bounds = [_loose_factor(factor, unknown) for factor in monomial]
+            if any(bound is None for bound in bounds):
+                return None
+            terms.append(product(bound for bound in bounds if bound is not None) * coefficient)
+    return total(terms)
+
+
+def _has_any(value: Expr, unknown: Limits) -> bool:
+    return any(var.key in unknown for var in value.variables)
+
+
+def _loose_factor(factor: Factor, unknown: Limits) -> Expr | None:
+    def bound(value: Expr | None) -> Expr | None:
+        found = None if value is None else loose_bound(value, unknown)
+        return None if found is None else maximum(found, 0)
+
+    if not _has_any(Expr.of(factor), unknown):
+        return Expr.of(factor)
+    if isinstance(factor, Var):
+        return bound(unknown[factor.key])
+    left, right = bound(factor.left), bound(factor.right)
+    if factor.op == "floordiv":
+        return left if left is None or _has_any(factor.right, unknown) else left // factor.right
+    if left is None or right is None:
+        return None if factor.op == "max" else right if left is None else left
+    return maximum(left, right) if factor.op == "max" else minimum(left, right)
 
 
 def _largest(value: Expr, limits: Limits) -> float:

@@ -165,12 +165,12 @@ def test_misuse_is_refused(function, message):
 
 
 def launch_counts(program, *inputs):
-    """How often each kernel function of a CPU program runs in one call."""
+    """How often each launch of a CPU program runs in one call."""
     from qcc.runtime import loading
 
     executable, counters = program._recipe.code.timed()
     loading.callable_for(executable, 1, simulate=False)(inputs, None)
-    return Counter(int(launches) for _, launches in counters.values() if launches)
+    return Counter(int(launches) for _, launches in counters if launches)
 
 
 def test_what_no_trip_changes_runs_once():

@@ -49,7 +49,7 @@ def test_one_list_of_kernels(target):
 def test_a_kernel_is_held_to_the_atom_that_it_runs(target, dtype):
     w = WEIGHTS[0].astype(dtype)
     program = qcc.compile(lambda x: x @ w, qcc.Spec(("m", 128), dtype), target=target)
-    names, code = kernels.functions(program._recipe.pipeline), program._recipe.code
+    names, code = dict(kernels.functions(program._recipe.pipeline)), program._recipe.code
     for m in (1, 256):
         row = max(report_on(program, m=m)[0].kernels, key=lambda row: row.operations)
         function = module.kernels(code.lowered)[names[kernels.task_label(row.kernel, row.variant)]]

@@ -124,3 +124,17 @@ def test_tune_says_what_it_tried(here, monkeypatch, capsys):
     qcc.compile(lambda x: x + 1, ROWS).save("sum.qcc")
     assert main(["tune", "sum.qcc"]) == 0
     assert "nothing to tune" in capsys.readouterr().err
+
+
+def test_equal_kernels_are_counted_apart():
+    def hot(a, x):
+        return qcc.fori_loop(0, 50, lambda _, x: qcc.tanh(a @ x), x)
+
+    def once(a, x):
+        return qcc.tanh(a @ x)
+
+    inputs = np.ones((40, 40), np.float32), np.ones(40, np.float32)
+    program = qcc.compile(lambda a, x: once(a, hot(a, x)), *inputs)
+    rows = bench.bench(program._recipe, inputs, 1).kernels
+    products = [row for row in rows if row.operations > 40 * 40]
+    assert [(row.name[:3], row.launches) for row in products] == [("hot", 50), ("onc", 1)]

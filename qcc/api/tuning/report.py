@@ -8,7 +8,7 @@ from qcc.api.tuning.search import MIN_SPEED_UP, Outcome, Trial
 
 def report(outcome: Outcome) -> str:
     if not outcome.trials and not outcome.untried:
-        return "nothing to tune: only products have options to search, and this program has none"
+        return "nothing to tune: only products of matrices have options, and this program has none"
     by_kernel: dict[str, list[Trial]] = {}
     for trial in outcome.trials:
         by_kernel.setdefault(trial.kernel, []).append(trial)

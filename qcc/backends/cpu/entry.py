@@ -4,6 +4,7 @@ The second checks its arguments, and then runs the plan (`runner`). `runtime/abi
 takes after its pool.
 """
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -58,7 +59,7 @@ class Entry:
     is_exported: bool = False
     """Whether C calls it, through `dispatch`, and not this process."""
     timer: str | None = None
-    """Names an array in which each kernel adds up its nanoseconds and its launches."""
+    """Names an array in which each launch adds up its nanoseconds and its runs."""
     routines: Mapping[str, Expr] | None = None
     """The routines that are compiled separately, in order, each with the scratch that it needs."""
 
@@ -128,7 +129,7 @@ class Entry:
         if not self.is_exported:
             runner.statuses = {item: status for status, item in plan.failures(self.steps).items()}
             runner.weights = _large_constants(self.program, len(arrays))
-        runner.timer = (self.timer, list(module.kernels(self.program))) if self.timer else None
+        runner.timer = (self.timer, itertools.count()) if self.timer else None
         runner.run_all(checks.sizes, self.workspace)
 
 

@@ -1,6 +1,6 @@
 """Launches kernels on a CPU's pool of threads, from a program's entry or from a routine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from xdsl.dialects.builtin import ModuleOp
@@ -25,8 +25,8 @@ class Launcher:
     """Compiles the launches of a plan, and the choices among a kernel's variants. The sizes live in
     the block of arguments that all launches share."""
 
-    timer: tuple[str, list[str]] | None = None
-    """The array in which each kernel adds up its nanoseconds and its launches, and their order."""
+    timer: tuple[str, Iterator[int]] | None = None
+    """The array in which each launch of the plan adds up its time and its runs, and their rows."""
 
     def __init__(
         self,
@@ -80,9 +80,8 @@ class Launcher:
         given = worker, self.arguments, tasks, worth, self.threads, self.pool
         f.call("void", f"{self.name}.launch", *given)
         if self.timer and started:
-            symbol, order = self.timer
-            number = order.index(step.kernel.removeprefix(f"{self.name}."))
-            kernels.count_time(f, symbol, number, started)
+            symbol, rows = self.timer
+            kernels.count_time(f, symbol, next(rows), started)
 
 
 def define_launch(result: Module, name: str) -> None:

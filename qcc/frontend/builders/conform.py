@@ -9,6 +9,7 @@ from functools import reduce
 
 from qcc.frontend.graph import Node, solver
 from qcc.runtime.signature import NO_BROADCAST
+from qcc.support.errors import InvalidValue
 from qcc.symbolic import shapes
 from qcc.symbolic.expr import ONE, ZERO, Call, Expr
 from qcc.symbolic.indexing import telescoped
@@ -44,6 +45,14 @@ def to_shape(node: Node, shape: Sequence[Expr], why: str) -> Node:
     kept = len(node.shape) - len(shape)
     pairs = zip(shape, node.shape[kept:], strict=True)
     return respelled(node, (*node.shape[:kept], *(equated(a, b, why) for a, b in pairs)))
+
+
+def ending_in(node: Node, shape: Sequence[Expr], why: str) -> Node:
+    """Is `to_shape`, and also refuses static sizes that differ."""
+    node = to_shape(node, shape, why)
+    if node.shape[len(node.shape) - len(shape) :] != tuple(shape):
+        raise InvalidValue(why)
+    return node
 
 
 def _at_most_one(size: Expr) -> bool:

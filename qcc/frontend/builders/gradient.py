@@ -71,10 +71,9 @@ def _steps(spacing: Operand, f: Node, axis: int) -> Step:
         return Term(spacing)
     length = f.shape[axis]
     why = f"gradient: axis {axis} takes {length} coordinates, got {shapes.show(spacing.shape)}"
-    if len(spacing.shape) == 1:
-        spacing = conform.to_shape(spacing, [length], why)
-    if spacing.shape != (length,):
+    if len(spacing.shape) != 1:
         raise InvalidValue(why)
+    spacing = conform.ending_in(spacing, [length], why)
     known = eager.value_of(spacing := _floating(spacing))
     if known is not None and len(distinct := np.unique(np.diff(known))) == 1:
         return Term(constant(distinct[0]))

@@ -28,8 +28,10 @@ from qcc.frontend.builders.sizes import dim
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import shapes
-from qcc.symbolic.dtypes import BOOL, F32, F64, INTEGERS, DType
+from qcc.symbolic.dtypes import BOOL, F32, F64, I64, INTEGERS, DType
 from qcc.symbolic.expr import ONE, ZERO, Expr, product
+
+_BIAS, _FRACTION_BITS = 1023, 52
 
 
 def solve(a: Node, b: Node) -> Node:
@@ -38,9 +40,7 @@ def solve(a: Node, b: Node) -> Node:
     if not b.shape:
         raise InvalidValue(why)
     sides = views.expand_dims(b, 1) if len(b.shape) == 1 else b
-    sides = conform.to_shape(sides, (a.shape[-1], sides.shape[-1]), why)
-    if sides.shape[-2] != a.shape[-1]:
-        raise InvalidValue(why)
+    sides = conform.ending_in(sides, (a.shape[-1], sides.shape[-1]), why)
     solution = cast(_solved(*conform.for_matmul(a, sides), "solve"), _dtype("solve", a, b))
     return views.squeeze(solution, -1) if len(b.shape) == 1 else solution
 
@@ -54,9 +54,22 @@ def inv(a: Node) -> Node:
 def det(a: Node) -> Node:
     a = _square(a, "det")
     upper, sign = _eliminated(_batch_last(a, a.shape[:-2]))
-    pivots = reductions.multiplied(diagonals.diagonal(upper), -1)
-    signed = Term(pivots) * Term(views.reshaped(sign, pivots.shape)) + 0.0  # never -0.0
+    pivots = _product_in_range(Term(diagonals.diagonal(upper)))
+    signed = pivots * Term(views.reshaped(sign, pivots.node.shape)) + 0.0  # never -0.0
     return cast(views.reshaped(signed.node, a.shape[:-2]), _dtype("det", a))
+
+
+def _product_in_range(x: Term) -> Term:
+    """Multiplies each row's mantissas and adds its exponents, so no partial product overflows."""
+
+    def power_of_two(n: Term) -> Term:
+        return Term(views.view((n + _BIAS).apply("shl", _FRACTION_BITS).node, F64))
+
+    biased = Term(views.view(abs(x).node, I64)).apply("shr", _FRACTION_BITS)
+    exponents = (biased - _BIAS).clip(1 - _BIAS, _BIAS - 1)
+    mantissa = Term(reductions.multiplied((x * power_of_two(-exponents)).node, -1))
+    exponent = Term(reductions.total(exponents.node, -1)).clip(2 - 2 * _BIAS, 2 * _BIAS)
+    return mantissa * power_of_two(exponent // 2) * power_of_two(exponent - exponent // 2)
 
 
 def _dtype(name: str, *operands: Node) -> DType:
@@ -72,10 +85,7 @@ def _square(a: Node, name: str) -> Node:
         raise InvalidType(f"{name} does not work on tiles")
     if len(a.shape) < 2:
         raise InvalidValue(why)
-    a = conform.to_shape(a, a.shape[-2:-1], why)
-    if a.shape[-1] != a.shape[-2]:
-        raise InvalidValue(why)
-    return a
+    return conform.ending_in(a, a.shape[-2:-1], why)
 
 
 def _batch_last(x: Node, batch: Sequence[Expr]) -> Node:
@@ -161,7 +171,5 @@ def cross(
 def _components(x: Node, axis: Any) -> list[Term]:
     x = views.move_axis(x, axis, -1)
     why = f"cross takes vectors of 3 elements, got {x.shape[-1]}"
-    x = conform.to_shape(x, [Expr.of(3)], why)
-    if x.shape[-1] != 3:
-        raise InvalidValue(why)
+    x = conform.ending_in(x, [Expr.of(3)], why)
     return [Term(x)[..., number] for number in range(3)]

@@ -8,11 +8,11 @@ from qcc.frontend.builders import ordering, reductions, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.control import Loop
 from qcc.frontend.builders.functions.formula import Term
-from qcc.frontend.builders.sizes import dim
+from qcc.frontend.builders.sizes import counting_dtype, dim
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidType
 from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import F64, FLOATS, I32, I64, working_dtype
+from qcc.symbolic.dtypes import F64, FLOATS, working_dtype
 from qcc.symbolic.expr import ONE, Expr, product
 
 _DIGIT_BITS = 2
@@ -58,7 +58,7 @@ def _median(x: Node, axis: int, dtype: dtypes.DType) -> Node:
 
 
 def _count(mask: Node, axis: int) -> Node:
-    dtype = I32 if solver().proves(2**31 - 1 - mask.shape[axis]) else I64  # twice the lanes
+    dtype = counting_dtype(mask.shape[axis])
     return reductions.reduce("sum", cast(mask, dtype), axis, keepdims=True)
 
 

@@ -64,11 +64,9 @@ def _precedes(element: Node, value: Node, side: str) -> Node:
 
 def _as_long_as(vector: Node, other: Node, name: str) -> Node:
     why = f"{name} must have shape {shapes.show(other.shape)}, got {shapes.show(vector.shape)}"
-    if len(vector.shape) == 1:
-        vector = conform.to_shape(vector, other.shape, why)
-    if vector.shape != other.shape:
+    if len(vector.shape) != 1:
         raise InvalidValue(why)
-    return vector
+    return conform.ending_in(vector, other.shape, why)
 
 
 def interp(

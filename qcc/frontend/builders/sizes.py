@@ -12,7 +12,7 @@ import numpy as np
 from qcc.frontend.graph import Node, constant, solver
 from qcc.support.errors import InvalidType, InvalidValue
 from qcc.symbolic import dtypes
-from qcc.symbolic.dtypes import I64, INTEGERS, DType
+from qcc.symbolic.dtypes import I32, I64, INTEGERS, DType
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most
 from qcc.symbolic.shapes import MAX_ELEMENTS
 from qcc.symbolic.solver import magnitude
@@ -109,6 +109,11 @@ def dim(size: Expr) -> Node:
     if not -(2**63) <= size.constant < 2**63:
         raise InvalidValue(f"the number {size} does not fit in int64")
     return constant(np.int64(size.constant))
+
+
+def counting_dtype(count: Expr) -> DType:
+    """Returns i32 if it holds the count, since a vector then has twice the lanes."""
+    return I32 if solver().proves(2**31 - 1 - count) else I64
 
 
 def counter(count: Expr) -> Node:

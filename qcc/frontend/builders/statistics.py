@@ -8,10 +8,10 @@ import numpy as np
 
 from qcc.frontend.builders import layers, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, power, where
-from qcc.frontend.builders.sizes import counter, dim
+from qcc.frontend.builders.sizes import counter, counting_dtype, dim
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidValue
-from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I32, I64, DType, working_dtype
+from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I64, DType, working_dtype
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, minimum, product
 
 _GROUP, _FEWEST_GROUPS = 1024, 16
@@ -34,7 +34,7 @@ def _first_extreme(kind: str, x: Node, axis: int = 0, keepdims: bool = False) ->
     miss = call(np.not_equal, x, reductions.extreme(kind, x, axis, keepdims=True))
     if x.dtype in FLOATS:
         miss = apply("and", miss, apply("eq", x, x))
-    dtype = I32 if solver().proves(2**31 - 1 - x.shape[axis]) else I64  # twice the lanes
+    dtype = counting_dtype(x.shape[axis])
     counted = views.reshaped(
         counter(x.shape[axis]), [x.shape[axis], *[ONE] * len(x.shape[axis + 1 :])]
     )

@@ -647,22 +647,21 @@ def _clip(
     return arithmetic.clip(x, *(None if bound is None else operand(bound) for bound in bounds))
 
 
-def _full_like(x: Node, fill_value: Any, dtype: Any = None) -> Node:
+def _full_like(x: Node, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Node:
     value = arithmetic.cast(operand(fill_value), dtypes.as_dtype(dtype or x.dtype))
-    return views.broadcast_to(value, x.shape)
+    return views.broadcast_to(value, x.shape if shape is None else shape)
 
 
-def _zeros_like(x: Node, dtype: Any = None, *, shape: Any = None) -> Node:
-    zero = arithmetic.cast(0, dtypes.as_dtype(dtype or x.dtype))
-    return views.broadcast_to(zero, x.shape if shape is None else shape)
+def _filled_with(number: int) -> Callable[..., Node]:
+    return lambda x, dtype=None, *, shape=None: _full_like(x, number, dtype, shape=shape)
 
 
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "where": lambda condition, x, y: arithmetic.where(condition, operand(x), operand(y)),
     "take": lambda table, indices, axis=None: layers.take(table, node(indices), axis),
     "clip": _clip,
-    **dict.fromkeys(("zeros_like", "empty_like"), _zeros_like),
-    "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
+    **dict.fromkeys(("zeros_like", "empty_like"), _filled_with(0)),
+    "ones_like": _filled_with(1),
     "full_like": _full_like,
     "sum": reductions.total,
     "mean": reductions.mean,

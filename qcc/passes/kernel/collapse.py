@@ -61,6 +61,7 @@ def _is_transposed(op: MapOp) -> bool:
     accesses = [*kernel.reads_of(lhs), *op.writes]
     rows = [var for var in loops if var.key not in kernel.loops_used(rhs)]
     many = typical(product(cast(Expr, var.extent) for var in rows)) >= _FEWEST_SWAPPED_ROWS
+    many = many or bool(contractions[0].dot)  # its one column would waste more
     along = any(all(_position(a, a.exprs("at")).stride(v) == 1 for a in accesses) for v in rows)
     single = not divisions(*(index for access in accesses for index in access.exprs("at")))
     return along and many and isinstance(rhs.owner, kernel.ReadOp) and single

@@ -288,3 +288,11 @@ def test_a_singular_matrix():
 def test_refusals(function, message):
     with pytest.raises(qcc.Error, match=rf"test_everyday_numpy.py:\d+: .*{message}"):
         qcc.compile(function, qcc.Spec((2, 6), "float32"))
+
+
+def test_a_determinant_does_not_overflow_on_its_way():
+    rows = [[1e200, 1e200, 1e-200, 1e-200], [1e-200, -1e-200, 1e200, 1e200], [1e200, 1e200, 0, 1]]
+    rows += [[1e-160, 1e-160, 1e300, 3], [1e-310, 1e300, 1e10, 1], [1e300] * 4, [1e-300] * 4]
+    matrices = np.array([np.diag(row) for row in rows])
+    actual = qcc.compile(lambda a: np.linalg.det(a), matrices)(matrices)
+    np.testing.assert_allclose(actual, [1, -1, 0, 3e-20, 1, np.inf, 0], rtol=1e-12)

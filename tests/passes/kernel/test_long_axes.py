@@ -96,3 +96,19 @@ def test_the_first_extreme_of_a_long_vector(dtype, anywhere, random):
             cases += [np.where(x > 390, np.nan, x), np.full_like(x, -np.inf)]
         for case in cases:
             assert run(program, case) == function(case)
+
+
+def test_parts_and_sorts_of_what_shrinks_in_a_loop(random):
+    def step(i, total, x):
+        rest = x[i:]
+        return total + rest.sum(0) + np.sort(rest[:, 0])[0] + rest[:, 1].sum()
+
+    def function(x):
+        return qcc.fori_loop(0, x.shape[0], lambda i, total: step(i, total, x), np.zeros(2))
+
+    program = qcc.compile(function, qcc.Spec(("n", 2), "float64"))
+    for n in 0, 3, 600:
+        x, expected = random.integers(-99, 99, (n, 2)).astype("float64"), np.zeros(2)
+        for i in range(n):
+            expected = step(i, expected, x)
+        assert_same_bits(call_fenced(program, x), expected)
