@@ -12,6 +12,8 @@ import numpy as np
 
 from qcc.runtime.signature import Signature
 
+Sizes = tuple[int, ...]
+
 
 class TensorCall:
     def __init__(self, signature: Signature, call: Callable[[Any, Any], Any]):
@@ -21,16 +23,35 @@ class TensorCall:
         torch = sys.modules["torch"]
         self._dtypes = [getattr(torch, array.dtype.name, None) for array in signature.inputs]
 
-    def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...], results: list[Any]) -> None:
+    def __call__(self, inputs: Sequence[Any], sizes: Sizes, results: list[Any]) -> None:
         """`sizes` are not negative, and `results` are new and dense, as the signature has them."""
-        dense = self._dense_on_cpu(inputs) if self._at_addresses else None
-        if dense is None:
-            self._call(self._signature.join(inputs, sizes), tuple(results) or None)
-            return
-        addresses = [tensor.data_ptr() for tensor in dense + results]
-        self._at_addresses(tuple([tensor.shape for tensor in dense]), sizes, addresses)
+        if not self._at_addresses:
+            return self._call_checked(inputs, sizes, results)
+        # One loop and no helper, since each function or comprehension costs a tiny call 3%.
+        shapes: list[Any] = []
+        addresses: list[int] = []
+        for tensor, dtype in zip(inputs, self._dtypes):  # noqa: B905
+            if tensor.dtype is not dtype or not tensor.is_cpu:
+                return self._call_checked(inputs, sizes, results)
+            if not tensor.is_contiguous():
+                return self._call_on_copies(inputs, sizes, results)
+            shapes.append(tensor.shape)
+            addresses.append(tensor.data_ptr())
+        for tensor in results:
+            addresses.append(tensor.data_ptr())
+        return self._at_addresses(tuple(shapes), sizes, addresses)
 
-    def allocating(self, inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
+    def _call_checked(self, inputs: Sequence[Any], sizes: Sizes, results: list[Any]) -> None:
+        self._call(self._signature.join(inputs, sizes), tuple(results) or None)
+
+    def _call_on_copies(self, inputs: Sequence[Any], sizes: Sizes, results: list[Any]) -> None:
+        """Copies the inputs that have gaps, unless the program writes one of those."""
+        if all(inputs[number].is_contiguous() for number in self._signature.updated):
+            self([tensor.contiguous() for tensor in inputs], sizes, results)
+        else:
+            self._call_checked(inputs, sizes, results)
+
+    def allocating(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         """For a program that must allocate its results, since their sizes depend on data."""
         torch, given = sys.modules["torch"], [tensor.detach() for tensor in inputs]
         results = self._call(self._signature.join(given, sizes), None)
@@ -42,16 +63,3 @@ class TensorCall:
             return words.view(getattr(torch, x.dtype.name))
 
         return list(map(as_tensor, results if isinstance(results, tuple) else [results]))
-
-    def _dense_on_cpu(self, inputs: Sequence[Any]) -> list[Any] | None:
-        """Returns the inputs, with copies of those that have gaps, if they can go by address."""
-        dense: list[Any] = []
-        for tensor, dtype in zip(inputs, self._dtypes):  # noqa: B905
-            if tensor.dtype is not dtype or not tensor.is_cpu:
-                return None
-            if not tensor.is_contiguous():
-                if len(dense) in self._signature.updated:
-                    return None
-                tensor = tensor.contiguous()
-            dense.append(tensor)
-        return dense

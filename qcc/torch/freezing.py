@@ -95,9 +95,11 @@ class Frozen(Generic[T]):
 
     def current(self, arguments: Sequence[Any]) -> T:
         """Returns what was made of the weights among these arguments, as they are now."""
+        if entry := self._entries.get(()):  # nothing is frozen
+            return entry.made
         tensors = [arguments[number] for number in self._positions]
         entry = self._entries.get(tuple(map(torch.Tensor.data_ptr, tensors)))
-        if entry is not None and not (tensors and entry.snapshot.changed_tensors(tensors)):
+        if entry is not None and not entry.snapshot.changed_tensors(tensors):
             entry.streaks.clear()
             return entry.made
         with self._lock:
