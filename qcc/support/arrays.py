@@ -90,11 +90,17 @@ def long_lived_zeros(shape: Sequence[int], dtype: DType) -> Array:
     return array
 
 
-def is_mapped(array: Array) -> bool:
-    """Whether an array is a view of a file that is mapped for reading only."""
+def _owner(array: Array) -> Any:
+    """Returns what holds an array's memory, or None if that is NumPy."""
     owner: Any = array
     while isinstance(owner, memoryview) or hasattr(owner, "base"):  # `as_strided` adds a wrapper
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether an array is a view of a file that is mapped for reading only."""
+    owner = _owner(array)
     is_file = isinstance(owner, mmap.mmap) and memoryview(owner).readonly
     return is_file or isinstance(owner, FileBytes)
 
@@ -108,8 +114,10 @@ def is_transposed(array: Array) -> bool:
 
 
 def owned(array: Array) -> Array:
-    """Returns an array that stays as it is, whatever happens to a file that it is mapped from."""
-    return _long_lived_copy(array) if is_mapped(array) else array
+    """Returns an array that stays as it is, whatever happens to a file that it is mapped from, or
+    to another library's tensor that it views through DLPack."""
+    is_borrowed = type(_owner(array)).__name__ == "PyCapsule"
+    return _long_lived_copy(array) if is_borrowed or is_mapped(array) else array
 
 
 def aligned(array: Array) -> Array:

@@ -13,6 +13,7 @@ from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 
+from qcc.frontend.aten.subgraph import COPY
 from qcc.torch import reports
 
 
@@ -29,6 +30,22 @@ def written_inputs(graph: fx.Graph) -> list[int]:
     fakes = (node.meta.get("example_value") for node in graph.find_nodes(op="placeholder"))
     tensors = ((n, fake) for n, fake in enumerate(fakes) if isinstance(fake, torch.Tensor))
     return [number for number, fake in tensors if fake.is_inference() or fake._version]
+
+
+def copied_into(graph: fx.Graph) -> list[int]:
+    """Returns the positions of the inputs that a functional graph updates."""
+    targets = {node.args[0] for node in graph.find_nodes(op="call_function", target=COPY)}
+    return [n for n, node in enumerate(graph.find_nodes(op="placeholder")) if node in targets]
+
+
+def counting_writes(compiled: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
+    """A piece writes by address, which autograd and frozen weights learn of only by the version."""
+
+    def call(*given: Any) -> Any:
+        torch.autograd.graph.increment_version([given[number] for number in written])
+        return compiled(*given)
+
+    return call if written else compiled
 
 
 def guarded(

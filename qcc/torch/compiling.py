@@ -1,4 +1,5 @@
-"""The back end. AOTAutograd makes the graph functional, and what qcc can lower becomes pieces."""
+"""The back end. `inference` or AOTAutograd makes the graph functional, and what qcc can lower
+becomes pieces."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +13,16 @@ from torch._guards import TracingContext
 
 from qcc.frontend.aten.importer import described, fake_of, note_bodies
 from qcc.frontend.aten.storage import uses_storage_offset
-from qcc.frontend.aten.subgraph import COPY
 from qcc.support import garbage
 from qcc.support.errors import Error, InternalError, InvalidValue, reporting_bugs
-from qcc.torch import aliasing, graph_breaks, partitioning, reports
+from qcc.torch import aliasing, graph_breaks, inference, partitioning, reports
 from qcc.torch.options import BackendOptions
 from qcc.torch.piece import Piece
 
 _MEMBER = re.compile(r"_(?:modules|parameters|buffers)\['(.*?)'\]")
 
 
+@garbage.seldom_collected()
 def backend(
     graph: fx.GraphModule, examples: Sequence[Any], *,
     options: Mapping[str, Any] | None = None, mode: str | None = None,
@@ -31,15 +32,33 @@ def backend(
     graph_break = graph_breaks.around(graph)
     if graph_break and not settings.fallback:
         reports.note(graph_break)
-    forward = partial(_forward, settings, graph_break is None, _input_names(graph.graph))
+    into_pieces = partial(_into_pieces, settings, graph_break is None)
+    try:
+        functional = inference.functional_graph(graph, examples)
+        if functional is None:
+            return _through_autograd(graph, examples, into_pieces, settings)
+        written = aliasing.copied_into(functional.graph)
+        compiled = into_pieces(functional, _static_inputs(graph.graph))
+        return aliasing.guarded(aliasing.counting_writes(compiled, written), graph, written)
+    except InternalError as error:
+        return _left_to_pytorch(graph, error, settings)
+
+
+def _through_autograd(
+    graph: fx.GraphModule, examples: Sequence[Any],
+    into_pieces: Callable[[fx.GraphModule, Mapping[int, str]], Callable[..., Any]],
+    settings: BackendOptions,
+) -> Callable[..., Any]:  # fmt: skip
+    names = list(map(_input_name, graph.graph.find_nodes(op="placeholder")))
+
+    def forward(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return _boxed(into_pieces(module, _static_inputs_after_autograd(module.graph, names)))
+
     compile = aot_autograd(
         fw_compiler=forward, bw_compiler=_backward, keep_inference_input_mutations=True
     )
     written = aliasing.written_inputs(graph.graph)
-    try:
-        compiled = compile(graph, examples)
-    except InternalError as error:
-        return _left_to_pytorch(graph, error, settings)
+    compiled = compile(graph, examples)
     if any(map(uses_storage_offset, graph.graph.nodes)):
         aliasing.guard_storage_offsets(graph.graph)
         # AOTAutograd gives a written input a new storage, in which its offset is lost.
@@ -80,22 +99,18 @@ def _backward(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
     return _boxed(module.forward)
 
 
-@garbage.seldom_collected()
 @reporting_bugs("the back end of torch.compile")
-def _forward(
-    options: BackendOptions,
-    is_whole: bool,
-    names: Sequence[str],
-    module: fx.GraphModule,
-    _: Sequence[Any],
+def _into_pieces(
+    options: BackendOptions, is_whole: bool, module: fx.GraphModule, static: Mapping[int, str]
 ) -> Callable[..., Any]:
-    """`is_whole` says that the graph is all of a function, with no break before or after it."""
+    """`is_whole` says that the graph is all of a function, with no break before or after it.
+    `static` names the parameters and buffers, by their positions among the inputs."""
     graph = module.graph
     graph.eliminate_dead_code()
     note_bodies(module)
     partitioning.specialize(graph)
     symbols, device = partitioning.symbol_nodes(graph), partitioning.device_of(graph)
-    weights = _weights(graph, names) if options.freezes else dict[str, str]()
+    weights = _weights(graph, static) if options.freezes else dict[str, str]()
     if is_whole and options.freeze and not weights:
         reports.warn_once(
             '"freeze" changes nothing in a graph that has no constant parameter or buffer'
@@ -118,22 +133,26 @@ def _forward(
         call.op, call.target, call.args = "call_function", piece.run, (*given, *symbols)
         reports.track(piece)
     module.recompile()
-    return _boxed(module.forward)
+    return module.forward
 
 
-def _input_names(graph: fx.Graph) -> list[str]:
-    """Returns the name that each input of Dynamo's graph has in its module's `state_dict`."""
-
-    def name_of(node: fx.Node) -> str:
-        source = getattr(node.meta.get("grapharg"), "source", None)
-        return ".".join(_MEMBER.findall(getattr(source, "name", ""))) or node.name
-
-    return list(map(name_of, graph.find_nodes(op="placeholder")))
+def _input_name(node: fx.Node) -> str:
+    """Returns the name that an input of Dynamo's graph has in its module's `state_dict`."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    return ".".join(_MEMBER.findall(getattr(source, "name", ""))) or node.name
 
 
-def _weights(graph: fx.Graph, names: Sequence[str]) -> dict[str, str]:
-    """Returns the nodes of the parameters and buffers that the graph does not change, by name, and
-    what the user calls each."""
+def _static_inputs(graph: fx.Graph) -> dict[int, str]:
+    """Returns the names of the parameters and buffers of Dynamo's graph, by their positions."""
+    return {
+        number: _input_name(node)
+        for number, node in enumerate(graph.find_nodes(op="placeholder"))
+        if node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    }
+
+
+def _static_inputs_after_autograd(graph: fx.Graph, names: Sequence[str]) -> dict[int, str]:
+    """AOTAutograd has other inputs than Dynamo, whose `names` these are: it unpacks subclasses."""
 
     def users_name(node: fx.Node) -> str:
         number: int | None = getattr(node.meta.get("desc"), "idx", None)
@@ -141,9 +160,16 @@ def _weights(graph: fx.Graph, names: Sequence[str]) -> dict[str, str]:
 
     inputs, facts = graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
     assert facts is not None
-    written = {node.args[0] for node in graph.find_nodes(op="call_function", target=COPY)}
-    chosen = (inputs[number] for number in facts.static_input_indices)
-    return {n.name: users_name(n) for n in chosen if n not in written and _is_static(fake_of(n))}
+    return {number: users_name(inputs[number]) for number in facts.static_input_indices}
+
+
+def _weights(graph: fx.Graph, static: Mapping[int, str]) -> dict[str, str]:
+    """Returns the nodes of the parameters and buffers that the graph does not change, by name, and
+    what the user calls each."""
+    inputs = graph.find_nodes(op="placeholder")
+    written = aliasing.copied_into(graph)
+    unchanged = {inputs[number]: name for number, name in static.items() if number not in written}
+    return {node.name: name for node, name in unchanged.items() if _is_static(fake_of(node))}
 
 
 def _is_static(fake: Any) -> bool:

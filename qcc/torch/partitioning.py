@@ -5,7 +5,6 @@ result leaves qcc's part. Such views cost nothing, and give results the strides 
 they have in eager mode.
 """
 
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -17,7 +16,6 @@ from torch.fx.passes.operator_support import create_op_support
 from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import CeilToInt, FloorToInt, RoundToInt, TruncToInt
-from torch.utils._sympy.printers import PythonPrinter
 
 from qcc.frontend.aten import subgraph, tensors
 from qcc.frontend.aten.importer import (
@@ -30,6 +28,7 @@ from qcc.frontend.aten.importer import (
 )
 from qcc.frontend.aten.subgraph import COPY, POSITION
 from qcc.frontend.aten.symbols import expression
+from qcc.torch import numbers
 
 _METADATA = "sym_size", "sym_numel", "sym_stride", "sym_storage_offset"
 _BOOKKEEPING = (
@@ -76,24 +75,23 @@ def symbol_nodes(graph: fx.Graph) -> list[fx.Node]:
     found = {expression(fake_of(n)): n for n in inputs if isinstance(fake_of(n), torch.SymInt)}
     if not (found := {size: node for size, node in found.items() if size.is_Symbol}):
         return []
+    shape_env = fake_of(next(iter(found.values()))).node.shape_env
 
     def computed(size: Any) -> fx.Node:
-        code = f"def size({', '.join(map(str, found))}): return {PythonPrinter().doprint(size)}"
-        exec(code, names := {"math": math, "torch": torch, "__name__": __name__})
         with graph.inserting_after(inputs[-1]):
-            made = graph.call_function(cast(Any, names["size"]), (*found.values(),))
-        made.meta["val"] = fake_of(made.args[0]).node.shape_env.create_symintnode(size, hint=None)  # pyright: ignore[reportArgumentType]
+            made = numbers.computed(graph, size, found)
+        made.meta["val"] = shape_env.create_symintnode(size, hint=None)
         return made
 
     for node in [n for n in graph.nodes if _name(n).startswith(_METADATA) and is_scalar(n)]:
         if (size := expression(fake_of(node))).free_symbols <= found.keys():
             node.replace_all_uses_with(computed(size))
             graph.erase_node(node)
-    numbers = [fake_of(n) for n in graph.nodes if isinstance(fake_of(n), torch.SymInt)]
-    numbers += [
+    sizes = [fake_of(n) for n in graph.nodes if isinstance(fake_of(n), torch.SymInt)]
+    sizes += [
         n for node in graph.nodes for t in _tensors(node) for n in t.shape if type(n) is not int
     ]
-    rounded = {part for size in set(map(expression, numbers)) for part in size.atoms(*_ROUNDINGS)}
+    rounded = {part for size in set(map(expression, sizes)) for part in size.atoms(*_ROUNDINGS)}
     known = sorted((size for size in rounded if size.free_symbols <= found.keys()), key=str)
     return [*found.values(), *map(computed, known)]
 

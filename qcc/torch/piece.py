@@ -113,7 +113,8 @@ class Piece:
 
     def program(self) -> Program:
         """Compiles it again, with the latest weights, as a program that can explain itself."""
-        weights = {n: tensor for n, ref in self._latest.items() if (tensor := ref()) is not None}
+        alive = {n: tensor for n, ref in self._latest.items() if (tensor := ref()) is not None}
+        weights = {n: tensor.detach().clone() for n, tensor in alive.items()}  # it outlives updates
         return driver.build(self._recipe(weights)[0], self._options.threads, self._options.simulate)
 
     def run(self, *given: Any) -> Sequence[torch.Tensor]:

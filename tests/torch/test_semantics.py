@@ -23,7 +23,8 @@ def compiled(function, dynamic=None, **options):
 def agrees(function, *inputs, run=None, **options):
     """Each side gets its own copies, which are compared too."""
     ours, theirs = ([x.clone() if torch.is_tensor(x) else x for x in inputs] for _ in "ab")
-    actual, expected = (run or compiled(function, **options))(*ours), function(*theirs)
+    run = compiled(function, **options) if run is None else run
+    actual, expected = run(*ours), function(*theirs)
     torch.testing.assert_close(
         (actual, ours), (expected, theirs), equal_nan=True, check_stride=True
     )

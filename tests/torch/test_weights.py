@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -63,6 +64,17 @@ def test_packed_weights_go_with_their_model():
     del model, entry
     gc.collect()
     assert packed() is None
+
+
+@pytest.mark.parametrize("forward", [lambda m, x: x * m.w, lambda m, x: m.w[1:][x.long()]])
+def test_frozen_weights_are_copies(forward):
+    """Compiling reads the model's own memory, and nothing that it makes may keep doing so."""
+    model, x = type("Reader", (Scale,), {"forward": forward})(2), torch.ones(1)
+    compiled(model, freeze=True)(x)
+    (entry,) = list(qcc.torch.reports._PIECES)[-1]._frozen._entries.values()
+    program = qcc.torch.programs()[-1]
+    for array in *entry.made.executable.constants, *program._content.executable.constants:
+        assert not np.shares_memory(array, model.w.detach().numpy())
 
 
 def test_a_tensor_that_keeps_changing_is_no_longer_frozen():

@@ -257,7 +257,7 @@ class _Translation:
         for node, spec in self._inputs.items():
             if node.users and isinstance(value := state.get(spec.target or ""), torch.Tensor):
                 tensors.check_plain(value)
-                importer.define_constant(node, value, spec.target)
+                importer.define_constant(node, tensors.copied(value), spec.target)
         note_bodies(program.graph_module)
         importer.run(n for n in program.graph.nodes if is_lowered(n) and not is_bookkeeping(n))
         if importer.refused:

@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import snapshot_fake
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +27,7 @@ from qcc.frontend.builders import conform, views
 from qcc.frontend.graph import Node, ancestry, owned_constant, recording, solver
 from qcc.support.errors import Error, InvalidValue
 from qcc.symbolic import shapes
+from qcc.symbolic.dtypes import Array
 
 ASSERT = torch.ops.aten._assert_scalar.default
 _DEEPEST = 12
@@ -109,8 +111,8 @@ class Importer:
         self._of_memory: set[Any] = set()
         """The symbols from data that stand for strides and offsets, which qcc's tensors lack."""
 
-    def define_constant(self, node: fx.Node, tensor: torch.Tensor, name: str | None) -> None:
-        self.values[node] = value = weights.narrowed(tensors.copied(tensor))
+    def define_constant(self, node: fx.Node, array: Array, name: str | None) -> None:
+        self.values[node] = value = weights.narrowed(array)
         if name:
             self.names |= {source: name for source in ancestry([value]) if source.is_weight}
 
@@ -142,8 +144,9 @@ class Importer:
         if node.target is operator.getitem:
             source, number = node.args
             return self.values[source][number]  # pyright: ignore
-        known = {id(fake_of(source)): self.values.get(source) for source in node.all_input_nodes}
-        given, named = fx.map_arg((node.args, node.kwargs), fake_of)
+        fakes = _distinct_fakes(node)
+        known = {id(fake): self.values.get(source) for source, fake in fakes.items()}
+        given, named = fx.map_arg((node.args, node.kwargs), fakes.__getitem__)
         if node.target is ASSERT:
             guard = expression(given[0])
             if guard.free_symbols & self._of_memory:
@@ -173,7 +176,7 @@ class Importer:
             inner.values[node] = inner.fitted(control.as_node(value), fake_of(node))
         for node in module.graph.find_nodes(op="get_attr"):
             if isinstance(tensor := operator.attrgetter(node.target)(module), torch.Tensor):
-                inner.define_constant(node, tensor, None)
+                inner.define_constant(node, tensors.copied(tensor), None)
         inner.run(node for node in nodes if is_lowered(node) and not is_bookkeeping(node))
         if inner.refused:
             raise InvalidValue("in its graph," + described(inner.refused).replace("\n ", ""))
@@ -272,10 +275,22 @@ class Importer:
             return None
         if len(made.shape) != len(shape):
             made = views.reshape(made, shape)
-        why = f"its result has shape {shapes.show(made.shape)}, not {shapes.show(shape)}"
-        if (made := conform.to_shape(made, shape, why)).shape != shape:
-            raise InvalidValue(why)
+        if made.shape != shape:
+            why = f"its result has shape {shapes.show(made.shape)}, not {shapes.show(shape)}"
+            if (made := conform.to_shape(made, shape, why)).shape != shape:
+                raise InvalidValue(why)
         return converted(made, dtype)
+
+
+def _distinct_fakes(node: fx.Node) -> dict[fx.Node, Any]:
+    """Repeated calls share their fake tensors, but an operator's arguments go by identity."""
+    fakes: dict[fx.Node, Any] = {}
+    seen: set[int] = set()
+    for source in node.all_input_nodes:
+        fake = fake_of(source)
+        fakes[source] = snapshot_fake(fake) if id(fake) in seen and torch.is_tensor(fake) else fake
+        seen.add(id(fake))
+    return fakes
 
 
 def _lowering(op: OpOverload) -> Lowering | None:

@@ -20,6 +20,11 @@ def uses_storage_offset(node: fx.Node) -> bool:
     return any(x is not None for x in (*node.args[position:], node.kwargs.get("storage_offset")))
 
 
+def reads_storage(node: fx.Node) -> bool:
+    """Whether a node may depend on more of a storage than its argument's elements."""
+    return "as_strided" in _name(node) or "storage" in _name(node)
+
+
 def strided_reads(source: fx.Node) -> Iterator[fx.Node]:
     """Yields each `as_strided` of a tensor in an ATen graph, or of what shares its storage."""
     for user in (user for user in source.users if user.args[:1] == (source,)):

@@ -21,6 +21,8 @@ from qcc.symbolic.expr import Expr, Var, size
 COPY = torch.ops.aten.copy_.default
 POSITION = "qcc_position"
 """The key of a node's place in the whole graph. Layers are recognized by their order of ops."""
+ORIGINAL = "qcc_original"
+"""The key of the name of the first node with this one's operator, on arguments of the same kind."""
 
 Order = tuple[int, ...]
 
@@ -46,12 +48,19 @@ class Interface:
 
 
 def refusals(nodes: Sequence[fx.Node], symbols: Sequence[Any], fast: bool) -> dict[fx.Node, str]:
-    """Returns why qcc cannot lower some nodes of a graph."""
+    """Returns why qcc cannot lower some nodes of a graph. A repeated call is tried once."""
     with solving():
         _declare(importer := Importer(fast), symbols)
         for node in (node for node in nodes if node.op in ("placeholder", "get_attr")):
             importer.values[node] = importer.stand_in(fake_of(node))
-        importer.run(n for n in nodes if n.op == "call_function" and not is_scalar(n))
+        by_name = {node.name: node for node in nodes}
+        for node in (n for n in nodes if n.op == "call_function" and not is_scalar(n)):
+            original = by_name.get(node.meta.get(ORIGINAL, ""), node)
+            # Of several results, a repeat may use one that the original did not need.
+            if isinstance(importer.values.get(original), Node) and original not in importer.refused:
+                importer.values[node] = importer.values[original]
+            else:
+                importer.run([node])
     return importer.refused
 
 
@@ -62,7 +71,8 @@ def translate(
     names: Mapping[int, str],
     fast: bool,
 ) -> tuple[Graph, Interface]:
-    """`constants` and `names` describe some arguments, by their positions."""
+    """`constants` and `names` describe some arguments, by their positions. The graph reads those
+    tensors' own memory, so they must not change until it has been compiled."""
     with solving() as known:
         signs = _declare(importer := Importer(fast), symbols)
         inputs, passed = _inputs(importer, part.find_nodes(op="placeholder"), constants, names)
@@ -113,7 +123,7 @@ def _inputs(
     inputs, passed = dict[str, Node](), list[tuple[int, Order | None]]()
     for number, node in enumerate(nodes):
         if number in constants:
-            importer.define_constant(node, constants[number], names.get(number))
+            importer.define_constant(node, tensors.borrowed(constants[number]), names.get(number))
         elif isinstance(fake := fake_of(node), torch.Tensor):
             order = tensors.memory_order(fake) or tuple(range(fake.ndim))
             for axis, own in enumerate(fake.shape):

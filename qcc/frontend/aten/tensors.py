@@ -34,10 +34,21 @@ def check_plain(tensor: torch.Tensor) -> None:
 
 
 def copied(tensor: torch.Tensor) -> Array:
-    """Returns a real tensor's values. `Tensor.numpy` would make its storage unresizable."""
+    return np.array(_viewed(tensor), order="C")
+
+
+def borrowed(tensor: torch.Tensor) -> Array:
+    """Returns a tensor's values in C order, in its own memory if it has them so."""
+    array = np.require(_viewed(tensor), requirements=["C", "A"])
+    array.flags.writeable = False
+    return array
+
+
+def _viewed(tensor: torch.Tensor) -> Array:
+    """`Tensor.numpy` would make its storage unresizable."""
     with torch.utils._python_dispatch._disable_current_modes():  # pyright: ignore
         words = tensor.detach().cpu().resolve_neg().view(_WORDS[tensor.itemsize])
-        return np.array(dlpack.as_array(words), order="C").view(dtype_of(tensor.dtype))
+        return dlpack.as_array(words).view(dtype_of(tensor.dtype))
 
 
 def memory_order(tensor: Any) -> tuple[int, ...] | None:

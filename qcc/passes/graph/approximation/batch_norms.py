@@ -26,8 +26,9 @@ _STEPS = "qcc.add", "qcc.sub", "qcc.reshape", "qcc.transpose"
 
 
 def fold_batch_norms(program: ModuleOp, choices: Sequence[Choice]) -> None:
-    constant = kernels.constants(program)
-    for op in (choice.op for choice in choices if choice.format in _OF_ANY_RANGE):
+    rounded = [choice.op for choice in choices if choice.format in _OF_ANY_RANGE]
+    constant = kernels.constants(program) if rounded else set[Operation]()
+    for op in rounded:
         if isinstance(op, graph.MatmulOp | ConvOp):
             if op.rhs.owner in constant and dtype_of(op.rhs) == F32:
                 _fold(op, constant)
