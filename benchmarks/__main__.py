@@ -14,7 +14,7 @@ PARTS = {
     "llm": "language_models", "torch": "pytorch", "gpu-calls": "gpu_calls", "sums": "sums",
     "experts": "experts", "recurrences": "recurrences", "precision": "precision",
     "bfloat16": "bfloat16", "batches": "many_tokens", "files": "published_files",
-    "serve": "serving",
+    "serve": "serving", "torch-costs": "pytorch_costs",
 }  # fmt: skip
 """Each one's module, whose `report` yields the name and the rows of each table."""
 

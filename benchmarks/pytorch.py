@@ -71,12 +71,17 @@ def _times(name, int8):
     return race({n: lambda run=run: run(x) for n, run in runs.items()}, rounds=8, rest=0.06)
 
 
-def _first_call(name, backend):
+def with_empty_caches(module, *arguments):
+    """Runs a module in a new process, and returns the numbers that it prints."""
     with tempfile.TemporaryDirectory() as folder:
         caches = {"QCC_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder}
-        command = [sys.executable, "-m", __name__, name, backend]
+        command = [sys.executable, "-m", module, *arguments]
         done = subprocess.run(command, env=os.environ | caches, capture_output=True, check=True)
-    return float(done.stdout)
+    return list(map(float, done.stdout.split()))
+
+
+def _first_call(name, backend):
+    return with_empty_caches(__name__, name, backend)[0]
 
 
 def _row(name, int8):

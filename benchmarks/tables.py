@@ -144,6 +144,14 @@ TABLES = {
         "First call, with empty caches": "{case}", "qcc s": "{qcc_s:.1f}",
         "Inductor s": "{inductor_s:.0f}",
     }),
+    "torch-costs.compiling": Table({
+        "With empty caches": "{case}", "First call, s": "{first_s:.1f}",
+        "Dynamo alone, s": "{dynamo_s:.1f}", "A second length, s": "{second_s:.2f}",
+    }),
+    "torch-costs.calls": Table({
+        "One call, µs": "{case}", "Eager": "{eager_us:.1f}", "Dynamo alone": "{dynamo_us:.1f}",
+        'backend="eager"': "{traced_us:.1f}", "qcc": "{qcc_us:.1f}",
+    }),
     "int8.layer": Table({
         "m, k, n": "{case}", "oneDNN µs": "{onednn_us:.0f}", "ONNX Runtime µs": "{ort_us:.0f}",
         "qcc µs": "{qcc_us:.0f}", "Speed-up": "{speedup:.2f}",
