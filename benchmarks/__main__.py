@@ -15,6 +15,7 @@ PARTS = {
     "experts": "experts", "recurrences": "recurrences", "precision": "precision",
     "bfloat16": "bfloat16", "batches": "many_tokens", "files": "published_files",
     "serve": "serving", "primitives": "primitives",
+    "torch-costs": "pytorch_costs",
 }  # fmt: skip
 """Each one's module, whose `report` yields the name and the rows of each table."""
 
