@@ -14,7 +14,7 @@ from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I64, DType, working_dtype
 from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, minimum, product
 
-_GROUP, _FEWEST_GROUPS = 1024, 16
+_GROUP, _FEWEST_GROUPS = 2048, 16
 
 
 def position_of(kind: str, x: Node, axis: Any = None, *, keepdims: bool = False) -> Node:

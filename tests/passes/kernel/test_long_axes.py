@@ -89,7 +89,7 @@ def test_the_first_extreme_of_a_long_vector(dtype, anywhere, random):
         return x.argmax(), x.argmin()
 
     program = compiled(function, qcc.Spec(("n",), dtype), target=anywhere)
-    for n in 1, 1023, 1024, 2500:
+    for n in 1, 2047, 2048, 4500:
         x = random.integers(-400, 400, n).astype(dtype)
         cases = [x, np.zeros_like(x), np.arange(n).astype(dtype)]
         if dtype == "float32":
