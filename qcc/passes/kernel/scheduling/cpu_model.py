@@ -35,6 +35,9 @@ _CYCLES_PER_WORKER = 12_000
 """Handing work to another thread costs about a microsecond, so each must get several microseconds
 of it."""
 
+_CYCLES_TO_MOVE = 4
+"""To read a vector and write one, beyond L1."""
+
 _VECTORS_IN_FLIGHT = 4
 """This many independent vectors in one step of pointwise code cover the latency of its chains."""
 
@@ -142,7 +145,8 @@ def work(problem: Problem) -> Expr:
     """Returns a kernel's time, in 64ths of a cycle. It is cruder than `cycles.predict`, so that a
     call can compute it from its sizes."""
     lanes = problem.lanes
-    each = Expr.of(1 + 64 * problem.work // (2 * lanes))  # for 64 elements
+    moving = 0 if problem.atom or problem.threads else _CYCLES_TO_MOVE * 64 // lanes
+    each = Expr.of(max(1 + 64 * problem.work // (2 * lanes), moving))  # for 64 elements
     rows = capacity(problem.rows)
     if atom := problem.atom:
         each += total(map(capacity, problem.k_sizes)) * math.ceil(
