@@ -16,8 +16,6 @@ SERIES = [
     ("Weight-only int4 / MatMulNBits", "floats.weight_only", ["speedup"], {}),
     ("float32 / OpenBLAS, MKL", "floats.blas", ["constant"], {}),
     ("The same, with run-time weights", "floats.blas", ["run_time"], {}),
-    ("Spectral, in cache / libxsmm", "spectral.operators", ["cache_xsmm"], {}),
-    ("Spectral, from memory / libxsmm", "spectral.operators", ["memory_xsmm"], {}),
     ("MiniLM int8 / ONNX Runtime", "models.minilm", MINILM, {"case": "model_quantized.onnx"}),
     ("MiniLM float32 / ONNX Runtime", "models.minilm", MINILM, {"case": "model.onnx"}),
 ]

@@ -94,8 +94,8 @@ def headlines(published):
         full=span("int8.layer", "full_speedup"),
         constant=span("floats.blas", "constant"),
         run_time=span("floats.blas", "run_time"),
-        cache=span("spectral.operators", "cache_xsmm"),
-        memory=span("spectral.operators", "memory_xsmm", digits=2),
+        cache=span("spectral.operators", "cache_xsmm", machine="zen5"),
+        memory=span("spectral.operators", "memory_xsmm", machine="zen5"),
         vnni=figure("int8.layer", "full_speedup", machine="zen4", case=MEAN),
         amx=span("amx.products", "int8_speedup", machine=AMX),
         compiling=figure("compile.costs", "minilm_s"),
@@ -118,13 +118,13 @@ HEADLINES = """\
 full-range weights, where they saturate and qcc is exact, it is {full}.
 - float32 matmul is {constant} times as fast as the faster of OpenBLAS and MKL with constant \
 weights, which qcc prepacks and they cannot. Like for like it is {run_time}.
-- Spectral-element operators run {cache} times as fast as with libxsmm in cache, and {memory} from \
-memory.
 - MiniLM compiles in {compiling} s, and new weights for a graph that is in the cache need no \
 compile.
 
 On a Zen 5, language models prefill {prefill} times as fast as in llama.cpp, from the same GGUF \
 files. They decode {decoding} times as fast alone, and {eight} times in a batch of eight. \
+Spectral-element operators run {cache} times as fast as with libxsmm in cache, and {memory} from \
+memory. \
 On a Zen 4, with AVX-512 VNNI, the int8 layer's mean is {vnni} even at full range. On an Intel \
 Xeon with AMX, a plain int8 product runs {amx} times as fast as in oneDNN."""
 PRECISION = """\

@@ -268,11 +268,11 @@ def _as_store(op: language.CopyOutOp) -> Operation:
 
 def _is_choice(op: Operation) -> bool:
     """Whether an op is a concatenation that may be a choice between its parts. No loop could later
-    be split around a middle part whose size is not provably 0 or more."""
+    be split at a part whose size is not provably 0 or more."""
     if not isinstance(op, graph.ConcatOp) or dtype_of(op.result) in NARROW:
         return False
-    middle = (memory_of(part).shape[op.axis.data] for part in op.parts[1:-1])
-    return len(op.parts) <= _MOST_CHOICES and all(at_most(0, size) for size in middle)
+    sizes = (memory_of(part).shape[op.axis.data] for part in op.parts)
+    return len(op.parts) <= _MOST_CHOICES and all(at_most(0, size) for size in sizes)
 
 
 def _choice(builder: Builder, op: graph.ConcatOp, at: Indices) -> SSAValue:

@@ -131,7 +131,9 @@ def _counts_along_rows(indices: SSAValue) -> bool:
     shape = memory_of(indices).shape
     if len(shape) < 2 or estimate(product(shape[:-1])) < 2 or estimate(shape[-1]) < _SHORTEST_ROW:
         return False
-    return any(isinstance(op, graph.IotaOp) for op in _cheap_steps(indices) or ())
+    steps = _cheap_steps(indices) or ()
+    positions = (op for op in steps if isinstance(op, graph.IotaOp | graph.ConstantOp))
+    return any(memory_of(op.result).elements != 1 for op in positions)
 
 
 def _place(program: ModuleOp, indices: SSAValue, user: Operation) -> Operation:
