@@ -307,7 +307,7 @@ class _Vectorizer(Cloner):
         def scalar(value: SSAValue) -> SSAValue:
             if value not in scalars:
                 owner, type_ = value.owner, vector(dtype_of(value), 1)
-                if is_shared and isinstance(owner, PointwiseOp) and not isinstance(owner, LookupOp):
+                if is_shared and isinstance(owner, PointwiseOp) and not _needs_vectors(owner):
                     cls, inputs = (
                         FAMILIES["vec"].counterpart(owner),
                         list(map(scalar, owner.inputs)),
@@ -471,6 +471,10 @@ class _Vectorizer(Cloner):
         for byte in range(0, op.bytes.data, self.target.caches.line):
             at = [start + byte // memory.dtype.itemsize]
             self.builder.make(vec.PrefetchOp, [self.value(op.buffer)], at=at, level=op.level.data)
+
+
+def _needs_vectors(op: PointwiseOp) -> bool:
+    return isinstance(op, LookupOp) or any(dtype_of(v) in NARROW_INTEGERS for v in op.inputs)
 
 
 def _fields(run: access.Run) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import int4
 
 import qcc
 from tests.support.data import assert_same_bits
@@ -112,3 +113,9 @@ def test_parts_and_sorts_of_what_shrinks_in_a_loop(random):
         for i in range(n):
             expected = step(i, expected, x)
         assert_same_bits(call_fenced(program, x), expected)
+
+
+def test_rows_are_picked_by_narrow_indices():
+    table, at = np.arange(320, dtype="float32").reshape(8, 40), np.array([1, 7, 3, 0]).astype(int4)
+    program = qcc.compile(lambda table, at: table[at.astype("int64")], table, at)
+    assert_same_bits(program(table, at), table[[1, 7, 3, 0]])
