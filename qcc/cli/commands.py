@@ -133,8 +133,10 @@ def bench(options: Namespace) -> None:
     program = driver.build(recipe, default_threads if options.threads is None else options.threads)
     inputs = _inputs(options, program.signature, given, recipe.source)
     report = benchmark.bench(recipe, inputs, program.threads)
-    as_json = json.dumps(asdict(report), indent=2)
-    print(as_json if options.json else bench_table.table(report, options.all).rstrip())
+    if options.json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        print(bench_table.table(report, options.all).rstrip())
     if options.roofline:
         files.write(options.roofline, drawings.roofline(report))
 

@@ -46,7 +46,7 @@ from qcc.runtime.signature import (
 from qcc.support.arrays import ALIGNMENT
 from qcc.support.names import identifier
 from qcc.symbolic.expr import ZERO, Expr, Var, at_most, round_up
-from qcc.symbolic.indexing import Limits, bound_without, envelope, loose_bound
+from qcc.symbolic.indexing import Limits, bound_without, envelope, symbolic_bound
 from qcc.symbolic.precision import EXACT, LEVELS, Precision
 from qcc.symbolic.solver import Requirement, magnitude
 
@@ -424,7 +424,7 @@ def room_for(buffer: SSAValue, structured: bool, bound: Limits) -> Expr:
     program may never reach it, and then a size such as `n - 5` can be negative, since no condition
     has been checked."""
     size = bound_without(memory_of(buffer).bytes, bound, most=2**48)
-    size = loose_bound(memory_of(buffer).bytes, bound) if size is None else size
+    size = symbolic_bound(memory_of(buffer).bytes, bound) if size is None else size
     expect(size is not None, "a buffer whose size has no bound needs qcc.allocates")
     assert size is not None
     parts = size, *(side for call in size.calls() for side in (call.left, call.right))

@@ -441,6 +441,11 @@ def maximum(left: Expr | int, right: Expr | int) -> Expr:
     return left if at_most(right, left) else Expr.of(Call("max", left, right))
 
 
+def exceeds(value: Expr, limit: int) -> Expr:
+    """Returns 1 if a value that is not negative is above the limit, and else 0."""
+    return minimum(value // (limit + 1), 1)
+
+
 def at_most(left: Expr | int, right: Expr | int) -> bool:
     """Whether `left <= right` can be proved."""
     difference = Expr.of(right) - left

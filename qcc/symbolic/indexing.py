@@ -84,7 +84,7 @@ def bound_without(value: Expr, unknown: Limits, most: int) -> Expr | None:
     return total(terms)
 
 
-def loose_bound(value: Expr, unknown: Limits) -> Expr | None:
+def symbolic_bound(value: Expr, unknown: Limits) -> Expr | None:
     """Returns an upper bound that has no `unknown` size, though it may have others within its
     calls: `n floordiv 8` for `(n - i) floordiv 8`."""
     terms: list[Expr] = []
@@ -97,7 +97,7 @@ def loose_bound(value: Expr, unknown: Limits) -> Expr | None:
         ):
             return None
         elif coefficient > 0:
-            bounds = [_loose_factor(factor, unknown) for factor in monomial]
+            bounds = [_factor_bound(factor, unknown) for factor in monomial]
             if any(bound is None for bound in bounds):
                 return None
             terms.append(product(bound for bound in bounds if bound is not None) * coefficient)
@@ -108,9 +108,9 @@ def _has_any(value: Expr, unknown: Limits) -> bool:
     return any(var.key in unknown for var in value.variables)
 
 
-def _loose_factor(factor: Factor, unknown: Limits) -> Expr | None:
+def _factor_bound(factor: Factor, unknown: Limits) -> Expr | None:
     def bound(value: Expr | None) -> Expr | None:
-        found = None if value is None else loose_bound(value, unknown)
+        found = None if value is None else symbolic_bound(value, unknown)
         return None if found is None else maximum(found, 0)
 
     if not _has_any(Expr.of(factor), unknown):

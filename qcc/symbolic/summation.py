@@ -37,6 +37,6 @@ def row_parts(terms: Expr) -> tuple[Expr, Expr]:
     return early // ROW_PART, minimum(terms, _SHORTEST_REST) + early % ROW_PART
 
 
-def for_row_parts(dtype: DType) -> DType:
+def row_total_dtype(dtype: DType) -> DType:
     """Returns the dtype in which the results of a row's parts are combined, first to last."""
     return F64 if dtype == F32 else dtype

@@ -9,7 +9,7 @@ import numpy as np
 
 from qcc.frontend.builders import views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
-from qcc.frontend.builders.sizes import counter
+from qcc.frontend.builders.sizes import unfolded_iota
 from qcc.frontend.graph import Node
 from qcc.symbolic import dtypes
 from qcc.symbolic.dtypes import F32, F64, DType
@@ -25,7 +25,7 @@ def encoded(x: Node) -> Node:
     bits, gap = views.view(x, dtypes.signed_like(x.dtype)), _gap(x.dtype)
     highest = dtypes.integer_range(bits.dtype)[1]
     magnitude, is_negative = call(np.bitwise_and, bits, highest), call(np.less, bits, 0)
-    position = call(np.minimum, cast(counter(x.shape[-1]), bits.dtype), gap - 2)
+    position = call(np.minimum, cast(unfolded_iota(x.shape[-1]), bits.dtype), gap - 2)
     twice = apply("add", position, position)
     zero = call(np.subtract, apply("add", twice, cast(is_negative, bits.dtype)), gap)
     other = where(is_negative, call(np.subtract, -gap, magnitude), call(np.add, magnitude, gap - 2))

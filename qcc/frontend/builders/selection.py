@@ -11,7 +11,7 @@ from qcc.frontend import graph
 from qcc.frontend.builders import conform, indexing, layers, ordering, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, where
 from qcc.frontend.builders.control import Loop, as_size
-from qcc.frontend.builders.sizes import counter, dim, iota
+from qcc.frontend.builders.sizes import dim, iota, unfolded_iota
 from qcc.frontend.graph import Node
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F64, I64, INTEGERS
@@ -33,7 +33,7 @@ def _positions(mask: Node) -> Node:
     count = as_size(reductions.reduce("max", _prefixed(cast(0, I64), ends), 0), "a count")
     # The positions that are not picked all go to a spare element, so that no branch is needed.
     places = where(mask, call(np.subtract, ends, 1), dim(count))
-    found = indexing.put(_zeros(count + 1), [places], counter(mask.shape[0]), clamped=True)
+    found = indexing.put(_zeros(count + 1), [places], unfolded_iota(mask.shape[0]), clamped=True)
     return slicing.window(found, 0, ZERO, count)
 
 

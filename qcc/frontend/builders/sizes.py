@@ -116,7 +116,7 @@ def counting_dtype(count: Expr) -> DType:
     return I32 if solver().proves(2**31 - 1 - count) else I64
 
 
-def counter(count: Expr) -> Node:
+def unfolded_iota(count: Expr) -> Node:
     """Returns the positions along an axis. A long one's are never a constant, which would take as
     long to read as the data that they number."""
     if at_most(count, _LARGEST_FOLDED_COUNTER):

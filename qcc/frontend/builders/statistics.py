@@ -8,7 +8,7 @@ import numpy as np
 
 from qcc.frontend.builders import layers, reductions, slicing, views
 from qcc.frontend.builders.arithmetic import apply, call, cast, power, where
-from qcc.frontend.builders.sizes import counter, counting_dtype, dim
+from qcc.frontend.builders.sizes import counting_dtype, dim, unfolded_iota
 from qcc.frontend.graph import Node, solver
 from qcc.support.errors import InvalidValue
 from qcc.symbolic.dtypes import BOOL, F64, FLOATS, I64, DType, working_dtype
@@ -36,7 +36,7 @@ def _first_extreme(kind: str, x: Node, axis: int = 0, keepdims: bool = False) ->
         miss = apply("and", miss, apply("eq", x, x))
     dtype = counting_dtype(x.shape[axis])
     counted = views.reshaped(
-        counter(x.shape[axis]), [x.shape[axis], *[ONE] * len(x.shape[axis + 1 :])]
+        unfolded_iota(x.shape[axis]), [x.shape[axis], *[ONE] * len(x.shape[axis + 1 :])]
     )
     places = where(miss, int(np.iinfo(dtype).max), cast(counted, dtype))
     return cast(reductions.extreme("min", places, axis, keepdims=keepdims), I64)
@@ -58,7 +58,7 @@ def _by_groups(kind: str, x: Node) -> Node:
     rest = views.expand_dims(slicing.window(x, 0, end, length % _GROUP), 0)
     extremes = [reductions.extreme(kind, part, 1, empty=1) for part in (groups, rest)]
     start = call(np.multiply, _first_extreme(kind, layers.concat(extremes, 0)), _GROUP)
-    places = apply("add", start, counter(minimum(length, _GROUP)))
+    places = apply("add", start, unfolded_iota(minimum(length, _GROUP)))
     group = layers.take(x, apply("minimum", places, dim(length - 1)), 0, clamped=True)
     return apply("add", start, _first_extreme(kind, group))
 

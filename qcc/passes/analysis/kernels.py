@@ -15,7 +15,7 @@ from qcc.dialects.kernel import ContractOp, MapOp, ReadOp
 from qcc.dialects.loaded_index import LoadIndexOp
 from qcc.dialects.types import SCALARS, BufferType, TensorType, dtype_of, memory_of
 from qcc.symbolic import indexing
-from qcc.symbolic.dtypes import FLOATS, I32, widened
+from qcc.symbolic.dtypes import FLOATS, I32, I64, widened
 from qcc.symbolic.expr import Expr
 from qcc.symbolic.memory import GLOBAL, Memory
 from qcc.symbolic.shapes import matmul_dtype
@@ -231,6 +231,11 @@ def read(builder: Builder, tensor: SSAValue, at: Indices) -> SSAValue:
         if not op.elements.data.is_variable:
             return builder.literal(op.array.reshape(()), scalar)
     return named(builder.value(ReadOp, [tensor], scalar, at=tuple(at)), tensor.name_hint)
+
+
+def index_value(builder: Builder, value: Expr) -> SSAValue:
+    """Returns an index expression as an i64 scalar."""
+    return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
 
 
 def broadcast_indices(tensor: SSAValue, at: Indices) -> Indices:

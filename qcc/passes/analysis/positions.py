@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from xdsl.ir import SSAValue
+from xdsl.ir import SSAValue, Use
 
 from qcc.dialects import kernel, tile
 from qcc.dialects.pointwise import CastOp, PointwiseOp
@@ -18,20 +18,22 @@ def is_narrowed_iota(value: SSAValue) -> bool:
     )
 
 
-def shared_indices(tiles: Iterable[SSAValue]) -> set[SSAValue]:
-    """Returns the tiles that make an index which is the same along a row."""
-    found, pending = (
-        set[SSAValue](),
-        [
-            value
-            for value in tiles
-            for use in value.uses
-            if isinstance(op := use.operation, tile.LoadOp | tile.StoreOp)
-            and op.among
-            and use.index == len(op.values) - 1
-            and 1 not in op.fields().get("varying", ())
-        ],
-    )
+def has_uniform_index(op: tile.LoadOp | tile.StoreOp) -> bool:
+    """Whether a gather or a scatter uses one index for a whole row of its tile."""
+    return bool(op.among) and 1 not in op.fields().get("varying", ())
+
+
+def _is_uniform_index(use: Use) -> bool:
+    op = use.operation
+    if not isinstance(op, tile.LoadOp | tile.StoreOp):
+        return False
+    return use.index == len(op.values) - 1 and has_uniform_index(op)
+
+
+def uniform_indices(tiles: Iterable[SSAValue]) -> set[SSAValue]:
+    """Returns the tiles that are such indices, and the pointwise work that computes them."""
+    found = set[SSAValue]()
+    pending = [value for value in tiles if any(map(_is_uniform_index, value.uses))]
     while pending:
         if (value := pending.pop()) not in found:
             found.add(value)

@@ -112,7 +112,7 @@ class Problem:
     """Whether a reduction is best vectorized along its own axis, one result at a time."""
 
     reduces_columns: bool
-    """Whether it is only a long and cheap reduction, with a result in each lane."""
+    """Whether the kernel has a long, cheap reduction down columns, with a result in each lane."""
 
     only_extremes: bool
     """Whether every write of the kernel is a whole-tensor minimum or maximum."""

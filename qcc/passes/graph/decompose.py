@@ -37,7 +37,7 @@ from qcc.passes.graph.requirements import add_requirements
 from qcc.passes.graph.softmax import expand_softmaxes
 from qcc.passes.kernel import extremes
 from qcc.passes.settings import Settings
-from qcc.symbolic.dtypes import FLOATS, I64, NARROW
+from qcc.symbolic.dtypes import FLOATS, NARROW
 from qcc.symbolic.expr import ZERO, Expr, at_most, product, total
 from qcc.symbolic.functions import identity
 from qcc.symbolic.indexing import bound_without, flatten, in_bounds, unflatten
@@ -108,7 +108,7 @@ def _decompose_function(
             kernels.replace(op, [_located(op, routing.taken_matrices)])
         elif isinstance(op, UnsortOp):
             kernels.replace(op, [_located(op, routing.unsorted)])
-        elif isinstance(op, _COMPUTING) or _is_choice(op):
+        elif isinstance(op, _COMPUTING) or _is_predicated_concat(op):
             result = _as_kernel(cast(Op, op))
             kernels.located(cast(Operation, result.owner), op)
             if op in windowed:
@@ -220,10 +220,10 @@ def _as_kernel(op: Op) -> SSAValue:
         if isinstance(op, graph.DimOp | graph.IotaOp):
             start, *step = op.at.data
             value = start + total(a * b for a, b in zip(step, at, strict=True))
-            return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+            return kernels.index_value(builder, value)
         if isinstance(op, language.ArangeOp):
             value = total([*op.exprs("at"), *at])
-            return builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+            return kernels.index_value(builder, value)
         if isinstance(op, language.TakeOp):
             return _lookup_in_task(builder, op, at)
         if isinstance(op, graph.ConcatOp):
@@ -266,7 +266,7 @@ def _as_store(op: language.CopyOutOp) -> Operation:
     return kernels.make_map(builder, "copy_out", kernels.axes(op.value), [], body)
 
 
-def _is_choice(op: Operation) -> bool:
+def _is_predicated_concat(op: Operation) -> bool:
     """Whether an op is a concatenation that may be a choice between its parts. No loop could later
     be split at a part whose size is not provably 0 or more."""
     if not isinstance(op, graph.ConcatOp) or dtype_of(op.result) in NARROW:

@@ -13,15 +13,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from qcc.dialects import control, graph, kernel, module
+from qcc.dialects import control, graph, module
 from qcc.dialects.builder import named
 from qcc.dialects.kernel import MapOp
 from qcc.dialects.pointwise import CastOp, PointwiseOp
-from qcc.dialects.types import SCALARS, memory_of
+from qcc.dialects.types import memory_of
 from qcc.passes.analysis import kernels, routines
 from qcc.passes.analysis.kernels import Indices
 from qcc.passes.analysis.problem import estimate
-from qcc.symbolic.dtypes import I64, U8
+from qcc.symbolic.dtypes import U8
 from qcc.symbolic.expr import ZERO, Expr, product
 from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.shapes import Shape
@@ -93,7 +93,7 @@ def _check(program: ModuleOp, op: Indexed, indices: SSAValue, size: Expr, user: 
 
     def is_out_of_range(at: Indices) -> SSAValue:
         index = kernels.read(builder, indices, at)
-        end = builder.value(kernel.IndexOp, [], SCALARS[I64], at=(size,))
+        end = kernels.index_value(builder, size)
         below = builder.apply("lt", index, builder.apply("neg", end))
         return builder.cast(builder.apply("or", below, builder.apply("le", end, index)), U8)
 
@@ -111,7 +111,7 @@ def _check(program: ModuleOp, op: Indexed, indices: SSAValue, size: Expr, user: 
         return kernels.located(cast(MapOp, flags.owner), op).outputs[0]
 
     shape, element = memory.shape, is_out_of_range
-    if _counts_along_rows(indices):
+    if _needs_check_per_row(indices):
         loops = kernels.axes(indices)[:-1]
         rows = check(
             loops, lambda at: any_of(memory.shape[-1:], lambda j: is_out_of_range([*at, *j]))
@@ -125,7 +125,7 @@ def _check(program: ModuleOp, op: Indexed, indices: SSAValue, size: Expr, user: 
     builder.make(graph.AssertOp, [flag], message=message).location = op.location
 
 
-def _counts_along_rows(indices: SSAValue) -> bool:
+def _needs_check_per_row(indices: SSAValue) -> bool:
     """Whether many indices are made with positions, for which one flat loop would have to divide.
     They are then checked a row at a time."""
     shape = memory_of(indices).shape

@@ -75,7 +75,7 @@ def taken_matrices(builder: Builder, op: graph.TakeOp) -> SSAValue:
 
     def from_start(at: Indices) -> SSAValue:
         index = kernels.read(builder, op.indices, at)
-        end = builder.value(kernel.IndexOp, [], SCALARS[I64], at=(count,))
+        end = kernels.index_value(builder, count)
         is_negative = builder.apply("lt", index, builder.literal(0, SCALARS[I64]))
         return builder.select(is_negative, builder.apply("add", index, end), index)
 

@@ -67,8 +67,7 @@ def _as_kernel(op: graph.ReduceAxisOp, source: SSAValue) -> MapOp:
 
     made = kernels.make_map(builder, kind, kernels.axes(source), op.result_types, body)
     named(made.outputs[0], kind)
-    for inner in made.walk():
-        inner.location = op.location
+    kernels.located(made, op)
     return made
 
 

@@ -128,8 +128,7 @@ def _copy(source: SSAValue, buffer: SSAValue, place: Operation, name: kernels.Na
     def body(at: Indices) -> None:
         builder.make(StoreOp, [kernels.read(builder, source, at), buffer], at=at)
 
-    for inner in kernels.make_map(builder, name, kernels.axes(source), [], body).walk():
-        inner.location = place.location
+    kernels.located(kernels.make_map(builder, name, kernels.axes(source), [], body), place)
 
 
 def _copy_first(op: ReuseOp, writer: Operation) -> None:

@@ -108,7 +108,7 @@ def _split(op: MapOp, reduction: ReduceOp, target: Target, levels: int) -> None:
     (parts,) = kernels.located(collapse_kernel(cast(MapOp, parts.owner)), reduction).outputs
     builder, at, dtype = kernels.before(reduction), kernels.subscripts(op, own), dtype_of(parts)
     in_order = along_row and order and not target.is_gpu
-    wide = summation.for_row_parts(dtype) if in_order else dtype
+    wide = summation.row_total_dtype(dtype) if in_order else dtype
 
     def part_result(number: Expr) -> SSAValue:
         subscripts = [*at[:place], *unflatten(number, shape), *at[place:]]

@@ -219,7 +219,7 @@ def _group_layout(group: list[SSAValue], kernel: Team, target: Target) -> Layout
 def _widest(group: list[SSAValue], target: Target) -> int:
     scalars = set[SSAValue]()
     if not target.is_gpu:
-        scalars = positions.shared_indices(group) | set(filter(positions.is_narrowed_iota, group))
+        scalars = positions.uniform_indices(group) | set(filter(positions.is_narrowed_iota, group))
     vectors = [value for value in group if value not in scalars] or group
     return max(dtype_of(value).itemsize for value in vectors)
 

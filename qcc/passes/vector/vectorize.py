@@ -16,7 +16,7 @@ from qcc.dialects.fields import Scalar
 from qcc.dialects.pointwise import FAMILIES, CastOp, LiteralOp, LookupOp, PointwiseOp
 from qcc.dialects.types import TileType, dtype_of, lanes_of, memory_of, tile_of, vector
 from qcc.passes.analysis import access
-from qcc.passes.analysis.positions import is_narrowed_iota
+from qcc.passes.analysis.positions import has_uniform_index, is_narrowed_iota
 from qcc.passes.settings import Settings
 from qcc.passes.vector.across import Packed, reduce_groups, same_rows, scan_groups
 from qcc.passes.vector.unpacking import Unpacker, members
@@ -288,26 +288,28 @@ class _Vectorizer(Cloner):
         types, sources = [vector(dtype_of(buffer), plan.length)], list[SSAValue]()
         firsts = np.unique(plan.where // plan.length, return_index=True)[1]
         for run, first in zip(plan.runs, firsts, strict=True):
-            index = self._picked(op, op.values[1], int(first))
+            index = self._index_element(op, op.values[1], int(first))
             fields = _fields(run) | {"among": op.exprs("among")}
             sources.append(
                 self.builder.make(vec.LoadOp, [buffer, index], types, None, **fields).result
             )
         return [self.builder.gather(sources, positions) for positions in plan.where]
 
-    def _picked(self, op: tile.LoadOp | tile.StoreOp, index: SSAValue, position: int) -> SSAValue:
+    def _index_element(
+        self, op: tile.LoadOp | tile.StoreOp, index: SSAValue, position: int
+    ) -> SSAValue:
         """Returns one element of a gather's or a scatter's indices. A CPU is slow to take it from a
         vector, so it is loaded alone, or computed in scalars if a whole row shares it."""
         in_scalars, scalars = not self.target.is_gpu, dict[SSAValue, SSAValue]()
         if in_scalars and isinstance(op, tile.LoadOp) and index.owner.parent is op.parent:
             if loaded := self._load_alone(index.owner, position):
                 return loaded
-        is_shared = in_scalars and 1 not in op.fields().get("varying", ())
+        is_uniform = in_scalars and has_uniform_index(op)
 
         def scalar(value: SSAValue) -> SSAValue:
             if value not in scalars:
                 owner, type_ = value.owner, vector(dtype_of(value), 1)
-                if is_shared and isinstance(owner, PointwiseOp) and not _needs_vectors(owner):
+                if is_uniform and isinstance(owner, PointwiseOp) and not _needs_vectors(owner):
                     cls, inputs = (
                         FAMILIES["vec"].counterpart(owner),
                         list(map(scalar, owner.inputs)),
@@ -368,7 +370,9 @@ class _Vectorizer(Cloner):
         for run, positions in zip(plan.runs, holders.reshape(-1, plan.length), strict=True):
             if run.first is None or not at_most(run.first, 0):
                 value = self.builder.gather(self.registers[op.value], positions)
-                picks = [self._picked(op, index, int(positions[0])) for index in op.values[2:]]
+                picks = [
+                    self._index_element(op, index, int(positions[0])) for index in op.values[2:]
+                ]
                 fields = _fields(run) | {"among": op.exprs("among") or None}
                 self.builder.make(
                     vec.StoreOp, [value, self.value(op.buffer), *picks], [], None, **fields

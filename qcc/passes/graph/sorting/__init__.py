@@ -10,8 +10,8 @@ from qcc.dialects.builder import Builder
 from qcc.passes.graph.sorting import network
 from qcc.passes.graph.sorting.radix import RadixSort
 from qcc.passes.graph.sorting.ranks import RankSort
-from qcc.passes.graph.sorting.rows import Rows, exceeds
-from qcc.symbolic.expr import Expr, maximum
+from qcc.passes.graph.sorting.rows import Rows
+from qcc.symbolic.expr import Expr, exceeds, maximum
 from qcc.targets import Target
 
 _SHORTEST_RADIX = 256

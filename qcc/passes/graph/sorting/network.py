@@ -2,8 +2,8 @@
 
 Rows are transposed in blocks to [block, position, lane]. Each eight positions are sorted, and then
 merged in levels. A level's first stage compares each position with its mirror image in the other
-run, and its later stages halve the distance. So every comparison puts the lower key first, and all
-positions past the end can be one, which holds the highest key.
+run, and its later stages halve the distance. So every comparison puts the lower key first, and
+positions past the end can all be clamped to one sentinel, which holds the highest key.
 
 A pass does three stages at once, on eight positions in registers: a butterfly.
 """
@@ -18,9 +18,9 @@ from qcc.dialects.builder import Values
 from qcc.dialects.types import SCALARS
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.problem import estimate, power_of_two
-from qcc.passes.graph.sorting.rows import Rows, exceeds
+from qcc.passes.graph.sorting.rows import Rows
 from qcc.symbolic.dtypes import I64, integer_range
-from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, round_up, total
+from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, exceeds, round_up, total
 from qcc.targets import Target
 
 _STAGES, _LAST_LEVEL = 3, 14
@@ -99,10 +99,10 @@ class NetworkSort:
     ) -> list[Values]:
         records = list(records)
         for low, high in pairs:
-            records[low], records[high] = self._in_order(records[low], records[high])
+            records[low], records[high] = self._compare_exchange(records[low], records[high])
         return records
 
-    def _in_order(self, first: Values, second: Values) -> tuple[Values, Values]:
+    def _compare_exchange(self, first: Values, second: Values) -> tuple[Values, Values]:
         apply = self.builder.apply
         if len(first) == 1:
             return [apply("minimum", *first, *second)], [apply("maximum", *first, *second)]

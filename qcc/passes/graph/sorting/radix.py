@@ -50,7 +50,7 @@ class RadixSort:
 
         rows.kernel((self.count, self.padded), load)
         for shift in range(0, self.bits, self.digit_bits):
-            # Read from memory, it leaves every digit the same code, which is then lowered once.
+            # The shift is a tensor, so that `deduplicate` finds all digits' kernels equal.
             buffers = self._by_digit(buffers, rows.table(np.array([shift] * 2, rows.fields[0])))
         rows.kernel((self.count, rows.length), unload)
 
@@ -77,7 +77,8 @@ class RadixSort:
         tasks = self.count * self.parts
         rows.kernel((tasks, self.values), clear)
         rows.kernel((tasks, self.part_length, ONE), count, ordered=True)
-        rows.kernel((tasks, self.part_length, ONE), partial(move, self._cursors(counts)), True)
+        cursors = self._cursors(counts)
+        rows.kernel((tasks, self.part_length, ONE), partial(move, cursors), ordered=True)
         return moved
 
     def _counters(self, name: str) -> SSAValue:

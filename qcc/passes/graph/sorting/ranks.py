@@ -10,9 +10,9 @@ from xdsl.ir import SSAValue
 from qcc.dialects.builder import Values
 from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
-from qcc.passes.graph.sorting.rows import Rows, exceeds
+from qcc.passes.graph.sorting.rows import Rows
 from qcc.symbolic.dtypes import I64
-from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, minimum
+from qcc.symbolic.expr import ONE, ZERO, Expr, ceildiv, exceeds, minimum
 from qcc.symbolic.indexing import flatten
 
 _FIRST_WAYS, _WAYS = 256, 16

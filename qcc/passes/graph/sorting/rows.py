@@ -14,15 +14,10 @@ from qcc.passes.analysis import kernels
 from qcc.passes.analysis.kernels import Indices
 from qcc.symbolic.constants import Constant
 from qcc.symbolic.dtypes import I32, I64, Array, DType, integer_range
-from qcc.symbolic.expr import Expr, minimum, product
+from qcc.symbolic.expr import Expr, product
 from qcc.symbolic.indexing import unflatten
 from qcc.symbolic.memory import Memory
 from qcc.symbolic.shapes import static
-
-
-def exceeds(size: Expr, limit: int) -> Expr:
-    """Returns 1 if a size is above the limit, and else 0."""
-    return minimum(size // (limit + 1), 1)
 
 
 class Rows:
@@ -67,7 +62,7 @@ class Rows:
         value = Expr.of(value)
         if value.constant is not None:
             return self.builder.literal(value.constant, SCALARS[I64])
-        return self.builder.value(kernel.IndexOp, [], SCALARS[I64], at=(value,))
+        return kernels.index_value(self.builder, value)
 
     def gather(self, buffer: SSAValue, at: Indices, axis: int, index: SSAValue) -> SSAValue:
         """Reads at these subscripts, plus an index along one axis."""

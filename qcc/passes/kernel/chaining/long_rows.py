@@ -25,7 +25,7 @@ from qcc.passes.kernel.chaining.join import Buffers, Slicer, new_task
 from qcc.passes.kernel.chaining.rows import grow_chain
 from qcc.passes.kernel.chaining.shared_loops import SharedLoops, intermediates, readers
 from qcc.passes.settings import Settings
-from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, minimum, product
+from qcc.symbolic.expr import ONE, ZERO, Expr, at_most, exceeds, product
 
 _LONGEST_IN_A_BLOCK = 2**18
 """One block goes over so many elements in about the time that the launches it spares would take."""
@@ -92,7 +92,7 @@ def _leading_stages(stages: dict[MapOp, SharedLoops], length: Expr) -> dict[MapO
 
 def build(rows: LongRows) -> None:
     stages = _recompute_rows(rows.stages)
-    is_long = minimum(rows.length // (_LONGEST_IN_A_BLOCK + 1), 1)
+    is_long = exceeds(rows.length, _LONGEST_IN_A_BLOCK)
     is_long = ZERO if at_most(rows.length, _LONGEST_IN_A_BLOCK) else is_long
     outside = kernels.after(next(reversed(stages)))
     with new_task(stages, ONE, copies=1 - is_long) as (builder, buffers, indices, _):

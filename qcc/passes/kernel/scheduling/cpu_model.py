@@ -42,6 +42,7 @@ _VECTORS_IN_FLIGHT = 4
 """This many independent vectors in one step of pointwise code cover the latency of its chains."""
 
 _PLAIN_WORK = 12
+"""Up to this many instructions for a vector, a longer step still fits in the registers."""
 _MAX_TILE_ROWS = 8
 _GROUPED_ROWS = 6
 _LONG_GROUP_STEPS = 128

@@ -101,8 +101,8 @@ def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
     return exponent.to(I32).to(x.dtype), (x.bits - (exponent << fraction)).view(x.dtype)
 
 
-def even_if_subnormal(x: Value) -> tuple[Value, Value]:
-    """Is `exponent_and_mantissa`, for any positive x."""
+def exponent_and_mantissa_of_any(x: Value) -> tuple[Value, Value]:
+    """Returns the same n and m for any positive x, subnormal numbers included."""
     fraction, bias = _format(x)
     tiny = x < 2.0 ** (1 - bias)
     n, m = exponent_and_mantissa(where(tiny, x * 2.0**fraction, x))
@@ -128,7 +128,9 @@ def _logarithm(x: Value, combined: Callable[[Value, Value, Value], Value]) -> Va
 
     def abnormal() -> list[Value]:
         special = where(x < 0, math.nan, where(x <= 0, -math.inf, x))
-        return [where((x > 0) & (x < math.inf), of_parts(*even_if_subnormal(x)), special)]
+        return [
+            where((x > 0) & (x < math.inf), of_parts(*exponent_and_mantissa_of_any(x)), special)
+        ]
 
     return where_rarely(is_abnormal(x), abnormal, [of_parts(*exponent_and_mantissa(x))])[0]
 

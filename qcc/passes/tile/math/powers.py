@@ -89,7 +89,7 @@ def _product(a: Pair, b: Pair) -> Pair:
 
 def _log(x: Value) -> Pair:
     """log m = 2 s + 2 s^3 / 3 + 2 s^5 / 5 + ..., where s = (m - 1) / (m + 1)."""
-    (n, m), (ln2_high, ln2_low) = formulas.even_if_subnormal(x), formulas.LN2[8]
+    (n, m), (ln2_high, ln2_low) = formulas.exponent_and_mantissa_of_any(x), formulas.LN2[8]
     top, bottom = m - 1, _exact_sum(m, x.like(1))
     high = top / bottom[0]
     back = _exact_product(high, bottom[0])

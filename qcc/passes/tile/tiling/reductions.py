@@ -40,7 +40,7 @@ class Reductions:
         self.vectorized = [op for op in kernel.block.ops if one_element and is_vector_reduction(op)]
 
     def _lanes(self, op: ReduceOp) -> int:
-        """On a CPU they do not depend on the rest of the kernel, so that the bits do not."""
+        """On a CPU only the reduction's own dtypes decide its lanes, so fusion changes no bit."""
         if self.problem.target.is_gpu:
             return self.problem.lanes
         values = (v for inner in op.walk() for v in inner.results if is_scalar(v))
@@ -96,7 +96,7 @@ class Reductions:
         (parts, rest), length = summation.row_parts(count), summation.ROW_PART
         if parts == 0 or not op.order or self.problem.target.is_gpu:
             return self._reduce_in_vectors(op, window, ZERO, count)
-        wide = summation.for_row_parts(dtype)
+        wide = summation.row_total_dtype(dtype)
 
         def added(total: SSAValue, first: Expr, size: Expr) -> SSAValue:
             part = self._reduce_in_vectors(op, window, first, size)
